@@ -1,0 +1,1 @@
+"""The home of all that touches asyncio. It exports nothing yet."""

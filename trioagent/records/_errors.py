@@ -1,0 +1,45 @@
+"""The errors that trioagent raises. Each message names the cause and the remedy."""
+
+
+class TrioAgentError(Exception):
+    """The base of trioagent's errors. `run_id` names the run concerned, where there is one."""
+
+    def __init__(self, message: str = "", *, run_id: str | None = None) -> None:
+        super().__init__(message)
+        self.run_id = run_id
+
+
+class RunNotFound(TrioAgentError):
+    """The store has no run with this id."""
+
+
+class RunBusy(TrioAgentError):
+    """The run has a live owner."""
+
+
+class RunConflict(TrioAgentError):
+    """The run id is taken by a run with another session, user or message."""
+
+
+class RunIncompatible(TrioAgentError):
+    """The code no longer has the agent or the tool that the run needs."""
+
+
+class SessionBusy(TrioAgentError):
+    """Another run of the session is live, or is moving between workers."""
+
+
+class RunnerClosed(TrioAgentError):
+    """The runner is not entered, or is draining."""
+
+
+class ModelError(TrioAgentError):
+    """The model could not be reached, or gave no usable reply."""
+
+
+class ModelCallLimit(TrioAgentError):
+    """The run needs more model calls than `max_model_calls` allows."""
+
+
+class StoreError(TrioAgentError):
+    """The store cannot be opened, read or written."""

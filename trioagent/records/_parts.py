@@ -1,0 +1,99 @@
+"""What messages are made of."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+from attrs.validators import instance_of, optional
+
+from ._limits import MAX_MESSAGE_SIZE, MIB
+from ._values import to_text
+
+
+@attrs.frozen
+class Text:
+    """Plain text."""
+
+    text: str = attrs.field(validator=instance_of(str))
+
+
+@attrs.frozen
+class Image:
+    """An image: its bytes, or a URL for the model's server to fetch."""
+
+    data: bytes | None = attrs.field(
+        default=None, validator=optional(instance_of(bytes)), repr=False
+    )
+    media_type: str = attrs.field(default="image/png", validator=instance_of(str))
+    url: str | None = attrs.field(default=None, validator=optional(instance_of(str)), kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if (self.data is None) == (self.url is None):
+            raise ValueError("an Image takes either its bytes or url=..., and not both")
+
+
+@attrs.frozen
+class File:
+    """A document, such as a PDF."""
+
+    data: bytes = attrs.field(validator=instance_of(bytes), repr=False)
+    media_type: str = attrs.field(default="application/pdf", validator=instance_of(str))
+    name: str = attrs.field(default="file", validator=instance_of(str), kw_only=True)
+
+
+@attrs.frozen
+class Reasoning:
+    """A model's thinking. `extra` is JSON that its provider needs back, such as a signature."""
+
+    text: str = attrs.field(validator=instance_of(str))
+    extra: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True)
+
+
+@attrs.frozen(kw_only=True)
+class ToolCall:
+    """A model's request to run a tool.
+
+    The runtime mints `id`, whatever the model put there. `error` says why the arguments could
+    not be read, and such a call is never run. `extra` is JSON that the provider needs back.
+    """
+
+    id: str = ""
+    name: str
+    args: Mapping[str, Any] = attrs.field(factory=dict)
+    error: str | None = None
+    extra: Mapping[str, Any] = attrs.field(factory=dict)
+
+
+UserPart: TypeAlias = Text | Image | File
+ModelPart: TypeAlias = Text | Reasoning | ToolCall
+Message: TypeAlias = str | Sequence[str | UserPart]
+
+
+def to_parts(message: Message) -> tuple[UserPart, ...]:
+    """Check a user's message, and return its parts."""
+    items = message if isinstance(message, list | tuple) else [message]
+    parts: list[UserPart] = []
+    for item in items:
+        if isinstance(item, str | Text):
+            parts.append(Text(to_text(item if isinstance(item, str) else item.text)))
+        elif isinstance(item, Image | File):
+            parts.append(item)
+        else:
+            raise TypeError(
+                "a message is a string, or a list of strings, Text, Image and File: "
+                f"got {type(item).__name__}"
+            )
+    if not parts:
+        raise ValueError("the message has no parts: pass a string, or at least one part")
+    size = sum(len(p.text if isinstance(p, Text) else p.data or "") for p in parts)
+    size += sum(len(p.url or "") for p in parts if isinstance(p, Image))
+    if size > MAX_MESSAGE_SIZE:
+        raise ValueError(
+            f"the message is {size:,} bytes, over the limit of {MAX_MESSAGE_SIZE // MIB} MiB: "
+            "send less, or let a tool read the data"
+        )
+    return tuple(parts)
+
+
+def text_of(parts: Iterable[object], kind: type[Text | Reasoning] = Text) -> str:
+    return "".join([part.text for part in parts if isinstance(part, kind)])

@@ -1,0 +1,111 @@
+"""What is known about a run: the record that users see, and the row that stores keep."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import attrs
+
+from ..stopping._reasons import StopReason
+
+Status: TypeAlias = Literal["running", "stopping", "detached", "failed", "completed", "aborted"]
+ReceiptStatus: TypeAlias = Literal[
+    "running", "completed", "not_started", "cancelled", "pending", "unknown"
+]
+
+
+@attrs.frozen(kw_only=True)
+class Usage:
+    """What a model was used for. A token count is None where the server reported none."""
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    model_calls: int = 0
+
+
+@attrs.frozen(kw_only=True)
+class Receipt:
+    """What became of a tool call, over all the `attempts` that may have entered the tool."""
+
+    call_id: str
+    tool: str
+    status: ReceiptStatus
+    attempts: int = 0
+
+
+@attrs.frozen(kw_only=True)
+class RunRecord:
+    """A run, as the store tells it."""
+
+    id: str
+    app: str
+    user: str
+    session_id: str
+    agent: str
+    parent_id: str | None
+    parent_call_id: str | None
+    status: Status
+    text: str
+    reasoning: str
+    output: Any
+    error: str | None
+    reason: StopReason | None
+    receipts: tuple[Receipt, ...]
+    usage: Usage
+    created_at: datetime
+    updated_at: datetime
+
+
+class SessionKey(NamedTuple):
+    app: str
+    user: str
+    id: str
+
+
+class CallRow(NamedTuple):
+    """A receipt as it is stored. A call is open until it has a result."""
+
+    receipt: Receipt
+    open: bool
+
+
+class RunRow(NamedTuple):
+    """A run as it is stored. A tuple, because every commit copies it."""
+
+    id: str
+    app: str
+    user: str
+    session_id: str
+    agent: str
+    created_at: float
+    updated_at: float
+    parent_id: str | None = None
+    parent_call_id: str | None = None
+    depth: int = 0
+
+    status: Status = "running"
+    # While the run has an owner, this is a stop that someone has asked for.
+    reason: StopReason | None = None
+    error: str | None = None
+    text: str = ""
+    reasoning: str = ""
+    usage: Usage = Usage()
+    last_seq: int = 0
+    # The `app:` and `user:` keys as the run's open calls must see them, also after a resume.
+    shared: Mapping[str, Any] = {}
+
+    # The fence: the one claim whose writes are accepted.
+    owner: str | None = None
+    lease: float = 0.0
+    # When an owner was last heard from, on the store's clock.
+    seen_at: float = 0.0
+
+    # Whole model messages and results so far; that count for the run's tree when it was last
+    # recovered; and how many recoveries in a row have found it unchanged.
+    progress: int = 0
+    recovered_at: int = -1
+    recoveries: int = 0
+
+    @property
+    def session(self) -> SessionKey:
+        return SessionKey(self.app, self.user, self.session_id)

@@ -1,0 +1,105 @@
+"""Turning users' values into the JSON values that are stored.
+
+A value is normalised once, on its way in, so that a fresh run and a resumed one see the same.
+"""
+
+import dataclasses
+import datetime
+import decimal
+import enum
+import json
+import pathlib
+import sys
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from ._limits import MAX_NAME_LENGTH, MAX_VALUE_DEPTH, MAX_VALUE_SIZE, MIB
+
+# The output is ASCII, so NUL and lone surrogates survive any database.
+dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+loads = json.loads
+
+
+def to_json_value(value: object, what: str) -> Any:
+    """Return a JSON copy of `value`. Errors call it `what`."""
+    plain = _convert(value, what, MAX_VALUE_DEPTH)
+    size = len(dumps(plain))
+    if size > MAX_VALUE_SIZE:
+        raise ValueError(
+            f"{what} is {size:,} bytes of JSON, over the limit of {MAX_VALUE_SIZE // MIB} MiB: "
+            "keep the data elsewhere and pass a reference to it"
+        )
+    return plain
+
+
+def copy_json(value: Any) -> Any:
+    return loads(dumps(value)) if isinstance(value, dict | list) else value
+
+
+def to_text(text: str) -> str:
+    """Return `text` as it reads back from JSON, which joins the halves of a surrogate pair."""
+    if text.isascii():
+        return str.__str__(text)
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
+
+
+def to_name(name: object, what: str) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"{what} must be a string, not {type(name).__name__}")
+    if not 0 < len(name) <= MAX_NAME_LENGTH:
+        raise ValueError(f"{what} must be 1 to {MAX_NAME_LENGTH} characters long")
+    return to_text(name)
+
+
+def _convert(value: object, what: str, depth: int) -> Any:
+    if value is None or type(value) in (bool, int, float):
+        return value
+    if type(value) is str:
+        return to_text(value)
+    if depth < 0:
+        raise ValueError(
+            f"{what} contains itself, or is nested over {MAX_VALUE_DEPTH} levels deep: flatten it"
+        )
+    if isinstance(value, Mapping):
+        return {_key(k, what): _convert(v, what, depth - 1) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_convert(item, what, depth - 1) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted((_convert(item, what, depth - 1) for item in value), key=dumps)
+    return _convert(_simplify(value, what), what, depth - 1)
+
+
+def _key(key: object, what: str) -> str:
+    plain = _convert(key, what, MAX_VALUE_DEPTH)
+    return plain if isinstance(plain, str) else dumps(plain)
+
+
+def _simplify(value: Any, what: str) -> object:
+    if isinstance(value, enum.Enum):
+        return value.value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
+    if isinstance(value, decimal.Decimal | uuid.UUID | pathlib.PurePath):
+        return str(value)
+    if dataclasses.is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if attrs.has(type(value)):
+        return attrs.asdict(value, recurse=False)
+    if (pydantic := sys.modules.get("pydantic")) and isinstance(value, pydantic.BaseModel):
+        try:
+            return value.model_dump(mode="json")
+        except ValueError:  # pydantic's JSON mode refuses lone surrogates.
+            return value.model_dump()
+    raise TypeError(
+        f"{what} is not JSON, because it holds a value of type {type(value).__name__}: use dicts, "
+        "lists, strings, numbers, dates, dataclasses or pydantic models"
+    )

@@ -1,0 +1,58 @@
+"""Shielded, bounded cleanup."""
+
+import logging
+import math
+import sys
+from types import TracebackType
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from ._tree import Block
+
+logger = logging.getLogger("trioagent")
+
+
+class Cleanup(Block):
+    __slots__ = ("_scope", "_seconds", "_where")
+
+    def __init__(self, seconds: float, where: str) -> None:
+        super().__init__()
+        self._scope = trio.CancelScope(shield=True, relative_deadline=seconds)
+        self._seconds = seconds
+        self._where = where
+
+    @enable_ki_protection
+    def __enter__(self) -> trio.CancelScope:
+        self._scope.__enter__()
+        self._attach()
+        return self._scope
+
+    @enable_ki_protection
+    def __exit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        self._detach()
+        try:
+            return self._scope.__exit__(exc_type, exc, traceback)
+        finally:
+            if self._scope.cancelled_caught and trio.current_time() >= self._scope.deadline:
+                logger.warning(
+                    "cleanup at %s overran its %g s and was cut short", self._where, self._seconds
+                )
+
+
+def cleanup(seconds: float) -> Cleanup:
+    """Shield a `with` block from every enclosing stop and cancel, for at most `seconds`.
+
+    A block that overruns is cancelled and logged, and the code after it goes on.
+    `current_stop_reason` still answers inside. A run started inside is a new root, and ignores
+    the stop behind the shield.
+    """
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"cleanup({seconds!r}) needs a finite number of seconds, 0 or more")
+    caller = sys._getframe(1)
+    return Cleanup(seconds, f"{caller.f_code.co_filename}:{caller.f_lineno}")

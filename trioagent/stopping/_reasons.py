@@ -1,0 +1,55 @@
+"""Why something stops, and which of two reasons wins."""
+
+from typing import ClassVar
+
+import attrs
+
+
+@attrs.frozen
+class StopReason:
+    """The base of all reasons. A run treats one that is no `Abort` as a `Detach`."""
+
+    message: str = ""
+
+    _strength: ClassVar[int] = 2
+
+
+@attrs.frozen
+class Detach(StopReason):
+    """Pause until someone asks to resume. Open tool calls stay open."""
+
+
+@attrs.frozen
+class Handover(Detach):
+    """This worker is leaving, and another should pick the run up unasked."""
+
+    _strength: ClassVar[int] = 1
+
+
+@attrs.frozen
+class LeaseLost(Handover):
+    """This worker no longer owns the run."""
+
+
+@attrs.frozen
+class Abort(StopReason):
+    """Stop for good. Open tool calls are sealed."""
+
+    _strength: ClassVar[int] = 3
+
+
+def strength(reason: StopReason | None) -> int:
+    return 0 if reason is None else reason._strength
+
+
+def stronger(first: StopReason | None, second: StopReason | None) -> StopReason | None:
+    """Return the stronger reason, or the first of two equals."""
+    return second if strength(second) > strength(first) else first
+
+
+def check_reason(reason: object) -> StopReason:
+    if isinstance(reason, StopReason):
+        return reason
+    raise TypeError(
+        f"{reason!r} is not a stop reason: pass an instance, such as Detach() or Abort('why')"
+    )

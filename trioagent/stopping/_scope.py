@@ -1,0 +1,197 @@
+"""Cancel scopes that carry a reason."""
+
+import contextlib
+import itertools
+import math
+import threading
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from types import TracebackType
+from typing import ClassVar, Self
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from ._cleanup import Cleanup
+from ._reasons import StopReason, check_reason, strength
+from ._tree import Block, blocks_around_caller, blocks_from
+
+# Read only where there is no Trio task to look up from: in threads.
+_innermost: ContextVar["StopScope | None"] = ContextVar("trioagent.stop_scope", default=None)
+_lock = threading.RLock()
+_ticks = itertools.count()
+
+
+class StopScope(Block):
+    """A Trio cancel scope that carries a reason. Use it once, in a `with` block.
+
+    It absorbs its own cancel and no other. Reaching `deadline` is a plain cancel, unless the
+    scope came from `stop_after`.
+    """
+
+    __slots__ = (
+        "_clock",
+        "_deadline_reason",
+        "_outer",
+        "_reason",
+        "_reason_at_exit",
+        "_scope",
+        "_since",
+        "_token",
+        "_watchers",
+    )
+
+    # Whether code inside is deaf to the stops behind an enclosing `cleanup`, as a run is.
+    _starts_afresh: ClassVar[bool] = False
+
+    def __init__(self, *, deadline: float = math.inf) -> None:
+        super().__init__()
+        self._scope = trio.CancelScope(deadline=deadline)
+        self._reason: StopReason | None = None
+        self._since = (-math.inf, 0)
+        self._deadline_reason: StopReason | None = None
+        self._reason_at_exit: StopReason | None = None
+        self._clock: trio.abc.Clock | None = None
+        self._token: trio.lowlevel.TrioToken | None = None
+        self._watchers: dict[Callable[[], None], None] | None = None
+
+    @property
+    def reason(self) -> StopReason | None:
+        """The strongest reason that this scope was stopped with, if any."""
+        self._notice_deadline()
+        return self._reason
+
+    @property
+    def cancelled_caught(self) -> bool:
+        """Whether the block ended by absorbing this scope's cancel."""
+        return self._scope.cancelled_caught
+
+    @property
+    def deadline(self) -> float:
+        """When the scope cancels itself, on Trio's clock. It can be moved."""
+        return self._scope.deadline
+
+    @deadline.setter
+    def deadline(self, deadline: float) -> None:
+        self._notice_deadline()
+        self._scope.deadline = deadline
+
+    @enable_ki_protection
+    def stop(self, reason: StopReason) -> None:
+        """Cancel the block, and say why. Safe from any task or thread, any number of times.
+
+        A stronger reason replaces a weaker one, and among equals the first stays.
+        """
+        check_reason(reason)
+        self._notice_deadline()
+        clock = self._clock
+        self._adopt(reason, -math.inf if clock is None else clock.current_time())
+
+    @enable_ki_protection
+    def __enter__(self) -> Self:
+        self._scope.__enter__()
+        self._attach()
+        self._outer = _innermost.get()
+        _innermost.set(self)
+        self._clock = trio.lowlevel.current_clock()
+        self._token = trio.lowlevel.current_trio_token()
+        if self._reason is not None:
+            self._scope.cancel()
+        return self
+
+    @enable_ki_protection
+    def __exit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        if self._task is not None:
+            # A thread that was left behind still asks, when the tree is no longer there to say.
+            self._reason_at_exit = strongest(scopes_in(blocks_from(self)))
+            self._deadline_reason = None
+            _innermost.set(self._outer)
+            self._detach()
+        return self._scope.__exit__(exc_type, exc, traceback)
+
+    def _notice_deadline(self) -> None:
+        reason, clock = self._deadline_reason, self._clock
+        if reason is not None and clock is not None and clock.current_time() >= self.deadline:
+            self._adopt(reason, self.deadline)
+
+    def _adopt(self, reason: StopReason, when: float) -> None:
+        with _lock:
+            if strength(reason) <= strength(self._reason):
+                return
+            self._since = (when, next(_ticks))
+            self._reason = reason
+        token = self._token
+        if token is None:
+            return
+        if trio.lowlevel.in_trio_run() and trio.lowlevel.current_trio_token() is token:
+            self._deliver()
+        else:
+            with contextlib.suppress(trio.RunFinishedError):
+                token.run_sync_soon(self._deliver)
+
+    def _deliver(self) -> None:
+        self._scope.cancel()
+        for watcher in list(self._watchers or ()):
+            watcher()
+
+
+def stop_after(seconds: float, reason: StopReason) -> StopScope:
+    """Return a `StopScope` that stops itself with `reason`, `seconds` after it is entered."""
+    scope = StopScope()
+    scope._scope = trio.CancelScope(relative_deadline=seconds)
+    scope._deadline_reason = check_reason(reason)
+    return scope
+
+
+def current_stop_reason() -> StopReason | None:
+    """Return the strongest reason among the stopped scopes that enclose the caller.
+
+    It goes by the nursery tree, and sees through shields. In a thread it answers for the
+    innermost `StopScope` in the thread's context.
+    """
+    if trio.lowlevel.in_trio_task():
+        return strongest(scopes_in(blocks_around_caller()))
+    scope = _innermost.get()
+    if scope is None:
+        return None
+    reason = strongest(scopes_in(blocks_from(scope)))
+    return reason if scope._task is not None else scope._reason_at_exit
+
+
+def scopes_in(blocks: Iterable[Block], *, afresh: bool = False) -> list[StopScope]:
+    """Pick the scopes whose stops count, out of blocks that are listed innermost first."""
+    scopes = []
+    for block in blocks:
+        if isinstance(block, StopScope):
+            scopes.append(block)
+            afresh = afresh or block._starts_afresh
+        elif afresh and isinstance(block, Cleanup):
+            break
+    return scopes
+
+
+def strongest(scopes: Iterable[StopScope]) -> StopReason | None:
+    stopped = [scope for scope in scopes if scope.reason is not None]
+    if not stopped:
+        return None
+    return min(stopped, key=lambda scope: (-strength(scope._reason), scope._since))._reason
+
+
+def watch(scope: StopScope, watcher: Callable[[], None]) -> None:
+    """Call `watcher` in Trio's thread whenever the scope's reason grows.
+
+    Trio delivers only the first cancel, so nothing else tells of an Abort that follows a Detach.
+    """
+    if scope._watchers is None:
+        scope._watchers = {}
+    scope._watchers[watcher] = None
+
+
+def unwatch(scope: StopScope, watcher: Callable[[], None]) -> None:
+    if scope._watchers is not None:
+        scope._watchers.pop(watcher, None)

@@ -1,0 +1,60 @@
+"""Finding the `with` blocks that enclose a task in the nursery tree.
+
+A context variable cannot do this. It follows who spawned whom, so it names the wrong block for
+a task that was started in another task's nursery.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from trio.lowlevel import Task, current_task
+
+_entered: dict[Task, list["Block"]] = {}
+
+
+class Block:
+    """A `with` block that knows its place in the nursery tree while it is entered."""
+
+    __slots__ = ("_nurseries_before", "_task")
+
+    def __init__(self) -> None:
+        self._task: Task | None = None
+
+    def _attach(self) -> None:
+        task = self._task = current_task()
+        self._nurseries_before = len(task.child_nurseries)
+        _entered.setdefault(task, []).append(self)
+
+    def _detach(self) -> None:
+        task, self._task = self._task, None
+        assert task is not None
+        blocks = _entered[task]
+        blocks.remove(self)
+        if not blocks:
+            del _entered[task]
+
+
+def blocks_around_caller() -> Iterator[Block]:
+    """Yield the blocks that enclose the current task, innermost first."""
+    task = current_task()
+    return _outward(task, _entered.get(task, ()))
+
+
+def blocks_from(block: Block) -> Iterator[Block]:
+    """Yield `block` and those that enclose it. Safe in any thread; empty once it has exited."""
+    task = block._task
+    if task is not None:
+        blocks = list(_entered.get(task, ()))
+        if block in blocks:
+            yield from _outward(task, blocks[: blocks.index(block) + 1])
+
+
+def _outward(task: Task, blocks: Sequence[Block]) -> Iterator[Block]:
+    yield from reversed(blocks)
+    while (nursery := task.parent_nursery) is not None:
+        task = nursery.parent_task
+        if blocks := _entered.get(task, ()):
+            nurseries = task.child_nurseries
+            if nursery not in nurseries:  # Seen from a thread, as the tree unwinds.
+                return
+            index = nurseries.index(nursery)
+            yield from [block for block in blocks[::-1] if block._nurseries_before <= index]

@@ -1,0 +1,1 @@
+"""The tool protocol, tools made from functions, and what a tool is given."""
