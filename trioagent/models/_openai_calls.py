@@ -1,0 +1,124 @@
+"""Putting tool calls together from their streamed fragments."""
+
+import json
+from typing import Any
+
+import attrs
+
+from ..records._limits import MAX_CALLS_PER_MESSAGE
+from ..records._parts import ToolCall
+from ..records._values import to_json_value
+from ._openai_failures import too_much
+
+
+@attrs.define
+class _Draft:
+    id: str = ""
+    name: str = ""
+    pieces: list[str] = attrs.Factory(list)
+    signature: Any = None
+
+
+class Calls:
+    def __init__(self) -> None:
+        self._drafts: list[_Draft] = []
+        self._by_index: dict[int | None, _Draft] = {}
+
+    def add(self, fragment: dict[str, Any]) -> int:
+        """Take one item of `tool_calls`, and return how many characters that adds."""
+        function = field(fragment, "function", dict) or {}
+        index = field(fragment, "index", int)
+        id = field(fragment, "id", str) or ""
+        name = field(function, "name", str) or ""
+        piece = function.get("arguments")
+        if not isinstance(piece, str):
+            piece = "" if piece is None else json.dumps(piece)
+        signature = fragment.get("extra_content")
+        if not (id or name or piece or signature):
+            return 0
+
+        draft = self._by_index.get(index)
+        if draft is None or _begins_another(draft, id, name, piece):
+            if len(self._drafts) == MAX_CALLS_PER_MESSAGE:
+                raise too_much(f"{MAX_CALLS_PER_MESSAGE:,} tool calls in one reply")
+            self._drafts.append(draft := _Draft())
+        # A fragment with no index belongs to the latest call.
+        self._by_index[index] = self._by_index[None] = draft
+
+        before = len(draft.id) + len(draft.name)
+        draft.id = draft.id or id
+        draft.name = draft.name or name
+        if piece:
+            draft.pieces.append(piece)
+        added = len(draft.id) + len(draft.name) - before + len(piece)
+        if signature:
+            draft.signature = signature
+            added += len(json.dumps(signature))
+        return added
+
+    def finish(self, origin: str, *, out_of_tokens: bool) -> list[ToolCall]:
+        return [
+            _to_call(draft, origin, cut=out_of_tokens and draft is self._drafts[-1])
+            for draft in self._drafts
+        ]
+
+
+def field(container: dict[str, Any], key: str, kind: type[Any]) -> Any:
+    """Return a value if it has the expected type. Servers put null almost anywhere."""
+    value = container.get(key)
+    return value if type(value) is kind else None
+
+
+def _begins_another(draft: _Draft, id: str, name: str, piece: str) -> bool:
+    if not (name and draft.name):
+        return False
+    if name != draft.name or (id and draft.id and id != draft.id):
+        return True
+    # With nothing else to tell two calls of one tool apart, two different whole values do.
+    if id or not (new := _parse(piece)):
+        return False
+    old = _parse("".join(draft.pieces))
+    return bool(old) and old != new
+
+
+def _to_call(draft: _Draft, origin: str, *, cut: bool) -> ToolCall:
+    extra: dict[str, Any] = {"origin": origin}
+    if draft.id:
+        extra["id"] = draft.id
+    if draft.signature:
+        extra["extra_content"] = draft.signature
+    try:
+        args = to_json_value(_arguments(draft.pieces, cut=cut), "the value of the arguments")
+    except ValueError as error:
+        return ToolCall(name=draft.name, error=str(error), extra=extra)
+    return ToolCall(name=draft.name, args=args, extra=extra)
+
+
+def _arguments(pieces: list[str], *, cut: bool) -> dict[str, Any]:
+    text = "".join(pieces)
+    if (args := _parse(text)) is not None:
+        return args
+    if cut:
+        raise ValueError("the arguments were cut off at the reply's token limit")
+    if text.strip() in ("", "null"):
+        return {}
+    if (args := _parse(pieces[-1])) is not None and _is_repeat(pieces):
+        return args
+    raise ValueError("the arguments were cut off, or are not a JSON object")
+
+
+def _is_repeat(pieces: list[str]) -> bool:
+    """Whether the last piece is the whole value again, and not an inner object of a cut one."""
+    earlier = "".join(pieces[:-1])
+    if _parse(earlier) is not None:
+        return True
+    last = "".join(pieces[-1].split())
+    return last.startswith("".join(earlier.split())) or all(map(pieces[-1].startswith, pieces))
+
+
+def _parse(text: str) -> dict[str, Any] | None:
+    try:
+        value = json.loads(text, strict=False)  # Models put raw line breaks in strings.
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None

@@ -1,0 +1,55 @@
+"""Splitting a response's bytes into server-sent events.
+
+httpx2's own parser goes by the Content-Type, and drops whatever is not an event. Servers mislabel
+their streams, and answer a request for a stream with plain JSON or HTML, which is kept here.
+"""
+
+from ..records._limits import MAX_MESSAGE_SIZE, MIB
+from ._openai_failures import too_much
+
+MAX_EVENT_SIZE = 2 * MAX_MESSAGE_SIZE
+
+
+class Framing:
+    def __init__(self) -> None:
+        self._line = bytearray()
+        self._data = bytearray()
+        self._other = bytearray()
+        self._after_cr = False
+
+    @property
+    def other(self) -> str:
+        """The lines that were no part of any event."""
+        return self._other.decode(errors="replace")
+
+    def feed(self, data: bytes) -> list[str]:
+        """Return the data of each event that these bytes complete."""
+        if self._after_cr:
+            data = data.removeprefix(b"\n")
+        self._after_cr = data.endswith(b"\r")
+        events = []
+        # Bytes split only at CR and LF, where text would also split at U+2028.
+        for piece in data.splitlines(keepends=True):
+            self._line += piece
+            if piece.endswith((b"\n", b"\r")) and (event := self._end_line()):
+                events.append(event)
+        if len(self._line) + len(self._data) + len(self._other) > MAX_EVENT_SIZE:
+            raise too_much(f"{MAX_EVENT_SIZE // MIB} MiB in one event")
+        return events
+
+    def end(self) -> str:
+        """Return the data of a last event that no blank line followed. It may be cut short."""
+        return self._end_line() or self._end_line()
+
+    def _end_line(self) -> str:
+        line = self._line.rstrip(b"\r\n").removeprefix(b"\xef\xbb\xbf")
+        self._line.clear()
+        if not line:
+            event = self._data.decode(errors="replace").strip()
+            self._data.clear()
+            return event
+        if line.startswith(b"data:"):
+            self._data += line[5:] + b"\n"
+        elif not line.startswith((b":", b"event:", b"id:", b"retry:")):
+            self._other += line + b"\n"
+        return ""

@@ -1,0 +1,180 @@
+"""One HTTP request to a model server, and the pool of connections that it uses."""
+
+import contextlib
+import socket
+import ssl
+import time
+from collections.abc import AsyncIterator, Iterator
+from typing import TYPE_CHECKING
+
+import trio
+
+from ._model import ModelReply
+from ._openai_endpoint import CHECK_URL, Endpoint
+from ._openai_failures import MANY, TRY_LATER, Failure, bad_status
+from ._openai_reply import Reply
+
+if TYPE_CHECKING:
+    import httpx2
+
+CONNECT_TIMEOUT = 10.0
+# How long to read on: for the usage after a finish reason, for the body of an error, and for the
+# end of the body after [DONE], without which the connection cannot be used again.
+TRAILER_WAIT = 2.0
+BODY_END_WAIT = 0.1
+MAX_ERROR_SIZE = 64 * 1024
+
+_CONNECT_ERRORS = [
+    (socket.gaierror, "its host name is unknown"),
+    (ConnectionRefusedError, "the connection was refused"),
+    (trio.TooSlowError, f"no connection within {CONNECT_TIMEOUT:g} s"),
+]
+
+
+class Pool:
+    """The connections of one Trio loop."""
+
+    def __init__(self) -> None:
+        self._client: httpx2.AsyncClient | None = None
+        self._opening = trio.Lock()
+
+    async def client(self) -> "httpx2.AsyncClient":
+        if self._client is not None:
+            return self._client
+        async with self._opening:
+            if self._client is None:
+                # Importing httpx2 and loading certificates would stall every other task. A client
+                # that a cancel abandons holds no socket.
+                self._client = await trio.to_thread.run_sync(_new_client, abandon_on_cancel=True)
+            return self._client
+
+    async def aclose(self) -> None:
+        client, self._client = self._client, None
+        if client is not None:
+            await client.aclose()
+
+
+def _new_client() -> "httpx2.AsyncClient":
+    import httpx2
+
+    try:
+        return httpx2.AsyncClient(
+            headers={
+                "Content-Type": "application/json",
+                "Accept": "text/event-stream, application/json",
+                "Accept-Encoding": "identity",  # A compressor holds small events back.
+            },
+            timeout=httpx2.Timeout(None, connect=CONNECT_TIMEOUT),
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=100),
+        )
+    except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
+        # The error's text can hold a proxy's password.
+        raise Failure(
+            "cannot be reached with this environment",
+            "check SSL_CERT_FILE, HTTP_PROXY, HTTPS_PROXY and ALL_PROXY",
+            str(error) if isinstance(error, OSError | ImportError) else "",
+        ) from None
+
+
+async def exchange(
+    pool: Pool, endpoint: Endpoint, body: bytes, reply: Reply, idle_timeout: float
+) -> ModelReply:
+    """Send `body` once and read the response into `reply`, or raise `Failure`."""
+    client = await pool.client()
+    import httpx2
+
+    headers = {"Authorization": endpoint.authorization} if endpoint.authorization else {}
+    try:
+        with trio.move_on_after(idle_timeout) as idle:
+            async with client.stream(
+                "POST", endpoint.url, content=body, headers=headers
+            ) as response:
+                chunks = response.aiter_bytes()
+                try:
+                    if not response.is_success:
+                        raise await _read_failure(response, chunks, endpoint)
+                    await _read_reply(chunks, reply, idle, idle_timeout)
+                finally:
+                    await _unwind(chunks)
+    except (httpx2.InvalidURL, UnicodeError) as error:
+        raise Failure("has a malformed URL", CHECK_URL, str(error)) from None
+    except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
+        raise _unreachable(error) from None
+    except (httpx2.HTTPError, ssl.SSLError) as error:
+        if not reply.complete:
+            remedy = TRY_LATER if reply.events else f"{TRY_LATER}, or {CHECK_URL}"
+            raise Failure("cut its reply off", remedy, str(error), retries=MANY) from None
+    if idle.cancelled_caught and not reply.complete:
+        raise Failure(f"sent nothing for {idle_timeout:g} s", f"{TRY_LATER}, or raise idle_timeout")
+    return reply.end()
+
+
+async def _read_reply(
+    chunks: AsyncIterator[bytes], reply: Reply, idle: trio.CancelScope, idle_timeout: float
+) -> None:
+    async for data in chunks:
+        events, size, complete, done = reply.events, reply.size, reply.complete, reply.done
+        reply.feed(data)
+        if reply.done:
+            if not done:
+                idle.relative_deadline = BODY_END_WAIT
+        elif reply.complete:
+            # Some servers put a finish reason after each of several calls.
+            if not complete or reply.size > size:
+                idle.relative_deadline = min(TRAILER_WAIT, idle_timeout)
+        elif reply.events > events:
+            idle.relative_deadline = idle_timeout
+
+
+async def _read_failure(
+    response: "httpx2.Response", chunks: AsyncIterator[bytes], endpoint: Endpoint
+) -> Failure:
+    import httpx2
+
+    body = b""
+    with trio.move_on_after(TRAILER_WAIT), contextlib.suppress(httpx2.HTTPError):
+        async for data in chunks:
+            body += data
+            if len(body) > MAX_ERROR_SIZE:
+                break
+    return bad_status(
+        response.status_code,
+        response.headers,
+        body.decode(errors="replace"),
+        has_key=endpoint.authorization is not None,
+        now=time.time(),
+    )
+
+
+async def _unwind(chunks: AsyncIterator[bytes]) -> None:
+    """End the chain of generators behind `chunks`, by raising a cancel in the innermost.
+
+    `aclose` stops short of httpcore2's, and leaves them to the garbage collector.
+    """
+    import httpx2
+
+    with trio.CancelScope() as scope, contextlib.suppress(httpx2.HTTPError):
+        scope.cancel()
+        async for _ in chunks:
+            pass
+
+
+def _unreachable(error: Exception) -> Failure:
+    detail = str(error)
+    for cause in _causes(error):
+        if isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError):
+            remedy = f"{CHECK_URL} for http or https, or name a private CA in SSL_CERT_FILE"
+            return Failure("failed the TLS handshake", remedy, str(cause))
+        if known := [words for kind, words in _CONNECT_ERRORS if isinstance(cause, kind)]:
+            detail = known[0]
+            break
+    # One retry rides out a blip, and a wrong URL still fails within a second.
+    return Failure("cannot be reached", f"start it, or {CHECK_URL}", detail, retries=1)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        # httpcore2 re-raises `from None`, which leaves only the context.
+        group = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        error = group[0] if group else error.__cause__ or error.__context__
