@@ -59,7 +59,7 @@ class ModelMessage(Event):
 
     parts: tuple[ModelPart, ...]
     interrupted: bool = False
-    usage: Usage = Usage()
+    usage: Usage = attrs.field(default=Usage())
 
     @property
     def text(self) -> str:

@@ -16,7 +16,7 @@ from typing import Any
 
 import attrs
 
-from ._limits import MAX_NAME_LENGTH, MAX_VALUE_DEPTH, MAX_VALUE_SIZE, MIB
+from ._limits import MAX_ERROR_LENGTH, MAX_NAME_LENGTH, MAX_VALUE_DEPTH, MAX_VALUE_SIZE, MIB
 
 # The output is ASCII, so NUL and lone surrogates survive any database.
 dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -52,6 +52,18 @@ def to_name(name: object, what: str) -> str:
     if not 0 < len(name) <= MAX_NAME_LENGTH:
         raise ValueError(f"{what} must be 1 to {MAX_NAME_LENGTH} characters long")
     return to_text(name)
+
+
+def describe_error(error: BaseException) -> str:
+    """Return an exception as it is stored: its class and message, without a traceback."""
+    if isinstance(error, BaseExceptionGroup):
+        text = "; ".join(map(describe_error, error.exceptions))
+    else:
+        try:
+            text = f"{type(error).__name__}: {error}".removesuffix(": ")
+        except Exception:
+            text = type(error).__name__
+    return to_text(text[:MAX_ERROR_LENGTH])
 
 
 def _convert(value: object, what: str, depth: int) -> Any:

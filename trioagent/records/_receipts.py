@@ -1,0 +1,58 @@
+"""How receipts change, and the results that the runtime gives in a tool's place."""
+
+from typing import Literal, TypeAlias
+
+from ._events import ToolResult
+from ._record import Receipt, ReceiptStatus, RunRow
+from ._values import to_text
+
+ErrorCode: TypeAlias = Literal[
+    "INVOCATION_ABORTED",
+    "CALL_INTERRUPTED",
+    "TOOL_TIMEOUT",
+    "TOOL_ERROR",
+    "UNKNOWN_TOOL",
+    "INVALID_ARGUMENTS",
+]
+
+
+def after_attempt(before: Receipt, attempt: ReceiptStatus) -> Receipt:
+    """Return the receipt that covers both the earlier attempts and one more."""
+    if attempt == "not_started":
+        return before
+    if attempt == "cancelled" and before.status in ("pending", "unknown"):
+        attempt = before.status  # This attempt has unwound, but an earlier one may not have.
+    return Receipt(
+        call_id=before.call_id, tool=before.tool, status=attempt, attempts=before.attempts + 1
+    )
+
+
+def without_owner(receipt: Receipt) -> Receipt:
+    """Return what a receipt means once the run's owner is gone."""
+    if receipt.status != "running":
+        return receipt
+    return Receipt(
+        call_id=receipt.call_id, tool=receipt.tool, status="unknown", attempts=receipt.attempts
+    )
+
+
+def may_have_started(receipt: Receipt) -> bool:
+    return receipt.status != "not_started"
+
+
+def effect_of(receipt: Receipt) -> str:
+    """Tell a model whether a call without a real result may have done anything."""
+    if may_have_started(receipt):
+        return "The tool had started, so the call may have taken effect."
+    return "The tool was never started, so the call had no effect."
+
+
+def error_result(row: RunRow, receipt: Receipt, code: ErrorCode, text: str) -> ToolResult:
+    return ToolResult(
+        run_id=row.id,
+        author=row.agent,
+        call_id=receipt.call_id,
+        name=receipt.tool,
+        value=to_text(text),
+        error_code=code,
+    )
