@@ -1,0 +1,32 @@
+"""From a `store=` argument to a store."""
+
+import os
+import re
+from typing import TypeAlias
+
+from ..records._errors import StoreError
+from ._memory import MemoryStore
+from ._sqlite import SQLiteStore
+from ._store import Store
+
+StoreSpec: TypeAlias = Store | str | os.PathLike[str]
+
+
+def to_store(spec: StoreSpec) -> Store:
+    if isinstance(spec, Store):
+        return spec
+    if isinstance(spec, os.PathLike):
+        return SQLiteStore(spec)
+    if not isinstance(spec, str):
+        raise TypeError(f"store must be a store object, a path or a URL, not {type(spec).__name__}")
+    if spec in (":memory:", "sqlite:///:memory:"):
+        return MemoryStore()
+    if spec.startswith("sqlite:///"):
+        return SQLiteStore(spec.removeprefix("sqlite:///"))
+    # Only the scheme is quoted, since the rest may hold a password.
+    if url := re.match(r"([A-Za-z][\w+.-]*)://", spec):
+        raise StoreError(
+            f"this {url[1]}:// URL names no store that trioagent has: "
+            "give the path of a SQLite file, or sqlite:///PATH"
+        )
+    return SQLiteStore(spec)

@@ -1,0 +1,178 @@
+"""A transaction over the four SQL tables."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..records._codec import decode_event, decode_row, encode_event, encode_row
+from ..records._events import Event
+from ..records._record import CallRow, Receipt, RunRow
+from ..records._state import Change
+from ..records._values import dumps, loads
+from ._store import Query, T, owner_of_key
+
+if TYPE_CHECKING:
+    import sqlite3
+
+FORMAT_VERSION = 1
+
+# `data` holds the whole row or event. The other columns are there to find it by.
+SCHEMA = (
+    """CREATE TABLE runs (
+        position INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE,
+        app TEXT NOT NULL, user_id TEXT NOT NULL, session_id TEXT NOT NULL, parent_id TEXT,
+        status TEXT NOT NULL, reason TEXT, data TEXT NOT NULL)""",
+    "CREATE INDEX runs_by_session ON runs (session_id, app, user_id)",
+    "CREATE INDEX runs_by_parent ON runs (parent_id) WHERE parent_id IS NOT NULL",
+    "CREATE INDEX runs_by_status ON runs (status, reason)",
+    """CREATE TABLE events (
+        run_id TEXT NOT NULL, seq INTEGER NOT NULL, data TEXT NOT NULL,
+        PRIMARY KEY (run_id, seq))""",
+    """CREATE TABLE calls (
+        position INTEGER PRIMARY KEY, run_id TEXT NOT NULL, call_id TEXT NOT NULL,
+        tool TEXT NOT NULL, status TEXT NOT NULL, attempts INTEGER NOT NULL,
+        is_open INTEGER NOT NULL, UNIQUE (run_id, call_id))""",
+    """CREATE TABLE shared_state (
+        app TEXT NOT NULL, user_id TEXT NOT NULL, name TEXT NOT NULL, data TEXT NOT NULL,
+        PRIMARY KEY (app, user_id, name))""",
+)
+
+
+class DamagedRow(Exception):
+    """Something in a table is not what trioagent wrote there."""
+
+
+class SQLTransaction:
+    __slots__ = ("_db", "is_alive", "written")
+
+    def __init__(self, db: "sqlite3.Connection", is_alive: Callable[..., bool]) -> None:
+        self._db = db
+        self.is_alive = is_alive
+        self.written: list[RunRow] = []
+
+    def now(self) -> float:
+        return time.time()
+
+    def run(self, run_id: str) -> RunRow | None:
+        found = self._db.execute("SELECT data FROM runs WHERE id = ?", (_escape(run_id),))
+        return next((_decode(decode_row, data) for (data,) in found.fetchall()), None)
+
+    def runs(self, query: Query) -> Iterator[RunRow]:
+        terms, values = ["TRUE"], []
+        for column, name in (
+            ("app", query.app),
+            ("user_id", query.user),
+            ("session_id", query.session_id),
+            ("parent_id", query.parent_id),
+        ):
+            if name is not None:
+                terms.append(f"{column} = ?")
+                values.append(_escape(name))
+        for column, words in (("status", query.statuses), ("reason", query.reasons)):
+            if words is not None:
+                terms.append(f"{column} IN ({', '.join('?' * len(words))})")
+                values.extend(words)
+        order = "DESC" if query.newest_first else "ASC"
+        sql = f"SELECT data FROM runs WHERE {' AND '.join(terms)} ORDER BY position {order}"
+        with contextlib.closing(self._db.execute(sql, values)) as found:
+            for (data,) in found:
+                yield _decode(decode_row, data)
+
+    def put_run(self, row: RunRow) -> None:
+        self._db.execute(
+            "INSERT INTO runs (id, app, user_id, session_id, parent_id, status, reason, data)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE"
+            " SET status = excluded.status, reason = excluded.reason, data = excluded.data",
+            (
+                *map(_escape, (row.id, row.app, row.user, row.session_id)),
+                row.parent_id and _escape(row.parent_id),
+                row.status,
+                row.reason and type(row.reason).__name__,
+                encode_row(row),
+            ),
+        )
+        self.written.append(row)
+
+    def events(self, run_id: str, after: int = 0, limit: int | None = None) -> list[Event]:
+        found = self._db.execute(
+            "SELECT data FROM events WHERE run_id = ? AND seq > ? ORDER BY seq LIMIT ?",
+            (_escape(run_id), min(after, _MAX_INTEGER), _MAX_INTEGER if limit is None else limit),
+        )
+        return [_decode(decode_event, data) for (data,) in found.fetchall()]
+
+    def add_events(self, run_id: str, events: Sequence[Event]) -> None:
+        key = _escape(run_id)
+        self._db.executemany(
+            "INSERT INTO events (run_id, seq, data) VALUES (?, ?, ?)",
+            [(key, event.seq, encode_event(event)) for event in events],
+        )
+
+    def calls(self, run_id: str) -> list[CallRow]:
+        found = self._db.execute(
+            "SELECT call_id, tool, status, attempts, is_open FROM calls"
+            " WHERE run_id = ? ORDER BY position",
+            (_escape(run_id),),
+        )
+        return [
+            CallRow(
+                Receipt(call_id=call_id, tool=_unescape(tool), status=status, attempts=attempts),
+                bool(is_open),
+            )
+            for call_id, tool, status, attempts, is_open in found.fetchall()
+        ]
+
+    def put_calls(self, run_id: str, calls: Iterable[CallRow]) -> None:
+        key = _escape(run_id)
+        self._db.executemany(
+            "INSERT INTO calls (run_id, call_id, tool, status, attempts, is_open)"
+            " VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (run_id, call_id) DO UPDATE"
+            " SET status = excluded.status, attempts = excluded.attempts,"
+            " is_open = excluded.is_open",
+            [
+                (key, r.call_id, _escape(r.tool), r.status, r.attempts, int(is_open))
+                for r, is_open in calls
+            ],
+        )
+
+    def shared(self, app: str, user: str) -> dict[str, Any]:
+        found = self._db.execute(
+            "SELECT name, data FROM shared_state WHERE app = ? AND user_id IN ('', ?)",
+            (_escape(app), _escape(user)),
+        )
+        texts = {_unescape(name): data for name, data in found.fetchall()}
+        return {key: _decode(loads, texts[key]) for key in sorted(texts)}
+
+    def change_shared(self, app: str, user: str, change: Change) -> None:
+        for key in (*change.delta, *change.removed):
+            where = (_escape(app), _escape(owner_of_key(key, user)), _escape(key))
+            if key in change.delta:
+                self._db.execute(
+                    "INSERT INTO shared_state (app, user_id, name, data) VALUES (?, ?, ?, ?)"
+                    " ON CONFLICT (app, user_id, name) DO UPDATE SET data = excluded.data",
+                    (*where, dumps(change.delta[key])),
+                )
+            else:
+                self._db.execute(
+                    "DELETE FROM shared_state WHERE app = ? AND user_id = ? AND name = ?", where
+                )
+
+
+_MAX_INTEGER = 2**63 - 1
+
+
+def _escape(name: str) -> str:
+    """Spell a name as inside a JSON string: databases refuse NUL and lone surrogates."""
+    return dumps(name)[1:-1]
+
+
+def _unescape(text: str) -> str:
+    name: str = _decode(loads, f'"{text}"')
+    return name
+
+
+def _decode(decoder: Callable[[str], T], text: str) -> T:
+    try:
+        return decoder(text)
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise DamagedRow("it holds a row that cannot be read") from error

@@ -1,0 +1,202 @@
+"""A store in one SQLite file, which many processes can share."""
+
+import contextlib
+import math
+import os
+import queue
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import attrs
+import trio
+
+from ..records._errors import StoreError
+from ..records._record import RunRow
+from ._liveness import Liveness
+from ._sql import SQLTransaction
+from ._sqlite_file import FAULTS, connect, execute_when_free, explain
+from ._store import Store, T, Transaction, holder_of
+
+# What a transaction may take on top of its wait for the lock, before the disk counts as hung.
+_DISK_PATIENCE = 30.0
+
+
+@attrs.define(eq=False)
+class _Job:
+    function: Callable[[Transaction], Any]
+    write: bool
+    deadline: float
+    waiter: trio.lowlevel.Task | None
+    result: Any = None
+    error: BaseException | None = None
+    written: Sequence[RunRow] = ()
+
+
+class SQLiteStore(Store):
+    """Keeps runs in the SQLite file at `path`, which is created on first use.
+
+    Every commit is synced to disk. `timeout` is how many seconds to wait for a lock that another
+    process holds.
+    """
+
+    _poll_interval = 0.1
+
+    def __init__(self, path: str | os.PathLike[str], *, timeout: float = 10.0) -> None:
+        super().__init__()
+        if not os.fspath(path) or "\0" in os.fspath(path):
+            raise ValueError(f"{path!r} cannot name a store: give the path of a file")
+        if not 0 <= timeout < math.inf:
+            raise ValueError(f"timeout must be a finite number of seconds, not {timeout!r}")
+        # Resolved, so that every process finds the same lock files.
+        self._path = Path(os.path.realpath(os.path.expanduser(path)))
+        self._timeout = timeout
+        self._patience = timeout + _DISK_PATIENCE
+        self._worker: _Worker | None = None
+
+    @property
+    def path(self) -> Path:
+        return self._path
+
+    def __repr__(self) -> str:
+        return f"SQLiteStore({str(self._path)!r})"
+
+    async def _open(self, watcher: Callable[[Sequence[RunRow]], None]) -> None:
+        if self._worker is not None:
+            raise StoreError(
+                f"{self!r} is open under another trio.run: give each thread an object of its own"
+            )
+        await super()._open(watcher)
+        self._worker = _Worker(self)
+        try:
+            await self._transact(lambda tx: None, write=False)
+        except BaseException:
+            await self._close()
+            raise
+
+    async def _close(self) -> None:
+        worker, self._worker = self._worker, None
+        assert worker is not None
+        worker.jobs.put(None)
+        # Shielded so that the file is closed, and its lock free, when the runner has left.
+        with trio.move_on_after(self._patience, shield=True):
+            await worker.closed.wait()
+
+    async def _transact(self, job: Callable[[Transaction], T], *, write: bool) -> T:
+        if self._worker is None:
+            raise StoreError(f"{self!r} is closed: use it inside its runner's block")
+        queued = _Job(job, write, time.monotonic() + self._timeout, trio.lowlevel.current_task())
+
+        def give_up(raise_cancel: object) -> trio.lowlevel.Abort:
+            if not patience.cancel_called:  # Ctrl-C, which Trio delivers again later.
+                return trio.lowlevel.Abort.FAILED
+            queued.waiter = None
+            return trio.lowlevel.Abort.SUCCEEDED
+
+        # Shielded because a write that was cancelled might have been committed all the same.
+        with trio.move_on_after(self._patience, shield=True) as patience:
+            self._worker.jobs.put(queued)
+            await trio.lowlevel.wait_task_rescheduled(give_up)
+        if patience.cancelled_caught:
+            raise StoreError(
+                f"the store {self._path} gave no answer in {self._patience:g} s: check its disk"
+            )
+        if queued.error is not None:
+            raise queued.error
+        return cast(T, queued.result)
+
+
+class _Worker:
+    """The one thread that touches the file. All jobs that are waiting share a commit.
+
+    It is not one of Trio's worker threads, so stuck tools cannot starve it.
+    """
+
+    def __init__(self, store: SQLiteStore) -> None:
+        self.jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self.closed = trio.Event()
+        self._store = store
+        self._db: sqlite3.Connection | None = None
+        self._liveness = Liveness(store.path, store._holder)
+        self._token = trio.lowlevel.current_trio_token()
+        threading.Thread(target=self._serve, name=f"trioagent {store!r}", daemon=True).start()
+
+    def _serve(self) -> None:
+        with contextlib.suppress(trio.RunFinishedError):
+            try:
+                closing = False
+                while not closing:
+                    batch = [self.jobs.get()]
+                    while not self.jobs.empty():
+                        batch.append(self.jobs.get())
+                    closing = None in batch
+                    self._serve_batch([job for job in batch if job and job.waiter])
+            finally:
+                if self._db is not None:
+                    self._db.close()
+                self._liveness.release()
+            self._token.run_sync_soon(self.closed.set)
+
+    def _serve_batch(self, jobs: list[_Job]) -> None:
+        # Reads go first, and apart: they need not wait for the write lock, or fail with it.
+        for write in (False, True):
+            if group := [job for job in jobs if job.write == write]:
+                try:
+                    self._commit(group, write)
+                except (*FAULTS, StoreError) as error:
+                    for job in group:
+                        job.error, job.written = self._explain(error), ()
+                self._token.run_sync_soon(self._report, group)
+
+    def _commit(self, jobs: list[_Job], write: bool) -> None:
+        deadline = max(job.deadline for job in jobs)
+        if self._db is None:
+            self._db = connect(self._store.path, deadline)
+        db = self._db
+        try:
+            if write:
+                execute_when_free(db, "BEGIN IMMEDIATE", deadline)
+                self._liveness.hold()
+            else:
+                db.execute("BEGIN")
+                execute_when_free(db, "PRAGMA user_version", deadline)  # Takes the snapshot.
+            for job in jobs:
+                self._run(db, job, alone=len(jobs) == 1 or not write)
+            if write and db.in_transaction:
+                db.execute("COMMIT")
+        finally:
+            if db.in_transaction:
+                db.execute("ROLLBACK")
+
+    def _run(self, db: sqlite3.Connection, job: _Job, *, alone: bool) -> None:
+        tx = SQLTransaction(db, self._is_alive)
+        if not alone:
+            db.execute("SAVEPOINT job")
+        try:
+            job.result = job.function(tx)
+            job.written = tx.written
+        except sqlite3.Error:
+            raise  # SQLite may have undone the whole transaction.
+        except Exception as error:
+            job.error = self._explain(error) if isinstance(error, FAULTS) else error
+            if job.write:
+                db.execute("ROLLBACK" if alone else "ROLLBACK TO job")
+
+    def _explain(self, error: BaseException) -> BaseException:
+        return error if isinstance(error, StoreError) else explain(self._store.path, error)
+
+    def _is_alive(self, owner: str) -> bool:
+        if holder_of(owner) == self._store._holder:
+            return owner in self._store._claims
+        return self._liveness.is_alive(holder_of(owner))
+
+    def _report(self, jobs: list[_Job]) -> None:
+        # Waiters wake in any order, so the watcher is told here, in the order of the commit.
+        for job in jobs:
+            if job.written:
+                self._store._watcher(job.written)
+            if job.waiter is not None:
+                trio.lowlevel.reschedule(job.waiter)

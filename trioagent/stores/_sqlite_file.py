@@ -1,0 +1,103 @@
+"""Opening a SQLite file, waiting for its lock, and explaining what is wrong with it."""
+
+import random
+import sqlite3
+import time
+from pathlib import Path
+
+from ..records._errors import StoreError
+from ._sql import FORMAT_VERSION, SCHEMA, DamagedRow
+
+_APPLICATION_ID = int.from_bytes(b"TRIO")
+_jitter = random.Random()
+
+_DAMAGED = "is damaged", "restore it from a backup, or name another file"
+_NOT_OURS = "is not a trioagent store", "it is unchanged; name another file"
+_UNWRITABLE = "cannot be opened for writing", "check the path, and the rights to it and its folder"
+_TROUBLES = {
+    sqlite3.SQLITE_BUSY: ("is locked", "close the program that holds it, and try again"),
+    sqlite3.SQLITE_NOTADB: _NOT_OURS,
+    sqlite3.SQLITE_CORRUPT: _DAMAGED,
+    sqlite3.SQLITE_READONLY: ("is read-only", "make it and its folder writable"),
+    sqlite3.SQLITE_CANTOPEN: _UNWRITABLE,
+    sqlite3.SQLITE_FULL: ("cannot grow, as the disk is full", "free some space, and try again"),
+    sqlite3.SQLITE_IOERR: (
+        "cannot be read or written",
+        "check that the disk is not full or faulty",
+    ),
+}
+
+FAULTS = (sqlite3.Error, OSError, DamagedRow)
+
+
+def connect(path: Path, deadline: float) -> sqlite3.Connection:
+    """Open the store at `path`, or create it. A file that is not ours is left untouched."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    db = sqlite3.connect(path, timeout=0, isolation_level=None)
+    try:
+        is_new = _is_new(db, path, deadline)
+        execute_when_free(db, "PRAGMA journal_mode = WAL", deadline)
+        execute_when_free(db, "PRAGMA synchronous = FULL", deadline)
+        db.execute("PRAGMA fullfsync = ON")  # Without it, macOS only reaches the disk's cache.
+        if is_new:
+            execute_when_free(db, "BEGIN IMMEDIATE", deadline)
+            if _is_new(db, path, deadline):  # Another process may have been quicker.
+                for statement in SCHEMA:
+                    db.execute(statement)
+                db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+                db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            db.execute("COMMIT")
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def execute_when_free(db: sqlite3.Connection, sql: str, deadline: float) -> list[tuple[int, ...]]:
+    """Run a statement that takes a lock, trying until `deadline` on the monotonic clock.
+
+    SQLite's own busy timeout does not cover a change of journal mode, and it backs off so far
+    that a busy process can starve a quiet one.
+    """
+    while True:
+        try:
+            return db.execute(sql).fetchall()
+        except sqlite3.OperationalError as error:
+            if not is_busy(error) or time.monotonic() >= deadline:
+                raise
+        time.sleep(_jitter.uniform(0.0002, 0.002))
+
+
+def is_busy(error: BaseException) -> bool:
+    return _code(error) == sqlite3.SQLITE_BUSY
+
+
+def explain(path: Path, error: BaseException) -> StoreError:
+    fallback = _UNWRITABLE if isinstance(error, OSError) else _DAMAGED
+    cause, remedy = _TROUBLES.get(_code(error), fallback)
+    explained = StoreError(f"the store {path} {cause} ({error}): {remedy}")
+    explained.__cause__ = error
+    return explained
+
+
+def _code(error: BaseException) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _is_new(db: sqlite3.Connection, path: Path, deadline: float) -> bool:
+    [(application_id, version, tables)] = execute_when_free(
+        db,
+        "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
+        " FROM pragma_application_id, pragma_user_version",
+        deadline,
+    )
+    if not (application_id or version or tables):
+        return True
+    if application_id != _APPLICATION_ID:
+        raise StoreError(f"the store {path} {_NOT_OURS[0]}: {_NOT_OURS[1]}")
+    if version > FORMAT_VERSION:
+        raise StoreError(
+            f"the store {path} has the newer format {version}, and this trioagent reads format "
+            f"{FORMAT_VERSION}: upgrade trioagent"
+        )
+    return False

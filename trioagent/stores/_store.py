@@ -1,0 +1,109 @@
+"""What a store is: transactions over runs, their events and calls, and shared state.
+
+The rules run inside those transactions as plain functions, so that they are written once for
+every store, and a change to a whole tree of runs is atomic.
+"""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
+
+import attrs
+
+from ..records._events import Event
+from ..records._record import CallRow, RunRow
+from ..records._state import Change
+
+T = TypeVar("T")
+
+
+@attrs.frozen(kw_only=True)
+class Query:
+    """A filter on runs. None matches anything; `reasons` are class names."""
+
+    app: str | None = None
+    user: str | None = None
+    session_id: str | None = None
+    parent_id: str | None = None
+    statuses: Sequence[str] | None = None
+    reasons: Sequence[str] | None = None
+    newest_first: bool = False
+
+
+class Transaction(Protocol):
+    """A consistent view of a store. If the function that holds it raises, nothing is written."""
+
+    def now(self) -> float:
+        """Return the time on the clock that leases go by."""
+
+    def is_alive(self, owner: str) -> bool:
+        """Return False if the holder of this claim is known to be gone."""
+
+    def run(self, run_id: str) -> RunRow | None: ...
+
+    def runs(self, query: Query) -> Iterator[RunRow]:
+        """Yield rows in the order of their creation. Do not write until done with them."""
+
+    def put_run(self, row: RunRow) -> None: ...
+
+    def events(self, run_id: str, after: int = 0, limit: int | None = None) -> list[Event]: ...
+
+    def add_events(self, run_id: str, events: Sequence[Event]) -> None: ...
+
+    def calls(self, run_id: str) -> list[CallRow]:
+        """Return a run's calls in the order in which they were first put."""
+
+    def put_calls(self, run_id: str, calls: Iterable[CallRow]) -> None: ...
+
+    def shared(self, app: str, user: str) -> dict[str, Any]:
+        """Return the app's `app:` keys and the user's `user:` keys."""
+
+    def change_shared(self, app: str, user: str, change: Change) -> None: ...
+
+
+class Store(ABC):
+    """Where runs are kept. One object serves one `trio.run` at a time, and can be reopened."""
+
+    # How often to look for what other processes have written, and the longest that a
+    # transaction can take, in seconds.
+    _poll_interval: float
+    _patience: float
+
+    def __init__(self) -> None:
+        self._holder = ""
+        self._claims: set[str] = set()
+        self._watcher: Callable[[Sequence[RunRow]], None] = lambda rows: None
+
+    async def _open(self, watcher: Callable[[Sequence[RunRow]], None]) -> None:
+        """Get ready. `watcher` then hears of the rows that this object commits, in order."""
+        self._holder = secrets.token_hex(8)
+        self._watcher = watcher
+
+    @abstractmethod
+    async def _close(self) -> None: ...
+
+    @abstractmethod
+    async def _transact(self, job: Callable[[Transaction], T], *, write: bool) -> T:
+        """Run `job`, perhaps in another thread, and return once its writes are durable.
+
+        A cancel does not interrupt it, so the caller always learns what was committed.
+        """
+
+    def _new_claim(self) -> str:
+        claim = f"{self._holder}.{secrets.token_hex(6)}"
+        self._claims.add(claim)
+        return claim
+
+    def _drop_claim(self, claim: str) -> None:
+        self._claims.discard(claim)
+
+
+def holder_of(claim: str) -> str:
+    """Return the id of the open store object that made a claim."""
+    return claim.partition(".")[0]
+
+
+def owner_of_key(key: str, user: str) -> str:
+    """Return the user under whom a shared key is kept: nobody, for an `app:` key."""
+    return "" if key.startswith("app:") else user
