@@ -1,0 +1,104 @@
+"""What tools, toolsets and instructions are given."""
+
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import attrs
+
+from ..records._state import Change
+from ..records._values import copy_json, dumps, to_json_value, to_text
+
+
+class State(MutableMapping[str, Any]):
+    """One call's private view of the state.
+
+    A value is copied when it is first read, so a change made in place counts like an assignment,
+    and no other call sees it.
+    """
+
+    __slots__ = ("_assigned", "_layers", "_own", "_removed")
+
+    def __init__(self, *layers: Mapping[str, Any]) -> None:
+        self._layers = layers
+        self._own: dict[str, Any] = {}
+        self._assigned: tuple[str, ...] | set[str] = ()
+        self._removed: dict[str, None] = {}
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self._own:
+            if key in self._removed:
+                raise KeyError(key)
+            self._own[key] = copy_json(self._original(key))
+        return self._own[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if not isinstance(key, str):
+            raise TypeError(f"a state key must be a string, not {key!r}")
+        key = to_text(key)
+        self._own[key] = to_json_value(value, f"state[{key!r}]")
+        self._removed.pop(key, None)
+        if isinstance(self._assigned, tuple):
+            self._assigned = set()
+        self._assigned.add(key)
+
+    def __delitem__(self, key: str) -> None:
+        self[key]
+        del self._own[key]
+        self._removed[key] = None
+
+    def __iter__(self) -> Iterator[str]:
+        keys = dict.fromkeys(key for layer in (*self._layers, self._own) for key in layer)
+        return (key for key in keys if key not in self._removed)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        # The stored copy is returned, so that `setdefault(key, []).append(x)` takes effect.
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def change(self) -> Change:
+        if not (self._own or self._removed):
+            return Change()
+        delta = {}
+        for key, value in self._own.items():
+            plain = to_json_value(value, f"state[{key!r}]")
+            if key in self._assigned or dumps(plain) != dumps(self._original(key)):
+                delta[key] = plain
+        return Change(delta, tuple(self._removed))
+
+    def _original(self, key: str) -> Any:
+        for layer in self._layers:
+            if key in layer:
+                return layer[key]
+        raise KeyError(key)
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class RunContext:
+    """What an instruction function or a toolset knows of the run. `state` is read-only."""
+
+    run_id: str
+    session_id: str
+    user: str
+    deps: Any = attrs.field(repr=False)
+    state: Mapping[str, Any] = attrs.field(repr=False)
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class ToolContext(RunContext):
+    """What a tool gets for a parameter with this annotation.
+
+    `call_id` stays the same across resumes, so it serves as an idempotency key. `attempt` is 1
+    unless the tool may have been entered before. Changes to `state` are stored with the result,
+    or not at all.
+    """
+
+    state: MutableMapping[str, Any] = attrs.field(repr=False)
+    call_id: str
+    attempt: int

@@ -1,0 +1,143 @@
+"""From a function's signature and docstring to a JSON Schema, and back to its arguments.
+
+This module imports pydantic, so it is loaded only when a tool is made.
+"""
+
+import functools
+import inspect
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+import docstring_parser
+import pydantic
+from pydantic.json_schema import GenerateJsonSchema
+
+from ..records._values import copy_json
+from ._context import RunContext, ToolContext
+from ._tool import InvalidArguments
+
+_CONFIG = pydantic.ConfigDict(extra="forbid")
+_MAX_PROBLEMS = 10
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        doc = docstring_parser.parse(inspect.getdoc(innermost(function)) or "")
+        self.description = (doc.description or "").strip()
+        notes = {param.arg_name: param.description for param in doc.params}
+        self._contexts: list[str] = []
+        self._positional: list[str] = []
+        # Fields are numbered, since a parameter may have a name that pydantic keeps for itself.
+        self._fields: dict[str, str] = {}
+        fields: dict[str, Any] = {}
+        for parameter, hint in _parameters(function, name):
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                self._positional.append(parameter.name)
+            if _is_context(hint):
+                self._contexts.append(parameter.name)
+                continue
+            key = self._fields[parameter.name] = f"field_{len(fields)}"
+            if note := notes.get(parameter.name):
+                hint = Annotated[hint, pydantic.Field(description=note)]
+            default = ... if parameter.default is parameter.empty else parameter.default
+            fields[key] = (Annotated[hint, pydantic.Field(alias=parameter.name)], default)
+        try:
+            self._model, self.schema = _build(name, fields)
+        except pydantic.PydanticUserError:
+            raise _blame(name, {p: fields[key] for p, key in self._fields.items()}) from None
+
+    def bind(
+        self, function: Callable[..., Any], args: Mapping[str, Any]
+    ) -> Callable[[ToolContext], Any]:
+        try:
+            # A copy, or a tool that changed its argument would change the history.
+            checked = self._model.model_validate(copy_json(args))
+        except pydantic.ValidationError as error:
+            problems = error.errors(include_url=False, include_input=False)[:_MAX_PROBLEMS]
+            raise InvalidArguments(
+                "; ".join(f"{'.'.join(map(str, p['loc']))}: {p['msg']}" for p in problems)
+            ) from None
+        except Exception as error:  # From a validator of the user's.
+            raise InvalidArguments(f"{type(error).__name__}: {error}") from error
+        values = {name: getattr(checked, key) for name, key in self._fields.items()}
+        return functools.partial(self._call, function, values)
+
+    def _call(self, function: Callable[..., Any], values: dict[str, Any], ctx: ToolContext) -> Any:
+        for name in self._contexts:
+            values[name] = ctx
+        positional = [values.pop(name) for name in self._positional]
+        return function(*positional, **values)
+
+
+def innermost(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the plain function behind partials and callable objects."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    if inspect.isroutine(function) or inspect.isclass(function):
+        return function
+    call: Callable[..., Any] = type(function).__call__
+    return call
+
+
+def _parameters(function: Callable[..., Any], name: str) -> list[tuple[inspect.Parameter, Any]]:
+    try:
+        parameters = dict(inspect.signature(function).parameters)
+    except ValueError:
+        raise TypeError(f"the tool {name} has no signature: wrap it in a function") from None
+    # What a partial has filled in is the application's business, and may be a secret.
+    for fixed in getattr(function, "keywords", None) or ():
+        parameters.pop(fixed, None)
+    namespace = getattr(inspect.unwrap(innermost(function)), "__globals__", {})
+    found = []
+    for parameter in parameters.values():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise TypeError(
+                f"the tool {name} has no schema, because it takes {parameter}: name each parameter"
+            )
+        hint = Any if parameter.annotation is parameter.empty else parameter.annotation
+        try:
+            holder = types.SimpleNamespace(__annotations__={"hint": hint})
+            hint = typing.get_type_hints(holder, namespace, include_extras=True)["hint"]
+        except (NameError, AttributeError, SyntaxError) as error:
+            raise TypeError(
+                f"the tool {name} has no schema, because the annotation of {parameter.name!r} "
+                f"cannot be resolved ({error}): define or import that name at module level"
+            ) from None
+        found.append((parameter, hint))
+    return found
+
+
+def _is_context(hint: Any) -> bool:
+    if typing.get_origin(hint) in (typing.Union, types.UnionType):
+        return any(map(_is_context, typing.get_args(hint)))
+    return hint is ToolContext or hint is RunContext
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+
+def _build(name: str, fields: dict[str, Any]) -> tuple[type[pydantic.BaseModel], dict[str, Any]]:
+    model = pydantic.create_model(name, __config__=_CONFIG, **fields)
+    schema = model.model_json_schema(schema_generator=_WithoutTitles)
+    schema.pop("title", None)
+    return model, schema
+
+
+def _blame(name: str, fields: dict[str, Any]) -> TypeError:
+    culprit = "one of its parameters"
+    for parameter, field in fields.items():
+        try:
+            _build(name, {"field": field})
+        except pydantic.PydanticUserError:
+            culprit = f"its parameter {parameter!r}"
+            break
+    return TypeError(
+        f"the tool {name} has no schema, because a model cannot write {culprit} as JSON: use "
+        "JSON types, dataclasses or pydantic models, and pass other objects through ctx.deps"
+    )

@@ -1,0 +1,77 @@
+"""Running a sync tool in a thread, so that a stop neither loses its result nor waits for ever."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextvars import ContextVar
+from typing import Any
+
+import trio
+
+MAX_THREADS_PER_TOOL = 256
+
+# The Trio run in which the current tool call lives; None in the thread of a sync tool.
+call_origin: ContextVar[trio.lowlevel.TrioToken | None] = ContextVar("trioagent.call_origin")
+
+_limiters = trio.lowlevel.RunVar[dict[str, trio.CapacityLimiter]]("trioagent.limiters")
+
+
+class ThreadCall:
+    def __init__(self, tool_name: str) -> None:
+        self._name = tool_name
+        self._future: Future[Any] = Future()
+        self._finished = trio.Event()
+        # Protects the wait for a result after a stop. The call's grace ends it, in `abandon`.
+        self._patience = trio.CancelScope(shield=True)
+
+    def forbid(self) -> bool:
+        """Keep the tool from being entered from now on, and say whether that was in time."""
+        return self._future.cancel()
+
+    def abandon(self) -> None:
+        self._patience.cancel()
+
+    async def run(self, function: Callable[[], Any], stopped: Callable[[], bool]) -> Any:
+        """Return what `function` returns, even under a cancel, unless it is abandoned first."""
+        token = trio.lowlevel.current_trio_token()
+        try:
+            # Unshielded, so that `trio.from_thread.check_cancelled` works in the tool.
+            await trio.to_thread.run_sync(
+                functools.partial(self._work, function, stopped, token),
+                thread_name=f"trioagent tool {self._name}",
+                abandon_on_cancel=True,
+                limiter=self._limiter(),
+            )
+            if self.forbid():
+                await trio.sleep_forever()  # The thread saw a stop whose cancel is on its way.
+        except trio.Cancelled:
+            if not self.forbid():
+                with self._patience:
+                    await self._finished.wait()
+            if not self._finished.is_set():
+                raise
+        return self._future.result()
+
+    def _work(
+        self,
+        function: Callable[[], Any],
+        stopped: Callable[[], bool],
+        token: trio.lowlevel.TrioToken,
+    ) -> None:
+        call_origin.set(None)
+        if stopped() or not self._future.set_running_or_notify_cancel():
+            return
+        try:
+            self._future.set_result(function())
+        except BaseException as error:
+            self._future.set_exception(error)
+        with contextlib.suppress(trio.RunFinishedError):
+            token.run_sync_soon(self._finished.set)
+
+    def _limiter(self) -> trio.CapacityLimiter:
+        limiters = _limiters.get({})
+        if self._name not in limiters:
+            limiters[self._name] = trio.CapacityLimiter(MAX_THREADS_PER_TOOL)
+            _limiters.set(limiters)
+        return limiters[self._name]
