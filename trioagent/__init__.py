@@ -1,0 +1,93 @@
+"""A Trio runtime for LLM agents, where a stop says why and the stored run tells the truth."""
+
+from .agents._agent import Agent
+from .models._model import Model, ModelReply, ModelRequest, ToolSpec
+from .models._openai import OpenAIChat
+from .records._errors import (
+    ModelCallLimit,
+    ModelError,
+    RunBusy,
+    RunConflict,
+    RunIncompatible,
+    RunnerClosed,
+    RunNotFound,
+    SessionBusy,
+    StoreError,
+    TrioAgentError,
+)
+from .records._events import (
+    Event,
+    ModelMessage,
+    ReasoningDelta,
+    RunEnded,
+    Session,
+    TextDelta,
+    ToolResult,
+    UserMessage,
+)
+from .records._parts import File, Image, Reasoning, Text, ToolCall
+from .records._record import Receipt, RunRecord, Usage
+from .runner._agent_tool import AgentTool
+from .runner._run import Run
+from .runner._runner import Runner
+from .stopping._cleanup import cleanup
+from .stopping._reasons import Abort, Detach, Handover, LeaseLost, StopReason
+from .stopping._scope import StopScope, current_stop_reason, stop_after
+from .stores._memory import MemoryStore
+from .stores._sqlite import SQLiteStore
+from .tools._context import RunContext, ToolContext
+from .tools._function import tool
+from .tools._tool import Toolset
+
+__all__ = [
+    "Abort",
+    "Agent",
+    "AgentTool",
+    "Detach",
+    "Event",
+    "File",
+    "Handover",
+    "Image",
+    "LeaseLost",
+    "MemoryStore",
+    "Model",
+    "ModelCallLimit",
+    "ModelError",
+    "ModelMessage",
+    "ModelReply",
+    "ModelRequest",
+    "OpenAIChat",
+    "Reasoning",
+    "ReasoningDelta",
+    "Receipt",
+    "Run",
+    "RunBusy",
+    "RunConflict",
+    "RunContext",
+    "RunEnded",
+    "RunIncompatible",
+    "RunNotFound",
+    "RunRecord",
+    "Runner",
+    "RunnerClosed",
+    "SQLiteStore",
+    "Session",
+    "SessionBusy",
+    "StopReason",
+    "StopScope",
+    "StoreError",
+    "Text",
+    "TextDelta",
+    "ToolCall",
+    "ToolContext",
+    "ToolResult",
+    "ToolSpec",
+    "Toolset",
+    "TrioAgentError",
+    "Usage",
+    "UserMessage",
+    "cleanup",
+    "current_stop_reason",
+    "stop_after",
+    "tool",
+]

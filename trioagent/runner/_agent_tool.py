@@ -1,0 +1,77 @@
+"""An agent as another agent's tool."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..agents._agent import Agent
+from ..records._parts import to_parts
+from ..records._state import Change, is_shared
+from ..records._values import dumps
+from ..tools._context import ToolContext
+from ..tools._tool import InvalidArguments
+from ._admission import Delegate, Request
+from ._nesting import find_parent
+from ._run import RunBlock
+
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"request": {"type": "string", "description": "What to ask of this agent."}},
+    "required": ["request"],
+    "additionalProperties": False,
+}
+
+
+class AgentStopped(Exception):
+    """The child was stopped on its own, so its partial text is no answer."""
+
+
+class AgentTool(Delegate):
+    """Offer `agent` as a tool with one argument, `request`. Its answer is the result.
+
+    It runs as a nested run in a session of its own, which begins with the caller's state. Its
+    changes to that state come back with the result.
+    """
+
+    def __init__(self, agent: Agent, *, name: str | None = None, timeout: float | None = None):
+        if not isinstance(agent, Agent):
+            raise TypeError(f"AgentTool takes an Agent, not {type(agent).__name__}")
+        super().__init__(agent.name if name is None else name, timeout=timeout)
+        self.agent = agent
+
+    @property
+    def description(self) -> str:
+        return self.agent.description or f"Ask the agent {self.agent.name}."
+
+    @property
+    def parameters(self) -> Mapping[str, Any]:
+        return _PARAMETERS
+
+    def bind(self, args: Mapping[str, Any]) -> Callable[[ToolContext], Any]:
+        if args.keys() != {"request"} or not isinstance(args["request"], str):
+            raise InvalidArguments("it takes one argument, request, which is a string")
+        return functools.partial(self._ask, args["request"])
+
+    async def _ask(self, text: str, ctx: ToolContext) -> Any:
+        parent = find_parent()
+        assert parent is not None
+        # The child reads and writes the shared keys in the store, as any run of this user does.
+        before = {key: ctx.state[key] for key in ctx.state if not is_shared(key)}
+        request = Request(
+            agent=self.agent,
+            parts=to_parts(text),
+            state=Change(before),
+            deps=ctx.deps,
+            delegated=True,
+        )
+        async with RunBlock(lambda: parent.run.worker, request) as run:
+            record = await run.wait()
+        if record.status != "completed":
+            raise AgentStopped(f"{self.agent.name} was {record.status}: {record.reason!r}")
+        after = run._supervisor.log.history.state | run._supervisor.temp
+        for key in before.keys() - after.keys():
+            del ctx.state[key]
+        for key, value in after.items():
+            if key not in before or dumps(value) != dumps(before[key]):
+                ctx.state[key] = value
+        return record.output

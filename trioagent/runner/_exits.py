@@ -1,0 +1,38 @@
+"""Keeping the library's nurseries out of what its users catch."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NoReturn
+
+import trio
+
+
+def leaves(error: BaseException) -> list[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for inner in error.exceptions for leaf in leaves(inner)]
+    return [error]
+
+
+def is_cancel(error: BaseException) -> bool:
+    return all(isinstance(leaf, trio.Cancelled) for leaf in leaves(error))
+
+
+def raise_together(errors: Sequence[BaseException]) -> NoReturn:
+    """Raise a lone exception as itself. A cancel gives way: it comes again at any checkpoint."""
+    errors = [error for error in errors if not is_cancel(error)] or errors[:1]
+    error = errors[0] if len(errors) == 1 else BaseExceptionGroup("errors of a run", errors)
+    context = error.__context__
+    try:
+        raise error
+    finally:
+        error.__context__ = context
+        del error, errors, context
+
+
+async def side_by_side(*functions: Callable[[], Awaitable[object]]) -> None:
+    """Run each function in a task. Ctrl-C, which pierces shields, goes only to the waiting one."""
+    try:
+        async with trio.open_nursery() as nursery:
+            for function in functions:
+                nursery.start_soon(function)
+    except BaseExceptionGroup as group:
+        raise_together(leaves(group))

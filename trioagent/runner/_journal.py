@@ -1,0 +1,147 @@
+"""An owner's writes to its run: one at a time, in order, and shown only once they are stored."""
+
+import logging
+from collections.abc import Callable, Collection, Iterable
+
+from ..records._events import Event, ModelMessage, ToolResult
+from ..records._history import History
+from ..records._parts import Reasoning, Text
+from ..records._record import CallRow, Receipt, RunRecord, RunRow
+from ..records._status import to_record
+from ..records._writes import Ending
+from ..stopping._reasons import Abort
+from ._feed import Feed
+from ._link import Lease, Link
+from ._transactions import Batch, Committed, append
+
+logger = logging.getLogger("trioagent")
+
+
+class Journal:
+    """Queueing is synchronous, so no cancel can come between a result and its place in the queue.
+
+    After one write fails, the rest are dropped: the run then reads as after a crash.
+    """
+
+    __slots__ = (
+        "_after_write",
+        "_lease",
+        "_link",
+        "_matched",
+        "_model_calls",
+        "_queued",
+        "broken",
+        "feed",
+        "history",
+        "receipts",
+        "row",
+        "writing",
+    )
+
+    def __init__(
+        self, link: Link, lease: Lease, row: RunRow, after_write: Callable[[], None]
+    ) -> None:
+        self.row = row
+        self.history = History()
+        self.receipts: dict[str, Receipt] = {}
+        self.feed = Feed(row.id, row.agent)
+        self.broken: Exception | None = None
+        self._link = link
+        self._lease = lease
+        self._after_write = after_write
+        self._queued: Batch | None = None
+        self._matched: dict[str, Collection[str] | None] = {}
+        self._model_calls = 0
+        self.writing = False
+
+    @property
+    def idle(self) -> bool:
+        return self._queued is None and not self.writing
+
+    @property
+    def record(self) -> RunRecord:
+        return to_record(self.row, self.receipts.values(), owned=self.broken is None)
+
+    def add(self, event: Event) -> None:
+        self._batch().events.append(event)
+
+    def put(self, call: CallRow) -> None:
+        self._batch().calls.append(call)
+
+    def sweep(self, call_id: str, matched: Collection[str] | None) -> None:
+        """Abort a call's unfinished children with its result, and log those not `matched`."""
+        self._batch()
+        self._matched[call_id] = matched
+
+    def mark_stopping(self, reason: Abort) -> None:
+        if self.row.status == "running":
+            batch = self._batch()
+            batch.abort = batch.abort or reason
+
+    def end(self, ending: Ending) -> None:
+        self._batch().ending = ending
+
+    def begin_reply(self) -> Callable[[Text | Reasoning], None]:
+        self._model_calls += 1
+        self.feed.begin_reply()
+        return self.feed.emit
+
+    async def flush(self) -> None:
+        if self.writing:
+            return
+        self.writing = True
+        try:
+            while (batch := self._queued) is not None:
+                self._queued = None
+                if self.broken is None:
+                    await self._write(batch)
+        finally:
+            self.writing = False
+            self._after_write()
+
+    def absorb(self, row: RunRow, receipts: Iterable[Receipt], events: list[Event]) -> None:
+        """Take in what has been stored."""
+        self.row = row
+        for receipt in receipts:
+            self.receipts[receipt.call_id] = receipt
+        for event in events:
+            self.history.add(event)
+        self.feed.publish(events)
+
+    def _batch(self) -> Batch:
+        if self._queued is None:
+            self._queued = Batch()
+        return self._queued
+
+    async def _write(self, batch: Batch) -> None:
+        matched, self._matched = self._matched, {}
+        batch.sweep = matched
+        batch.model_calls, self._model_calls = self._model_calls, 0
+        batch.shared = self.history.shared_changes(batch.events)
+        batch.refresh_shared = self._starts_a_step(batch.events)
+        run_id, owner = self.row.id, self._lease.owner
+        try:
+            done: Committed = await self._link.write(lambda tx: append(tx, run_id, owner, batch))
+        except Exception as error:
+            self.broken = error
+            return
+        self.absorb(done.row, [call.receipt for call in done.calls], done.events)
+        for child in done.swept:
+            seen = matched[child.parent_call_id or ""]
+            if seen is not None and child.id not in seen:
+                logger.warning(
+                    "call %s of run %s was made again, and did not start its earlier child %s "
+                    "again: give a child the same message on each attempt, or a run_id",
+                    child.parent_call_id,
+                    run_id,
+                    child.id,
+                )
+
+    def _starts_a_step(self, events: list[Event]) -> bool:
+        """Whether calls or a model request follow, which must see the shared state as of now."""
+        results = 0
+        for event in events:
+            if isinstance(event, ModelMessage):
+                return True
+            results += isinstance(event, ToolResult)
+        return 0 < results == self.history.open_count

@@ -1,0 +1,184 @@
+"""This process's link to one store: it keeps leases, and brings stops to their owners."""
+
+import contextlib
+import functools
+import logging
+import math
+import weakref
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import TypeVar
+
+import attrs
+import trio
+
+from ..records._errors import StoreError
+from ..records._record import RunRecord, RunRow
+from ..stopping._reasons import LeaseLost, StopReason, stronger
+from ..stopping._scope import StopScope
+from ..stores._store import Store, Transaction
+from ._reads import record, stop_requests
+from ._transactions import existing, is_owned, renew, request_stop
+
+logger = logging.getLogger("trioagent")
+
+T = TypeVar("T")
+
+# A lease that lapses writes nothing, so whoever waits on a run has to look now and then.
+_LONGEST_WAIT = 1.0
+_RENEWALS_PER_LEASE = 3
+
+
+@attrs.define(eq=False)
+class Lease:
+    """One claim on one run, and the scope that a stop of that run goes to."""
+
+    run_id: str
+    owner: str
+    seconds: float
+    scope: StopScope
+    good_until: float
+
+
+class Link:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.patience = store._patience
+        self._by_owner: dict[str, Lease] = {}
+        self._by_run: dict[str, Lease] = {}
+        self._asked: dict[str, StopReason] = {}
+        self._bells = weakref.WeakValueDictionary[str, trio.Event]()
+        self._renew_at = math.inf
+        self._nap = trio.CancelScope()
+
+    async def read(self, job: Callable[[Transaction], T]) -> T:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        return await self.store._transact(job, write=False)
+
+    async def write(self, job: Callable[[Transaction], T]) -> T:
+        """Never cancelled, so the caller always learns what was stored."""
+        return await self.store._transact(job, write=True)
+
+    def hold(self, run_id: str, seconds: float, scope: StopScope) -> Lease:
+        """Make a lease to claim a run with. It is kept up from the claim until `drop`."""
+        now = trio.current_time()
+        lease = Lease(run_id, self.store._new_claim(), seconds, scope, now + seconds)
+        self._by_owner[lease.owner] = lease
+        self._renew_at = min(self._renew_at, now + seconds / _RENEWALS_PER_LEASE)
+        self._nap.deadline = min(self._nap.deadline, self._next_look())
+        return lease
+
+    def drop(self, lease: Lease) -> None:
+        self.store._drop_claim(lease.owner)
+        self._by_owner.pop(lease.owner, None)
+        if self._by_run.get(lease.run_id) is lease:
+            del self._by_run[lease.run_id]
+            self._ring(lease.run_id)
+
+    def bell(self, run_id: str) -> trio.Event:
+        """Return an event for `wait`. Take it before reading, so that no change is missed."""
+        return self._bells.setdefault(run_id, trio.Event())
+
+    async def wait(self, bell: trio.Event) -> None:
+        """Wait until the run may have changed."""
+        with trio.move_on_after(min(self.store._poll_interval, _LONGEST_WAIT)):
+            await bell.wait()
+
+    async def stop(self, run_id: str, reason: StopReason) -> RunRecord:
+        """Store a stop, and wait until the run's owner has let go. A cancel ends only the wait."""
+
+        def ask(tx: Transaction) -> tuple[str | None, RunRecord]:
+            row = request_stop(tx, existing(tx, run_id), reason)
+            return row.owner, record(tx, row)
+
+        def look(tx: Transaction, owner: str) -> tuple[bool, RunRecord | None]:
+            row = existing(tx, run_id)
+            if row.owner != owner:
+                return False, record(tx, row)
+            return is_owned(tx, row), None
+
+        while True:
+            self._asked[run_id] = reason
+            try:
+                owner, stopped = await self.write(ask)
+            finally:
+                self._asked.pop(run_id, None)
+            if owner is None:
+                return stopped
+            owned = True
+            while owned:
+                bell = self.bell(run_id)
+                owned, ended = await self.read(functools.partial(look, owner=owner))
+                if ended is not None:
+                    return ended
+                if owned:
+                    await self.wait(bell)
+
+    def _committed(self, rows: Sequence[RunRow]) -> None:
+        for row in rows:
+            lease = self._by_owner.get(row.owner or "")
+            before = self._by_run.pop(row.id, None)
+            if lease is not None:
+                self._by_run[row.id] = lease
+                self._pass_on_stop(row)
+            if before is not None and before is not lease:
+                before.scope.stop(LeaseLost())
+            self._ring(row.id)
+
+    def _pass_on_stop(self, row: RunRow) -> None:
+        if row.reason is not None and (lease := self._by_owner.get(row.owner or "")):
+            # Asked from this process, the owner gets the very object, with a subclass's fields.
+            lease.scope.stop(stronger(self._asked.get(row.id), row.reason) or row.reason)
+
+    def _ring(self, run_id: str) -> None:
+        if self._bells and (bell := self._bells.pop(run_id, None)):
+            bell.set()
+
+    def _next_look(self) -> float:
+        if not self._by_owner:
+            return math.inf
+        return min(self._renew_at, trio.current_time() + self.store._poll_interval)
+
+    async def _keep(self) -> None:
+        failing = False
+        while True:
+            with trio.CancelScope(deadline=self._next_look()) as self._nap:
+                await trio.sleep_forever()
+            try:
+                if trio.current_time() >= self._renew_at:
+                    await self._renew()
+                elif self._by_run:
+                    for row in await self.read(stop_requests):
+                        self._pass_on_stop(row)
+                failing = False
+            except StoreError as error:
+                if not failing:
+                    logger.warning("cannot keep up the leases of live runs: %s", error)
+                failing = True
+                for lease in list(self._by_run.values()):
+                    if trio.current_time() >= lease.good_until:
+                        lease.scope.stop(LeaseLost("its lease could not be renewed"))
+
+    async def _renew(self) -> None:
+        now = trio.current_time()
+        shortest = min((lease.seconds for lease in self._by_owner.values()), default=math.inf)
+        self._renew_at = now + shortest / _RENEWALS_PER_LEASE
+        if leases := list(self._by_run.values()):
+            owners = [(lease.run_id, lease.owner) for lease in leases]
+            lost = set(await self.write(lambda tx: renew(tx, owners)))
+            for lease in leases:
+                lease.good_until = now + lease.seconds
+                if lease.owner in lost:
+                    lease.scope.stop(LeaseLost())
+
+
+@contextlib.asynccontextmanager
+async def open_link(store: Store) -> AsyncIterator[Link]:
+    link = Link(store)
+    await store._open(link._committed)
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(link._keep)
+            yield link
+            nursery.cancel_scope.cancel()
+    finally:
+        await store._close()

@@ -1,0 +1,67 @@
+"""A stand-in for a model."""
+
+import inspect
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeAlias
+
+import trio
+
+from .. import ModelError, ModelReply, ModelRequest, Reasoning, Text, ToolCall
+
+Reply: TypeAlias = str | ToolCall | Sequence[str | ToolCall]
+
+
+def call(tool_name: str, /, **args: Any) -> ToolCall:
+    """Return a scripted call to a tool."""
+    return ToolCall(name=tool_name, args=args)
+
+
+class ScriptedModel:
+    """A model that gives the replies it is told to, and streams their text word by word.
+
+    A reply is a string, a `call`, or a list of them. `replies` is a function from the request to
+    a reply, sync or async, or else a list that is indexed by the whole model messages since the
+    last user message. It counts nothing itself, so a script goes on in another process.
+    """
+
+    def __init__(
+        self, replies: Sequence[Reply] | Callable[[ModelRequest], Reply | Awaitable[Reply]]
+    ) -> None:
+        if not (callable(replies) or isinstance(replies, list | tuple)):
+            raise TypeError("replies must be a list of replies, or a function of the request")
+        self._replies = replies
+
+    async def generate(
+        self, request: ModelRequest, emit: Callable[[Text | Reasoning], None]
+    ) -> ModelReply:
+        """Return the reply that is due. A cancel can land before it and after each word."""
+        reply = self._choose(request)
+        if inspect.isawaitable(reply):
+            reply = await reply
+        await trio.lowlevel.checkpoint()
+        parts: list[Text | ToolCall] = []
+        for item in reply if isinstance(reply, list | tuple) else [reply]:
+            if isinstance(item, ToolCall):
+                parts.append(item)
+            elif isinstance(item, str):
+                parts.append(Text(item))
+                for word in re.findall(r"\S+\s*|\s+", item):
+                    emit(Text(word))
+                    # Two turns, so that a reader who stops the run at this word is in time.
+                    await trio.lowlevel.checkpoint()
+                    await trio.lowlevel.checkpoint()
+            else:
+                raise ModelError(f"a scripted reply holds strings and call(...), not {item!r}")
+        return ModelReply(parts)
+
+    def _choose(self, request: ModelRequest) -> Reply | Awaitable[Reply]:
+        if callable(self._replies):
+            reply: Reply | Awaitable[Reply] = self._replies(request)
+            return reply
+        if request.step >= len(self._replies):
+            raise ModelError(
+                f"the script has {len(self._replies)} replies, and the model was asked for one "
+                "more: end it with a string"
+            )
+        return self._replies[request.step]
