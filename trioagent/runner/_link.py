@@ -130,7 +130,7 @@ class Link:
             lease.scope.stop(stronger(self._asked.get(row.id), row.reason) or row.reason)
 
     def _ring(self, run_id: str) -> None:
-        if self._bells and (bell := self._bells.pop(run_id, None)):
+        if self._bells and (bell := self._bells.pop(run_id, None)) is not None:
             bell.set()
 
     def _next_look(self) -> float:

@@ -56,9 +56,8 @@ class ScriptedModel:
         return ModelReply(parts)
 
     def _choose(self, request: ModelRequest) -> Reply | Awaitable[Reply]:
-        if callable(self._replies):
-            reply: Reply | Awaitable[Reply] = self._replies(request)
-            return reply
+        if not isinstance(self._replies, Sequence):
+            return self._replies(request)
         if request.step >= len(self._replies):
             raise ModelError(
                 f"the script has {len(self._replies)} replies, and the model was asked for one "
