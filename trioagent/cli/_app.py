@@ -1,0 +1,103 @@
+"""From APP to a runner."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from types import ModuleType
+from typing import Self
+
+import attrs
+
+from .. import Agent, Runner
+from ._outcomes import AppError, describe
+
+_DEFAULT_NAMES = ("agent", "root_agent")
+_FORMS = "APP is file.py, file.py:name or package.module:name"
+
+
+@attrs.frozen
+class App:
+    """`source` is a module's name or an absolute path, so the app may change folder."""
+
+    source: str
+    name: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        source, colon, name = text.rpartition(":")
+        if text.endswith(".py") or not colon:
+            source, name = text, ""
+        if source.endswith(".py"):
+            source = os.path.abspath(os.path.expanduser(source))
+        elif not all(part.replace("-", "_").isidentifier() for part in source.split(".")):
+            raise AppError(f"{text!r} names no Python file or module: {_FORMS}")
+        return cls(source, name or None)
+
+    def __str__(self) -> str:
+        return self.source if self.name is None else f"{self.source}:{self.name}"
+
+    def load(self) -> Runner:
+        is_file = self.source.endswith(".py")
+        if is_file and not os.path.isfile(self.source):
+            raise AppError(f"there is no file {self.source}: check the path; {_FORMS}")
+        try:
+            module = _import_file(self.source) if is_file else _import_module(self.source)
+            names = _DEFAULT_NAMES if self.name is None else (self.name,)
+            found = {name: getattr(module, name) for name in names if hasattr(module, name)}
+        except BaseException as error:
+            raise AppError(self._explain(error)) from None
+        for value in found.values():
+            if _is_app(value):
+                return value if isinstance(value, Runner) else Runner(value)
+        raise AppError(f"{self._what_is_wrong(found)}: {self._what_to_name(module)}")
+
+    def _explain(self, error: BaseException) -> str:
+        if isinstance(error, ModuleNotFoundError) and f"{self.source}.".startswith(
+            f"{error.name}."
+        ):
+            return f"there is no module {self.source}: install it, or check the name; {_FORMS}"
+        if isinstance(error, SystemExit):
+            return (
+                f"{self.source} exited as it was imported, with {describe(error)}: "
+                'deal with the cause, or put that code under `if __name__ == "__main__":`'
+            )
+        return f"{self.source} does not import, because of {describe(error)}: fix it, and try again"
+
+    def _what_is_wrong(self, found: dict[str, object]) -> str:
+        for name, value in found.items():
+            if isinstance(value, Runner):
+                return f"{self.source}:{name} is a Runner with no agent"
+            kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+            return f"{self.source}:{name} is of type {kind}, not a trioagent Agent or Runner"
+        return f"{self.source} has nothing named {self.name or ' or '.join(_DEFAULT_NAMES)}"
+
+    def _what_to_name(self, module: ModuleType) -> str:
+        names = [f":{name}" for name, value in vars(module).items() if _is_app(value)]
+        return (
+            f"end APP with {' or '.join(names)}" if names else "define `agent = Agent(...)` in it"
+        )
+
+
+def _is_app(value: object) -> bool:
+    return isinstance(value.agent if isinstance(value, Runner) else value, Agent)
+
+
+def _import_module(name: str) -> ModuleType:
+    sys.path.insert(0, os.getcwd())
+    return importlib.import_module(name)
+
+
+def _import_file(path: str) -> ModuleType:
+    folder, file = os.path.split(os.path.realpath(path))
+    sys.path.insert(0, folder)
+    # Under its own name, a neighbour that imports it gets this same module.
+    name = file.removesuffix(".py").replace(".", "_")
+    while name in sys.modules or name in sys.stdlib_module_names:
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,103 @@
+"""The commands and their flags."""
+
+import argparse
+import contextlib
+import io
+from typing import Any, NoReturn
+
+from ._outcomes import UsageError
+from ._stores import DEFAULT_STORE
+
+_APP = "file.py, file.py:name or package.module:name; an Agent, or a Runner not yet entered"
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # Abbreviations would break as soon as a flag is added.
+        super().__init__(**options, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}: see `{self.prog} --help`")
+
+
+def parse(words: list[str]) -> argparse.Namespace | str:
+    """Return the arguments, or the text that `--help` or `--version` asks for."""
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        try:
+            args = _parser().parse_args(words, argparse.Namespace(store=None, json=False))
+        except SystemExit:
+            return text.getvalue()
+    if args.version:
+        from importlib.metadata import version  # Slow to import, and seldom needed.
+
+        return f"trioagent {version('trioagent')}\n"
+    if args.command is None:
+        raise UsageError("name a command: try `trioagent demo`, or see `trioagent --help`")
+    return args
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="trioagent", description="Run LLM agents that can be detached, resumed and aborted."
+    )
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    _add_common(parser)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
+
+    def command(name: str, summary: str, *, store: str = DEFAULT_STORE) -> _Parser:
+        added = commands.add_parser(name, help=summary, description=summary)
+        _add_common(added, store)
+        return added
+
+    own_store = f"the Runner's own, else {DEFAULT_STORE}"
+    run = command("run", "answer a message, or with none, chat", store=own_store)
+    run.usage = "%(prog)s [options] APP [MESSAGE]"
+    run.epilog = "Ctrl-C detaches the run, and a second Ctrl-C aborts it. SIGTERM hands it over."
+    run.add_argument("app", metavar="APP", help=_APP)
+    # With nargs="?", argparse would refuse a flag between APP and MESSAGE.
+    run.add_argument("message", metavar="MESSAGE", help="what to ask").required = False
+    run.add_argument("--session", metavar="ID", help="the session to go on with, or to begin")
+    run.add_argument("--user", metavar="ID", help="whose session it is (default: default)")
+    run.add_argument("--run-id", metavar="ID", help="the run's id; a repeat runs nothing twice")
+
+    resume = command("resume", "continue a detached or failed run", store=own_store)
+    resume.epilog = run.epilog
+    resume.add_argument("app", metavar="APP", help=_APP)
+    resume.add_argument("run_id", metavar="RUN_ID")
+
+    stop = command("stop", "detach a run, wherever it runs")
+    stop.add_argument("run_id", metavar="RUN_ID")
+    stop.add_argument("--abort", action="store_true", help="stop it for good, and seal its calls")
+
+    runs = command("runs", "list the latest runs, oldest first")
+    runs.add_argument("--session", metavar="ID", help="only this session's")
+    runs.add_argument("--user", metavar="ID", help="only this user's")
+    runs.add_argument("--status", help="only those with this status, such as detached")
+    runs.add_argument(
+        "--limit", metavar="N", type=_count, default=50, help="how many; 0 for all (default: 50)"
+    )
+
+    show = command("show", "show a run and its nested runs, with reasons and receipts")
+    show.add_argument("run_id", metavar="RUN_ID")
+
+    command("demo", "see a run detached, resumed and aborted", store="a temporary one")
+    return parser
+
+
+def _add_common(parser: _Parser, store: str = DEFAULT_STORE) -> None:
+    # They have no defaults here, as a command's default would hide a flag that came before it.
+    parser.add_argument(
+        "--store",
+        metavar="PATH",
+        default=argparse.SUPPRESS,
+        help=f"the SQLite file of runs (default: {store})",
+    )
+    parser.add_argument(
+        "--json", action="store_true", default=argparse.SUPPRESS, help="print JSON, for scripts"
+    )
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 0 or more")
+    return int(text)

@@ -1,0 +1,99 @@
+"""`trioagent demo`: the same stop as a Detach and as an Abort."""
+
+import functools
+import os
+import sys
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+import trio
+
+from .. import Abort, Detach, Runner, SQLiteStore, StopReason
+from ._console import Console
+from ._outcomes import Exit, Failure, UsageError
+from ._stops import Stops
+from ._stores import reader_of
+from ._tree import read_tree, tree_fields, tree_lines
+
+
+def demo(args: Namespace, console: Console, stops: Stops) -> int:
+    with tempfile.TemporaryDirectory(prefix="trioagent-") as folder:
+        store = reader_of(f"{folder}/runs.db" if args.store is None else args.store).store
+        if not isinstance(store, SQLiteStore):
+            raise UsageError("two processes cannot share this store: give --store a file's path")
+        stops.run(lambda: _play(store, console))
+    return Exit.OK
+
+
+async def _play(store: SQLiteStore, console: Console) -> None:
+    from ._demo_app import agent  # Its tools load pydantic, which other commands may not need.
+
+    async def tell(run_id: str, heading: str, moral: str) -> None:
+        tree = await read_tree(runner, run_id)
+        if console.json:
+            console.send(tree_fields(tree))
+            return
+        for line in ("", heading, "", *(f"     {line}" for line in tree_lines(tree, terse=True))):
+            console.say(line)
+        console.say("")
+        console.say(f"   {moral}")
+
+    async with Runner(agent, store=store) as runner:
+        if not console.json:
+            console.say("A shop agent asks a warehouse agent to charge a card and ship a parcel.")
+            console.say("Each tree below is read back from the store.")
+
+        run_id = await _stop_mid_tool(runner, Detach("deploying"))
+        await tell(
+            run_id,
+            f"1. Process {os.getpid()} starts a run, and detaches it during ship_parcel.",
+            "The reason reached both agents. Their unfinished calls stay open.",
+        )
+        pid = await _resume_elsewhere(store, run_id)
+        await tell(
+            run_id,
+            f"2. Process {pid} picks it up, with `trioagent resume`.",
+            "Only the open calls ran again. The card was charged once.",
+        )
+        await tell(
+            await _stop_mid_tool(runner, Abort("order withdrawn")),
+            "3. A new run gets the same stop, but as an Abort.",
+            "Sealed calls never run again. The store still knows that the card was charged.",
+        )
+
+
+async def _stop_mid_tool(runner: Runner, reason: StopReason) -> str:
+    shipping = trio.Event()
+
+    async def stop_when_shipping() -> None:
+        await shipping.wait()
+        run.stop(reason)
+
+    async with (
+        runner.start("Order 42, please.", deps=shipping) as run,
+        trio.open_nursery() as tasks,
+    ):
+        tasks.start_soon(stop_when_shipping)
+        await run.wait()
+        tasks.cancel_scope.cancel()
+    return run.id
+
+
+async def _resume_elsewhere(store: SQLiteStore, run_id: str) -> int:
+    app = f"{__package__}._demo_app:agent"
+    command = [sys.executable, "-m", "trioagent", "resume", app, run_id, f"--store={store.path}"]
+    with tempfile.TemporaryFile() as output:
+        # From the package's parent, no file in the user's folder can stand in for a module.
+        folder = Path(__file__).parents[2]
+        start = functools.partial(
+            trio.run_process, command, stdout=output, stderr=output, cwd=folder, check=False
+        )
+        async with trio.open_nursery() as tasks:
+            process = await tasks.start(start)
+        assert isinstance(process, trio.Process)
+        if process.returncode != Exit.OK:
+            output.seek(0)
+            said = output.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise Failure(f"the second process exited with {process.returncode}: {said}")
+    return process.pid

@@ -1,0 +1,53 @@
+"""Commands for the user to paste. They work from any folder."""
+
+import os
+import shlex
+import shutil
+import sys
+
+import attrs
+
+from .. import RunRecord
+from ._app import App
+
+
+@attrs.frozen
+class Hints:
+    program: list[str]
+    app: App
+    store: str
+    encoding: str
+
+    def resume(self, record: RunRecord) -> str:
+        if record.id.startswith("-"):
+            return self._command("resume", "--store", self.store, "--", str(self.app), record.id)
+        return self._command("resume", str(self.app), record.id, "--store", self.store)
+
+    def chat(self, record: RunRecord) -> str:
+        user = [] if record.user == "default" else [f"--user={record.user}"]
+        session = f"--session={record.session_id}"
+        return self._command("run", str(self.app), session, *user, "--store", self.store)
+
+    def _command(self, *words: str) -> str:
+        return " ".join(map(self._quote, [*self.program, *words]))
+
+    def _quote(self, word: str) -> str:
+        if (
+            word.isprintable()
+            and word.encode(self.encoding, "ignore").decode(self.encoding) == word
+        ):
+            return shlex.quote(word)
+        # Printed as it is, the word would be escaped for the terminal, and so name something else.
+        data = os.fsencode(word)
+        plain = {byte for byte in data if 32 <= byte < 127 and byte not in b"\\'"}
+        return "$'" + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in data) + "'"
+
+
+def this_program() -> list[str]:
+    """Return the words that start this command in the user's shell."""
+    script = os.path.abspath(sys.argv[0])
+    if os.path.basename(script) != "trioagent":
+        return [sys.executable, "-m", "trioagent"]
+    # `uv run` puts the script on a PATH that the user's shell does not have.
+    found = None if "UV_RUN_RECURSION_DEPTH" in os.environ else shutil.which("trioagent")
+    return ["trioagent" if found and os.path.abspath(found) == script else script]

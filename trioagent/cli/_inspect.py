@@ -1,0 +1,104 @@
+"""The commands that need only a store: `runs`, `show` and `stop`."""
+
+from argparse import Namespace
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TypeVar
+
+from .. import Abort, Detach, Runner, RunRecord
+from ._console import Console
+from ._outcomes import Exit, checking_arguments
+from ._stops import Stops
+from ._stores import existing, reader_of
+from ._text import as_line, status_of
+from ._tree import read_tree, tree_fields, tree_lines
+
+T = TypeVar("T")
+
+
+def runs(args: Namespace, console: Console, stops: Stops) -> int:
+    found = _with_store(
+        args,
+        stops,
+        lambda runner: runner.runs(
+            session=args.session,
+            user=args.user,
+            status=args.status,
+            limit=args.limit + 1 if args.limit else None,
+            newest_first=True,
+        ),
+    )
+    records = found[: args.limit or None][::-1]
+    if console.json:
+        console.send(records)
+    elif records:
+        for line in _table(records):
+            console.say(line)
+    else:
+        console.note("No runs found.")
+    if len(found) > len(records):
+        console.note(f"These are the latest {len(records)}. For all of them, add --limit 0.")
+    return Exit.OK
+
+
+def show(args: Namespace, console: Console, stops: Stops) -> int:
+    tree = _with_store(args, stops, lambda runner: read_tree(runner, args.run_id))
+    if console.json:
+        console.send(tree_fields(tree))
+        return Exit.OK
+    record = tree.record
+    for line in tree_lines(tree):
+        console.say(line)
+    console.say("")
+    for label, value in (
+        ("session", f"{record.session_id} (app {record.app}, user {record.user})"),
+        ("parent", record.parent_id),
+        ("started", _started(record)),
+        ("usage", _usage(record)),
+    ):
+        if value:
+            console.say(f"{label:9}{value}")
+    return Exit.OK
+
+
+def stop(args: Namespace, console: Console, stops: Stops) -> int:
+    reason = Abort("trioagent stop --abort") if args.abort else Detach("trioagent stop")
+    record = _with_store(args, stops, lambda runner: runner.stop(args.run_id, reason))
+    if console.json:
+        console.send(record)
+    else:
+        console.say(f"Run {record.id} is {status_of(record)}.")
+    return Exit.OK
+
+
+def _with_store(args: Namespace, stops: Stops, work: Callable[[Runner], Awaitable[T]]) -> T:
+    async def entered() -> T:
+        async with existing(reader_of(args.store)) as runner:
+            with checking_arguments():
+                return await work(runner)
+
+    return stops.run(entered)
+
+
+def _table(records: list[RunRecord]) -> Iterator[str]:
+    rows = [["RUN", "STATUS", "REASON", "AGENT", "STARTED", "SESSION", "PARENT"]]
+    for run in records:
+        reason = type(run.reason).__name__ if run.reason else "-"
+        row = run.id, run.status, reason, run.agent, _started(run), run.session_id, run.parent_id
+        rows.append([as_line(cell or "-") for cell in row])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for cells in rows:
+        yield "  ".join(map(str.ljust, cells, widths)).rstrip()
+
+
+def _started(record: RunRecord) -> str:
+    return f"{record.created_at.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def _usage(record: RunRecord) -> str:
+    usage = record.usage
+    counts = {
+        "model calls": usage.model_calls,
+        "input tokens": usage.input_tokens,
+        "output tokens": usage.output_tokens,
+    }
+    return ", ".join(f"{what}: {count}" for what, count in counts.items() if count is not None)

@@ -1,0 +1,45 @@
+"""Showing values to a script, as JSON that the strictest parser takes."""
+
+import base64
+import json
+import math
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+import attrs
+
+from .. import ModelMessage, Receipt, Usage, UserMessage
+
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+def to_json(value: object) -> str:
+    """Return one line of ASCII."""
+    return json.dumps(_plain(value), allow_nan=False)
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    """Return the fields of a record, an event, a part or a reason, after its `type`."""
+    fields = attrs.asdict(value, recurse=False)
+    if isinstance(value, UserMessage | ModelMessage):
+        fields["text"] = value.text
+    return fields if isinstance(value, Receipt | Usage) else {"type": type(value).__name__} | fields
+
+
+def _plain(value: object) -> object:
+    match value:
+        case str():
+            return _SURROGATE.sub("\ufffd", value)
+        case float() if not math.isfinite(value):
+            return None
+        case bytes():
+            return base64.b64encode(value).decode()
+        case datetime():
+            return value.isoformat()
+        case Mapping():
+            return {_plain(key): _plain(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_plain(item) for item in value]
+    return _plain(fields_of(value)) if attrs.has(type(value)) else value

@@ -1,0 +1,45 @@
+"""Showing values to a person. Nothing that a model or a user wrote can steer the terminal."""
+
+import json
+import re
+
+from .. import RunRecord, ToolCall, ToolResult
+
+# Controls but for tab and newline, line separators, bidi overrides and isolates, surrogates.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_BRIEF = 100
+
+
+def as_text(text: str) -> str:
+    text = text.replace("\r\n", "\n")
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def as_line(text: str) -> str:
+    return as_text(text).replace("\n", r"\n").replace("\t", r"\t")
+
+
+def brief(text: str) -> str:
+    return text if len(text) <= _BRIEF else text[: _BRIEF - 3] + "..."
+
+
+def status_of(record: RunRecord) -> str:
+    if record.reason is None:
+        return record.status
+    why = f"{type(record.reason).__name__}: {record.reason.message}".removesuffix(": ")
+    return f"{record.status} ({why})"
+
+
+def call_of(call: ToolCall) -> str:
+    args = ", ".join(f"{name}={_value(value)}" for name, value in call.args.items())
+    return f"{call.name}({brief(args)})"
+
+
+def result_of(result: ToolResult) -> str:
+    if result.error_code is None:
+        return brief(_value(result.value))
+    return f"{result.error_code}: {brief(str(result.value))}"
+
+
+def _value(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
