@@ -159,7 +159,8 @@ class _Worker:
         try:
             if write:
                 execute_when_free(db, "BEGIN IMMEDIATE", deadline)
-                self._liveness.hold()
+                if self._store._claims:
+                    self._liveness.hold()
             else:
                 db.execute("BEGIN")
                 execute_when_free(db, "PRAGMA user_version", deadline)  # Takes the snapshot.
