@@ -71,7 +71,7 @@ class Stalling:
         for piece in self._pieces:
             emit(Text(piece) if isinstance(piece, str) else piece)
         self.stalled.set()
-        await trio.sleep_forever()
+        return await trio.sleep_forever()
 
 
 def receipts(record):

@@ -37,9 +37,6 @@ REQUEST = ModelRequest(messages=[UserMessage(run_id="r", author="user", parts=(T
 
 @pytest.fixture(autouse=True)
 def _isolate(monkeypatch):
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
-    monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setattr(_openai_endpoint, "DEFAULT_BASE_URL", "no default in tests")
     monkeypatch.setattr(_openai, "FIRST_BACKOFF", 0.001)
 

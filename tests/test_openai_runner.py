@@ -21,11 +21,6 @@ from trioagent import (
 )
 
 
-@pytest.fixture(autouse=True)
-def _no_proxy(monkeypatch):
-    monkeypatch.setenv("no_proxy", "*")
-
-
 def agent_on(server, *tools, api_key=""):
     return Agent("a", model=OpenAIChat("m", base_url=server.url, api_key=api_key), tools=tools)
 

@@ -29,11 +29,6 @@ WHO = {"run_id": "r", "author": "a"}
 STOP = delta(finish="stop")
 
 
-@pytest.fixture(autouse=True)
-def _no_proxy(monkeypatch):
-    monkeypatch.setenv("no_proxy", "*")
-
-
 def user(*parts):
     return UserMessage(parts=tuple(Text(p) if isinstance(p, str) else p for p in parts), **WHO)
 

@@ -30,11 +30,6 @@ CONTEXT = 8192
 PATIENCE = 120
 
 
-@pytest.fixture(autouse=True)
-def _no_proxy(monkeypatch):
-    monkeypatch.setenv("no_proxy", "*")
-
-
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     """The address of a running llama-server."""

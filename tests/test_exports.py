@@ -1,0 +1,38 @@
+"""The public surface. A name that is added here is kept for good."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import trioagent
+import trioagent.testing
+
+PUBLIC = """
+    Abort Agent AgentTool Detach Event File Handover Image LeaseLost MemoryStore Model
+    ModelCallLimit ModelError ModelMessage ModelReply ModelRequest OpenAIChat Reasoning
+    ReasoningDelta Receipt Run RunBusy RunConflict RunContext RunEnded RunIncompatible RunNotFound
+    RunRecord Runner RunnerClosed SQLiteStore Session SessionBusy StopReason StopScope StoreError
+    Text TextDelta ToolCall ToolContext ToolResult ToolSpec Toolset TrioAgentError Usage
+    UserMessage cleanup current_stop_reason stop_after tool
+"""
+
+
+def test_the_exports():
+    assert sorted(trioagent.__all__) == sorted(PUBLIC.split())
+    assert sorted(trioagent.testing.__all__) == ["ScriptedModel", "call"]
+
+
+def test_every_export_is_documented():
+    docs = Path(__file__).parents[1] / "docs"
+    manual = (docs / "reference.md").read_text() + (docs / "models.md").read_text()
+    for module in (trioagent, trioagent.testing):
+        for name in module.__all__:
+            assert getattr(module, name).__doc__
+            assert re.search(rf"\b{name}\b", manual), name
+
+
+def test_the_import_loads_nothing_heavy():
+    program = "import sys, trioagent; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not {"asyncio", "httpx2", "pydantic", "trioagent_bridge"} & set(loaded)
