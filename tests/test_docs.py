@@ -1,0 +1,83 @@
+"""Every code block in the README and the docs runs, and so do the examples and benchmarks."""
+
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import trio
+from openai_server import says, serve_in_thread
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r'^```(\w*)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
+
+
+def run(command, folder, **variables):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(
+        command,
+        cwd=folder,
+        env={**os.environ, "PATH": path, "PYTHONWARNINGS": "error", **variables},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, f"{command}\n{done.stdout}\n{done.stderr}"
+    return done.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page(page, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    printed = None
+    with serve_in_thread(lambda request: says("Yes, ", "it is.")) as server:
+        variables = {
+            "OPENAI_BASE_URL": server.url,
+            # The README's test command must not run this test again.
+            "PYTEST_ADDOPTS": f"-n0 --collect-only '{ROOT / 'tests' / 'test_exports.py'}'",
+        }
+        for language, title, code in BLOCK.findall(page.read_text()):
+            if language == "python":
+                script = tmp_path / (title or "block.py")
+                script.write_text(code)
+                printed = run([sys.executable, script], tmp_path, **variables)
+            elif language == "sh":
+                printed = run(["bash", "-ec", code.replace("uv run ", "")], tmp_path, **variables)
+            elif language == "output":
+                assert printed.strip() == code.strip()
+            else:
+                assert language in ("text", "json")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, _, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(#([^)]+))?\)", page.read_text()):
+        text = (page.parent / target if target else page).read_text()
+        headings = re.findall(r"^#+ (.+)", text, re.MULTILINE)
+        assert anchor in [
+            "",
+            *(re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings),
+        ]
+
+
+def test_the_nested_example(tmp_path):
+    assert run([sys.executable, ROOT / "examples" / "nested.py"], tmp_path).splitlines() == [
+        "attempt 1 was stopped by Detach(message='lunch')",
+        "[('editor', 'detached'), ('researcher', 'detached')]",
+        "[('editor', 'completed'), ('researcher', 'completed')]",
+    ]
+
+
+def test_the_benchmarks_still_run(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    rounds = runpy.run_path(ROOT / "benchmarks" / "rounds.py")
+    for name in ("bare_trio", "trioagent"):
+        for path in (None, tmp_path / f"{name}.db"):
+            assert trio.run(rounds["seconds_a_round"], rounds[name], path, 2, 3) > 0
+    stops = runpy.run_path(ROOT / "benchmarks" / "stops.py")
+    assert len(trio.run(stops["from_its_block"], tmp_path / "stops.db")) == stops["STOPS"]
