@@ -64,8 +64,13 @@ def _chat(args: Namespace, console: Console, stops: Stops) -> int:
 
     try:
         return _attend(runner, converse, watcher, stops)
+    except Interrupted as interruption:
+        if console.json or not prompting:
+            raise
+        return interruption.code  # A person who leaves the prompt has made no error.
     finally:
-        if prompting and hints and last:
+        # Not after a run that can be resumed, which a new message would abort.
+        if prompting and hints and last and watcher.record is None:
             console.note("Go on with this chat:")
             console.note(f"  {hints.chat(last)}")
 

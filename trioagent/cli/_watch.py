@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager
 import trio
 
 from .. import (
+    Abort,
     Event,
     ModelMessage,
     Run,
@@ -46,6 +47,8 @@ class Watcher:
         except BaseException as error:
             if run is None or (isinstance(error, StoreError) and run.record.status != "failed"):
                 raise
+            if isinstance(run.record.reason, Abort) and self._stops.ctrl_c:
+                self._pass_echo()
             # Shielded to show what the stop stored. Those events are in memory by now.
             with cleanup(60):
                 await self._show_all(events)
@@ -78,8 +81,12 @@ class Watcher:
 
     def _announce_stop(self, record: RunRecord) -> None:
         if self._stops.ctrl_c and record.status == "running":
-            self._console.err.mid_line |= self._console.err.is_terminal  # It echoed "^C".
+            self._pass_echo()
             self._console.note(f"Detaching {record.id}. Press Ctrl-C again to abort it.")
+
+    def _pass_echo(self) -> None:
+        """Leave the line on which a terminal has echoed "^C"."""
+        self._console.err.mid_line |= self._console.err.is_terminal
 
     def _conclude(self, record: RunRecord) -> None:
         console, self.record = self._console, record
