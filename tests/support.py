@@ -8,6 +8,7 @@ from trioagent import (
     ModelReply,
     Text,
     ToolContext,
+    ToolReport,
     ToolResult,
     UserMessage,
     current_stop_reason,
@@ -17,11 +18,14 @@ from trioagent.testing import ScriptedModel
 
 
 def scripted(*replies, name="agent", tools=(), **options):
-    """An agent whose model gives `replies`, and keeps its requests in `agent.model.requests`."""
+    """An agent whose model gives `replies`, and then the last one again.
+
+    It keeps its requests in `agent.model.requests`.
+    """
 
     def reply(request):
         model.requests.append(request)
-        return replies[request.step]
+        return replies[min(request.step, len(replies) - 1)]
 
     model = ScriptedModel(reply)
     model.requests = []
@@ -87,6 +91,9 @@ def gist(messages):
                 lines.append(("user", message.text))
             case ModelMessage():
                 lines.append(("model", message.text, *(call.name for call in message.calls)))
+            case ToolReport():
+                end = () if message.status == "running" else (message.error_code or message.value,)
+                lines.append(("report", message.name, message.updates, *end))
             case ToolResult():
                 lines.append((message.name, message.error_code or message.value))
     return lines

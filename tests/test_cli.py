@@ -63,6 +63,12 @@ async def leave() -> None:
     sys.exit("enough")
 
 
+@tool(background=True)
+async def job(ctx: ToolContext) -> str:
+    ctx.emit("half way")
+    return "built"
+
+
 SCRIPTS = {
     "lookup": [call("lookup", number=42), "It is paid."],
     "wait": [call("wait"), "Done waiting."],
@@ -73,6 +79,7 @@ SCRIPTS = {
     "flood": [["x" * 300_000, call("wait")]],
     "odd": [call("odd"), NASTY + "\nsecond line"],
     "leave": [call("leave")],
+    "job": [call("job"), "Begun.", "Begun."],
 }
 
 
@@ -82,9 +89,9 @@ def reply(request):
 
 
 child = Agent("child", model=ScriptedModel(reply), tools=[lookup, wait])
-agent = Agent(
-    "main", model=ScriptedModel(reply), tools=[lookup, wait, freeze, odd, leave, AgentTool(child)]
-)
+tools = [lookup, wait, freeze, odd, leave, job, AgentTool(child)]
+agent = Agent("main", model=ScriptedModel(reply), tools=tools)
+handled = Runner(agent, on_abort=lambda state, ctx: mark("refunded"))
 in_memory = Runner(agent, store=MemoryStore())
 remote = Agent("remote", model=OpenAIChat("m"))
 
@@ -394,3 +401,27 @@ def test_demo_keeps_a_store_that_it_is_given(shell):
     assert [tree["status"] for tree in trees] == ["detached", "completed", "aborted"]
     assert [receipt["attempts"] for receipt in trees[1]["children"][0]["receipts"]] == [1, 2]
     assert (shell.folder / "demo runs.db").exists()
+
+
+def test_stop_leaves_an_abort_handler_for_the_app_to_run(shell):
+    process = shell.start("run", "app.py:handled", "wait", "--run-id", "r")
+    read_until(process.stderr, "waiting\n")
+    process.send_signal(signal.SIGINT)
+    assert finish(process)[0] == 3
+
+    code, out, err = shell.run("stop", "r", "--abort")
+    assert (code, out) == (0, "Run r is stopping (Abort: trioagent stop --abort).\n")
+    assert "To run its abort handler now: trioagent resume APP r" in err
+    code, _, err = shell.run("resume", "app.py:handled", "r")
+    assert (code, err.count("refunded")) == (4, 1)
+    assert "abort handler: completed" in shell.run("show", "r")[1]
+
+
+def test_a_background_tool_is_shown_and_its_run_rolled_back(shell):
+    code, _, err = shell.run("run", "app.py", "job", "--run-id", "r", "--session", "s")
+    assert code == 0
+    assert '.. job: "half way"\n' in err
+    assert '<- job: "built"\n' in err
+    assert shell.json("stop", "r", "--rollback")["status"] == "rolled_back"
+    assert 'job(): completed -> "built"' in shell.run("show", "r")[1]
+    assert shell.run("run", "app.py", "hi", "--session", "s")[1] == "Heard hi\n"

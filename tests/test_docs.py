@@ -17,13 +17,13 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r'^```(\w*)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 
 
-def run(command, folder, **variables):
+def run(command, folder, typed="", **variables):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     done = subprocess.run(
         command,
         cwd=folder,
         env={**os.environ, "PATH": path, "PYTHONWARNINGS": "error", **variables},
-        stdin=subprocess.DEVNULL,
+        input=typed,
         capture_output=True,
         text=True,
     )
@@ -57,7 +57,8 @@ def test_a_page(page, tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for target, _, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(#([^)]+))?\)", page.read_text()):
-        text = (page.parent / target if target else page).read_text()
+        path = page.parent / target if target else page
+        text = "" if path.is_dir() else path.read_text()
         headings = re.findall(r"^#+ (.+)", text, re.MULTILINE)
         assert anchor in [
             "",
@@ -65,12 +66,31 @@ def test_links(page):
         ]
 
 
-def test_the_nested_example(tmp_path):
-    assert run([sys.executable, ROOT / "examples" / "nested.py"], tmp_path).splitlines() == [
+LAST_LINES = {
+    "nested": [
         "attempt 1 was stopped by Detach(message='lunch')",
         "[('editor', 'detached'), ('researcher', 'detached')]",
         "[('editor', 'completed'), ('researcher', 'completed')]",
-    ]
+    ],
+    "refund": ["['completed', 'cancelled']", "{'refunded': 300} {}"],
+    "monitor": [
+        "model: It fell below 100.",
+        "{'_adk_long_running_tool_cancellations': {'watch_price': 'cancelled'}}",
+    ],
+    "chat": [" [interrupted]", "You said 'two', and I have much to say on that."],
+    "handover": [
+        "old worker: attempt 1",
+        "old worker: exit code 0",
+        "new worker: attempt 2",
+        "new worker: completed, Exported.",
+    ],
+}
+
+
+@pytest.mark.parametrize("name", LAST_LINES)
+def test_an_example(name, tmp_path):
+    printed = run([sys.executable, ROOT / "examples" / f"{name}.py"], tmp_path, "one\ntwo\n")
+    assert printed.endswith("\n".join([*LAST_LINES[name], ""]))
 
 
 def test_the_benchmarks_still_run(tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ PUBLIC = """
     RunRecord Runner RunnerClosed SQLiteStore Session SessionBusy StopReason StopScope StoreError
     Text TextDelta ToolCall ToolContext ToolResult ToolSpec Toolset TrioAgentError Usage
     UserMessage cleanup current_stop_reason stop_after tool
+    AbortContext ProcessResult Rollback RunOver ToolReport ToolUpdate drain_on_sigterm run_process
 """
 
 
@@ -25,7 +26,7 @@ def test_the_exports():
 
 def test_every_export_is_documented():
     docs = Path(__file__).parents[1] / "docs"
-    manual = (docs / "reference.md").read_text() + (docs / "models.md").read_text()
+    manual = "".join(page.read_text() for page in docs.glob("*.md"))
     for module in (trioagent, trioagent.testing):
         for name in module.__all__:
             assert getattr(module, name).__doc__

@@ -1,5 +1,8 @@
 """Runs that are started under a tool call."""
 
+import contextlib
+import sqlite3
+
 import pytest
 import trio
 from support import Gate, finish, receipts, results, scripted, stop_in
@@ -13,6 +16,8 @@ from trioagent import (
     MemoryStore,
     RunIncompatible,
     Runner,
+    SQLiteStore,
+    StoreError,
     ToolContext,
     cleanup,
     current_stop_reason,
@@ -293,3 +298,105 @@ async def test_nesting_has_a_limit():
     async with Runner(agent) as runner:
         assert "nested 32 deep" in (await runner.run("go")).text
         assert len(await runner.runs()) == 33
+
+
+@pytest.mark.parametrize("differ", ["user", "session", "state"])
+async def test_children_with_one_message_are_not_swapped(gate, differ):
+    child = Agent(
+        "child",
+        model=ScriptedModel(lambda request: request.instruction),
+        instruction=lambda ctx: f"{ctx.user} {ctx.session_id} {ctx.state.get('name')}",
+    )
+
+    async def ask(ctx: ToolContext):
+        async with Runner(child) as runner:
+            for name in ["ann", "bob"][:: 1 if ctx.attempt == 1 else -1]:
+                option = {differ: {"name": name} if differ == "state" else name}
+                assert name in (await runner.run("my account", **option)).text
+        return await gate.tool(ctx)
+
+    async with Runner(scripted(call("ask"), "done", tools=[ask])) as runner:
+        parent = await stop_in(runner, gate, Detach())
+        gate.open()
+        await finish(runner, parent.id)
+        assert (await results(runner, parent.id))[0].value == "through"
+        assert len(await runner.runs()) == 3
+
+
+@pytest.mark.parametrize("leaves", ["during the child", "before the child"])
+async def test_a_childs_runner_that_leaves_first_hands_the_tree_over(store, gate, child, leaves):
+    async def ask():
+        if leaves == "before the child":
+            await gate.tool(None)
+        return (await helper.run("help")).text
+
+    agent = scripted(call("ask"), "done", tools=[ask])
+    async with Runner(agent, store=store) as runner, trio.open_nursery() as nursery:
+        async with Runner(child) as helper:
+            nursery.start_soon(runner.run, "go")
+            await gate.entered()
+        gate.open()
+    async with Runner(None, store=store) as runner:
+        assert {type(record.reason) for record in await runner.runs()} == {Handover}
+
+
+async def test_a_childs_store_failure_is_no_result(tmp_path, gate, child):
+    store = SQLiteStore(tmp_path / "child.db", timeout=0)
+    agent = parent_of(AgentTool(parent_of(by_hand(child, store=store), "middle")))
+    async with Runner(agent) as runner:
+        async with runner.start("go") as run:
+            await gate.entered()
+            with contextlib.closing(sqlite3.connect(store.path, isolation_level=None)) as other:
+                other.execute("BEGIN IMMEDIATE")
+                gate.open()
+                with pytest.raises(StoreError, match="is locked"):
+                    await run.wait()
+        assert await statuses(runner) == ["failed", "detached"]
+        await finish(runner, run.id)
+        assert await statuses(runner) == ["completed"] * 2
+    assert len(child.model.requests) == 2
+
+
+async def test_a_late_abort_does_not_wait_for_a_childs_pending_task(autojump_clock):
+    async def stuck():
+        with cleanup(1000):
+            await trio.sleep(500)
+
+    async def ask():
+        async with Runner(scripted(call("stuck"), tools=[stuck]), grace=1) as runner:
+            async with runner.start("help"):
+                await trio.sleep(1)
+
+    async with Runner(scripted(call("ask"), tools=[ask]), grace=1) as runner:
+        async with runner.start("go") as run:
+            await trio.sleep(5)
+            run.stop(Abort())
+            await run.wait()
+            assert (trio.current_time(), await statuses(runner)) == (6, ["aborted"] * 2)
+
+
+async def test_a_run_that_a_tool_starts_in_an_outer_nursery_is_a_root(gate, child):
+    async def job(task_status):
+        async with Runner(child) as runner, runner.start("go") as run:
+            task_status.started()
+            records.append(await run.wait())
+
+    async def schedule():
+        await nursery.start(job)
+
+    records = []
+    async with trio.open_nursery() as nursery:
+        async with Runner(scripted(call("schedule"), "done", tools=[schedule])) as runner:
+            await runner.run("go")
+        gate.open()
+    assert [(record.status, record.parent_id) for record in records] == [("completed", None)]
+
+
+async def test_one_attempt_cannot_start_the_same_child_twice(gate, child):
+    async def ask():
+        async with Runner(child) as runner, runner.start("go", run_id="k"):
+            await runner.run("go", run_id="k")
+
+    async with Runner(scripted(call("ask"), "done", tools=[ask])) as runner:
+        [result] = await results(runner, (await runner.run("go")).id)
+    assert result.value.startswith("RunBusy")

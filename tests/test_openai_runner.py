@@ -5,7 +5,7 @@ import json
 import pytest
 import trio
 import trio.testing
-from openai_server import DONE, HANG, Reply, calls, delta, fails, fragment, serve
+from openai_server import DONE, HANG, Reply, calls, delta, fails, fragment, says, serve
 
 from trioagent import (
     Abort,
@@ -18,6 +18,7 @@ from trioagent import (
     Runner,
     TextDelta,
     Usage,
+    tool,
 )
 
 
@@ -157,3 +158,19 @@ async def test_a_failure_is_stored_without_the_key(tmp_path):
         record = await runner.get("r")
     assert record.status == "failed"
     assert "401 (*** is wrong)" in record.error
+
+
+async def test_a_background_tools_report_goes_out_as_a_user_message():
+    @tool(background=True)
+    async def build() -> str:
+        await started.wait()
+        return "built"
+
+    started = trio.Event()
+    async with serve(calls(("build", {})), says("Begun."), says("Built.")) as server:
+        async with Runner(agent_on(server, build)) as runner, runner.start("go") as run:
+            await until(run, TextDelta)
+            started.set()
+            assert (await run.wait()).text == "Built."
+    assert roles(server.requests[2]) == ["user", "assistant", "tool", "assistant", "user"]
+    assert server.requests[2].json["messages"][-1]["content"].endswith('{"result": "built"}')

@@ -1,9 +1,11 @@
 """Runs that move between real processes."""
 
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import crasher
 import pytest
 import trio
 from support import finish, receipts, results, scripted
@@ -157,6 +159,63 @@ async def test_an_abort_survives_its_owners_death(workers, toucher):
             await runner.recover()
         elif toucher == "message":
             await runner.run("hello", session="s")
-        for record in (await runner.runs())[:2]:
+        for record in (await runner.runs())[toucher == "resume-child" : 2]:
             assert (record.reason, record.receipts[-1].status) == (Abort("linger"), "unknown")
             assert record.status == "aborted"
+
+
+@pytest.mark.parametrize(
+    ("busy", "first"), [("queue", "aborted"), ("interrupt", "aborted"), ("rollback", "rolled_back")]
+)
+async def test_a_busy_policy_reaches_a_run_in_another_process(workers, busy, first):
+    process = workers.start()
+    agent = scripted("hi", name="parent")
+    async with Runner(agent, store=workers.folder / "runs.db") as runner:
+        async with runner.start("second", session="s", busy=busy) as run:
+            if busy == "queue":
+                assert (await runner.get(run.id)).status == "queued"
+                print("abort", file=process.stdin, flush=True)
+            assert (await run.wait()).text == "hi"
+    assert process.stdout.read().split()[-1] == first
+    assert len(agent.model.requests[0].messages) == (1 if busy == "rollback" else 4)
+
+
+def crash(path, moment):
+    done = subprocess.run([sys.executable, crasher.__file__, path, moment])
+    assert done.returncode == -signal.SIGKILL
+
+
+async def test_a_kill_between_the_seal_and_the_handlers_update(tmp_path):
+    def handler(state, ctx):
+        return {"refunds": state.get("refunds", 0) + 1}
+
+    crash(path := tmp_path / "runs.db", "handler")
+    async with Runner(crasher.agent, store=path, on_abort=handler) as runner:
+        record, session = await runner.get("r"), await runner.session("s")
+        assert (record.status, record.abort_handler, session.state) == ("stopping", "due", {})
+        assert session.events[-1].error_code == "INVOCATION_ABORTED"
+        assert [record.status for record in await runner.recover()] == ["aborted"]
+        assert await runner.recover() == []
+        after = await runner.session("s")
+    assert (after.events[:-1], after.state) == (session.events, {"refunds": 1})
+
+
+@pytest.mark.parametrize(
+    ("moment", "stored"),
+    [
+        ("before the result", None),
+        ("after the result", "cancelled"),
+        ("after a pending result", "pending"),
+    ],
+)
+async def test_a_kill_on_either_side_of_a_stop_streaming_result(tmp_path, moment, stored):
+    async def outcomes():
+        state = (await runner.session("s")).state.get("_adk_long_running_tool_cancellations", {})
+        return state.get("monitor"), [r.value["status"] for r in await results(runner, "r")][1:]
+
+    crash(path := tmp_path / "runs.db", moment)
+    async with Runner(crasher.agent, store=path) as runner:
+        assert await outcomes() == (stored, [stored] if stored else [])
+        assert (await finish(runner, "r")).text == "ok"
+        assert await outcomes() == ("cancelled", [stored or "cancelled"])
+    assert crasher.entered == []

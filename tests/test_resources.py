@@ -1,5 +1,8 @@
 """Toolsets and models are opened once, and closed to the end."""
 
+import gc
+import weakref
+
 import pytest
 import trio
 from support import Gate, scripted
@@ -136,3 +139,44 @@ async def test_a_toolset_that_does_not_open_leaves_nothing_open(autojump_clock, 
         async with Runner(scripted(tools=[first, Unreachable()])):
             pytest.fail("entered")
     assert first.log == ["opened", "closed"]
+
+
+async def test_a_live_run_reopens_a_toolset_that_has_crashed():
+    async def crash():
+        raise OSError("connection lost")
+
+    async def break_it():
+        toolset.nursery.start_soon(crash)
+        await trio.testing.wait_all_tasks_blocked()
+
+    toolset = Ticking()
+    async with Runner(scripted(call("break_it"), "done", tools=[toolset, break_it])) as runner:
+        await runner.run("go")
+        assert toolset.opened == 2
+
+
+async def test_the_parts_of_an_agent_made_at_run_time_close_with_its_call(autojump_clock):
+    inner = Slow()
+    outer = Slow(AgentTool(scripted("hi", name="child", tools=[inner])))
+    async with Runner(scripted(call("child", request="go"), "done", tools=[outer])) as runner:
+        await runner.run("go")
+        assert inner.log == ["opened", "closed"]
+
+
+async def test_a_runner_keeps_nothing_of_its_finished_runs():
+    class Deps: ...
+
+    async def schedule():
+        if len(alive) < 20:
+            nursery.start_soon(run)
+
+    async def run():
+        alive.append(weakref.ref(deps := Deps()))
+        await runner.run("go", deps=deps)
+
+    alive = []
+    async with Runner(scripted(call("schedule"), "done", tools=[schedule])) as runner:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(run)
+        gc.collect()
+        assert [ref() for ref in alive] == [None] * 20

@@ -1,5 +1,6 @@
 """Starting, resuming, reading and listing runs."""
 
+import functools
 import math
 
 import pytest
@@ -396,3 +397,34 @@ async def test_a_script_that_runs_out_says_so():
     async with Runner(Agent("a", model=ScriptedModel([call("echo", text="")]))) as runner:
         with pytest.raises(ModelError, match="the script has 1 replies"):
             await runner.run("go")
+
+
+async def test_deltas_add_up_when_a_character_is_split_between_them():
+    class Splitting:
+        async def generate(self, request, emit):
+            emit(Text("a\ud83d"))
+            emit(Text("\ude00"))
+            await caught_up.wait()
+            emit(Text("bc"))
+            return ModelReply([Text("a\ud83d\ude00bc")])
+
+    caught_up = trio.Event()
+    async with Runner(Agent("a", model=Splitting())) as runner, runner.start("go") as run:
+        reader = aiter(run)
+        await until(reader, TextDelta)
+        caught_up.set()
+        await run.wait()
+        assert (await until(reader, TextDelta)).text == "bc"
+
+
+async def test_a_follower_sees_the_end_though_its_runner_leaves(store, gate, agent):
+    async def follow():
+        seen.extend([type(event) async for event in runner.events("r")])
+
+    seen = []
+    async with trio.open_nursery() as nursery, Runner(agent, store=store) as runner:
+        nursery.start_soon(functools.partial(runner.run, "go", run_id="r"))
+        await gate.entered()
+        assert len([event async for event in runner.events("r", follow=False)]) == 2
+        nursery.start_soon(follow)
+    assert seen == [UserMessage, ModelMessage, RunEnded]

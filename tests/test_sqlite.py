@@ -69,12 +69,12 @@ async def test_the_file_is_synced_versioned_and_tidy(tmp_path, statements):
         thread.join()
 
 
-async def test_a_round_is_two_commits_and_reads_no_history(path, statements):
+async def test_a_round_is_two_commits_and_the_history_is_read_once(path, statements):
     await run_once(path)
     statements.clear()
     await run_once(path, rounds=50)
     assert statements.count("COMMIT") == 2 * 50 + 2
-    assert not [statement for statement in statements if "FROM events" in statement]
+    assert len([statement for statement in statements if "FROM events" in statement]) == 1
 
 
 async def test_runs_that_wait_together_share_a_commit(path, statements):

@@ -514,3 +514,32 @@ async def test_replay_false_still_runs_a_call_that_never_started(store):
             assert ("once", "not_started") in receipts(await run.wait())
         await finish(runner, run.id)
         assert [result.value for result in await results(runner, run.id)] == [1, 1]
+
+
+async def test_an_abort_is_stored_while_the_exit_waits_for_a_pending_task(autojump_clock):
+    async def stuck():
+        with cleanup(1000):
+            await trio.sleep(500)
+
+    async def abort_later():
+        await trio.sleep(10)
+        run.stop(Abort())
+        await trio.sleep(1)
+        seen.append((await runner.get(run.id)).status)
+
+    seen = []
+    async with Runner(scripted(call("stuck"), tools=[stuck]), grace=1) as runner:
+        async with trio.open_nursery() as nursery, runner.start("go") as run:
+            nursery.start_soon(abort_later)
+            await trio.sleep(1)
+    assert seen == ["aborted"]
+
+
+@pytest.mark.parametrize("wait", [False, True])
+async def test_the_record_follows_an_abort_from_elsewhere(store, gate, agent, wait):
+    async with Runner(agent, store=store) as runner:
+        async with runner.start("go") as run:
+            await runner.stop(run.id, Detach())
+            record = await runner.stop(run.id, Abort())
+            assert not wait or await run.wait() == record
+        assert run.record == record

@@ -38,7 +38,10 @@ def result(seq, value=None):
 
 
 def receipt(call_id, status):
-    return CallRow(Receipt(call_id=call_id, tool="t\0", status=status), status == "running")
+    return CallRow(
+        Receipt(call_id=call_id, tool="t\0", status=status),
+        "open" if status == "running" else "closed",
+    )
 
 
 class Opened:

@@ -134,7 +134,7 @@ async def generates():
         ([takes_socket], TypeError, "takes_socket has no schema.*'connection'.*ctx.deps"),
         ([takes_anything], TypeError, r"takes \*\*kwargs"),
         ([takes_unknown], TypeError, "'x' cannot be resolved"),
-        ([generates], TypeError, "is a generator"),
+        ([generates], TypeError, r"is a generator.*ctx\.emit"),
         ([times, tool(Shop(), name="times")], ValueError, "two tools named times"),
         ([lambda: 1], ValueError, "cannot name a tool"),
         ([scripted()], TypeError, r"AgentTool\(agent\)"),
@@ -348,3 +348,9 @@ async def test_a_toolset_that_repeats_a_name_fails_the_run():
         with pytest.raises(ValueError, match="two tools named times"):
             await runner.run("go", state={"unlocked": True})
         assert [record.status for record in await runner.runs()] == ["failed"]
+
+
+async def test_renaming_a_tool_keeps_its_options():
+    renamed = tool(tool(times, replay=False, timeout=3), name="again")
+    assert (renamed.name, renamed.replay, renamed.timeout) == ("again", False, 3)
+    assert tool(renamed, replay=True).replay

@@ -11,6 +11,7 @@ from .records._errors import (
     RunIncompatible,
     RunnerClosed,
     RunNotFound,
+    RunOver,
     SessionBusy,
     StoreError,
     TrioAgentError,
@@ -22,7 +23,9 @@ from .records._events import (
     RunEnded,
     Session,
     TextDelta,
+    ToolReport,
     ToolResult,
+    ToolUpdate,
     UserMessage,
 )
 from .records._parts import File, Image, Reasoning, Text, ToolCall
@@ -30,17 +33,21 @@ from .records._record import Receipt, RunRecord, Usage
 from .runner._agent_tool import AgentTool
 from .runner._run import Run
 from .runner._runner import Runner
+from .runner._settings import AbortContext
+from .runner._sigterm import drain_on_sigterm
 from .stopping._cleanup import cleanup
-from .stopping._reasons import Abort, Detach, Handover, LeaseLost, StopReason
+from .stopping._reasons import Abort, Detach, Handover, LeaseLost, Rollback, StopReason
 from .stopping._scope import StopScope, current_stop_reason, stop_after
 from .stores._memory import MemoryStore
 from .stores._sqlite import SQLiteStore
 from .tools._context import RunContext, ToolContext
 from .tools._function import tool
+from .tools._process import ProcessResult, run_process
 from .tools._tool import Toolset
 
 __all__ = [
     "Abort",
+    "AbortContext",
     "Agent",
     "AgentTool",
     "Detach",
@@ -57,9 +64,11 @@ __all__ = [
     "ModelReply",
     "ModelRequest",
     "OpenAIChat",
+    "ProcessResult",
     "Reasoning",
     "ReasoningDelta",
     "Receipt",
+    "Rollback",
     "Run",
     "RunBusy",
     "RunConflict",
@@ -67,6 +76,7 @@ __all__ = [
     "RunEnded",
     "RunIncompatible",
     "RunNotFound",
+    "RunOver",
     "RunRecord",
     "Runner",
     "RunnerClosed",
@@ -80,14 +90,18 @@ __all__ = [
     "TextDelta",
     "ToolCall",
     "ToolContext",
+    "ToolReport",
     "ToolResult",
     "ToolSpec",
+    "ToolUpdate",
     "Toolset",
     "TrioAgentError",
     "Usage",
     "UserMessage",
     "cleanup",
     "current_stop_reason",
+    "drain_on_sigterm",
+    "run_process",
     "stop_after",
     "tool",
 ]

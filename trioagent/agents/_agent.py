@@ -10,6 +10,7 @@ from ..records._values import to_name
 from ..tools._context import RunContext
 from ..tools._function import to_tool
 from ..tools._tool import Tool, Toolset
+from ._resources import revive
 from ._toolbox import Toolbox
 
 Instruction: TypeAlias = str | Callable[[RunContext], str | Awaitable[str]]
@@ -58,4 +59,6 @@ class Agent:
 async def load_tools(agent: Agent, ctx: Callable[[], RunContext], last: Toolbox | None) -> Toolbox:
     if not agent._toolsets:
         return agent._toolbox
+    for toolset in agent._toolsets:
+        await revive(toolset)
     return await agent._toolbox.plus(agent._toolsets, ctx(), last or agent._toolbox)

@@ -1,26 +1,39 @@
-"""One attempt at one tool call, from before the tool is entered until its receipt is known."""
+"""One attempt at one tool call, from before the tool is entered until its cleanups have run."""
 
 import functools
 import inspect
 import logging
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
 
+import attrs
 import trio
 from trio.lowlevel import disable_ki_protection, enable_ki_protection
 
-from ..records._events import ToolResult
-from ..records._receipts import ErrorCode, after_attempt, effect_of, error_result
-from ..records._record import CallRow, Receipt, ReceiptStatus, RunRow
-from ..records._state import Change, is_stored, is_temp
-from ..records._values import describe_error, to_json_value
+from ..records._events import ToolReport, ToolUpdate
+from ..records._limits import MAX_UPDATE_SIZE, UPDATES_FOR_THE_MODEL
+from ..records._receipts import ErrorCode, after_attempt, effect_of, outcome_of
+from ..records._record import CallRow, Receipt, ReceiptStatus
+from ..records._state import NO_CHANGE, Change, is_stored, is_temp
+from ..records._values import describe_error, dumps, to_json_value
 from ..stopping._reasons import Abort
 from ..stopping._scope import StopScope
+from ..tools._cleanups import Cleanups
 from ..tools._context import State, ToolContext
+from ..tools._process import call_grace
 from ..tools._threads import ThreadCall, call_origin
+from ..tools._tool import Tool
 from ._host import Host
-from ._toolbox import Bound
+from ._updates import Latest
 
 logger = logging.getLogger("trioagent")
+
+
+class Bound(NamedTuple):
+    """A call that is ready to be made."""
+
+    tool: Tool
+    invoke: Callable[[ToolContext], Any]
 
 
 class CallScope(StopScope):
@@ -37,40 +50,65 @@ class Attempt:
     __slots__ = (
         "_before",
         "_bound",
-        "_closed",
+        "_cleanups",
         "_entered",
-        "_host",
+        "_halted",
+        "_has_outcome",
+        "_news",
+        "_phase",
         "_scope",
         "_thread",
         "_timer",
+        "closed",
+        "host",
         "temp_change",
     )
 
-    def __init__(self, host: Host, bound: Bound, before: Receipt) -> None:
-        self._host = host
+    def __init__(self, host: Host, bound: Bound, before: CallRow) -> None:
+        self.host = host
+        self.closed = False
+        self.temp_change = NO_CHANGE
         self._bound = bound
-        self._before = before
-        self._scope = CallScope(before.call_id)
-        self._thread = ThreadCall(before.tool) if bound.tool.blocking else None
+        self._before, self._phase = before
+        self._scope = CallScope(self.call_id)
+        self._thread = ThreadCall(bound.tool.name) if bound.tool.blocking else None
+        self._cleanups = Cleanups()
+        self._news = Latest[Any](*UPDATES_FOR_THE_MODEL) if self.background else None
         self._timer: trio.CancelScope | None = None
+        self._halted: tuple[ErrorCode, str] | None = None
         self._entered = False
-        self._closed = False
-        self.temp_change = Change()
+        self._has_outcome = False
         # Stored before the tool is entered, so that after a crash the call counts as started.
-        host.log.put(CallRow(after_attempt(before, "running"), open=True))
-        host.opened(before.call_id, self)
+        host.log.put(CallRow(after_attempt(self._before, "running"), self._phase))
+        host.attempts[self.call_id] = self
+
+    @property
+    def call_id(self) -> str:
+        return self._before.call_id
+
+    @property
+    def background(self) -> bool:
+        return self._phase == "background"
+
+    @property
+    def has_news(self) -> bool:
+        return self._news is not None and self._news.count > 0 and not (self.closed or self._halted)
 
     def start(self) -> None:
-        self._host.spawn(self._run, f"tool {self._before.tool}")
-        if self._bound.tool.timeout is not None:
-            self._timer = trio.CancelScope()
-            self._host.spawn(self._time, f"timeout of {self._before.tool}")
+        self.host.spawn(self._run, f"tool {self._before.tool}")
+        if (timeout := self._bound.tool.timeout) is not None and self._halted is None:
+            self._after(timeout, self._time_out)
+
+    def halt(self, code: ErrorCode, why: str) -> None:
+        """Abort this one call, and give it one grace to unwind."""
+        if not (self.closed or self._halted):
+            self._halted = code, why
+            self._scope.stop(Abort(why))
+            self._after(self.host.grace, self._give_up)
 
     def abandon(self) -> None:
         """Stop waiting for the tool. Whatever it does from now on is dropped."""
-        if self._closed:
-            return
-        if self._may_have_entered():
+        if not self.closed and self._may_have_entered():
             logger.warning(
                 "the tool %s (call %s of run %s) is still running after its grace: it is pending",
                 *self._names(),
@@ -78,17 +116,71 @@ class Attempt:
         self._close_unfinished("pending")
         if self._thread is not None:
             self._thread.abandon()
+        self._release()
+
+    def report(self) -> None:
+        """Queue for the model what a background tool has emitted since the last report."""
+        if self._news is not None and self.has_news:
+            row, (updates, skipped) = self.host.log.row, self._news.take()
+            self.host.log.add(
+                ToolReport(
+                    run_id=row.id,
+                    author=row.agent,
+                    call_id=self.call_id,
+                    name=self._before.tool,
+                    updates=updates,
+                    skipped=skipped,
+                )
+            )
+
+    # What the tool calls, through its context.
+
+    @enable_ki_protection
+    def emit(self, value: object) -> None:
+        value = to_json_value(value, "an update", MAX_UPDATE_SIZE)
+        if self.closed:
+            return
+        row, size = self.host.log.row, len(dumps(value))
+        if self._news is not None:
+            self._news.add(value, size)
+        update = ToolUpdate(
+            run_id=row.id,
+            author=row.agent,
+            call_id=self.call_id,
+            name=self._before.tool,
+            value=value,
+        )
+        self.host.show(update, size)
+
+    @enable_ki_protection
+    def add_cleanup(self, function: Callable[[], object]) -> None:
+        self._cleanups.add(function)
+
+    # The tool's task.
 
     @enable_ki_protection
     async def _run(self) -> None:
+        host = self.host
         call_origin.set(trio.lowlevel.current_trio_token())
-        host, row = self._host, self._host.log.row
-        state = State(host.log.history.state, row.shared, host.temp)
+        call_grace.set(min(host.grace, call_grace.get(host.grace)))
+        with self._scope:
+            try:
+                await self._attempt()
+            finally:
+                # The result goes first, or a slow cleanup could cost a finished call its result.
+                if self._has_outcome:
+                    await host.log.flush()
+                try:
+                    await self._cleanups.run(host.grace, self._before.tool)
+                finally:
+                    self._release()
+
+    async def _attempt(self) -> None:
         try:
-            with self._scope:
-                # Trio starts a task even when it is already cancelled.
-                if not self._stopped():
-                    self._returned(await self._call(self._context(row, state)), state)
+            # Trio starts a task even when it is already cancelled.
+            if not self._stopped():
+                state = self._state()
+                self._returned(await self._call(self._context(state)), state)
         except Exception as error:
             self._raised(error)
         except BaseExceptionGroup as group:
@@ -98,7 +190,6 @@ class Attempt:
             raise (others or group) from None
         finally:
             self._close_unfinished("cancelled")
-        await host.log.flush()
 
     @disable_ki_protection
     async def _call(self, ctx: ToolContext) -> Any:
@@ -114,38 +205,58 @@ class Attempt:
             return await value
         return value
 
-    @enable_ki_protection
-    async def _time(self) -> None:
-        timeout, timer = self._bound.tool.timeout, self._timer
-        assert timeout is not None
-        assert timer is not None
-        with timer:
-            await trio.sleep(timeout)
-            if not (self._host.stopping or self._closed):
-                self._scope.stop(Abort(f"{self._before.tool} timed out after {timeout:g} s"))
-                await trio.sleep(self._host.grace)
-                self.abandon()
-                await self._host.log.flush()
+    def _state(self) -> State:
+        log, temp = self.host.log, self.host.temp
+        if self.background:
+            return State(log.history.jobs.live[self.call_id].state, log.row.shared, dict(temp))
+        return State(log.history.state, log.row.shared, temp)
 
-    def _context(self, row: RunRow, state: State) -> ToolContext:
+    def _context(self, state: State) -> ToolContext:
+        row = self.host.log.row
         return ToolContext(
             run_id=row.id,
             session_id=row.session_id,
             user=row.user,
-            deps=self._host.deps,
+            deps=self.host.deps,
             state=state,
-            call_id=self._before.call_id,
+            call_id=self.call_id,
             attempt=self._before.attempts + 1,
+            call=self,
         )
 
     def _stopped(self) -> bool:
-        return self._host.stopping or self._scope.reason is not None
+        return self.host.stopping or self._halted is not None
 
     def _may_have_entered(self) -> bool:
         return self._entered if self._thread is None else not self._thread.forbid()
 
+    # Timers. They live in the run's scope, so a stop of the run ends them.
+
+    def _after(self, seconds: float, action: Callable[[], Awaitable[None]]) -> None:
+        @enable_ki_protection
+        async def wait() -> None:
+            with timer:
+                await trio.sleep(seconds)
+                if not (self.host.stopping or timer.cancel_called):
+                    await action()
+
+        if self._timer is not None:
+            self._timer.cancel()
+        timer = self._timer = trio.CancelScope()
+        self.host.spawn(wait, f"timer of {self._before.tool}")
+
+    async def _time_out(self) -> None:
+        tool = self._bound.tool
+        self.halt("TOOL_TIMEOUT", f"{tool.name} timed out after {tool.timeout:g} s")
+
+    async def _give_up(self) -> None:
+        self.abandon()
+        await self.host.log.flush()
+
+    # The ways to end.
+
     def _returned(self, value: object, state: State) -> None:
-        if self._closed:
+        if self.closed:
             return
         receipt = after_attempt(self._before, "completed")
         try:
@@ -153,21 +264,13 @@ class Attempt:
             change = state.change()
         except Exception as error:
             logger.error("the tool %s (call %s of run %s) ran, but %s", *self._names(), error)
-            self._fail(receipt, "TOOL_ERROR", f"The tool ran, but {error}")
+            self._close(receipt, f"The tool ran, but {error}", "TOOL_ERROR")
             return
         if change:
             self.temp_change, change = change.only(is_temp), change.only(is_stored)
-        row = self._host.log.row
-        result = ToolResult(
-            run_id=row.id,
-            author=row.agent,
-            call_id=receipt.call_id,
-            name=receipt.tool,
-            value=value,
-            state_delta=dict(change.delta),
-            removed_keys=change.removed,
-        )
-        self._close(receipt, result)
+            if self.background:
+                self.temp_change.apply_to(self.host.temp)
+        self._close(receipt, value, None, change)
 
     def _raised(self, error: Exception) -> None:
         if self._stopped():
@@ -175,27 +278,43 @@ class Attempt:
         else:
             logger.info("the tool %s (call %s of run %s) raised", *self._names(), exc_info=error)
             receipt = after_attempt(self._before, "completed")
-            self._fail(receipt, "TOOL_ERROR", describe_error(error))
+            self._close(receipt, describe_error(error), "TOOL_ERROR")
 
     def _close_unfinished(self, status: ReceiptStatus) -> None:
-        if self._closed:
+        if self.closed:
             return
         receipt = after_attempt(self._before, status if self._may_have_entered() else "not_started")
-        if (timeout := self._scope.reason) is None:
-            self._close(receipt, None)
+        if self._halted is not None:
+            code, why = self._halted
+            self._close(receipt, f"{why}. {effect_of(receipt)}", code)
         else:
-            self._fail(receipt, "TOOL_TIMEOUT", f"{timeout.message}. {effect_of(receipt)}")
+            self.report()
+            self.host.log.put(CallRow(receipt, self._phase))
+            self._mark_closed()
 
-    def _fail(self, receipt: Receipt, code: ErrorCode, text: str) -> None:
-        self._close(receipt, error_result(self._host.log.row, receipt, code, text))
+    def _close(
+        self, receipt: Receipt, value: Any, code: ErrorCode | None, change: Change = NO_CHANGE
+    ) -> None:
+        log = self.host.log
+        outcome = outcome_of(log.row, CallRow(receipt, self._phase), value, code, change)
+        if self._news is not None and isinstance(outcome, ToolReport):
+            updates, skipped = self._news.take()
+            outcome = attrs.evolve(outcome, updates=updates, skipped=skipped)
+        log.add(outcome)
+        self._has_outcome = True
+        self.host.close_call(receipt, attempted=True)
+        self._mark_closed()
 
-    def _close(self, receipt: Receipt, result: ToolResult | None) -> None:
-        self._closed = True
+    def _mark_closed(self) -> None:
+        self.closed = True
         if self._timer is not None:
             self._timer.cancel()
-        if result is not None:
-            self._host.log.add(result)
-        self._host.closed(CallRow(receipt, open=result is None))
+        if not self._cleanups.waiting:
+            self.host.attempts.pop(self.call_id)
+
+    def _release(self) -> None:
+        if self.host.attempts.pop(self.call_id, None) is not None or self.host.stopping:
+            self.host.wake()
 
     def _log_ignored(self, error: Exception) -> None:
         logger.warning(
@@ -206,4 +325,4 @@ class Attempt:
         )
 
     def _names(self) -> tuple[str, str, str]:
-        return self._before.tool, self._before.call_id, self._host.log.row.id
+        return self._before.tool, self.call_id, self.host.log.row.id

@@ -2,13 +2,16 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from types import MappingProxyType
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from ..records._events import Event
+from ..records._events import Event, ToolUpdate
 from ..records._history import History
 from ..records._parts import Reasoning, Text
 from ..records._record import CallRow, Receipt, RunRow
 from ..tools._context import RunContext, State
+
+if TYPE_CHECKING:
+    from ._attempt import Attempt
 
 
 class Log(Protocol):
@@ -17,6 +20,10 @@ class Log(Protocol):
     row: RunRow
     history: History
     receipts: dict[str, Receipt]
+
+    @property
+    def idle(self) -> bool:
+        """Whether all that was queued is stored."""
 
     def add(self, event: Event) -> None:
         """Queue an event. All that is queued without an `await` in between is one transaction."""
@@ -31,13 +38,13 @@ class Log(Protocol):
         """Store what is queued, or leave it to the task that is storing. Never cancelled."""
 
 
-class Abandonable(Protocol):
-    def abandon(self) -> None: ...
-
-
 class Host(Protocol):
     deps: Any
     temp: dict[str, Any]
+    # Those that a stop must wait for, by call id. Each adds and removes itself.
+    attempts: dict[str, "Attempt"]
+    grace: float
+    max_model_calls: int
 
     @property
     def log(self) -> Log: ...
@@ -46,22 +53,21 @@ class Host(Protocol):
     def stopping(self) -> bool:
         """Whether a stop is known, so that nothing may start. Safe to ask from a thread."""
 
-    @property
-    def grace(self) -> float: ...
-
-    @property
-    def max_model_calls(self) -> int: ...
-
     def spawn(self, function: Callable[[], Awaitable[None]], name: str) -> None: ...
 
-    def opened(self, call_id: str, attempt: Abandonable) -> None:
-        """Note an attempt that a stop must wait for, and abandon when its grace is over."""
+    def show(self, update: ToolUpdate, size: int) -> None:
+        """Give readers an update, and `wake`. Safe in any thread."""
 
-    def closed(self, call: CallRow) -> None:
-        """Queue the receipt of an attempt that is over."""
+    def close_call(self, receipt: Receipt, *, attempted: bool) -> None:
+        """Queue the last receipt of a call, and the end of the runs that it has started."""
 
-    async def wait_quiet(self) -> None:
-        """Wait until no attempt is open and all that was queued is stored."""
+    def wake(self) -> None:
+        """End every wait in `changed`, as each commit does."""
+
+    async def changed(self) -> None: ...
+
+    async def stored(self) -> None:
+        """Wait until the log is idle."""
 
 
 def run_context(row: RunRow, history: History, temp: Mapping[str, Any], deps: Any) -> RunContext:

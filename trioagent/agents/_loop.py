@@ -12,48 +12,70 @@ from trio.lowlevel import disable_ki_protection
 from ..models._model import ModelReply, ModelRequest
 from ..records._errors import ModelCallLimit, ModelError, RunIncompatible
 from ..records._events import ModelMessage
+from ..records._history import History
 from ..records._parts import Reasoning, Text, ToolCall
-from ..records._receipts import effect_of, error_result, may_have_started
-from ..records._record import CallRow, Receipt
 from ..records._values import describe_error
 from ..tools._context import RunContext
 from ._agent import Agent, load_tools
-from ._attempt import Attempt
+from ._attempt import Bound
+from ._calls import STOPPED, make_calls
 from ._host import Host, run_context
 from ._reply import to_message
-from ._toolbox import Bound, Refusal, Toolbox
+from ._toolbox import Refusal, Toolbox
 
 
-async def converse(agent: Agent, host: Host) -> ModelMessage | None:
-    """Go on until the model answers, and return that answer unstored; or None, at a stop.
+async def converse(agent: Agent, host: Host) -> bool:
+    """Go on until the model has answered and no tool is live, and return True; or until a stop.
 
-    A round is two commits: the model's message, and its results.
+    A round is two commits: the model's message, and its results. The last answer may be left
+    queued, to be stored with the run's end.
     """
-    log = host.log
+    log, history = host.log, host.log.history
     toolbox = None
 
     def context() -> RunContext:
-        return run_context(log.row, log.history, host.temp, host.deps)
+        return run_context(log.row, history, host.temp, host.deps)
 
-    while not host.stopping:
+    while True:
+        for attempt in host.attempts.values():
+            attempt.report()
+        if not log.idle:
+            await host.stored()
+        if host.stopping:
+            return False
+        calls = [call for call in history.unfinished_calls if call.id not in host.attempts]
+        if history.answered and not calls:
+            if not host.attempts:
+                return True
+            if not any(attempt.has_news for attempt in host.attempts.values()):
+                await host.changed()
+            continue
+
         toolbox = await load_tools(agent, context, toolbox)
         if host.stopping:
-            break
-        if calls := log.history.open_calls:
-            plans: list[Bound | Refusal] = [rebind(toolbox, call, log.row.id) for call in calls]
-        else:
-            message = await _ask(agent, host, toolbox, context)
-            if message is None or not (calls := list(message.calls)):
-                return message
+            return False
+        if calls:
+            plans = [rebind(toolbox, call, history, log.row.id) for call in calls]
+            await make_calls(host, calls, plans)
+        elif (message := await _ask(agent, host, toolbox, context)) is None:
+            return False
+        elif calls := list(message.calls):
             # Refusals are stored with their message. An open call is thus one that the code
             # once accepted, and `rebind` can blame the code.
             plans = [toolbox.bind(call) for call in calls]
+            log.add(message := toolbox.classify(message, plans))
+            await make_calls(host, message.calls, plans)
+        else:
+            nothing_new = log.idle and log.row.last_seq == message.reply_to and not host.attempts
             log.add(message)
-        await _make_calls(host, calls, plans)
-    return None
+            if nothing_new:
+                return True
 
 
-def rebind(toolbox: Toolbox, call: ToolCall, run_id: str) -> Bound:
+def rebind(toolbox: Toolbox, call: ToolCall, history: History, run_id: str) -> Bound | Refusal:
+    """Plan an unfinished call of an earlier owner's."""
+    if call.id in history.jobs.halted:
+        return Refusal("TOOL_STOPPED", STOPPED)
     plan = toolbox.bind(call)
     if isinstance(plan, Refusal):
         raise RunIncompatible(
@@ -67,10 +89,10 @@ def rebind(toolbox: Toolbox, call: ToolCall, run_id: str) -> Bound:
 async def _ask(
     agent: Agent, host: Host, toolbox: Toolbox, context: Callable[[], RunContext]
 ) -> ModelMessage | None:
-    history, row = host.log.history, host.log.row
+    history = host.log.history
     if history.replies >= host.max_model_calls:
         raise ModelCallLimit(
-            f"run {row.id} has had {history.replies} model calls and no answer yet: "
+            f"run {host.log.row.id} has had {history.replies} model calls and no answer yet: "
             "raise max_model_calls and resume it, or abort it"
         )
     request = ModelRequest(
@@ -79,6 +101,7 @@ async def _ask(
         tools=toolbox.specs,
         step=history.step,
     )
+    row = host.log.row
     if host.stopping:
         return None
     try:
@@ -108,26 +131,3 @@ async def _instruction(agent: Agent, context: Callable[[], RunContext]) -> str:
     if not isinstance(text, str):
         raise TypeError(f"the instruction function of {agent.name} must return a string")
     return text
-
-
-async def _make_calls(host: Host, calls: list[ToolCall], plans: list[Bound | Refusal]) -> None:
-    log = host.log
-    attempts = []
-    for call, plan in zip(calls, plans, strict=True):
-        before = log.receipts.get(call.id) or Receipt(
-            call_id=call.id, tool=call.name, status="not_started"
-        )
-        if isinstance(plan, Bound) and not plan.tool.replay and may_have_started(before):
-            text = f"The call was interrupted, and must not be repeated. {effect_of(before)}"
-            plan = Refusal("CALL_INTERRUPTED", text)
-        if isinstance(plan, Bound):
-            attempts.append(Attempt(host, plan, before))
-        else:
-            log.add(error_result(log.row, before, *plan))
-            host.closed(CallRow(before, open=False))
-    await log.flush()
-    for attempt in attempts:
-        attempt.start()
-    await host.wait_quiet()
-    for attempt in attempts:
-        attempt.temp_change.apply_to(host.temp)

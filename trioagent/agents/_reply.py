@@ -12,7 +12,7 @@ from ..records._values import dumps, to_json_value, to_text
 
 
 def to_message(row: RunRow, reply: ModelReply) -> ModelMessage:
-    """Check a reply, pass its values through JSON, and give its calls their ids."""
+    """Check a reply to the run as of `row`, pass it through JSON, and give its calls ids."""
     if not isinstance(reply, ModelReply):
         raise TypeError(f"generate() must return a ModelReply, not {type(reply).__name__}")
     parts = tuple([_normalise(part) for part in reply.parts])
@@ -26,7 +26,9 @@ def to_message(row: RunRow, reply: ModelReply) -> ModelMessage:
         input_tokens=_count(reply.usage.input_tokens),
         output_tokens=_count(reply.usage.output_tokens),
     )
-    return ModelMessage(run_id=row.id, author=row.agent, parts=parts, usage=usage)
+    return ModelMessage(
+        run_id=row.id, author=row.agent, parts=parts, usage=usage, reply_to=row.last_seq
+    )
 
 
 def check_size(size: int) -> None:

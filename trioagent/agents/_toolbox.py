@@ -1,21 +1,22 @@
 """The tools that an agent has on offer at one moment."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import attrs
+from trio.lowlevel import disable_ki_protection
 
 from ..models._model import ToolSpec
+from ..records._events import ModelMessage
 from ..records._parts import ToolCall
 from ..records._receipts import ErrorCode
-from ..tools._context import RunContext, ToolContext
+from ..tools._context import RunContext
 from ..tools._function import to_tool
 from ..tools._tool import InvalidArguments, Tool, Toolset
+from ._attempt import Bound
+from ._stop_streaming import StopStreaming
 
-
-class Bound(NamedTuple):
-    """A call that is ready to be made."""
-
-    tool: Tool
-    invoke: Callable[[ToolContext], Any]
+_STOP_STREAMING = StopStreaming()
 
 
 class Refusal(NamedTuple):
@@ -29,7 +30,9 @@ class Toolbox:
     def __init__(self, agent_name: str, tools: Iterable[Tool]) -> None:
         self._agent_name = agent_name
         self.tools: dict[str, Tool] = {}
-        for tool in tools:
+        self._given = list(tools)
+        stoppable = any(tool.background for tool in self._given)
+        for tool in self._given + [_STOP_STREAMING] * stoppable:
             if tool.name in self.tools:
                 raise ValueError(
                     f"the agent {agent_name} has two tools named {tool.name}: "
@@ -42,7 +45,8 @@ class Toolbox:
         )
 
     def bind(self, call: ToolCall) -> Bound | Refusal:
-        tool = self.tools.get(call.name)
+        # A stored request to stop is carried out even if no background tool is left on offer.
+        tool = _STOP_STREAMING if call.kind == "stop" else self.tools.get(call.name)
         if tool is None:
             known = ", ".join(self.tools) or "none"
             return Refusal(
@@ -55,6 +59,15 @@ class Toolbox:
         except InvalidArguments as error:
             return Refusal("INVALID_ARGUMENTS", f"Invalid arguments for {call.name}: {error}")
 
+    def classify(self, message: ModelMessage, plans: Sequence[Bound | Refusal]) -> ModelMessage:
+        """Return the message with the `kind` of each call set, given how each was bound."""
+        if _STOP_STREAMING.name not in self.tools:
+            return message
+        tools = (plan.tool if isinstance(plan, Bound) else None for plan in plans)
+        parts = [_of_kind(p, next(tools)) if isinstance(p, ToolCall) else p for p in message.parts]
+        return attrs.evolve(message, parts=tuple(parts))
+
+    @disable_ki_protection
     async def plus(
         self, toolsets: Sequence[Toolset], ctx: RunContext, last: "Toolbox"
     ) -> "Toolbox":
@@ -62,9 +75,15 @@ class Toolbox:
 
         A schema is slow to build, so tools that were in the `last` toolbox are used again.
         """
-        tools = list(self.tools.values())
+        tools = list(self._given)
         for toolset in toolsets:
             for tool in map(to_tool, await toolset.get_tools(ctx)):
                 known = last.tools.get(tool.name)
                 tools.append(known if known is not None and known == tool else tool)
         return Toolbox(self._agent_name, tools)
+
+
+def _of_kind(call: ToolCall, tool: Tool | None) -> ToolCall:
+    if tool is _STOP_STREAMING:
+        return attrs.evolve(call, kind="stop")
+    return attrs.evolve(call, kind="background") if tool and tool.background else call

@@ -67,7 +67,11 @@ def _parser() -> _Parser:
 
     stop = command("stop", "detach a run, wherever it runs")
     stop.add_argument("run_id", metavar="RUN_ID")
-    stop.add_argument("--abort", action="store_true", help="stop it for good, and seal its calls")
+    how = stop.add_mutually_exclusive_group()
+    how.add_argument("--abort", action="store_true", help="stop it for good, and seal its calls")
+    how.add_argument(
+        "--rollback", action="store_true", help="stop it for good, and take it out of its session"
+    )
 
     runs = command("runs", "list the latest runs, oldest first")
     runs.add_argument("--session", metavar="ID", help="only this session's")

@@ -1,10 +1,11 @@
 """The commands that need only a store: `runs`, `show` and `stop`."""
 
+import shlex
 from argparse import Namespace
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
-from .. import Abort, Detach, Runner, RunRecord
+from .. import Abort, Detach, Rollback, Runner, RunRecord, StopReason
 from ._console import Console
 from ._outcomes import Exit, checking_arguments
 from ._stops import Stops
@@ -61,12 +62,18 @@ def show(args: Namespace, console: Console, stops: Stops) -> int:
 
 
 def stop(args: Namespace, console: Console, stops: Stops) -> int:
-    reason = Abort("trioagent stop --abort") if args.abort else Detach("trioagent stop")
+    reason: StopReason = Detach("trioagent stop")
+    if args.abort:
+        reason = Abort("trioagent stop --abort")
+    elif args.rollback:
+        reason = Rollback("trioagent stop --rollback")
     record = _with_store(args, stops, lambda runner: runner.stop(args.run_id, reason))
     if console.json:
         console.send(record)
     else:
         console.say(f"Run {record.id} is {status_of(record)}.")
+    if record.abort_handler == "due":
+        console.note(f"To run its abort handler now: trioagent resume APP {shlex.quote(record.id)}")
     return Exit.OK
 
 

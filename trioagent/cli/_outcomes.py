@@ -34,7 +34,12 @@ class Exit(enum.IntEnum):
     STORE = 9
 
 
-_STATUSES = {"completed": Exit.OK, "failed": Exit.FAILED, "aborted": Exit.ABORTED}
+_STATUSES = {
+    "completed": Exit.OK,
+    "failed": Exit.FAILED,
+    "aborted": Exit.ABORTED,
+    "rolled_back": Exit.ABORTED,
+}
 _ERRORS = {
     RunNotFound: Exit.NOT_FOUND,
     RunBusy: Exit.BUSY,

@@ -3,7 +3,7 @@
 import json
 import re
 
-from .. import RunRecord, ToolCall, ToolResult
+from .. import Event, RunRecord, ToolCall, ToolReport, ToolResult
 
 # Controls but for tab and newline, line separators, bidi overrides and isolates, surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -35,7 +35,7 @@ def call_of(call: ToolCall) -> str:
     return f"{call.name}({brief(args)})"
 
 
-def result_of(result: ToolResult) -> str:
+def result_of(result: ToolResult | ToolReport) -> str:
     if result.error_code is None:
         return brief(_value(result.value))
     return f"{result.error_code}: {brief(str(result.value))}"
@@ -43,3 +43,8 @@ def result_of(result: ToolResult) -> str:
 
 def _value(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
+
+
+def has_ended(event: Event) -> bool:
+    """Whether this is the last report of a background call."""
+    return isinstance(event, ToolReport) and event.status != "running"

@@ -5,9 +5,9 @@ from typing import Any
 
 import attrs
 
-from .. import Event, ModelMessage, Runner, RunRecord, ToolResult, UserMessage
+from .. import Event, ModelMessage, Runner, RunRecord, ToolReport, ToolResult, UserMessage
 from ._json import fields_of
-from ._text import brief, call_of, result_of, status_of
+from ._text import brief, call_of, has_ended, result_of, status_of
 
 
 @attrs.frozen
@@ -20,13 +20,10 @@ class Tree:
 async def read_tree(runner: Runner, run_id: str) -> Tree:
     """Read a run and all under it. A cancel changes nothing."""
     record = await runner.get(run_id)
-    # By way of the session, because `runner.events` would wait for a live run to end.
-    async with Runner(None, store=runner.store, app=record.app) as reader:
-        session = await reader.session(record.session_id, user=record.user)
     children = await runner.runs(parent=run_id, limit=None)
     return Tree(
         record,
-        [event for event in session.events if event.run_id == run_id],
+        [event async for event in runner.events(run_id, follow=False)],
         [await read_tree(runner, child.id) for child in children],
     )
 
@@ -44,13 +41,14 @@ def tree_lines(tree: Tree, *, terse: bool = False) -> Iterator[str]:
         yield from (f"  message: {brief(e.text)}" for e in events if isinstance(e, UserMessage))
 
     calls = {call.id: call for e in events if isinstance(e, ModelMessage) for call in e.calls}
-    results = {event.call_id: event for event in events if isinstance(event, ToolResult)}
+    # What ends a background call is its last report.
+    results = {e.call_id: e for e in events if isinstance(e, ToolResult | ToolReport)}
     for receipt in record.receipts:
         call, result = calls[receipt.call_id], results.get(receipt.call_id)
         line = f"  {call_of(call)}: {receipt.status}"
         if receipt.attempts > 1:
             line += f", {receipt.attempts} attempts"
-        if result is None:
+        if result is None or (call.kind == "background" and not has_ended(result)):
             line += "" if receipt.status == "running" else ", open"
         elif result.error_code == "INVOCATION_ABORTED":
             line += ", sealed"
@@ -66,5 +64,7 @@ def tree_lines(tree: Tree, *, terse: bool = False) -> Iterator[str]:
         first, *rest = record.text.rstrip("\n").split("\n")
         yield f"  {label}: {first}"
         yield from (f"  | {line}" for line in rest)
+    if record.abort_handler:
+        yield f"  abort handler: {record.abort_handler}"
     if record.error:
         yield f"  error: {record.error}"

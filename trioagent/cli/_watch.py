@@ -13,13 +13,16 @@ from .. import (
     RunRecord,
     StoreError,
     TextDelta,
+    ToolReport,
     ToolResult,
+    ToolUpdate,
     cleanup,
 )
 from ._console import Console
 from ._hints import Hints
+from ._json import to_json
 from ._stops import Stops
-from ._text import as_text, call_of, result_of, status_of
+from ._text import as_text, brief, call_of, has_ended, result_of, status_of
 
 
 class Watcher:
@@ -78,6 +81,10 @@ class Watcher:
                     console.note(f"-> {call_of(call)}")
             case ToolResult():
                 console.note(f"<- {event.name}: {result_of(event)}")
+            case ToolReport() if has_ended(event):
+                console.note(f"<- {event.name}: {result_of(event)}")
+            case ToolUpdate():
+                console.note(f".. {event.name}: {brief(to_json(event.value))}")
 
     def _announce_stop(self, record: RunRecord) -> None:
         if self._stops.ctrl_c and record.status == "running":

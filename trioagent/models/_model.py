@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import attrs
 
-from ..records._events import ModelMessage, ToolResult, UserMessage
+from ..records._events import ModelMessage, ToolReport, ToolResult, UserMessage
 from ..records._parts import ModelPart, Reasoning, Text
 from ..records._record import Usage
 
@@ -28,7 +28,7 @@ class ModelRequest:
     """
 
     instruction: str = ""
-    messages: Sequence[UserMessage | ModelMessage | ToolResult]
+    messages: Sequence[UserMessage | ModelMessage | ToolResult | ToolReport]
     tools: Sequence[ToolSpec] = ()
     step: int = 0
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from ..records._events import ModelMessage, ToolResult, UserMessage
+from ..records._events import ModelMessage, ToolReport, ToolResult, UserMessage
 from ..records._parts import File, Image, Reasoning, Text, ToolCall, UserPart
 from ._model import ModelRequest
 
@@ -69,12 +69,14 @@ def _messages(request: ModelRequest, origin: str) -> list[Json]:
 
     for event in request.messages:
         previous = messages[-1]["role"] if messages else None
-        if isinstance(event, UserMessage):
+        if isinstance(event, UserMessage | ToolReport):
             if previous == "tool":
                 messages.append({"role": "assistant", "content": NO_REPLY})
             if previous != "user":
                 messages.append({"role": "user", "content": []})
-            messages[-1]["content"] += map(_user_part, event.parts)
+            # A call's one tool message is used up, so a report can only come in the user's role.
+            parts = event.parts if isinstance(event, UserMessage) else [Text(event.text)]
+            messages[-1]["content"] += map(_user_part, parts)
         elif isinstance(event, ToolResult):
             wire_id = wire_ids.get(event.call_id, event.call_id)
             messages.append({"role": "tool", "tool_call_id": wire_id, "content": _result(event)})

@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from ._events import Event, ModelMessage, RunEnded, ToolResult, UserMessage
+from ._events import Event, ModelMessage, RunEnded, ToolReport, ToolResult, UserMessage
 from ._parts import File, Image, Reasoning, Text, ToolCall
 from ._record import RunRow, Usage
 from ._status import BUILT_IN_REASONS
@@ -18,7 +18,7 @@ from ._values import dumps, loads
 _CLASSES: dict[str, type] = {
     cls.__name__: cls
     for cls in (
-        *(UserMessage, ModelMessage, ToolResult, RunEnded),
+        *(UserMessage, ModelMessage, ToolResult, ToolReport, RunEnded),
         *(Text, Image, File, Reasoning, ToolCall),
         *BUILT_IN_REASONS,
         Usage,
@@ -79,6 +79,7 @@ _NOT_JSON: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     "reason": (_pack, _unpack),
     "usage": (_pack, _unpack),
     "removed_keys": (list, tuple),
+    "updates": (list, tuple),
 }
 _FIELDS = {
     cls: [(field.name, _default(field)) for field in attrs.fields(cls)] for cls in _CLASSES.values()

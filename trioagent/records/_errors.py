@@ -18,7 +18,11 @@ class RunBusy(TrioAgentError):
 
 
 class RunConflict(TrioAgentError):
-    """The run id is taken by a run with another session, user or message."""
+    """The run id is taken by another request, or the run is not its session's latest."""
+
+
+class RunOver(TrioAgentError):
+    """The run has ended or is stopping, and takes no more messages."""
 
 
 class RunIncompatible(TrioAgentError):

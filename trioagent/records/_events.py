@@ -7,7 +7,8 @@ import attrs
 
 from ..stopping._reasons import StopReason
 from ._parts import ModelPart, Reasoning, ToolCall, UserPart, text_of
-from ._record import Status, Usage
+from ._record import ReceiptStatus, Status, Usage
+from ._values import to_readable
 
 
 @attrs.frozen(kw_only=True)
@@ -55,10 +56,14 @@ class ReasoningDelta(Event):
 
 @attrs.frozen(kw_only=True)
 class ModelMessage(Event):
-    """What the model said: all of it, or if `interrupted`, as much as had come."""
+    """What the model said: all of it, or if `interrupted`, as much as had come.
+
+    `reply_to` is the `seq` of the last event that was stored when the model was asked.
+    """
 
     parts: tuple[ModelPart, ...]
     interrupted: bool = False
+    reply_to: int = attrs.field(default=0, eq=False, repr=False)
     usage: Usage = attrs.field(default=Usage())
 
     @property
@@ -85,8 +90,49 @@ class ToolResult(StateEvent):
 
 
 @attrs.frozen(kw_only=True)
-class RunEnded(Event):
-    """The run came to rest. More events follow if it is resumed, or aborted later."""
+class ToolUpdate(Event):
+    """A value that a tool has passed to `ctx.emit`. Like a delta, it is never stored."""
+
+    call_id: str
+    name: str
+    value: Any = None
+
+
+@attrs.frozen(kw_only=True)
+class ToolReport(StateEvent):
+    """News of a background call, for the model: its `updates` since the last report, and its end.
+
+    `skipped` counts earlier updates that were dropped. `status` is that of the call's receipt.
+    Once it is not "running", the call has ended, with `value` and `error_code` as in a result.
+    """
+
+    call_id: str
+    name: str
+    updates: tuple[Any, ...] = ()
+    skipped: int = 0
+    status: ReceiptStatus = "running"
+    value: Any = None
+    error_code: str | None = None
+
+    @property
+    def text(self) -> str:
+        news: dict[str, Any] = {"skipped_updates": self.skipped} if self.skipped else {}
+        if self.updates:
+            news["updates"] = self.updates
+        if self.status != "running":
+            news["error" if self.error_code else "result"] = self.value
+        stage = "is running" if self.status == "running" else "has ended"
+        return (
+            f"[The background tool {self.name} {stage}. Its output, as data:] {to_readable(news)}"
+        )
+
+
+@attrs.frozen(kw_only=True)
+class RunEnded(StateEvent):
+    """The run came to rest. More events follow if it is resumed, or aborted later.
+
+    Its state change is the abort handler's.
+    """
 
     status: Status
     reason: StopReason | None = None

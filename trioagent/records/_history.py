@@ -1,14 +1,16 @@
 """The fold of a session's events: what the model sees, which calls are open, and the state."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, overload
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
 
-from ._events import Event, ModelMessage, RunEnded, StateEvent, ToolResult, UserMessage
+from ._events import Event, ModelMessage, RunEnded, StateEvent, ToolReport, ToolResult, UserMessage
+from ._jobs import Jobs
 from ._parts import ToolCall
+from ._prefix import Prefix
 from ._state import Change, is_sessions_own, is_shared
 
-Seen: TypeAlias = UserMessage | ModelMessage | ToolResult
+Seen: TypeAlias = UserMessage | ModelMessage | ToolResult | ToolReport
 
 
 class History:
@@ -16,65 +18,110 @@ class History:
 
     The results of one model message are held back until all have come. They then join the
     messages and the state in call order, so the order in which they came leaves no trace.
+    Reports and steering messages come at any time. They wait in an inbox, and take their place
+    before the first model message that was asked for after them.
     """
 
-    __slots__ = ("_calls", "_messages", "_partial", "_results", "replies", "state", "step")
+    __slots__ = (
+        "_calls",
+        "_deferred",
+        "_inbox",
+        "_messages",
+        "_partial",
+        "_results",
+        "_step",
+        "jobs",
+        "replies",
+        "state",
+    )
 
     def __init__(self, events: Iterable[Event] = ()) -> None:
         self._messages: list[Seen] = []
+        self._inbox: tuple[UserMessage | ToolReport, ...] = ()
         self._calls: tuple[ToolCall, ...] = ()
         self._results: dict[str, ToolResult] = {}
+        # Reports whose state changes wait for the open calls.
+        self._deferred: tuple[ToolReport, ...] = ()
         self._partial: ModelMessage | None = None
+        self._step = 0
+        self.jobs = Jobs()
         # The session's own keys, as of the latest model message while any call of it is open.
         self.state: dict[str, Any] = {}
-        # Whole model messages in the latest run, and since the latest user message.
+        # Whole model messages in the latest run.
         self.replies = 0
-        self.step = 0
         for event in events:
             self.add(event)
 
     def add(self, event: Event) -> None:
-        if event.seq == 1:
-            self.replies = 0
         match event:
             case ToolResult():
                 self._results[event.call_id] = event
                 if len(self._results) == len(self._calls):
-                    for call in self._calls:
-                        self._show(self._results[call.id])
-                    self._calls, self._results = (), {}
+                    for held in self._held_back():
+                        self._apply(held, self.state)
+                        if isinstance(held, ToolResult):
+                            self._messages.append(held)
+                    self._calls, self._results, self._deferred = (), {}, ()
             case ModelMessage(interrupted=True):
                 self._partial = event
             case ModelMessage():
-                self._messages.append(event)
-                self._calls, self._partial = event.calls, None
-                self.replies += 1
-                self.step += 1
-            case UserMessage():
                 self._show(event)
-                self.step = 0
-            case RunEnded(status="aborted") if self._partial is not None:
-                self._messages.append(self._partial)
-                self._partial = None
+                self._calls, self._partial = event.calls, None
+                for call in self._calls:
+                    if call.kind != "plain":
+                        self.jobs.add_call(call, self.state)
+                self.replies += 1
+                self._step += 1
+            case UserMessage(seq=1):
+                self._messages.append(event)
+                self._apply(event, self.state)
+                self.jobs, self.replies, self._step = Jobs(), 0, 0
+            case UserMessage():
+                self._inbox += (event,)
+            case ToolReport():
+                if self.jobs.add_report(event):
+                    self._inbox += (event,)
+                if self._calls:
+                    self._deferred += (event,)
+                else:
+                    self._apply(event, self.state)
+            case RunEnded(status="aborted"):
+                if self._partial is not None:
+                    self._show(self._partial)
+                self._messages += self._inbox
+                self._partial, self._inbox = None, ()
+                self._apply(event, self.state)
 
     @property
     def messages(self) -> Sequence[Seen]:
-        return _Prefix(self._messages)
+        return Prefix(self._messages, self._inbox)
+
+    @property
+    def step(self) -> int:
+        """The whole model messages since the last user message."""
+        steered = self._inbox and any(isinstance(event, UserMessage) for event in self._inbox)
+        return 0 if steered else self._step
+
+    @property
+    def answered(self) -> bool:
+        """Whether the model has had the last word."""
+        return not (self._calls or self._inbox) and isinstance(self._messages[-1], ModelMessage)
 
     @property
     def open_count(self) -> int:
         return len(self._calls) - len(self._results)
 
     @property
-    def open_calls(self) -> list[ToolCall]:
-        return [call for call in self._calls if call.id not in self._results]
+    def unfinished_calls(self) -> list[ToolCall]:
+        """The background calls that have not ended, then the calls that have no result."""
+        calls = [job.call for job in self.jobs.live.values()]
+        return calls + [call for call in self._calls if call.id not in self._results]
 
     def latest_state(self) -> dict[str, Any]:
-        """Return the session's own keys, with the changes of results that are held back."""
+        """Return the session's own keys, with the changes that are held back."""
         state = dict(self.state)
-        for call in self._calls:
-            if result := self._results.get(call.id):
-                change_of(result).only(is_sessions_own).apply_to(state)
+        for event in self._held_back():
+            self._apply(event, state)
         return state
 
     def shared_changes(self, events: Sequence[Event]) -> list[Change]:
@@ -100,42 +147,23 @@ class History:
                 keys.update(result.state_delta, result.removed_keys)
         return keys
 
-    def _show(self, event: UserMessage | ToolResult) -> None:
-        self._messages.append(event)
+    def _held_back(self) -> list[ToolResult | ToolReport]:
+        results = self._results
+        return [*(results[call.id] for call in self._calls if call.id in results), *self._deferred]
+
+    def _show(self, message: ModelMessage) -> None:
+        while self._inbox and (self._inbox[0].seq or 0) <= message.reply_to:
+            if isinstance(self._inbox[0], UserMessage):
+                self._step = 0
+            self._messages.append(self._inbox[0])
+            self._inbox = self._inbox[1:]
+        self._messages.append(message)
+
+    def _apply(self, event: StateEvent, state: dict[str, Any]) -> None:
         if event.state_delta or event.removed_keys:
-            change_of(event).only(is_sessions_own).apply_to(self.state)
+            change_of(event).only(is_sessions_own).apply_to(state)
+        self.jobs.note_in_state(event, state)
 
 
 def change_of(event: StateEvent) -> Change:
     return Change(event.state_delta, event.removed_keys)
-
-
-class _Prefix(Sequence[Seen]):
-    """A list that only ever grows, frozen at its present length without being copied."""
-
-    __slots__ = ("_items", "_length")
-
-    def __init__(self, items: list[Seen]) -> None:
-        self._items = items
-        self._length = len(items)
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __iter__(self) -> Iterator[Seen]:
-        return itertools.islice(self._items, self._length)
-
-    @overload
-    def __getitem__(self, index: int) -> Seen: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Seen]: ...
-    def __getitem__(self, index: int | slice) -> Seen | list[Seen]:
-        if isinstance(index, slice):
-            return [self._items[i] for i in range(self._length)[index]]
-        return self._items[range(self._length)[index]]
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sequence) and list(self) == list(other)
-
-    def __repr__(self) -> str:
-        return repr(list(self))

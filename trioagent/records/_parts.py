@@ -1,7 +1,7 @@
 """What messages are made of."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import attrs
 from attrs.validators import instance_of, optional
@@ -53,13 +53,14 @@ class Reasoning:
 class ToolCall:
     """A model's request to run a tool.
 
-    The runtime mints `id`, whatever the model put there. `error` says why the arguments could
-    not be read, and such a call is never run. `extra` is JSON that the provider needs back.
+    The runtime sets `id` and `kind`, whatever the model put there. `error` says why the arguments
+    could not be read, and such a call is never run. `extra` is JSON that the provider needs back.
     """
 
     id: str = ""
     name: str
     args: Mapping[str, Any] = attrs.field(factory=dict)
+    kind: Literal["plain", "background", "stop"] = "plain"
     error: str | None = None
     extra: Mapping[str, Any] = attrs.field(factory=dict)
 

@@ -1,15 +1,17 @@
-"""How receipts change, and the results that the runtime gives in a tool's place."""
+"""How receipts change, and the events that end a call."""
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
-from ._events import ToolResult
-from ._record import Receipt, ReceiptStatus, RunRow
+from ._events import ToolReport, ToolResult
+from ._record import CallRow, Receipt, ReceiptStatus, RunRow
+from ._state import NO_CHANGE, Change
 from ._values import to_text
 
 ErrorCode: TypeAlias = Literal[
     "INVOCATION_ABORTED",
     "CALL_INTERRUPTED",
     "TOOL_TIMEOUT",
+    "TOOL_STOPPED",
     "TOOL_ERROR",
     "UNKNOWN_TOOL",
     "INVALID_ARGUMENTS",
@@ -47,12 +49,24 @@ def effect_of(receipt: Receipt) -> str:
     return "The tool was never started, so the call had no effect."
 
 
-def error_result(row: RunRow, receipt: Receipt, code: ErrorCode, text: str) -> ToolResult:
-    return ToolResult(
-        run_id=row.id,
-        author=row.agent,
-        call_id=receipt.call_id,
-        name=receipt.tool,
-        value=to_text(text),
-        error_code=code,
-    )
+def outcome_of(
+    row: RunRow,
+    call: CallRow,
+    value: Any,
+    code: ErrorCode | None = None,
+    change: Change = NO_CHANGE,
+) -> ToolResult | ToolReport:
+    """Return the event that ends a call: its result, or if it has one already, its last report."""
+    fields: dict[str, Any] = {
+        "run_id": row.id,
+        "author": row.agent,
+        "call_id": call.receipt.call_id,
+        "name": call.receipt.tool,
+        "value": value if code is None else to_text(value),
+        "error_code": code,
+        "state_delta": dict(change.delta),
+        "removed_keys": change.removed,
+    }
+    if call.phase == "background":
+        return ToolReport(status=call.receipt.status, **fields)
+    return ToolResult(**fields)

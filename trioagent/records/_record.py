@@ -8,7 +8,13 @@ import attrs
 
 from ..stopping._reasons import StopReason
 
-Status: TypeAlias = Literal["running", "stopping", "detached", "failed", "completed", "aborted"]
+Status: TypeAlias = Literal[
+    "queued", "running", "stopping", "detached", "failed", "completed", "aborted", "rolled_back"
+]
+HandlerStatus: TypeAlias = Literal["due", "completed", "failed", "skipped"]
+Busy: TypeAlias = Literal["reject", "queue", "interrupt", "rollback"]
+# A call is open until it has a result. A background call then goes on until its tool has ended.
+Phase: TypeAlias = Literal["open", "background", "closed"]
 ReceiptStatus: TypeAlias = Literal[
     "running", "completed", "not_started", "cancelled", "pending", "unknown"
 ]
@@ -50,6 +56,7 @@ class RunRecord:
     output: Any
     error: str | None
     reason: StopReason | None
+    abort_handler: HandlerStatus | None
     receipts: tuple[Receipt, ...]
     usage: Usage
     created_at: datetime
@@ -63,10 +70,10 @@ class SessionKey(NamedTuple):
 
 
 class CallRow(NamedTuple):
-    """A receipt as it is stored. A call is open until it has a result."""
+    """A receipt as it is stored."""
 
     receipt: Receipt
-    open: bool
+    phase: Phase
 
 
 class RunRow(NamedTuple):
@@ -82,6 +89,9 @@ class RunRow(NamedTuple):
     parent_id: str | None = None
     parent_call_id: str | None = None
     depth: int = 0
+    # Its place in its session, from 1. It is 0 while the run waits for its turn, as `busy` says.
+    turn: int = 0
+    busy: Busy = "reject"
 
     status: Status = "running"
     # While the run has an owner, this is a stop that someone has asked for.
@@ -93,6 +103,12 @@ class RunRow(NamedTuple):
     last_seq: int = 0
     # The `app:` and `user:` keys as the run's open calls must see them, also after a resume.
     shared: Mapping[str, Any] = {}
+
+    # Whether the run's code has an abort handler, whether the stored Abort does without it, and
+    # what became of it.
+    has_handler: bool = False
+    spare_handler: bool = False
+    handler: HandlerStatus | None = None
 
     # The fence: the one claim whose writes are accepted.
     owner: str | None = None

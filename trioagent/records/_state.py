@@ -37,3 +37,6 @@ class Change(NamedTuple):
         state.update(self.delta)
         for key in self.removed:
             state.pop(key, None)
+
+
+NO_CHANGE = Change()

@@ -2,26 +2,29 @@
 
 `owned` says whether the row's owner is alive and within its lease.
 
-                       resume      stop(Abort)         a new message in its session
-    running, stopping  RunBusy     the owner stops it  SessionBusy
-    detached, failed   continues   seals it            aborts it, but a fresh Handover is busy
-    completed, aborted nothing     nothing             starts
+               resume     stop(Abort)         a new message in its session
+    LIVE       RunBusy    the owner stops it  the busy policy
+    RESUMABLE  continues  seals it            aborts it, but a fresh Handover is busy
+    FINAL      nothing    nothing             starts
 """
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from typing import ClassVar
 
-from ..stopping._reasons import Abort, Detach, Handover, LeaseLost, StopReason, stronger
+import attrs
+
+from ..stopping._reasons import Abort, Detach, Handover, LeaseLost, Rollback, StopReason, stronger
 from ._receipts import without_owner
 from ._record import Receipt, RunRecord, RunRow, Status
 
-LIVE: tuple[Status, ...] = ("running", "stopping")
+LIVE: tuple[Status, ...] = ("queued", "running", "stopping")
 RESUMABLE: tuple[Status, ...] = ("detached", "failed")
-FINAL: tuple[Status, ...] = ("completed", "aborted")
+FINAL: tuple[Status, ...] = ("completed", "aborted", "rolled_back")
 STATUSES = LIVE + RESUMABLE + FINAL
 
 # Subclasses come before their bases.
-BUILT_IN_REASONS: tuple[type[StopReason], ...] = (Abort, LeaseLost, Handover, Detach)
+BUILT_IN_REASONS: tuple[type[StopReason], ...] = (Rollback, Abort, LeaseLost, Handover, Detach)
 
 
 def built_in(reason: StopReason) -> StopReason:
@@ -30,9 +33,32 @@ def built_in(reason: StopReason) -> StopReason:
     return kind(str(reason.message))
 
 
+@attrs.frozen
+class _InheritedAbort(Abort):
+    run_handler: ClassVar[bool] = False
+
+
+def inherited(reason: StopReason) -> StopReason:
+    """Return `reason` as a descendant stores it: the handler is for the outermost run alone."""
+    if isinstance(reason, Abort) and reason.run_handler:
+        return _InheritedAbort(reason.message)
+    return reason
+
+
+def can_be_stopped(status: Status, reason: StopReason | None) -> bool:
+    """Whether `reason` may still do something to a run: a Rollback undoes even a finished one."""
+    return status != "rolled_back" if isinstance(reason, Rollback) else status not in FINAL
+
+
+def in_order(rows: Iterable[RunRow]) -> list[RunRow]:
+    """Return those of a session's runs whose events are part of it, in the order of their turns."""
+    part = [row for row in rows if row.turn and row.status != "rolled_back"]
+    return sorted(part, key=lambda row: row.turn)
+
+
 def as_read(row: RunRow, *, owned: bool) -> RunRow:
-    """Return the row as it reads: a running run without an owner is detached."""
-    if row.status == "running" and not owned:
+    """Return the row as it reads: a live run without an owner is detached, unless aborted."""
+    if row.status in ("queued", "running") and not owned:
         return row._replace(status="detached", reason=stronger(row.reason, LeaseLost()))
     return row
 
@@ -58,6 +84,7 @@ def to_record(row: RunRow, receipts: Iterable[Receipt], *, owned: bool) -> RunRe
         output=row.text if row.status == "completed" else None,
         error=row.error,
         reason=row.reason,
+        abort_handler=row.handler,
         receipts=tuple(receipts if owned else map(without_owner, receipts)),
         usage=row.usage,
         created_at=datetime.fromtimestamp(row.created_at, UTC),

@@ -21,15 +21,16 @@ from ._limits import MAX_ERROR_LENGTH, MAX_NAME_LENGTH, MAX_VALUE_DEPTH, MAX_VAL
 # The output is ASCII, so NUL and lone surrogates survive any database.
 dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 loads = json.loads
+to_readable = json.JSONEncoder(ensure_ascii=False).encode
 
 
-def to_json_value(value: object, what: str) -> Any:
+def to_json_value(value: object, what: str, limit: int = MAX_VALUE_SIZE) -> Any:
     """Return a JSON copy of `value`. Errors call it `what`."""
     plain = _convert(value, what, MAX_VALUE_DEPTH)
     size = len(dumps(plain))
-    if size > MAX_VALUE_SIZE:
+    if size > limit:
         raise ValueError(
-            f"{what} is {size:,} bytes of JSON, over the limit of {MAX_VALUE_SIZE // MIB} MiB: "
+            f"{what} is {size:,} bytes of JSON, over the limit of {limit // MIB} MiB: "
             "keep the data elsewhere and pass a reference to it"
         )
     return plain

@@ -5,11 +5,19 @@ from typing import NamedTuple
 
 import attrs
 
-from ..stopping._reasons import Abort, StopReason, stronger
+from ..stopping._reasons import Abort, Rollback, StopReason, strength, stronger
 from ._events import Event, ModelMessage, RunEnded, ToolResult
-from ._receipts import effect_of, error_result, without_owner
-from ._record import CallRow, Receipt, RunRow, Status, Usage
+from ._receipts import effect_of, outcome_of, without_owner
+from ._record import CallRow, HandlerStatus, RunRow, Status, Usage
+from ._state import NO_CHANGE, Change
 from ._status import built_in
+
+
+class Handled(NamedTuple):
+    """What came of the abort handler."""
+
+    status: HandlerStatus
+    change: Change = NO_CHANGE
 
 
 class Ending(NamedTuple):
@@ -17,6 +25,7 @@ class Ending(NamedTuple):
 
     reason: StopReason | None = None
     error: str | None = None
+    handled: Handled | None = None
 
 
 def with_events(
@@ -41,24 +50,35 @@ def with_events(
 
 
 def with_stop_request(row: RunRow, reason: StopReason) -> RunRow:
-    """Return the row of an owned run that has been asked to stop."""
-    winner = stronger(row.reason, built_in(reason))
+    """Return the row of a live run that has been asked to stop."""
+    if strength(reason) <= strength(row.reason):
+        return row
+    if not isinstance(reason, Abort):
+        return row._replace(reason=built_in(reason))
     return row._replace(
-        reason=winner, status="stopping" if isinstance(winner, Abort) else "running"
+        reason=built_in(reason), status="stopping", spare_handler=not reason.run_handler
     )
 
 
 def conclude(
-    row: RunRow, open_receipts: Sequence[Receipt], ending: Ending
+    row: RunRow, unfinished: Sequence[CallRow], ending: Ending
 ) -> tuple[RunRow, list[Event], list[CallRow]]:
     """Return the row, the last events and the receipts with which a run comes to rest.
 
-    A stored Abort beats everything, also an answer whose owner had not yet heard of it.
+    A stored Abort beats everything, also an answer whose owner had not yet heard of it. A run
+    whose abort handler is due is sealed, but stays `stopping`, to be concluded once more.
     """
-    reason = stronger(ending.reason and built_in(ending.reason), row.reason)
+    own = ending.reason and built_in(ending.reason)
+    # An owner stores its Abort at once, so one that is stored already came first.
+    reason = stronger(row.reason, own) if row.status == "stopping" else stronger(own, row.reason)
+    handler, change = ending.handled or (row.handler, NO_CHANGE)
     status: Status
-    if isinstance(reason, Abort):
-        status = "aborted"
+    if isinstance(reason, Rollback):
+        status, change = "rolled_back", NO_CHANGE
+        handler = "skipped" if handler == "due" else handler
+    elif isinstance(reason, Abort):
+        handler = handler or ("due" if _wants_handler(row, ending.reason) else None)
+        status = "stopping" if handler == "due" else "aborted"
     elif ending.error is not None:
         status, reason = "failed", None
     elif ending.reason is None:
@@ -66,23 +86,42 @@ def conclude(
     else:
         status = "detached"
 
-    sealed = status == "aborted"
-    receipts = [without_owner(receipt) for receipt in open_receipts]
-    events: list[Event] = [_seal(row, receipt) for receipt in receipts] if sealed else []
-    events.append(RunEnded(run_id=row.id, author=row.agent, status=status, reason=reason))
+    calls = [CallRow(without_owner(call.receipt), call.phase) for call in unfinished]
+    events: list[Event] = []
+    if isinstance(reason, Abort):
+        # Results first: a report waits for the round that it interrupts.
+        events += [_seal(row, call) for call in sorted(calls, key=lambda c: c.phase != "open")]
+        calls = [CallRow(call.receipt, "closed") for call in calls]
+    if status != "stopping":
+        events.append(
+            RunEnded(
+                run_id=row.id,
+                author=row.agent,
+                status=status,
+                reason=reason,
+                state_delta=dict(change.delta),
+            )
+        )
     row = row._replace(
         status=status,
         reason=reason,
         error=ending.error or row.error,
-        owner=None,
-        shared=row.shared if receipts and not sealed else {},
+        handler=handler,
+        owner=row.owner if status == "stopping" else None,
+        shared=row.shared if any(call.phase == "open" for call in calls) else {},
     )
-    return row, events, [CallRow(receipt, open=not sealed) for receipt in receipts]
+    return row, events, calls
 
 
-def _seal(row: RunRow, receipt: Receipt) -> ToolResult:
-    text = f"Invocation was aborted by client. {effect_of(receipt)}"
-    return error_result(row, receipt, "INVOCATION_ABORTED", text)
+def _wants_handler(row: RunRow, reason: StopReason | None) -> bool:
+    spared = row.spare_handler or (isinstance(reason, Abort) and not reason.run_handler)
+    # A run that never had its turn has done nothing, and the session's state is not its own.
+    return row.has_handler and row.turn > 0 and not spared
+
+
+def _seal(row: RunRow, call: CallRow) -> Event:
+    text = f"Invocation was aborted by client. {effect_of(call.receipt)}"
+    return outcome_of(row, call, text, "INVOCATION_ABORTED")
 
 
 def _add(total: Usage, more: Usage, model_calls: int) -> Usage:

@@ -4,15 +4,18 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from trio.lowlevel import enable_ki_protection
+
 from ..agents._agent import Agent
 from ..records._parts import to_parts
 from ..records._state import Change, is_shared
 from ..records._values import dumps
 from ..tools._context import ToolContext
 from ..tools._tool import InvalidArguments
-from ._admission import Delegate, Request
+from ._admission import Request
 from ._nesting import find_parent
 from ._run import RunBlock
+from ._settings import Delegate
 
 _PARAMETERS = {
     "type": "object",
@@ -52,6 +55,7 @@ class AgentTool(Delegate):
             raise InvalidArguments("it takes one argument, request, which is a string")
         return functools.partial(self._ask, args["request"])
 
+    @enable_ki_protection
     async def _ask(self, text: str, ctx: ToolContext) -> Any:
         parent = find_parent()
         assert parent is not None
@@ -64,11 +68,12 @@ class AgentTool(Delegate):
             deps=ctx.deps,
             delegated=True,
         )
-        async with RunBlock(lambda: parent.run.worker, request) as run:
+        worker = parent.run.worker
+        async with worker.parts_of(self.agent), RunBlock(lambda: worker, request) as run:
             record = await run.wait()
         if record.status != "completed":
             raise AgentStopped(f"{self.agent.name} was {record.status}: {record.reason!r}")
-        after = run._supervisor.log.history.state | run._supervisor.temp
+        after = run._supervisor.log.history.state | run._supervisor.stage.temp
         for key in before.keys() - after.keys():
             del ctx.state[key]
         for key, value in after.items():

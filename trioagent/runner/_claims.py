@@ -1,29 +1,27 @@
 """Becoming a run's owner. Each function runs inside one store transaction."""
 
 import time
+from collections.abc import Collection
 from typing import NamedTuple
 
-from ..records._errors import RunBusy, SessionBusy
+from ..records._errors import RunBusy
 from ..records._events import Event, UserMessage
-from ..records._history import change_of
 from ..records._limits import MAX_IDLE_RECOVERIES
 from ..records._record import Receipt, RunRow
-from ..records._state import is_shared
 from ..records._status import FINAL, LIVE, is_handed_over
 from ..records._writes import Ending, with_events
-from ..stopping._reasons import Abort, LeaseLost
+from ..stopping._reasons import LeaseLost
 from ..stores._store import Transaction
-from ._reads import in_session, needs_recovery, receipts, session_events
+from ._reads import descendants, receipts
 from ._transactions import (
     Fenced,
     ancestors,
-    children,
     existing,
     finish,
     is_owned,
-    request_stop,
     take_away,
 )
+from ._turns import Turn, take_turn
 
 
 class Caller(NamedTuple):
@@ -42,6 +40,8 @@ class Claim(NamedTuple):
     lease: float
     caller: Caller | None
     recovering: bool
+    # The agents whose abort handler the claimant has.
+    handles: Collection[str]
 
 
 class Claimed(NamedTuple):
@@ -49,9 +49,9 @@ class Claimed(NamedTuple):
 
     row: RunRow
     receipts: list[Receipt]
-    # For a new run: the session's earlier events, and its own first one.
-    earlier: list[Event]
+    # For a new run: its first event, and whether it has its turn.
     events: list[Event]
+    turn: Turn | None
 
 
 def claim(tx: Transaction, wanted: Claim) -> Claimed | None:
@@ -76,80 +76,69 @@ def check_free(row: RunRow, caller: Caller | None, *, owned: bool) -> None:
         )
 
 
+def claim_handler(tx: Transaction, run_id: str, owner: str, lease: float) -> bool:
+    """Take a sealed run in order to run its abort handler, unless someone else has."""
+    row = existing(tx, run_id)
+    if row.handler != "due" or is_owned(tx, row):
+        return False
+    tx.put_run(row._replace(owner=owner, lease=lease, seen_at=tx.now()))
+    return True
+
+
 def _create(tx: Transaction, wanted: Claim) -> Claimed:
-    row, message = wanted.row, wanted.message
-    assert message is not None
-    _clear_session(tx, row, wanted.lease)
-    earlier = session_events(tx, row.session)
-    row, events = with_events(row, [message], time.time())
+    assert wanted.message is not None
+    row, events = with_events(wanted.row, [wanted.message], time.time())
     tx.add_events(row.id, events)
-    tx.change_shared(row.app, row.user, change_of(message).only(is_shared))
-    return Claimed(_own(tx, row, wanted, calls_open=False), [], earlier, events)
+    row, turn = take_turn(tx, _owned(tx, row, wanted), wanted.handles)
+    # Having been let in, it waits for whatever is still ahead, such as an abort handler.
+    row = row._replace(busy="queue") if row.busy == "reject" and not row.turn else row
+    tx.put_run(row)
+    return Claimed(row, [], events, turn)
 
 
-def _clear_session(tx: Transaction, new: RunRow, lease: float) -> None:
-    latest = next(tx.runs(in_session(new.session, newest_first=True)), None)
-    if latest is None:
-        return
-    if is_owned(tx, latest):
-        raise SessionBusy(
-            f"session {new.session_id!r} is busy with run {latest.id}: wait for it, or stop it",
-            run_id=latest.id,
-        )
-    if is_handed_over(latest, owned=False):
-        silent = latest.owner is not None and tx.is_alive(latest.owner)
-        if tx.now() < latest.seen_at + (latest.lease if silent else 0) + lease:
-            raise SessionBusy(
-                f"session {new.session_id!r} is busy with run {latest.id}, which waits for "
-                f"another worker: resume or abort that run, or try again in {lease:g} s",
-                run_id=latest.id,
-            )
-    request_stop(tx, latest, Abort("a new message came in its session"))
-
-
-def _take_over(tx: Transaction, row: RunRow, wanted: Claim) -> Claimed:
-    check_free(row, wanted.caller, owned=is_owned(tx, row))
-    if wanted.recovering and not needs_recovery(tx, row):
+def _take_over(tx: Transaction, row: RunRow, wanted: Claim) -> Claimed | None:
+    owned = is_owned(tx, row)
+    check_free(row, wanted.caller, owned=owned)
+    if wanted.recovering and not is_handed_over(row, owned=owned):
         raise RunBusy(f"run {row.id} no longer waits for a worker", run_id=row.id)
     for ancestor in ancestors(tx, row):
         if ancestor.status == "stopping" and not is_owned(tx, ancestor):
             take_away(tx, ancestor, LeaseLost())
     row = existing(tx, row.id)
+    if row.status in ("stopping", *FINAL):
+        return None
     if row.status in LIVE:
         row = take_away(tx, row, LeaseLost())
-    if row.status not in FINAL:
-        row = _count_recovery(tx, row) if wanted.recovering else row._replace(recoveries=0)
-        if row.recoveries > MAX_IDLE_RECOVERIES:
-            error = (
-                f"it was recovered {MAX_IDLE_RECOVERIES} times with no progress: "
-                "find what stops its workers, then resume it"
-            )
-            row = finish(tx, row, Ending(error=error)).row
-        else:
-            row = _own(tx, row, wanted, calls_open=any(call.open for call in tx.calls(row.id)))
-    return Claimed(row, receipts(tx, row), [], [])
+    row = _count_recovery(tx, row) if wanted.recovering else row._replace(recoveries=0)
+    if row.recoveries > MAX_IDLE_RECOVERIES:
+        error = (
+            f"it was recovered {MAX_IDLE_RECOVERIES} times with no progress: "
+            "find what stops its workers, then resume it"
+        )
+        row = finish(tx, row, Ending(error=error))[0]
+    else:
+        if not any(call.phase == "open" for call in tx.calls(row.id)):
+            row = row._replace(shared=tx.shared(row.app, row.user))
+        tx.put_run(row := _owned(tx, row, wanted))
+    return Claimed(row, receipts(tx, row), [], None)
 
 
 def _count_recovery(tx: Transaction, row: RunRow) -> RunRow:
-    progress = _progress(tx, row)
+    if not row.turn:  # Waiting in a queue has taken down no worker.
+        return row
+    progress = sum(each.progress for each in (row, *descendants(tx, row)))
     earlier = row.recoveries if progress == row.recovered_at else 0
     return row._replace(recovered_at=progress, recoveries=earlier + 1)
 
 
-def _progress(tx: Transaction, row: RunRow) -> int:
-    return row.progress + sum(_progress(tx, child) for child in children(tx, row))
-
-
-def _own(tx: Transaction, row: RunRow, wanted: Claim, *, calls_open: bool) -> RunRow:
-    row = row._replace(
-        status="running",
+def _owned(tx: Transaction, row: RunRow, wanted: Claim) -> RunRow:
+    return row._replace(
+        status="running" if row.turn else "queued",
         reason=None,
         error=None,
+        has_handler=row.agent in wanted.handles,
         owner=wanted.owner,
         lease=wanted.lease,
         seen_at=tx.now(),
         updated_at=time.time(),
-        shared=row.shared if calls_open else tx.shared(row.app, row.user),
     )
-    tx.put_run(row)
-    return row

@@ -1,7 +1,9 @@
 """An owner's writes to its run: one at a time, in order, and shown only once they are stored."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from trio.lowlevel import enable_ki_protection
 
 from ..records._events import Event, ModelMessage, ToolResult
 from ..records._history import History
@@ -9,10 +11,11 @@ from ..records._parts import Reasoning, Text
 from ..records._record import CallRow, Receipt, RunRecord, RunRow
 from ..records._status import to_record
 from ..records._writes import Ending
-from ..stopping._reasons import Abort
+from ..stopping._reasons import StopReason, strength, stronger
+from ._append import Batch, Committed, append
 from ._feed import Feed
 from ._link import Lease, Link
-from ._transactions import Batch, Committed, append
+from ._turns import Turn
 
 logger = logging.getLogger("trioagent")
 
@@ -30,7 +33,9 @@ class Journal:
         "_matched",
         "_model_calls",
         "_queued",
+        "ahead",
         "broken",
+        "commits",
         "feed",
         "history",
         "receipts",
@@ -39,13 +44,16 @@ class Journal:
     )
 
     def __init__(
-        self, link: Link, lease: Lease, row: RunRow, after_write: Callable[[], None]
+        self, link: Link, lease: Lease, row: RunRow, after_write: Callable[[Sequence[RunRow]], None]
     ) -> None:
         self.row = row
         self.history = History()
         self.receipts: dict[str, Receipt] = {}
         self.feed = Feed(row.id, row.agent)
         self.broken: Exception | None = None
+        self.commits = 0
+        # While the run waits for its turn in its session, the run that is in its way.
+        self.ahead: RunRow | None = None
         self._link = link
         self._lease = lease
         self._after_write = after_write
@@ -57,6 +65,10 @@ class Journal:
     @property
     def idle(self) -> bool:
         return self._queued is None and not self.writing
+
+    @property
+    def commits_when_idle(self) -> int:
+        return self.commits + self.writing + (self._queued is not None)
 
     @property
     def record(self) -> RunRecord:
@@ -73,39 +85,49 @@ class Journal:
         self._batch()
         self._matched[call_id] = matched
 
-    def mark_stopping(self, reason: Abort) -> None:
-        if self.row.status == "running":
+    def mark_stopping(self, reason: StopReason) -> None:
+        if strength(reason) > strength(self.row.reason):
             batch = self._batch()
-            batch.abort = batch.abort or reason
+            batch.abort = stronger(batch.abort, reason)
+
+    def ask_for_turn(self, handles: Collection[str]) -> None:
+        self._batch().turn_with = handles
 
     def end(self, ending: Ending) -> None:
+        self._lease.letting_go = True
         self._batch().ending = ending
 
     def begin_reply(self) -> Callable[[Text | Reasoning], None]:
         self._model_calls += 1
-        self.feed.begin_reply()
+        self.feed.begin_reply(self.row.last_seq)
         return self.feed.emit
 
+    @enable_ki_protection
     async def flush(self) -> None:
         if self.writing:
             return
-        self.writing = True
-        try:
-            while (batch := self._queued) is not None:
-                self._queued = None
-                if self.broken is None:
-                    await self._write(batch)
-        finally:
+        while (batch := self._queued) is not None:
+            self._queued, self.writing = None, True
+            swept = await self._write(batch) if self.broken is None else ()
             self.writing = False
-            self._after_write()
+            self._after_write(swept)
 
-    def absorb(self, row: RunRow, receipts: Iterable[Receipt], events: list[Event]) -> None:
+    def absorb(
+        self,
+        row: RunRow,
+        receipts: Iterable[Receipt],
+        events: list[Event],
+        turn: Turn | None = None,
+    ) -> None:
         """Take in what has been stored."""
         self.row = row
         for receipt in receipts:
             self.receipts[receipt.call_id] = receipt
-        for event in events:
-            self.history.add(event)
+        if turn is None:
+            for event in events:
+                self.history.add(event)
+        else:
+            self.history, self.ahead = History(turn.events), turn.ahead
         self.feed.publish(events)
 
     def _batch(self) -> Batch:
@@ -113,7 +135,7 @@ class Journal:
             self._queued = Batch()
         return self._queued
 
-    async def _write(self, batch: Batch) -> None:
+    async def _write(self, batch: Batch) -> Sequence[RunRow]:
         matched, self._matched = self._matched, {}
         batch.sweep = matched
         batch.model_calls, self._model_calls = self._model_calls, 0
@@ -124,8 +146,9 @@ class Journal:
             done: Committed = await self._link.write(lambda tx: append(tx, run_id, owner, batch))
         except Exception as error:
             self.broken = error
-            return
-        self.absorb(done.row, [call.receipt for call in done.calls], done.events)
+            return ()
+        self.commits += 1
+        self.absorb(done.row, [call.receipt for call in done.calls], done.events, done.turn)
         for child in done.swept:
             seen = matched[child.parent_call_id or ""]
             if seen is not None and child.id not in seen:
@@ -136,6 +159,7 @@ class Journal:
                     run_id,
                     child.id,
                 )
+        return done.swept
 
     def _starts_a_step(self, events: list[Event]) -> bool:
         """Whether calls or a model request follow, which must see the shared state as of now."""
@@ -144,4 +168,4 @@ class Journal:
             if isinstance(event, ModelMessage):
                 return True
             results += isinstance(event, ToolResult)
-        return 0 < results == self.history.open_count
+        return bool(events) and results == self.history.open_count

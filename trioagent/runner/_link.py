@@ -5,19 +5,22 @@ import functools
 import logging
 import math
 import weakref
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from typing import TypeVar
 
 import attrs
 import trio
 
+from ..agents._resources import Resources
 from ..records._errors import StoreError
 from ..records._record import RunRecord, RunRow
-from ..stopping._reasons import LeaseLost, StopReason, stronger
+from ..records._status import built_in
+from ..stopping._reasons import LeaseLost, Rollback, StopReason
 from ..stopping._scope import StopScope
 from ..stores._store import Store, Transaction
 from ._reads import record, stop_requests
 from ._transactions import existing, is_owned, renew, request_stop
+from ._turns import check_latest
 
 logger = logging.getLogger("trioagent")
 
@@ -37,15 +40,17 @@ class Lease:
     seconds: float
     scope: StopScope
     good_until: float
+    letting_go: bool = False
 
 
 class Link:
     def __init__(self, store: Store) -> None:
         self.store = store
+        self.closed = False
         self.patience = store._patience
         self._by_owner: dict[str, Lease] = {}
         self._by_run: dict[str, Lease] = {}
-        self._asked: dict[str, StopReason] = {}
+        self._asked: list[tuple[str, StopReason]] = []
         self._bells = weakref.WeakValueDictionary[str, trio.Event]()
         self._renew_at = math.inf
         self._nap = trio.CancelScope()
@@ -83,11 +88,14 @@ class Link:
         with trio.move_on_after(min(self.store._poll_interval, _LONGEST_WAIT)):
             await bell.wait()
 
-    async def stop(self, run_id: str, reason: StopReason) -> RunRecord:
+    async def stop(self, run_id: str, reason: StopReason, handles: Collection[str]) -> RunRecord:
         """Store a stop, and wait until the run's owner has let go. A cancel ends only the wait."""
 
         def ask(tx: Transaction) -> tuple[str | None, RunRecord]:
-            row = request_stop(tx, existing(tx, run_id), reason)
+            row = existing(tx, run_id)
+            if isinstance(reason, Rollback):
+                check_latest(tx, row)
+            row = request_stop(tx, row, reason, handles)
             return row.owner, record(tx, row)
 
         def look(tx: Transaction, owner: str) -> tuple[bool, RunRecord | None]:
@@ -97,11 +105,11 @@ class Link:
             return is_owned(tx, row), None
 
         while True:
-            self._asked[run_id] = reason
+            self._asked.append((run_id, reason))
             try:
                 owner, stopped = await self.write(ask)
             finally:
-                self._asked.pop(run_id, None)
+                self._asked.remove((run_id, reason))
             if owner is None:
                 return stopped
             owned = True
@@ -120,14 +128,17 @@ class Link:
             if lease is not None:
                 self._by_run[row.id] = lease
                 self._pass_on_stop(row)
-            if before is not None and before is not lease:
+            if before is not None and before is not lease and not before.letting_go:
                 before.scope.stop(LeaseLost())
             self._ring(row.id)
 
     def _pass_on_stop(self, row: RunRow) -> None:
         if row.reason is not None and (lease := self._by_owner.get(row.owner or "")):
             # Asked from this process, the owner gets the very object, with a subclass's fields.
-            lease.scope.stop(stronger(self._asked.get(row.id), row.reason) or row.reason)
+            asked = (
+                r for run_id, r in self._asked if (run_id, built_in(r)) == (row.id, row.reason)
+            )
+            lease.scope.stop(next(asked, row.reason))
 
     def _ring(self, run_id: str) -> None:
         if self._bells and (bell := self._bells.pop(run_id, None)) is not None:
@@ -181,4 +192,15 @@ async def open_link(store: Store) -> AsyncIterator[Link]:
             yield link
             nursery.cancel_scope.cancel()
     finally:
+        link.closed = True
         await store._close()
+
+
+@contextlib.asynccontextmanager
+async def borrowed(link: Link) -> AsyncIterator[Link]:
+    """Give a link to the same store that stays open, though every runner may have left."""
+    resources = Resources()
+    try:
+        yield await resources.use(link.store, open_link)
+    finally:
+        await resources.release(link.patience)

@@ -10,12 +10,13 @@ from ..records._codec import encode_event
 from ..records._errors import RunnerClosed
 from ..records._events import UserMessage
 from ..records._limits import MAX_NESTING_DEPTH
-from ..records._parts import UserPart
+from ..records._values import dumps
 from ..stopping._cleanup import Cleanup
 from ..stopping._tree import blocks_around_caller
 from ..tools._threads import call_origin
 from ._claims import Caller
-from ._supervisor import Brood, RunScope, Supervisor
+from ._stage import Brood
+from ._supervisor import RunScope, Supervisor
 
 
 class Parent(NamedTuple):
@@ -28,17 +29,22 @@ class Parent(NamedTuple):
 
     @property
     def brood(self) -> Brood:
-        if self.call_id not in self.run.attempts:
+        attempt = self.run.stage.attempts.get(self.call_id)
+        if attempt is None or attempt.closed:
             raise RunnerClosed(
                 f"call {self.call_id} has outlived its grace, so it can start no nested run: "
                 "let the cancel through, or start the run under cleanup()"
             )
-        return self.run.broods.setdefault(self.call_id, Brood())
+        return self.run.stage.broods.setdefault(self.call_id, Brood())
 
-    def child_id(self, agent: str, parts: tuple[UserPart, ...]) -> str:
-        """Return an id that is the same on every attempt at the call, in any process."""
-        message = encode_event(UserMessage(run_id=self.call_id, author=agent, parts=parts))
-        digest = hashlib.sha256(message.encode()).hexdigest()
+    def child_id(self, message: UserMessage, *names: str | None) -> str:
+        """Return an id that is the same on every attempt at the call, in any process.
+
+        All that tells children apart goes into it, since those that are started side by side
+        come in another order each time.
+        """
+        identity = dumps([self.call_id, names, encode_event(message)])
+        digest = hashlib.sha256(identity.encode()).hexdigest()
         occurrences = self.brood.occurrences
         occurrences[digest] = occurrences.get(digest, 0) + 1
         return "run_" + hashlib.sha256(f"{digest}{occurrences[digest]}".encode()).hexdigest()[:20]
@@ -56,7 +62,7 @@ class Parent(NamedTuple):
 def find_parent(*, to_start: bool = False) -> Parent | None:
     """Return the call that encloses the current task, unless a `cleanup` stands in between."""
     call = None
-    for block in blocks_around_caller():
+    for block in blocks_around_caller(eventually=True):
         if isinstance(block, Cleanup):
             return None
         if isinstance(block, CallScope):

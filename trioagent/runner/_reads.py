@@ -8,10 +8,10 @@ import attrs
 from ..records._events import Event, Session
 from ..records._history import History
 from ..records._record import Receipt, RunRecord, RunRow, SessionKey, Status
-from ..records._status import LIVE, as_read, is_handed_over, to_record
+from ..records._status import BUILT_IN_REASONS, LIVE, as_read, in_order, is_handed_over, to_record
 from ..records._values import copy_json
 from ..stores._store import Query, Transaction
-from ._transactions import existing, is_owned
+from ._transactions import children, existing, is_owned
 
 
 class Snapshot(NamedTuple):
@@ -20,7 +20,8 @@ class Snapshot(NamedTuple):
     row: RunRow
     owned: bool
     receipts: list[Receipt]
-    # Those of its whole session.
+    first: Event | None
+    # Those of its whole session, if it has had its turn there.
     events: list[Event]
 
     @property
@@ -30,7 +31,8 @@ class Snapshot(NamedTuple):
 
 def snapshot(tx: Transaction, run_id: str) -> Snapshot:
     row = existing(tx, run_id)
-    return Snapshot(row, is_owned(tx, row), receipts(tx, row), session_events(tx, row.session))
+    events = session_events(tx, row.session) if row.turn else []
+    return Snapshot(row, is_owned(tx, row), receipts(tx, row), tx.events(row.id, 0, 1)[0], events)
 
 
 def record(tx: Transaction, row: RunRow) -> RunRecord:
@@ -41,7 +43,7 @@ def records(
     tx: Transaction, query: Query, status: Status | None, limit: int | None
 ) -> list[RunRecord]:
     if status is not None:
-        stored = ("detached", "running") if status == "detached" else (status,)
+        stored = ("detached", "queued", "running") if status == "detached" else (status,)
         query = attrs.evolve(query, statuses=stored)
     rows = (
         row
@@ -62,27 +64,31 @@ def session(tx: Transaction, key: SessionKey) -> Session:
 
 
 def session_events(tx: Transaction, key: SessionKey) -> list[Event]:
-    return [event for row in tx.runs(in_session(key)) for event in tx.events(row.id)]
+    return [event for row in in_order(session_rows(tx, key)) for event in tx.events(row.id)]
 
 
-def in_session(key: SessionKey, *, newest_first: bool = False) -> Query:
-    return Query(app=key.app, user=key.user, session_id=key.id, newest_first=newest_first)
+def session_rows(tx: Transaction, key: SessionKey) -> list[RunRow]:
+    return list(tx.runs(Query(app=key.app, user=key.user, session_id=key.id)))
+
+
+def descendants(tx: Transaction, row: RunRow) -> list[RunRow]:
+    return [each for child in children(tx, row) for each in (child, *descendants(tx, child))]
 
 
 def stop_requests(tx: Transaction) -> list[RunRow]:
-    return list(tx.runs(Query(statuses=LIVE, reasons=("Abort", "Detach", "Handover", "LeaseLost"))))
+    reasons = [kind.__name__ for kind in BUILT_IN_REASONS]
+    return list(tx.runs(Query(statuses=LIVE, reasons=reasons)))
 
 
-def recoverable(tx: Transaction, app: str) -> list[str]:
-    """Return the ids of the root runs that wait for a worker, oldest first."""
+def left_behind(tx: Transaction, app: str) -> list[RunRow]:
+    """Return the root runs that wait for a worker, and the unfinished Aborts, oldest first."""
     rows = [
         *tx.runs(Query(app=app, statuses=LIVE)),
         *tx.runs(Query(app=app, statuses=("detached",), reasons=("Handover", "LeaseLost"))),
     ]
-    rows.sort(key=lambda row: row.created_at)
-    return [row.id for row in rows if row.parent_id is None and needs_recovery(tx, row)]
-
-
-def needs_recovery(tx: Transaction, row: RunRow) -> bool:
-    owned = is_owned(tx, row)
-    return is_handed_over(row, owned=owned) or (row.status == "stopping" and not owned)
+    return [
+        row
+        for row in sorted(rows, key=lambda row: row.created_at)
+        if not is_owned(tx, row)
+        and (row.status == "stopping" or (not row.parent_id and is_handed_over(row, owned=False)))
+    ]

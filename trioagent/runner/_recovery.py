@@ -3,6 +3,8 @@
 import functools
 import logging
 
+from trio.lowlevel import enable_ki_protection
+
 from ..agents._agent import Agent
 from ..records._errors import RunBusy, RunnerClosed, StoreError
 from ..records._record import RunRecord
@@ -10,7 +12,7 @@ from ..records._values import describe_error
 from ._admission import Request
 from ._exits import side_by_side
 from ._link import Link
-from ._reads import recoverable
+from ._reads import left_behind
 from ._run import RunBlock
 from ._worker import Worker
 
@@ -20,17 +22,20 @@ logger = logging.getLogger("trioagent")
 async def recover(
     worker: Worker, link: Link, agent: Agent, app: str, limit: int
 ) -> list[RunRecord]:
-    run_ids = await link.read(functools.partial(recoverable, app=app))
-    waiting = iter(run_ids)
+    # Nested runs are here only to have their Aborts finished, which takes their code.
+    found = await link.read(functools.partial(left_behind, app=app))
+    rows = [row for row in found if row.parent_id is None or row.agent in worker.settings.known]
+    waiting = iter(rows)
     records: dict[str, RunRecord] = {}
     store_errors: list[StoreError] = []
 
+    @enable_ki_protection
     async def take_one() -> None:
         # A run that cannot be taken does not count, or such runs could use up every limit.
-        for run_id in waiting:
+        for row in waiting:
             run = None
             try:
-                request = Request(agent=agent, run_id=run_id, recovering=True)
+                request = Request(agent=agent, run_id=row.id, recovering=row.status != "stopping")
                 async with RunBlock(lambda: worker, request) as run:
                     await run.wait()
             except Exception as error:
@@ -39,12 +44,12 @@ async def recover(
                 if isinstance(error, StoreError):
                     store_errors.append(error)
                     return
-                logger.warning("could not recover run %s: %s", run_id, describe_error(error))
-            if run is not None:
-                records[run_id] = run.record
+                logger.warning("could not recover run %s: %s", row.id, describe_error(error))
+            if run is not None and row.parent_id is None:
+                records[row.id] = run.record
                 return
 
-    await side_by_side(*[take_one] * min(limit, len(run_ids)))
+    await side_by_side(*[take_one] * min(limit, len(rows)))
     if store_errors:
         raise store_errors[0]
-    return [records[run_id] for run_id in run_ids if run_id in records]
+    return [records[row.id] for row in rows if row.id in records]

@@ -2,20 +2,24 @@
 
 import logging
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from types import TracebackType
+from typing import Any
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ..records._events import Event
+from ..records._errors import RunOver
+from ..records._events import Event, UserMessage
+from ..records._parts import Message, to_parts
 from ..records._record import RunRecord
+from ..records._status import can_be_stopped
 from ..records._values import describe_error
 from ..stopping._reasons import Abort, Detach, StopReason
 from ._admission import Request, admit
 from ._exits import is_cancel, leaves, raise_together, side_by_side
 from ._feed import Reader
-from ._supervisor import Supervisor
+from ._supervisor import Phase, Supervisor
 from ._worker import Worker
 
 logger = logging.getLogger("trioagent")
@@ -28,11 +32,11 @@ class Run:
     readers, and ends when the run does.
     """
 
-    __slots__ = ("_exited", "_supervisor")
+    __slots__ = ("_failure_seen", "_supervisor")
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self._exited = False
+        self._failure_seen = False
 
     @property
     def id(self) -> str:
@@ -48,9 +52,30 @@ class Run:
 
         The block goes on. Once it has exited, only `Runner.stop` reaches the run.
         """
-        self._supervisor.scope.stop(reason)
-        if self._exited and isinstance(reason, Abort) and not self._supervisor.finished:
+        supervisor = self._supervisor
+        supervisor.scope.stop(reason)
+        missed = isinstance(reason, Abort) and can_be_stopped(supervisor.log.row.status, reason)
+        if missed and supervisor.phase is Phase.EXITED:
             logger.warning("run %s was not aborted, as its block is over: use runner.stop", self.id)
+
+    @enable_ki_protection
+    def send(self, message: Message) -> Awaitable[None]:
+        """Steer the live run: `message` reaches the model once the open calls have results.
+
+        The message is queued at once. Await the result to know that it is stored; a cancel ends
+        only that wait. Raises `RunOver` if the run has ended or is stopping.
+        """
+        supervisor, parts = self._supervisor, to_parts(message)
+        trio.lowlevel.current_trio_token()  # Refuses another thread.
+        if supervisor.stage.stopping or supervisor.answered or supervisor.phase > Phase.LIVE:
+            raise RunOver(
+                f"run {self.id} has ended or is stopping, so the message was not sent: "
+                "start a new run in its session",
+                run_id=self.id,
+            )
+        supervisor.log.add(UserMessage(run_id=self.id, author="user", parts=parts))
+        supervisor.block.start_soon(supervisor.log.flush)
+        return _Stored(supervisor)
 
     @enable_ki_protection
     async def wait(self) -> RunRecord:
@@ -61,9 +86,10 @@ class Run:
         supervisor = self._supervisor
         if supervisor.is_settled():
             await trio.lowlevel.checkpoint()
+            await supervisor.notice_abort()
         await supervisor.wait_settled()
         if (error := supervisor.error) is not None:
-            supervisor.failure_seen = True
+            self._failure_seen = True
             raise error
         return self.record
 
@@ -72,6 +98,26 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.id}, {self.record.status}>"
+
+
+class _Stored:
+    """Not a coroutine, so that it need not be awaited."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._commit = supervisor.log.commits_when_idle
+
+    def __await__(self) -> Generator[Any, Any, None]:
+        return self._wait().__await__()
+
+    async def _wait(self) -> None:
+        log = self._supervisor.log
+        await trio.lowlevel.checkpoint()
+        while log.commits < self._commit:
+            if log.broken is not None:
+                lost = f"this worker lost run {log.row.id} before the message was stored"
+                raise self._supervisor.error or RunOver(lost, run_id=log.row.id)
+            await self._supervisor.stage.changed()
 
 
 class RunBlock:
@@ -92,8 +138,7 @@ class RunBlock:
         self._run = Run(supervisor)
         self._nursery = trio.open_nursery()
         supervisor.block = await self._nursery.__aenter__()
-        if not supervisor.is_settled():
-            supervisor.block.start_soon(supervisor.supervise, name=f"run {self._run.id}")
+        supervisor.block.start_soon(supervisor.supervise, name=f"run {self._run.id}")
         return self._run
 
     @enable_ki_protection
@@ -104,11 +149,12 @@ class RunBlock:
         traceback: TracebackType | None,
     ) -> None:
         supervisor = self._run._supervisor
-        supervisor.block = None
         self._stop_on_leaving(exc)
         errors: list[BaseException] = []
         try:
             await self._nursery.__aexit__(None, None, None)
+            if supervisor.is_resumable:
+                await side_by_side(supervisor.notice_abort)
             if exc is None:
                 await trio.lowlevel.checkpoint_if_cancelled()
         except BaseException as error:
@@ -123,10 +169,10 @@ class RunBlock:
             errors += leaves(error)
         self._close()
 
-        failure = None if supervisor.failure_seen else supervisor.error
+        failure = None if self._run._failure_seen else supervisor.error
         if failure is not None:
             # A stored failure gives way to what is leaving the block. One that is not, cannot.
-            if failure is supervisor.log.broken or not (exc or errors):
+            if failure is not supervisor.failure or not (exc or errors):
                 errors.append(failure)
             else:
                 logger.warning("run %s failed: %s", self._run.id, describe_error(failure))
@@ -135,7 +181,7 @@ class RunBlock:
 
     def _stop_on_leaving(self, exc: BaseException | None) -> None:
         supervisor = self._run._supervisor
-        if supervisor.stopping or supervisor.is_settled():
+        if supervisor.stage.stopping or supervisor.phase > Phase.LIVE:
             return
         if trio.current_effective_deadline() == -math.inf:
             return  # The cancel reaches the run by itself, with whatever reason it has.
@@ -146,8 +192,7 @@ class RunBlock:
 
     def _close(self) -> None:
         supervisor = self._run._supervisor
-        supervisor.close()
-        self._run._exited = True
-        brood = self._parent and self._parent.run.broods.get(self._parent.call_id)
+        supervisor.exit()
+        brood = self._parent and self._parent.run.stage.broods.get(self._parent.call_id)
         if brood and supervisor.finished:
             brood.unfinished.discard(supervisor)

@@ -2,8 +2,6 @@
 
 import copy
 import functools
-import math
-import sys
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
@@ -17,25 +15,27 @@ from ..agents._agent import Agent
 from ..records._errors import RunnerClosed
 from ..records._events import Event, Session
 from ..records._parts import Message, to_parts
-from ..records._record import RunRecord, SessionKey, Status
+from ..records._record import Busy, RunRecord, SessionKey, Status
 from ..records._status import STATUSES
 from ..records._values import to_name
 from ..stopping._reasons import Detach, StopReason, check_reason
 from ..stopping._scope import current_stop_reason
-from ..stores._choose import StoreSpec, to_store
+from ..stores._choose import StoreSpec
 from ..stores._memory import MemoryStore
 from ..stores._store import Query, Store
-from ..tools._context import State
+from ..tools._context import to_change
 from . import _reads
-from ._admission import Request, agents_under, place_of
+from ._aborts import stop_run
+from ._admission import Request, place_of
 from ._exits import side_by_side
 from ._follow import Follower
 from ._link import Link
 from ._nesting import find_parent
 from ._recovery import recover
 from ._run import Run, RunBlock
+from ._settings import AbortHandler, Settings, optional_name, to_busy, to_count
 from ._transactions import existing
-from ._worker import Settings, Worker
+from ._worker import Worker
 
 
 class Runner:
@@ -54,6 +54,11 @@ class Runner:
         lease: Seconds after which a silent owner has lost its run.
         max_model_calls: How many replies a run may get, across resumes.
         make_deps: Makes a run's deps from its record, where no caller gave any. Sync or async.
+        on_abort: `on_abort(state, ctx)` runs once for each aborted run, shielded, and returns
+            state changes or None. Sync or async.
+        on_abort_timeout: Seconds after which that handler is given up on.
+        busy: What a new message does in a busy session: "reject", "queue", "interrupt" or
+            "rollback".
     """
 
     def __init__(
@@ -67,25 +72,22 @@ class Runner:
         lease: float = 30.0,
         max_model_calls: int = 500,
         make_deps: Callable[[RunRecord], Any] | None = None,
+        on_abort: AbortHandler | None = None,
+        on_abort_timeout: float = 5.0,
+        busy: Busy = "reject",
     ) -> None:
-        if not (agent is None or isinstance(agent, Agent)):
-            raise TypeError(f"a Runner takes an Agent, not {type(agent).__name__}")
-        if not 0 <= grace < math.inf:
-            raise ValueError(f"grace must be a finite number of seconds, 0 or more, not {grace!r}")
-        if not 0 < lease < math.inf:
-            raise ValueError(f"lease must be a finite, positive number of seconds, not {lease!r}")
-        if not (make_deps is None or callable(make_deps)):
-            raise TypeError("make_deps must be a function of the run's record")
-        reason = plain_cancel() if isinstance(plain_cancel, type) else plain_cancel
         self._settings = Settings(
             agent=agent,
-            store=None if store is None else to_store(store),
-            app=_optional_name(app, "app"),
-            plain_cancel=check_reason(reason),
+            store=store,
+            app=optional_name(app, "app"),
+            plain_cancel=plain_cancel,
             grace=grace,
             lease=lease,
-            max_model_calls=_count(max_model_calls, "max_model_calls", least=1),
+            max_model_calls=max_model_calls,
             make_deps=make_deps,
+            on_abort=on_abort,
+            on_abort_timeout=on_abort_timeout,
+            busy=busy,
         )
         self._memory = MemoryStore()
         self._worker: Worker | None = None
@@ -102,26 +104,25 @@ class Runner:
     def with_store(self, store: StoreSpec) -> Self:
         """Return a runner like this one, not yet entered, that uses `store`."""
         runner = copy.copy(self)
-        runner._settings = attrs.evolve(self._settings, store=to_store(store))
+        runner._settings = attrs.evolve(self._settings, store=store)
         runner._worker = None
         return runner
 
     @enable_ki_protection
     async def __aenter__(self) -> Self:
         await trio.lowlevel.checkpoint_if_cancelled()
-        if self._worker is not None:
+        if self._worker is not None and not self._worker.closed:
             raise RuntimeError("this runner is already entered: share it, or make another")
         settings, parent = self._settings, find_parent()
         store = settings.store or (parent.run.link.store if parent else self._memory)
         own_app = self.agent.name if self.agent else None
         app = settings.app or (parent.run.log.row.app if parent else own_app)
-        worker = self._worker = Worker(settings, store, app)
+        worker = self._worker = Worker(settings, store, app, nested=parent is not None)
         try:
             await worker.open()
-            for agent in agents_under(self.agent) if self.agent else ():
-                await worker.open_parts(agent)
         except BaseException:
-            await self._close(worker)
+            self._worker = None
+            await _close(worker)
             raise
         return self
 
@@ -132,7 +133,7 @@ class Runner:
         exc: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        await self._close(self._entered())
+        await _close(self._entered())
         if exc is None:
             await trio.lowlevel.checkpoint_if_cancelled()
 
@@ -145,32 +146,31 @@ class Runner:
         run_id: str | None = None,
         state: Mapping[str, Any] | None = None,
         deps: Any = None,
+        busy: Busy | None = None,
     ) -> AbstractAsyncContextManager[Run, None]:
         """Run the agent on `message`, for as long as the `async with` block lasts.
 
         Leaving early detaches the run. A cancel stops it, and passes on once it is stored. With
         a `run_id` that exists, that run is continued and `state` is not applied again.
         """
-        if not isinstance(state, Mapping | None):
-            raise TypeError(f"state must be a dict, not {type(state).__name__}")
-        changes = State()
-        changes.update(state or {})
         request = Request(
             agent=self._agent(),
-            run_id=_optional_name(run_id, "run_id"),
+            run_id=optional_name(run_id, "run_id"),
             parts=to_parts(message),
-            session=_optional_name(session, "session"),
-            user=_optional_name(user, "user"),
-            state=changes.change(),
+            session=optional_name(session, "session"),
+            user=optional_name(user, "user"),
+            state=to_change(state, "state"),
+            busy=self._settings.busy if busy is None else to_busy(busy),
             deps=deps,
         )
-        return RunBlock(self._entered, request)
+        return RunBlock(self._last_worker, request)
 
     def resume(self, run_id: str, *, deps: Any = None) -> AbstractAsyncContextManager[Run, None]:
         """Continue a detached or failed run, as `start` begins one. A finished run just ends."""
         request = Request(agent=self._agent(), run_id=to_name(run_id, "run_id"), deps=deps)
-        return RunBlock(self._entered, request)
+        return RunBlock(self._last_worker, request)
 
+    @enable_ki_protection
     async def run(
         self,
         message: Message,
@@ -180,10 +180,11 @@ class Runner:
         run_id: str | None = None,
         state: Mapping[str, Any] | None = None,
         deps: Any = None,
+        busy: Busy | None = None,
     ) -> RunRecord:
         """Start a run and wait for it. A cancel stops it, and passes on once it is stored."""
         async with self.start(
-            message, session=session, user=user, run_id=run_id, state=state, deps=deps
+            message, session=session, user=user, run_id=run_id, state=state, deps=deps, busy=busy
         ) as run:
             await run.wait()
         return run.record
@@ -191,17 +192,19 @@ class Runner:
     async def stop(self, run_id: str, reason: StopReason) -> RunRecord:
         """Stop any run in the store, wherever it runs, and return once it has stopped.
 
-        The request is stored first, so a cancel from then on ends only the waiting.
+        The request is stored first, so a cancel from then on ends only the waiting. If the run
+        has no owner, its abort handler runs here.
         """
         run_id, reason = to_name(run_id, "run_id"), check_reason(reason)
-        await trio.lowlevel.checkpoint_if_cancelled()
-        return await self._link().stop(run_id, reason)
+        return await stop_run(self._link(), self._settings, run_id, reason)
 
+    @enable_ki_protection
     async def drain(self) -> None:
         """Hand over every live run, and refuse new ones. A cancel ends only the waiting."""
         await self._entered().drain()
         await trio.lowlevel.checkpoint()
 
+    @enable_ki_protection
     async def recover(self, *, limit: int = 100) -> list[RunRecord]:
         """Resume up to `limit` handed-over root runs of this app side by side, and wait for them.
 
@@ -212,7 +215,7 @@ class Runner:
         if worker.draining:
             raise RunnerClosed("this runner is draining, and takes no new runs: use another")
         link, app = self._place()
-        return await recover(worker, link, agent, app, _count(limit, "limit"))
+        return await recover(worker, link, agent, app, to_count(limit, "limit"))
 
     async def get(self, run_id: str) -> RunRecord:
         """Return the record of any run in the store. A cancel changes nothing."""
@@ -238,34 +241,38 @@ class Runner:
             raise ValueError(f"{status!r} is not a status: choose from {', '.join(STATUSES)}")
         link, own_app = place_of(self._entered(), find_parent())
         query = Query(
-            app=_optional_name(app, "app") or (None if session is None else own_app),
-            user=_optional_name(user, "user"),
-            session_id=_optional_name(session, "session"),
-            parent_id=_optional_name(parent, "parent"),
+            app=optional_name(app, "app") or (None if session is None else own_app),
+            user=optional_name(user, "user"),
+            session_id=optional_name(session, "session"),
+            parent_id=optional_name(parent, "parent"),
             newest_first=newest_first,
         )
-        most = None if limit is None else _count(limit, "limit")
+        most = None if limit is None else to_count(limit, "limit")
         return await link.read(lambda tx: _reads.records(tx, query, status, most))
 
     async def session(self, session_id: str, *, user: str | None = None) -> Session:
         """Return a session's events and state; an unused one is empty. A cancel changes nothing."""
         link, app = self._place()
         parent = find_parent()
-        user = _optional_name(user, "user") or (parent.run.log.row.user if parent else "default")
+        user = optional_name(user, "user") or (parent.run.log.row.user if parent else "default")
         key = SessionKey(app, user, to_name(session_id, "session_id"))
         return await link.read(lambda tx: _reads.session(tx, key))
 
-    def events(self, run_id: str, after: int = 0) -> AsyncIterator[Event]:
-        """Give a run's stored events after `seq` number `after`, and follow it while it is live.
+    def events(self, run_id: str, after: int = 0, *, follow: bool = True) -> AsyncIterator[Event]:
+        """Give a run's stored events after `seq` number `after`, and `follow` it while it is live.
 
         Leaving the loop, or a cancel, does nothing to the run.
         """
-        return Follower(self._link(), to_name(run_id, "run_id"), _count(after, "after"))
+        return Follower(self._link(), to_name(run_id, "run_id"), to_count(after, "after"), follow)
 
     def _entered(self) -> Worker:
-        if self._worker is None:
+        if self._worker is None or self._worker.closed:
             raise RunnerClosed("this runner is not entered: use it inside `async with runner:`")
         return self._worker
+
+    def _last_worker(self) -> Worker:
+        # One that has left refuses a run itself, and hands over the tool's run that asked.
+        return self._worker or self._entered()
 
     def _agent(self) -> Agent:
         if self.agent is None:
@@ -281,18 +288,6 @@ class Runner:
             raise TypeError("this runner has no agent to name its app: give it app=...")
         return link, app
 
-    async def _close(self, worker: Worker) -> None:
-        try:
-            await side_by_side(functools.partial(worker.close, current_stop_reason()))
-        finally:
-            self._worker = None
 
-
-def _optional_name(name: str | None, what: str) -> str | None:
-    return None if name is None else to_name(name, what)
-
-
-def _count(number: int, what: str, *, least: int = 0) -> int:
-    if not isinstance(number, int) or number < least:
-        raise ValueError(f"{what} must be a whole number, {least} or more, not {number!r}")
-    return min(number, sys.maxsize)
+async def _close(worker: Worker) -> None:
+    await side_by_side(functools.partial(worker.close, current_stop_reason()))

@@ -7,38 +7,45 @@ the run on time:
 1. The stop cancels the tree. `_stop_landed` settles the reason, and queues an Abort's write.
 2. `_unwind` waits for the tools, for one grace at most, storing results as they come.
 3. `_store_ending` stores the partial text, the receipts, the seals and the reason together.
-4. `heed_late_abort` seals the run if an Abort comes after that, until the block has exited.
+4. `_handle_abort` runs the abort handler, and stores its update with the final status.
+
+Until the block has exited, `heed_late_abort` still carries out an Abort that comes after that.
 """
 
+import contextlib
+import enum
 import logging
 import math
-from collections.abc import Awaitable, Callable
-from typing import Any
 
-import attrs
 import trio
-from trio.lowlevel import ParkingLot, enable_ki_protection
+from trio.lowlevel import enable_ki_protection
 
 from ..agents._agent import Agent
-from ..agents._host import Abandonable
 from ..agents._loop import converse
-from ..records._errors import TrioAgentError
-from ..records._events import ModelMessage
-from ..records._record import CallRow, RunRow
-from ..records._status import FINAL, RESUMABLE
+from ..records._errors import StoreError, TrioAgentError
+from ..records._record import RunRow
+from ..records._status import FINAL, RESUMABLE, can_be_stopped, inherited
 from ..records._values import describe_error
 from ..records._writes import Ending
-from ..stopping._reasons import Abort, Detach, LeaseLost, StopReason
+from ..stopping._reasons import Abort, Detach, Handover, LeaseLost, StopReason, strength
 from ..stopping._scope import StopScope, scopes_in, strongest, unwatch, watch
 from ..stopping._tree import blocks_from
-from ._journal import Journal
-from ._link import Link, open_link
+from ._aborts import run_handler, stop_run
+from ._link import Link, borrowed
 from ._reads import receipts
-from ._resources import Resources
+from ._stage import Stage
 from ._transactions import Fenced, existing
 from ._worker import Worker
 
 logger = logging.getLogger("trioagent")
+
+
+class Phase(enum.IntEnum):
+    LIVE = enum.auto()
+    ENDING = enum.auto()  # Its last writes are under way.
+    ENDED = enum.auto()  # It has no owner here, but its block is open.
+    SEALING = enum.auto()  # A late Abort is being carried out.
+    EXITED = enum.auto()
 
 
 class RunScope(StopScope):
@@ -50,107 +57,67 @@ class RunScope(StopScope):
         self.supervisor = supervisor
 
 
-@attrs.define
-class Brood:
-    """The runs that one attempt at a call has started."""
-
-    occurrences: dict[str, int] = attrs.Factory(dict)
-    ids: set[str] = attrs.Factory(set)
-    unfinished: set["Supervisor"] = attrs.Factory(set)
-
-
 class Supervisor:
+    # The nursery of the run's `async with` block.
+    block: trio.Nursery
+
     def __init__(
         self, worker: Worker, link: Link, agent: Agent, row: RunRow, parent: "Supervisor | None"
     ) -> None:
         self.worker = worker
         self.link = link
         self.agent = agent
-        self.deps: Any = None
-        self.temp: dict[str, Any] = {}
         self.scope = RunScope(self)
         self.lease = link.hold(row.id, worker.settings.lease, self.scope)
-        self.log = Journal(link, self.lease, row, self._after_write)
-        self.attempts: dict[str, Abandonable] = {}
-        self.broods: dict[str, Brood] = {}
+        self.stage = Stage(worker.settings, link, self.lease, row, self._log_broke)
+        self.log = self.stage.log
+        self.phase = Phase.LIVE
+        self.answered = False
         self.failure: Exception | None = None
-        self.failure_seen = False
-        # The nursery of the run's block, while tasks can still be started in it.
-        self.block: trio.Nursery | None = None
+        self.unstored: Exception | None = None
 
         self._parent = parent
-        self._answer: ModelMessage | None = None
         self._driving = False
         self._parked: trio.lowlevel.Task | None = None
-        # From the stop on: this run's scope, and those around it.
+        # From the stop or the end on: this run's scope, and those around it.
         self._scopes: list[StopScope] = []
+        self._heeded: StopReason | None = None
         self._grace: trio.CancelScope | None = None
-        self._ending = False
-        self._ended = False
-        self._sealing = False
-        self._closed = False
-        self._progress = ParkingLot()
-        self._waiters = ParkingLot()
+        self._waiters = trio.lowlevel.ParkingLot()
         worker.live.add(self)
-
-    # What the agent's loop needs.
-
-    @property
-    def stopping(self) -> bool:
-        return bool(self._scopes) or self.scope.reason is not None
-
-    @property
-    def grace(self) -> float:
-        return self.worker.settings.grace
-
-    @property
-    def max_model_calls(self) -> int:
-        return self.worker.settings.max_model_calls
-
-    def spawn(self, function: Callable[[], Awaitable[None]], name: str) -> None:
-        self._tasks.start_soon(function, name=name)
-
-    def opened(self, call_id: str, attempt: Abandonable) -> None:
-        self.attempts[call_id] = attempt
-
-    def closed(self, call: CallRow) -> None:
-        receipt = call.receipt
-        attempted = self.attempts.pop(receipt.call_id, None) is not None
-        self.log.put(call)
-        if call.open:
-            self._progress.unpark_all()
-            return
-        brood = self.broods.pop(receipt.call_id, None)
-        if receipt.attempts > attempted or (brood and brood.unfinished):
-            self.log.sweep(receipt.call_id, (brood.ids if brood else ()) if attempted else None)
-        if self._scopes:
-            self._progress.unpark_all()
-
-    async def wait_quiet(self) -> None:
-        while self.attempts or not self.log.idle:
-            await self._progress.park()
-
-    # The run's life.
 
     @enable_ki_protection
     async def supervise(self) -> None:
         try:
             with self.scope:
-                async with trio.open_nursery() as self._tasks:
-                    self._driving = True
-                    self._tasks.start_soon(self._drive, name=f"agent {self.agent.name}")
-                    try:
-                        self._parked = trio.lowlevel.current_task()
-                        await trio.lowlevel.wait_task_rescheduled(self._stop_landed)
-                    finally:
-                        await self._end()
+                if self.phase is Phase.LIVE:
+                    await self._run_to_its_end()
+                else:
+                    self._watch_scopes()
         except* trio.Cancelled:
             pass  # It is an enclosing scope's, and the block raises it afresh as it exits.
+
+    async def _run_to_its_end(self) -> None:
+        async with trio.open_nursery() as self.stage.tasks:
+            self._driving = True
+            self.stage.spawn(self._drive, f"agent {self.agent.name}")
+            try:
+                self._parked = trio.lowlevel.current_task()
+                await trio.lowlevel.wait_task_rescheduled(self._stop_landed)
+            finally:
+                try:
+                    await self._unwind()
+                    await self._store_ending()
+                    await self._handle_abort()
+                finally:
+                    self.retire()
+                await self.heed_late_abort()
 
     @enable_ki_protection
     async def _drive(self) -> None:
         try:
-            self._answer = await converse(self.agent, self)
+            await self.stage.wait_for_turn()
+            self.answered = await converse(self.agent, self.stage)
         except Exception as error:
             self.fail(error)
         except BaseExceptionGroup as group:
@@ -160,13 +127,15 @@ class Supervisor:
             raise (others or group) from None
         finally:
             self._driving = False
-            self._progress.unpark_all()
-        if self._answer is not None and self._parked is not None:
+            self.stage.wake()
+        if self.answered and self._parked is not None:
             trio.lowlevel.reschedule(self._parked)
             self._parked = None
 
+    # Ways to stop.
+
     def fail(self, error: Exception) -> None:
-        if self.stopping:
+        if self.stage.stopping:
             text = describe_error(error)
             logger.warning("run %s raised while it was stopping: %s", self.log.row.id, text)
             return
@@ -175,34 +144,29 @@ class Supervisor:
         self.failure = error
         self.scope.stop(Detach("the run failed"))
 
-    def _after_write(self) -> None:
-        if self.log.broken is not None:
-            self.scope.stop(LeaseLost())
-        if self._scopes or not self.attempts:
-            self._progress.unpark_all()
+    @property
+    def root(self) -> "Supervisor":
+        """The outermost run that waits for this one.
 
-    def _stop_landed(self, raise_cancel: object) -> trio.lowlevel.Abort:
-        # Trio calls this inside `cancel()`, so the reason is there before any tool wakes.
-        self._parked = None
-        self._scopes = scopes_in(blocks_from(self.scope))
-        if strongest(self._scopes) is None:
-            self.scope.stop(self.worker.settings.plain_cancel)
-        if self._grace is None:
-            inherited = self._parent and self._parent._grace
-            deadline = inherited.deadline if inherited else trio.current_time() + self.grace
-            self._grace = trio.CancelScope(shield=True, deadline=deadline)
-        for scope in self._scopes:
-            watch(scope, self._reason_grew)
-        self._reason_grew()
-        return trio.lowlevel.Abort.SUCCEEDED
+        Trouble with a worker or a store goes there. Were only the nested run stopped, its tool
+        would go on with half an answer, and the run would be aborted for good.
+        """
+        parent = self._parent
+        waits = parent and any(self in brood.unfinished for brood in parent.stage.broods.values())
+        return parent.root if parent and waits else self
 
-    def _reason_grew(self) -> None:
-        reason = strongest(self._scopes)
-        if not self._ending and isinstance(reason, Abort):
-            self.log.mark_stopping(reason)
-            self._progress.unpark_all()
-        elif self.abort_due and self.block is not None:
-            self.block.start_soon(self.heed_late_abort)
+    def hand_over(self, reason: Handover) -> None:
+        (self if self.worker.nested else self.root).scope.stop(reason)
+        self.scope.stop(reason)
+
+    def _log_broke(self) -> None:
+        assert self.log.broken is not None
+        root = self.root
+        if isinstance(self.log.broken, Fenced):
+            root.scope.stop(LeaseLost())
+        elif root is not self:
+            root.fail(self.log.broken)
+        self.scope.stop(LeaseLost())
 
     def cut_short(self, reason: StopReason) -> None:
         """Stop with no more grace."""
@@ -211,111 +175,175 @@ class Supervisor:
         self._grace.deadline = -math.inf
         self.scope.stop(reason)
 
-    async def _end(self) -> None:
-        try:
-            if self._scopes:
-                await self._unwind()
-            # Shielded so that the run is stored. It waits for a write that is under way, for
-            # children that make two writes each, and then for its own.
-            with trio.move_on_after(4 * self.link.patience, shield=True):
-                await self._abandon_the_rest()
-                await self._store_ending()
-        finally:
-            self.retire()
-        await self.heed_late_abort()
+    # The four steps.
+
+    def _stop_landed(self, raise_cancel: object) -> trio.lowlevel.Abort:
+        # Trio calls this inside `cancel()`, so the reason is there before any tool wakes.
+        self._parked = None
+        self._watch_scopes()
+        if self._reason() is None:
+            self.scope.stop(self.worker.settings.plain_cancel)
+        if self._grace is None:
+            shared = self._parent and self._parent._grace
+            deadline = shared.deadline if shared else trio.current_time() + self.stage.grace
+            self._grace = trio.CancelScope(shield=True, deadline=deadline)
+        self._reason_grew()
+        return trio.lowlevel.Abort.SUCCEEDED
+
+    def _watch_scopes(self) -> None:
+        self.stage.halted = True
+        self._scopes = scopes_in(blocks_from(self.scope))
+        for scope in self._scopes:
+            watch(scope, self._reason_grew)
+
+    def _reason(self) -> StopReason | None:
+        """Return the reason in force, as this run is to store it."""
+        reason = strongest(self._scopes)
+        if reason and self._parent and reason is strongest(self._parent._scopes):
+            return inherited(reason)
+        return reason
+
+    def _reason_grew(self) -> None:
+        reason = self._reason()
+        if self.phase is Phase.LIVE and isinstance(reason, Abort) and not self.answered:
+            self.log.mark_stopping(reason)
+            self.stage.wake()
+        elif self.abort_due:
+            # A nursery that has closed belongs to a block that is about to look for itself.
+            with contextlib.suppress(RuntimeError):
+                self.block.start_soon(self.heed_late_abort)
 
     async def _unwind(self) -> None:
+        stage = self.stage
+        if self.answered:
+            self._watch_scopes()
+            return
         assert self._grace is not None
         # Shielded so that a tool that returns after the stop still has its result stored.
         with self._grace:
-            while self._driving or self.attempts:
+            while self._driving or stage.attempts:
                 await self.log.flush()
-                if self._driving or self.attempts:
-                    await self._progress.park()
+                if self._driving or stage.attempts:
+                    await stage.changed()
+        if self._driving:
+            logger.warning("the model of run %s is still running after its grace", self.log.row.id)
 
-    async def _abandon_the_rest(self) -> None:
-        children = [child for brood in self.broods.values() for child in brood.unfinished]
-        for attempt in list(self.attempts.values()):
+        children = [child for brood in stage.broods.values() for child in brood.unfinished]
+        for attempt in list(stage.attempts.values()):
             attempt.abandon()
-        if reason := strongest(self._scopes):
-            for child in children:
-                if not child._ended:
-                    child.cut_short(reason)
         for child in children:
-            await child.wait_settled()
+            if child.phase is Phase.LIVE:
+                child.cut_short(strongest(self._scopes) or Detach())
+        # Shielded so that the children are stored before their parent. Each has a few writes left.
+        with trio.move_on_after(3 * self.link.patience, shield=True):
+            for child in children:
+                await child.wait_settled()
 
     async def _store_ending(self) -> None:
         log = self.log
-        while log.writing:
-            await self._progress.park()
-        self._ending = True
-        if self._driving:
-            logger.warning("the model of run %s is still running after its grace", log.row.id)
-        if message := self._answer or log.feed.cut_reply():
-            log.add(message)
-        error = None if self.failure is None else describe_error(self.failure)
-        log.end(Ending(strongest(self._scopes), error))
+        # Shielded so that the run is stored. The store bounds each write.
+        with trio.move_on_after(3 * self.link.patience, shield=True):
+            while log.writing:
+                await self.stage.changed()
+        self.phase = Phase.ENDING
+        if self.answered:
+            log.end(Ending())
+        else:
+            if partial := log.feed.cut_reply():
+                log.add(partial)
+            error = None if self.failure is None else describe_error(self.failure)
+            log.end(Ending(self._reason(), error))
         await log.flush()
+
+    async def _handle_abort(self) -> None:
+        log, stage = self.log, self.stage
+        if log.row.handler != "due" or log.broken is not None:
+            return
+        settings, run_id = self.worker.settings, log.row.id
+        try:
+            handled = await run_handler(
+                stage.tasks, self.link, settings, run_id, self._reason(), stage.deps, stage.temp
+            )
+        except StoreError as error:
+            log.broken = error
+        else:
+            log.end(Ending(self._reason(), handled=handled))
+            await log.flush()
 
     def retire(self) -> None:
         """Let go of the run, however far it got."""
-        self._ended = True
         self.link.drop(self.lease)
         self.worker.live.discard(self)
-        self._announce()
+        self._enter(Phase.ENDED)
 
-    # An Abort that comes once the run is stored as resumable.
+    # An Abort that comes once the run is at rest.
 
     @property
     def abort_due(self) -> bool:
+        if self.phase is not Phase.ENDED or self.log.broken is not None:
+            return False
+        reason = self._reason()
         return (
-            self._ended
-            and not self._closed
-            and self.log.broken is None
-            and self.log.row.status in RESUMABLE
-            and isinstance(strongest(self._scopes), Abort)
+            isinstance(reason, Abort)
+            and strength(reason) > strength(self._heeded)
+            and can_be_stopped(self.log.row.status, reason)
         )
 
     @enable_ki_protection
     async def heed_late_abort(self) -> None:
-        if self._sealing or not self.abort_due:
-            return
-        self._sealing = True
-        log, reason = self.log, strongest(self._scopes)
-        assert reason is not None
-        # The runner may have left by now, and another worker may have taken the run.
-        resources = Resources()
-        try:
-            with trio.move_on_after(self.link.patience + self.grace, shield=True):
-                link = await resources.use(self.link.store, open_link)
-                await link.stop(log.row.id, reason)
-                log.absorb(
-                    *await link.read(
-                        lambda tx: (
-                            (row := existing(tx, log.row.id)),
-                            receipts(tx, row),
-                            tx.events(row.id, log.row.last_seq),
-                        )
-                    )
-                )
-        except TrioAgentError as error:
-            log.broken = error
-        finally:
-            await resources.release(self.link.patience)
-            self._closed = True
-            self._announce()
+        settings, run_id = self.worker.settings, self.log.row.id
+        while self.abort_due and (reason := self._reason()):
+            self.phase, self._heeded = Phase.SEALING, reason
+            # Shielded so that the Abort is stored. Another worker may have taken the run by now.
+            patience = self.link.patience + settings.grace + settings.on_abort_timeout
+            try:
+                with trio.move_on_after(patience, shield=True):
+                    own, deps = (self.agent.name,), self.stage.deps
+                    await stop_run(self.link, settings, run_id, reason, deps=deps, own=own)
+                    await self._catch_up()
+            except TrioAgentError as error:
+                self.unstored = error
+            finally:
+                self._enter(Phase.ENDED)
 
-    def close(self) -> None:
+    @enable_ki_protection
+    async def notice_abort(self) -> None:
+        """Learn of an Abort that someone else has given the run since it came to rest."""
+        if self.phase is Phase.ENDED and self.is_resumable and not self.link.closed:
+            # Shielded so that the record is current however the block is left.
+            with (
+                trio.move_on_after(self.link.patience, shield=True),
+                contextlib.suppress(StoreError),
+            ):
+                await self._catch_up()
+
+    async def _catch_up(self) -> None:
+        log, seen = self.log, self.log.row
+        async with borrowed(self.link) as link:
+            row, found, events = await link.read(
+                lambda tx: (
+                    (row := existing(tx, seen.id)),
+                    receipts(tx, row),
+                    tx.events(row.id, seen.last_seq) if isinstance(row.reason, Abort) else [],
+                )
+            )
+        if isinstance(row.reason, Abort) and row.last_seq >= log.row.last_seq:
+            log.absorb(row, found, events[log.row.last_seq - seen.last_seq :])
+
+    def exit(self) -> None:
         """The block has exited, and no stop reaches the run this way any more."""
-        self._closed = True
         for scope in self._scopes:
             unwatch(scope, self._reason_grew)
-        self._announce()
+        self._enter(Phase.EXITED)
 
     # For whoever waits on the run.
 
     def is_settled(self) -> bool:
-        return self._ended and not self.abort_due and (self._closed or not self._sealing)
+        return self.phase in (Phase.ENDED, Phase.EXITED) and not self.abort_due
+
+    @property
+    def is_resumable(self) -> bool:
+        return self.log.row.status in RESUMABLE and self.log.broken is None
 
     @property
     def finished(self) -> bool:
@@ -324,15 +352,15 @@ class Supervisor:
     @property
     def error(self) -> Exception | None:
         """What `wait` raises. Losing the run to another owner is a stop, and no error."""
-        broken = self.log.broken
-        if broken is not None:
+        if (broken := self.log.broken) is not None:
             return None if isinstance(broken, Fenced) else broken
-        return self.failure if self.log.row.status == "failed" else None
+        return self.unstored or (self.failure if self.log.row.status == "failed" else None)
 
     async def wait_settled(self) -> None:
         while not self.is_settled():
             await self._waiters.park()
 
-    def _announce(self) -> None:
+    def _enter(self, phase: Phase) -> None:
+        self.phase = phase
         self._waiters.unpark_all()
         self.log.feed.wake()

@@ -1,16 +1,12 @@
-"""The writes of a run's owner, and stops. Each function runs inside one store transaction."""
+"""Stopping and ending stored runs. Each function runs inside one store transaction."""
 
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
-
-import attrs
 
 from ..records._errors import RunNotFound
 from ..records._events import Event
 from ..records._record import CallRow, RunRow
-from ..records._state import Change
-from ..records._status import FINAL, LIVE, RESUMABLE, built_in
+from ..records._status import LIVE, built_in, can_be_stopped, inherited
 from ..records._writes import Ending, conclude, with_events, with_stop_request
 from ..stopping._reasons import Abort, StopReason, strength, stronger
 from ..stores._store import Query, Transaction, holder_of
@@ -20,98 +16,55 @@ class Fenced(Exception):
     """The writer is no longer the run's owner."""
 
 
-@attrs.define
-class Batch:
-    """All that an owner stores in one transaction."""
-
-    events: list[Event] = attrs.Factory(list)
-    calls: list[CallRow] = attrs.Factory(list)
-    shared: Sequence[Change] = ()
-    refresh_shared: bool = False
-    model_calls: int = 0
-    # Calls that get their result here, and may have left a child unfinished.
-    sweep: Collection[str] = ()
-    abort: Abort | None = None
-    ending: Ending | None = None
-
-
-class Committed(NamedTuple):
-    row: RunRow
-    events: list[Event]
-    calls: list[CallRow]
-    swept: Sequence[RunRow] = ()
-
-
-def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
-    """Store an owner's batch, if it still is the owner."""
-    row = tx.run(run_id)
-    if row is None or row.owner != owner:
-        raise Fenced
-    row, events = with_events(row, batch.events, time.time(), model_calls=batch.model_calls)
-    tx.add_events(run_id, events)
-    tx.put_calls(run_id, batch.calls)
-    for change in batch.shared:
-        tx.change_shared(row.app, row.user, change)
-    if batch.abort is not None:
-        row = with_stop_request(row, batch.abort)
-
-    swept = []
-    if batch.sweep:
-        swept = [child for child in children(tx, row) if child.parent_call_id in batch.sweep]
-        for child in swept:
-            request_stop(tx, child, Abort("the call that started it has ended"))
-
-    shared = tx.shared(row.app, row.user) if batch.refresh_shared else row.shared
-    row = row._replace(seen_at=tx.now(), shared=shared)
-    if batch.ending is None:
-        tx.put_run(row)
-        return Committed(row, events, batch.calls, swept)
-    last = finish(tx, row, batch.ending)
-    return Committed(last.row, events + last.events, batch.calls + last.calls, swept)
-
-
-def finish(tx: Transaction, row: RunRow, ending: Ending) -> Committed:
+def finish(
+    tx: Transaction, row: RunRow, ending: Ending
+) -> tuple[RunRow, list[Event], list[CallRow]]:
     """Bring a run to rest. An Abort goes on to its descendants."""
-    open_receipts = [call.receipt for call in tx.calls(row.id) if call.open]
-    row, events, calls = conclude(row, open_receipts, ending)
+    unfinished = [call for call in tx.calls(row.id) if call.phase != "closed"]
+    row, events, calls = conclude(row, unfinished, ending)
     row, events = with_events(row, events, time.time())
     tx.add_events(row.id, events)
     tx.put_calls(row.id, calls)
     tx.put_run(row)
     if isinstance(row.reason, Abort):
-        for child in children(tx, row, LIVE + RESUMABLE):
-            request_stop(tx, child, row.reason)
-    return Committed(row, events, calls)
+        for child in children(tx, row):
+            request_stop(tx, child, inherited(row.reason))
+    return row, events, calls
 
 
-def request_stop(tx: Transaction, row: RunRow, reason: StopReason) -> RunRow:
-    """Ask the run's owner to stop it, or stop it here if it has none."""
-    if row.status in FINAL:
+def request_stop(
+    tx: Transaction, row: RunRow, reason: StopReason, handles: Collection[str] = ()
+) -> RunRow:
+    """Ask the run's owner to stop it, or stop it here if it has none.
+
+    `handles` names the agents whose abort handler the asker has.
+    """
+    if not can_be_stopped(row.status, reason):
         return row
     if is_owned(tx, row):
         row = with_stop_request(row, reason)
-    elif row.status in LIVE:
-        return take_away(tx, row, reason)
-    elif isinstance(reason, Abort):
-        return finish(tx, row, Ending(reason)).row
-    elif row.status == "detached" and strength(reason) > strength(row.reason):
-        row = row._replace(reason=built_in(reason), updated_at=time.time())
-    else:
+        tx.put_run(row)
         return row
-    tx.put_run(row)
+    if row.agent in handles:
+        row = row._replace(has_handler=True)
+    if row.status in LIVE:
+        return take_away(tx, row, reason)
+    if isinstance(reason, Abort):
+        return finish(tx, row, Ending(reason))[0]
+    if row.status == "detached" and strength(reason) > strength(row.reason):
+        row = row._replace(reason=built_in(reason), updated_at=time.time())
+        tx.put_run(row)
     return row
 
 
 def take_away(tx: Transaction, row: RunRow, reason: StopReason) -> RunRow:
     """End a live run without its owner, and fence that owner out of the whole tree."""
-    ending = Ending(stronger(row.reason, reason))
-    assert row.owner is not None
-    assert ending.reason is not None
+    reason = stronger(row.reason, reason) or reason
     for child in children(tx, row, LIVE):
-        assert child.owner is not None
-        if holder_of(child.owner) == holder_of(row.owner) or not is_owned(tx, child):
-            take_away(tx, child, ending.reason)
-    return finish(tx, row, ending).row
+        same_process = holder_of(child.owner or "") == holder_of(row.owner or "")
+        if same_process or not is_owned(tx, child):
+            take_away(tx, child, inherited(reason))
+    return finish(tx, row._replace(owner=None), Ending(reason))[0]
 
 
 def renew(tx: Transaction, owners: Iterable[tuple[str, str]]) -> list[str]:

@@ -1,83 +1,82 @@
 """What the runs of one entered runner share."""
 
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, aclosing
-from typing import Any, Protocol
+import contextlib
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any
 
-import attrs
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from ..agents._agent import Agent
-from ..records._record import RunRecord
+from ..agents._resources import Resources
 from ..stopping._reasons import Handover, StopReason
-from ..stopping._scope import StopScope
 from ..stores._store import Store
 from ._link import Link, open_link
-from ._resources import Resources
+from ._settings import Settings, agents_under
 
+if TYPE_CHECKING:
+    from ._supervisor import Supervisor
 
-@attrs.frozen(kw_only=True)
-class Settings:
-    """A runner's options. A store or app that is None is inherited, where there is a parent."""
-
-    agent: Agent | None
-    store: Store | None
-    app: str | None
-    plain_cancel: StopReason
-    grace: float
-    lease: float
-    max_model_calls: int
-    make_deps: Callable[[RunRecord], Any] | None
-
-
-class LiveRun(Protocol):
-    @property
-    def scope(self) -> StopScope: ...
-
-    async def wait_settled(self) -> None: ...
+LEAVING = Handover("its worker is leaving")
 
 
 class Worker:
     link: Link
 
-    def __init__(self, settings: Settings, store: Store, app: str | None) -> None:
+    def __init__(self, settings: Settings, store: Store, app: str | None, *, nested: bool) -> None:
         self.settings = settings
         self.app = app
-        self.live: set[LiveRun] = set()
+        # Whether it was entered under a tool call, and so is that tool's own business.
+        self.nested = nested
+        self.live: set[Supervisor] = set()
         self.draining = False
+        self.closed = False
         self._store = store
         self._stores = Resources()
         self._parts = Resources()
 
     async def open(self) -> None:
         self.link = await self._stores.use(self._store, open_link)
+        for agent in agents_under(self.settings.agent):
+            await _open_parts(agent, self._parts)
 
-    async def open_parts(self, agent: Agent) -> None:
-        """Make sure that an agent's model and toolsets are open."""
-        if hasattr(agent.model, "aclose"):
-            await self._parts.use(agent.model, _closing)
-        for toolset in agent._toolsets:
-            await self._parts.use(toolset, lambda toolset: toolset)
+    @contextlib.asynccontextmanager
+    async def parts_of(self, agent: Agent) -> AsyncIterator[None]:
+        """Keep open the model and toolsets of an agent that may have been made at run time."""
+        parts = Resources()
+        try:
+            await _open_parts(agent, parts)
+            yield
+        finally:
+            await parts.release(self.settings.grace)
+
+    def hand_over(self) -> None:
+        self.draining = True
+        for run in list(self.live):
+            run.hand_over(LEAVING)
 
     async def drain(self) -> None:
-        self.draining = True
-        runs = list(self.live)
-        for run in runs:
-            run.scope.stop(Handover("its worker is leaving"))
-        for run in runs:
+        self.hand_over()
+        for run in list(self.live):
             await run.wait_settled()
 
     @enable_ki_protection
     async def close(self, reason: StopReason | None) -> None:
-        patience = self._store._patience
+        settings, patience = self.settings, self._store._patience
         # Shielded so that runs are stored before what they use is closed. They bound themselves,
-        # by their grace and a few writes.
-        with trio.move_on_after(self.settings.grace + 5 * patience, shield=True):
+        # by their grace, their handler and a few writes.
+        with trio.move_on_after(
+            settings.grace + settings.on_abort_timeout + 8 * patience, shield=True
+        ):
             await self.drain()
-        await self._parts.release(self.settings.grace, reason)
+        await self._parts.release(settings.grace, reason)
+        self.closed = True
         await self._stores.release(patience)
 
 
-def _closing(model: Any) -> AbstractAsyncContextManager[object]:
-    return aclosing(model)
+async def _open_parts(agent: Agent, parts: Resources) -> None:
+    model: Any = agent.model
+    if hasattr(model, "aclose"):
+        await parts.use(model, contextlib.aclosing)
+    for toolset in agent._toolsets:
+        await parts.use(toolset, lambda toolset: toolset)

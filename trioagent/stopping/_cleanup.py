@@ -14,13 +14,14 @@ logger = logging.getLogger("trioagent")
 
 
 class Cleanup(Block):
-    __slots__ = ("_scope", "_seconds", "_where")
+    __slots__ = ("_scope", "_seconds", "_what")
 
-    def __init__(self, seconds: float, where: str) -> None:
+    def __init__(self, seconds: float, what: str | None) -> None:
+        """An overrun is logged under the name `what`, if there is one."""
         super().__init__()
         self._scope = trio.CancelScope(shield=True, relative_deadline=seconds)
         self._seconds = seconds
-        self._where = where
+        self._what = what
 
     @enable_ki_protection
     def __enter__(self) -> trio.CancelScope:
@@ -39,10 +40,9 @@ class Cleanup(Block):
         try:
             return self._scope.__exit__(exc_type, exc, traceback)
         finally:
-            if self._scope.cancelled_caught and trio.current_time() >= self._scope.deadline:
-                logger.warning(
-                    "cleanup at %s overran its %g s and was cut short", self._where, self._seconds
-                )
+            overran = self._scope.cancelled_caught and trio.current_time() >= self._scope.deadline
+            if overran and self._what:
+                logger.warning("%s overran its %g s and was cut short", self._what, self._seconds)
 
 
 def cleanup(seconds: float) -> Cleanup:
@@ -55,4 +55,4 @@ def cleanup(seconds: float) -> Cleanup:
     if not 0 <= seconds < math.inf:
         raise ValueError(f"cleanup({seconds!r}) needs a finite number of seconds, 0 or more")
     caller = sys._getframe(1)
-    return Cleanup(seconds, f"{caller.f_code.co_filename}:{caller.f_lineno}")
+    return Cleanup(seconds, f"cleanup at {caller.f_code.co_filename}:{caller.f_lineno}")

@@ -33,9 +33,21 @@ class LeaseLost(Handover):
 
 @attrs.frozen
 class Abort(StopReason):
-    """Stop for good. Open tool calls are sealed."""
+    """Stop for good. Open tool calls are sealed.
 
+    The abort handler then runs, unless a subclass sets `run_handler = False`.
+    """
+
+    run_handler: ClassVar[bool] = True
     _strength: ClassVar[int] = 3
+
+
+@attrs.frozen
+class Rollback(Abort):
+    """Stop for good, and take the run's events and state out of its session."""
+
+    run_handler: ClassVar[bool] = False
+    _strength: ClassVar[int] = 4
 
 
 def strength(reason: StopReason | None) -> int:

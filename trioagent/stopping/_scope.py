@@ -111,6 +111,7 @@ class StopScope(Block):
             self._reason_at_exit = strongest(scopes_in(blocks_from(self)))
             self._deadline_reason = None
             _innermost.set(self._outer)
+            self._outer = None  # Contexts that were copied inside outlive the block.
             self._detach()
         return self._scope.__exit__(exc_type, exc, traceback)
 

@@ -33,10 +33,13 @@ class Block:
             del _entered[task]
 
 
-def blocks_around_caller() -> Iterator[Block]:
-    """Yield the blocks that enclose the current task, innermost first."""
+def blocks_around_caller(*, eventually: bool = False) -> Iterator[Block]:
+    """Yield the blocks that enclose the current task, innermost first.
+
+    `eventually` places a task of `nursery.start` where it will be once it has started.
+    """
     task = current_task()
-    return _outward(task, _entered.get(task, ()))
+    return _outward(task, _entered.get(task, ()), eventually)
 
 
 def blocks_from(block: Block) -> Iterator[Block]:
@@ -48,9 +51,9 @@ def blocks_from(block: Block) -> Iterator[Block]:
             yield from _outward(task, blocks[: blocks.index(block) + 1])
 
 
-def _outward(task: Task, blocks: Sequence[Block]) -> Iterator[Block]:
+def _outward(task: Task, blocks: Sequence[Block], eventually: bool = False) -> Iterator[Block]:
     yield from reversed(blocks)
-    while (nursery := task.parent_nursery) is not None:
+    while nursery := (eventually and task.eventual_parent_nursery) or task.parent_nursery:
         task = nursery.parent_task
         if blocks := _entered.get(task, ()):
             nurseries = task.child_nurseries

@@ -47,6 +47,7 @@ class MemoryStore(Store):
     async def _close(self) -> None:
         self._closed_at = trio.current_time() + self._offset
 
+    @trio.lowlevel.enable_ki_protection
     async def _transact(self, job: Callable[[Transaction], T], *, write: bool) -> T:
         tx = _MemoryTransaction(self)
         try:

@@ -85,6 +85,7 @@ class SQLiteStore(Store):
         with trio.move_on_after(self._patience, shield=True):
             await worker.closed.wait()
 
+    @trio.lowlevel.enable_ki_protection
     async def _transact(self, job: Callable[[Transaction], T], *, write: bool) -> T:
         if self._worker is None:
             raise StoreError(f"{self!r} is closed: use it inside its runner's block")

@@ -1,5 +1,6 @@
 """A stand-in for a model."""
 
+import functools
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Sequence
@@ -28,9 +29,11 @@ class ScriptedModel:
     def __init__(
         self, replies: Sequence[Reply] | Callable[[ModelRequest], Reply | Awaitable[Reply]]
     ) -> None:
-        if not (callable(replies) or isinstance(replies, list | tuple)):
+        if isinstance(replies, list | tuple):
+            replies = functools.partial(_by_step, replies)
+        if not callable(replies):
             raise TypeError("replies must be a list of replies, or a function of the request")
-        self._replies = replies
+        self._choose: Callable[[ModelRequest], Reply | Awaitable[Reply]] = replies
 
     async def generate(
         self, request: ModelRequest, emit: Callable[[Text | Reasoning], None]
@@ -55,12 +58,11 @@ class ScriptedModel:
                 raise ModelError(f"a scripted reply holds strings and call(...), not {item!r}")
         return ModelReply(parts)
 
-    def _choose(self, request: ModelRequest) -> Reply | Awaitable[Reply]:
-        if not isinstance(self._replies, Sequence):
-            return self._replies(request)
-        if request.step >= len(self._replies):
-            raise ModelError(
-                f"the script has {len(self._replies)} replies, and the model was asked for one "
-                "more: end it with a string"
-            )
-        return self._replies[request.step]
+
+def _by_step(replies: Sequence[Reply], request: ModelRequest) -> Reply:
+    if request.step >= len(replies):
+        raise ModelError(
+            f"the script has {len(replies)} replies, and the model was asked for one more: "
+            "end it with a string"
+        )
+    return replies[request.step]

@@ -1,7 +1,7 @@
 """What tools, toolsets and instructions are given."""
 
-from collections.abc import Iterator, Mapping, MutableMapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any, Protocol
 
 import attrs
 
@@ -90,6 +90,21 @@ class RunContext:
     state: Mapping[str, Any] = attrs.field(repr=False)
 
 
+def to_change(values: object, what: str) -> Change:
+    """Check a user's dict of state changes. Errors call it `what`."""
+    if not isinstance(values, Mapping | None):
+        raise TypeError(f"{what} must be a dict, not {type(values).__name__}")
+    state = State()
+    state.update(values or {})
+    return state.change()
+
+
+class LiveCall(Protocol):
+    def emit(self, value: object) -> None: ...
+
+    def add_cleanup(self, function: Callable[[], object]) -> None: ...
+
+
 @attrs.frozen(kw_only=True, eq=False)
 class ToolContext(RunContext):
     """What a tool gets for a parameter with this annotation.
@@ -102,3 +117,19 @@ class ToolContext(RunContext):
     state: MutableMapping[str, Any] = attrs.field(repr=False)
     call_id: str
     attempt: int
+    _call: LiveCall = attrs.field(repr=False)
+
+    def emit(self, value: object) -> None:
+        """Show readers a `ToolUpdate`, and for a background tool, tell the model too.
+
+        It never waits, and works in any thread. Only the latest updates are kept.
+        """
+        self._call.emit(value)
+
+    def add_cleanup(self, function: Callable[[], object]) -> None:
+        """Have `function`, sync or async, called once when this attempt ends, however it ends.
+
+        Cleanups run last in, first out, each shielded for the runner's `grace`. One that fails is
+        logged, and does not skip the others.
+        """
+        self._call.add_cleanup(function)

@@ -24,12 +24,16 @@ class FunctionTool(Tool, Generic[P, R]):
         *,
         name: str | None = None,
         timeout: float | None = None,
-        replay: bool = True,
+        replay: bool | None = None,
+        background: bool | None = None,
     ) -> None:
         from ._signature import innermost
 
         if isinstance(function, FunctionTool):
-            name, function = name or function.name, function._function
+            name, timeout = name or function.name, timeout or function.timeout
+            replay = function.replay if replay is None else replay
+            background = function.background if background is None else background
+            function = function._function
         if not callable(function):
             raise TypeError(
                 f"{function!r} is not a tool: pass a function, an AgentTool(agent) or a Toolset"
@@ -38,13 +42,16 @@ class FunctionTool(Tool, Generic[P, R]):
         default_name = getattr(inner, "__name__", "")
         if default_name == "__call__":
             default_name = type(function).__name__
-        super().__init__(default_name if name is None else name, timeout=timeout, replay=replay)
+        super().__init__(
+            default_name if name is None else name, timeout=timeout, replay=replay is None or replay
+        )
         if inspect.isasyncgenfunction(inner) or inspect.isgeneratorfunction(inner):
             raise TypeError(
                 f"the tool {self.name} is a generator, and Trio cannot keep a generator's cancel "
-                "scopes sound: return the result instead"
+                "scopes sound: report progress with ctx.emit(value), and return the result"
             )
         self.blocking = not inspect.iscoroutinefunction(inner)
+        self.background = bool(background)
         self.__doc__ = inner.__doc__
         self._function: Callable[P, R] = function
 
@@ -73,7 +80,13 @@ class FunctionTool(Tool, Generic[P, R]):
         if instance is None or not inspect.isfunction(self._function):
             return self
         method = self._function.__get__(instance, owner)
-        return FunctionTool(method, name=self.name, timeout=self.timeout, replay=self.replay)
+        return FunctionTool(
+            method,
+            name=self.name,
+            timeout=self.timeout,
+            replay=self.replay,
+            background=self.background,
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FunctionTool) and self._key() == other._key()
@@ -82,7 +95,7 @@ class FunctionTool(Tool, Generic[P, R]):
         return hash(self.name)
 
     def _key(self) -> object:
-        return self._function, self.name, self.timeout, self.replay
+        return self._function, self.name, self.timeout, self.replay, self.background
 
 
 @overload
@@ -92,11 +105,16 @@ def tool(
     *,
     name: str | None = None,
     timeout: float | None = None,
-    replay: bool = True,
+    replay: bool | None = None,
+    background: bool | None = None,
 ) -> FunctionTool[P, R]: ...
 @overload
 def tool(
-    *, name: str | None = None, timeout: float | None = None, replay: bool = True
+    *,
+    name: str | None = None,
+    timeout: float | None = None,
+    replay: bool | None = None,
+    background: bool | None = None,
 ) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
 def tool(
     function: Callable[..., Any] | None = None,
@@ -104,14 +122,20 @@ def tool(
     *,
     name: str | None = None,
     timeout: float | None = None,
-    replay: bool = True,
+    replay: bool | None = None,
+    background: bool | None = None,
 ) -> Any:
     """Give a tool options. Without any, a plain function will do.
 
     After `timeout` seconds the call is aborted, and the run goes on. With `replay=False`, a call
-    that may have started is never run again.
+    that may have started is never run again. With `background=True`, a call is answered at once
+    and goes on; what it emits, and its end, reach the model as later messages.
+
+    Given a tool, it keeps the options that are not named again.
     """
-    make = functools.partial(FunctionTool, name=name, timeout=timeout, replay=replay)
+    make = functools.partial(
+        FunctionTool, name=name, timeout=timeout, replay=replay, background=background
+    )
     return make if function is None else make(function)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import ContextVar
@@ -75,3 +76,20 @@ class ThreadCall:
             limiters[self._name] = trio.CapacityLimiter(MAX_THREADS_PER_TOOL)
             _limiters.set(limiters)
         return limiters[self._name]
+
+
+@trio.lowlevel.disable_ki_protection
+async def call_anywhere(function: Callable[[], Any], in_thread: bool) -> Any:
+    """Call a user's function, sync or async. A cancel leaves its thread behind, if it has one."""
+    if in_thread and not inspect.iscoroutinefunction(function):
+
+        def work() -> list[Any]:  # In a list, as Trio refuses a thread that returns a coroutine.
+            call_origin.set(None)
+            return [function()]
+
+        # With a limiter of its own, it waits for nobody else's threads.
+        limiter = trio.CapacityLimiter(1)
+        [value] = await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=limiter)
+    else:
+        value = function()
+    return await value if inspect.iscoroutine(value) else value

@@ -20,6 +20,8 @@ class Tool(ABC):
 
     # Whether the function that `bind` returns must run in a thread.
     blocking = False
+    # Whether a call is answered at once, and goes on while the model does.
+    background = False
 
     def __init__(self, name: str, *, timeout: float | None = None, replay: bool = True) -> None:
         if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name)):

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import trio
 
+from ..records._errors import RunnerClosed
 from ..records._values import describe_error
 from ..stopping._reasons import StopReason
 from ..stopping._scope import StopScope
@@ -30,6 +31,7 @@ class Resources:
 
     def __init__(self) -> None:
         self._held: dict[int, _Shared] = {}
+        self._released = False
 
     async def use(self, resource: R, enter: Callable[[R], AbstractAsyncContextManager[T]]) -> T:
         """Return what `enter(resource)` gave, entering it if nobody has, or if it has crashed.
@@ -39,25 +41,25 @@ class Resources:
         everyones = _open.get({})
         _open.set(everyones)
         key = id(resource)
-        while (shared := everyones.get(key)) is not None and shared.closing.is_set():
+        while (shared := everyones.get(key)) is not None and not shared.users:
             await shared.closed.wait()
+        if self._released:
+            raise RunnerClosed("this runner has left, and takes no new runs: use another")
         if shared is None:
             shared = everyones[key] = _Shared(resource, enter)
-        if self._held.get(key) is not shared:
+        if key not in self._held:
             self._held[key] = shared
             shared.users += 1
-        if not shared.ready.is_set():
-            await shared.ready.wait()
-        if shared.error is not None:
-            raise shared.error
-        value: T = shared.value
+        value: T = await shared.opened()
         return value
 
     async def release(self, seconds: float, reason: StopReason | None = None) -> None:
         """Close, side by side, what nobody else uses. A cancel does not cut this short."""
         deadline = trio.current_time() + seconds
-        held, self._held = self._held.values(), {}
+        held, self._held, self._released = self._held.values(), {}, True
         last = [shared for shared in held if shared.leave(deadline, reason)]
+        if not last:
+            return
         with trio.CancelScope(shield=True, deadline=deadline):
             for shared in last:
                 await shared.closed.wait()
@@ -70,32 +72,46 @@ class Resources:
                 await shared.closed.wait()
 
 
+async def revive(resource: object) -> None:
+    """Enter a resource again if it has crashed while it is still in use."""
+    shared = _open.get({}).get(id(resource))
+    if shared is not None and shared.users:
+        await shared.opened()
+
+
 class _Shared:
     def __init__(self, resource: R, enter: Callable[[R], AbstractAsyncContextManager[Any]]) -> None:
         self.users = 0
-        self.value: Any = None
-        self.error: BaseException | None = None
-        self.ready, self.closing, self.closed = trio.Event(), trio.Event(), trio.Event()
         self._resource = resource
-        self._why = StopScope()
-        self._limit = trio.CancelScope()
-        trio.lowlevel.spawn_system_task(
-            self._hold, enter, name=f"trioagent {self}", context=contextvars.copy_context()
-        )
+        self._enter = enter
+        self._start()
 
     def __str__(self) -> str:
         return type(self._resource).__name__  # Its repr may hold a secret.
 
     @property
     def overran(self) -> bool:
-        return self.ready.is_set() and (self._limit.cancelled_caught or not self.closed.is_set())
+        return self._error is None and (self._limit.cancelled_caught or not self.closed.is_set())
+
+    async def opened(self) -> Any:
+        if self.closed.is_set():
+            self._start()
+        if not self._ready.is_set():
+            await self._ready.wait()
+        if self._error is not None:
+            raise self._error
+        return self._value
 
     def leave(self, deadline: float, reason: StopReason | None) -> bool:
+        """Return whether this began the close."""
         self.users -= 1
         if self.users:
             return False
-        self.closing.set()
-        if not self.ready.is_set():
+        if self.closed.is_set():
+            del _open.get()[id(self._resource)]
+            return False
+        self._closing.set()
+        if not self._ready.is_set():
             self._limit.cancel()
         # The close hears the reason, and is shielded from the cancel that comes with it.
         self._limit.deadline, self._limit.shield = deadline, True
@@ -103,18 +119,30 @@ class _Shared:
             self._why.stop(reason)
         return True
 
-    async def _hold(self, enter: Callable[[Any], AbstractAsyncContextManager[Any]]) -> None:
+    def _start(self) -> None:
+        self.closed, self._ready, self._closing = trio.Event(), trio.Event(), trio.Event()
+        self._why, self._limit = StopScope(), trio.CancelScope()
+        self._value: Any = None
+        self._error: BaseException | None = None
+        trio.lowlevel.spawn_system_task(
+            self._hold, name=f"trioagent {self}", context=contextvars.copy_context()
+        )
+
+    async def _hold(self) -> None:
         try:
             with self._why, self._limit:
-                async with enter(self._resource) as self.value:
-                    self.ready.set()
-                    await self.closing.wait()
+                async with self._enter(self._resource) as self._value:
+                    self._ready.set()
+                    await self._closing.wait()
         except BaseException as error:  # Anything that left a system task would crash Trio.
-            if self.ready.is_set():
+            if self._ready.is_set():
                 logger.error("%s failed: %s", self, describe_error(error), exc_info=error)
             else:
-                self.error = error
-                self.ready.set()
+                self._error = error
         finally:
-            del _open.get()[id(self._resource)]
+            if not self._ready.is_set():
+                self._error = self._error or RunnerClosed(f"its runner left as {self} opened")
+                self._ready.set()
+            if not self.users:
+                del _open.get()[id(self._resource)]
             self.closed.set()

@@ -1,0 +1,74 @@
+"""An owner's write, behind the fence. It runs inside one store transaction."""
+
+import time
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import attrs
+
+from ..records._events import Event
+from ..records._record import CallRow, RunRow
+from ..records._state import Change, is_shared
+from ..records._writes import Ending, with_events, with_stop_request
+from ..stopping._reasons import Abort, StopReason
+from ..stores._store import Transaction
+from ._transactions import Fenced, children, finish, request_stop
+from ._turns import Turn, take_turn
+
+
+@attrs.define
+class Batch:
+    """All that an owner stores in one transaction."""
+
+    events: list[Event] = attrs.Factory(list)
+    calls: list[CallRow] = attrs.Factory(list)
+    shared: Sequence[Change] = ()
+    refresh_shared: bool = False
+    model_calls: int = 0
+    # Calls that end here, and may have left a child unfinished.
+    sweep: Collection[str] = ()
+    abort: StopReason | None = None
+    ending: Ending | None = None
+    # To ask for the run's turn in its session: the agents whose abort handler the owner has.
+    turn_with: Collection[str] | None = None
+
+
+class Committed(NamedTuple):
+    row: RunRow
+    events: list[Event]
+    calls: list[CallRow]
+    swept: Sequence[RunRow]
+    turn: Turn | None
+
+
+def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
+    """Store an owner's batch, if it still is the owner."""
+    row = tx.run(run_id)
+    if row is None or row.owner != owner:
+        raise Fenced
+    row, events = with_events(row, batch.events, time.time(), model_calls=batch.model_calls)
+    tx.add_events(run_id, events)
+    tx.put_calls(run_id, batch.calls)
+    for change in batch.shared:
+        tx.change_shared(row.app, row.user, change)
+    if batch.abort is not None:
+        row = with_stop_request(row, batch.abort)
+
+    swept = []
+    for child in children(tx, row) if batch.sweep else ():
+        if child.parent_call_id in batch.sweep:
+            swept.append(request_stop(tx, child, Abort("the call that started it has ended")))
+
+    turn = None
+    if batch.turn_with is not None and row.reason is None:
+        row, turn = take_turn(tx, row, batch.turn_with)
+    shared = tx.shared(row.app, row.user) if batch.refresh_shared else row.shared
+    row = row._replace(seen_at=tx.now(), shared=shared)
+    if batch.ending is None:
+        tx.put_run(row)
+        return Committed(row, events, batch.calls, swept, turn)
+
+    row, last_events, last_calls = finish(tx, row, batch.ending)
+    if batch.ending.handled is not None and row.status == "aborted":
+        tx.change_shared(row.app, row.user, batch.ending.handled.change.only(is_shared))
+    return Committed(row, events + last_events, batch.calls + last_calls, swept, turn)

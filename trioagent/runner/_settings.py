@@ -1,0 +1,112 @@
+"""A runner's options, checked."""
+
+import math
+import sys
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from typing import Any, TypeAlias, cast, get_args
+
+import attrs
+
+from ..agents._agent import Agent
+from ..records._events import Event
+from ..records._record import Busy, RunRecord
+from ..records._values import to_name
+from ..stopping._reasons import Abort, StopReason, check_reason
+from ..stores._choose import StoreSpec, to_store
+from ..stores._store import Store
+from ..tools._tool import Tool
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class AbortContext:
+    """What an abort handler is told.
+
+    `record` has the run's receipts, and `events` its calls and their results. `descendants` are
+    the records of its nested runs, which run no handler of their own for this Abort.
+    """
+
+    reason: Abort
+    record: RunRecord
+    events: tuple[Event, ...] = attrs.field(repr=False)
+    descendants: tuple[RunRecord, ...]
+    deps: Any = attrs.field(repr=False)
+
+
+Update: TypeAlias = Mapping[str, Any] | None
+AbortHandler: TypeAlias = Callable[[dict[str, Any], AbortContext], Update | Awaitable[Update]]
+
+
+class Delegate(Tool):
+    """A tool that is known to run `agent` as a child."""
+
+    agent: Agent
+
+
+def agents_under(root: Agent | None) -> list[Agent]:
+    """Return an agent, and those that its tools are known to run."""
+    found = [] if root is None else [root]
+    for agent in found:
+        for tool in agent.tools:
+            if isinstance(tool, Delegate) and tool.agent not in found:
+                found.append(tool.agent)
+    return found
+
+
+def optional_name(name: str | None, what: str) -> str | None:
+    return None if name is None else to_name(name, what)
+
+
+def to_count(number: int, what: str, *, least: int = 0) -> int:
+    if not isinstance(number, int) or number < least:
+        raise ValueError(f"{what} must be a whole number, {least} or more, not {number!r}")
+    return min(number, sys.maxsize)
+
+
+def to_busy(word: str) -> Busy:
+    if word not in get_args(Busy):
+        raise ValueError(f"{word!r} is no busy policy: choose from {', '.join(get_args(Busy))}")
+    return cast(Busy, word)
+
+
+def _to_store(store: StoreSpec | None) -> Store | None:
+    return None if store is None else to_store(store)
+
+
+def _to_reason(reason: StopReason | type[StopReason]) -> StopReason:
+    return check_reason(reason() if isinstance(reason, type) else reason)
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    """A store or app that is None is inherited, where there is a parent."""
+
+    agent: Agent | None
+    store: Store | None = attrs.field(converter=_to_store)
+    app: str | None
+    plain_cancel: StopReason = attrs.field(converter=_to_reason)
+    grace: float
+    lease: float
+    max_model_calls: int
+    make_deps: Callable[[RunRecord], Any] | None
+    on_abort: AbortHandler | None
+    on_abort_timeout: float
+    busy: Busy = attrs.field(converter=to_busy)
+    # The names of the agents whose code this runner has.
+    known: frozenset[str] = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.agent, Agent | None):
+            raise TypeError(f"a Runner takes an Agent, not {type(self.agent).__name__}")
+        for name in ("grace", "lease", "on_abort_timeout"):
+            seconds = getattr(self, name)
+            if not (0 < seconds < math.inf or (name, seconds) == ("grace", 0)):
+                raise ValueError(f"{name} must be a finite, positive number, not {seconds!r}")
+        for name in ("make_deps", "on_abort"):
+            if not ((function := getattr(self, name)) is None or callable(function)):
+                raise TypeError(f"{name} must be a function, not {type(function).__name__}")
+        to_count(self.max_model_calls, "max_model_calls", least=1)
+        object.__setattr__(self, "known", frozenset(a.name for a in agents_under(self.agent)))
+
+    def handles(self, *more_agents: str) -> Collection[str]:
+        """Return the agents for whose runs this runner has an abort handler."""
+        return () if self.on_abort is None else self.known.union(more_agents)

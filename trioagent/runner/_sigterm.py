@@ -1,0 +1,43 @@
+"""Handing a worker's runs over when it is told to end."""
+
+import contextlib
+import signal
+from collections.abc import AsyncIterator
+
+import trio
+
+from ..stopping._scope import StopScope
+from ._exits import raise_together
+from ._runner import Runner
+from ._worker import LEAVING
+
+
+@contextlib.asynccontextmanager
+async def drain_on_sigterm(runner: Runner) -> AsyncIterator[StopScope]:
+    """On SIGTERM, drain `runner` and end this block with a `Handover`. For the main thread.
+
+    It gives the block's scope, whose `reason` tells whether a signal came. A further SIGTERM is
+    ignored until the runs are stored. A cancel passes through, and drains nothing.
+    """
+    worker = runner._entered()
+
+    async def wait_for_signal() -> None:
+        with contextlib.suppress(trio.Cancelled):  # The block itself passes a cancel on.
+            async for _ in signals:
+                scope.stop(LEAVING)
+                worker.hand_over()
+
+    error: BaseException | None = None
+    with trio.open_signal_receiver(signal.SIGTERM) as signals:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(wait_for_signal)
+            try:
+                with StopScope() as scope:
+                    yield scope
+                if scope.reason is not None:
+                    await worker.drain()
+            except BaseException as caught:  # Kept from the nursery, which would wrap it.
+                error = caught
+            nursery.cancel_scope.cancel()
+    if error is not None:
+        raise_together([error])

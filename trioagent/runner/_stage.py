@@ -1,0 +1,135 @@
+"""What an agent's loop is given to work with: the journal, the tools' nursery, and their runs."""
+
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import trio
+
+from ..agents._attempt import Attempt
+from ..records._events import ToolUpdate
+from ..records._record import CallRow, Receipt, RunRow
+from ..stopping._cleanup import Cleanup
+from ..stopping._scope import StopScope
+from ._aborts import stop_run
+from ._journal import Journal
+from ._link import Lease, Link
+from ._settings import Settings
+from ._turns import is_still_ahead
+
+if TYPE_CHECKING:
+    from ._supervisor import Supervisor
+
+
+@attrs.define
+class Brood:
+    """The runs that one attempt at a call has started."""
+
+    occurrences: dict[str, int] = attrs.Factory(dict)
+    ids: set[str] = attrs.Factory(set)
+    unfinished: set["Supervisor"] = attrs.Factory(set)
+
+
+class Stage:
+    tasks: trio.Nursery
+
+    def __init__(
+        self, settings: Settings, link: Link, lease: Lease, row: RunRow, broke: Callable[[], None]
+    ) -> None:
+        self.log = Journal(link, lease, row, self._after_write)
+        self.grace = settings.grace
+        self.max_model_calls = settings.max_model_calls
+        self.deps: Any = None
+        self.temp: dict[str, Any] = {}
+        self.attempts: dict[str, Attempt] = {}
+        self.broods: dict[str, Brood] = {}
+        # Set by the supervisor, when a cancel lands or the run is ending.
+        self.halted = False
+        self._settings = settings
+        self._link = link
+        self._scope: StopScope = lease.scope
+        self._broke = broke
+        self._progress = trio.lowlevel.ParkingLot()
+        self._token = trio.lowlevel.current_trio_token()
+        # Unfinished children of calls that have ended, until they are aborted.
+        self._strays: dict[str, Supervisor] = {}
+
+    @property
+    def stopping(self) -> bool:
+        return self.halted or self._scope.reason is not None
+
+    def spawn(self, function: Callable[[], Awaitable[None]], name: str) -> None:
+        self.tasks.start_soon(function, name=name)
+
+    def show(self, update: ToolUpdate, size: int) -> None:
+        self.log.feed.add_update(update, size)
+        # Idempotent, so that a thread that outruns Trio queues one wake-up, not one an update.
+        with contextlib.suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(self._wake_for_update, idempotent=True)
+
+    def close_call(self, receipt: Receipt, *, attempted: bool) -> None:
+        self.log.put(CallRow(receipt, "closed"))
+        brood = self.broods.pop(receipt.call_id, None) or _NO_BROOD
+        tried_before = receipt.attempts > (1 if attempted else 0)
+        if tried_before or brood.unfinished:
+            self._strays.update((child.log.row.id, child) for child in brood.unfinished)
+            self.log.sweep(receipt.call_id, brood.ids if attempted else None)
+
+    def wake(self) -> None:
+        if self._progress:
+            self._progress.unpark_all()
+
+    async def changed(self) -> None:
+        await self._progress.park()
+
+    async def stored(self) -> None:
+        await self.log.flush()
+        while not self.log.idle:
+            await self.changed()
+
+    async def wait_for_turn(self) -> None:
+        """Return once the run is its session's latest, or is stopping."""
+        log, link, settings = self.log, self._link, self._settings
+        while not (log.row.turn or self.stopping):
+            if (ahead := log.ahead) is None:
+                pass
+            elif ahead.handler == "due" and ahead.owner is None:
+                assert ahead.reason is not None
+                deps = None if settings.make_deps else self.deps
+                await stop_run(link, settings, ahead.id, ahead.reason, deps=deps, insist=True)
+            else:
+                waits = functools.partial(is_still_ahead, seen=ahead, lease=settings.lease)
+                bell = link.bell(ahead.id)
+                while await link.read(waits):
+                    await link.wait(bell)
+                    bell = link.bell(ahead.id)
+            log.ask_for_turn(settings.handles())
+            await self.stored()
+
+    def _wake_for_update(self) -> None:
+        self.log.feed.wake()
+        self.wake()
+
+    def _after_write(self, swept: Sequence[RunRow]) -> None:
+        if self.log.broken is not None:
+            self._broke()
+        for child in swept:
+            stray = self._strays.pop(child.id, None)
+            if child.handler == "due" and child.owner is None:
+                self.spawn(functools.partial(self._finish_abort, child, stray), "abort of a child")
+        self.wake()
+
+    @trio.lowlevel.enable_ki_protection
+    async def _finish_abort(self, child: RunRow, stray: "Supervisor | None") -> None:
+        assert child.reason is not None
+        settings, deps, own = self._settings, self.deps, tuple[str, ...]()
+        if stray is not None:
+            settings, deps, own = stray.worker.settings, stray.stage.deps, (child.agent,)
+        # Shielded so that the child's handler runs although its parent stops.
+        with Cleanup(settings.on_abort_timeout + 4 * self._link.patience, "aborting a child"):
+            await stop_run(self._link, settings, child.id, child.reason, deps=deps, own=own)
+
+
+_NO_BROOD = Brood()

@@ -1,0 +1,130 @@
+"""Running a program from a tool, so that a stop leaves no process behind."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+
+import attrs
+import trio
+
+from ..records._limits import MIB
+
+# The grace of the tool call in progress.
+call_grace = ContextVar("trioagent.call_grace", default=10.0)
+
+
+@attrs.frozen(kw_only=True)
+class ProcessResult:
+    """How a program ended. `truncated` says that it wrote more than is kept here."""
+
+    returncode: int
+    stdout: str
+    stderr: str
+    truncated: bool
+
+
+@attrs.define
+class _Capture:
+    limit: int
+    data: bytearray = attrs.Factory(bytearray)
+    truncated: bool = False
+    ended: trio.Event = attrs.Factory(trio.Event)
+
+    async def read(self, stream: trio.abc.ReceiveStream, scope: trio.CancelScope) -> None:
+        with scope:
+            async for chunk in stream:
+                room = self.limit - len(self.data)
+                self.data += chunk[:room]
+                self.truncated |= len(chunk) > room
+        self.ended.set()
+
+
+async def run_process(
+    command: Sequence[str | os.PathLike[str]],
+    *,
+    stdin: str | bytes = b"",
+    cwd: str | os.PathLike[str] | None = None,
+    env: Mapping[str, str] | None = None,
+    max_output: int = MIB,
+) -> ProcessResult:
+    """Run a program, with no shell, and keep the first `max_output` bytes of each of its outputs.
+
+    A cancel ends its whole process group: TERM at once, and KILL after half of the runner's
+    `grace` at the latest. Whatever is left of the group when the program exits is ended too.
+    """
+    if isinstance(command, str | bytes | os.PathLike) or not command:
+        raise TypeError("there is no shell, so pass a list: [program, argument, ...]")
+    if not isinstance(max_output, int) or max_output < 0:
+        raise ValueError(f"max_output must be a number of bytes, not {max_output!r}")
+    if not hasattr(os, "killpg"):
+        raise NotImplementedError("run_process needs process groups: use trio.run_process here")
+    data = stdin.encode(errors="replace") if isinstance(stdin, str) else memoryview(stdin)
+    process = await trio.lowlevel.open_process(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        cwd=cwd,
+        env=env,
+        start_new_session=True,
+    )
+    assert process.stdin is not None
+    assert process.stdout is not None
+    assert process.stderr is not None
+    out, err = _Capture(max_output), _Capture(max_output)
+    # Shielded so that a program that writes as it shuts down is not stuck on a full pipe.
+    # `_end_group` ends them.
+    readers = trio.CancelScope(shield=True), trio.CancelScope(shield=True)
+    try:
+        async with process.stdin, process.stdout, process.stderr, trio.open_nursery() as nursery:
+            nursery.start_soon(out.read, process.stdout, readers[0])
+            nursery.start_soon(err.read, process.stderr, readers[1])
+            nursery.start_soon(_feed, process.stdin, data)
+            try:
+                await process.wait()
+            finally:
+                try:
+                    await _end_group(process, out.ended, err.ended)
+                finally:
+                    for scope in (*readers, nursery.cancel_scope):
+                        scope.cancel()
+    except BaseExceptionGroup as group:
+        raise (group.split(trio.Cancelled)[1] or group).exceptions[0] from None
+    assert process.returncode is not None
+    return ProcessResult(
+        returncode=process.returncode,
+        stdout=out.data.decode(errors="replace"),
+        stderr=err.data.decode(errors="replace"),
+        truncated=out.truncated or err.truncated,
+    )
+
+
+async def _feed(stream: trio.abc.SendStream, data: bytes | memoryview) -> None:
+    with contextlib.suppress(trio.BrokenResourceError):
+        async with stream:
+            await stream.send_all(data)
+
+
+async def _end_group(process: trio.Process, *pipes_closed: trio.Event) -> None:
+    # A group cannot be waited for. Its members hold the pipes, so those stand in for it.
+    async def wait(seconds: float) -> None:
+        with trio.move_on_after(seconds, shield=True):
+            await process.wait()
+            for closed in pipes_closed:
+                await closed.wait()
+
+    grace = call_grace.get()
+    try:
+        _signal_group(process, signal.SIGTERM)
+        await wait(grace / 2)
+    finally:
+        _signal_group(process, signal.SIGKILL)
+    await wait(max(grace / 4, 0.1))
+
+
+def _signal_group(process: trio.Process, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, number)
