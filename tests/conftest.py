@@ -1,9 +1,14 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from trioagent import MemoryStore, SQLiteStore
+
+# The tests start hundreds of interpreters, and each would compile every module anew.
+if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+    os.environ["PYTHONPYCACHEPREFIX"] = str(Path(__file__).parents[1] / ".pytest_cache" / "pyc")
 
 settings.register_profile(
     "quick",

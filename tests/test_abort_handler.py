@@ -317,3 +317,34 @@ async def test_a_run_in_it_is_a_new_root(gate, agent):
     async with Runner(agent, on_abort=handler) as runner:
         await stop_in(runner, gate, Abort(), session="s")
         assert (await runner.session("s")).state == {"paid": 5, "said": "sorry", "parent": None}
+
+
+async def test_a_child_that_was_detached_before_the_abort_defers_too(autojump_clock, agent, refund):
+    async def ask():
+        async with Runner(agent, on_abort=refund) as runner:
+            with trio.move_on_after(1):
+                await runner.run("go")
+        run.stop(Abort("all"))
+
+    top = scripted(call("ask"), name="parent", tools=[ask])
+    async with Runner(top, on_abort=refund) as runner:
+        async with runner.start("go") as run:
+            await run.wait()
+        assert [record.reason for record in await runner.runs()] == [Abort("all")] * 2
+    assert refund.agents == ["parent"]
+
+
+async def test_it_is_not_run_for_another_apps_agent_of_the_same_name(store, gate, agent, refund):
+    async with Runner(agent, store=store, app="shop", on_abort=refund) as shop:
+        run_id = (await stop_in(shop, gate, Detach())).id
+        async with Runner(agent, store=store, app="bank", on_abort=refund) as bank:
+            assert (await bank.stop(run_id, Abort(), deps="bank")).abort_handler == "due"
+        await shop.stop(run_id, Abort(), deps="shop")
+    assert [ctx.deps for _, ctx in refund.calls] == ["shop"]
+
+
+async def test_a_change_in_place_is_not_silently_lost(gate, agent, caplog):
+    async with Runner(agent, on_abort=lambda state, ctx: state.clear()) as runner:
+        await stop_in(runner, gate, Abort(), session="s")
+        assert (await runner.session("s")).state == {"paid": 5}
+    assert "return the changes" in caplog.text

@@ -1,6 +1,8 @@
 """Progress, background tools and `stop_streaming`."""
 
 import contextlib
+import functools
+import time
 import tracemalloc
 
 import pytest
@@ -324,3 +326,37 @@ async def test_a_tool_that_is_stopped_in_its_own_message_never_starts():
         async with runner.start("go") as run:
             assert receipts(await run.wait())[0] == ("job", "not_started")
     assert [c.kind for c in (await until(run, ModelMessage)).calls] == ["background", "stop"]
+
+
+async def test_a_stopped_call_is_cancelled_only_once_its_cleanups_have_run(autojump_clock):
+    @tool(background=True)
+    async def monitor(ctx: ToolContext):
+        ctx.add_cleanup(functools.partial(trio.sleep, 3))
+        await trio.sleep_forever()
+
+    agent = scripted(call("monitor"), stop("monitor"), "ok", tools=[monitor])
+    async with Runner(agent) as runner:
+        record = await runner.run("go", session="s")
+        assert (await results(runner, record.id))[1].value == {"status": "pending"}
+        assert (await runner.session("s")).state == {KEY: {"monitor": "cancelled"}}
+
+
+async def test_a_sync_monitor_that_only_emits_can_be_stopped():
+    @tool(background=True)
+    def monitor(ctx: ToolContext):
+        while True:
+            ctx.emit(1)
+            time.sleep(0.001)
+
+    async with Runner(scripted(call("monitor"), "ok", tools=[monitor]), grace=600) as runner:
+        async with runner.start("go") as run:
+            await until(run, ToolUpdate)
+    assert receipts(run.record) == [("monitor", "cancelled")]
+
+
+async def test_an_agent_tool_can_run_in_the_background():
+    helper = AgentTool(scripted("found", name="helper"), background=True)
+    agent = scripted(call("helper", request="look"), "ok", tools=[helper])
+    async with Runner(agent) as runner:
+        await runner.run("go")
+    assert ("report", "helper", (), "found") in gist(agent.model.requests[-1].messages)

@@ -4,19 +4,22 @@ import contextlib
 
 import pytest
 import trio
-from support import Gate, finish, gist, scripted, stop_in, until
+from support import Gate, finish, gist, results, scripted, stop_in, until
 
 from trioagent import (
     Abort,
     Agent,
     Detach,
     Handover,
+    MemoryStore,
     Rollback,
     Runner,
     RunOver,
     SessionBusy,
+    ToolContext,
     ToolResult,
     UserMessage,
+    cleanup,
 )
 from trioagent.testing import ScriptedModel, call
 
@@ -212,3 +215,52 @@ async def test_sending_to_an_ended_run_changes_nothing(ended):
         with pytest.raises(RunOver):
             run.send("late")
         assert len([e async for e in runner.events(run.id) if isinstance(e, UserMessage)]) == 1
+
+
+@pytest.mark.parametrize("outage", [0, 1000])
+async def test_recover_takes_up_the_run_that_a_queued_one_waits_for(autojump_clock, outage):
+    """The first run unwinds slowly, so it is handed over after the second was recovered."""
+
+    async def slow(ctx: ToolContext):
+        with cleanup(60):
+            await trio.sleep(5 if ctx.attempt == 1 else 0)
+        await trio.lowlevel.checkpoint()
+
+    async def recover():
+        await trio.sleep(2 + outage)
+        async with Runner(agent, store=store, make_deps=slower_for_the_first) as runner:
+            records.extend(await runner.recover())
+
+    async def slower_for_the_first(record):
+        await trio.sleep(record.id == "a")
+
+    store, records = MemoryStore(), []
+    agent = scripted(call("slow"), "done", tools=[slow])
+    async with trio.open_nursery() as nursery, Runner(agent, store=store, busy="queue") as runner:
+        nursery.start_soon(recover)
+        async with runner.start("a", session="s", run_id="a"), runner.start("b", session="s"):
+            await trio.sleep(1)
+            await runner.drain()
+    assert [record.status for record in records] == ["completed"] * 2
+
+
+@pytest.mark.parametrize("ahead", ["live", "handed over"])
+@pytest.mark.parametrize(("busy", "text"), [("interrupt", "wait b c"), ("rollback", "c")])
+async def test_a_displaced_run_in_the_queue_does_nothing(tmp_path, gate, agent, busy, text, ahead):
+    path = tmp_path / "runs.db"
+    async with Runner(agent, store=path) as runner, Runner(agent, store=path) as other:
+        async with runner.start("wait", session="s"):
+            async with runner.start("b", session="s", busy="queue") as queued:
+                if ahead == "handed over":
+                    await runner.stop(queued.id, Handover())
+                assert (await other.run("c", session="s", busy=busy)).text == text
+        assert (await runner.get(queued.id)).usage.model_calls == 0
+
+
+async def test_a_tool_cannot_queue_behind_its_own_run():
+    async def again(ctx: ToolContext):
+        await runner.run("again", session=ctx.session_id)
+
+    async with Runner(scripted(call("again"), "done", tools=[again]), busy="queue") as runner:
+        [result] = await results(runner, (await runner.run("go")).id)
+    assert result.value.startswith("SessionBusy")

@@ -54,10 +54,13 @@ async def test_cleanups_run_once_in_reverse_however_the_call_ends(autojump_clock
     log = []
     agent = scripted(call("work"), "done", tools=[work], instruction=instruction)
     async with Runner(agent, grace=5) as runner, runner.start("go") as run:
-        await run.wait()
+        record = await run.wait()
     heard = {"timeout": Abort, "detach": Detach, "abort": Abort}.get(end, type(None))
-    assert log[:3] == ["model", ("slow", heard), "first added"]
-    assert log[3:] == ([] if end in ("detach", "abort") else ["model"])
+    assert [entry for entry in log if entry != "model"] == [("slow", heard), "first added"]
+    if end in ("return", "raise"):
+        assert (log[-1], receipts(record)) == ("model", [("work", "completed")])
+    else:  # Together they take longer than one grace.
+        assert receipts(record) == [("work", "pending")]
     assert "ZeroDivisionError" in caplog.text
     assert "a cleanup of the tool work overran its 5 s" in caplog.text
 
@@ -192,10 +195,10 @@ async def test_a_thousand_cancelled_runs_leave_nothing_behind(tmp_path):
         return 1 + sum(tasks(child) for n in task.child_nurseries for child in n.child_tasks)
 
     def held():
-        gc.collect()
         children = "".join(p.read_text() for p in Path("/proc/self/task").glob("*/children"))
         return len(os.listdir("/proc/self/fd")), tasks(trio.lowlevel.current_root_task()), children
 
+    gc.collect()
     slots, before = trio.Semaphore(10), held()
     agent = scripted([call("hold"), call("block"), call("spawn")], tools=[hold, block, spawn])
     async with Runner(agent, store=tmp_path / "runs.db", grace=60) as runner:
@@ -207,3 +210,20 @@ async def test_a_thousand_cancelled_runs_leave_nothing_behind(tmp_path):
     assert (len(records), entered) == (1000, {"files", "thread", "process"})
     assert {"cancelled", "not_started"} <= seen <= {"cancelled", "not_started", "completed"}
     assert (held(), in_threads) == (before, set())
+
+
+async def test_a_cleanup_may_return_any_awaitable():
+    async def numbers():
+        try:
+            yield 1
+        finally:
+            closed.append(True)
+
+    async def work(ctx: ToolContext):
+        ctx.add_cleanup((stream := numbers()).aclose)
+        await anext(stream)
+
+    closed = []
+    async with Runner(scripted(call("work"), "done", tools=[work])) as runner:
+        await runner.run("go")
+    assert closed == [True]

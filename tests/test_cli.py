@@ -411,7 +411,8 @@ def test_stop_leaves_an_abort_handler_for_the_app_to_run(shell):
 
     code, out, err = shell.run("stop", "r", "--abort")
     assert (code, out) == (0, "Run r is stopping (Abort: trioagent stop --abort).\n")
-    assert "To run its abort handler now: trioagent resume APP r" in err
+    assert "To run the handler now: trioagent resume APP r" in err
+    assert shell.run("resume", "app.py", "r")[0] == 8
     code, _, err = shell.run("resume", "app.py:handled", "r")
     assert (code, err.count("refunded")) == (4, 1)
     assert "abort handler: completed" in shell.run("show", "r")[1]

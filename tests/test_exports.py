@@ -17,11 +17,15 @@ PUBLIC = """
     UserMessage cleanup current_stop_reason stop_after tool
     AbortContext ProcessResult Rollback RunOver ToolReport ToolUpdate drain_on_sigterm run_process
 """
+TESTING = """
+    Fault RaceFound Report Scenario ScenarioError Schedule ScriptedModel Violation audit call
+    explore reasons schedules
+"""
 
 
 def test_the_exports():
     assert sorted(trioagent.__all__) == sorted(PUBLIC.split())
-    assert sorted(trioagent.testing.__all__) == ["ScriptedModel", "call"]
+    assert sorted(trioagent.testing.__all__) == sorted(TESTING.split())
 
 
 def test_every_export_is_documented():

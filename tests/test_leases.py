@@ -1,5 +1,7 @@
 """Owners: their leases, the fence, draining and recovery."""
 
+import contextlib
+import signal
 import threading
 import time
 
@@ -19,6 +21,7 @@ from trioagent import (
     Runner,
     RunnerClosed,
     ToolContext,
+    drain_on_sigterm,
 )
 from trioagent.testing import ScriptedModel, call
 
@@ -177,3 +180,24 @@ async def test_three_recoveries_without_progress_fail_a_run(store, progress):
             assert "no progress" in (await runner.get("r")).error
             assert await results(runner, "r") == []
             assert receipts(await finish(runner, "r")) == [("child", "cancelled")]
+
+
+@pytest.mark.parametrize("end", ["sigterm", "error", "cancel"])
+async def test_drain_on_sigterm(gate, agent, end):
+    before = signal.getsignal(signal.SIGTERM)
+    async with Runner(agent) as runner, trio.open_nursery() as elsewhere:
+        elsewhere.start_soon(runner.run, "go")
+        await gate.entered()
+        with contextlib.suppress(KeyError), trio.CancelScope() as outer:
+            async with drain_on_sigterm(runner) as scope:
+                if end == "error":
+                    raise KeyError
+                for _ in range(2):
+                    signal.raise_signal(signal.SIGTERM) if end == "sigterm" else outer.cancel()
+                await trio.sleep_forever()
+        [record] = await runner.runs()
+        assert (record.status, record.reason) == (
+            ("detached", scope.reason) if end == "sigterm" else ("running", None)
+        )
+        gate.open()
+    assert (outer.cancelled_caught, signal.getsignal(signal.SIGTERM)) == (end == "cancel", before)

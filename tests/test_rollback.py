@@ -92,3 +92,16 @@ async def test_it_takes_its_children_with_it(store, gate, agent, first):
         for record in records:
             assert (await runner.session(record.session_id)).events == ()
     assert gate.reasons == [first]
+
+
+async def test_a_child_stays_in_a_session_that_another_run_has_built_on(store):
+    async def consult():
+        async with Runner(scripted("hi", name="expert")) as runner:
+            for _ in range(2):
+                await runner.run("go", session="shared")
+
+    async with Runner(scripted(call("consult"), "done", tools=[consult]), store=store) as runner:
+        first, second = await runner.run("go"), await runner.run("go")
+        for parent, left in [(first, 4), (second, 2)]:
+            await runner.stop(parent.id, Rollback())
+            assert len(await runner.runs(session="shared", status="completed")) == left

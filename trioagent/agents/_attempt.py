@@ -1,5 +1,6 @@
 """One attempt at one tool call, from before the tool is entered until its cleanups have run."""
 
+import contextlib
 import functools
 import inspect
 import logging
@@ -24,6 +25,7 @@ from ..tools._process import call_grace
 from ..tools._threads import ThreadCall, call_origin
 from ..tools._tool import Tool
 from ._host import Host
+from ._probe import probe
 from ._updates import Latest
 
 logger = logging.getLogger("trioagent")
@@ -53,7 +55,6 @@ class Attempt:
         "_cleanups",
         "_entered",
         "_halted",
-        "_has_outcome",
         "_news",
         "_phase",
         "_scope",
@@ -77,7 +78,6 @@ class Attempt:
         self._timer: trio.CancelScope | None = None
         self._halted: tuple[ErrorCode, str] | None = None
         self._entered = False
-        self._has_outcome = False
         # Stored before the tool is entered, so that after a crash the call counts as started.
         host.log.put(CallRow(after_attempt(self._before, "running"), self._phase))
         host.attempts[self.call_id] = self
@@ -108,10 +108,11 @@ class Attempt:
 
     def abandon(self) -> None:
         """Stop waiting for the tool. Whatever it does from now on is dropped."""
-        if not self.closed and self._may_have_entered():
+        if self._may_have_entered():
             logger.warning(
-                "the tool %s (call %s of run %s) is still running after its grace: it is pending",
+                "the tool %s (call %s of run %s) is still running after its grace: %s",
                 *self._names(),
+                "it has its result, and its cleanups go on" if self.closed else "it is pending",
             )
         self._close_unfinished("pending")
         if self._thread is not None:
@@ -138,6 +139,11 @@ class Attempt:
     @enable_ki_protection
     def emit(self, value: object) -> None:
         value = to_json_value(value, "an update", MAX_UPDATE_SIZE)
+        in_thread = self._thread is not None and not trio.lowlevel.in_trio_run()
+        if in_thread and (self.closed or self.background):
+            # Nothing else would end a thread that only polls and emits.
+            with contextlib.suppress(RuntimeError):  # From a thread of the tool's own.
+                trio.from_thread.check_cancelled()
         if self.closed:
             return
         row, size = self.host.log.row, len(dumps(value))
@@ -168,12 +174,17 @@ class Attempt:
                 await self._attempt()
             finally:
                 # The result goes first, or a slow cleanup could cost a finished call its result.
-                if self._has_outcome:
+                if self.closed:
                     await host.log.flush()
                 try:
                     await self._cleanups.run(host.grace, self._before.tool)
                 finally:
+                    # A tool that was stopped has unwound only now.
+                    ended_here = not self.closed and self._halted is not None
+                    self._close_unfinished("cancelled")
                     self._release()
+                    if ended_here:
+                        await host.log.flush()
 
     async def _attempt(self) -> None:
         try:
@@ -188,15 +199,16 @@ class Attempt:
             if errors is not None:
                 self._log_ignored(errors)
             raise (others or group) from None
-        finally:
-            self._close_unfinished("cancelled")
 
     @disable_ki_protection
     async def _call(self, ctx: ToolContext) -> Any:
+        tool, invoke = self._bound
+        if (listener := probe.get()) is not None:
+            invoke = listener.tool(tool, invoke, self.host.grace)
         if self._thread is None:
             self._entered = True
-            return await self._bound.invoke(ctx)
-        value = await self._thread.run(functools.partial(self._bound.invoke, ctx), self._stopped)
+            return await invoke(ctx)
+        value = await self._thread.run(functools.partial(invoke, ctx), self._stopped)
         # A sync wrapper around an async function has not done its work yet.
         if inspect.iscoroutine(value):
             if self._stopped():
@@ -301,7 +313,6 @@ class Attempt:
             updates, skipped = self._news.take()
             outcome = attrs.evolve(outcome, updates=updates, skipped=skipped)
         log.add(outcome)
-        self._has_outcome = True
         self.host.close_call(receipt, attempted=True)
         self._mark_closed()
 
@@ -313,8 +324,8 @@ class Attempt:
             self.host.attempts.pop(self.call_id)
 
     def _release(self) -> None:
-        if self.host.attempts.pop(self.call_id, None) is not None or self.host.stopping:
-            self.host.wake()
+        self.host.attempts.pop(self.call_id, None)
+        self.host.wake()
 
     def _log_ignored(self, error: Exception) -> None:
         logger.warning(

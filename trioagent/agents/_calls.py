@@ -34,8 +34,6 @@ async def make_calls(
         await host.changed()
     for attempt in attempts:
         if not attempt.background:
-            while attempt.call_id in host.attempts:  # Its cleanups are running.
-                await host.changed()
             attempt.temp_change.apply_to(host.temp)
 
 

@@ -20,6 +20,7 @@ from ._agent import Agent, load_tools
 from ._attempt import Bound
 from ._calls import STOPPED, make_calls
 from ._host import Host, run_context
+from ._probe import probe
 from ._reply import to_message
 from ._toolbox import Refusal, Toolbox
 
@@ -37,6 +38,8 @@ async def converse(agent: Agent, host: Host) -> bool:
         return run_context(log.row, history, host.temp, host.deps)
 
     while True:
+        while any(attempt.closed for attempt in host.attempts.values()):  # Cleanups are running.
+            await host.changed()
         for attempt in host.attempts.values():
             attempt.report()
         if not log.idle:
@@ -92,7 +95,7 @@ async def _ask(
     history = host.log.history
     if history.replies >= host.max_model_calls:
         raise ModelCallLimit(
-            f"run {host.log.row.id} has had {history.replies} model calls and no answer yet: "
+            f"run {host.log.row.id} has had {history.replies} model calls, which is its limit: "
             "raise max_model_calls and resume it, or abort it"
         )
     request = ModelRequest(
@@ -105,7 +108,7 @@ async def _ask(
     if host.stopping:
         return None
     try:
-        reply = await _generate(agent, request, host.log.begin_reply())
+        reply = await _generate(agent, row.id, request, host.log.begin_reply())
         # A model may return early because of the stop, so its reply cannot count as whole.
         return None if host.stopping else to_message(row, reply)
     except ModelError:
@@ -116,8 +119,10 @@ async def _ask(
 
 @disable_ki_protection
 async def _generate(
-    agent: Agent, request: ModelRequest, emit: Callable[[Text | Reasoning], None]
+    agent: Agent, run_id: str, request: ModelRequest, emit: Callable[[Text | Reasoning], None]
 ) -> ModelReply:
+    if (listener := probe.get()) is not None:
+        return await listener.model(run_id, request, lambda: agent.model.generate(request, emit))
     return await agent.model.generate(request, emit)
 
 

@@ -73,7 +73,10 @@ def stop(args: Namespace, console: Console, stops: Stops) -> int:
     else:
         console.say(f"Run {record.id} is {status_of(record)}.")
     if record.abort_handler == "due":
-        console.note(f"To run its abort handler now: trioagent resume APP {shlex.quote(record.id)}")
+        words = [record.id, *(["--store", args.store] if args.store else [])]
+        console.note(f"To run the handler now: trioagent resume APP {shlex.join(words)}")
+    elif record.status == "completed":
+        console.note("It had already ended, so nothing has changed.")
     return Exit.OK
 
 

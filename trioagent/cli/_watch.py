@@ -42,6 +42,8 @@ class Watcher:
         try:
             async with block as run:
                 events = aiter(run)
+                if run.record.status == "queued":
+                    self._console.note(f"Run {run.id} waits for its turn in its session.")
                 try:
                     await self._show_all(events)
                 except trio.Cancelled:

@@ -91,6 +91,8 @@ class RunRow(NamedTuple):
     depth: int = 0
     # Its place in its session, from 1. It is 0 while the run waits for its turn, as `busy` says.
     turn: int = 0
+    # When it was last resumed without a turn, on the store's clock.
+    waits_since: float = 0.0
     busy: Busy = "reject"
 
     status: Status = "running"

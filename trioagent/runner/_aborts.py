@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import inspect
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import trio
@@ -40,7 +41,7 @@ async def stop_run(
     reason: StopReason,
     *,
     deps: Any = None,
-    own: tuple[str, ...] = (),
+    own: Collection[str] = (),
     insist: bool = False,
 ) -> RunRecord:
     """Stop a run wherever it is, and run its abort handler if that falls to this runner.
@@ -52,10 +53,10 @@ async def stop_run(
     async with borrowed(link) as link:
         while True:
             await trio.lowlevel.checkpoint_if_cancelled()
-            record = await link.stop(run_id, reason, settings.handles(*own))
+            record = await link.stop(run_id, reason, settings.handles(own))
             if record.abort_handler != "due":
                 return record
-            has_code = record.agent in (*settings.known, *own)
+            has_code = settings.has_code(record, own)
             if not (has_code or insist):
                 logger.warning(
                     "run %s is sealed, and stays stopping until a runner of the agent %s has run "
@@ -78,11 +79,10 @@ async def _finish(
         if not await link.write(lambda tx: claim_handler(tx, run_id, lease.owner, lease.seconds)):
             return
         async with trio.open_nursery() as nursery:
-            handled = Handled("skipped")
-            if has_code and settings.on_abort is not None:
+            if has_code:
                 handled = await run_handler(nursery, link, settings, run_id, reason, deps, {})
             else:
-                logger.warning("run %s had an abort handler, and this runner has none", run_id)
+                handled = _skip(run_id)
             batch = Batch(ending=Ending(handled=handled))
             with contextlib.suppress(Fenced):
                 await link.write(lambda tx: append(tx, run_id, lease.owner, batch))
@@ -101,7 +101,8 @@ async def run_handler(
 ) -> Handled:
     """Run the handler in `nursery`, and return on time even if it does not. Never cancelled."""
     handler, seconds = settings.on_abort, settings.on_abort_timeout
-    assert handler is not None
+    if handler is None:
+        return _skip(run_id)
     outcome: list[Handled] = []
     done = trio.Event()
 
@@ -118,14 +119,23 @@ async def run_handler(
                     descendants=descendants,
                     deps=await make_deps(settings, record) if deps is None else deps,
                 )
-                update = await call_anywhere(functools.partial(handler, state, ctx), True)
+                copy = copy_json(state)
+                update = await call_anywhere(functools.partial(handler, copy, ctx), True)
+                if update is None and repr(copy) != repr(state):
+                    logger.warning(
+                        "the abort handler of run %s changed its copy of the state, which is not "
+                        "stored: return the changes",
+                        run_id,
+                    )
                 outcome.append(
                     Handled("completed", to_change(update, "its update").only(is_stored))
                 )
-        except Exception as error:
+        except BaseException as error:
             text = describe_error(error)
             logger.error("the abort handler of run %s failed: %s", run_id, text, exc_info=error)
             outcome.append(Handled("failed"))
+            if not isinstance(error, Exception):
+                raise
         finally:
             done.set()
 
@@ -144,10 +154,17 @@ async def run_handler(
     return outcome[0] if outcome else Handled("failed")
 
 
+def _skip(run_id: str) -> Handled:
+    logger.warning("run %s had an abort handler, and this runner has none", run_id)
+    return Handled("skipped")
+
+
 async def make_deps(settings: Settings, record: RunRecord) -> Any:
     if settings.make_deps is None:
         return None
-    return await call_anywhere(functools.partial(settings.make_deps, record), False)
+    deps = settings.make_deps(record)
+    # Not any awaitable: a connection pool may be one.
+    return await deps if inspect.iscoroutine(deps) else deps
 
 
 def _inputs(

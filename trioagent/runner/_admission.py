@@ -3,6 +3,7 @@
 import functools
 import secrets
 import time
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import attrs
@@ -47,7 +48,8 @@ class Request:
     state: Change = attrs.Factory(Change)
     deps: Any = None
     busy: Busy = "reject"
-    recovering: bool = False
+    # Set by `recover`: how to recover another run as well.
+    take_up: Callable[[str], None] | None = None
     # Whether it takes all from its parent, whatever the runner was given.
     delegated: bool = False
 
@@ -125,11 +127,12 @@ class _Admission:
 
         parent_run = self._parent and self._parent.run
         supervisor = Supervisor(self._worker, self._link, agent, seen.row, parent_run)
+        supervisor.stage.take_up = self._request.take_up
         supervisor.stage.deps, supervisor.log.history = deps, history
         self._request.state.only(is_temp).apply_to(supervisor.stage.temp)
         if brood is not None:
             brood.ids.add(self._run_id)
-            brood.unfinished.add(supervisor)
+            brood.unfinished[supervisor] = None
         claimed = False
         try:
             claimed = await self._claim(supervisor, seen, is_new=found is None)
@@ -137,7 +140,7 @@ class _Admission:
             if not claimed or supervisor.log.row.owner != supervisor.lease.owner:
                 supervisor.retire()
                 if brood is not None:
-                    brood.unfinished.discard(supervisor)
+                    del brood.unfinished[supervisor]
         return supervisor if claimed else None
 
     async def _claim(self, supervisor: Supervisor, seen: Snapshot, *, is_new: bool) -> bool:
@@ -150,8 +153,10 @@ class _Admission:
             owner=supervisor.lease.owner,
             lease=supervisor.lease.seconds,
             caller=self._caller,
-            recovering=self._request.recovering,
-            handles=self._worker.settings.handles(supervisor.agent.name),
+            recovering=self._request.take_up is not None,
+            handles=self._worker.settings.handles(
+                {supervisor.agent.name, *self._worker.settings.known}
+            ),
         )
         try:
             claimed = await self._link.write(lambda tx: claim(tx, wanted))
@@ -224,14 +229,19 @@ class _Admission:
                         "repeat the first request exactly, or choose a new run_id",
                         run_id=row.id,
                     )
-        check_free(
-            row, self._caller, owned=found.owned or (request.recovering and row.status in FINAL)
-        )
+        taken = request.take_up is not None and row.status in FINAL
+        check_free(row, self._caller, owned=found.owned or taken)
 
     async def _finish_abort(self, row: RunRow) -> None:
         assert row.reason is not None
         request, settings = self._request, self._worker.settings
         own = (agent_of(request.agent, row).name,) if row.has_handler else ()
+        if row.handler == "due" and settings.on_abort is None:
+            raise RunIncompatible(
+                f"run {row.id} waits for its abort handler, and this runner has none: resume it "
+                "with the Runner that has on_abort, or skip the handler with runner.stop",
+                run_id=row.id,
+            )
         await stop_run(self._link, settings, row.id, row.reason, deps=request.deps, own=own)
 
     async def _deps(self, seen: Snapshot) -> Any:

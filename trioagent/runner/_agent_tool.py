@@ -36,11 +36,19 @@ class AgentTool(Delegate):
     changes to that state come back with the result.
     """
 
-    def __init__(self, agent: Agent, *, name: str | None = None, timeout: float | None = None):
+    def __init__(
+        self,
+        agent: Agent,
+        *,
+        name: str | None = None,
+        timeout: float | None = None,
+        background: bool = False,
+    ):
         if not isinstance(agent, Agent):
             raise TypeError(f"AgentTool takes an Agent, not {type(agent).__name__}")
         super().__init__(agent.name if name is None else name, timeout=timeout)
         self.agent = agent
+        self.background = background
 
     @property
     def description(self) -> str:

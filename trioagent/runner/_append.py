@@ -9,11 +9,14 @@ import attrs
 from ..records._events import Event
 from ..records._record import CallRow, RunRow
 from ..records._state import Change, is_shared
+from ..records._status import inherited
 from ..records._writes import Ending, with_events, with_stop_request
 from ..stopping._reasons import Abort, StopReason
 from ..stores._store import Transaction
-from ._transactions import Fenced, children, finish, request_stop
+from ._transactions import Fenced, Handles, children, finish, request_stop
 from ._turns import Turn, take_turn
+
+_CALL_ENDED = Abort("the call that started it has ended")
 
 
 @attrs.define
@@ -29,8 +32,8 @@ class Batch:
     sweep: Collection[str] = ()
     abort: StopReason | None = None
     ending: Ending | None = None
-    # To ask for the run's turn in its session: the agents whose abort handler the owner has.
-    turn_with: Collection[str] | None = None
+    # Set to ask for the run's turn in its session.
+    turn_with: Handles | None = None
 
 
 class Committed(NamedTuple):
@@ -57,7 +60,8 @@ def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
     swept = []
     for child in children(tx, row) if batch.sweep else ():
         if child.parent_call_id in batch.sweep:
-            swept.append(request_stop(tx, child, Abort("the call that started it has ended")))
+            reason = inherited(row.reason) if isinstance(row.reason, Abort) else _CALL_ENDED
+            swept.append(request_stop(tx, child, reason))
 
     turn = None
     if batch.turn_with is not None and row.reason is None:

@@ -1,7 +1,6 @@
 """Becoming a run's owner. Each function runs inside one store transaction."""
 
 import time
-from collections.abc import Collection
 from typing import NamedTuple
 
 from ..records._errors import RunBusy
@@ -15,6 +14,7 @@ from ..stores._store import Transaction
 from ._reads import descendants, receipts
 from ._transactions import (
     Fenced,
+    Handles,
     ancestors,
     existing,
     finish,
@@ -40,8 +40,7 @@ class Claim(NamedTuple):
     lease: float
     caller: Caller | None
     recovering: bool
-    # The agents whose abort handler the claimant has.
-    handles: Collection[str]
+    handles: Handles
 
 
 class Claimed(NamedTuple):
@@ -119,6 +118,8 @@ def _take_over(tx: Transaction, row: RunRow, wanted: Claim) -> Claimed | None:
     else:
         if not any(call.phase == "open" for call in tx.calls(row.id)):
             row = row._replace(shared=tx.shared(row.app, row.user))
+        if not row.turn:
+            row = row._replace(waits_since=tx.now())
         tx.put_run(row := _owned(tx, row, wanted))
     return Claimed(row, receipts(tx, row), [], None)
 
@@ -136,7 +137,7 @@ def _owned(tx: Transaction, row: RunRow, wanted: Claim) -> RunRow:
         status="running" if row.turn else "queued",
         reason=None,
         error=None,
-        has_handler=row.agent in wanted.handles,
+        has_handler=row.has_handler or wanted.handles(row),
         owner=wanted.owner,
         lease=wanted.lease,
         seen_at=tx.now(),

@@ -117,16 +117,18 @@ class Reader(AsyncIterator[Event]):
 
     def _next(self) -> Event | None:
         feed = self._feed
+        caught_up = self._index == len(feed.events)
+        # Text goes first, or a fast emitter would keep it from a slower reader.
+        for kind, pieces in enumerate(feed.draft or ()) if caught_up else ():
+            if text := "".join(pieces[self._pieces[kind] :]):
+                self._pieces[kind] = len(pieces)
+                return self._delta(kind, text)
         if feed.updates is not None and (found := feed.updates.first_from(self._update)):
             number, (position, update) = found
             if position <= self._index:
                 self._update = number + 1
                 return update
-        if self._index == len(feed.events):
-            for kind, pieces in enumerate(feed.draft or ()):
-                if text := "".join(pieces[self._pieces[kind] :]):
-                    self._pieces[kind] = len(pieces)
-                    return self._delta(kind, text)
+        if caught_up:
             return None
         event = feed.events[self._index]
         if isinstance(event, ModelMessage):

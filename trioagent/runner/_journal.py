@@ -15,7 +15,8 @@ from ..stopping._reasons import StopReason, strength, stronger
 from ._append import Batch, Committed, append
 from ._feed import Feed
 from ._link import Lease, Link
-from ._turns import Turn
+from ._transactions import Handles
+from ._turns import Ahead, Turn
 
 logger = logging.getLogger("trioagent")
 
@@ -52,8 +53,7 @@ class Journal:
         self.feed = Feed(row.id, row.agent)
         self.broken: Exception | None = None
         self.commits = 0
-        # While the run waits for its turn in its session, the run that is in its way.
-        self.ahead: RunRow | None = None
+        self.ahead: Ahead | None = None
         self._link = link
         self._lease = lease
         self._after_write = after_write
@@ -90,7 +90,7 @@ class Journal:
             batch = self._batch()
             batch.abort = stronger(batch.abort, reason)
 
-    def ask_for_turn(self, handles: Collection[str]) -> None:
+    def ask_for_turn(self, handles: Handles) -> None:
         self._batch().turn_with = handles
 
     def end(self, ending: Ending) -> None:

@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 import weakref
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import TypeVar
 
 import attrs
@@ -19,7 +19,7 @@ from ..stopping._reasons import LeaseLost, Rollback, StopReason
 from ..stopping._scope import StopScope
 from ..stores._store import Store, Transaction
 from ._reads import record, stop_requests
-from ._transactions import existing, is_owned, renew, request_stop
+from ._transactions import Handles, existing, is_owned, renew, request_stop
 from ._turns import check_latest
 
 logger = logging.getLogger("trioagent")
@@ -88,7 +88,7 @@ class Link:
         with trio.move_on_after(min(self.store._poll_interval, _LONGEST_WAIT)):
             await bell.wait()
 
-    async def stop(self, run_id: str, reason: StopReason, handles: Collection[str]) -> RunRecord:
+    async def stop(self, run_id: str, reason: StopReason, handles: Handles) -> RunRecord:
         """Store a stop, and wait until the run's owner has let go. A cancel ends only the wait."""
 
         def ask(tx: Transaction) -> tuple[str | None, RunRecord]:

@@ -11,7 +11,7 @@ from ..records._record import Receipt, RunRecord, RunRow, SessionKey, Status
 from ..records._status import BUILT_IN_REASONS, LIVE, as_read, in_order, is_handed_over, to_record
 from ..records._values import copy_json
 from ..stores._store import Query, Transaction
-from ._transactions import children, existing, is_owned
+from ._transactions import children, existing, is_owned, session_rows
 
 
 class Snapshot(NamedTuple):
@@ -65,10 +65,6 @@ def session(tx: Transaction, key: SessionKey) -> Session:
 
 def session_events(tx: Transaction, key: SessionKey) -> list[Event]:
     return [event for row in in_order(session_rows(tx, key)) for event in tx.events(row.id)]
-
-
-def session_rows(tx: Transaction, key: SessionKey) -> list[RunRow]:
-    return list(tx.runs(Query(app=key.app, user=key.user, session_id=key.id)))
 
 
 def descendants(tx: Transaction, row: RunRow) -> list[RunRow]:

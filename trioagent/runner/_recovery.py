@@ -3,6 +3,7 @@
 import functools
 import logging
 
+import trio
 from trio.lowlevel import enable_ki_protection
 
 from ..agents._agent import Agent
@@ -10,7 +11,7 @@ from ..records._errors import RunBusy, RunnerClosed, StoreError
 from ..records._record import RunRecord
 from ..records._values import describe_error
 from ._admission import Request
-from ._exits import side_by_side
+from ._exits import leaves, raise_together
 from ._link import Link
 from ._reads import left_behind
 from ._run import RunBlock
@@ -26,30 +27,42 @@ async def recover(
     found = await link.read(functools.partial(left_behind, app=app))
     rows = [row for row in found if row.parent_id is None or row.agent in worker.settings.known]
     waiting = iter(rows)
-    records: dict[str, RunRecord] = {}
+    records: list[RunRecord] = []
     store_errors: list[StoreError] = []
 
+    def take_up(run_id: str) -> None:
+        nursery.start_soon(take, run_id, False)
+
     @enable_ki_protection
+    async def take(run_id: str, aborted: bool) -> bool:
+        run = None
+        try:
+            request = Request(agent=agent, run_id=run_id, take_up=None if aborted else take_up)
+            async with RunBlock(lambda: worker, request) as run:
+                await run.wait()
+        except StoreError as error:
+            store_errors.append(error)
+            return True
+        except Exception as error:
+            if run is not None or not isinstance(error, RunBusy | RunnerClosed):
+                logger.warning("could not recover run %s: %s", run_id, describe_error(error))
+        if run is None or run.record.parent_id is not None:
+            return False
+        records.append(run.record)
+        return True
+
     async def take_one() -> None:
         # A run that cannot be taken does not count, or such runs could use up every limit.
         for row in waiting:
-            run = None
-            try:
-                request = Request(agent=agent, run_id=row.id, recovering=row.status != "stopping")
-                async with RunBlock(lambda: worker, request) as run:
-                    await run.wait()
-            except Exception as error:
-                if run is None and isinstance(error, RunBusy | RunnerClosed):
-                    continue
-                if isinstance(error, StoreError):
-                    store_errors.append(error)
-                    return
-                logger.warning("could not recover run %s: %s", row.id, describe_error(error))
-            if run is not None and row.parent_id is None:
-                records[row.id] = run.record
+            if await take(row.id, row.status == "stopping"):
                 return
 
-    await side_by_side(*[take_one] * min(limit, len(rows)))
+    try:
+        async with trio.open_nursery() as nursery:
+            for _ in rows[:limit]:
+                nursery.start_soon(take_one)
+    except BaseExceptionGroup as group:
+        raise_together(leaves(group))
     if store_errors:
         raise store_errors[0]
-    return [records[row.id] for row in rows if row.id in records]
+    return sorted(records, key=lambda record: record.created_at)

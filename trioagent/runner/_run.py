@@ -66,7 +66,8 @@ class Run:
         only that wait. Raises `RunOver` if the run has ended or is stopping.
         """
         supervisor, parts = self._supervisor, to_parts(message)
-        trio.lowlevel.current_trio_token()  # Refuses another thread.
+        if not trio.lowlevel.in_trio_run():
+            raise RuntimeError("send works on Trio's thread: use trio.from_thread.run_sync")
         if supervisor.stage.stopping or supervisor.answered or supervisor.phase > Phase.LIVE:
             raise RunOver(
                 f"run {self.id} has ended or is stopping, so the message was not sent: "
@@ -195,4 +196,4 @@ class RunBlock:
         supervisor.exit()
         brood = self._parent and self._parent.run.stage.broods.get(self._parent.call_id)
         if brood and supervisor.finished:
-            brood.unfinished.discard(supervisor)
+            brood.unfinished.pop(supervisor, None)

@@ -189,14 +189,14 @@ class Runner:
             await run.wait()
         return run.record
 
-    async def stop(self, run_id: str, reason: StopReason) -> RunRecord:
+    async def stop(self, run_id: str, reason: StopReason, *, deps: Any = None) -> RunRecord:
         """Stop any run in the store, wherever it runs, and return once it has stopped.
 
         The request is stored first, so a cancel from then on ends only the waiting. If the run
-        has no owner, its abort handler runs here.
+        has no owner, its abort handler runs here, with `deps`.
         """
         run_id, reason = to_name(run_id, "run_id"), check_reason(reason)
-        return await stop_run(self._link(), self._settings, run_id, reason)
+        return await stop_run(self._link(), self._settings, run_id, reason, deps=deps)
 
     @enable_ki_protection
     async def drain(self) -> None:

@@ -9,12 +9,13 @@ import attrs
 
 from ..agents._agent import Agent
 from ..records._events import Event
-from ..records._record import Busy, RunRecord
+from ..records._record import Busy, RunRecord, RunRow
 from ..records._values import to_name
 from ..stopping._reasons import Abort, StopReason, check_reason
 from ..stores._choose import StoreSpec, to_store
 from ..stores._store import Store
 from ..tools._tool import Tool
+from ._transactions import Handles
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -107,6 +108,13 @@ class Settings:
         to_count(self.max_model_calls, "max_model_calls", least=1)
         object.__setattr__(self, "known", frozenset(a.name for a in agents_under(self.agent)))
 
-    def handles(self, *more_agents: str) -> Collection[str]:
-        """Return the agents for whose runs this runner has an abort handler."""
-        return () if self.on_abort is None else self.known.union(more_agents)
+    def has_code(self, run: RunRow | RunRecord, own: Collection[str] = ()) -> bool:
+        """Whether a run is this runner's to finish. The agents in `own` are, whatever their app."""
+        if run.agent in own or self.agent is None:
+            return run.agent in own
+        # A nested run has its parent's app, which a runner without one of its own takes on.
+        of_app = run.app == (self.app or self.agent.name) or (run.parent_id and not self.app)
+        return bool(of_app) and run.agent in self.known
+
+    def handles(self, own: Collection[str] = ()) -> Handles:
+        return lambda row: self.on_abort is not None and self.has_code(row, own)

@@ -17,7 +17,7 @@ from ._aborts import stop_run
 from ._journal import Journal
 from ._link import Lease, Link
 from ._settings import Settings
-from ._turns import is_still_ahead
+from ._turns import Ahead, is_still_ahead
 
 if TYPE_CHECKING:
     from ._supervisor import Supervisor
@@ -29,7 +29,8 @@ class Brood:
 
     occurrences: dict[str, int] = attrs.Factory(dict)
     ids: set[str] = attrs.Factory(set)
-    unfinished: set["Supervisor"] = attrs.Factory(set)
+    # In order, as is every collection that tasks are woken by, so that a seeded schedule replays.
+    unfinished: dict["Supervisor", None] = attrs.Factory(dict)
 
 
 class Stage:
@@ -45,6 +46,7 @@ class Stage:
         self.temp: dict[str, Any] = {}
         self.attempts: dict[str, Attempt] = {}
         self.broods: dict[str, Brood] = {}
+        self.take_up: Callable[[str], None] | None = None
         # Set by the supervisor, when a cancel lands or the run is ending.
         self.halted = False
         self._settings = settings
@@ -65,6 +67,9 @@ class Stage:
 
     def show(self, update: ToolUpdate, size: int) -> None:
         self.log.feed.add_update(update, size)
+        if trio.lowlevel.in_trio_run() and trio.lowlevel.current_trio_token() is self._token:
+            self._wake_for_update()
+            return
         # Idempotent, so that a thread that outruns Trio queues one wake-up, not one an update.
         with contextlib.suppress(trio.RunFinishedError):
             self._token.run_sync_soon(self._wake_for_update, idempotent=True)
@@ -91,22 +96,26 @@ class Stage:
 
     async def wait_for_turn(self) -> None:
         """Return once the run is its session's latest, or is stopping."""
-        log, link, settings = self.log, self._link, self._settings
+        log, settings = self.log, self._settings
         while not (log.row.turn or self.stopping):
-            if (ahead := log.ahead) is None:
-                pass
-            elif ahead.handler == "due" and ahead.owner is None:
-                assert ahead.reason is not None
-                deps = None if settings.make_deps else self.deps
-                await stop_run(link, settings, ahead.id, ahead.reason, deps=deps, insist=True)
-            else:
-                waits = functools.partial(is_still_ahead, seen=ahead, lease=settings.lease)
-                bell = link.bell(ahead.id)
-                while await link.read(waits):
-                    await link.wait(bell)
-                    bell = link.bell(ahead.id)
-            log.ask_for_turn(settings.handles())
+            if log.ahead is not None:
+                await self._outwait(log.ahead)
+            log.ask_for_turn(settings.handles(settings.known))
             await self.stored()
+
+    async def _outwait(self, ahead: Ahead) -> None:
+        link, settings, row = self._link, self._settings, ahead.row
+        if row.handler == "due" and row.owner is None:
+            assert row.reason is not None
+            deps, own = None if settings.make_deps else self.deps, settings.known
+            await stop_run(link, settings, row.id, row.reason, deps=deps, own=own, insist=True)
+            return
+        if self.take_up is not None and not ahead.owned:
+            self.take_up(row.id)  # This worker may be the only one, and is busy waiting here.
+        bell = link.bell(row.id)
+        while await link.read(functools.partial(is_still_ahead, ahead=ahead, of=self.log.row)):
+            await link.wait(bell)
+            bell = link.bell(row.id)
 
     def _wake_for_update(self) -> None:
         self.log.feed.wake()

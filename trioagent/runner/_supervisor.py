@@ -84,7 +84,7 @@ class Supervisor:
         self._heeded: StopReason | None = None
         self._grace: trio.CancelScope | None = None
         self._waiters = trio.lowlevel.ParkingLot()
-        worker.live.add(self)
+        worker.live[self] = None
 
     @enable_ki_protection
     async def supervise(self) -> None:
@@ -226,7 +226,7 @@ class Supervisor:
                 if self._driving or stage.attempts:
                     await stage.changed()
         if self._driving:
-            logger.warning("the model of run %s is still running after its grace", self.log.row.id)
+            logger.warning("the agent of run %s is still running after its grace", self.log.row.id)
 
         children = [child for brood in stage.broods.values() for child in brood.unfinished]
         for attempt in list(stage.attempts.values()):
@@ -273,7 +273,7 @@ class Supervisor:
     def retire(self) -> None:
         """Let go of the run, however far it got."""
         self.link.drop(self.lease)
-        self.worker.live.discard(self)
+        del self.worker.live[self]
         self._enter(Phase.ENDED)
 
     # An Abort that comes once the run is at rest.

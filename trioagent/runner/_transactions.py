@@ -1,15 +1,18 @@
 """Stopping and ending stored runs. Each function runs inside one store transaction."""
 
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ..records._errors import RunNotFound
 from ..records._events import Event
-from ..records._record import CallRow, RunRow
-from ..records._status import LIVE, built_in, can_be_stopped, inherited
+from ..records._record import CallRow, RunRow, SessionKey
+from ..records._status import LIVE, built_in, can_be_stopped, in_order, inherited
 from ..records._writes import Ending, conclude, with_events, with_stop_request
-from ..stopping._reasons import Abort, StopReason, strength, stronger
+from ..stopping._reasons import Abort, Rollback, StopReason, strength, stronger
 from ..stores._store import Query, Transaction, holder_of
+
+# Whether the one who stops a run has its abort handler.
+Handles = Callable[[RunRow], bool]
 
 
 class Fenced(Exception):
@@ -27,25 +30,24 @@ def finish(
     tx.put_calls(row.id, calls)
     tx.put_run(row)
     if isinstance(row.reason, Abort):
-        for child in children(tx, row):
-            request_stop(tx, child, inherited(row.reason))
+        for child in reversed(children(tx, row)):
+            # A child stays in a session in which another tree has built on it.
+            keep = isinstance(row.reason, Rollback) and later_run(tx, child)
+            request_stop(tx, child, inherited(Abort(row.reason.message) if keep else row.reason))
     return row, events, calls
 
 
 def request_stop(
-    tx: Transaction, row: RunRow, reason: StopReason, handles: Collection[str] = ()
+    tx: Transaction, row: RunRow, reason: StopReason, handles: Handles | None = None
 ) -> RunRow:
-    """Ask the run's owner to stop it, or stop it here if it has none.
-
-    `handles` names the agents whose abort handler the asker has.
-    """
+    """Ask the run's owner to stop it, or stop it here if it has none."""
     if not can_be_stopped(row.status, reason):
         return row
     if is_owned(tx, row):
         row = with_stop_request(row, reason)
         tx.put_run(row)
         return row
-    if row.agent in handles:
+    if handles is not None and handles(row):
         row = row._replace(has_handler=True)
     if row.status in LIVE:
         return take_away(tx, row, reason)
@@ -92,6 +94,18 @@ def existing(tx: Transaction, run_id: str) -> RunRow:
             run_id=run_id,
         )
     return row
+
+
+def session_rows(tx: Transaction, key: SessionKey) -> list[RunRow]:
+    return list(tx.runs(Query(app=key.app, user=key.user, session_id=key.id)))
+
+
+def later_run(tx: Transaction, row: RunRow) -> RunRow | None:
+    """Return the latest run that has built on this one in its session, and is there to stay."""
+    if not row.turn or isinstance(row.reason, Rollback):
+        return None
+    later = [other for other in in_order(session_rows(tx, row.session)) if other.turn > row.turn]
+    return next((other for other in later[::-1] if not isinstance(other.reason, Rollback)), None)
 
 
 def children(tx: Transaction, row: RunRow, statuses: Sequence[str] | None = None) -> list[RunRow]:

@@ -28,7 +28,7 @@ class Worker:
         self.app = app
         # Whether it was entered under a tool call, and so is that tool's own business.
         self.nested = nested
-        self.live: set[Supervisor] = set()
+        self.live: dict[Supervisor, None] = {}
         self.draining = False
         self.closed = False
         self._store = store

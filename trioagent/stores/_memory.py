@@ -16,6 +16,17 @@ from ..records._values import dumps, loads
 from ._store import Query, Store, T, Transaction, owner_of_key
 
 
+class _Tables:
+    def __init__(self) -> None:
+        self.rows: dict[str, RunRow] = {}
+        self.by_session: dict[str, list[str]] = {}
+        self.by_parent: dict[str, list[str]] = {}
+        # Kept as text, so that nobody who holds an event or a value can change what is stored.
+        self.events: dict[str, list[str]] = {}
+        self.shared: dict[tuple[str, str], dict[str, str]] = {}
+        self.calls: dict[str, dict[str, CallRow]] = {}
+
+
 class MemoryStore(Store):
     """Keeps runs in memory, for as long as this object lives. Runners can share one.
 
@@ -27,13 +38,7 @@ class MemoryStore(Store):
 
     def __init__(self) -> None:
         super().__init__()
-        self._rows: dict[str, RunRow] = {}
-        self._by_session: dict[str, list[str]] = {}
-        self._by_parent: dict[str, list[str]] = {}
-        # Kept as text, so that nobody who holds an event or a value can change what is stored.
-        self._events: dict[str, list[str]] = {}
-        self._shared: dict[tuple[str, str], dict[str, str]] = {}
-        self._calls: dict[str, dict[str, CallRow]] = {}
+        self._tables = _Tables()
         self._closed_at = 0.0
 
     def __repr__(self) -> str:
@@ -63,10 +68,11 @@ class MemoryStore(Store):
 
 
 class _MemoryTransaction:
-    __slots__ = ("_store", "undo", "written")
+    __slots__ = ("_store", "_tables", "undo", "written")
 
     def __init__(self, store: MemoryStore) -> None:
         self._store = store
+        self._tables = store._tables
         self.undo: list[Callable[[], object]] = []
         self.written: list[RunRow] = []
 
@@ -77,17 +83,17 @@ class _MemoryTransaction:
         return owner in self._store._claims
 
     def run(self, run_id: str) -> RunRow | None:
-        return self._store._rows.get(run_id)
+        return self._tables.rows.get(run_id)
 
     def runs(self, query: Query) -> Iterator[RunRow]:
-        store = self._store
-        ids: Sequence[str] | dict[str, RunRow] = store._rows
+        tables = self._tables
+        ids: Sequence[str] | dict[str, RunRow] = tables.rows
         if query.session_id is not None:
-            ids = store._by_session.get(query.session_id, ())
+            ids = tables.by_session.get(query.session_id, ())
         elif query.parent_id is not None:
-            ids = store._by_parent.get(query.parent_id, ())
+            ids = tables.by_parent.get(query.parent_id, ())
         for run_id in reversed(ids) if query.newest_first else ids:
-            row = store._rows[run_id]
+            row = tables.rows[run_id]
             if (
                 query.app in (None, row.app)
                 and query.user in (None, row.user)
@@ -98,38 +104,38 @@ class _MemoryTransaction:
                 yield row
 
     def put_run(self, row: RunRow) -> None:
-        store = self._store
-        if row.id not in store._rows:
-            self._append(store._by_session.setdefault(row.session_id, []), row.id)
+        tables = self._tables
+        if row.id not in tables.rows:
+            self._append(tables.by_session.setdefault(row.session_id, []), row.id)
             if row.parent_id is not None:
-                self._append(store._by_parent.setdefault(row.parent_id, []), row.id)
-        self._set(store._rows, row.id, row)
+                self._append(tables.by_parent.setdefault(row.parent_id, []), row.id)
+        self._set(tables.rows, row.id, row)
         self.written.append(row)
 
     def events(self, run_id: str, after: int = 0, limit: int | None = None) -> list[Event]:
         end = None if limit is None else after + limit
-        return [decode_event(text) for text in self._store._events.get(run_id, [])[after:end]]
+        return [decode_event(text) for text in self._tables.events.get(run_id, [])[after:end]]
 
     def add_events(self, run_id: str, events: Sequence[Event]) -> None:
-        stored = self._store._events.setdefault(run_id, [])
+        stored = self._tables.events.setdefault(run_id, [])
         for event in events:
             self._append(stored, encode_event(event))
 
     def calls(self, run_id: str) -> list[CallRow]:
-        return list(self._store._calls.get(run_id, {}).values())
+        return list(self._tables.calls.get(run_id, {}).values())
 
     def put_calls(self, run_id: str, calls: Iterable[CallRow]) -> None:
         for call in calls:
-            self._set(self._store._calls.setdefault(run_id, {}), call.receipt.call_id, call)
+            self._set(self._tables.calls.setdefault(run_id, {}), call.receipt.call_id, call)
 
     def shared(self, app: str, user: str) -> dict[str, Any]:
-        shared = self._store._shared
+        shared = self._tables.shared
         texts = shared.get((app, ""), {}) | shared.get((app, user), {})
         return {key: loads(texts[key]) for key in sorted(texts)}
 
     def change_shared(self, app: str, user: str, change: Change) -> None:
         for key in (*change.delta, *change.removed):
-            texts = self._store._shared.setdefault((app, owner_of_key(key, user)), {})
+            texts = self._tables.shared.setdefault((app, owner_of_key(key, user)), {})
             if key in change.delta:
                 self._set(texts, key, dumps(change.delta[key]))
             elif key in texts:

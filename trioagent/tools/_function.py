@@ -34,6 +34,8 @@ class FunctionTool(Tool, Generic[P, R]):
             replay = function.replay if replay is None else replay
             background = function.background if background is None else background
             function = function._function
+        elif isinstance(function, Tool):
+            raise TypeError(f"give the options to {type(function).__name__}(...) itself")
         if not callable(function):
             raise TypeError(
                 f"{function!r} is not a tool: pass a function, an AgentTool(agent) or a Toolset"
@@ -58,9 +60,9 @@ class FunctionTool(Tool, Generic[P, R]):
     # Lazy, so that a decorated function's annotations may name what is defined further down.
     @functools.cached_property
     def _signature(self) -> "Signature":
-        from ._signature import Signature
+        from ._signature import signature_of
 
-        return Signature(self._function, self.name)
+        return signature_of(self._function, self.name)
 
     @property
     def description(self) -> str:

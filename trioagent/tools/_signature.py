@@ -21,10 +21,29 @@ from ._tool import InvalidArguments
 _CONFIG = pydantic.ConfigDict(extra="forbid")
 _MAX_PROBLEMS = 10
 
+# Each with its resolved annotation.
+_Parameters = tuple[tuple[inspect.Parameter, Any], ...]
+
+
+def signature_of(function: Callable[..., Any], name: str) -> "Signature":
+    """A schema takes a millisecond to build, so closures that look alike share one."""
+    key = name, inspect.getdoc(innermost(function)) or "", tuple(_parameters(function, name))
+    try:
+        hash(key)
+    except TypeError:
+        return Signature(*key)
+    # Defaults such as 1 and True are equal, and still differ.
+    return _shared_signature(key, tuple(repr(parameter.default) for parameter, _ in key[2]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared_signature(key: tuple[str, str, _Parameters], defaults: object) -> "Signature":
+    return Signature(*key)
+
 
 class Signature:
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
-        doc = docstring_parser.parse(inspect.getdoc(innermost(function)) or "")
+    def __init__(self, name: str, docstring: str, parameters: _Parameters) -> None:
+        doc = docstring_parser.parse(docstring)
         self.description = (doc.description or "").strip()
         notes = {param.arg_name: param.description for param in doc.params}
         self._contexts: list[str] = []
@@ -32,7 +51,7 @@ class Signature:
         # Fields are numbered, since a parameter may have a name that pydantic keeps for itself.
         self._fields: dict[str, str] = {}
         fields: dict[str, Any] = {}
-        for parameter, hint in _parameters(function, name):
+        for parameter, hint in parameters:
             if parameter.kind is parameter.POSITIONAL_ONLY:
                 self._positional.append(parameter.name)
             if _is_context(hint):
@@ -98,8 +117,9 @@ def _parameters(function: Callable[..., Any], name: str) -> list[tuple[inspect.P
             )
         hint = Any if parameter.annotation is parameter.empty else parameter.annotation
         try:
-            holder = types.SimpleNamespace(__annotations__={"hint": hint})
-            hint = typing.get_type_hints(holder, namespace, include_extras=True)["hint"]
+            if type(hint) is not type:
+                holder = types.SimpleNamespace(__annotations__={"hint": hint})
+                hint = typing.get_type_hints(holder, namespace, include_extras=True)["hint"]
         except (NameError, AttributeError, SyntaxError) as error:
             raise TypeError(
                 f"the tool {name} has no schema, because the annotation of {parameter.name!r} "

@@ -92,4 +92,4 @@ async def call_anywhere(function: Callable[[], Any], in_thread: bool) -> Any:
         [value] = await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=limiter)
     else:
         value = function()
-    return await value if inspect.iscoroutine(value) else value
+    return await value if inspect.isawaitable(value) else value

@@ -1,0 +1,108 @@
+"""One store as several processes see it, each of which can crash, stall or fail a write."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
+
+import attrs
+import trio
+
+from .. import Event, MemoryStore, Receipt, StoreError
+from ..stores._store import T, Transaction
+
+
+@attrs.define
+class Commit:
+    """What one transaction really wrote."""
+
+    rows: list[Any] = attrs.Factory(list)
+    events: list[Event] = attrs.Factory(list)
+    receipts: list[tuple[str, Receipt]] = attrs.Factory(list)
+    shared_keys: set[str] = attrs.Factory(set)
+
+
+class Process(MemoryStore):
+    """A process's view of the store. It hears nothing of what the others write."""
+
+    def __init__(self, others: list["Process"], seen: Callable[["Process", Commit], None]) -> None:
+        super().__init__()
+        self.number = len(others) + 1
+        self.crashed = False
+        self.fail_next_write = False
+        self.failed = False
+        # While its lease is lost: set once its writes get through again.
+        self.thawed: trio.Event | None = None
+        self._everyone = others
+        self._seen = seen
+        if others:
+            self._tables = others[0]._tables
+        others.append(self)
+
+    @property
+    def impaired(self) -> bool:
+        return self.crashed or self.failed or self.thawed is not None
+
+    def owns(self, row: Any) -> bool:
+        return row.owner is not None and bool(row.owner.startswith(f"{self._holder}."))
+
+    def hear_of(self, row: Any) -> None:
+        """Do what a poll would."""
+        if not self.impaired and self.owns(row):
+            self._watcher([row])
+
+    async def _open(self, watcher: Callable[[Sequence[Any]], None]) -> None:
+        await super()._open(watcher)
+        self._offset = 0.0
+
+    async def _transact(self, job: Callable[[Transaction], T], *, write: bool) -> T:
+        if write:
+            # As on a real store, things can happen between asking for a write and its commit.
+            await trio.lowlevel.cancel_shielded_checkpoint()
+            if self.thawed is not None:
+                with trio.move_on_after(self._patience, shield=True):
+                    await self.thawed.wait()
+            if self.fail_next_write:
+                self.fail_next_write, self.failed = False, True
+                raise StoreError("the race kit failed this write")
+        if self.crashed:
+            await trio.lowlevel.cancel_shielded_checkpoint()
+            raise StoreError("the race kit crashed this process")
+
+        def watched(tx: Transaction) -> T:
+            spy = _Spy(tx, self._everyone)
+            result = job(cast(Transaction, spy))
+            if write:
+                self._seen(self, spy.commit)
+            return result
+
+        return await super()._transact(watched, write=write)
+
+
+class _Spy:
+    def __init__(self, tx: Transaction, everyone: list[Process]) -> None:
+        self.commit = Commit()
+        self._tx = tx
+        self._everyone = everyone
+        self.now, self.run, self.runs = tx.now, tx.run, tx.runs
+        self.events, self.calls, self.shared = tx.events, tx.calls, tx.shared
+
+    def is_alive(self, owner: str) -> bool:
+        return any(
+            owner in p._claims and not (p.crashed or p.thawed is not None) for p in self._everyone
+        )
+
+    def put_run(self, row: Any) -> None:
+        self.commit.rows.append(row)
+        self._tx.put_run(row)
+
+    def add_events(self, run_id: str, events: Sequence[Event]) -> None:
+        self.commit.events += events
+        self._tx.add_events(run_id, events)
+
+    def put_calls(self, run_id: str, calls: Iterable[Any]) -> None:
+        calls = list(calls)
+        self.commit.receipts += [(run_id, call.receipt) for call in calls]
+        self._tx.put_calls(run_id, calls)
+
+    def change_shared(self, app: str, user: str, change: Any) -> None:
+        self.commit.shared_keys.update(change.delta, change.removed)
+        self._tx.change_shared(app, user, change)

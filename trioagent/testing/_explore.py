@@ -1,0 +1,242 @@
+"""Choosing the schedules to try, and the simplest of those that fail."""
+
+import collections
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import attrs
+import trio
+
+from ._play import Play
+from ._replayable import checked_baseline, mark_of
+from ._scenario import KINDS, Fault, Scenario, Schedule, variants_of
+
+_REALTIME_BUDGET = 100
+_MAX_SHRINKS = 400
+
+
+class RaceFound(AssertionError):
+    """A schedule under which a promise or the scenario's check fails.
+
+    `promise` is the number of the promise, or None. `explore(build, replay=token)` runs the
+    `schedule` again, and `timeline` tells what happened in it.
+    """
+
+    def __init__(
+        self, trouble: str, schedule: Schedule, token: str, timeline: str, promise: int | None
+    ) -> None:
+        super().__init__(trouble, schedule, token, timeline, promise)
+        self.schedule = schedule
+        self.token = token
+        self.timeline = timeline
+        self.promise = promise
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]}\n\n step   seconds\n{self.timeline}\n\n"
+            f"Run it again with explore(build, replay={self.token!r})"
+        )
+
+
+@attrs.frozen(kw_only=True)
+class Report:
+    """What `explore` tried, without finding a race.
+
+    `schedules` counts the undisturbed runs, the `singles` and the `pairs`. `by_kind` counts the
+    faults that landed. `every_step` says whether each chosen fault was tried alone at each step,
+    for each of the `seeds`. Pairs and scheduler orders are only ever a sample.
+    """
+
+    schedules: int
+    steps: int
+    seeds: tuple[int, ...]
+    singles: int
+    possible_singles: int
+    pairs: int
+    by_kind: Mapping[str, int]
+    every_step: bool
+
+    def __str__(self) -> str:
+        singles = (
+            f"each single fault at every step ({self.singles:,})"
+            if self.every_step
+            else f"a sample of {self.singles:,} of the {self.possible_singles:,} single faults"
+        )
+        return (
+            f"No race in {self.schedules:,} schedules of a run of {self.steps:,} steps: {singles}, "
+            f"and a sample of {self.pairs:,} pairs, in a sample of {len(self.seeds)} scheduler "
+            f"order{'s' * (len(self.seeds) != 1)}. Faults: {', '.join(self.by_kind) or 'none'}."
+        )
+
+
+def explore(
+    build: Callable[[], Scenario],
+    *,
+    faults: Iterable[str] = KINDS,
+    seeds: int | Iterable[int] = 1,
+    budget: int | None = None,
+    pairs: bool = True,
+    realtime: bool = False,
+    replay: str | Schedule | None = None,
+) -> Report:
+    """Run a scenario with a fault at each scheduler step, and raise `RaceFound` if one breaks it.
+
+    Args:
+        build: Makes the scenario afresh for each schedule.
+        faults: The kinds of fault to try.
+        seeds: The seeds of the scheduler, or how many to use.
+        budget: The most schedules to try. By default every single fault, and a quarter as many
+            pairs; or 100 in real time.
+        pairs: Whether to try two faults in one schedule.
+        realtime: Use the real clock and random moments, for a scenario with threads or sockets.
+        replay: The one schedule to run, or its token.
+    """
+    if trio.lowlevel.in_trio_run():
+        raise RuntimeError("explore runs Trio itself: call it from a sync test")
+    if not callable(build):
+        raise TypeError("explore takes a function that builds the Scenario afresh each time")
+    if replay is not None:
+        return _replay(build, replay, realtime)
+    variants = variants_of(faults)
+    chosen = tuple(range(seeds) if isinstance(seeds, int) else seeds)
+    if not chosen or not all(isinstance(seed, int) for seed in chosen):
+        raise ValueError("seeds must be a count of 1 or more, or a list of whole numbers")
+    if budget is not None and not (isinstance(budget, int) and budget >= len(chosen)):
+        raise ValueError(
+            f"budget must be a whole number, at least one for each seed, not {budget!r}"
+        )
+
+    search = _Search(build, chosen, realtime)
+    steps = {seed: play.facts.step for seed, play in search.baselines.items()}
+    singles = [
+        (seed, kind, step, via)
+        for seed in chosen
+        for kind, via in variants
+        for step in range(steps[seed])
+    ]
+    possible = len(singles)
+    if budget is None and realtime:
+        budget = _REALTIME_BUDGET
+    room = possible + possible // 4 if budget is None else max(0, budget - len(chosen))
+    rng = random.Random(None if realtime else repr(chosen))
+    if room < possible:
+        picked = rng.sample(range(possible), room - room // 4 * pairs)
+        singles = [singles[index] for index in sorted(picked)]
+
+    def timed(kind: str, step: int, via: str) -> Fault:
+        # No step passes while a thread or a socket is waited for.
+        seconds = search.baseline.seconds if realtime and rng.random() < 0.5 else 0
+        return Fault(kind, step, via, delay=round(rng.uniform(0, seconds / 2), 6))
+
+    tried = []
+    for seed, *fault in singles:
+        play = search.attempt(Schedule((timed(*fault),), seed))  # type: ignore[arg-type]
+        tried.append((play.schedule, play.facts.step))
+    pair_count = room - len(singles) if pairs and tried else 0
+    for _ in range(pair_count):
+        first, length = rng.choice(tried)
+        kind, via = rng.choice(variants)
+        # Half come hard on the heels of the first, and half anywhere up to the end of the resume.
+        left = max(1, length - first.faults[0].step)
+        second = timed(kind, rng.randrange(min(left, 12) if rng.random() < 0.5 else left), via)
+        search.attempt(Schedule((*first.faults, second), first.seed))
+    return search.report(len(singles), possible, pair_count)
+
+
+def _replay(build: Callable[[], Scenario], replay: str | Schedule, realtime: bool) -> Report:
+    if not isinstance(replay, str | Schedule):
+        raise TypeError(f"replay takes a token or a Schedule, not {type(replay).__name__}")
+    schedule, mark = Schedule.from_token(replay) if isinstance(replay, str) else (replay, None)
+    search = _Search(build, (schedule.seed,), realtime)
+    if mark not in (None, search.mark):
+        raise ValueError(
+            "this token is from another scenario, with another agent, message or calls: "
+            "replay it with the `build` that gave it"
+        )
+    steps = search.baseline.facts.step
+    if mark is None and schedule.faults:
+        # A strategy cannot know how long the run is.
+        first, *rest = schedule.faults
+        schedule = Schedule((attrs.evolve(first, step=first.step % steps), *rest), schedule.seed)
+    search.attempt(schedule, shrink=False)
+    paired = len(schedule.faults) > 1
+    report = search.report(int(not paired), steps * len(variants_of(KINDS)), int(paired))
+    return attrs.evolve(report, schedules=1)
+
+
+class _Search:
+    def __init__(self, build: Callable[[], Scenario], seeds: tuple[int, ...], realtime: bool):
+        self._build = build
+        self._realtime = realtime
+        self._landed = collections.Counter[str]()
+        self.baseline = checked_baseline(build, seeds[0], realtime=realtime)
+        self.mark = mark_of(self.baseline)
+        self.baselines = {seeds[0]: self.baseline}
+        for seed in seeds[1:]:
+            self.baselines[seed] = self.attempt(Schedule(seed=seed))
+
+    def attempt(self, schedule: Schedule, *, shrink: bool = True) -> Play:
+        play = self._play(schedule)
+        self._landed.update(fault.kind for fault in schedule.faults[: play.world.landed])
+        if play.trouble is None:
+            return play
+        if not self._realtime:
+            simplest = self._shrink(play) if shrink else play
+            again = self._play(simplest.schedule, verbose=True)
+            play = again if again.trouble else simplest
+        violations = play.facts.violations
+        raise RaceFound(
+            play.trouble or "",
+            play.schedule,
+            play.schedule.to_token(self.mark),
+            "\n".join(play.facts.timeline),
+            violations[0].promise if violations else None,
+        ) from play.world.error
+
+    def report(self, singles: int, possible: int, pairs: int) -> Report:
+        return Report(
+            schedules=len(self.baselines) + singles + pairs,
+            steps=self.baseline.facts.step,
+            seeds=tuple(self.baselines),
+            singles=singles,
+            possible_singles=possible,
+            pairs=pairs,
+            by_kind=dict(self._landed),
+            every_step=singles == possible and not self._realtime,
+        )
+
+    def _play(self, schedule: Schedule, *, verbose: bool = False) -> Play:
+        return Play(self._build, schedule, self.baseline, realtime=self._realtime, verbose=verbose)
+
+    def _shrink(self, failing: Play) -> Play:
+        tries = 0
+        while True:
+            for schedule in _simpler(failing.schedule):
+                tries += 1
+                if tries > _MAX_SHRINKS:
+                    return failing
+                if (play := self._play(schedule)).trouble is not None:
+                    failing = play
+                    break
+            else:
+                return failing
+
+
+def _simpler(schedule: Schedule) -> Iterator[Schedule]:
+    """Yield schedules with fewer faults, then with plainer ones, then with earlier ones."""
+    faults = schedule.faults
+
+    def with_one(index: int, fault: Fault) -> Schedule:
+        return Schedule((*faults[:index], fault, *faults[index + 1 :]), schedule.seed)
+
+    if len(faults) > 1:
+        yield Schedule(faults[:1], schedule.seed)
+        yield Schedule(
+            (attrs.evolve(faults[1], step=faults[0].step + faults[1].step),), schedule.seed
+        )
+    for index, fault in enumerate(faults):
+        if fault.via != "run":
+            yield with_one(index, attrs.evolve(fault, via="run"))
+    for index, fault in enumerate(faults):
+        for step in range(fault.step):
+            yield with_one(index, attrs.evolve(fault, step=step))

@@ -1,0 +1,105 @@
+"""What the race kit is given: a scenario, and schedules of faults."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import attrs
+
+from .. import Agent, File, Image, Runner, RunRecord, Text
+
+STOPS = ("detach", "handover", "abort", "rollback")
+KINDS = (*STOPS, "cancel", "leave", "lease", "crash", "write")
+WAYS = ("run", "scope", "store")
+
+
+class ScenarioError(Exception):
+    """The scenario cannot be explored: it fails undisturbed, never ends, or does not replay."""
+
+
+class Scenario:
+    """An agent, a message, and what must hold however the run is disturbed.
+
+    `check(record)`, sync or async, is called once the run is over for good. `options` go to each
+    `Runner`, apart from `store`, which the kit supplies.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        message: str | Sequence[str | Text | Image | File],
+        *,
+        check: Callable[[RunRecord], object] | None = None,
+        deps: Any = None,
+        state: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(agent, Agent):
+            raise TypeError(f"a Scenario takes an Agent, not {type(agent).__name__}")
+        if "store" in options:
+            raise TypeError("a Scenario takes no store: the kit supplies one that it can fail")
+        if not (check is None or callable(check)):
+            raise TypeError("check must be a function of the run's record")
+        Runner(agent, **options).start(message, state=state)  # Raises for a bad argument.
+        self.agent = agent
+        self.message = message
+        self.check = check
+        self.deps = deps
+        self.state = state
+        self.options = options
+
+
+@attrs.frozen
+class Fault:
+    """One disturbance, `step` scheduler steps after the one before, or after the start.
+
+    A stop comes `via` the run's handle, an enclosing scope, or the store. In real time a fault
+    may come a `delay` of seconds after its step.
+    """
+
+    kind: str = attrs.field(validator=attrs.validators.in_(KINDS))
+    step: int = attrs.field(validator=attrs.validators.ge(0))
+    via: str = attrs.field(default="run", validator=attrs.validators.in_(WAYS))
+    delay: float = attrs.field(default=0.0, kw_only=True)
+
+    def __str__(self) -> str:
+        via = "" if self.via == "run" else f".{self.via}"
+        return f"{self.kind}{via}@{self.step}" + (f"~{self.delay:.6f}" if self.delay else "")
+
+
+@attrs.frozen
+class Schedule:
+    """Some faults, and the seed of Trio's scheduler."""
+
+    faults: tuple[Fault, ...] = attrs.field(default=(), converter=tuple[Fault, ...])
+    seed: int = 0
+
+    def to_token(self, scenario: str) -> str:
+        return "/".join([scenario, str(self.seed), *map(str, self.faults)])
+
+    @classmethod
+    def from_token(cls, token: str) -> tuple[Self, str]:
+        """Return the schedule, and the mark of the scenario that it is for."""
+        try:
+            scenario, seed, *words = token.strip().split("/")
+            faults = []
+            for word in words:
+                [(kind, via, step, delay)] = _FAULT.findall(word)
+                faults.append(Fault(kind, int(step), via or "run", delay=float(delay or 0)))
+            return cls(tuple(faults), int(seed)), scenario
+        except ValueError:
+            raise ValueError(f"{token!r} is no token: pass the `token` of a RaceFound") from None
+
+
+_FAULT = re.compile(r"^([a-z]+)(?:\.([a-z]+))?@(\d+)(?:~([\d.]+))?$")
+
+
+def variants_of(kinds: Iterable[str]) -> list[tuple[str, str]]:
+    """Return each kind with each way in which it can come, simplest first."""
+    chosen = [kinds] if isinstance(kinds, str) else list(kinds)
+    for kind in chosen:
+        if kind not in KINDS:
+            raise ValueError(f"{kind!r} is no kind of fault: choose from {', '.join(KINDS)}")
+    if not chosen:
+        raise ValueError(f"choose at least one kind of fault, from {', '.join(KINDS)}")
+    return [(k, via) for via in WAYS for k in KINDS if k in chosen and (via == "run" or k in STOPS)]

@@ -1,0 +1,47 @@
+"""Hypothesis strategies, so that `@given` finds and shrinks races."""
+
+from collections.abc import Iterable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from .. import Abort, Detach, Handover, Rollback, StopReason
+from ._scenario import KINDS, Fault, Schedule, variants_of
+
+if TYPE_CHECKING:
+    from hypothesis.strategies import SearchStrategy
+
+
+def reasons() -> "SearchStrategy[StopReason]":
+    """Draw a stop reason with a message. It shrinks towards `Detach()`."""
+    st = _strategies()
+    kinds = st.sampled_from([Detach, Handover, Abort, Rollback])
+    strategy: SearchStrategy[StopReason] = st.builds(
+        lambda kind, text: kind(text), kinds, st.text()
+    )
+    return strategy
+
+
+def schedules(*, faults: Iterable[str] = KINDS, max_faults: int = 2) -> "SearchStrategy[Schedule]":
+    """Draw a schedule for `explore(build, replay=...)`. It shrinks towards one early fault."""
+    st = _strategies()
+    variants = st.sampled_from(variants_of(faults))
+
+    def fault(steps: range) -> Any:
+        # Sampled, since `integers` favours the ends of its range.
+        return st.builds(lambda v, step: Fault(v[0], step, v[1]), variants, st.sampled_from(steps))
+
+    strategy: SearchStrategy[Schedule] = st.builds(
+        lambda first, rest, seed: Schedule((first, *rest), seed),
+        fault(range(2000)),
+        st.lists(fault(range(12)) | fault(range(150)), max_size=max_faults - 1),
+        st.integers(0, 2**16),
+    )
+    return strategy
+
+
+def _strategies() -> ModuleType:
+    try:
+        from hypothesis import strategies
+    except ImportError:
+        raise ImportError("the strategies need Hypothesis: install trioagent[testing]") from None
+    return strategies
