@@ -12,6 +12,8 @@ import pytest
 import trio
 from openai_server import says, serve_in_thread
 
+from trioagent.testing import explore
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r'^```(\w*)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
@@ -99,5 +101,7 @@ def test_the_benchmarks_still_run(tmp_path, monkeypatch):
     for name in ("bare_trio", "trioagent"):
         for path in (None, tmp_path / f"{name}.db"):
             assert trio.run(rounds["seconds_a_round"], rounds[name], path, 2, 3) > 0
+    schedules = runpy.run_path(ROOT / "benchmarks" / "schedules.py")
+    assert explore(schedules["build"], budget=5).schedules == 5
     stops = runpy.run_path(ROOT / "benchmarks" / "stops.py")
     assert len(trio.run(stops["from_its_block"], tmp_path / "stops.db")) == stops["STOPS"]

@@ -63,12 +63,10 @@ class Resources:
         with trio.CancelScope(shield=True, deadline=deadline):
             for shared in last:
                 await shared.closed.wait()
-        for shared in last:
-            if shared.overran:
-                logger.warning("%s took over %g s to close, and was cut short", shared, seconds)
-        # Lets those that were cut short unwind before the caller goes on.
-        with trio.move_on_after(min(seconds, 1), shield=True):
-            for shared in last:
+        for shared in [shared for shared in last if shared.overran]:
+            logger.warning("%s took over %g s to close, and was cut short", shared, seconds)
+            # Lets it unwind before the caller goes on.
+            with trio.CancelScope(shield=True, deadline=deadline + min(seconds, 1)):
                 await shared.closed.wait()
 
 

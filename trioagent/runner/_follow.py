@@ -7,7 +7,7 @@ import trio
 
 from ..records._events import Event
 from ..stores._store import Transaction
-from ._link import Link, borrowed
+from ._link import Link
 from ._transactions import existing, is_owned
 
 _PAGE = 256
@@ -26,8 +26,7 @@ class Follower(AsyncIterator[Event]):
         await trio.lowlevel.checkpoint()
         while not self._page:
             bell = self._link.bell(self._run_id)
-            async with borrowed(self._link) as link:
-                events, owned = await link.read(self._read_page)
+            events, owned = await self._link.read(self._read_page)
             self._page.extend(events)
             self._after += len(events)
             if not events:

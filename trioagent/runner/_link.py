@@ -56,8 +56,12 @@ class Link:
         self._nap = trio.CancelScope()
 
     async def read(self, job: Callable[[Transaction], T]) -> T:
+        """Also works once every runner has left, by opening the store for the occasion."""
         await trio.lowlevel.checkpoint_if_cancelled()
-        return await self.store._transact(job, write=False)
+        if not self.closed:
+            return await self.store._transact(job, write=False)
+        async with borrowed(self) as link:
+            return await link.read(job)
 
     async def write(self, job: Callable[[Transaction], T]) -> T:
         """Never cancelled, so the caller always learns what was stored."""

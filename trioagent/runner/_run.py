@@ -154,8 +154,7 @@ class RunBlock:
         errors: list[BaseException] = []
         try:
             await self._nursery.__aexit__(None, None, None)
-            if supervisor.is_resumable:
-                await side_by_side(supervisor.notice_abort)
+            await supervisor.notice_abort()
             if exc is None:
                 await trio.lowlevel.checkpoint_if_cancelled()
         except BaseException as error:

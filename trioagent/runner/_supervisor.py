@@ -23,15 +23,17 @@ from trio.lowlevel import enable_ki_protection
 from ..agents._agent import Agent
 from ..agents._loop import converse
 from ..records._errors import StoreError, TrioAgentError
-from ..records._record import RunRow
+from ..records._events import Event
+from ..records._record import Receipt, RunRow
 from ..records._status import FINAL, RESUMABLE, can_be_stopped, inherited
 from ..records._values import describe_error
 from ..records._writes import Ending
 from ..stopping._reasons import Abort, Detach, Handover, LeaseLost, StopReason, strength
 from ..stopping._scope import StopScope, scopes_in, strongest, unwatch, watch
 from ..stopping._tree import blocks_from
+from ..stores._store import Transaction
 from ._aborts import run_handler, stop_run
-from ._link import Link, borrowed
+from ._link import Link
 from ._reads import receipts
 from ._stage import Stage
 from ._transactions import Fenced, existing
@@ -234,6 +236,8 @@ class Supervisor:
         for child in children:
             if child.phase is Phase.LIVE:
                 child.cut_short(strongest(self._scopes) or Detach())
+        if not children:
+            return
         # Shielded so that the children are stored before their parent. Each has a few writes left.
         with trio.move_on_after(3 * self.link.patience, shield=True):
             for child in children:
@@ -242,9 +246,10 @@ class Supervisor:
     async def _store_ending(self) -> None:
         log = self.log
         # Shielded so that the run is stored. The store bounds each write.
-        with trio.move_on_after(3 * self.link.patience, shield=True):
-            while log.writing:
-                await self.stage.changed()
+        if log.writing:
+            with trio.move_on_after(3 * self.link.patience, shield=True):
+                while log.writing:
+                    await self.stage.changed()
         self.phase = Phase.ENDING
         if self.answered:
             log.end(Ending())
@@ -309,7 +314,8 @@ class Supervisor:
     @enable_ki_protection
     async def notice_abort(self) -> None:
         """Learn of an Abort that someone else has given the run since it came to rest."""
-        if self.phase is Phase.ENDED and self.is_resumable and not self.link.closed:
+        at_rest = self.phase is Phase.ENDED and self.log.row.status in RESUMABLE
+        if at_rest and self.log.broken is None and not self.link.closed:
             # Shielded so that the record is current however the block is left.
             with (
                 trio.move_on_after(self.link.patience, shield=True),
@@ -319,14 +325,14 @@ class Supervisor:
 
     async def _catch_up(self) -> None:
         log, seen = self.log, self.log.row
-        async with borrowed(self.link) as link:
-            row, found, events = await link.read(
-                lambda tx: (
-                    (row := existing(tx, seen.id)),
-                    receipts(tx, row),
-                    tx.events(row.id, seen.last_seq) if isinstance(row.reason, Abort) else [],
-                )
-            )
+
+        def read(tx: Transaction) -> tuple[RunRow, list[Receipt], list[Event]]:
+            row = existing(tx, seen.id)
+            if not isinstance(row.reason, Abort):
+                return row, [], []
+            return row, receipts(tx, row), tx.events(row.id, seen.last_seq)
+
+        row, found, events = await self.link.read(read)
         if isinstance(row.reason, Abort) and row.last_seq >= log.row.last_seq:
             log.absorb(row, found, events[log.row.last_seq - seen.last_seq :])
 
@@ -340,10 +346,6 @@ class Supervisor:
 
     def is_settled(self) -> bool:
         return self.phase in (Phase.ENDED, Phase.EXITED) and not self.abort_due
-
-    @property
-    def is_resumable(self) -> bool:
-        return self.log.row.status in RESUMABLE and self.log.broken is None
 
     @property
     def finished(self) -> bool:

@@ -63,12 +63,13 @@ class Worker:
     @enable_ki_protection
     async def close(self, reason: StopReason | None) -> None:
         settings, patience = self.settings, self._store._patience
-        # Shielded so that runs are stored before what they use is closed. They bound themselves,
-        # by their grace, their handler and a few writes.
-        with trio.move_on_after(
-            settings.grace + settings.on_abort_timeout + 8 * patience, shield=True
-        ):
-            await self.drain()
+        self.hand_over()
+        if self.live:
+            # Shielded so that runs are stored before what they use is closed. They bound
+            # themselves, by their grace, their handler and a few writes.
+            seconds = settings.grace + settings.on_abort_timeout + 8 * patience
+            with trio.move_on_after(seconds, shield=True):
+                await self.drain()
         await self._parts.release(settings.grace, reason)
         self.closed = True
         await self._stores.release(patience)

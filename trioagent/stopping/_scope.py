@@ -178,8 +178,8 @@ def scopes_in(blocks: Iterable[Block], *, afresh: bool = False) -> list[StopScop
 
 def strongest(scopes: Iterable[StopScope]) -> StopReason | None:
     stopped = [scope for scope in scopes if scope.reason is not None]
-    if not stopped:
-        return None
+    if len(stopped) < 2:
+        return stopped[0]._reason if stopped else None
     return min(stopped, key=lambda scope: (-strength(scope._reason), scope._since))._reason
 
 

@@ -14,6 +14,7 @@ from .. import (
     Runner,
     RunRecord,
     SQLiteStore,
+    StoreError,
     ToolReport,
     ToolResult,
 )
@@ -62,7 +63,10 @@ async def audit(store: MemoryStore | SQLiteStore | str | os.PathLike[str]) -> li
     Workers may be using the store: a run that changes while it is read is left out.
     """
     violations: list[Violation] = []
-    async with Runner(None, store=store) as runner:
+    runner = Runner(None, store=store)
+    if isinstance(runner.store, SQLiteStore) and not runner.store.path.exists():
+        raise StoreError(f"there is no store at {runner.store.path}: check the path")
+    async with runner:
         for record in await runner.runs(limit=None):
             events = [event async for event in runner.events(record.id, follow=False)]
             children = await runner.runs(parent=record.id, limit=None)

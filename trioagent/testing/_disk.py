@@ -6,8 +6,9 @@ from typing import Any, cast
 import attrs
 import trio
 
-from .. import Event, MemoryStore, Receipt, StoreError
-from ..stores._store import T, Transaction
+from .. import Event, MemoryStore, Receipt, RunRecord, Session, StoreError
+from ..runner._reads import records, session
+from ..stores._store import Query, T, Transaction
 
 
 @attrs.define
@@ -33,6 +34,7 @@ class Process(MemoryStore):
         self.thawed: trio.Event | None = None
         self._everyone = others
         self._seen = seen
+        self._offset = 0.0
         if others:
             self._tables = others[0]._tables
         others.append(self)
@@ -49,9 +51,17 @@ class Process(MemoryStore):
         if not self.impaired and self.owns(row):
             self._watcher([row])
 
+    async def read_back(self, run_id: str) -> tuple[list[RunRecord], Session]:
+        """Return what `Runner.runs` and `Runner.session` would, without the cost of a runner."""
+
+        def read(tx: Transaction) -> tuple[list[RunRecord], Session]:
+            return records(tx, Query(), None, None), session(tx, self._tables.rows[run_id].session)
+
+        return await self._transact(read, write=False)
+
     async def _open(self, watcher: Callable[[Sequence[Any]], None]) -> None:
         await super()._open(watcher)
-        self._offset = 0.0
+        self._offset = 0.0  # All processes share a clock.
 
     async def _transact(self, job: Callable[[Transaction], T], *, write: bool) -> T:
         if write:

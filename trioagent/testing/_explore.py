@@ -3,6 +3,7 @@
 import collections
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import attrs
 import trio
@@ -107,12 +108,11 @@ def explore(
         )
 
     search = _Search(build, chosen, realtime)
-    steps = {seed: play.facts.step for seed, play in search.baselines.items()}
     singles = [
-        (seed, kind, step, via)
-        for seed in chosen
+        Schedule((Fault(kind, step, via),), seed)
+        for seed, baseline in search.baselines.items()
         for kind, via in variants
-        for step in range(steps[seed])
+        for step in range(baseline.facts.step)
     ]
     possible = len(singles)
     if budget is None and realtime:
@@ -123,24 +123,45 @@ def explore(
         picked = rng.sample(range(possible), room - room // 4 * pairs)
         singles = [singles[index] for index in sorted(picked)]
 
-    def timed(kind: str, step: int, via: str) -> Fault:
-        # No step passes while a thread or a socket is waited for.
-        seconds = search.baseline.seconds if realtime and rng.random() < 0.5 else 0
-        return Fault(kind, step, via, delay=round(rng.uniform(0, seconds / 2), 6))
+    def attempt(schedule: Schedule) -> _Tried:
+        if realtime and rng.random() < 0.5:
+            # No step passes while a thread or a socket is waited for.
+            *earlier, last = schedule.faults
+            delay = round(rng.uniform(0, search.baseline.seconds / 2), 6)
+            schedule = Schedule((*earlier, attrs.evolve(last, delay=delay)), schedule.seed)
+        facts = search.attempt(schedule).facts
+        return _Tried(schedule, facts.step, facts.tool_steps)
 
-    tried = []
-    for seed, *fault in singles:
-        play = search.attempt(Schedule((timed(*fault),), seed))  # type: ignore[arg-type]
-        tried.append((play.schedule, play.facts.step))
-    pair_count = room - len(singles) if pairs and tried else 0
-    for _ in range(pair_count):
-        first, length = rng.choice(tried)
+    tried = [attempt(schedule) for schedule in singles]
+    drawn = _draw_pairs(rng, tried, variants, (room - len(singles)) * pairs)
+    for schedule in drawn:
+        attempt(schedule)
+    return search.report(len(singles), possible, len(drawn))
+
+
+class _Tried(NamedTuple):
+    schedule: Schedule
+    steps: int
+    tool_steps: list[int]
+
+
+def _draw_pairs(
+    rng: random.Random, singles: list[_Tried], variants: list[tuple[str, str]], count: int
+) -> list[Schedule]:
+    """Draw up to `count` pairs, leaning to where they matter: inside tools, and close together."""
+    in_tools = [single for single in singles if single.schedule.faults[0].step in single.tool_steps]
+    drawn: dict[Schedule, None] = {}
+    for _ in range(count * 10 if singles else 0):
+        single = rng.choice(rng.choice([singles, in_tools]) or singles)
+        [first] = single.schedule.faults
+        anywhere = range(max(1, single.steps - first.step))
+        in_a_tool = [step - first.step for step in single.tool_steps if step > first.step]
+        step = rng.choice(rng.choice([anywhere, anywhere[:12], in_a_tool]) or anywhere)
         kind, via = rng.choice(variants)
-        # Half come hard on the heels of the first, and half anywhere up to the end of the resume.
-        left = max(1, length - first.faults[0].step)
-        second = timed(kind, rng.randrange(min(left, 12) if rng.random() < 0.5 else left), via)
-        search.attempt(Schedule((*first.faults, second), first.seed))
-    return search.report(len(singles), possible, pair_count)
+        drawn[Schedule((first, Fault(kind, step, via)), single.schedule.seed)] = None
+        if len(drawn) == count:
+            break
+    return list(drawn)
 
 
 def _replay(build: Callable[[], Scenario], replay: str | Schedule, realtime: bool) -> Report:
@@ -184,7 +205,7 @@ class _Search:
             simplest = self._shrink(play) if shrink else play
             again = self._play(simplest.schedule, verbose=True)
             play = again if again.trouble else simplest
-        violations = play.facts.violations
+        violations = [] if play.endless else play.facts.violations
         raise RaceFound(
             play.trouble or "",
             play.schedule,

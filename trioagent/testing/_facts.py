@@ -57,7 +57,13 @@ class Facts:
     events: dict[str, list[Event]] = attrs.Factory(lambda: collections.defaultdict(list))
     entries: dict[str, list[Entry]] = attrs.Factory(lambda: collections.defaultdict(list))
     outcomes: dict[str, ToolResult | ToolReport] = attrs.Factory(dict)
+    # For each run, the process that made it, and the one that last wrote it as its owner.
+    makers: dict[str, Process] = attrs.Factory(dict)
+    owners: dict[str, Process] = attrs.Factory(dict)
     background: set[str] = attrs.Factory(set)
+    # The steps that began with a tool entered and not yet left.
+    tool_steps: list[int] = attrs.Factory(list)
+    tools_running: int = 0
     # The step at which the root's model last replied.
     replied_at: int = 0
 

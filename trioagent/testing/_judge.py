@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from .. import Event, ModelMessage, Receipt, RunEnded, ToolReport, ToolResult, UserMessage
+from .. import Detach, Event, ModelMessage, Receipt, RunEnded, ToolReport, ToolResult, UserMessage
 from ._audit import OVER, SEALED
 from ._disk import Commit, Process
 from ._facts import Entry, Facts
@@ -24,6 +24,9 @@ def judge_commit(facts: Facts, everyone: list[Process], writer: Process, commit:
         if before is not None and before.status in SEALED and row.status not in SEALED:
             facts.broken(4, row.id, f"{row.agent} went from {before.status} to {row.status}")
         facts.rows[row.id] = row
+        facts.makers.setdefault(row.id, writer)
+        if writer.owns(row):
+            facts.owners[row.id] = writer
 
     receipts = {receipt.call_id: receipt for _, receipt in commit.receipts}
     for event in commit.events:
@@ -60,8 +63,9 @@ def _check_outcome(
     run_id, name = outcome.run_id, outcome.name
     if receipt is None or receipt.status == "running":
         facts.broken(9, run_id, f"the result of {name} was stored without its receipt")
-    for child in facts.rows.values():
-        if child.parent_call_id == outcome.call_id and child.status not in (*OVER, "stopping"):
+    children = [row for row in facts.rows.values() if row.parent_call_id == outcome.call_id]
+    for child in children:
+        if child.status not in (*OVER, "stopping"):
             facts.broken(6, run_id, f"{name} has its result, and its child is {child.status}")
     if outcome.error_code is not None:
         return
@@ -70,6 +74,7 @@ def _check_outcome(
         facts.broken(10, run_id, f"{name} has a result that it never returned")
         return
     entry = entries[-1]
+    _check_children(facts, entry, children)
     if entry.value is not None and entry.value != as_json(outcome.value):
         facts.broken(2, run_id, f"{name} returned {entry.value}, and {outcome.value!r} is stored")
     for key in entry.state_before.keys() | entry.state_after.keys():
@@ -82,6 +87,26 @@ def _check_outcome(
             facts.broken(
                 9, run_id, f"the result of {name} was stored without its change to {key!r}"
             )
+
+
+def _check_children(facts: Facts, entry: Entry, children: list[Any]) -> None:
+    """A real result does not stand on a child that was cut off, or that was begun afresh."""
+
+    def identity(child: Any) -> object:
+        first: Any = facts.events[child.id][0]
+        return child.agent, child.user, first.parts, first.state_delta
+
+    told, process = entry.worker.reason, entry.worker.process
+    fresh = [identity(child) for child in children if facts.makers[child.id] is process]
+    for child in children:
+        reasons = [event.reason for event in facts.events[child.id] if isinstance(event, RunEnded)]
+        if None in reasons or not reasons:  # It has completed or failed, or is still stopping.
+            continue
+        if isinstance(told, Detach) and told.message and told in reasons:
+            facts.broken(6, entry.run_id, f"{entry.tool} returned, with its child cut off")
+        left = isinstance(reasons[0], Detach) and facts.owners.get(child.id) is not process
+        if left and identity(child) in fresh:
+            facts.broken(5, entry.run_id, f"{entry.tool} began {child.agent} afresh on a resume")
 
 
 def _changed_by_another(facts: Facts, outcome: ToolResult | ToolReport, key: str) -> bool:

@@ -1,10 +1,11 @@
 """Running one schedule under a Trio run of its own, seeded, and with an end to it."""
 
 import contextlib
+import gc
 import logging
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import trio
 import trio.testing
@@ -14,17 +15,13 @@ from trio._core import _run as trio_core
 
 from ._facts import Facts
 from ._scenario import Scenario, Schedule
-from ._world import World
+from ._world import World, all_tasks
 
-MAX_STEPS = 20_000
+MAX_STEPS = 10_000
 MAX_MOCK_SECONDS = 1e8
 MAX_REAL_SECONDS = 30.0
 # How late a timer may fire in real time.
 _REAL_SLACK = 0.25
-
-
-class _Stuck(Exception):
-    pass
 
 
 class Play(trio.abc.Instrument):
@@ -43,7 +40,8 @@ class Play(trio.abc.Instrument):
         if not isinstance(scenario, Scenario):
             getattr(scenario, "close", lambda: None)()
             raise TypeError(
-                f"build must be a sync function that returns a Scenario, not {type(scenario).__name__}"
+                f"build must be a sync function that returns a Scenario, "
+                f"not {type(scenario).__name__}"
             )
         self.scenario = scenario
         self.schedule = schedule
@@ -51,22 +49,15 @@ class Play(trio.abc.Instrument):
         self._realtime = realtime
         self._cut_off = trio.CancelScope()
         self._max_steps = MAX_STEPS * (50 if realtime else 1)
-        self._clock = None if realtime else trio.testing.MockClock(autojump_threshold=0)
+        clock = None if realtime else trio.testing.MockClock(autojump_threshold=0)
         began = time.perf_counter()
-        now = self._clock.current_time if self._clock else lambda: time.perf_counter() - began
+        now = clock.current_time if clock else lambda: time.perf_counter() - began
         self.facts = Facts(now, verbose or realtime)
         self.world = World(scenario, schedule, self.facts, _REAL_SLACK if realtime else 0)
-        try:
-            with _seeded(schedule.seed), _noting_logs(self.facts):
-                trio.run(
-                    self._main,
-                    baseline.world if baseline else None,
-                    clock=self._clock,
-                    instruments=[self],
-                )
-        except trio.TrioInternalError as error:
-            if not isinstance(error.__cause__, _Stuck):
-                raise
+        with _seeded(schedule.seed), _noting_logs(self.facts):
+            trio.run(
+                self._main, baseline.world if baseline else None, clock=clock, instruments=[self]
+            )
         self.seconds = now()
         if self.world.record is None and self.world.error is None:
             self.endless = (
@@ -76,7 +67,7 @@ class Play(trio.abc.Instrument):
     @property
     def trouble(self) -> str | None:
         """What went wrong, if anything did."""
-        if self.endless is not None and not self.facts.violations:
+        if self.endless is not None:
             return f"the run never ends: {self.endless}"
         if self.facts.violations:
             return str(self.facts.violations[0])
@@ -88,10 +79,8 @@ class Play(trio.abc.Instrument):
     def before_task_step(self, task: trio.lowlevel.Task) -> None:
         if self.world.playing:
             self.world.before_step()
-            if self.facts.step == self._max_steps:
+            if self.facts.step % self._max_steps == 0:
                 self._give_up(f"it took over {self._max_steps:,} scheduler steps")
-            elif self.facts.step == 2 * self._max_steps:
-                self._pull_the_plug()
 
     async def _main(self, baseline: World | None) -> None:
         trio.lowlevel.spawn_system_task(self._watch_the_clock)
@@ -100,25 +89,21 @@ class Play(trio.abc.Instrument):
 
     async def _watch_the_clock(self) -> None:
         seconds = MAX_REAL_SECONDS if self._realtime else MAX_MOCK_SECONDS
-        await trio.sleep(seconds)
-        self._give_up(f"it still waits after {seconds:,.0f} s, for something that never happens")
-        await trio.sleep(seconds)
-        self._pull_the_plug()
+        while True:
+            await trio.sleep(seconds)
+            self._give_up(f"it still waits after {seconds:,.0f} s, for what never happens")
 
     def _give_up(self, why: str) -> None:
-        self.endless = self.endless or why
-        self.world.show_tasks()
-        self._cut_off.cancel()
-
-    def _pull_the_plug(self) -> None:
-        """End Trio itself, as the only way out of code that is shielded for ever."""
-
-        def stuck() -> NoReturn:
-            raise _Stuck
-
-        clock: Any = self._clock
-        if clock is not None:
-            clock.current_time = stuck
+        if self.endless is None:
+            self.endless = why
+            self.world.show_tasks()
+            self._cut_off.cancel()
+            return
+        # It is shielded for ever, and Trio has no public way to lift another task's shields.
+        for task in all_tasks():
+            status: Any = task._cancel_status
+            while status is not None:
+                status._scope.shield, status = False, status.parent
 
 
 @contextlib.contextmanager
@@ -126,9 +111,14 @@ def _seeded(seed: int) -> Iterator[None]:
     core: Any = trio_core
     before = core._ALLOW_DETERMINISTIC_SCHEDULING, core._r
     core._ALLOW_DETERMINISTIC_SCHEDULING, core._r = True, type(core._r)(seed)
+    # A collection runs finalizers, at another step each time.
+    collecting = gc.isenabled()
+    gc.disable()
     try:
         yield
     finally:
+        if collecting:
+            gc.enable()
         core._ALLOW_DETERMINISTIC_SCHEDULING, core._r = before
 
 

@@ -96,6 +96,16 @@ class Witness:
             facts.replied_at = facts.step
         return reply
 
+    async def to_its_end(self, work: Awaitable[Any], seconds: float, run_id: str, what: str) -> Any:
+        began = self.facts.clock()
+        try:
+            return await work
+        except trio.Cancelled:
+            # Its time began a little earlier than it did.
+            if self.facts.clock() - began < seconds / 2:
+                self.facts.broken(7, run_id, f"{what} was cut short")
+            raise
+
     def _check_start(self, worker: Worker, run_id: str, what: str) -> None:
         # A nested run under a shield of the user's has not been reached by the stop.
         reached = run_id == ROOT or trio.current_effective_deadline() == -math.inf
@@ -119,6 +129,7 @@ class Witness:
         if earlier and _fixed(earlier[0].state_before, tool) != _fixed(entry.state_before, tool):
             facts.broken(5, run_id, f"{tool.name} saw another state than on its first attempt")
         earlier.append(entry)
+        facts.tools_running += 1
         return entry, _WatchedContext(
             run_id=run_id,
             session_id=ctx.session_id,
@@ -149,6 +160,7 @@ class Witness:
 
     def _end(self, entry: Entry, how: str) -> None:
         entry.ended, entry.end = self.facts.clock(), how
+        self.facts.tools_running -= 1
         if self.facts.verbose:
             self.facts.note(f"{entry.tool} {'is ' * (how == 'cancelled')}{how}")
 
@@ -156,14 +168,8 @@ class Witness:
         calls: list[None] = []
         self.cleanups.append((entry, calls))
 
-        async def to_its_end(coroutine: Awaitable[object]) -> None:
-            began = self.facts.clock()
-            try:
-                await coroutine
-            except trio.Cancelled:
-                if self.facts.clock() - began < 0.9 * entry.grace:
-                    self.facts.broken(7, entry.run_id, f"a cleanup of {entry.tool} was cut short")
-                raise
+        def to_its_end(work: Any) -> Awaitable[object]:
+            return self.to_its_end(work, entry.grace, entry.run_id, f"a cleanup of {entry.tool}")
 
         def watched() -> object:
             calls.append(None)
@@ -172,7 +178,7 @@ class Witness:
 
         async def watched_async() -> None:
             calls.append(None)
-            await to_its_end(function())  # type: ignore[arg-type]
+            await to_its_end(function())
 
         return watched_async if inspect.iscoroutinefunction(function) else watched
 

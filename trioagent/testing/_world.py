@@ -75,6 +75,8 @@ class World:
             self._options["on_abort"] = self._counting(handler)
 
     def before_step(self) -> None:
+        if self.facts.tools_running:
+            self.facts.tool_steps.append(self.facts.step)
         while self.facts.step == self._next_step:
             fault = self._faults.pop(0)
             self._next_step = self.facts.step + self._faults[0].step if self._faults else -1
@@ -87,7 +89,6 @@ class World:
     async def play(self, baseline: "World | None") -> None:
         """Play the schedule out, and judge it. `baseline` is the same scenario undisturbed."""
         self._witness = Witness(self.facts)
-        tasks_before = set(_tasks())
         self.playing = True
         try:
             async with trio.open_nursery() as self._nursery:
@@ -95,14 +96,14 @@ class World:
                 self._thaw(None)
         finally:
             self.playing = False
-        for task in _tasks():
-            if task not in tasks_before and task.name.startswith(("trioagent", "tool ", "run ")):
+        for task in all_tasks():
+            if task.name.startswith(("trioagent ", "tool ", "run ")):
                 self.facts.broken(7, ROOT, f"the task {task.name!r} was left behind")
         if self.error is None and self._is_over():
             await self._judge(baseline)
 
     def show_tasks(self) -> None:
-        for task in _tasks():
+        for task in all_tasks():
             if where := _whereabouts(task):
                 self.facts.note(f"   {task.name} is {where}")
 
@@ -180,7 +181,10 @@ class World:
         async def in_trio(state: dict[str, Any], ctx: AbortContext) -> Any:
             count(ctx)
             update = handler(state, ctx)
-            return await update if inspect.iscoroutine(update) else update
+            if not inspect.isawaitable(update):
+                return update
+            seconds = self._options.get("on_abort_timeout", 5.0)
+            return await self._witness.to_its_end(update, seconds, ROOT, "the abort handler")
 
         # On the mock clock a sync handler is called without its thread, which would not replay.
         def in_thread(state: dict[str, Any], ctx: AbortContext) -> Any:
@@ -239,8 +243,10 @@ class World:
             for process in self._processes if ROOT in self.facts.rows else ():
                 process.hear_of(self.facts.rows[ROOT])
 
+        asker = self._new_process()
+        asker._poll_interval = 0.01 if self._slack else 1.0
         async with (
-            Runner(None, store=self._new_process()) as runner,
+            Runner(None, store=asker) as runner,
             trio.open_nursery() as nursery,
         ):
             nursery.start_soon(poll)
@@ -252,9 +258,7 @@ class World:
 
     async def _judge(self, baseline: "World | None") -> None:
         facts, scenario = self.facts, self._scenario
-        async with Runner(None, store=self._new_process(), app=facts.rows[ROOT].app) as runner:
-            records = await runner.runs(limit=None)
-            session = await runner.session(_SESSION)
+        records, session = await self._new_process().read_back(ROOT)
         self.record = record = next(record for record in records if record.id == ROOT)
         for each in records:
             children = [child for child in records if child.parent_id == each.id]
@@ -306,12 +310,12 @@ class World:
 _HOW = {"scope": ", through a scope around it", "store": ", through the store"}
 
 
-def _tasks(task: trio.lowlevel.Task | None = None) -> Iterator[trio.lowlevel.Task]:
+def all_tasks(task: trio.lowlevel.Task | None = None) -> Iterator[trio.lowlevel.Task]:
     task = task or trio.lowlevel.current_root_task()
     for nursery in task.child_nurseries if task else ():
         for child in sorted(nursery.child_tasks, key=lambda child: child.name):
             yield child
-            yield from _tasks(child)
+            yield from all_tasks(child)
 
 
 def _whereabouts(task: trio.lowlevel.Task) -> str | None:

@@ -1,0 +1,111 @@
+"""Faults to plant in the runtime from outside, each with the promise that it breaks.
+
+A mutant rewrites a few characters of one function's source, and swaps the compiled result in.
+"""
+
+import contextlib
+import inspect
+import textwrap
+from typing import NamedTuple
+
+from trioagent.agents import _attempt, _calls, _loop, _resources
+from trioagent.records import _history, _receipts, _status, _writes
+from trioagent.runner import _aborts, _append, _claims, _journal, _nesting, _supervisor
+from trioagent.runner import _transactions as _tx
+from trioagent.stopping import _scope
+from trioagent.tools import _cleanups
+
+Attempt, History, Supervisor = _attempt.Attempt, _history.History, _supervisor.Supervisor
+
+
+class Mutant(NamedTuple):
+    promise: int
+    name: str
+    function: object
+    old: str
+    new: str
+
+    @contextlib.contextmanager
+    def planted(self):
+        function = getattr(self.function, "fget", self.function)
+        source = textwrap.dedent(inspect.getsource(function))
+        assert source.count(self.old) == 1, f"the code has changed under the mutant {self.name!r}"
+        module = compile(source.replace(self.old, self.new), "<mutant>", "exec")
+        [code] = [c for c in module.co_consts if getattr(c, "co_name", "") == function.__name__]
+        original, function.__code__ = function.__code__, code
+        try:
+            yield
+        finally:
+            function.__code__ = original
+
+
+# fmt: off
+MUTANTS = [
+    Mutant(1, "an Abort seals only the first open call", _writes.conclude,
+           'key=lambda c: c.phase != "open")]', 'key=lambda c: c.phase != "open")[:1]]'),
+    Mutant(1, "a resume forgets an open call", History.unfinished_calls,
+           "if call.id not in self._results]", "if call.id not in self._results] * (not self._results)"),
+    Mutant(2, "the shield around the grace is dropped", Supervisor._stop_landed,
+           "shield=True", "shield=False"),
+    Mutant(2, "a result that comes during a stop is thrown away", Attempt._returned,
+           "if self.closed:", "if self.closed or self.host.stopping:"),
+    Mutant(3, "a tool is entered without a look for a stop", Attempt._attempt,
+           "if not self._stopped():", "if True:"),
+    Mutant(3, "the model is asked without a look for a stop", _loop._ask,
+           "if host.stopping:\n        return None\n    try", "await __import__('trio').lowlevel.cancel_shielded_checkpoint()\n    try"),
+    Mutant(4, "a stored Abort loses to the owner's ending", _writes.conclude,
+           'stronger(row.reason, own) if row.status == "stopping" else stronger(own, row.reason)', "own or (row.handler and row.reason)"),
+    Mutant(4, "an Abort after the Detach is stored is ignored", Supervisor.abort_due,
+           "isinstance(reason, Abort)", "False"),
+    Mutant(4, "the first reason stays, however weak", _scope.StopScope._adopt,
+           "strength(reason) <= strength(self._reason)", "self._reason is not None"),
+    Mutant(5, "partial text is shown after a resume", History.add,
+           "_partial = event\n", "_messages.append(event)\n"),
+    Mutant(5, "results take effect in the order of their arrival", History._held_back,
+           "(results[call.id] for call in self._calls if call.id in results)", "results.values()"),
+    Mutant(5, "a resumed call sees its sibling's shared keys", _claims._take_over,
+           'if not any(call.phase == "open" for call in tx.calls(row.id)):', "if True:"),
+    Mutant(5, "a rolled-back run stays in its session", _status.in_order,
+           ' and row.status != "rolled_back"', ""),
+    Mutant(6, "a later Abort does not reach the children", _tx.finish,
+           "if isinstance(row.reason, Abort):", "if False:"),
+    Mutant(6, "a result leaves the call's child resumable", _append.append,
+           "if child.parent_call_id in batch.sweep:", "if False:"),
+    Mutant(6, "a plain cancel gives the tools no reason", Supervisor._stop_landed,
+           "self.scope.stop(self.worker.settings.plain_cancel)", "self._scopes.append(s := StopScope()); s.stop(self.worker.settings.plain_cancel)"),
+    Mutant(6, "a run ignores the reasons of the scopes around it", Supervisor._watch_scopes,
+           "scopes_in(blocks_from(self.scope))", "[self.scope]"),
+    Mutant(5, "a resumed call starts a new child", _nesting.Parent.child_id,
+           "[self.call_id, names,", "[self.run.lease.owner, self.call_id, names,"),
+    Mutant(7, "a tool's cleanups are not shielded", _cleanups.Cleanups.run,
+           'Cleanup(seconds, f"a cleanup of the tool {tool}")', "__import__('trio').move_on_after(seconds)"),
+    Mutant(7, "a stopped tool's cleanups are skipped", Attempt._run,
+           "await self._cleanups.run(", "self.closed and await self._cleanups.run("),
+    Mutant(7, "a toolset's close is not shielded", _resources._Shared.leave,
+           "deadline, True", "deadline, False"),
+    Mutant(7, "the abort handler is not shielded", _aborts.run_handler,
+           "Cleanup(seconds, None)", "trio.move_on_after(seconds)"),
+    Mutant(8, "the fence is skipped", _append.append,
+           "row is None or row.owner != owner", "row is None"),
+    Mutant(9, "readers see events before they are stored", _journal.Journal.add,
+           "self._batch().events.append(event)", "self._batch().events.append(event); self.feed.events.append(event)"),
+    Mutant(9, "a result and its shared state are two transactions", _journal.Journal._write,
+           "    try:\n", """    shared, batch.shared = Batch(shared=batch.shared), ()
+    if shared.shared:
+        with __import__("contextlib").suppress(Exception):
+            await self._link.write(lambda tx: append(tx, run_id, owner, shared))
+    try:\n"""),
+    Mutant(9, "a result and its receipt are two transactions", _journal.Journal._write,
+           "    batch.sweep = matched\n", "    batch.sweep = matched\n    if batch.calls and isinstance((batch.events or [0])[0], ToolResult):\n        self._batch().calls, batch.calls = batch.calls, []\n"),
+    Mutant(10, "a crash leaves an entered call not_started", _receipts.without_owner,
+           'status="unknown"', 'status="not_started"'),
+    Mutant(10, "a receipt forgets the earlier attempts", _receipts.after_attempt,
+           "return before", 'return Receipt(call_id=before.call_id, tool=before.tool, status=attempt)'),
+    Mutant(10, "a tool that outlasts its grace is called cancelled", Attempt.abandon,
+           '_close_unfinished("pending")', '_close_unfinished("cancelled")'),
+    Mutant(10, "a tool is entered before its attempt is stored", _calls.make_calls,
+           "await host.stored()", "host.spawn(log.flush, 'flush')"),
+    Mutant(10, "replay=False is ignored after a crash", _receipts.may_have_started,
+           'receipt.status != "not_started"', 'receipt.status not in ("not_started", "unknown")'),
+]
+# fmt: on
