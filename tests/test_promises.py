@@ -30,6 +30,7 @@ def test_a_detach_or_a_crash_at_every_step(program):
 
 # Where each mutant shows soonest, if not in SIBLINGS under all faults.
 HINTS = {
+    "an Abort after the Detach is stored is ignored": (SIBLINGS, ["rollback"]),
     "a stored Abort loses to the owner's ending": (SIBLINGS, ["abort"]),
     "the first reason stays, however weak": (SIBLINGS, ["detach", "abort"]),
     "a resumed call sees its sibling's shared keys": (OVERDUE, ["detach"]),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import attrs
 import trio
 
-from ._play import Play
+from ._play import Play, collecting_between_plays
 from ._replayable import checked_baseline, mark_of
 from ._scenario import KINDS, Fault, Scenario, Schedule, variants_of
 
@@ -70,6 +70,7 @@ class Report:
         )
 
 
+@collecting_between_plays()
 def explore(
     build: Callable[[], Scenario],
     *,

@@ -36,6 +36,7 @@ class Play(trio.abc.Instrument):
         realtime: bool,
         verbose: bool = False,
     ) -> None:
+        gc.collect(0)
         scenario = build()
         if not isinstance(scenario, Scenario):
             getattr(scenario, "close", lambda: None)()
@@ -107,18 +108,25 @@ class Play(trio.abc.Instrument):
 
 
 @contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    core: Any = trio_core
-    before = core._ALLOW_DETERMINISTIC_SCHEDULING, core._r
-    core._ALLOW_DETERMINISTIC_SCHEDULING, core._r = True, type(core._r)(seed)
-    # A collection runs finalizers, at another step each time.
-    collecting = gc.isenabled()
+def collecting_between_plays() -> Iterator[None]:
+    """Within a play, a collection would run finalizers, at another step each time."""
+    enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if collecting:
+        if enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    core: Any = trio_core
+    before = core._ALLOW_DETERMINISTIC_SCHEDULING, core._r
+    core._ALLOW_DETERMINISTIC_SCHEDULING, core._r = True, type(core._r)(seed)
+    try:
+        yield
+    finally:
         core._ALLOW_DETERMINISTIC_SCHEDULING, core._r = before
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import trio
 
-from .. import ModelMessage, ToolResult
+from .. import ModelMessage, Runner, ToolResult
 from ._facts import ROOT
 from ._play import Play
 from ._scenario import Scenario, ScenarioError, Schedule
@@ -58,12 +58,15 @@ def checked_baseline(build: Callable[[], Scenario], seed: int, *, realtime: bool
 
     def build_then_watch() -> Scenario:
         scenario = build()
-        sys.setprofile(watcher)
+        if isinstance(scenario, Scenario):  # A bad option is an error of its own, not of the run.
+            Runner(scenario.agent, **scenario.options).start(scenario.message, state=scenario.state)
+        if not realtime:
+            sys.setprofile(watcher)
         return scenario
 
     with _profiler_restored():
         first = Play(
-            build if realtime else build_then_watch,
+            build_then_watch,
             Schedule(seed=seed),
             None,
             realtime=realtime,

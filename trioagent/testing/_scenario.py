@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import attrs
 
-from .. import Agent, File, Image, Runner, RunRecord, Text
+from .. import Agent, File, Image, RunRecord, Text
 
 STOPS = ("detach", "handover", "abort", "rollback")
 KINDS = (*STOPS, "cancel", "leave", "lease", "crash", "write")
@@ -40,7 +40,6 @@ class Scenario:
             raise TypeError("a Scenario takes no store: the kit supplies one that it can fail")
         if not (check is None or callable(check)):
             raise TypeError("check must be a function of the run's record")
-        Runner(agent, **options).start(message, state=state)  # Raises for a bad argument.
         self.agent = agent
         self.message = message
         self.check = check

@@ -27,7 +27,8 @@ _Parameters = tuple[tuple[inspect.Parameter, Any], ...]
 
 def signature_of(function: Callable[..., Any], name: str) -> "Signature":
     """A schema takes a millisecond to build, so closures that look alike share one."""
-    key = name, inspect.getdoc(innermost(function)) or "", tuple(_parameters(function, name))
+    inner = innermost(function)
+    key = name, inner.__doc__ or inspect.getdoc(inner) or "", tuple(_parameters(function, name))
     try:
         hash(key)
     except TypeError:
