@@ -3,8 +3,10 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support import Gate, scripted
 
 from trioagent import MemoryStore, SQLiteStore
+from trioagent.testing import call
 
 # The tests start hundreds of interpreters, and each would compile every module anew.
 if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
@@ -34,3 +36,13 @@ def _no_real_model(monkeypatch):
 @pytest.fixture(params=["memory", "sqlite"])
 def store(request, tmp_path):
     return MemoryStore() if request.param == "memory" else SQLiteStore(tmp_path / "my runs.db")
+
+
+@pytest.fixture
+def gate():
+    return Gate()
+
+
+@pytest.fixture
+def agent(gate):
+    return scripted(call("gate"), "done", tools=[gate.tool])

@@ -60,11 +60,6 @@ def refund():
 
 
 @pytest.fixture
-def gate():
-    return Gate()
-
-
-@pytest.fixture
 def agent(gate):
     return scripted(call("pay"), call("gate"), "done", tools=[pay, gate.tool])
 

@@ -25,11 +25,6 @@ from trioagent.testing import ScriptedModel, call
 
 
 @pytest.fixture
-def gate():
-    return Gate()
-
-
-@pytest.fixture
 def agent(gate):
     """Waits in its gate if told to, and then answers with all that users have said."""
 

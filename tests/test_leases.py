@@ -26,16 +26,6 @@ from trioagent import (
 from trioagent.testing import ScriptedModel, call
 
 
-@pytest.fixture
-def gate():
-    return Gate()
-
-
-@pytest.fixture
-def agent(gate):
-    return scripted(call("gate"), "done", tools=[gate.tool])
-
-
 async def test_a_lease_is_renewed_while_a_tool_waits(autojump_clock, gate, agent):
     async with Runner(agent, lease=3) as runner, runner.start("go") as run:
         await trio.sleep(100)

@@ -5,7 +5,7 @@ import sqlite3
 
 import pytest
 import trio
-from support import Gate, finish, receipts, results, scripted, stop_in
+from support import finish, receipts, results, scripted, stop_in
 
 from trioagent import (
     Abort,
@@ -24,11 +24,6 @@ from trioagent import (
     tool,
 )
 from trioagent.testing import ScriptedModel, call
-
-
-@pytest.fixture
-def gate():
-    return Gate()
 
 
 @pytest.fixture

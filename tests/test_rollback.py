@@ -1,7 +1,7 @@
 """Taking a run out of its session."""
 
 import pytest
-from support import Gate, finish, gist, receipts, scripted, stop_in
+from support import finish, gist, receipts, scripted, stop_in
 
 from trioagent import Abort, AgentTool, Detach, Rollback, RunConflict, Runner, ToolContext
 from trioagent.testing import call
@@ -10,11 +10,6 @@ from trioagent.testing import call
 async def count(ctx: ToolContext):
     ctx.state["n"] = ctx.state.get("n", 0) + 1
     ctx.state["user:n"] = ctx.state.get("user:n", 0) + 1
-
-
-@pytest.fixture
-def gate():
-    return Gate()
 
 
 @pytest.fixture

@@ -44,16 +44,6 @@ async def echo(text: str):
     return text
 
 
-@pytest.fixture
-def gate():
-    return Gate()
-
-
-@pytest.fixture
-def agent(gate):
-    return scripted(call("gate"), "done", tools=[gate.tool])
-
-
 async def test_a_whole_run(store):
     agent = scripted(call("echo", text="hi"), "It said hi.", tools=[echo], instruction="Be {x}.")
     async with Runner(agent, store=store) as runner:

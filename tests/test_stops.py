@@ -36,16 +36,6 @@ class OverBudget(Abort):
     spent: int = 0
 
 
-@pytest.fixture
-def gate():
-    return Gate()
-
-
-@pytest.fixture
-def agent(gate):
-    return scripted(call("gate"), "done", tools=[gate.tool])
-
-
 async def test_a_detached_call_stays_open_and_runs_again(store, gate, agent):
     async with Runner(agent, store=store) as runner:
         record = await stop_in(runner, gate, Detach("moving"))
