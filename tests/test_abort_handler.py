@@ -315,14 +315,17 @@ async def test_a_run_in_it_is_a_new_root(gate, agent):
 
 
 async def test_a_child_that_was_detached_before_the_abort_defers_too(autojump_clock, agent, refund):
+    async def handler(state, ctx):  # The mock clock would not wait for a thread.
+        refund(state, ctx)
+
     async def ask():
-        async with Runner(agent, on_abort=refund) as runner:
+        async with Runner(agent, on_abort=handler) as runner:
             with trio.move_on_after(1):
                 await runner.run("go")
         run.stop(Abort("all"))
 
     top = scripted(call("ask"), name="parent", tools=[ask])
-    async with Runner(top, on_abort=refund) as runner:
+    async with Runner(top, on_abort=handler) as runner:
         async with runner.start("go") as run:
             await run.wait()
         assert [record.reason for record in await runner.runs()] == [Abort("all")] * 2

@@ -223,7 +223,11 @@ def test_unknown_and_mismatched_runs(cli, refused):
     for words in READERS[1:]:
         refused(words, 6, "RunNotFound", "no run r", "`trioagent runs`")
     refused(["run", "app.py", "other", "--run-id=known"], 8, "RunConflict", "another message")
-    assert cli("stop", "known", "--abort") == (0, "Run known is completed.\n", "")
+    assert cli("stop", "known", "--abort") == (
+        0,
+        "Run known is completed.\n",
+        "It had already ended, so nothing has changed.\n",
+    )
 
 
 def test_runs_lists_the_latest_that_match(cli):

@@ -28,6 +28,12 @@ def test_a_detach_or_a_crash_at_every_step(program):
     assert explore(build_of(program), faults=["cancel", "crash"], pairs=False).every_step
 
 
+@pytest.mark.parametrize("fault", ["crash", "write"])
+def test_the_store_fails_as_a_stray_childs_handler_is_due(fault):
+    stray = Program([[Nested("left", [[Work("slow", 2)]]), Work("slow", 3)]], "refunds")
+    assert explore(build_of(stray), faults=[fault], pairs=False).every_step
+
+
 # Where each mutant shows soonest, if not in SIBLINGS under all faults.
 HINTS = {
     "an Abort after the Detach is stored is ignored": (SIBLINGS, ["rollback"]),

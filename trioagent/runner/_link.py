@@ -81,7 +81,7 @@ class Link:
         self._by_owner.pop(lease.owner, None)
         if self._by_run.get(lease.run_id) is lease:
             del self._by_run[lease.run_id]
-            self._ring(lease.run_id)
+        self._ring(lease.run_id)
 
     def bell(self, run_id: str) -> trio.Event:
         """Return an event for `wait`. Take it before reading, so that no change is missed."""
@@ -121,6 +121,9 @@ class Link:
                 bell = self.bell(run_id)
                 owned, ended = await self.read(functools.partial(look, owner=owner))
                 if ended is not None:
+                    # An owner in this process has yet to take in its own last write.
+                    while (lease := self._by_owner.get(owner)) and lease.letting_go:
+                        await self.wait(self.bell(run_id))
                     return ended
                 if owned:
                     await self.wait(bell)

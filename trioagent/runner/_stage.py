@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ import attrs
 import trio
 
 from ..agents._attempt import Attempt
+from ..records._errors import StoreError
 from ..records._events import ToolUpdate
 from ..records._record import CallRow, Receipt, RunRow
 from ..stopping._cleanup import Cleanup
@@ -21,6 +23,8 @@ from ._turns import Ahead, is_still_ahead
 
 if TYPE_CHECKING:
     from ._supervisor import Supervisor
+
+logger = logging.getLogger("trioagent")
 
 
 @attrs.define
@@ -136,9 +140,12 @@ class Stage:
         settings, deps, own = self._settings, self.deps, tuple[str, ...]()
         if stray is not None:
             settings, deps, own = stray.worker.settings, stray.stage.deps, (child.agent,)
-        # Shielded so that the child's handler runs although its parent stops.
-        with Cleanup(settings.on_abort_timeout + 4 * self._link.patience, "aborting a child"):
-            await stop_run(self._link, settings, child.id, child.reason, deps=deps, own=own)
+        try:
+            # Shielded so that the child's handler runs although its parent stops.
+            with Cleanup(settings.on_abort_timeout + 4 * self._link.patience, "aborting a child"):
+                await stop_run(self._link, settings, child.id, child.reason, deps=deps, own=own)
+        except StoreError as error:
+            logger.warning("the abort handler of run %s is left for `recover`: %s", child.id, error)
 
 
 _NO_BROOD = Brood()
