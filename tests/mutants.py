@@ -8,7 +8,7 @@ import inspect
 import textwrap
 from typing import NamedTuple
 
-from trioagent.agents import _attempt, _calls, _loop, _resources
+from trioagent.agents import _attempt, _loop, _resources
 from trioagent.records import _history, _receipts, _status, _writes
 from trioagent.runner import _aborts, _append, _claims, _journal, _nesting, _supervisor
 from trioagent.runner import _transactions as _tx
@@ -45,7 +45,9 @@ MUTANTS = [
            'key=lambda c: c.phase != "open")]', 'key=lambda c: c.phase != "open")[:1]]'),
     Mutant(1, "a resume forgets an open call", History.unfinished_calls,
            "if call.id not in self._results]", "if call.id not in self._results] * (not self._results)"),
-    Mutant(2, "the shield around the grace is dropped", Supervisor._stop_landed,
+    Mutant(2, "a stop does not wait for its tools", Supervisor._unwind,
+           "while self._driving or stage.attempts:", "while self._driving:"),
+    Mutant(7, "the shield around the grace is dropped", Supervisor._stop_landed,
            "shield=True", "shield=False"),
     Mutant(2, "a result that comes during a stop is thrown away", Attempt._returned,
            "if self.closed:", "if self.closed or self.host.stopping:"),
@@ -73,7 +75,7 @@ MUTANTS = [
            "if child.parent_call_id in batch.sweep:", "if False:"),
     Mutant(6, "a plain cancel gives the tools no reason", Supervisor._stop_landed,
            "self.scope.stop(self.worker.settings.plain_cancel)", "self._scopes.append(s := StopScope()); s.stop(self.worker.settings.plain_cancel)"),
-    Mutant(6, "a run ignores the reasons of the scopes around it", Supervisor._watch_scopes,
+    Mutant(4, "a run ignores the reasons of the scopes around it", Supervisor._watch_scopes,
            "scopes_in(blocks_from(self.scope))", "[self.scope]"),
     Mutant(5, "a resumed call starts a new child", _nesting.Parent.child_id,
            "[self.call_id, names,", "[self.run.lease.owner, self.call_id, names,"),
@@ -103,8 +105,8 @@ MUTANTS = [
            "return before", 'return Receipt(call_id=before.call_id, tool=before.tool, status=attempt)'),
     Mutant(10, "a tool that outlasts its grace is called cancelled", Attempt.abandon,
            '_close_unfinished("pending")', '_close_unfinished("cancelled")'),
-    Mutant(10, "a tool is entered before its attempt is stored", _calls.make_calls,
-           "await host.stored()", "host.spawn(log.flush, 'flush')"),
+    Mutant(10, "an attempt is not stored before its tool is entered", Attempt.__init__,
+           'after_attempt(self._before, "running")', "self._before"),
     Mutant(10, "replay=False is ignored after a crash", _receipts.may_have_started,
            'receipt.status != "not_started"', 'receipt.status not in ("not_started", "unknown")'),
 ]

@@ -35,7 +35,7 @@ class Work(NamedTuple):
     key: str | None = None
     fails: bool = False
     replay: bool = True
-    timeout: int | None = None
+    timeout: float | None = None
     background: bool = False
     cleans_up: bool = False
 
@@ -68,7 +68,7 @@ works = st.builds(
     key=st.sampled_from([None, "a", "a", "b", "user:a", "temp:a"]),
     fails=rarely(True, False),
     replay=rarely(False, True),
-    timeout=rarely(2, None),
+    timeout=rarely(1.5, None),
     background=rarely(True, False),
     cleans_up=rarely(True, False),
 )
@@ -145,7 +145,18 @@ def _build(program):
     options = {"grace": GRACE, "on_abort": handler if program.handler else None}
     agent = _agent("root", program.rounds, options, [toolset] * program.toolset)
     policy = {"Detach": Detach, "Handover": Handover, "Abort": Abort}[program.plain_cancel]
-    return Scenario(agent, "go", check=check, state={"a": []}, plain_cancel=policy, **options)
+    # How far a child has got when it is left, or when it shares a key, depends on the timing.
+    told = repr(program)
+    timed = "'left'" in told or ("Nested" in told and "user:" in told)
+    return Scenario(
+        agent,
+        "go",
+        check=check,
+        same_outcome=not timed,
+        state={"a": []},
+        plain_cancel=policy,
+        **options,
+    )
 
 
 def _agent(name, rounds, options, tools):

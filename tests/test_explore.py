@@ -25,7 +25,9 @@ from trioagent import (
     StopScope,
     StoreError,
     ToolContext,
+    cleanup,
     current_stop_reason,
+    stop_after,
     tool,
 )
 from trioagent.testing import (
@@ -78,6 +80,8 @@ def test_a_race_comes_with_its_simplest_schedule_and_replays_anywhere():
     assert race.token in str(race)
     explore(checkout, replay=Schedule([Fault(fault.kind, fault.step - 1)]))
     explore(safe_checkout, replay=race.token)
+    with pytest.raises(ValueError, match="no longer lands"):
+        explore(checkout, replay=race.token + "000")
 
     program = (
         "import test_explore as t\n"
@@ -171,6 +175,38 @@ def test_a_tool_that_hides_its_childs_stop_breaks_a_promise():
     assert caught.value.promise == 6
 
 
+def test_a_resume_must_end_as_the_undisturbed_run_does():
+    async def create(ctx: ToolContext):
+        if ctx.attempt > 1:
+            raise FileExistsError
+        await trio.sleep(1)
+        ctx.state["made"] = True
+        return {2: "feb", 10: "oct"}
+
+    with pytest.raises(RaceFound, match="the result of it is TOOL_ERROR, where undisturbed"):
+        explore(around(create), faults=["detach"])
+    assert explore(around(create, same_outcome=False), faults=["cancel"]).every_step
+    with pytest.raises(RaceFound, match="the check failed"):
+        explore(
+            around(create, check=lambda record, session: "made" in session.state), faults=["detach"]
+        )
+
+
+def test_the_report_names_a_tool_that_never_ran():
+    async def charge(cents: int): ...
+
+    assert "Mind that it gets INVALID_ARGUMENTS" in str(explore(around(charge), budget=2))
+
+
+def test_a_child_under_a_deadline_replays():
+    async def ask():
+        with stop_after(1, Abort()):
+            async with Runner(scripted(call("gate"), tools=[Gate().tool])) as runner:
+                await runner.run("go")
+
+    assert [explore(around(ask), budget=1).schedules for _ in range(10)] == [1] * 10
+
+
 def test_a_hang_that_only_a_fault_brings_on_is_a_race():
     def build():
         lock = trio.Semaphore(1)
@@ -238,6 +274,19 @@ async def waits_by_the_clock():
         await trio.sleep(0.001)
 
 
+async def has_jitter():
+    random.random()
+
+
+async def uses_a_thread_when_stopped():
+    try:
+        await trio.sleep(1)
+    except trio.Cancelled:
+        with cleanup(5):
+            await trio.to_thread.run_sync(time.sleep, 0.05)
+        raise
+
+
 async def rolls_dice():
     await trio.sleep(random.SystemRandom().uniform(1, 1000))
 
@@ -252,6 +301,8 @@ async def rolls_dice():
         (returns_the_time, "the wall clock, in returns_the_time"),
         (waits_by_the_clock, "the wall clock, in waits_by_the_clock"),
         (rolls_dice, "differs from one run to the next"),
+        (has_jitter, "the `random` module"),
+        (uses_a_thread_when_stopped, "a thread, in uses_a_thread_when_stopped"),
     ],
 )
 def test_what_cannot_be_replayed_is_named(function, says):
@@ -273,8 +324,9 @@ def test_real_time_takes_threads():
 
     report = explore(lambda: build(True), realtime=True)
     assert (report.schedules, report.every_step) == (100, False)
-    with pytest.raises(RaceFound):
+    with pytest.raises(RaceFound) as caught:
         explore(lambda: build(False), realtime=True, faults=["crash"], budget=5000)
+    assert explore(lambda: build(True), replay=caught.value.token).schedules == 1
 
 
 async def spins():
@@ -300,6 +352,7 @@ def broken_model():
         (around(trio.sleep_forever), "never ends: it still waits"),
         (around(waits_shielded), "never ends: it still waits"),
         (around(spins), "never ends: it took over 10,000"),
+        (around(trio.lowlevel.checkpoint, check=lambda record: False), "it returned False"),
         (broken_model, "the run failed: ModelError: down"),
         (around(trio.lowlevel.checkpoint, check=lambda record: pytest.fail("no")), "check failed"),
     ],
@@ -320,6 +373,7 @@ def test_a_scenario_must_pass_undisturbed(build, says):
         (checkout, {"faults": ["quake"]}, ValueError, "choose from detach"),
         (checkout, {"faults": []}, ValueError, "at least one kind"),
         (checkout, {"seeds": 0}, ValueError, "seeds"),
+        (checkout, {"seeds": 1.5}, ValueError, "seeds"),
         (checkout, {"budget": 0}, ValueError, "budget"),
         (checkout, {"replay": "nonsense"}, ValueError, "is no token"),
         (checkout, {"replay": "00000000/0/quake@1"}, ValueError, "is no token"),

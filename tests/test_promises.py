@@ -1,17 +1,31 @@
 """The ten promises, under generated programs and schedules; and proof that the kit can fail."""
 
+import attrs
 import pytest
 from hypothesis import given, settings
 from mutants import MUTANTS
 from programs import Nested, Program, Work, build_of, programs
 
-from trioagent.testing import RaceFound, ScenarioError, explore, schedules
+from trioagent.testing import RaceFound, ScenarioError, Schedule, explore, schedules
+from trioagent.testing._play import Play
+from trioagent.testing._replayable import trace_of
 
 
 @settings(max_examples=settings.default.max_examples // 2)
 @given(programs(), schedules(max_faults=3))
 def test_any_program_keeps_them_under_any_schedule(program, schedule):
     assert explore(build_of(program), replay=schedule).schedules == 1
+
+
+@settings(max_examples=settings.default.max_examples // 6)
+@given(programs(), schedules())
+def test_a_schedule_replays_step_for_step(program, schedule):
+    first, *rest = schedule.faults
+    schedule = Schedule([attrs.evolve(first, step=first.step % 60), *rest], schedule.seed)
+    plays = [
+        Play(build_of(program), schedule, None, realtime=False, verbose=True) for _ in range(4)
+    ]
+    assert len({repr(trace_of(play)) for play in plays}) == 1
 
 
 SIBLINGS = Program(
@@ -55,8 +69,10 @@ def test_the_kit_catches_a_planted_fault(mutant):
     options = {"faults": faults, "budget": 1500} if faults else {"budget": 150}
     with mutant.planted(), pytest.raises((RaceFound, ScenarioError)) as caught:
         explore(build_of(program), **options)
-    # A mutant that only crashed the runtime would prove nothing.
-    assert any(words in str(caught.value) for words in ("is broken:", "the check failed"))
+    # The kit cannot see into a toolset, so that is left to the program's check.
+    assert ("was not closed" if "toolset" in mutant.name else f"promise {mutant.promise} (") in str(
+        caught.value
+    ).splitlines()[0]
 
 
 def test_every_promise_has_a_mutant():

@@ -80,6 +80,7 @@ class Supervisor:
 
         self._parent = parent
         self._driving = False
+        self._unwinding = False
         self._parked: trio.lowlevel.Task | None = None
         # From the stop or the end on: this run's scope, and those around it.
         self._scopes: list[StopScope] = []
@@ -209,7 +210,9 @@ class Supervisor:
         reason = self._reason()
         if self.phase is Phase.LIVE and isinstance(reason, Abort) and not self.answered:
             self.log.mark_stopping(reason)
-            self.stage.wake()
+            # Not while the cancel is being delivered, which goes to tasks in no set order.
+            if self._unwinding:
+                self.stage.wake()
         elif self.abort_due:
             # A nursery that has closed belongs to a block that is about to look for itself.
             with contextlib.suppress(RuntimeError):
@@ -221,6 +224,7 @@ class Supervisor:
             self._watch_scopes()
             return
         assert self._grace is not None
+        self._unwinding = True
         # Shielded so that a tool that returns after the stop still has its result stored.
         with self._grace:
             while self._driving or stage.attempts:

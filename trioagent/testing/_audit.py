@@ -96,6 +96,9 @@ def _check_order(record: RunRecord, events: Sequence[Event]) -> Iterator[tuple[i
         ended = status if status in OVER else ended
     if (record.status if record.status in OVER else None) != ended:
         yield 4, f"its status is {record.status}, and its events say {ended or 'unfinished'}"
+    spoken = [event for event in events if isinstance(event, ModelMessage)]
+    if record.status == "completed" and (not spoken or spoken[-1].interrupted):
+        yield 5, "it is completed, and the model never gave a whole answer"
     if isinstance(record.reason, Abort) != (record.status in SEALED):
         yield 4, f"it is {record.status} with the reason {record.reason}"
 

@@ -9,11 +9,13 @@ import attrs
 import trio
 
 from ._play import Play, collecting_between_plays
-from ._replayable import checked_baseline, mark_of
+from ._replayable import checked_baseline, mark_of, watched_play
 from ._scenario import KINDS, Fault, Scenario, Schedule, variants_of
 
 _REALTIME_BUDGET = 100
 _MAX_SHRINKS = 400
+_MAX_REPEATS = 500
+_REALTIME_MARK = ".real"
 
 
 class RaceFound(AssertionError):
@@ -45,7 +47,8 @@ class Report:
 
     `schedules` counts the undisturbed runs, the `singles` and the `pairs`. `by_kind` counts the
     faults that landed. `every_step` says whether each chosen fault was tried alone at each step,
-    for each of the `seeds`. Pairs and scheduler orders are only ever a sample.
+    for each of the `seeds`. Pairs and scheduler orders are only ever a sample. `caveats`
+    name what in the undisturbed run may make all this worth less.
     """
 
     schedules: int
@@ -56,6 +59,7 @@ class Report:
     pairs: int
     by_kind: Mapping[str, int]
     every_step: bool
+    caveats: tuple[str, ...]
 
     def __str__(self) -> str:
         singles = (
@@ -67,7 +71,7 @@ class Report:
             f"No race in {self.schedules:,} schedules of a run of {self.steps:,} steps: {singles}, "
             f"and a sample of {self.pairs:,} pairs, in a sample of {len(self.seeds)} scheduler "
             f"order{'s' * (len(self.seeds) != 1)}. Faults: {', '.join(self.by_kind) or 'none'}."
-        )
+        ) + "".join(f" Mind that {caveat}." for caveat in self.caveats)
 
 
 @collecting_between_plays()
@@ -100,7 +104,9 @@ def explore(
     if replay is not None:
         return _replay(build, replay, realtime)
     variants = variants_of(faults)
-    chosen = tuple(range(seeds) if isinstance(seeds, int) else seeds)
+    chosen = tuple(
+        range(seeds) if isinstance(seeds, int) else seeds if isinstance(seeds, Iterable) else ()
+    )
     if not chosen or not all(isinstance(seed, int) for seed in chosen):
         raise ValueError("seeds must be a count of 1 or more, or a list of whole numbers")
     if budget is not None and not (isinstance(budget, int) and budget >= len(chosen)):
@@ -152,16 +158,17 @@ def _draw_pairs(
     """Draw up to `count` pairs, leaning to where they matter: inside tools, and close together."""
     in_tools = [single for single in singles if single.schedule.faults[0].step in single.tool_steps]
     drawn: dict[Schedule, None] = {}
-    for _ in range(count * 10 if singles else 0):
+    repeats = 0
+    while singles and len(drawn) < count and repeats < _MAX_REPEATS:
         single = rng.choice(rng.choice([singles, in_tools]) or singles)
         [first] = single.schedule.faults
         anywhere = range(max(1, single.steps - first.step))
         in_a_tool = [step - first.step for step in single.tool_steps if step > first.step]
         step = rng.choice(rng.choice([anywhere, anywhere[:12], in_a_tool]) or anywhere)
         kind, via = rng.choice(variants)
-        drawn[Schedule((first, Fault(kind, step, via)), single.schedule.seed)] = None
-        if len(drawn) == count:
-            break
+        pair = Schedule((first, Fault(kind, step, via)), single.schedule.seed)
+        repeats = repeats + 1 if pair in drawn else 0
+        drawn[pair] = None
     return list(drawn)
 
 
@@ -169,6 +176,8 @@ def _replay(build: Callable[[], Scenario], replay: str | Schedule, realtime: boo
     if not isinstance(replay, str | Schedule):
         raise TypeError(f"replay takes a token or a Schedule, not {type(replay).__name__}")
     schedule, mark = Schedule.from_token(replay) if isinstance(replay, str) else (replay, None)
+    if mark is not None:
+        realtime = mark.endswith(_REALTIME_MARK)
     search = _Search(build, (schedule.seed,), realtime)
     if mark not in (None, search.mark):
         raise ValueError(
@@ -180,9 +189,12 @@ def _replay(build: Callable[[], Scenario], replay: str | Schedule, realtime: boo
         # A strategy cannot know how long the run is.
         first, *rest = schedule.faults
         schedule = Schedule((attrs.evolve(first, step=first.step % steps), *rest), schedule.seed)
-    search.attempt(schedule, shrink=False)
-    paired = len(schedule.faults) > 1
-    report = search.report(int(not paired), steps * len(variants_of(KINDS)), int(paired))
+    landed = len(search.attempt(schedule, shrink=False).world.landed)
+    if mark is not None and schedule.faults and not (landed or realtime):
+        raise ValueError(
+            "this token's fault no longer lands, as the run has changed: explore again"
+        )
+    report = search.report(int(landed == 1), steps * len(variants_of(KINDS)), int(landed > 1))
     return attrs.evolve(report, schedules=1)
 
 
@@ -191,32 +203,41 @@ class _Search:
         self._build = build
         self._realtime = realtime
         self._landed = collections.Counter[str]()
-        self.baseline = checked_baseline(build, seeds[0], realtime=realtime)
-        self.mark = mark_of(self.baseline)
+        self.baseline, self._clock = checked_baseline(build, seeds[0], realtime=realtime)
+        self.mark = mark_of(self.baseline) + _REALTIME_MARK * realtime
         self.baselines = {seeds[0]: self.baseline}
         for seed in seeds[1:]:
             self.baselines[seed] = self.attempt(Schedule(seed=seed))
 
     def attempt(self, schedule: Schedule, *, shrink: bool = True) -> Play:
         play = self._play(schedule)
-        self._landed.update(fault.kind for fault in schedule.faults[: play.world.landed])
+        self._landed.update(play.world.landed)
         if play.trouble is None:
             return play
+        doubt = ""
         if not self._realtime:
-            simplest = self._shrink(play) if shrink else play
-            again = self._play(simplest.schedule, verbose=True)
-            play = again if again.trouble else simplest
-        violations = [] if play.endless else play.facts.violations
+            play = self._shrink(play) if shrink else play
+            # Watched, since code that only a fault reaches may use a thread or a socket.
+            again, _ = watched_play(self._build, play.schedule, self.baseline)
+            if again.trouble is None:
+                doubt = "\nIt passed when it was run again, so chance or outside state has a part."
+            else:
+                play = again
+        assert play.trouble is not None
         raise RaceFound(
-            play.trouble or "",
+            play.trouble.text + doubt,
             play.schedule,
             play.schedule.to_token(self.mark),
             "\n".join(play.facts.timeline),
-            violations[0].promise if violations else None,
-        ) from play.world.error
+            play.trouble.promise,
+        ) from play.trouble.cause
 
     def report(self, singles: int, possible: int, pairs: int) -> Report:
+        outcomes = self.baseline.facts.outcomes.values()
+        caveats = [f"{o.name} gets {o.error_code} with no fault" for o in outcomes if o.error_code]
+        caveats += [f"it reads {self._clock}"] * bool(self._clock)
         return Report(
+            caveats=tuple(dict.fromkeys(caveats)),
             schedules=len(self.baselines) + singles + pairs,
             steps=self.baseline.facts.step,
             seeds=tuple(self.baselines),
@@ -227,8 +248,8 @@ class _Search:
             every_step=singles == possible and not self._realtime,
         )
 
-    def _play(self, schedule: Schedule, *, verbose: bool = False) -> Play:
-        return Play(self._build, schedule, self.baseline, realtime=self._realtime, verbose=verbose)
+    def _play(self, schedule: Schedule) -> Play:
+        return Play(self._build, schedule, self.baseline, realtime=self._realtime)
 
     def _shrink(self, failing: Play) -> Play:
         tries = 0

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import re
 from contextvars import ContextVar
 from typing import Any
 
@@ -87,3 +88,8 @@ def rank(reason: StopReason | None) -> int:
     if reason is None or isinstance(reason, Handover):
         return 0 if reason is None else 1
     return 4 if isinstance(reason, Rollback) else 3 if isinstance(reason, Abort) else 2
+
+
+def without_ids(text: str) -> str:
+    """Blank out the runtime's random ids."""
+    return re.sub(r"(call|run|session)_[0-9a-f]{20,}", r"\1_...", text)

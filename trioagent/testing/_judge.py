@@ -7,7 +7,7 @@ from typing import Any
 from .. import Detach, Event, ModelMessage, Receipt, RunEnded, ToolReport, ToolResult, UserMessage
 from ._audit import OVER, SEALED
 from ._disk import Commit, Process
-from ._facts import Entry, Facts
+from ._facts import ROOT, Entry, Facts, without_ids
 from ._witness import as_json
 
 _NOT_OWN = ("temp:", "app:", "user:", "_adk_long_running_tool_cancellations")
@@ -82,7 +82,7 @@ def _check_outcome(
             continue
         lost = key not in outcome.state_delta and key not in outcome.removed_keys
         if key.startswith(("app:", "user:")) and key not in commit.shared_keys:
-            lost = lost or not _changed_by_another(facts, outcome, key)
+            lost = lost or not _changed_by_a_later_call(facts, outcome, key)
         if lost:
             facts.broken(
                 9, run_id, f"the result of {name} was stored without its change to {key!r}"
@@ -109,12 +109,16 @@ def _check_children(facts: Facts, entry: Entry, children: list[Any]) -> None:
             facts.broken(5, entry.run_id, f"{entry.tool} began {child.agent} afresh on a resume")
 
 
-def _changed_by_another(facts: Facts, outcome: ToolResult | ToolReport, key: str) -> bool:
+def _changed_by_a_later_call(facts: Facts, outcome: ToolResult | ToolReport, key: str) -> bool:
     """A later call of the same message that has set a shared key keeps it."""
-    return any(
-        other is not outcome and (key in other.state_delta or key in other.removed_keys)
-        for other in facts.outcomes.values()
-    )
+    for event in facts.events[outcome.run_id]:
+        ids = [call.id for call in event.calls] if isinstance(event, ModelMessage) else []
+        if outcome.call_id in ids:
+            later = ids[ids.index(outcome.call_id) + 1 :]
+            results = [e for e in facts.events[outcome.run_id] if isinstance(e, ToolResult)]
+            changes = [(*e.state_delta, *e.removed_keys) for e in results if e.call_id in later]
+            return any(key in keys for keys in changes)
+    return False
 
 
 def _check_receipt(facts: Facts, everyone: list[Process], run_id: str, receipt: Receipt) -> None:
@@ -171,6 +175,25 @@ def judge_state(facts: Facts, run_id: str, state: dict[str, Any]) -> None:
     )
     if as_json(found) != as_json(due):
         facts.broken(5, run_id, f"the state is {found}, and its changes make {due}")
+
+
+def outcome_of(facts: Facts, state: dict[str, Any]) -> list[str] | None:
+    """Return all that a Detach must not change, or None if the promise makes an exception."""
+    entries = [entry for each in facts.entries.values() for entry in each]
+    if (
+        facts.background
+        or any(
+            key.startswith("temp:") for e in entries for key in (*e.state_before, *e.state_after)
+        )
+        or any(outcome.error_code == "CALL_INTERRUPTED" for outcome in facts.outcomes.values())
+    ):
+        return None
+    lines = [
+        f"the result of {event.name} is {event.error_code or as_json(event.value)}"
+        for event in _in_effect_order(facts.events[ROOT])
+        if isinstance(event, ToolResult)
+    ]
+    return [without_ids(line) for line in (*lines, f"the state is {as_json(state)}")]
 
 
 def _in_effect_order(events: Sequence[Event]) -> list[Any]:

@@ -2,10 +2,11 @@
 
 import contextlib
 import gc
+import inspect
 import logging
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, NamedTuple
 
 import trio
 import trio.testing
@@ -13,19 +14,29 @@ import trio.testing
 # Trio offers its seeded scheduler to Hypothesis by these two names, and by no public one.
 from trio._core import _run as trio_core
 
-from ._facts import Facts
+from .. import RunRecord, Session
+from ._audit import Violation
+from ._facts import ROOT, Facts
+from ._judge import outcome_of
 from ._scenario import Scenario, Schedule
 from ._world import World, all_tasks
 
 MAX_STEPS = 10_000
 MAX_MOCK_SECONDS = 1e8
 MAX_REAL_SECONDS = 30.0
+MAX_CHECK_SECONDS = 5.0
 # How late a timer may fire in real time.
 _REAL_SLACK = 0.25
 
 
+class Trouble(NamedTuple):
+    text: str
+    promise: int | None = None
+    cause: BaseException | None = None
+
+
 class Play(trio.abc.Instrument):
-    """One finished schedule. `endless` says why it had to be cut off, if it was."""
+    """One finished schedule. `around` is entered for as long as the scenario's own code runs."""
 
     def __init__(
         self,
@@ -35,6 +46,9 @@ class Play(trio.abc.Instrument):
         *,
         realtime: bool,
         verbose: bool = False,
+        around: Callable[
+            [Scenario], contextlib.AbstractContextManager[object]
+        ] = contextlib.nullcontext,
     ) -> None:
         gc.collect(0)
         scenario = build()
@@ -47,6 +61,7 @@ class Play(trio.abc.Instrument):
         self.scenario = scenario
         self.schedule = schedule
         self.endless: str | None = None
+        self.outcome: list[str] | None = None
         self._realtime = realtime
         self._cut_off = trio.CancelScope()
         self._max_steps = MAX_STEPS * (50 if realtime else 1)
@@ -55,7 +70,7 @@ class Play(trio.abc.Instrument):
         now = clock.current_time if clock else lambda: time.perf_counter() - began
         self.facts = Facts(now, verbose or realtime)
         self.world = World(scenario, schedule, self.facts, _REAL_SLACK if realtime else 0)
-        with _seeded(schedule.seed), _noting_logs(self.facts):
+        with _seeded(schedule.seed), _noting_logs(self.facts), around(scenario):
             trio.run(
                 self._main, baseline.world if baseline else None, clock=clock, instruments=[self]
             )
@@ -64,24 +79,39 @@ class Play(trio.abc.Instrument):
             self.endless = (
                 self.endless or f"it was still unfinished after {len(self.world.turns)} workers"
             )
+        self.trouble = self._find_trouble(baseline)
 
-    @property
-    def trouble(self) -> str | None:
-        """What went wrong, if anything did."""
+    def _find_trouble(self, baseline: "Play | None") -> Trouble | None:
+        world, facts = self.world, self.facts
         if self.endless is not None:
-            return f"the run never ends: {self.endless}"
-        if self.facts.violations:
-            return str(self.facts.violations[0])
-        if (error := self.world.error) is not None:
-            what = "the check failed" if self.world.check_failed else "the run failed"
-            return f"{what}: {type(error).__name__}: {error}".removesuffix(": ")
+            return Trouble(f"the run never ends: {self.endless}")
+        if facts.violations:
+            return Trouble(str(facts.violations[0]), facts.violations[0].promise)
+        if world.error is not None:
+            return Trouble(f"the run failed: {_describe(world.error)}", cause=world.error)
+        assert world.record is not None
+        assert world.session is not None
+        if error := _run_check(self.scenario, world.record, world.session):
+            return Trouble(f"the check failed: {_describe(error)}", cause=error)
+        if self.scenario.same_outcome and world.record.status == "completed":
+            self.outcome = outcome_of(facts, world.session.state)
+        if self.outcome and baseline and baseline.outcome:
+            for found, due in zip(self.outcome, baseline.outcome, strict=False):
+                if found != due:
+                    text = (
+                        f"{found}, where undisturbed {due}. Make the tool give the same on every "
+                        "attempt, or pass same_outcome=False"
+                    )
+                    return Trouble(str(Violation(5, ROOT, text)), 5)
         return None
 
     def before_task_step(self, task: trio.lowlevel.Task) -> None:
         if self.world.playing:
             self.world.before_step()
             if self.facts.step % self._max_steps == 0:
-                self._give_up(f"it took over {self._max_steps:,} scheduler steps")
+                self._give_up(
+                    f"it took over {self._max_steps:,} scheduler steps, which is the limit"
+                )
 
     async def _main(self, baseline: World | None) -> None:
         trio.lowlevel.spawn_system_task(self._watch_the_clock)
@@ -105,6 +135,35 @@ class Play(trio.abc.Instrument):
             status: Any = task._cancel_status
             while status is not None:
                 status._scope.shield, status = False, status.parent
+
+
+def _run_check(scenario: Scenario, record: RunRecord, session: Session) -> BaseException | None:
+    async def wait_for(verdict: Awaitable[object]) -> object:
+        with trio.move_on_after(MAX_CHECK_SECONDS):
+            return await verdict
+        raise TimeoutError(f"it took over {MAX_CHECK_SECONDS:g} s, though the run is over")
+
+    check: Any = scenario.check
+    if check is None:
+        return None
+    parameters = inspect.signature(check).parameters.values()
+    needed = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+    try:
+        verdict = check(record, session) if len(needed) > 1 else check(record)
+        if inspect.isawaitable(verdict):
+            verdict = trio.run(wait_for, verdict)
+    except BaseException as error:
+        # pytest's `Failed` is no Exception. Its skips, and Hypothesis's `assume`, are no failures.
+        kind = type(error)
+        is_failure = isinstance(error, Exception) or kind.__name__ == "Failed"
+        if not is_failure or kind.__module__.startswith("hypothesis"):
+            raise
+        return error
+    return AssertionError("it returned False") if verdict is False else None
+
+
+def _describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import os
-import re
+import random
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from typing import Any
 
 import trio
 
-from .. import ModelMessage, Runner, ToolResult
+from .. import ModelMessage, Runner
 from ._facts import ROOT
 from ._play import Play
 from ._scenario import Scenario, ScenarioError, Schedule
@@ -24,7 +24,7 @@ _THREADS = {"to_thread_run_sync", "start_thread_soon", "Thread.start", "ThreadPo
 _SOCKETS = {"socket.connect", "socket.connect_ex", "socket.bind", "socket.sendto"}
 _CLOCKS = {"time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns"}
 _DATES = {"datetime.now", "datetime.utcnow", "datetime.today", "date.today"}
-_IDS = re.compile(r"(call|run|session)_[0-9a-f]{20,}")
+_DIFFERS = "it differs from one run to the next, by chance or by state that `build` does not renew"
 _REMEDY = "put a fake in its place, or explore with realtime=True"
 
 
@@ -52,51 +52,61 @@ class _Watcher:
                 self.clock = self.clock or f"the wall clock{_culprit(frame)}"
 
 
-def checked_baseline(build: Callable[[], Scenario], seed: int, *, realtime: bool) -> Play:
-    """Play the scenario undisturbed, and raise `ScenarioError` unless it can be explored."""
+def watched_play(
+    build: Callable[[], Scenario], schedule: Schedule, baseline: Play | None
+) -> tuple[Play, str | None]:
+    """Play a schedule, and say where it read a clock. Raise if it reaches outside Trio."""
     watcher = _Watcher()
 
-    def build_then_watch() -> Scenario:
+    @contextlib.contextmanager
+    def watching(scenario: Scenario) -> Iterator[None]:
+        before, dice = sys.getprofile(), random.getstate()
+        sys.setprofile(watcher)
+        try:
+            yield
+        finally:
+            # cProfile's is an object that only it can put back.
+            getattr(before, "enable", lambda: sys.setprofile(before))()
+        if random.getstate() != dice:
+            watcher.outside = watcher.outside or "the `random` module"
+
+    play = Play(build, schedule, baseline, realtime=False, verbose=True, around=watching)
+    if used := watcher.outside or (play.endless and watcher.clock):
+        raise ScenarioError(f"the scenario cannot be replayed, as it uses {used}: {_REMEDY}")
+    return play, watcher.clock
+
+
+def checked_baseline(
+    build: Callable[[], Scenario], seed: int, *, realtime: bool
+) -> tuple[Play, str | None]:
+    """Play the scenario undisturbed, and raise `ScenarioError` unless it can be explored."""
+
+    def build_and_check() -> Scenario:
         scenario = build()
         if isinstance(scenario, Scenario):  # A bad option is an error of its own, not of the run.
             Runner(scenario.agent, **scenario.options).start(scenario.message, state=scenario.state)
-        if not realtime:
-            sys.setprofile(watcher)
         return scenario
 
-    with _profiler_restored():
-        first = Play(
-            build_then_watch,
-            Schedule(seed=seed),
-            None,
-            realtime=realtime,
-            verbose=True,
-        )
-    if watcher.outside or (watcher.clock and first.endless):
-        used = watcher.outside or watcher.clock
-        raise ScenarioError(f"the scenario cannot be replayed, as it uses {used}: {_REMEDY}")
-    _refuse_trouble(first)
-    if not realtime:
-        second = Play(build, Schedule(seed=seed), None, realtime=False, verbose=True)
-        if _trace(first) != _trace(second):
-            cause = (
-                f"it uses {watcher.clock}"
-                if watcher.clock
-                else (
-                    "it differs from one run to the next, through random numbers, or state that "
-                    "`build` does not make afresh"
-                )
-            )
-            raise ScenarioError(f"the scenario cannot be replayed, as {cause}: {_REMEDY}")
-    return first
-
-
-def _refuse_trouble(undisturbed: Play) -> None:
-    if trouble := undisturbed.trouble:
-        tail = "\n".join(undisturbed.facts.timeline[-12:])
+    schedule, clock = Schedule(seed=seed), None
+    if realtime:
+        first = Play(build_and_check, schedule, None, realtime=True)
+    else:
+        first, clock = watched_play(build_and_check, schedule, None)
+    if first.trouble is not None:
+        tail = "\n".join(first.facts.timeline[-12:])
         raise ScenarioError(
-            f"the scenario fails with no fault at all, so mend that first: {trouble}\n{tail}"
-        ) from undisturbed.world.error
+            f"the scenario fails with no fault at all, so mend that first: "
+            f"{first.trouble.text}\n{tail}"
+        ) from first.trouble.cause
+    if realtime:
+        return first, None
+    second = Play(build, schedule, None, realtime=False, verbose=True)
+    if trace_of(first) != trace_of(second) or first.outcome != second.outcome:
+        cause = f"it uses {clock}" if clock else _DIFFERS
+        only_values = trace_of(first) == trace_of(second)
+        remedy = _REMEDY + "; as only its values differ, pass same_outcome=False" * only_values
+        raise ScenarioError(f"the scenario cannot be replayed, as {cause}: {remedy}")
+    return first, clock
 
 
 def mark_of(undisturbed: Play) -> str:
@@ -108,23 +118,9 @@ def mark_of(undisturbed: Play) -> str:
     return hashlib.sha256(identity.encode()).hexdigest()[:8]
 
 
-def _trace(play: Play) -> str:
-    stored = [event for events in play.facts.events.values() for event in events]
-    values = [(event.value, event.state_delta) for event in stored if isinstance(event, ToolResult)]
-    steps = [line[:15] for line in play.facts.timeline]
-    return _IDS.sub("", repr((play.facts.step, steps, values)))
-
-
-@contextlib.contextmanager
-def _profiler_restored() -> Iterator[None]:
-    before: Any = sys.getprofile()
-    try:
-        yield
-    finally:
-        if before is None or callable(before):
-            sys.setprofile(before)
-        else:  # cProfile's.
-            before.enable()
+def trace_of(play: Play) -> object:
+    """Return the course of a verbose play: the steps and times at which things happened."""
+    return play.facts.step, [line[:15] for line in play.facts.timeline]
 
 
 def _is_users(frame: FrameType) -> bool:

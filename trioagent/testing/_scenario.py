@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import attrs
 
-from .. import Agent, File, Image, RunRecord, Text
+from .. import Agent, File, Image, RunRecord, Session, Text
 
 STOPS = ("detach", "handover", "abort", "rollback")
 KINDS = (*STOPS, "cancel", "leave", "lease", "crash", "write")
@@ -20,7 +20,9 @@ class ScenarioError(Exception):
 class Scenario:
     """An agent, a message, and what must hold however the run is disturbed.
 
-    `check(record)`, sync or async, is called once the run is over for good. `options` go to each
+    `check(record)` or `check(record, session)`, sync or async, is called once the run is over for
+    good, and fails by raising or by returning False. With `same_outcome`, a run that nothing
+    aborts must also get the results and the state of the undisturbed one. `options` go to each
     `Runner`, apart from `store`, which the kit supplies.
     """
 
@@ -29,7 +31,8 @@ class Scenario:
         agent: Agent,
         message: str | Sequence[str | Text | Image | File],
         *,
-        check: Callable[[RunRecord], object] | None = None,
+        check: Callable[[RunRecord], object] | Callable[[RunRecord, Session], object] | None = None,
+        same_outcome: bool = True,
         deps: Any = None,
         state: Mapping[str, Any] | None = None,
         **options: Any,
@@ -43,6 +46,7 @@ class Scenario:
         self.agent = agent
         self.message = message
         self.check = check
+        self.same_outcome = same_outcome
         self.deps = deps
         self.state = state
         self.options = options
@@ -57,9 +61,13 @@ class Fault:
     """
 
     kind: str = attrs.field(validator=attrs.validators.in_(KINDS))
-    step: int = attrs.field(validator=attrs.validators.ge(0))
+    step: int = attrs.field(validator=[attrs.validators.instance_of(int), attrs.validators.ge(0)])
     via: str = attrs.field(default="run", validator=attrs.validators.in_(WAYS))
     delay: float = attrs.field(default=0.0, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if self.via != "run" and self.kind not in STOPS:
+            raise ValueError(f"only {', '.join(STOPS)} take a `via`, and {self.kind} does not")
 
     def __str__(self) -> str:
         via = "" if self.via == "run" else f".{self.via}"
@@ -70,8 +78,12 @@ class Fault:
 class Schedule:
     """Some faults, and the seed of Trio's scheduler."""
 
-    faults: tuple[Fault, ...] = attrs.field(default=(), converter=tuple[Fault, ...])
-    seed: int = 0
+    faults: tuple[Fault, ...] = attrs.field(
+        default=(),
+        converter=tuple[Fault, ...],
+        validator=attrs.validators.deep_iterable(attrs.validators.instance_of(Fault)),
+    )
+    seed: int = attrs.field(default=0, validator=attrs.validators.instance_of(int))
 
     def to_token(self, scenario: str) -> str:
         return "/".join([scenario, str(self.seed), *map(str, self.faults)])

@@ -23,6 +23,8 @@ def reasons() -> "SearchStrategy[StopReason]":
 
 def schedules(*, faults: Iterable[str] = KINDS, max_faults: int = 2) -> "SearchStrategy[Schedule]":
     """Draw a schedule for `explore(build, replay=...)`. It shrinks towards one early fault."""
+    if max_faults < 1:
+        raise ValueError(f"max_faults must be 1 or more, not {max_faults!r}")
     st = _strategies()
     variants = st.sampled_from(variants_of(faults))
 

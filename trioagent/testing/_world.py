@@ -20,6 +20,7 @@ from .. import (
     Runner,
     RunNotFound,
     RunRecord,
+    Session,
     StopReason,
     StopScope,
     StoreError,
@@ -58,9 +59,9 @@ class World:
         self.playing = False
         self.record: RunRecord | None = None
         self.error: BaseException | None = None
-        self.check_failed = False
+        self.session: Session | None = None
         self.turns: list[_Turn] = []
-        self.landed = 0
+        self._landed: list[tuple[str, Process]] = []
         self._scenario = scenario
         self._slack = slack
         self._faults = list(schedule.faults)
@@ -101,6 +102,11 @@ class World:
                 self.facts.broken(7, ROOT, f"the task {task.name!r} was left behind")
         if self.error is None and self._is_over():
             await self._judge(baseline)
+
+    @property
+    def landed(self) -> list[str]:
+        """The kinds of the faults that landed. A `write` does only if a write followed it."""
+        return [kind for kind, process in self._landed if kind != "write" or process.failed]
 
     def show_tasks(self) -> None:
         for task in all_tasks():
@@ -155,6 +161,12 @@ class World:
                 or (isinstance(error, RunBusy) and stalled)
             ):
                 self.error = self.error or error
+        else:
+            row = self.facts.rows.get(ROOT)
+            if row is not None and process.owns(row) and not process.impaired:
+                self.facts.broken(
+                    7, ROOT, f"worker {process.number} left it without storing its end"
+                )
         finally:
             self._thaw(process)
             turn.out_of_the_way.set()
@@ -201,12 +213,13 @@ class World:
 
     async def _land_later(self, fault: Fault) -> None:
         await trio.sleep(fault.delay)
-        self._land(fault)
+        if not self.turns[-1].out_of_the_way.is_set():
+            self._land(fault)
 
     def _land(self, fault: Fault) -> None:
         turn, kind = self.turns[-1], fault.kind
         worker, process = turn.worker, turn.worker.process
-        self.landed += 1
+        self._landed.append((kind, process))
         if self.facts.verbose:
             self.facts.note(f"** {kind} lands on worker {process.number}{_HOW.get(fault.via, '')}")
             self.show_tasks()
@@ -225,9 +238,9 @@ class World:
             self._tell(turn, Handover())
             turn.plain.cancel()
         elif fault.via == "store":
-            self._spawn(self._stop_from_afar, _REASONS[kind](f"fault {self.landed}"))
+            self._spawn(self._stop_from_afar, _REASONS[kind](f"fault {len(self._landed)}"))
         else:
-            self._tell(turn, reason := _REASONS[kind](f"fault {self.landed}"))
+            self._tell(turn, reason := _REASONS[kind](f"fault {len(self._landed)}"))
             (turn.run if fault.via == "run" and turn.run else turn.scope).stop(reason)
 
     def _tell(self, turn: _Turn, reason: StopReason) -> None:
@@ -257,8 +270,9 @@ class World:
     # The verdict.
 
     async def _judge(self, baseline: "World | None") -> None:
-        facts, scenario = self.facts, self._scenario
+        facts = self.facts
         records, session = await self._new_process().read_back(ROOT)
+        self.session = session
         self.record = record = next(record for record in records if record.id == ROOT)
         for each in records:
             children = [child for child in records if child.parent_id == each.id]
@@ -273,14 +287,6 @@ class World:
         for entry, calls in self._witness.cleanups:
             if len(calls) != 1 and entry.end is not None:
                 facts.broken(7, entry.run_id, f"a cleanup of {entry.tool} ran {len(calls)} times")
-        if scenario.check is not None and not facts.violations:
-            try:
-                if inspect.isawaitable(verdict := scenario.check(record)):
-                    await verdict
-            except (KeyboardInterrupt, trio.Cancelled):
-                raise
-            except BaseException as error:  # pytest's failures are no Exceptions.
-                self.error, self.check_failed = error, True
 
     @property
     def stops_itself(self) -> bool:

@@ -122,7 +122,8 @@ class ToolContext(RunContext):
     def emit(self, value: object) -> None:
         """Show readers a `ToolUpdate`, and for a background tool, tell the model too.
 
-        It never waits, and works in any thread. Only the latest updates are kept.
+        It never waits, and works in any thread. Only the latest updates are kept. In the thread of
+        a sync tool that is in the background and stopped, or left behind, it raises `Cancelled`.
         """
         self._call.emit(value)
 
