@@ -21,6 +21,7 @@ from trioagent import (
     Runner,
     RunnerClosed,
     ToolContext,
+    cleanup,
     drain_on_sigterm,
 )
 from trioagent.testing import ScriptedModel, call
@@ -191,3 +192,13 @@ async def test_drain_on_sigterm(gate, agent, end):
         )
         gate.open()
     assert (outer.cancelled_caught, signal.getsignal(signal.SIGTERM)) == (end == "cancel", before)
+
+
+async def test_a_worker_loop_that_sigterm_ends_gets_no_error(agent):
+    async with Runner(agent) as runner, drain_on_sigterm(runner) as scope:
+        with cleanup(60):
+            signal.raise_signal(signal.SIGTERM)
+            while scope.reason is None:
+                await trio.lowlevel.checkpoint()
+        await runner.recover()
+    assert scope.cancelled_caught

@@ -1,12 +1,14 @@
 """The ten promises, under generated programs and schedules; and proof that the kit can fail."""
 
+import itertools
+
 import attrs
 import pytest
 from hypothesis import given, settings
 from mutants import MUTANTS
 from programs import Nested, Program, Work, build_of, programs
 
-from trioagent.testing import RaceFound, ScenarioError, Schedule, explore, schedules
+from trioagent.testing import Fault, RaceFound, ScenarioError, Schedule, explore, schedules
 from trioagent.testing._play import Play
 from trioagent.testing._replayable import trace_of
 
@@ -46,6 +48,14 @@ def test_a_detach_or_a_crash_at_every_step(program):
 def test_the_store_fails_as_a_stray_childs_handler_is_due(fault):
     stray = Program([[Nested("left", [[Work("slow", 2)]]), Work("slow", 3)]], "refunds")
     assert explore(build_of(stray), faults=[fault], pairs=False).every_step
+
+
+@pytest.mark.parametrize("trouble", ["crash", "lease", "write"])
+def test_a_child_is_not_sealed_before_its_parents_abort_is_stored(trouble):
+    build = build_of(Program([[Nested("AgentTool", [[Work("slow", 2)]])]]))
+    for seed, gap in itertools.product(range(3), range(10)):
+        schedule = Schedule([Fault("abort", 30), Fault(trouble, gap)], seed)
+        assert "abort" in explore(build, replay=schedule).by_kind
 
 
 # Where each mutant shows soonest, if not in SIBLINGS under all faults.

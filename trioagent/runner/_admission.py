@@ -117,7 +117,6 @@ class _Admission:
                 agent = agent_of(agent, seen.row)
                 await check_calls(self._worker, self._link, agent, seen.row, history, deps)
 
-        await trio.lowlevel.checkpoint_if_cancelled()
         await self._check_open()
         brood = self._parent and self._parent.brood
         # A call takes over the child of an earlier attempt, but not one of this attempt.
@@ -167,6 +166,8 @@ class _Admission:
         return claimed is not None
 
     async def _check_open(self) -> None:
+        # A cancel goes first, so that a caller who is being stopped gets no error instead.
+        await trio.lowlevel.checkpoint_if_cancelled()
         if self._worker.draining:
             error = RunnerClosed("this runner is draining or has left: use another for new runs")
             if self._parent is None or self._worker.nested:

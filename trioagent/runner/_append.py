@@ -30,6 +30,8 @@ class Batch:
     model_calls: int = 0
     # Calls that end here, and may have left a child unfinished.
     sweep: Collection[str] = ()
+    # The Abort that the run is under, if any. Those children then inherit it.
+    sweep_reason: StopReason | None = None
     abort: StopReason | None = None
     ending: Ending | None = None
     # Set to ask for the run's turn in its session.
@@ -60,7 +62,8 @@ def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
     swept = []
     for child in children(tx, row) if batch.sweep else ():
         if child.parent_call_id in batch.sweep:
-            reason = inherited(row.reason) if isinstance(row.reason, Abort) else _CALL_ENDED
+            abort = batch.sweep_reason or row.reason
+            reason = inherited(abort) if isinstance(abort, Abort) else _CALL_ENDED
             swept.append(request_stop(tx, child, reason))
 
     turn = None

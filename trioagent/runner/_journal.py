@@ -80,9 +80,11 @@ class Journal:
     def put(self, call: CallRow) -> None:
         self._batch().calls.append(call)
 
-    def sweep(self, call_id: str, matched: Collection[str] | None) -> None:
+    def sweep(
+        self, call_id: str, matched: Collection[str] | None, abort: StopReason | None
+    ) -> None:
         """Abort a call's unfinished children with its result, and log those not `matched`."""
-        self._batch()
+        self._batch().sweep_reason = abort
         self._matched[call_id] = matched
 
     def mark_stopping(self, reason: StopReason) -> None:

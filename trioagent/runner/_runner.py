@@ -212,6 +212,7 @@ class Runner:
         does under `start`.
         """
         worker, agent = self._entered(), self._agent()
+        await trio.lowlevel.checkpoint_if_cancelled()
         if worker.draining:
             raise RunnerClosed("this runner is draining, and takes no new runs: use another")
         link, app = self._place()

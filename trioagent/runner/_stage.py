@@ -14,6 +14,7 @@ from ..records._errors import StoreError
 from ..records._events import ToolUpdate
 from ..records._record import CallRow, Receipt, RunRow
 from ..stopping._cleanup import Cleanup
+from ..stopping._reasons import StopReason
 from ..stopping._scope import StopScope
 from ._aborts import stop_run
 from ._journal import Journal
@@ -51,8 +52,9 @@ class Stage:
         self.attempts: dict[str, Attempt] = {}
         self.broods: dict[str, Brood] = {}
         self.take_up: Callable[[str], None] | None = None
-        # Set by the supervisor, when a cancel lands or the run is ending.
+        # Set by the supervisor, when a cancel lands or the run is ending, and when an Abort does.
         self.halted = False
+        self.abort: StopReason | None = None
         self._settings = settings
         self._link = link
         self._scope: StopScope = lease.scope
@@ -84,7 +86,7 @@ class Stage:
         tried_before = receipt.attempts > (1 if attempted else 0)
         if tried_before or brood.unfinished:
             self._strays.update((child.log.row.id, child) for child in brood.unfinished)
-            self.log.sweep(receipt.call_id, brood.ids if attempted else None)
+            self.log.sweep(receipt.call_id, brood.ids if attempted else None, self.abort)
 
     def wake(self) -> None:
         if self._progress:

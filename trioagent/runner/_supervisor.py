@@ -202,14 +202,41 @@ class Supervisor:
     def _reason(self) -> StopReason | None:
         """Return the reason in force, as this run is to store it."""
         reason = strongest(self._scopes)
-        if reason and self._parent and reason is strongest(self._parent._scopes):
-            return inherited(reason)
-        return reason
+        return inherited(reason) if reason and self._source(reason) is not self else reason
+
+    def _source(self, reason: StopReason) -> "Supervisor":
+        """Return the outermost run that `reason` has reached."""
+        parent = self._parent
+        return parent._source(reason) if parent and strongest(parent._scopes) is reason else self
+
+    async def _storable_reason(self) -> StopReason | None:
+        """Return the reason in force, once an inherited Abort is stored where it came from.
+
+        Stored here first, a crash would leave a resumable parent with a sealed child.
+        """
+        stored = None
+        while isinstance(reason := strongest(self._scopes), Abort) and reason is not stored:
+            if (source := self._source(reason)) is self:
+                break
+            # Shielded so that this run is stored. It waits for a write or two of the source's.
+            with trio.move_on_after(3 * self.link.patience, shield=True):
+                if source.phase is Phase.LIVE:
+                    source.log.mark_stopping(reason)
+                    await source.stage.stored()
+                else:
+                    await source.wait_settled()
+            if not isinstance(source.log.row.reason, Abort):
+                self._heeded = reason
+                return LeaseLost()
+            stored = reason
+        return self._reason()
 
     def _reason_grew(self) -> None:
-        reason = self._reason()
+        reason = strongest(self._scopes)
         if self.phase is Phase.LIVE and isinstance(reason, Abort) and not self.answered:
-            self.log.mark_stopping(reason)
+            self.stage.abort = reason
+            if self._source(reason) is self:
+                self.log.mark_stopping(reason)
             # Not while the cancel is being delivered, which goes to tasks in no set order.
             if self._unwinding:
                 self.stage.wake()
@@ -249,6 +276,7 @@ class Supervisor:
 
     async def _store_ending(self) -> None:
         log = self.log
+        reason = None if self.answered else await self._storable_reason()
         # Shielded so that the run is stored. The store bounds each write.
         if log.writing:
             with trio.move_on_after(3 * self.link.patience, shield=True):
@@ -261,7 +289,7 @@ class Supervisor:
             if partial := log.feed.cut_reply():
                 log.add(partial)
             error = None if self.failure is None else describe_error(self.failure)
-            log.end(Ending(self._reason(), error))
+            log.end(Ending(reason, error))
         await log.flush()
 
     async def _handle_abort(self) -> None:
@@ -301,15 +329,16 @@ class Supervisor:
     @enable_ki_protection
     async def heed_late_abort(self) -> None:
         settings, run_id = self.worker.settings, self.log.row.id
-        while self.abort_due and (reason := self._reason()):
-            self.phase, self._heeded = Phase.SEALING, reason
+        while self.abort_due:
+            self.phase, self._heeded = Phase.SEALING, self._reason()
             # Shielded so that the Abort is stored. Another worker may have taken the run by now.
             patience = self.link.patience + settings.grace + settings.on_abort_timeout
             try:
                 with trio.move_on_after(patience, shield=True):
-                    own, deps = (self.agent.name,), self.stage.deps
-                    await stop_run(self.link, settings, run_id, reason, deps=deps, own=own)
-                    await self._catch_up()
+                    if isinstance(reason := await self._storable_reason(), Abort):
+                        own, deps = (self.agent.name,), self.stage.deps
+                        await stop_run(self.link, settings, run_id, reason, deps=deps, own=own)
+                        await self._catch_up()
             except TrioAgentError as error:
                 self.unstored = error
             finally:

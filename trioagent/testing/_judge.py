@@ -10,6 +10,8 @@ from ._disk import Commit, Process
 from ._facts import ROOT, Entry, Facts, without_ids
 from ._witness import as_json
 
+# A stop disarms a timeout, and the tool may then still finish within the grace.
+_TIMING = ("CALL_INTERRUPTED", "TOOL_TIMEOUT")
 _NOT_OWN = ("temp:", "app:", "user:", "_adk_long_running_tool_cancellations")
 
 
@@ -185,7 +187,7 @@ def outcome_of(facts: Facts, state: dict[str, Any]) -> list[str] | None:
         or any(
             key.startswith("temp:") for e in entries for key in (*e.state_before, *e.state_after)
         )
-        or any(outcome.error_code == "CALL_INTERRUPTED" for outcome in facts.outcomes.values())
+        or any(outcome.error_code in _TIMING for outcome in facts.outcomes.values())
     ):
         return None
     lines = [
