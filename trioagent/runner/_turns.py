@@ -57,13 +57,14 @@ def take_turn(tx: Transaction, row: RunRow, handles: Handles) -> tuple[RunRow, T
             other = request_stop(tx, other, _DISPLACES["interrupt"], handles)
         elif other in rows[:place] and (other.turn or not is_owned(tx, other)):
             # It gets its turn first, so that its message is not lost.
-            other = other if other.turn else _seat(tx, other)
+            other = other if other.turn else _seat(tx, other, session_rows(tx, row.session))
             other = request_stop(tx, other, _DISPLACES[row.busy], handles)
         if other.status not in FINAL:
             return row, Turn([], Ahead(other, is_owned(tx, other)))
 
-    earlier = in_order(session_rows(tx, row.session) if busy else rows)
-    row = _seat(tx, row)._replace(status="running", shared=tx.shared(row.app, row.user))
+    current = session_rows(tx, row.session) if busy else rows
+    earlier = in_order(current)
+    row = _seat(tx, row, current)._replace(status="running", shared=tx.shared(row.app, row.user))
     # Decided here, or a run could do its work before the one that displaces it has noticed.
     for other in rows[place + 1 :]:
         if other.busy in _DISPLACES and _is_waiting(tx, other, row):
@@ -90,12 +91,11 @@ def check_latest(tx: Transaction, row: RunRow) -> None:
         )
 
 
-def _seat(tx: Transaction, row: RunRow) -> RunRow:
+def _seat(tx: Transaction, row: RunRow, session: list[RunRow]) -> RunRow:
     [first] = tx.events(row.id, 0, 1)
     assert isinstance(first, UserMessage)
     tx.change_shared(row.app, row.user, change_of(first).only(is_shared))
-    turns = (other.turn for other in session_rows(tx, row.session))
-    return row._replace(turn=max(turns, default=0) + 1)
+    return row._replace(turn=max((other.turn for other in session), default=0) + 1)
 
 
 def _is_waiting(tx: Transaction, row: RunRow, asker: RunRow) -> bool:
