@@ -84,7 +84,7 @@ MUTANTS = [
     Mutant(7, "a stopped tool's cleanups are skipped", Attempt._run,
            "await self._cleanups.run(", "self.closed and await self._cleanups.run("),
     Mutant(7, "a toolset's close is not shielded", _resources._Shared.leave,
-           "deadline, True", "deadline, False"),
+           "deadline, self._ready.is_set()", "deadline, False"),
     Mutant(7, "the abort handler is not shielded", _aborts.run_handler,
            "Cleanup(seconds, None)", "trio.move_on_after(seconds)"),
     Mutant(8, "the fence is skipped", _append.append,

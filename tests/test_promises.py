@@ -54,7 +54,7 @@ def test_the_store_fails_as_a_stray_childs_handler_is_due(fault):
 def test_a_child_is_not_sealed_before_its_parents_abort_is_stored(trouble):
     build = build_of(Program([[Nested("AgentTool", [[Work("slow", 2)]])]]))
     for seed, gap in itertools.product(range(3), range(10)):
-        schedule = Schedule([Fault("abort", 30), Fault(trouble, gap)], seed)
+        schedule = Schedule([Fault("abort", 29), Fault(trouble, gap)], seed)
         assert "abort" in explore(build, replay=schedule).by_kind
 
 
@@ -64,7 +64,7 @@ HINTS = {
     "a stored Abort loses to the owner's ending": (SIBLINGS, ["abort"]),
     "the first reason stays, however weak": (SIBLINGS, ["detach", "abort"]),
     "a resumed call sees its sibling's shared keys": (OVERDUE, ["detach"]),
-    "a later Abort does not reach the children": (FAMILY, ["abort"]),
+    "a later Abort does not reach the children": (FAMILY, ["detach", "abort"]),
     "a result leaves the call's child resumable": (FAMILY, ["abort"]),
     "a resumed call starts a new child": (FAMILY, ["detach"]),
     "the abort handler is not shielded": (OVERDUE, ["abort"]),

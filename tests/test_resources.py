@@ -7,7 +7,7 @@ import pytest
 import trio
 from support import Gate, scripted
 
-from trioagent import Abort, AgentTool, Runner, StopScope, Toolset, current_stop_reason
+from trioagent import Abort, AgentTool, Runner, StopScope, Toolset, cleanup, current_stop_reason
 from trioagent.testing import call
 
 
@@ -180,3 +180,23 @@ async def test_a_runner_keeps_nothing_of_its_finished_runs():
             nursery.start_soon(run)
         gc.collect()
         assert [ref() for ref in alive] == [None] * 20
+
+
+async def test_a_toolset_that_opens_as_its_runner_is_cancelled_is_closed_to_its_end(autojump_clock):
+    class Slow(Toolset):
+        closed = False
+
+        async def __aenter__(self):
+            with cleanup(5):
+                await trio.sleep(2)
+
+        async def get_tools(self, ctx):
+            return []
+
+        async def aclose(self):
+            await trio.sleep(1)
+            self.closed = True
+
+    with trio.move_on_after(1):
+        await Runner(scripted("done", tools=[toolset := Slow()])).__aenter__()
+    assert toolset.closed

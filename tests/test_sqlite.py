@@ -74,7 +74,7 @@ async def test_a_round_is_two_commits_and_events_are_read_only_at_the_start(path
     statements.clear()
     await run_once(path, rounds=50)
     assert statements.count("COMMIT") == 2 * 50 + 2
-    assert len([statement for statement in statements if "FROM events" in statement]) == 2
+    assert len([statement for statement in statements if "FROM events" in statement]) == 1
 
 
 async def test_runs_that_wait_together_share_a_commit(path, statements):

@@ -7,7 +7,8 @@ cut a close short.
 
 import contextvars
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar
 
@@ -26,6 +27,10 @@ T = TypeVar("T")
 _open = trio.lowlevel.RunVar[dict[int, "_Shared"]]("trioagent.resources")
 
 
+async def _leave_alone(value: object) -> None:
+    await trio.sleep_forever()
+
+
 class Resources:
     """One user's hold on some shared resources."""
 
@@ -33,10 +38,16 @@ class Resources:
         self._held: dict[int, _Shared] = {}
         self._released = False
 
-    async def use(self, resource: R, enter: Callable[[R], AbstractAsyncContextManager[T]]) -> T:
+    async def use(
+        self,
+        resource: R,
+        enter: Callable[[R], AbstractAsyncContextManager[T]],
+        tend: Callable[[T], Awaitable[object]] = _leave_alone,
+    ) -> T:
         """Return what `enter(resource)` gave, entering it if nobody has, or if it has crashed.
 
-        After a cancel or an error the hold remains, and `release` must still be called.
+        `tend` runs for as long as it is open. After a cancel or an error the hold remains, and
+        `release` must still be called.
         """
         everyones = _open.get({})
         _open.set(everyones)
@@ -46,7 +57,7 @@ class Resources:
         if self._released:
             raise RunnerClosed("this runner has left, and takes no new runs: use another")
         if shared is None:
-            shared = everyones[key] = _Shared(resource, enter)
+            shared = everyones[key] = _Shared(resource, enter, tend)
         if key not in self._held:
             self._held[key] = shared
             shared.users += 1
@@ -78,10 +89,16 @@ async def revive(resource: object) -> None:
 
 
 class _Shared:
-    def __init__(self, resource: R, enter: Callable[[R], AbstractAsyncContextManager[Any]]) -> None:
+    def __init__(
+        self,
+        resource: R,
+        enter: Callable[[R], AbstractAsyncContextManager[T]],
+        tend: Callable[[T], Awaitable[object]],
+    ) -> None:
         self.users = 0
         self._resource = resource
         self._enter = enter
+        self._tend = tend
         self._start()
 
     def __str__(self) -> str:
@@ -108,18 +125,17 @@ class _Shared:
         if self.closed.is_set():
             del _open.get()[id(self._resource)]
             return False
-        self._closing.set()
-        if not self._ready.is_set():
-            self._limit.cancel()
-        # The close hears the reason, and is shielded from the cancel that comes with it.
-        self._limit.deadline, self._limit.shield = deadline, True
+        self._in_use.cancel()
+        # An opening is cancelled. The close hears the reason, and is shielded from its cancel.
+        self._limit.deadline, self._limit.shield = deadline, self._ready.is_set()
+        self._why.deadline = -math.inf
         if reason is not None:
             self._why.stop(reason)
         return True
 
     def _start(self) -> None:
-        self.closed, self._ready, self._closing = trio.Event(), trio.Event(), trio.Event()
-        self._why, self._limit = StopScope(), trio.CancelScope()
+        self.closed, self._ready = trio.Event(), trio.Event()
+        self._why, self._limit, self._in_use = StopScope(), trio.CancelScope(), trio.CancelScope()
         self._value: Any = None
         self._error: BaseException | None = None
         trio.lowlevel.spawn_system_task(
@@ -131,7 +147,9 @@ class _Shared:
             with self._why, self._limit:
                 async with self._enter(self._resource) as self._value:
                     self._ready.set()
-                    await self._closing.wait()
+                    self._limit.shield = self._in_use.cancel_called  # It opened all the same.
+                    with self._in_use:
+                        await self._tend(self._value)
         except BaseException as error:  # Anything that left a system task would crash Trio.
             if self._ready.is_set():
                 logger.error("%s failed: %s", self, describe_error(error), exc_info=error)

@@ -25,7 +25,7 @@ from ..tools._threads import call_anywhere
 from . import _reads
 from ._append import Batch, append
 from ._claims import claim_handler
-from ._exits import side_by_side
+from ._exits import past_ctrl_c
 from ._link import Link, borrowed
 from ._settings import AbortContext, Settings
 from ._transactions import Fenced, existing
@@ -65,7 +65,7 @@ async def stop_run(
                     record.agent,
                 )
                 return record
-            await side_by_side(
+            await past_ctrl_c(
                 functools.partial(_finish, link, settings, run_id, reason, deps, has_code)
             )
 

@@ -28,11 +28,15 @@ def raise_together(errors: Sequence[BaseException]) -> NoReturn:
         del error, errors, context
 
 
-async def side_by_side(*functions: Callable[[], Awaitable[object]]) -> None:
-    """Run each function in a task. Ctrl-C, which pierces shields, goes only to the waiting one."""
+@trio.lowlevel.enable_ki_protection
+async def past_ctrl_c(function: Callable[[], Awaitable[object]]) -> None:
+    """Run `function` to its end. Ctrl-C pierces the shields of the main task, and of no other."""
+    above = trio.lowlevel.current_task().parent_nursery
     try:
-        async with trio.open_nursery() as nursery:
-            for function in functions:
+        if above is not None and above.parent_task is not trio.lowlevel.current_root_task():
+            await function()
+        else:
+            async with trio.open_nursery() as nursery:
                 nursery.start_soon(function)
     except BaseExceptionGroup as group:
         raise_together(leaves(group))

@@ -6,7 +6,7 @@ import logging
 import math
 import weakref
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import attrs
 import trio
@@ -51,9 +51,17 @@ class Link:
         self._by_owner: dict[str, Lease] = {}
         self._by_run: dict[str, Lease] = {}
         self._asked: list[tuple[str, StopReason]] = []
-        self._bells = weakref.WeakValueDictionary[str, trio.Event]()
+        self._bells: weakref.WeakValueDictionary[str, trio.Event] = weakref.WeakValueDictionary()
         self._renew_at = math.inf
         self._nap = trio.CancelScope()
+
+    async def __aenter__(self) -> Self:
+        await self.store._open(self._committed)
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self.closed = True
+        await self.store._close()
 
     async def read(self, job: Callable[[Transaction], T]) -> T:
         """Also works once every runner has left, by opening the store for the occasion."""
@@ -189,18 +197,8 @@ class Link:
                     lease.scope.stop(LeaseLost())
 
 
-@contextlib.asynccontextmanager
-async def open_link(store: Store) -> AsyncIterator[Link]:
-    link = Link(store)
-    await store._open(link._committed)
-    try:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(link._keep)
-            yield link
-            nursery.cancel_scope.cancel()
-    finally:
-        link.closed = True
-        await store._close()
+async def link_to(store: Store, resources: Resources) -> Link:
+    return await resources.use(store, Link, Link._keep)
 
 
 @contextlib.asynccontextmanager
@@ -208,6 +206,6 @@ async def borrowed(link: Link) -> AsyncIterator[Link]:
     """Give a link to the same store that stays open, though every runner may have left."""
     resources = Resources()
     try:
-        yield await resources.use(link.store, open_link)
+        yield await link_to(link.store, resources)
     finally:
         await resources.release(link.patience)

@@ -32,7 +32,8 @@ class Snapshot(NamedTuple):
 def snapshot(tx: Transaction, run_id: str) -> Snapshot:
     row = existing(tx, run_id)
     events = session_events(tx, row.session) if row.turn else []
-    return Snapshot(row, is_owned(tx, row), receipts(tx, row), tx.events(row.id, 0, 1)[0], events)
+    first = next((e for e in events if e.run_id == run_id), None) or tx.events(run_id, 0, 1)[0]
+    return Snapshot(row, is_owned(tx, row), receipts(tx, row), first, events)
 
 
 def record(tx: Transaction, row: RunRow) -> RunRecord:

@@ -17,7 +17,7 @@ from ..records._status import can_be_stopped
 from ..records._values import describe_error
 from ..stopping._reasons import Abort, Detach, StopReason
 from ._admission import Request, admit
-from ._exits import is_cancel, leaves, raise_together, side_by_side
+from ._exits import is_cancel, leaves, past_ctrl_c, raise_together
 from ._feed import Reader
 from ._supervisor import Phase, Supervisor
 from ._worker import Worker
@@ -162,7 +162,7 @@ class RunBlock:
         # No checkpoint may follow the last look, or an Abort could land in it.
         try:
             if supervisor.abort_due:
-                await side_by_side(supervisor.heed_late_abort)
+                await past_ctrl_c(supervisor.heed_late_abort)
                 if exc is None:
                     await trio.lowlevel.checkpoint_if_cancelled()
         except BaseException as error:

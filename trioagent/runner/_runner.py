@@ -27,7 +27,7 @@ from ..tools._context import to_change
 from . import _reads
 from ._aborts import stop_run
 from ._admission import Request, place_of
-from ._exits import side_by_side
+from ._exits import past_ctrl_c
 from ._follow import Follower
 from ._link import Link
 from ._nesting import find_parent
@@ -291,4 +291,4 @@ class Runner:
 
 
 async def _close(worker: Worker) -> None:
-    await side_by_side(functools.partial(worker.close, current_stop_reason()))
+    await past_ctrl_c(functools.partial(worker.close, current_stop_reason()))

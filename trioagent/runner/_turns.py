@@ -57,19 +57,21 @@ def take_turn(tx: Transaction, row: RunRow, handles: Handles) -> tuple[RunRow, T
             other = request_stop(tx, other, _DISPLACES["interrupt"], handles)
         elif other in rows[:place] and (other.turn or not is_owned(tx, other)):
             # It gets its turn first, so that its message is not lost.
-            other = other if other.turn else _seat(tx, other, session_rows(tx, row.session))
+            if not other.turn:
+                other = _seat(tx, other, tx.events(other.id, 0, 1), session_rows(tx, row.session))
             other = request_stop(tx, other, _DISPLACES[row.busy], handles)
         if other.status not in FINAL:
             return row, Turn([], Ahead(other, is_owned(tx, other)))
 
     current = session_rows(tx, row.session) if busy else rows
-    earlier = in_order(current)
-    row = _seat(tx, row, current)._replace(status="running", shared=tx.shared(row.app, row.user))
+    earlier = [event for each in in_order(current) for event in tx.events(each.id)]
+    row = _seat(tx, row, own := tx.events(row.id), current)
+    row = row._replace(status="running", shared=tx.shared(row.app, row.user))
     # Decided here, or a run could do its work before the one that displaces it has noticed.
     for other in rows[place + 1 :]:
         if other.busy in _DISPLACES and _is_waiting(tx, other, row):
             row = with_stop_request(row, _DISPLACES[other.busy])
-    return row, Turn([event for each in (*earlier, row) for event in tx.events(each.id)], None)
+    return row, Turn(earlier + own, None)
 
 
 def is_still_ahead(tx: Transaction, ahead: Ahead, of: RunRow) -> bool:
@@ -91,8 +93,8 @@ def check_latest(tx: Transaction, row: RunRow) -> None:
         )
 
 
-def _seat(tx: Transaction, row: RunRow, session: list[RunRow]) -> RunRow:
-    [first] = tx.events(row.id, 0, 1)
+def _seat(tx: Transaction, row: RunRow, events: list[Event], session: list[RunRow]) -> RunRow:
+    first = events[0]
     assert isinstance(first, UserMessage)
     tx.change_shared(row.app, row.user, change_of(first).only(is_shared))
     return row._replace(turn=max((other.turn for other in session), default=0) + 1)

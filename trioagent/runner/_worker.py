@@ -11,7 +11,7 @@ from ..agents._agent import Agent
 from ..agents._resources import Resources
 from ..stopping._reasons import Handover, StopReason
 from ..stores._store import Store
-from ._link import Link, open_link
+from ._link import Link, link_to
 from ._settings import Settings, agents_under
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Worker:
         self._parts = Resources()
 
     async def open(self) -> None:
-        self.link = await self._stores.use(self._store, open_link)
+        self.link = await link_to(self._store, self._stores)
         for agent in agents_under(self.settings.agent):
             await _open_parts(agent, self._parts)
 

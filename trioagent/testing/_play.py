@@ -60,6 +60,7 @@ class Play(trio.abc.Instrument):
             )
         self.scenario = scenario
         self.schedule = schedule
+        self._two_args: bool = baseline._two_args if baseline else _wants_session(scenario.check)
         self.endless: str | None = None
         self.outcome: list[str] | None = None
         self._realtime = realtime
@@ -91,7 +92,8 @@ class Play(trio.abc.Instrument):
             return Trouble(f"the run failed: {_describe(world.error)}", cause=world.error)
         assert world.record is not None
         assert world.session is not None
-        if error := _run_check(self.scenario, world.record, world.session):
+        check = self.scenario.check
+        if error := _run_check(check, world.record, world.session, wants_session=self._two_args):
             return Trouble(f"the check failed: {_describe(error)}", cause=error)
         if self.scenario.same_outcome and world.record.status == "completed":
             self.outcome = outcome_of(facts, world.session.state)
@@ -137,19 +139,23 @@ class Play(trio.abc.Instrument):
                 status._scope.shield, status = False, status.parent
 
 
-def _run_check(scenario: Scenario, record: RunRecord, session: Session) -> BaseException | None:
+def _wants_session(check: Callable[..., object] | None) -> bool:
+    parameters = inspect.signature(check).parameters.values() if check else ()
+    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) > 1
+
+
+def _run_check(
+    check: Any, record: RunRecord, session: Session, *, wants_session: bool
+) -> BaseException | None:
     async def wait_for(verdict: Awaitable[object]) -> object:
         with trio.move_on_after(MAX_CHECK_SECONDS):
             return await verdict
         raise TimeoutError(f"it took over {MAX_CHECK_SECONDS:g} s, though the run is over")
 
-    check: Any = scenario.check
     if check is None:
         return None
-    parameters = inspect.signature(check).parameters.values()
-    needed = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
     try:
-        verdict = check(record, session) if len(needed) > 1 else check(record)
+        verdict = check(record, session) if wants_session else check(record)
         if inspect.isawaitable(verdict):
             verdict = trio.run(wait_for, verdict)
     except BaseException as error:

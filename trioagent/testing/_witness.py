@@ -26,6 +26,8 @@ _dumps = json.JSONEncoder(sort_keys=True).encode
 
 def as_json(value: object) -> str | None:
     """Return a plain JSON value as text, and None for any other."""
+    if type(value) is str:
+        return _dumps(value)
     try:
         return _dumps(json.loads(json.dumps(value)))  # Keys are sorted as the strings they become.
     except (TypeError, ValueError):
