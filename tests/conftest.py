@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,9 @@ from trioagent.testing import call
 # The tests start hundreds of interpreters, and each would compile every module anew.
 if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
     os.environ["PYTHONPYCACHEPREFIX"] = str(Path(__file__).parents[1] / ".pytest_cache" / "pyc")
+
+# Or Google's and LiteLLM's libraries reach for the network.
+os.environ.update(NO_GCE_CHECK="true", LITELLM_LOCAL_MODEL_COST_MAP="True")
 
 settings.register_profile(
     "quick",
@@ -36,6 +40,13 @@ def _no_real_model(monkeypatch):
 @pytest.fixture(params=["memory", "sqlite"])
 def store(request, tmp_path):
     return MemoryStore() if request.param == "memory" else SQLiteStore(tmp_path / "my runs.db")
+
+
+@pytest.fixture(params=["trio-asyncio"] * (sys.version_info < (3, 14)) + ["thread"])
+def loop_kind(request, monkeypatch):
+    """Each loop behind the bridge, for this process and those that it starts."""
+    monkeypatch.setenv("TRIOAGENT_ASYNCIO_LOOP", request.param)
+    return request.param
 
 
 @pytest.fixture

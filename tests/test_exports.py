@@ -16,6 +16,7 @@ PUBLIC = """
     Text TextDelta ToolCall ToolContext ToolResult ToolSpec Toolset TrioAgentError Usage
     UserMessage cleanup current_stop_reason stop_after tool
     AbortContext ProcessResult Rollback RunOver ToolReport ToolUpdate drain_on_sigterm run_process
+    InvalidArguments Tool within_grace
 """
 TESTING = """
     Fault RaceFound Report Scenario ScenarioError Schedule ScriptedModel Violation audit call

@@ -1,7 +1,7 @@
 """A Trio runtime for LLM agents, where a stop says why and the stored run tells the truth."""
 
 from .agents._agent import Agent
-from .models._model import Model, ModelReply, ModelRequest, ToolSpec
+from .models._model import Model
 from .models._openai import OpenAIChat
 from .records._errors import (
     ModelCallLimit,
@@ -30,6 +30,7 @@ from .records._events import (
 )
 from .records._parts import File, Image, Reasoning, Text, ToolCall
 from .records._record import Receipt, RunRecord, Usage
+from .records._request import ModelReply, ModelRequest, ToolSpec
 from .runner._agent_tool import AgentTool
 from .runner._run import Run
 from .runner._runner import Runner
@@ -42,8 +43,9 @@ from .stores._memory import MemoryStore
 from .stores._sqlite import SQLiteStore
 from .tools._context import RunContext, ToolContext
 from .tools._function import tool
+from .tools._grace import within_grace
 from .tools._process import ProcessResult, run_process
-from .tools._tool import Toolset
+from .tools._tool import InvalidArguments, Tool, Toolset
 
 __all__ = [
     "Abort",
@@ -55,6 +57,7 @@ __all__ = [
     "File",
     "Handover",
     "Image",
+    "InvalidArguments",
     "LeaseLost",
     "MemoryStore",
     "Model",
@@ -88,6 +91,7 @@ __all__ = [
     "StoreError",
     "Text",
     "TextDelta",
+    "Tool",
     "ToolCall",
     "ToolContext",
     "ToolReport",
@@ -104,4 +108,5 @@ __all__ = [
     "run_process",
     "stop_after",
     "tool",
+    "within_grace",
 ]

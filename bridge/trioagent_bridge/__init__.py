@@ -1,1 +1,15 @@
-"""The home of all that touches asyncio. It exports nothing yet."""
+"""asyncio code under trioagent, and trioagent under asyncio."""
+
+from ._crossing import call_asyncio
+from ._holding import AsyncioResource, hold_asyncio, stream_asyncio
+from ._loops import choose_loop
+from ._tools import asyncio_tool
+
+__all__ = [
+    "AsyncioResource",
+    "asyncio_tool",
+    "call_asyncio",
+    "choose_loop",
+    "hold_asyncio",
+    "stream_asyncio",
+]

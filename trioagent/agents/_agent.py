@@ -4,8 +4,10 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeAlias
 
 import attrs
+from trio.lowlevel import disable_ki_protection
 
 from ..models._model import Model
+from ..records._request import ModelRequest
 from ..records._values import to_name
 from ..tools._context import RunContext
 from ..tools._function import to_tool
@@ -62,3 +64,12 @@ async def load_tools(agent: Agent, ctx: Callable[[], RunContext], last: Toolbox 
     for toolset in agent._toolsets:
         await revive(toolset)
     return await agent._toolbox.plus(agent._toolsets, ctx(), last or agent._toolbox)
+
+
+@disable_ki_protection
+async def prepare(agent: Agent, request: ModelRequest, ctx: RunContext) -> ModelRequest:
+    for toolset in agent._toolsets:
+        request = await toolset.prepare(request, ctx)
+        if not isinstance(request, ModelRequest):
+            raise TypeError(f"{type(toolset).__name__}.prepare must return a ModelRequest")
+    return request

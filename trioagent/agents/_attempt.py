@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import logging
+import re
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from ..stopping._reasons import Abort
 from ..stopping._scope import StopScope
 from ..tools._cleanups import Cleanups
 from ..tools._context import State, ToolContext
-from ..tools._process import call_grace
+from ..tools._grace import Grace, call_grace
 from ..tools._threads import ThreadCall, call_origin
 from ..tools._tool import Tool
 from ._host import Host
@@ -29,6 +30,14 @@ from ._probe import probe
 from ._updates import Latest
 
 logger = logging.getLogger("trioagent")
+
+_NEEDS_ASYNCIO = re.compile(
+    "RuntimeError: (no running|There is no current) event loop"
+    "|TypeError: trio.run received unrecognized yield"
+)
+_USE_THE_BRIDGE = (
+    "The tool is asyncio code, and was run on Trio: wrap it with trioagent_bridge.asyncio_tool."
+)
 
 
 class Bound(NamedTuple):
@@ -54,6 +63,7 @@ class Attempt:
         "_bound",
         "_cleanups",
         "_entered",
+        "_grace",
         "_halted",
         "_news",
         "_phase",
@@ -73,7 +83,9 @@ class Attempt:
         self._before, self._phase = before
         self._scope = CallScope(self.call_id)
         self._thread = ThreadCall(bound.tool.name) if bound.tool.blocking else None
-        self._cleanups = Cleanups()
+        self._cleanups = Cleanups(bound.tool.via)
+        outer = call_grace.get()
+        self._grace = Grace(host.grace if outer is None else min(host.grace, outer.seconds))
         self._news = Latest[Any](*UPDATES_FOR_THE_MODEL) if self.background else None
         self._timer: trio.CancelScope | None = None
         self._halted: tuple[ErrorCode, str] | None = None
@@ -115,8 +127,7 @@ class Attempt:
                 "it has its result, and its cleanups go on" if self.closed else "it is pending",
             )
         self._close_unfinished("pending")
-        if self._thread is not None:
-            self._thread.abandon()
+        self._grace.end()
         self._release()
 
     def report(self) -> None:
@@ -168,7 +179,7 @@ class Attempt:
     async def _run(self) -> None:
         host = self.host
         call_origin.set(trio.lowlevel.current_trio_token())
-        call_grace.set(min(host.grace, call_grace.get(host.grace)))
+        call_grace.set(self._grace)
         with self._scope:
             try:
                 await self._attempt()
@@ -181,7 +192,7 @@ class Attempt:
                 finally:
                     # A tool that was stopped has unwound only now.
                     ended_here = not self.closed and self._halted is not None
-                    self._close_unfinished("cancelled")
+                    self._close_unfinished("pending" if self._grace.left_behind else "cancelled")
                     self._release()
                     if ended_here:
                         await host.log.flush()
@@ -227,6 +238,9 @@ class Attempt:
         row = self.host.log.row
         return ToolContext(
             run_id=row.id,
+            app=row.app,
+            agent=row.agent,
+            messages=self.host.log.history.messages,
             session_id=row.session_id,
             user=row.user,
             deps=self.host.deps,
@@ -288,9 +302,12 @@ class Attempt:
         if self._stopped():
             self._log_ignored(error)
         else:
-            logger.info("the tool %s (call %s of run %s) raised", *self._names(), exc_info=error)
-            receipt = after_attempt(self._before, "completed")
-            self._close(receipt, describe_error(error), "TOOL_ERROR")
+            level, text = logging.INFO, describe_error(error)
+            if self._bound.tool.via is None and _NEEDS_ASYNCIO.search(text):
+                level, text = logging.ERROR, _USE_THE_BRIDGE
+            what = "the tool %s (call %s of run %s) raised: %s"
+            logger.log(level, what, *self._names(), text, exc_info=error)
+            self._close(after_attempt(self._before, "completed"), text, "TOOL_ERROR")
 
     def _close_unfinished(self, status: ReceiptStatus) -> None:
         if self.closed:

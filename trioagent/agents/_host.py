@@ -73,5 +73,12 @@ class Host(Protocol):
 def run_context(row: RunRow, history: History, temp: Mapping[str, Any], deps: Any) -> RunContext:
     state = MappingProxyType(State(history.state, row.shared, temp))
     return RunContext(
-        run_id=row.id, session_id=row.session_id, user=row.user, deps=deps, state=state
+        run_id=row.id,
+        app=row.app,
+        agent=row.agent,
+        session_id=row.session_id,
+        user=row.user,
+        deps=deps,
+        state=state,
+        messages=history.messages,
     )

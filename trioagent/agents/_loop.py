@@ -9,14 +9,14 @@ from collections.abc import Callable
 
 from trio.lowlevel import disable_ki_protection
 
-from ..models._model import ModelReply, ModelRequest
 from ..records._errors import ModelCallLimit, ModelError, RunIncompatible
 from ..records._events import ModelMessage
 from ..records._history import History
 from ..records._parts import Reasoning, Text, ToolCall
+from ..records._request import ModelReply, ModelRequest
 from ..records._values import describe_error
 from ..tools._context import RunContext
-from ._agent import Agent, load_tools
+from ._agent import Agent, load_tools, prepare
 from ._attempt import Bound
 from ._calls import STOPPED, make_calls
 from ._host import Host, run_context
@@ -105,6 +105,8 @@ async def _ask(
         step=history.step,
     )
     row = host.log.row
+    if agent._toolsets:
+        request = await prepare(agent, request, context())
     if host.stopping:
         return None
     try:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import trio
 
-from ..models._model import ModelReply, ModelRequest
+from ..records._request import ModelReply, ModelRequest
 from ..tools._context import ToolContext
 from ..tools._tool import Tool
 

@@ -2,12 +2,12 @@
 
 import secrets
 
-from ..models._model import ModelReply
 from ..records._errors import ModelError
 from ..records._events import ModelMessage
 from ..records._limits import MAX_CALLS_PER_MESSAGE, MAX_MESSAGE_SIZE, MAX_NAME_LENGTH, MIB
 from ..records._parts import ModelPart, Reasoning, Text, ToolCall
 from ..records._record import RunRow, Usage
+from ..records._request import ModelReply
 from ..records._values import dumps, to_json_value, to_text
 
 

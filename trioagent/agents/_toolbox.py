@@ -6,10 +6,10 @@ from typing import NamedTuple
 import attrs
 from trio.lowlevel import disable_ki_protection
 
-from ..models._model import ToolSpec
 from ..records._events import ModelMessage
 from ..records._parts import ToolCall
 from ..records._receipts import ErrorCode
+from ..records._request import ToolSpec
 from ..tools._context import RunContext
 from ..tools._function import to_tool
 from ..tools._tool import InvalidArguments, Tool, Toolset

@@ -1,44 +1,10 @@
 """What the runtime asks of a model."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Protocol
 
-import attrs
-
-from ..records._events import ModelMessage, ToolReport, ToolResult, UserMessage
-from ..records._parts import ModelPart, Reasoning, Text
-from ..records._record import Usage
-
-
-@attrs.frozen(kw_only=True)
-class ToolSpec:
-    """A tool as a model is told of it. `parameters` is a JSON Schema of an object."""
-
-    name: str
-    description: str
-    parameters: Mapping[str, Any]
-
-
-@attrs.frozen(kw_only=True)
-class ModelRequest:
-    """One question to a model.
-
-    In `messages`, every call is followed by its result, in call order. `step` counts the whole
-    model messages since the last user message.
-    """
-
-    instruction: str = ""
-    messages: Sequence[UserMessage | ModelMessage | ToolResult | ToolReport]
-    tools: Sequence[ToolSpec] = ()
-    step: int = 0
-
-
-@attrs.frozen
-class ModelReply:
-    """A model's whole reply."""
-
-    parts: Sequence[ModelPart]
-    usage: Usage = attrs.field(default=Usage(), kw_only=True)
+from ..records._parts import Reasoning, Text
+from ..records._request import ModelReply, ModelRequest
 
 
 class Model(Protocol):

@@ -11,8 +11,8 @@ import trio
 
 from ..records._errors import ModelError
 from ..records._parts import Reasoning, Text
+from ..records._request import ModelReply, ModelRequest
 from ..records._values import to_json_value, to_name
-from ._model import ModelReply, ModelRequest
 from ._openai_endpoint import to_endpoint
 from ._openai_failures import Failure
 from ._openai_http import Pool, exchange

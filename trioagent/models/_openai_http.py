@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from ._model import ModelReply
+from ..records._request import ModelReply
 from ._openai_endpoint import CHECK_URL, Endpoint
 from ._openai_failures import MANY, TRY_LATER, Failure, bad_status
 from ._openai_reply import Reply

@@ -7,8 +7,8 @@ from typing import Any
 from ..records._limits import MAX_MESSAGE_SIZE, MIB
 from ..records._parts import ModelPart, Reasoning, Text
 from ..records._record import Usage
+from ..records._request import ModelReply
 from ..records._values import to_text
-from ._model import ModelReply
 from ._openai_calls import Calls, field
 from ._openai_failures import MANY, TRY_LATER, Failure, error_in_reply, not_a_reply, too_much
 from ._openai_framing import Framing

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..records._events import ModelMessage, ToolReport, ToolResult, UserMessage
 from ..records._parts import File, Image, Reasoning, Text, ToolCall, UserPart
-from ._model import ModelRequest
+from ..records._request import ModelRequest
 
 # Stands between a tool's result and the user's next message, where a stop left no reply.
 NO_REPLY = "(No reply was given.)"

@@ -46,9 +46,10 @@ class AgentTool(Delegate):
     ):
         if not isinstance(agent, Agent):
             raise TypeError(f"AgentTool takes an Agent, not {type(agent).__name__}")
-        super().__init__(agent.name if name is None else name, timeout=timeout)
+        super().__init__(
+            agent.name if name is None else name, timeout=timeout, background=background
+        )
         self.agent = agent
-        self.background = background
 
     @property
     def description(self) -> str:

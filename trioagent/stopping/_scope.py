@@ -16,7 +16,7 @@ from ._cleanup import Cleanup
 from ._reasons import StopReason, check_reason, strength
 from ._tree import Block, blocks_around_caller, blocks_from
 
-# Read only where there is no Trio task to look up from: in threads.
+# Read only where there is no Trio task to look up from: in threads, and in asyncio code.
 _innermost: ContextVar["StopScope | None"] = ContextVar("trioagent.stop_scope", default=None)
 _lock = threading.RLock()
 _ticks = itertools.count()
@@ -152,12 +152,16 @@ def stop_after(seconds: float, reason: StopReason) -> StopScope:
 def current_stop_reason() -> StopReason | None:
     """Return the strongest reason among the stopped scopes that enclose the caller.
 
-    It goes by the nursery tree, and sees through shields. In a thread it answers for the
-    innermost `StopScope` in the thread's context.
+    It goes by the nursery tree, and sees through shields. In a thread or an asyncio task it
+    answers for the innermost `StopScope` in that context.
     """
-    if trio.lowlevel.in_trio_task():
-        return strongest(scopes_in(blocks_around_caller()))
     scope = _innermost.get()
+    # An asyncio loop on Trio runs its tasks inside a Trio task, but in contexts of their own.
+    if (
+        trio.lowlevel.in_trio_task()
+        and trio.lowlevel.current_task().context.get(_innermost) is scope
+    ):
+        return strongest(scopes_in(blocks_around_caller()))
     if scope is None:
         return None
     reason = strongest(scopes_in(blocks_from(scope)))

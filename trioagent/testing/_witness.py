@@ -1,5 +1,6 @@
 """Standing at the door of every tool and model, and checking who comes in."""
 
+import functools
 import inspect
 import json
 import math
@@ -132,17 +133,9 @@ class Witness:
             facts.broken(5, run_id, f"{tool.name} saw another state than on its first attempt")
         earlier.append(entry)
         facts.tools_running += 1
-        return entry, _WatchedContext(
-            run_id=run_id,
-            session_id=ctx.session_id,
-            user=ctx.user,
-            deps=ctx.deps,
-            state=ctx.state,
-            call_id=ctx.call_id,
-            attempt=ctx.attempt,
-            call=ctx._call,
-            watch=lambda function: self._watch_cleanup(entry, function),
-        )
+        fields = {str(field.alias): getattr(ctx, field.name) for field in attrs.fields(ToolContext)}
+        watch = functools.partial(self._watch_cleanup, entry)
+        return entry, _WatchedContext(watch=watch, **fields)
 
     def _return(self, entry: Entry, ctx: ToolContext, value: Any) -> Any:
         entry.value, entry.state_after = as_json(value), _state_of(ctx)

@@ -10,6 +10,7 @@ import trio
 from ..records._values import describe_error
 from ..stopping._cleanup import Cleanup
 from ._threads import call_anywhere
+from ._tool import Via
 
 logger = logging.getLogger("trioagent")
 
@@ -19,9 +20,10 @@ _lock = threading.Lock()
 class Cleanups:
     """A sync function runs where it was added: on Trio's thread, or else in a thread."""
 
-    __slots__ = ("_over", "waiting")
+    __slots__ = ("_over", "_via", "waiting")
 
-    def __init__(self) -> None:
+    def __init__(self, via: Via | None) -> None:
+        self._via = via
         self.waiting: tuple[tuple[Callable[[], object], bool], ...] = ()
         self._over = False
 
@@ -42,7 +44,7 @@ class Cleanups:
             try:
                 # Shielded so that a stop cannot leak what the tool held.
                 with Cleanup(seconds, f"a cleanup of the tool {tool}"):
-                    await call_anywhere(*next_one)
+                    await (self._via(next_one[0]) if self._via else call_anywhere(*next_one))
             except Exception as error:
                 text = describe_error(error)
                 logger.warning("a cleanup of the tool %s failed: %s", tool, text, exc_info=error)

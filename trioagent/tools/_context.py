@@ -1,10 +1,11 @@
 """What tools, toolsets and instructions are given."""
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, Protocol
 
 import attrs
 
+from ..records._history import Seen
 from ..records._state import Change
 from ..records._values import copy_json, dumps, to_json_value, to_text
 
@@ -81,13 +82,19 @@ class State(MutableMapping[str, Any]):
 
 @attrs.frozen(kw_only=True, eq=False)
 class RunContext:
-    """What an instruction function or a toolset knows of the run. `state` is read-only."""
+    """What an instruction function or a toolset knows of the run. `state` is read-only.
+
+    `agent` is the agent's name, and `messages` the conversation as its model is shown it.
+    """
 
     run_id: str
+    app: str
+    agent: str
     session_id: str
     user: str
     deps: Any = attrs.field(repr=False)
     state: Mapping[str, Any] = attrs.field(repr=False)
+    messages: Sequence[Seen] = attrs.field(repr=False)
 
 
 def to_change(values: object, what: str) -> Change:

@@ -3,10 +3,10 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from ._context import ToolContext
-from ._tool import Tool
+from ._tool import Tool, Via
 
 if TYPE_CHECKING:
     from ._signature import Signature
@@ -15,25 +15,22 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+class Options(TypedDict, total=False):
+    name: str | None
+    timeout: float | None
+    replay: bool | None
+    background: bool | None
+    via: Via | None
+
+
 class FunctionTool(Tool, Generic[P, R]):
     """A function as a tool. It can still be called directly, and works as a method."""
 
-    def __init__(
-        self,
-        function: Callable[P, R],
-        *,
-        name: str | None = None,
-        timeout: float | None = None,
-        replay: bool | None = None,
-        background: bool | None = None,
-    ) -> None:
+    def __init__(self, function: Callable[P, R], options: Mapping[str, Any]) -> None:
         from ._signature import innermost
 
         if isinstance(function, FunctionTool):
-            name, timeout = name or function.name, timeout or function.timeout
-            replay = function.replay if replay is None else replay
-            background = function.background if background is None else background
-            function = function._function
+            options, function = {**function._options, **options}, function._function
         elif isinstance(function, Tool):
             raise TypeError(f"give the options to {type(function).__name__}(...) itself")
         if not callable(function):
@@ -41,21 +38,19 @@ class FunctionTool(Tool, Generic[P, R]):
                 f"{function!r} is not a tool: pass a function, an AgentTool(agent) or a Toolset"
             )
         inner = innermost(function)
-        default_name = getattr(inner, "__name__", "")
-        if default_name == "__call__":
-            default_name = type(function).__name__
-        super().__init__(
-            default_name if name is None else name, timeout=timeout, replay=replay is None or replay
-        )
+        name = getattr(inner, "__name__", "")
+        rest = {"name": type(function).__name__ if name == "__call__" else name, **options}
+        self.via = rest.pop("via", None)
+        super().__init__(**rest)
         if inspect.isasyncgenfunction(inner) or inspect.isgeneratorfunction(inner):
             raise TypeError(
                 f"the tool {self.name} is a generator, and Trio cannot keep a generator's cancel "
                 "scopes sound: report progress with ctx.emit(value), and return the result"
             )
-        self.blocking = not inspect.iscoroutinefunction(inner)
-        self.background = bool(background)
+        self.blocking = self.via is None and not inspect.iscoroutinefunction(inner)
         self.__doc__ = inner.__doc__
         self._function: Callable[P, R] = function
+        self._options: Mapping[str, Any] = options
 
     # Lazy, so that a decorated function's annotations may name what is defined further down.
     @functools.cached_property
@@ -73,7 +68,16 @@ class FunctionTool(Tool, Generic[P, R]):
         return self._signature.schema
 
     def bind(self, args: Mapping[str, Any]) -> Callable[[ToolContext], Any]:
-        return self._signature.bind(self._function, args)
+        invoke, via = self._signature.bind(self._function, args), self.via
+        if via is None:
+            return invoke
+
+        def elsewhere(ctx: ToolContext) -> Any:
+            call = functools.partial(invoke, ctx)
+            vars(call)["__qualname__"] = self.name  # For logs, and the names of tasks.
+            return via(call)
+
+        return elsewhere
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._function(*args, **kwargs)
@@ -81,14 +85,7 @@ class FunctionTool(Tool, Generic[P, R]):
     def __get__(self, instance: object, owner: type | None = None) -> "FunctionTool[..., R]":
         if instance is None or not inspect.isfunction(self._function):
             return self
-        method = self._function.__get__(instance, owner)
-        return FunctionTool(
-            method,
-            name=self.name,
-            timeout=self.timeout,
-            replay=self.replay,
-            background=self.background,
-        )
+        return FunctionTool(self._function.__get__(instance, owner), self._options)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FunctionTool) and self._key() == other._key()
@@ -97,49 +94,33 @@ class FunctionTool(Tool, Generic[P, R]):
         return hash(self.name)
 
     def _key(self) -> object:
-        return self._function, self.name, self.timeout, self.replay, self.background
+        return self._function, self._options
 
 
 @overload
-def tool(
-    function: Callable[P, R],
-    /,
-    *,
-    name: str | None = None,
-    timeout: float | None = None,
-    replay: bool | None = None,
-    background: bool | None = None,
-) -> FunctionTool[P, R]: ...
+def tool(function: Callable[P, R], /, **options: Unpack[Options]) -> FunctionTool[P, R]: ...
 @overload
-def tool(
-    *,
-    name: str | None = None,
-    timeout: float | None = None,
-    replay: bool | None = None,
-    background: bool | None = None,
-) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
-def tool(
-    function: Callable[..., Any] | None = None,
-    /,
-    *,
-    name: str | None = None,
-    timeout: float | None = None,
-    replay: bool | None = None,
-    background: bool | None = None,
-) -> Any:
+def tool(**options: Unpack[Options]) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
+def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[Options]) -> Any:
     """Give a tool options. Without any, a plain function will do.
 
-    After `timeout` seconds the call is aborted, and the run goes on. With `replay=False`, a call
-    that may have started is never run again. With `background=True`, a call is answered at once
-    and goes on; what it emits, and its end, reach the model as later messages.
-
     Given a tool, it keeps the options that are not named again.
+
+    Args:
+        name: What the model calls it. By default the function's name.
+        timeout: Seconds after which the call is aborted, and the run goes on.
+        replay: With False, a call that may have started is never run again.
+        background: With True, a call is answered at once and goes on. What it emits, and its
+            end, reach the model as later messages.
+        via: `await via(function)` calls the tool and its cleanups somewhere else than on Trio.
     """
-    make = functools.partial(
-        FunctionTool, name=name, timeout=timeout, replay=replay, background=background
-    )
+    for option in options:
+        if option not in (known := Options.__annotations__):
+            raise TypeError(f"a tool has no option {option!r}: choose from {', '.join(known)}")
+    given = {option: value for option, value in options.items() if value is not None}
+    make = functools.partial(FunctionTool, options=given)
     return make if function is None else make(function)
 
 
 def to_tool(item: Tool | Callable[..., Any]) -> Tool:
-    return item if isinstance(item, Tool) else FunctionTool(item)
+    return item if isinstance(item, Tool) else FunctionTool(item, {})

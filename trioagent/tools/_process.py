@@ -5,15 +5,12 @@ import os
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
-from contextvars import ContextVar
 
 import attrs
 import trio
 
 from ..records._limits import MIB
-
-# The grace of the tool call in progress.
-call_grace = ContextVar("trioagent.call_grace", default=10.0)
+from ._grace import grace_seconds
 
 
 @attrs.frozen(kw_only=True)
@@ -116,7 +113,7 @@ async def _end_group(process: trio.Process, *pipes_closed: trio.Event) -> None:
             for closed in pipes_closed:
                 await closed.wait()
 
-    grace = call_grace.get()
+    grace = grace_seconds()
     try:
         _signal_group(process, signal.SIGTERM)
         await wait(grace / 2)

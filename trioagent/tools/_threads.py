@@ -10,6 +10,8 @@ from typing import Any
 
 import trio
 
+from ._grace import within_grace
+
 MAX_THREADS_PER_TOOL = 256
 
 # The Trio run in which the current tool call lives; None in the thread of a sync tool.
@@ -23,18 +25,13 @@ class ThreadCall:
         self._name = tool_name
         self._future: Future[Any] = Future()
         self._finished = trio.Event()
-        # Protects the wait for a result after a stop. The call's grace ends it, in `abandon`.
-        self._patience = trio.CancelScope(shield=True)
 
     def forbid(self) -> bool:
         """Keep the tool from being entered from now on, and say whether that was in time."""
         return self._future.cancel()
 
-    def abandon(self) -> None:
-        self._patience.cancel()
-
     async def run(self, function: Callable[[], Any], stopped: Callable[[], bool]) -> Any:
-        """Return what `function` returns, even under a cancel, unless it is abandoned first."""
+        """Return what `function` returns, even under a cancel, if that is within the grace."""
         token = trio.lowlevel.current_trio_token()
         try:
             # Unshielded, so that `trio.from_thread.check_cancelled` works in the tool.
@@ -48,7 +45,7 @@ class ThreadCall:
                 await trio.sleep_forever()  # The thread saw a stop whose cancel is on its way.
         except trio.Cancelled:
             if not self.forbid():
-                with self._patience:
+                with within_grace(f"the thread of the tool {self._name}"):
                     await self._finished.wait()
             if not self._finished.is_set():
                 raise

@@ -1,0 +1,101 @@
+"""Which loop a Trio run's asyncio code runs on. There is one, from first use to the run's end."""
+
+import asyncio
+import contextvars
+import importlib.util
+import logging
+import os
+import sys
+from typing import Literal, TypeAlias
+
+import trio
+
+from ._loop import Loop
+from ._thread_loop import keep_thread_loop
+from ._trio_loop import keep_trio_loop
+
+logger = logging.getLogger("trioagent")
+
+Kind: TypeAlias = Literal["trio-asyncio", "thread"]
+
+_VARIABLE = "TRIOAGENT_ASYNCIO_LOOP"
+_KEEPERS = {"trio-asyncio": keep_trio_loop, "thread": keep_thread_loop}
+
+_chosen: str | None = None
+# The loop of the application that this Trio run serves, if any.
+host_loop = trio.lowlevel.RunVar[Loop | None]("trioagent_bridge.host_loop", default=None)
+_own = trio.lowlevel.RunVar["_OwnLoop | None"]("trioagent_bridge.own_loop", default=None)
+
+
+def choose_loop(kind: Kind | None) -> None:
+    """Have bridged code run on "trio-asyncio", on a loop in a "thread", or with None by default.
+
+    It holds for the process, and is to be called before a Trio run's first bridged call.
+    """
+    global _chosen
+    if kind is not None:
+        _check(kind, "choose_loop")
+    own = _own.get() if trio.lowlevel.in_trio_run() else None
+    if own is not None and kind not in (None, own.kind):
+        raise RuntimeError(
+            f"this Trio run already has a {own.kind} loop: choose before the first bridged call"
+        )
+    _chosen = kind
+
+
+async def current_loop() -> Loop:
+    await trio.lowlevel.checkpoint_if_cancelled()
+    if (host := host_loop.get()) is not None:
+        return host
+    if (own := _own.get()) is None:
+        kind = _chosen or os.environ.get(_VARIABLE)
+        # Trio may be a guest of a loop, or inside the application's own `open_loop`.
+        if not kind and (running := asyncio._get_running_loop()) is not None:
+            return Loop(running, on_trios_thread=True)
+        kind = kind or ("trio-asyncio" if _has_trio_asyncio() else "thread")
+        _own.set(own := _OwnLoop(_check(kind, _VARIABLE)))
+    if not own.ready.is_set():
+        await own.ready.wait()
+        await trio.lowlevel.checkpoint_if_cancelled()
+    if own.loop is None:
+        raise RuntimeError(
+            f"the {own.kind} loop is not running: see the log, and try the other with choose_loop"
+        )
+    return own.loop
+
+
+class _OwnLoop:
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self.loop: Loop | None = None
+        self.ready = trio.Event()
+        trio.lowlevel.spawn_system_task(
+            self._keep, name="asyncio loop", context=contextvars.Context()
+        )
+
+    def _started(self, loop: Loop) -> None:
+        self.loop = loop
+        self.ready.set()
+
+    async def _keep(self) -> None:
+        try:
+            await _KEEPERS[self.kind](self._started)
+        except* Exception:  # Anything that left a system task would crash Trio.
+            logger.exception("the %s loop failed", self.kind)
+        finally:
+            self.loop = None
+            self.ready.set()
+
+
+def _has_trio_asyncio() -> bool:
+    return sys.version_info < (3, 14) and importlib.util.find_spec("trio_asyncio") is not None
+
+
+def _check(kind: str, where: str) -> str:
+    if kind not in _KEEPERS:
+        raise ValueError(f"{where} names no loop with {kind!r}: choose {' or '.join(_KEEPERS)}")
+    if kind == "trio-asyncio" and not _has_trio_asyncio():
+        raise ValueError(
+            "trio-asyncio is not installed, and needs Python 3.13 or older: use thread"
+        )
+    return kind

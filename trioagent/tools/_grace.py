@@ -1,0 +1,56 @@
+"""Waiting for work that Trio cannot cancel, for as long as its result would still be kept."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+import trio
+
+logger = logging.getLogger("trioagent")
+
+DEFAULT_GRACE = 10.0
+
+
+class Grace:
+    """The grace of one attempt at a call."""
+
+    __slots__ = ("_over", "_waits", "left_behind", "seconds")
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.left_behind = False
+        self._over = False
+        self._waits: tuple[trio.CancelScope, ...] = ()
+
+    def end(self) -> None:
+        self._over = True
+        for wait in self._waits:
+            wait.cancel()
+
+
+call_grace = ContextVar[Grace | None]("trioagent.call_grace", default=None)
+
+
+def grace_seconds() -> float:
+    grace = call_grace.get()
+    return DEFAULT_GRACE if grace is None else grace.seconds
+
+
+@contextlib.contextmanager
+def within_grace(what: str) -> Iterator[trio.CancelScope]:
+    """Shield a wait for foreign work that has been told to stop, until the call's grace is over.
+
+    If the block is cut short, `what` is logged as left behind, and the receipt of a call that
+    gets no result is `pending`. Outside a tool call it lasts 10 seconds.
+    """
+    grace = call_grace.get() or Grace(DEFAULT_GRACE)
+    with trio.move_on_after(0 if grace._over else grace.seconds, shield=True) as wait:
+        grace._waits += (wait,)
+        try:
+            yield wait
+        finally:
+            grace._waits = tuple(other for other in grace._waits if other is not wait)
+    if wait.cancelled_caught:
+        grace.left_behind = True
+        logger.warning("%s is still running after its grace, and is left behind", what)
