@@ -3,10 +3,13 @@
 from ._crossing import call_asyncio
 from ._holding import AsyncioResource, hold_asyncio, stream_asyncio
 from ._loops import choose_loop
+from ._runner import AsyncioRun, AsyncioRunner
 from ._tools import asyncio_tool
 
 __all__ = [
     "AsyncioResource",
+    "AsyncioRun",
+    "AsyncioRunner",
     "asyncio_tool",
     "call_asyncio",
     "choose_loop",

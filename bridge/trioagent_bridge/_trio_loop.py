@@ -11,6 +11,7 @@ from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
 import trio
+from trio.lowlevel import enable_ki_protection
 
 from ._loop import WIND_UP_SECONDS, Loop, wind_up
 
@@ -59,8 +60,12 @@ def _mend(raw: Any, trio_asyncio: Any) -> None:
     raw.set_default_executor = functools.partial(stock.set_default_executor, raw)
     raw.call_later = functools.partial(stock.call_later, raw)  # It refuses a delay below zero.
 
+    # Ctrl-C is for the main task. Raised in one of the loop's, it would be lost or end the loop.
+    enable_ki_protection(type(raw)._main_loop)
+    enable_ki_protection(trio_asyncio._handles.AsyncHandle._run)
     turn, watch = raw._main_loop_one, raw._io_task
 
+    @enable_ki_protection
     async def one_turn(no_wait: bool = False) -> None:
         try:
             await _as_running(raw, turn(no_wait))
@@ -69,6 +74,7 @@ def _mend(raw: Any, trio_asyncio: Any) -> None:
             if isinstance(error, trio_asyncio._base.TrioAsyncioExit):
                 raise
 
+    @enable_ki_protection
     async def io_task(*args: object) -> None:
         trio_asyncio.current_loop.set(raw)
         await _as_running(raw, watch(*args))
