@@ -103,5 +103,7 @@ def test_the_benchmarks_still_run(tmp_path, monkeypatch):
             assert trio.run(rounds["seconds_a_round"], rounds[name], path, 2, 3) > 0
     schedules = runpy.run_path(ROOT / "benchmarks" / "schedules.py")
     assert explore(schedules["build"], budget=5).schedules == 5
+    bridge = runpy.run_path(ROOT / "benchmarks" / "bridge.py")
+    assert trio.run(bridge["measure"], None, 3) > 0
     stops = runpy.run_path(ROOT / "benchmarks" / "stops.py")
     assert len(trio.run(stops["from_its_block"], tmp_path / "stops.db")) == stops["STOPS"]

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import trioagent
 import trioagent.testing
+import trioagent_bridge
+import trioagent_bridge.adk
 
 PUBLIC = """
     Abort Agent AgentTool Detach Event File Handover Image LeaseLost MemoryStore Model
@@ -22,17 +24,27 @@ TESTING = """
     Fault RaceFound Report Scenario ScenarioError Schedule ScriptedModel Violation audit call
     explore reasons schedules
 """
+BRIDGE = """
+    AsyncioResource AsyncioRun AsyncioRunner asyncio_tool call_asyncio choose_loop hold_asyncio
+    stream_asyncio
+"""
+EXPORTS = {
+    trioagent: PUBLIC,
+    trioagent.testing: TESTING,
+    trioagent_bridge: BRIDGE,
+    trioagent_bridge.adk: "detachable from_adk",
+}
 
 
 def test_the_exports():
-    assert sorted(trioagent.__all__) == sorted(PUBLIC.split())
-    assert sorted(trioagent.testing.__all__) == sorted(TESTING.split())
+    for module, names in EXPORTS.items():
+        assert sorted(module.__all__) == sorted(names.split())
 
 
 def test_every_export_is_documented():
     docs = Path(__file__).parents[1] / "docs"
     manual = "".join(page.read_text() for page in docs.glob("*.md"))
-    for module in (trioagent, trioagent.testing):
+    for module in EXPORTS:
         for name in module.__all__:
             assert getattr(module, name).__doc__
             assert re.search(rf"\b{name}\b", manual), name

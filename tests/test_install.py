@@ -15,6 +15,8 @@ ROOT = Path(__file__).parents[1]
 ENV = {k: v for k, v in os.environ.items() if not k.startswith(("GIT_", "PYTHON", "VIRTUAL_ENV"))}
 NO_INDEX = re.compile(r"failed to (fetch|download)|network was disabled", re.IGNORECASE)
 
+pytestmark = pytest.mark.slow
+
 
 def run(folder: Path, *command: str | Path) -> subprocess.CompletedProcess:
     return subprocess.run(command, cwd=folder, env=ENV, capture_output=True, text=True, timeout=600)
@@ -39,6 +41,11 @@ def install_and_run_demo(folder: Path, requirement: str | Path) -> None:
     out = succeed(folder, folder / "venv/bin/trioagent", "demo")
     assert "shop: completed" in out
     assert "shop: aborted" in out
+    python = folder / "venv/bin/python", "-c"
+    bridged = "trio.run(trioagent_bridge.call_asyncio, asyncio.sleep, 0.001)"
+    succeed(folder, *python, f"import asyncio, trio, trioagent_bridge; {bridged}")
+    missing = run(folder, *python, "import trioagent_bridge.adk").stderr.splitlines()[-1]
+    assert "trioagent[adk]" in missing
 
 
 def test_a_built_wheel(tmp_path):
