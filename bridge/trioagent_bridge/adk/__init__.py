@@ -6,3 +6,8 @@ if not (importlib.util.find_spec("google") and importlib.util.find_spec("google.
     raise ModuleNotFoundError(
         "trioagent_bridge.adk needs the adk extra: pip install 'trioagent[adk]'", name="google.adk"
     )
+
+from ._detachable import detachable
+from ._from_adk import from_adk
+
+__all__ = ["detachable", "from_adk"]

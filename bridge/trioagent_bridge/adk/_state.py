@@ -1,0 +1,70 @@
+"""Our state as an ADK session's, and back, with credentials kept out of the store.
+
+ADK's auth code caches tokens under keys that are stored. They go under a `temp:` key here, so they
+last for the run, and ADK finds them where it put them.
+"""
+
+import copy
+import logging
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+from google.adk.auth.auth_credential import AuthCredential, AuthCredentialTypes
+from pydantic import BaseModel
+
+logger = logging.getLogger("trioagent")
+
+_HIDDEN = "temp:adk-credential:"
+# Where ADK's OpenAPI tools and its Google Cloud tools keep theirs.
+_CREDENTIAL_KEYS = ("_existing_exchanged_credential", "_token_cache")
+_AUTH_TYPES = tuple(AuthCredentialTypes)
+
+
+def to_adk_state(state: Mapping[str, Any]) -> dict[str, Any]:
+    hidden_last = sorted(state, key=lambda key: key.startswith(_HIDDEN))
+    return {key.removeprefix(_HIDDEN): copy.deepcopy(state[key]) for key in hidden_last}
+
+
+def changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
+    # In lists, so that a NaN equals itself.
+    return {k: v for k, v in after.items() if k not in before or [before[k]] != [v]}
+
+
+def apply_delta(delta: Mapping[str, Any], state: MutableMapping[str, Any]) -> None:
+    for key, value in delta.items():
+        state[_key_for(key, value, state)] = value
+
+
+def _key_for(key: str, value: object, state: Mapping[str, Any]) -> str:
+    if key.startswith("temp:"):
+        return key
+    if key.endswith(_CREDENTIAL_KEYS) or _HIDDEN + key in state:
+        return _HIDDEN + key
+    if _holds_secret(value):
+        logger.warning(
+            "state[%r] holds a credential, so it lasts for this run and is not stored: "
+            "keep credentials in a credential_service",
+            key,
+        )
+        return _HIDDEN + key
+    return key
+
+
+def _holds_secret(value: object) -> bool:
+    if isinstance(value, AuthCredential):
+        return True
+    if isinstance(value, BaseModel):
+        value = dict(value)
+    if isinstance(value, Mapping):
+        return _is_credential(value) or any(map(_holds_secret, value.values()))
+    if isinstance(value, str):  # As google-auth's `to_json` gives it.
+        return value.startswith("{") and '"refresh_token"' in value
+    return isinstance(value, list | tuple) and any(map(_holds_secret, value))
+
+
+def _is_credential(fields: Mapping[str, Any]) -> bool:
+    kind = fields.get("auth_type", fields.get("authType"))
+    holders = ("api_key", "apiKey", "http", "oauth2", "service_account", "serviceAccount")
+    if kind in _AUTH_TYPES and any(map(fields.get, holders)):
+        return True
+    return any(map(fields.get, ("access_token", "refresh_token", "client_secret")))
