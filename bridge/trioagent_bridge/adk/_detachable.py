@@ -1,0 +1,265 @@
+"""A session service under which ADK's own runners follow the reason of a stop."""
+
+import asyncio
+import contextlib
+import logging
+import weakref
+from collections.abc import Coroutine
+from typing import Any, NamedTuple, Self, TypeVar, cast
+
+import trio
+from google.adk.events import Event
+from google.adk.sessions import BaseSessionService, Session
+from google.adk.sessions.base_session_service import ListSessionsResponse
+from google.genai import types
+
+from trioagent import Abort, current_stop_reason, within_grace
+
+from .._crossing import Crossing, came_by
+
+logger = logging.getLogger("trioagent")
+
+T = TypeVar("T")
+
+# How ADK marks and words its own seals.
+_ABORTED = "INVOCATION_ABORTED"
+_WHY = "Invocation was aborted by client."
+_SHIELD_SECONDS = 10.0
+
+
+def detachable(session_service: BaseSessionService) -> "DetachableSessionService":
+    """Wrap an ADK session service, for ADK runners that are started in bridged code.
+
+    A Detach leaves their invocations open, to be resumed, and an Abort seals them. A cancel waits
+    up to 10 s for a read or write that has begun. Outside bridged code nothing changes.
+    """
+    if isinstance(session_service, DetachableSessionService):
+        return session_service
+    if not isinstance(session_service, BaseSessionService):
+        raise TypeError(
+            "detachable takes an ADK session service, such as InMemorySessionService(), "
+            f"not a {type(session_service).__name__} object"
+        )
+    return DetachableSessionService(session_service)
+
+
+class DetachableSessionService(BaseSessionService):
+    """What `detachable` returns: all that the wrapped service has, and `seal`."""
+
+    def __init__(self, service: BaseSessionService) -> None:
+        self._service = service
+        self._visits = weakref.WeakKeyDictionary[Crossing, _Visit]()
+
+    async def seal(
+        self, *, app_name: str, user_id: str, session_id: str, invocation_id: str | None = None
+    ) -> list[types.FunctionCall]:
+        """Seal an invocation that is not running, by default the session's latest.
+
+        It is for the abort handler of a run that was detached first. It returns all the sealed
+        calls of the invocation, whoever sealed them, so after a cancel it can be called again.
+        """
+        where = _Where(app_name, user_id, session_id)
+        return await self._shielded(_seal(self._service, where, invocation_id))
+
+    async def append_event(self, session: Session, event: Event) -> Event:
+        visit = self._visit()
+        if visit is None or visit.admits(session, event):
+            event = await self._shielded(self._service.append_event(session=session, event=event))
+            if visit is not None:
+                visit.stored(session, event)
+        return event
+
+    async def append_events(self, session: Session, events: list[Event]) -> list[Event]:
+        visit = self._visit()
+        admitted = [visit is None or visit.admits(session, event) for event in events]
+        batch = [event for event, kept in zip(events, admitted, strict=True) if kept]
+        stored = iter(await self._shielded(self._service.append_events(session, batch)))
+        return [next(stored) if kept else e for e, kept in zip(events, admitted, strict=True)]
+
+    async def create_session(self, **arguments: Any) -> Session:
+        return await self._shielded(self._service.create_session(**arguments))
+
+    async def get_session(self, **arguments: Any) -> Session | None:
+        return await self._shielded(self._service.get_session(**arguments))
+
+    async def list_sessions(self, **arguments: Any) -> ListSessionsResponse:
+        return await self._shielded(self._service.list_sessions(**arguments))
+
+    async def delete_session(self, **arguments: Any) -> None:
+        await self._shielded(self._service.delete_session(**arguments))
+
+    async def get_user_state(self, **arguments: Any) -> dict[str, Any]:
+        return await self._shielded(self._service.get_user_state(**arguments))
+
+    async def flush(self) -> None:
+        await self._shielded(self._service.flush())
+
+    async def flush_session(self, **arguments: Any) -> None:
+        await self._shielded(self._service.flush_session(**arguments))
+
+    async def __aenter__(self) -> Self:
+        await cast(Any, self._service).__aenter__()
+        return self
+
+    async def __aexit__(self, *exception: object) -> Any:
+        return await cast(Any, self._service).__aexit__(*exception)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._service, name)
+
+    def _visit(self) -> "_Visit | None":
+        if (crossing := came_by.get()) is None:
+            return None
+        if crossing not in self._visits and not crossing.finished:
+            self._visits[crossing] = _Visit(self._service, crossing)
+        return self._visits.get(crossing)
+
+    async def _shielded(self, work: Coroutine[Any, Any, T]) -> T:
+        visit = self._visit()
+        return await (work if visit is None else visit.shielded(work))
+
+
+class _Where(NamedTuple):
+    app_name: str
+    user_id: str
+    session_id: str
+
+
+class _Visit:
+    """One bridged call's use of a service. It ends by sealing what an Abort has left open.
+
+    ADK seals nothing when the cancel finds its runner parked at a `yield`, and does not come back
+    to a runner that had unwound before a Detach became an Abort.
+    """
+
+    def __init__(self, service: BaseSessionService, crossing: Crossing) -> None:
+        self._service = service
+        self._open: set[tuple[_Where, str]] = set()
+        self._sealing = False
+        self._busy: set[asyncio.Task[Any]] = set()
+        over = trio.Event()
+        crossing.loop.to_trio(_hold_open, crossing, over)
+        ending = asyncio.create_task(self._end(crossing._task), name="sealing ADK sessions")
+        crossing.loop.tasks.add(ending)
+        ending.add_done_callback(crossing.loop.tasks.discard)
+        ending.add_done_callback(lambda _: crossing.loop.to_trio(over.set))
+
+    def admits(self, session: Session, event: Event) -> bool:
+        if self._sealing:  # A runner that was not closed may still be unwinding.
+            return _invocation(session, event) not in self._open
+        self._open.add(_invocation(session, event))
+        return event.error_code != _ABORTED or isinstance(current_stop_reason(), Abort | None)
+
+    def stored(self, session: Session, event: Event) -> None:
+        may_be_last = event.is_final_response() or event.error_code == _ABORTED
+        if may_be_last and not self._sealing and not _seals(_events(session, event.invocation_id)):
+            self._open.discard(_invocation(session, event))
+
+    async def shielded(self, work: Coroutine[Any, Any, T]) -> T:
+        # A write that is cut off may be stored unknown to ADK, whose seal is then refused as stale.
+        # A read that is cut off can leave its connection open.
+        loop, task = asyncio.get_running_loop(), asyncio.create_task(work)
+        self._busy.add(task)
+        task.add_done_callback(self._busy.discard)
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            task.add_done_callback(_log_failure)
+            deadline = loop.time() + _SHIELD_SECONDS
+            while not task.done() and (left := deadline - loop.time()) > 0:
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait([task], timeout=left)
+            if task.cancel():
+                logger.warning("an ADK session service overran its %g s", _SHIELD_SECONDS)
+            raise
+        return task.result()
+
+    async def _end(self, call: asyncio.Task[Any]) -> None:
+        await asyncio.wait([call])
+        if self._busy and current_stop_reason() is not None:
+            await asyncio.wait(self._busy, timeout=_SHIELD_SECONDS)
+        self._sealing = isinstance(current_stop_reason(), Abort)
+        for where, invocation_id in self._open if self._sealing else ():
+            try:
+                await _seal(self._service, where, invocation_id)
+            except Exception:
+                logger.exception("the ADK session %s could not be sealed", where.session_id)
+
+
+def _hold_open(crossing: Crossing, over: trio.Event) -> None:
+    """Keep the Trio side of the call from ending before `over`, or else its grace."""
+
+    async def hold() -> None:
+        # Passed on, this cancel would cost a call that still returned its result.
+        with contextlib.suppress(trio.Cancelled):
+            await over.wait()
+        with within_grace("the sealing of ADK sessions"):
+            await over.wait()
+
+    if (guests := crossing.guests) is not None:
+        guests.parent_task.context.copy().run(guests.start_soon, hold)
+
+
+def _log_failure(task: asyncio.Task[Any]) -> None:
+    if not task.cancelled() and (error := task.exception()) is not None:
+        logger.warning("an ADK session service failed during a stop", exc_info=error)
+
+
+async def _seal(
+    service: BaseSessionService, where: _Where, invocation_id: str | None
+) -> list[types.FunctionCall]:
+    if (session := await service.get_session(**where._asdict())) is None:
+        return []
+    if invocation_id is None:
+        turns = [e for e in session.events if e.content or e.actions.rewind_before_invocation_id]
+        invocation_id = turns[-1].invocation_id if turns else None
+    events = _events(session, invocation_id)
+    if seals := _seals(events):
+        await service.append_events(session, seals)
+    await service.flush_session(**where._asdict())
+    sealed = _answered([event for event in events + seals if event.error_code == _ABORTED])
+    return [call for event in events for call in event.get_function_calls() if call.id in sealed]
+
+
+def _seals(events: list[Event]) -> list[Event]:
+    """The events that end an invocation: answers to its open calls, or else a bare mark."""
+    answered, seals = _answered(events), []
+    for event in events:
+        responses = [
+            types.FunctionResponse(id=call.id, name=call.name, response={"error": _WHY})
+            for call in event.get_function_calls()
+            if call.id and call.id not in answered
+        ]
+        if responses:
+            parts = [types.Part(function_response=response) for response in responses]
+            seals.append(_seal_beside(event, types.Content(role="user", parts=parts)))
+    said = [event for event in events if event.content and event.author != "user"]
+    if seals or not said or said[-1].is_final_response() or events[-1].error_code == _ABORTED:
+        return seals
+    return [_seal_beside(said[-1], None)]
+
+
+def _seal_beside(event: Event, content: types.Content | None) -> Event:
+    return Event(
+        invocation_id=event.invocation_id,
+        author=event.author,
+        branch=event.branch,
+        isolation_scope=event.isolation_scope if content else None,
+        content=content,
+        error_code=_ABORTED,
+        error_message=_WHY,
+    )
+
+
+def _invocation(session: Session, event: Event) -> tuple[_Where, str]:
+    return _Where(session.app_name, session.user_id, session.id), event.invocation_id
+
+
+def _events(session: Session, invocation_id: str | None) -> list[Event]:
+    return [event for event in session.events if event.invocation_id == invocation_id]
+
+
+def _answered(events: list[Event]) -> set[str | None]:
+    return {response.id for event in events for response in event.get_function_responses()}
