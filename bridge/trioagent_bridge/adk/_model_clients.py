@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.registry import LLMRegistry
 
-from ._model_request import adk_classes
+from ._refusals import adk_classes
 
 # What the libraries would import on the loop during their first request.
 _LATE_IMPORTS = {

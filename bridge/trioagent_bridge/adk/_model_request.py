@@ -13,16 +13,12 @@ from google.genai import types
 from trioagent import ModelMessage, ModelRequest
 
 from ._content import Message, own_data, to_contents
+from ._refusals import adk_classes
 
 # Stands between a tool's result and the user's next message, where a stop left no reply.
 NO_REPLY = "(No reply was given.)"
 
 _FAMILIES = {"Gemini": "gemini", "AnthropicLlm": "anthropic", "Claude": "anthropic"}
-
-
-def adk_classes(llm: BaseLlm) -> list[str]:
-    """Name the classes of ADK's that `llm` is one of, nearest first, without importing any."""
-    return [cls.__name__ for cls in type(llm).__mro__ if cls.__module__.startswith("google.adk.")]
 
 
 def origin_of(llm: BaseLlm) -> str:
