@@ -1,0 +1,94 @@
+"""An MCP server behind a URL, through the mcp package's transport."""
+
+import base64
+import contextlib
+import functools
+import re
+from collections.abc import AsyncIterator, Mapping
+from urllib.parse import unquote
+
+import anyio
+import httpx2
+import trio
+from mcp.client.streamable_http import streamable_http_client
+
+from ._mcp_http_client import HTTPClient, origin
+from ._mcp_server import MAX_MESSAGE, Server, Wire, any_of, patience
+
+# Some services put a key in the path. A shorter segment is taken for a word, such as "mcp".
+_SHORTEST_PATH_KEY = 16
+
+
+def http_server(url: str, headers: Mapping[str, str]) -> Server:
+    target, sent = _parse(url), httpx2.Headers()
+    secrets = [part for part in target.path.split("/") if len(part) >= _SHORTEST_PATH_KEY]
+    for pair in target.query.decode().split("&"):
+        value = pair.split("=", 1)[-1]
+        secrets += [value, unquote(value)]
+    if target.userinfo:
+        login = f"{target.username}:{target.password}".encode()
+        sent["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
+        secrets += [target.username, target.password, *target.userinfo.decode().split(":")]
+    for key, value in headers.items():
+        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", key, re.ASCII):
+            raise ValueError("a header's name is malformed: pass headers={'Name': 'value'}")
+        if not (isinstance(value, str) and value.strip().isprintable() and value.isascii()):
+            raise ValueError(f"the header {key} must be one line of ASCII text: copy it again")
+        sent[key] = value.strip()
+    for value in sent.values():
+        secrets += [value, value.rpartition(" ")[2]]
+    carry = functools.partial(_carry, target.copy_with(userinfo=b""), sent)
+    return Server(origin(target), carry, any_of(secrets))
+
+
+def _parse(url: str) -> httpx2.URL:
+    with contextlib.suppress(httpx2.InvalidURL, ValueError):
+        target = httpx2.URL(url.strip())
+        in_range = target.port is None or 0 < target.port < 65536
+        if target.scheme in ("http", "https") and target.host and in_range:
+            return target
+    # It is not quoted, because there is no telling which part of a broken URL is a password.
+    raise ValueError(
+        "the MCP server's URL is malformed: pass the likes of http://localhost:8000/mcp, "
+        "with any password in it percent-encoded"
+    )
+
+
+@contextlib.asynccontextmanager
+async def _carry(
+    target: httpx2.URL, headers: httpx2.Headers, server: Server, wire: Wire
+) -> AsyncIterator[None]:
+    client = HTTPClient(target, headers, wire)
+    transport = streamable_http_client(
+        client.stand_in,
+        http_client=client,
+        terminate_on_close=False,
+        max_sse_event_size=MAX_MESSAGE,
+        keep_open_on_network_error=True,
+    )
+    async with client:
+        async with transport as (incoming, outgoing), trio.open_nursery() as nursery:
+
+            async def send() -> None:
+                with contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+                    async with outgoing:
+                        async for message in wire.to_send:
+                            await outgoing.send(message)
+
+            async def receive() -> None:
+                async for message in incoming:
+                    with contextlib.suppress(trio.BrokenResourceError):
+                        await wire.received.send(message)
+                wire.end()
+
+            nursery.start_soon(send)
+            nursery.start_soon(receive)
+            yield
+            # The transport ends once it has posted what is queued, such as cancellations.
+            wire.outbox.close()
+            with trio.move_on_after(patience()):
+                await wire.ended.wait()
+            nursery.cancel_scope.cancel()
+        # The transport would do this with no time limit, or behind a shield of five seconds.
+        with trio.move_on_after(patience()):
+            await client.end_session()

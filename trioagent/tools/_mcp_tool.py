@@ -1,0 +1,50 @@
+"""One tool of an MCP server."""
+
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeAlias
+
+import mcp_types as types
+
+from ._context import ToolContext
+from ._tool import InvalidArguments, Tool
+
+Invoke: TypeAlias = Callable[[str, dict[str, Any], ToolContext], Awaitable[Any]]
+
+_LONGEST_NAME = 64
+
+
+class MCPTool(Tool):
+    def __init__(self, listed: types.Tool, prefix: str, invoke: Invoke, **options: Any) -> None:
+        super().__init__(_name_for_models(prefix + listed.name), **options)
+        self.listed = listed
+        self._invoke = invoke
+
+    @property
+    def description(self) -> str:
+        return self.listed.description or self.listed.title or ""
+
+    @property
+    def parameters(self) -> Mapping[str, Any]:
+        # Some models refuse an object without properties.
+        return {"type": "object", "properties": {}, **self.listed.input_schema}
+
+    def bind(self, args: Mapping[str, Any]) -> Callable[[ToolContext], Any]:
+        # The server checks the schema. These would not even reach it.
+        try:
+            json.dumps(dict(args), ensure_ascii=False, allow_nan=False).encode()
+        except ValueError:
+            raise InvalidArguments("they hold NaN, an infinity or a lone surrogate") from None
+        return functools.partial(self._invoke, self.listed.name, dict(args))
+
+
+def _name_for_models(name: str) -> str:
+    """It depends on no other tool, so that a stored call finds the same one on a resume."""
+    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    if name.isascii() and 0 < len(name) <= _LONGEST_NAME:
+        return plain
+    digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
+    return f"{plain[: _LONGEST_NAME - len(digest) - 1]}_{digest}"
