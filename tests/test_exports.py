@@ -19,6 +19,9 @@ PUBLIC = """
     UserMessage cleanup current_stop_reason stop_after tool
     AbortContext ProcessResult Rollback RunOver ToolReport ToolUpdate drain_on_sigterm run_process
     InvalidArguments Tool within_grace
+    AgentEnded AgentStarted Answer BadAnswer BaseAgent Compaction Correction Deferred Hooks
+    InvalidOutput Loop ModelSettings OverBudget Parallel Question Refused Sequential StepContext
+    StepResult Summary Workflow WorkflowContext exit_loop
 """
 TESTING = """
     Fault RaceFound Report Scenario ScenarioError Schedule ScriptedModel Violation audit call

@@ -1,11 +1,18 @@
 """A Trio runtime for LLM agents, where a stop says why and the stored run tells the truth."""
 
-from .agents._agent import Agent
+from .agents._agent import Agent, BaseAgent
+from .agents._compaction import Compaction
+from .agents._composed import Loop, Parallel, Sequential, StepResult, Workflow, WorkflowContext
+from .agents._hooks import Hooks
+from .agents._transfer import exit_loop
 from .models._model import Model
 from .models._openai import OpenAIChat
 from .records._errors import (
+    BadAnswer,
+    InvalidOutput,
     ModelCallLimit,
     ModelError,
+    Refused,
     RunBusy,
     RunConflict,
     RunIncompatible,
@@ -17,11 +24,17 @@ from .records._errors import (
     TrioAgentError,
 )
 from .records._events import (
+    AgentEnded,
+    AgentStarted,
+    Answer,
+    Correction,
     Event,
     ModelMessage,
+    Question,
     ReasoningDelta,
     RunEnded,
     Session,
+    Summary,
     TextDelta,
     ToolReport,
     ToolResult,
@@ -31,34 +44,46 @@ from .records._events import (
 from .records._parts import File, Image, Reasoning, Text, ToolCall
 from .records._record import Receipt, RunRecord, Usage
 from .records._request import ModelReply, ModelRequest, ToolSpec
+from .records._settings import ModelSettings
 from .runner._agent_tool import AgentTool
 from .runner._run import Run
 from .runner._runner import Runner
 from .runner._settings import AbortContext
 from .runner._sigterm import drain_on_sigterm
 from .stopping._cleanup import cleanup
-from .stopping._reasons import Abort, Detach, Handover, LeaseLost, Rollback, StopReason
+from .stopping._reasons import Abort, Detach, Handover, LeaseLost, OverBudget, Rollback, StopReason
 from .stopping._scope import StopScope, current_stop_reason, stop_after
 from .stores._memory import MemoryStore
 from .stores._sqlite import SQLiteStore
-from .tools._context import RunContext, ToolContext
+from .tools._context import RunContext, StepContext, ToolContext
 from .tools._function import tool
 from .tools._grace import within_grace
 from .tools._process import ProcessResult, run_process
-from .tools._tool import InvalidArguments, Tool, Toolset
+from .tools._tool import Deferred, InvalidArguments, Tool, Toolset
 
 __all__ = [
     "Abort",
     "AbortContext",
     "Agent",
+    "AgentEnded",
+    "AgentStarted",
     "AgentTool",
+    "Answer",
+    "BadAnswer",
+    "BaseAgent",
+    "Compaction",
+    "Correction",
+    "Deferred",
     "Detach",
     "Event",
     "File",
     "Handover",
+    "Hooks",
     "Image",
     "InvalidArguments",
+    "InvalidOutput",
     "LeaseLost",
+    "Loop",
     "MemoryStore",
     "Model",
     "ModelCallLimit",
@@ -66,11 +91,16 @@ __all__ = [
     "ModelMessage",
     "ModelReply",
     "ModelRequest",
+    "ModelSettings",
     "OpenAIChat",
+    "OverBudget",
+    "Parallel",
     "ProcessResult",
+    "Question",
     "Reasoning",
     "ReasoningDelta",
     "Receipt",
+    "Refused",
     "Rollback",
     "Run",
     "RunBusy",
@@ -84,11 +114,15 @@ __all__ = [
     "Runner",
     "RunnerClosed",
     "SQLiteStore",
+    "Sequential",
     "Session",
     "SessionBusy",
+    "StepContext",
+    "StepResult",
     "StopReason",
     "StopScope",
     "StoreError",
+    "Summary",
     "Text",
     "TextDelta",
     "Tool",
@@ -102,9 +136,12 @@ __all__ = [
     "TrioAgentError",
     "Usage",
     "UserMessage",
+    "Workflow",
+    "WorkflowContext",
     "cleanup",
     "current_stop_reason",
     "drain_on_sigterm",
+    "exit_loop",
     "run_process",
     "stop_after",
     "tool",

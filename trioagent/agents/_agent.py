@@ -1,21 +1,34 @@
-"""What an agent is."""
+"""What agents are. They hold no state, so any number of runs share one."""
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import attrs
-from trio.lowlevel import disable_ki_protection
 
 from ..models._model import Model
-from ..records._request import ModelRequest
+from ..records._settings import ModelSettings
 from ..records._values import to_name
 from ..tools._context import RunContext
 from ..tools._function import to_tool
 from ..tools._tool import Tool, Toolset
-from ._resources import revive
+from ._compaction import Compaction
+from ._hooks import AGENT_HOOKS, Hooks, to_hooks
+from ._output import OutputType
 from ._toolbox import Toolbox
+from ._transfer import TransferToAgent
 
 Instruction: TypeAlias = str | Callable[[RunContext], str | Awaitable[str]]
+# An agent, after those above it.
+Lineage: TypeAlias = tuple["BaseAgent", ...]
+
+
+def to_agents(items: Iterable["BaseAgent"]) -> tuple["BaseAgent", ...]:
+    if not isinstance(items, Iterable):
+        raise TypeError(f"agents are given as a list: write [...] around {items!r}")
+    for agent in (agents := tuple(items)):
+        if not isinstance(agent, BaseAgent):
+            raise TypeError(f"{agent!r} is not an agent: pass an Agent, or one that is composed")
+    return agents
 
 
 def _to_tools(items: Iterable[Tool | Toolset | Callable[..., Any]]) -> tuple[Tool | Toolset, ...]:
@@ -25,51 +38,150 @@ def _to_tools(items: Iterable[Tool | Toolset | Callable[..., Any]]) -> tuple[Too
 
 
 @attrs.frozen(eq=False, repr=False)
-class Agent:
-    """A model with an instruction and tools. It holds no state, so any number of runs share one.
+class BaseAgent:
+    """What a runner runs: an `Agent`, or one that is composed of others.
 
-    `instruction` is literal text, or a function of the `RunContext`, sync or async.
-    `description` tells another agent's model what this one is for.
+    `description` tells another agent's model what this one is for. The agents under one are fixed
+    when it is made, so they cannot form a cycle.
     """
 
     name: str
-    model: Model = attrs.field(kw_only=True)
-    instruction: Instruction = attrs.field(default="", kw_only=True)
     description: str = attrs.field(default="", kw_only=True)
-    tools: tuple[Tool | Toolset, ...] = attrs.field(default=(), converter=_to_tools, kw_only=True)
-    _toolbox: Toolbox = attrs.field(init=False)
-    _toolsets: tuple[Toolset, ...] = attrs.field(init=False)
+    hooks: tuple[Hooks, ...] = attrs.field(default=(), converter=to_hooks, kw_only=True)
+    # By name, the way down to each agent under this one.
+    _below: dict[str, Lineage] = attrs.field(init=False, factory=dict)
 
     def __attrs_post_init__(self) -> None:
         to_name(self.name, "an agent's name")
-        if not callable(getattr(self.model, "generate", None)):
-            raise TypeError(
-                f"the model of {self.name} must be a model object, such as OpenAIChat('name'), "
-                f"not {type(self.model).__name__}"
-            )
-        if not (isinstance(self.instruction, str) or callable(self.instruction)):
-            raise TypeError(f"the instruction of {self.name} must be a string or a function")
-        fixed = [tool for tool in self.tools if isinstance(tool, Tool)]
-        toolsets = tuple(tool for tool in self.tools if isinstance(tool, Toolset))
-        object.__setattr__(self, "_toolbox", Toolbox(self.name, fixed))
-        object.__setattr__(self, "_toolsets", toolsets)
+        for child in self._children:
+            for name, lineage in {child.name: (), **child._below}.items():
+                if name == self.name or name in self._below:
+                    raise ValueError(
+                        f"the name {name} is used twice in the agent {self.name}: give each agent "
+                        "a name of its own, and repeat one with Loop or Workflow"
+                    )
+                self._below[name] = (child, *lineage)
+        if not isinstance(self, Agent):
+            for name in {name for hooks in self.hooks for name in hooks.given()} - AGENT_HOOKS:
+                raise ValueError(
+                    f"{self.name} has no model or tools, so {name} would never run: "
+                    "set it on an Agent under it, or on the Runner"
+                )
+
+    @property
+    def _children(self) -> tuple["BaseAgent", ...]:
+        return ()
+
+    def _find(self, name: str) -> Lineage | None:
+        return (
+            (self,)
+            if name == self.name
+            else (self, *self._below[name])
+            if name in self._below
+            else None
+        )
+
+    def _family(self) -> Iterator["BaseAgent"]:
+        yield self
+        yield from (lineage[-1] for lineage in self._below.values())
 
     def __repr__(self) -> str:
-        return f"<Agent {self.name}>"
+        return f"<{type(self).__name__} {self.name}>"
 
 
-async def load_tools(agent: Agent, ctx: Callable[[], RunContext], last: Toolbox | None) -> Toolbox:
-    if not agent._toolsets:
+@attrs.frozen(eq=False, repr=False, kw_only=True)
+class Agent(BaseAgent):
+    """A model with an instruction and tools.
+
+    Args:
+        instruction: Literal text, or a function of the `RunContext`, sync or async.
+        sub_agents: Those to which the model can transfer the conversation.
+        transfer_to_parent: Whether, as a sub-agent, it can transfer back. Only if it can, the
+            next turn stays with it.
+        transfer_to_peers: Whether it can transfer to its parent's other sub-agents.
+        output_type: What its answer must be, as JSON.
+        output_retries: How often an answer that is not is sent back with the reason.
+        output_key: The state key that its answer is stored under.
+        fallback: The model to ask when `model` fails.
+    """
+
+    model: Model
+    instruction: Instruction = ""
+    tools: tuple[Tool | Toolset, ...] = attrs.field(default=(), converter=_to_tools)
+    sub_agents: tuple[BaseAgent, ...] = attrs.field(default=(), converter=to_agents)
+    transfer_to_parent: bool = True
+    transfer_to_peers: bool = True
+    output_type: Any = None
+    output_retries: int = 2
+    output_key: str | None = None
+    settings: ModelSettings = attrs.field(default=ModelSettings())
+    fallback: Model | None = None
+    compaction: Compaction | None = None
+    _toolbox: Toolbox = attrs.field(init=False)
+    _toolsets: tuple[Toolset, ...] = attrs.field(init=False)
+    _output: OutputType | None = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        for model in (self.model, self.fallback or self.model):
+            if not callable(getattr(model, "generate", None)):
+                raise TypeError(
+                    f"the model of {self.name} must be a model object, such as "
+                    f"OpenAIChat('name'), not {type(model).__name__}"
+                )
+        for field, fits, kind in (
+            (
+                "instruction",
+                isinstance(self.instruction, str) or callable(self.instruction),
+                "a string or a function",
+            ),
+            ("settings", isinstance(self.settings, ModelSettings), "a ModelSettings"),
+            ("compaction", isinstance(self.compaction, Compaction | None), "a Compaction"),
+            ("output_key", isinstance(self.output_key, str | None), "a string"),
+            (
+                "output_retries",
+                isinstance(self.output_retries, int) and self.output_retries >= 0,
+                "a whole number, 0 or more",
+            ),
+        ):
+            if not fits:
+                raise TypeError(f"the {field} of {self.name} must be {kind}")
+        fixed = [tool for tool in self.tools if isinstance(tool, Tool)]
+        toolsets = tuple(tool for tool in self.tools if isinstance(tool, Toolset))
+        output = (
+            None if self.output_type in (None, str) else OutputType(self.output_type, self.name)
+        )
+        object.__setattr__(self, "_toolbox", Toolbox(self.name, fixed))
+        object.__setattr__(self, "_toolsets", toolsets)
+        object.__setattr__(self, "_output", output)
+
+    @property
+    def _children(self) -> tuple[BaseAgent, ...]:
+        return self.sub_agents
+
+    @property
+    def _models(self) -> list[Model]:
+        models = self.model, self.fallback, self.compaction.model if self.compaction else None
+        return [model for model in models if model is not None]
+
+
+def toolbox_of(lineage: Lineage) -> Toolbox:
+    """Return an agent's fixed tools, with the one that transfers to the agents around it."""
+    agent, parent = lineage[-1], lineage[-2] if len(lineage) > 1 else None
+    assert isinstance(agent, Agent)
+    targets = list(agent.sub_agents)
+    if isinstance(parent, Agent):
+        targets += [parent] * agent.transfer_to_parent
+        targets += [
+            peer for peer in parent.sub_agents if peer is not agent
+        ] * agent.transfer_to_peers
+    if not targets or TransferToAgent.NAME in agent._toolbox.tools:
         return agent._toolbox
-    for toolset in agent._toolsets:
-        await revive(toolset)
-    return await agent._toolbox.plus(agent._toolsets, ctx(), last or agent._toolbox)
+    return agent._toolbox.with_tool(TransferToAgent({a.name: a.description for a in targets}))
 
 
-@disable_ki_protection
-async def prepare(agent: Agent, request: ModelRequest, ctx: RunContext) -> ModelRequest:
-    for toolset in agent._toolsets:
-        request = await toolset.prepare(request, ctx)
-        if not isinstance(request, ModelRequest):
-            raise TypeError(f"{type(toolset).__name__}.prepare must return a ModelRequest")
-    return request
+def keeps_the_conversation(lineage: Lineage) -> bool:
+    """Whether the next turn stays with an agent: only if the way back to the root is open."""
+    return all(isinstance(agent, Agent) for agent in lineage) and all(
+        isinstance(agent, Agent) and agent.transfer_to_parent for agent in lineage[1:]
+    )

@@ -1,35 +1,38 @@
 """One attempt at one tool call, from before the tool is entered until its cleanups have run."""
 
 import contextlib
-import functools
-import inspect
 import logging
 import re
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import trio
-from trio.lowlevel import disable_ki_protection, enable_ki_protection
+from trio.lowlevel import enable_ki_protection
 
-from ..records._events import ToolReport, ToolUpdate
+from ..records._errors import Refused
+from ..records._events import Event, Question, ToolReport, ToolUpdate
 from ..records._limits import MAX_UPDATE_SIZE, UPDATES_FOR_THE_MODEL
+from ..records._parts import ToolCall
 from ..records._receipts import ErrorCode, after_attempt, effect_of, outcome_of
 from ..records._record import CallRow, Receipt, ReceiptStatus
 from ..records._state import NO_CHANGE, Change, is_stored, is_temp
-from ..records._values import describe_error, dumps, to_json_value
-from ..stopping._reasons import Abort
+from ..records._values import copy_json, describe_error, dumps, to_json_value
+from ..stopping._reasons import Abort, Detach
 from ..stopping._scope import StopScope
 from ..tools._cleanups import Cleanups
 from ..tools._context import State, ToolContext
 from ..tools._grace import Grace, call_grace
-from ..tools._threads import ThreadCall, call_origin
-from ..tools._tool import Tool
-from ._host import Host
-from ._probe import probe
+from ..tools._threads import call_origin
+from ..tools._tool import Deferred
+from ._invocation import Invocation
+from ._place import E, Place
+from ._toolbox import Bound
 from ._updates import Latest
 
 logger = logging.getLogger("trioagent")
+
+WAITING = Detach("it waits for an answer")
 
 _NEEDS_ASYNCIO = re.compile(
     "RuntimeError: (no running|There is no current) event loop"
@@ -38,13 +41,6 @@ _NEEDS_ASYNCIO = re.compile(
 _USE_THE_BRIDGE = (
     "The tool is asyncio code, and was run on Trio: wrap it with trioagent_bridge.asyncio_tool."
 )
-
-
-class Bound(NamedTuple):
-    """A call that is ready to be made."""
-
-    tool: Tool
-    invoke: Callable[[ToolContext], Any]
 
 
 class CallScope(StopScope):
@@ -60,55 +56,64 @@ class CallScope(StopScope):
 class Attempt:
     __slots__ = (
         "_before",
-        "_bound",
+        "_call",
         "_cleanups",
-        "_entered",
+        "_ending",
         "_grace",
         "_halted",
+        "_invocation",
+        "_nested_questions",
         "_news",
-        "_phase",
         "_scope",
-        "_thread",
         "_timer",
+        "_tool",
         "closed",
         "host",
+        "place",
         "temp_change",
     )
 
-    def __init__(self, host: Host, bound: Bound, before: CallRow) -> None:
-        self.host = host
+    def __init__(self, place: Place, call: ToolCall, bound: Bound, before: CallRow) -> None:
+        self.place = place
+        self.host = host = place.host
         self.closed = False
         self.temp_change = NO_CHANGE
-        self._bound = bound
-        self._before, self._phase = before
-        self._scope = CallScope(self.call_id)
-        self._thread = ThreadCall(bound.tool.name) if bound.tool.blocking else None
+        self._call = call
+        self._tool = bound.tool
+        self._before = before
+        self._scope = CallScope(call.id)
+        self._invocation = Invocation(bound, self._stopped)
         self._cleanups = Cleanups(bound.tool.via)
         outer = call_grace.get()
         self._grace = Grace(host.grace if outer is None else min(host.grace, outer.seconds))
         self._news = Latest[Any](*UPDATES_FOR_THE_MODEL) if self.background else None
         self._timer: trio.CancelScope | None = None
         self._halted: tuple[ErrorCode, str] | None = None
-        self._entered = False
+        self._nested_questions: tuple[Question, ...] = ()
+        self._ending: tuple[Receipt, Event | None] = before.receipt, None
         # Stored before the tool is entered, so that after a crash the call counts as started.
-        host.log.put(CallRow(after_attempt(self._before, "running"), self._phase))
-        host.attempts[self.call_id] = self
+        host.log.put(self._after_this("running"))
+        host.attempts[call.id] = self
 
     @property
     def call_id(self) -> str:
-        return self._before.call_id
+        return self._call.id
+
+    @property
+    def branch(self) -> str:
+        return self.place.branch
 
     @property
     def background(self) -> bool:
-        return self._phase == "background"
+        return self._before.phase == "background"
 
     @property
     def has_news(self) -> bool:
         return self._news is not None and self._news.count > 0 and not (self.closed or self._halted)
 
     def start(self) -> None:
-        self.host.spawn(self._run, f"tool {self._before.tool}")
-        if (timeout := self._bound.tool.timeout) is not None and self._halted is None:
+        self.host.spawn(self._run, f"tool {self._call.name}")
+        if (timeout := self._tool.timeout) is not None and self._halted is None:
             self._after(timeout, self._time_out)
 
     def halt(self, code: ErrorCode, why: str) -> None:
@@ -118,9 +123,20 @@ class Attempt:
             self._scope.stop(Abort(why))
             self._after(self.host.grace, self._give_up)
 
+    def wait_for(self, questions: tuple[Question, ...]) -> None:
+        """Unwind the tool and keep its call open, as a nested run waits for answers."""
+        if self._tool.replay and not (self.closed or self._halted):
+            first, self._nested_questions = (
+                not self._nested_questions,
+                self._nested_questions + questions,
+            )
+            if first:
+                self._scope.stop(WAITING)
+                self._after(self.host.grace, self._give_up)
+
     def abandon(self) -> None:
         """Stop waiting for the tool. Whatever it does from now on is dropped."""
-        if self._may_have_entered():
+        if self._invocation.may_have_entered():
             logger.warning(
                 "the tool %s (call %s of run %s) is still running after its grace: %s",
                 *self._names(),
@@ -133,41 +149,25 @@ class Attempt:
     def report(self) -> None:
         """Queue for the model what a background tool has emitted since the last report."""
         if self._news is not None and self.has_news:
-            row, (updates, skipped) = self.host.log.row, self._news.take()
-            self.host.log.add(
-                ToolReport(
-                    run_id=row.id,
-                    author=row.agent,
-                    call_id=self.call_id,
-                    name=self._before.tool,
-                    updates=updates,
-                    skipped=skipped,
-                )
-            )
+            updates, skipped = self._news.take()
+            self.host.log.add(self._event(ToolReport, updates=updates, skipped=skipped))
 
     # What the tool calls, through its context.
 
     @enable_ki_protection
     def emit(self, value: object) -> None:
         value = to_json_value(value, "an update", MAX_UPDATE_SIZE)
-        in_thread = self._thread is not None and not trio.lowlevel.in_trio_run()
+        in_thread = self._invocation.thread is not None and not trio.lowlevel.in_trio_run()
         if in_thread and (self.closed or self.background):
             # Nothing else would end a thread that only polls and emits.
             with contextlib.suppress(RuntimeError):  # From a thread of the tool's own.
                 trio.from_thread.check_cancelled()
         if self.closed:
             return
-        row, size = self.host.log.row, len(dumps(value))
+        size = len(dumps(value))
         if self._news is not None:
             self._news.add(value, size)
-        update = ToolUpdate(
-            run_id=row.id,
-            author=row.agent,
-            call_id=self.call_id,
-            name=self._before.tool,
-            value=value,
-        )
-        self.host.show(update, size)
+        self.host.show(self._event(ToolUpdate, value=value), size)
 
     @enable_ki_protection
     def add_cleanup(self, function: Callable[[], object]) -> None:
@@ -180,7 +180,7 @@ class Attempt:
         host = self.host
         call_origin.set(trio.lowlevel.current_trio_token())
         call_grace.set(self._grace)
-        with self._scope:
+        with self._scope, host.tracer._tool(self._call, lambda: self._ending):
             try:
                 await self._attempt()
             finally:
@@ -188,10 +188,10 @@ class Attempt:
                 if self.closed:
                     await host.log.flush()
                 try:
-                    await self._cleanups.run(host.grace, self._before.tool)
+                    await self._cleanups.run(host.grace, self._call.name)
                 finally:
                     # A tool that was stopped has unwound only now.
-                    ended_here = not self.closed and self._halted is not None
+                    ended_here = not self.closed and (self._halted or self._nested_questions)
                     self._close_unfinished("pending" if self._grace.left_behind else "cancelled")
                     self._release()
                     if ended_here:
@@ -202,7 +202,10 @@ class Attempt:
             # Trio starts a task even when it is already cancelled.
             if not self._stopped():
                 state = self._state()
-                self._returned(await self._call(self._context(state)), state)
+                ctx = self._context(state)
+                self._returned(
+                    await self._invocation.run(self.place, self._call, ctx, self._grace), state
+                )
         except Exception as error:
             self._raised(error)
         except BaseExceptionGroup as group:
@@ -211,50 +214,24 @@ class Attempt:
                 self._log_ignored(errors)
             raise (others or group) from None
 
-    @disable_ki_protection
-    async def _call(self, ctx: ToolContext) -> Any:
-        tool, invoke = self._bound
-        if (listener := probe.get()) is not None:
-            invoke = listener.tool(tool, invoke, self.host.grace)
-        if self._thread is None:
-            self._entered = True
-            return await invoke(ctx)
-        value = await self._thread.run(functools.partial(invoke, ctx), self._stopped)
-        # A sync wrapper around an async function has not done its work yet.
-        if inspect.iscoroutine(value):
-            if self._stopped():
-                value.close()
-                await trio.sleep_forever()
-            return await value
-        return value
-
     def _state(self) -> State:
-        log, temp = self.host.log, self.host.temp
+        place, row, temp = self.place, self.host.log.row, self.host.temp
         if self.background:
-            return State(log.history.jobs.live[self.call_id].state, log.row.shared, dict(temp))
-        return State(log.history.state, log.row.shared, temp)
+            return place.state(place.lane.jobs.live[self.call_id].state, row.shared, dict(temp))
+        return place.state(place.lane.state, row.pinned.get(place.branch, row.shared), temp)
 
     def _context(self, state: State) -> ToolContext:
-        row = self.host.log.row
+        answer = self.host.log.history.answers.get(self.call_id)
         return ToolContext(
-            run_id=row.id,
-            app=row.app,
-            agent=row.agent,
-            messages=self.host.log.history.messages,
-            session_id=row.session_id,
-            user=row.user,
-            deps=self.host.deps,
-            state=state,
             call_id=self.call_id,
-            attempt=self._before.attempts + 1,
+            attempt=self._before.receipt.attempts + 1,
+            answer=answer and copy_json(answer.value),
             call=self,
+            **self.place.fields(state),
         )
 
     def _stopped(self) -> bool:
-        return self.host.stopping or self._halted is not None
-
-    def _may_have_entered(self) -> bool:
-        return self._entered if self._thread is None else not self._thread.forbid()
+        return self.host.stopping or self._halted is not None or bool(self._nested_questions)
 
     # Timers. They live in the run's scope, so a stop of the run ends them.
 
@@ -269,10 +246,10 @@ class Attempt:
         if self._timer is not None:
             self._timer.cancel()
         timer = self._timer = trio.CancelScope()
-        self.host.spawn(wait, f"timer of {self._before.tool}")
+        self.host.spawn(wait, f"timer of {self._call.name}")
 
     async def _time_out(self) -> None:
-        tool = self._bound.tool
+        tool = self._tool
         self.halt("TOOL_TIMEOUT", f"{tool.name} timed out after {tool.timeout:g} s")
 
     async def _give_up(self) -> None:
@@ -284,61 +261,110 @@ class Attempt:
     def _returned(self, value: object, state: State) -> None:
         if self.closed:
             return
-        receipt = after_attempt(self._before, "completed")
+        deferred = value if isinstance(value, Deferred) else None
         try:
-            value = to_json_value(value, "its result")
+            value = to_json_value(deferred.details if deferred else value, "its result")
             change = state.change()
         except Exception as error:
             logger.error("the tool %s (call %s of run %s) ran, but %s", *self._names(), error)
-            self._close(receipt, f"The tool ran, but {error}", "TOOL_ERROR")
+            self._close("completed", f"The tool ran, but {error}", "TOOL_ERROR")
             return
         if change:
             self.temp_change, change = change.only(is_temp), change.only(is_stored)
             if self.background:
                 self.temp_change.apply_to(self.host.temp)
-        self._close(receipt, value, None, change)
+        if deferred is None:
+            self._close("completed", value, None, change)
+            return
+        call = self._after_this("deferred")
+        question = self.place.event(
+            Question,
+            call_id=self.call_id,
+            tool=self._call.name,
+            args=self._call.args,
+            kind="input" if deferred.call_again else "result",
+            details=value,
+            attempt=1
+            + (earlier.attempt if (earlier := self.place.lane.questions.get(self.call_id)) else 0),
+            **(NO_CHANGE if deferred.call_again else change).as_fields(),
+        )
+        self._leave_open(call, [question])
 
     def _raised(self, error: Exception) -> None:
-        if self._stopped():
+        in_hook = self._invocation.in_after_hook
+        if self.closed or (self._stopped() and not in_hook):
             self._log_ignored(error)
-        else:
-            level, text = logging.INFO, describe_error(error)
-            if self._bound.tool.via is None and _NEEDS_ASYNCIO.search(text):
-                level, text = logging.ERROR, _USE_THE_BRIDGE
-            what = "the tool %s (call %s of run %s) raised: %s"
-            logger.log(level, what, *self._names(), text, exc_info=error)
-            self._close(after_attempt(self._before, "completed"), text, "TOOL_ERROR")
+            return
+        level, text = logging.INFO, describe_error(error)
+        code: ErrorCode = "TOOL_ERROR"
+        if isinstance(error, Refused):
+            code, text = "REFUSED", str(error) or "The call was refused."
+        elif in_hook:
+            level, text = logging.ERROR, f"The tool ran, but a hook failed: {text}"
+        elif self._tool.via is None and _NEEDS_ASYNCIO.search(text):
+            level, text = logging.ERROR, _USE_THE_BRIDGE
+        what = "the tool %s (call %s of run %s) raised: %s"
+        logger.log(level, what, *self._names(), text, exc_info=error)
+        self._close("completed", text, code)
 
     def _close_unfinished(self, status: ReceiptStatus) -> None:
         if self.closed:
             return
-        receipt = after_attempt(self._before, status if self._may_have_entered() else "not_started")
-        if self._halted is not None:
+        if self._invocation.in_after_hook:
+            self._close("completed", "The tool ran, but a hook did not finish.", "TOOL_ERROR")
+        elif self._halted is not None:
             code, why = self._halted
-            self._close(receipt, f"{why}. {effect_of(receipt)}", code)
+            self._close(status, f"{why}. {effect_of(self._after_this(status).receipt)}", code)
         else:
-            self.report()
-            self.host.log.put(CallRow(receipt, self._phase))
-            self._mark_closed()
+            asked = [
+                attrs.evolve(
+                    question,
+                    run_id=self.host.log.row.id,
+                    branch=self.branch,
+                    under=self.call_id,
+                    **NO_CHANGE.as_fields(),
+                )
+                for question in self._nested_questions
+            ]
+            self._leave_open(self._after_this(status), asked)
 
     def _close(
-        self, receipt: Receipt, value: Any, code: ErrorCode | None, change: Change = NO_CHANGE
+        self, status: ReceiptStatus, value: Any, code: ErrorCode | None, change: Change = NO_CHANGE
     ) -> None:
-        log = self.host.log
-        outcome = outcome_of(log.row, CallRow(receipt, self._phase), value, code, change)
+        log, call = self.host.log, self._after_this(status)
+        outcome = outcome_of(log.row, call, value, code, change)
+        if self._invocation.from_hook:
+            outcome = attrs.evolve(outcome, from_hook=True)
         if self._news is not None and isinstance(outcome, ToolReport):
             updates, skipped = self._news.take()
             outcome = attrs.evolve(outcome, updates=updates, skipped=skipped)
         log.add(outcome)
-        self.host.close_call(receipt, attempted=True)
-        self._mark_closed()
+        self.host.close_call(call, tried_before=self._before.receipt.attempts > 0, attempted=True)
+        self._mark_closed(call, outcome)
 
-    def _mark_closed(self) -> None:
-        self.closed = True
+    def _leave_open(self, call: CallRow, questions: list[Question]) -> None:
+        self.report()
+        for question in questions:
+            self.host.log.add(question)
+        self.host.log.put(call)
+        self._mark_closed(call, None)
+
+    def _mark_closed(self, call: CallRow, outcome: Event | None) -> None:
+        self.closed, self._ending = True, (call.receipt, outcome)
         if self._timer is not None:
             self._timer.cancel()
         if not self._cleanups.waiting:
             self.host.attempts.pop(self.call_id)
+
+    def _after_this(self, status: ReceiptStatus) -> CallRow:
+        """Return the call's row once this attempt has come to `status`, or to less."""
+        if status != "running" and not self._invocation.may_have_entered():
+            status = "not_started"
+        before = self._before
+        return CallRow(after_attempt(before.receipt, status), *before[1:])
+
+    def _event(self, kind: type[E], **fields: Any) -> E:
+        return self.place.event(kind, call_id=self.call_id, name=self._call.name, **fields)
 
     def _release(self) -> None:
         self.host.attempts.pop(self.call_id, None)
@@ -353,4 +379,4 @@ class Attempt:
         )
 
     def _names(self) -> tuple[str, str, str]:
-        return self._before.tool, self.call_id, self.host.log.row.id
+        return self._call.name, self.call_id, self.host.log.row.id

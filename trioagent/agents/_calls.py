@@ -1,55 +1,103 @@
 """Making the calls of one model message, side by side."""
 
+import collections
+import math
 from collections.abc import Sequence
 
+from ..records._events import Question
 from ..records._parts import ToolCall
 from ..records._receipts import effect_of, may_have_started, outcome_of
 from ..records._record import CallRow, Receipt
-from ._attempt import Attempt, Bound
-from ._host import Host
-from ._toolbox import Refusal
+from ._attempt import Attempt
+from ._place import Place
+from ._plans import STOPPED
+from ._toolbox import Bound, Plan, Settled
 
-STOPPED = "The model stopped the call"
 
-
-async def make_calls(
-    host: Host, calls: Sequence[ToolCall], plans: Sequence[Bound | Refusal]
-) -> None:
-    """Return once each call has a stored result. Background calls go on."""
-    log = host.log
-    attempts = []
+async def make_calls(place: Place, calls: Sequence[ToolCall], plans: Sequence[Plan]) -> None:
+    """Return once each call has a stored result, or waits for an answer. Background calls go on."""
+    host, lane = place.host, place.lane
+    attempts: list[Attempt] = []
+    queue = collections.deque[tuple[ToolCall, Bound, CallRow]]()
+    room = _room(place)
     for call, plan in zip(calls, plans, strict=True):
-        if attempt := _prepare(host, call, plan):
-            attempts.append(attempt)
-    try:
-        await host.stored()
-        for call_id in log.history.jobs.halted:
-            if (live := host.attempts.get(call_id)) and not host.stopping:
-                live.halt("TOOL_STOPPED", STOPPED)
-    finally:
-        # Also under a stop: it is an attempt's own task that finds it `not_started`.
-        for attempt in attempts:
-            attempt.start()
-    while log.history.open_count:
+        before = _before(place, call)
+        if (bound := _sort_out(place, call, plan, before)) is None:
+            continue
+        if room > 0 or before.phase == "background":
+            attempts.append(Attempt(place, call, bound, before))
+            room -= before.phase != "background"
+        else:
+            host.log.put(before)
+            queue.append((call, bound, before))
+    await _start(place, attempts)
+    while queue:
+        place.check()
+        count = int(min(_room(place), len(queue)))
+        if count > 0:
+            attempts += (more := [Attempt(place, *queue.popleft()) for _ in range(count)])
+            await _start(place, more)
+        else:
+            await host.changed()
+    while lane.busy:
         await host.changed()
     for attempt in attempts:
         if not attempt.background:
             attempt.temp_change.apply_to(host.temp)
 
 
-def _prepare(host: Host, call: ToolCall, plan: Bound | Refusal) -> Attempt | None:
-    log = host.log
-    receipt = log.receipts.get(call.id)
-    if receipt is None:
-        receipt = Receipt(call_id=call.id, tool=call.name, status="not_started")
-        if call.kind == "background":
-            log.add(outcome_of(log.row, CallRow(receipt, "open"), {"status": "started"}))
-    before = CallRow(receipt, "background" if call.kind == "background" else "open")
-    if isinstance(plan, Bound) and not plan.tool.replay and may_have_started(receipt):
-        text = f"The call was interrupted, and must not be repeated. {effect_of(receipt)}"
-        plan = Refusal("CALL_INTERRUPTED", text)
+def halt_jobs(place: Place) -> None:
+    for call_id in place.lane.jobs.halted:
+        if (live := place.host.attempts.get(call_id)) and not place.host.stopping:
+            live.halt("TOOL_STOPPED", STOPPED)
+
+
+async def _start(place: Place, attempts: Sequence[Attempt]) -> None:
+    try:
+        await place.host.stored()
+        halt_jobs(place)
+    finally:
+        # Also under a stop: it is an attempt's own task that finds it `not_started`.
+        for attempt in attempts:
+            attempt.start()
+
+
+def _room(place: Place) -> float:
+    if (most := place.host.max_parallel_calls) is None:
+        return math.inf
+    return most - sum(not attempt.background for attempt in place.host.attempts.values())
+
+
+def _before(place: Place, call: ToolCall) -> CallRow:
+    log = place.host.log
+    known = log.receipts.get(call.id)
+    receipt = known or Receipt(call_id=call.id, tool=call.name, status="not_started")
+    before = CallRow(receipt, "open", place.agent.name, place.branch)
+    if call.kind != "background":
+        return before
+    if known is None:
+        log.add(outcome_of(log.row, before, {"status": "started"}))
+    return before._replace(phase="background")
+
+
+def _sort_out(place: Place, call: ToolCall, plan: Plan, before: CallRow) -> Bound | None:
+    """Queue the question or the result of a call that is not to be made now."""
+    log, receipt = place.host.log, before.receipt
+    if isinstance(plan, Bound) and plan.asks:
+        log.add(
+            place.event(Question, call_id=call.id, tool=call.name, args=call.args, kind="confirm")
+        )
+        log.put(before)
+        return None
     if isinstance(plan, Bound):
-        return Attempt(host, plan, before)
-    log.add(outcome_of(log.row, before, plan.text, plan.code))
-    host.close_call(receipt, attempted=False)
+        if plan.tool.replay or receipt.status == "deferred" or not may_have_started(receipt):
+            return plan
+        text = f"The call was interrupted, and must not be repeated. {effect_of(receipt)}"
+        plan = Settled(text, "CALL_INTERRUPTED")
+    if plan.code is None:
+        receipt = Receipt(
+            call_id=call.id, tool=call.name, status="completed", attempts=receipt.attempts
+        )
+    log.add(outcome_of(log.row, before := before._replace(receipt=receipt), *plan))
+    place.host.close_call(before, tried_before=receipt.attempts > 0, attempted=False)
     return None

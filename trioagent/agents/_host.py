@@ -1,17 +1,23 @@
-"""What the loop needs from whoever owns its run."""
+"""What agents need from whoever owns their run."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from types import MappingProxyType
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..records._events import Event, ToolUpdate
 from ..records._history import History
-from ..records._parts import Reasoning, Text
-from ..records._record import CallRow, Receipt, RunRow
-from ..tools._context import RunContext, State
+from ..records._record import CallRow, Receipt, RunRow, Usage
+from ._hooks import Hooks
+from ._reply import Draft
+from ._tracer import Tracer
 
 if TYPE_CHECKING:
+    from ._agent import BaseAgent
     from ._attempt import Attempt
+
+
+class Paused(BaseException):
+    """A step cannot go on, as the run is stopping or the step waits for an answer."""
 
 
 class Log(Protocol):
@@ -31,8 +37,8 @@ class Log(Protocol):
     def put(self, call: CallRow) -> None:
         """Queue a receipt."""
 
-    def begin_reply(self) -> Callable[[Text | Reasoning], None]:
-        """Count a model call, and return where its pieces go."""
+    def begin_reply(self, draft: Draft | None) -> None:
+        """Count a model call, and show readers its draft."""
 
     async def flush(self) -> None:
         """Store what is queued, or leave it to the task that is storing. Never cancelled."""
@@ -43,8 +49,13 @@ class Host(Protocol):
     temp: dict[str, Any]
     # Those that a stop must wait for, by call id. Each adds and removes itself.
     attempts: dict[str, "Attempt"]
+    hooks: tuple[Hooks, ...]
+    tracer: Tracer
     grace: float
     max_model_calls: int
+    max_parallel_calls: int | None
+    # Set once no agent is left to hear a steering message.
+    closing: bool
 
     @property
     def log(self) -> Log: ...
@@ -53,12 +64,23 @@ class Host(Protocol):
     def stopping(self) -> bool:
         """Whether a stop is known, so that nothing may start. Safe to ask from a thread."""
 
+    def fail(self, error: Exception) -> None:
+        """Stop the run as failed."""
+
+    def spend(self, usage: Usage) -> None: ...
+
+    def check_budget(self) -> None:
+        """Stop this run, or one above it, if its tokens are used up."""
+
+    def parts_of(self, agent: "BaseAgent") -> AbstractAsyncContextManager[None]:
+        """Keep an agent's models and toolsets open."""
+
     def spawn(self, function: Callable[[], Awaitable[None]], name: str) -> None: ...
 
     def show(self, update: ToolUpdate, size: int) -> None:
         """Give readers an update, and `wake`. Safe in any thread."""
 
-    def close_call(self, receipt: Receipt, *, attempted: bool) -> None:
+    def close_call(self, call: CallRow, *, tried_before: bool, attempted: bool) -> None:
         """Queue the last receipt of a call, and the end of the runs that it has started."""
 
     def wake(self) -> None:
@@ -68,17 +90,3 @@ class Host(Protocol):
 
     async def stored(self) -> None:
         """Wait until the log is idle."""
-
-
-def run_context(row: RunRow, history: History, temp: Mapping[str, Any], deps: Any) -> RunContext:
-    state = MappingProxyType(State(history.state, row.shared, temp))
-    return RunContext(
-        run_id=row.id,
-        app=row.app,
-        agent=row.agent,
-        session_id=row.session_id,
-        user=row.user,
-        deps=deps,
-        state=state,
-        messages=history.messages,
-    )

@@ -1,140 +1,96 @@
-"""The model-and-tools loop.
+"""The model-and-tools loop: one turn of one agent.
 
-There is one path. Each step follows from the stored history, so a fresh run is a resumed run
-whose history ends with the user's message.
+Each move follows from the stored history, so a fresh turn is a resumed one with no events yet.
 """
 
-import inspect
-from collections.abc import Callable
-
-from trio.lowlevel import disable_ki_protection
-
-from ..records._errors import ModelCallLimit, ModelError, RunIncompatible
-from ..records._events import ModelMessage
-from ..records._history import History
-from ..records._parts import Reasoning, Text, ToolCall
-from ..records._request import ModelReply, ModelRequest
-from ..records._values import describe_error
-from ..tools._context import RunContext
-from ._agent import Agent, load_tools, prepare
-from ._attempt import Bound
-from ._calls import STOPPED, make_calls
-from ._host import Host, run_context
-from ._probe import probe
-from ._reply import to_message
-from ._toolbox import Refusal, Toolbox
+from ..records._errors import InvalidOutput
+from ..records._events import Correction
+from ._agent import Agent, toolbox_of
+from ._asking import ask, compact
+from ._calls import halt_jobs, make_calls
+from ._host import Paused
+from ._output import Misfit
+from ._place import Place
+from ._plans import plan_new, plan_stored
 
 
-async def converse(agent: Agent, host: Host) -> bool:
-    """Go on until the model has answered and no tool is live, and return True; or until a stop.
+async def converse(place: Place, agent: Agent, *, may_leave_queued: bool) -> bool:
+    """Go on until the agent has had its last word and none of its tools is live.
 
-    A round is two commits: the model's message, and its results. The last answer may be left
-    queued, to be stored with the run's end.
+    A round is two commits: the model's message, and its results. If the last answer is left
+    queued, to be stored with the run's end, this returns True.
     """
-    log, history = host.log, host.log.history
-    toolbox = None
-
-    def context() -> RunContext:
-        return run_context(log.row, history, host.temp, host.deps)
+    host, lane, branch = place.host, place.lane, place.branch
+    log, fixed = host.log, toolbox_of(place.lineage)
+    toolbox = fixed
 
     while True:
-        while any(attempt.closed for attempt in host.attempts.values()):  # Cleanups are running.
+        live = [attempt for attempt in host.attempts.values() if attempt.branch == branch]
+        if any(attempt.closed for attempt in live):  # Cleanups are running.
             await host.changed()
-        for attempt in host.attempts.values():
+            continue
+        for attempt in live:
             attempt.report()
-        if not log.idle:
-            await host.stored()
-        if host.stopping:
-            return False
-        calls = [call for call in history.unfinished_calls if call.id not in host.attempts]
-        if history.answered and not calls:
-            if not host.attempts:
-                return True
-            if not any(attempt.has_news for attempt in host.attempts.values()):
-                await host.changed()
+        await place.stored()
+        if lane.jobs.halted:
+            halt_jobs(place)
+        live = [attempt for attempt in live if attempt.call_id in host.attempts]
+        calls = [
+            call
+            for call in lane.unfinished_calls
+            if call.id not in host.attempts and call.id not in lane.blocked
+        ]
+        if not calls and lane.open_count:
+            raise Paused
+        if not calls and lane.answered:
+            if live:
+                if not any(attempt.has_news for attempt in live):
+                    await host.changed()
+            elif lane.blocked:
+                raise Paused
+            elif await _fits(place, agent):
+                return False
             continue
 
-        toolbox = await load_tools(agent, context, toolbox)
-        if host.stopping:
-            return False
+        if agent._toolsets:
+            toolbox = await fixed.plus(agent._toolsets, place.run_context(), toolbox)
+            place.check()
         if calls:
-            plans = [rebind(toolbox, call, history, log.row.id) for call in calls]
-            await make_calls(host, calls, plans)
-        elif (message := await _ask(agent, host, toolbox, context)) is None:
-            return False
-        elif calls := list(message.calls):
-            # Refusals are stored with their message. An open call is thus one that the code
-            # once accepted, and `rebind` can blame the code.
-            plans = [toolbox.bind(call) for call in calls]
+            plans = [plan_stored(toolbox, call, lane, log.history, log.row.id) for call in calls]
+            await make_calls(place, calls, plans)
+            continue
+        if agent.compaction is not None:
+            await compact(place, agent, agent.compaction)
+        message = await ask(place, agent, toolbox)
+        if calls := list(message.calls):
+            # Refusals and questions are stored with their message. An open call is thus one that
+            # the code once accepted, and a resume that cannot make it can blame the code.
+            plans = [await plan_new(place, toolbox, call) for call in calls]
+            place.check()
             log.add(message := toolbox.classify(message, plans))
-            await make_calls(host, message.calls, plans)
+            await make_calls(place, message.calls, plans)
         else:
-            nothing_new = log.idle and log.row.last_seq == message.reply_to and not host.attempts
+            nothing_new = log.idle and log.row.last_seq == message.reply_to
             log.add(message)
-            if nothing_new:
+            plain = not (host.attempts or lane.blocked or message.actions.transfer)
+            if may_leave_queued and nothing_new and plain:
                 return True
 
 
-def rebind(toolbox: Toolbox, call: ToolCall, history: History, run_id: str) -> Bound | Refusal:
-    """Plan an unfinished call of an earlier owner's."""
-    if call.id in history.jobs.halted:
-        return Refusal("TOOL_STOPPED", STOPPED)
-    plan = toolbox.bind(call)
-    if isinstance(plan, Refusal):
-        raise RunIncompatible(
-            f"run {run_id} has an open call to {call.name} that this code cannot make "
-            f"({plan.text}): resume it with the code that began it, or abort it",
-            run_id=run_id,
-        )
-    return plan
-
-
-async def _ask(
-    agent: Agent, host: Host, toolbox: Toolbox, context: Callable[[], RunContext]
-) -> ModelMessage | None:
-    history = host.log.history
-    if history.replies >= host.max_model_calls:
-        raise ModelCallLimit(
-            f"run {host.log.row.id} has had {history.replies} model calls, which is its limit: "
-            "raise max_model_calls and resume it, or abort it"
-        )
-    request = ModelRequest(
-        instruction=await _instruction(agent, context),
-        messages=history.messages,
-        tools=toolbox.specs,
-        step=history.step,
-    )
-    row = host.log.row
-    if agent._toolsets:
-        request = await prepare(agent, request, context())
-    if host.stopping:
-        return None
+async def _fits(place: Place, agent: Agent) -> bool:
+    """Whether the answer is of the agent's type. If not, the model is told why."""
+    turn = place.lane.turn
+    if agent._output is None or turn.answer is None:
+        return True
     try:
-        reply = await _generate(agent, row.id, request, host.log.begin_reply())
-        # A model may return early because of the stop, so its reply cannot count as whole.
-        return None if host.stopping else to_message(row, reply)
-    except ModelError:
-        raise
-    except Exception as error:
-        raise ModelError(f"the model of {agent.name} failed: {describe_error(error)}") from error
-
-
-@disable_ki_protection
-async def _generate(
-    agent: Agent, run_id: str, request: ModelRequest, emit: Callable[[Text | Reasoning], None]
-) -> ModelReply:
-    if (listener := probe.get()) is not None:
-        return await listener.model(run_id, request, lambda: agent.model.generate(request, emit))
-    return await agent.model.generate(request, emit)
-
-
-@disable_ki_protection
-async def _instruction(agent: Agent, context: Callable[[], RunContext]) -> str:
-    if isinstance(agent.instruction, str):
-        return agent.instruction
-    text = agent.instruction(context())
-    if inspect.isawaitable(text):
-        text = await text
-    if not isinstance(text, str):
-        raise TypeError(f"the instruction function of {agent.name} must return a string")
-    return text
+        agent._output.parse(turn.answer.text)
+    except Misfit as misfit:
+        text = f"Your answer does not fit the schema: {misfit}. Give it again, as JSON alone."
+        place.host.log.add(place.event(Correction, text=text))
+        if turn.corrections >= agent.output_retries:
+            raise InvalidOutput(
+                f"the answer of {agent.name} did not fit its output_type in "
+                f"{turn.corrections + 1} tries ({misfit}): resume the run to ask again"
+            ) from None
+        return False
+    return True

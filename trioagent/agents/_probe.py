@@ -11,6 +11,7 @@ import trio
 from ..records._request import ModelReply, ModelRequest
 from ..tools._context import ToolContext
 from ..tools._tool import Tool
+from ._reply import Draft
 
 
 class Probe(Protocol):
@@ -20,7 +21,7 @@ class Probe(Protocol):
         """Return what to call in place of `invoke`."""
 
     async def model(
-        self, run_id: str, request: ModelRequest, ask: Callable[[], Awaitable[ModelReply]]
+        self, draft: Draft, request: ModelRequest, ask: Callable[[], Awaitable[ModelReply]]
     ) -> ModelReply:
         """Return what `ask` does."""
 

@@ -1,18 +1,63 @@
-"""From a model's reply to the message that is stored."""
+"""A model's reply: as it comes, and checked once it is whole."""
 
 import secrets
+from collections.abc import Callable
+
+from trio.lowlevel import enable_ki_protection
 
 from ..records._errors import ModelError
 from ..records._events import ModelMessage
 from ..records._limits import MAX_CALLS_PER_MESSAGE, MAX_MESSAGE_SIZE, MAX_NAME_LENGTH, MIB
 from ..records._parts import ModelPart, Reasoning, Text, ToolCall
-from ..records._record import RunRow, Usage
+from ..records._record import Usage
 from ..records._request import ModelReply
 from ..records._values import dumps, to_json_value, to_text
 
 
-def to_message(row: RunRow, reply: ModelReply) -> ModelMessage:
-    """Check a reply to the run as of `row`, pass it through JSON, and give its calls ids."""
+class Draft:
+    """The pieces of reasoning and of text that have come."""
+
+    __slots__ = ("_open", "_reply_to", "_size", "author", "branch", "pieces", "run_id", "wake")
+
+    def __init__(self, run_id: str, author: str, branch: str, reply_to: int) -> None:
+        self.run_id = run_id
+        self.author = author
+        self.branch = branch
+        self.pieces: tuple[list[str], list[str]] = [], []
+        self.wake: Callable[[], None] | None = None
+        self._reply_to = reply_to
+        self._open = True
+        self._size = 0
+
+    @enable_ki_protection
+    def emit(self, part: Text | Reasoning) -> None:
+        if not isinstance(part, Text | Reasoning):
+            raise TypeError(f"emit() takes Text or Reasoning, not {type(part).__name__}")
+        if self._open and part.text:
+            self._size += len(part.text)
+            _check_size(self._size)
+            self.pieces[isinstance(part, Text)].append(part.text)
+            if self.wake is not None:
+                self.wake()
+
+    def cut(self) -> ModelMessage | None:
+        """Take no more, and return what has come, if anything has and it was not cut before."""
+        was_open, self._open = self._open, False
+        if not (was_open and any(self.pieces)):
+            return None
+        reasoning, text = (to_text("".join(pieces)) for pieces in self.pieces)
+        return ModelMessage(
+            run_id=self.run_id,
+            author=self.author,
+            branch=self.branch,
+            parts=tuple(part for part in (Reasoning(reasoning), Text(text)) if part.text),
+            interrupted=True,
+            reply_to=self._reply_to,
+        )
+
+
+def checked(reply: ModelReply) -> ModelReply:
+    """Check a reply, pass it through JSON, and give its calls ids."""
     if not isinstance(reply, ModelReply):
         raise TypeError(f"generate() must return a ModelReply, not {type(reply).__name__}")
     parts = tuple([_normalise(part) for part in reply.parts])
@@ -21,17 +66,15 @@ def to_message(row: RunRow, reply: ModelReply) -> ModelMessage:
             f"the model made more than {MAX_CALLS_PER_MESSAGE:,} calls in one message, which is "
             "the limit: give it a tool that takes a list"
         )
-    check_size(sum(len(dumps(p.args) if isinstance(p, ToolCall) else p.text) for p in parts))
+    _check_size(sum(len(dumps(p.args) if isinstance(p, ToolCall) else p.text) for p in parts))
     usage = Usage(
         input_tokens=_count(reply.usage.input_tokens),
         output_tokens=_count(reply.usage.output_tokens),
     )
-    return ModelMessage(
-        run_id=row.id, author=row.agent, parts=parts, usage=usage, reply_to=row.last_seq
-    )
+    return ModelReply(parts, usage=usage)
 
 
-def check_size(size: int) -> None:
+def _check_size(size: int) -> None:
     if size > MAX_MESSAGE_SIZE:
         raise ModelError(
             f"the model's reply is over the limit of {MAX_MESSAGE_SIZE // MIB} MiB: "

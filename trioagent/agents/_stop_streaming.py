@@ -5,13 +5,15 @@ The loop does the stopping, as soon as the call is stored. The tool only waits, 
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import trio
 
 from ..tools._context import ToolContext
 from ..tools._tool import InvalidArguments, Tool
-from ._attempt import Attempt
+
+if TYPE_CHECKING:
+    from ._attempt import Attempt
 
 _WAIT = 1.0
 
@@ -40,10 +42,9 @@ class StopStreaming(Tool):
 
 
 async def _report(ctx: ToolContext) -> dict[str, str]:
-    assert isinstance(ctx._call, Attempt)
-    host = ctx._call.host
-    outcome = functools.partial(host.log.history.jobs.outcome, ctx.call_id)
+    place = cast("Attempt", ctx._call).place
+    outcome = functools.partial(place.lane.jobs.outcome, ctx.call_id)
     with trio.move_on_after(_WAIT):
         while outcome() == "pending":
-            await host.changed()
+            await place.host.changed()
     return {"status": outcome()}

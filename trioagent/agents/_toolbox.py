@@ -1,7 +1,7 @@
 """The tools that an agent has on offer at one moment."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 from trio.lowlevel import disable_ki_protection
@@ -10,20 +10,33 @@ from ..records._events import ModelMessage
 from ..records._parts import ToolCall
 from ..records._receipts import ErrorCode
 from ..records._request import ToolSpec
-from ..tools._context import RunContext
+from ..records._state import NO_CHANGE, Change
+from ..tools._context import RunContext, ToolContext
 from ..tools._function import to_tool
 from ..tools._tool import InvalidArguments, Tool, Toolset
-from ._attempt import Bound
+from ._resources import revive
 from ._stop_streaming import StopStreaming
 
 _STOP_STREAMING = StopStreaming()
 
 
-class Refusal(NamedTuple):
-    """Why a call cannot be made, in words for the model."""
+class Bound(NamedTuple):
+    """A call that is ready to be made, unless it `asks` to be confirmed first."""
 
-    code: ErrorCode
-    text: str
+    tool: Tool
+    invoke: Callable[[ToolContext], Any]
+    asks: bool = False
+
+
+class Settled(NamedTuple):
+    """The result of a call that is not made. With a `code`, it is words for the model."""
+
+    value: Any
+    code: ErrorCode | None
+    change: Change = NO_CHANGE
+
+
+Plan: TypeAlias = Bound | Settled
 
 
 class Toolbox:
@@ -44,22 +57,24 @@ class Toolbox:
             for tool in self.tools.values()
         )
 
-    def bind(self, call: ToolCall) -> Bound | Refusal:
+    def with_tool(self, tool: Tool) -> "Toolbox":
+        return Toolbox(self._agent_name, [*self._given, tool])
+
+    def bind(self, call: ToolCall) -> Plan:
         # A stored request to stop is carried out even if no background tool is left on offer.
         tool = _STOP_STREAMING if call.kind == "stop" else self.tools.get(call.name)
         if tool is None:
             known = ", ".join(self.tools) or "none"
-            return Refusal(
-                "UNKNOWN_TOOL", f"There is no tool named {call.name!r}. The tools are: {known}."
-            )
+            text = f"There is no tool named {call.name!r}. The tools are: {known}."
+            return Settled(text, "UNKNOWN_TOOL")
         try:
             if call.error is not None:
                 raise InvalidArguments(call.error)
             return Bound(tool, tool.bind(call.args))
         except InvalidArguments as error:
-            return Refusal("INVALID_ARGUMENTS", f"Invalid arguments for {call.name}: {error}")
+            return Settled(f"Invalid arguments for {call.name}: {error}", "INVALID_ARGUMENTS")
 
-    def classify(self, message: ModelMessage, plans: Sequence[Bound | Refusal]) -> ModelMessage:
+    def classify(self, message: ModelMessage, plans: Sequence[Plan]) -> ModelMessage:
         """Return the message with the `kind` of each call set, given how each was bound."""
         if _STOP_STREAMING.name not in self.tools:
             return message
@@ -77,6 +92,7 @@ class Toolbox:
         """
         tools = list(self._given)
         for toolset in toolsets:
+            await revive(toolset)
             for tool in map(to_tool, await toolset.get_tools(ctx)):
                 known = last.tools.get(tool.name)
                 tools.append(known if known is not None and known == tool else tool)

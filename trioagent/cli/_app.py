@@ -9,7 +9,7 @@ from typing import Self
 
 import attrs
 
-from .. import Agent, Runner
+from .. import BaseAgent, Runner
 from ._outcomes import AppError, describe
 
 _DEFAULT_NAMES = ("agent", "root_agent")
@@ -80,7 +80,7 @@ class App:
 
 
 def _is_app(value: object) -> bool:
-    return isinstance(value.agent if isinstance(value, Runner) else value, Agent)
+    return isinstance(value.agent if isinstance(value, Runner) else value, BaseAgent)
 
 
 def _import_module(name: str) -> ModuleType:

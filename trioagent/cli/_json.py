@@ -22,7 +22,7 @@ def to_json(value: object) -> str:
 
 def fields_of(value: Any) -> dict[str, Any]:
     """Return the fields of a record, an event, a part or a reason, after its `type`."""
-    fields = attrs.asdict(value, recurse=False)
+    fields = attrs.asdict(value, recurse=False, filter=lambda field, _: field.name[0] != "_")
     if isinstance(value, UserMessage | ModelMessage):
         fields["text"] = value.text
     return fields if isinstance(value, Receipt | Usage) else {"type": type(value).__name__} | fields

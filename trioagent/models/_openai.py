@@ -17,7 +17,7 @@ from ._openai_endpoint import to_endpoint
 from ._openai_failures import Failure
 from ._openai_http import Pool, exchange
 from ._openai_reply import REASONING_FIELDS, Reply
-from ._openai_request import encode, to_body
+from ._openai_request import encode, to_body, to_settings
 
 logger = logging.getLogger("trioagent")
 
@@ -75,7 +75,7 @@ class OpenAIChat:
         self, request: ModelRequest, emit: Callable[[Text | Reasoning], None]
     ) -> ModelReply:
         """Stream one reply, or raise `ModelError`. A cancel closes the connection at once."""
-        endpoint = to_endpoint(self._base_url, self._api_key)
+        endpoint = to_endpoint(self._base_url, self._api_key, request.settings.extra_headers)
         pool = self._pools.setdefault(trio.lowlevel.current_trio_token(), Pool())
         origin = f"{self._model} at {endpoint.name}"
         body = {
@@ -84,7 +84,10 @@ class OpenAIChat:
             "stream_options": {"include_usage": True},
             **to_body(request, origin),
             **self._extra_body,
+            **to_settings(request, origin),
         }
+        if own := sorted(_OWN_FIELDS & request.settings.extra_body.keys()):
+            raise ModelError(f"extra_body cannot set {own[0]!r}, which OpenAIChat decides")
         without = set(self._refused or ())
         retries = 0
         while True:
@@ -126,6 +129,7 @@ class OpenAIChat:
         if failure.status not in (400, 422):
             return set()
         sent = {key for key in _RETURNED_FIELDS for message in body["messages"] if key in message}
+        sent |= body.keys() & {"response_format"}  # The instruction asks for the format too.
         named = {key for key in {"stream_options", *sent} - without if key in failure.detail}
         # Not every server names the field that it does not know.
         return named or ({"stream_options"} - without if self._refused is None else set())

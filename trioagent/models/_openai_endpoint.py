@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Mapping
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import attrs
@@ -23,7 +24,7 @@ class Endpoint:
 
     name: str
     url: str = attrs.field(repr=False)
-    authorization: str | None = attrs.field(repr=False)
+    headers: Mapping[str, str] = attrs.field(repr=False)
     secrets: tuple[str, ...] = attrs.field(repr=False)
 
     def quote(self, text: str) -> str:
@@ -38,7 +39,7 @@ class Endpoint:
         return "".join([char if char.isprintable() else "?" for char in line])
 
 
-def to_endpoint(base_url: str, api_key: str) -> Endpoint:
+def to_endpoint(base_url: str, api_key: str, extra_headers: Mapping[str, str]) -> Endpoint:
     """Check the settings. An empty `base_url` is OpenAI's, and an empty `api_key` is none."""
     base_url, api_key = base_url.strip() or DEFAULT_BASE_URL, api_key.strip()
     if not _is_url(base_url):
@@ -64,7 +65,11 @@ def to_endpoint(base_url: str, api_key: str) -> Endpoint:
         token = base64.b64encode(f"{unquote(user)}:{unquote(password)}".encode()).decode()
         authorization = f"Basic {token}"
         secrets += [user, password, unquote(user), unquote(password), token]
-    if name == DEFAULT_BASE_URL and not authorization:
+    headers = {"authorization": authorization} if authorization else {}
+    for header, value in extra_headers.items():
+        headers[header.lower()] = value
+        secrets += [word for word in value.split() if len(word) >= _DISTINCTIVE]
+    if name == DEFAULT_BASE_URL and "authorization" not in headers:
         raise ModelError(
             f"no API key for {name}: set OPENAI_API_KEY or pass api_key, "
             "or name another server with OPENAI_BASE_URL or base_url"
@@ -72,7 +77,7 @@ def to_endpoint(base_url: str, api_key: str) -> Endpoint:
 
     forms = {form for secret in secrets if secret for form in (secret, quote(secret, safe=""))}
     url = name + _PATH + (f"?{parts.query}" if parts.query else "")
-    return Endpoint(name, url, authorization, tuple(sorted(forms, key=len, reverse=True)))
+    return Endpoint(name, url, headers, tuple(sorted(forms, key=len, reverse=True)))
 
 
 def _is_url(text: str) -> bool:

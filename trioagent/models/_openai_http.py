@@ -83,11 +83,10 @@ async def exchange(
     client = await pool.client()
     import httpx2
 
-    headers = {"Authorization": endpoint.authorization} if endpoint.authorization else {}
     try:
         with trio.move_on_after(idle_timeout) as idle:
             async with client.stream(
-                "POST", endpoint.url, content=body, headers=headers
+                "POST", endpoint.url, content=body, headers=endpoint.headers
             ) as response:
                 chunks = response.aiter_bytes()
                 try:
@@ -141,7 +140,7 @@ async def _read_failure(
         response.status_code,
         response.headers,
         body.decode(errors="replace"),
-        has_key=endpoint.authorization is not None,
+        has_key="authorization" in endpoint.headers,
         now=time.time(),
     )
 

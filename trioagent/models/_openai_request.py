@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from ..records._events import ModelMessage, ToolReport, ToolResult, UserMessage
+from ..records._events import ModelMessage, ToolResult, UserMessage
 from ..records._parts import File, Image, Reasoning, Text, ToolCall, UserPart
 from ..records._request import ModelRequest
 
@@ -33,6 +33,28 @@ def to_body(request: ModelRequest, origin: str) -> Json:
             for tool in request.tools
         ]
     return body
+
+
+def to_settings(request: ModelRequest, origin: str) -> Json:
+    settings, choice = request.settings, request.settings.tool_choice
+    # OpenAI's newer models refuse the old name, and many other servers do not know the new one.
+    limit = "max_completion_tokens" if "api.openai.com" in origin else "max_tokens"
+    body: Json = {
+        "temperature": settings.temperature,
+        "top_p": settings.top_p,
+        limit: settings.max_tokens,
+    }
+    if request.tools and choice is not None:
+        named = {"type": "function", "function": {"name": choice}}
+        body["tool_choice"] = choice if choice in ("auto", "none", "required") else named
+    # Beside tools, a server that forces the format leaves the model no way to call them.
+    schema = request.output_schema
+    if schema is not None and schema.get("type") == "object" and not request.tools:
+        json_schema = {"name": "answer", "schema": schema}
+        body["response_format"] = {"type": "json_schema", "json_schema": json_schema}
+    return {key: value for key, value in body.items() if value is not None} | dict(
+        settings.extra_body
+    )
 
 
 def encode(body: Json, without: Collection[str]) -> bytes:
@@ -67,16 +89,14 @@ def _messages(request: ModelRequest, origin: str) -> list[Json]:
     taken: set[str] = set()
     wire_ids: dict[str, str] = {}
 
-    for event in request.messages:
+    for event in request.transcript():
         previous = messages[-1]["role"] if messages else None
-        if isinstance(event, UserMessage | ToolReport):
+        if isinstance(event, UserMessage):
             if previous == "tool":
                 messages.append({"role": "assistant", "content": NO_REPLY})
             if previous != "user":
                 messages.append({"role": "user", "content": []})
-            # A call's one tool message is used up, so a report can only come in the user's role.
-            parts = event.parts if isinstance(event, UserMessage) else [Text(event.text)]
-            messages[-1]["content"] += map(_user_part, parts)
+            messages[-1]["content"] += map(_user_part, event.parts)
         elif isinstance(event, ToolResult):
             wire_id = wire_ids.get(event.call_id, event.call_id)
             messages.append({"role": "tool", "tool_call_id": wire_id, "content": _result(event)})

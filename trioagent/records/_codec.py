@@ -4,14 +4,28 @@ The class and field names that pass through here are part of the store format.
 """
 
 import base64
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
 
-from ._events import Event, ModelMessage, RunEnded, ToolReport, ToolResult, UserMessage
+from ._events import (
+    AgentEnded,
+    AgentStarted,
+    Answer,
+    Correction,
+    Event,
+    ModelMessage,
+    Question,
+    RunEnded,
+    Summary,
+    ToolReport,
+    ToolResult,
+    UserMessage,
+)
 from ._parts import File, Image, Reasoning, Text, ToolCall
 from ._record import RunRow, Usage
+from ._state import Actions
 from ._status import BUILT_IN_REASONS
 from ._values import dumps, loads
 
@@ -19,9 +33,10 @@ _CLASSES: dict[str, type] = {
     cls.__name__: cls
     for cls in (
         *(UserMessage, ModelMessage, ToolResult, ToolReport, RunEnded),
+        *(AgentStarted, AgentEnded, Question, Answer, Correction, Summary),
         *(Text, Image, File, Reasoning, ToolCall),
         *BUILT_IN_REASONS,
-        Usage,
+        *(Usage, Actions),
     )
 }
 
@@ -51,6 +66,14 @@ def _unpack(data: dict[str, Any]) -> Any:
     return _CLASSES[data.pop("type")](**_unpack_fields(data))
 
 
+def _pack_all(values: Iterable[object]) -> list[dict[str, Any]]:
+    return list(map(_pack, values))
+
+
+def _unpack_all(data: Iterable[dict[str, Any]]) -> tuple[Any, ...]:
+    return tuple(map(_unpack, data))
+
+
 def _pack_fields(
     value: object, fields: list[tuple[str, object]], data: dict[str, Any]
 ) -> dict[str, Any]:
@@ -74,7 +97,9 @@ def _default(field: "attrs.Attribute[Any]") -> object:
 
 # By field name, how to pack and unpack the values that are not JSON as they stand.
 _NOT_JSON: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
-    "parts": (lambda parts: list(map(_pack, parts)), lambda data: tuple(map(_unpack, data))),
+    "parts": (_pack_all, _unpack_all),
+    "questions": (_pack_all, _unpack_all),
+    "actions": (_pack, _unpack),
     "data": (lambda data: base64.b64encode(data).decode("ascii"), base64.b64decode),
     "reason": (_pack, _unpack),
     "usage": (_pack, _unpack),

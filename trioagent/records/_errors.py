@@ -41,6 +41,18 @@ class ModelError(TrioAgentError):
     """The model could not be reached, or gave no usable reply."""
 
 
+class InvalidOutput(ModelError):
+    """The model's answers did not fit the agent's `output_type`, however often it was told."""
+
+
+class Refused(TrioAgentError):
+    """Raised by a hook. A call gets the message as its error; anything else fails the run."""
+
+
+class BadAnswer(TrioAgentError, ValueError):
+    """An answer is to no open question, or does not fit its question. Nothing was stored."""
+
+
 class ModelCallLimit(TrioAgentError):
     """The run needs more model calls than `max_model_calls` allows."""
 

@@ -1,22 +1,27 @@
 """What happens in a run."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
 from ..stopping._reasons import StopReason
 from ._parts import ModelPart, Reasoning, ToolCall, UserPart, text_of
 from ._record import ReceiptStatus, Status, Usage
+from ._state import NO_ACTIONS, Actions, Change
 from ._values import to_readable
 
 
 @attrs.frozen(kw_only=True)
 class Event:
-    """The base of all events. Storing one gives it `seq` and `timestamp` (Unix time)."""
+    """The base of all events. Storing one gives it `seq` and `timestamp` (Unix time).
+
+    `branch` is empty, except under a `Parallel`.
+    """
 
     run_id: str
     author: str
+    branch: str = attrs.field(default="", repr=False)
     seq: int | None = None
     timestamp: float | None = attrs.field(default=None, eq=False, repr=False)
 
@@ -27,6 +32,11 @@ class StateEvent(Event):
 
     state_delta: Mapping[str, Any] = attrs.field(factory=dict)
     removed_keys: tuple[str, ...] = ()
+    actions: Actions = attrs.field(default=NO_ACTIONS, repr=False)
+
+
+def change_of(event: StateEvent) -> Change:
+    return Change(event.state_delta, event.removed_keys, event.actions)
 
 
 @attrs.frozen(kw_only=True)
@@ -55,7 +65,7 @@ class ReasoningDelta(Event):
 
 
 @attrs.frozen(kw_only=True)
-class ModelMessage(Event):
+class ModelMessage(StateEvent):
     """What the model said: all of it, or if `interrupted`, as much as had come.
 
     `reply_to` is the `seq` of the last event that was stored when the model was asked.
@@ -81,12 +91,16 @@ class ModelMessage(Event):
 
 @attrs.frozen(kw_only=True)
 class ToolResult(StateEvent):
-    """A call's one result. With an `error_code`, `value` is text that explains it."""
+    """A call's one result. With an `error_code`, `value` is text that explains it.
+
+    `from_hook` says that a hook gave or changed the value.
+    """
 
     call_id: str
     name: str
     value: Any = None
     error_code: str | None = None
+    from_hook: bool = attrs.field(default=False, repr=False)
 
 
 @attrs.frozen(kw_only=True)
@@ -113,6 +127,7 @@ class ToolReport(StateEvent):
     status: ReceiptStatus = "running"
     value: Any = None
     error_code: str | None = None
+    from_hook: bool = attrs.field(default=False, repr=False)
 
     @property
     def text(self) -> str:
@@ -125,6 +140,71 @@ class ToolReport(StateEvent):
         return (
             f"[The background tool {self.name} {stage}. Its output, as data:] {to_readable(news)}"
         )
+
+
+@attrs.frozen(kw_only=True)
+class Correction(Event):
+    """Tells the model why its answer does not fit the agent's `output_type`."""
+
+    text: str
+
+
+@attrs.frozen(kw_only=True)
+class Summary(Event):
+    """Stands, for the model, in place of the first `replaces` messages that it was being shown."""
+
+    text: str
+    replaces: int
+    usage: Usage = attrs.field(default=Usage())
+
+
+@attrs.frozen(kw_only=True)
+class Question(StateEvent):
+    """A call waits for an answer: a "confirm" to run, its "result", or "input" for its tool.
+
+    Where a nested run asks, `under` is the call of this run that waits for it. `attempt` tells
+    apart the questions of one call. A state change takes effect with the call's result.
+    """
+
+    call_id: str
+    tool: str
+    args: Mapping[str, Any]
+    kind: Literal["confirm", "result", "input"]
+    details: Any = None
+    attempt: int = attrs.field(default=0, repr=False)
+    under: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Answer(Event):
+    """What a question was answered with."""
+
+    call_id: str
+    value: Any = None
+    attempt: int = attrs.field(default=0, repr=False)
+
+
+@attrs.frozen(kw_only=True)
+class AgentStarted(StateEvent):
+    """The agent `author` begins the step at `path`. A run of one plain agent has no such event."""
+
+    path: str
+    # For a step of a `Workflow`: the `app:` and `user:` keys that its code chose the step by.
+    shared: Mapping[str, Any] | None = attrs.field(default=None, repr=False)
+
+
+@attrs.frozen(kw_only=True)
+class AgentEnded(StateEvent):
+    """The step at `path` is finished for good, with `text` as its answer.
+
+    `output` is the answer as JSON data, if it is more than text. `typed_by` then names the agent
+    whose `output_type` it has.
+    """
+
+    path: str
+    text: str = ""
+    output: Any = None
+    typed_by: str | None = attrs.field(default=None, repr=False)
 
 
 @attrs.frozen(kw_only=True)

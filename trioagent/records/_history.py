@@ -1,169 +1,147 @@
-"""The fold of a session's events: what the model sees, which calls are open, and the state."""
+"""The fold of a session's events: its lanes, and how far the latest run's steps have got.
 
-import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+A step is one turn of one agent. Its `path` is "0" for the root, with ".N" added for the Nth step
+under another, and "+N" for the Nth transfer. So the same code finds the same steps on a resume.
+"""
 
-from ._events import Event, ModelMessage, RunEnded, StateEvent, ToolReport, ToolResult, UserMessage
-from ._jobs import Jobs
-from ._parts import ToolCall
-from ._prefix import Prefix
-from ._state import Change, is_sessions_own, is_shared
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-Seen: TypeAlias = UserMessage | ModelMessage | ToolResult | ToolReport
+from ._events import (
+    AgentEnded,
+    AgentStarted,
+    Answer,
+    Event,
+    ModelMessage,
+    Question,
+    RunEnded,
+    StateEvent,
+    ToolResult,
+    UserMessage,
+    change_of,
+)
+from ._lane import Lane
+from ._state import Change, is_shared
+
+ROOT_PATH = "0"
+
+
+class Step(NamedTuple):
+    author: str
+    started: AgentStarted | None = None
+    ended: AgentEnded | None = None
+    # For a step of a `Workflow`: the session's own keys that its code chose the step by.
+    state_before: Mapping[str, Any] = {}
+
+
+def branch_of(outer: str, parallel: str, agent: str) -> str:
+    names = (name.replace("%", "%25").replace("/", "%2F") for name in (parallel, agent))
+    return "/".join([outer, *names])
 
 
 class History:
     """Folded once, then kept up as events are stored, at a cost that does not grow.
 
-    The results of one model message are held back until all have come. They then join the
-    messages and the state in call order, so the order in which they came leaves no trace.
-    Reports and steering messages come at any time. They wait in an inbox, and take their place
-    before the first model message that was asked for after them.
+    A branch begins with a copy of its outer lane. Branches go back into that lane in the order
+    in which they are listed, so the order in which they ran leaves no trace.
     """
 
-    __slots__ = (
-        "_calls",
-        "_deferred",
-        "_inbox",
-        "_messages",
-        "_partial",
-        "_results",
-        "_step",
-        "jobs",
-        "replies",
-        "state",
-    )
+    __slots__ = ("_places", "answers", "holder", "lanes", "main", "replies", "steps")
 
     def __init__(self, events: Iterable[Event] = ()) -> None:
-        self._messages: list[Seen] = []
-        self._inbox: tuple[UserMessage | ToolReport, ...] = ()
-        self._calls: tuple[ToolCall, ...] = ()
-        self._results: dict[str, ToolResult] = {}
-        # Reports whose state changes wait for the open calls.
-        self._deferred: tuple[ToolReport, ...] = ()
-        self._partial: ModelMessage | None = None
-        self._step = 0
-        self.jobs = Jobs()
-        # The session's own keys, as of the latest model message while any call of it is open.
-        self.state: dict[str, Any] = {}
-        # Whole model messages in the latest run.
+        self.main = Lane()
+        self.lanes = {"": self.main}
+        self._places: dict[str, int] = {}
+        # The agent that the conversation was last transferred to.
+        self.holder: str | None = None
+        # Of the latest run: whole model messages, steps by path, and answers by call.
         self.replies = 0
+        self.steps: dict[str, Step] = {}
+        self.answers: dict[str, Answer] = {}
         for event in events:
             self.add(event)
 
     def add(self, event: Event) -> None:
         match event:
             case ToolResult():
-                self._results[event.call_id] = event
-                if len(self._results) == len(self._calls):
-                    for held in self._held_back():
-                        self._apply(held, self.state)
-                        if isinstance(held, ToolResult):
-                            self._messages.append(held)
-                    self._calls, self._results, self._deferred = (), {}, ()
-            case ModelMessage(interrupted=True):
-                self._partial = event
+                pass
             case ModelMessage():
-                self._show(event)
-                self._calls, self._partial = event.calls, None
-                for call in self._calls:
-                    if call.kind != "plain":
-                        self.jobs.add_call(call, self.state)
-                self.replies += 1
-                self._step += 1
+                self.replies += not event.interrupted
+                if self._places:
+                    self._join_into(event.branch)
             case UserMessage(seq=1):
-                self._messages.append(event)
-                self._apply(event, self.state)
-                self.jobs, self.replies, self._step = Jobs(), 0, 0
+                self.replies, self.steps, self.answers = 0, {}, {}
             case UserMessage():
-                self._inbox += (event,)
-            case ToolReport():
-                if self.jobs.add_report(event):
-                    self._inbox += (event,)
-                if self._calls:
-                    self._deferred += (event,)
-                else:
-                    self._apply(event, self.state)
+                for branch in self._places:
+                    self.lanes[branch].add(event)
+            case Question():
+                self.answers.pop(event.call_id, None)
+            case Answer():
+                self.answers[event.call_id] = event
+            case AgentStarted():
+                self._start(event)
+            case AgentEnded():
+                step = self.steps.get(event.path) or Step(event.author)
+                self.steps[event.path] = step._replace(ended=event)
+                self._join_into(event.branch)
             case RunEnded(status="aborted"):
-                if self._partial is not None:
-                    self._show(self._partial)
-                self._messages += self._inbox
-                self._partial, self._inbox = None, ()
-                self._apply(event, self.state)
+                self._join_into("")
+        self.lanes[event.branch].add(event)
 
-    @property
-    def messages(self) -> Sequence[Seen]:
-        return Prefix(self._messages, self._inbox)
-
-    @property
-    def step(self) -> int:
-        """The whole model messages since the last user message."""
-        steered = self._inbox and any(isinstance(event, UserMessage) for event in self._inbox)
-        return 0 if steered else self._step
-
-    @property
-    def answered(self) -> bool:
-        """Whether the model has had the last word."""
-        return not (self._calls or self._inbox) and isinstance(self._messages[-1], ModelMessage)
-
-    @property
-    def open_count(self) -> int:
-        return len(self._calls) - len(self._results)
-
-    @property
-    def unfinished_calls(self) -> list[ToolCall]:
-        """The background calls that have not ended, then the calls that have no result."""
-        calls = [job.call for job in self.jobs.live.values()]
-        return calls + [call for call in self._calls if call.id not in self._results]
-
-    def latest_state(self) -> dict[str, Any]:
-        """Return the session's own keys, with the changes that are held back."""
-        state = dict(self.state)
-        for event in self._held_back():
-            self._apply(event, state)
+    def latest_state(self, outer: str = "") -> dict[str, Any]:
+        """Return the session's own keys, with the changes of open rounds and live branches."""
+        state = dict(self.lanes[outer].state)
+        for branch in self._under(outer):
+            self.lanes[branch].apply_latest(state)
         return state
 
     def shared_changes(self, events: Sequence[Event]) -> list[Change]:
         """Return what storing `events` next must write to the `app:` and `user:` keys."""
         changes = []
-        results = self._results
+        results: dict[str, ToolResult] = {}
         for event in events:
             if not (isinstance(event, StateEvent) and (event.state_delta or event.removed_keys)):
                 continue
             change = change_of(event).only(is_shared)
             if change and isinstance(event, ToolResult):
-                results = {**results, event.call_id: event}
-                overruled = self._keys_changed_after(event.call_id, results)
+                results[event.call_id] = event
+                overruled = self.lanes[event.branch].keys_changed_after(event.call_id, results)
                 change = change.only(lambda key: key not in overruled)  # noqa: B023
-            if change:
+            if change and not isinstance(event, Question):
                 changes.append(change)
         return changes
 
-    def _keys_changed_after(self, call_id: str, results: dict[str, ToolResult]) -> set[str]:
-        keys: set[str] = set()
-        for call in itertools.takewhile(lambda call: call.id != call_id, reversed(self._calls)):
-            if result := results.get(call.id):
-                keys.update(result.state_delta, result.removed_keys)
-        return keys
+    def moves_on(self, events: Sequence[Event]) -> bool:
+        """Whether what follows `events` must see the shared keys as they then are."""
+        results = 0
+        for event in events:
+            if event.branch or isinstance(event, ModelMessage):
+                return True
+            results += isinstance(event, ToolResult)
+        return bool(events) and results == self.main.open_count
 
-    def _held_back(self) -> list[ToolResult | ToolReport]:
-        results = self._results
-        return [*(results[call.id] for call in self._calls if call.id in results), *self._deferred]
+    def _start(self, event: AgentStarted) -> None:
+        if event.branch not in self.lanes:
+            self.lanes[event.branch] = self.lanes[outer_branch(event.branch)].fork(event.branch)
+            self._places[event.branch] = int(event.path.rpartition(".")[2])
+        state = {} if event.shared is None else dict(self.lanes[event.branch].state)
+        self.steps[event.path] = Step(event.author, event, None, state)
+        if "." not in event.path:
+            self.holder = event.author
 
-    def _show(self, message: ModelMessage) -> None:
-        while self._inbox and (self._inbox[0].seq or 0) <= message.reply_to:
-            if isinstance(self._inbox[0], UserMessage):
-                self._step = 0
-            self._messages.append(self._inbox[0])
-            self._inbox = self._inbox[1:]
-        self._messages.append(message)
+    def _inner(self, outer: str) -> list[str]:
+        found = [branch for branch in self._places if outer_branch(branch) == outer]
+        return sorted(found, key=self._places.__getitem__)
 
-    def _apply(self, event: StateEvent, state: dict[str, Any]) -> None:
-        if event.state_delta or event.removed_keys:
-            change_of(event).only(is_sessions_own).apply_to(state)
-        self.jobs.note_in_state(event, state)
+    def _under(self, outer: str) -> list[str]:
+        return [outer, *(branch for inner in self._inner(outer) for branch in self._under(inner))]
+
+    def _join_into(self, outer: str) -> None:
+        for branch in self._inner(outer):
+            self._join_into(branch)
+            self.lanes[outer].join(self.lanes.pop(branch))
+            del self._places[branch]
 
 
-def change_of(event: StateEvent) -> Change:
-    return Change(event.state_delta, event.removed_keys)
+def outer_branch(branch: str) -> str:
+    return branch.rsplit("/", 2)[0]

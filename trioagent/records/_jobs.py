@@ -39,6 +39,9 @@ class Jobs:
         self.halted.update(dict.fromkeys(hit, name))
         self._requests[call.id] = name, hit
 
+    def halt_all(self) -> None:
+        self.halted.update({call_id: job.call.name for call_id, job in self.live.items()})
+
     def add_report(self, report: ToolReport) -> bool:
         """Take in a report, and return whether it is news to the model."""
         if report.status == "running":
@@ -54,10 +57,13 @@ class Jobs:
             return "not_found"
         return "pending" if any(call_id in self.halted for call_id in hit) else "cancelled"
 
-    def note_in_state(self, event: Event, state: dict[str, Any]) -> None:
-        """Keep the outcomes in `state`. Being derived, they cannot part from their results."""
+    def note_in_state(self, event: Event, state: dict[str, Any]) -> bool:
+        """Keep the outcomes in `state`, and say if they changed.
+
+        Being derived, they cannot part from their results.
+        """
         if not self._requests:
-            return
+            return False
         found = state.get(OUTCOMES_KEY)
         outcomes = dict(found) if isinstance(found, dict) else {}
         match event:
@@ -66,7 +72,8 @@ class Jobs:
             case ToolReport(name=name) if outcomes.get(name) == "pending":
                 status = "pending"
             case _:
-                return
+                return False
         if status == "pending" and name not in self.halted.values():
             status = "cancelled"
         state[OUTCOMES_KEY] = outcomes | {name: status}
+        return True

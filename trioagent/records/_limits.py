@@ -8,7 +8,7 @@ MAX_UPDATE_SIZE = 1 * MIB  # One value that a tool emits, as JSON.
 MAX_VALUE_DEPTH = 100
 MAX_ERROR_LENGTH = 16_384  # Characters of an exception's text that are kept.
 MAX_CALLS_PER_MESSAGE = 4096
-MAX_NESTING_DEPTH = 32
+MAX_NESTING_DEPTH = 32  # Of runs, and of the steps in one run.
 MAX_NAME_LENGTH = 512  # Ids of runs and sessions; names of users, apps and agents.
 MAX_IDLE_RECOVERIES = 3
 

@@ -15,6 +15,8 @@ ErrorCode: TypeAlias = Literal[
     "TOOL_ERROR",
     "UNKNOWN_TOOL",
     "INVALID_ARGUMENTS",
+    "DECLINED",
+    "REFUSED",
 ]
 
 
@@ -59,14 +61,15 @@ def outcome_of(
     """Return the event that ends a call: its result, or if it has one already, its last report."""
     fields: dict[str, Any] = {
         "run_id": row.id,
-        "author": row.agent,
+        "author": call.author,
+        "branch": call.branch,
         "call_id": call.receipt.call_id,
         "name": call.receipt.tool,
         "value": value if code is None else to_text(value),
         "error_code": code,
-        "state_delta": dict(change.delta),
-        "removed_keys": change.removed,
     }
+    if change is not NO_CHANGE:
+        fields |= change.as_fields()
     if call.phase == "background":
         return ToolReport(status=call.receipt.status, **fields)
     return ToolResult(**fields)

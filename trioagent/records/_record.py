@@ -2,21 +2,32 @@
 
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 
 from ..stopping._reasons import StopReason
 
+if TYPE_CHECKING:
+    from ._events import Question
+
 Status: TypeAlias = Literal[
-    "queued", "running", "stopping", "detached", "failed", "completed", "aborted", "rolled_back"
+    "queued",
+    "running",
+    "stopping",
+    "waiting",
+    "detached",
+    "failed",
+    "completed",
+    "aborted",
+    "rolled_back",
 ]
 HandlerStatus: TypeAlias = Literal["due", "completed", "failed", "skipped"]
 Busy: TypeAlias = Literal["reject", "queue", "interrupt", "rollback"]
 # A call is open until it has a result. A background call then goes on until its tool has ended.
 Phase: TypeAlias = Literal["open", "background", "closed"]
 ReceiptStatus: TypeAlias = Literal[
-    "running", "completed", "not_started", "cancelled", "pending", "unknown"
+    "running", "completed", "not_started", "cancelled", "pending", "unknown", "deferred"
 ]
 
 
@@ -27,6 +38,11 @@ class Usage:
     input_tokens: int | None = None
     output_tokens: int | None = None
     model_calls: int = 0
+
+    @property
+    def tokens(self) -> int:
+        """Those that were reported, in and out together."""
+        return (self.input_tokens or 0) + (self.output_tokens or 0)
 
 
 @attrs.frozen(kw_only=True)
@@ -58,9 +74,11 @@ class RunRecord:
     reason: StopReason | None
     abort_handler: HandlerStatus | None
     receipts: tuple[Receipt, ...]
+    questions: tuple["Question", ...]
     usage: Usage
     created_at: datetime
     updated_at: datetime
+    _typed_by: str | None = attrs.field(default=None, repr=False, eq=False)
 
 
 class SessionKey(NamedTuple):
@@ -70,10 +88,12 @@ class SessionKey(NamedTuple):
 
 
 class CallRow(NamedTuple):
-    """A receipt as it is stored."""
+    """A receipt as it is stored, with the agent that made the call, and its branch."""
 
     receipt: Receipt
     phase: Phase
+    author: str = ""
+    branch: str = ""
 
 
 class RunRow(NamedTuple):
@@ -101,10 +121,17 @@ class RunRow(NamedTuple):
     error: str | None = None
     text: str = ""
     reasoning: str = ""
+    output: Any = None
+    typed_by: str | None = None
+    questions: tuple["Question", ...] = ()
     usage: Usage = Usage()
+    # For how long it has run, over all its owners.
+    seconds: float = 0.0
     last_seq: int = 0
     # The `app:` and `user:` keys as the run's open calls must see them, also after a resume.
     shared: Mapping[str, Any] = {}
+    # The same for each branch of a `Parallel`, as those do not keep step.
+    pinned: Mapping[str, Mapping[str, Any]] = {}
 
     # Whether the run's code has an abort handler, whether the stored Abort does without it, and
     # what became of it.

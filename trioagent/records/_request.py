@@ -5,9 +5,12 @@ from typing import Any
 
 import attrs
 
-from ._history import Seen
+from ._events import ModelMessage, ToolResult, UserMessage
+from ._lane import Seen
 from ._parts import ModelPart
 from ._record import Usage
+from ._settings import ModelSettings
+from ._transcript import as_told_to
 
 
 @attrs.frozen(kw_only=True)
@@ -24,13 +27,24 @@ class ModelRequest:
     """One question to a model.
 
     In `messages`, every call is followed by its result, in call order. `step` counts the whole
-    model messages since the last user message.
+    model messages of this `agent` since the last user message. With an `output_schema`, the
+    instruction already asks for an answer that fits it.
     """
 
     instruction: str = ""
     messages: Sequence[Seen]
     tools: Sequence[ToolSpec] = ()
     step: int = 0
+    agent: str = ""
+    settings: ModelSettings = attrs.field(default=ModelSettings())
+    output_schema: Mapping[str, Any] | None = None
+
+    def transcript(self) -> list[UserMessage | ModelMessage | ToolResult]:
+        """Return `messages` in the three roles that providers have.
+
+        Reports, corrections, summaries and the turns of other agents come as the user's text.
+        """
+        return as_told_to(self.agent, self.messages)
 
 
 @attrs.frozen

@@ -1,7 +1,9 @@
-"""Which state keys live where, and how a change is applied."""
+"""Which state keys live where, and what else user code can change."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+
+import attrs
 
 
 def is_shared(key: str) -> bool:
@@ -20,18 +22,51 @@ def is_sessions_own(key: str) -> bool:
     return not key.startswith(("app:", "user:", "temp:"))
 
 
+@attrs.frozen(kw_only=True)
+class Actions:
+    """What is to happen once the open calls have their results."""
+
+    transfer: str | None = None
+    ends_turn: bool = False
+    ends_loop: bool = False
+
+    def then(self, later: "Actions") -> "Actions":
+        return Actions(
+            transfer=later.transfer or self.transfer,
+            ends_turn=self.ends_turn or later.ends_turn,
+            ends_loop=self.ends_loop or later.ends_loop,
+        )
+
+
+NO_ACTIONS = Actions()
+
+
 class Change(NamedTuple):
-    """Keys that were set, and keys that were removed."""
+    """Keys that were set, keys that were removed, and the actions that were asked for."""
 
     delta: Mapping[str, Any] = {}
     removed: tuple[str, ...] = ()
+    actions: Actions = NO_ACTIONS
 
     def __bool__(self) -> bool:
         return bool(self.delta or self.removed)
 
     def only(self, keep: Callable[[str], bool]) -> "Change":
         delta = {key: value for key, value in self.delta.items() if keep(key)}
-        return Change(delta, tuple(filter(keep, self.removed)))
+        return Change(delta, tuple(filter(keep, self.removed)), self.actions)
+
+    def then(self, later: "Change") -> "Change":
+        kept = self.only(lambda key: key not in later.delta and key not in later.removed)
+        delta, removed = {**kept.delta, **later.delta}, kept.removed + later.removed
+        return Change(delta, removed, self.actions.then(later.actions))
+
+    def as_fields(self) -> dict[str, Any]:
+        """Return it as the arguments of an event."""
+        return {
+            "state_delta": dict(self.delta),
+            "removed_keys": self.removed,
+            "actions": self.actions,
+        }
 
     def apply_to(self, state: dict[str, Any]) -> None:
         state.update(self.delta)

@@ -4,7 +4,7 @@
 
                resume     stop(Abort)         a new message in its session
     LIVE       RunBusy    the owner stops it  the busy policy
-    RESUMABLE  continues  seals it            aborts it, but a fresh Handover is busy
+    RESUMABLE  continues  seals it            aborts it, but `waiting` or a fresh Handover is busy
     FINAL      nothing    nothing             starts
 """
 
@@ -14,17 +14,33 @@ from typing import ClassVar
 
 import attrs
 
-from ..stopping._reasons import Abort, Detach, Handover, LeaseLost, Rollback, StopReason, stronger
+from ..stopping._reasons import (
+    Abort,
+    Detach,
+    Handover,
+    LeaseLost,
+    OverBudget,
+    Rollback,
+    StopReason,
+    stronger,
+)
 from ._receipts import without_owner
 from ._record import Receipt, RunRecord, RunRow, Status
 
 LIVE: tuple[Status, ...] = ("queued", "running", "stopping")
-RESUMABLE: tuple[Status, ...] = ("detached", "failed")
+RESUMABLE: tuple[Status, ...] = ("waiting", "detached", "failed")
 FINAL: tuple[Status, ...] = ("completed", "aborted", "rolled_back")
 STATUSES = LIVE + RESUMABLE + FINAL
 
 # Subclasses come before their bases.
-BUILT_IN_REASONS: tuple[type[StopReason], ...] = (Rollback, Abort, LeaseLost, Handover, Detach)
+BUILT_IN_REASONS: tuple[type[StopReason], ...] = (
+    Rollback,
+    Abort,
+    LeaseLost,
+    Handover,
+    OverBudget,
+    Detach,
+)
 
 
 def built_in(reason: StopReason) -> StopReason:
@@ -70,6 +86,7 @@ def is_handed_over(row: RunRow, *, owned: bool) -> bool:
 
 def to_record(row: RunRow, receipts: Iterable[Receipt], *, owned: bool) -> RunRecord:
     row = as_read(row, owned=owned)
+    output = row.text if row.output is None else row.output
     return RunRecord(
         id=row.id,
         app=row.app,
@@ -81,7 +98,9 @@ def to_record(row: RunRow, receipts: Iterable[Receipt], *, owned: bool) -> RunRe
         status=row.status,
         text=row.text,
         reasoning=row.reasoning,
-        output=row.text if row.status == "completed" else None,
+        output=output if row.status == "completed" else None,
+        typed_by=row.typed_by if row.status == "completed" else None,
+        questions=row.questions,
         error=row.error,
         reason=row.reason,
         abort_handler=row.handler,

@@ -1,12 +1,13 @@
 """What each write makes of a run's row, and what a stop writes."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 
 from ..stopping._reasons import Abort, Rollback, StopReason, strength, stronger
-from ._events import Event, ModelMessage, RunEnded, ToolResult
+from ._events import AgentEnded, Event, ModelMessage, RunEnded, Summary, ToolResult
+from ._questions import still_open
 from ._receipts import effect_of, outcome_of, without_owner
 from ._record import CallRow, HandlerStatus, RunRow, Status, Usage
 from ._state import NO_CHANGE, Change
@@ -26,6 +27,8 @@ class Ending(NamedTuple):
     reason: StopReason | None = None
     error: str | None = None
     handled: Handled | None = None
+    # Whether the stop is only that nothing can go on without an answer.
+    waiting: bool = False
 
 
 def with_events(
@@ -34,19 +37,46 @@ def with_events(
     """Number `events`, and return them with the row that they lead to."""
     seq, progress, text, reasoning = row.last_seq, row.progress, row.text, row.reasoning
     usage = _add(row.usage, Usage(), model_calls) if model_calls else row.usage
-    numbered = []
+    numbered, questions = [], row.questions
     for event in events:
         seq += 1
-        numbered.append(attrs.evolve(event, seq=seq, timestamp=now))
+        numbered.append(event := attrs.evolve(event, seq=seq, timestamp=now))
+        questions = still_open(questions, event)
         if isinstance(event, ModelMessage):
             text, reasoning, usage = event.text, event.reasoning, _add(usage, event.usage, 0)
             progress += not event.interrupted
         elif isinstance(event, ToolResult):
             progress += 1
+        elif isinstance(event, Summary):
+            usage = _add(usage, event.usage, 0)
+        elif isinstance(event, AgentEnded) and "." not in event.path:
+            row, text = row._replace(output=event.output, typed_by=event.typed_by), event.text
     row = row._replace(
-        last_seq=seq, progress=progress, text=text, reasoning=reasoning, usage=usage, updated_at=now
+        last_seq=seq,
+        progress=progress,
+        text=text,
+        reasoning=reasoning,
+        questions=questions,
+        usage=usage,
+        updated_at=now,
     )
     return row, numbered
+
+
+def with_shared(row: RunRow, events: Sequence[Event], shared: Mapping[str, Any]) -> RunRow:
+    """Return the row with the shared keys as they are, pinned for the calls of a branch."""
+    pinned = row.pinned
+    for event in events:
+        if event.branch and isinstance(event, ModelMessage):
+            pinned = {branch: keys for branch, keys in pinned.items() if branch != event.branch}
+            pinned |= {event.branch: shared} if event.calls else {}
+    return row._replace(shared=shared, pinned=pinned)
+
+
+def heard_from(row: RunRow, now: float) -> RunRow:
+    """Return the row of a run whose owner has just written."""
+    ran = max(0.0, now - row.seen_at) if row.turn else 0.0
+    return row._replace(seen_at=now, seconds=row.seconds + ran)
 
 
 def with_stop_request(row: RunRow, reason: StopReason) -> RunRow:
@@ -81,17 +111,19 @@ def conclude(
         status = "stopping" if handler == "due" else "aborted"
     elif ending.error is not None:
         status, reason = "failed", None
+    elif ending.waiting:
+        status, reason = "waiting", None
     elif ending.reason is None:
         status, reason = "completed", None
     else:
         status = "detached"
 
-    calls = [CallRow(without_owner(call.receipt), call.phase) for call in unfinished]
+    calls = [call._replace(receipt=without_owner(call.receipt)) for call in unfinished]
     events: list[Event] = []
     if isinstance(reason, Abort):
         # Results first: a report waits for the round that it interrupts.
         events += [_seal(row, call) for call in sorted(calls, key=lambda c: c.phase != "open")]
-        calls = [CallRow(call.receipt, "closed") for call in calls]
+        calls = [call._replace(phase="closed") for call in calls]
     if status != "stopping":
         events.append(
             RunEnded(
@@ -102,13 +134,14 @@ def conclude(
                 state_delta=dict(change.delta),
             )
         )
+    if not any(call.phase == "open" for call in calls):
+        row = row._replace(shared={}, pinned={})
     row = row._replace(
         status=status,
         reason=reason,
         error=ending.error or row.error,
         handler=handler,
         owner=row.owner if status == "stopping" else None,
-        shared=row.shared if any(call.phase == "open" for call in calls) else {},
     )
     return row, events, calls
 

@@ -3,14 +3,15 @@
 import functools
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import attrs
 import trio
 
-from ..agents._agent import Agent
+from ..agents._agent import BaseAgent
 from ..records._errors import (
+    BadAnswer,
     RunBusy,
     RunConflict,
     RunIncompatible,
@@ -18,9 +19,10 @@ from ..records._errors import (
     RunNotFound,
     StoreError,
 )
-from ..records._events import UserMessage
+from ..records._events import Answer, UserMessage
 from ..records._history import History
 from ..records._parts import UserPart
+from ..records._questions import passed_down, to_answers
 from ..records._record import Busy, RunRow
 from ..records._state import Change, is_stored, is_temp
 from ..records._status import FINAL
@@ -30,7 +32,7 @@ from ._claims import Claim, check_free, claim
 from ._compatibility import agent_of, check_calls
 from ._link import Link
 from ._nesting import Parent, find_parent
-from ._reads import Snapshot, snapshot
+from ._reads import Snapshot, snapshot, tokens_spent
 from ._supervisor import Phase, Supervisor
 from ._transactions import Fenced
 from ._worker import LEAVING, Worker
@@ -40,13 +42,14 @@ from ._worker import LEAVING, Worker
 class Request:
     """What was asked for. Without `parts` it is a resume."""
 
-    agent: Agent
+    agent: BaseAgent
     run_id: str | None = None
     parts: tuple[UserPart, ...] | None = None
     session: str | None = None
     user: str | None = None
     state: Change = attrs.Factory(Change)
     deps: Any = None
+    answers: Mapping[str, Any] | None = None
     busy: Busy = "reject"
     # Set by `recover`: how to recover another run as well.
     take_up: Callable[[str], None] | None = None
@@ -111,11 +114,17 @@ class _Admission:
         if seen.row.status == "stopping":
             await self._finish_abort(seen.row)
             return None
+        answers = self._answers(seen.row)
+        for answer in answers:  # Already now, as a call that is declined needs no code.
+            history.add(answer)
+        spent = 0
         if seen.row.status not in FINAL:
             deps = await self._deps(seen)
             if found is not None:
                 agent = agent_of(agent, seen.row)
                 await check_calls(self._worker, self._link, agent, seen.row, history, deps)
+                if self._worker.settings.max_tokens is not None:
+                    spent = await self._link.read(functools.partial(tokens_spent, row=seen.row))
 
         await self._check_open()
         brood = self._parent and self._parent.brood
@@ -124,8 +133,10 @@ class _Admission:
             if sibling.log.row.id == self._run_id and sibling.phase < Phase.ENDED:
                 check_free(seen.row, None, owned=True)
 
-        parent_run = self._parent and self._parent.run
-        supervisor = Supervisor(self._worker, self._link, agent, seen.row, parent_run)
+        parent = self._parent
+        supervisor = Supervisor(self._worker, self._link, agent, seen.row, parent and parent.run)
+        supervisor.call = parent and parent.run.stage.attempts[parent.call_id]
+        supervisor.stage.budget.spent = spent
         supervisor.stage.take_up = self._request.take_up
         supervisor.stage.deps, supervisor.log.history = deps, history
         self._request.state.only(is_temp).apply_to(supervisor.stage.temp)
@@ -134,7 +145,7 @@ class _Admission:
             brood.unfinished[supervisor] = None
         claimed = False
         try:
-            claimed = await self._claim(supervisor, seen, is_new=found is None)
+            claimed = await self._claim(supervisor, seen, answers, is_new=found is None)
         finally:
             if not claimed or supervisor.log.row.owner != supervisor.lease.owner:
                 supervisor.retire()
@@ -142,13 +153,16 @@ class _Admission:
                     del brood.unfinished[supervisor]
         return supervisor if claimed else None
 
-    async def _claim(self, supervisor: Supervisor, seen: Snapshot, *, is_new: bool) -> bool:
+    async def _claim(
+        self, supervisor: Supervisor, seen: Snapshot, answers: list[Answer], *, is_new: bool
+    ) -> bool:
         if seen.row.status in FINAL:
             supervisor.log.absorb(seen.row, seen.receipts, [])
             return True
         wanted = Claim(
             row=seen.row,
             message=self._message(self._run_id) if is_new else None,
+            answers=answers,
             owner=supervisor.lease.owner,
             lease=supervisor.lease.seconds,
             caller=self._caller,
@@ -232,6 +246,18 @@ class _Admission:
                     )
         taken = request.take_up is not None and row.status in FINAL
         check_free(row, self._caller, owned=found.owned or taken)
+
+    def _answers(self, row: RunRow) -> list[Answer]:
+        if not self._request.answers:
+            parent = self._parent
+            return passed_down(row.questions, parent.run.log.history.answers) if parent else []
+        if row.parent_id is not None and row.questions and not self.is_own_child:
+            raise BadAnswer(
+                f"run {row.id} is nested in run {row.parent_id}: answer at the root, whose record "
+                "has the same questions",
+                run_id=row.id,
+            )
+        return to_answers(row, self._request.answers)
 
     async def _finish_abort(self, row: RunRow) -> None:
         assert row.reason is not None

@@ -6,12 +6,12 @@ from typing import Any
 
 from trio.lowlevel import enable_ki_protection
 
-from ..agents._agent import Agent
+from ..agents._agent import BaseAgent
 from ..records._parts import to_parts
 from ..records._state import Change, is_shared
 from ..records._values import dumps
 from ..tools._context import ToolContext
-from ..tools._tool import InvalidArguments
+from ..tools._tool import Confirm, InvalidArguments
 from ._admission import Request
 from ._nesting import find_parent
 from ._run import RunBlock
@@ -38,16 +38,20 @@ class AgentTool(Delegate):
 
     def __init__(
         self,
-        agent: Agent,
+        agent: BaseAgent,
         *,
         name: str | None = None,
         timeout: float | None = None,
         background: bool = False,
+        confirm: Confirm = False,
     ):
-        if not isinstance(agent, Agent):
+        if not isinstance(agent, BaseAgent):
             raise TypeError(f"AgentTool takes an Agent, not {type(agent).__name__}")
         super().__init__(
-            agent.name if name is None else name, timeout=timeout, background=background
+            agent.name if name is None else name,
+            timeout=timeout,
+            background=background,
+            confirm=confirm,
         )
         self.agent = agent
 
@@ -82,7 +86,7 @@ class AgentTool(Delegate):
             record = await run.wait()
         if record.status != "completed":
             raise AgentStopped(f"{self.agent.name} was {record.status}: {record.reason!r}")
-        after = run._supervisor.log.history.state | run._supervisor.stage.temp
+        after = run._supervisor.log.history.main.state | run._supervisor.stage.temp
         for key in before.keys() - after.keys():
             del ctx.state[key]
         for key, value in after.items():

@@ -10,7 +10,7 @@ from ..records._events import Event
 from ..records._record import CallRow, RunRow
 from ..records._state import Change, is_shared
 from ..records._status import inherited
-from ..records._writes import Ending, with_events, with_stop_request
+from ..records._writes import Ending, heard_from, with_events, with_shared, with_stop_request
 from ..stopping._reasons import Abort, StopReason
 from ..stores._store import Transaction
 from ._transactions import Fenced, Handles, children, finish, request_stop
@@ -51,6 +51,7 @@ def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
     row = tx.run(run_id)
     if row is None or row.owner != owner:
         raise Fenced
+    row = heard_from(row, tx.now())
     row, events = with_events(row, batch.events, time.time(), model_calls=batch.model_calls)
     tx.add_events(run_id, events)
     tx.put_calls(run_id, batch.calls)
@@ -69,8 +70,8 @@ def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
     turn = None
     if batch.turn_with is not None and row.reason is None:
         row, turn = take_turn(tx, row, batch.turn_with)
-    shared = tx.shared(row.app, row.user) if batch.refresh_shared else row.shared
-    row = row._replace(seen_at=tx.now(), shared=shared)
+    if batch.refresh_shared:
+        row = with_shared(row, events, tx.shared(row.app, row.user))
     if batch.ending is None:
         tx.put_run(row)
         return Committed(row, events, batch.calls, swept, turn)

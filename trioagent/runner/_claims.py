@@ -4,7 +4,7 @@ import time
 from typing import NamedTuple
 
 from ..records._errors import RunBusy
-from ..records._events import Event, UserMessage
+from ..records._events import Answer, Event, UserMessage
 from ..records._limits import MAX_IDLE_RECOVERIES
 from ..records._record import Receipt, RunRow
 from ..records._status import FINAL, LIVE, is_handed_over
@@ -36,6 +36,7 @@ class Claim(NamedTuple):
     # The run as the claimant read it, or for a new run as it is to be.
     row: RunRow
     message: UserMessage | None
+    answers: list[Answer]
     owner: str
     lease: float
     caller: Caller | None
@@ -48,7 +49,7 @@ class Claimed(NamedTuple):
 
     row: RunRow
     receipts: list[Receipt]
-    # For a new run: its first event, and whether it has its turn.
+    # What the claim has stored, and for a new run whether it has its turn.
     events: list[Event]
     turn: Turn | None
 
@@ -115,13 +116,15 @@ def _take_over(tx: Transaction, row: RunRow, wanted: Claim) -> Claimed | None:
             "find what stops its workers, then resume it"
         )
         row = finish(tx, row, Ending(error=error))[0]
-    else:
-        if not any(call.phase == "open" for call in tx.calls(row.id)):
-            row = row._replace(shared=tx.shared(row.app, row.user))
-        if not row.turn:
-            row = row._replace(waits_since=tx.now())
-        tx.put_run(row := _owned(tx, row, wanted))
-    return Claimed(row, receipts(tx, row), [], None)
+        return Claimed(row, receipts(tx, row), [], None)
+    if not any(call.phase == "open" for call in tx.calls(row.id)):
+        row = row._replace(shared=tx.shared(row.app, row.user))
+    if not row.turn:
+        row = row._replace(waits_since=tx.now())
+    row, events = with_events(row, wanted.answers, time.time())
+    tx.add_events(row.id, events)
+    tx.put_run(row := _owned(tx, row, wanted))
+    return Claimed(row, receipts(tx, row), events, None)
 
 
 def _count_recovery(tx: Transaction, row: RunRow) -> RunRow:

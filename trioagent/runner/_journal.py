@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from trio.lowlevel import enable_ki_protection
 
-from ..records._events import Event, ModelMessage, ToolResult
+from ..agents._reply import Draft
+from ..records._events import Event
 from ..records._history import History
-from ..records._parts import Reasoning, Text
 from ..records._record import CallRow, Receipt, RunRecord, RunRow
 from ..records._status import to_record
 from ..records._writes import Ending
@@ -50,7 +50,7 @@ class Journal:
         self.row = row
         self.history = History()
         self.receipts: dict[str, Receipt] = {}
-        self.feed = Feed(row.id, row.agent)
+        self.feed = Feed()
         self.broken: Exception | None = None
         self.commits = 0
         self.ahead: Ahead | None = None
@@ -99,10 +99,10 @@ class Journal:
         self._lease.letting_go = True
         self._batch().ending = ending
 
-    def begin_reply(self) -> Callable[[Text | Reasoning], None]:
+    def begin_reply(self, draft: Draft | None) -> None:
         self._model_calls += 1
-        self.feed.begin_reply(self.row.last_seq)
-        return self.feed.emit
+        if draft is not None:
+            self.feed.show(draft)
 
     @enable_ki_protection
     async def flush(self) -> None:
@@ -142,7 +142,7 @@ class Journal:
         batch.sweep = matched
         batch.model_calls, self._model_calls = self._model_calls, 0
         batch.shared = self.history.shared_changes(batch.events)
-        batch.refresh_shared = self._starts_a_step(batch.events)
+        batch.refresh_shared = self.history.moves_on(batch.events)
         run_id, owner = self.row.id, self._lease.owner
         try:
             done: Committed = await self._link.write(lambda tx: append(tx, run_id, owner, batch))
@@ -162,12 +162,3 @@ class Journal:
                     child.id,
                 )
         return done.swept
-
-    def _starts_a_step(self, events: list[Event]) -> bool:
-        """Whether calls or a model request follow, which must see the shared state as of now."""
-        results = 0
-        for event in events:
-            if isinstance(event, ModelMessage):
-                return True
-            results += isinstance(event, ToolResult)
-        return bool(events) and results == self.history.open_count

@@ -72,6 +72,10 @@ def descendants(tx: Transaction, row: RunRow) -> list[RunRow]:
     return [each for child in children(tx, row) for each in (child, *descendants(tx, child))]
 
 
+def tokens_spent(tx: Transaction, row: RunRow) -> int:
+    return sum(each.usage.tokens for each in (row, *descendants(tx, row)))
+
+
 def stop_requests(tx: Transaction) -> list[RunRow]:
     reasons = [kind.__name__ for kind in BUILT_IN_REASONS]
     return list(tx.runs(Query(statuses=LIVE, reasons=reasons)))

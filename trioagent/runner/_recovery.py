@@ -6,7 +6,7 @@ import logging
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ..agents._agent import Agent
+from ..agents._agent import BaseAgent
 from ..records._errors import RunBusy, RunnerClosed, StoreError
 from ..records._record import RunRecord
 from ..records._values import describe_error
@@ -21,7 +21,7 @@ logger = logging.getLogger("trioagent")
 
 
 async def recover(
-    worker: Worker, link: Link, agent: Agent, app: str, limit: int
+    worker: Worker, link: Link, agent: BaseAgent, app: str, limit: int
 ) -> list[RunRecord]:
     # Nested runs are here only to have their Aborts finished, which takes their code.
     found = await link.read(functools.partial(left_behind, app=app))

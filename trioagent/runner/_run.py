@@ -19,6 +19,7 @@ from ..stopping._reasons import Abort, Detach, StopReason
 from ._admission import Request, admit
 from ._exits import is_cancel, leaves, past_ctrl_c, raise_together
 from ._feed import Reader
+from ._settings import typed_record
 from ._supervisor import Phase, Supervisor
 from ._worker import Worker
 
@@ -45,7 +46,7 @@ class Run:
     @property
     def record(self) -> RunRecord:
         """The run as this block last stored it."""
-        return self._supervisor.log.record
+        return typed_record(self._supervisor.agent, self._supervisor.log.record)
 
     def stop(self, reason: StopReason) -> None:
         """Stop this run and those nested in it. Safe from any task or thread.
@@ -68,7 +69,12 @@ class Run:
         supervisor, parts = self._supervisor, to_parts(message)
         if not trio.lowlevel.in_trio_run():
             raise RuntimeError("send works on Trio's thread: use trio.from_thread.run_sync")
-        if supervisor.stage.stopping or supervisor.answered or supervisor.phase > Phase.LIVE:
+        if (
+            supervisor.stage.stopping
+            or supervisor.stage.closing
+            or supervisor.answered
+            or supervisor.phase > Phase.LIVE
+        ):
             raise RunOver(
                 f"run {self.id} has ended or is stopping, so the message was not sent: "
                 "start a new run in its session",

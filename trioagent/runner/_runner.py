@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 from typing import Any, Self
@@ -11,7 +11,9 @@ import attrs
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ..agents._agent import Agent
+from ..agents._agent import BaseAgent
+from ..agents._hooks import Hooks
+from ..agents._tracer import Tracer
 from ..records._errors import RunnerClosed
 from ..records._events import Event, Session
 from ..records._parts import Message, to_parts
@@ -33,7 +35,7 @@ from ._link import Link
 from ._nesting import find_parent
 from ._recovery import recover
 from ._run import Run, RunBlock
-from ._settings import AbortHandler, Settings, optional_name, to_busy, to_count
+from ._settings import AbortHandler, Settings, optional_name, to_busy, to_count, typed_record
 from ._transactions import existing
 from ._worker import Worker
 
@@ -53,6 +55,11 @@ class Runner:
         grace: Seconds that a stop waits for tools, and leaving waits for toolsets and models.
         lease: Seconds after which a silent owner has lost its run.
         max_model_calls: How many replies a run may get, across resumes.
+        max_tokens: How many tokens a run and those nested in it may use, across resumes.
+        max_seconds: For how long a run may be running, across resumes.
+        max_parallel_calls: How many calls of one run may be live at once.
+        hooks: Those for every agent, which go before an agent's own.
+        tracing: A `trioagent.otel.Tracing`. By default the parent run's.
         make_deps: Makes a run's deps from its record, where no caller gave any. Sync or async.
         on_abort: `on_abort(state, ctx)` runs once for each aborted run, shielded, and returns
             state changes or None. Sync or async.
@@ -63,7 +70,7 @@ class Runner:
 
     def __init__(
         self,
-        agent: Agent | None,
+        agent: BaseAgent | None,
         *,
         store: StoreSpec | None = None,
         app: str | None = None,
@@ -71,6 +78,11 @@ class Runner:
         grace: float = 10.0,
         lease: float = 30.0,
         max_model_calls: int = 500,
+        max_tokens: int | None = None,
+        max_seconds: float | None = None,
+        max_parallel_calls: int | None = None,
+        hooks: Hooks | Sequence[Hooks] = (),
+        tracing: Tracer | None = None,
         make_deps: Callable[[RunRecord], Any] | None = None,
         on_abort: AbortHandler | None = None,
         on_abort_timeout: float = 5.0,
@@ -84,6 +96,11 @@ class Runner:
             grace=grace,
             lease=lease,
             max_model_calls=max_model_calls,
+            max_tokens=max_tokens,
+            max_seconds=max_seconds,
+            max_parallel_calls=max_parallel_calls,
+            hooks=hooks,
+            tracing=tracing,
             make_deps=make_deps,
             on_abort=on_abort,
             on_abort_timeout=on_abort_timeout,
@@ -93,7 +110,7 @@ class Runner:
         self._worker: Worker | None = None
 
     @property
-    def agent(self) -> Agent | None:
+    def agent(self) -> BaseAgent | None:
         return self._settings.agent
 
     @property
@@ -165,9 +182,18 @@ class Runner:
         )
         return RunBlock(self._last_worker, request)
 
-    def resume(self, run_id: str, *, deps: Any = None) -> AbstractAsyncContextManager[Run, None]:
-        """Continue a detached or failed run, as `start` begins one. A finished run just ends."""
-        request = Request(agent=self._agent(), run_id=to_name(run_id, "run_id"), deps=deps)
+    def resume(
+        self, run_id: str, *, deps: Any = None, answers: Mapping[str, Any] | None = None
+    ) -> AbstractAsyncContextManager[Run, None]:
+        """Continue a run that is at rest, as `start` begins one. A finished run just ends.
+
+        `answers`, by call id, are to some or all of its questions. They are stored as the block
+        is entered, all or none.
+        """
+        if not isinstance(answers, Mapping | None):
+            raise TypeError(f"answers must be a dict by call id, not {type(answers).__name__}")
+        run_id = to_name(run_id, "run_id")
+        request = Request(agent=self._agent(), run_id=run_id, deps=deps, answers=answers)
         return RunBlock(self._last_worker, request)
 
     @enable_ki_protection
@@ -196,7 +222,8 @@ class Runner:
         has no owner, its abort handler runs here, with `deps`.
         """
         run_id, reason = to_name(run_id, "run_id"), check_reason(reason)
-        return await stop_run(self._link(), self._settings, run_id, reason, deps=deps)
+        record = await stop_run(self._link(), self._settings, run_id, reason, deps=deps)
+        return typed_record(self.agent, record)
 
     @enable_ki_protection
     async def drain(self) -> None:
@@ -221,7 +248,8 @@ class Runner:
     async def get(self, run_id: str) -> RunRecord:
         """Return the record of any run in the store. A cancel changes nothing."""
         run_id = to_name(run_id, "run_id")
-        return await self._link().read(lambda tx: _reads.record(tx, existing(tx, run_id)))
+        record = await self._link().read(lambda tx: _reads.record(tx, existing(tx, run_id)))
+        return typed_record(self.agent, record)
 
     async def runs(
         self,
@@ -249,7 +277,8 @@ class Runner:
             newest_first=newest_first,
         )
         most = None if limit is None else to_count(limit, "limit")
-        return await link.read(lambda tx: _reads.records(tx, query, status, most))
+        records = await link.read(lambda tx: _reads.records(tx, query, status, most))
+        return [typed_record(self.agent, record) for record in records]
 
     async def session(self, session_id: str, *, user: str | None = None) -> Session:
         """Return a session's events and state; an unused one is empty. A cancel changes nothing."""
@@ -275,7 +304,7 @@ class Runner:
         # One that has left refuses a run itself, and hands over the tool's run that asked.
         return self._worker or self._entered()
 
-    def _agent(self) -> Agent:
+    def _agent(self) -> BaseAgent:
         if self.agent is None:
             raise TypeError("this runner has no agent, so it can only read and stop runs")
         return self.agent

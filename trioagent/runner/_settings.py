@@ -7,7 +7,10 @@ from typing import Any, TypeAlias, cast, get_args
 
 import attrs
 
-from ..agents._agent import Agent
+from ..agents._agent import Agent, BaseAgent
+from ..agents._hooks import Hooks, to_hooks
+from ..agents._outcome import typed
+from ..agents._tracer import Tracer
 from ..records._events import Event
 from ..records._record import Busy, RunRecord, RunRow
 from ..records._values import to_name
@@ -40,17 +43,27 @@ AbortHandler: TypeAlias = Callable[[dict[str, Any], AbortContext], Update | Awai
 class Delegate(Tool):
     """A tool that is known to run `agent` as a child."""
 
-    agent: Agent
+    agent: BaseAgent
 
 
-def agents_under(root: Agent | None) -> list[Agent]:
-    """Return an agent, and those that its tools are known to run."""
+def agents_under(root: BaseAgent | None) -> list[BaseAgent]:
+    """Return an agent, and those that tools under it are known to run: each the root of a run."""
     found = [] if root is None else [root]
-    for agent in found:
-        for tool in agent.tools:
-            if isinstance(tool, Delegate) and tool.agent not in found:
-                found.append(tool.agent)
+    for each in found:
+        for agent in each._family():
+            for tool in agent.tools if isinstance(agent, Agent) else ():
+                if isinstance(tool, Delegate) and tool.agent not in found:
+                    found.append(tool.agent)
     return found
+
+
+def typed_record(root: BaseAgent | None, record: RunRecord) -> RunRecord:
+    """Return the record with its output as the `output_type`, if that is known under `root`."""
+    for agent in agents_under(root) if record._typed_by else ():
+        if agent.name == record.agent:
+            output = typed(agent, record.text, record._typed_by, record.output)
+            return attrs.evolve(record, output=output)
+    return record
 
 
 def optional_name(name: str | None, what: str) -> str | None:
@@ -81,13 +94,18 @@ def _to_reason(reason: StopReason | type[StopReason]) -> StopReason:
 class Settings:
     """A store or app that is None is inherited, where there is a parent."""
 
-    agent: Agent | None
+    agent: BaseAgent | None
     store: Store | None = attrs.field(converter=_to_store)
     app: str | None
     plain_cancel: StopReason = attrs.field(converter=_to_reason)
     grace: float
     lease: float
     max_model_calls: int
+    max_tokens: int | None
+    max_seconds: float | None
+    max_parallel_calls: int | None
+    hooks: tuple[Hooks, ...] = attrs.field(converter=to_hooks)
+    tracing: Tracer | None
     make_deps: Callable[[RunRecord], Any] | None
     on_abort: AbortHandler | None
     on_abort_timeout: float
@@ -96,9 +114,16 @@ class Settings:
     known: frozenset[str] = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
-        if not isinstance(self.agent, Agent | None):
+        if not isinstance(self.agent, BaseAgent | None):
             raise TypeError(f"a Runner takes an Agent, not {type(self.agent).__name__}")
-        for name in ("grace", "lease", "on_abort_timeout"):
+        if not isinstance(self.tracing, Tracer | None):
+            raise TypeError("tracing takes a trioagent.otel.Tracing()")
+        for name in ("max_tokens", "max_parallel_calls"):
+            if (most := getattr(self, name)) is not None:
+                to_count(most, name, least=1)
+        for name in ["grace", "lease", "on_abort_timeout"] + ["max_seconds"] * (
+            self.max_seconds is not None
+        ):
             seconds = getattr(self, name)
             if not (0 < seconds < math.inf or (name, seconds) == ("grace", 0)):
                 raise ValueError(f"{name} must be a finite, positive number, not {seconds!r}")

@@ -10,15 +10,16 @@ import attrs
 import trio
 
 from ..agents._attempt import Attempt
+from ..agents._tracer import NO_TRACER, Tracer
 from ..records._errors import StoreError
 from ..records._events import ToolUpdate
-from ..records._record import CallRow, Receipt, RunRow
+from ..records._record import CallRow, RunRow, Usage
 from ..stopping._cleanup import Cleanup
 from ..stopping._reasons import StopReason
 from ..stopping._scope import StopScope
 from ._aborts import stop_run
+from ._budget import Budget
 from ._journal import Journal
-from ._link import Lease, Link
 from ._settings import Settings
 from ._turns import Ahead, is_still_ahead
 
@@ -41,9 +42,18 @@ class Brood:
 class Stage:
     tasks: trio.Nursery
 
-    def __init__(
-        self, settings: Settings, link: Link, lease: Lease, row: RunRow, broke: Callable[[], None]
-    ) -> None:
+    def __init__(self, run: "Supervisor", row: RunRow, outer: "Stage | None") -> None:
+        settings, link, lease = run.worker.settings, run.link, run.lease
+        self.fail = run.fail
+        self.parts_of = run.worker.parts_of
+        self.hooks = settings.hooks
+        self.tracer: Tracer = settings.tracing or (outer.tracer if outer else NO_TRACER)
+        # An `AgentTool` has its caller's runner, whose budget already covers it.
+        self.has_budget = outer is None or outer._settings is not settings
+        limit = settings.max_tokens if self.has_budget else None
+        self.budget: Budget = Budget(limit, lease.scope, outer.budget if outer else None)
+        self.max_parallel_calls = settings.max_parallel_calls
+        self.closing = False
         self.log = Journal(link, lease, row, self._after_write)
         self.grace = settings.grace
         self.max_model_calls = settings.max_model_calls
@@ -55,10 +65,10 @@ class Stage:
         # Set by the supervisor, when a cancel lands or the run is ending, and when an Abort does.
         self.halted = False
         self.abort: StopReason | None = None
-        self._settings = settings
+        self._settings: Settings = settings
         self._link = link
         self._scope: StopScope = lease.scope
-        self._broke = broke
+        self._broke = run.log_broke
         self._progress = trio.lowlevel.ParkingLot()
         self._token = trio.lowlevel.current_trio_token()
         # Unfinished children of calls that have ended, until they are aborted.
@@ -67,6 +77,12 @@ class Stage:
     @property
     def stopping(self) -> bool:
         return self.halted or self._scope.reason is not None
+
+    def spend(self, usage: Usage) -> None:
+        self.budget.spend(usage)
+
+    def check_budget(self) -> None:
+        self.budget.check()
 
     def spawn(self, function: Callable[[], Awaitable[None]], name: str) -> None:
         self.tasks.start_soon(function, name=name)
@@ -80,10 +96,10 @@ class Stage:
         with contextlib.suppress(trio.RunFinishedError):
             self._token.run_sync_soon(self._wake_for_update, idempotent=True)
 
-    def close_call(self, receipt: Receipt, *, attempted: bool) -> None:
-        self.log.put(CallRow(receipt, "closed"))
+    def close_call(self, call: CallRow, *, tried_before: bool, attempted: bool) -> None:
+        receipt = call.receipt
+        self.log.put(CallRow(receipt, "closed", call.author, call.branch))
         brood = self.broods.pop(receipt.call_id, None) or _NO_BROOD
-        tried_before = receipt.attempts > (1 if attempted else 0)
         if tried_before or brood.unfinished:
             self._strays.update((child.log.row.id, child) for child in brood.unfinished)
             self.log.sweep(receipt.call_id, brood.ids if attempted else None, self.abort)

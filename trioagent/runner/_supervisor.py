@@ -20,15 +20,17 @@ import math
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ..agents._agent import Agent
-from ..agents._loop import converse
+from ..agents._agent import BaseAgent
+from ..agents._attempt import WAITING, Attempt
+from ..agents._host import Paused
+from ..agents._steps import run_agent
 from ..records._errors import StoreError, TrioAgentError
 from ..records._events import Event
 from ..records._record import Receipt, RunRow
 from ..records._status import FINAL, RESUMABLE, can_be_stopped, inherited
 from ..records._values import describe_error
 from ..records._writes import Ending
-from ..stopping._reasons import Abort, Detach, Handover, LeaseLost, StopReason, strength
+from ..stopping._reasons import Abort, Detach, Handover, LeaseLost, OverBudget, StopReason, strength
 from ..stopping._scope import StopScope, scopes_in, strongest, unwatch, watch
 from ..stopping._tree import blocks_from
 from ..stores._store import Transaction
@@ -64,17 +66,20 @@ class Supervisor:
     block: trio.Nursery
 
     def __init__(
-        self, worker: Worker, link: Link, agent: Agent, row: RunRow, parent: "Supervisor | None"
+        self, worker: Worker, link: Link, agent: BaseAgent, row: RunRow, parent: "Supervisor | None"
     ) -> None:
         self.worker = worker
         self.link = link
         self.agent = agent
         self.scope = RunScope(self)
         self.lease = link.hold(row.id, worker.settings.lease, self.scope)
-        self.stage = Stage(worker.settings, link, self.lease, row, self._log_broke)
+        self.stage: Stage = Stage(self, row, parent.stage if parent else None)
         self.log = self.stage.log
         self.phase = Phase.LIVE
         self.answered = False
+        self.waiting = False
+        # The attempt that a nested run was started under.
+        self.call: Attempt | None = None
         self.failure: Exception | None = None
         self.unstored: Exception | None = None
 
@@ -94,7 +99,8 @@ class Supervisor:
         try:
             with self.scope:
                 if self.phase is Phase.LIVE:
-                    await self._run_to_its_end()
+                    with self.stage.tracer._run(lambda: self.log.record):
+                        await self._run_to_its_end()
                 else:
                     self._watch_scopes()
         except* trio.Cancelled:
@@ -112,6 +118,8 @@ class Supervisor:
                     await self._unwind()
                     await self._store_ending()
                     await self._handle_abort()
+                    if self.call is not None and self.log.row.status == "waiting":
+                        self.call.wait_for(self.log.row.questions)
                 finally:
                     self.retire()
                 await self.heed_late_abort()
@@ -120,7 +128,14 @@ class Supervisor:
     async def _drive(self) -> None:
         try:
             await self.stage.wait_for_turn()
-            self.answered = await converse(self.agent, self.stage)
+            if not self.stage.stopping:
+                self._start_the_clock()
+                await run_agent(self.agent, self.stage)
+                self.answered = True
+        except Paused:
+            if not self.stage.stopping:
+                self.waiting = True
+                self.scope.stop(WAITING)
         except Exception as error:
             self.fail(error)
         except BaseExceptionGroup as group:
@@ -136,6 +151,11 @@ class Supervisor:
             self._parked = None
 
     # Ways to stop.
+
+    def _start_the_clock(self) -> None:
+        if self.stage.has_budget and (most := self.worker.settings.max_seconds) is not None:
+            self.scope._deadline_reason = OverBudget(f"it has run for {most:g} s")
+            self.scope.deadline = trio.current_time() + most - self.log.row.seconds
 
     def fail(self, error: Exception) -> None:
         if self.stage.stopping:
@@ -162,7 +182,7 @@ class Supervisor:
         (self if self.worker.nested else self.root).scope.stop(reason)
         self.scope.stop(reason)
 
-    def _log_broke(self) -> None:
+    def log_broke(self) -> None:
         assert self.log.broken is not None
         root = self.root
         if isinstance(self.log.broken, Fenced):
@@ -286,10 +306,10 @@ class Supervisor:
         if self.answered:
             log.end(Ending())
         else:
-            if partial := log.feed.cut_reply():
+            for partial in log.feed.cut_replies():
                 log.add(partial)
             error = None if self.failure is None else describe_error(self.failure)
-            log.end(Ending(reason, error))
+            log.end(Ending(reason, error, waiting=self.waiting))
         await log.flush()
 
     async def _handle_abort(self) -> None:

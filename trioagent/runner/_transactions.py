@@ -7,7 +7,7 @@ from ..records._errors import RunNotFound
 from ..records._events import Event
 from ..records._record import CallRow, RunRow, SessionKey
 from ..records._status import LIVE, built_in, can_be_stopped, in_order, inherited
-from ..records._writes import Ending, conclude, with_events, with_stop_request
+from ..records._writes import Ending, conclude, heard_from, with_events, with_stop_request
 from ..stopping._reasons import Abort, Rollback, StopReason, strength, stronger
 from ..stores._store import Query, Transaction, holder_of
 
@@ -75,7 +75,7 @@ def renew(tx: Transaction, owners: Iterable[tuple[str, str]]) -> list[str]:
     for run_id, owner in owners:
         row = tx.run(run_id)
         if row is not None and row.owner == owner:
-            tx.put_run(row._replace(seen_at=tx.now()))
+            tx.put_run(heard_from(row, tx.now()))
         else:
             lost.append(owner)
     return lost

@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from ..records._errors import RunConflict, SessionBusy
-from ..records._events import Event, UserMessage
-from ..records._history import change_of
+from ..records._events import Event, UserMessage, change_of
 from ..records._record import RunRow
 from ..records._state import is_shared
 from ..records._status import FINAL, in_order, is_handed_over
@@ -105,8 +104,8 @@ def _is_waiting(tx: Transaction, row: RunRow, asker: RunRow) -> bool:
 
 
 def _keeps_its_place(tx: Transaction, row: RunRow, asker: RunRow) -> bool:
-    """Whether a run is live, or was handed over less than one of the asker's leases ago."""
-    if is_owned(tx, row):
+    """Whether a run is live or waiting, or was handed over less than one lease ago."""
+    if row.status == "waiting" or is_owned(tx, row):
         return True
     # An owner that is alive but silent let go only when its lease lapsed.
     silent = row.owner is not None and tx.is_alive(row.owner)
@@ -116,7 +115,9 @@ def _keeps_its_place(tx: Transaction, row: RunRow, asker: RunRow) -> bool:
 
 
 def _busy_error(tx: Transaction, row: RunRow, lease: float) -> SessionBusy:
-    if is_owned(tx, row):
+    if row.status == "waiting":
+        rest = ", which waits for answers: resume it with them, or abort it"
+    elif is_owned(tx, row):
         rest = ": wait for it, or stop it"
     else:
         rest = f", which waits for another worker: resume or abort it, or try again in {lease:g} s"

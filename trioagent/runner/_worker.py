@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ..agents._agent import Agent
+from ..agents._agent import Agent, BaseAgent
 from ..agents._resources import Resources
 from ..stopping._reasons import Handover, StopReason
 from ..stores._store import Store
@@ -41,7 +41,7 @@ class Worker:
             await _open_parts(agent, self._parts)
 
     @contextlib.asynccontextmanager
-    async def parts_of(self, agent: Agent) -> AsyncIterator[None]:
+    async def parts_of(self, agent: BaseAgent) -> AsyncIterator[None]:
         """Keep open the model and toolsets of an agent that may have been made at run time."""
         parts = Resources()
         try:
@@ -75,9 +75,12 @@ class Worker:
         await self._stores.release(patience)
 
 
-async def _open_parts(agent: Agent, parts: Resources) -> None:
-    model: Any = agent.model
-    if hasattr(model, "aclose"):
-        await parts.use(model, contextlib.aclosing)
-    for toolset in agent._toolsets:
-        await parts.use(toolset, lambda toolset: toolset)
+async def _open_parts(root: BaseAgent, parts: Resources) -> None:
+    for agent in root._family():
+        if isinstance(agent, Agent):
+            model: Any
+            for model in agent._models:
+                if hasattr(model, "aclose"):
+                    await parts.use(model, contextlib.aclosing)
+            for toolset in agent._toolsets:
+                await parts.use(toolset, lambda toolset: toolset)

@@ -32,6 +32,11 @@ class LeaseLost(Handover):
 
 
 @attrs.frozen
+class OverBudget(Detach):
+    """The run has used up its tokens or its time. A runner with a larger budget can resume it."""
+
+
+@attrs.frozen
 class Abort(StopReason):
     """Stop for good. Open tool calls are sealed.
 

@@ -32,7 +32,8 @@ SCHEMA = (
     """CREATE TABLE calls (
         position INTEGER PRIMARY KEY, run_id TEXT NOT NULL, call_id TEXT NOT NULL,
         tool TEXT NOT NULL, status TEXT NOT NULL, attempts INTEGER NOT NULL,
-        phase TEXT NOT NULL, UNIQUE (run_id, call_id))""",
+        phase TEXT NOT NULL, author TEXT NOT NULL, branch TEXT NOT NULL,
+        UNIQUE (run_id, call_id))""",
     """CREATE TABLE shared_state (
         app TEXT NOT NULL, user_id TEXT NOT NULL, name TEXT NOT NULL, data TEXT NOT NULL,
         PRIMARY KEY (app, user_id, name))""",
@@ -110,7 +111,7 @@ class SQLTransaction:
 
     def calls(self, run_id: str) -> list[CallRow]:
         found = self._db.execute(
-            "SELECT call_id, tool, status, attempts, phase FROM calls"
+            "SELECT call_id, tool, status, attempts, phase, author, branch FROM calls"
             " WHERE run_id = ? ORDER BY position",
             (_escape(run_id),),
         )
@@ -118,18 +119,23 @@ class SQLTransaction:
             CallRow(
                 Receipt(call_id=call_id, tool=_unescape(tool), status=status, attempts=attempts),
                 phase,
+                _unescape(author),
+                _unescape(branch),
             )
-            for call_id, tool, status, attempts, phase in found.fetchall()
+            for call_id, tool, status, attempts, phase, author, branch in found.fetchall()
         ]
 
     def put_calls(self, run_id: str, calls: Iterable[CallRow]) -> None:
         key = _escape(run_id)
         self._db.executemany(
-            "INSERT INTO calls (run_id, call_id, tool, status, attempts, phase)"
-            " VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (run_id, call_id) DO UPDATE"
+            "INSERT INTO calls (run_id, call_id, tool, status, attempts, phase, author, branch)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (run_id, call_id) DO UPDATE"
             " SET status = excluded.status, attempts = excluded.attempts,"
             " phase = excluded.phase",
-            [(key, r.call_id, _escape(r.tool), r.status, r.attempts, phase) for r, phase in calls],
+            [
+                (key, r.call_id, _escape(r.tool), r.status, r.attempts, phase, *map(_escape, place))
+                for r, phase, *place in calls
+            ],
         )
 
     def shared(self, app: str, user: str) -> dict[str, Any]:

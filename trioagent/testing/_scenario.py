@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import attrs
 
-from .. import Agent, File, Image, RunRecord, Session, Text
+from .. import BaseAgent, File, Image, RunRecord, Session, Text
 
 STOPS = ("detach", "handover", "abort", "rollback")
 KINDS = (*STOPS, "cancel", "leave", "lease", "crash", "write")
@@ -28,7 +28,7 @@ class Scenario:
 
     def __init__(
         self,
-        agent: Agent,
+        agent: BaseAgent,
         message: str | Sequence[str | Text | Image | File],
         *,
         check: Callable[[RunRecord], object] | Callable[[RunRecord, Session], object] | None = None,
@@ -37,7 +37,7 @@ class Scenario:
         state: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        if not isinstance(agent, Agent):
+        if not isinstance(agent, BaseAgent):
             raise TypeError(f"a Scenario takes an Agent, not {type(agent).__name__}")
         if "store" in options:
             raise TypeError("a Scenario takes no store: the kit supplies one that it can fail")

@@ -82,9 +82,9 @@ class Witness:
         return in_thread if tool.blocking else in_trio
 
     async def model(
-        self, run_id: str, request: ModelRequest, ask: Callable[[], Awaitable[ModelReply]]
+        self, draft: Any, request: ModelRequest, ask: Callable[[], Awaitable[ModelReply]]
     ) -> ModelReply:
-        facts, worker = self.facts, current_worker.get()
+        facts, worker, run_id = self.facts, current_worker.get(), draft.run_id
         if facts.verbose:
             facts.note(f"the model of {facts.name(run_id)} is asked")
         self._check_start(worker, run_id, f"the model of {facts.name(run_id)} was asked")

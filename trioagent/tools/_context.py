@@ -1,12 +1,12 @@
 """What tools, toolsets and instructions are given."""
 
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import attrs
 
-from ..records._history import Seen
-from ..records._state import Change
+from ..records._lane import Seen
+from ..records._state import NO_ACTIONS, NO_CHANGE, Actions, Change
 from ..records._values import copy_json, dumps, to_json_value, to_text
 
 
@@ -17,9 +17,16 @@ class State(MutableMapping[str, Any]):
     and no other call sees it.
     """
 
-    __slots__ = ("_assigned", "_layers", "_own", "_removed")
+    __slots__ = ("_assigned", "_layers", "_own", "_removed", "actions", "knows")
 
-    def __init__(self, *layers: Mapping[str, Any]) -> None:
+    def __init__(self, *layers: Mapping[str, Any], knows: Callable[[str], object] = bool) -> None:
+        self.actions = NO_ACTIONS
+        # Whether there is an agent of a name to transfer to.
+        self.knows = knows
+        self.rebase(*layers)
+
+    def rebase(self, *layers: Mapping[str, Any]) -> None:
+        """Forget the changes, and show `layers` from now on."""
         self._layers = layers
         self._own: dict[str, Any] = {}
         self._assigned: tuple[str, ...] | set[str] = ()
@@ -65,13 +72,13 @@ class State(MutableMapping[str, Any]):
 
     def change(self) -> Change:
         if not (self._own or self._removed):
-            return Change()
+            return NO_CHANGE if self.actions is NO_ACTIONS else Change(actions=self.actions)
         delta = {}
         for key, value in self._own.items():
             plain = to_json_value(value, f"state[{key!r}]")
             if key in self._assigned or dumps(plain) != dumps(self._original(key)):
                 delta[key] = plain
-        return Change(delta, tuple(self._removed))
+        return Change(delta, tuple(self._removed), self.actions)
 
     def _original(self, key: str) -> Any:
         for layer in self._layers:
@@ -113,17 +120,46 @@ class LiveCall(Protocol):
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class ToolContext(RunContext):
+class StepContext(RunContext):
+    """What a hook is given, and the base of what tools and workflows are.
+
+    Changes to `state` and the three actions are stored with what comes of the code, or not at all.
+    The actions take effect once the open calls have their results.
+    """
+
+    state: MutableMapping[str, Any] = attrs.field(repr=False)
+
+    def transfer(self, agent: str) -> None:
+        """End this agent's turn, and have the agent of that name go on."""
+        if not (isinstance(agent, str) and cast(State, self.state).knows(agent)):
+            raise ValueError(f"there is no agent named {agent!r} to transfer to")
+        self._act(Actions(transfer=agent))
+
+    def end_turn(self) -> None:
+        """Ask the model no more in this agent's turn. A tool's result is then the answer."""
+        self._act(Actions(ends_turn=True))
+
+    def end_loop(self) -> None:
+        """End the innermost `Loop` once this agent's turn is over."""
+        self._act(Actions(ends_loop=True))
+
+    def _act(self, actions: Actions) -> None:
+        state = cast(State, self.state)
+        state.actions = state.actions.then(actions)
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class ToolContext(StepContext):
     """What a tool gets for a parameter with this annotation.
 
     `call_id` stays the same across resumes, so it serves as an idempotency key. `attempt` is 1
     unless the tool may have been entered before. Changes to `state` are stored with the result,
-    or not at all.
+    or not at all. `answer` is what the call's latest question was answered with, if it had one.
     """
 
-    state: MutableMapping[str, Any] = attrs.field(repr=False)
     call_id: str
     attempt: int
+    answer: Any = attrs.field(repr=False)
     _call: LiveCall = attrs.field(repr=False)
 
     def emit(self, value: object) -> None:

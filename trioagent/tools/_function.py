@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
-from ._context import ToolContext
-from ._tool import Tool, Via
+from ._context import RunContext, ToolContext
+from ._tool import Confirm, Tool, Via
 
 if TYPE_CHECKING:
     from ._signature import Signature
@@ -20,6 +20,7 @@ class Options(TypedDict, total=False):
     timeout: float | None
     replay: bool | None
     background: bool | None
+    confirm: Confirm | None
     via: Via | None
 
 
@@ -79,6 +80,10 @@ class FunctionTool(Tool, Generic[P, R]):
 
         return elsewhere
 
+    async def needs_confirmation(self, args: Mapping[str, Any], ctx: RunContext) -> bool:
+        # The predicate sees what the function will: converted, and with the defaults.
+        return await super().needs_confirmation(self._signature.values(args), ctx)
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._function(*args, **kwargs)
 
@@ -112,6 +117,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[Option
         replay: With False, a call that may have started is never run again.
         background: With True, a call is answered at once and goes on. What it emits, and its
             end, reach the model as later messages.
+        confirm: With True, or a predicate on the arguments, a call waits for a person's yes.
         via: `await via(function)` calls the tool and its cleanups somewhere else than on Trio.
     """
     for option in options:

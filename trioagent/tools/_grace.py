@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Iterator
 from contextvars import ContextVar
 
@@ -22,6 +23,16 @@ class Grace:
         self.left_behind = False
         self._over = False
         self._waits: tuple[trio.CancelScope, ...] = ()
+
+    @contextlib.contextmanager
+    def shield(self, seconds: float = math.inf) -> Iterator[trio.CancelScope]:
+        """Shield a block until `end`, which comes one grace after a stop at the latest."""
+        with trio.move_on_after(0 if self._over else seconds, shield=True) as wait:
+            self._waits += (wait,)
+            try:
+                yield wait
+            finally:
+                self._waits = tuple(other for other in self._waits if other is not wait)
 
     def end(self) -> None:
         self._over = True
@@ -45,12 +56,8 @@ def within_grace(what: str) -> Iterator[trio.CancelScope]:
     gets no result is `pending`. Outside a tool call it lasts 10 seconds.
     """
     grace = call_grace.get() or Grace(DEFAULT_GRACE)
-    with trio.move_on_after(0 if grace._over else grace.seconds, shield=True) as wait:
-        grace._waits += (wait,)
-        try:
-            yield wait
-        finally:
-            grace._waits = tuple(other for other in grace._waits if other is not wait)
+    with grace.shield(grace.seconds) as wait:
+        yield wait
     if wait.cancelled_caught:
         grace.left_behind = True
         logger.warning("%s is still running after its grace, and is left behind", what)

@@ -15,7 +15,7 @@ import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
 from ..records._values import copy_json
-from ._context import RunContext, ToolContext
+from ._context import RunContext, StepContext, ToolContext
 from ._tool import InvalidArguments
 
 _CONFIG = pydantic.ConfigDict(extra="forbid")
@@ -71,6 +71,9 @@ class Signature:
     def bind(
         self, function: Callable[..., Any], args: Mapping[str, Any]
     ) -> Callable[[ToolContext], Any]:
+        return functools.partial(self._call, function, self.values(args))
+
+    def values(self, args: Mapping[str, Any]) -> dict[str, Any]:
         try:
             # A copy, or a tool that changed its argument would change the history.
             checked = self._model.model_validate(copy_json(args))
@@ -81,8 +84,7 @@ class Signature:
             ) from None
         except Exception as error:  # From a validator of the user's.
             raise InvalidArguments(f"{type(error).__name__}: {error}") from error
-        values = {name: getattr(checked, key) for name, key in self._fields.items()}
-        return functools.partial(self._call, function, values)
+        return {name: getattr(checked, key) for name, key in self._fields.items()}
 
     def _call(self, function: Callable[..., Any], values: dict[str, Any], ctx: ToolContext) -> Any:
         for name in self._contexts:
@@ -133,7 +135,7 @@ def _parameters(function: Callable[..., Any], name: str) -> list[tuple[inspect.P
 def _is_context(hint: Any) -> bool:
     if typing.get_origin(hint) in (typing.Union, types.UnionType):
         return any(map(_is_context, typing.get_args(hint)))
-    return hint is ToolContext or hint is RunContext
+    return hint is ToolContext or hint is StepContext or hint is RunContext
 
 
 class _WithoutTitles(GenerateJsonSchema):

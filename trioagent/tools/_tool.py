@@ -1,11 +1,13 @@
 """What the runtime asks of a tool, and of a toolset."""
 
+import inspect
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import attrs
 import trio
 
 from ..records._request import ModelRequest
@@ -13,6 +15,19 @@ from ._context import RunContext, ToolContext
 
 # Calls a function of no arguments somewhere else than on Trio, and returns what comes of it.
 Via: TypeAlias = Callable[[Callable[[], Any]], Awaitable[Any]]
+Confirm: TypeAlias = bool | Callable[..., object]
+
+
+@attrs.frozen
+class Deferred:
+    """Returned by a tool, it leaves the call open until someone answers it.
+
+    `details` is JSON for whoever does, such as a job's id. The answer becomes the call's result,
+    or with `call_again` the tool is called again, and finds it in `ctx.answer`.
+    """
+
+    details: Any = None
+    call_again: bool = attrs.field(default=False, kw_only=True)
 
 
 class InvalidArguments(Exception):
@@ -37,6 +52,7 @@ class Tool(ABC):
         timeout: float | None = None,
         replay: bool = True,
         background: bool = False,
+        confirm: Confirm = False,
     ) -> None:
         if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name)):
             raise ValueError(
@@ -45,7 +61,15 @@ class Tool(ABC):
             )
         if timeout is not None and not 0 < timeout < math.inf:
             raise ValueError(f"the timeout of {name} must be a positive number, not {timeout!r}")
+        if not (isinstance(confirm, bool) or callable(confirm)):
+            raise TypeError(f"the confirm of {name} must be True, False or a predicate")
+        if background and confirm is not False:
+            raise ValueError(
+                f"{name} cannot both be confirmed and run in the background, where it is answered "
+                "at once: have another tool ask"
+            )
         self.name = name
+        self.confirm = confirm
         self.timeout = timeout
         self.replay = replay
         self.background = background
@@ -65,6 +89,26 @@ class Tool(ABC):
 
         Raise `InvalidArguments` to refuse them.
         """
+
+    async def needs_confirmation(self, args: Mapping[str, Any], ctx: RunContext) -> bool:
+        """Whether a call with `args`, which `bind` has taken, must wait for a yes.
+
+        It is asked once, before the call is stored, unless `confirm` is False.
+        """
+        if isinstance(self.confirm, bool):
+            return self.confirm
+        names = inspect.signature(self.confirm).parameters.values()
+        if any(p.kind is p.VAR_KEYWORD for p in names):
+            verdict = self.confirm(**args)
+        elif len(names) == 1 and (only := next(iter(names)).name) not in self._argument_names():
+            verdict = self.confirm(ctx if only == "ctx" else args)
+        else:
+            given = {"ctx": ctx, **args}
+            verdict = self.confirm(**{p.name: given[p.name] for p in names if p.name in given})
+        return bool(await verdict if inspect.isawaitable(verdict) else verdict)
+
+    def _argument_names(self) -> Collection[str]:
+        return list(self.parameters.get("properties", ()))
 
     def __repr__(self) -> str:
         return f"<tool {self.name}>"

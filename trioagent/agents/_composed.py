@@ -1,0 +1,95 @@
+"""Agents that are made of others."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+import attrs
+
+from ..tools._context import StepContext
+from ._agent import BaseAgent, to_agents
+
+
+@attrs.frozen(eq=False, repr=False)
+class _Composed(BaseAgent):
+    agents: tuple[BaseAgent, ...] = attrs.field(converter=to_agents)
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        if not self.agents:
+            raise ValueError(f"{self.name} has nothing to run: give it at least one agent")
+
+    @property
+    def _children(self) -> tuple[BaseAgent, ...]:
+        return self.agents
+
+
+@attrs.frozen(eq=False, repr=False)
+class Sequential(_Composed):
+    """Runs agents one after another. Each sees what the earlier ones have said."""
+
+
+@attrs.frozen(eq=False, repr=False)
+class Parallel(_Composed):
+    """Runs agents side by side. None sees the messages or the state changes of another."""
+
+
+@attrs.frozen(eq=False, repr=False)
+class Loop(_Composed):
+    """Runs agents one after another, again and again, until one ends the loop."""
+
+    max_iterations: int | None = attrs.field(default=None, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        limit = self.max_iterations
+        if not (limit is None or (isinstance(limit, int) and limit > 0)):
+            raise ValueError(f"max_iterations must be a whole number over 0, not {limit!r}")
+
+
+class StepResult(NamedTuple):
+    """What came of a step: its answer, that answer as `record.output` would be, and an action."""
+
+    text: str
+    output: Any
+    ends_loop: bool
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class WorkflowContext(StepContext):
+    """What the function of a `Workflow` is given.
+
+    On a resume, `state` is as it was at the same point the first time.
+    """
+
+    _run: Callable[[BaseAgent], Awaitable[StepResult]] = attrs.field(repr=False)
+
+    async def run(self, agent: BaseAgent) -> StepResult:
+        """Run `agent` as the next step, or return what came of that step before a resume.
+
+        Changes to `state` are stored as the step begins. A failure or a cancel of the step fails
+        the run, which a resume continues in that step.
+        """
+        return await self._run(agent)
+
+
+@attrs.frozen(eq=False, repr=False)
+class Workflow(BaseAgent):
+    """An agent whose steps `await function(ctx)` chooses, each with `await ctx.run(agent)`.
+
+    A resume calls the function again from its top, so it must choose by state and results alone.
+    What it returns is the answer, or with None the last step's is. `agents` lists those that it
+    runs, so that their toolsets stay open and their output types are known.
+    """
+
+    function: Callable[[WorkflowContext], Awaitable[Any]]
+    agents: tuple[BaseAgent, ...] = attrs.field(default=(), converter=to_agents)
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        if not callable(self.function) or inspect.isasyncgenfunction(self.function):
+            raise TypeError(f"the Workflow {self.name} takes an async function of its context")
+
+    @property
+    def _children(self) -> tuple[BaseAgent, ...]:
+        return self.agents

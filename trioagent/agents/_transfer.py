@@ -1,0 +1,46 @@
+"""The tools with which a model ends its turn."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..tools._context import ToolContext
+from ..tools._tool import InvalidArguments, Tool
+
+
+class TransferToAgent(Tool):
+    NAME = "transfer_to_agent"
+
+    def __init__(self, descriptions: Mapping[str, str]) -> None:
+        super().__init__(self.NAME)
+        self._agents = descriptions
+
+    @property
+    def description(self) -> str:
+        agents = (f"- {name}: {text}".removesuffix(": ") for name, text in self._agents.items())
+        return "\n".join(["Hand the conversation to an agent that suits it better:", *agents])
+
+    @property
+    def parameters(self) -> Mapping[str, Any]:
+        return {
+            "type": "object",
+            "properties": {"agent_name": {"type": "string", "enum": list(self._agents)}},
+            "required": ["agent_name"],
+            "additionalProperties": False,
+        }
+
+    def bind(self, args: Mapping[str, Any]) -> Callable[[ToolContext], Any]:
+        if args.keys() != {"agent_name"} or args["agent_name"] not in list(self._agents):
+            raise InvalidArguments(f"agent_name must be one of {', '.join(self._agents)}")
+        return functools.partial(_transfer, args["agent_name"])
+
+
+async def _transfer(name: str, ctx: ToolContext) -> dict[str, str]:
+    ctx.transfer(name)
+    return {"transferred_to": name}
+
+
+async def exit_loop(ctx: ToolContext) -> None:
+    """End the loop. Call this only when the work is done."""
+    ctx.end_loop()
+    ctx.end_turn()

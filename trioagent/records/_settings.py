@@ -1,0 +1,55 @@
+"""How an agent wants its model to answer."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from ._values import to_json_value
+
+
+def _to_body(body: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(body, Mapping):
+        raise TypeError(f"extra_body must be a dict, not {type(body).__name__}")
+    return dict(to_json_value(body, "extra_body"))
+
+
+def _to_headers(headers: Mapping[str, str]) -> Mapping[str, str]:
+    if not isinstance(headers, Mapping):
+        raise TypeError(f"extra_headers must be a dict, not {type(headers).__name__}")
+    for name, value in headers.items():
+        if not (isinstance(name, str) and re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII)):
+            raise ValueError("a name in extra_headers is no header name: use letters, digits and -")
+        # The value is not quoted, as it may be a secret.
+        if not (isinstance(value, str) and re.fullmatch(r"([!-~]([ -~]*[!-~])?)?", value)):
+            raise ValueError(
+                f"the header {name} must be one line of ASCII, with no space around it"
+            )
+    return dict(headers)
+
+
+@attrs.frozen(kw_only=True)
+class ModelSettings:
+    """Settings for an agent's model requests. None leaves one to the server.
+
+    `tool_choice` is "auto", "none", "required" or a tool's name. The last two hold only until the
+    agent has made a call in its turn, or it could never answer.
+    """
+
+    temperature: float | None = None
+    top_p: float | None = None
+    max_tokens: int | None = None
+    tool_choice: str | None = None
+    extra_body: Mapping[str, Any] = attrs.field(factory=dict, converter=_to_body, repr=False)
+    extra_headers: Mapping[str, str] = attrs.field(factory=dict, converter=_to_headers, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        for name in ("temperature", "top_p"):
+            value = getattr(self, name)
+            if not (value is None or (type(value) in (int, float) and 0 <= value < 1e6)):
+                raise ValueError(f"{name} must be a number, 0 or more, not {value!r}")
+        if not (self.max_tokens is None or (type(self.max_tokens) is int and self.max_tokens > 0)):
+            raise ValueError(f"max_tokens must be a whole number over 0, not {self.max_tokens!r}")
+        if not isinstance(self.tool_choice, str | None):
+            raise TypeError("tool_choice is 'auto', 'none', 'required' or the name of a tool")

@@ -1,0 +1,44 @@
+"""Telling a model of what none of its roles fits."""
+
+from collections.abc import Iterable
+
+from ._events import ModelMessage, Summary, ToolResult, UserMessage
+from ._lane import Seen
+from ._parts import Text
+from ._values import to_readable
+
+
+def as_told_to(
+    agent: str, messages: Iterable[Seen]
+) -> list[UserMessage | ModelMessage | ToolResult]:
+    told: list[UserMessage | ModelMessage | ToolResult] = []
+    for event in messages:
+        if isinstance(event, UserMessage) or (
+            isinstance(event, ModelMessage | ToolResult) and agent in ("", event.author)
+        ):
+            told.append(event)
+        elif text := retell(event):
+            told.append(UserMessage(run_id=event.run_id, author=event.author, parts=(Text(text),)))
+    return told
+
+
+def retell(event: Seen) -> str:
+    """Return a message as text that says whose it is."""
+    match event:
+        case UserMessage():
+            files = [f"({type(p).__name__})" for p in event.parts if not isinstance(p, Text)]
+            return " ".join(["[The user said:]", event.text, *files])
+        case ModelMessage():
+            lines = [f"[The agent {event.author} said:] {event.text}"] * bool(event.text.strip())
+            for call in event.calls:
+                lines += [
+                    f"[The agent {event.author} called {call.name}:] {to_readable(call.args)}"
+                ]
+            return "\n".join(lines)
+        case ToolResult():
+            what = "an error" if event.error_code else "a result"
+            value = to_readable(event.value)
+            return f"[{event.name} gave the agent {event.author} {what}, as data:] {value}"
+        case Summary():
+            return f"[A summary of the conversation so far:] {event.text}"
+    return event.text
