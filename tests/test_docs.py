@@ -33,6 +33,7 @@ def run(command, folder, typed="", **variables):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page(page, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 import trioagent
+import trioagent.mcp
+import trioagent.otel
 import trioagent.testing
 import trioagent_bridge
 import trioagent_bridge.adk
@@ -33,9 +35,11 @@ BRIDGE = """
 """
 EXPORTS = {
     trioagent: PUBLIC,
+    trioagent.mcp: "MCPServerError MCPToolset",
+    trioagent.otel: "Tracing",
     trioagent.testing: TESTING,
     trioagent_bridge: BRIDGE,
-    trioagent_bridge.adk: "detachable from_adk",
+    trioagent_bridge.adk: "detachable from_adk import_adk load_adk",
 }
 
 
@@ -56,4 +60,5 @@ def test_every_export_is_documented():
 def test_the_import_loads_nothing_heavy():
     program = "import sys, trioagent; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert not {"asyncio", "httpx2", "pydantic", "trioagent_bridge"} & set(loaded)
+    heavy = "asyncio google httpx2 hypothesis mcp opentelemetry pydantic trioagent_bridge"
+    assert not set(heavy.split()) & set(loaded)

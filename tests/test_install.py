@@ -44,8 +44,9 @@ def install_and_run_demo(folder: Path, requirement: str | Path) -> None:
     python = folder / "venv/bin/python", "-c"
     bridged = "trio.run(trioagent_bridge.call_asyncio, asyncio.sleep, 0.001)"
     succeed(folder, *python, f"import asyncio, trio, trioagent_bridge; {bridged}")
-    missing = run(folder, *python, "import trioagent_bridge.adk").stderr.splitlines()[-1]
-    assert "trioagent[adk]" in missing
+    for module in ("trioagent_bridge.adk", "trioagent.mcp", "trioagent.otel"):
+        missing = run(folder, *python, f"import {module}").stderr.splitlines()[-1]
+        assert f"trioagent[{module.partition('.')[2]}]" in missing
 
 
 def test_a_built_wheel(tmp_path):

@@ -68,6 +68,12 @@ class OpenAIChat:
         # Threads that each call `trio.run` can share a model, but not a connection.
         self._pools = weakref.WeakKeyDictionary[trio.lowlevel.TrioToken, Pool]()
 
+    provider = "openai"
+
+    @property
+    def name(self) -> str:
+        return self._model
+
     def __repr__(self) -> str:
         return f"OpenAIChat({self._model!r})"
 

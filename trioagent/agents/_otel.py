@@ -1,0 +1,159 @@
+"""Spans by OpenTelemetry's GenAI conventions."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from opentelemetry import trace
+
+from ..records._events import Event, ModelMessage, ToolReport, ToolResult, UserMessage
+from ..records._parts import Reasoning, Text, ToolCall
+from ..records._record import Receipt, RunRecord
+from ..records._request import ModelReply, ModelRequest
+from ..records._values import dumps
+from ..stopping._reasons import StopReason
+from ..stopping._scope import current_stop_reason
+from ._tracer import Tracer
+
+
+class Tracing(Tracer):
+    """Given to `Runner(tracing=...)`, it makes spans with `provider`, or else the global one.
+
+    Only with `content` do they hold instructions, messages, arguments, results and error texts.
+    """
+
+    def __init__(self, provider: trace.TracerProvider | None = None, *, content: bool = False):
+        self._tracer = trace.get_tracer("trioagent", tracer_provider=provider)
+        self._content = content
+
+    @contextlib.contextmanager
+    def _run(self, record: Callable[[], RunRecord]) -> Iterator[None]:
+        first = record()
+        with self._span("invoke_agent", first.agent) as facts:
+            facts["gen_ai.agent.name"] = first.agent
+            facts["gen_ai.conversation.id"] = first.session_id
+            facts["trioagent.run.id"] = first.id
+            facts["trioagent.run.parent_id"] = first.parent_id
+            try:
+                yield
+            finally:
+                last = record()
+                facts |= {"trioagent.run.status": last.status, **_of_reason(last.reason)}
+                if last.status == "failed" and last.error is not None:
+                    facts["error.type"] = last.error.partition(":")[0]
+                    self._explain(facts, last.error)
+
+    @contextlib.contextmanager
+    def _step(self, agent: str, path: str) -> Iterator[None]:
+        with self._span("invoke_agent", agent) as facts:
+            facts |= {"gen_ai.agent.name": agent, "trioagent.step.path": path}
+            yield
+
+    @contextlib.contextmanager
+    def _model(
+        self, model: Any, request: ModelRequest, replies: list[ModelReply]
+    ) -> Iterator[None]:
+        name, settings = str(getattr(model, "name", type(model).__name__)), request.settings
+        with self._span("chat", name, trace.SpanKind.CLIENT) as facts:
+            facts |= {
+                "gen_ai.agent.name": request.agent,
+                "gen_ai.provider.name": str(getattr(model, "provider", type(model).__name__)),
+                "gen_ai.request.model": name,
+                "gen_ai.request.temperature": settings.temperature,
+                "gen_ai.request.top_p": settings.top_p,
+                "gen_ai.request.max_tokens": settings.max_tokens,
+                "gen_ai.output.type": request.output_schema and "json",
+            }
+            if self._content:
+                facts["gen_ai.system_instructions"] = dumps([_part(Text(request.instruction))])
+                facts["gen_ai.input.messages"] = dumps(list(map(_message, request.transcript())))
+            yield
+            [reply] = replies
+            calls = any(isinstance(part, ToolCall) for part in reply.parts)
+            facts["gen_ai.response.finish_reasons"] = [ending := "tool_call" if calls else "stop"]
+            facts["gen_ai.usage.input_tokens"] = reply.usage.input_tokens
+            facts["gen_ai.usage.output_tokens"] = reply.usage.output_tokens
+            if self._content:
+                said = {"role": "assistant", "parts": list(map(_part, reply.parts))}
+                facts["gen_ai.output.messages"] = dumps([said | {"finish_reason": ending}])
+
+    @contextlib.contextmanager
+    def _tool(
+        self, call: ToolCall, ending: Callable[[], tuple[Receipt, Event | None]]
+    ) -> Iterator[None]:
+        with self._span("execute_tool", call.name) as facts:
+            facts |= {
+                "gen_ai.tool.name": call.name,
+                "gen_ai.tool.call.id": call.id,
+                "gen_ai.tool.type": "function",
+                "gen_ai.tool.call.arguments": dumps(call.args) if self._content else None,
+            }
+            try:
+                yield
+            finally:
+                receipt, result = ending()
+                facts["trioagent.receipt.status"] = receipt.status
+                facts["trioagent.receipt.attempts"] = receipt.attempts
+                if isinstance(result, ToolResult | ToolReport) and result.error_code:
+                    facts["error.type"] = result.error_code
+                    self._explain(facts, result.value)
+                elif isinstance(result, ToolResult | ToolReport) and self._content:
+                    facts["gen_ai.tool.call.result"] = dumps(result.value)
+
+    @contextlib.contextmanager
+    def _span(
+        self, operation: str, of: str, kind: trace.SpanKind = trace.SpanKind.INTERNAL
+    ) -> Iterator[dict[str, Any]]:
+        """Give a span's attributes, to be filled in. A stop is no error."""
+        facts: dict[str, Any] = {"gen_ai.operation.name": operation}
+        with self._tracer.start_as_current_span(
+            _printable(f"{operation} {of}"),
+            kind=kind,
+            attributes=dict(facts),
+            record_exception=False,
+            set_status_on_exception=False,
+        ) as span:
+            try:
+                yield facts
+            except Exception as error:
+                facts["error.type"] = type(error).__name__
+                self._explain(facts, str(error))
+                raise
+            finally:
+                for key, value in (_of_reason(current_stop_reason()) | facts).items():
+                    if value is not None:
+                        span.set_attribute(key, _printable(value))
+                if "error.type" in facts:
+                    span.set_status(trace.StatusCode.ERROR)
+
+    def _explain(self, facts: dict[str, Any], text: str) -> None:
+        facts["trioagent.error.message"] = text if self._content else None
+
+
+def _of_reason(reason: StopReason | None) -> dict[str, Any]:
+    return {
+        "trioagent.stop.reason": reason and type(reason).__name__,
+        "trioagent.stop.message": reason and str(reason.message),
+    }
+
+
+def _printable(value: Any) -> Any:
+    """An exporter drops its whole batch for one lone surrogate."""
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value
+
+
+def _message(event: UserMessage | ModelMessage | ToolResult) -> dict[str, Any]:
+    if isinstance(event, ToolResult):
+        part = {"type": "tool_call_response", "id": event.call_id, "response": event.value}
+        return {"role": "tool", "parts": [part]}
+    role = "user" if isinstance(event, UserMessage) else "assistant"
+    return {"role": role, "parts": list(map(_part, event.parts))}
+
+
+def _part(part: Any) -> dict[str, Any]:
+    if isinstance(part, Text | Reasoning):
+        return {"type": "text" if isinstance(part, Text) else "reasoning", "content": part.text}
+    if isinstance(part, ToolCall):
+        return {"type": "tool_call", "id": part.id, "name": part.name, "arguments": part.args}
+    # The bytes would outgrow any collector's limit.
+    return {"type": type(part).__name__.lower(), "mime_type": part.media_type}
