@@ -12,10 +12,13 @@ from typing import Any, TypeAlias
 from google.genai import types
 
 from trioagent import (
+    Correction,
     File,
     Image,
     ModelMessage,
+    ModelRequest,
     Reasoning,
+    Summary,
     Text,
     ToolCall,
     ToolReport,
@@ -23,7 +26,7 @@ from trioagent import (
     UserMessage,
 )
 
-Message: TypeAlias = UserMessage | ModelMessage | ToolResult | ToolReport
+Message: TypeAlias = UserMessage | ModelMessage | ToolResult | ToolReport | Correction | Summary
 UserPart: TypeAlias = Text | Image | File
 ModelPart: TypeAlias = Text | Reasoning | ToolCall
 
@@ -60,9 +63,14 @@ def to_content(message: Message, origin: str | None = None) -> types.Content:
                 id=message.call_id, name=message.name, response=_response(message)
             )
             parts = [types.Part(function_response=response)]
-        case ToolReport():
-            parts = [types.Part(text=message.text)]
+        case _:
+            parts = [types.Part(text=text_for_model(message))]
     return types.Content(role="user", parts=parts)
+
+
+def text_for_model(message: ToolReport | Correction | Summary) -> str:
+    told = ModelRequest(messages=[message]).transcript()
+    return "".join(each.text for each in told if isinstance(each, UserMessage))
 
 
 def to_model_content(parts: Sequence[ModelPart], origin: str | None = None) -> types.Content:

@@ -106,13 +106,14 @@ class AdkModel:
     async def _answer(
         self, members: list[Member], request: ModelRequest, show: Callable[[Text | Reasoning], None]
     ) -> ModelReply:
+        headers = request.settings.extra_headers
         for llm, falls_back_on, _ in members:
             responses: list[LlmResponse] = []
             try:
                 await self._ask(llm, request, responses, show)
                 return to_reply(responses, origin_of(llm))
             except Exception as error:
-                failure = to_model_error(error, llm, self._config)
+                failure = to_model_error(error, llm, [self._config, headers])
                 if responses or status_of(error) not in falls_back_on:
                     break
         raise failure

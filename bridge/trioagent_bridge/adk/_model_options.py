@@ -1,8 +1,10 @@
 """An ADK model's settings, and the tools that run inside its server."""
 
+import copy
 from collections.abc import Iterable, Sequence
 
 from google.adk.agents.invocation_context import InvocationContext
+from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.sessions.in_memory_session_service import InMemorySessionService
 from google.adk.sessions.session import Session
@@ -11,6 +13,10 @@ from google.adk.tools.function_tool import FunctionTool
 from google.adk.tools.tool_context import ToolContext
 from google.genai import types
 
+from trioagent import ModelRequest, ModelSettings
+
+from ._refusals import adk_classes
+
 _ONLY_TEXT = "a reply holds only text, reasoning and calls, so have a tool ask for other media"
 _REFUSED = {
     "tools": "give functions to the Agent, and the server's own tools as tools=[...]",
@@ -18,6 +24,8 @@ _REFUSED = {
     "image_config": _ONLY_TEXT,
     "speech_config": _ONLY_TEXT,
 }
+_SETTINGS = {"temperature": "temperature", "top_p": "top_p", "max_tokens": "max_output_tokens"}
+_MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 
 
 def check_config(config: types.GenerateContentConfig | None) -> types.GenerateContentConfig | None:
@@ -34,6 +42,43 @@ def check_config(config: types.GenerateContentConfig | None) -> types.GenerateCo
     if (config.candidate_count or 1) > 1:
         raise ValueError("config cannot set candidate_count over 1: a run goes on from one reply")
     return config.model_copy(deep=True)
+
+
+def apply_settings(settings: ModelSettings, config: types.GenerateContentConfig) -> None:
+    """Write an agent's settings over those of `config`, whose tools are already declared."""
+    for ours, theirs in _SETTINGS.items():
+        if (value := getattr(settings, ours)) is not None:
+            setattr(config, theirs, value)
+    if (choice := settings.tool_choice) is not None and config.tools:
+        calling = types.FunctionCallingConfig(
+            mode=types.FunctionCallingConfigMode(_MODES.get(choice, "ANY")),
+            allowed_function_names=None if choice in _MODES else [choice],
+        )
+        tool_config = config.tool_config or types.ToolConfig()
+        config.tool_config = tool_config.model_copy(update={"function_calling_config": calling})
+    if settings.extra_headers or settings.extra_body:
+        http = config.http_options or types.HttpOptions()
+        headers = {**(http.headers or {}), **settings.extra_headers}
+        body = {**(http.extra_body or {}), **copy.deepcopy(dict(settings.extra_body))}
+        config.http_options = http.model_copy(
+            update={"headers": headers or None, "extra_body": body or None}
+        )
+
+
+def apply_output_schema(
+    request: ModelRequest, llm: BaseLlm, config: types.GenerateContentConfig
+) -> None:
+    """Have the server enforce the schema where it can. The instruction asks for it in any case."""
+    schema = request.output_schema
+    if schema is None or (request.tools and not llm.capabilities.output_schema_and_tools):
+        return
+    if "Gemini" in adk_classes(llm):  # Its `response_schema` takes only Gemini's own dialect.
+        config.response_schema, config.response_json_schema = None, copy.deepcopy(dict(schema))
+    elif schema.get("type") == "object":
+        config.response_schema = copy.deepcopy(dict(schema))
+    else:
+        return
+    config.response_mime_type = "application/json"
 
 
 def check_server_tools(tools: Iterable[BaseTool]) -> tuple[BaseTool, ...]:

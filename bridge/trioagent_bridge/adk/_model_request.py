@@ -13,6 +13,7 @@ from google.genai import types
 from trioagent import ModelMessage, ModelRequest
 
 from ._content import Message, own_data, to_contents
+from ._model_options import apply_output_schema, apply_settings
 from ._refusals import adk_classes
 
 # Stands between a tool's result and the user's next message, where a stop left no reply.
@@ -43,13 +44,16 @@ def to_llm_request(
             for tool in request.tools
         ]
         config.tools = [types.Tool(function_declarations=declarations)]
+    apply_settings(request.settings, config)
+    apply_output_schema(request, llm, config)
     # ADK's models look here to learn whether there are tools. They never run them.
     tools = {t.name: BaseTool(name=t.name, description=t.description) for t in request.tools}
 
     # Gemini pairs calls with results by their order, and Vertex AI refuses ids it did not make.
     by_order = "Gemini" in adk_classes(llm) and not getattr(llm, "use_interactions_api", False)
-    ids = _wire_ids(request.messages, origin, make_up=not by_order)
-    contents = to_contents(request.messages, origin)
+    messages = request.transcript()
+    ids = _wire_ids(messages, origin, make_up=not by_order)
+    contents = to_contents(messages, origin)
     for content in contents:
         content.parts = [_mend(part, ids, tools) for part in content.parts or ()]
     return LlmRequest(

@@ -7,7 +7,7 @@ from google.adk.events.event import Event
 from google.adk.sessions.session import Session
 from google.genai import types
 
-from trioagent import RunContext, UserMessage
+from trioagent import ModelMessage, RunContext, ToolResult, UserMessage
 
 from ._content import Message, to_content
 
@@ -43,7 +43,7 @@ def _to_event(message: Message) -> Event:
     return Event(
         id=f"{message.run_id}-{message.seq}",
         invocation_id=message.run_id,
-        author="user" if isinstance(message, UserMessage) else message.author,
+        author=message.author if isinstance(message, ModelMessage | ToolResult) else "user",
         timestamp=message.timestamp or 0.0,
         content=to_content(message),
     )

@@ -24,7 +24,7 @@ class Draft:
         self._request = request
         self._own = {tool.name for tool in tools} & {spec.name for spec in request.tools}
         self._who = who
-        self.llm_request = LlmRequest(contents=to_contents(request.messages))
+        self.llm_request = LlmRequest(contents=to_contents(request.transcript()))
         self.llm_request.config.system_instruction = request.instruction or None
 
     def edited(self) -> ModelRequest:
@@ -70,8 +70,7 @@ class Draft:
 
     def _messages(self) -> Iterator[Message]:
         """A message that was left alone comes back as itself, with what its provider needs."""
-        messages = self._request.messages
-        originals, groups = to_contents(messages), _grouped(messages)
+        originals, groups = to_contents(self._request.transcript()), _grouped(self._request)
         start = 0
         for content in self.llm_request.contents:
             try:
@@ -84,7 +83,7 @@ class Draft:
 
     def _new(self, content: types.Content) -> Iterator[Message]:
         messages, parts = self._request.messages, content.parts or []
-        run_id, author = messages[-1].run_id, self._who
+        run_id, author = messages[-1].run_id, self._request.agent or self._who
         results = {m.call_id: m for m in messages if isinstance(m, ToolResult)}
         rest = []
         for part in parts:
@@ -105,12 +104,15 @@ class Draft:
             yield UserMessage(run_id=run_id, author=author, parts=tuple(ours))
 
 
-def _grouped(messages: Sequence[Message]) -> list[list[Message]]:
-    """The messages behind each of `to_contents(messages)`."""
+def _grouped(request: ModelRequest) -> list[list[Message]]:
+    """The messages behind each of `to_contents(request.transcript())`."""
     groups: list[list[Message]] = []
-    for message in messages:
-        if groups and isinstance(message, ToolResult) and isinstance(groups[-1][-1], ToolResult):
-            groups[-1].append(message)
-        else:
-            groups.append([message])
+    in_results = False
+    for message in request.messages:
+        for told in ModelRequest(agent=request.agent, messages=[message]).transcript():
+            if in_results and isinstance(told, ToolResult):
+                groups[-1].append(message)
+            else:
+                groups.append([message])
+            in_results = isinstance(told, ToolResult)
     return groups
