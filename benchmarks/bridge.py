@@ -40,6 +40,8 @@ async def measure(way, calls=CALLS):
 
 
 def main():
+    if sys.version_info >= (3, 14):
+        sys.exit("trio-asyncio, which this compares with, needs Python 3.13 or older")
     times = {"aio_as_trio": [], "trio-asyncio": [], "thread": []}
     for _ in range(REPEATS):
         for way, found in times.items():

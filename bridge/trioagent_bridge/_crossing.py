@@ -5,7 +5,7 @@ import contextlib
 import contextvars
 import functools
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar, TypeVarTuple
 
 import trio
@@ -41,6 +41,7 @@ class Crossing:
         self._unwanted = False
         self._cancelled = False
         self._waiter: trio.lowlevel.Task | None = None
+        self._endings: list[Callable[[], Coroutine[Any, Any, None]]] = []
         loop.to_asyncio(self._start, function, contextvars.copy_context())
 
     # On Trio.
@@ -80,7 +81,10 @@ class Crossing:
                 # `asyncio.run` cancels all its tasks as it ends, so a stop may be on its way.
                 await trio.sleep(_MOMENT)
         except (trio.Cancelled, KeyboardInterrupt) as interruption:
-            await self.unwind(gently=gently)
+            try:
+                await self.unwind(gently=gently)
+            except KeyboardInterrupt as impatience:
+                return impatience
             return interruption
         return None
 
@@ -108,43 +112,62 @@ class Crossing:
                 ) from error
             if error is not None and not was_cancelled:
                 raise error
-            return self._value
+            return self._value if self.finished else None
         finally:
             del error, interruption
 
-    def _finish(self, value: object, error: BaseException | None) -> None:
-        self.finished, self._value, self._error = True, value, error
+    def _finish(self) -> None:
+        self.finished = True
         self.wake()
 
     # On the loop.
+
+    def at_end(self, ending: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Have the task await `ending` after its function, however that ends.
+
+        No cancel reaches it. Trio waits for it as for the function: under a stop, for the grace.
+        """
+        self._endings.append(ending)
 
     def _start(self, function: Callable[[], Any], context: contextvars.Context) -> None:
         self._task = self.loop.raw.create_task(
             self._main(function), name=self._name, context=context
         )
         self.loop.tasks.add(self._task)
-        self._task.add_done_callback(self._done, context=context)
+        self._task.add_done_callback(self._done)
 
-    async def _main(self, function: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+    async def _main(self, function: Callable[[], Any]) -> None:
+        came_by.set(self)
         try:
             if self._unwanted:
                 raise asyncio.CancelledError
-            came_by.set(self)
             value = function()
-            return await value if inspect.isawaitable(value) else value, None
+            self._value = await value if inspect.isawaitable(value) else value
+        except GeneratorExit:
+            raise
         except BaseException as error:  # SystemExit too, which would end the loop.
-            return None, error
+            self._error = error
+        while self._endings:
+            ending = asyncio.create_task(self._endings.pop()(), name=f"the end of {self._name}")
+            while not ending.done():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait([ending])
+        # Telling Trio from here saves a turn of the loop. An eager task has no callback yet.
+        task = asyncio.current_task()
+        if task is not None and task.remove_done_callback(self._done):
+            self.loop.tasks.discard(task)
+            self.loop.to_trio(self._finish)
 
     def _cancel(self, reason: StopReason | None) -> None:
         self._task.cancel(reason)
 
-    def _done(self, task: asyncio.Task[tuple[Any, BaseException | None]]) -> None:
+    def _done(self, task: asyncio.Task[None]) -> None:
         self.loop.tasks.discard(task)
         try:
-            outcome = task.result()
+            task.result()
         except BaseException as error:
-            outcome = None, error
-        self.loop.to_trio(self._finish, *outcome)
+            self._error = error
+        self.loop.to_trio(self._finish)
 
 
 @enable_ki_protection

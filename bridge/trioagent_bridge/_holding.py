@@ -26,13 +26,20 @@ class _Relay(AsyncIterator[T]):
         self._loop = loop
         self._values: list[T] = []
         self._paused = False
+        # Whether a cancel came in place of `go_on`.
+        self.cut_off = False
         self.crossing = Crossing(loop, lambda: serve(self), name)
 
     async def hand_over(self, value: T) -> None:
         """Runs on the loop. It raises what `go_on` is given."""
         self._go: asyncio.Future[BaseException | None] = self._loop.raw.create_future()
         self._loop.to_trio(self._take, value)
-        if (error := await self._go) is not None:
+        try:
+            error = await self._go
+        except asyncio.CancelledError:
+            self.cut_off = True
+            raise
+        if error is not None:
             raise error
 
     def go_on(self, error: BaseException | None = None) -> None:
@@ -50,6 +57,10 @@ class _Relay(AsyncIterator[T]):
             return self._values.pop()
         self.crossing.result()
         raise StopAsyncIteration
+
+    async def finish(self, error: BaseException | None = None) -> None:
+        self.go_on(error)
+        self.crossing.result(await self.crossing.join(gently=True))
 
     async def close(self) -> None:
         await self.crossing.unwind()
@@ -76,8 +87,12 @@ async def hold_asyncio(
     """
 
     async def serve(relay: _Relay[T]) -> None:
-        async with make(*args) as value:
-            await relay.hand_over(value)
+        try:
+            async with make(*args) as value:
+                await relay.hand_over(value)
+        except asyncio.CancelledError:
+            if not relay.cut_off:  # Else it was left in good order, as when `asyncio.run` ends.
+                raise
 
     name = name_of(make)
     loop = await current_loop()
@@ -91,13 +106,14 @@ async def hold_asyncio(
         try:
             yield value
         except Exception as error:
-            relay.go_on(error)
+            await relay.finish(error)
+            if relay.cut_off:  # The manager never saw the error, so has not suppressed it.
+                raise
         except BaseException:
             await relay.close()
             raise
         else:
-            relay.go_on()
-        relay.crossing.result(await relay.crossing.join(gently=True))
+            await relay.finish()
 
 
 @contextlib.asynccontextmanager

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 import trio
@@ -35,12 +35,17 @@ class Loop:
                 self.token.run_sync_soon(function, *args)
 
 
-async def wind_up() -> None:
-    """End all that is left on the running loop, in bounded time."""
-    others = asyncio.all_tasks() - {asyncio.current_task()}
-    if fresh := [task for task in others if not task.cancelling() and task.cancel()]:
-        await asyncio.wait(fresh, timeout=WIND_UP_SECONDS)
-    if stubborn := [task for task in others if not task.done()]:
+async def wind_up(left_behind: Set[asyncio.Task[Any]]) -> None:
+    """End all that is on the running loop, in bounded time. `left_behind` have had their grace."""
+    ours = {asyncio.current_task()}
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(WIND_UP_SECONDS):
+            # A task may start another as it unwinds.
+            while tasks := asyncio.all_tasks() - ours - left_behind:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+    if stubborn := asyncio.all_tasks() - ours:
         for task in stubborn:
             coroutine: Any = task.get_coro()
             with contextlib.suppress(Exception):

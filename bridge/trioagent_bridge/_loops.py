@@ -49,9 +49,11 @@ async def current_loop() -> Loop:
         return host
     if (own := _own.get()) is None:
         kind = _chosen or os.environ.get(_VARIABLE)
-        # Trio may be a guest of a loop, or inside the application's own `open_loop`.
         if not kind and (running := asyncio._get_running_loop()) is not None:
-            return Loop(running, on_trios_thread=True)
+            if asyncio.current_task(running) is None:
+                # Trio is a guest of that loop, or inside the application's own `open_loop`.
+                return Loop(running, on_trios_thread=True)
+            kind = "thread"  # A task, such as a notebook's cell, blocks that loop in `trio.run`.
         kind = kind or ("trio-asyncio" if _has_trio_asyncio() else "thread")
         _own.set(own := _OwnLoop(_check(kind, _VARIABLE)))
     if not own.ready.is_set():

@@ -37,7 +37,8 @@ def find_portal(home: Portal | None) -> Portal:
     live = crossing is not None and crossing.guests is not None and crossing.loop.raw is raw
     if crossing and live and (home is None or home.loop.token is crossing.loop.token):
         return _UnderCall(crossing)
-    return home or _threads.get(raw) or _Thread(raw)
+    # A home that is a thread is this loop's, unless it has just been told to end.
+    return home if isinstance(home, _UnderCall) else _threads.get(raw) or _Thread(raw)
 
 
 class _UnderCall:

@@ -9,7 +9,19 @@ from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from trioagent import Event, File, Image, Run, Runner, RunRecord, StopReason, Text
+import trio
+
+from trioagent import (
+    Event,
+    File,
+    Image,
+    Run,
+    Runner,
+    RunRecord,
+    StopReason,
+    Text,
+    current_stop_reason,
+)
 
 from ._crossing import call_asyncio
 from ._jobs import Block, Job
@@ -17,6 +29,8 @@ from ._portals import Portal, find_portal
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_READ_SECONDS = 10.0
 
 
 def _call(
@@ -27,6 +41,20 @@ def _call(
         return await self._on_trio(lambda: method(self._runner, *args, **kwargs))
 
     return call
+
+
+def _read(
+    method: Callable[Concatenate[Runner, P], Awaitable[T]],
+) -> Callable[Concatenate["AsyncioRunner", P], Coroutine[Any, Any, T]]:
+    @functools.wraps(method)
+    async def read(runner: Runner, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if current_stop_reason() is None:
+            return await method(runner, *args, **kwargs)
+        # Shielded for the `finally` block of a bridged tool, which has had its one cancel.
+        with trio.fail_after(_READ_SECONDS, shield=True):
+            return await method(runner, *args, **kwargs)
+
+    return _call(read)
 
 
 def _block(
@@ -92,9 +120,9 @@ class AsyncioRunner:
     stop = _call(Runner.stop)
     drain = _call(Runner.drain)
     recover = _call(Runner.recover)
-    get = _call(Runner.get)
-    runs = _call(Runner.runs)
-    session = _call(Runner.session)
+    get = _read(Runner.get)
+    runs = _read(Runner.runs)
+    session = _read(Runner.session)
 
     def events(self, run_id: str, after: int = 0, *, follow: bool = True) -> AsyncIterator[Event]:
         """Give a run's stored events after `seq` number `after`, and `follow` it while it is live.

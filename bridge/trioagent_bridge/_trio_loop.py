@@ -5,7 +5,9 @@ This reaches into that library, which is why its version is pinned.
 
 import asyncio
 import functools
+import importlib
 import sys
+import threading
 import types
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any
@@ -15,20 +17,24 @@ from trio.lowlevel import enable_ki_protection
 
 from ._loop import WIND_UP_SECONDS, Loop, wind_up
 
+_importing = threading.Lock()
+
 
 async def keep_trio_loop(started: Callable[[Loop], None]) -> None:
-    trio_asyncio = _import()
+    with _importing:
+        trio_asyncio = _import()
     async with trio_asyncio.open_loop() as raw:
         _mend(raw, trio_asyncio)
         await raw.synchronize()  # The turn that began before the mending is now over.
+        loop = Loop(raw, on_trios_thread=True)
         try:
-            started(Loop(raw, on_trios_thread=True))
+            started(loop)
             await trio.sleep_forever()
         finally:
             # Shielded so that tasks unwind. `open_loop` itself would wait for them without limit.
             with trio.move_on_after(2 * WIND_UP_SECONDS + 1, shield=True):
                 done = trio.Event()
-                raw.create_task(wind_up()).add_done_callback(lambda _: done.set())
+                raw.create_task(wind_up(loop.tasks)).add_done_callback(lambda _: done.set())
                 await done.wait()
             for task in asyncio.all_tasks(raw):
                 asyncio._unregister_task(task)
@@ -37,17 +43,17 @@ async def keep_trio_loop(started: Callable[[Loop], None]) -> None:
 def _import() -> Any:
     """Import it, and take back the patches that would break `asyncio.run` in this process."""
     if "trio_asyncio" in sys.modules:
-        return sys.modules["trio_asyncio"]
+        return importlib.import_module("trio_asyncio")
     stock = asyncio.get_event_loop_policy()
     import trio_asyncio
 
+    # Outside Trio it defers to the policy that the application has set since, if there is one.
+    chosen = trio_asyncio._loop._faked_policy
+    type(chosen).policy = stock
     policy: Any = asyncio.get_event_loop_policy()
     loop_or_none = policy.get_event_loop
-
-    def get_event_loop() -> Any:
-        return loop_or_none() or asyncio.get_running_loop()
-
-    policy.new_event_loop, policy.get_event_loop = stock.new_event_loop, get_event_loop
+    policy.get_event_loop = lambda: loop_or_none() or asyncio.get_running_loop()
+    policy.new_event_loop = lambda: (chosen.policy or stock).new_event_loop()
     return trio_asyncio
 
 
@@ -64,11 +70,12 @@ def _mend(raw: Any, trio_asyncio: Any) -> None:
     enable_ki_protection(type(raw)._main_loop)
     enable_ki_protection(trio_asyncio._handles.AsyncHandle._run)
     turn, watch = raw._main_loop_one, raw._io_task
+    outer = trio_asyncio._loop._orig_run_get()  # The loop that `trio.run` was called under, if any.
 
     @enable_ki_protection
     async def one_turn(no_wait: bool = False) -> None:
         try:
-            await _as_running(raw, turn(no_wait))
+            await _as_running(raw, outer, turn(no_wait))
         except (SystemExit, KeyboardInterrupt) as error:
             # A task that raises one of these has it as its result, for whoever awaits it.
             if isinstance(error, trio_asyncio._base.TrioAsyncioExit):
@@ -77,14 +84,16 @@ def _mend(raw: Any, trio_asyncio: Any) -> None:
     @enable_ki_protection
     async def io_task(*args: object) -> None:
         trio_asyncio.current_loop.set(raw)
-        await _as_running(raw, watch(*args))
+        await _as_running(raw, outer, watch(*args))
 
     raw._main_loop_one, raw._io_task = one_turn, io_task
 
 
 @types.coroutine
 def _as_running(
-    raw: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, None]
+    raw: asyncio.AbstractEventLoop,
+    outer: asyncio.AbstractEventLoop | None,
+    coroutine: Coroutine[Any, Any, None],
 ) -> Generator[Any, Any, None]:
     """Make each step with `raw` as the running loop, for code that was imported before the patches.
 
@@ -98,5 +107,5 @@ def _as_running(
         except StopIteration:
             return
         finally:
-            asyncio._set_running_loop(None)
+            asyncio._set_running_loop(outer)
         answer = yield trap

@@ -22,10 +22,10 @@ from google.adk.sessions.base_session_service import GetSessionConfig
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.genai import types
 from support import finish, receipts, results, scripted
-from trioagent_bridge import asyncio_tool, call_asyncio, stream_asyncio
+from trioagent_bridge import asyncio_tool, call_asyncio, hold_asyncio, stream_asyncio
 from trioagent_bridge.adk import detachable
 
-from trioagent import Abort, Detach, Handover, Runner, StopScope
+from trioagent import Abort, Detach, Handover, Runner, StopScope, cleanup
 from trioagent.testing import call
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:\[EXPERIMENTAL\]")
@@ -148,6 +148,16 @@ def fates(events):
     return found
 
 
+@pytest.fixture(
+    params=["trio-asyncio", pytest.param("thread", marks=pytest.mark.slow)]
+    if sys.version_info < (3, 14)
+    else ["thread"]
+)
+def loop_kind(request, monkeypatch):
+    """As the common fixture, with only the default loop among the quick tests."""
+    monkeypatch.setenv("TRIOAGENT_ASYNCIO_LOOP", request.param)
+
+
 @pytest.fixture
 def layers(tmp_path, loop_kind):
     return Layers(tmp_path / "adk.db")
@@ -196,6 +206,7 @@ async def test_an_abort_seals_even_a_runner_parked_at_a_yield(layers, moment, ex
     assert receipts(record) == [("work", "cancelled")]
 
 
+@pytest.mark.slow
 async def test_our_seals_are_like_adks_own(tmp_path):
     seals = []
     for moment in ("search", "inner call"):
@@ -208,6 +219,7 @@ async def test_our_seals_are_like_adks_own(tmp_path):
     assert seals[0] == seals[1]
 
 
+@pytest.mark.slow
 async def test_an_abort_between_calls_marks_the_invocation_once(layers):
     async with Runner(layers.agent) as runner:
         await stop_at(runner, layers, "outer result", Abort())
@@ -216,6 +228,7 @@ async def test_an_abort_between_calls_marks_the_invocation_once(layers):
     assert [(e.author, e.content) for e in layers.stored() if e.error_code] == [("outer", None)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("options", "expected"), [({}, OPEN), ({"plain_cancel": Abort}, SEALED)])
 async def test_a_plain_cancel_means_what_the_runner_says(layers, options, expected):
     arrived = layers.hang_at("search")
@@ -228,7 +241,8 @@ async def test_a_plain_cancel_means_what_the_runner_says(layers, options, expect
         assert layers.calls() == expected
 
 
-@pytest.mark.parametrize("moment", [pytest.param("search", marks=pytest.mark.slow), "inner call"])
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", ["search", "inner call"])
 def test_a_timeout_seals(tmp_path, loop_kind, moment):
     clock = trio.testing.MockClock(rate=1)
 
@@ -260,6 +274,7 @@ async def test_an_abort_wins_after_both_runners_have_unwound_from_a_detach(layer
         assert (seen, layers.calls(), run.record.status) == ([OPEN], SEALED, "aborted")
 
 
+@pytest.mark.slow
 async def test_a_tool_that_returns_while_it_is_stopped_keeps_its_result(layers):
     async def stubborn() -> str:
         with contextlib.suppress(asyncio.CancelledError):
@@ -272,6 +287,7 @@ async def test_a_tool_that_returns_while_it_is_stopped_keeps_its_result(layers):
     assert layers.calls() == SEALED
 
 
+@pytest.mark.slow
 async def test_an_abort_of_a_detached_run_seals_only_through_a_handler(layers):
     async def seal():
         return [
@@ -325,6 +341,7 @@ async def test_a_stop_waits_for_the_write_that_it_lands_in(tmp_path, loop_kind):
         assert layers.calls() == {"outer": ["open"]}
 
 
+@pytest.mark.slow
 async def test_a_buffered_seal_is_stored_when_the_run_ends(tmp_path, loop_kind):
     path = tmp_path / "adk.db"
     layers = Layers(path, BufferedSessionService(SqliteSessionService(str(path))))
@@ -333,6 +350,7 @@ async def test_a_buffered_seal_is_stored_when_the_run_ends(tmp_path, loop_kind):
         assert layers.calls() == {"outer": ["sealed"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("reason", "expected"), [(Detach(), OPEN), (Abort(), SEALED)], ids=str)
 async def test_a_streamed_runner_follows_a_stop_scope(layers, reason, expected):
     async def stop():
@@ -347,6 +365,54 @@ async def test_a_streamed_runner_follows_a_stop_scope(layers, reason, expected):
     assert layers.calls() == expected
 
 
+async def test_a_stream_that_is_parked_at_a_yield_is_sealed_before_its_block_ends(layers):
+    async def unclosed():
+        async for event in kept:
+            yield event
+
+    kept = layers.events("outer", layers.research)
+    with StopScope() as scope:
+        async with stream_asyncio(unclosed) as events:
+            async for event in events:
+                if event.get_function_calls():
+                    scope.stop(Abort())
+    assert layers.calls() == {"outer": ["sealed"]}
+
+
+async def test_a_held_runner_is_sealed_before_its_block_ends(layers):
+    @contextlib.asynccontextmanager
+    async def parked():
+        while not (await anext(kept)).get_function_calls():
+            pass
+        yield
+
+    kept = layers.events("outer", layers.research)
+    with StopScope() as scope:
+        async with hold_asyncio(parked):
+            scope.stop(Abort())
+    assert layers.calls() == {"outer": ["sealed"]}
+
+
+async def test_a_stop_that_lands_after_the_function_does_not_cut_the_sealing(tmp_path, loop_kind):
+    class Slow(SqliteSessionService):
+        async def append_events(self, session, events):
+            outer.stop(Abort())
+            await asyncio.sleep(0.05)
+            return await super().append_events(session, events)
+
+    async def leave_parked():
+        while not (await anext(kept)).get_function_calls():
+            pass
+        return "left"
+
+    layers = Layers(tmp_path / "adk.db", Slow(str(tmp_path / "adk.db")))
+    kept = layers.events("outer", layers.research)
+    with StopScope() as stopped, cleanup(60), StopScope() as outer:
+        stopped.stop(Abort())
+        found = await call_asyncio(leave_parked)
+    assert (found, layers.calls()) == ("left", {"outer": ["sealed"]})
+
+
 async def cancel_in_search(layers):
     async def cancel():
         task.cancel()
@@ -358,12 +424,14 @@ async def cancel_in_search(layers):
     assert task.cancelled()
 
 
+@pytest.mark.slow
 def test_under_plain_asyncio_a_cancel_seals_as_ever(tmp_path):
     layers = Layers(tmp_path / "adk.db")
     asyncio.run(cancel_in_search(layers))
     assert layers.calls() == SEALED
 
 
+@pytest.mark.slow
 async def test_a_cancel_that_is_no_stop_seals_as_ever(layers):
     await call_asyncio(cancel_in_search, layers)
     assert layers.calls() == SEALED

@@ -9,6 +9,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import anyio
@@ -16,7 +17,7 @@ import httpx2
 import pytest
 import trio
 from support import finish, receipts, scripted
-from trioagent_bridge import AsyncioRun, AsyncioRunner, asyncio_tool
+from trioagent_bridge import AsyncioResource, AsyncioRun, AsyncioRunner, asyncio_tool
 
 from trioagent import (
     Abort,
@@ -272,6 +273,71 @@ def test_the_end_of_asyncio_run_detaches_a_run_that_is_still_going(tmp_path):
 
     asyncio.run(main())
     assert receipts(trio.run(look)) == [("gate", "cancelled")]
+
+
+def test_the_end_of_asyncio_run_closes_a_resource_without_an_error(caplog):
+    closed = []
+
+    @contextlib.asynccontextmanager
+    async def client():
+        try:
+            yield
+        finally:
+            closed.append(await asyncio.sleep(0, True))
+
+    async def serve(ready):
+        async with AsyncioRunner(scripted("done", tools=[AsyncioResource(client)])) as runner:
+            await runner.run("go")
+            ready.set()
+            await asyncio.Event().wait()
+
+    async def main():
+        main.task = asyncio.create_task(serve(ready := asyncio.Event()))
+        await ready.wait()
+
+    asyncio.run(main())
+    assert (closed, caplog.records) == ([True], [])
+
+
+@on_asyncio
+async def test_a_call_is_answered_at_any_turn_of_the_runners_exit():
+    for turns in range(40):
+        runner = await AsyncioRunner(scripted("done")).__aenter__()
+        leaving = asyncio.create_task(runner.__aexit__(None, None, None))
+        for _ in range(turns % 8):
+            time.sleep(0.001)  # noqa: ASYNC251  Trio's thread gets ahead of the loop.
+            await asyncio.sleep(0)
+        with contextlib.suppress(RunnerClosed):
+            await runner.runs()
+        await leaving
+
+
+@on_asyncio
+async def test_a_stopped_tool_may_read_from_the_runner_as_it_unwinds():
+    gate, seen = Gate(), []
+
+    async def work(ctx: ToolContext):
+        try:
+            await gate.gate(ctx)
+        finally:
+            seen.append((await runner.get(ctx.run_id)).id)
+
+    async with AsyncioRunner(scripted(call("work"), tools=[asyncio_tool(work)])) as runner:
+        async with runner.start("go", run_id="r"):
+            await gate.entered.wait()
+    assert seen == ["r"]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="eager tasks came with Python 3.12")
+@on_asyncio
+async def test_a_loop_with_eager_tasks():
+    async def at_once():
+        return 1
+
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    agent = scripted(call("at_once"), "done", tools=[asyncio_tool(at_once)])
+    async with AsyncioRunner(agent) as runner:
+        assert receipts(await runner.run("go")) == [("at_once", "completed")]
 
 
 @pytest.mark.parametrize("reason", [Abort("no"), Detach("later")], ids=repr)

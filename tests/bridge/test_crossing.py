@@ -8,6 +8,7 @@ import traceback
 from asyncio import get_running_loop
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import pytest
 import trio
 from support import finish, receipts, results, scripted
@@ -309,6 +310,21 @@ async def test_a_held_manager_is_left_in_its_task_and_hears_how_the_block_ended(
     ]
 
 
+async def test_a_manager_that_has_ended_by_itself_does_not_swallow_the_blocks_error():
+    ended = Signal()
+
+    @contextlib.asynccontextmanager
+    async def brief():
+        with anyio.move_on_after(0):
+            yield
+        ended.set()
+
+    with pytest.raises(OSError, match="kept"):
+        async with hold_asyncio(brief):
+            await ended.wait()
+            raise OSError("kept")
+
+
 async def test_a_resource_lasts_as_long_as_its_runners_and_closes_under_a_stop():
     log, seen = [], []
     client = AsyncioResource(Client, log)
@@ -388,6 +404,26 @@ def test_the_end_of_the_trio_run_ends_the_loop_and_what_is_left_on_it():
     assert trio.run(call_asyncio, work).is_closed()
     assert log == ["unwound"]
     assert "asyncio loop" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_a_task_that_is_started_as_the_loop_ends_is_ended_too():
+    log, kept = [], []
+
+    async def stray(heirs):
+        try:
+            await forever()
+        finally:
+            if heirs:
+                kept.append(asyncio.create_task(stray(heirs - 1)))
+            await asyncio.sleep(0)
+            log.append(heirs)
+
+    async def work():
+        kept.append(asyncio.create_task(stray(1)))
+        await asyncio.sleep(0)
+
+    trio.run(call_asyncio, work)
+    assert log == [1, 0]
 
 
 @pytest.mark.parametrize("seconds", [0, 0.01])

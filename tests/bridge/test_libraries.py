@@ -20,6 +20,10 @@ from trioagent_bridge import AsyncioResource, asyncio_tool, call_asyncio
 from trioagent import Abort, Runner, ToolContext, stop_after
 from trioagent.testing import RaceFound, Scenario, call, explore
 
+with_trio_asyncio = pytest.mark.skipif(
+    sys.version_info >= (3, 14), reason="trio-asyncio needs Python 3.13 or older"
+)
+
 
 @contextlib.asynccontextmanager
 async def http_server():
@@ -194,7 +198,57 @@ def test_the_default_loop_is_loaded_late_and_leaves_asyncio_working():
     assert (done.stdout.split(), done.stderr) == ([first, "asyncio.unix_events"], "")
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 14), reason="trio-asyncio needs Python 3.13 or older")
+@pytest.mark.parametrize("chosen", [False, True])
+def test_trio_run_inside_a_task_as_in_a_notebook(chosen, monkeypatch):
+    if chosen and sys.version_info < (3, 14):
+        monkeypatch.setenv("TRIOAGENT_ASYNCIO_LOOP", "trio-asyncio")
+    done = python("""
+        import asyncio, trio
+        from trioagent_bridge import call_asyncio
+
+        async def cell():
+            print(trio.run(call_asyncio, asyncio.sleep, 0.001, "inner"))
+            print(await asyncio.sleep(0.001, "outer"))
+
+        asyncio.run(cell())
+    """)
+    assert (done.stdout.split(), done.stderr) == (["inner", "outer"], "")
+
+
+def test_first_calls_in_several_threads_at_once():
+    done = python("""
+        import asyncio, trio
+        from concurrent.futures import ThreadPoolExecutor
+        from trioagent_bridge import call_asyncio
+
+        with ThreadPoolExecutor(4) as pool:
+            print(*pool.map(lambda n: trio.run(call_asyncio, asyncio.sleep, 0, n), range(4)))
+    """)
+    assert (done.stdout, done.stderr) == ("0 1 2 3\n", "")
+
+
+@with_trio_asyncio
+def test_the_applications_loop_and_policy_still_count_after_a_bridged_call():
+    done = python("""
+        import asyncio, trio
+        from trioagent_bridge import call_asyncio
+
+        class Policy(asyncio.DefaultEventLoopPolicy):
+            def new_event_loop(self):
+                print("mine")
+                return super().new_event_loop()
+
+        asyncio.set_event_loop(loop := asyncio.new_event_loop())
+        trio.run(call_asyncio, asyncio.sleep, 0)
+        print(asyncio.get_event_loop() is loop)
+        loop.close()
+        asyncio.set_event_loop_policy(Policy())
+        asyncio.run(asyncio.sleep(0))
+    """)
+    assert (done.stdout.split(), done.stderr) == (["True", "mine"], "")
+
+
+@with_trio_asyncio
 def test_the_applications_own_trio_asyncio_loop_is_used():
     done = python("""
         import asyncio, trio, trio_asyncio
@@ -212,8 +266,9 @@ def test_the_applications_own_trio_asyncio_loop_is_used():
     assert (done.stdout, done.stderr) == ("True\n", "")
 
 
-def test_ctrl_c_unwinds_the_task_and_leaves_as_itself(loop_kind):
-    done = python("""
+@pytest.mark.parametrize("twice", [False, True])
+def test_ctrl_c_unwinds_the_task_and_leaves_as_itself(loop_kind, twice):
+    done = python(f"""
         import asyncio, os, signal, trio
         from trioagent_bridge import call_asyncio
 
@@ -224,6 +279,9 @@ def test_ctrl_c_unwinds_the_task_and_leaves_as_itself(loop_kind):
             finally:
                 await asyncio.sleep(0.01)
                 print("unwound")
+                if {twice}:
+                    os.kill(os.getpid(), signal.SIGINT)
+                    await asyncio.Event().wait()
 
         try:
             trio.run(call_asyncio, work)

@@ -7,13 +7,12 @@ import weakref
 from collections.abc import Coroutine
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
-import trio
 from google.adk.events import Event
 from google.adk.sessions import BaseSessionService, Session
 from google.adk.sessions.base_session_service import ListSessionsResponse
 from google.genai import types
 
-from trioagent import Abort, current_stop_reason, within_grace
+from trioagent import Abort, current_stop_reason
 
 from .._crossing import Crossing, came_by
 
@@ -113,7 +112,8 @@ class DetachableSessionService(BaseSessionService):
         if (crossing := came_by.get()) is None:
             return None
         if crossing not in self._visits and not crossing.finished:
-            self._visits[crossing] = _Visit(self._service, crossing)
+            visit = self._visits[crossing] = _Visit(self._service)
+            crossing.at_end(visit.end)
         return self._visits.get(crossing)
 
     async def _shielded(self, work: Coroutine[Any, Any, T]) -> T:
@@ -134,17 +134,11 @@ class _Visit:
     to a runner that had unwound before a Detach became an Abort.
     """
 
-    def __init__(self, service: BaseSessionService, crossing: Crossing) -> None:
+    def __init__(self, service: BaseSessionService) -> None:
         self._service = service
         self._open: set[tuple[_Where, str]] = set()
         self._sealing = False
         self._busy: set[asyncio.Task[Any]] = set()
-        over = trio.Event()
-        crossing.loop.to_trio(_hold_open, crossing, over)
-        ending = asyncio.create_task(self._end(crossing._task), name="sealing ADK sessions")
-        crossing.loop.tasks.add(ending)
-        ending.add_done_callback(crossing.loop.tasks.discard)
-        ending.add_done_callback(lambda _: crossing.loop.to_trio(over.set))
 
     def admits(self, session: Session, event: Event) -> bool:
         if self._sealing:  # A runner that was not closed may still be unwinding.
@@ -176,8 +170,7 @@ class _Visit:
             raise
         return task.result()
 
-    async def _end(self, call: asyncio.Task[Any]) -> None:
-        await asyncio.wait([call])
+    async def end(self) -> None:
         if self._busy and current_stop_reason() is not None:
             await asyncio.wait(self._busy, timeout=_SHIELD_SECONDS)
         self._sealing = isinstance(current_stop_reason(), Abort)
@@ -186,20 +179,6 @@ class _Visit:
                 await _seal(self._service, where, invocation_id)
             except Exception:
                 logger.exception("the ADK session %s could not be sealed", where.session_id)
-
-
-def _hold_open(crossing: Crossing, over: trio.Event) -> None:
-    """Keep the Trio side of the call from ending before `over`, or else its grace."""
-
-    async def hold() -> None:
-        # Passed on, this cancel would cost a call that still returned its result.
-        with contextlib.suppress(trio.Cancelled):
-            await over.wait()
-        with within_grace("the sealing of ADK sessions"):
-            await over.wait()
-
-    if (guests := crossing.guests) is not None:
-        guests.parent_task.context.copy().run(guests.start_soon, hold)
 
 
 def _log_failure(task: asyncio.Task[Any]) -> None:
