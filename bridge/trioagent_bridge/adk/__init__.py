@@ -1,4 +1,4 @@
-"""Google ADK's tools, toolsets and models under trioagent, and ADK runners that can be detached."""
+"""Google ADK's agents, tools and models under trioagent, and ADK runners that can be detached."""
 
 import importlib.util
 

@@ -30,6 +30,8 @@ Message: TypeAlias = UserMessage | ModelMessage | ToolResult | ToolReport | Corr
 UserPart: TypeAlias = Text | Image | File
 ModelPart: TypeAlias = Text | Reasoning | ToolCall
 
+# As an origin, it stands for all of ADK's models.
+ANY_MODEL = "adk "
 # The ids that ADK makes up for calls that came without one.
 _MADE_UP = "adk-"
 
@@ -89,7 +91,9 @@ def from_user_parts(parts: Iterable[types.Part]) -> list[UserPart]:
 
 def own_data(part: Reasoning | ToolCall, origin: str | None) -> dict[str, Any]:
     """Return the part's `extra` if it came from `origin`, and else nothing."""
-    return dict(part.extra) if origin and part.extra.get("origin") == origin else {}
+    theirs = str(part.extra.get("origin"))
+    ours = theirs.startswith(ANY_MODEL) if origin == ANY_MODEL else theirs == origin
+    return dict(part.extra) if ours else {}
 
 
 def _user_part(part: UserPart) -> types.Part:

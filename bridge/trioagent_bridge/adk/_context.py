@@ -9,33 +9,55 @@ from google.adk.agents.base_agent import BaseAgent
 from google.adk.agents.invocation_context import InvocationContext
 from google.adk.agents.readonly_context import ReadonlyContext
 from google.adk.agents.run_config import RunConfig
+from google.adk.apps.app import EventsCompactionConfig
 from google.adk.artifacts.base_artifact_service import BaseArtifactService
 from google.adk.auth.auth_credential import AuthCredential
 from google.adk.auth.credential_service.base_credential_service import BaseCredentialService
 from google.adk.events.event import Event
+from google.adk.events.event_actions import EventActions
+from google.adk.flows.llm_flows.core._function_call_postprocessor import get_agent_to_run
 from google.adk.memory.base_memory_service import BaseMemoryService
+from google.adk.plugins.plugin_manager import PluginManager
 from google.adk.sessions.base_session_service import BaseSessionService
+from google.adk.sessions.session import Session
 from google.adk.tools.tool_context import ToolContext as AdkToolContext
+from google.adk.workflow import BaseNode
 
-from trioagent import Abort, RunContext, ToolContext, current_stop_reason
+from trioagent import Abort, RunContext, StepContext, ToolContext, current_stop_reason
 
+from ._content import ANY_MODEL
 from ._refusals import Unsupported, check_context
-from ._session import to_session, user_content
+from ._session import keep, to_session, user_event
 from ._state import apply_delta, changed, to_adk_state
 
 T = TypeVar("T")
 
 _METADATA = "temp:adk-custom-metadata"
+_FOR_CALLS = ("escalate", "render_ui_widgets", "skip_summarization", "transfer_to_agent")
 
 
 @attrs.frozen(kw_only=True, repr=False)
 class Services:
-    """What an ADK runner would supply. `credentials` are those of the tool's toolset, by key."""
+    """What an ADK runner would supply. `credentials` are those of the tool's toolset, by key.
+
+    A part that was wrapped by itself has no `agent`, and none of the fields that follow it.
+    """
 
     artifact_service: BaseArtifactService | None = None
     memory_service: BaseMemoryService | None = None
     credential_service: BaseCredentialService | None = None
     credentials: Mapping[str, AuthCredential] = attrs.field(factory=dict)
+    agent: BaseNode | None = None
+    root: BaseNode | None = None
+    branches: Mapping[str, str] = attrs.field(factory=dict)
+    plugins: PluginManager = attrs.field(factory=PluginManager)
+    compaction: EventsCompactionConfig | None = None
+    nested: bool = False
+
+    @property
+    def compacts(self) -> bool:
+        """Whether the session is compacted as a run ends. A nested one is not used again."""
+        return self.compaction is not None and not self.nested
 
 
 class Invocation:
@@ -43,43 +65,97 @@ class Invocation:
 
     def __init__(self, ctx: RunContext, services: Services, who: str) -> None:
         self._who = who
+        self._in_a_tree = services.agent is not None
         self._before = to_adk_state(ctx.state)
         self._metadata = self._before.pop(_METADATA, {})
-        self._session = to_session(ctx, copy.deepcopy(self._before))
-        invocation = InvocationContext(
+        origin = ANY_MODEL if self._in_a_tree else None
+        self._session = to_session(ctx, copy.deepcopy(self._before), services.branches, origin)
+        self._sessions = _OneSession()
+        asked = user_event(ctx)
+        self.adk = InvocationContext(
             invocation_id=ctx.run_id,
             # Unchecked, as ADK takes only identifiers for names.
-            agent=BaseAgent.model_construct(name=ctx.agent),
-            user_content=user_content(ctx),
+            agent=services.agent or BaseAgent.model_construct(name=ctx.agent),
+            branch=services.branches.get(ctx.agent),
+            user_content=asked.content if asked else None,
             session=self._session,
-            session_service=_OneSession(),
+            session_service=self._sessions,
             run_config=RunConfig(),
+            plugin_manager=services.plugins,
+            events_compaction_config=services.compaction,
             artifact_service=services.artifact_service,
             memory_service=services.memory_service,
             credential_service=services.credential_service,
             credential_by_key=dict(services.credentials),
         )
-        self.readonly = ReadonlyContext(invocation)
+        self.readonly = ReadonlyContext(self.adk)
         if isinstance(ctx, ToolContext):
-            nodes: Any = _NodeEvents(invocation, ctx.emit)
-            invocation._event_queue = nodes
+            nodes: Any = _NodeEvents(self.adk, ctx.emit)
+            self.adk._event_queue = nodes
             self.context = _Context(
-                invocation, function_call_id=ctx.call_id, attempt_count=ctx.attempt
+                self.adk, function_call_id=ctx.call_id, attempt_count=ctx.attempt
             )
         else:
-            self.context = _Context(invocation)
+            self.context = _Context(self.adk)
         self.context.custom_metadata.update(copy.deepcopy(self._metadata))
+
+    def event(self, **fields: Any) -> Event:
+        """Return an event of the agent's, whose actions are those of this use."""
+        adk = self.adk
+        blank = Event(
+            invocation_id=adk.invocation_id, author=self.context.agent_name, branch=adk.branch
+        )
+        return blank.model_copy(update={"actions": self.context.actions, **fields})
+
+    def take_over(self, actions: EventActions) -> None:
+        ours = self.context.actions
+        for field, value in actions if actions is not ours else ():
+            if value and isinstance(value, dict) and getattr(ours, field) is not None:
+                getattr(ours, field).update(value)
+            elif value:
+                setattr(ours, field, value)
 
     def lend(self, key: str, value: object) -> None:
         """Put a value in the state for this use alone."""
         self._before[key], self._session.state[key] = copy.deepcopy(value), value
 
-    def settle(self, ctx: ToolContext) -> None:
-        """Carry out what a call asked of its context, or raise `Unsupported` and do none of it."""
+    def settle(self, ctx: StepContext) -> None:
+        """Carry out what was asked of the context, or raise `Unsupported` if it cannot be."""
         check_context(self.context, self._who)
-        self._write(ctx.state)
-        for widget in self.context.actions.render_ui_widgets or ():
-            ctx.emit({"ui_widget": widget})
+        actions = self.context.actions
+        if actions.render_ui_widgets and not isinstance(ctx, ToolContext):
+            raise Unsupported(f"{self._who} rendered a widget outside a call: do it in a tool")
+        if target := actions.transfer_to_agent:
+            if self._in_a_tree:
+                get_agent_to_run(self.adk, target)  # Raises where ADK forbids the transfer.
+            ctx.transfer(target)
+        if actions.escalate:
+            ctx.end_loop()
+        self.write(ctx)
+        if isinstance(ctx, ToolContext):
+            if actions.skip_summarization:
+                ctx.end_turn()
+            for widget in actions.render_ui_widgets or ():
+                ctx.emit({"ui_widget": widget})
+
+    def write(self, ctx: StepContext) -> None:
+        """Make the changes to the state, and only those."""
+        try:
+            self._write(ctx.state)
+        except (TypeError, ValueError) as error:
+            raise Unsupported(
+                f"{self._who} ran, but the state's values have to be JSON: {error}"
+            ) from error
+        for event in self._sessions.compactions:
+            keep(ctx, event)
+
+    def reload(self, ctx: StepContext) -> None:
+        """See the state as it is now, after a `write` and the changes of others."""
+        self._before = to_adk_state(ctx.state)
+        self._before.pop(_METADATA, None)
+        self.context.actions.state_delta.clear()
+        self._session.state.clear()
+        self._session.state.update(copy.deepcopy(self._before))
 
     def check_unchanged(self) -> None:
         """Raise `Unsupported` if a use outside a call, where nothing is stored, asked for more."""
@@ -92,8 +168,8 @@ class Invocation:
                 f"{self._who} set {', '.join(keys)} in the state outside a call, but state is "
                 "stored only with a result: set it in a tool, or in runner.start(state=...)"
             )
-        if self.context.actions.render_ui_widgets:
-            raise Unsupported(f"{self._who} rendered a widget outside a call: do it in a tool")
+        if asked := [k for k in _FOR_CALLS if getattr(self.context.actions, k)]:
+            raise Unsupported(f"{self._who} set {', '.join(asked)} outside a call: do it in a tool")
 
     def _delta(self) -> dict[str, Any]:
         delta = self.context.actions.state_delta
@@ -137,6 +213,14 @@ def _require(service: T | None, name: str) -> T:
 
 class _OneSession(BaseSessionService):
     """Appends to the session that it is handed, and keeps none."""
+
+    def __init__(self) -> None:
+        self.compactions: list[Event] = []
+
+    async def append_event(self, session: Session, event: Event) -> Event:
+        if event.actions.compaction:
+            self.compactions.append(event)
+        return await super().append_event(session, event)
 
     async def _refuse(self, **arguments: Any) -> NoReturn:
         raise Unsupported(

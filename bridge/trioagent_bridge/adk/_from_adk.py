@@ -4,19 +4,26 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
+from google.adk.agents.base_agent import BaseAgent as AdkAgent
+from google.adk.apps.app import App
 from google.adk.artifacts.base_artifact_service import BaseArtifactService
 from google.adk.auth.credential_service.base_credential_service import BaseCredentialService
 from google.adk.memory.base_memory_service import BaseMemoryService
 from google.adk.models.base_llm import BaseLlm
+from google.adk.plugins.base_plugin import BasePlugin
+from google.adk.plugins.plugin_manager import PluginManager
+from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.base_toolset import BaseToolset
 from google.adk.tools.function_tool import FunctionTool
 from google.adk.workflow import BaseNode
 
-from trioagent import Model, Tool, Toolset, tool
+from trioagent import BaseAgent, Model, Tool, Toolset, tool
 
+from ._agent import Conversion, runs_an_agent, to_agent
 from ._context import Services
 from ._declarations import to_spec
+from ._model import AdkModel
 from ._refusals import adk_classes, check_part
 from ._tool import AdkTool, check_tool
 from ._toolset import AdkToolset, OneTool, edits_requests
@@ -31,14 +38,18 @@ _SERVICES = {
 }
 
 
-class Options(TypedDict, total=False):
+class ServiceOptions(TypedDict, total=False):
     artifact_service: BaseArtifactService | None
     memory_service: BaseMemoryService | None
     credential_service: BaseCredentialService | None
+
+
+class Options(ServiceOptions, total=False):
     name: str | None
     timeout: float | None
     replay: bool | None
     background: bool | None
+    confirm: bool | Callable[..., object] | None
 
 
 @overload
@@ -50,27 +61,38 @@ def from_adk(
     config: "types.GenerateContentConfig | None" = None,
 ) -> Model: ...
 @overload
+def from_adk(  # type: ignore[overload-overlap]
+    part: AdkAgent | App,
+    /,
+    *,
+    plugins: Sequence[BasePlugin] = (),
+    **options: Unpack[ServiceOptions],
+) -> BaseAgent: ...
+@overload
 def from_adk(part: BaseToolset, /, **options: Unpack[Options]) -> Toolset: ...
 @overload
 def from_adk(part: BaseTool, /, **options: Unpack[Options]) -> Tool | Toolset: ...
 @overload
 def from_adk(part: BaseNode | Callable[..., Any], /, **options: Unpack[Options]) -> Tool: ...
-def from_adk(part: object, /, **options: Any) -> Model | Tool | Toolset:
-    """Make an agent's model of an ADK model, or an item of its `tools` of one of ADK's.
+def from_adk(part: object, /, **options: Any) -> BaseAgent | Model | Tool | Toolset:
+    """Make an agent of an ADK agent or app, a model of its model, or a tool of its tool.
 
     Raises `TypeError` for a part that needs what trioagent cannot do.
 
     Args:
-        part: A `BaseLlm`; or a `BaseTool`, a `BaseToolset`, a workflow node or a function.
+        part: An agent or an `App`; a `BaseLlm`; or a `BaseTool`, a `BaseToolset`, a workflow node
+            or a function, which become an item for an agent's `tools`.
+        plugins: For an agent, its plugins. They follow those of an `App`.
         tools: For a model, the tools that run inside its server, such as `google_search`.
         config: For a model, its `GenerateContentConfig`.
-        artifact_service: With `memory_service` and `credential_service`, what `tool_context` uses.
-        name: With `timeout`, `replay` and `background`, as for `tool`. A toolset takes no name,
-            and gives the others to each of its tools.
+        artifact_service: With `memory_service` and `credential_service`, what ADK's contexts use.
+        name: With `timeout`, `replay`, `background` and `confirm`, as for `tool`. A toolset takes
+            no name, and gives the others to each of its tools.
     """
+    if isinstance(part, AdkAgent | App):
+        _check_names(options, ("plugins", *_SERVICES), "an agent")
+        return _from_app(part, options.pop("plugins", None) or (), options)
     if isinstance(part, BaseLlm):
-        from ._model import AdkModel
-
         _check_names(options, ("tools", "config"), "a model")
         return AdkModel(part, **options)
     check_part(part)
@@ -79,6 +101,8 @@ def from_adk(part: object, /, **options: Any) -> Model | Tool | Toolset:
     _check_names(options, tuple(Options.__annotations__), "a tool")
     options = {option: value for option, value in options.items() if value is not None}
     services = Services(**{k: _service(k, options.pop(k)) for k in _SERVICES if k in options})
+    if isinstance(part, AgentTool) and runs_an_agent(part):
+        return Conversion(services).agent_tool(part, services, options)
     if isinstance(part, BaseTool):
         check_tool(part, services)
         if not edits_requests(part):
@@ -95,6 +119,23 @@ def from_adk(part: object, /, **options: Any) -> Model | Tool | Toolset:
     return AdkToolset(part, services, options)
 
 
+def _from_app(part: AdkAgent | App, plugins: Sequence[Any], given: dict[str, Any]) -> BaseAgent:
+    if not (isinstance(plugins, Sequence) and all(isinstance(p, BasePlugin) for p in plugins)):
+        raise TypeError("plugins takes a list of ADK plugins, such as [LoggingPlugin()]")
+    fields = {name: _service(name, value) for name, value in given.items() if value is not None}
+    if isinstance(part, AdkAgent):
+        return to_agent(part, Services(plugins=PluginManager(list(plugins)), **fields))
+    if part.context_cache_config is not None:
+        raise TypeError(
+            f"the app {part.name} has a context_cache_config, and no run keeps a cache's name: "
+            "leave it out, and each request carries the whole history"
+        )
+    assert part.root_agent is not None
+    manager = PluginManager([*part.plugins, *plugins])
+    services = Services(plugins=manager, compaction=part.events_compaction_config, **fields)
+    return to_agent(part.root_agent, services)
+
+
 def _to_tool(part: object) -> BaseTool:
     if isinstance(part, BaseTool):
         return part
@@ -108,7 +149,7 @@ def _to_tool(part: object) -> BaseTool:
         raise TypeError(f"{part.__name__} is a class: pass {part.__name__}(...)")
     if not callable(part):
         raise TypeError(
-            "from_adk takes one ADK model, tool, toolset, node or function, "
+            "from_adk takes one ADK agent, app, model, tool, toolset, node or function, "
             f"not a {type(part).__name__}"
         )
     return FunctionTool(part)

@@ -4,10 +4,12 @@ import asyncio
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import aclosing
+from typing import NamedTuple
 
 import attrs
 import trio
 from google.adk.models.base_llm import BaseLlm
+from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 from google.adk.tools.base_tool import BaseTool
 from google.genai import types
@@ -29,6 +31,14 @@ _CLOSE_SECONDS = 5.0
 class _Slot:
     lock: trio.Lock = attrs.Factory(trio.Lock)
     members: list[Member] = attrs.Factory(list)
+
+
+class Asked(NamedTuple):
+    """The model that was asked last, what it yielded, and what it raised."""
+
+    llm: BaseLlm
+    responses: list[LlmResponse]
+    error: Exception | None
 
 
 class AdkModel:
@@ -106,33 +116,55 @@ class AdkModel:
     async def _answer(
         self, members: list[Member], request: ModelRequest, show: Callable[[Text | Reasoning], None]
     ) -> ModelReply:
-        headers = request.settings.extra_headers
+        asked = await self._ask_in_turn(members, request, show)
+        return conclude(asked, [self._config, request.settings.extra_headers])
+
+    async def _ask_in_turn(
+        self,
+        members: list[Member],
+        request: ModelRequest,
+        show: Callable[[Text | Reasoning], None] | None,
+    ) -> Asked:
+        """With no `show`, the model is not asked to stream."""
         for llm, falls_back_on, _ in members:
             responses: list[LlmResponse] = []
             try:
-                await self._ask(llm, request, responses, show)
-                return to_reply(responses, origin_of(llm))
+                await _ask(llm, await self._to_llm_request(request, llm), responses, show)
+                return Asked(llm, responses, None)
             except Exception as error:
-                failure = to_model_error(error, llm, [self._config, headers])
+                asked = Asked(llm, responses, error)
                 if responses or status_of(error) not in falls_back_on:
                     break
-        raise failure
+        return asked
 
-    async def _ask(
-        self,
-        llm: BaseLlm,
-        request: ModelRequest,
-        responses: list[LlmResponse],
-        show: Callable[[Text | Reasoning], None],
-    ) -> None:
+    async def _to_llm_request(self, request: ModelRequest, llm: BaseLlm) -> LlmRequest:
         llm_request = to_llm_request(request, llm, self._config)
         await add_server_tools(self._tools, llm_request)
-        streams = False
-        async with aclosing(llm.generate_content_async(llm_request, stream=True)) as stream:
-            async for response in stream:
-                responses.append(response)
-                streams |= bool(response.partial)
-                # A whole response repeats the partial ones, if the model sends any.
-                if response.partial or not streams:
-                    for piece in pieces_of(response):
-                        show(piece)
+        return llm_request
+
+
+def conclude(asked: Asked, config: object) -> ModelReply:
+    """Return the reply, or raise a `ModelError` that shows no key of the model or of `config`."""
+    if (failure := asked.error) is None:
+        try:
+            return to_reply(asked.responses, origin_of(asked.llm))
+        except Exception as error:
+            failure = error
+    raise to_model_error(failure, asked.llm, config)
+
+
+async def _ask(
+    llm: BaseLlm,
+    request: LlmRequest,
+    responses: list[LlmResponse],
+    show: Callable[[Text | Reasoning], None] | None,
+) -> None:
+    streams = False
+    async with aclosing(llm.generate_content_async(request, stream=show is not None)) as stream:
+        async for response in stream:
+            responses.append(response)
+            streams |= bool(response.partial)
+            # A whole response repeats the partial ones, if the model sends any.
+            if show is not None and (response.partial or not streams):
+                for piece in pieces_of(response):
+                    show(piece)

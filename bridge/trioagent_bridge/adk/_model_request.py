@@ -3,8 +3,10 @@
 import copy
 import hashlib
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
+from google.adk.flows.llm_flows.context._contents import _is_id_pairing_model
+from google.adk.flows.llm_flows.core._utils import copy_request_scoped_fields
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.tools.base_tool import BaseTool
@@ -12,7 +14,7 @@ from google.genai import types
 
 from trioagent import ModelMessage, ModelRequest
 
-from ._content import Message, own_data, to_contents
+from ._content import ANY_MODEL, Message, own_data, to_contents, to_model_content
 from ._model_options import apply_output_schema, apply_settings
 from ._refusals import adk_classes
 
@@ -59,6 +61,47 @@ def to_llm_request(
     return LlmRequest(
         model=llm.model, contents=_in_turns(contents), config=config, tools_dict=tools
     )
+
+
+def for_member(
+    made: LlmRequest, messages: Sequence[Message], llm: BaseLlm, *, renamed: bool
+) -> LlmRequest:
+    """Return a request that ADK made of `messages`, with the ids and signatures that `llm` reads.
+
+    It is `renamed` if a callback has chosen the model's name.
+    """
+    origin = origin_of(llm)
+    pairs_by_id = _is_id_pairing_model(llm) or getattr(llm, "use_interactions_api", False)
+    said = [message for message in messages if isinstance(message, ModelMessage)]
+    ours = {call.id for message in said for call in message.calls}
+    ids = _wire_ids(said, origin, make_up=pairs_by_id)
+    foreign = _foreign_signatures(said, origin)
+    contents = copy.deepcopy(made.contents)
+    for content in contents:
+        parts = content.parts or ()
+        content.parts = [p for p in parts if not (p.thought and p.thought_signature in foreign)]
+        for part in content.parts:
+            if part.thought_signature in foreign:
+                part.thought_signature = None
+            if (named := part.function_call or part.function_response) and named.id in ours:
+                named.id = ids.get(named.id or "")
+    return made.model_copy(
+        update={
+            "model": made.model if renamed else llm.model,
+            "contents": [content for content in contents if content.parts],
+            "config": copy_request_scoped_fields(made.config),
+        }
+    )
+
+
+def _foreign_signatures(messages: Iterable[ModelMessage], origin: str) -> set[bytes]:
+    return {
+        part.thought_signature
+        for message in messages
+        if any(getattr(part, "extra", {}).get("origin", origin) != origin for part in message.parts)
+        for part in to_model_content(message.parts, ANY_MODEL).parts or ()
+        if part.thought_signature
+    }
 
 
 def _wire_ids(messages: Iterable[Message], origin: str, *, make_up: bool) -> dict[str, str]:

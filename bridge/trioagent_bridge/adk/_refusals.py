@@ -21,31 +21,27 @@ NO_SIGN_IN = (
     "a run cannot wait for a sign-in: configure a ready credential, or put one in the "
     "credential_service that you pass to from_adk"
 )
-NO_WAITING = "a run cannot wait for a person or an outside job: return, and go on in the next turn"
-_NO_TRANSFER = "a run stays with its agent: call the other one through trioagent.AgentTool"
-_NO_ENDING = "only the model's answer ends a turn: tell it in the result what to do next"
+NO_PAUSE = (
+    "what ADK runs as one step cannot be paused halfway: ask in a tool of an LlmAgent outside it"
+)
+_NO_ENDING = "that cannot end a turn here: set actions.skip_summarization in a tool"
 _NO_WORKFLOW = "the call is no node of a workflow: return the value"
 _NO_SCREENSHOTS = "needs screenshots in results, which are JSON: wrap functions of your own"
 _OUR_HISTORY = "a tool cannot change the stored run: keep your own data in tool_context.state"
 
 _PARTS = {
-    "AgentTool": "is an ADK agent: make a trioagent.Agent of it, and use trioagent.AgentTool",
-    "BaseAgent": "is an ADK agent: make a trioagent.Agent of from_adk(model) and from_adk(tool)",
     "ComputerUseTool": _NO_SCREENSHOTS,
     "ComputerUseToolset": _NO_SCREENSHOTS,
+    "RemoteMcpServer": "is for a model's server to connect to: use McpToolset",
+}
+# These work only among the tools of an `LlmAgent`.
+_AGENTS_PARTS = {
     "EnterpriseWebSearchTool": IN_THE_MODEL,
-    "ExecuteBashTool": f"always asks for confirmation, and {NO_WAITING}",
     "GoogleMapsGroundingTool": IN_THE_MODEL,
     "GoogleSearchTool": IN_THE_MODEL,
-    "RemoteMcpServer": "is for a model's server to connect to: use McpToolset",
-    "SetModelResponseTool": f"sets the answer, and {_NO_ENDING}",
-    "TransferToAgentTool": f"transfers, and {_NO_TRANSFER}",
+    "SetModelResponseTool": "sets the answer: give the Agent an output_type",
     "UrlContextTool": IN_THE_MODEL,
     "VertexAiSearchTool": IN_THE_MODEL,
-}
-_FUNCTIONS = {
-    "exit_loop": f"escalates, and {_NO_ENDING}",
-    "transfer_to_agent": f"transfers, and {_NO_TRANSFER}",
 }
 # These would fail at every call, or carry on without a word.
 _NEEDS = {
@@ -55,17 +51,21 @@ _NEEDS = {
 }
 
 # The fields of `tool_context.actions`. One that a later ADK adds is refused until it is listed.
-_HONOURED = {"artifact_delta", "render_ui_widgets", "state_delta"}
+_HONOURED = {
+    "artifact_delta",
+    "escalate",
+    "render_ui_widgets",
+    "skip_summarization",
+    "state_delta",
+    "transfer_reason",
+    "transfer_to_agent",
+}
 _ACTIONS = {
-    "escalate": _NO_ENDING,
     "end_of_agent": _NO_ENDING,
     "requested_auth_configs": NO_SIGN_IN,
-    "requested_tool_confirmations": NO_WAITING,
+    "requested_tool_confirmations": "only a call can be confirmed: ask in its tool",
     "route": _NO_WORKFLOW,
     "set_model_response": _NO_ENDING,
-    "skip_summarization": _NO_ENDING,
-    "transfer_reason": _NO_TRANSFER,
-    "transfer_to_agent": _NO_TRANSFER,
 }
 
 
@@ -73,9 +73,9 @@ def adk_classes(part: object) -> list[str]:
     return [cls.__name__ for cls in type(part).__mro__ if cls.__module__.startswith("google.adk.")]
 
 
-def check_part(part: object) -> None:
+def check_part(part: object, *, in_an_agent: bool = False) -> None:
     """Raise `TypeError` for a part that could never work."""
-    if (why := next(_objections(part), None)) is not None:
+    if (why := next(_objections(part, in_an_agent), None)) is not None:
         kind = type(part).__name__
         name = getattr(part, "name", None)
         raise TypeError(f"{f'{name} ({kind})' if name else kind} {why}")
@@ -92,18 +92,15 @@ def check_context(context: ToolContext, who: str) -> None:
         raise Unsupported(f"{who} ran and set {', '.join(asked)}, but {remedies}")
 
 
-def _objections(part: object) -> Iterator[str]:
-    yield from (_PARTS[name] for name in adk_classes(part) if name in _PARTS)
+def _objections(part: object, in_an_agent: bool) -> Iterator[str]:
+    table = _PARTS if in_an_agent else _PARTS | _AGENTS_PARTS
+    yield from (table[name] for name in adk_classes(part) if name in table)
     function = getattr(part, "func", None)
-    if inspect.isfunction(function) or inspect.ismethod(function):
-        if str(function.__module__).startswith("google.adk.") and function.__name__ in _FUNCTIONS:
-            yield _FUNCTIONS[function.__name__]
-        if "input_stream" in inspect.signature(function).parameters:
-            yield "reads an input_stream, which only ADK's live mode has: remove that parameter"
-    if getattr(part, "is_long_running", False) or getattr(part, "_defers_response", False):
-        yield f"is long-running, and {NO_WAITING}"
-    if getattr(part, "_require_confirmation", False):
-        yield f"has require_confirmation, and {NO_WAITING}"
+    is_plain = inspect.isfunction(function) or inspect.ismethod(function)
+    if is_plain and function and "input_stream" in inspect.signature(function).parameters:
+        yield "reads an input_stream, which only ADK's live mode has: remove that parameter"
+    if getattr(part, "_defers_response", False):
+        yield "leaves its result to ADK's runner: use LongRunningFunctionTool"
 
 
 def _requests(context: ToolContext) -> Iterator[tuple[str, str]]:

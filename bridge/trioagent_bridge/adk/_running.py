@@ -6,7 +6,7 @@ import contextvars
 import functools
 import sys
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import trio
@@ -32,6 +32,17 @@ async def call_adk(name: str, function: Callable[[], Awaitable[T]]) -> T:
 
     guarded.__qualname__ = name
     return await call_asyncio(guarded)
+
+
+async def see_through(work: Coroutine[Any, Any, T]) -> T:
+    """Let `work` end in spite of a stop, so that a tool that has returned keeps its result."""
+    task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        if current_stop_reason() is None:
+            task.cancel()
+        return await task  # The crossing gives up on this wait when the grace ends.
 
 
 async def _in_thread(

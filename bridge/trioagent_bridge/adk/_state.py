@@ -12,6 +12,8 @@ from typing import Any
 from google.adk.auth.auth_credential import AuthCredential, AuthCredentialTypes
 from pydantic import BaseModel
 
+from ._session import KEPT
+
 logger = logging.getLogger("trioagent")
 
 _HIDDEN = "temp:adk-credential:"
@@ -21,7 +23,8 @@ _AUTH_TYPES = tuple(AuthCredentialTypes)
 
 
 def to_adk_state(state: Mapping[str, Any]) -> dict[str, Any]:
-    hidden_last = sorted(state, key=lambda key: key.startswith(_HIDDEN))
+    keys = (key for key in state if not key.startswith(KEPT))
+    hidden_last = sorted(keys, key=lambda key: key.startswith(_HIDDEN))
     return {key.removeprefix(_HIDDEN): copy.deepcopy(state[key]) for key in hidden_last}
 
 

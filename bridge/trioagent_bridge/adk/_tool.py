@@ -7,22 +7,20 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from google.adk.tools.base_tool import BaseTool
-from google.adk.workflow._errors import NodeInterruptedError
-from google.genai import types
 
-from trioagent import Tool, ToolContext, ToolSpec
+from trioagent import RunContext, Tool, ToolContext, ToolSpec, current_stop_reason
 
 from .._crossing import call_asyncio
+from ._call import Call
 from ._context import Invocation, Services
-from ._credentials import authorize_tool
-from ._refusals import NO_WAITING, Unsupported, check_part, service_needed
-from ._running import call_adk
+from ._refusals import Unsupported, check_part, service_needed
+from ._running import call_adk, see_through
 
 logger = logging.getLogger("trioagent")
 
 
 def check_tool(tool: BaseTool, services: Services) -> None:
-    check_part(tool)
+    check_part(tool, in_an_agent=services.agent is not None)
     if (needed := service_needed(tool)) and getattr(services, needed) is None:
         raise TypeError(f"{tool.name} needs a service: pass one, as from_adk(part, {needed}=...)")
 
@@ -33,7 +31,12 @@ class AdkTool(Tool):
     def __init__(
         self, tool: BaseTool, spec: ToolSpec, services: Services, options: Mapping[str, Any]
     ) -> None:
-        super().__init__(**{"name": spec.name, **options})
+        options = {"name": spec.name, **options}
+        # Any other way in which a tool wants confirmation shows once it is called.
+        self._requires = bool(getattr(tool, "_require_confirmation", False))
+        if self._requires and not options.get("confirm"):
+            options["confirm"] = lambda: False
+        Tool.__init__(self, **options)
         self.via = call_asyncio
         self._tool = tool
         self._spec = spec
@@ -47,55 +50,37 @@ class AdkTool(Tool):
     def parameters(self) -> Mapping[str, Any]:
         return self._spec.parameters
 
-    def bind(self, args: Mapping[str, Any]) -> Callable[[ToolContext], Awaitable[Any]]:
-        return lambda ctx: call_adk(self.name, functools.partial(self._call, args, ctx))
+    async def needs_confirmation(self, args: Mapping[str, Any], ctx: RunContext) -> bool:
+        async def ask() -> bool:
+            context = Invocation(ctx, self._services, self.name).context
+            return await self._tool.check_require_confirmation(copy.deepcopy(dict(args)), context)
 
-    async def _call(self, args: Mapping[str, Any], ctx: ToolContext) -> dict[str, Any]:
-        invocation = Invocation(ctx, self._services, self.name)
+        if await super().needs_confirmation(args, ctx):
+            return True
+        return self._requires and bool(await call_adk(f"{self.name}.require_confirmation", ask))
+
+    def bind(self, args: Mapping[str, Any]) -> Callable[[ToolContext], Awaitable[Any]]:
+        return functools.partial(self._logged, args)
+
+    async def _logged(self, args: Mapping[str, Any], ctx: ToolContext) -> object:
         try:
-            # A copy, or a tool that changed its argument would change the history.
-            value = await self._run(copy.deepcopy(dict(args)), invocation)
-            try:
-                invocation.settle(ctx)
-                return _to_result(value, self.name)
-            except (TypeError, ValueError) as error:
-                raise Unsupported(
-                    f"{self.name} ran, but its result and state have to be JSON: {error}"
-                ) from error
+            return await self._make(args, ctx)
         except Unsupported as error:
             # The model is told too, but only the program's author can mend it.
             logger.error("call %s of run %s failed: %s", ctx.call_id, ctx.run_id, error)
             raise
 
-    async def _run(self, args: dict[str, Any], invocation: Invocation) -> object:
-        if await self._tool.check_require_confirmation(args, invocation.context):
-            raise Unsupported(f"{self.name} requires confirmation, and {NO_WAITING}")
-        await authorize_tool(self._tool, invocation)
-        try:
-            return await self._tool.run_async(args=args, tool_context=invocation.context)
-        except NodeInterruptedError:
-            raise Unsupported(
-                f"a node of {self.name} is waiting for input, and {NO_WAITING}"
-            ) from None
+    async def _make(self, args: Mapping[str, Any], ctx: ToolContext) -> object:
+        async def make() -> object:
+            call, failure = Call(self._tool, args, ctx, self._services), None
+            if (value := await call.before()) is None:
+                try:
+                    value = await call.run()
+                except Exception as error:
+                    if not call.has_callbacks_after or current_stop_reason() is not None:
+                        raise
+                    failure = error
+            ending = call.finish(value, failure)
+            return await (see_through(ending) if call.has_callbacks_after else ending)
 
-
-def _to_result(value: object, name: str) -> dict[str, Any]:
-    """Return the JSON that ADK would send a model."""
-    if _holds_media(value):
-        raise Unsupported(
-            f"{name} returned media in a Part, and a result is JSON: save it with "
-            "tool_context.save_artifact, and give the agent load_artifacts"
-        )
-    response = types.FunctionResponse.model_construct(
-        response=value if isinstance(value, dict) else {"result": value}
-    )
-    result: dict[str, Any] = response.model_dump(mode="json", exclude_none=True)["response"]
-    return result
-
-
-def _holds_media(value: object) -> bool:
-    if isinstance(value, types.Part):
-        return bool(value.inline_data or value.file_data)
-    if isinstance(value, dict):
-        value = list(value.values())
-    return isinstance(value, list | tuple) and any(map(_holds_media, value))
+        return await call_adk(self.name, make)

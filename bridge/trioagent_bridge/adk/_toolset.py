@@ -54,6 +54,8 @@ class _Listed(AdkTool):
 
 
 class AdkToolset(Toolset):
+    closes = True
+
     def __init__(
         self, toolset: BaseToolset, services: Services, options: Mapping[str, Any]
     ) -> None:
@@ -72,7 +74,8 @@ class AdkToolset(Toolset):
                 await toolset.close()
 
         closing.__qualname__ = f"{self._name}.close"
-        self._closer = None if isinstance(toolset, OneTool) else AsyncioResource(closing)
+        closes = self.closes and not isinstance(toolset, OneTool)
+        self._closer = AsyncioResource(closing) if closes else None
 
     async def __aenter__(self) -> Self:
         if self._closer is not None:
@@ -135,4 +138,4 @@ class AdkToolset(Toolset):
 
 
 def _key(ctx: RunContext) -> object:
-    return ctx.app, ctx.user, ctx.session_id, ctx.run_id
+    return ctx.app, ctx.user, ctx.session_id, ctx.run_id, ctx.agent

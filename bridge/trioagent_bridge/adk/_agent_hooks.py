@@ -1,0 +1,122 @@
+"""An ADK agent's callbacks, and what ADK's runner does as a run begins and ends, as hooks."""
+
+import functools
+
+import attrs
+from google.adk.agents.base_agent import BaseAgent
+from google.adk.apps.compaction import _run_compaction_for_sliding_window_config
+from google.adk.events.event import Event
+from google.genai import types
+
+from trioagent import Hooks, ModelMessage, StepContext, ToolResult, UserMessage
+
+from ._context import Invocation, Services
+from ._plugins import announce, listens, reporting_errors
+from ._refusals import Unsupported
+from ._running import call_adk
+from ._session import keep, user_event
+
+
+def agent_hooks(services: Services, *, outermost: bool, with_callbacks: bool = True) -> Hooks:
+    """A run can begin and end with an `outermost` agent: the root, or one that transfers reach."""
+    agent = services.agent if with_callbacks and isinstance(services.agent, BaseAgent) else None
+    before = agent and (agent.before_agent_callback or listens(services, "before_agent_callback"))
+    after = agent and (agent.after_agent_callback or listens(services, "after_agent_callback"))
+    begins = outermost and listens(services, "on_user_message_callback", "before_run_callback")
+    ends = outermost and (services.compacts or listens(services, "after_run_callback"))
+    turn = _Turn(services, agent, outermost)
+    return Hooks(
+        before_agent=turn.before if before or begins else None,
+        after_agent=turn.after if after or ends else None,
+    )
+
+
+@attrs.frozen
+class _Turn:
+    _services: Services
+    _agent: BaseAgent | None
+    _outermost: bool
+
+    async def before(self, ctx: StepContext) -> str | None:
+        name = f"{ctx.agent}.before_agent_callback"
+        return await call_adk(name, functools.partial(self._before, ctx, name))
+
+    async def after(self, ctx: StepContext, text: str) -> str | None:
+        if self._outermost and _has_transferred(ctx):
+            return None
+        name = f"{ctx.agent}.after_agent_callback"
+        return await call_adk(name, functools.partial(self._after, ctx, name))
+
+    async def _before(self, ctx: StepContext, name: str) -> str | None:
+        invocation, event = Invocation(ctx, self._services, name), None
+        if self._outermost and not _has_begun(ctx):
+            event = await _begin_run(invocation, ctx)
+        async with reporting_errors(invocation):
+            if event is None and self._agent is not None:
+                event = await self._agent._handle_before_agent_callback(invocation.adk)
+            answer = await _answer_of(event, invocation, name)
+        if answer is not None and self._outermost:
+            await self._end_run(invocation, ctx)
+        invocation.settle(ctx)
+        return answer
+
+    async def _after(self, ctx: StepContext, name: str) -> str | None:
+        invocation, answer = Invocation(ctx, self._services, name), None
+        if self._agent is not None:
+            async with reporting_errors(invocation):
+                event = await self._agent._handle_after_agent_callback(invocation.adk)
+                answer = await _answer_of(event, invocation, name)
+        if self._outermost and not invocation.context.actions.transfer_to_agent:
+            await self._end_run(invocation, ctx)
+        invocation.settle(ctx)
+        return answer
+
+    async def _end_run(self, invocation: Invocation, ctx: StepContext) -> None:
+        services, adk = self._services, invocation.adk
+        await services.plugins.run_after_run_callback(invocation_context=adk)
+        if services.compacts and services.root is not None:
+            async for event in _run_compaction_for_sliding_window_config(
+                config=services.compaction,
+                session=adk.session,
+                session_service=adk.session_service,
+                agent=services.root,
+            ):
+                keep(ctx, event)
+
+
+async def _begin_run(invocation: Invocation, ctx: StepContext) -> Event | None:
+    """Return the event with which a plugin answers in place of the agents, if one does."""
+    adk, plugins = invocation.adk, invocation.adk.plugin_manager
+    if (asked := user_event(ctx)) is not None and asked.content is not None:
+        given = asked.content.model_copy(deep=True)
+        other = await plugins.run_on_user_message_callback(
+            user_message=given, invocation_context=adk
+        )
+        if (given := other or given) != asked.content:
+            asked.content = adk.user_content = types.Content(role="user", parts=given.parts)
+            adk.session.events[:] = [asked if e.id == asked.id else e for e in adk.session.events]
+            keep(ctx, asked)
+    content = await plugins.run_before_run_callback(invocation_context=adk)
+    return invocation.event(content=content) if isinstance(content, types.Content) else None
+
+
+async def _answer_of(event: Event | None, invocation: Invocation, who: str) -> str | None:
+    if event is None or (content := (await announce(invocation, event)).content) is None:
+        return None
+    parts = content.parts or ()
+    if any(part.text is None for part in parts):
+        raise Unsupported(f"{who} answered with more than text: save files as artifacts")
+    return "".join(part.text or "" for part in parts if not part.thought)
+
+
+def _has_begun(ctx: StepContext) -> bool:
+    return any(m.run_id == ctx.run_id and not isinstance(m, UserMessage) for m in ctx.messages)
+
+
+def _has_transferred(ctx: StepContext) -> bool:
+    for message in reversed(ctx.messages):
+        if not isinstance(message, ModelMessage | ToolResult) or message.author != ctx.agent:
+            break
+        if message.actions.transfer or isinstance(message, ModelMessage):
+            return message.actions.transfer is not None
+    return False

@@ -1,0 +1,52 @@
+"""Telling an app's plugins of events and of failures, as ADK's runner would."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from google.adk.agents.base_agent import BaseAgent
+from google.adk.agents.llm_agent import LlmAgent
+from google.adk.events.event import Event
+from google.adk.plugins.base_plugin import BasePlugin
+
+from ._context import Invocation, Services
+
+
+def listens(services: Services, *callbacks: str) -> bool:
+    """Whether a plugin has one of these callbacks."""
+    return any(
+        getattr(getattr(plugin, name), "__func__", None) is not getattr(BasePlugin, name)
+        for plugin in services.plugins.plugins
+        for name in callbacks
+    )
+
+
+async def announce(invocation: Invocation, event: Event) -> Event:
+    """Return the event as the plugins leave it, and take over its actions."""
+    other = await invocation.adk.plugin_manager.run_on_event_callback(
+        invocation_context=invocation.adk, event=event
+    )
+    if other is not None:
+        event = event.model_copy(update={k: getattr(other, k) for k in other.model_fields_set})
+    invocation.take_over(event.actions)
+    return event
+
+
+@contextlib.asynccontextmanager
+async def reporting_errors(
+    invocation: Invocation, *, told_itself: bool = False
+) -> AsyncIterator[None]:
+    """An exception in this block fails the agent, the agents that contain it, and the run."""
+    try:
+        yield
+    except Exception as error:
+        failing = invocation.adk.agent
+        agent = failing if isinstance(failing, BaseAgent) else None
+        while agent is not None:
+            if not (told_itself if agent is failing else isinstance(agent, LlmAgent)):
+                seen = invocation.adk.model_copy(update={"agent": agent})
+                await agent._handle_agent_error_callback(seen, error)
+            agent = agent.parent_agent
+        await invocation.adk.plugin_manager.run_on_run_error_callback(
+            invocation_context=invocation.adk, error=error
+        )
+        raise
