@@ -8,14 +8,14 @@ import inspect
 import textwrap
 from typing import NamedTuple
 
-from trioagent.agents import _attempt, _loop, _resources
-from trioagent.records import _history, _receipts, _status, _writes
+from trioagent.agents import _asking, _attempt, _resources
+from trioagent.records import _lane, _receipts, _status, _writes
 from trioagent.runner import _aborts, _append, _claims, _journal, _nesting, _supervisor
 from trioagent.runner import _transactions as _tx
 from trioagent.stopping import _scope
 from trioagent.tools import _cleanups
 
-Attempt, History, Supervisor = _attempt.Attempt, _history.History, _supervisor.Supervisor
+Attempt, Lane, Supervisor = _attempt.Attempt, _lane.Lane, _supervisor.Supervisor
 
 
 class Mutant(NamedTuple):
@@ -43,7 +43,7 @@ class Mutant(NamedTuple):
 MUTANTS = [
     Mutant(1, "an Abort seals only the first open call", _writes.conclude,
            'key=lambda c: c.phase != "open")]', 'key=lambda c: c.phase != "open")[:1]]'),
-    Mutant(1, "a resume forgets an open call", History.unfinished_calls,
+    Mutant(1, "a resume forgets an open call", Lane.unfinished_calls,
            "if call.id not in self._results]", "if call.id not in self._results] * (not self._results)"),
     Mutant(2, "a stop does not wait for its tools", Supervisor._unwind,
            "while self._driving or stage.attempts:", "while self._driving:"),
@@ -53,17 +53,17 @@ MUTANTS = [
            "if self.closed:", "if self.closed or self.host.stopping:"),
     Mutant(3, "a tool is entered without a look for a stop", Attempt._attempt,
            "if not self._stopped():", "if True:"),
-    Mutant(3, "the model is asked without a look for a stop", _loop._ask,
-           "if host.stopping:\n        return None\n    try", "await __import__('trio').lowlevel.cancel_shielded_checkpoint()\n    try"),
+    Mutant(3, "the model is asked without a look for a stop", _asking._generate,
+           "place.check()", "await __import__('trio').lowlevel.cancel_shielded_checkpoint()"),
     Mutant(4, "a stored Abort loses to the owner's ending", _writes.conclude,
            'stronger(row.reason, own) if row.status == "stopping" else stronger(own, row.reason)', "own or (row.handler and row.reason)"),
     Mutant(4, "an Abort after the Detach is stored is ignored", Supervisor.abort_due,
            "isinstance(reason, Abort)", "False"),
     Mutant(4, "the first reason stays, however weak", _scope.StopScope._adopt,
            "strength(reason) <= strength(self._reason)", "self._reason is not None"),
-    Mutant(5, "partial text is shown after a resume", History.add,
+    Mutant(5, "partial text is shown after a resume", Lane.add,
            "_partial = event\n", "_messages.append(event)\n"),
-    Mutant(5, "results take effect in the order of their arrival", History._held_back,
+    Mutant(5, "results take effect in the order of their arrival", Lane._held_back,
            "(results[call.id] for call in self._calls if call.id in results)", "results.values()"),
     Mutant(5, "a resumed call sees its sibling's shared keys", _claims._take_over,
            'if not any(call.phase == "open" for call in tx.calls(row.id)):', "if True:"),
@@ -98,7 +98,7 @@ MUTANTS = [
             await self._link.write(lambda tx: append(tx, run_id, owner, shared))
     try:\n"""),
     Mutant(9, "a result and its receipt are two transactions", _journal.Journal._write,
-           "    batch.sweep = matched\n", "    batch.sweep = matched\n    if batch.calls and isinstance((batch.events or [0])[0], ToolResult):\n        self._batch().calls, batch.calls = batch.calls, []\n"),
+           "    batch.sweep = matched\n", "    batch.sweep = matched\n    if batch.calls and type((batch.events or [0])[0]).__name__ == 'ToolResult':\n        self._batch().calls, batch.calls = batch.calls, []\n"),
     Mutant(10, "a crash leaves an entered call not_started", _receipts.without_owner,
            'status="unknown"', 'status="not_started"'),
     Mutant(10, "a receipt forgets the earlier attempts", _receipts.after_attempt,
@@ -106,7 +106,7 @@ MUTANTS = [
     Mutant(10, "a tool that outlasts its grace is called cancelled", Attempt.abandon,
            '_close_unfinished("pending")', '_close_unfinished("cancelled")'),
     Mutant(10, "an attempt is not stored before its tool is entered", Attempt.__init__,
-           'after_attempt(self._before, "running")', "self._before"),
+           'self._after_this("running")', "self._before"),
     Mutant(10, "replay=False is ignored after a crash", _receipts.may_have_started,
            'receipt.status != "not_started"', 'receipt.status not in ("not_started", "unknown")'),
 ]

@@ -7,17 +7,23 @@ import attrs
 
 from .. import (
     Abort,
+    AgentEnded,
+    AgentStarted,
+    Answer,
     Event,
     MemoryStore,
     ModelMessage,
+    Question,
     RunEnded,
     Runner,
     RunRecord,
     SQLiteStore,
     StoreError,
+    Summary,
     ToolReport,
     ToolResult,
 )
+from ._layout import apart
 
 OVER = ("completed", "aborted", "rolled_back")
 SEALED = ("stopping", "aborted", "rolled_back")
@@ -41,6 +47,8 @@ _RECEIPTS = {
     "TOOL_ERROR": ("completed",),
     "UNKNOWN_TOOL": ("not_started",),
     "INVALID_ARGUMENTS": ("not_started",),
+    "DECLINED": ("not_started",),
+    "REFUSED": ("completed",),
     "CALL_INTERRUPTED": _UNFINISHED[1:],
 }
 
@@ -78,7 +86,12 @@ async def audit(store: MemoryStore | SQLiteStore | str | os.PathLike[str]) -> li
 def audit_run(
     record: RunRecord, events: Sequence[Event], children: Sequence[RunRecord]
 ) -> list[Violation]:
-    found = [*_check_order(record, events), *_check_calls(record, events, children)]
+    found = [
+        *_check_order(record, events),
+        *_check_steps(record, events),
+        *_check_calls(record, events, children),
+        *_check_questions(record, events),
+    ]
     return [Violation(promise, record.id, text) for promise, text in found]
 
 
@@ -96,32 +109,53 @@ def _check_order(record: RunRecord, events: Sequence[Event]) -> Iterator[tuple[i
         ended = status if status in OVER else ended
     if (record.status if record.status in OVER else None) != ended:
         yield 4, f"its status is {record.status}, and its events say {ended or 'unfinished'}"
-    spoken = [event for event in events if isinstance(event, ModelMessage)]
-    if record.status == "completed" and (not spoken or spoken[-1].interrupted):
-        yield 5, "it is completed, and the model never gave a whole answer"
     if isinstance(record.reason, Abort) != (record.status in SEALED):
         yield 4, f"it is {record.status} with the reason {record.reason}"
+
+
+def _check_steps(record: RunRecord, events: Sequence[Event]) -> Iterator[tuple[int, str]]:
+    live: dict[str, str] = {}
+    finished: set[str] = set()
+    answered = False
+    for event in events:
+        if isinstance(event, AgentStarted | AgentEnded):
+            if event.path in finished or (isinstance(event, AgentStarted) and event.path in live):
+                yield 2, f"event {event.seq} takes the step of {event.author} a second time"
+            live[event.path] = event.author
+            answered = isinstance(event, AgentEnded) and "." not in event.path
+            if isinstance(event, AgentEnded):
+                finished.add(event.path)
+                del live[event.path]
+        elif isinstance(event, ModelMessage):
+            answered = not event.interrupted
+    if record.status == "completed":
+        if not answered:
+            yield 5, "it is completed, and the model never gave a whole answer"
+        for path, agent in live.items():
+            if path != "0":  # The end of the run may stand for that of its first step.
+                yield 5, f"it is completed, and the step of {agent} is not"
 
 
 def _check_calls(
     record: RunRecord, events: Sequence[Event], children: Sequence[RunRecord]
 ) -> Iterator[tuple[int, str]]:
-    unanswered: set[str] = set()
+    # The branch of each call that has no result.
+    unanswered: dict[str, str] = {}
     background: set[str] = set()
     outcomes: dict[str, ToolResult | ToolReport | None] = {}
     for event in events:
-        if isinstance(event, ModelMessage):
-            if unanswered:
-                yield 1, f"the model spoke in event {event.seq} with calls unanswered"
-            for call in event.calls:
-                unanswered.add(call.id)
+        if isinstance(event, ModelMessage | Summary | AgentEnded):
+            if not all(apart(branch, event.branch) for branch in unanswered.values()):
+                what = "a step ended" if isinstance(event, AgentEnded) else "the model spoke"
+                yield 1, f"{what} in event {event.seq} with calls unanswered"
+            for call in event.calls if isinstance(event, ModelMessage) else ():
+                unanswered[call.id] = event.branch
                 outcomes[call.id] = None
                 if call.kind == "background":
                     background.add(call.id)
         elif isinstance(event, ToolResult):
-            if event.call_id not in unanswered:
+            if unanswered.pop(event.call_id, None) != event.branch:
                 yield 1, f"event {event.seq} is a second result of {event.name}, or has no call"
-            unanswered.discard(event.call_id)
             if event.call_id not in background:
                 outcomes[event.call_id] = event
         elif isinstance(event, ToolReport) and event.status != "running":
@@ -133,13 +167,17 @@ def _check_calls(
 
     if [receipt.call_id for receipt in record.receipts] != list(outcomes):
         yield 10, "its receipts are not those of its calls"
+    deferred = {e.call_id for e in events if isinstance(e, Question) and e.kind != "confirm"}
     for receipt in record.receipts:
+        unfinished = _UNFINISHED + ("deferred",) * (receipt.call_id in deferred)
         if (outcome := outcomes.get(receipt.call_id)) is not None:
-            allowed = _RECEIPTS.get(outcome.error_code, _UNFINISHED)
+            allowed = _RECEIPTS.get(outcome.error_code, unfinished)
+            if outcome.from_hook:  # Which may have kept the tool from being entered.
+                allowed += unfinished
             told = outcome.error_code or "a real result"
         else:
             live = record.status in ("running", "stopping")
-            allowed, told = (*_UNFINISHED, "running") if live else _UNFINISHED, "no result"
+            allowed, told = (*unfinished, "running") if live else unfinished, "no result"
         if receipt.status not in allowed:
             yield 10, f"{receipt.tool} has {told} and the receipt {receipt.status}"
         if (receipt.attempts == 0) != (receipt.status == "not_started"):
@@ -148,3 +186,33 @@ def _check_calls(
     for child in children:
         if outcomes.get(child.parent_call_id or "") and child.status not in (*OVER, "stopping"):
             yield 6, f"its child {child.agent} is {child.status}, though the call has ended"
+
+
+def _check_questions(record: RunRecord, events: Sequence[Event]) -> Iterator[tuple[int, str]]:
+    asked: dict[str, Question] = {}
+    unconfirmed: set[str] = set()
+    declined: set[str] = set()
+    for event in events:
+        if isinstance(event, Question):
+            asked[event.call_id] = event
+            if event.kind == "confirm":
+                unconfirmed.add(event.call_id)
+        elif isinstance(event, Answer):
+            if (question := asked.pop(event.call_id, None)) is None:
+                yield 1, f"event {event.seq} is a second answer, or has no question"
+            elif question.kind == "confirm" and event.value is True:
+                unconfirmed.discard(event.call_id)
+            elif question.kind == "confirm":
+                declined.add(event.call_id)
+        elif isinstance(event, ToolResult | ToolReport):
+            if event.error_code == "DECLINED" and event.call_id not in declined:
+                yield 10, f"{event.name} is declined, and nobody said no"
+            if isinstance(event, ToolResult) or event.status != "running":
+                asked = {i: q for i, q in asked.items() if event.call_id not in (i, q.under)}
+    for receipt in record.receipts:
+        if receipt.call_id in unconfirmed and receipt.status != "not_started":
+            yield 3, f"{receipt.tool} is {receipt.status}, and has had no yes"
+    if {question.call_id for question in record.questions} != asked.keys():
+        yield 1, "its record's questions are not those that its events leave open"
+    if record.status == "waiting" and not asked:
+        yield 1, "it is waiting, and asks nothing"

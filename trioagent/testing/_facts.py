@@ -1,18 +1,34 @@
 """What really happened in one schedule, as tools, models and the store saw it."""
 
 import collections
+import json
 import math
 import re
+from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
 import attrs
 
-from .. import Abort, Event, Handover, Rollback, StopReason, ToolReport, ToolResult
+from .. import (
+    Abort,
+    Event,
+    Handover,
+    ModelMessage,
+    ModelRequest,
+    Question,
+    Rollback,
+    StopReason,
+    ToolReport,
+    ToolResult,
+)
 from ._audit import Violation
 from ._disk import Process
 
 ROOT = "run"
+_NOT_OWN = ("temp:", "app:", "user:", "_adk_long_running_tool_cancellations")
+
+_dumps = json.JSONEncoder(sort_keys=True).encode
 
 
 @attrs.define(eq=False)
@@ -39,18 +55,26 @@ class Entry:
     # A return up to this long after a stop must be kept.
     grace: float
     may_be_halted: bool
+    # Whether it counts towards the cap on parallel calls.
+    holds_a_place: bool
+    # As the runtime gave it, and as the tool's hooks left it.
+    state_given: dict[str, str]
     state_before: dict[str, str]
     state_after: dict[str, str] = attrs.Factory(dict)
     # None while it runs, then "returned", "raised" or "cancelled".
     end: str | None = None
     ended: float = math.inf
     value: str | None = None
+    # If it returned `Deferred`: the kind of its question, and whether that is stored.
+    asks: str | None = None
+    asked: bool = False
 
 
 @attrs.define
 class Facts:
     clock: Any
     verbose: bool
+    options: Mapping[str, Any]
     step: int = 0
     timeline: list[str] = attrs.Factory(list)
     violations: list[Violation] = attrs.Factory(list)
@@ -58,10 +82,19 @@ class Facts:
     events: dict[str, list[Event]] = attrs.Factory(lambda: collections.defaultdict(list))
     entries: dict[str, list[Entry]] = attrs.Factory(lambda: collections.defaultdict(list))
     outcomes: dict[str, ToolResult | ToolReport] = attrs.Factory(dict)
+    # By call: its model message, its own questions, and what those were answered with.
+    messages: dict[str, ModelMessage] = attrs.Factory(dict)
+    questions: dict[str, list[Question]] = attrs.Factory(lambda: collections.defaultdict(list))
+    answers: dict[str, list[Any]] = attrs.Factory(lambda: collections.defaultdict(list))
+    # By call and attempt: what the scenario has answered, and which answers are stored.
+    given: dict[tuple[str, int], Any] = attrs.Factory(dict)
+    answered: set[tuple[str, int]] = attrs.Factory(set)
+    requests: list[tuple[str, ModelRequest]] = attrs.Factory(list)
     # For each run, the process that made it, and the one that last wrote it as its owner.
     makers: dict[str, Process] = attrs.Factory(dict)
     owners: dict[str, Process] = attrs.Factory(dict)
     background: set[str] = attrs.Factory(set)
+    branches_share_keys: bool = False
     # The steps that began with a tool entered and not yet left.
     tool_steps: list[int] = attrs.Factory(list)
     tools_running: int = 0
@@ -88,6 +121,20 @@ def rank(reason: StopReason | None) -> int:
     if reason is None or isinstance(reason, Handover):
         return 0 if reason is None else 1
     return 4 if isinstance(reason, Rollback) else 3 if isinstance(reason, Abort) else 2
+
+
+def as_json(value: object) -> str | None:
+    """Return a plain JSON value as text, and None for any other."""
+    if type(value) is str:
+        return _dumps(value)
+    try:
+        return _dumps(json.loads(json.dumps(value)))  # Keys are sorted as the strings they become.
+    except (TypeError, ValueError):
+        return None
+
+
+def own_keys(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in state.items() if not key.startswith(_NOT_OWN)}
 
 
 def without_ids(text: str) -> str:

@@ -1,30 +1,38 @@
 """Holding each commit, and the end of a schedule, against what tools and models really did."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
-from .. import Detach, Event, ModelMessage, Receipt, RunEnded, ToolReport, ToolResult, UserMessage
+from .. import (
+    Answer,
+    Detach,
+    Event,
+    ModelMessage,
+    Question,
+    Receipt,
+    RunEnded,
+    ToolReport,
+    ToolResult,
+)
 from ._audit import OVER, SEALED
 from ._disk import Commit, Process
-from ._facts import ROOT, Entry, Facts, without_ids
-from ._witness import as_json
-
-# A stop disarms a timeout, and the tool may then still finish within the grace.
-_TIMING = ("CALL_INTERRUPTED", "TOOL_TIMEOUT")
-_NOT_OWN = ("temp:", "app:", "user:", "_adk_long_running_tool_cancellations")
+from ._facts import Entry, Facts, as_json, own_keys
+from ._layout import state_after
+from ._telling import describe
 
 
 def judge_commit(facts: Facts, everyone: list[Process], writer: Process, commit: Commit) -> None:
-    if facts.verbose and (told := _describe(facts, commit)):
+    if facts.verbose and (told := describe(facts, commit)):
         facts.note(f"worker {writer.number} stores {told}")
     for event in commit.events:
-        _check_writer(facts, everyone, writer, event)
+        _check_writer(facts, everyone, writer, commit, event)
         facts.events[event.run_id].append(event)
     for row in commit.rows:
         before = facts.rows.get(row.id)
         if before is not None and before.status in SEALED and row.status not in SEALED:
             facts.broken(4, row.id, f"{row.agent} went from {before.status} to {row.status}")
+        if row.status == "waiting" and not row.questions:
+            facts.broken(1, row.id, f"{row.agent} is waiting, and asks nothing")
         facts.rows[row.id] = row
         facts.makers.setdefault(row.id, writer)
         if writer.owns(row):
@@ -32,8 +40,13 @@ def judge_commit(facts: Facts, everyone: list[Process], writer: Process, commit:
 
     receipts = {receipt.call_id: receipt for _, receipt in commit.receipts}
     for event in commit.events:
+        if event.branch and commit.shared_keys:
+            facts.branches_share_keys = True
         if isinstance(event, ModelMessage):
+            facts.messages.update((call.id, event) for call in event.calls)
             facts.background.update(call.id for call in event.calls if call.kind == "background")
+        elif isinstance(event, Question | Answer):
+            _note_question(facts, event)
         elif (isinstance(event, ToolResult) and event.call_id not in facts.background) or (
             isinstance(event, ToolReport) and event.status != "running"
         ):
@@ -43,13 +56,40 @@ def judge_commit(facts: Facts, everyone: list[Process], writer: Process, commit:
         _check_receipt(facts, everyone, run_id, receipt)
 
 
-def _check_writer(facts: Facts, everyone: list[Process], writer: Process, event: Event) -> None:
+def _note_question(facts: Facts, event: Question | Answer) -> None:
+    """Those of a nested run are stored in each run above it too."""
+    message = facts.messages.get(event.call_id)
+    is_own = message is not None and message.run_id == event.run_id
+    if isinstance(event, Answer):
+        given = facts.given.get((event.call_id, event.attempt), event.value)
+        if as_json(given) not in (None, as_json(event.value)):
+            facts.broken(
+                5, event.run_id, f"the answer was {given!r}, and {event.value!r} is stored"
+            )
+        if is_own:
+            facts.answers[event.call_id].append(event.value)
+    elif is_own:
+        facts.questions[event.call_id].append(event)
+        for entry in facts.entries[event.call_id][-1:]:
+            entry.asked = True
+    if isinstance(event, Question) and (event.call_id, event.attempt) in facts.answered:
+        facts.broken(2, event.run_id, f"{event.tool} asks what has been answered")
+    if isinstance(event, Answer):
+        facts.answered.add((event.call_id, event.attempt))
+
+
+def _check_writer(
+    facts: Facts, everyone: list[Process], writer: Process, commit: Commit, event: Event
+) -> None:
     row = facts.rows.get(event.run_id)
     if row is None or writer.owns(row):
         return
     # Anyone may end a run that has lost its owner. Only an owner may go on with one.
     ends = isinstance(event, RunEnded) or getattr(event, "error_code", "") == "INVOCATION_ABORTED"
-    if not ends or any(other.owns(row) and not other.impaired for other in everyone):
+    claims = isinstance(event, Answer) and any(
+        r.id == row.id and writer.owns(r) for r in commit.rows
+    )
+    if not (ends or claims) or any(other.owns(row) and not other.impaired for other in everyone):
         facts.broken(
             8, row.id, f"worker {writer.number} wrote to {row.agent}, and is not its owner"
         )
@@ -71,13 +111,22 @@ def _check_outcome(
             facts.broken(6, run_id, f"{name} has its result, and its child is {child.status}")
     if outcome.error_code is not None:
         return
-    entries = [e for e in facts.entries[outcome.call_id] if e.worker.process is writer]
+    questions, answers = facts.questions[outcome.call_id], facts.answers[outcome.call_id]
+    deferred = bool(questions) and questions[-1].kind == "result"
+    if deferred and as_json(answers[len(questions) - 1 :]) != as_json([outcome.value]):
+        facts.broken(2, run_id, f"{name} has the result {outcome.value!r}, which is not its answer")
+    entries = [
+        entry
+        for entry in facts.entries[outcome.call_id]
+        if (entry.asked if deferred else entry.worker.process is writer and not entry.asks)
+    ]
     if not entries or entries[-1].end != "returned":
-        facts.broken(10, run_id, f"{name} has a result that it never returned")
+        if not (outcome.from_hook or deferred):
+            facts.broken(10, run_id, f"{name} has a result that it never returned")
         return
     entry = entries[-1]
     _check_children(facts, entry, children)
-    if entry.value is not None and entry.value != as_json(outcome.value):
+    if entry.value not in (None, as_json(outcome.value)) and not outcome.from_hook:
         facts.broken(2, run_id, f"{name} returned {entry.value}, and {outcome.value!r} is stored")
     for key in entry.state_before.keys() | entry.state_after.keys():
         if key.startswith("temp:") or entry.state_before.get(key) == entry.state_after.get(key):
@@ -101,12 +150,12 @@ def _check_children(facts: Facts, entry: Entry, children: list[Any]) -> None:
     told, process = entry.worker.reason, entry.worker.process
     fresh = [identity(child) for child in children if facts.makers[child.id] is process]
     for child in children:
-        reasons = [event.reason for event in facts.events[child.id] if isinstance(event, RunEnded)]
-        if None in reasons or not reasons:  # It has completed or failed, or is still stopping.
+        ends = [event for event in facts.events[child.id] if isinstance(event, RunEnded)]
+        if not ends or any(end.status in ("completed", "failed") for end in ends):
             continue
-        if isinstance(told, Detach) and told.message and told in reasons:
+        if isinstance(told, Detach) and told.message and told in [end.reason for end in ends]:
             facts.broken(6, entry.run_id, f"{entry.tool} returned, with its child cut off")
-        left = isinstance(reasons[0], Detach) and facts.owners.get(child.id) is not process
+        left = ends[0].status not in SEALED and facts.owners.get(child.id) is not process
         if left and identity(child) in fresh:
             facts.broken(5, entry.run_id, f"{entry.tool} began {child.agent} afresh on a resume")
 
@@ -131,8 +180,11 @@ def _check_receipt(facts: Facts, everyone: list[Process], run_id: str, receipt: 
         "completed": any(entry.end in ("returned", "raised") for entry in entries),
         "cancelled": bool(entries) and all(entry.end is not None for entry in entries),
         "pending": bool(entries),
+        "deferred": any(entry.asks for entry in entries),
         "unknown": trouble,
     }.get(status, True)
+    for entry in entries if status == "pending" else ():
+        entry.holds_a_place = False
     counted = receipt.attempts >= len(entries) and (
         trouble or status == "running" or receipt.attempts == len(entries)
     )
@@ -150,9 +202,12 @@ def judge_kept_work(facts: Facts, grace: float, slack: float, *, stops_itself: b
                 continue
             if entry.run_id not in facts.rows or _is_late(entry, grace, slack, stops_itself):
                 continue
+            if entry.asks and entry.asked:
+                continue
             outcome = facts.outcomes.get(call_id)
             rerun = any(not e.worker.process.impaired for e in entries[entries.index(entry) + 1 :])
-            if rerun or outcome is None or outcome.error_code not in (None, "TOOL_ERROR"):
+            kept = outcome and (outcome.from_hook or outcome.error_code in (None, "TOOL_ERROR"))
+            if rerun or not kept:
                 fate = "run again" if rerun else outcome.error_code if outcome else "left open"
                 facts.broken(2, entry.run_id, f"{entry.tool} returned in time, and was {fate}")
 
@@ -166,74 +221,7 @@ def _is_late(entry: Entry, grace: float, slack: float, stops_itself: bool) -> bo
 
 def judge_state(facts: Facts, run_id: str, state: dict[str, Any]) -> None:
     """The session's own keys are its changes, applied in call order."""
-    expected: dict[str, Any] = {}
-    if facts.rows[run_id].status != "rolled_back":
-        for event in _in_effect_order(facts.events[run_id]):
-            expected.update(event.state_delta)
-            for key in event.removed_keys:
-                expected.pop(key, None)
-    found, due = (
-        {k: v for k, v in s.items() if not k.startswith(_NOT_OWN)} for s in (state, expected)
-    )
+    gone = facts.rows[run_id].status == "rolled_back"
+    found, due = own_keys(state), own_keys({} if gone else state_after(facts.events[run_id]))
     if as_json(found) != as_json(due):
         facts.broken(5, run_id, f"the state is {found}, and its changes make {due}")
-
-
-def outcome_of(facts: Facts, state: dict[str, Any]) -> list[str] | None:
-    """Return all that a Detach must not change, or None if the promise makes an exception."""
-    entries = [entry for each in facts.entries.values() for entry in each]
-    if (
-        facts.background
-        or any(
-            key.startswith("temp:") for e in entries for key in (*e.state_before, *e.state_after)
-        )
-        or any(outcome.error_code in _TIMING for outcome in facts.outcomes.values())
-    ):
-        return None
-    lines = [
-        f"the result of {event.name} is {event.error_code or as_json(event.value)}"
-        for event in _in_effect_order(facts.events[ROOT])
-        if isinstance(event, ToolResult)
-    ]
-    return [without_ids(line) for line in (*lines, f"the state is {as_json(state)}")]
-
-
-def _in_effect_order(events: Sequence[Event]) -> list[Any]:
-    results = {event.call_id: event for event in events if isinstance(event, ToolResult)}
-    ordered: list[Any] = []
-    for event in events:
-        if isinstance(event, ModelMessage):
-            ordered += [results[call.id] for call in event.calls if call.id in results]
-        elif isinstance(event, UserMessage | ToolReport | RunEnded):
-            ordered.append(event)
-    return ordered
-
-
-def _describe(facts: Facts, commit: Commit) -> str:
-    parts = []
-    for event in commit.events:
-        match event:
-            case UserMessage():
-                parts.append("the user's message")
-            case ModelMessage(calls=()):
-                parts.append(
-                    f"{'partial text' if event.interrupted else 'the answer'} {event.text!r:.50}"
-                )
-            case ModelMessage():
-                parts.append(f"a call to {' and '.join(call.name for call in event.calls)}")
-            case ToolResult():
-                parts.append(
-                    f"the result of {event.name}: {event.error_code or repr(event.value):.50}"
-                )
-            case ToolReport():
-                parts.append(f"a report of {event.name}")
-    receipts = {
-        r.call_id: r for _, r in commit.receipts if r.status not in ("running", "completed")
-    }
-    parts += [f"{receipt.tool} as {receipt.status}" for receipt in receipts.values()]
-    statuses = {row.id: row.status for row in facts.rows.values()}
-    for row in commit.rows:
-        if statuses.get(row.id) != row.status:
-            statuses[row.id] = row.status
-            parts.append(f"{row.agent} as {row.status}")
-    return "; ".join(parts)

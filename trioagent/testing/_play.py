@@ -17,9 +17,10 @@ from trio._core import _run as trio_core
 from .. import RunRecord, Session
 from ._audit import Violation
 from ._facts import ROOT, Facts
-from ._judge import outcome_of
-from ._scenario import Scenario, Schedule
-from ._world import World, all_tasks
+from ._outcome import Outcome, difference, outcome_of
+from ._scenario import Scenario, ScenarioError, Schedule
+from ._telling import all_tasks, show_tasks
+from ._world import World
 
 MAX_STEPS = 10_000
 MAX_MOCK_SECONDS = 1e8
@@ -62,20 +63,24 @@ class Play(trio.abc.Instrument):
         self.schedule = schedule
         self._two_args: bool = baseline._two_args if baseline else _wants_session(scenario.check)
         self.endless: str | None = None
-        self.outcome: list[str] | None = None
+        self.outcome: Outcome | None = None
         self._realtime = realtime
         self._cut_off = trio.CancelScope()
         self._max_steps = MAX_STEPS * (50 if realtime else 1)
         clock = None if realtime else trio.testing.MockClock(autojump_threshold=0)
         began = time.perf_counter()
         now = clock.current_time if clock else lambda: time.perf_counter() - began
-        self.facts = Facts(now, verbose or realtime)
+        self.facts = Facts(now, verbose or realtime, scenario.options)
+        # Without those that come of cutting an endless run off.
+        self._violations = self.facts.violations
         self.world = World(scenario, schedule, self.facts, _REAL_SLACK if realtime else 0)
         with _seeded(schedule.seed), _noting_logs(self.facts), around(scenario):
             trio.run(
                 self._main, baseline.world if baseline else None, clock=clock, instruments=[self]
             )
         self.seconds = now()
+        if isinstance(self.world.error, ScenarioError) and not self.facts.violations:
+            raise self.world.error
         if self.world.record is None and self.world.error is None:
             self.endless = (
                 self.endless or f"it was still unfinished after {len(self.world.turns)} workers"
@@ -84,10 +89,10 @@ class Play(trio.abc.Instrument):
 
     def _find_trouble(self, baseline: "Play | None") -> Trouble | None:
         world, facts = self.world, self.facts
+        if self._violations:
+            return Trouble(str(self._violations[0]), self._violations[0].promise)
         if self.endless is not None:
             return Trouble(f"the run never ends: {self.endless}")
-        if facts.violations:
-            return Trouble(str(facts.violations[0]), facts.violations[0].promise)
         if world.error is not None:
             return Trouble(f"the run failed: {_describe(world.error)}", cause=world.error)
         assert world.record is not None
@@ -97,14 +102,10 @@ class Play(trio.abc.Instrument):
             return Trouble(f"the check failed: {_describe(error)}", cause=error)
         if self.scenario.same_outcome and world.record.status == "completed":
             self.outcome = outcome_of(facts, world.session.state)
-        if self.outcome and baseline and baseline.outcome:
-            for found, due in zip(self.outcome, baseline.outcome, strict=False):
-                if found != due:
-                    text = (
-                        f"{found}, where undisturbed {due}. Make the tool give the same on every "
-                        "attempt, or pass same_outcome=False"
-                    )
-                    return Trouble(str(Violation(5, ROOT, text)), 5)
+        due = baseline and baseline.outcome
+        if self.outcome and due and (text := difference(self.outcome, due)):
+            text += ". Make your code give the same on every attempt, or pass same_outcome=False"
+            return Trouble(str(Violation(5, ROOT, text)), 5)
         return None
 
     def before_task_step(self, task: trio.lowlevel.Task) -> None:
@@ -128,8 +129,8 @@ class Play(trio.abc.Instrument):
 
     def _give_up(self, why: str) -> None:
         if self.endless is None:
-            self.endless = why
-            self.world.show_tasks()
+            self.endless, self._violations = why, list(self._violations)
+            show_tasks(self.facts)
             self._cut_off.cancel()
             return
         # It is shielded for ever, and Trio has no public way to lift another task's shields.

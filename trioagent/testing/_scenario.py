@@ -1,12 +1,13 @@
 """What the race kit is given: a scenario, and schedules of faults."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import attrs
 
-from .. import BaseAgent, File, Image, RunRecord, Session, Text
+from .. import BaseAgent, File, Image, Question, RunRecord, Session, Text
 
 STOPS = ("detach", "handover", "abort", "rollback")
 KINDS = (*STOPS, "cancel", "leave", "lease", "crash", "write")
@@ -14,16 +15,17 @@ WAYS = ("run", "scope", "store")
 
 
 class ScenarioError(Exception):
-    """The scenario cannot be explored: it fails undisturbed, never ends, or does not replay."""
+    """The scenario fails undisturbed, never ends, does not replay, or lacks an `answer`."""
 
 
 class Scenario:
     """An agent, a message, and what must hold however the run is disturbed.
 
     `check(record)` or `check(record, session)`, sync or async, is called once the run is over for
-    good, and fails by raising or by returning False. With `same_outcome`, a run that nothing
-    aborts must also get the results and the state of the undisturbed one. `options` go to each
-    `Runner`, apart from `store`, which the kit supplies.
+    good or over its budget, and fails by raising or by returning False. With `same_outcome`, a run
+    that completes must also have gone as the undisturbed one did. `answer(question)` is called
+    once for each question. A run that fails with one of `resume_on` is resumed. `options` go to
+    each `Runner`, apart from `store`, which the kit supplies.
     """
 
     def __init__(
@@ -33,6 +35,8 @@ class Scenario:
         *,
         check: Callable[[RunRecord], object] | Callable[[RunRecord, Session], object] | None = None,
         same_outcome: bool = True,
+        answer: Callable[[Question], object] | None = None,
+        resume_on: type[Exception] | tuple[type[Exception], ...] = (),
         deps: Any = None,
         state: Mapping[str, Any] | None = None,
         **options: Any,
@@ -43,10 +47,17 @@ class Scenario:
             raise TypeError("a Scenario takes no store: the kit supplies one that it can fail")
         if not (check is None or callable(check)):
             raise TypeError("check must be a function of the run's record")
+        if not (answer is None or callable(answer)) or inspect.iscoroutinefunction(answer):
+            raise TypeError("answer must be a sync function from a Question to its answer")
+        kinds = resume_on if isinstance(resume_on, tuple) else (resume_on,)
+        if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+            raise TypeError("resume_on must be an exception class, or a tuple of them")
         self.agent = agent
         self.message = message
         self.check = check
         self.same_outcome = same_outcome
+        self.answer = answer
+        self.resume_on = resume_on
         self.deps = deps
         self.state = state
         self.options = options

@@ -1,38 +1,19 @@
 """Standing at the door of every tool and model, and checking who comes in."""
 
+import collections
 import functools
 import inspect
-import json
 import math
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import attrs
 import trio
 
-from .. import (
-    Event,
-    ModelMessage,
-    ModelReply,
-    ModelRequest,
-    ToolContext,
-    ToolResult,
-    current_stop_reason,
-)
+from .. import Deferred, ModelReply, ModelRequest, ToolContext, current_stop_reason
 from ..agents._probe import probe
-from ._facts import ROOT, Entry, Facts, Worker, current_worker, rank
-
-_dumps = json.JSONEncoder(sort_keys=True).encode
-
-
-def as_json(value: object) -> str | None:
-    """Return a plain JSON value as text, and None for any other."""
-    if type(value) is str:
-        return _dumps(value)
-    try:
-        return _dumps(json.loads(json.dumps(value)))  # Keys are sorted as the strings they become.
-    except (TypeError, ValueError):
-        return None
+from ._doors import check_entry, check_repeat, check_request, has_dangling_call
+from ._facts import ROOT, Entry, Facts, Worker, as_json, current_worker, rank
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -86,14 +67,14 @@ class Witness:
     ) -> ModelReply:
         facts, worker, run_id = self.facts, current_worker.get(), draft.run_id
         if facts.verbose:
-            facts.note(f"the model of {facts.name(run_id)} is asked")
-        self._check_start(worker, run_id, f"the model of {facts.name(run_id)} was asked")
-        if _has_dangling_call(request.messages):
+            facts.note(f"the model of {request.agent} is asked")
+        self._check_start(worker, run_id, f"the model of {request.agent} was asked")
+        if has_dangling_call(request.messages):
             facts.broken(1, run_id, "a model was shown calls and results that do not pair up")
         if run_id in facts.rows and not worker.process.impaired:
-            shown = [event for event in request.messages if event.run_id == run_id]
-            if _talk(shown) != list(_history(facts.events[run_id])):
-                facts.broken(5, run_id, "a model was shown another history than the run has had")
+            facts.requests.append((run_id, request))
+            for promise, text in check_request(facts, run_id, draft.branch, request):
+                facts.broken(promise, run_id, text)
         reply = await ask()
         if run_id == ROOT:
             facts.replied_at = facts.step
@@ -122,15 +103,25 @@ class Witness:
         if facts.verbose:
             facts.note(f"{tool.name} is entered, attempt {ctx.attempt}")
         halted = tool.timeout is not None or tool.background or run_id != ROOT
-        entry = Entry(worker, run_id, tool.name, facts.clock(), grace, halted, _state_of(ctx))
+        state: Any = ctx.state
+        given, before = _as_texts(collections.ChainMap(*state._layers)), _as_texts(state)
+        entry = Entry(
+            worker,
+            run_id,
+            tool.name,
+            facts.clock(),
+            grace,
+            halted,
+            not tool.background,
+            given,
+            before,
+        )
         earlier = facts.entries[ctx.call_id]
-        if earlier and not tool.replay:
-            facts.broken(10, run_id, f"{tool.name} has replay=False, and was entered again")
-        if (outcome := facts.outcomes.get(ctx.call_id)) and not worker.process.impaired:
-            promise = 4 if outcome.error_code == "INVOCATION_ABORTED" else 2
-            facts.broken(promise, run_id, f"{tool.name} was entered after its call had ended")
-        if earlier and _fixed(earlier[0].state_before, tool) != _fixed(entry.state_before, tool):
-            facts.broken(5, run_id, f"{tool.name} saw another state than on its first attempt")
+        found = list(check_repeat(entry, tool, earlier))
+        if run_id in facts.rows and not worker.process.impaired:
+            found += check_entry(facts, entry, tool, ctx.call_id)
+        for promise, text in found:
+            facts.broken(promise, run_id, text)
         earlier.append(entry)
         facts.tools_running += 1
         fields = {str(field.alias): getattr(ctx, field.name) for field in attrs.fields(ToolContext)}
@@ -138,7 +129,9 @@ class Witness:
         return entry, _WatchedContext(watch=watch, **fields)
 
     def _return(self, entry: Entry, ctx: ToolContext, value: Any) -> Any:
-        entry.value, entry.state_after = as_json(value), _state_of(ctx)
+        entry.value, entry.state_after = as_json(value), _as_texts(ctx.state)
+        if isinstance(value, Deferred):
+            entry.asks = "input" if value.call_again else "result"
         self._end(entry, "returned")
         return value
 
@@ -154,7 +147,7 @@ class Witness:
                 self.facts.broken(6, entry.run_id, f"{entry.tool} heard {heard}, not {told}")
 
     def _end(self, entry: Entry, how: str) -> None:
-        entry.ended, entry.end = self.facts.clock(), how
+        entry.ended, entry.end, entry.holds_a_place = self.facts.clock(), how, False
         self.facts.tools_running -= 1
         if self.facts.verbose:
             self.facts.note(f"{entry.tool} {'is ' * (how == 'cancelled')}{how}")
@@ -178,38 +171,5 @@ class Witness:
         return watched_async if inspect.iscoroutinefunction(function) else watched
 
 
-def _state_of(ctx: ToolContext) -> dict[str, str]:
-    return {key: as_json(value) or "" for key, value in ctx.state.items()}
-
-
-def _fixed(state: dict[str, str], tool: Any) -> dict[str, str]:
-    """Return the part of the state that must be the same on every attempt."""
-    loose = ("temp:", "app:", "user:") if tool.background else "temp:"
-    return {key: value for key, value in state.items() if not key.startswith(loose)}
-
-
-def _has_dangling_call(messages: Sequence[Event]) -> bool:
-    due: list[str] = []
-    for event in messages:
-        if isinstance(event, ToolResult):
-            if event.call_id not in due:
-                return True
-            due.remove(event.call_id)
-        elif due:
-            return True
-        elif isinstance(event, ModelMessage):
-            due = [call.id for call in event.calls]
-    return bool(due)
-
-
-def _talk(events: Sequence[Event]) -> list[int | None]:
-    return [event.seq for event in events if isinstance(event, ModelMessage | ToolResult)]
-
-
-def _history(stored: Sequence[Event]) -> Iterator[int | None]:
-    """Yield the numbers of the whole model messages, each with its results in call order."""
-    results = {event.call_id: event.seq for event in stored if isinstance(event, ToolResult)}
-    for event in stored:
-        if isinstance(event, ModelMessage) and not event.interrupted:
-            yield event.seq
-            yield from (results.get(call.id) for call in event.calls)
+def _as_texts(state: Mapping[str, Any]) -> dict[str, str]:
+    return {key: as_json(value) or "" for key, value in state.items()}

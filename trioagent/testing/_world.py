@@ -2,8 +2,6 @@
 
 import contextlib
 import inspect
-import os
-from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -12,8 +10,11 @@ import trio
 from .. import (
     Abort,
     AbortContext,
+    BadAnswer,
     Detach,
     Handover,
+    OverBudget,
+    Question,
     Rollback,
     Run,
     RunBusy,
@@ -25,19 +26,20 @@ from .. import (
     StopScope,
     StoreError,
 )
-from ._audit import OVER, audit_run
+from ._audit import OVER, SEALED, audit_run
 from ._disk import Commit, Process
 from ._facts import ROOT, Facts, Worker, current_worker, rank
 from ._judge import judge_commit, judge_kept_work, judge_state
-from ._scenario import Fault, Scenario, Schedule
+from ._scenario import Fault, Scenario, ScenarioError, Schedule
+from ._telling import all_tasks, show_tasks
 from ._witness import Witness
 
 MAX_WORKERS = 12
 _SESSION = "session"
 _REASONS = {"detach": Detach, "handover": Handover, "abort": Abort, "rollback": Rollback}
-_LIBRARIES = os.path.dirname(trio.__file__), os.path.dirname(os.path.dirname(__file__))
 # The kit takes leases away itself, so renewing them would only add steps.
 _ENDLESS_LEASE = 1e12
+_BUDGETS = {"max_tokens", "max_seconds"}
 
 
 @attrs.define(eq=False)
@@ -45,6 +47,8 @@ class _Turn:
     """A worker's turn, and the handles by which it can be disturbed."""
 
     worker: Worker
+    # The one that it brings an answer to.
+    question: Question | None
     scope: StopScope = attrs.Factory(StopScope)
     plain: trio.CancelScope = attrs.Factory(trio.CancelScope)
     reading: trio.CancelScope = attrs.Factory(trio.CancelScope)
@@ -108,18 +112,37 @@ class World:
         """The kinds of the faults that landed. A `write` does only if a write followed it."""
         return [kind for kind, process in self._landed if kind != "write" or process.failed]
 
-    def show_tasks(self) -> None:
-        for task in all_tasks():
-            if where := _whereabouts(task):
-                self.facts.note(f"   {task.name} is {where}")
-
     # The workers.
 
     async def _take_turns(self) -> None:
-        while not self._is_over() and self.error is None and len(self.turns) < MAX_WORKERS:
-            self.turns.append(turn := _Turn(Worker(self._new_process())))
+        while not self._is_over() and self.error is None and self._idle_turns < MAX_WORKERS:
+            try:
+                question = self._next_question()
+            except Exception as error:
+                self.error = error
+                return
+            self.turns.append(turn := _Turn(Worker(self._new_process()), question))
             self._nursery.start_soon(self._work, turn, name=f"worker {len(self.turns)}")
             await turn.out_of_the_way.wait()
+
+    @property
+    def _idle_turns(self) -> int:
+        """How many turns there have been, beyond one for each answer."""
+        return len(self.turns) - len(self.facts.given)
+
+    def _next_question(self) -> Question | None:
+        row, answer = self.facts.rows.get(ROOT), self._scenario.answer
+        if row is None or not row.questions:
+            return None
+        question: Question = row.questions[0]
+        if answer is None and row.status == "waiting":
+            raise ScenarioError(
+                f"the run waits for an answer to {question.tool}: give the Scenario "
+                "answer=..., a function from a Question to its answer"
+            )
+        if answer and (key := (question.call_id, question.attempt)) not in self.facts.given:
+            self.facts.given[key] = answer(question)
+        return question if answer else None
 
     def _new_process(self) -> Process:
         return Process(self._processes, self._committed)
@@ -128,17 +151,20 @@ class World:
         judge_commit(self.facts, self._processes, process, commit)
 
     def _is_over(self) -> bool:
-        return ROOT in self.facts.rows and self.facts.rows[ROOT].status in OVER
+        row = self.facts.rows.get(ROOT)
+        return row is not None and (row.status in OVER or _is_over_budget(row))
 
     async def _work(self, turn: _Turn) -> None:
         scenario, process = self._scenario, turn.worker.process
         current_worker.set(turn.worker)
+        asked, given = turn.question, self.facts.given
+        answers = {asked.call_id: given[asked.call_id, asked.attempt]} if asked else None
         try:
             with turn.plain, turn.scope:
                 async with Runner(scenario.agent, store=process, **self._options) as runner:
                     if ROOT in self.facts.rows:
                         self.facts.note(f"worker {process.number} resumes the run")
-                        block = runner.resume(ROOT, deps=scenario.deps)
+                        block = runner.resume(ROOT, deps=scenario.deps, answers=answers)
                     else:
                         block = runner.start(
                             scenario.message,
@@ -155,11 +181,7 @@ class World:
                     finally:
                         turn.run = None
         except Exception as error:
-            stalled = any(other.thawed is not None for other in self._processes)
-            if not (
-                (isinstance(error, StoreError) and process.impaired)
-                or (isinstance(error, RunBusy) and stalled)
-            ):
+            if not self._is_expected(error, turn):
                 self.error = self.error or error
         else:
             row = self.facts.rows.get(ROOT)
@@ -170,6 +192,18 @@ class World:
         finally:
             self._thaw(process)
             turn.out_of_the_way.set()
+
+    def _is_expected(self, error: Exception, turn: _Turn) -> bool:
+        if isinstance(error, StoreError) and turn.worker.process.impaired:
+            return True
+        if isinstance(error, RunBusy):
+            return any(other.thawed is not None for other in self._processes)
+        if isinstance(error, BadAnswer) and turn.question is not None:
+            # Another worker has answered it meanwhile, or a stop has sealed it.
+            return turn.question not in self.facts.rows[ROOT].questions
+        if isinstance(error, ExceptionGroup):
+            return all(self._is_expected(each, turn) for each in error.exceptions)
+        return isinstance(error, self._scenario.resume_on)
 
     async def _read(self, run: Run) -> None:
         stored = self.facts.events[ROOT]
@@ -222,7 +256,7 @@ class World:
         self._landed.append((kind, process))
         if self.facts.verbose:
             self.facts.note(f"** {kind} lands on worker {process.number}{_HOW.get(fault.via, '')}")
-            self.show_tasks()
+            show_tasks(self.facts)
         worker.asked_at = min(worker.asked_at, self.facts.clock())
         if kind == "write":
             process.fail_next_write = True
@@ -280,9 +314,9 @@ class World:
                 facts.broken(violation.promise, each.id, f"{each.agent}: {violation.text}")
         judge_state(facts, ROOT, session.state)
         stops_itself = baseline is None or baseline.stops_itself
-        judge_kept_work(
-            facts, self._options.get("grace", 10.0), self._slack, stops_itself=stops_itself
-        )
+        # A wait for an answer and a budget stop tools too.
+        halts = stops_itself or bool(facts.given or facts.options.keys() & _BUDGETS)
+        judge_kept_work(facts, self._options.get("grace", 10.0), self._slack, stops_itself=halts)
         self._judge_ending(record, stops_itself)
         for entry, calls in self._witness.cleanups:
             if len(calls) != 1 and entry.end is not None:
@@ -290,21 +324,22 @@ class World:
 
     @property
     def stops_itself(self) -> bool:
-        return len(self.turns) > 1 or self.record is None or self.record.status != "completed"
+        return self._idle_turns > 1 or self.record is None or self.record.status != "completed"
 
     def _judge_ending(self, record: RunRecord, stops_itself: bool) -> None:
         facts, status = self.facts, record.status
         for worker, reason, step in self._aborts:
-            answered = status == "completed" and facts.replied_at <= step
+            last = worker is self.turns[-1].worker
+            answered = status == "completed" and facts.replied_at <= step and last
             if isinstance(reason, Rollback):
                 heeded = status == "rolled_back"
             else:
-                heeded = answered or status != "completed"
+                heeded = answered or status in SEALED
             if not (heeded or worker.process.impaired):
                 facts.broken(4, ROOT, f"it was told {reason}, and ended {status}")
         policy = self._options.get("plain_cancel", Detach)
         policy = policy() if isinstance(policy, type) else policy
-        if status != "completed" and not (self._may_abort or stops_itself or rank(policy) > 2):
+        if status in SEALED and not (self._may_abort or stops_itself or rank(policy) > 2):
             facts.broken(5, ROOT, f"nothing aborted it, and it ended {status}")
         if self._options.get("on_abort"):
             troubled = any(process.impaired for process in self._processes)
@@ -316,32 +351,6 @@ class World:
 _HOW = {"scope": ", through a scope around it", "store": ", through the store"}
 
 
-def all_tasks(task: trio.lowlevel.Task | None = None) -> Iterator[trio.lowlevel.Task]:
-    task = task or trio.lowlevel.current_root_task()
-    for nursery in task.child_nurseries if task else ():
-        for child in sorted(nursery.child_tasks, key=lambda child: child.name):
-            yield child
-            yield from all_tasks(child)
-
-
-def _whereabouts(task: trio.lowlevel.Task) -> str | None:
-    """Say where a run's task is: in the user's code if it is in any, or else in the runtime's."""
-    if not task.name.startswith(("tool ", "agent ", "abort handler")):
-        return None
-    frames = [(frame.f_code, line) for frame, line in task.iter_await_frames()]
-    for code, line in reversed(frames):
-        if not code.co_filename.startswith(_LIBRARIES):
-            return f"in {code.co_name}, at {os.path.basename(code.co_filename)}:{line}"
-    names = {code.co_name for code, _ in frames}
-    for name, where in _PLACES:
-        if name in names:
-            return where
-    return "about to start" if len(frames) == 1 else "in the runtime"
-
-
-_PLACES = (
-    ("_transact", "waiting for the store"),
-    ("generate", "waiting for the model"),
-    ("make_calls", "waiting for its tools"),
-    ("_ask", "waiting for its nested run"),
-)
+def _is_over_budget(row: Any) -> bool:
+    """A resume with the same options would stop again at once."""
+    return row.status == "detached" and isinstance(row.reason, OverBudget)

@@ -1,0 +1,132 @@
+"""What a run's events, read by their steps and branches, say that an agent must see.
+
+The runtime folds events into lanes as they come. This sorts and filters them all, each time.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .. import (
+    AgentEnded,
+    AgentStarted,
+    Correction,
+    Event,
+    ModelMessage,
+    RunEnded,
+    Summary,
+    ToolReport,
+    ToolResult,
+    UserMessage,
+)
+
+_STANDS_ALONE = UserMessage | ToolReport | RunEnded | AgentStarted | AgentEnded | Correction
+
+
+def within(branch: str, outer: str) -> bool:
+    return f"{branch}/".startswith(f"{outer}/")
+
+
+def apart(one: str, other: str) -> bool:
+    """Whether two branches part at one `Parallel`. A branch is "/parallel/agent", repeated."""
+    for index, (mine, theirs) in enumerate(zip(one.split("/"), other.split("/"), strict=False)):
+        if mine != theirs:
+            return index % 2 == 0
+    return False
+
+
+def in_effect_order(events: Sequence[Event]) -> list[Any]:
+    """Return what takes effect: results in call order, and branches as they are listed."""
+    results = {event.call_id: event for event in events if isinstance(event, ToolResult)}
+    if any(event.branch for event in events):
+        events = _by_step(events)
+    ordered: list[Any] = []
+    for event in events:
+        if isinstance(event, ModelMessage) and not event.interrupted:
+            ordered += [event, *(results[call.id] for call in event.calls if call.id in results)]
+        elif isinstance(event, _STANDS_ALONE):
+            ordered.append(event)
+    return ordered
+
+
+def state_after(events: Sequence[Event]) -> dict[str, Any]:
+    return _applied(in_effect_order(events))
+
+
+def state_in(branch: str, events: Sequence[Event]) -> dict[str, Any]:
+    """Return the state without the changes of the branches that are running beside `branch`."""
+    forked = max(
+        (e.seq or 0 for e in events if isinstance(e, AgentStarted) and not e.branch), default=0
+    )
+    joins = [e for e in events[forked:] if isinstance(e, AgentEnded) and within(branch, e.branch)]
+
+    def reaches(event: Event) -> bool:
+        seq = event.seq or 0
+        return (
+            not apart(event.branch, branch)
+            or seq < forked
+            or any(within(event.branch, end.branch) and seq < (end.seq or 0) for end in joins)
+        )
+
+    return _applied(filter(reaches, in_effect_order(events)))
+
+
+def messages_in(branch: str, events: Sequence[Event]) -> list[Event]:
+    """Return what a model in `branch` is due, but for reports and the session's earlier runs."""
+    due: list[Event] = [
+        event
+        for event in in_effect_order(events)
+        if isinstance(event, UserMessage | ModelMessage | ToolResult | Correction)
+        and not apart(event.branch, branch)
+    ]
+    if (summary := _summary_in(branch, events)) is None:
+        return due
+    before = messages_in(summary.branch, events[: (summary.seq or 0) - 1])
+    kept = {event.seq for event in before[summary.replaces :]}
+    return [summary, *(e for e in due if e.seq in kept or (e.seq or 0) > (summary.seq or 0))]
+
+
+def has_ended(agent: str, branch: str, events: Sequence[Event]) -> bool:
+    """Whether the latest step in a branch is over, or is not this agent's."""
+    for event in reversed(events):
+        if isinstance(event, AgentStarted | AgentEnded) and event.branch == branch:
+            return isinstance(event, AgentEnded) or event.author != agent
+    return bool(branch)
+
+
+def _summary_in(branch: str, events: Sequence[Event]) -> Summary | None:
+    """One that was made in a branch holds until the `Parallel` ends."""
+    for event in reversed(events):
+        if isinstance(event, Summary) and within(branch, event.branch):
+            ends = [e.branch for e in events[event.seq :] if isinstance(e, AgentEnded)]
+            if not any(end != event.branch and within(event.branch, end) for end in ends):
+                return event
+    return None
+
+
+def _by_step(events: Sequence[Event]) -> list[Event]:
+    """Sort by the steps' paths. An agent's start comes before its steps, and the rest after."""
+    paths: dict[str, list[str]] = {}
+    keys: dict[int | None, list[tuple[float, ...]]] = {}
+    for event in events:
+        stack = paths.setdefault(event.branch, ["0"])
+        if isinstance(event, AgentStarted):
+            stack.append(event.path)
+        steps = [tuple(map(float, f"{step}+0".split("+")[:2])) for step in stack[-1].split(".")]
+        if isinstance(event, UserMessage | RunEnded):
+            steps = []
+        early = isinstance(event, UserMessage | AgentStarted)
+        keys[event.seq] = [*steps, (-1 if early else math.inf,)]
+        if isinstance(event, AgentEnded) and len(stack) > 1:
+            stack.pop()
+    return sorted(events, key=lambda event: keys[event.seq])
+
+
+def _applied(events: Iterable[Any]) -> dict[str, Any]:
+    state: dict[str, Any] = {}
+    for event in events:
+        if not isinstance(event, Correction):
+            state.update(event.state_delta)
+            for key in event.removed_keys:
+                state.pop(key, None)
+    return state

@@ -1,0 +1,97 @@
+"""Putting commits and tasks into words, for the timeline."""
+
+import os
+from collections.abc import Iterator
+
+import trio
+
+from .. import (
+    AgentEnded,
+    AgentStarted,
+    Answer,
+    Correction,
+    Event,
+    ModelMessage,
+    Question,
+    Summary,
+    ToolReport,
+    ToolResult,
+    UserMessage,
+)
+from ._disk import Commit
+from ._facts import Facts
+
+_LIBRARIES = os.path.dirname(trio.__file__), os.path.dirname(os.path.dirname(__file__))
+_PLACES = (
+    ("_transact", "waiting for the store"),
+    ("generate", "waiting for the model"),
+    ("make_calls", "waiting for its tools"),
+    ("_side_by_side", "waiting for its branches"),
+    ("_ask", "waiting for its nested run"),
+)
+
+
+def describe(facts: Facts, commit: Commit) -> str:
+    parts = [told for event in commit.events if (told := _tell(event))]
+    receipts = {
+        r.call_id: r for _, r in commit.receipts if r.status not in ("running", "completed")
+    }
+    parts += [f"{receipt.tool} as {receipt.status}" for receipt in receipts.values()]
+    statuses = {row.id: row.status for row in facts.rows.values()}
+    for row in commit.rows:
+        if statuses.get(row.id) != row.status:
+            statuses[row.id] = row.status
+            parts.append(f"{row.agent} as {row.status}")
+    return "; ".join(parts)
+
+
+def _tell(event: Event) -> str | None:
+    match event:
+        case UserMessage():
+            return "the user's message"
+        case ModelMessage(calls=()):
+            return f"{'partial text' if event.interrupted else 'the answer'} {event.text!r:.50}"
+        case ModelMessage():
+            return f"a call to {' and '.join(call.name for call in event.calls)}"
+        case ToolResult():
+            return f"the result of {event.name}: {event.error_code or repr(event.value):.50}"
+        case ToolReport():
+            return f"a report of {event.name}"
+        case Question():
+            return f"a question of {event.tool}"
+        case Answer():
+            return f"the user's answer {event.value!r:.50}"
+        case AgentStarted() | AgentEnded():
+            return f"the {'end' if isinstance(event, AgentEnded) else 'start'} of {event.author}"
+        case Correction() | Summary():
+            return f"a {type(event).__name__.lower()} for {event.author}"
+    return None
+
+
+def all_tasks(task: trio.lowlevel.Task | None = None) -> Iterator[trio.lowlevel.Task]:
+    task = task or trio.lowlevel.current_root_task()
+    for nursery in task.child_nurseries if task else ():
+        for child in sorted(nursery.child_tasks, key=lambda child: child.name):
+            yield child
+            yield from all_tasks(child)
+
+
+def show_tasks(facts: Facts) -> None:
+    for task in all_tasks():
+        if where := _whereabouts(task):
+            facts.note(f"   {task.name} is {where}")
+
+
+def _whereabouts(task: trio.lowlevel.Task) -> str | None:
+    """Say where a run's task is: in the user's code if it is in any, or else in the runtime's."""
+    if not task.name.startswith(("tool ", "agent ", "abort handler")):
+        return None
+    frames = [(frame.f_code, line) for frame, line in task.iter_await_frames()]
+    for code, line in reversed(frames):
+        if not code.co_filename.startswith(_LIBRARIES):
+            return f"in {code.co_name}, at {os.path.basename(code.co_filename)}:{line}"
+    names = {code.co_name for code, _ in frames}
+    for name, where in _PLACES:
+        if name in names:
+            return where
+    return "about to start" if len(frames) == 1 else "in the runtime"
