@@ -9,6 +9,7 @@ import importlib
 import sys
 import threading
 import types
+import warnings
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
@@ -45,7 +46,9 @@ def _import() -> Any:
     if "trio_asyncio" in sys.modules:
         return importlib.import_module("trio_asyncio")
     stock = asyncio.get_event_loop_policy()
-    import trio_asyncio
+    with warnings.catch_warnings():  # From Python 3.12 on, its child watcher is deprecated.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        import trio_asyncio
 
     # Outside Trio it defers to the policy that the application has set since, if there is one.
     chosen = trio_asyncio._loop._faked_policy

@@ -541,7 +541,8 @@ def test_the_example(tmp_path):
     printed = subprocess.check_output(
         [sys.executable, example],
         cwd=tmp_path,
-        env={**os.environ, "PYTHONWARNINGS": "error"},
+        # ADK leaves open the connection with which it checks the schema of a file that exists.
+        env={**os.environ, "PYTHONWARNINGS": "error,ignore:unclosed database"},
         stderr=subprocess.STDOUT,
         text=True,
     )

@@ -251,7 +251,9 @@ def test_the_applications_loop_and_policy_still_count_after_a_bridged_call():
 @with_trio_asyncio
 def test_the_applications_own_trio_asyncio_loop_is_used():
     done = python("""
-        import asyncio, trio, trio_asyncio
+        import asyncio, trio, warnings
+        warnings.filterwarnings("ignore", "'AbstractChildWatcher' is deprecated")
+        import trio_asyncio
         from trioagent_bridge import call_asyncio
 
         async def where():
