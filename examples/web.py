@@ -9,10 +9,10 @@ import contextlib
 
 from fastapi import FastAPI
 from fastapi.responses import StreamingResponse
-from trioagent_bridge import AsyncioRunner, asyncio_tool
 
 from trioagent import Agent, ModelMessage, ToolContext, ToolUpdate
 from trioagent.testing import ScriptedModel, call
+from trioagent_bridge import AsyncioRunner, asyncio_tool
 
 
 @asyncio_tool

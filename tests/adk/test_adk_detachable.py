@@ -22,11 +22,11 @@ from google.adk.sessions.base_session_service import GetSessionConfig
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.genai import types
 from support import finish, receipts, results, scripted
-from trioagent_bridge import asyncio_tool, call_asyncio, hold_asyncio, stream_asyncio
-from trioagent_bridge.adk import detachable
 
 from trioagent import Abort, Detach, Handover, Runner, StopScope, cleanup
 from trioagent.testing import call
+from trioagent_bridge import asyncio_tool, call_asyncio, hold_asyncio, stream_asyncio
+from trioagent_bridge.adk import detachable
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:\[EXPERIMENTAL\]")
 

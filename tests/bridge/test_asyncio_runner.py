@@ -17,7 +17,6 @@ import httpx2
 import pytest
 import trio
 from support import finish, receipts, scripted
-from trioagent_bridge import AsyncioResource, AsyncioRun, AsyncioRunner, asyncio_tool
 
 from trioagent import (
     Abort,
@@ -35,6 +34,7 @@ from trioagent import (
     current_stop_reason,
 )
 from trioagent.testing import call
+from trioagent_bridge import AsyncioResource, AsyncioRun, AsyncioRunner, asyncio_tool
 
 
 def on_asyncio(test):

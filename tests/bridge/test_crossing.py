@@ -12,14 +12,6 @@ import anyio
 import pytest
 import trio
 from support import finish, receipts, results, scripted
-from trioagent_bridge import (
-    AsyncioResource,
-    asyncio_tool,
-    call_asyncio,
-    choose_loop,
-    hold_asyncio,
-    stream_asyncio,
-)
 
 from trioagent import (
     Abort,
@@ -33,6 +25,14 @@ from trioagent import (
     current_stop_reason,
 )
 from trioagent.testing import call
+from trioagent_bridge import (
+    AsyncioResource,
+    asyncio_tool,
+    call_asyncio,
+    choose_loop,
+    hold_asyncio,
+    stream_asyncio,
+)
 
 pytestmark = pytest.mark.usefixtures("loop_kind")
 

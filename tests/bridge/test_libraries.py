@@ -15,10 +15,10 @@ import aiosqlite
 import pytest
 import trio
 from support import receipts, results, scripted
-from trioagent_bridge import AsyncioResource, asyncio_tool, call_asyncio
 
 from trioagent import Abort, Runner, ToolContext, stop_after
 from trioagent.testing import RaceFound, Scenario, call, explore
+from trioagent_bridge import AsyncioResource, asyncio_tool, call_asyncio
 
 with_trio_asyncio = pytest.mark.skipif(
     sys.version_info >= (3, 14), reason="trio-asyncio needs Python 3.13 or older"
