@@ -10,7 +10,6 @@ import trio
 from openai_server import CUT, HANG, Reply, fails, serve, serve_in_thread
 from provider_servers import KEY, SIGNATURE
 from support import finish, stop_in, until
-from trioagent_bridge.adk import from_adk
 
 from trioagent import (
     Abort,
@@ -27,6 +26,7 @@ from trioagent import (
     TextDelta,
     UserMessage,
 )
+from trioagent_bridge.adk import from_adk
 
 pytestmark = provider_servers.THEIR_WARNINGS
 

@@ -19,10 +19,7 @@ from google.adk.tools.load_artifacts_tool import load_artifacts_tool
 from google.genai import Client, types
 from openai_server import Reply, calls, fails, serve
 from provider_servers import KEY, SIGNATURE, block, parts, root
-from support import until
-from trioagent_bridge import call_asyncio
-from trioagent_bridge.adk import from_adk
-from trioagent_bridge.adk._content import from_user_parts, to_content
+from support import scripted, until
 
 from trioagent import (
     Abort,
@@ -31,15 +28,21 @@ from trioagent import (
     Image,
     ModelError,
     ModelMessage,
+    ModelSettings,
     OpenAIChat,
     Runner,
+    Sequential,
     Text,
     TextDelta,
     UserMessage,
     current_stop_reason,
 )
+from trioagent.testing import call
+from trioagent_bridge import call_asyncio
+from trioagent_bridge.adk import from_adk
+from trioagent_bridge.adk._content import from_user_parts, to_content
 
-pytestmark = provider_servers.THEIR_WARNINGS
+pytestmark = [provider_servers.THEIR_WARNINGS, pytest.mark.slow]
 
 GEMINI = provider_servers.Gemini()
 ANTHROPIC = provider_servers.Anthropic()
@@ -197,6 +200,39 @@ async def test_config_and_the_servers_tools_are_sent_and_sources_are_kept():
     assert message.parts[-1].extra["grounding_metadata"] == {"web_search_queries": ["trio"]}
 
 
+async def test_an_agents_settings_are_sent_over_the_config():
+    settings = ModelSettings(
+        temperature=0.5,
+        max_tokens=9,
+        tool_choice="look",
+        extra_body={"extra": 1},
+        extra_headers={"X-Team": "blue"},
+    )
+    async with serve(GEMINI.says("Hi")) as server:
+        model = gemini(server, config=types.GenerateContentConfig(temperature=0, top_k=2))
+        async with Runner(Agent("agent", model=model, tools=[look], settings=settings)) as runner:
+            await runner.run("go")
+    [request] = server.requests
+    sent = request.json["generationConfig"]
+    assert (sent["temperature"], sent["maxOutputTokens"], sent["topK"]) == (0.5, 9, 2)
+    calling = {"mode": "ANY", "allowedFunctionNames": ["look"]}
+    assert request.json["toolConfig"]["functionCallingConfig"] == calling
+    assert (request.json["extra"], request.headers["x-team"]) == (1, "blue")
+
+
+async def test_a_schema_is_sent_and_corrections_and_other_agents_come_as_the_users_text():
+    async with serve(GEMINI.says("Many"), GEMINI.says("[3]")) as server:
+        first = scripted(call("look"), "I saw three.", name="first", tools=[look])
+        second = Agent("second", model=gemini(server), output_type=list[int])
+        async with Runner(Sequential("both", [first, second])) as runner:
+            assert (await runner.run("go")).output == [3]
+    body = server.requests[1].json
+    assert body["generationConfig"]["responseJsonSchema"]["items"] == {"type": "integer"}
+    assert GEMINI.roles(body) == ["user", "model", "user"]
+    assert "first said:] I saw three." in body["contents"][0]["parts"][-1]["text"]
+    assert "does not fit" in body["contents"][2]["parts"][0]["text"]
+
+
 async def test_a_client_that_the_user_made_is_left_open():
     async with serve(GEMINI.says("Hi")) as server:
         options = types.HttpOptions(base_url=root(server))
@@ -231,7 +267,6 @@ async def test_a_tool_that_turns_out_to_run_here_is_refused_before_any_request()
     assert llm.asked == 0
 
 
-@pytest.mark.slow
 async def test_each_model_of_a_fallback_gets_only_its_own_signatures(monkeypatch):
     replies = GEMINI.thinks_and_calls("look", {}), fails(503), fails(400, "not for another")
     async with serve(*replies) as first, serve(ANTHROPIC.says("Done.")) as second:
@@ -247,7 +282,6 @@ async def test_each_model_of_a_fallback_gets_only_its_own_signatures(monkeypatch
     assert call_id == result_id
 
 
-@pytest.mark.slow
 async def test_anthropics_hidden_thinking_comes_back(monkeypatch):
     hidden = {"type": "redacted_thinking", "data": SIGNATURE}
     steps = *block(0, hidden), *ANTHROPIC.calls(1, "look", "{}"), *ANTHROPIC.ends("stop")
@@ -257,7 +291,6 @@ async def test_anthropics_hidden_thinking_comes_back(monkeypatch):
     assert server.requests[0].json["tool_choice"] == {"type": "auto"}
 
 
-@pytest.mark.slow
 def test_nothing_waits_for_litellms_import(loop_kind):
     program = """
         import asyncio, sys, threading, trio

@@ -10,7 +10,7 @@ import pydantic
 import pytest
 import trio
 import trio.testing
-from google.adk.agents import LlmAgent
+from adk_twins import ON_BOTH_LOOPS
 from google.adk.artifacts import InMemoryArtifactService
 from google.adk.auth.auth_credential import AuthCredential, OAuth2Auth
 from google.adk.auth.auth_schemes import OpenIdConnectWithConfig
@@ -25,7 +25,6 @@ from google.adk.events import Event, RequestInput
 from google.adk.events.ui_widget import UiWidget
 from google.adk.memory import InMemoryMemoryService
 from google.adk.tools import (
-    AgentTool,
     BaseTool,
     ExampleTool,
     FunctionTool,
@@ -42,13 +41,12 @@ from google.adk.tools import (
 from google.adk.workflow import START, Workflow, node
 from google.genai import types
 from support import finish, gist, receipts, results, scripted
-from trioagent_bridge import call_asyncio
-from trioagent_bridge.adk import from_adk
 
 from trioagent import (
     Abort,
     Detach,
     Image,
+    Loop,
     Runner,
     Text,
     ToolUpdate,
@@ -56,9 +54,11 @@ from trioagent import (
     current_stop_reason,
 )
 from trioagent.testing import call
+from trioagent_bridge import call_asyncio
+from trioagent_bridge.adk import from_adk
 
 pytestmark = [
-    pytest.mark.usefixtures("loop_kind"),
+    *ON_BOTH_LOOPS,
     pytest.mark.filterwarnings(r"ignore:\[EXPERIMENTAL\]"),
 ]
 
@@ -508,11 +508,7 @@ def action(name, value):
 @pytest.mark.parametrize(
     ("use", "named"),
     [
-        (action("escalate", True), "actions.escalate"),
-        (action("transfer_to_agent", "other"), "actions.transfer_to_agent"),
-        (action("skip_summarization", True), "actions.skip_summarization"),
         (action("rewind_before_invocation_id", "i"), "actions.rewind_before_invocation_id"),
-        (lambda c: c.request_confirmation(hint="sure?"), "requested_tool_confirmations"),
         (lambda c: c.request_credential(SIGN_IN), "cannot wait for a sign-in"),
         (lambda c: setattr(c, "route", "left"), "tool_context.route"),
         (lambda c: setattr(c._invocation_context, "end_invocation", True), "end_invocation"),
@@ -537,34 +533,77 @@ async def test_what_a_call_cannot_have_is_a_loud_error(use, named, caplog):
     assert "hush" not in result.value + caplog.text
 
 
-async def test_a_call_that_would_wait_for_a_person_is_refused():
-    class Careful(FunctionTool):
-        async def check_require_confirmation(self, args, tool_context):
-            return True
-
+async def test_a_node_that_would_wait_for_a_person_is_refused():
     @node
     def ask():
         yield RequestInput(message="sure?")
 
-    result, _ = await once(Careful(look_up))
-    assert "look_up requires confirmation" in result.value
     result, _ = await once(ask)
     assert "a node of ask is waiting for input" in result.value
+
+
+async def test_the_actions_transfer_and_end_a_turn_and_a_loop():
+    def table(tool_context: ToolContext):
+        tool_context.actions.skip_summarization = True
+        return "rows"
+
+    sub = scripted(call("table"), name="sub", tools=[from_adk(table)])
+    move = call("transfer_to_agent", agent_name="sub")
+    steps = [
+        scripted(move, name="first", tools=[from_adk(transfer_to_agent)], sub_agents=[sub]),
+        scripted(call("exit_loop"), name="last", tools=[from_adk(exit_loop)]),
+    ]
+    async with Runner(Loop("loop", steps)) as runner:
+        record = await runner.run("go")
+    assert (record.text, record.usage.model_calls) == ("rows", 3)
+
+
+class Careful(FunctionTool):
+    async def check_require_confirmation(self, args, tool_context):
+        return True
+
+
+def pay():
+    return "paid"
+
+
+@pytest.mark.parametrize(
+    ("part", "options", "kind", "answer", "result"),
+    [
+        (FunctionTool(pay, require_confirmation=True), {}, "confirm", True, {"result": "paid"}),
+        (FunctionTool(pay, require_confirmation=True), {}, "confirm", False, "DECLINED"),
+        (pay, {"confirm": True}, "confirm", True, {"result": "paid"}),
+        (Careful(pay), {}, "input", True, {"result": "paid"}),
+        (Careful(pay), {}, "input", False, {"error": "This tool call is rejected."}),
+        (LongRunningFunctionTool(pay), {}, "result", {"late": 1}, {"late": 1}),
+    ],
+)
+async def test_a_call_waits_for_its_answer(part, options, kind, answer, result):
+    async with Runner(scripted(call("pay"), "done", tools=[from_adk(part, **options)])) as runner:
+        record = await runner.run("go")
+        [question] = record.questions
+        assert (record.status, question.kind) == ("waiting", kind)
+        async with runner.resume(record.id, answers={question.call_id: answer}) as run:
+            await run.wait()
+        assert gist(await results(runner, record.id)) == [("pay", result)]
+
+
+async def test_an_answer_that_is_no_yes_or_no_confirms_nothing(caplog):
+    async with Runner(scripted(call("pay"), "done", tools=[from_adk(Careful(pay))])) as runner:
+        record = await runner.run("go")
+        async with runner.resume(record.id, answers={record.questions[0].call_id: "no"}) as run:
+            [again] = (await run.wait()).questions
+    assert "approve or reject" in again.details["hint"]
+    assert "answer with True, False" in caplog.text
 
 
 def test_what_can_never_work_is_refused_when_it_is_wrapped():
     def listen(input_stream): ...
 
-    plain, agent = look_up, LlmAgent(name="inner")
+    plain = look_up
     for part, options, named in [
         (google_search, {}, r"google_search .* from_adk\(llm, tools="),
         (url_context, {}, r"url_context .* from_adk\(llm, tools="),
-        (agent, {}, "inner .* is an ADK agent"),
-        (AgentTool(agent), {}, r"inner \(AgentTool\)"),
-        (exit_loop, {}, "exit_loop .* escalates"),
-        (transfer_to_agent, {}, "transfer_to_agent .* transfers"),
-        (LongRunningFunctionTool(plain), {}, "long-running"),
-        (FunctionTool(plain, require_confirmation=True), {}, "require_confirmation"),
         (listen, {}, "input_stream"),
         (preload_memory, {}, "memory_service="),
         (load_artifacts, {}, "artifact_service="),

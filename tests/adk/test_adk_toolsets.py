@@ -11,21 +11,23 @@ from pathlib import Path
 
 import pytest
 import trio
+from adk_twins import ON_BOTH_LOOPS, Seen, use
+from google.adk.agents import LlmAgent
 from google.adk.auth.auth_credential import AuthCredential, OAuth2Auth
 from google.adk.auth.auth_tool import AuthConfig
 from google.adk.auth.credential_service.in_memory_credential_service import (
     InMemoryCredentialService,
 )
-from google.adk.tools import FunctionTool, LongRunningFunctionTool, ToolContext
+from google.adk.tools import FunctionTool, ToolContext
 from google.adk.tools.base_toolset import BaseToolset
 from support import finish, receipts, results, scripted
-from trioagent_bridge.adk import from_adk
 
 from trioagent import Abort, Detach, Runner, TrioAgentError
 from trioagent.testing import call
+from trioagent_bridge.adk import from_adk
 
 pytestmark = [
-    pytest.mark.usefixtures("loop_kind"),
+    *ON_BOTH_LOOPS,
     pytest.mark.filterwarnings(r"ignore:\[EXPERIMENTAL\]"),
     pytest.mark.filterwarnings("ignore:Setting per-request cookies"),  # ADK's use of httpx.
 ]
@@ -109,11 +111,11 @@ async def test_close_runs_to_its_end_under_a_cancel():
 
 
 async def test_a_listed_tool_that_cannot_work_fails_the_run():
-    def approve(): ...
+    def listen(input_stream): ...
 
-    agent = scripted("done", tools=[from_adk(Files(LongRunningFunctionTool(approve)))])
+    agent = scripted("done", tools=[from_adk(Files(FunctionTool(listen)))])
     async with Runner(agent) as runner:
-        with pytest.raises(TrioAgentError, match=r"Files offers approve.*tool_filter.*long-run"):
+        with pytest.raises(TrioAgentError, match=r"Files offers listen.*tool_filter.*input_str"):
             await runner.run("go")
 
 
@@ -277,8 +279,18 @@ async def test_mcp_tools_and_resources_share_one_process_that_ends_with_the_runn
     # ADK marks a server's descriptions as untrusted only while it prepares a request.
     assert "Add two numbers." in first.tools[0].description != "Add two numbers."
     assert last.messages[-1].text == "Resource motto is:Carry the one."
-    with pytest.raises(TypeError, match="McpToolset has require_confirmation"):
-        from_adk(sums.toolset(require_confirmation=True))
+
+
+@pytest.mark.slow
+async def test_an_adk_agents_mcp_call_is_confirmed_and_its_process_ends_with_the_runner(sums):
+    model = Seen().model(a=[use("add", a=1, b=2), "done"])
+    agent = LlmAgent(name="a", model=model, tools=[sums.toolset(require_confirmation=True)])
+    async with Runner(from_adk(agent)) as runner:
+        record = await runner.run("go")
+        async with runner.resume(record.id, answers={record.questions[0].call_id: True}) as run:
+            await run.wait()
+        [added] = await results(runner, run.id)
+    assert (added.value["content"][0]["text"], sums.alive()) == ("3", [False])
 
 
 @pytest.mark.slow

@@ -69,6 +69,15 @@ class Conversion:
             raise TypeError(
                 f"{root.name} has itself as a tool, by way of AgentTool: use a transfer, or a loop"
             )
+        for each in _family(root):
+            if getattr(each, "mode", None) == "task":
+                raise TypeError(
+                    f"{each.name} has mode='task', which spans the user's turns inside one call: "
+                    "make it a plain sub-agent, or wrap it in AgentTool"
+                )
+            for tool in getattr(each, "tools", ()):
+                if isinstance(tool, BaseToolset):
+                    self._parts.add(tool)
         self._open.append(root)
         services = attrs.evolve(services, root=root, branches=dict(_branches(root, "")))
         agent = self._agent(root, services, outermost=True)
@@ -85,12 +94,6 @@ class Conversion:
 
     def _agent(self, node: BaseNode, services: Services, *, outermost: bool) -> BaseAgent:
         services = attrs.evolve(services, agent=node)
-        for each in _family(node):
-            if getattr(each, "mode", None) == "task":
-                raise TypeError(
-                    f"{each.name} has mode='task', which spans the user's turns inside one call: "
-                    "make it a plain sub-agent, or wrap it in AgentTool"
-                )
         if not isinstance(node, adk.BaseAgent) or not _converts(node):
             return self._one_step(node, services, outermost=outermost)
         common: dict[str, Any] = {
@@ -138,28 +141,24 @@ class Conversion:
         )
 
     def _tools(self, agent: adk.LlmAgent, services: Services) -> Iterator[Tool | Toolset]:
-        names = set()
-        for part in itertools.chain(agent.tools, _implied_tools(agent)):
+        parts = [
+            p if isinstance(p, BaseTool | BaseToolset) else FunctionTool(p) for p in agent.tools
+        ]
+        names = {part.name for part in parts if isinstance(part, BaseTool)}
+        for part in [*parts, *(tool for tool in _implied_tools(agent) if tool.name not in names)]:
             if isinstance(part, BaseToolset):
                 check_part(part)
-                self._parts.add(part)
                 yield ListedOnly(part, services, {})
                 continue
-            tool = part if isinstance(part, BaseTool) else FunctionTool(part)
-            check_tool(tool, services)
-            if getattr(tool, "bypass_multi_tools_limit", False):
-                yield ListedOnly(_StandIn(tool, agent), services, {})
-            elif isinstance(tool, AgentTool) and runs_an_agent(tool):
-                yield self.agent_tool(tool, services, {})
-            elif (declaration := tool._get_declaration()) and tool.name not in names:
-                names.add(tool.name)
-                yield AdkTool(tool, to_spec(declaration), services, {})
+            check_tool(part, services)
+            if getattr(part, "bypass_multi_tools_limit", False):
+                yield ListedOnly(_StandIn(part, agent), services, {})
+            elif isinstance(part, AgentTool) and runs_an_agent(part):
+                yield self.agent_tool(part, services, {})
+            elif declaration := part._get_declaration():
+                yield AdkTool(part, to_spec(declaration), services, {})
 
     def _one_step(self, node: BaseNode, services: Services, *, outermost: bool) -> Workflow:
-        for each in _family(node):
-            for tool in getattr(each, "tools", ()):
-                if isinstance(tool, BaseToolset):
-                    self._parts.add(tool)
         return Workflow(
             node.name,
             functools.partial(run_as_one_step, node, services),

@@ -55,7 +55,10 @@ class _Turn:
             if event is None and self._agent is not None:
                 event = await self._agent._handle_before_agent_callback(invocation.adk)
             answer = await _answer_of(event, invocation, name)
-        if answer is not None and self._outermost:
+        skipped, invocation.adk.end_invocation = invocation.adk.end_invocation, False
+        if skipped and answer is None:
+            ctx.end_turn()
+        if (skipped or answer is not None) and self._outermost:
             await self._end_run(invocation, ctx)
         invocation.settle(ctx)
         return answer
