@@ -93,6 +93,24 @@ tools = [lookup, wait, freeze, odd, leave, job, AgentTool(child)]
 agent = Agent("main", model=ScriptedModel(reply), tools=tools)
 handled = Runner(agent, on_abort=lambda state, ctx: mark("refunded"))
 in_memory = Runner(agent, store=MemoryStore())
+
+
+@tool(confirm=True)
+async def refund(cents: int, note: str = "") -> str:
+    return f"refunded {cents}"
+
+
+async def render():
+    return Deferred({"job": 7})
+
+
+def report(request):
+    results = [str(e.value)[:13] for e in request.messages if isinstance(e, ToolResult)]
+    calls = [call("refund", cents=1, note="x" * 200 + NASTY + "\u200b"), call("refund", cents=2)]
+    return "|".join(results[-3:]) if request.step else [*calls, call("render")]
+
+
+asking = Agent("shop", model=ScriptedModel(report), tools=[refund, render])
 remote = Agent("remote", model=OpenAIChat("m"))
 
 
@@ -220,6 +238,7 @@ def test_a_second_ctrl_c_aborts(shell):
     assert record["reason"] == {"type": "Abort", "message": "Ctrl-C twice"}
 
 
+@pytest.mark.slow
 def test_more_ctrl_cs_end_a_frozen_process(shell):
     process = shell.start("run", "app.py", "freeze")
     read_until(process.stderr, "frozen\n")
@@ -246,6 +265,7 @@ def test_sigterm_hands_over(shell):
     assert "is busy" in err
 
 
+@pytest.mark.slow
 def test_another_process_shows_detaches_and_aborts_a_live_run(shell):
     process = shell.start("run", "app.py", "nested", "--run-id=r")
     read_until(process.stderr, "waiting\n")
@@ -262,6 +282,7 @@ def test_another_process_shows_detaches_and_aborts_a_live_run(shell):
     assert shell.run("resume", "app.py", "r")[0] == 4
 
 
+@pytest.mark.slow
 def test_a_run_in_memory_gets_no_command_that_could_not_work(shell):
     process = shell.start("run", "app.py:in_memory", "wait")
     read_until(process.stderr, "waiting\n")
@@ -279,6 +300,7 @@ def test_a_piped_chat_is_one_session(shell):
     )
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_the_prompt_prints_how_to_go_on(shell):
     ours, theirs = os.openpty()
     with open(ours, "r+b", buffering=0) as terminal:
@@ -294,10 +316,81 @@ def test_ctrl_c_at_the_prompt_prints_how_to_go_on(shell):
     assert shell.run(*shlex.split(command)[1:], input=b"two\n")[1] == "Heard one+two\n"
 
 
+@contextlib.contextmanager
+def at_a_terminal(shell, *words):
+    """Start a command whose controlling terminal this is, so that Ctrl-C can be typed."""
+    ours, theirs = os.openpty()
+    login = "import os, sys; os.login_tty(os.dup(0)); os.execvp('trioagent', sys.argv[1:])"
+    with open(ours, "r+b", buffering=0) as terminal, open(theirs, "rb"):
+        program = (sys.executable, "-Sc", login, "trioagent")
+        yield terminal, shell.start(*words, program=program, stdin=theirs)
+
+
+def reply_to(terminal, prompt: str, typed: bytes) -> str:
+    shown = read_until(terminal, prompt)
+    terminal.write(typed)
+    return shown
+
+
+LATER = "Enter for later) "
+VALUE = "Enter for later): "
+
+
+def test_a_chat_at_a_terminal_asks_each_question_and_goes_on(shell):
+    with at_a_terminal(shell, "run", "app.py:asking") as (terminal, process):
+        reply_to(terminal, "> ", b"go\n")
+        shown = reply_to(terminal, LATER, b"maybe\n")
+        note = "x" * 200 + r"\u001b[2J\u0000\x9b\r\u202e\ud800 é\u200b"
+        assert f'? shop asks to run refund(cents=1, note="{note}")\r\n' in shown
+        assert "cents=2" not in reply_to(terminal, LATER, b"Y\n")
+        assert "asks to run refund(cents=2)" in reply_to(terminal, LATER, b"no\n")
+        assert 'the result of render(): {"job": 7}' in reply_to(terminal, VALUE, b"[1,2]\n")
+        shown = reply_to(terminal, "\n> ", b"\x04")
+        assert shown.endswith("\nrefunded 1|The user decl|[1, 2]\r\n> ")
+        assert finish(process)[0] == 0
+
+
+@pytest.mark.parametrize("typed", [b"\x03", b"\x04"], ids=["Ctrl-C", "Ctrl-D"])
+def test_leaving_a_question_keeps_the_run_waiting_and_the_earlier_answers(shell, typed):
+    with at_a_terminal(shell, "run", "app.py:asking", "go") as (terminal, process):
+        reply_to(terminal, LATER, b"yes\n")
+        reply_to(terminal, LATER, b"\n")
+        reply_to(terminal, VALUE, typed)
+        assert "cents=1" not in read_until(terminal, "JSON or text:\r\n")
+        command = read_until(terminal, "\n").strip()
+        assert finish(process)[0] == 10
+    code, out, _ = shell.run("-c", command, program=["bash"], cwd=shell.folder.parent)
+    assert (code, out) == (0, "refunded 1|refunded 2|VALUE\n")
+
+
+@pytest.mark.slow
+def test_a_question_that_is_settled_elsewhere_while_its_prompt_stands(shell):
+    code, out, _ = shell.run("run", "app.py:asking", "go", "--run-id=r", "--json")
+    first = strict(out.splitlines()[-1])["questions"][0]["call_id"]
+    with at_a_terminal(shell, "resume", "app.py:asking", "r") as (terminal, process):
+        read_until(terminal, LATER)
+        assert shell.run("resume", "app.py:asking", "r", f"--answer={first}=yes")[0] == code == 10
+        terminal.write(b"no\n")
+        assert "settled elsewhere" in reply_to(terminal, LATER, b"yes\n")
+        reply_to(terminal, VALUE, b"null\n")
+        read_until(terminal, "refunded 1|refunded 2|None\r\n")
+        assert finish(process)[0] == 0
+
+
+@pytest.mark.slow
+def test_neither_json_nor_a_piped_chat_asks(shell):
+    with at_a_terminal(shell, "run", "app.py:asking", "go", "--json") as (terminal, process):
+        assert LATER not in read_until(terminal, "=VALUE")
+        assert finish(process)[0] == 10
+    code, _, err = shell.run("run", "app.py:asking", input=b"go\nyes\nyes\n")
+    assert (code, "refunded" in err) == (10, False)
+
+
 @pytest.mark.parametrize(
     ("app", "sign", "number"),
     [("slow_import.py", "importing", signal.SIGINT), ("app.py:slow", "opening", signal.SIGTERM)],
 )
+@pytest.mark.slow
 def test_a_signal_before_the_run_starts(shell, app, sign, number):
     (shell.folder / "slow_import.py").write_text(
         "import time\n"
@@ -315,6 +408,7 @@ def test_a_signal_before_the_run_starts(shell, app, sign, number):
     assert strict(out)["code"] == "Interrupted"
 
 
+@pytest.mark.slow
 def test_a_closed_stdout_detaches_quietly(shell):
     process = shell.start("run", "app.py", "flood")
     read_until(process.stderr, "waiting\n")
@@ -325,6 +419,7 @@ def test_a_closed_stdout_detaches_quietly(shell):
     assert record["reason"] == {"type": "Detach", "message": "its output was closed"}
 
 
+@pytest.mark.slow
 def test_signals_work_when_nobody_reads_stdout(shell):
     process = shell.start("run", "app.py", "flood")
     read_until(process.stderr, "waiting\n")
@@ -334,6 +429,7 @@ def test_signals_work_when_nobody_reads_stdout(shell):
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.slow
 def test_a_stdout_that_is_full_or_missing(shell):
     code, _, err = shell.run("-c", "trioagent --version >/dev/full", program=["bash"])
     assert code == 1
@@ -341,6 +437,7 @@ def test_a_stdout_that_is_full_or_missing(shell):
     assert shell.run("-c", "trioagent run app.py lookup <&- >&- 2>&-", program=["bash"])[0] == 0
 
 
+@pytest.mark.slow
 def test_text_stays_text_also_in_an_ascii_locale(shell):
     escaped = r"\x1b[2J\x00\x9b\r\u202e\ud800 "
     code, out, err = shell.run("run", "app.py", "odd", "--run-id=\x1b")
@@ -358,13 +455,14 @@ def test_json_lines_are_strict_and_end_with_the_record(shell):
     code, out, _ = shell.run("run", "app.py", "odd", "--json")
     *events, record = map(strict, out.splitlines())
     assert code == 0
-    assert list(record) == ["type", *attrs.fields_dict(RunRecord)]
+    assert list(record) == ["type", *(f for f in attrs.fields_dict(RunRecord) if f[0] != "_")]
     assert record["text"] == "".join(e["text"] for e in events if e["type"] == "TextDelta")
     [result] = [event for event in events if event["type"] == "ToolResult"]
     text = "\x1b[2J\x00\x9b\r\u202e\ufffd é"
     assert result["value"] == {"nan": None, "inf": None, text: text}
 
 
+@pytest.mark.slow
 def test_a_tool_that_exits_leaves_its_run_resumable(shell):
     code, _, err = shell.run("run", "app.py", "leave")
     assert code == 1
@@ -372,6 +470,7 @@ def test_a_tool_that_exits_leaves_its_run_resumable(shell):
     assert re.search(r"trioagent: the app raised SystemExit: enough \(at .*app.py:\d+\)", err)
 
 
+@pytest.mark.slow
 def test_a_wrong_url_fails_the_run_which_resumes_once_it_is_mended(shell):
     with serve_in_thread(fails(404), "Hello.") as server:
         shell.env["OPENAI_BASE_URL"] = server.url
@@ -382,6 +481,7 @@ def test_a_wrong_url_fails_the_run_which_resumes_once_it_is_mended(shell):
         assert shell.run("resume", "app.py:remote", "r") == (0, "Hello.\n", "")
 
 
+@pytest.mark.slow
 def test_demo(shell):
     temporary = shell.folder / "temporary"
     temporary.mkdir()
@@ -395,6 +495,7 @@ def test_demo(shell):
     assert {path.name for path in shell.folder.rglob("*")} == {"app.py", "temporary"}
 
 
+@pytest.mark.slow
 def test_demo_keeps_a_store_that_it_is_given(shell):
     _, out, _ = shell.run("demo", "--json", "--store", "demo runs.db")
     trees = [strict(line) for line in out.splitlines()]
@@ -403,6 +504,7 @@ def test_demo_keeps_a_store_that_it_is_given(shell):
     assert (shell.folder / "demo runs.db").exists()
 
 
+@pytest.mark.slow
 def test_stop_leaves_an_abort_handler_for_the_app_to_run(shell):
     process = shell.start("run", "app.py:handled", "wait", "--run-id", "r")
     read_until(process.stderr, "waiting\n")
@@ -418,6 +520,7 @@ def test_stop_leaves_an_abort_handler_for_the_app_to_run(shell):
     assert "abort handler: completed" in shell.run("show", "r")[1]
 
 
+@pytest.mark.slow
 def test_a_background_tool_is_shown_and_its_run_rolled_back(shell):
     code, _, err = shell.run("run", "app.py", "job", "--run-id", "r", "--session", "s")
     assert code == 0

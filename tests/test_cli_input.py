@@ -64,7 +64,7 @@ def refused(cli):
 def test_help_and_version_leave_the_signals_as_they_were(cli):
     before = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
     assert cli("--version") == (0, f"trioagent {version('trioagent')}\n", "")
-    for command in ("run", "resume", "stop", "runs", "show", "demo"):
+    for command in ("run", "resume", "stop", "runs", "show", "import-adk", "demo"):
         code, out, _ = cli(command, "--help")
         assert code == 0
         assert out.startswith(f"usage: trioagent {command}")
@@ -82,6 +82,8 @@ def test_help_and_version_leave_the_signals_as_they_were(cli):
         (["run", "app.py", "--run-id=r"], "give a MESSAGE"),
         (["run", "app.py", "hi", "--session="], "session must be"),
         (["run", "app.py", "hi", "--store="], "cannot name a store"),
+        (["resume", "app.py", "r", "--answer", "yes"], "CALL_ID=VALUE"),
+        (["resume", "app.py", "r", "--answer=c=yes", "--answer=c=no"], "names c twice"),
         (["runs", "--limit=-1"], "whole number"),
         (["runs", "--status=done", "--store=:memory:"], "choose from"),
         (["demo", "--store=:memory:"], "two processes"),
@@ -114,7 +116,7 @@ def test_the_forms_of_app(cli, folder, app, path, code):
     [
         ("gone.py", "", ["there is no file", "gone.py"]),
         ("gone.module:x", "", ["there is no module gone.module"]),
-        ("some/folder", "", ["names no Python file or module"]),
+        ("some/folder", "", ["names no Python file, module or folder"]),
         ("app", "import gone", ["does not import", "No module named 'gone'", "app.py:4"]),
         ("app.py", "import json; json.loads('')", ["JSONDecodeError", "app.py:4"]),
         ("app.py", "def (", ["SyntaxError", "app.py:4"]),
@@ -258,3 +260,168 @@ def test_bytes_are_base64(cli):
     trio.run(store_a_picture)
     tree = json.loads(cli("show", "r", "--json", "--store=runs.db")[1])
     assert tree["events"][0]["parts"][0]["data"] == "/wA="
+
+
+ASKING = """
+from trioagent.testing import call
+@tool(confirm=True)
+async def refund(cents: int): return "refunded"
+async def render(): return Deferred({"job": 7})
+calls = [call("refund", cents=5), call("render")]
+shop = Agent("shop", model=ScriptedModel([calls, "Done."]), tools=[refund, render])
+delegate = [call("shop", request="go"), "All done."]
+agent = Agent("front", model=ScriptedModel(delegate), tools=[AgentTool(shop)])
+in_memory = Runner(shop, store=MemoryStore())
+"""
+
+
+def waiting(cli, app: str) -> list[str]:
+    """Start the run "r", and return the call ids of its confirmation and its deferred call."""
+    write(ASKING)
+    code, out, _ = cli("run", app, "go", "--run-id=r", "--json")
+    *events, record = map(json.loads, out.splitlines())
+    assert (code, record["status"]) == (10, "waiting")
+    assert [event["type"] for event in events].count("Question") == 2
+    return [q["call_id"] for q in sorted(record["questions"], key=lambda q: q["kind"])]
+
+
+def test_a_script_is_given_the_questions_and_answers_some_at_a_time(cli, refused):
+    refund, render = waiting(cli, "app.py")
+    code, out, err = cli("resume", "app.py", "r")
+    assert (code, out) == (10, "")
+    assert f"  {refund}: shop asks to run refund(cents=5)\n" in err
+    assert f"--answer {refund}=yes" in err.splitlines()[-1]
+    assert f"--answer {render}=VALUE" in err.splitlines()[-1]
+    shown = cli("show", "r")[1]
+    assert "      render(): deferred, open\n" in shown
+    assert f'\n  question {render}: shop needs the result of render(): {{"job": 7}}\n' in shown
+    root, child = json.loads(cli("runs", "--status=waiting", "--json")[1])
+    assert f"app.py {root['id']} --store" in cli("resume", "app.py", child["id"])[2]
+
+    answer = ["resume", "app.py", "r", f"--answer={render}=1"]
+    refused([*answer, "--answer=other=yes"], 8, "BadAnswer", "no open question 'other'")
+    refused([*answer, f"--answer={refund}=1"], 8, "BadAnswer", "yes or no")
+    code, _, err = cli(*answer)
+    assert (code, refund in err, render in err) == (10, True, False)
+    refused(answer, 8, "BadAnswer", "already answered")
+    assert cli("resume", "app.py", "r", "--answer", f"{refund}=true")[:2] == (0, "All done.\n")
+    assert 'refund(cents=5): completed -> "refunded"\n        answered: true' in cli("show", "r")[1]
+
+
+@pytest.mark.parametrize(
+    ("word", "text", "value"),
+    [
+        ("YES", '{"a": [1, null]}', {"a": [1, None]}),
+        ("no", "yes", "yes"),
+        ("false", "a=b c", "a=b c"),
+        ("no", '"1"', "1"),
+        ("no", "NaN", "NaN"),
+        ("no", "", ""),
+    ],
+)
+def test_how_answers_are_read(cli, word, text, value):
+    refund, render = waiting(cli, "app.py:shop")
+    flags = f"--answer={refund}={word}", f"--answer={render}={text}"
+    code, out, _ = cli("resume", "app.py:shop", "r", *flags, "--json")
+    events = [json.loads(line) for line in out.splitlines()]
+    answers = {e["call_id"]: e["value"] for e in events if e["type"] == "Answer"}
+    assert (code, answers) == (0, {refund: word == "YES", render: value})
+
+
+def test_a_waiting_run_is_aborted_or_lost_with_its_memory(cli):
+    waiting(cli, "app.py:shop")
+    assert cli("stop", "r", "--abort")[0] == 0
+    shown = cli("show", "r")[1]
+    assert "refund(cents=5): not_started, sealed" in shown
+    assert "question" not in shown
+    code, _, err = cli("run", "app.py:in_memory", "go")
+    assert (code, err.endswith("its store is not on disk.\n")) == (10, True)
+
+
+COMPOSED = """
+from trioagent.testing import call
+async def look(): return "seen"
+def says(name, *replies, **options):
+    return Agent(name, model=ScriptedModel(replies), tools=[look], **options)
+def long(name): return " ".join(name * 2 for _ in range(30))
+inner = Sequential("pair", [Parallel("two", [says(n, long(n)) for n in "ab"]), says("c", "cc")])
+both = Parallel("both", [says("d", call("look"), long("d") * 3), inner])
+agent = Sequential("all", [says("first", "One."), both])
+front = says("front", call("transfer_to_agent", agent_name="a"), sub_agents=[made])
+async def finish(ctx: ToolContext):
+    ctx.end_turn()
+    return "From the tool."
+ending = Agent("a", model=ScriptedModel([call("finish")]), tools=[finish])
+"""
+
+
+def test_each_speaker_is_named_and_branches_do_not_mix(cli):
+    write(COMPOSED)
+    code, out, err = cli("run", "app.py", "hi", "--run-id=r")
+    a, b, d = (" ".join([name * 2] * 30) for name in "abd")
+    lines = out.splitlines()
+    assert (code, lines[0]) == (0, "[first] One.")
+    assert sorted(lines[1:]) == [f"[a] {a}", f"[b] {b}", "[c] cc", f"[d] {d * 3}"]
+    assert lines.index("[c] cc") > max(lines.index(f"[a] {a}"), lines.index(f"[b] {b}"))
+    assert err == '[d] -> look()\n[d] <- look: "seen"\n'
+
+    shown = [line.partition(" -> ")[0] for line in cli("show", "r")[1].splitlines()]
+    assert shown[1:4] == ["  message: hi", "  [first] finished", "  [both] finished"]
+    assert shown[shown.index("    [d] finished") + 1] == "      look(): completed"
+    assert {"    [pair] finished", "        [a] finished", "      [c] finished"} < set(shown)
+    assert cli("resume", "app.py", "r")[1] == f"[all] {d * 3}\n\ncc\n"
+
+
+def test_a_transfer_and_an_answer_that_no_model_gave(cli):
+    write(COMPOSED)
+    assert cli("run", "app.py:front", "hi", "--run-id=r")[:2] == (0, "[a] Hello.\n")
+    assert '\n  [a] finished -> "Hello."\n' in cli("show", "r")[1]
+    assert cli("run", "app.py:ending", "hi")[:2] == (0, "From the tool.\n")
+
+
+@pytest.mark.parametrize(
+    "head",
+    ["class Bill(pydantic.BaseModel)", "@attrs.frozen\nclass Bill", "@dataclass\nclass Bill"],
+)
+def test_a_typed_output_is_printed_as_it_is_stored(cli, head):
+    write(
+        "import attrs, datetime, pydantic; from dataclasses import dataclass\n"
+        f"{head}:\n    due: datetime.date\n    tags: set[str]\n"
+        """replies = ["soon", '{"due": "2026-01-02", "tags": ["a"]}']\n"""
+        "agent = Agent('a', model=ScriptedModel(replies), output_type=Bill)"
+    )
+    for _ in ("fresh", "completed"):
+        code, out, _ = cli("run", "app.py", "hi", "--run-id=r", "--json")
+        record = json.loads(out.splitlines()[-1])
+        assert (code, record["output"]) == (0, {"due": "2026-01-02", "tags": ["a"]})
+    assert json.loads(cli("show", "r", "--json")[1])["output"] == record["output"]
+    assert "  correction: Your answer does not fit" in cli("show", "r")[1]
+    assert cli("run", "app.py", "hi")[2].startswith("!! Your answer does not fit")
+
+
+def test_a_run_over_its_budget_says_what_to_raise(cli):
+    write(
+        "import trio\nasync def never(request): await trio.sleep_forever()\n"
+        "agent = Runner(Agent('a', model=ScriptedModel(never)), max_seconds=0.01)"
+    )
+    code, _, err = cli("run", "app.py", "hi", "--run-id=r")
+    assert code == 3
+    assert "is detached (OverBudget: " in err
+    assert "Raise that limit" in err
+    assert "OverBudget" in cli("runs")[1]
+
+
+def test_a_summary_is_shown(cli):
+    write("agent = Agent('a', model=made.model, compaction=Compaction(after_messages=2, keep=1))")
+    notes = [cli("run", "app.py", "hi", "--session=s", f"--run-id={n}")[2] for n in range(3)]
+    assert "earlier messages are now a summary" in notes[-1]
+    assert "  summary of " in cli("show", "2")[1]
+
+
+@pytest.mark.parametrize("words", [["run", ".", "hi"], ["import-adk", "session.db"]])
+def test_without_the_adk_extra(refused, monkeypatch, words):
+    for name in [name for name in sys.modules if name.startswith("trioagent_bridge.adk")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "google", None)
+    refused(words, 2, "MissingExtra", "pip install 'trioagent[adk]'")
+    assert not Path(".trioagent").exists()

@@ -9,11 +9,12 @@ from typing import Self
 
 import attrs
 
-from .. import BaseAgent, Runner
+from .. import BaseAgent, Runner, TrioAgentError
+from ._adk import bridge
 from ._outcomes import AppError, describe
 
 _DEFAULT_NAMES = ("agent", "root_agent")
-_FORMS = "APP is file.py, file.py:name or package.module:name"
+_FORMS = "APP is file.py, file.py:name, package.module:name or the folder of an ADK agent"
 
 
 @attrs.frozen
@@ -22,22 +23,27 @@ class App:
 
     source: str
     name: str | None
+    is_folder: bool = False
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        if os.path.isdir(folder := os.path.expanduser(text)):
+            return cls(os.path.abspath(folder), None, is_folder=True)
         source, colon, name = text.rpartition(":")
         if text.endswith(".py") or not colon:
             source, name = text, ""
         if source.endswith(".py"):
             source = os.path.abspath(os.path.expanduser(source))
         elif not all(part.replace("-", "_").isidentifier() for part in source.split(".")):
-            raise AppError(f"{text!r} names no Python file or module: {_FORMS}")
+            raise AppError(f"{text!r} names no Python file, module or folder: {_FORMS}")
         return cls(source, name or None)
 
     def __str__(self) -> str:
         return self.source if self.name is None else f"{self.source}:{self.name}"
 
     def load(self) -> Runner:
+        if self.is_folder:
+            return self._load_folder()
         is_file = self.source.endswith(".py")
         if is_file and not os.path.isfile(self.source):
             raise AppError(f"there is no file {self.source}: check the path; {_FORMS}")
@@ -50,7 +56,19 @@ class App:
         for value in found.values():
             if _is_app(value):
                 return value if isinstance(value, Runner) else Runner(value)
+        if any(_is_adk(value) for value in found.values()):
+            raise AppError(f"{self} is ADK's: give its folder as APP, or wrap it in from_adk(...)")
         raise AppError(f"{self._what_is_wrong(found)}: {self._what_to_name(module)}")
+
+    def _load_folder(self) -> Runner:
+        module = bridge("_folder", f"the ADK agent folder {self.source}")
+        try:
+            runner: Runner = module.runner_of(self.source)
+        except TrioAgentError as error:
+            raise AppError(str(error)) from None
+        except BaseException as error:
+            raise AppError(self._explain(error)) from None
+        return runner
 
     def _explain(self, error: BaseException) -> str:
         if isinstance(error, ModuleNotFoundError) and f"{self.source}.".startswith(
@@ -81,6 +99,10 @@ class App:
 
 def _is_app(value: object) -> bool:
     return isinstance(value.agent if isinstance(value, Runner) else value, BaseAgent)
+
+
+def _is_adk(value: object) -> bool:
+    return any(kind.__module__.startswith("google.adk.") for kind in type(value).__mro__)
 
 
 def _import_module(name: str) -> ModuleType:

@@ -8,7 +8,10 @@ from typing import Any, NoReturn
 from ._outcomes import UsageError
 from ._stores import DEFAULT_STORE
 
-_APP = "file.py, file.py:name or package.module:name; an Agent, or a Runner not yet entered"
+_APP = (
+    "file.py, file.py:name or package.module:name, for an agent or a Runner not yet entered; "
+    "or the folder of an ADK agent"
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -60,10 +63,17 @@ def _parser() -> _Parser:
     run.add_argument("--user", metavar="ID", help="whose session it is (default: default)")
     run.add_argument("--run-id", metavar="ID", help="the run's id; a repeat runs nothing twice")
 
-    resume = command("resume", "continue a detached or failed run", store=own_store)
+    resume = command("resume", "continue a waiting, detached or failed run", store=own_store)
     resume.epilog = run.epilog
     resume.add_argument("app", metavar="APP", help=_APP)
     resume.add_argument("run_id", metavar="RUN_ID")
+    resume.add_argument(
+        "--answer",
+        metavar="CALL_ID=VALUE",
+        action="append",
+        default=[],
+        help="answer a question: yes or no to confirm a call, else JSON or text; repeatable",
+    )
 
     stop = command("stop", "detach a run, wherever it runs")
     stop.add_argument("run_id", metavar="RUN_ID")
@@ -83,6 +93,10 @@ def _parser() -> _Parser:
 
     show = command("show", "show a run and its nested runs, with reasons and receipts")
     show.add_argument("run_id", metavar="RUN_ID")
+
+    copy = command("import-adk", "copy sessions from ADK's SQLite file, which is never changed")
+    copy.add_argument("source", metavar="SOURCE", help="the file, such as agent/.adk/session.db")
+    copy.add_argument("--app", metavar="NAME", help="only the sessions of this ADK app")
 
     command("demo", "see a run detached, resumed and aborted", store="a temporary one")
     return parser

@@ -4,10 +4,11 @@ import os
 import shlex
 import shutil
 import sys
+from collections.abc import Sequence
 
 import attrs
 
-from .. import RunRecord
+from .. import Question, RunRecord
 from ._app import App
 
 
@@ -18,10 +19,14 @@ class Hints:
     store: str
     encoding: str
 
-    def resume(self, record: RunRecord) -> str:
-        if record.id.startswith("-"):
-            return self._command("resume", "--store", self.store, "--", str(self.app), record.id)
-        return self._command("resume", str(self.app), record.id, "--store", self.store)
+    def resume(self, run_id: str, questions: Sequence[Question] = ()) -> str:
+        flags = ["--store", self.store]
+        for question in questions:
+            value = "yes" if question.kind == "confirm" else "VALUE"
+            flags += ["--answer", f"{question.call_id}={value}"]
+        if run_id.startswith("-"):
+            return self._command("resume", *flags, "--", str(self.app), run_id)
+        return self._command("resume", str(self.app), run_id, *flags)
 
     def chat(self, record: RunRecord) -> str:
         user = [] if record.user == "default" else [f"--user={record.user}"]

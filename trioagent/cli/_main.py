@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 
+from ._adk import import_adk
 from ._arguments import parse
 from ._console import Console, open_console
 from ._demo import demo
@@ -11,7 +12,15 @@ from ._outcomes import Exit, Interrupted, explain
 from ._stops import Stops, catch_signals
 from ._talk import resume, run
 
-_COMMANDS = {"run": run, "resume": resume, "stop": stop, "runs": runs, "show": show, "demo": demo}
+_COMMANDS = {
+    "run": run,
+    "resume": resume,
+    "stop": stop,
+    "runs": runs,
+    "show": show,
+    "import-adk": import_adk,
+    "demo": demo,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from .. import (
+    BadAnswer,
     Handover,
     RunBusy,
     RunConflict,
@@ -32,11 +33,13 @@ class Exit(enum.IntEnum):
     BUSY = 7
     REFUSED = 8
     STORE = 9
+    WAITING = 10
 
 
 _STATUSES = {
     "completed": Exit.OK,
     "failed": Exit.FAILED,
+    "waiting": Exit.WAITING,
     "aborted": Exit.ABORTED,
     "rolled_back": Exit.ABORTED,
 }
@@ -46,6 +49,7 @@ _ERRORS = {
     SessionBusy: Exit.BUSY,
     RunConflict: Exit.REFUSED,
     RunIncompatible: Exit.REFUSED,
+    BadAnswer: Exit.REFUSED,
     StoreError: Exit.STORE,
 }
 # For the errors whose own remedy is a line of Python.
@@ -74,6 +78,12 @@ class UsageError(Failure):
 
 class AppError(Failure):
     """APP gives no agent."""
+
+    code = Exit.USAGE
+
+
+class MissingExtra(Failure):
+    """The command needs packages that are not installed."""
 
     code = Exit.USAGE
 

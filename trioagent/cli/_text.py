@@ -2,12 +2,14 @@
 
 import json
 import re
+from collections.abc import Mapping
 
-from .. import Event, RunRecord, ToolCall, ToolReport, ToolResult
+from .. import Event, Question, RunRecord, ToolCall, ToolReport, ToolResult
 
 # Controls but for tab and newline, line separators, bidi overrides and isolates, surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _BRIEF = 100
+_WANTS = {"confirm": "asks to run", "result": "needs the result of", "input": "needs input for"}
 
 
 def as_text(text: str) -> str:
@@ -31,17 +33,29 @@ def status_of(record: RunRecord) -> str:
 
 
 def call_of(call: ToolCall) -> str:
-    args = ", ".join(f"{name}={_value(value)}" for name, value in call.args.items())
-    return f"{call.name}({brief(args)})"
+    return f"{call.name}({brief(_arguments(call.args))})"
+
+
+def question_of(question: Question) -> str:
+    """Return all of it, with nothing invisible, as a person approves what they see."""
+    wants = _WANTS.get(question.kind, "needs an answer for")
+    text = f"{question.author} {wants} {question.tool}({_arguments(question.args)})"
+    if question.details is not None:
+        text += f": {value_of(question.details)}"
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def _arguments(args: Mapping[str, object]) -> str:
+    return ", ".join(f"{name}={value_of(value)}" for name, value in args.items())
 
 
 def result_of(result: ToolResult | ToolReport) -> str:
     if result.error_code is None:
-        return brief(_value(result.value))
+        return brief(value_of(result.value))
     return f"{result.error_code}: {brief(str(result.value))}"
 
 
-def _value(value: object) -> str:
+def value_of(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 

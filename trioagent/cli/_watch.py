@@ -1,44 +1,76 @@
-"""Showing a run as it goes, and how it ended."""
+"""Showing a run as it goes, asking its questions, and saying how it ended."""
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
+from typing import Any
 
+import attrs
 import trio
 
-from .. import (
-    Abort,
-    Event,
-    ModelMessage,
-    Run,
-    RunRecord,
-    StoreError,
-    TextDelta,
-    ToolReport,
-    ToolResult,
-    ToolUpdate,
-    cleanup,
-)
+from .. import Abort, Event, OverBudget, Question, Run, Runner, RunRecord, StoreError, cleanup
+from ._answers import ask, identity
 from ._console import Console
 from ._hints import Hints
-from ._json import to_json
+from ._input import Input
+from ._narrator import Narrator
 from ._stops import Stops
-from ._text import as_text, brief, call_of, has_ended, result_of, status_of
+from ._text import question_of, status_of
+
+Block = AbstractAsyncContextManager[Run, None]
 
 
 class Watcher:
     """Holds the latest run's `record`, which no return value could carry past a cancel."""
 
-    def __init__(self, console: Console, stops: Stops, hints: Hints | None) -> None:
+    def __init__(self, runner: Runner, console: Console, stops: Stops, hints: Hints | None) -> None:
+        self.runner = runner
+        self.hints = hints
+        self.input = Input(console)
         self.record: RunRecord | None = None
         self._console = console
         self._stops = stops
-        self._hints = hints
-        self._answered = False
+        self._narrator = Narrator(console, runner.agent)
 
-    async def watch(self, block: AbstractAsyncContextManager[Run, None]) -> RunRecord:
+    async def watch(self, block: Block) -> RunRecord:
         """Show a run to its end. A cancel stops it, and passes on once that is shown too."""
+        self._narrator = Narrator(self._console, self.runner.agent)
+        put_off: set[tuple[str, str, int]] = set()
+        try:
+            record = await self._follow(block)
+            # Each answer is stored before the next question, so leaving there loses none.
+            while (answered := await self._ask(record, put_off)) is not None:
+                record = await self._follow(await self._resume_with(record.id, *answered))
+        except trio.Cancelled:
+            self._list_questions()
+            raise
+        self._list_questions()
+        return record
+
+    async def _ask(
+        self, record: RunRecord, put_off: set[tuple[str, str, int]]
+    ) -> tuple[Question, Any] | None:
+        attended = self.input.is_terminal and not self._console.json
+        if not attended or record.status != "waiting" or record.parent_id is not None:
+            return None
+        for question in record.questions:
+            if identity(question) not in put_off:
+                try:
+                    if answered := await ask(question, self._console, self.input):
+                        return answered
+                except EOFError:
+                    break
+                put_off.add(identity(question))
+        return None
+
+    async def _resume_with(self, run_id: str, question: Question, answer: Any) -> Block:
+        # A prompt can stand for hours, and its call may have gone on to another question.
+        if identity(question) in map(identity, (await self.runner.get(run_id)).questions):
+            return self.runner.resume(run_id, answers={question.call_id: answer})
+        self._console.note("That question was settled elsewhere, so this answer is not used.")
+        return self.runner.resume(run_id)
+
+    async def _follow(self, block: Block) -> RunRecord:
         run: Run | None = None
-        self._answered = False
         try:
             async with block as run:
                 events = aiter(run)
@@ -57,11 +89,11 @@ class Watcher:
             # Shielded to show what the stop stored. Those events are in memory by now.
             with cleanup(60):
                 await self._show_all(events)
-            self._conclude(run.record)
+            await self._conclude(run.record)
             if not (isinstance(error, Exception) and run.record.status == "failed"):
                 raise
         else:
-            self._conclude(run.record)
+            await self._conclude(run.record)
         return run.record
 
     async def _show_all(self, events: AsyncIterator[Event]) -> None:
@@ -69,24 +101,7 @@ class Watcher:
             if self._console.json:
                 self._console.send(event)
             else:
-                self._show(event)
-
-    def _show(self, event: Event) -> None:
-        console = self._console
-        match event:
-            case TextDelta():
-                console.out.write(as_text(event.text))
-            case ModelMessage():
-                self._answered = True
-                console.out.end_line()
-                for call in event.calls:
-                    console.note(f"-> {call_of(call)}")
-            case ToolResult():
-                console.note(f"<- {event.name}: {result_of(event)}")
-            case ToolReport() if has_ended(event):
-                console.note(f"<- {event.name}: {result_of(event)}")
-            case ToolUpdate():
-                console.note(f".. {event.name}: {brief(to_json(event.value))}")
+                self._narrator.show(event)
 
     def _announce_stop(self, record: RunRecord) -> None:
         if self._stops.ctrl_c and record.status == "running":
@@ -97,25 +112,52 @@ class Watcher:
         """Leave the line on which a terminal has echoed "^C"."""
         self._console.err.mid_line |= self._console.err.is_terminal
 
-    def _conclude(self, record: RunRecord) -> None:
+    async def _conclude(self, record: RunRecord) -> None:
         console, self.record = self._console, record
-        if console.json:
+        if not console.json:
+            self._narrator.finish(record)
+        elif record.output is None or type(record.output) is str:
             console.send(record)
-        elif record.status == "completed" and not self._answered:
-            console.out.write(as_text(record.text))
-        console.out.end_line()
+        else:
+            # Shielded so that a late signal does not cost a completed run its last line.
+            with cleanup(60):
+                console.send(await self._untyped(record))
 
+        state = f"Run {record.id} is {status_of(record)}"
         if record.status == "failed":
             console.complain(f"run {record.id} failed: {record.error}")
-        elif record.status == "completed" or self._reader_left():
+        elif record.status in ("completed", "waiting") or self._reader_left():
             pass
         elif record.status != "detached":
-            console.note(f"Run {record.id} is {status_of(record)}.")
-        elif self._hints is None:
-            console.note(f"Run {record.id} is {status_of(record)}, but its store is not on disk.")
+            console.note(f"{state}.")
+        elif self.hints is None:
+            console.note(f"{state}, but its store is not on disk.")
         else:
-            console.note(f"Run {record.id} is {status_of(record)}. Resume it with:")
-            console.note(f"  {self._hints.resume(record)}")
+            spent = isinstance(record.reason, OverBudget)
+            remedy = "Raise that limit in the app's Runner, then resume" if spent else "Resume"
+            console.note(f"{state}. {remedy} it with:")
+            console.note(f"  {self.hints.resume(record.id)}")
+
+    async def _untyped(self, record: RunRecord) -> RunRecord:
+        """Return the record with its output as it is stored, which is how `show` prints it."""
+        async with Runner(None, store=self.runner.store) as reader:
+            return attrs.evolve(record, output=(await reader.get(record.id)).output)
+
+    def _list_questions(self) -> None:
+        console, record = self._console, self.record
+        if record is None or record.status != "waiting":
+            return
+        console.note(f"Run {record.id} is waiting:")
+        for question in record.questions:
+            console.note(f"  {question.call_id}: {question_of(question)}")
+        if self.hints is None:
+            console.note("It cannot be answered later, as its store is not on disk.")
+        elif record.parent_id is not None:
+            console.note("It is nested, so answer through its parent:")
+            console.note(f"  {self.hints.resume(record.parent_id)}")
+        else:
+            console.note("Answer some or all with this, as yes or no, or a VALUE in JSON or text:")
+            console.note(f"  {self.hints.resume(record.id, record.questions)}")
 
     def _reader_left(self) -> bool:
         # Ctrl-C ends the rest of a pipeline too, and still deserves its command.
