@@ -8,6 +8,7 @@ if not (importlib.util.find_spec("google") and importlib.util.find_spec("google.
     )
 
 from ._detachable import detachable
+from ._folder import load_adk
 from ._from_adk import from_adk
 
-__all__ = ["detachable", "from_adk"]
+__all__ = ["detachable", "from_adk", "load_adk"]
