@@ -132,6 +132,35 @@ async def test_calls_keep_their_order(db):
     ]
 
 
+async def test_a_deleted_run_leaves_nothing_and_takes_no_other(db):
+    def fill(tx):
+        for each in (row("a"), row("r\0", parent_id="a"), row("c", parent_id="r\0")):
+            tx.put_run(each)
+            tx.add_events(each.id, [result(1)])
+            tx.put_calls(each.id, [receipt("c", "running")])
+
+    def look(tx):
+        queries = Query(), Query(session_id="s"), Query(parent_id="a"), Query(parent_id="r\0")
+        kept = [len(tx.events(name) + tx.calls(name)) for name in ("a", "r\0", "c")]
+        return ["".join(r.id[0] for r in tx.runs(query)) for query in queries], kept
+
+    def think_again(tx):
+        tx.put_run(row("new"))
+        tx.delete_run("r\0")
+        tx.put_run(row("newer"))
+        tx.delete_run("a")
+        raise KeyError
+
+    await db.write(fill)
+    with pytest.raises(KeyError):
+        await db.write(think_again)
+    assert await db.read(look) == (["arc", "arc", "r", "c"], [2, 2, 2])
+    await db.write(lambda tx: tx.delete_run("r\0"))
+    assert await db.read(look) == (["ac", "ac", "", "c"], [2, 0, 2])
+    await db.write(lambda tx: tx.put_run(row("r\0")))
+    assert await db.read(look) == (["acr", "acr", "", "c"], [2, 0, 2])
+
+
 async def test_shared_state(db):
     await db.write(lambda tx: tx.change_shared("a", "ann", Change({"app:x": 1, "user:y": 2})))
     await db.write(lambda tx: tx.change_shared("a", "bob", Change({"user:z": 3}, ("user:y",))))

@@ -123,6 +123,8 @@ class AsyncioRunner:
     get = _read(Runner.get)
     runs = _read(Runner.runs)
     session = _read(Runner.session)
+    delete_session = _call(Runner.delete_session)
+    import_session = _call(Runner.import_session)
 
     def events(self, run_id: str, after: int = 0, *, follow: bool = True) -> AsyncIterator[Event]:
         """Give a run's stored events after `seq` number `after`, and `follow` it while it is live.

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
@@ -26,11 +27,12 @@ from ..stores._choose import StoreSpec
 from ..stores._memory import MemoryStore
 from ..stores._store import Query, Store
 from ..tools._context import to_change
-from . import _reads
+from . import _reads, _sessions
 from ._aborts import stop_run
 from ._admission import Request, place_of
 from ._exits import past_ctrl_c
 from ._follow import Follower
+from ._imports import to_imported
 from ._link import Link
 from ._nesting import find_parent
 from ._recovery import recover
@@ -282,11 +284,28 @@ class Runner:
 
     async def session(self, session_id: str, *, user: str | None = None) -> Session:
         """Return a session's events and state; an unused one is empty. A cancel changes nothing."""
-        link, app = self._place()
-        parent = find_parent()
-        user = optional_name(user, "user") or (parent.run.log.row.user if parent else "default")
-        key = SessionKey(app, user, to_name(session_id, "session_id"))
+        link, key = self._session_key(session_id, user)
         return await link.read(lambda tx: _reads.session(tx, key))
+
+    async def delete_session(self, session_id: str, *, user: str | None = None) -> bool:
+        """Delete a session's runs and those nested in them, and return whether it had any.
+
+        Raises `SessionBusy` while one is live or stopping. `app:` and `user:` keys stay. It is
+        one transaction, which a cancel prevents or leaves to finish.
+        """
+        link, key = self._session_key(session_id, user)
+        await trio.lowlevel.checkpoint_if_cancelled()
+        return await link.write(lambda tx: _sessions.delete_session(tx, key))
+
+    async def import_session(self, session: Session) -> bool:
+        """Store a conversation from elsewhere as finished runs, and return whether any was new.
+
+        A session that the store has is left alone, as is a shared key. Open calls are sealed. It
+        is one transaction, which a cancel prevents or leaves to finish.
+        """
+        link, imported = self._link(), to_imported(session, time.time())
+        await trio.lowlevel.checkpoint_if_cancelled()
+        return await link.write(lambda tx: _sessions.add_session(tx, imported))
 
     def events(self, run_id: str, after: int = 0, *, follow: bool = True) -> AsyncIterator[Event]:
         """Give a run's stored events after `seq` number `after`, and `follow` it while it is live.
@@ -317,6 +336,12 @@ class Runner:
         if app is None:
             raise TypeError("this runner has no agent to name its app: give it app=...")
         return link, app
+
+    def _session_key(self, session_id: str, user: str | None) -> tuple[Link, SessionKey]:
+        link, app = self._place()
+        parent = find_parent()
+        user = optional_name(user, "user") or (parent.run.log.row.user if parent else "default")
+        return link, SessionKey(app, user, to_name(session_id, "session_id"))
 
 
 async def _close(worker: Worker) -> None:

@@ -68,11 +68,12 @@ class MemoryStore(Store):
 
 
 class _MemoryTransaction:
-    __slots__ = ("_store", "_tables", "undo", "written")
+    __slots__ = ("_deleted", "_store", "_tables", "undo", "written")
 
     def __init__(self, store: MemoryStore) -> None:
         self._store = store
         self._tables = store._tables
+        self._deleted = False
         self.undo: list[Callable[[], object]] = []
         self.written: list[RunRow] = []
 
@@ -112,6 +113,20 @@ class _MemoryTransaction:
         self._set(tables.rows, row.id, row)
         self.written.append(row)
 
+    def delete_run(self, run_id: str) -> None:
+        tables = self._tables
+        row = tables.rows[run_id]
+        # The order of `rows` is that of creation, so undoing must not put the row last.
+        if not self._deleted:
+            self._deleted = True
+            self.undo.append(functools.partial(_refill, tables.rows, dict(tables.rows)))
+        del tables.rows[run_id]
+        self._unlist(tables.by_session, row.session_id, run_id)
+        if row.parent_id is not None:
+            self._unlist(tables.by_parent, row.parent_id, run_id)
+        self._remove(tables.events, run_id)
+        self._remove(tables.calls, run_id)
+
     def events(self, run_id: str, after: int = 0, limit: int | None = None) -> list[Event]:
         end = None if limit is None else after + limit
         return [decode_event(text) for text in self._tables.events.get(run_id, [])[after:end]]
@@ -138,8 +153,8 @@ class _MemoryTransaction:
             texts = self._tables.shared.setdefault((app, owner_of_key(key, user)), {})
             if key in change.delta:
                 self._set(texts, key, dumps(change.delta[key]))
-            elif key in texts:
-                self.undo.append(functools.partial(texts.__setitem__, key, texts.pop(key)))
+            else:
+                self._remove(texts, key)
 
     def _set(self, mapping: dict[str, T], key: str, value: T) -> None:
         if key in mapping:
@@ -151,3 +166,18 @@ class _MemoryTransaction:
     def _append(self, items: list[str], item: str) -> None:
         self.undo.append(items.pop)
         items.append(item)
+
+    def _remove(self, mapping: dict[str, T], key: str) -> None:
+        if key in mapping:
+            self.undo.append(functools.partial(mapping.__setitem__, key, mapping.pop(key)))
+
+    def _unlist(self, index: dict[str, list[str]], key: str, run_id: str) -> None:
+        if others := [other for other in index[key] if other != run_id]:
+            self._set(index, key, others)
+        else:
+            self._remove(index, key)
+
+
+def _refill(rows: dict[str, RunRow], with_rows: dict[str, RunRow]) -> None:
+    rows.clear()
+    rows.update(with_rows)

@@ -45,12 +45,13 @@ class DamagedRow(Exception):
 
 
 class SQLTransaction:
-    __slots__ = ("_db", "is_alive", "written")
+    __slots__ = ("_db", "deleted", "is_alive", "written")
 
     def __init__(self, db: "sqlite3.Connection", is_alive: Callable[..., bool]) -> None:
         self._db = db
         self.is_alive = is_alive
         self.written: list[RunRow] = []
+        self.deleted = False
 
     def now(self) -> float:
         return time.time()
@@ -94,6 +95,11 @@ class SQLTransaction:
             ),
         )
         self.written.append(row)
+
+    def delete_run(self, run_id: str) -> None:
+        for table, column in (("events", "run_id"), ("calls", "run_id"), ("runs", "id")):
+            self._db.execute(f"DELETE FROM {table} WHERE {column} = ?", (_escape(run_id),))
+        self.deleted = True
 
     def events(self, run_id: str, after: int = 0, limit: int | None = None) -> list[Event]:
         found = self._db.execute(

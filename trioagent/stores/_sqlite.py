@@ -1,6 +1,7 @@
 """A store in one SQLite file, which many processes can share."""
 
 import contextlib
+import logging
 import math
 import os
 import queue
@@ -18,11 +19,15 @@ from ..records._errors import StoreError
 from ..records._record import RunRow
 from ._liveness import Liveness
 from ._sql import SQLTransaction
-from ._sqlite_file import FAULTS, connect, execute_when_free, explain
+from ._sqlite_file import FAULTS, connect, empty_log, execute_when_free, explain
 from ._store import Store, T, Transaction, holder_of
+
+logger = logging.getLogger("trioagent")
 
 # What a transaction may take on top of its wait for the lock, before the disk counts as hung.
 _DISK_PATIENCE = 30.0
+# How long a delete waits for others to leave the log. All of this object's jobs wait with it.
+_LOG_PATIENCE = 1.0
 
 
 @attrs.define(eq=False)
@@ -34,6 +39,7 @@ class _Job:
     result: Any = None
     error: BaseException | None = None
     written: Sequence[RunRow] = ()
+    deleted: bool = False
 
 
 class SQLiteStore(Store):
@@ -121,6 +127,7 @@ class _Worker:
         self.closed = trio.Event()
         self._store = store
         self._db: sqlite3.Connection | None = None
+        self._log_holds_deleted = False
         self._liveness = Liveness(store.path, store._holder)
         self._token = trio.lowlevel.current_trio_token()
         threading.Thread(target=self._serve, name=f"trioagent {store!r}", daemon=True).start()
@@ -172,6 +179,20 @@ class _Worker:
         finally:
             if db.in_transaction:
                 db.execute("ROLLBACK")
+        if write:
+            self._erase(db, just_deleted=any(job.deleted for job in jobs))
+
+    def _erase(self, db: sqlite3.Connection, *, just_deleted: bool) -> None:
+        """Get deleted text out of the log, and of the pages of the file that the log overrides."""
+        if just_deleted or self._log_holds_deleted:
+            patience = min(_LOG_PATIENCE, self._store._timeout) * just_deleted
+            self._log_holds_deleted = not empty_log(db, time.monotonic() + patience)
+        if just_deleted and self._log_holds_deleted:
+            logger.warning(
+                "deleted text is still in the files of %s, as its log could not be emptied: "
+                "a later write erases it, once no other program is reading",
+                self._store.path,
+            )
 
     def _run(self, db: sqlite3.Connection, job: _Job, *, alone: bool) -> None:
         tx = SQLTransaction(db, self._is_alive)
@@ -179,7 +200,7 @@ class _Worker:
             db.execute("SAVEPOINT job")
         try:
             job.result = job.function(tx)
-            job.written = tx.written
+            job.written, job.deleted = tx.written, tx.deleted
         except sqlite3.Error:
             raise  # SQLite may have undone the whole transaction.
         except Exception as error:

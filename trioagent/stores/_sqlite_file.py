@@ -1,5 +1,6 @@
 """Opening a SQLite file, waiting for its lock, and explaining what is wrong with it."""
 
+import contextlib
 import random
 import sqlite3
 import time
@@ -39,6 +40,8 @@ def connect(path: Path, deadline: float) -> sqlite3.Connection:
         execute_when_free(db, "PRAGMA journal_mode = WAL", deadline)
         execute_when_free(db, "PRAGMA synchronous = FULL", deadline)
         db.execute("PRAGMA fullfsync = ON")  # Without it, macOS only reaches the disk's cache.
+        # Always, as an update also frees the space of what it replaces.
+        db.execute("PRAGMA secure_delete = ON")
         if is_new:
             execute_when_free(db, "BEGIN IMMEDIATE", deadline)
             if _is_new(db, path, deadline):  # Another process may have been quicker.
@@ -66,6 +69,17 @@ def execute_when_free(db: sqlite3.Connection, sql: str, deadline: float) -> list
             if not is_busy(error) or time.monotonic() >= deadline:
                 raise
         time.sleep(_jitter.uniform(0.0002, 0.002))
+
+
+def empty_log(db: sqlite3.Connection, deadline: float) -> bool:
+    """Move the write-ahead log into the file and cut it to nothing, unless others are in it."""
+    with contextlib.suppress(sqlite3.Error):
+        while db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_jitter.uniform(0.0002, 0.002))
+        return True
+    return False
 
 
 def is_busy(error: BaseException) -> bool:

@@ -47,6 +47,9 @@ class Transaction(Protocol):
 
     def put_run(self, row: RunRow) -> None: ...
 
+    def delete_run(self, run_id: str) -> None:
+        """Remove a run that exists, with its events and calls. Its children stay."""
+
     def events(self, run_id: str, after: int = 0, limit: int | None = None) -> list[Event]: ...
 
     def add_events(self, run_id: str, events: Sequence[Event]) -> None: ...

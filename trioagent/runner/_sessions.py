@@ -1,0 +1,80 @@
+"""Deleting and adding whole sessions. Each function runs inside one store transaction."""
+
+from collections.abc import Collection
+
+from ..records._errors import RunConflict, SessionBusy
+from ..records._record import RunRow, SessionKey
+from ..records._state import Change
+from ..records._status import FINAL, inherited
+from ..stopping._reasons import Abort
+from ..stores._store import Transaction
+from ._imports import Imported
+from ._reads import descendants
+from ._transactions import existing, is_owned, request_stop, session_rows
+
+_ORPHANED = inherited(Abort("its parent's session was deleted"))
+
+
+def delete_session(tx: Transaction, key: SessionKey) -> bool:
+    own = session_rows(tx, key)
+    tree = {each.id: each for row in own for each in (row, *descendants(tx, row))}
+    for row in tree.values():
+        if hindrance := _hindrance(tx, row, tree):
+            run_id, why = hindrance
+            raise SessionBusy(
+                f"session {key.id!r} cannot be deleted, as run {run_id} {why}", run_id=run_id
+            )
+    going = _whole_sessions(tx, key, tree.values())
+    for row in tree.values():
+        if row.id not in going and row.parent_id in going:
+            request_stop(tx, existing(tx, row.id), _ORPHANED)
+    for run_id in going:
+        tx.delete_run(run_id)
+    return bool(own)
+
+
+def add_session(tx: Transaction, imported: Imported) -> bool:
+    app, user, _ = imported.key
+    if session_rows(tx, imported.key):
+        return False
+    for row, events, calls in imported.runs:
+        if tx.run(row.id) is not None:
+            raise RunConflict(
+                f"the store has a run {row.id} in another session: give the events another run_id",
+                run_id=row.id,
+            )
+        tx.put_run(row)
+        tx.add_events(row.id, events)
+        tx.put_calls(row.id, calls)
+    present = tx.shared(app, user)
+    missing = Change(imported.shared).only(lambda name: name not in present)
+    tx.change_shared(app, user, missing)
+    return bool(imported.runs or missing)
+
+
+def _hindrance(tx: Transaction, row: RunRow, tree: dict[str, RunRow]) -> tuple[str, str] | None:
+    if is_owned(tx, row):
+        return row.id, f"is {row.status}: wait for it, or stop it"
+    if row.status == "stopping":
+        return row.id, "has an Abort to finish: resume it, or let a worker recover it"
+    # A resume of the parent would do the child's finished work again.
+    parent = tx.run(row.parent_id) if row.parent_id and row.parent_id not in tree else None
+    if parent is not None and parent.status not in FINAL:
+        return parent.id, "is unfinished, and has a run nested there: finish or abort it"
+    return None
+
+
+def _whole_sessions(tx: Transaction, key: SessionKey, tree: Collection[RunRow]) -> set[str]:
+    """Return the runs that go. A nested one goes only with its parent and all of its session.
+
+    What is left of a session would not fold: a `Summary` counts the messages before it.
+    """
+    going = {row.id for row in tree}
+    nested = {row.session: session_rows(tx, row.session) for row in tree if row.session != key}
+    while staying := [
+        other
+        for other, rows in nested.items()
+        if not all(row.id in going and row.parent_id in going for row in rows)
+    ]:
+        going -= {row.id for other in staying for row in nested.pop(other)}
+    return going
