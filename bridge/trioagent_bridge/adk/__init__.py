@@ -10,5 +10,6 @@ if not (importlib.util.find_spec("google") and importlib.util.find_spec("google.
 from ._detachable import detachable
 from ._folder import load_adk
 from ._from_adk import from_adk
+from ._import import import_adk
 
-__all__ = ["detachable", "from_adk", "load_adk"]
+__all__ = ["detachable", "from_adk", "import_adk", "load_adk"]
