@@ -88,12 +88,12 @@ class _Admission:
         self._worker = worker
         self._request = request
         self._parent = parent
-        self._caller = parent and parent.caller
         self._link, app = place_of(worker, parent)
         self._app = app or request.agent.name
         self._user = request.user or (parent.run.log.row.user if parent else "default")
         if request.delegated and parent is not None:
             self._link, self._app = parent.run.link, parent.run.log.row.app
+        self._caller = parent and parent.caller(self._link.store)
         if request.run_id is not None:
             self._run_id = request.run_id
         elif parent is not None:

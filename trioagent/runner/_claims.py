@@ -30,6 +30,8 @@ class Caller(NamedTuple):
     run_id: str
     owner: str
     call_id: str
+    # Whether its run is in the store of the run that is claimed.
+    same_store: bool
 
 
 class Claim(NamedTuple):
@@ -58,7 +60,8 @@ def claim(tx: Transaction, wanted: Claim) -> Claimed | None:
     """Take the run, or return None if it has moved on since the claimant read it."""
     if wanted.caller is not None:
         parent = tx.run(wanted.caller.run_id)
-        if parent is not None and parent.owner != wanted.caller.owner:
+        lost = wanted.caller.same_store if parent is None else parent.owner != wanted.caller.owner
+        if lost:
             raise Fenced
     row = tx.run(wanted.row.id)
     if (row.last_seq if row else 0) != wanted.row.last_seq:

@@ -13,6 +13,7 @@ from ..records._limits import MAX_NESTING_DEPTH
 from ..records._values import dumps
 from ..stopping._cleanup import Cleanup
 from ..stopping._tree import blocks_around_caller
+from ..stores._store import Store
 from ..tools._threads import call_origin
 from ._claims import Caller
 from ._stage import Brood
@@ -23,9 +24,9 @@ class Parent(NamedTuple):
     run: Supervisor
     call_id: str
 
-    @property
-    def caller(self) -> Caller:
-        return Caller(self.run.log.row.id, self.run.lease.owner, self.call_id)
+    def caller(self, store: Store) -> Caller:
+        run = self.run
+        return Caller(run.log.row.id, run.lease.owner, self.call_id, store is run.link.store)
 
     @property
     def brood(self) -> Brood:

@@ -24,7 +24,7 @@ from ..agents._agent import BaseAgent
 from ..agents._attempt import WAITING, Attempt
 from ..agents._host import Paused
 from ..agents._steps import run_agent
-from ..records._errors import StoreError, TrioAgentError
+from ..records._errors import RunNotFound, StoreError, TrioAgentError
 from ..records._events import Event
 from ..records._record import Receipt, RunRow
 from ..records._status import FINAL, RESUMABLE, can_be_stopped, inherited
@@ -359,6 +359,8 @@ class Supervisor:
                         own, deps = (self.agent.name,), self.stage.deps
                         await stop_run(self.link, settings, run_id, reason, deps=deps, own=own)
                         await self._catch_up()
+            except RunNotFound:
+                pass  # Its session was deleted, so nothing is left to abort.
             except TrioAgentError as error:
                 self.unstored = error
             finally:
@@ -372,7 +374,7 @@ class Supervisor:
             # Shielded so that the record is current however the block is left.
             with (
                 trio.move_on_after(self.link.patience, shield=True),
-                contextlib.suppress(StoreError),
+                contextlib.suppress(StoreError, RunNotFound),
             ):
                 await self._catch_up()
 
