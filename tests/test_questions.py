@@ -10,6 +10,7 @@ from trioagent import (
     BadAnswer,
     Deferred,
     Detach,
+    MemoryStore,
     Parallel,
     Runner,
     SessionBusy,
@@ -271,3 +272,44 @@ async def test_a_background_child_asks_once_its_parent_has_nothing_else_to_do(st
         record = await runner.run("go")
     assert (record.status, record.text) == ("waiting", "meanwhile")
     assert ((await answer(agent, store, record, True)).text, shop.refunded) == ("done", [1])
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("stop", [call("stop_streaming", function_name="job"), call("finish")])
+async def test_a_background_call_that_is_stopped_asks_no_more(autojump_clock, nested, stop):
+    async def job(request: str):
+        return Deferred()
+
+    async def nap():
+        await trio.sleep(1)
+
+    async def finish(ctx: ToolContext):
+        ctx.end_turn()
+
+    child = AgentTool(Shop().agent(refund(1), name="job"), background=True)
+    tools = [child if nested else tool(job, background=True), nap, finish]
+    agent = scripted(call("job", request="go"), call("nap"), stop, "done", tools=tools)
+    async with Runner(agent, store=(store := MemoryStore())) as runner:
+        record = await runner.run("go")
+        assert (record.status, record.questions) == ("completed", ())
+        assert (await results(runner, record.id))[-1].value in (None, {"status": "cancelled"})
+    assert await audit(store) == []
+
+
+async def test_a_report_leaves_the_other_questions_of_its_call_open(autojump_clock, gate):
+    shop = Shop()
+
+    @tool(background=True)
+    async def job(ctx: ToolContext):
+        if ctx.attempt > 1:
+            ctx.emit("back")
+            await trio.sleep_forever()
+        async with Runner(shop.agent([refund(1), refund(2)])) as runner:
+            await runner.run("go")
+
+    agent = scripted(call("job"), "meanwhile", call("gate"), tools=[job, gate.tool])
+    async with Runner(agent) as runner:
+        first, second = (record := await runner.run("go")).questions
+        async with runner.resume(record.id, answers={first.call_id: True}) as run:
+            await gate.entered()
+    assert run.record.questions == (second,)

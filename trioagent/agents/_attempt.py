@@ -305,6 +305,7 @@ class Attempt:
             level, text = logging.ERROR, _USE_THE_BRIDGE
         what = "the tool %s (call %s of run %s) raised: %s"
         logger.log(level, what, *self._names(), text, exc_info=error)
+        self._invocation.from_hook |= in_hook or self._invocation.in_before_hook
         self._close("completed", text, code)
 
     def _close_unfinished(self, status: ReceiptStatus) -> None:

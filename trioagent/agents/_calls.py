@@ -31,6 +31,8 @@ async def make_calls(place: Place, calls: Sequence[ToolCall], plans: Sequence[Pl
             host.log.put(before)
             queue.append((call, bound, before))
     await _start(place, attempts)
+    if lane.jobs.halted:
+        await _end_idle_jobs(place)
     while queue:
         place.check()
         count = int(min(_room(place), len(queue)))
@@ -50,6 +52,17 @@ def halt_jobs(place: Place) -> None:
     for call_id in place.lane.jobs.halted:
         if (live := place.host.attempts.get(call_id)) and not place.host.stopping:
             live.halt("TOOL_STOPPED", STOPPED)
+
+
+async def _end_idle_jobs(place: Place) -> None:
+    """End the stopped background calls that only wait for an answer."""
+    lane = place.lane
+    idle = (lane.blocked & lane.jobs.halted.keys()) - place.host.attempts.keys()
+    for call in lane.unfinished_calls:
+        if call.id in idle:
+            _sort_out(place, call, Settled(STOPPED, "TOOL_STOPPED"), _before(place, call))
+    if idle:
+        await place.host.stored()
 
 
 async def _start(place: Place, attempts: Sequence[Attempt]) -> None:

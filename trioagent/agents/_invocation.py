@@ -20,11 +20,20 @@ from ._toolbox import Bound
 
 
 class Invocation:
-    __slots__ = ("_bound", "_entered", "_stopped", "from_hook", "in_after_hook", "thread")
+    __slots__ = (
+        "_bound",
+        "_entered",
+        "_stopped",
+        "from_hook",
+        "in_after_hook",
+        "in_before_hook",
+        "thread",
+    )
 
     def __init__(self, bound: Bound, stopped: Callable[[], bool]) -> None:
         self.thread = ThreadCall(bound.tool.name) if bound.tool.blocking else None
         self.from_hook = False
+        self.in_before_hook = False
         # Whether the tool has ended by itself, and hooks have its result.
         self.in_after_hook = False
         self._bound = bound
@@ -39,6 +48,7 @@ class Invocation:
         tool, invoke = self._bound.tool, self._bound.invoke
         if not (place.host.hooks or place.agent.hooks):
             return await self._enter(invoke, ctx, place)
+        self.in_before_hook = True
         for hook in place.hooks("before_tool"):
             if isinstance(value := await hook(ctx, call), ToolCall):
                 call, invoke = value, tool.bind(value.args)
@@ -46,6 +56,7 @@ class Invocation:
                 self.from_hook = True
                 break
         else:
+            self.in_before_hook = False
             if self._stopped():
                 await trio.sleep_forever()
             try:

@@ -38,7 +38,8 @@ async def converse(place: Place, agent: Agent, *, may_leave_queued: bool) -> boo
         calls = [
             call
             for call in lane.unfinished_calls
-            if call.id not in host.attempts and call.id not in lane.blocked
+            if call.id not in host.attempts
+            and (call.id not in lane.blocked or call.id in lane.jobs.halted)
         ]
         if not calls and lane.open_count:
             raise Paused

@@ -93,7 +93,7 @@ class ModelMessage(StateEvent):
 class ToolResult(StateEvent):
     """A call's one result. With an `error_code`, `value` is text that explains it.
 
-    `from_hook` says that a hook gave or changed the value.
+    `from_hook` says that a hook gave or changed the value, or raised the error.
     """
 
     call_id: str

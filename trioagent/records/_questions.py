@@ -13,7 +13,9 @@ def still_open(questions: tuple[Question, ...], event: Event) -> tuple[Question,
     """Return the open questions once `event` is stored."""
     if isinstance(event, Question):
         return (*(asked for asked in questions if asked.call_id != event.call_id), event)
-    if questions and isinstance(event, Answer | ToolResult | ToolReport):
+    if not questions or (isinstance(event, ToolReport) and event.status == "running"):
+        return questions
+    if isinstance(event, Answer | ToolResult | ToolReport):
         return tuple(q for q in questions if event.call_id not in (q.call_id, q.under))
     return questions
 
