@@ -7,22 +7,25 @@ import argparse
 import collections
 import concurrent.futures
 import gc
+import itertools
 import os
 import random
 import sys
 import time
 
 import hypothesis
-from programs import Nested, build_of, programs
+from program_builder import build_of
+from programs import Group, parts_of, programs
 from soak import soak
 
 from trioagent.testing import RaceFound, ScenarioError, explore
 
 SCHEDULES_A_PROGRAM = 100
 PROGRAMS_A_BATCH = 50
+FEATURES = ("asks", "cap", "flaky", "hooks", "keep", "max_seconds", "max_tokens", "misfits", "then")
 
 
-def draw_programs(seed):
+def draw_programs(seed, composed):
     drawn = []
 
     @hypothesis.seed(seed)
@@ -33,7 +36,7 @@ def draw_programs(seed):
         phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(programs())
+    @hypothesis.given(programs(composed=composed))
     def collect(program):
         drawn.append(program)
 
@@ -41,14 +44,18 @@ def draw_programs(seed):
     return random.Random(seed).sample(drawn, PROGRAMS_A_BATCH)
 
 
-def depth_of(rounds):
-    nested = [spec for calls in rounds for spec in calls if isinstance(spec, Nested)]
-    return max((1 + depth_of(spec.rounds) for spec in nested), default=0)
+def features(program):
+    parts = list(parts_of(program.step))
+    found = {f"runs nested {max(depth for _, depth in parts)} deep"}
+    for part in [program, *(part for part, _ in parts)]:
+        found |= {part.kind} if isinstance(part, Group) else set()
+        found |= {name for name in FEATURES if getattr(part, name, None)}
+    return found
 
 
-def run_batch(seed):
+def run_batch(seed, kinds):
     counts, failures, seen = collections.Counter(), [], set()
-    drawn = draw_programs(seed)
+    drawn = draw_programs(seed, kinds == "composed" or (kinds == "both" and seed % 2 == 1))
     gc.collect()
     gc.freeze()
     for number, program in enumerate(drawn):
@@ -61,7 +68,7 @@ def run_batch(seed):
         seen.add(repr(program))
         counts["schedules"] += report.schedules
         counts["schedules with two faults"] += report.pairs
-        counts[f"schedules of programs nested {depth_of(program.rounds)} deep"] += report.schedules
+        counts.update({f"schedules with {what}": report.schedules for what in features(program)})
         counts.update({f"{kind} faults landed": n for kind, n in report.by_kind.items()})
     return counts, failures, seen
 
@@ -71,6 +78,8 @@ def main():
     parser.add_argument("--schedules", type=int, default=1_000_000)
     parser.add_argument("--kills", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0, help="of the first batch; they count up")
+    parser.add_argument("--programs", choices=["plain", "composed", "both"], default="both")
+    parser.add_argument("--processes", type=int, default=os.cpu_count())
     args = parser.parse_args()
 
     broken = False
@@ -84,8 +93,8 @@ def main():
     batches = range(
         args.seed, args.seed - args.schedules // -(SCHEDULES_A_PROGRAM * PROGRAMS_A_BATCH)
     )
-    with concurrent.futures.ProcessPoolExecutor(os.cpu_count()) as pool:
-        for more, failures, drawn in pool.map(run_batch, batches):
+    with concurrent.futures.ProcessPoolExecutor(args.processes) as pool:
+        for more, failures, drawn in pool.map(run_batch, batches, itertools.repeat(args.programs)):
             counts += more
             failed += len(failures)
             seen |= drawn

@@ -8,9 +8,18 @@ import inspect
 import textwrap
 from typing import NamedTuple
 
-from trioagent.agents import _asking, _attempt, _resources
-from trioagent.records import _lane, _receipts, _status, _writes
-from trioagent.runner import _aborts, _append, _claims, _journal, _nesting, _supervisor
+from trioagent.agents import (
+    _asking,
+    _attempt,
+    _calls,
+    _compaction,
+    _plans,
+    _resources,
+    _steps,
+    _workflow,
+)
+from trioagent.records import _history, _lane, _questions, _receipts, _status, _writes
+from trioagent.runner import _aborts, _admission, _append, _claims, _journal, _nesting, _supervisor
 from trioagent.runner import _transactions as _tx
 from trioagent.stopping import _scope
 from trioagent.tools import _cleanups
@@ -109,5 +118,44 @@ MUTANTS = [
            'self._after_this("running")', "self._before"),
     Mutant(10, "replay=False is ignored after a crash", _receipts.may_have_started,
            'receipt.status != "not_started"', 'receipt.status not in ("not_started", "unknown")'),
+]
+
+COMPOSED_MUTANTS = [
+    Mutant(3, "a call is made without asking", _calls._sort_out,
+           "isinstance(plan, Bound) and plan.asks", "False"),
+    Mutant(3, "a no is taken for a yes", _plans.plan_stored,
+           "not answer.value", "answer.value is None"),
+    Mutant(3, "one answer unblocks every call", Lane.add,
+           "self.blocked.discard(self.questions[event.call_id].under or event.call_id)", "self.blocked.clear()"),
+    Mutant(2, "a deferred call is made again with its answer", _plans.plan_stored,
+           'question.kind == "result"', "False"),
+    Mutant(9, "a deferred call loses its state change", _plans.plan_stored,
+           "Settled(answer.value, None, change_of(question))", "Settled(answer.value, None)"),
+    Mutant(1, "an answer to one question of a child closes them all", _questions.still_open,
+           "event.call_id not in (q.call_id, q.under)", "not q.under and event.call_id != q.call_id"),
+    Mutant(2, "an answer does not reach the nested run", _admission._Admission._answers,
+           "if parent else []", "if False else []"),
+    Mutant(2, "a finished step is taken again", _steps._take,
+           "step is not None and step.ended is not None", "False"),
+    Mutant(5, "a branch is shown what its siblings said before", Lane.fork,
+           "if not event.branch.startswith(siblings) or", "if True or"),
+    Mutant(5, "branches share their state", Lane.fork,
+           "dict(self.state)", "self.state"),
+    Mutant(5, "branches join in the order in which they began", _history.History._inner,
+           "sorted(found, key=self._places.__getitem__)", "found"),
+    Mutant(5, "a resumed workflow chooses by today's state", _workflow._Flow._look,
+           "own, self._shared = step.state_before, step.started.shared", "pass"),
+    Mutant(5, "a resume forgets the corrections", Lane.add,
+           'case RunEnded(status="failed"):', 'case RunEnded(status="detached"):\n            self._messages = [m for m in self._messages if not isinstance(m, Correction)]\n        case RunEnded(status="failed"):'),
+    Mutant(1, "a summary parts a call from its result", _compaction.cut_of,
+           "while isinstance(messages[cut], ToolResult):", "while False:"),
+    Mutant(5, "a summary stands for a message that it has not seen", Lane.add,
+           "self._messages[event.replaces :]", "self._messages[event.replaces + 2 :]"),
+    Mutant(3, "the cap counts the calls of one branch only", _calls._room,
+           "not attempt.background for", "attempt.branch == place.branch for"),
+    Mutant(3, "a resume forgets the tokens that were used", _admission._Admission.attempt,
+           "budget.spent = spent", "budget.spent = 0"),
+    Mutant(2, "a stop in a hook loses the tool's result", Attempt._close_unfinished,
+           "if self._invocation.in_after_hook:", "if False:"),
 ]
 # fmt: on

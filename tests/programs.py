@@ -7,28 +7,17 @@ import collections
 import functools
 from typing import NamedTuple
 
-import trio
 from hypothesis import strategies as st
-
-from trioagent import (
-    Abort,
-    Agent,
-    AgentTool,
-    Detach,
-    Handover,
-    Runner,
-    ToolContext,
-    Toolset,
-    cleanup,
-    tool,
-)
-from trioagent.testing import Scenario, ScriptedModel, call
 
 GRACE = 10
 
 
 class Work(NamedTuple):
-    """A call to a tool, which waits as `how` says, and then adds its name to `key`."""
+    """A call to a tool, which waits as `how` says, and then adds its name to `key`.
+
+    It `asks` for a "yes" or a "no" first, defers its "result", wants "input" twice, or asks for a
+    yes and defers ("both"). It `acts` by a method of its context.
+    """
 
     how: str = "quick"
     seconds: int = 0
@@ -38,44 +27,129 @@ class Work(NamedTuple):
     timeout: float | None = None
     background: bool = False
     cleans_up: bool = False
+    asks: str | None = None
+    acts: str | None = None
+
+
+class Hook(NamedTuple):
+    """A hook that takes `seconds`, adds to `key`, and then `does` something.
+
+    One that raises around a model or an agent of the root run does so once.
+    """
+
+    when: str
+    does: str | None = None
+    seconds: int = 0
+    key: str | None = None
+
+
+class Leaf(NamedTuple):
+    """An `Agent`. `rounds` lists each model message's calls: a `Work`, a `Nested`, "unknown", or
+    "stop", which stops the background tools that have been started.
+
+    It then transfers to the step `then`, or answers. With `misfits` it has an `output_type`, and
+    misses it so often. A `flaky` model fails halfway, for a "fallback" or a "hook" to stand in.
+    `keep` is that of its compaction. As a sub-agent, it may transfer `back`.
+    """
+
+    rounds: list
+    hooks: tuple = ()
+    then: object = None
+    back: bool = False
+    misfits: int | None = None
+    output_key: str | None = None
+    flaky: str | None = None
+    keep: int | None = None
+
+
+class Group(NamedTuple):
+    """A composed agent. A "Workflow" lists its agents, and an "unlisted" one does not."""
+
+    kind: str
+    steps: list
+    hooks: tuple = ()
 
 
 class Nested(NamedTuple):
     """A call that runs a child: as an "AgentTool", "by hand", or by hand and "left" at once."""
 
     how: str
-    rounds: list
+    step: object
+    confirm: bool = False
+    background: bool = False
 
 
 class Program(NamedTuple):
-    """`rounds` lists each model message's calls. Besides the two kinds above, a call is "unknown"
-    or "stop", which stops the background tools that have been started."""
+    """A `step` is a `Group`, a `Leaf`, or just the rounds of one. `hooks` are the runner's."""
 
-    rounds: list
+    step: object
     handler: str | None = None
     plain_cancel: str = "Detach"
     toolset: bool = False
+    hooks: tuple = ()
+    cap: int | None = None
+    max_tokens: int | None = None
+    max_seconds: float | None = None
+
+
+def parts_of(step, depth=0):
+    """Yield the steps and calls in a step, each with the depth of its run."""
+    step = Leaf(step) if isinstance(step, list) else step
+    yield step, depth
+    if isinstance(step, Nested):
+        yield from parts_of(step.step, depth + 1)
+    elif isinstance(step, Group | Leaf):
+        calls = [spec for calls in getattr(step, "rounds", ()) for spec in calls]
+        for part in step.steps if isinstance(step, Group) else [*calls, step.then]:
+            if part is not None:
+                yield from parts_of(part, depth)
 
 
 def rarely(value, otherwise, odds=5):
     return st.sampled_from([otherwise] * odds + [value])
 
 
-works = st.builds(
-    Work,
-    how=st.sampled_from(["quick", "slow", "shielded", "slow to unwind"]),
-    seconds=st.sampled_from([1, 2, 3, 2 * GRACE + 1]),
-    key=st.sampled_from([None, "a", "a", "b", "user:a", "temp:a"]),
-    fails=rarely(True, False),
-    replay=rarely(False, True),
-    timeout=rarely(1.5, None),
-    background=rarely(True, False),
-    cleans_up=rarely(True, False),
-)
+def seldom(*values):
+    return st.sampled_from([None] * 4 * len(values) + list(values))
+
+
+def works(composed):
+    return st.builds(
+        Work,
+        how=st.sampled_from(["quick", "slow", "shielded", "slow to unwind"]),
+        seconds=st.sampled_from([1, 2, 3, 2 * GRACE + 1]),
+        key=st.sampled_from([None, "a", "a", "b", "user:a", "temp:a", *["a"] * 4 * composed]),
+        fails=rarely(True, False),
+        replay=rarely(False, True),
+        timeout=rarely(1.5, None, 5 + 5 * composed),
+        background=rarely(True, False, 5 + 5 * composed),
+        cleans_up=rarely(True, False),
+        asks=st.sampled_from([None] * 7 + ["yes", "no", "result", "input", "both"] * composed),
+        acts=seldom("end_turn", "end_loop") if composed else st.none(),
+    )
+
+
+AGENT_HOOKS = ["before_agent", "after_agent"]
+MODEL_HOOKS = ["before_model", "after_model"]
+TOOL_HOOKS = ["before_tool", "after_tool", "on_tool_error"]
+HOOKS = AGENT_HOOKS + MODEL_HOOKS + TOOL_HOOKS
+
+
+def hooks(kinds):
+    one = st.builds(
+        Hook,
+        when=st.sampled_from(kinds),
+        does=st.sampled_from(
+            [None] * 4 + ["replace", "replace", "refuse", "raise", "end_turn", "end_loop"]
+        ),
+        seconds=st.sampled_from([0, 0, 0, 1, 1, 1, 2 * GRACE + 1]),
+        key=st.sampled_from([None, None, "a", "a", "a", "user:a"]),
+    )
+    return st.sampled_from([0, 0, 0, 0, 1, 2]).flatmap(lambda count: st.tuples(*[one] * count))
 
 
 @st.composite
-def rounds(draw, calls, depth=0):
+def rounds(draw, calls, composed, depth=0):
     """Draw the rounds of one agent, with `calls` calls in it and its descendants together."""
     drawn = []
     while calls:
@@ -87,139 +161,54 @@ def rounds(draw, calls, depth=0):
             inside = calls - draw(st.integers(0, calls))
             calls -= inside
             how = draw(st.sampled_from(["AgentTool", "AgentTool", "by hand", "by hand", "left"]))
-            kind = Nested(how, draw(rounds(inside, depth + 1)))
+            if composed:
+                confirm, background = draw(rarely(True, False)), draw(rarely(True, False))
+                kind = Nested(how, draw(steps(inside, depth + 1, 1)), confirm, background)
+            else:
+                kind = Nested(how, draw(rounds(inside, False, depth + 1)))
         if not drawn or draw(st.booleans()):
             drawn.append([])
-        drawn[-1].append(draw(works) if kind == "work" else kind)
+        drawn[-1].append(draw(works(composed)) if kind == "work" else kind)
     return drawn
 
 
-def programs(sizes=(1, 2, 2, 3, 3, 4, 6)):
+@st.composite
+def steps(draw, calls, depth=0, room=3):
+    """Draw an agent with `calls` calls under it, and up to `room` levels of agents."""
+    groups = ["Sequential", "Parallel", "Parallel", "Loop", "Workflow", "unlisted", "transfer"]
+    kind = draw(st.sampled_from(["leaf"] * (2, 21, 12, 2)[room] + groups * (room > 0)))
+    if kind not in ("leaf", "transfer"):
+        count = draw(st.sampled_from([1, 2, 2, 2, 3]))
+        shares = collections.Counter(draw(st.integers(0, count - 1)) for _ in range(calls))
+        inner = [draw(steps(shares[index], depth, room - 1)) for index in range(count)]
+        return Group(kind, inner, draw(hooks(AGENT_HOOKS)))
+    own = calls if kind == "leaf" else draw(st.integers(0, calls))
+    return Leaf(
+        draw(rounds(own, True, depth)),
+        hooks=draw(hooks(HOOKS + TOOL_HOOKS if own else AGENT_HOOKS + MODEL_HOOKS)),
+        then=None if kind == "leaf" else draw(steps(calls - own, depth, room - 1)),
+        back=draw(st.booleans()),
+        misfits=draw(seldom(0, 1, 3)),
+        output_key=draw(seldom("b", "b", "user:b")),
+        flaky=draw(seldom("fallback", "hook")),
+        keep=draw(seldom(1, 2)),
+    )
+
+
+def programs(sizes=(1, 2, 2, 3, 3, 4, 6), *, composed=False):
+    more = {
+        "hooks": hooks(HOOKS),
+        "cap": seldom(1, 1, 2),
+        "max_tokens": rarely(35, None, 9),
+        "max_seconds": rarely(2.5, None, 9),
+    }
     return st.builds(
         Program,
-        rounds=st.sampled_from(sizes).flatmap(rounds),
+        step=st.sampled_from(sizes).flatmap(
+            steps if composed else functools.partial(rounds, composed=False)
+        ),
         handler=st.sampled_from([None, None, "refunds", "raises", "overruns"]),
         plain_cancel=st.sampled_from(["Detach", "Handover", "Abort"]),
         toolset=rarely(True, False),
+        **(more if composed else {}),
     )
-
-
-class Counted(Toolset):
-    def __init__(self):
-        self.open = 0
-
-    async def __aenter__(self):
-        self.open += 1
-        return self
-
-    async def get_tools(self, ctx):
-        await trio.lowlevel.checkpoint()
-        return []
-
-    async def aclose(self):
-        await trio.sleep(1)
-        self.open -= 1
-
-
-def build_of(program):
-    return functools.partial(_build, program)
-
-
-def _build(program):
-    toolset, refunds = Counted(), collections.Counter()
-
-    async def handler(state, ctx):
-        await trio.sleep(100 if program.handler == "overruns" else 1)
-        if program.handler == "raises":
-            raise OSError
-        refunds[ctx.record.id] += 1
-        return {"refunded": state.get("a")}
-
-    def check(record):
-        assert toolset.open == 0, "the toolset was not closed to its end"
-        if record.status == "completed":
-            assert record.text == "root is done"
-        if program.handler and record.status == "aborted":
-            assert record.abort_handler == ("completed" if refunds[record.id] else "failed")
-
-    options = {"grace": GRACE, "on_abort": handler if program.handler else None}
-    agent = _agent("root", program.rounds, options, [toolset] * program.toolset)
-    policy = {"Detach": Detach, "Handover": Handover, "Abort": Abort}[program.plain_cancel]
-    # How far a child has got when it is left, or when it shares a key, depends on the timing.
-    told = repr(program)
-    timed = "'left'" in told or ("Nested" in told and "user:" in told)
-    return Scenario(
-        agent,
-        "go",
-        check=check,
-        same_outcome=not timed,
-        state={"a": []},
-        plain_cancel=policy,
-        **options,
-    )
-
-
-def _agent(name, rounds, options, tools):
-    script, background = [], []
-    for calls in rounds:
-        script.append(reply := ["So:"] if len(calls) > 1 else [])
-        for spec in calls:
-            tool_name = f"{name}_{len(tools)}"
-            if isinstance(spec, Work):
-                tools.append(_work(tool_name, spec))
-                background += [tool_name] * spec.background
-                reply.append(call(tool_name))
-            elif isinstance(spec, Nested):
-                tools.append(_nested(tool_name, spec, options))
-                reply.append(call(tool_name, request="help"))
-            elif spec == "stop":
-                reply += [call("stop_streaming", function_name=n) for n in background or ["none"]]
-            else:
-                reply.append(call("unknown"))
-    script.append(f"{name} is done")
-    model = ScriptedModel(lambda request: script[min(request.step, len(script) - 1)])
-    return Agent(name, model=model, tools=tools)
-
-
-async def _wait(how, seconds):
-    if how == "shielded":
-        with cleanup(100):
-            await trio.sleep(seconds)
-        return
-    try:
-        await trio.sleep(0 if how == "quick" else seconds)
-    except trio.Cancelled:
-        if how == "slow to unwind":
-            await _wait("shielded", seconds)
-        raise
-
-
-def _work(name, spec):
-    async def work(ctx: ToolContext):
-        if spec.cleans_up:
-            ctx.add_cleanup(functools.partial(trio.sleep, 1))
-        if spec.background:
-            ctx.emit("begun")
-        await _wait(spec.how, spec.seconds)
-        if spec.key:
-            ctx.state[spec.key] = [*ctx.state.get(spec.key, []), name]
-        if spec.fails:
-            raise OSError(name)
-        return name
-
-    return tool(
-        work, name=name, replay=spec.replay, timeout=spec.timeout, background=spec.background
-    )
-
-
-def _nested(name, spec, options):
-    child = _agent(name, spec.rounds, options, [])
-    if spec.how == "AgentTool":
-        return AgentTool(child)
-
-    async def by_hand(request: str):
-        async with Runner(child, **options) as runner, runner.start(request) as run:
-            await trio.sleep(1) if spec.how == "left" else await run.wait()
-        return run.record.status
-
-    return tool(by_hand, name=name)

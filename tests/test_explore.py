@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import attrs
 import pytest
 import trio
 from hypothesis import given, settings
@@ -19,8 +20,12 @@ from support import Gate, scripted, stop_in
 from trioagent import (
     Abort,
     AgentTool,
+    Deferred,
     Detach,
+    Hooks,
+    Loop,
     ModelError,
+    OverBudget,
     Runner,
     StopScope,
     StoreError,
@@ -192,6 +197,85 @@ def test_a_resume_must_end_as_the_undisturbed_run_does():
         )
 
 
+async def defers():
+    return Deferred()
+
+
+def test_each_question_is_answered_once_whatever_befalls_the_answer():
+    def build():
+        def answer(question):
+            asked.append(question.args["n"])
+            return question.args["n"] == 1
+
+        async def pay(n: int):
+            paid.add(n)
+
+        def check(record):
+            assert (asked, paid) == ([0, 1], {1})
+
+        asked, paid = [], set()
+        calls = [call("pay", n=0), call("pay", n=1)]
+        agent = scripted(calls, "done", tools=[tool(pay, confirm=True)])
+        return Scenario(agent, "go", answer=answer, check=check)
+
+    assert explore(build, faults=["crash"], pairs=False).every_step
+
+
+def test_questions_do_not_count_against_the_limit_on_workers():
+    async def count(ctx: ToolContext):
+        return "enough" if ctx.answer == 20 else Deferred(ctx.answer or 0, call_again=True)
+
+    explore(around(count, answer=lambda question: question.details + 1), budget=1)
+
+
+def test_a_run_that_is_over_its_budget_is_checked_as_it_is():
+    def build():
+        async def nap():
+            await trio.sleep(1)
+
+        def check(record):
+            assert (record.status, type(record.reason)) == ("detached", OverBudget)
+
+        agent = Loop("for_ever", [scripted(call("nap"), tools=[nap])])
+        return Scenario(agent, "go", check=check, max_seconds=2.5)
+
+    explore(build, faults=["detach", "crash"], budget=15)
+
+
+def test_a_failure_that_is_expected_is_resumed():
+    def build(**options):
+        def instruction(ctx):
+            if failures:
+                raise failures.pop()
+            return ""
+
+        failures = [ModelError("down")]
+        return Scenario(scripted("done", instruction=instruction), "go", **options)
+
+    explore(lambda: build(resume_on=ModelError), budget=10)
+    with pytest.raises(ScenarioError, match="the run failed: ModelError"):
+        explore(lambda: build(resume_on=OSError))
+
+
+@pytest.mark.parametrize(
+    ("hook", "says"),
+    [("before_model", "the model of agent is shown"), ("after_agent", "answer is")],
+)
+def test_a_resume_must_show_the_model_the_same_and_answer_the_same(hook, says):
+    def build():
+        async def counts(ctx, given):
+            seen.append(None)
+            await trio.sleep(1)
+            count = str(len(seen))
+            return count if hook == "after_agent" else attrs.evolve(given, instruction=count)
+
+        seen = []
+        return Scenario(scripted("done", hooks=Hooks(**{hook: counts})), "go")
+
+    with pytest.raises(RaceFound, match=f"{says}.*'2', where undisturbed .*'1'"):
+        explore(build, faults=["cancel"])
+
+
 def test_the_report_names_a_tool_that_never_ran():
     async def charge(cents: int): ...
 
@@ -223,6 +307,7 @@ def test_a_hang_that_only_a_fault_brings_on_is_a_race():
     assert "tool it is in work" in caught.value.timeline
 
 
+@pytest.mark.slow
 def test_hypothesis_finds_and_shrinks_a_race():
     @settings(max_examples=200)
     @given(schedules(faults=["detach", "abort"]))
@@ -370,6 +455,12 @@ def test_a_scenario_must_pass_undisturbed(build, says):
         (checkout(), {}, TypeError, "afresh"),
         (lambda: Scenario(scripted(), "go", store="x.db"), {}, TypeError, "takes no store"),
         (lambda: Scenario(scripted(), "go", grase=1), {}, TypeError, "grase"),
+        (lambda: Scenario(scripted(), "go", answer=True), {}, TypeError, "from a Question"),
+        (lambda: Scenario(scripted(), "go", answer=spins), {}, TypeError, "sync function"),
+        (lambda: Scenario(scripted(), "go", resume_on="x"), {}, TypeError, "exception class"),
+        (around(defers), {}, ScenarioError, "waits for an answer to it: give the Scenario answer="),
+        (around(defers, answer=lambda q: object()), {}, ScenarioError, "BadAnswer: .*not JSON"),
+        (around(defers, answer=lambda q: 1 / 0), {}, ScenarioError, "ZeroDivisionError"),
         (checkout, {"faults": ["quake"]}, ValueError, "choose from detach"),
         (checkout, {"faults": []}, ValueError, "at least one kind"),
         (checkout, {"seeds": 0}, ValueError, "seeds"),
@@ -425,6 +516,27 @@ async def test_an_audit_finds_damage(tmp_path, damage, promise):
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
         db.execute(damage)
     assert promise in [violation.promise for violation in await audit(path)]
+
+
+@pytest.mark.parametrize(
+    ("damage", "says"),
+    [
+        ("UPDATE calls SET status = 'cancelled', attempts = 1", "has had no yes"),
+        ("UPDATE calls SET status = 'deferred', attempts = 1", "the receipt deferred"),
+        ("UPDATE events SET data = replace(data, '0.1\"', '0.0\"')", "a second time"),
+        ("DELETE FROM events WHERE data LIKE '%Question%'", "asks nothing"),
+    ],
+)
+async def test_an_audit_knows_steps_and_questions(tmp_path, damage, says):
+    asks = scripted(call("gate"), name="asks", tools=[Gate(confirm=True).tool])
+    async with Runner(
+        Loop("all", [scripted("hi"), asks]), store=(path := tmp_path / "a")
+    ) as runner:
+        await runner.run("go")
+    assert await audit(path) == []
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
+        db.execute(damage)
+    assert says in str(await audit(path))
 
 
 async def test_an_audit_does_not_pass_a_store_that_is_not_there(tmp_path):

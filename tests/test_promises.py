@@ -5,29 +5,41 @@ import itertools
 import attrs
 import pytest
 from hypothesis import given, settings
-from mutants import MUTANTS
-from programs import Nested, Program, Work, build_of, programs
+from mutants import COMPOSED_MUTANTS, MUTANTS
+from program_builder import build_of
+from programs import Group, Hook, Leaf, Nested, Program, Work, programs
 
 from trioagent.testing import Fault, RaceFound, ScenarioError, Schedule, explore, schedules
 from trioagent.testing._play import Play
 from trioagent.testing._replayable import trace_of
 
 
-@settings(max_examples=settings.default.max_examples // 2)
-@given(programs(), schedules(max_faults=3))
-def test_any_program_keeps_them_under_any_schedule(program, schedule):
-    assert explore(build_of(program), replay=schedule).schedules == 1
+@pytest.mark.parametrize(
+    ("composed", "share"),
+    [(False, 3), (True, 15), pytest.param(True, 2, marks=pytest.mark.slow)],
+)
+def test_any_program_keeps_them_under_any_schedule(composed, share):
+    @settings(max_examples=settings.default.max_examples // share)
+    @given(programs(composed=composed), schedules(max_faults=3))
+    def check(program, schedule):
+        assert explore(build_of(program), replay=schedule).schedules == 1
+
+    check()
 
 
-@settings(max_examples=settings.default.max_examples // 6)
-@given(programs(), schedules())
-def test_a_schedule_replays_step_for_step(program, schedule):
-    first, *rest = schedule.faults
-    schedule = Schedule([attrs.evolve(first, step=first.step % 60), *rest], schedule.seed)
-    plays = [
-        Play(build_of(program), schedule, None, realtime=False, verbose=True) for _ in range(4)
-    ]
-    assert len({repr(trace_of(play)) for play in plays}) == 1
+@pytest.mark.parametrize("composed", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_schedule_replays_step_for_step(composed):
+    @settings(max_examples=settings.default.max_examples // 6)
+    @given(programs(composed=composed), schedules())
+    def check(program, schedule):
+        first, *rest = schedule.faults
+        schedule = Schedule([attrs.evolve(first, step=first.step % 60), *rest], schedule.seed)
+        plays = [
+            Play(build_of(program), schedule, None, realtime=False, verbose=True) for _ in range(4)
+        ]
+        assert len({repr(trace_of(play)) for play in plays}) == 1
+
+    check()
 
 
 SIBLINGS = Program(
@@ -73,7 +85,16 @@ HINTS = {
 }
 
 
-@pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: mutant.name)
+SLOW_TO_SHOW = {"a later Abort does not reach the children", "the first reason stays, however weak"}
+
+
+@pytest.mark.parametrize(
+    "mutant",
+    [
+        pytest.param(m, id=m.name, marks=[pytest.mark.slow] * (m.name in SLOW_TO_SHOW))
+        for m in MUTANTS
+    ],
+)
 def test_the_kit_catches_a_planted_fault(mutant):
     program, faults = HINTS.get(mutant.name, (SIBLINGS, None))
     options = {"faults": faults, "budget": 1500} if faults else {"budget": 150}
@@ -83,6 +104,97 @@ def test_the_kit_catches_a_planted_fault(mutant):
     assert ("was not closed" if "toolset" in mutant.name else f"promise {mutant.promise} (") in str(
         caught.value
     ).splitlines()[0]
+
+
+def asks(kind, **options):
+    return Work(asks=kind, **options)
+
+
+ADDS = [[Work("slow", 1, "a")]]
+QUESTIONS = Program([[asks("yes"), asks("no")], [asks("result", key="a")]])
+DEEP = Program([[Nested("AgentTool", [[Nested("by hand", [[asks("both"), asks("input")]])]])]])
+FAN = Program(
+    Group("Loop", [Group("Parallel", [[[Work(key="a")], *ADDS], ADDS, []])]),
+    cap=1,
+)
+FLOW = Program(Group("Workflow", [Leaf(ADDS, output_key="b"), Leaf([], then=Leaf([]))]))
+LONG = Program(Leaf(ADDS * 2, misfits=1, keep=1, flaky="fallback"))
+TYPED = Program(Leaf([], misfits=2))
+SPENDS = Program([[Nested("AgentTool", ADDS)], *ADDS * 2], "refunds", max_tokens=35)
+HOOKED = Program(
+    Leaf(
+        [[Work("slow", 1, "a", cleans_up=True), asks("input", replay=False)]],
+        hooks=(Hook("before_tool", None, 1, "a"), Hook("after_tool", "replace", 21, "a")),
+    ),
+    hooks=(Hook("before_agent", "raise", 1, "a"), Hook("after_model", None, 1, "user:a")),
+)
+REFUSES = Program(
+    Group(
+        "Sequential",
+        [
+            Leaf(ADDS, hooks=(Hook(when, does),))
+            for when in ("before_tool", "after_tool")
+            for does in ("refuse", "raise")
+        ],
+    )
+)
+COMPOSED = {
+    "questions": QUESTIONS,
+    "deep": DEEP,
+    "fan": FAN,
+    "flow": FLOW,
+    "long": LONG,
+    "spends": SPENDS,
+    "hooked": HOOKED,
+    "refuses": REFUSES,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", COMPOSED)
+def test_a_composed_program_is_resumable_at_every_step(name):
+    assert explore(build_of(COMPOSED[name]), faults=["cancel", "crash"], pairs=False).every_step
+
+
+def test_the_error_of_a_hook_is_told_from_that_of_its_tool():
+    explore(build_of(REFUSES), budget=1)
+
+
+@pytest.mark.slow
+def test_an_abort_from_afar_finds_a_run_over_its_budget():
+    program = Program([[Work("slow", 3)]], "refunds", max_seconds=2.5)
+    assert explore(build_of(program), faults=["abort"], pairs=False).every_step
+
+
+# By a word of each mutant's name, the program in which it shows.
+SHOWS_IN = {
+    "child": DEEP,
+    "nested": DEEP,
+    "branch": FAN,
+    "step": FLOW,
+    "workflow": FLOW,
+    "summary": LONG,
+    "corrections": TYPED,
+    "tokens": SPENDS,
+    "hook": HOOKED,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mutant", COMPOSED_MUTANTS, ids=lambda mutant: mutant.name)
+def test_the_kit_catches_a_fault_planted_in_composition_or_questions(mutant):
+    program = next((SHOWS_IN[word] for word in SHOWS_IN if word in mutant.name), QUESTIONS)
+    with mutant.planted(), pytest.raises((RaceFound, ScenarioError)) as caught:
+        explore(build_of(program), faults=["detach"], budget=150)
+    # A workflow that takes another way is stopped by the runtime itself.
+    says = "RunIncompatible" if "workflow" in mutant.name else f"promise {mutant.promise} ("
+    assert says in str(caught.value).splitlines()[0]
+
+
+def test_every_mutant_still_fits_the_code():
+    for mutant in COMPOSED_MUTANTS:
+        with mutant.planted():
+            pass
 
 
 def test_every_promise_has_a_mutant():

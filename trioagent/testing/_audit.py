@@ -90,7 +90,8 @@ def audit_run(
         *_check_order(record, events),
         *_check_steps(record, events),
         *_check_calls(record, events, children),
-        *_check_questions(record, events),
+        *_check_confirmations(record, events),
+        *check_questions(record.status, record.questions, events),
     ]
     return [Violation(promise, record.id, text) for promise, text in found]
 
@@ -188,31 +189,37 @@ def _check_calls(
             yield 6, f"its child {child.agent} is {child.status}, though the call has ended"
 
 
-def _check_questions(record: RunRecord, events: Sequence[Event]) -> Iterator[tuple[int, str]]:
+def _check_confirmations(record: RunRecord, events: Sequence[Event]) -> Iterator[tuple[int, str]]:
+    # What each call that asked to be confirmed was told, or None.
+    told: dict[str, object] = {}
+    for event in events:
+        if isinstance(event, Question) and event.kind == "confirm":
+            told[event.call_id] = None
+        elif isinstance(event, Answer) and told.get(event.call_id, True) is None:
+            told[event.call_id] = event.value
+        elif isinstance(event, ToolResult):
+            said_no = told.get(event.call_id) is False
+            if event.error_code == "DECLINED" and not said_no:
+                yield 10, f"{event.name} is declined, and nobody said no"
+    for receipt in record.receipts:
+        if told.get(receipt.call_id, True) is not True and receipt.status != "not_started":
+            yield 3, f"{receipt.tool} is {receipt.status}, and has had no yes"
+
+
+def check_questions(
+    status: str, listed: Sequence[Question], events: Sequence[Event]
+) -> Iterator[tuple[int, str]]:
     asked: dict[str, Question] = {}
-    unconfirmed: set[str] = set()
-    declined: set[str] = set()
     for event in events:
         if isinstance(event, Question):
             asked[event.call_id] = event
-            if event.kind == "confirm":
-                unconfirmed.add(event.call_id)
-        elif isinstance(event, Answer):
-            if (question := asked.pop(event.call_id, None)) is None:
-                yield 1, f"event {event.seq} is a second answer, or has no question"
-            elif question.kind == "confirm" and event.value is True:
-                unconfirmed.discard(event.call_id)
-            elif question.kind == "confirm":
-                declined.add(event.call_id)
-        elif isinstance(event, ToolResult | ToolReport):
-            if event.error_code == "DECLINED" and event.call_id not in declined:
-                yield 10, f"{event.name} is declined, and nobody said no"
-            if isinstance(event, ToolResult) or event.status != "running":
-                asked = {i: q for i, q in asked.items() if event.call_id not in (i, q.under)}
-    for receipt in record.receipts:
-        if receipt.call_id in unconfirmed and receipt.status != "not_started":
-            yield 3, f"{receipt.tool} is {receipt.status}, and has had no yes"
-    if {question.call_id for question in record.questions} != asked.keys():
+        elif isinstance(event, Answer) and asked.pop(event.call_id, None) is None:
+            yield 1, f"event {event.seq} is a second answer, or has no question"
+        elif isinstance(event, ToolResult) or (
+            isinstance(event, ToolReport) and event.status != "running"
+        ):
+            asked = {i: q for i, q in asked.items() if event.call_id not in (i, q.under)}
+    if {question.call_id for question in listed} != asked.keys():
         yield 1, "its record's questions are not those that its events leave open"
-    if record.status == "waiting" and not asked:
+    if status == "waiting" and not asked:
         yield 1, "it is waiting, and asks nothing"

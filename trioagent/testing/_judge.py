@@ -14,7 +14,7 @@ from .. import (
     ToolReport,
     ToolResult,
 )
-from ._audit import OVER, SEALED
+from ._audit import OVER, SEALED, check_questions
 from ._disk import Commit, Process
 from ._facts import Entry, Facts, as_json, own_keys
 from ._layout import state_after
@@ -26,17 +26,22 @@ def judge_commit(facts: Facts, everyone: list[Process], writer: Process, commit:
         facts.note(f"worker {writer.number} stores {told}")
     for event in commit.events:
         _check_writer(facts, everyone, writer, commit, event)
+        if isinstance(event, ModelMessage) and event.interrupted:
+            _check_partial(facts, event)
         facts.events[event.run_id].append(event)
     for row in commit.rows:
         before = facts.rows.get(row.id)
         if before is not None and before.status in SEALED and row.status not in SEALED:
             facts.broken(4, row.id, f"{row.agent} went from {before.status} to {row.status}")
-        if row.status == "waiting" and not row.questions:
-            facts.broken(1, row.id, f"{row.agent} is waiting, and asks nothing")
         facts.rows[row.id] = row
         facts.makers.setdefault(row.id, writer)
         if writer.owns(row):
             facts.owners[row.id] = writer
+
+    for row in {row.id: row for row in commit.rows}.values():
+        if row.status in ("waiting", "detached", "failed"):
+            for promise, text in check_questions(row.status, row.questions, facts.events[row.id]):
+                facts.broken(promise, row.id, f"{row.agent}: {text}")
 
     receipts = {receipt.call_id: receipt for _, receipt in commit.receipts}
     for event in commit.events:
@@ -54,6 +59,18 @@ def judge_commit(facts: Facts, everyone: list[Process], writer: Process, commit:
             _check_outcome(facts, writer, commit, event, receipts.get(event.call_id))
     for run_id, receipt in commit.receipts:
         _check_receipt(facts, everyone, run_id, receipt)
+
+
+def _check_partial(facts: Facts, partial: ModelMessage) -> None:
+    for event in facts.events[partial.run_id][partial.reply_to :]:
+        if (
+            isinstance(event, ModelMessage)
+            and not event.interrupted
+            and event.branch == partial.branch
+        ):
+            facts.broken(
+                5, event.run_id, f"a reply of {event.author} was stored whole, and cut off"
+            )
 
 
 def _note_question(facts: Facts, event: Question | Answer) -> None:

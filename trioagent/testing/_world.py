@@ -96,9 +96,11 @@ class World:
         self._witness = Witness(self.facts)
         self.playing = True
         try:
-            async with trio.open_nursery() as self._nursery:
-                await self._take_turns()
-                self._thaw(None)
+            # An Abort through the store can give a run that is over its budget more to do.
+            while self._needs_a_worker():
+                async with trio.open_nursery() as self._nursery:
+                    await self._take_turns()
+                    self._thaw(None)
         finally:
             self.playing = False
         for task in all_tasks():
@@ -115,7 +117,7 @@ class World:
     # The workers.
 
     async def _take_turns(self) -> None:
-        while not self._is_over() and self.error is None and self._idle_turns < MAX_WORKERS:
+        while self._needs_a_worker():
             try:
                 question = self._next_question()
             except Exception as error:
@@ -124,6 +126,9 @@ class World:
             self.turns.append(turn := _Turn(Worker(self._new_process()), question))
             self._nursery.start_soon(self._work, turn, name=f"worker {len(self.turns)}")
             await turn.out_of_the_way.wait()
+
+    def _needs_a_worker(self) -> bool:
+        return not self._is_over() and self.error is None and self._idle_turns < MAX_WORKERS
 
     @property
     def _idle_turns(self) -> int:

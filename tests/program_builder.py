@@ -1,0 +1,305 @@
+"""Making a program's agents, and the scenario around them."""
+
+import collections
+import functools
+import json
+import zlib
+
+import attrs
+import trio
+from programs import GRACE, Group, Leaf, Nested, Work, parts_of
+
+from trioagent import (
+    Abort,
+    Agent,
+    AgentTool,
+    Compaction,
+    Deferred,
+    Detach,
+    Handover,
+    Hooks,
+    InvalidOutput,
+    Loop,
+    ModelError,
+    Parallel,
+    Refused,
+    Runner,
+    Sequential,
+    Text,
+    ToolContext,
+    Toolset,
+    Usage,
+    Workflow,
+    cleanup,
+    tool,
+)
+from trioagent.testing import Scenario, ScriptedModel, call
+
+
+class Flaky(Exception):
+    pass
+
+
+class Counted(Toolset):
+    def __init__(self):
+        self.open = 0
+
+    async def __aenter__(self):
+        self.open += 1
+        return self
+
+    async def get_tools(self, ctx):
+        await trio.lowlevel.checkpoint()
+        return []
+
+    async def aclose(self):
+        await trio.sleep(1)
+        self.open -= 1
+
+
+class Metered(ScriptedModel):
+    def __init__(self, replies, flaky=False):
+        super().__init__(replies)
+        self.flaky = flaky
+
+    async def generate(self, request, emit):
+        if self.flaky and request.step % 2 == 0:
+            emit(Text("Well"))
+            await trio.lowlevel.checkpoint()
+            raise ModelError("down")
+        reply = await super().generate(request, emit)
+        return attrs.evolve(reply, usage=Usage(input_tokens=9, output_tokens=1))
+
+
+def build_of(program):
+    return functools.partial(_build, program)
+
+
+def _build(program):
+    toolset, refunds = Counted(), collections.Counter()
+
+    async def handler(state, ctx):
+        await trio.sleep(100 if program.handler == "overruns" else 1)
+        if program.handler == "raises":
+            raise OSError
+        refunds[ctx.record.id] += 1
+        return {"refunded": state.get("a")}
+
+    def check(record):
+        assert toolset.open == 0, "the toolset was not closed to its end"
+        if record.status == "completed" and isinstance(program.step, list) and not ends_early:
+            assert record.text == "root is done"
+        if program.handler and record.status == "aborted":
+            assert record.abort_handler == ("completed" if refunds[record.id] else "failed")
+
+    told = repr(program)
+    ends_early = program.hooks or "end_turn" in told
+    options = {"grace": GRACE, "on_abort": handler if program.handler else None}
+    agent = _Builder(options, [toolset] * program.toolset).agent("root", program.step)
+    policy = {"Detach": Detach, "Handover": Handover, "Abort": Abort}[program.plain_cancel]
+    limits = {"max_tokens": program.max_tokens, "max_seconds": program.max_seconds}
+    return Scenario(
+        agent,
+        "go",
+        check=check,
+        same_outcome=not _is_timed(program, told),
+        answer=_answer,
+        resume_on=(Flaky, InvalidOutput),
+        state={"a": []},
+        plain_cancel=policy,
+        hooks=[_hooks("runner", hook) for hook in program.hooks],
+        max_parallel_calls=program.cap,
+        **{name: most for name, most in limits.items() if most},
+        **options,
+    )
+
+
+def _is_timed(program, told):
+    """How far a child has got when it is left, fails or shares a key depends on the timing. So
+    does whether a slow hook keeps its tool's result."""
+    parts = list(parts_of(program.step))
+    hooks = [(hook, 1) for hook in program.hooks]
+    hooks += [(hook, depth) for part, depth in parts for hook in getattr(part, "hooks", ())]
+    return (
+        "'left'" in told
+        or ("Nested" in told and "user:" in told)
+        or any(depth and getattr(part, "misfits", 0) == 3 for part, depth in parts)
+        or any(h.seconds > GRACE and h.when in ("after_tool", "on_tool_error") for h, _ in hooks)
+    )
+
+
+def _answer(question):
+    if question.kind == "confirm":
+        return question.args.get("ok", True)
+    return {"attempt": question.attempt}
+
+
+class _Builder:
+    def __init__(self, options, toolsets):
+        self.options = options
+        self.toolsets = toolsets
+
+    def agent(self, name, step, times=1, parent=None):
+        """`times` is how often the agent is expected to have a turn."""
+        step = Leaf(step) if isinstance(step, list) else step
+        hooks = [_hooks(name, hook) for hook in step.hooks]
+        if not isinstance(step, Group):
+            return self.leaf(name, step, times, parent, hooks)
+        times = times if step.kind in ("Sequential", "Parallel") else 2
+        agents = [self.agent(f"{name}{n}", each, times) for n, each in enumerate(step.steps)]
+        if step.kind in ("Workflow", "unlisted"):
+            listed = agents if step.kind == "Workflow" else []
+            return Workflow(name, functools.partial(_flow, name, agents), listed, hooks=hooks)
+        if step.kind == "Loop":
+            return Loop(name, agents, max_iterations=2, hooks=hooks)
+        return (Parallel if step.kind == "Parallel" else Sequential)(name, agents, hooks=hooks)
+
+    def leaf(self, name, leaf, times, parent, hooks):
+        tools = list(self.toolsets)
+        script = self.script(name, leaf.rounds, tools)
+        subs = [] if leaf.then is None else [self.agent(f"{name}t", leaf.then, times, name)]
+        script += [call("transfer_to_agent", agent_name=sub.name) for sub in subs]
+        script += ["not JSON"] * (leaf.misfits or 0)
+        answer = f"{name} is done" if leaf.misfits is None else json.dumps({"by": name})
+        script += [call("transfer_to_agent", agent_name=parent) if parent and leaf.back else answer]
+        script *= times
+
+        def reply(request):
+            return script[min(request.step, len(script) - 1)]
+
+        def summary(request):
+            return str(zlib.crc32(request.messages[0].text.encode()))
+
+        if leaf.flaky == "hook":
+            stand_in = ScriptedModel(reply)
+            hooks += [Hooks(on_model_error=lambda c, request, e: stand_in.generate(request, id))]
+        return Agent(
+            name,
+            model=Metered(reply, leaf.flaky),
+            fallback=Metered(reply) if leaf.flaky == "fallback" else None,
+            instruction=lambda ctx: f"Mind {ctx.state.get('a')} and {ctx.state.get('user:a')}.",
+            tools=tools,
+            sub_agents=subs,
+            hooks=hooks,
+            output_type=None if leaf.misfits is None else dict,
+            output_key=leaf.output_key,
+            compaction=leaf.keep
+            and Compaction(after_messages=leaf.keep + 1, keep=leaf.keep, model=Metered(summary)),
+        )
+
+    def script(self, name, rounds, tools):
+        script, background = [], []
+        for calls in rounds:
+            script.append(reply := ["So:"] if len(calls) > 1 else [])
+            for spec in calls:
+                tool_name = f"{name}_{len(tools)}"
+                if isinstance(spec, Work):
+                    tools.append(_work(tool_name, spec))
+                    reply.append(call(tool_name, **({"ok": False} if spec.asks == "no" else {})))
+                elif isinstance(spec, Nested):
+                    tools.append(self.nested(tool_name, spec))
+                    reply.append(call(tool_name, request="help"))
+                elif spec == "stop":
+                    reply += [call("stop_streaming", function_name=n) for n in background or ["x"]]
+                else:
+                    reply.append(call("unknown"))
+                background += [tool_name] * getattr(spec, "background", False)
+        return script
+
+    def nested(self, name, spec):
+        child = _Builder(self.options, []).agent(name, spec.step)
+        options = {"background": spec.background, "confirm": spec.confirm and not spec.background}
+        if spec.how == "AgentTool":
+            return AgentTool(child, **options)
+
+        async def by_hand(request: str):
+            async with Runner(child, **self.options) as runner, runner.start(request) as run:
+                await trio.sleep(1) if spec.how == "left" else await run.wait()
+            return run.record.status
+
+        return tool(by_hand, name=name, **options)
+
+
+async def _flow(name, agents, ctx):
+    """Take each step, and the first once more or not, by state that the steps may change."""
+    for agent in agents:
+        await trio.sleep(len(agents) - 1)
+        _add(ctx, "b", name)
+        if (await ctx.run(agent)).ends_loop:
+            return None
+    if len([*ctx.state.get("a", []), *ctx.state.get("user:a", [])]) % 2:
+        return (await ctx.run(agents[0])).text + " again"
+    _add(ctx, "a", name)
+    return None
+
+
+def _add(ctx, key, name):
+    if key:
+        before = ctx.state.get(key, [])
+        ctx.state[key] = [*before, name] if isinstance(before, list) else [before, name]
+
+
+def _hooks(name, spec):
+    raised = []
+
+    async def hook(ctx, *args):
+        if spec.seconds:
+            await trio.sleep(spec.seconds)
+        _add(ctx, spec.key, f"{spec.when} of {name}")
+        if spec.does in ("end_turn", "end_loop"):
+            getattr(ctx, spec.does)()
+        elif spec.does in ("raise", "refuse") and "tool" in spec.when:
+            raise (Flaky if spec.does == "raise" else Refused)(name)
+        elif spec.does == "raise" and not (raised and ctx.run_id == "run"):
+            raised.extend([None] * (ctx.run_id == "run"))
+            raise Flaky(name)
+        elif spec.does == "replace" and (spec.when != "after_model" or not _calls_in(args[1])):
+            return json.dumps({"by": spec.when})
+        return None
+
+    return Hooks(**{spec.when: hook})
+
+
+def _calls_in(reply):
+    return [part for part in reply.parts if not isinstance(part, Text)]
+
+
+async def _wait(how, seconds):
+    if how == "shielded":
+        with cleanup(100):
+            await trio.sleep(seconds)
+        return
+    try:
+        await trio.sleep(0 if how == "quick" else seconds)
+    except trio.Cancelled:
+        if how == "slow to unwind":
+            await _wait("shielded", seconds)
+        raise
+
+
+def _work(name, spec):
+    async def work(ctx: ToolContext, ok: bool = True):
+        if spec.cleans_up:
+            ctx.add_cleanup(functools.partial(trio.sleep, 1))
+        if spec.background:
+            ctx.emit("begun")
+        await _wait(spec.how, spec.seconds)
+        _add(ctx, spec.key, name)
+        if spec.fails:
+            raise OSError(name)
+        if spec.acts:
+            getattr(ctx, spec.acts)()
+        if spec.asks == "input" and ctx.answer != {"attempt": 2}:
+            return Deferred(name, call_again=True)
+        return Deferred(name) if spec.asks in ("result", "both") else name
+
+    # A predicate for one of them, as the kit can see `confirm=True` for itself.
+    confirm = {"yes": True, "no": lambda ok: True, "both": True}.get(spec.asks, False)
+    return tool(
+        work,
+        name=name,
+        replay=spec.replay,
+        timeout=spec.timeout,
+        background=spec.background,
+        confirm=False if spec.background else confirm,
+    )
