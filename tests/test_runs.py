@@ -418,3 +418,16 @@ async def test_a_follower_sees_the_end_though_its_runner_leaves(store, gate, age
         assert len([event async for event in runner.events("r", follow=False)]) == 2
         nursery.start_soon(follow)
     assert seen == [UserMessage, ModelMessage, RunEnded]
+
+
+async def test_times_tell_when_each_part_began_and_where_the_stop_landed(store, agent, gate):
+    async with Runner(agent, store=store) as runner:
+        record = await stop_in(runner, gate, Detach())
+        gate.open()
+        record = await finish(runner, record.id)
+        _, asked, detached, result, _, completed = [e async for e in runner.events(record.id)]
+    times = [detached.started_at, asked.asked_at, asked.timestamp, detached.stopped_at]
+    times += [detached.timestamp, completed.started_at, result.timestamp]
+    assert times == sorted(times)
+    assert completed.stopped_at is None
+    assert record.started_at.timestamp() == pytest.approx(completed.started_at, abs=1e-5)

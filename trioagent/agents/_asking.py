@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import time
 from typing import Any
 
 import attrs
@@ -47,10 +48,10 @@ async def ask(place: Place, agent: Agent, toolbox: Toolbox) -> ModelMessage:
     )
     for toolset in agent._toolsets:
         request = await _prepared(toolset, request, place)
-    fields: dict[str, Any] = {}
+    fields: dict[str, Any] = {"asked_at": time.time()}
     if host.hooks or agent.hooks:
         reply = await _with_hooks(place, agent, request, reply_to, state := place.state())
-        fields = place.keep(state).as_fields()
+        fields |= place.keep(state).as_fields()
     else:
         reply = await _with_fallback(place, agent, request, reply_to)
     # A model may return early because of the stop, so its reply cannot count as whole.

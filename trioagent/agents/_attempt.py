@@ -36,6 +36,7 @@ WAITING = Detach("it waits for an answer")
 
 _NEEDS_ASYNCIO = re.compile(
     "RuntimeError: (no running|There is no current) event loop"
+    "|AttributeError: 'NoneType' object has no attribute 'create_future'"
     "|TypeError: trio.run received unrecognized yield"
 )
 _USE_THE_BRIDGE = (

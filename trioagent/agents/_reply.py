@@ -1,6 +1,7 @@
 """A model's reply: as it comes, and checked once it is whole."""
 
 import secrets
+import time
 from collections.abc import Callable
 
 from trio.lowlevel import enable_ki_protection
@@ -17,7 +18,17 @@ from ..records._values import dumps, to_json_value, to_text
 class Draft:
     """The pieces of reasoning and of text that have come."""
 
-    __slots__ = ("_open", "_reply_to", "_size", "author", "branch", "pieces", "run_id", "wake")
+    __slots__ = (
+        "_asked_at",
+        "_open",
+        "_reply_to",
+        "_size",
+        "author",
+        "branch",
+        "pieces",
+        "run_id",
+        "wake",
+    )
 
     def __init__(self, run_id: str, author: str, branch: str, reply_to: int) -> None:
         self.run_id = run_id
@@ -26,6 +37,7 @@ class Draft:
         self.pieces: tuple[list[str], list[str]] = [], []
         self.wake: Callable[[], None] | None = None
         self._reply_to = reply_to
+        self._asked_at = time.time()
         self._open = True
         self._size = 0
 
@@ -53,6 +65,7 @@ class Draft:
             parts=tuple(part for part in (Reasoning(reasoning), Text(text)) if part.text),
             interrupted=True,
             reply_to=self._reply_to,
+            asked_at=self._asked_at,
         )
 
 

@@ -68,12 +68,13 @@ class ReasoningDelta(Event):
 class ModelMessage(StateEvent):
     """What the model said: all of it, or if `interrupted`, as much as had come.
 
-    `reply_to` is the `seq` of the last event that was stored when the model was asked.
+    `asked_at` is when the model was asked, and `reply_to` the `seq` of the last event by then.
     """
 
     parts: tuple[ModelPart, ...]
     interrupted: bool = False
     reply_to: int = attrs.field(default=0, eq=False, repr=False)
+    asked_at: float | None = attrs.field(default=None, eq=False, repr=False)
     usage: Usage = attrs.field(default=Usage())
 
     @property
@@ -211,11 +212,14 @@ class AgentEnded(StateEvent):
 class RunEnded(StateEvent):
     """The run came to rest. More events follow if it is resumed, or aborted later.
 
-    Its state change is the abort handler's.
+    Its state change is the abort handler's. If it was live, `started_at` is when it had last been
+    started or resumed, and `stopped_at` when a stop reached its owner.
     """
 
     status: Status
     reason: StopReason | None = None
+    started_at: float | None = attrs.field(default=None, eq=False, repr=False)
+    stopped_at: float | None = attrs.field(default=None, eq=False, repr=False)
 
 
 @attrs.frozen(kw_only=True)

@@ -77,6 +77,7 @@ class RunRecord:
     questions: tuple["Question", ...]
     usage: Usage
     created_at: datetime
+    started_at: datetime
     updated_at: datetime
     _typed_by: str | None = attrs.field(default=None, repr=False, eq=False)
 
@@ -106,6 +107,8 @@ class RunRow(NamedTuple):
     agent: str
     created_at: float
     updated_at: float
+    # When it was last started or resumed.
+    started_at: float = 0.0
     parent_id: str | None = None
     parent_call_id: str | None = None
     depth: int = 0

@@ -107,5 +107,6 @@ def to_record(row: RunRow, receipts: Iterable[Receipt], *, owned: bool) -> RunRe
         receipts=tuple(receipts if owned else map(without_owner, receipts)),
         usage=row.usage,
         created_at=datetime.fromtimestamp(row.created_at, UTC),
+        started_at=datetime.fromtimestamp(row.started_at or row.created_at, UTC),
         updated_at=datetime.fromtimestamp(row.updated_at, UTC),
     )

@@ -11,7 +11,7 @@ from ._questions import still_open
 from ._receipts import effect_of, outcome_of, without_owner
 from ._record import CallRow, HandlerStatus, RunRow, Status, Usage
 from ._state import NO_CHANGE, Change
-from ._status import built_in
+from ._status import LIVE, built_in
 
 
 class Handled(NamedTuple):
@@ -29,6 +29,7 @@ class Ending(NamedTuple):
     handled: Handled | None = None
     # Whether the stop is only that nothing can go on without an answer.
     waiting: bool = False
+    stopped_at: float | None = None
 
 
 def with_events(
@@ -132,6 +133,8 @@ def conclude(
                 status=status,
                 reason=reason,
                 state_delta=dict(change.delta),
+                started_at=(row.started_at or None) if row.status in LIVE else None,
+                stopped_at=ending.stopped_at,
             )
         )
     if not any(call.phase == "open" for call in calls):

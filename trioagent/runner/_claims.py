@@ -147,5 +147,6 @@ def _owned(tx: Transaction, row: RunRow, wanted: Claim) -> RunRow:
         owner=wanted.owner,
         lease=wanted.lease,
         seen_at=tx.now(),
-        updated_at=time.time(),
+        started_at=(now := time.time()),
+        updated_at=now,
     )

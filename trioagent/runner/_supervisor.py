@@ -16,6 +16,7 @@ import contextlib
 import enum
 import logging
 import math
+import time
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -85,6 +86,7 @@ class Supervisor:
 
         self._parent = parent
         self._driving = False
+        self._stopped_at: float | None = None
         self._unwinding = False
         self._parked: trio.lowlevel.Task | None = None
         # From the stop or the end on: this run's scope, and those around it.
@@ -202,7 +204,7 @@ class Supervisor:
 
     def _stop_landed(self, raise_cancel: object) -> trio.lowlevel.Abort:
         # Trio calls this inside `cancel()`, so the reason is there before any tool wakes.
-        self._parked = None
+        self._parked, self._stopped_at = None, time.time()
         self._watch_scopes()
         if self._reason() is None:
             self.scope.stop(self.worker.settings.plain_cancel)
@@ -309,7 +311,7 @@ class Supervisor:
             for partial in log.feed.cut_replies():
                 log.add(partial)
             error = None if self.failure is None else describe_error(self.failure)
-            log.end(Ending(reason, error, waiting=self.waiting))
+            log.end(Ending(reason, error, waiting=self.waiting, stopped_at=self._stopped_at))
         await log.flush()
 
     async def _handle_abort(self) -> None:
@@ -324,7 +326,7 @@ class Supervisor:
         except StoreError as error:
             log.broken = error
         else:
-            log.end(Ending(self._reason(), handled=handled))
+            log.end(Ending(self._reason(), handled=handled, stopped_at=self._stopped_at))
             await log.flush()
 
     def retire(self) -> None:
