@@ -6,6 +6,7 @@ import pytest
 import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import scripted
 
 from trioagent import (
     Abort,
@@ -16,6 +17,8 @@ from trioagent import (
     Reasoning,
     Receipt,
     RunEnded,
+    Runner,
+    RunNotFound,
     Text,
     ToolCall,
     ToolResult,
@@ -119,8 +122,25 @@ async def test_queries(db):
         (Query(parent_id="d", session_id="s"), ""),
         (Query(statuses=("running", "stopping")), "dba"),
         (Query(reasons=("Abort", "Detach")), "cb"),
+        (Query(after="c"), "ba"),
+        (Query(after="a"), ""),
+        (Query(after="b", newest_first=True), "cd"),
+        (Query(after="c", session_id="s"), "ba"),
+        (Query(after="d", session_id="t"), "c"),
+        (Query(after="a", parent_id="d", newest_first=True), "c"),
+        (Query(after="unknown"), ""),
+        (Query(after="unknown", newest_first=True), ""),
     ]:
         assert await db.read(lambda tx, q=query: "".join(r.id for r in tx.runs(q))) == expected
+
+
+async def test_a_runner_lists_page_by_page(store):
+    async with Runner(scripted("hi"), store=store) as runner:
+        a, b, c = [await runner.run("go") for _ in range(3)]
+        assert await runner.runs(after=a.id, limit=1) == [b]
+        assert await runner.runs(after=c.id, newest_first=True) == [b, a]
+        with pytest.raises(RunNotFound):
+            await runner.runs(after="unknown")
 
 
 async def test_calls_keep_their_order(db):

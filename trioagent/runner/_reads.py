@@ -43,6 +43,8 @@ def record(tx: Transaction, row: RunRow) -> RunRecord:
 def records(
     tx: Transaction, query: Query, status: Status | None, limit: int | None
 ) -> list[RunRecord]:
+    if query.after is not None:
+        existing(tx, query.after)
     if status is not None:
         stored = ("detached", "queued", "running") if status == "detached" else (status,)
         query = attrs.evolve(query, statuses=stored)

@@ -263,10 +263,12 @@ class Runner:
         parent: str | None = None,
         limit: int | None = 1000,
         newest_first: bool = False,
+        after: str | None = None,
     ) -> list[RunRecord]:
         """Return the store's runs that match, nested ones too. A cancel changes nothing.
 
-        `session` means a session of this runner's app, unless `app` names another.
+        `session` means a session of this runner's app, unless `app` names another. For the next
+        page, give the id of this page's last run as `after`; an unknown id is `RunNotFound`.
         """
         if status is not None and status not in STATUSES:
             raise ValueError(f"{status!r} is not a status: choose from {', '.join(STATUSES)}")
@@ -277,6 +279,7 @@ class Runner:
             session_id=optional_name(session, "session"),
             parent_id=optional_name(parent, "parent"),
             newest_first=newest_first,
+            after=optional_name(after, "after"),
         )
         most = None if limit is None else to_count(limit, "limit")
         records = await link.read(lambda tx: _reads.records(tx, query, status, most))
@@ -286,6 +289,29 @@ class Runner:
         """Return a session's events and state; an unused one is empty. A cancel changes nothing."""
         link, key = self._session_key(session_id, user)
         return await link.read(lambda tx: _reads.session(tx, key))
+
+    async def create_session(
+        self, session_id: str, *, user: str | None = None, state: Mapping[str, Any] | None = None
+    ) -> bool:
+        """Make a session ahead of its first message. Returns False, and does nothing, if it exists.
+
+        It is one transaction, which a cancel prevents or leaves to finish.
+        """
+        (link, key), change = self._session_key(session_id, user), to_change(state, "state")
+        await trio.lowlevel.checkpoint_if_cancelled()
+        return await link.write(lambda tx: _sessions.create_session(tx, key, change))
+
+    async def update_session(
+        self, session_id: str, *, user: str | None = None, state: Mapping[str, Any]
+    ) -> bool:
+        """Set keys of a session's state between runs. Returns False if there is no such session.
+
+        Raises `SessionBusy` while one of its runs is unfinished. It is one transaction, which a
+        cancel prevents or leaves to finish.
+        """
+        (link, key), change = self._session_key(session_id, user), to_change(state, "state")
+        await trio.lowlevel.checkpoint_if_cancelled()
+        return await link.write(lambda tx: _sessions.update_session(tx, key, change))
 
     async def delete_session(self, session_id: str, *, user: str | None = None) -> bool:
         """Delete a session's runs and those nested in them, and return whether it had any.

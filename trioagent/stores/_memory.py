@@ -1,6 +1,7 @@
 """A store that lives as long as its object."""
 
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -89,15 +90,21 @@ class _MemoryTransaction:
     def runs(self, query: Query) -> Iterator[RunRow]:
         tables = self._tables
         ids: Sequence[str] | dict[str, RunRow] = tables.rows
-        if query.session_id is not None:
+        # An index need not hold the run that `after` names.
+        if query.after is None and query.session_id is not None:
             ids = tables.by_session.get(query.session_id, ())
-        elif query.parent_id is not None:
+        elif query.after is None and query.parent_id is not None:
             ids = tables.by_parent.get(query.parent_id, ())
-        for run_id in reversed(ids) if query.newest_first else ids:
+        ordered = reversed(ids) if query.newest_first else iter(ids)
+        if query.after is not None:
+            ordered = itertools.dropwhile(lambda run_id: run_id != query.after, ordered)
+            next(ordered, None)
+        for run_id in ordered:
             row = tables.rows[run_id]
             if (
                 query.app in (None, row.app)
                 and query.user in (None, row.user)
+                and query.session_id in (None, row.session_id)
                 and query.parent_id in (None, row.parent_id)
                 and (query.statuses is None or row.status in query.statuses)
                 and (query.reasons is None or type(row.reason).__name__ in query.reasons)

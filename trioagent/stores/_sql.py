@@ -75,7 +75,10 @@ class SQLTransaction:
             if words is not None:
                 terms.append(f"{column} IN ({', '.join('?' * len(words))})")
                 values.extend(words)
-        order = "DESC" if query.newest_first else "ASC"
+        order, beyond = ("DESC", "<") if query.newest_first else ("ASC", ">")
+        if query.after is not None:
+            terms.append(f"position {beyond} (SELECT position FROM runs WHERE id = ?)")
+            values.append(_escape(query.after))
         sql = f"SELECT data FROM runs WHERE {' AND '.join(terms)} ORDER BY position {order}"
         with contextlib.closing(self._db.execute(sql, values)) as found:
             for (data,) in found:

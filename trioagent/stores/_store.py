@@ -29,6 +29,8 @@ class Query:
     statuses: Sequence[str] | None = None
     reasons: Sequence[str] | None = None
     newest_first: bool = False
+    # Only the runs that follow this one in the order asked for; none, if there is no such run.
+    after: str | None = None
 
 
 class Transaction(Protocol):
