@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from ._json import to_json
+from .._json import to_json
 from ._outcomes import describe
 from ._stops import Stops
 from ._text import as_line

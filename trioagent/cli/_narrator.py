@@ -13,8 +13,8 @@ from .. import (
     ToolResult,
     ToolUpdate,
 )
+from .._json import to_json
 from ._console import Console
-from ._json import to_json
 from ._text import as_line, as_text, brief, call_of, has_ended, result_of
 
 

@@ -21,7 +21,7 @@ from .. import (
     ToolResult,
     UserMessage,
 )
-from ._json import fields_of
+from .._json import fields_of
 from ._text import brief, call_of, has_ended, question_of, result_of, status_of, value_of
 
 

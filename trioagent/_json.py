@@ -1,4 +1,4 @@
-"""Showing values to a script, as JSON that the strictest parser takes."""
+"""How the front ends show values to a script: as JSON that the strictest parser takes."""
 
 import base64
 import json
@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from .. import ModelMessage, Receipt, Usage, UserMessage
+from . import ModelMessage, Receipt, Usage, UserMessage
 
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
@@ -42,4 +42,10 @@ def _plain(value: object) -> object:
             return {_plain(key): _plain(item) for key, item in value.items()}
         case list() | tuple():
             return [_plain(item) for item in value]
-    return _plain(fields_of(value)) if attrs.has(type(value)) else value
+        case None | int() | float():
+            return value
+    if attrs.has(type(value)):
+        return _plain(fields_of(value))
+    import pydantic_core  # Only a typed output gets here, and that has loaded it.
+
+    return _plain(pydantic_core.to_jsonable_python(value, fallback=str))

@@ -1,0 +1,147 @@
+"""The ASGI app: its lifespan, and the way of a request to its route."""
+
+import contextlib
+import importlib
+import importlib.util
+from collections.abc import AsyncIterator, Iterable
+
+import trio
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.routing import Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from .. import BaseAgent, Runner
+from . import _public, _runs, _sessions
+from ._exchange import Exchange
+from ._guard import Guard, UserHook
+from ._http import HTTPError, error_response
+from ._service import CALLER, Service
+
+_NEEDS_TRIO = (
+    "trioagent's app runs on Trio, and this server runs on asyncio: "
+    "use `trioagent serve`, or `hypercorn --worker-class trio`"
+)
+_NOT_STARTED = "the app's lifespan is not running: if it is mounted, pass on its `lifespan`"
+_EXCHANGE = "trioagent.exchange"
+
+
+def create_app(
+    runner: Runner,
+    *,
+    token: str | None = None,
+    user: UserHook | None = None,
+    hosts: Iterable[str] = (),
+    origins: Iterable[str] = (),
+    max_body_size: int = 4 * 1024 * 1024,
+    max_runs: int = 2000,
+    keep_alive: float = 15.0,
+) -> "App":
+    """Return an ASGI app, for a Trio server, that serves `runner`. Its lifespan enters the runner.
+
+    Args:
+        token: What requests must send as `Authorization: Bearer`.
+        user: Maps a Starlette request to the one user that it may act as, or to None to refuse
+            it. Sync or async.
+        hosts: Names that `Host` may have besides loopback and the server's address, or "*".
+        origins: Other sites whose pages may call it, such as "https://example.com".
+        max_body_size: Bytes in one request.
+        max_runs: How many runs that requests began may be live at once.
+        keep_alive: Seconds between the comments that keep a stream open through proxies.
+    """
+    if not (isinstance(runner, Runner) and isinstance(runner.agent, BaseAgent)):
+        raise TypeError("create_app takes a Runner with an agent: pass Runner(agent, store=...)")
+    if not (max_body_size > 0 and max_runs > 0 and keep_alive > 0):
+        raise ValueError("max_body_size, max_runs and keep_alive must be more than 0")
+    return App(
+        Service(runner, max_body_size=max_body_size, max_runs=max_runs, keep_alive=keep_alive),
+        Guard(token=token, user=user, hosts=hosts, origins=origins),
+    )
+
+
+class App:
+    """The ASGI app that `create_app` returns."""
+
+    def __init__(self, service: Service, guard: Guard) -> None:
+        self._service = service
+        self._guard = guard
+        routes = [*_runs.routes(service), *_sessions.routes(service)]
+        if importlib.util.find_spec(f"{__package__}._adk"):
+            routes += importlib.import_module(f"{__package__}._adk").routes(service)
+        self._private = Router(routes, redirect_slashes=False)
+        self._public = Router(_public.routes(service), False, default=self._identify)
+        self._entry: ASGIApp = self._route
+        if guard.origins:
+            self._entry = CORSMiddleware(
+                self._route,
+                allow_origins=sorted(guard.origins),
+                allow_methods=["*"],
+                allow_headers=["*"],
+                allow_credentials=True,
+                expose_headers=["x-run-id"],
+            )
+
+    @contextlib.asynccontextmanager
+    async def lifespan(self, parent: object = None) -> AsyncIterator[None]:
+        """Serve while the block lasts, for an app that mounts this one. Leaving hands runs over."""
+        if not trio.lowlevel.in_trio_task():
+            raise RuntimeError(_NEEDS_TRIO)
+        if self._service.is_open:
+            raise RuntimeError("this app's lifespan is already running: enter it only once")
+        try:
+            async with self._service.open():
+                yield
+        except BaseExceptionGroup as group:
+            raise alone(group) from None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._live(receive, send)
+        elif scope["type"] != "http":
+            await send({"type": "websocket.close"})
+        elif not trio.lowlevel.in_trio_task():
+            await error_response(HTTPError(500, "NeedsTrio", _NEEDS_TRIO))(scope, receive, send)
+        else:
+            # An app that mounts this one has left its own error handlers in the scope.
+            scope = {**scope, "app": self, "starlette.exception_handlers": ({}, {})}
+            exchange = Exchange(receive, send)
+            try:
+                self._guard.check_source(Request(scope))
+            except HTTPError as error:
+                await error_response(error)(scope, exchange.receive, exchange.send)
+            else:
+                await self._entry(scope | {_EXCHANGE: exchange}, exchange.receive, exchange.send)
+
+    async def _live(self, receive: Receive, send: Send) -> None:
+        stage = "startup"
+        await receive()
+        try:
+            async with self.lifespan():
+                await send({"type": "lifespan.startup.complete"})
+                await receive()
+                stage = "shutdown"
+        except Exception as error:
+            await send({"type": f"lifespan.{stage}.failed", "message": str(error)})
+        else:
+            await send({"type": "lifespan.shutdown.complete"})
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if not self._service.is_open:
+                raise HTTPError(503, "NotStarted", _NOT_STARTED)
+            await self._public(scope, receive, send)
+        except Exception as error:
+            response = error_response(error)
+            if not scope[_EXCHANGE].responding:
+                await response(scope, receive, send)
+
+    async def _identify(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[CALLER] = await self._guard.identify(Request(scope))
+        await self._private(scope, receive, send)
+
+
+def alone(error: BaseException) -> BaseException:
+    """Return a lone error as itself, without the groups that nurseries have put round it."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error

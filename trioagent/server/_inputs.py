@@ -1,0 +1,70 @@
+"""Checking the fields of a body, and the parameters of a query."""
+
+import base64
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from starlette.requests import Request
+
+from .. import File, Image, Text
+from ._http import bad_request, checking_request
+
+_KINDS = {str: "a string", bool: "true or false", dict: "an object", list: "a list"}
+_PARTS: dict[str, Any] = {"Text": Text, "Image": Image, "File": File}
+_LARGEST_NUMBER = 2**31 - 1
+
+
+def fields(body: Mapping[str, Any], **kinds: type | tuple[type, ...]) -> dict[str, Any]:
+    """Return the fields that are not null. An unknown one is refused, as it may be a typo."""
+    for name, value in body.items():
+        if name not in kinds:
+            raise bad_request(f"the field {name[:100]!r} is unknown: use {', '.join(kinds)}")
+        kind = kinds[name]
+        if value is not None and not isinstance(value, kind):
+            wanted = kind if isinstance(kind, tuple) else (kind,)
+            raise bad_request(f"{name} must be {' or '.join(_KINDS[each] for each in wanted)}")
+    return {name: value for name, value in body.items() if value is not None}
+
+
+def choice(name: str, value: str, choices: Collection[str]) -> str:
+    if value not in choices:
+        raise bad_request(f"{name} must be one of {', '.join(choices)}")
+    return value
+
+
+def to_message(message: str | list[Any] | None) -> str | list[Any]:
+    if not message:
+        raise bad_request('the body has no message: send {"message": "..."}')
+    return message if isinstance(message, str) else [_to_part(part) for part in message]
+
+
+def _to_part(part: object) -> object:
+    if not isinstance(part, dict):
+        return part
+    given = dict(part)
+    kind = _PARTS[choice("a part's type", str(given.pop("type", "")), _PARTS)]
+    with checking_request():
+        if given.get("data") is not None:
+            given["data"] = base64.b64decode(given["data"], validate=True)
+        return kind(**given)
+
+
+def text(request: Request, name: str) -> str | None:
+    return request.query_params.get(name) or None
+
+
+def flag(request: Request, name: str, *, default: bool) -> bool:
+    value = text(request, name)
+    if value is None:
+        return default
+    return choice(name, value.lower(), ("true", "false", "1", "0")) in ("true", "1")
+
+
+def number(name: str, value: str, least: int = 0, most: int = _LARGEST_NUMBER) -> int:
+    if not (value.isdecimal() and len(value) <= 10 and least <= int(value) <= most):
+        raise bad_request(f"{name} must be a whole number from {least} to {most}")
+    return int(value)
+
+
+def page_size(request: Request) -> int:
+    return number("limit", text(request, "limit") or "100", 1, 1000)

@@ -1,0 +1,49 @@
+"""The routes that need no token: the page's files, and the health check."""
+
+import functools
+from pathlib import Path
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from .. import RunnerClosed
+from ._http import json_response
+from ._service import Service
+
+_TYPES = {
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".css": "text/css",
+    ".svg": "image/svg+xml",
+    ".png": "image/png",
+}
+_HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+    "cache-control": "no-cache",
+}
+
+
+def routes(service: Service) -> list[Route]:
+    found = [Route("/health", functools.partial(_health, service))]
+    for file in Path(__file__).with_name("page").glob("*.*"):
+        if file.suffix in _TYPES:
+            path = "/" if file.name == "index.html" else f"/page/{file.name}"
+            send = functools.partial(_file, file.read_bytes(), _TYPES[file.suffix])
+            found.append(Route(path, send))
+    return found
+
+
+async def _health(service: Service, request: Request) -> Response:
+    if service.draining:
+        raise RunnerClosed
+    return json_response({"status": "ok", "app": service.app})
+
+
+async def _file(content: bytes, media_type: str, request: Request) -> Response:
+    return Response(content, headers=_HEADERS, media_type=media_type)

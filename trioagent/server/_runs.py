@@ -1,0 +1,134 @@
+"""The routes under /runs."""
+
+import functools
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from .. import Abort, Detach, Event, Rollback, Run, RunRecord
+from ._following import block_events, follow
+from ._http import checking_request, json_response
+from ._inputs import choice, fields, flag, number, page_size, text, to_message
+from ._service import ON_DISCONNECT, Service
+
+_REASONS = {"abort": Abort, "detach": Detach, "rollback": Rollback}
+
+
+def routes(service: Service) -> list[Route]:
+    # An id may hold slashes, so the route with no suffix is last.
+    table = [
+        ("POST", "/runs", _start),
+        ("GET", "/runs", _list),
+        ("GET", "/runs/{id:path}/events", _events),
+        ("GET", "/runs/{id:path}/tree", _tree),
+        ("POST", "/runs/{id:path}/stop", _stop),
+        ("POST", "/runs/{id:path}/resume", _resume),
+        ("GET", "/runs/{id:path}", _get),
+    ]
+    return [
+        Route(path, functools.partial(handler, service), methods=[method])
+        for method, path, handler in table
+    ]
+
+
+async def _start(service: Service, request: Request) -> Response:
+    given = fields(
+        await service.body(request),
+        message=(str, list),
+        session=str,
+        user=str,
+        run_id=str,
+        state=dict,
+        busy=str,
+        on_disconnect=str,
+        stream=bool,
+    )
+    policy = _policy(given)
+    run = await service.start(request, to_message(given.pop("message", None)), **given)
+    if "run_id" not in given:
+        return _answer(service, run, block_events(service.runner, run), policy)
+    # It may be a retry, whose client has seen none of the earlier events.
+    events = follow(service.runner, {run.id: run}, run.id, 0, handovers=False)
+    return _answer(service, run, events, policy)
+
+
+async def _resume(service: Service, request: Request) -> Response:
+    given = fields(await service.body(request), answers=dict, on_disconnect=str, stream=bool)
+    policy = _policy(given)
+    run = await service.resume(request, request.path_params["id"], given.get("answers"))
+    return _answer(service, run, block_events(service.runner, run), policy)
+
+
+def _policy(given: dict[str, Any]) -> str | None:
+    """Take out what a disconnect does, which is None if there is to be no stream."""
+    policy = choice("on_disconnect", given.pop("on_disconnect", "detach"), ON_DISCONNECT)
+    return policy if given.pop("stream", True) else None
+
+
+def _answer(
+    service: Service, run: Run, events: AsyncGenerator[Event, None], policy: str | None
+) -> Response:
+    return json_response(run.record, 202) if policy is None else service.stream(events, run, policy)
+
+
+async def _stop(service: Service, request: Request) -> Response:
+    given = fields(await service.body(request), reason=str, message=str)
+    kind = _REASONS[choice("reason", given.get("reason", ""), _REASONS)]
+    record = await service.get(request, request.path_params["id"])
+    reason = kind(given.get("message", "asked over HTTP"))
+    return json_response(await service.runner.stop(record.id, reason))
+
+
+async def _get(service: Service, request: Request) -> Response:
+    return json_response(await service.get(request, request.path_params["id"]))
+
+
+async def _list(service: Service, request: Request) -> Response:
+    limit, parent, after = page_size(request), text(request, "parent"), text(request, "after")
+    parent = parent and (await service.get(request, parent)).id
+    after = after and (await service.get(request, after)).id
+    status: Any = text(request, "status")
+    with checking_request():
+        found = await service.runner.runs(
+            app=None if parent else service.app,
+            user=service.user(request, text(request, "user")),
+            session=text(request, "session"),
+            status=status,
+            parent=parent,
+            newest_first=flag(request, "newest_first", default=False),
+            limit=limit + 1,
+            after=after,
+        )
+    cursor = found[limit - 1].id if len(found) > limit else None
+    return json_response({"runs": found[:limit], "next": cursor})
+
+
+async def _events(service: Service, request: Request) -> Response:
+    seen = request.headers.get("last-event-id") or text(request, "after") or "0"
+    after = number("Last-Event-ID or after", seen)
+    record = await service.get(request, request.path_params["id"])
+
+    async def replay() -> AsyncGenerator[Event, None]:
+        async for event in service.runner.events(record.id, after, follow=False):
+            yield event
+
+    if not flag(request, "follow", default=True):
+        return service.stream(replay())
+    return service.stream(follow(service.runner, service.live, record.id, after, handovers=True))
+
+
+async def _tree(service: Service, request: Request) -> Response:
+    runner, user = service.runner, service.user(request)
+
+    async def under(record: RunRecord) -> list[dict[str, Any]]:
+        events = [event async for event in runner.events(record.id, follow=False)]
+        runs = [{"record": record, "events": events}]
+        for child in await runner.runs(parent=record.id, user=user, limit=None):
+            runs += await under(child)
+        return runs
+
+    root = await service.get(request, request.path_params["id"])
+    return json_response({"runs": await under(root)})

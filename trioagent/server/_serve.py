@@ -1,0 +1,119 @@
+"""Listening, and shutting down in order.
+
+The connections are hypercorn's, but not its accept loop. There, a fault in one connection ends
+all of them, and a client that has stopped reading holds up the exit for ever.
+"""
+
+import contextlib
+import functools
+import logging
+import signal
+import socket
+from collections.abc import Awaitable, Callable, Iterator
+
+import trio
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.config import Config
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
+from hypercorn.typing import ConnectionState
+
+from ._app import App, alone
+from ._guard import is_loopback
+from ._http import logger
+
+_SECONDS_FOR_RESPONSES = 2.0
+# Longer than that of the usual proxies, which then never send into a connection as it closes.
+_IDLE_SECONDS = 75.0
+
+
+async def serve(
+    app: App,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    no_auth: bool = False,
+    until: Callable[[], Awaitable[object]] | None = None,
+    task_status: trio.TaskStatus[str] = trio.TASK_STATUS_IGNORED,
+) -> None:
+    """Serve `app` until SIGTERM or Ctrl-C, or until `until()` returns; then hand its runs over.
+
+    `nursery.start` gets its URL. An address other than loopback needs a token, a user hook or
+    `no_auth`. A cancel stops the runs with its own reason.
+    """
+    if not (is_loopback(host) or no_auth or app._guard.token or app._guard.user):
+        raise ValueError(
+            f"anyone who can reach {host!r} could use the agent: "
+            "give create_app a token or a user hook, or pass no_auth=True"
+        )
+    connections = _Connections(app)
+    try:
+        async with contextlib.AsyncExitStack() as stack:
+            until = until or stack.enter_context(_signals())
+            listeners = await trio.open_tcp_listeners(port, host=host)
+            for listener in listeners:
+                await stack.enter_async_context(listener)
+            handlers = await stack.enter_async_context(trio.open_nursery())
+            stack.callback(handlers.cancel_scope.cancel)
+            stack.callback(connections.cut)
+            async with app.lifespan():
+                async with trio.open_nursery() as accepting:
+                    accept = functools.partial(trio.serve_listeners, handler_nursery=handlers)
+                    await accepting.start(accept, connections.handle, listeners)
+                    address, port = listeners[0].socket.getsockname()[:2]
+                    address = f"[{address}]" if ":" in address else address
+                    task_status.started(f"http://{address}:{port}")
+                    await until()
+                    accepting.cancel_scope.cancel()
+                await app._service.drain()
+                await connections.finish()
+    except BaseExceptionGroup as group:
+        raise alone(group) from None
+
+
+@contextlib.contextmanager
+def _signals() -> Iterator[Callable[[], Awaitable[None]]]:
+    async def wait() -> None:
+        await anext(received)
+        # A further SIGTERM is ignored until the runs are stored, and Ctrl-C is the way out.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as received:
+        try:
+            yield wait
+        finally:
+            # The receiver raises again those that nobody has taken.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+class _Connections:
+    def __init__(self, app: App) -> None:
+        self._app = ASGIWrapper(app)  # type: ignore[arg-type]
+        self._context = WorkerContext(None)
+        self._config = Config()
+        self._config.errorlog = logging.getLogger("trioagent.server")
+        self._config.include_server_header = False
+        self._config.keep_alive_timeout = _IDLE_SECONDS
+        self._open: dict[trio.SocketStream, trio.Event] = {}
+
+    async def handle(self, stream: trio.SocketStream) -> None:
+        self._open[stream] = trio.Event()
+        try:
+            state = ConnectionState({})
+            await TCPServer(self._app, self._config, self._context, state, stream)  # type: ignore[arg-type]
+        except Exception as error:
+            logger.info("a connection failed: %r", alone(error))
+        finally:
+            self._open.pop(stream).set()
+
+    async def finish(self) -> None:
+        """Close the idle connections, and give the others a moment to end their responses."""
+        await self._context.terminated.set()
+        with trio.move_on_after(_SECONDS_FOR_RESPONSES):
+            for closed in list(self._open.values()):
+                await closed.wait()
+
+    def cut(self) -> None:
+        for stream in self._open:
+            with contextlib.suppress(OSError):
+                stream.socket.shutdown(socket.SHUT_RDWR)

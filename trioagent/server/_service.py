@@ -1,0 +1,221 @@
+"""What all routes share: the entered runner, its live runs, and who may see which.
+
+Runs are tasks of the service and not of their requests, so that a slow client or a cancelled
+handler does nothing to them.
+"""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+from urllib.parse import quote
+
+import trio
+from starlette.requests import Request
+from starlette.responses import Response
+
+from .. import Abort, Detach, Run, Runner, RunnerClosed, RunNotFound, RunRecord, StopReason
+from ._http import HTTPError, checking_request, logger, read_json
+from ._sse import EventStream
+
+CALLER = "trioagent.user"  # The key in a request's scope.
+ON_DISCONNECT: dict[str, StopReason | None] = {
+    "detach": Detach("its client disconnected"),
+    "abort": Abort("its client disconnected"),
+    "continue": None,
+}
+_SECONDS_BETWEEN_PICKUPS = 1.0
+_SECONDS_FOR_LAST_EVENTS = 1.0
+
+
+class Service:
+    def __init__(
+        self, runner: Runner, *, max_body_size: int, max_runs: int, keep_alive: float
+    ) -> None:
+        self.runner = runner
+        self.app = ""  # Known once it is open.
+        self.live: dict[str, Run] = {}
+        self.draining = False
+        self._max_body_size = max_body_size
+        self._max_runs = max_runs
+        self._keep_alive = keep_alive
+        self._hosted = 0
+        self._streams: set[trio.CancelScope] = set()
+        self._tasks: trio.Nursery | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._tasks is not None
+
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        """Enter the runner, and pick up runs. However it is left, the runs are handed over."""
+        # The nursery is outside, so that leaving the runner hands its runs over before it waits.
+        async with trio.open_nursery() as tasks:
+            try:
+                async with self.runner:
+                    self.app = (await self.runner.session("-")).app
+                    self._tasks, self.draining = tasks, False
+                    tasks.start_soon(self._pick_up_runs, tasks)
+                    try:
+                        yield
+                    finally:
+                        self.draining = True
+            finally:
+                self._tasks = None
+            tasks.cancel_scope.cancel()
+
+    async def drain(self) -> None:
+        """Hand over every run, and let the streams end. A cancel ends only the waiting."""
+        self.draining = True
+        await self.runner.drain()
+        for stream in self._streams:
+            stream.relative_deadline = _SECONDS_FOR_LAST_EVENTS
+
+    def caller(self, request: Request) -> str | None:
+        """Return the user that the hook gave. With no hook it is None, and may act as anyone."""
+        user: str | None = request.scope[CALLER]
+        return user
+
+    def user(self, request: Request, named: str | None = None) -> str | None:
+        """Return the user that a request acts as, given the one that it names, if any."""
+        caller = self.caller(request)
+        if caller is not None and named not in (None, caller):
+            raise HTTPError(403, "Forbidden", f"you can act only as the user {caller!r}")
+        return caller or named
+
+    async def body(self, request: Request) -> dict[str, Any]:
+        return await read_json(request, self._max_body_size)
+
+    async def get(self, request: Request, run_id: str) -> RunRecord:
+        """Return a run's record. One that is not the caller's is as one that does not exist."""
+        caller = self.caller(request)
+        for each in (run_id,) if caller is None else (_own_id(caller, run_id), run_id):
+            with contextlib.suppress(RunNotFound, ValueError):
+                record = root = await self.runner.get(each)
+                if caller not in (None, record.user):
+                    continue
+                while root.app != self.app and root.parent_id is not None:
+                    root = await self.runner.get(root.parent_id)
+                if root.app == self.app:
+                    return record
+        raise RunNotFound(run_id=run_id)
+
+    async def start(
+        self,
+        request: Request,
+        message: Any,
+        *,
+        session: str | None = None,
+        user: str | None = None,
+        run_id: str | None = None,
+        state: Mapping[str, Any] | None = None,
+        busy: Any = None,
+    ) -> Run:
+        """Start a run, which goes on until it ends or is stopped."""
+        user, caller = self.user(request, user), self.caller(request)
+        if caller is not None and any(key.startswith("app:") for key in state or ()):
+            raise HTTPError(403, "Forbidden", "app: keys are shared by all users: leave them out")
+        if caller is not None and run_id:
+            try:
+                run_id = (await self.get(request, run_id)).id
+            except RunNotFound:
+                run_id = _own_id(caller, run_id)
+        with checking_request():
+            block = self.runner.start(
+                message, session=session, user=user, run_id=run_id, state=state, busy=busy
+            )
+        return await self._host(block)
+
+    async def resume(
+        self, request: Request, run_id: str, answers: Mapping[str, Any] | None = None
+    ) -> Run:
+        record = await self.get(request, run_id)
+        with checking_request():
+            block = self.runner.resume(record.id, answers=answers)
+        return await self._host(block)
+
+    def stream(
+        self,
+        items: AsyncGenerator[object, None],
+        run: Run | None = None,
+        on_disconnect: str = "detach",
+    ) -> Response:
+        """Send `items` as SSE. If the client leaves first, `on_disconnect` applies to `run`."""
+        reason = ON_DISCONNECT[on_disconnect]
+
+        def disconnected() -> None:
+            # A proxy that drops its connections in a deploy must not undo the handover.
+            if run and reason and self.live.get(run.id) is run and not self.draining:
+                run.stop(reason)
+
+        return EventStream(
+            items,
+            streams=self._streams,
+            keep_alive=self._keep_alive,
+            on_disconnect=disconnected,
+            headers={"x-run-id": quote(run.id, "", errors="replace")} if run else {},
+        )
+
+    async def _host(self, block: AbstractAsyncContextManager[Run, None]) -> Run:
+        if self._tasks is None or self.draining:
+            raise RunnerClosed
+        if self._hosted >= self._max_runs:
+            raise HTTPError(
+                429, "TooManyRuns", f"this server has its limit of {self._max_runs} live runs: wait"
+            )
+        outcome: list[Run | Exception] = []
+        admitted = trio.Event()
+
+        async def host() -> None:
+            run = None
+            try:
+                async with block as run:
+                    self.live[run.id] = run
+                    outcome.append(run)
+                    admitted.set()
+                    await run.wait()
+            except Exception as error:
+                outcome.append(error)
+                if run is not None:
+                    logger.warning("run %s failed: %s: %s", run.id, type(error).__name__, error)
+            finally:
+                self._hosted -= 1
+                if run is not None and self.live.get(run.id) is run:
+                    del self.live[run.id]
+                admitted.set()
+
+        self._hosted += 1
+        self._tasks.start_soon(host)
+        await admitted.wait()
+        result = outcome[0] if outcome else RunnerClosed()
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    async def _pick_up_runs(self, tasks: trio.Nursery) -> None:
+        failing = False
+
+        async def recover() -> None:
+            nonlocal failing
+            try:
+                await self.runner.recover(limit=self._max_runs)
+                failing = False
+            except RunnerClosed:
+                pass
+            except Exception as error:
+                if not failing:
+                    logger.warning("cannot pick up runs: %s", error)
+                failing = True
+
+        # Each look is a task of its own, as it lasts as long as the runs that it finds.
+        while not self.draining:
+            tasks.start_soon(recover)
+            await trio.sleep(_SECONDS_BETWEEN_PICKUPS)
+
+
+def _own_id(user: str, run_id: str) -> str:
+    """Give each user ids of their own, or a conflict would tell of another user's run."""
+    return f"run_{hashlib.sha256(json.dumps([user, run_id]).encode()).hexdigest()[:32]}"

@@ -1,0 +1,66 @@
+"""The routes under /sessions."""
+
+import functools
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from .. import RunRecord
+from ._http import HTTPError, checking_request, json_response
+from ._inputs import page_size, text
+from ._service import Service
+
+_RUNS_PER_READ = 200
+
+
+def routes(service: Service) -> list[Route]:
+    return [
+        Route("/sessions", functools.partial(_list, service)),
+        Route("/sessions/{id:path}", functools.partial(_one, service), methods=["GET", "DELETE"]),
+    ]
+
+
+async def _list(service: Service, request: Request) -> Response:
+    """Each session has the place of its newest run, and the cursor is a run's id."""
+    limit, user = page_size(request), service.user(request, text(request, "user"))
+    began = text(request, "after")
+    after = began and (await service.get(request, began)).id
+    newest = functools.partial(service.runner.runs, app=service.app, newest_first=True)
+    seen: set[tuple[str, str]] = set()
+    found: list[RunRecord] = []
+    while len(found) <= limit:
+        with checking_request():
+            records = await newest(user=user, limit=_RUNS_PER_READ, after=after)
+        for run in records:
+            if run.parent_id or (run.user, run.session_id) in seen or len(found) > limit:
+                continue
+            seen.add((run.user, run.session_id))
+            # After the first page, the session may have been listed for a newer run.
+            latest = await newest(user=run.user, session=run.session_id, limit=1) if began else []
+            if all(other.id == run.id for other in latest):
+                found.append(run)
+        if len(records) < _RUNS_PER_READ:
+            break
+        after = records[-1].id
+    cursor = found[limit - 1].id if len(found) > limit else None
+    return json_response({"sessions": [_summary(run) for run in found[:limit]], "next": cursor})
+
+
+def _summary(run: RunRecord) -> dict[str, Any]:
+    return {"id": run.session_id, "user": run.user, "updated_at": run.updated_at}
+
+
+async def _one(service: Service, request: Request) -> Response:
+    runner, name = service.runner, request.path_params["id"]
+    user = service.user(request, text(request, "user")) or "default"
+    with checking_request():
+        if not await runner.runs(session=name, user=user, limit=1):
+            raise HTTPError(
+                404, "SessionNotFound", f"the user {user!r} has no session {name!r}: see /sessions"
+            )
+    if request.method != "DELETE":
+        return json_response(await runner.session(name, user=user))
+    await runner.delete_session(name, user=user)
+    return Response(status_code=204)

@@ -1,0 +1,86 @@
+"""Server-sent events. Each is made only when the last has been sent, so nothing piles up."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Mapping
+
+import trio
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from .. import Event
+from .._json import to_json
+from ._http import error_body, explain
+
+_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-store, no-transform",
+    "x-accel-buffering": "no",
+}
+
+
+class EventStream(Response):
+    """Sends each item as JSON, with an `id` if it is a stored event.
+
+    While it lasts, its cancel scope is in `streams`. `on_disconnect` is called if the client
+    leaves first, and not if the server cancels the request.
+    """
+
+    def __init__(
+        self,
+        items: AsyncGenerator[object, None],
+        *,
+        streams: set[trio.CancelScope],
+        keep_alive: float,
+        on_disconnect: Callable[[], None],
+        headers: Mapping[str, str],
+    ) -> None:
+        self.status_code = 200
+        self.background = None
+        self.init_headers({**_HEADERS, **headers})
+        self._items = items
+        self._streams = streams
+        self._keep_alive = keep_alive
+        self._on_disconnect = on_disconnect
+        self._sending = trio.Lock()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with contextlib.aclosing(self._items), trio.open_nursery() as tasks:
+            self._streams.add(tasks.cancel_scope)
+            try:
+                tasks.start_soon(self._watch, receive, tasks.cancel_scope)
+                head = {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
+                await send(head)
+                tasks.start_soon(self._comment, send)
+                await self._pump(send)
+            finally:
+                self._streams.discard(tasks.cancel_scope)
+            tasks.cancel_scope.cancel()
+        await send({"type": "http.response.body"})
+
+    async def _pump(self, send: Send) -> None:
+        try:
+            async for item in self._items:
+                seq = item.seq if isinstance(item, Event) else None
+                head = "" if seq is None else f"id: {seq}\n"
+                await self._write(send, f"{head}data: {to_json(item)}\n\n")
+        except Exception as error:
+            await self._write(send, f"data: {to_json(error_body(explain(error)))}\n\n")
+
+    async def _watch(self, receive: Receive, stream: trio.CancelScope) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._on_disconnect()
+        stream.cancel()
+
+    async def _comment(self, send: Send) -> None:
+        while True:
+            await trio.sleep(self._keep_alive)
+            await self._write(send, ": keep-alive\n\n")
+
+    async def _write(self, send: Send, text: str) -> None:
+        async with self._sending:
+            # Some servers raise once the client has left. `_watch` hears of it from all.
+            try:
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+            except OSError:
+                await trio.sleep_forever()
