@@ -1,11 +1,16 @@
-"""Deleting and adding whole sessions. Each function runs inside one store transaction."""
+"""Adding, changing and deleting sessions. Each function runs inside one store transaction."""
 
+import secrets
+import time
 from collections.abc import Collection
 
 from ..records._errors import RunConflict, SessionBusy
+from ..records._events import AgentEnded, RunEnded
+from ..records._history import ROOT_PATH
 from ..records._record import RunRow, SessionKey
-from ..records._state import Change
+from ..records._state import Change, is_shared, is_stored
 from ..records._status import FINAL, inherited
+from ..records._writes import with_events
 from ..stopping._reasons import Abort
 from ..stores._store import Transaction
 from ._imports import Imported
@@ -50,6 +55,40 @@ def add_session(tx: Transaction, imported: Imported) -> bool:
     missing = Change(imported.shared).only(lambda name: name not in present)
     tx.change_shared(app, user, missing)
     return bool(imported.runs or missing)
+
+
+def create_session(tx: Transaction, key: SessionKey, state: Change) -> bool:
+    if session_rows(tx, key):
+        return False
+    _add_state_run(tx, key, state, turn=1)
+    return True
+
+
+def update_session(tx: Transaction, key: SessionKey, state: Change) -> bool:
+    if not (rows := session_rows(tx, key)):
+        return False
+    for row in rows:
+        if row.status not in FINAL:
+            raise SessionBusy(
+                f"session {key.id!r} cannot be updated, as run {row.id} is unfinished: "
+                "finish or abort it",
+                run_id=row.id,
+            )
+    _add_state_run(tx, key, state, turn=max(row.turn for row in rows) + 1)
+    return True
+
+
+def _add_state_run(tx: Transaction, key: SessionKey, state: Change, turn: int) -> None:
+    """Store a completed run whose one step, the user's, changes the state and says nothing."""
+    run_id, now = f"run_{secrets.token_hex(10)}", time.time()
+    delta = state.only(is_stored).delta
+    step = AgentEnded(run_id=run_id, author="user", path=ROOT_PATH, state_delta=delta)
+    end = RunEnded(run_id=run_id, author="user", status="completed")
+    row = RunRow(run_id, *key, "user", now, now, turn=turn, status="completed")
+    row, events = with_events(row, [step, end], now)
+    tx.put_run(row)
+    tx.add_events(run_id, events)
+    tx.change_shared(key.app, key.user, state.only(is_shared))
 
 
 def _hindrance(tx: Transaction, row: RunRow, tree: dict[str, RunRow]) -> tuple[str, str] | None:
