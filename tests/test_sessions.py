@@ -1,4 +1,4 @@
-"""Deleting a session, and importing one."""
+"""Making, changing, deleting and importing a session."""
 
 import contextlib
 import sqlite3
@@ -10,6 +10,7 @@ from support import Gate, finish, gist, receipts, scripted, stop_in
 
 from trioagent import (
     Abort,
+    Agent,
     AgentStarted,
     AgentTool,
     Answer,
@@ -37,7 +38,7 @@ from trioagent import (
     UserMessage,
     tool,
 )
-from trioagent.testing import audit, call
+from trioagent.testing import ScriptedModel, audit, call
 
 
 def nesting(child, **where):
@@ -373,3 +374,33 @@ async def test_other_bad_input():
             await runner.import_session(session_of(k=object()))
         with pytest.raises(TypeError, match="app="):
             await runner.delete_session("s")
+
+
+async def test_a_session_is_made_and_changed_without_a_word_to_the_model(store):
+    agent = Agent("a", model=ScriptedModel(lambda request: str(len(request.messages))))
+    async with Runner(agent, store=store) as runner:
+        assert await runner.update_session("s", state={"user:k": 0}) is False
+        assert await runner.create_session("s", state={"k": 1, "user:k": 2, "temp:k": 3}) is True
+        assert await runner.create_session("s", state={"k": 0, "user:k": 0}) is False
+        assert (await runner.session("s")).state == {"k": 1, "user:k": 2}
+        assert (await runner.run("one", session="s")).text == "1"
+        assert await runner.update_session("s", state={"k": 4, "user:k": 5}) is True
+        assert (await runner.run("two", session="s")).text == "3"
+        assert (await runner.session("s")).state == {"k": 4, "user:k": 5}
+
+        *_, update, last = await runner.runs()
+        assert (update.agent, update.status) == ("user", "completed")
+        await finish(runner, update.id)
+        for record in (last, update):
+            await runner.stop(record.id, Rollback())
+        assert (await runner.session("s")).state == {"k": 1, "user:k": 5}
+    assert await audit(store) == []
+
+
+async def test_a_session_is_not_changed_under_an_unfinished_run():
+    async with Runner(scripted("done")) as runner:
+        async with runner.start("one", session="s") as run:
+            run.stop(Detach())
+        with pytest.raises(SessionBusy, match="finish or abort it"):
+            await runner.update_session("s", state={"app:k": 1})
+        assert (await runner.session("s")).state == {}

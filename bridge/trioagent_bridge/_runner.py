@@ -123,6 +123,8 @@ class AsyncioRunner:
     get = _read(Runner.get)
     runs = _read(Runner.runs)
     session = _read(Runner.session)
+    create_session = _call(Runner.create_session)
+    update_session = _call(Runner.update_session)
     delete_session = _call(Runner.delete_session)
     import_session = _call(Runner.import_session)
 
