@@ -98,8 +98,32 @@ def _parser() -> _Parser:
     copy.add_argument("source", metavar="SOURCE", help="the file, such as agent/.adk/session.db")
     copy.add_argument("--app", metavar="NAME", help="only the sessions of this ADK app")
 
-    command("demo", "see a run detached, resumed and aborted", store="a temporary one")
+    serve = command("serve", "serve an app over HTTP, with a web page", store=own_store)
+    serve.epilog = (
+        "If TRIOAGENT_TOKEN is set, requests must send it as a bearer token. "
+        "SIGTERM and Ctrl-C hand every run over."
+    )
+    serve.add_argument("app", metavar="APP", help=_APP)
+    _add_listening(serve)
+
+    demo = command("demo", "see a run detached, resumed and aborted", store="a temporary one")
+    demo.add_argument("--serve", action="store_true", help="serve a demo agent and its web page")
+    _add_listening(demo)
     return parser
+
+
+def _add_listening(parser: _Parser) -> None:
+    add = parser.add_argument_group("serving").add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    add("--port", type=_count, default=8000, help="0 for any free one (default: 8000)")
+    add("--no-auth", action="store_true", help="listen beyond loopback without a token")
+    for flag, name, what in (
+        ("--allow-host", "NAME", "a name by which clients reach this server, or *"),
+        ("--allow-origin", "URL", "another site whose pages may call this server"),
+    ):
+        add(flag, metavar=name, action="append", default=[], help=f"{what}; repeatable")
+    add("--max-runs", metavar="N", type=_count, help="live runs at once (default: 2000)")
+    add("--max-body-size", metavar="BYTES", type=_count, help="of a request (default: 4 MiB)")
 
 
 def _add_common(parser: _Parser, store: str = DEFAULT_STORE) -> None:

@@ -12,12 +12,15 @@ import trio
 from .. import Abort, Detach, Runner, SQLiteStore, StopReason
 from ._console import Console
 from ._outcomes import Exit, Failure, UsageError
+from ._serve import serve_demo
 from ._stops import Stops
 from ._stores import reader_of
 from ._tree import read_tree, tree_fields, tree_lines
 
 
 def demo(args: Namespace, console: Console, stops: Stops) -> int:
+    if args.serve:
+        return serve_demo(args, console, stops)
     with tempfile.TemporaryDirectory(prefix="trioagent-") as folder:
         store = reader_of(f"{folder}/runs.db" if args.store is None else args.store).store
         if not isinstance(store, SQLiteStore):

@@ -9,6 +9,7 @@ from ._console import Console, open_console
 from ._demo import demo
 from ._inspect import runs, show, stop
 from ._outcomes import Exit, Interrupted, explain
+from ._serve import serve
 from ._stops import Stops, catch_signals
 from ._talk import resume, run
 
@@ -19,6 +20,7 @@ _COMMANDS = {
     "runs": runs,
     "show": show,
     "import-adk": import_adk,
+    "serve": serve,
     "demo": demo,
 }
 

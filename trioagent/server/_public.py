@@ -1,4 +1,4 @@
-"""The routes that need no token: the page's files, and the health check."""
+"""The routes that need no token: the page's files, the description and the health check."""
 
 import functools
 from pathlib import Path
@@ -9,6 +9,7 @@ from starlette.routing import Route
 
 from .. import RunnerClosed
 from ._http import json_response
+from ._openapi import describe
 from ._service import Service
 
 _TYPES = {
@@ -30,7 +31,10 @@ _HEADERS = {
 
 
 def routes(service: Service) -> list[Route]:
-    found = [Route("/health", functools.partial(_health, service))]
+    found = [
+        Route("/health", functools.partial(_health, service)),
+        Route("/openapi.json", functools.partial(_openapi, service)),
+    ]
     for file in Path(__file__).with_name("page").glob("*.*"):
         if file.suffix in _TYPES:
             path = "/" if file.name == "index.html" else f"/page/{file.name}"
@@ -43,6 +47,10 @@ async def _health(service: Service, request: Request) -> Response:
     if service.draining:
         raise RunnerClosed
     return json_response({"status": "ok", "app": service.app})
+
+
+async def _openapi(service: Service, request: Request) -> Response:
+    return json_response(describe(service.app, request.scope.get("root_path", "")))
 
 
 async def _file(content: bytes, media_type: str, request: Request) -> Response:

@@ -1,5 +1,6 @@
 """The routes under /runs."""
 
+import contextlib
 import functools
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -8,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from .. import Abort, Detach, Event, Rollback, Run, RunRecord
+from .. import Abort, Detach, Event, Rollback, Run, RunNotFound, RunRecord
 from ._following import block_events, follow
 from ._http import checking_request, json_response
 from ._inputs import choice, fields, flag, number, page_size, text, to_message
@@ -47,10 +48,13 @@ async def _start(service: Service, request: Request) -> Response:
         stream=bool,
     )
     policy = _policy(given)
-    run = await service.start(request, to_message(given.pop("message", None)), **given)
-    if "run_id" not in given:
+    message, is_retry = to_message(given.pop("message", None)), False
+    with contextlib.suppress(RunNotFound):
+        is_retry = "run_id" in given and bool(await service.get(request, given["run_id"]))
+    run = await service.start(request, message, **given)
+    if not is_retry:
         return _answer(service, run, block_events(service.runner, run), policy)
-    # It may be a retry, whose client has seen none of the earlier events.
+    # The client may have seen none of the earlier events.
     events = follow(service.runner, {run.id: run}, run.id, 0, handovers=False)
     return _answer(service, run, events, policy)
 

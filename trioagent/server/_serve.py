@@ -38,11 +38,11 @@ async def serve(
 ) -> None:
     """Serve `app` until SIGTERM or Ctrl-C, or until `until()` returns; then hand its runs over.
 
-    `nursery.start` gets its URL. An address other than loopback needs a token, a user hook or
-    `no_auth`. A cancel stops the runs with its own reason.
+    `nursery.start` gets its URL. An address other than loopback raises `PermissionError` without
+    a token, a user hook or `no_auth`. A cancel stops the runs with its own reason.
     """
     if not (is_loopback(host) or no_auth or app._guard.token or app._guard.user):
-        raise ValueError(
+        raise PermissionError(
             f"anyone who can reach {host!r} could use the agent: "
             "give create_app a token or a user hook, or pass no_auth=True"
         )

@@ -1,0 +1,112 @@
+"""The commands that listen: `serve` and `demo --serve`."""
+
+import contextlib
+import functools
+import os
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Callable
+
+import trio
+
+from .. import Runner
+from ._app import App
+from ._console import Console
+from ._outcomes import Exit, Failure, MissingExtra, UsageError, checking_arguments
+from ._stops import Stops
+from ._stores import reader_of
+
+_TOKEN = "TRIOAGENT_TOKEN"
+_OPEN_FILES = 65_536
+
+
+def serve(args: Namespace, console: Console, stops: Stops) -> int:
+    # Paths are settled first, since the app may change folder.
+    app, store = App.parse(args.app), reader_of(args.store).store
+    assert store is not None
+
+    def load() -> Runner:
+        runner = app.load()
+        return runner if args.store is None and runner.store else runner.with_store(store)
+
+    return _listen(load, args, console, stops)
+
+
+def serve_demo(args: Namespace, console: Console, stops: Stops) -> int:
+    def load() -> Runner:
+        from ._demo_shop import agent  # Its tools load pydantic.
+
+        store = reader_of(f"{folder}/runs.db" if args.store is None else args.store).store
+        return Runner(agent, store=store)
+
+    with tempfile.TemporaryDirectory(prefix="trioagent-") as folder:
+        return _listen(load, args, console, stops)
+
+
+def _listen(load: Callable[[], Runner], args: Namespace, console: Console, stops: Stops) -> int:
+    if args.port > 65535:
+        raise UsageError("--port must be from 0 to 65535")
+    # Taken out, so that the subprocesses of tools do not inherit it.
+    token = os.environ.pop(_TOKEN, None) or None
+    with stops.at_once():
+        try:
+            from .. import server
+        except ModuleNotFoundError:
+            raise MissingExtra(
+                "serving needs the server extra: pip install 'trioagent[server]'"
+            ) from None
+        runner = load()
+    limits = {"max_runs": args.max_runs, "max_body_size": args.max_body_size}
+    with checking_arguments():
+        app = server.create_app(
+            runner,
+            token=token,
+            hosts=[args.host, *args.allow_host],
+            origins=args.allow_origin,
+            **{name: limit for name, limit in limits.items() if limit is not None},
+        )
+    start = functools.partial(
+        server.serve, app, host=args.host, port=args.port, no_auth=args.no_auth
+    )
+
+    async def listen() -> None:
+        async with trio.open_nursery() as tasks:
+            try:
+                url = await tasks.start(start)
+            except PermissionError as error:
+                if error.errno is not None:
+                    raise _cannot_listen(args, error) from None
+                raise UsageError(
+                    f"anyone who can reach {args.host} could use the agent: "
+                    f"set {_TOKEN} to a secret, or add --no-auth"
+                ) from None
+            except OSError as error:
+                raise _cannot_listen(args, error) from None
+            if console.json:
+                console.send({"type": "Listening", "url": url})
+            else:
+                console.say(f"Serving on {url}")
+
+    _allow_many_sockets()
+    stops.run(listen)
+    return Exit.OK
+
+
+def _cannot_listen(args: Namespace, error: OSError) -> Failure:
+    return Failure(
+        f"cannot serve on {args.host} port {args.port} ({error}): try another --host or --port",
+        kind="CannotListen",
+    )
+
+
+def _allow_many_sockets() -> None:
+    """A streaming client costs two sockets, and the usual soft limit is 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+        if 0 < soft < wanted:
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
