@@ -13,6 +13,7 @@ import trio.testing
 from trioagent import (
     Agent,
     MemoryStore,
+    PostgresStore,
     Runner,
     SQLiteStore,
     StoreError,
@@ -31,7 +32,7 @@ LONGEST_POLL = 1.0
 class _Faulty:
     """All that the rig does behind the public API: it sets the leases' clock, and cuts the power.
 
-    It also counts transactions, as Trio cannot tell that a task waits for SQLite's thread.
+    It also counts transactions, as Trio cannot tell that a task waits for a store's thread.
     """
 
     def __init__(self, rig, *args):
@@ -64,6 +65,13 @@ class _SQLite(_Faulty, SQLiteStore):
     pass
 
 
+class _Postgres(_Faulty, PostgresStore):
+    async def _open(self, watcher):
+        # News would come at any moment, also between steps. The rig's polls stand in for it.
+        self._listener = lambda news: None
+        await super()._open(watcher)
+
+
 @attrs.define
 class Outcome:
     """What has become of an operation that was begun in the background."""
@@ -76,12 +84,14 @@ class Outcome:
 class Rig:
     """Runners that share a store object stand for one process, and crash together.
 
-    In memory all three do. On SQLite the third has its own, and learns of the others by polling.
+    In memory all three do. Elsewhere the third has its own, and learns of the others by polling.
     """
 
-    def __init__(self, path):
-        first = _Memory(self) if path is None else _SQLite(self, path)
-        self.stores = [first, first, first if path is None else _SQLite(self, path)]
+    def __init__(self, place):
+        """`place` is None for memory, a `Path` for SQLite, or the URL of a PostgreSQL database."""
+        kind = _Postgres if isinstance(place, str) else _SQLite
+        first = _Memory(self) if place is None else kind(self, place)
+        self.stores = [first, first, first if place is None else kind(self, place)]
         self.runners = {}
         self.now = 2e9
         self.writes = 0

@@ -20,7 +20,7 @@ PUBLIC = """
     Text TextDelta ToolCall ToolContext ToolResult ToolSpec Toolset TrioAgentError Usage
     UserMessage cleanup current_stop_reason stop_after tool
     AbortContext ProcessResult Rollback RunOver ToolReport ToolUpdate drain_on_sigterm run_process
-    InvalidArguments Tool within_grace
+    InvalidArguments PostgresStore Tool within_grace
     AgentEnded AgentStarted Answer BadAnswer BaseAgent Compaction Correction Deferred Hooks
     InvalidOutput Loop ModelSettings OverBudget Parallel Question Refused Sequential StepContext
     StepResult Summary Workflow WorkflowContext exit_loop

@@ -3,6 +3,7 @@
 import tempfile
 from pathlib import Path
 
+import postgres
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -49,10 +50,10 @@ class Machine(RuleBasedStateMachine):
     Two of them may rightly pass each other when their leases lapse, and the model has one answer.
     """
 
-    def __init__(self, on_disk):
+    def __init__(self, place_in):
         super().__init__()
         self.folder = tempfile.TemporaryDirectory()
-        self.rig = Rig(Path(self.folder.name) / "runs.db" if on_disk else None)
+        self.rig = Rig(place_in(Path(self.folder.name)))
         self.model = Reference()
         # Operations that were begun without an error, each with a check of what it returns.
         self.under_way = []
@@ -214,9 +215,22 @@ class Machine(RuleBasedStateMachine):
         return await runner.runs(), [await runner.session(session) for session in SESSIONS]
 
 
-@pytest.mark.parametrize("on_disk", [False, True], ids=["memory", "sqlite"])
-def test_runners_on_one_store_follow_the_model(on_disk):
+@pytest.fixture(scope="module")
+def cluster():
+    yield from postgres.cluster_for_tests()
+
+
+@pytest.fixture(params=["memory", "sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
+def place_in(request):
+    """From a new folder to the place of a new store."""
+    if request.param == "postgres":
+        cluster = request.getfixturevalue("cluster")
+        return lambda folder: cluster.new_database()
+    return lambda folder: folder / "runs.db" if request.param == "sqlite" else None
+
+
+def test_runners_on_one_store_follow_the_model(place_in):
     examples = max(1, settings().max_examples // 7)
     run_state_machine_as_test(
-        lambda: Machine(on_disk), settings=settings(max_examples=examples, stateful_step_count=30)
+        lambda: Machine(place_in), settings=settings(max_examples=examples, stateful_step_count=30)
     )

@@ -1,7 +1,8 @@
-"""What every store must do. The runner's tests run on every store too."""
+"""What every store must do. The runner's tests run in memory and on SQLite too."""
 
 import contextlib
 
+import postgres
 import pytest
 import trio
 from hypothesis import given, settings
@@ -13,12 +14,15 @@ from trioagent import (
     Detach,
     File,
     Image,
+    MemoryStore,
     ModelMessage,
+    PostgresStore,
     Reasoning,
     Receipt,
     RunEnded,
     Runner,
     RunNotFound,
+    SQLiteStore,
     Text,
     ToolCall,
     ToolResult,
@@ -67,6 +71,18 @@ async def opened(store):
         yield db
     finally:
         await store._close()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    yield from postgres.cluster_for_tests()
+
+
+@pytest.fixture(params=["memory", "sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
+def store(request, tmp_path):
+    if request.param == "postgres":
+        return PostgresStore(request.getfixturevalue("cluster").new_database())
+    return MemoryStore() if request.param == "memory" else SQLiteStore(tmp_path / "my runs.db")
 
 
 @pytest.fixture
@@ -122,6 +138,7 @@ async def test_queries(db):
         (Query(parent_id="d", session_id="s"), ""),
         (Query(statuses=("running", "stopping")), "dba"),
         (Query(reasons=("Abort", "Detach")), "cb"),
+        (Query(statuses=()), ""),
         (Query(after="c"), "ba"),
         (Query(after="a"), ""),
         (Query(after="b", newest_first=True), "cd"),
@@ -132,6 +149,13 @@ async def test_queries(db):
         (Query(after="unknown", newest_first=True), ""),
     ]:
         assert await db.read(lambda tx, q=query: "".join(r.id for r in tx.runs(q))) == expected
+
+
+async def test_a_long_listing_is_whole(db):
+    ids = [f"it's ? \\ %s {n}" for n in range(600)]
+    await db.write(lambda tx: [tx.put_run(row(run_id)) for run_id in ids])
+    for query, expected in [(Query(), ids), (Query(newest_first=True, after=ids[-1]), ids[-2::-1])]:
+        assert await db.read(lambda tx, q=query: [r.id for r in tx.runs(q)]) == expected
 
 
 async def test_a_runner_lists_page_by_page(store):

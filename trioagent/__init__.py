@@ -54,6 +54,7 @@ from .stopping._cleanup import cleanup
 from .stopping._reasons import Abort, Detach, Handover, LeaseLost, OverBudget, Rollback, StopReason
 from .stopping._scope import StopScope, current_stop_reason, stop_after
 from .stores._memory import MemoryStore
+from .stores._postgres import PostgresStore
 from .stores._sqlite import SQLiteStore
 from .tools._context import RunContext, StepContext, ToolContext
 from .tools._function import tool
@@ -95,6 +96,7 @@ __all__ = [
     "OpenAIChat",
     "OverBudget",
     "Parallel",
+    "PostgresStore",
     "ProcessResult",
     "Question",
     "Reasoning",

@@ -17,7 +17,7 @@ from ..records._record import RunRecord, RunRow
 from ..records._status import built_in
 from ..stopping._reasons import LeaseLost, Rollback, StopReason
 from ..stopping._scope import StopScope
-from ..stores._store import Store, Transaction
+from ..stores._store import News, Store, Transaction
 from ._reads import record, stop_requests
 from ._transactions import Handles, existing, is_owned, renew, request_stop
 from ._turns import check_latest
@@ -54,8 +54,10 @@ class Link:
         self._bells: weakref.WeakValueDictionary[str, trio.Event] = weakref.WeakValueDictionary()
         self._renew_at = math.inf
         self._nap = trio.CancelScope()
+        self._stop_is_rumoured = False
 
     async def __aenter__(self) -> Self:
+        self.store._listener = self._heard
         await self.store._open(self._committed)
         return self
 
@@ -147,6 +149,13 @@ class Link:
                 before.scope.stop(LeaseLost())
             self._ring(row.id)
 
+    def _heard(self, news: News) -> None:
+        for run_id in list(self._bells) if news.run_ids is None else news.run_ids:
+            self._ring(run_id)
+        if news.stop and self._by_owner:
+            self._stop_is_rumoured = True
+            self._nap.cancel()
+
     def _pass_on_stop(self, row: RunRow) -> None:
         if row.reason is not None and (lease := self._by_owner.get(row.owner or "")):
             # Asked from this process, the owner gets the very object, with a subclass's fields.
@@ -162,7 +171,8 @@ class Link:
     def _next_look(self) -> float:
         if not self._by_owner:
             return math.inf
-        return min(self._renew_at, trio.current_time() + self.store._poll_interval)
+        pause = 0 if self._stop_is_rumoured else self.store._poll_interval
+        return min(self._renew_at, trio.current_time() + pause)
 
     async def _keep(self) -> None:
         failing = False
@@ -172,9 +182,8 @@ class Link:
             try:
                 if trio.current_time() >= self._renew_at:
                     await self._renew()
-                elif self._by_run:
-                    for row in await self.read(stop_requests):
-                        self._pass_on_stop(row)
+                elif self._by_run or self._stop_is_rumoured:
+                    await self._look_for_stops()
                 failing = False
             except StoreError as error:
                 if not failing:
@@ -183,6 +192,13 @@ class Link:
                 for lease in list(self._by_run.values()):
                     if trio.current_time() >= lease.good_until:
                         lease.scope.stop(LeaseLost("its lease could not be renewed"))
+
+    async def _look_for_stops(self) -> None:
+        self._stop_is_rumoured = False
+        # A read that outwaits an absent database must not delay the renewal, which sees stops too.
+        with trio.move_on_at(self._renew_at):
+            for row in await self.read(stop_requests):
+                self._pass_on_stop(row)
 
     async def _renew(self) -> None:
         now = trio.current_time()

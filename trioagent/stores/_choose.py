@@ -6,6 +6,8 @@ from typing import TypeAlias
 
 from ..records._errors import StoreError
 from ._memory import MemoryStore
+from ._postgres import PostgresStore
+from ._postgres_url import SCHEMES
 from ._sqlite import SQLiteStore
 from ._store import Store
 
@@ -23,10 +25,12 @@ def to_store(spec: StoreSpec) -> Store:
         return MemoryStore()
     if spec.startswith("sqlite:///"):
         return SQLiteStore(spec.removeprefix("sqlite:///"))
+    if spec.startswith(SCHEMES):
+        return PostgresStore(spec)
     # Only the scheme is quoted, since the rest may hold a password.
     if url := re.match(r"([A-Za-z][\w+.-]*)://", spec):
         raise StoreError(
             f"this {url[1]}:// URL names no store that trioagent has: "
-            "give the path of a SQLite file, or sqlite:///PATH"
+            "give the path of a SQLite file, sqlite:///PATH, or a postgresql:// URL"
         )
     return SQLiteStore(spec)

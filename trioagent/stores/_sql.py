@@ -1,9 +1,8 @@
-"""A transaction over the four SQL tables."""
+"""A transaction over the four SQL tables, in words that SQLite and PostgreSQL both take."""
 
-import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from ..records._codec import decode_event, decode_row, encode_event, encode_row
 from ..records._events import Event
@@ -12,32 +11,45 @@ from ..records._state import Change
 from ..records._values import dumps, loads
 from ._store import Query, T, owner_of_key
 
-if TYPE_CHECKING:
-    import sqlite3
-
 FORMAT_VERSION = 1
 
-# `data` holds the whole row or event. The other columns are there to find it by.
-SCHEMA = (
-    """CREATE TABLE runs (
-        position INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE,
-        app TEXT NOT NULL, user_id TEXT NOT NULL, session_id TEXT NOT NULL, parent_id TEXT,
-        status TEXT NOT NULL, reason TEXT, data TEXT NOT NULL)""",
-    "CREATE INDEX runs_by_session ON runs (session_id, app, user_id)",
-    "CREATE INDEX runs_by_parent ON runs (parent_id) WHERE parent_id IS NOT NULL",
-    "CREATE INDEX runs_by_status ON runs (status, reason)",
-    """CREATE TABLE events (
-        run_id TEXT NOT NULL, seq INTEGER NOT NULL, data TEXT NOT NULL,
-        PRIMARY KEY (run_id, seq))""",
-    """CREATE TABLE calls (
-        position INTEGER PRIMARY KEY, run_id TEXT NOT NULL, call_id TEXT NOT NULL,
-        tool TEXT NOT NULL, status TEXT NOT NULL, attempts INTEGER NOT NULL,
-        phase TEXT NOT NULL, author TEXT NOT NULL, branch TEXT NOT NULL,
-        UNIQUE (run_id, call_id))""",
-    """CREATE TABLE shared_state (
-        app TEXT NOT NULL, user_id TEXT NOT NULL, name TEXT NOT NULL, data TEXT NOT NULL,
-        PRIMARY KEY (app, user_id, name))""",
-)
+# A listing is read in pieces, as its reader may want only the first few.
+_PAGE = 256
+
+
+def schema(counter: str) -> tuple[str, ...]:
+    """`counter` is the type of a primary key that numbers new rows."""
+    # `data` holds the whole row or event. The other columns are there to find it by.
+    return (
+        f"""CREATE TABLE runs (
+            position {counter} PRIMARY KEY, id TEXT NOT NULL UNIQUE,
+            app TEXT NOT NULL, user_id TEXT NOT NULL, session_id TEXT NOT NULL, parent_id TEXT,
+            status TEXT NOT NULL, reason TEXT, data TEXT NOT NULL)""",
+        "CREATE INDEX runs_by_session ON runs (session_id, app, user_id)",
+        "CREATE INDEX runs_by_parent ON runs (parent_id) WHERE parent_id IS NOT NULL",
+        "CREATE INDEX runs_by_status ON runs (status, reason)",
+        """CREATE TABLE events (
+            run_id TEXT NOT NULL, seq INTEGER NOT NULL, data TEXT NOT NULL,
+            PRIMARY KEY (run_id, seq))""",
+        f"""CREATE TABLE calls (
+            position {counter} PRIMARY KEY, run_id TEXT NOT NULL, call_id TEXT NOT NULL,
+            tool TEXT NOT NULL, status TEXT NOT NULL, attempts INTEGER NOT NULL,
+            phase TEXT NOT NULL, author TEXT NOT NULL, branch TEXT NOT NULL,
+            UNIQUE (run_id, call_id))""",
+        """CREATE TABLE shared_state (
+            app TEXT NOT NULL, user_id TEXT NOT NULL, name TEXT NOT NULL, data TEXT NOT NULL,
+            PRIMARY KEY (app, user_id, name))""",
+    )
+
+
+class Rows(Protocol):
+    def fetchall(self) -> list[Any]: ...
+
+
+class Database(Protocol):
+    def execute(self, sql: str, values: Sequence[Any], /) -> Rows: ...
+
+    def executemany(self, sql: str, rows: Iterable[Sequence[Any]], /) -> object: ...
 
 
 class DamagedRow(Exception):
@@ -45,16 +57,16 @@ class DamagedRow(Exception):
 
 
 class SQLTransaction:
-    __slots__ = ("_db", "deleted", "is_alive", "written")
+    __slots__ = ("_db", "deleted", "is_alive", "now", "written")
 
-    def __init__(self, db: "sqlite3.Connection", is_alive: Callable[..., bool]) -> None:
+    def __init__(
+        self, db: Database, is_alive: Callable[..., bool], now: Callable[[], float] = time.time
+    ) -> None:
         self._db = db
         self.is_alive = is_alive
+        self.now = now
         self.written: list[RunRow] = []
         self.deleted = False
-
-    def now(self) -> float:
-        return time.time()
 
     def run(self, run_id: str) -> RunRow | None:
         found = self._db.execute("SELECT data FROM runs WHERE id = ?", (_escape(run_id),))
@@ -73,16 +85,22 @@ class SQLTransaction:
                 values.append(_escape(name))
         for column, words in (("status", query.statuses), ("reason", query.reasons)):
             if words is not None:
-                terms.append(f"{column} IN ({', '.join('?' * len(words))})")
+                terms.append(f"{column} IN ({', '.join('?' * len(words)) or 'NULL'})")
                 values.extend(words)
         order, beyond = ("DESC", "<") if query.newest_first else ("ASC", ">")
         if query.after is not None:
             terms.append(f"position {beyond} (SELECT position FROM runs WHERE id = ?)")
             values.append(_escape(query.after))
-        sql = f"SELECT data FROM runs WHERE {' AND '.join(terms)} ORDER BY position {order}"
-        with contextlib.closing(self._db.execute(sql, values)) as found:
-            for (data,) in found:
+        select = f"SELECT position, data FROM runs WHERE {' AND '.join(terms)}"
+        onward = ""
+        while True:
+            sql = f"{select}{onward} ORDER BY position {order} LIMIT {_PAGE}"
+            page = self._db.execute(sql, values).fetchall()
+            for _, data in page:
                 yield _decode(decode_row, data)
+            if len(page) < _PAGE:
+                return
+            onward = f" AND position {beyond} {page[-1][0]:d}"
 
     def put_run(self, row: RunRow) -> None:
         self._db.execute(

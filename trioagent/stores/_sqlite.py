@@ -4,19 +4,17 @@ import contextlib
 import logging
 import math
 import os
-import queue
 import sqlite3
 import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, cast
 
-import attrs
 import trio
 
 from ..records._errors import StoreError
 from ..records._record import RunRow
+from ._jobs import Job, Jobs
 from ._liveness import Liveness
 from ._sql import SQLTransaction
 from ._sqlite_file import FAULTS, connect, empty_log, execute_when_free, explain
@@ -28,18 +26,6 @@ logger = logging.getLogger("trioagent")
 _DISK_PATIENCE = 30.0
 # How long a delete waits for others to leave the log. All of this object's jobs wait with it.
 _LOG_PATIENCE = 1.0
-
-
-@attrs.define(eq=False)
-class _Job:
-    function: Callable[[Transaction], Any]
-    write: bool
-    deadline: float
-    waiter: trio.lowlevel.Task | None
-    result: Any = None
-    error: BaseException | None = None
-    written: Sequence[RunRow] = ()
-    deleted: bool = False
 
 
 class SQLiteStore(Store):
@@ -86,7 +72,7 @@ class SQLiteStore(Store):
     async def _close(self) -> None:
         worker, self._worker = self._worker, None
         assert worker is not None
-        worker.jobs.put(None)
+        worker.jobs.end()
         # Shielded so that the file is closed, and its lock free, when the runner has left.
         with trio.move_on_after(self._patience, shield=True):
             await worker.closed.wait()
@@ -95,35 +81,25 @@ class SQLiteStore(Store):
     async def _transact(self, job: Callable[[Transaction], T], *, write: bool) -> T:
         if self._worker is None:
             raise StoreError(f"{self!r} is closed: use it inside its runner's block")
-        queued = _Job(job, write, time.monotonic() + self._timeout, trio.lowlevel.current_task())
+        return await self._worker.jobs.submit(
+            job,
+            write=write,
+            timeout=self._timeout,
+            patience=self._patience,
+            no_answer=self._no_answer,
+        )
 
-        def give_up(raise_cancel: object) -> trio.lowlevel.Abort:
-            if not patience.cancel_called:  # Ctrl-C, which Trio delivers again later.
-                return trio.lowlevel.Abort.FAILED
-            queued.waiter = None
-            return trio.lowlevel.Abort.SUCCEEDED
-
-        # Shielded because a write that was cancelled might have been committed all the same.
-        with trio.move_on_after(self._patience, shield=True) as patience:
-            self._worker.jobs.put(queued)
-            await trio.lowlevel.wait_task_rescheduled(give_up)
-        if patience.cancelled_caught:
-            raise StoreError(
-                f"the store {self._path} gave no answer in {self._patience:g} s: check its disk"
-            )
-        if queued.error is not None:
-            raise queued.error
-        return cast(T, queued.result)
+    def _no_answer(self) -> StoreError:
+        return StoreError(
+            f"the store {self._path} gave no answer in {self._patience:g} s: check its disk"
+        )
 
 
 class _Worker:
-    """The one thread that touches the file. All jobs that are waiting share a commit.
-
-    It is not one of Trio's worker threads, so stuck tools cannot starve it.
-    """
+    """The one thread that touches the file. All jobs that are waiting share a commit."""
 
     def __init__(self, store: SQLiteStore) -> None:
-        self.jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self.jobs = Jobs(store._watcher)
         self.closed = trio.Event()
         self._store = store
         self._db: sqlite3.Connection | None = None
@@ -135,20 +111,15 @@ class _Worker:
     def _serve(self) -> None:
         with contextlib.suppress(trio.RunFinishedError):
             try:
-                closing = False
-                while not closing:
-                    batch = [self.jobs.get()]
-                    while not self.jobs.empty():
-                        batch.append(self.jobs.get())
-                    closing = None in batch
-                    self._serve_batch([job for job in batch if job and job.waiter])
+                for batch in self.jobs.batches():
+                    self._serve_batch(batch)
             finally:
                 if self._db is not None:
                     self._db.close()
                 self._liveness.release()
             self._token.run_sync_soon(self.closed.set)
 
-    def _serve_batch(self, jobs: list[_Job]) -> None:
+    def _serve_batch(self, jobs: list[Job]) -> None:
         # Reads go first, and apart: they need not wait for the write lock, or fail with it.
         for write in (False, True):
             if group := [job for job in jobs if job.write == write]:
@@ -157,9 +128,9 @@ class _Worker:
                 except (*FAULTS, StoreError) as error:
                     for job in group:
                         job.error, job.written = self._explain(error), ()
-                self._token.run_sync_soon(self._report, group)
+                self.jobs.report(group)
 
-    def _commit(self, jobs: list[_Job], write: bool) -> None:
+    def _commit(self, jobs: list[Job], write: bool) -> None:
         deadline = max(job.deadline for job in jobs)
         if self._db is None:
             self._db = connect(self._store.path, deadline)
@@ -194,7 +165,7 @@ class _Worker:
                 self._store.path,
             )
 
-    def _run(self, db: sqlite3.Connection, job: _Job, *, alone: bool) -> None:
+    def _run(self, db: sqlite3.Connection, job: Job, *, alone: bool) -> None:
         tx = SQLTransaction(db, self._is_alive)
         if not alone:
             db.execute("SAVEPOINT job")
@@ -215,11 +186,3 @@ class _Worker:
         if holder_of(owner) == self._store._holder:
             return owner in self._store._claims
         return self._liveness.is_alive(holder_of(owner))
-
-    def _report(self, jobs: list[_Job]) -> None:
-        # Waiters wake in any order, so the watcher is told here, in the order of the commit.
-        for job in jobs:
-            if job.written:
-                self._store._watcher(job.written)
-            if job.waiter is not None:
-                trio.lowlevel.reschedule(job.waiter)

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from ..records._errors import StoreError
-from ._sql import FORMAT_VERSION, SCHEMA, DamagedRow
+from ._sql import FORMAT_VERSION, DamagedRow, schema
 
 _APPLICATION_ID = int.from_bytes(b"TRIO")
 _jitter = random.Random()
@@ -45,7 +45,7 @@ def connect(path: Path, deadline: float) -> sqlite3.Connection:
         if is_new:
             execute_when_free(db, "BEGIN IMMEDIATE", deadline)
             if _is_new(db, path, deadline):  # Another process may have been quicker.
-                for statement in SCHEMA:
+                for statement in schema("INTEGER"):
                     db.execute(statement)
                 db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
                 db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")

@@ -7,7 +7,7 @@ every store, and a change to a whole tree of runs is atomic.
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import attrs
 
@@ -31,6 +31,15 @@ class Query:
     newest_first: bool = False
     # Only the runs that follow this one in the order asked for; none, if there is no such run.
     after: str | None = None
+
+
+class News(NamedTuple):
+    """Word of another process's commit."""
+
+    # The runs that it changed, or None if any may have.
+    run_ids: Sequence[str] | None
+    # Whether a run that is owned here may have been asked to stop.
+    stop: bool
 
 
 class Transaction(Protocol):
@@ -79,6 +88,8 @@ class Store(ABC):
         self._holder = ""
         self._claims: set[str] = set()
         self._watcher: Callable[[Sequence[RunRow]], None] = lambda rows: None
+        # Set before opening. A store that can tell of others' commits calls it, in Trio's thread.
+        self._listener: Callable[[News], None] = lambda news: None
 
     async def _open(self, watcher: Callable[[Sequence[RunRow]], None]) -> None:
         """Get ready. `watcher` then hears of the rows that this object commits, in order."""
@@ -92,7 +103,8 @@ class Store(ABC):
     async def _transact(self, job: Callable[[Transaction], T], *, write: bool) -> T:
         """Run `job`, perhaps in another thread, and return once its writes are durable.
 
-        A cancel does not interrupt it, so the caller always learns what was committed.
+        A cancel does not interrupt a write, so the caller always learns what was committed.
+        `job` may be run more than once, so it must have no effect outside the transaction.
         """
 
     def _new_claim(self) -> str:

@@ -1,0 +1,60 @@
+"""Telling other replicas of a commit, by NOTIFY. News can be lost, so they also poll."""
+
+import contextlib
+import json
+import selectors
+import socket
+from collections.abc import Callable, Sequence
+
+from ..records._record import RunRow
+from ._postgres_wire import Connection, Fault
+from ._store import News, holder_of
+
+_CHANNEL = "trioagent"
+_LONGEST_PAYLOAD = 7999
+_PAUSE = 0.25
+_ANYTHING = News(None, stop=True)
+
+
+def announce(db: Connection, holder: str, rows: Sequence[RunRow]) -> None:
+    if rows:
+        for payload in _payloads(holder, rows):
+            db.execute(f"NOTIFY {_CHANNEL}, ?", (payload,))
+
+
+def listen(
+    connect: Callable[[], Connection],
+    holder: str,
+    tell: Callable[[News], None],
+    until: socket.socket,
+) -> None:
+    """Pass on what others commit, until there is something to read on `until`."""
+    with selectors.DefaultSelector() as pause:
+        pause.register(until, selectors.EVENT_READ)
+        while True:
+            with contextlib.suppress(Fault), contextlib.closing(connect()) as db:
+                db.execute(f"LISTEN {_CHANNEL}").fetchall()
+                tell(_ANYTHING)
+                for payloads in db.notifications(until):
+                    for news in filter(None, (_read(payload, holder) for payload in payloads)):
+                        tell(news)
+            if pause.select(_PAUSE):
+                return
+
+
+def _payloads(holder: str, rows: Sequence[RunRow]) -> list[str]:
+    to_stop = {holder_of(row.owner) for row in rows if row.owner and row.reason is not None}
+    payload = json.dumps([holder, list({row.id for row in rows}), list(to_stop)])
+    if len(payload) <= _LONGEST_PAYLOAD:
+        return [payload]
+    if half := len(rows) // 2:
+        return _payloads(holder, rows[:half]) + _payloads(holder, rows[half:])
+    return [""]
+
+
+def _read(payload: str, holder: str) -> News | None:
+    try:
+        writer, run_ids, to_stop = json.loads(payload)
+        return None if writer == holder else News(list(map(str, run_ids)), holder in to_stop)
+    except (ValueError, TypeError):
+        return _ANYTHING
