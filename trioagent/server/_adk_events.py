@@ -108,7 +108,7 @@ class Translator:
             case _:
                 if isinstance(event, RunEnded):
                     yield from self.rest()
-                if _actions([event]) != _actions([]):
+                if _only_sets_state(event) or _actions([event]) != _actions([]):
                     yield to_event(event, "", changes=[event])
 
     def _reply(self, message: ModelMessage, branch: _Branch) -> Iterator[Json]:
@@ -198,7 +198,7 @@ def to_session(session: Session, updated: float, *, with_events: bool) -> Json:
     for number, (_, run) in enumerate(runs):
         translator, stored = Translator(), list(run)
         # The run that only made the session is no event to ADK.
-        if number or isinstance(stored[0], UserMessage | ModelMessage):
+        if number or not _only_sets_state(stored[0]):
             events += [each for event in stored for each in translator.take(event)]
             events += translator.rest()
     return {
@@ -209,6 +209,10 @@ def to_session(session: Session, updated: float, *, with_events: bool) -> Json:
         "events": latest_of_each(events),
         "lastUpdateTime": updated,
     }
+
+
+def _only_sets_state(event: Event) -> bool:
+    return isinstance(event, AgentEnded) and event.author == "user"
 
 
 def _actions(events: Iterable[Event], before: Json | None = None) -> Json:

@@ -113,7 +113,7 @@ def _ending(ended: RunEnded, record: RunRecord) -> list[Json]:
     if ended.status == "failed":
         kind, _, message = (record.error or "RunFailed: the run failed").partition(": ")
         return [event | {"errorCode": kind, "errorMessage": message}, _failure(kind, message)]
-    code = "INVOCATION_DETACHED" if ended.status == "detached" else "INVOCATION_ABORTED"
+    code = "INVOCATION_ABORTED" if isinstance(ended.reason, Abort) else "INVOCATION_DETACHED"
     why = (ended.reason and ended.reason.message) or "it was stopped"
     return [event | {"errorCode": code, "errorMessage": f"The run is {ended.status}: {why}"}]
 
