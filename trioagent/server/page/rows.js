@@ -1,0 +1,204 @@
+// What a tree of runs did, and when: the timeline's rows, worked out from records and events.
+// A row has a `kind` (run, model, tool or stop) and `bars`, each with `from`, `to` and `state`.
+
+import { count, why } from "./text.js";
+import { isLive } from "./watch.js";
+
+// A shorter silence before a stop is taken for the runtime's own work, and not a model's.
+const SILENCE = 0.05;
+// What `Date` loses of a time.
+const CLOCK_STEP = 0.001;
+const BEFORE_A_MODEL_CALL = new Set([
+  "UserMessage", "ToolResult", "ToolReport", "Correction", "Summary", "AgentStarted", "Answer",
+]);
+
+const unix = (iso) => Date.parse(iso) / 1000;
+
+export function rowsOf(tree, id, now) {
+  const root = tree.find((run) => run.record.id === id);
+  return root ? runRows(root, { tree, now, depth: 0, stops: [] }) : [];
+}
+
+function runRows({ record, events }, outer) {
+  const blocks = blocksOf(record, events, outer.now);
+  const stops = stopsOf(record, events);
+  // A stop that came down the tree is told once, where it landed.
+  const own = stops.filter((stop) => !outer.stops.some((above) => above.text === stop.text));
+  const inner = { ...outer, depth: outer.depth + 1, stops: outer.stops.concat(own) };
+  const children = outer.tree.filter((run) => run.record.parent_id === record.id);
+  const groups = [];
+  const add = (at, row, nested = []) => {
+    const key = `${record.id} ${row.key}`;
+    groups.push({ at, rows: [{ ...row, key, depth: inner.depth, stops: inner.stops }, ...nested] });
+  };
+
+  for (const row of modelRows(record, events, blocks)) add(row.bars[0].from, row);
+  for (const message of events.filter((event) => event.type === "ModelMessage")) {
+    for (const call of message.parts.filter((part) => part.type === "ToolCall")) {
+      const nested = children
+        .filter((run) => run.record.parent_call_id === call.id)
+        .flatMap((run) => runRows(run, { ...inner, depth: inner.depth + 1 }));
+      add(message.timestamp, toolRow(call, message, record, events, blocks), nested);
+    }
+  }
+  for (const stop of own) {
+    const facts = [["Reason", stop.text], ["Landed", new Date(stop.at * 1000).toLocaleString()]];
+    const { key, name, status } = stop;
+    add(stop.at, { key, kind: "stop", name, status, stop, bars: [], facts });
+  }
+  groups.sort((one, other) => one.at - other.at);
+
+  const run = {
+    key: record.id, kind: "run", name: record.agent, status: record.status,
+    depth: outer.depth, stops: inner.stops, marks: stops, bars: blocks,
+    facts: [
+      ["Run", record.id],
+      ["Reason", record.reason ? why(record.reason) : undefined],
+      ["Error", record.error ?? undefined],
+      ["Abort handler", record.abort_handler ?? undefined],
+      ["Text", record.text || undefined],
+    ],
+  };
+  return [run, ...groups.flatMap((group) => group.rows)];
+}
+
+/** The stretches in which the run had an owner. */
+function blocksOf(record, events, now) {
+  const blocks = [];
+  let loose = [];
+  const close = (from, to, state) => {
+    // An owner that died stored no end, so its block is known only by its events.
+    const lost = loose.filter((event) => event.timestamp < (from ?? Infinity) - SILENCE);
+    if (lost.some((event) => !["UserMessage", "Answer"].includes(event.type)) && from !== null) {
+      const began = Math.min(...lost.slice(0, 2).map((event) => event.asked_at ?? event.timestamp));
+      blocks.push({ from: began, to: lost.at(-1).timestamp, state: "cut" });
+    }
+    if (from !== null) blocks.push({ from, to: Math.max(from, to), state });
+    loose = [];
+  };
+  for (const event of events) {
+    if (event.type !== "RunEnded") loose.push(event);
+    else close(event.started_at ?? null, event.timestamp, stateOf(event));
+  }
+  const latest = unix(record.started_at);
+  if (record.status !== "queued" && latest + CLOCK_STEP > (blocks.at(-1)?.to ?? 0)) {
+    const last = loose.at(-1)?.timestamp ?? latest;
+    if (isLive(record)) close(latest, Math.max(now, last), "live");
+    else close(latest, last, "cut");
+  }
+  return blocks;
+}
+
+const stateOf = ({ status, reason }) => (status === "failed" ? "failed" : reason ? "cut" : "done");
+
+function stopsOf(record, events) {
+  const ends = events.filter((event) => event.type === "RunEnded" && event.reason);
+  // A stop that is still unwinding, and a lost lease, are only in the record.
+  if (record.reason && ends.at(-1)?.reason.type !== record.reason.type) {
+    ends.push({ ...record, seq: "record", timestamp: unix(record.updated_at) });
+  }
+  return ends.map(({ seq, reason, status, stopped_at, timestamp }) => ({
+    key: `stop ${seq}`, at: stopped_at ?? timestamp, name: reason.type, text: why(reason), status,
+  }));
+}
+
+function modelRows(record, events, blocks) {
+  const rows = [];
+  const asked = new Map();
+  const add = ({ author, branch }, bar, status, facts = []) => {
+    asked.set(branch, (asked.get(branch) ?? 0) + 1);
+    const key = `model ${branch} ${asked.get(branch)}`;
+    rows.push({ key, kind: "model", name: "model", note: author, status, bars: [bar], facts });
+  };
+  // A call that has said nothing has no event. It shows in what its branch is waiting for.
+  const lanes = new Map();
+  const addSilent = (block, state, status) => {
+    for (const lane of lanes.values()) {
+      const from = Math.max(lane.since, block.from);
+      const forked = [...lanes.values()].some((other) => other.steps && isUnder(other, lane));
+      if (!lane.due || lane.calls.size || forked) continue;
+      if (state === "live" || block.to - from > SILENCE) {
+        add(lane, { from, to: Math.max(from, block.to), state }, status);
+      }
+    }
+  };
+
+  for (const event of events) {
+    const { type, branch, timestamp } = event;
+    if (type === "RunEnded") {
+      const state = stateOf(event);
+      const block = { from: event.started_at ?? Infinity, to: event.stopped_at ?? timestamp };
+      if (state !== "done") addSilent(block, state, state === "cut" ? "interrupted" : "failed");
+      continue;
+    }
+    const lane = lanes.get(branch) ?? { branch, author: record.agent, calls: new Set(), steps: 0 };
+    lanes.set(branch, lane);
+    if (type === "ModelMessage") {
+      const { interrupted, text, usage } = event;
+      const from = event.asked_at ?? lane.since ?? timestamp;
+      const tokens = (usage.input_tokens ?? 0) + (usage.output_tokens ?? 0);
+      add(event, { from, to: timestamp, state: interrupted ? "cut" : "done" },
+        interrupted ? "interrupted" : null,
+        [["Text", text || undefined], ["Usage", tokens ? count(tokens, "token") : undefined]]);
+      for (const part of event.parts) if (part.type === "ToolCall") lane.calls.add(part.id);
+    }
+    if (type === "Summary") add(event, { from: lane.since ?? timestamp, to: timestamp, state: "done" }, "summary");
+    if (type === "ToolResult") lane.calls.delete(event.call_id);
+    if (type === "AgentStarted") Object.assign(lane, { author: event.author, steps: lane.steps + 1 });
+    if (type === "AgentEnded") lane.steps -= 1;
+    Object.assign(lane, { since: timestamp, due: BEFORE_A_MODEL_CALL.has(type) || event.interrupted });
+  }
+  const block = blocks.at(-1);
+  if (record.status === "running" && block?.state === "live") addSilent(block, "live", "running");
+  return rows;
+}
+
+const isUnder = (lane, other) => lane !== other && lane.branch.startsWith(other.branch);
+
+function toolRow(call, message, record, events, blocks) {
+  const receipt = record.receipts.find((receipt) => receipt.call_id === call.id);
+  const own = events.filter((event) => event.call_id === call.id || event.under === call.id);
+  const result = own.find((event) =>
+    call.kind === "background"
+      ? event.error_code || (event.type === "ToolReport" && event.status !== "running")
+      : event.type === "ToolResult");
+  const questions = own.filter((event) => event.type === "Question");
+
+  let bars = [];
+  for (const block of blocks) {
+    const from = Math.max(block.from, message.timestamp);
+    const within = (event) => event.timestamp >= from && event.timestamp <= block.to;
+    if (from > block.to || result?.timestamp < from) continue;
+    if (questions.some((question) => question.timestamp < from && holds(question, block, events))) continue;
+    const question = questions.find(within);
+    if (question?.kind === "confirm" && !question.under) continue;
+    if (question) bars.push({ from, to: question.timestamp, state: "done" });
+    else if (result && within(result)) bars.push({ from, to: result.timestamp, state: endOf(result) });
+    else bars.push({ from, to: block.to, state: block.state === "live" ? "live" : "cut" });
+  }
+  // The receipt knows how often the tool was entered. In the other blocks the call was only open.
+  const entered = bars.toSorted((one, other) => other.to - other.from - (one.to - one.from));
+  bars = bars.filter((bar) => entered.indexOf(bar) < (receipt?.attempts ?? 0));
+
+  return {
+    key: call.id, kind: "tool", name: call.name, status: receipt?.status, bars,
+    note: receipt?.attempts > 1 ? count(receipt.attempts, "attempt") : null,
+    facts: [
+      ["Call", call.id],
+      ["Arguments", call.args],
+      [result?.error_code ?? "Result", result?.value],
+    ],
+  };
+}
+
+/** Whether a question of an earlier block keeps its tool from running in this one. */
+function holds(question, block, events) {
+  if (question.kind === "result" && !question.under) return true;
+  return !events.some(({ type, call_id, seq, timestamp }) =>
+    type === "Answer" && call_id === question.call_id && seq > question.seq && timestamp <= block.to);
+}
+
+function endOf({ error_code }) {
+  if (["INVOCATION_ABORTED", "TOOL_STOPPED", "TOOL_TIMEOUT"].includes(error_code)) return "cut";
+  return error_code ? "failed" : "done";
+}
