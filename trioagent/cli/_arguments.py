@@ -106,6 +106,8 @@ def _parser() -> _Parser:
     serve.add_argument("app", metavar="APP", help=_APP)
     _add_listening(serve)
 
+    _add_temporal(command("worker", "run an app's runs for Temporal", store="the Runner's own"))
+
     demo = command("demo", "see a run detached, resumed and aborted", store="a temporary one")
     demo.add_argument("--serve", action="store_true", help="serve a demo agent and its web page")
     _add_listening(demo)
@@ -124,6 +126,24 @@ def _add_listening(parser: _Parser) -> None:
         add(flag, metavar=name, action="append", default=[], help=f"{what}; repeatable")
     add("--max-runs", metavar="N", type=_count, help="live runs at once (default: 2000)")
     add("--max-body-size", metavar="BYTES", type=_count, help="of a request (default: 4 MiB)")
+
+
+def _add_temporal(parser: _Parser) -> None:
+    parser.epilog = (
+        "An API key is read from TEMPORAL_API_KEY, and turns TLS on. "
+        "SIGTERM and Ctrl-C hand every run over."
+    )
+    add = parser.add_argument
+    add("app", metavar="APP", help=_APP)
+    add("--temporal", metavar="ADDRESS", help="HOST:PORT (default: TEMPORAL_ADDRESS)")
+    add("--namespace", metavar="NAME", help="(default: TEMPORAL_NAMESPACE, else default)")
+    add("--task-queue", metavar="NAME", help="(default: the agent's name)")
+    add("--concurrency", metavar="N", type=_count, default=100, help="runs at once (default: 100)")
+    add("--tls", action="store_const", const="true", help="use TLS, as the flags below also do")
+    add("--tls-ca", metavar="PATH", help="the certificate to check the server's against")
+    add("--tls-cert", metavar="PATH", help="this worker's certificate, for mutual TLS")
+    add("--tls-key", metavar="PATH", help="the file with its private key")
+    add("--tls-server-name", metavar="NAME", help="the name in the server's certificate")
 
 
 def _add_common(parser: _Parser, store: str = DEFAULT_STORE) -> None:

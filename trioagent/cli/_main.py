@@ -12,6 +12,7 @@ from ._outcomes import Exit, Interrupted, explain
 from ._serve import serve
 from ._stops import Stops, catch_signals
 from ._talk import resume, run
+from ._worker import worker
 
 _COMMANDS = {
     "run": run,
@@ -21,6 +22,7 @@ _COMMANDS = {
     "show": show,
     "import-adk": import_adk,
     "serve": serve,
+    "worker": worker,
     "demo": demo,
 }
 

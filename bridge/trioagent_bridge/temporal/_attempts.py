@@ -1,0 +1,56 @@
+"""An attempt at an activity: its heartbeats, and the reason that Temporal's cancel stands for."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from trioagent import Abort, Detach, Handover, StopReason
+
+from ._failures import handed_over, to_failure
+
+T = TypeVar("T")
+
+CANCELLED = Abort("it was cancelled in Temporal")
+# No Handover, or a process that recovers runs from the same store would undo the pause.
+PAUSED = Detach("its Temporal activity was paused")
+
+
+async def attend(run_id: str, work: Coroutine[Any, Any, T]) -> T:
+    """Do `work`, and heartbeat until it has ended. A cancel reaches it with a reason."""
+    timeout = activity.info().heartbeat_timeout
+    interval = min(1.0, timeout.total_seconds() / 4) if timeout else 1.0
+    # A task of its own, as Temporal's cancel of this one carries no reason.
+    task = asyncio.create_task(work)
+    reason: StopReason | None = None
+    while not task.done():
+        activity.heartbeat(run_id)
+        try:
+            await asyncio.wait([task], timeout=interval)
+        except asyncio.CancelledError:
+            task.cancel(reason := _reason())
+    if task.cancelled() and isinstance(reason, Handover):
+        raise handed_over(run_id)
+    try:
+        return task.result()
+    except ApplicationError:
+        raise
+    except Exception as error:
+        failure = to_failure(error, run_id)
+    raise failure
+
+
+def _reason() -> StopReason:
+    match activity.cancellation_details():
+        case activity.ActivityCancellationDetails(cancel_requested=True):
+            return CANCELLED
+        case activity.ActivityCancellationDetails(paused=True):
+            return PAUSED
+        case activity.ActivityCancellationDetails(reset=True):
+            return Handover("its Temporal activity was reset")
+        case activity.ActivityCancellationDetails(worker_shutdown=True):
+            return Handover("its Temporal worker is shutting down")
+    # "Not found" is said alike of a timeout, a terminated workflow, and the reset of a retry.
+    return Handover("its Temporal activity timed out, or is gone")

@@ -1,0 +1,92 @@
+"""The asyncio half of `trioagent worker`."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+
+from temporalio.client import Client
+from temporalio.envconfig import ClientConfig, ClientConnectConfig
+from temporalio.worker import Worker
+
+from trioagent import Runner, TrioAgentError
+
+from ._plugin import AgentPlugin, Around
+
+# Also how long a pause or a reset takes to arrive, as they come with a heartbeat's reply.
+_HEARTBEAT = timedelta(seconds=2)
+
+
+class TemporalError(TrioAgentError):
+    """Temporal cannot be reached, or refuses this worker."""
+
+
+def configure(overrides: Mapping[str, str]) -> ClientConnectConfig:
+    """Read Temporal's own environment variables, of which the command's flags replace some."""
+    try:
+        return ClientConfig.load_client_connect_config(
+            disable_file=True, override_env_vars={**os.environ, **overrides}
+        )
+    except (OSError, RuntimeError) as error:
+        raise ValueError(
+            f"the settings for Temporal cannot be used ({error}): "
+            "check the --tls flags and the TEMPORAL_ variables"
+        ) from None
+
+
+def work(
+    runner: Runner,
+    config: ClientConnectConfig,
+    *,
+    task_queue: str,
+    slots: int,
+    signalled: Callable[[], bool],
+    ready: Callable[[], None],
+) -> None:
+    """Work until SIGTERM or Ctrl-C, and return once the live runs are handed over."""
+
+    async def serve() -> None:
+        # Entered here too, so that an error of the app or its store is not blamed on Temporal.
+        async with Around(runner):
+            try:
+                worker = Worker(
+                    await Client.connect(**config),
+                    task_queue=task_queue,
+                    plugins=[AgentPlugin(runner)],
+                    max_concurrent_activities=slots,
+                    max_heartbeat_throttle_interval=_HEARTBEAT,
+                )
+                ready()
+                await worker.run()
+            except (RuntimeError, ValueError) as error:
+                raise _explain(error, config) from None
+
+    async def main() -> None:
+        loop, task = asyncio.get_running_loop(), asyncio.create_task(serve())
+
+        def leave() -> None:
+            # A second cancel would cut the worker's shutdown short.
+            if not task.cancelling():
+                task.cancel()
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, leave)
+        if signalled():
+            leave()
+        await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+
+    asyncio.run(main())
+
+
+def _explain(error: Exception, config: ClientConnectConfig) -> TemporalError:
+    cause = str(error)
+    for secret in filter(None, [config.get("api_key"), *config.get("rpc_metadata", {}).values()]):
+        cause = cause.replace(str(secret), "...")
+    return TemporalError(
+        f"cannot work for Temporal at {config['target_host']} ({cause}): "
+        "check the address, the namespace, TLS and TEMPORAL_API_KEY"
+    )

@@ -1,0 +1,90 @@
+"""Which errors Temporal retries, and what it is told of them."""
+
+import logging
+from datetime import timedelta
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from trioagent import (
+    InvalidOutput,
+    LeaseLost,
+    ModelCallLimit,
+    ModelMessage,
+    Refused,
+    RunConflict,
+    RunEnded,
+    RunIncompatible,
+    RunNotFound,
+    SessionBusy,
+    ToolResult,
+    TrioAgentError,
+)
+
+from .._runner import AsyncioRunner
+
+logger = logging.getLogger("trioagent")
+
+_PERMANENT = (
+    InvalidOutput,
+    ModelCallLimit,
+    Refused,
+    RunConflict,
+    RunIncompatible,
+    RunNotFound,
+    SessionBusy,
+)
+_MAX_SETBACKS = 5
+
+
+def handed_over(run_id: str) -> ApplicationError:
+    return ApplicationError(
+        f"run {run_id} was handed over, and the next attempt resumes it",
+        type="Handover",
+        next_retry_delay=timedelta(milliseconds=100),
+        category=ApplicationErrorCategory.BENIGN,
+    )
+
+
+def to_failure(error: Exception, run_id: str, setbacks: int = 0) -> ApplicationError:
+    kind, message = type(error).__name__, str(error)
+    if not isinstance(error, TrioAgentError):
+        # The text of a foreign error, such as one from `make_deps`, may quote a secret.
+        logger.error("run %s failed: %s", run_id, kind, exc_info=error)
+        message = f"run {run_id} failed with {kind}: see the worker's log"
+    return ApplicationError(
+        message,
+        type=kind,
+        non_retryable=isinstance(error, _PERMANENT) or setbacks >= _MAX_SETBACKS,
+        next_retry_delay=timedelta(seconds=4 ** (setbacks - 1)) if setbacks else None,
+    )
+
+
+async def count_setbacks(runner: AsyncioRunner, run_id: str) -> int:
+    """Return how often this activity's run has failed or lost its worker since it last got on.
+
+    Temporal's own count of attempts would take in every deploy, however far the run got between.
+    """
+    count = 0
+    async for event in runner.events(run_id, follow=False):
+        match event:
+            case RunEnded(status="failed") | RunEnded(reason=LeaseLost()):
+                count += 1
+            case ToolResult() | ModelMessage(interrupted=False):
+                count = 0
+    return min(count, activity.info().attempt, _MAX_SETBACKS)
+
+
+async def check_losses(runner: AsyncioRunner, run_id: str) -> None:
+    """Keep a run that kills its workers from going through the whole fleet."""
+    # The latest loss is stored only as the run is taken over.
+    if (
+        activity.info().attempt > _MAX_SETBACKS
+        and await count_setbacks(runner, run_id) + 1 >= _MAX_SETBACKS
+    ):
+        raise ApplicationError(
+            f"run {run_id} lost its worker, and has made no progress in {_MAX_SETBACKS} attempts: "
+            "find what stops its workers, then start a workflow with the same run_id",
+            type="LeaseLost",
+            non_retryable=True,
+        )

@@ -1,0 +1,125 @@
+"""All that goes into Temporal's history. Dataclasses, as Temporal's converter knows no attrs."""
+
+import dataclasses
+import json
+import math
+from typing import Any, Literal
+
+from pydantic_core import to_jsonable_python
+
+from trioagent import RunRecord
+
+# Histories hold these names, so they are kept for good.
+RUN = "trioagent.run"
+RESUME = "trioagent.resume"
+WATCH = "trioagent.watch"
+ABORT = "trioagent.abort"
+
+FINAL = ("completed", "aborted", "rolled_back")
+
+# Temporal refuses a payload of 2 MiB, and ends a workflow whose history passes 50 MiB.
+_MAX_RESULT_SIZE = 256 * 1024
+_KEPT_TEXT = 8192
+_KEPT_QUESTION_SIZE = 64 * 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class AgentRequest:
+    """The arguments of `Runner.start`, without `deps`. All of it goes into Temporal's history.
+
+    A worker that is silent for `heartbeat_timeout` seconds has its run retried on another.
+    """
+
+    message: str
+    _: dataclasses.KW_ONLY
+    session: str | None = None
+    user: str | None = None
+    run_id: str | None = None
+    state: dict[str, Any] | None = None
+    busy: Literal["reject", "queue", "interrupt", "rollback"] | None = None
+    heartbeat_timeout: float = 30.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.message, str):
+            raise TypeError(
+                f"a message through Temporal is a string, not a {type(self.message).__name__}: "
+                "name a file in it, and let a tool read that"
+            )
+        if any(str(key).startswith("temp:") for key in self.state or ()):
+            raise ValueError(
+                "a temp: key is never stored, and Temporal would store it: "
+                "give the tools that value with the runner's make_deps"
+            )
+        if not 1 <= self.heartbeat_timeout < math.inf:
+            raise ValueError(
+                f"heartbeat_timeout must be finite, and 1 or more, not {self.heartbeat_timeout!r}"
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AgentResult:
+    """A run at rest, in short. `reason` is the message of its stop, and `output` is JSON data.
+
+    If it is `truncated`, `runner.get(run_id)` has the whole text, output and questions.
+    """
+
+    run_id: str
+    session_id: str
+    status: str
+    text: str
+    output: Any
+    reason: str | None
+    questions: list[dict[str, Any]]
+    updated_at: str
+    truncated: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Reply:
+    """An answer. `attempt` keeps a retry from giving it to the call's next question."""
+
+    call_id: str
+    attempt: int
+    value: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """An activity's work on a run. `request` is there until the run is known to be that one."""
+
+    run_id: str
+    request: AgentRequest | None = None
+    replies: list[Reply] = dataclasses.field(default_factory=list)
+    # The `updated_at` of the run as it was last seen, for a watch or a resume that was asked for.
+    seen: str | None = None
+
+
+def to_result(record: RunRecord) -> AgentResult:
+    fields = "call_id", "tool", "kind", "args", "details", "attempt"
+    result = AgentResult(
+        run_id=record.id,
+        session_id=record.session_id,
+        status=record.status,
+        text=record.text,
+        output=to_jsonable_python(record.output, inf_nan_mode="null", serialize_unknown=True),
+        reason=None if record.reason is None else record.reason.message[:_KEPT_TEXT],
+        questions=[{name: getattr(each, name) for name in fields} for each in record.questions],
+        updated_at=record.updated_at.isoformat(),
+    )
+    if _size(vars(result)) <= _MAX_RESULT_SIZE:
+        return result
+    share = _KEPT_QUESTION_SIZE // max(1, len(result.questions))
+    return dataclasses.replace(
+        result,
+        text=result.text[:_KEPT_TEXT],
+        output=None,
+        questions=[
+            each if _size(each) <= share else each | {"args": None, "details": None}
+            for each in result.questions
+        ],
+        truncated=True,
+    )
+
+
+def _size(value: object) -> int:
+    return len(json.dumps(value))

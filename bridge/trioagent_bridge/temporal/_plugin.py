@@ -1,0 +1,70 @@
+"""Adding the workflow and its activities to a Temporal worker."""
+
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import Awaitable, Callable
+
+from temporalio.plugin import SimplePlugin
+from temporalio.worker import Worker, WorkflowRunner
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
+
+from trioagent import Runner
+
+from .._runner import AsyncioRunner
+from ._activities import Activities
+from ._workflow import AgentWorkflow
+
+
+class AgentPlugin(SimplePlugin):
+    """Has a Temporal worker run an agent: `Worker(client, ..., plugins=[AgentPlugin(runner)])`.
+
+    The worker enters a copy of `runner` for as long as it runs, and its shutdown hands the live
+    runs over. The `make_deps` and `on_abort` of a `Runner` run on Trio, and those of an
+    `AsyncioRunner` on the worker's loop.
+    """
+
+    def __init__(self, runner: Runner | AsyncioRunner) -> None:
+        if not isinstance(runner, Runner | AsyncioRunner) or runner.agent is None:
+            raise TypeError("AgentPlugin takes a Runner or an AsyncioRunner that has an agent")
+        if runner.store is None:
+            raise ValueError(
+                "this runner has no store, so a retry would begin its run again: "
+                "give it one that all the workers share"
+            )
+        copy = runner.with_store(runner.store)
+        self._runner = Around(copy) if isinstance(copy, Runner) else copy
+        activities = Activities(self._runner)
+        super().__init__(
+            "trioagent",
+            workflows=[AgentWorkflow],
+            activities=[activities.run, activities.resume, activities.watch, activities.abort],
+            workflow_runner=_pass_through,
+        )
+
+    async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                await stack.enter_async_context(self._runner)
+            except Exception:
+                # `async with worker` would wait for ever to shut down a worker that never ran.
+                await asyncio.gather(worker.shutdown(), next(worker), return_exceptions=True)
+                raise
+            await next(worker)
+
+
+class Around(AsyncioRunner):
+    """A `Runner` as it is, for asyncio code."""
+
+    def __init__(self, runner: Runner) -> None:
+        super().__init__(None)
+        self._runner = runner
+
+
+def _pass_through(runner: WorkflowRunner | None) -> WorkflowRunner:
+    """Keep the sandbox from importing Trio anew for each workflow, which its rules forbid."""
+    runner = runner or SandboxedWorkflowRunner()
+    if not isinstance(runner, SandboxedWorkflowRunner):
+        return runner
+    restrictions = runner.restrictions.with_passthrough_modules("trioagent", "trioagent_bridge")
+    return dataclasses.replace(runner, restrictions=restrictions)
