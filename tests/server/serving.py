@@ -47,15 +47,31 @@ def events_in(text: str) -> list[dict]:
 
 
 class events_of:
-    """The events of a streamed response. A loop over it may be left, and another begun."""
+    """The events of a streamed response. A loop over it may be left, and another begun.
+
+    Leaving it as an `async with` block closes the connection.
+    """
 
     def __init__(self, response: httpx2.Response) -> None:
         self._lines = response.aiter_lines()
 
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *exc_info) -> None:
+        # Closing the outermost of the client's generators would leave the others to the collector.
+        with trio.CancelScope() as scope:
+            scope.cancel()
+            async for _ in self._lines:
+                pass
+
     def __aiter__(self):
         return self
 
+    async def line(self) -> str:
+        return await anext(self._lines)
+
     async def __anext__(self) -> dict:
-        while not (line := await anext(self._lines)).startswith("data: "):
+        while not (line := await self.line()).startswith("data: "):
             pass
         return json.loads(line[6:])

@@ -76,14 +76,11 @@ def _signals() -> Iterator[Callable[[], Awaitable[None]]]:
     async def wait() -> None:
         await anext(received)
         # A further SIGTERM is ignored until the runs are stored, and Ctrl-C is the way out.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as received:
-        try:
-            yield wait
-        finally:
-            # The receiver raises again those that nobody has taken.
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        yield wait
 
 
 class _Connections:

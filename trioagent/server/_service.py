@@ -51,7 +51,7 @@ class Service:
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
-        """Enter the runner, and pick up runs. However it is left, the runs are handed over."""
+        """Enter the runner, and pick up runs. Leaving hands the runs over; a cancel stops them."""
         # The nursery is outside, so that leaving the runner hands its runs over before it waits.
         async with trio.open_nursery() as tasks:
             try:
