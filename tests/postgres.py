@@ -38,6 +38,7 @@ class Cluster:
             raise RuntimeError(MISSING)
         self.password = f"pw{secrets.token_hex(8)}"
         self._settings = settings
+        self._reused = None
         self._names = (f"db{n}" for n in itertools.count())
         # PostgreSQL refuses to run as root.
         self._account = pwd.getpwnam("nobody") if os.geteuid() == 0 else None
@@ -65,6 +66,12 @@ class Cluster:
         name = next(self._names)
         sql(self.url("postgres"), f"CREATE DATABASE {name}")
         return self.url(name)
+
+    def emptied_database(self):
+        """Return the URL of one same database, with no store in it. Quicker than a new one."""
+        self._reused = self._reused or self.new_database()
+        sql(self._reused, "DROP SCHEMA IF EXISTS trioagent CASCADE")
+        return self._reused
 
     def start(self):
         self._run("pg_ctl", "start", "--wait", "-D", self._data, "-l", self._folder / "log")

@@ -225,7 +225,7 @@ def place_in(request):
     """From a new folder to the place of a new store."""
     if request.param == "postgres":
         cluster = request.getfixturevalue("cluster")
-        return lambda folder: cluster.new_database()
+        return lambda folder: cluster.emptied_database()
     return lambda folder: folder / "runs.db" if request.param == "sqlite" else None
 
 

@@ -81,7 +81,7 @@ def cluster():
 @pytest.fixture(params=["memory", "sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
 def store(request, tmp_path):
     if request.param == "postgres":
-        return PostgresStore(request.getfixturevalue("cluster").new_database())
+        return PostgresStore(request.getfixturevalue("cluster").emptied_database())
     return MemoryStore() if request.param == "memory" else SQLiteStore(tmp_path / "my runs.db")
 
 

@@ -9,7 +9,7 @@ from .. import Abort, Detach, Rollback, Runner, RunRecord, StopReason
 from ._console import Console
 from ._outcomes import Exit, checking_arguments
 from ._stops import Stops
-from ._stores import existing, reader_of
+from ._stores import inspector_of, without_password
 from ._text import as_line, status_of
 from ._tree import read_tree, tree_fields, tree_lines
 
@@ -73,7 +73,7 @@ def stop(args: Namespace, console: Console, stops: Stops) -> int:
     else:
         console.say(f"Run {record.id} is {status_of(record)}.")
     if record.abort_handler == "due":
-        words = [record.id, *(["--store", args.store] if args.store else [])]
+        words = [record.id, *(["--store", without_password(args.store)] if args.store else [])]
         console.note(f"To run the handler now: trioagent resume APP {shlex.join(words)}")
     elif record.status == "completed":
         console.note("It had already ended, so nothing has changed.")
@@ -82,7 +82,7 @@ def stop(args: Namespace, console: Console, stops: Stops) -> int:
 
 def _with_store(args: Namespace, stops: Stops, work: Callable[[Runner], Awaitable[T]]) -> T:
     async def entered() -> T:
-        async with existing(reader_of(args.store)) as runner:
+        async with inspector_of(args.store) as runner:
             with checking_arguments():
                 return await work(runner)
 

@@ -1,6 +1,6 @@
 """Which store a command uses."""
 
-from .. import Runner, SQLiteStore, StoreError
+from .. import PostgresStore, Runner, SQLiteStore, StoreError
 from ._outcomes import checking_arguments
 
 DEFAULT_STORE = ".trioagent/runs.db"
@@ -10,6 +10,20 @@ def reader_of(store: str | None) -> Runner:
     """Return a runner with no agent, on the store that `--store` names."""
     with checking_arguments():
         return Runner(None, store=DEFAULT_STORE if store is None else store)
+
+
+def inspector_of(store: str | None) -> Runner:
+    """Return a `reader_of` that will not create its store."""
+    runner = reader_of(store)
+    if store is not None and isinstance(runner.store, PostgresStore):
+        return runner.with_store(PostgresStore(store, create=False))
+    return existing(runner)
+
+
+def without_password(store: str) -> str:
+    """Return a value of `--store` as a hint may show it."""
+    found = reader_of(store).store
+    return found.url if isinstance(found, PostgresStore) else store
 
 
 def existing(runner: Runner) -> Runner:

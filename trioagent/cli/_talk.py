@@ -4,7 +4,7 @@ import os
 from argparse import Namespace
 from collections.abc import Awaitable, Callable
 
-from .. import RunRecord, SQLiteStore
+from .. import PostgresStore, RunRecord, SQLiteStore
 from ._answers import read_answers, split_answers
 from ._app import App
 from ._console import Console
@@ -91,6 +91,8 @@ def _load(args: Namespace, console: Console, stops: Stops) -> Watcher:
     hints = None
     if isinstance(runner.store, SQLiteStore):
         hints = Hints(program, app, str(runner.store.path), console.err.encoding)
+    elif isinstance(runner.store, PostgresStore):
+        hints = Hints(program, app, runner.store.url, console.err.encoding)
     return Watcher(runner, console, stops, hints)
 
 

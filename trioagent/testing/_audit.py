@@ -13,6 +13,7 @@ from .. import (
     Event,
     MemoryStore,
     ModelMessage,
+    PostgresStore,
     Question,
     RunEnded,
     Runner,
@@ -65,13 +66,17 @@ class Violation:
         return f"promise {self.promise} ({_PROMISES[self.promise - 1]}) is broken: {self.text}"
 
 
-async def audit(store: MemoryStore | SQLiteStore | str | os.PathLike[str]) -> list[Violation]:
+async def audit(
+    store: MemoryStore | SQLiteStore | PostgresStore | str | os.PathLike[str],
+) -> list[Violation]:
     """Return the broken promises that show in a store's runs. It writes nothing.
 
     Workers may be using the store: a run that changes while it is read is left out.
     """
     violations: list[Violation] = []
     runner = Runner(None, store=store)
+    if isinstance(store, str) and isinstance(runner.store, PostgresStore):
+        runner = runner.with_store(PostgresStore(store, create=False))
     if isinstance(runner.store, SQLiteStore) and not runner.store.path.exists():
         raise StoreError(f"there is no store at {runner.store.path}: check the path")
     async with runner:

@@ -1,0 +1,57 @@
+"""A TCP proxy in front of a test's cluster, which spoils the next commit."""
+
+import contextlib
+
+import trio
+
+
+class Proxy:
+    """Set `spoil` to one of `WAYS`. It is None again once that has been done."""
+
+    WAYS = ("answer lost", "answer withheld", "request lost", "request late")
+
+    def __init__(self, server_port):
+        self.spoil = None
+        self._server_port = server_port
+        self._asked_again = trio.Event()
+
+    async def serve(self, task_status):
+        [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
+        self.port = listener.socket.getsockname()[1]
+        await trio.serve_listeners(self._relay, [listener], task_status=task_status)
+
+    async def _relay(self, client):
+        way = None
+
+        async def up():
+            nonlocal way
+            async for data in client:
+                if self.spoil and data.endswith(b";COMMIT\0"):
+                    way, self.spoil, self._asked_again = self.spoil, None, trio.Event()
+                    if way == "request lost":
+                        return
+                    if way == "request late":
+                        await client.aclose()
+                        await self._asked_again.wait()
+                        await server.send_all(data)
+                        await trio.sleep_forever()
+                await server.send_all(data)
+                if b"LOCK TABLE" in data:
+                    self._asked_again.set()
+
+        async def down():
+            async for data in server:
+                if way is None:
+                    await client.send_all(data)
+                elif way != "answer withheld":
+                    return
+
+        async def until_it_ends(direction):
+            with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+                await direction()
+            nursery.cancel_scope.cancel()
+
+        server = await trio.open_tcp_stream("127.0.0.1", self._server_port)
+        async with server, trio.open_nursery() as nursery:
+            nursery.start_soon(until_it_ends, up)
+            nursery.start_soon(until_it_ends, down)
