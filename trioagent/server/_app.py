@@ -1,8 +1,6 @@
 """The ASGI app: its lifespan, and the way of a request to its route."""
 
 import contextlib
-import importlib
-import importlib.util
 from collections.abc import AsyncIterator, Iterable
 
 import trio
@@ -12,7 +10,7 @@ from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .. import BaseAgent, Runner
-from . import _public, _runs, _sessions
+from . import _adk, _public, _runs, _sessions
 from ._exchange import Exchange
 from ._guard import Guard, UserHook
 from ._http import HTTPError, error_response
@@ -65,9 +63,7 @@ class App:
     def __init__(self, service: Service, guard: Guard) -> None:
         self._service = service
         self._guard = guard
-        routes = [*_runs.routes(service), *_sessions.routes(service)]
-        if importlib.util.find_spec(f"{__package__}._adk"):
-            routes += importlib.import_module(f"{__package__}._adk").routes(service)
+        routes = [*_runs.routes(service), *_sessions.routes(service), *_adk.routes(service)]
         self._private = Router(routes, redirect_slashes=False)
         self._public = Router(_public.routes(service), False, default=self._identify)
         self._entry: ASGIApp = self._route

@@ -22,7 +22,7 @@ from ._app import App, alone
 from ._guard import is_loopback
 from ._http import logger
 
-_SECONDS_FOR_RESPONSES = 2.0
+_SECONDS_FOR_CLOSING = 1.0
 # Longer than that of the usual proxies, which then never send into a connection as it closes.
 _IDLE_SECONDS = 75.0
 
@@ -65,8 +65,8 @@ async def serve(
                     task_status.started(f"http://{address}:{port}")
                     await until()
                     accepting.cancel_scope.cancel()
-                await app._service.drain()
-                await connections.finish()
+                seconds = await app._service.drain()
+                await connections.finish(seconds + _SECONDS_FOR_CLOSING)
     except BaseExceptionGroup as group:
         raise alone(group) from None
 
@@ -103,10 +103,10 @@ class _Connections:
         finally:
             self._open.pop(stream).set()
 
-    async def finish(self) -> None:
-        """Close the idle connections, and give the others a moment to end their responses."""
+    async def finish(self, seconds: float) -> None:
+        """Close the idle connections, and give the others `seconds` to end their responses."""
         await self._context.terminated.set()
-        with trio.move_on_after(_SECONDS_FOR_RESPONSES):
+        with trio.move_on_after(seconds):
             for closed in list(self._open.values()):
                 await closed.wait()
 

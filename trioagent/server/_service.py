@@ -28,6 +28,7 @@ ON_DISCONNECT: dict[str, StopReason | None] = {
 }
 _SECONDS_BETWEEN_PICKUPS = 1.0
 _SECONDS_FOR_LAST_EVENTS = 1.0
+_SECONDS_MORE_PER_STREAM = 0.005
 
 
 class Service:
@@ -67,12 +68,17 @@ class Service:
                 self._tasks = None
             tasks.cancel_scope.cancel()
 
-    async def drain(self) -> None:
-        """Hand over every run, and let the streams end. A cancel ends only the waiting."""
+    async def drain(self) -> float:
+        """Hand over every run, and return the seconds that the streams then have to end.
+
+        A cancel ends only the waiting.
+        """
         self.draining = True
         await self.runner.drain()
+        seconds = _SECONDS_FOR_LAST_EVENTS + _SECONDS_MORE_PER_STREAM * len(self._streams)
         for stream in self._streams:
-            stream.relative_deadline = _SECONDS_FOR_LAST_EVENTS
+            stream.relative_deadline = seconds
+        return seconds
 
     def caller(self, request: Request) -> str | None:
         """Return the user that the hook gave. With no hook it is None, and may act as anyone."""
