@@ -174,3 +174,11 @@ async def test_an_empty_summary_loses_nothing(store):
 def test_bad_input(make, error):
     with pytest.raises((TypeError, ValueError), match=error):
         make()
+
+
+async def test_compaction_uses_the_fallback_too():
+    options = {"fallback": scripted("hi").model, "compaction": Compaction(after_tokens=1, keep=1)}
+    async with Runner(scripted(42, **options)) as runner:
+        for _ in range(2):
+            await runner.run("hello there", session="s")
+        assert any(isinstance(event, Summary) for event in (await runner.session("s")).events)

@@ -13,6 +13,7 @@ from trioagent import (
     Detach,
     Hooks,
     Loop,
+    ModelCallLimit,
     ModelError,
     ModelMessage,
     Parallel,
@@ -367,3 +368,27 @@ def test_a_list_that_is_changed_later_makes_no_cycle():
     agents = [says("a")]
     agents.append(loop := Loop("loop", agents))
     assert len(loop.agents) == 1
+
+
+async def test_a_workflow_keeps_its_messages_and_changes_in_place_across_a_resume(store, gate):
+    waits = scripted(call("gate"), "second", name="waits", tools=[gate.tool])
+
+    async def flow(ctx):
+        drafts = ctx.state.setdefault("drafts", [ctx.messages[-1].text])
+        for agent in (says("first"), waits) if ctx.messages[-1].text == "go" else ():
+            drafts.append((await ctx.run(agent)).text)
+
+    async with Runner(Workflow("flow", flow), store=store) as runner:
+        record = await stop_in(runner, gate, Detach(), session="s", state={"user:big": "x" * 99})
+        gate.open()
+        await finish(runner, record.id)
+        session = await runner.session("s")
+    assert session.state["drafts"] == ["go", "first is done", "second"]
+    assert [bool(e.shared) for e in session.events if hasattr(e, "shared")] == [False, True, False]
+
+
+async def test_a_loop_that_asks_no_model_still_ends():
+    idle = says("idle", hooks=Hooks(before_agent=lambda ctx: ctx.end_turn()))
+    async with Runner(Loop("spin", [idle]), max_model_calls=1) as runner:
+        with pytest.raises(ModelCallLimit, match="whether a loop never ends"):
+            await runner.run("go")

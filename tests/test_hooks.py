@@ -16,6 +16,7 @@ from trioagent import (
     Sequential,
     TextDelta,
     ToolContext,
+    tool,
 )
 from trioagent.testing import call
 
@@ -202,3 +203,18 @@ async def test_bad_input():
         Runner(None, hooks=[print])
     with pytest.raises(TypeError, match="before_model may return a string or a ModelReply"):
         await outcome(scripted("x", hooks=Hooks(before_model=lambda ctx, request: 42)))
+
+
+@pytest.mark.parametrize(
+    ("edit", "outcome_"),
+    [
+        (lambda ctx, call: call.args.update(a=5), 2),
+        (lambda ctx, call: call.args.update(a=10), "REFUSED"),
+        (lambda ctx, call: attrs.evolve(call, name="other"), "TOOL_ERROR"),
+    ],
+)
+async def test_an_edit_in_place_counts_and_none_gets_past_a_confirmation(edit, outcome_):
+    tools = [tool(add, confirm=lambda a: a > 9)]
+    agent = scripted(call("add", a=1), "done", tools=tools, hooks=Hooks(before_tool=edit))
+    assert gist((await outcome(agent))[1]) == [("add", outcome_)]
+    assert agent.model.requests[-1].messages[1].calls[0].args == {"a": 1}

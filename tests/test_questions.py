@@ -2,7 +2,7 @@
 
 import pytest
 import trio
-from support import Gate, finish, gist, receipts, results, scripted
+from support import Gate, finish, gist, receipts, results, scripted, stop_in
 
 from trioagent import (
     Abort,
@@ -14,6 +14,7 @@ from trioagent import (
     Parallel,
     Runner,
     SessionBusy,
+    Tool,
     ToolContext,
     tool,
 )
@@ -313,3 +314,81 @@ async def test_a_report_leaves_the_other_questions_of_its_call_open(autojump_clo
         async with runner.resume(record.id, answers={first.call_id: True}) as run:
             await gate.entered()
     assert run.record.questions == (second,)
+
+
+@pytest.mark.parametrize("reads", [False, True])
+async def test_a_childs_question_does_not_cut_off_its_siblings_work(autojump_clock, reads):
+    log = []
+
+    @tool(confirm=True, replay=False)
+    async def pay():
+        await trio.sleep(5)
+        log.append("paid")
+
+    async def child(*replies):
+        async with Runner(scripted(*replies, "ok", tools=[pay])) as runner:
+            async with runner.start(f"{len(replies)} payments") as run:
+                [event async for event in run] if reads else await run.wait()
+            assert run.record.status == "completed"
+
+    async def fan_out():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(child, call("pay"))
+            nursery.start_soon(child, call("pay"), call("pay"))
+
+    async with Runner(scripted(call("fan_out"), "done", tools=[fan_out])) as runner:
+        record = await runner.run("go")
+        assert len(record.questions) == 2
+        while record.questions:
+            record = await finish(runner, record.id, answers={record.questions[0].call_id: True})
+        assert [result.error_code for result in await results(runner, record.id)] == [None]
+    assert log == ["paid"] * 3
+
+
+class Declared(Tool):
+    description = ""
+    parameters = {"properties": {"force": {"type": "boolean", "default": True}}}  # noqa: RUF012
+
+    def bind(self, args):
+        return self._call
+
+    async def _call(self, ctx):
+        return "dropped"
+
+
+@pytest.mark.parametrize(
+    ("predicate", "args", "asks"),
+    [
+        (lambda force: force is True, {"force": False}, False),
+        (lambda force: force is True, {}, True),
+        (lambda force: force is True, {"force": "true"}, True),
+        (lambda forced: forced is True, {"force": False}, True),
+        (lambda ctx, **args: args["force"], {"force": False}, False),
+    ],
+)
+async def test_a_predicate_that_cannot_be_trusted_asks(predicate, args, asks):
+    agent = scripted(call("drop", **args), "done", tools=[Declared("drop", confirm=predicate)])
+    async with Runner(agent) as runner:
+        assert bool((await runner.run("go")).questions) == asks
+
+
+async def test_a_yes_is_not_the_input_that_the_tool_asks_for(store):
+    @tool(confirm=True)
+    async def send(ctx: ToolContext):
+        return [ctx.confirmed, ctx.answer] if ctx.answer else Deferred(call_again=True)
+
+    agent = scripted(call("send"), "done", tools=[send])
+    async with Runner(agent, store=store) as runner:
+        record = await answer(agent, store, await runner.run("go"), True)
+        await answer(agent, store, record, "1234")
+    assert agent.model.requests[-1].messages[-1].value == [True, "1234"]
+
+
+async def test_a_call_that_has_not_started_asks_if_the_code_now_wants_that(store, gate):
+    def build(shop):
+        return shop.agent([call("gate"), refund(1)], tools=[gate.tool])
+
+    async with Runner(build(Shop(False)), store=store, max_parallel_calls=1) as runner:
+        record = await stop_in(runner, gate, Detach())
+    gate.open()
+    assert asked(await answer(build(Shop()), store, record)) == [("refund", {"cents": 1})]

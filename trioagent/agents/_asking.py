@@ -64,7 +64,10 @@ async def ask(place: Place, agent: Agent, toolbox: Toolbox) -> ModelMessage:
 async def compact(place: Place, agent: Agent, compaction: Compaction) -> None:
     if cut := cut_of(compaction, place.lane):
         request = request_for(compaction, agent.name, place.lane.settled[:cut])
-        reply = await _generate(place, compaction.model or agent.model, request, None)
+        if compaction.model is None:
+            reply = await _with_fallback(place, agent, request, None)
+        else:
+            reply = await _generate(place, compaction.model, request, None)
         place.check()
         if not (text := text_of(reply.parts)).strip():
             raise ModelError(

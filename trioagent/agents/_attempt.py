@@ -65,6 +65,7 @@ class Attempt:
         "_invocation",
         "_nested_questions",
         "_news",
+        "_paused",
         "_scope",
         "_timer",
         "_tool",
@@ -91,6 +92,7 @@ class Attempt:
         self._timer: trio.CancelScope | None = None
         self._halted: tuple[ErrorCode, str] | None = None
         self._nested_questions: tuple[Question, ...] = ()
+        self._paused = False
         self._ending: tuple[Receipt, Event | None] = before.receipt, None
         # Stored before the tool is entered, so that after a crash the call counts as started.
         host.log.put(self._after_this("running"))
@@ -124,16 +126,21 @@ class Attempt:
             self._scope.stop(Abort(why))
             self._after(self.host.grace, self._give_up)
 
-    def wait_for(self, questions: tuple[Question, ...]) -> None:
-        """Unwind the tool and keep its call open, as a nested run waits for answers."""
-        if self._tool.replay and not (self.closed or self._halted):
-            first, self._nested_questions = (
-                not self._nested_questions,
-                self._nested_questions + questions,
-            )
-            if first:
-                self._scope.stop(WAITING)
-                self._after(self.host.grace, self._give_up)
+    @property
+    def holding(self) -> bool:
+        """Whether a nested run waits for answers, and the tool is yet to be unwound for that."""
+        return bool(self._nested_questions) and not (self.closed or self._halted or self._paused)
+
+    def pass_on(self, questions: tuple[Question, ...]) -> None:
+        if self._tool.replay:
+            self._nested_questions += questions
+
+    def pause(self) -> None:
+        """Unwind the tool and keep its call open, if a nested run waits for answers."""
+        if self.holding:
+            self._paused = True
+            self._scope.stop(WAITING)
+            self._after(self.host.grace, self._give_up)
 
     def abandon(self) -> None:
         """Stop waiting for the tool. Whatever it does from now on is dropped."""
@@ -192,7 +199,7 @@ class Attempt:
                     await self._cleanups.run(host.grace, self._call.name)
                 finally:
                     # A tool that was stopped has unwound only now.
-                    ended_here = not self.closed and (self._halted or self._nested_questions)
+                    ended_here = not self.closed and (self._halted or self._paused)
                     self._close_unfinished("pending" if self._grace.left_behind else "cancelled")
                     self._release()
                     if ended_here:
@@ -222,17 +229,21 @@ class Attempt:
         return place.state(place.lane.state, row.pinned.get(place.branch, row.shared), temp)
 
     def _context(self, state: State) -> ToolContext:
-        answer = self.host.log.history.answers.get(self.call_id)
+        history = self.host.log.history
+        answer = history.answers.get(self.call_id)
+        if answer and self.place.lane.questions[self.call_id].kind != "input":
+            answer = None
         return ToolContext(
             call_id=self.call_id,
             attempt=self._before.receipt.attempts + 1,
+            confirmed=self.call_id in history.confirmed,
             answer=answer and copy_json(answer.value),
             call=self,
             **self.place.fields(state),
         )
 
     def _stopped(self) -> bool:
-        return self.host.stopping or self._halted is not None or bool(self._nested_questions)
+        return self.host.stopping or self._halted is not None or self._paused
 
     # Timers. They live in the run's scope, so a stop of the run ends them.
 
@@ -277,7 +288,7 @@ class Attempt:
         if deferred is None:
             self._close("completed", value, None, change)
             return
-        call = self._after_this("deferred")
+        call, earlier = self._after_this("deferred"), self.place.lane.questions.get(self.call_id)
         question = self.place.event(
             Question,
             call_id=self.call_id,
@@ -285,8 +296,7 @@ class Attempt:
             args=self._call.args,
             kind="input" if deferred.call_again else "result",
             details=value,
-            attempt=1
-            + (earlier.attempt if (earlier := self.place.lane.questions.get(self.call_id)) else 0),
+            attempt=1 + (earlier.attempt if earlier else 0),
             **(NO_CHANGE if deferred.call_again else change).as_fields(),
         )
         self._leave_open(call, [question])

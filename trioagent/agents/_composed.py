@@ -59,7 +59,8 @@ class StepResult(NamedTuple):
 class WorkflowContext(StepContext):
     """What the function of a `Workflow` is given.
 
-    On a resume, `state` is as it was at the same point the first time.
+    On a resume, `state` is as it was at the same point the first time. `messages` are always
+    those from before the workflow began.
     """
 
     _run: Callable[[BaseAgent], Awaitable[StepResult]] = attrs.field(repr=False)

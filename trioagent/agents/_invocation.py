@@ -5,16 +5,20 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import attrs
 import trio
 from trio.lowlevel import disable_ki_protection
 
+from ..records._errors import Refused
 from ..records._parts import ToolCall
+from ..records._values import copy_json
 from ..tools._context import ToolContext
 from ..tools._grace import Grace
 from ..tools._threads import ThreadCall
 from ..tools._tool import Deferred
 from ._hooks import first_of
 from ._place import Place
+from ._plans import asks
 from ._probe import probe
 from ._toolbox import Bound
 
@@ -45,17 +49,21 @@ class Invocation:
         return self._entered if self.thread is None else not self.thread.forbid()
 
     async def run(self, place: Place, call: ToolCall, ctx: ToolContext, grace: Grace) -> Any:
-        tool, invoke = self._bound.tool, self._bound.invoke
+        invoke = self._bound.invoke
         if not (place.host.hooks or place.agent.hooks):
             return await self._enter(invoke, ctx, place)
         self.in_before_hook = True
+        # A copy, as the stored call must stay what it is.
+        stored, call = call, attrs.evolve(call, args=copy_json(call.args))
         for hook in place.hooks("before_tool"):
             if isinstance(value := await hook(ctx, call), ToolCall):
-                call, invoke = value, tool.bind(value.args)
+                call = value
             elif value is not None:
                 self.from_hook = True
                 break
         else:
+            if call != stored:
+                invoke = await self._rebind(stored, call, ctx)
             self.in_before_hook = False
             if self._stopped():
                 await trio.sleep_forever()
@@ -70,6 +78,17 @@ class Invocation:
             if (other := await self._after(grace, hook(ctx, call, value))) is not None:
                 value = other
         return value
+
+    async def _rebind(
+        self, stored: ToolCall, changed: ToolCall, ctx: ToolContext
+    ) -> Callable[[ToolContext], Any]:
+        tool = self._bound.tool
+        if changed.name != stored.name:
+            raise ValueError(f"before_tool may change the arguments of {tool.name}, not the tool")
+        invoke = tool.bind(changed.args)
+        if tool.confirm is not False and not ctx.confirmed and await asks(tool, changed, ctx):
+            raise Refused("A hook changed the call into one that needs a confirmation.")
+        return invoke
 
     async def _after(self, grace: Grace, hook: Any) -> Any:
         self.in_after_hook = True

@@ -11,7 +11,7 @@ from ._calls import halt_jobs, make_calls
 from ._host import Paused
 from ._output import Misfit
 from ._place import Place
-from ._plans import plan_new, plan_stored
+from ._plans import plan_stored, with_confirmation
 
 
 async def converse(place: Place, agent: Agent, *, may_leave_queued: bool) -> bool:
@@ -58,6 +58,10 @@ async def converse(place: Place, agent: Agent, *, may_leave_queued: bool) -> boo
             place.check()
         if calls:
             plans = [plan_stored(toolbox, call, lane, log.history, log.row.id) for call in calls]
+            plans = [
+                await with_confirmation(place, *each) for each in zip(calls, plans, strict=True)
+            ]
+            place.check()
             await make_calls(place, calls, plans)
             continue
         if agent.compaction is not None:
@@ -66,7 +70,7 @@ async def converse(place: Place, agent: Agent, *, may_leave_queued: bool) -> boo
         if calls := list(message.calls):
             # Refusals and questions are stored with their message. An open call is thus one that
             # the code once accepted, and a resume that cannot make it can blame the code.
-            plans = [await plan_new(place, toolbox, call) for call in calls]
+            plans = [await with_confirmation(place, call, toolbox.bind(call)) for call in calls]
             place.check()
             log.add(message := toolbox.classify(message, plans))
             await make_calls(place, message.calls, plans)

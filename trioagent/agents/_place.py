@@ -22,7 +22,7 @@ class Opening(NamedTuple):
     """What a `Workflow` stores with the start of one of its steps."""
 
     change: Change = NO_CHANGE
-    shared: Mapping[str, Any] | None = None
+    shared: Mapping[str, list[Any]] | None = None
 
 
 class Place(NamedTuple):

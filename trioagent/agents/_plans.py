@@ -7,8 +7,10 @@ from ..records._events import change_of
 from ..records._history import History
 from ..records._lane import Lane
 from ..records._parts import ToolCall
+from ..records._receipts import may_have_started
 from ..records._values import describe_error
 from ..tools._context import RunContext
+from ..tools._tool import Tool
 from ._place import Place
 from ._toolbox import Bound, Plan, Settled, Toolbox
 
@@ -17,11 +19,14 @@ logger = logging.getLogger("trioagent")
 STOPPED = "The model stopped the call"
 
 
-async def plan_new(place: Place, toolbox: Toolbox, call: ToolCall) -> Plan:
-    plan = toolbox.bind(call)
-    if isinstance(plan, Bound) and plan.tool.confirm is not False:
-        return plan._replace(asks=await _asks(plan, call, place.run_context()))
-    return plan
+async def with_confirmation(place: Place, call: ToolCall, plan: Plan) -> Plan:
+    """Have a call ask first if its tool wants that, unless it has been started or asked about."""
+    if not isinstance(plan, Bound) or plan.tool.confirm is False or call.id in place.lane.questions:
+        return plan
+    receipt = place.host.log.receipts.get(call.id)
+    if call.kind != "plain" or (receipt is not None and may_have_started(receipt)):
+        return plan
+    return plan._replace(asks=await asks(plan.tool, call, place.run_context()))
 
 
 def plan_stored(
@@ -46,9 +51,9 @@ def plan_stored(
     return plan
 
 
-async def _asks(plan: Bound, call: ToolCall, ctx: RunContext) -> bool:
+async def asks(tool: Tool, call: ToolCall, ctx: RunContext) -> bool:
     try:
-        return await plan.tool.needs_confirmation(call.args, ctx)
+        return await tool.needs_confirmation(call.args, ctx)
     except Exception as error:
         text = describe_error(error)
         logger.error("the confirm of %s failed, so it asks: %s", call.name, text, exc_info=error)

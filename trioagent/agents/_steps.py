@@ -12,9 +12,10 @@ from typing import Any
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from ..records._errors import ModelCallLimit
 from ..records._events import AgentEnded, AgentStarted, ModelMessage
 from ..records._history import ROOT_PATH, branch_of
-from ..records._limits import MAX_NESTING_DEPTH
+from ..records._limits import MAX_NESTING_DEPTH, STEPS_A_MODEL_CALL
 from ..records._parts import Text
 from ..records._state import NO_ACTIONS, NO_CHANGE, Actions, Change, is_stored, is_temp
 from ._agent import Agent, BaseAgent, keeps_the_conversation
@@ -64,6 +65,11 @@ async def _take(place: Place, opening: Opening) -> Outcome:
             f"steps are nested {MAX_NESTING_DEPTH} deep, which is the limit: check whether "
             f"{agent.name} keeps running itself"
         )
+    if step is None and len(history.steps) >= STEPS_A_MODEL_CALL * place.host.max_model_calls:
+        raise ModelCallLimit(
+            f"run {place.host.log.row.id} has taken {len(history.steps):,} steps, which is the "
+            "limit for its max_model_calls: check whether a loop never ends"
+        )
     if step is None and _has_start(place):
         if (outcome := await _start(place, opening)) is not None:
             return outcome
@@ -80,7 +86,8 @@ def _has_start(place: Place) -> bool:
     if place.path != ROOT_PATH:
         return True
     moved = len(place.lineage) > 1 or history.holder not in (None, place.agent.name)
-    return not (history.replies or history.steps) and (moved or bool(place.hooks("before_agent")))
+    stores = moved or isinstance(place.agent, Workflow) or bool(place.hooks("before_agent"))
+    return stores and not (history.replies or history.steps)
 
 
 async def _start(place: Place, opening: Opening) -> Outcome | None:

@@ -1,5 +1,6 @@
 """Running the user's own code as an agent, so that a resume takes the same way through it."""
 
+import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import trio
 from trio.lowlevel import disable_ki_protection, enable_ki_protection
 
 from ..records._state import NO_CHANGE, Change
+from ..records._values import dumps
 from ._agent import BaseAgent, to_agents
 from ._composed import StepResult, Workflow, WorkflowContext
 from ._host import Paused
@@ -18,8 +20,11 @@ Follow = Callable[[Place, Opening], Awaitable[Outcome]]
 
 async def run_workflow(place: Place, agent: Workflow, follow: Follow) -> tuple[Outcome, Change]:
     flow = _Flow(place, follow)
+    fields = place.fields(flow.state)
+    if step := place.host.log.history.steps.get(place.path):
+        fields["messages"] = step.messages_before
     try:
-        value = await _call(agent, WorkflowContext(run=flow.run, **place.fields(flow.state)))
+        value = await _call(agent, WorkflowContext(run=flow.run, **fields))
     except* Paused:
         flow.paused = True
     if flow.paused or flow.stepping:
@@ -32,7 +37,10 @@ async def run_workflow(place: Place, agent: Workflow, follow: Follow) -> tuple[O
 
 @disable_ki_protection
 async def _call(agent: Workflow, ctx: WorkflowContext) -> Any:
-    return await agent.function(ctx)
+    work = agent.function(ctx)
+    if not inspect.isawaitable(work):
+        raise TypeError(f"the function of the Workflow {agent.name} must be async")
+    return await work
 
 
 class _Flow:
@@ -43,6 +51,7 @@ class _Flow:
         self._place = place
         self._follow = follow
         self._count = 0
+        self._shared: dict[str, Any] = {}
         self._look()
 
     @property
@@ -66,7 +75,7 @@ class _Flow:
         try:
             await trio.lowlevel.checkpoint()
             async with host.parts_of(agent):
-                outcome = await self._follow(step, Opening(change, self._shared))
+                outcome = await self._follow(step, Opening(change, self._news))
             self.paused = False
         except Exception as error:
             # Were it caught, the stored steps would no longer say which way the code went.
@@ -94,8 +103,16 @@ class _Flow:
         """Show the code the state that it chose its next step by, or else the state as it is."""
         place, log = self._place, self._place.host.log
         own: Mapping[str, Any] = place.lane.state
-        self._shared = log.row.shared
         step = log.history.steps.get(self.next_path)
         if step is not None and step.started is not None and step.started.shared is not None:
-            own, self._shared = step.state_before, step.started.shared
-        self.state.rebase(own, self._shared, place.host.temp)
+            own, self._news = step.state_before, step.started.shared
+        else:
+            self._news = _differences(self._shared, log.row.shared)
+        kept = {key: value for key, value in self._shared.items() if key not in self._news}
+        self._shared = kept | {key: new[0] for key, new in self._news.items() if new}
+        self.state.rebase(own, dict(sorted(self._shared.items())), place.host.temp)
+
+
+def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Mapping[str, list[Any]]:
+    changed = {k: [v] for k, v in new.items() if k not in old or dumps(v) != dumps(old[k])}
+    return changed | {key: [] for key in old if key not in new}

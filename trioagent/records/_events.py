@@ -190,8 +190,9 @@ class AgentStarted(StateEvent):
     """The agent `author` begins the step at `path`. A run of one plain agent has no such event."""
 
     path: str
-    # For a step of a `Workflow`: the `app:` and `user:` keys that its code chose the step by.
-    shared: Mapping[str, Any] | None = attrs.field(default=None, repr=False)
+    # For a step of a `Workflow`: how the `app:` and `user:` keys that its code chose it by differ
+    # from those of the step before. Each has its value in a list, which is empty if it is gone.
+    shared: Mapping[str, list[Any]] | None = attrs.field(default=None, repr=False)
 
 
 @attrs.frozen(kw_only=True)

@@ -20,7 +20,7 @@ from ._events import (
     UserMessage,
     change_of,
 )
-from ._lane import Lane
+from ._lane import Lane, Seen
 from ._state import Change, is_shared
 
 ROOT_PATH = "0"
@@ -32,6 +32,7 @@ class Step(NamedTuple):
     ended: AgentEnded | None = None
     # For a step of a `Workflow`: the session's own keys that its code chose the step by.
     state_before: Mapping[str, Any] = {}
+    messages_before: Sequence[Seen] = ()
 
 
 def branch_of(outer: str, parallel: str, agent: str) -> str:
@@ -46,7 +47,7 @@ class History:
     in which they are listed, so the order in which they ran leaves no trace.
     """
 
-    __slots__ = ("_places", "answers", "holder", "lanes", "main", "replies", "steps")
+    __slots__ = ("_places", "answers", "confirmed", "holder", "lanes", "main", "replies", "steps")
 
     def __init__(self, events: Iterable[Event] = ()) -> None:
         self.main = Lane()
@@ -58,6 +59,7 @@ class History:
         self.replies = 0
         self.steps: dict[str, Step] = {}
         self.answers: dict[str, Answer] = {}
+        self.confirmed: set[str] = set()
         for event in events:
             self.add(event)
 
@@ -70,14 +72,17 @@ class History:
                 if self._places:
                     self._join_into(event.branch)
             case UserMessage(seq=1):
-                self.replies, self.steps, self.answers = 0, {}, {}
-            case UserMessage():
+                self.replies, self.steps, self.answers, self.confirmed = 0, {}, {}, set()
+            case UserMessage() | RunEnded(status="failed"):
                 for branch in self._places:
                     self.lanes[branch].add(event)
             case Question():
                 self.answers.pop(event.call_id, None)
             case Answer():
                 self.answers[event.call_id] = event
+                asked = self.lanes[event.branch].questions[event.call_id]
+                if asked.kind == "confirm" and event.value:
+                    self.confirmed.add(event.call_id)
             case AgentStarted():
                 self._start(event)
             case AgentEnded():
@@ -124,8 +129,9 @@ class History:
         if event.branch not in self.lanes:
             self.lanes[event.branch] = self.lanes[outer_branch(event.branch)].fork(event.branch)
             self._places[event.branch] = int(event.path.rpartition(".")[2])
-        state = {} if event.shared is None else dict(self.lanes[event.branch].state)
-        self.steps[event.path] = Step(event.author, event, None, state)
+        lane = self.lanes[event.branch]
+        state = {} if event.shared is None else dict(lane.state)
+        self.steps[event.path] = Step(event.author, event, None, state, lane.messages)
         if "." not in event.path:
             self.holder = event.author
 

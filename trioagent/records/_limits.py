@@ -9,6 +9,7 @@ MAX_VALUE_DEPTH = 100
 MAX_ERROR_LENGTH = 16_384  # Characters of an exception's text that are kept.
 MAX_CALLS_PER_MESSAGE = 4096
 MAX_NESTING_DEPTH = 32  # Of runs, and of the steps in one run.
+STEPS_A_MODEL_CALL = 64  # Of `max_model_calls`, which alone would not end a loop of hooks.
 MAX_NAME_LENGTH = 512  # Ids of runs and sessions; names of users, apps and agents.
 MAX_IDLE_RECOVERIES = 3
 

@@ -94,14 +94,14 @@ class Run:
         if supervisor.is_settled():
             await trio.lowlevel.checkpoint()
             await supervisor.notice_abort()
-        await supervisor.wait_settled()
+        await supervisor.wait_over()
         if (error := supervisor.error) is not None:
             self._failure_seen = True
             raise error
         return self.record
 
     def __aiter__(self) -> AsyncIterator[Event]:
-        return Reader(self._supervisor.log.feed, self._supervisor.is_settled)
+        return Reader(self._supervisor.log.feed, self._supervisor.is_over)
 
     def __repr__(self) -> str:
         return f"<Run {self.id}, {self.record.status}>"
@@ -160,6 +160,8 @@ class RunBlock:
         errors: list[BaseException] = []
         try:
             await self._nursery.__aexit__(None, None, None)
+            if exc is None and supervisor.held:
+                await supervisor.wait_over()
             await supervisor.notice_abort()
             if exc is None:
                 await trio.lowlevel.checkpoint_if_cancelled()

@@ -120,8 +120,6 @@ class Supervisor:
                     await self._unwind()
                     await self._store_ending()
                     await self._handle_abort()
-                    if self.call is not None and self.log.row.status == "waiting":
-                        self.call.wait_for(self.log.row.questions)
                 finally:
                     self.retire()
                 await self.heed_late_abort()
@@ -333,7 +331,20 @@ class Supervisor:
         """Let go of the run, however far it got."""
         self.link.drop(self.lease)
         del self.worker.live[self]
+        if self.call is not None and self._parent is not None:
+            self._tell_call(self.call, self._parent.stage)
         self._enter(Phase.ENDED)
+
+    def _tell_call(self, call: Attempt, stage: Stage) -> None:
+        """Questions pause the call only once its other children have done all that they can."""
+        if self.waiting and self.log.row.status == "waiting":
+            call.pass_on(self.log.row.questions)
+        brood = stage.broods.get(call.call_id)
+        others = [child for child in brood.unfinished if child is not self] if brood else []
+        if all(child.phase >= Phase.ENDED for child in others):
+            call.pause()
+            for child in others:
+                child._enter(child.phase)
 
     # An Abort that comes once the run is at rest.
 
@@ -403,6 +414,18 @@ class Supervisor:
 
     def is_settled(self) -> bool:
         return self.phase in (Phase.ENDED, Phase.EXITED) and not self.abort_due
+
+    def is_over(self) -> bool:
+        """Whether its block may learn that. A tool must not go on with a child that waits."""
+        return self.is_settled() and not self.held
+
+    @property
+    def held(self) -> bool:
+        return self.waiting and self.call is not None and self.call.holding
+
+    async def wait_over(self) -> None:
+        while not self.is_over():
+            await self._waiters.park()
 
     @property
     def finished(self) -> bool:

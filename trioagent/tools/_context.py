@@ -23,14 +23,20 @@ class State(MutableMapping[str, Any]):
         self.actions = NO_ACTIONS
         # Whether there is an agent of a name to transfer to.
         self.knows = knows
-        self.rebase(*layers)
-
-    def rebase(self, *layers: Mapping[str, Any]) -> None:
-        """Forget the changes, and show `layers` from now on."""
         self._layers = layers
         self._own: dict[str, Any] = {}
         self._assigned: tuple[str, ...] | set[str] = ()
         self._removed: dict[str, None] = {}
+
+    def rebase(self, *layers: Mapping[str, Any]) -> None:
+        """Show `layers` from now on. A value that was read, and is the same there, stays live."""
+        self._layers, self._assigned, self._removed = layers, (), {}
+        self._own = {
+            key: value
+            for key, value in self._own.items()
+            if any(key in layer for layer in layers)
+            and dumps(to_json_value(value, key)) == dumps(self._original(key))
+        }
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._own:
@@ -154,11 +160,13 @@ class ToolContext(StepContext):
 
     `call_id` stays the same across resumes, so it serves as an idempotency key. `attempt` is 1
     unless the tool may have been entered before. Changes to `state` are stored with the result,
-    or not at all. `answer` is what the call's latest question was answered with, if it had one.
+    or not at all. `confirmed` says that the call had to be confirmed, and was. `answer` is the
+    latest input that it has asked for with `Deferred`.
     """
 
     call_id: str
     attempt: int
+    confirmed: bool
     answer: Any = attrs.field(repr=False)
     _call: LiveCall = attrs.field(repr=False)
 

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
-from ._context import RunContext, ToolContext
+from ._context import ToolContext
 from ._tool import Confirm, Tool, Via
 
 if TYPE_CHECKING:
@@ -80,9 +80,8 @@ class FunctionTool(Tool, Generic[P, R]):
 
         return elsewhere
 
-    async def needs_confirmation(self, args: Mapping[str, Any], ctx: RunContext) -> bool:
-        # The predicate sees what the function will: converted, and with the defaults.
-        return await super().needs_confirmation(self._signature.values(args), ctx)
+    def _as_received(self, args: Mapping[str, Any]) -> Mapping[str, Any]:
+        return self._signature.values(args)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._function(*args, **kwargs)

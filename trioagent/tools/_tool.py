@@ -1,16 +1,16 @@
 """What the runtime asks of a tool, and of a toolset."""
 
-import inspect
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
 import trio
 
 from ..records._request import ModelRequest
+from ._confirm import as_declared, ask_predicate
 from ._context import RunContext, ToolContext
 
 # Calls a function of no arguments somewhere else than on Trio, and returns what comes of it.
@@ -93,22 +93,14 @@ class Tool(ABC):
     async def needs_confirmation(self, args: Mapping[str, Any], ctx: RunContext) -> bool:
         """Whether a call with `args`, which `bind` has taken, must wait for a yes.
 
-        It is asked once, before the call is stored, unless `confirm` is False.
+        Unless `confirm` is False, it is asked until the call has been started or asked about.
         """
         if isinstance(self.confirm, bool):
             return self.confirm
-        names = inspect.signature(self.confirm).parameters.values()
-        if any(p.kind is p.VAR_KEYWORD for p in names):
-            verdict = self.confirm(**args)
-        elif len(names) == 1 and (only := next(iter(names)).name) not in self._argument_names():
-            verdict = self.confirm(ctx if only == "ctx" else args)
-        else:
-            given = {"ctx": ctx, **args}
-            verdict = self.confirm(**{p.name: given[p.name] for p in names if p.name in given})
-        return bool(await verdict if inspect.isawaitable(verdict) else verdict)
+        return await ask_predicate(self.confirm, self._as_received(args), ctx)
 
-    def _argument_names(self) -> Collection[str]:
-        return list(self.parameters.get("properties", ()))
+    def _as_received(self, args: Mapping[str, Any]) -> Mapping[str, Any]:
+        return as_declared(self.parameters, args)
 
     def __repr__(self) -> str:
         return f"<tool {self.name}>"

@@ -155,7 +155,7 @@ class Call:
 def _to_confirmation(ctx: ToolContext) -> ToolConfirmation | None:
     """What is neither a yes nor a no counts as no answer, so that the tool asks again."""
     if ctx.answer is None:
-        return None
+        return ToolConfirmation(confirmed=True) if ctx.confirmed else None
     given = {"confirmed": ctx.answer} if isinstance(ctx.answer, bool) else ctx.answer
     try:
         return ToolConfirmation.model_validate(given, strict=True)
