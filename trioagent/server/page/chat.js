@@ -69,7 +69,8 @@ function itemOf(event, ends, watch) {
     case "RunEnded": {
       if (!event.reason && event.status !== "failed") return null;
       const error = event.run_id === watch.id && event === watch.events.at(-1) && watch.record.error;
-      const text = error || (event.reason && why(event.reason));
+      const plain = ["Abort", "Detach"].includes(event.reason?.type);
+      const text = error || (plain ? event.reason.message : event.reason && why(event.reason));
       return h("p.note", key, badge(event.status), text && ` ${text}`);
     }
     default:

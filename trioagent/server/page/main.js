@@ -32,7 +32,7 @@ function open() {
 function report(source, error) {
   problems[source] = error?.message;
   show(byId("problem"), Object.values(problems).find(Boolean));
-  if (error?.status === 404) redraw();
+  if (error) redraw();
 }
 
 function redraw(all = true) {

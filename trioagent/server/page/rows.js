@@ -20,7 +20,7 @@ export function rowsOf(tree, id, now) {
 }
 
 function runRows({ record, events }, outer) {
-  const blocks = blocksOf(record, events, outer.now);
+  const blocks = blocksOf(record, events, outer);
   const stops = stopsOf(record, events);
   // A stop that came down the tree is told once, where it landed.
   const own = stops.filter((stop) => !outer.stops.some((above) => above.text === stop.text));
@@ -63,30 +63,21 @@ function runRows({ record, events }, outer) {
 }
 
 /** The stretches in which the run had an owner. */
-function blocksOf(record, events, now) {
-  const blocks = [];
-  let loose = [];
-  const close = (from, to, state) => {
-    // An owner that died stored no end, so its block is known only by its events.
-    const lost = loose.filter((event) => event.timestamp < (from ?? Infinity) - SILENCE);
-    if (lost.some((event) => !["UserMessage", "Answer"].includes(event.type)) && from !== null) {
-      const began = Math.min(...lost.slice(0, 2).map((event) => event.asked_at ?? event.timestamp));
-      blocks.push({ from: began, to: lost.at(-1).timestamp, state: "cut" });
-    }
-    if (from !== null) blocks.push({ from, to: Math.max(from, to), state });
-    loose = [];
-  };
-  for (const event of events) {
-    if (event.type !== "RunEnded") loose.push(event);
-    else close(event.started_at ?? null, event.timestamp, stateOf(event));
-  }
-  const latest = unix(record.started_at);
-  if (record.status !== "queued" && latest + CLOCK_STEP > (blocks.at(-1)?.to ?? 0)) {
-    const last = loose.at(-1)?.timestamp ?? latest;
-    if (isLive(record)) close(latest, Math.max(now, last), "live");
-    else close(latest, last, "cut");
-  }
-  return blocks;
+function blocksOf(record, events, { tree, now }) {
+  // A dead owner's end is stored only when it is noticed, so its block ends at its last event.
+  const lastSeen = (from, noticed) =>
+    tree.flatMap((run) => run.events).reduce(
+      (last, { timestamp }) => (timestamp < noticed - SILENCE ? Math.max(last, timestamp) : last),
+      from);
+  const blocks = events.filter((event) => event.type === "RunEnded" && event.started_at).map((end) => {
+    const { seq, started_at: from, stopped_at, timestamp, reason } = end;
+    const died = reason?.type === "LeaseLost" && stopped_at === null;
+    return { seq, from, to: died ? lastSeen(from, timestamp) : timestamp, state: stateOf(end) };
+  });
+  const from = unix(record.started_at);
+  if (record.status === "queued" || from < blocks.at(-1)?.from + CLOCK_STEP) return blocks;
+  if (!isLive(record)) return [...blocks, { from, to: lastSeen(from, Infinity), state: "cut" }];
+  return [...blocks, { from, to: Math.max(now, from, events.at(-1)?.timestamp ?? 0), state: "live" }];
 }
 
 const stateOf = ({ status, reason }) => (status === "failed" ? "failed" : reason ? "cut" : "done");
@@ -98,7 +89,8 @@ function stopsOf(record, events) {
     ends.push({ ...record, seq: "record", timestamp: unix(record.updated_at) });
   }
   return ends.map(({ seq, reason, status, stopped_at, timestamp }) => ({
-    key: `stop ${seq}`, at: stopped_at ?? timestamp, name: reason.type, text: why(reason), status,
+    key: `stop ${seq}`, at: stopped_at ?? timestamp, status,
+    name: reason.type, message: reason.message, text: why(reason),
   }));
 }
 
@@ -112,7 +104,8 @@ function modelRows(record, events, blocks) {
   };
   // A call that has said nothing has no event. It shows in what its branch is waiting for.
   const lanes = new Map();
-  const addSilent = (block, state, status) => {
+  const addSilent = (block, status) => {
+    const { state } = block;
     for (const lane of lanes.values()) {
       const from = Math.max(lane.since, block.from);
       const forked = [...lanes.values()].some((other) => other.steps && isUnder(other, lane));
@@ -126,9 +119,9 @@ function modelRows(record, events, blocks) {
   for (const event of events) {
     const { type, branch, timestamp } = event;
     if (type === "RunEnded") {
-      const state = stateOf(event);
-      const block = { from: event.started_at ?? Infinity, to: event.stopped_at ?? timestamp };
-      if (state !== "done") addSilent(block, state, state === "cut" ? "interrupted" : "failed");
+      const block = blocks.find(({ seq, state }) => seq === event.seq && state !== "done");
+      const status = block?.state === "cut" ? "interrupted" : "failed";
+      if (block) addSilent({ ...block, to: event.stopped_at ?? block.to }, status);
       continue;
     }
     const lane = lanes.get(branch) ?? { branch, author: record.agent, calls: new Set(), steps: 0 };
@@ -149,7 +142,7 @@ function modelRows(record, events, blocks) {
     Object.assign(lane, { since: timestamp, due: BEFORE_A_MODEL_CALL.has(type) || event.interrupted });
   }
   const block = blocks.at(-1);
-  if (record.status === "running" && block?.state === "live") addSilent(block, "live", "running");
+  if (record.status === "running" && block?.state === "live") addSilent(block, "running");
   return rows;
 }
 
@@ -180,11 +173,16 @@ function toolRow(call, message, record, events, blocks) {
   const entered = bars.toSorted((one, other) => other.to - other.from - (one.to - one.from));
   bars = bars.filter((bar) => entered.indexOf(bar) < (receipt?.attempts ?? 0));
 
+  const notes = [
+    receipt?.attempts > 1 && `×${receipt.attempts}`,
+    result && endOf(result) === "failed" && (result.error_code === "DECLINED" ? "declined" : "failed"),
+  ];
   return {
     key: call.id, kind: "tool", name: call.name, status: receipt?.status, bars,
-    note: receipt?.attempts > 1 ? count(receipt.attempts, "attempt") : null,
+    note: notes.filter(Boolean).join(" "),
     facts: [
       ["Call", call.id],
+      ["Attempts", receipt?.attempts],
       ["Arguments", call.args],
       [result?.error_code ?? "Result", result?.value],
     ],

@@ -2,6 +2,7 @@
 
 const REST_WIDTH = 9;
 const ALL_RESTS_WIDTH = 36;
+const SHORTEST_REST = 0.02;
 const TICK_SPACING = 16;
 
 /** `spans` are those in which something happened, each with `from` and `to`. */
@@ -9,7 +10,7 @@ export function scaleOf(spans) {
   const busy = [];
   for (const { from, to } of spans.toSorted((one, other) => one.from - other.from)) {
     const last = busy.at(-1);
-    if (last && from <= last.to + 0.02) last.to = Math.max(last.to, to);
+    if (last && from <= last.to + SHORTEST_REST) last.to = Math.max(last.to, to);
     else busy.push({ from, to });
   }
   const seconds = busy.reduce((sum, { from, to }) => sum + to - from, 0);
@@ -22,8 +23,8 @@ export function scaleOf(spans) {
     before += span.to - span.from;
   }
   const place = (time) => {
-    const span = busy.findLast(({ from }) => from <= time) ?? busy[0];
-    return span.left + (Math.min(time, span.to) - span.from) * perSecond;
+    const span = busy.findLast(({ from }) => from - SHORTEST_REST < time) ?? busy[0];
+    return span.left + Math.max(0, Math.min(time, span.to) - span.from) * perSecond;
   };
   const rests = busy.slice(1).map((span, index) => ({
     left: span.left - restWidth, width: restWidth, seconds: span.from - busy[index].to,

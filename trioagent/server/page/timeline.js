@@ -30,12 +30,12 @@ const at = (left, width) => `left: ${left.toFixed(2)}%;${width == null ? "" : ` 
 
 function axis({ ticks, rests }) {
   const clear = ({ left }) =>
-    left < 92 && rests.every((rest) => left < rest.left - 11 || left > rest.left + rest.width + 1);
+    left < 92 && rests.every((rest) => left < rest.left - 14 || left > rest.left + rest.width + 5);
   return h("div.axis", { "aria-hidden": "true" }, h("div.track", {},
     ticks.filter(clear).map(({ left, seconds }) =>
       h("span.tick", { style: at(left) }, seconds ? duration(seconds) : "0")),
     rests.map(({ left, width, seconds }) =>
-      h("span.pause", { style: at(left + width / 2) }, width > 6 && duration(seconds))),
+      h("span.pause", { style: at(left + width / 2) }, width > 6 && `+${duration(seconds)}`)),
   ));
 }
 
@@ -66,7 +66,7 @@ function row({ key, kind, name, note, status, depth, bars, stops, marks = [], st
   );
 }
 
-function flag({ text, status }, left) {
-  const style = left > 45 ? `right: ${100 - left}%; max-width: ${left}%` : `left: ${left}%; max-width: ${100 - left}%`;
-  return h("span.flag", { style, "data-status": status }, text);
+function flag({ name, message, status }, left) {
+  const style = left > 50 ? `right: ${100 - left}%; max-width: ${left}%` : `left: ${left}%; max-width: ${100 - left}%`;
+  return h("span.flag", { style, "data-status": status }, message || name);
 }

@@ -1,0 +1,377 @@
+"""The page, in headless Chromium, against a real server on loopback."""
+
+import concurrent.futures
+import contextlib
+import functools
+import os
+import re
+import shutil
+import socket
+import time
+
+import attrs
+import pytest
+import trio
+from support import Gate, Stalling, scripted
+
+from trioagent import (
+    Abort,
+    Agent,
+    AgentTool,
+    Deferred,
+    Detach,
+    Parallel,
+    Runner,
+    ToolContext,
+    tool,
+)
+from trioagent.testing import call
+
+pytestmark = pytest.mark.slow
+
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+PATIENCE = 30
+MARKUP = '<img src="x" onerror="document.title = 1"><b>bold</b>'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if path is None:
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("Chromium is not on PATH: run .ci/chromium")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=FLAGS)
+
+
+def expect(locator):
+    from playwright.sync_api import expect
+
+    expect.set_options(timeout=PATIENCE * 1000)
+    return expect(locator)
+
+
+@attrs.define
+class Served:
+    url: str
+    runner: Runner
+    token: trio.lowlevel.TrioToken
+    ending: trio.Event
+
+    def run(self, function, *args):
+        async def bounded():
+            with trio.fail_after(PATIENCE):
+                return await function(*args)
+
+        return trio.from_thread.run(bounded, trio_token=self.token)
+
+    def do(self, function):
+        trio.from_thread.run_sync(function, trio_token=self.token)
+
+    def record(self):
+        return self.run(self.runner.runs)[0]
+
+
+async def host(agent, listener, started, prefix, options):
+    from hypercorn import Config
+    from hypercorn.trio import serve
+    from starlette.applications import Starlette
+    from starlette.routing import Mount
+
+    from trioagent.server import create_app
+
+    runner, ending = Runner(agent), trio.Event()
+    inner = app = create_app(runner, **options)
+    if prefix:
+        app = Starlette(routes=[Mount(prefix, inner)], lifespan=inner.lifespan)
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}{prefix}/"
+    config = Config.from_mapping(bind=f"fd://{listener.detach()}", graceful_timeout=0.1)
+    async with trio.open_nursery() as nursery:
+        await nursery.start(functools.partial(serve, app, config, shutdown_trigger=ending.wait))
+        started.set_result(Served(url, runner, trio.lowlevel.current_trio_token(), ending))
+
+
+@contextlib.contextmanager
+def serving(agent, prefix="", **options):
+    started = concurrent.futures.Future()
+    listener = socket.create_server(("127.0.0.1", 0))
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        ended = thread.submit(trio.run, host, agent, listener, started, prefix, options)
+        served = next(concurrent.futures.as_completed([started, ended])).result()
+        try:
+            yield served
+        finally:
+            served.do(served.ending.set)
+            ended.result()
+
+
+@pytest.fixture
+def visit(browser):
+    """Serves an agent and opens its page, which must throw nothing and ask no other server."""
+    faults = []
+
+    def visit(agent, **options):
+        served = stack.enter_context(serving(agent, **options))
+        context = stack.enter_context(browser.new_context(viewport={"width": 1400, "height": 800}))
+        context.set_default_timeout(PATIENCE * 1000)
+        page = context.new_page()
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
+        page.on("request", lambda sent: sent.url.startswith(served.url) or faults.append(sent.url))
+        page.goto(served.url)
+        return page, served
+
+    with contextlib.ExitStack() as stack:
+        yield visit
+    assert faults == []
+
+
+def say(page, text="go"):
+    page.get_by_label("Message", exact=True).fill(text)
+    page.keyboard.press("Enter")
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def reaches(page, status):
+    expect(page.locator("#status")).to_have_text(status)
+
+
+def row(page, name):
+    return page.locator(f'#timeline .row[data-name="{name}"]')
+
+
+def nested(gate):
+    inner = scripted(call("gate"), "packed", name="warehouse", tools=[gate.tool])
+    return scripted(
+        call("warehouse", request="pack"), "sent", name="shop", tools=[AgentTool(inner)]
+    )
+
+
+def test_a_reply_streams_and_survives_a_reload_and_a_stop(visit):
+    model = Stalling("Once ", "upon")
+    page, served = visit(Agent("teller", model=model))
+    say(page)
+    for _ in range(2):
+        expect(page.locator("#drafts .text")).to_have_text("Once upon")
+        expect(page.locator("#drafts h3")).to_have_text("teller")
+        expect(row(page, "model").locator(".bar")).to_have_attribute("data-state", "live")
+        page.reload()
+    reaches(page, "running")
+    assert len(model.requests) == 1
+
+    press(page, "Stop")
+    reaches(page, "aborted")
+    expect(page.locator("#scroller .text")).to_have_text(["go", "Once upon"])
+    expect(row(page, "model").locator(".badge")).to_have_text(["interrupted"])
+    expect(row(page, "Abort").locator(".flag")).to_have_text("stopped from the page")
+    assert served.record().reason == Abort("stopped from the page")
+
+
+def test_the_timeline_shows_a_nested_run_and_a_rest_does_not_squash_it(visit, gate, monkeypatch):
+    page, served = visit(nested(gate))
+    say(page)
+    expect(row(page, "gate").locator(".bar")).to_have_attribute("data-state", "live")
+    press(page, "Detach")
+    reaches(page, "detached")
+    expect(page.locator("#timeline .name b")).to_have_text(
+        ["shop", "model", "warehouse", "warehouse", "model", "gate", "Detach"]
+    )
+    expect(row(page, "gate").locator(".badge")).to_have_text("cancelled")
+    bar, line = (row(page, "gate").locator(part).bounding_box() for part in (".bar", ".line"))
+    assert bar["x"] < line["x"] < bar["x"] + bar["width"] + 2
+
+    real = time.time
+    monkeypatch.setattr(time, "time", lambda: real() + 3 * 86400)
+    served.do(gate.open)
+    press(page, "Resume")
+    reaches(page, "completed")
+    expect(row(page, "gate").locator(".badge")).to_have_text("completed")
+    expect(row(page, "gate").locator(".bar")).to_have_count(2)
+    expect(page.locator(".pause")).to_have_text("+3 d")
+    track = row(page, "shop").locator(".track").bounding_box()
+    widths = [bar.bounding_box()["width"] for bar in row(page, "shop").locator(".bar").all()]
+    assert sum(widths) > 0.85 * track["width"]
+
+
+def test_a_reload_leaves_a_tool_running(visit, gate, agent):
+    page, served = visit(agent)
+    say(page)
+    expect(page.locator(".call .badge")).to_have_text("running")
+    page.reload()
+    expect(page.locator(".call .badge")).to_have_text("running")
+    served.do(gate.open)
+    reaches(page, "completed")
+    expect(page.locator("#scroller .text")).to_have_text(["go", "done"])
+    assert (len(gate.attempts), gate.reasons) == (1, [])
+
+
+@pytest.mark.parametrize(("choice", "reason"), [("Detach", Detach), ("Stop", Abort)])
+def test_closing_the_tab_stops_the_run_if_so_chosen(visit, gate, agent, choice, reason):
+    page, served = visit(agent)
+    page.get_by_label("If this tab closes").select_option(label=choice)
+    page.reload()
+    say(page)
+    expect(page.locator(".call .badge")).to_have_text("running")
+    page.get_by_role("link", name="New chat").click()
+    expect(page.locator(".call")).to_have_count(0)
+    page.locator("#runs a").click()
+    reaches(page, "running")
+    run_id = served.record().id
+    page.close()
+
+    async def last_event():
+        return [event async for event in served.runner.events(run_id)][-1]
+
+    assert type(served.run(last_event).reason) is reason
+
+
+def test_questions_are_answered_one_by_one(visit):
+    paid = []
+
+    @tool(confirm=True)
+    async def pay(amount: int):
+        paid.append(amount)
+
+    async def quote():
+        return Deferred("What does it cost?")
+
+    calls = [call("pay", amount=1), call("pay", amount=2), call("quote")]
+    agent = scripted(calls, "done", tools=[pay, quote])
+    page, _ = visit(agent)
+    say(page)
+    reaches(page, "waiting")
+    expect(row(page, "pay").locator(".bar")).to_have_count(0)
+    page.get_by_label("Answer for quote").fill('{"price": 3}')
+    for amount, choice, left in [(1, "Approve", 2), (2, "Decline", 1)]:
+        question = page.locator(".question", has_text=f'"amount": {amount}')
+        question.get_by_role("button", name=choice).click()
+        expect(page.locator(".question")).to_have_count(left)
+    press(page, "Answer")
+    reaches(page, "completed")
+    assert paid == [1]
+    assert agent.model.requests[-1].messages[-1].value == {"price": 3}
+    expect(page.locator(".call .badge")).to_have_text(["completed", "declined", "completed"])
+    assert [one.locator(".bar").count() for one in page.locator(".row.tool").all()] == [1, 0, 1]
+
+
+def test_a_nested_runs_question_is_asked_in_the_chat(visit):
+    gate = Gate(confirm=True)
+    page, served = visit(nested(gate))
+    served.do(gate.open)
+    say(page)
+    press(page, "Approve")
+    reaches(page, "completed")
+    expect(row(page, "warehouse").locator(".bar")).to_have_count(4)
+    expect(row(page, "gate").locator(".bar")).to_have_count(1)
+
+
+def test_a_stop_at_rest_gets_a_mark_and_no_attempt(visit, gate, agent):
+    page, _ = visit(agent)
+    say(page)
+    expect(page.locator(".call .badge")).to_have_text("running")
+    press(page, "Detach")
+    reaches(page, "detached")
+    press(page, "Stop")
+    reaches(page, "aborted")
+    expect(page.locator(".row.stop .name")).to_have_text(["Detach", "Abort"])
+    expect(page.locator("#timeline .bar")).to_have_count(3)
+    expect(row(page, "gate").locator(".badge")).to_have_text("cancelled")
+
+
+def test_parallel_speakers_stream_apart(visit):
+    agents = [Agent(name, model=Stalling(f"I am {name}")) for name in ("left", "right")]
+    page, _ = visit(Parallel("both", agents))
+    say(page)
+    for name in ("left", "right"):
+        expect(page.locator(".draft", has_text=f"I am {name}").locator("h3")).to_have_text(name)
+    expect(row(page, "model").locator('.bar[data-state="live"]')).to_have_count(2)
+
+
+def test_markup_is_shown_as_text(visit):
+    async def note(text: str, ctx: ToolContext):
+        ctx.state[text] = text
+        return text
+
+    page, _ = visit(scripted(call("note", text=MARKUP), MARKUP, tools=[note]))
+    say(page, MARKUP)
+    reaches(page, "completed")
+    expect(page.locator("#scroller .text")).to_have_text([MARKUP, MARKUP])
+    expect(page.locator("#state :is(dt, dd)")).to_have_text([MARKUP, MARKUP])
+    expect(page.locator(".gist")).to_have_text(MARKUP)
+    expect(page.locator("main img")).to_have_count(0)
+
+
+def test_a_chat_goes_on_in_its_session_and_the_list_leads_back_to_it(visit):
+    page, _ = visit(scripted("hello"))
+    for number, text in enumerate(["one", "two", "three"], 1):
+        if text == "three":
+            page.get_by_role("link", name="New chat").click()
+            reaches(page, "")
+        say(page, text)
+        expect(page.locator("#runs a")).to_have_count(number)
+        expect(page.locator("#runs a").first).to_have_attribute("aria-current", "true")
+        reaches(page, "completed")
+    expect(page.locator("#scroller .text")).to_have_text(["three", "hello"])
+    page.locator("#runs a").nth(1).click()
+    expect(page.locator("#scroller .text")).to_have_text(["one", "hello", "two", "hello"])
+
+
+def test_a_failure_and_an_unknown_run_are_explained(visit):
+    page, served = visit(scripted(42))
+    page.goto(f"{served.url}#run=nothing")
+    expect(page.get_by_role("alert")).to_contain_text("nothing")
+    say(page)
+    reaches(page, "failed")
+    expect(page.locator(".note")).to_contain_text("a scripted reply holds strings")
+    expect(page.locator("#problem")).to_be_empty()
+
+
+def test_it_asks_for_the_token_and_works_under_a_prefix(visit):
+    page, _ = visit(scripted("hello"), prefix="/agents/shop", token="open-sesame-0123456789")
+    urls = []
+    page.on("request", lambda sent: urls.append(sent.url))
+    page.get_by_label("Token", exact=True).fill("wrong")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("dialog")).to_contain_text("refused")
+    page.get_by_label("Token", exact=True).fill("open-sesame-0123456789")
+    page.keyboard.press("Enter")
+    say(page)
+    reaches(page, "completed")
+    page.reload()
+    reaches(page, "completed")
+    assert not [url for url in [*urls, page.url] if "sesame" in url]
+
+
+def test_it_works_by_keyboard_on_a_narrow_dark_screen(visit):
+    page, _ = visit(nested(Gate()))
+    page.set_viewport_size({"width": 340, "height": 700})
+    page.emulate_media(color_scheme="dark")
+    expect(page.locator("#message")).to_be_focused()
+    page.keyboard.type("long" * 30 + "\n")
+    expect(row(page, "gate")).to_be_visible()
+
+    def tab_to(locator, key):
+        for _ in range(20):
+            page.keyboard.press(key)
+            if locator.evaluate("element => element === document.activeElement"):
+                return page.keyboard.press("Enter")
+        raise AssertionError(f"{key} does not lead to {locator}")
+
+    tab_to(row(page, "gate").locator("summary"), "Tab")
+    tab_to(page.locator("#detach"), "Shift+Tab")
+    expect(page.locator("#resume")).to_be_focused()
+    expect(row(page, "gate").locator("dl")).to_be_visible()
+    assert page.evaluate("document.documentElement.scrollWidth") == 340
+    expect(page.locator("body")).to_have_css("background-color", re.compile(r"rgb\(\d\d, "))
