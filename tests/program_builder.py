@@ -161,7 +161,8 @@ class _Builder:
         script += [call("transfer_to_agent", agent_name=sub.name) for sub in subs]
         script += ["not JSON"] * (leaf.misfits or 0)
         answer = f"{name} is done" if leaf.misfits is None else json.dumps({"by": name})
-        script += [call("transfer_to_agent", agent_name=parent) if parent and leaf.back else answer]
+        script += [call("transfer_to_agent", agent_name=parent)] * bool(parent and leaf.back)
+        script += [answer]
         script *= times
 
         def reply(request):

@@ -8,7 +8,9 @@ from hypothesis import given, settings
 from mutants import COMPOSED_MUTANTS, MUTANTS
 from program_builder import build_of
 from programs import Group, Hook, Leaf, Nested, Program, Work, programs
+from support import scripted, stop_in
 
+from trioagent import Handover, Runner
 from trioagent.testing import Fault, RaceFound, ScenarioError, Schedule, explore, schedules
 from trioagent.testing._play import Play
 from trioagent.testing._replayable import trace_of
@@ -68,6 +70,14 @@ def test_a_child_is_not_sealed_before_its_parents_abort_is_stored(trouble):
     for seed, gap in itertools.product(range(3), range(10)):
         schedule = Schedule([Fault("abort", 29), Fault(trouble, gap)], seed)
         assert "abort" in explore(build, replay=schedule).by_kind
+
+
+async def test_a_run_that_cannot_be_recovered_is_logged_once(store, agent, gate, caplog):
+    async with Runner(agent, store=store) as runner:
+        await stop_in(runner, gate, Handover())
+    async with Runner(scripted("it has no tools"), store=store) as runner:
+        assert [await runner.recover() for _ in range(3)] == [[]] * 3
+    assert caplog.text.count("could not recover run") == 1
 
 
 # Where each mutant shows soonest, if not in SIBLINGS under all faults.

@@ -26,6 +26,7 @@ async def recover(
     # Nested runs are here only to have their Aborts finished, which takes their code.
     found = await link.read(functools.partial(left_behind, app=app))
     rows = [row for row in found if row.parent_id is None or row.agent in worker.settings.known]
+    worker.unrecovered = {r.id: why for r in rows if (why := worker.unrecovered.get(r.id))}
     waiting = iter(rows)
     records: list[RunRecord] = []
     store_errors: list[StoreError] = []
@@ -44,8 +45,13 @@ async def recover(
             store_errors.append(error)
             return True
         except Exception as error:
-            if run is not None or not isinstance(error, RunBusy | RunnerClosed):
-                logger.warning("could not recover run %s: %s", run_id, describe_error(error))
+            why = describe_error(error)
+            known = (
+                isinstance(error, RunBusy | RunnerClosed) or worker.unrecovered.get(run_id) == why
+            )
+            if run is not None or not known:
+                worker.unrecovered[run_id] = why
+                logger.warning("could not recover run %s: %s", run_id, why)
         if run is None or run.record.parent_id is not None:
             return False
         records.append(run.record)

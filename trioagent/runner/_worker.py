@@ -29,6 +29,8 @@ class Worker:
         # Whether it was entered under a tool call, and so is that tool's own business.
         self.nested = nested
         self.live: dict[Supervisor, None] = {}
+        # By run, why `recover` last had to leave it, so that a poll says so only once.
+        self.unrecovered: dict[str, str] = {}
         self.draining = False
         self.closed = False
         self._store = store
