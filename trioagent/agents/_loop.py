@@ -26,15 +26,16 @@ async def converse(place: Place, agent: Agent, *, may_leave_queued: bool) -> boo
 
     while True:
         live = [attempt for attempt in host.attempts.values() if attempt.branch == branch]
-        if any(attempt.closed for attempt in live):  # Cleanups are running.
+        if live and any(attempt.closed for attempt in live):  # Cleanups are running.
             await host.changed()
             continue
         for attempt in live:
             attempt.report()
-        await place.stored()
+        if not log.idle:
+            await host.stored()
+        place.check()
         if lane.jobs.halted:
             halt_jobs(place)
-        live = [attempt for attempt in live if attempt.call_id in host.attempts]
         calls = [
             call
             for call in lane.unfinished_calls
@@ -44,7 +45,7 @@ async def converse(place: Place, agent: Agent, *, may_leave_queued: bool) -> boo
         if not calls and lane.open_count:
             raise Paused
         if not calls and lane.answered:
-            if live:
+            if live := [attempt for attempt in live if attempt.call_id in host.attempts]:
                 if not any(attempt.has_news for attempt in live):
                     await host.changed()
             elif lane.blocked:

@@ -1,6 +1,6 @@
 """A model's reply: as it comes, and checked once it is whole."""
 
-import secrets
+import os
 import time
 from collections.abc import Callable
 
@@ -74,16 +74,17 @@ def checked(reply: ModelReply) -> ModelReply:
     if not isinstance(reply, ModelReply):
         raise TypeError(f"generate() must return a ModelReply, not {type(reply).__name__}")
     parts = tuple([_normalise(part) for part in reply.parts])
-    if sum(isinstance(part, ToolCall) for part in parts) > MAX_CALLS_PER_MESSAGE:
+    may_be_many = len(parts) > MAX_CALLS_PER_MESSAGE
+    if may_be_many and sum(isinstance(part, ToolCall) for part in parts) > MAX_CALLS_PER_MESSAGE:
         raise ModelError(
             f"the model made more than {MAX_CALLS_PER_MESSAGE:,} calls in one message, which is "
             "the limit: give it a tool that takes a list"
         )
     _check_size(sum(len(dumps(p.args) if isinstance(p, ToolCall) else p.text) for p in parts))
-    usage = Usage(
-        input_tokens=_count(reply.usage.input_tokens),
-        output_tokens=_count(reply.usage.output_tokens),
-    )
+    tokens = reply.usage.input_tokens, reply.usage.output_tokens
+    if tokens == (None, None):
+        return ModelReply(parts)
+    usage = Usage(input_tokens=_count(tokens[0]), output_tokens=_count(tokens[1]))
     return ModelReply(parts, usage=usage)
 
 
@@ -102,7 +103,7 @@ def _count(tokens: int | None) -> int | None:
 def _normalise(part: object) -> ModelPart:
     if isinstance(part, Text):
         return Text(to_text(part.text))
-    if not isinstance(part, Reasoning | ToolCall):
+    if not isinstance(part, (Reasoning, ToolCall)):
         raise TypeError(f"a reply holds Text, Reasoning and ToolCall, not {type(part).__name__}")
     extra = to_json_value(part.extra, "extra") if part.extra else {}
     if isinstance(part, Reasoning):
@@ -112,7 +113,7 @@ def _normalise(part: object) -> ModelPart:
     except (TypeError, ValueError) as problem:
         args, error = {}, str(problem)
     return ToolCall(
-        id=f"call_{secrets.token_hex(12)}",
+        id=f"call_{os.urandom(12).hex()}",
         name=to_text(part.name[:MAX_NAME_LENGTH]),
         args=args,
         error=error and to_text(error),

@@ -163,7 +163,8 @@ class Lane:
     @property
     def busy(self) -> bool:
         """Whether a call is open that needs no answer."""
-        return self.open_count > sum(call_id not in self.jobs.live for call_id in self.blocked)
+        waiting = len(self.blocked - self.jobs.live.keys()) if self.blocked else 0
+        return len(self._calls) - len(self._results) > waiting
 
     @property
     def unfinished_calls(self) -> list[ToolCall]:

@@ -11,15 +11,30 @@ import json
 import pathlib
 import sys
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
 
 from ._limits import MAX_ERROR_LENGTH, MAX_NAME_LENGTH, MAX_VALUE_DEPTH, MAX_VALUE_SIZE, MIB
 
+
+def _make_dumps() -> Callable[[Any], str]:
+    """`JSONEncoder.encode` builds its C encoder anew each time, which costs more than its work."""
+    encoder: Any = json.encoder
+    plain = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+    try:
+        text = encoder.encode_basestring_ascii
+        pieces = encoder.c_make_encoder(
+            None, plain.default, text, None, ":", ",", False, False, True
+        )
+    except (AttributeError, TypeError):
+        return plain.encode
+    return lambda value: "".join(pieces(value, 0))
+
+
 # The output is ASCII, so NUL and lone surrogates survive any database.
-dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+dumps = _make_dumps()
 loads = json.loads
 to_readable = json.JSONEncoder(ensure_ascii=False).encode
 
@@ -37,7 +52,7 @@ def to_json_value(value: object, what: str, limit: int = MAX_VALUE_SIZE) -> Any:
 
 
 def copy_json(value: Any) -> Any:
-    return loads(dumps(value)) if isinstance(value, dict | list) else value
+    return loads(dumps(value)) if isinstance(value, (dict, list)) else value
 
 
 def to_text(text: str) -> str:
@@ -76,7 +91,7 @@ def _convert(value: object, what: str, depth: int) -> Any:
         raise ValueError(
             f"{what} contains itself, or is nested over {MAX_VALUE_DEPTH} levels deep: flatten it"
         )
-    if isinstance(value, Mapping):
+    if type(value) is dict or isinstance(value, Mapping):
         return {_key(k, what): _convert(v, what, depth - 1) for k, v in value.items()}
     if isinstance(value, list | tuple):
         return [_convert(item, what, depth - 1) for item in value]
@@ -86,6 +101,8 @@ def _convert(value: object, what: str, depth: int) -> Any:
 
 
 def _key(key: object, what: str) -> str:
+    if type(key) is str and key.isascii():
+        return key
     plain = _convert(key, what, MAX_VALUE_DEPTH)
     return plain if isinstance(plain, str) else dumps(plain)
 

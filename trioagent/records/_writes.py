@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from ..stopping._reasons import Abort, Rollback, StopReason, strength, stronger
-from ._events import AgentEnded, Event, ModelMessage, RunEnded, Summary, ToolResult
+from ._events import AgentEnded, Event, ModelMessage, Question, RunEnded, Summary, ToolResult
 from ._questions import still_open
 from ._receipts import effect_of, outcome_of, without_owner
 from ._record import CallRow, HandlerStatus, RunRow, Status, Usage
@@ -42,7 +42,8 @@ def with_events(
     for event in events:
         seq += 1
         numbered.append(event := attrs.evolve(event, seq=seq, timestamp=now))
-        questions = still_open(questions, event)
+        if questions or type(event) is Question:
+            questions = still_open(questions, event)
         if isinstance(event, ModelMessage):
             text, reasoning, usage = event.text, event.reasoning, _add(usage, event.usage, 0)
             progress += not event.interrupted
@@ -66,6 +67,8 @@ def with_events(
 
 def with_shared(row: RunRow, events: Sequence[Event], shared: Mapping[str, Any]) -> RunRow:
     """Return the row with the shared keys as they are, pinned for the calls of a branch."""
+    if not (shared or row.shared or row.pinned or any(event.branch for event in events)):
+        return row
     pinned = row.pinned
     for event in events:
         if event.branch and isinstance(event, ModelMessage):

@@ -58,7 +58,8 @@ class StopScope(Block):
     @property
     def reason(self) -> StopReason | None:
         """The strongest reason that this scope was stopped with, if any."""
-        self._notice_deadline()
+        if self._deadline_reason is not None:
+            self._notice_deadline()
         return self._reason
 
     @property

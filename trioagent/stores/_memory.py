@@ -151,7 +151,8 @@ class _MemoryTransaction:
             self._set(self._tables.calls.setdefault(run_id, {}), call.receipt.call_id, call)
 
     def shared(self, app: str, user: str) -> dict[str, Any]:
-        shared = self._tables.shared
+        if not (shared := self._tables.shared):
+            return {}
         texts = shared.get((app, ""), {}) | shared.get((app, user), {})
         return {key: loads(texts[key]) for key in sorted(texts)}
 
