@@ -144,7 +144,7 @@ COMPOSED_MUTANTS = [
     Mutant(5, "branches join in the order in which they began", _history.History._inner,
            "sorted(found, key=self._places.__getitem__)", "found"),
     Mutant(5, "a resumed workflow chooses by today's state", _workflow._Flow._look,
-           "own, self._shared = step.state_before, step.started.shared", "pass"),
+           "step.state_before,", "own,"),
     Mutant(5, "a resume forgets the corrections", Lane.add,
            'case RunEnded(status="failed"):', 'case RunEnded(status="detached"):\n            self._messages = [m for m in self._messages if not isinstance(m, Correction)]\n        case RunEnded(status="failed"):'),
     Mutant(1, "a summary parts a call from its result", _compaction.cut_of,

@@ -210,5 +210,5 @@ def programs(sizes=(1, 2, 2, 3, 3, 4, 6), *, composed=False):
         handler=st.sampled_from([None, None, "refunds", "raises", "overruns"]),
         plain_cancel=st.sampled_from(["Detach", "Handover", "Abort"]),
         toolset=rarely(True, False),
-        **(more if composed else {}),
+        **(more if composed else {**dict.fromkeys(more, st.none()), "hooks": st.just(())}),
     )
