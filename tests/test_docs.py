@@ -61,7 +61,7 @@ def test_a_page(page, tmp_path):
 def test_links(page):
     for target, _, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(#([^)]+))?\)", page.read_text()):
         path = page.parent / target if target else page
-        text = "" if path.is_dir() else path.read_text()
+        text = "" if path.is_dir() else path.read_text(errors="replace")
         headings = re.findall(r"^#+ (.+)", text, re.MULTILINE)
         assert anchor in [
             "",

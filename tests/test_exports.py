@@ -8,9 +8,11 @@ from pathlib import Path
 import trioagent
 import trioagent.mcp
 import trioagent.otel
+import trioagent.server
 import trioagent.testing
 import trioagent_bridge
 import trioagent_bridge.adk
+import trioagent_bridge.temporal
 
 PUBLIC = """
     Abort Agent AgentTool Detach Event File Handover Image LeaseLost MemoryStore Model
@@ -37,9 +39,11 @@ EXPORTS = {
     trioagent: PUBLIC,
     trioagent.mcp: "MCPServerError MCPToolset",
     trioagent.otel: "Tracing",
+    trioagent.server: "App create_app serve",
     trioagent.testing: TESTING,
     trioagent_bridge: BRIDGE,
     trioagent_bridge.adk: "detachable from_adk import_adk load_adk",
+    trioagent_bridge.temporal: "AgentPlugin AgentRequest AgentResult AgentWorkflow",
 }
 
 
@@ -60,5 +64,6 @@ def test_every_export_is_documented():
 def test_the_import_loads_nothing_heavy():
     program = "import sys, trioagent; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    heavy = "asyncio google httpx2 hypothesis mcp opentelemetry pydantic trioagent_bridge"
+    heavy = """asyncio google httpx2 hypercorn hypothesis mcp opentelemetry psycopg pydantic
+    starlette temporalio trioagent_bridge"""
     assert not set(heavy.split()) & set(loaded)

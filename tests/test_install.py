@@ -44,7 +44,8 @@ def install_and_run_demo(folder: Path, requirement: str | Path) -> None:
     python = folder / "venv/bin/python", "-c"
     bridged = "trio.run(trioagent_bridge.call_asyncio, asyncio.sleep, 0.001)"
     succeed(folder, *python, f"import asyncio, trio, trioagent_bridge; {bridged}")
-    for module in ("trioagent_bridge.adk", "trioagent.mcp", "trioagent.otel"):
+    bridged_extras = "trioagent_bridge.adk", "trioagent_bridge.temporal"
+    for module in (*bridged_extras, "trioagent.mcp", "trioagent.otel", "trioagent.server"):
         missing = run(folder, *python, f"import {module}").stderr.splitlines()[-1]
         assert f"trioagent[{module.partition('.')[2]}]" in missing
 
@@ -53,7 +54,8 @@ def test_a_built_wheel(tmp_path):
     uv(tmp_path, "build", "--python", sys.executable, "--out-dir", tmp_path, ROOT)
     [wheel] = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        assert {"trioagent/py.typed", "trioagent_bridge/py.typed"} <= set(archive.namelist())
+        page = "trioagent/server/page/index.html"
+        assert {"trioagent/py.typed", "trioagent_bridge/py.typed", page} <= set(archive.namelist())
     install_and_run_demo(tmp_path, wheel)
 
 

@@ -60,8 +60,14 @@ async def recover(
     async def take_one() -> None:
         # A run that cannot be taken does not count, or such runs could use up every limit.
         for row in waiting:
-            if await take(row.id, row.status == "stopping"):
-                return
+            # A server looks again while earlier looks are still at work.
+            if row.id not in worker.recovering:
+                worker.recovering.add(row.id)
+                try:
+                    if await take(row.id, row.status == "stopping"):
+                        return
+                finally:
+                    worker.recovering.discard(row.id)
 
     try:
         async with trio.open_nursery() as nursery:

@@ -31,6 +31,7 @@ class Worker:
         self.live: dict[Supervisor, None] = {}
         # By run, why `recover` last had to leave it, so that a poll says so only once.
         self.unrecovered: dict[str, str] = {}
+        self.recovering: set[str] = set()
         self.draining = False
         self.closed = False
         self._store = store
