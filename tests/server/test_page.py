@@ -217,24 +217,41 @@ def test_a_reload_leaves_a_tool_running(visit, gate, agent):
     assert (len(gate.attempts), gate.reasons) == (1, [])
 
 
-@pytest.mark.parametrize(("choice", "reason"), [("Detach", Detach), ("Stop", Abort)])
-def test_closing_the_tab_stops_the_run_if_so_chosen(visit, gate, agent, choice, reason):
+def test_only_closing_its_tab_detaches_a_run(visit, gate, agent):
     page, served = visit(agent)
-    page.get_by_label("If this tab closes").select_option(label=choice)
-    page.reload()
-    say(page)
-    expect(page.locator(".call .badge")).to_have_text("running")
-    page.get_by_role("link", name="New chat").click()
-    expect(page.locator(".call")).to_have_count(0)
-    page.locator("#runs a").click()
-    reaches(page, "running")
-    run_id = served.record().id
-    page.close()
 
-    async def last_event():
+    def begin(tab):
+        say(tab)
+        expect(tab.locator(".call .badge")).to_have_text("running")
+        return served.run(served.runner.runs)[-1].id
+
+    def new_tab():
+        tab = page.context.new_page()
+        tab.goto(served.url)
+        return tab
+
+    async def ending(run_id):
         return [event async for event in served.runner.events(run_id)][-1]
 
-    assert type(served.run(last_event).reason) is reason
+    # This run is not on show, in a tab that was reloaded and whose timers then never fire.
+    hidden = begin(page)
+    page.get_by_role("link", name="New chat").click()
+    page.add_init_script("window.setTimeout = window.setInterval = () => 0")
+    page.reload()
+
+    with new_tab() as tab:
+        tab.get_by_label("Keep running").check()
+        tab.reload()
+        unattended = begin(tab)
+    with new_tab() as tab:
+        tab.get_by_label("Keep running").uncheck()
+        closed = begin(tab)
+
+    assert served.run(ending, closed).reason == Detach("its client disconnected")
+    assert [served.run(served.runner.get, each).status for each in (hidden, unattended)] == [
+        "running",
+        "running",
+    ]
 
 
 def test_questions_are_answered_one_by_one(visit):

@@ -38,6 +38,7 @@ async def test_bad_requests_start_nothing():
         {"busy": "maybe"},
         {"on_disconnect": "explode"},
         {"stream": "no"},
+        *({"linger": bad} for bad in ("5", True, 0, -1, 3601, 10**400)),
         {"state": json.loads('{"a":' * 64 + "1" + "}" * 64)},
     ):
         bodies.append(json.dumps(GO | fields).encode())

@@ -23,9 +23,7 @@ async def run_at_once(service: Service, request: Request) -> Response:
     async def watch() -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        # A proxy that drops its connections in a deploy must not undo the handover.
-        if service.live.get(run.id) is run and not service.draining:
-            run.stop(Abort("its client disconnected"))
+        service.abandon(run, "abort")
 
     async with trio.open_nursery() as tasks:
         tasks.start_soon(watch)

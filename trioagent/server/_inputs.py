@@ -1,6 +1,7 @@
 """Checking the fields of a body, and the parameters of a query."""
 
 import base64
+import numbers
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -9,7 +10,15 @@ from starlette.requests import Request
 from .. import File, Image, Text
 from ._http import bad_request, checking_request
 
-_KINDS = {str: "a string", bool: "true or false", dict: "an object", list: "a list"}
+MAX_LINGER = 3600
+
+_KINDS = {
+    str: "a string",
+    bool: "true or false",
+    numbers.Real: "a number",
+    dict: "an object",
+    list: "a list",
+}
 _PARTS: dict[str, Any] = {"Text": Text, "Image": Image, "File": File}
 _LARGEST_NUMBER = 2**31 - 1
 

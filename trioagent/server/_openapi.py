@@ -6,7 +6,13 @@ from typing import Any
 import attrs
 
 from .. import RunRecord, Session
+from ._inputs import MAX_LINGER
 
+_ABOUT_ADK = (
+    "The routes of `adk api_server` are served too, in ADK's JSON: `/list-apps`, "
+    "`/apps/{app}/users/{user}/sessions`, `/run` and `/run_sse`. "
+    "They are described in trioagent's docs/adk-http.md."
+)
 _STRING = {"type": "string"}
 _OBJECT = {"type": "object"}
 _BOOLEAN = {"type": "boolean"}
@@ -49,6 +55,13 @@ _STREAM = {
 }
 _STREAMING = {
     "on_disconnect": _one_of("detach", "abort", "continue") | {"default": "detach"},
+    "linger": {
+        "type": "number",
+        "exclusiveMinimum": 0,
+        "maximum": MAX_LINGER,
+        "description": "Apply `on_disconnect` only once nobody has followed or read the run on "
+        "this replica for so many seconds. It also works without a stream.",
+    },
     "stream": _BOOLEAN | {"default": True},
 }
 _PART = _object(
@@ -167,7 +180,7 @@ def describe(app: str, root: str) -> dict[str, Any]:
     in_path = {"parameters": [{"name": "id", "in": "path", "required": True, "schema": _STRING}]}
     return {
         "openapi": "3.1.0",
-        "info": {"title": f"{app} on trioagent", "version": "1"},
+        "info": {"title": f"{app} on trioagent", "version": "1", "description": _ABOUT_ADK},
         "servers": [{"url": root or "/"}],
         "paths": {
             path: item | in_path if "{id}" in path else item for path, item in _paths().items()

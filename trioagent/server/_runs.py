@@ -2,20 +2,23 @@
 
 import contextlib
 import functools
+import numbers
 from collections.abc import AsyncGenerator
 from typing import Any
 
+import attrs
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from .. import Abort, Detach, Event, Rollback, Run, RunNotFound, RunRecord
 from ._following import block_events, follow
-from ._http import checking_request, json_response
-from ._inputs import choice, fields, flag, number, page_size, text, to_message
+from ._http import bad_request, checking_request, json_response
+from ._inputs import MAX_LINGER, choice, fields, flag, number, page_size, text, to_message
 from ._service import ON_DISCONNECT, Service
 
 _REASONS = {"abort": Abort, "detach": Detach, "rollback": Rollback}
+_DELIVERY: dict[str, Any] = {"on_disconnect": str, "linger": numbers.Real, "stream": bool}
 
 
 def routes(service: Service) -> list[Route]:
@@ -44,38 +47,61 @@ async def _start(service: Service, request: Request) -> Response:
         run_id=str,
         state=dict,
         busy=str,
-        on_disconnect=str,
-        stream=bool,
+        **_DELIVERY,
     )
-    policy = _policy(given)
+    delivery = _take_delivery(given)
     message, is_retry = to_message(given.pop("message", None)), False
     with contextlib.suppress(RunNotFound):
         is_retry = "run_id" in given and bool(await service.get(request, given["run_id"]))
     run = await service.start(request, message, **given)
     if not is_retry:
-        return _answer(service, run, block_events(service.runner, run), policy)
+        return _answer(service, run, block_events(service.runner, run), delivery)
     # The client may have seen none of the earlier events.
     events = follow(service.runner, {run.id: run}, run.id, 0, handovers=False)
-    return _answer(service, run, events, policy)
+    return _answer(service, run, events, delivery)
 
 
 async def _resume(service: Service, request: Request) -> Response:
-    given = fields(await service.body(request), answers=dict, on_disconnect=str, stream=bool)
-    policy = _policy(given)
+    given = fields(await service.body(request), answers=dict, **_DELIVERY)
+    delivery = _take_delivery(given)
     run = await service.resume(request, request.path_params["id"], given.get("answers"))
-    return _answer(service, run, block_events(service.runner, run), policy)
+    return _answer(service, run, block_events(service.runner, run), delivery)
 
 
-def _policy(given: dict[str, Any]) -> str | None:
-    """Take out what a disconnect does, which is None if there is to be no stream."""
+@attrs.frozen
+class _Delivery:
+    """How a run that a request begins reaches its client, and what the client's leaving does."""
+
+    stream: bool
+    on_disconnect: str
+    linger: float | None
+
+
+def _take_delivery(given: dict[str, Any]) -> _Delivery:
     policy = choice("on_disconnect", given.pop("on_disconnect", "detach"), ON_DISCONNECT)
-    return policy if given.pop("stream", True) else None
+    linger = given.pop("linger", None)
+    if linger is not None and (isinstance(linger, bool) or not 0 < linger <= MAX_LINGER):
+        raise bad_request(f"linger must be more than 0 seconds, and at most {MAX_LINGER}")
+    return _Delivery(given.pop("stream", True), policy, linger)
 
 
 def _answer(
-    service: Service, run: Run, events: AsyncGenerator[Event, None], policy: str | None
+    service: Service, run: Run, events: AsyncGenerator[Event, None], delivery: _Delivery
 ) -> Response:
-    return json_response(run.record, 202) if policy is None else service.stream(events, run, policy)
+    at_once = delivery.on_disconnect
+    if delivery.linger is not None:
+        service.linger(run, delivery.on_disconnect, delivery.linger)
+        at_once = "continue"
+    if not delivery.stream:
+        return json_response(run.record, 202)
+    return service.stream(events, run, at_once, follows=run.id)
+
+
+async def _read(service: Service, request: Request) -> RunRecord:
+    """Return the record of the run in the path. To read a run counts as following it."""
+    record = await service.get(request, request.path_params["id"])
+    service.audience.notice(record.id)
+    return record
 
 
 async def _stop(service: Service, request: Request) -> Response:
@@ -87,7 +113,7 @@ async def _stop(service: Service, request: Request) -> Response:
 
 
 async def _get(service: Service, request: Request) -> Response:
-    return json_response(await service.get(request, request.path_params["id"]))
+    return json_response(await _read(service, request))
 
 
 async def _list(service: Service, request: Request) -> Response:
@@ -113,7 +139,7 @@ async def _list(service: Service, request: Request) -> Response:
 async def _events(service: Service, request: Request) -> Response:
     seen = request.headers.get("last-event-id") or text(request, "after") or "0"
     after = number("Last-Event-ID or after", seen)
-    record = await service.get(request, request.path_params["id"])
+    record = await _read(service, request)
 
     async def replay() -> AsyncGenerator[Event, None]:
         async for event in service.runner.events(record.id, after, follow=False):
@@ -121,7 +147,8 @@ async def _events(service: Service, request: Request) -> Response:
 
     if not flag(request, "follow", default=True):
         return service.stream(replay())
-    return service.stream(follow(service.runner, service.live, record.id, after, handovers=True))
+    events = follow(service.runner, service.live, record.id, after, handovers=True)
+    return service.stream(events, follows=record.id)
 
 
 async def _tree(service: Service, request: Request) -> Response:
@@ -134,5 +161,5 @@ async def _tree(service: Service, request: Request) -> Response:
             runs += await under(child)
         return runs
 
-    root = await service.get(request, request.path_params["id"])
+    root = await _read(service, request)
     return json_response({"runs": await under(root)})

@@ -17,6 +17,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from .. import Abort, Detach, Run, Runner, RunnerClosed, RunNotFound, RunRecord, StopReason
+from ._audience import Audience
 from ._http import HTTPError, checking_request, logger, read_json
 from ._sse import EventStream
 
@@ -38,6 +39,7 @@ class Service:
         self.runner = runner
         self.app = ""  # Known once it is open.
         self.live: dict[str, Run] = {}
+        self.audience = Audience()
         self.draining = False
         self._max_body_size = max_body_size
         self._max_runs = max_runs
@@ -148,22 +150,38 @@ class Service:
         items: AsyncGenerator[object, None],
         run: Run | None = None,
         on_disconnect: str = "detach",
+        *,
+        follows: str | None = None,
     ) -> Response:
         """Send `items` as SSE. If the client leaves first, `on_disconnect` applies to `run`."""
-        reason = ON_DISCONNECT[on_disconnect]
-
-        def disconnected() -> None:
-            # A proxy that drops its connections in a deploy must not undo the handover.
-            if run and reason and self.live.get(run.id) is run and not self.draining:
-                run.stop(reason)
-
         return EventStream(
             items,
             streams=self._streams,
+            during=self.audience.following(follows) if follows else contextlib.nullcontext(),
             keep_alive=self._keep_alive,
-            on_disconnect=disconnected,
+            on_disconnect=lambda: self.abandon(run, on_disconnect) if run else None,
             headers={"x-run-id": quote(run.id, "", errors="replace")} if run else {},
         )
+
+    def abandon(self, run: Run, on_disconnect: str) -> None:
+        reason = ON_DISCONNECT[on_disconnect]
+        # A proxy that drops its connections in a deploy must not undo the handover.
+        if reason and self.live.get(run.id) is run and not self.draining:
+            run.stop(reason)
+
+    def linger(self, run: Run, on_disconnect: str, seconds: float) -> None:
+        """Apply `on_disconnect` to `run` once nobody has followed it here for `seconds`."""
+
+        async def watch() -> None:
+            # A failure is logged by the task that hosts the run.
+            timer = self.audience.move_on_when_alone(run.id, seconds)
+            with timer as alone, contextlib.suppress(Exception):
+                await run.wait()
+            if alone.cancelled_caught:
+                self.abandon(run, on_disconnect)
+
+        if self._tasks is not None:
+            self._tasks.start_soon(watch)
 
     async def _host(self, block: AbstractAsyncContextManager[Run, None]) -> Run:
         if self._tasks is None or self.draining:

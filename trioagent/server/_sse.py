@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import AbstractContextManager
 
 import trio
 from starlette.responses import Response
@@ -21,8 +22,8 @@ _HEADERS = {
 class EventStream(Response):
     """Sends each item as JSON, with an `id` if it is a stored event.
 
-    While it lasts, its cancel scope is in `streams`. `on_disconnect` is called if the client
-    leaves first, and not if the server cancels the request.
+    While it lasts, its cancel scope is in `streams`, and it is inside `during`. `on_disconnect` is
+    called if the client leaves first, and not if the server cancels the request.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class EventStream(Response):
         items: AsyncGenerator[object, None],
         *,
         streams: set[trio.CancelScope],
+        during: AbstractContextManager[None],
         keep_alive: float,
         on_disconnect: Callable[[], None],
         headers: Mapping[str, str],
@@ -39,6 +41,7 @@ class EventStream(Response):
         self.init_headers({**_HEADERS, **headers})
         self._items = items
         self._streams = streams
+        self._during = during
         self._keep_alive = keep_alive
         self._on_disconnect = on_disconnect
         self._sending = trio.Lock()
@@ -49,9 +52,10 @@ class EventStream(Response):
             try:
                 tasks.start_soon(self._watch, receive, tasks.cancel_scope)
                 head = {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
-                await send(head)
-                tasks.start_soon(self._comment, send)
-                await self._pump(send)
+                with self._during:
+                    await send(head)
+                    tasks.start_soon(self._comment, send)
+                    await self._pump(send)
             finally:
                 self._streams.discard(tasks.cancel_scope)
             tasks.cancel_scope.cancel()

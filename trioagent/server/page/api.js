@@ -2,7 +2,7 @@
 
 import { byId } from "./dom.js";
 
-const ROOT = new URL("..", import.meta.url);
+export const ROOT = new URL("..", import.meta.url);
 const TOKEN = `trioagent token ${ROOT.pathname}`;
 
 let asking = null;

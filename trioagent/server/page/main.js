@@ -10,7 +10,7 @@ import { badge, count, facts, hint } from "./text.js";
 import { showTimeline } from "./timeline.js";
 import { Watch, canResume, isLive } from "./watch.js";
 
-const LEAVING = "trioagent leaving";
+const UNATTENDED = "trioagent unattended";
 const LIST_POLL = 3000;
 const FRAME = 100;
 
@@ -56,7 +56,7 @@ function draw() {
   byId("resume").disabled = !canResume(record) || record.status === "waiting";
   byId("send").disabled = isLive(record) || record?.status === "waiting";
   // The choice is sent when a run starts or resumes, and cannot be changed under it.
-  byId("leaving").disabled = isLive(record);
+  byId("unattended").disabled = isLive(record);
   show(byId("status"), record && badge(record.status));
   show(byId("messages"), messagesOf(watch));
   show(byId("questions"), questionsOf(record));
@@ -122,7 +122,7 @@ async function act(action) {
 async function launch(action) {
   if (launching) return;
   launching = true;
-  await act(() => action(byId("leaving").value));
+  await act(() => action(byId("unattended").checked));
   launching = false;
 }
 
@@ -138,8 +138,8 @@ byId("composer").onsubmit = (event) => {
   event.preventDefault();
   const text = byId("message").value;
   if (!text.trim() || byId("send").disabled || (watch && !watch.record && !problems.watch)) return;
-  launch(async (leaving) => {
-    const id = await start(text, watch?.record, leaving);
+  launch(async (unattended) => {
+    const id = await start(text, watch?.record, unattended);
     if (byId("message").value === text) byId("message").value = "";
     byId("scroller").scrollTop = byId("scroller").scrollHeight;
     location.hash = linkTo(id);
@@ -154,20 +154,23 @@ byId("questions").onsubmit = (event) => {
   event.preventDefault();
   const { dataset, elements } = event.target;
   const answer = parsed((elements.answer ?? event.submitter).value);
-  launch((leaving) => resume(watch.id, { [dataset.call]: answer }, leaving));
+  launch((unattended) => resume(watch.id, { [dataset.call]: answer }, unattended));
 };
 byId("stop").onclick = () => act(() => stop(watch.id, "abort", "stopped from the page"));
 byId("detach").onclick = () => act(() => stop(watch.id, "detach", "paused from the page"));
-byId("resume").onclick = () => launch((leaving) => resume(watch.id, undefined, leaving));
+byId("resume").onclick = () => launch((unattended) => resume(watch.id, undefined, unattended));
 byId("older").onclick = () => listRuns({ older: true });
 byId("new").onclick = (event) => {
   event.preventDefault();
   location.hash = "";
   byId("message").focus();
 };
-byId("leaving").value = localStorage.getItem(LEAVING) ?? "continue";
-byId("leaving").onchange = (event) => localStorage.setItem(LEAVING, event.target.value);
+byId("unattended").checked = localStorage.getItem(UNATTENDED) === "true";
+byId("unattended").onchange = (event) => localStorage.setItem(UNATTENDED, event.target.checked);
 addEventListener("hashchange", open);
+// A page that is kept for the Back button keeps its stream, which would count as a follower.
+addEventListener("pagehide", () => watch?.close());
+addEventListener("pageshow", (event) => event.persisted && open());
 
 json("health").then(({ app }) => {
   show(byId("app"), app);
