@@ -16,11 +16,11 @@ from google.adk.apps import App, ResumabilityConfig
 from google.adk.models import BaseLlm, LlmResponse
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.genai import types
-from trioagent_bridge import asyncio_tool, call_asyncio
-from trioagent_bridge.adk import detachable
 
 from trioagent import AbortContext, Agent, Detach, Runner, ToolContext, ToolUpdate
 from trioagent.testing import ScriptedModel, call
+from trioagent_bridge import asyncio_tool, call_asyncio
+from trioagent_bridge.adk import detachable
 
 # ADK warns that resuming is experimental, and logs each open call that it finds on a resume.
 warnings.filterwarnings("ignore", r"\[EXPERIMENTAL\]")

@@ -99,6 +99,7 @@ class WithExamples:
         await self.model.aclose()
 
 
+@pytest.mark.slow
 async def test_a_streamed_tool_call(llama):
     asked = []
 
@@ -116,6 +117,7 @@ async def test_a_streamed_tool_call(llama):
     assert record.usage.output_tokens > 0
 
 
+@pytest.mark.slow
 async def test_the_server_stops_generating_at_a_stop(llama):
     # Left alone, it would go on until its context was full.
     async with Runner(Agent("a", model=connect(llama, ignore_eos=True))) as runner:

@@ -11,6 +11,7 @@ import trio
 from soak_worker import Ledger, Worker, make_agent
 
 
+@pytest.mark.slow
 def test_workers_under_random_signals_break_no_promise(tmp_path):
     # In a process of its own, because it forks and pytest has threads.
     command = [sys.executable, soak.__file__, "--kills=25", "--seed=1", f"--keep={tmp_path / 's'}"]
