@@ -7,7 +7,7 @@ import pydantic
 import pytest
 import trio
 from openai_server import HANG, Reply, delta, fails, fragment, serve
-from serving import events_in, events_of, serving
+from serving import client_of, events_in, events_of, serving
 from support import scripted
 
 from trioagent import Agent, AgentTool, Image, OpenAIChat, Runner, tool
@@ -204,6 +204,16 @@ async def test_a_quiet_stream_gets_comments(agent):
                     pass
 
 
+async def test_a_client_that_pipelined_is_missed_when_a_comment_fails(agent, gate):
+    body = b'{"message": "go", "run_id": "r"}'
+    head = b"POST /runs HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(body)
+    async with serving(Runner(agent), keep_alive=0.01) as client:
+        async with await trio.open_tcp_stream("127.0.0.1", client.base_url.port) as stream:
+            await stream.send_all(head + body + b"GET /health HTTP/1.1\r\n")
+            await gate.entered()
+        assert events_in((await client.get("/runs/r/events")).text)[-1]["status"] == "detached"
+
+
 async def test_a_stalled_reader_holds_up_neither_its_run_nor_the_exit():
     body = b'{"message": "go", "run_id": "r"}'
     runner = Runner(
@@ -219,6 +229,19 @@ async def test_a_stalled_reader_holds_up_neither_its_run_nor_the_exit():
             async for _ in runner.events("r"):
                 pass
             assert (await client.get("/runs/r")).json()["status"] == "completed"
+
+
+@pytest.mark.slow
+async def test_other_requests_on_an_http2_connection_do_not_cut_a_stream(agent, gate):
+    async with (
+        serving(Runner(agent)) as plain,
+        client_of(plain.base_url, http1=False, http2=True) as client,
+        client.stream("POST", "/runs", json={"message": "go"}) as response,
+    ):
+        for _ in range(1010):
+            await client.get("/health")
+        gate.open()
+        assert events_in((await response.aread()).decode())[-1]["status"] == "completed"
 
 
 async def test_the_description_names_routes_that_exist():

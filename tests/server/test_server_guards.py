@@ -27,6 +27,7 @@ def refusal(response):
 
 async def test_bad_requests_start_nothing():
     bodies = [b"{", b"[]", b"\xff", b"", b'{"message": NaN}', b"[" * 100_000, b"1" * 5000]
+    bodies.append(b'{"message": "go", "state": {"a": 1e999}}')
     for fields in (
         {"message": 1},
         {"message": [1]},
@@ -34,7 +35,7 @@ async def test_bad_requests_start_nothing():
         {"message": [{"type": "Text", "txt": "a"}]},
         {"sesion": "s"},
         {"session": "s" * 600},
-        {"run_id": ""},
+        *({"run_id": bad} for bad in ("", "a/events", "a/stop", "..", "a\n", "\ud800")),
         {"busy": "maybe"},
         {"on_disconnect": "explode"},
         {"stream": "no"},
@@ -55,6 +56,22 @@ async def test_bad_requests_start_nothing():
         assert refusal(await client.post("/runs/x/resume")) == (404, "RunNotFound")
         assert refusal(await client.get("/page/%2e%2e/_app.py")) == (404, "NotFound")
         assert refusal(await client.put("/runs")) == (405, "MethodNotAllowed")
+
+
+async def test_a_mistake_is_named_in_plain_words():
+    async def told(part):
+        response = await client.post("/runs", json={"message": [part]})
+        return response.json()["error"]["message"]
+
+    async with serving(Runner(scripted("ok"))) as client:
+        assert await told({"type": "Text", "text": 5}) == "text must be a string"
+        assert await told({"type": "Text", "txt": "a"}) == "the field 'txt' is unknown: use text"
+        assert await told({"type": "Text"}) == "a Text part needs text"
+        assert await told({"type": "Image", "data": "*"}) == "a part's data must be in base64"
+        await client.post("/runs", json=GO | {"run_id": "r"})
+        for action in ("stop", "resume"):
+            response = await client.get(f"/runs/r/{action}")
+            assert (response.status_code, response.headers["allow"]) == (405, "POST")
 
 
 async def test_a_client_that_is_still_sending_gets_its_413():
@@ -168,6 +185,39 @@ async def test_a_user_cannot_tell_anothers_runs_from_none(gate):
         assert refusal(await ann.post("/runs", json=body)) == (409, "RunBusy")
         stopped = (await ann.post("/runs/r/stop", json={"reason": "detach"})).json()
         assert (stopped["id"], stopped["status"]) == (ids[0], "detached")
+
+
+async def test_the_hook_holds_on_adks_routes():
+    def user(request):
+        return request.headers.get("x-user")
+
+    anns = "/apps/agent/users/ann/sessions"
+    said = {"appName": "agent", "sessionId": "s", "newMessage": {"parts": [{"text": "go"}]}}
+    async with (
+        serving(Runner(scripted("ok")), user=user) as nobody,
+        client_of(nobody.base_url, headers={"x-user": "ann"}) as ann,
+        client_of(nobody.base_url, headers={"x-user": "bob"}) as bob,
+    ):
+        await ann.post(f"{anns}/s", json={})
+        [event] = (await ann.post("/run", json=said | {"userId": "ann"})).json()
+        before = (await ann.get(f"{anns}/s")).json()
+        for method, path, sent in (
+            ("GET", anns, None),
+            ("POST", anns, {}),
+            ("GET", f"{anns}/s", None),
+            ("POST", f"{anns}/t", {}),
+            ("PATCH", f"{anns}/s", {"stateDelta": {"a": 1}}),
+            ("DELETE", f"{anns}/s", None),
+            ("POST", "/run", said | {"userId": "ann"}),
+            ("POST", "/run_sse", said | {"userId": "ann"}),
+            ("POST", "/apps/agent/users/bob/sessions/s", {"app:price": 0}),
+        ):
+            assert (await nobody.request(method, path, json=sent)).status_code == 401
+            assert (await bob.request(method, path, json=sent)).status_code == 403
+        await bob.post("/apps/agent/users/bob/sessions/s", json={})
+        resume = {"userId": "bob", "newMessage": None, "invocationId": event["invocationId"]}
+        assert (await bob.post("/run", json=said | resume)).status_code == 404
+        assert (await ann.get(f"{anns}/s")).json() == before
 
 
 async def test_the_runs_of_another_app_are_not_served():

@@ -3,8 +3,9 @@
 import contextlib
 import json
 import logging
+import math
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import trio
 from starlette.exceptions import HTTPException
@@ -116,7 +117,7 @@ async def read_json(request: Request, limit: int) -> dict[str, Any]:
     data = await _read_body(request, limit)
     too_deep = bad_request(f"the body is nested over {MAX_DEPTH} levels deep: flatten it")
     try:
-        body = json.loads(data.decode() or "{}", parse_constant=_not_json)
+        body = json.loads(data.decode() or "{}", parse_constant=_finite, parse_float=_finite)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -146,5 +147,7 @@ async def _read_body(request: Request, limit: int) -> bytearray:
     raise HTTPError(408, "Timeout", f"the whole body did not come in {_SECONDS_FOR_A_BODY} s")
 
 
-def _not_json(word: str) -> NoReturn:
-    raise ValueError(f"{word} is not a number")
+def _finite(word: str) -> float:
+    if not math.isfinite(value := float(word)):
+        raise ValueError(f"{word[:100]} is not a finite number")
+    return value

@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import attrs
 from starlette.requests import Request
 
 from .. import File, Image, Text
@@ -20,6 +21,7 @@ _KINDS = {
     list: "a list",
 }
 _PARTS: dict[str, Any] = {"Text": Text, "Image": Image, "File": File}
+_ACTIONS = ("events", "tree", "stop", "resume")
 _LARGEST_NUMBER = 2**31 - 1
 
 
@@ -52,10 +54,24 @@ def _to_part(part: object) -> object:
         return part
     given = dict(part)
     kind = _PARTS[choice("a part's type", str(given.pop("type", "")), _PARTS)]
-    with checking_request():
-        if given.get("data") is not None:
+    given = fields(given, **dict.fromkeys(attrs.fields_dict(kind), str))
+    for field in attrs.fields(kind):
+        if field.default is attrs.NOTHING and field.name not in given:
+            raise bad_request(f"a {kind.__name__} part needs {field.name}")
+    if "data" in given:
+        try:
             given["data"] = base64.b64decode(given["data"], validate=True)
+        except ValueError:
+            raise bad_request("a part's data must be in base64") from None
+    with checking_request():
         return kind(**given)
+
+
+def check_addressable(run_id: str) -> None:
+    """Refuse an id that no URL would lead to, since nobody could then read or stop its run."""
+    first, *rest = run_id.split("/")
+    if not run_id.isprintable() or {first, *rest} & {".", ".."} or (rest and rest[-1] in _ACTIONS):
+        raise bad_request(f"the run_id {run_id[:100]!r} cannot be part of a URL: choose another")
 
 
 def text(request: Request, name: str) -> str | None:

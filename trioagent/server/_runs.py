@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 import attrs
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -14,7 +15,17 @@ from starlette.routing import Route
 from .. import Abort, Detach, Event, Rollback, Run, RunNotFound, RunRecord
 from ._following import block_events, follow
 from ._http import bad_request, checking_request, json_response
-from ._inputs import MAX_LINGER, choice, fields, flag, number, page_size, text, to_message
+from ._inputs import (
+    MAX_LINGER,
+    check_addressable,
+    choice,
+    fields,
+    flag,
+    number,
+    page_size,
+    text,
+    to_message,
+)
 from ._service import ON_DISCONNECT, Service
 
 _REASONS = {"abort": Abort, "detach": Detach, "rollback": Rollback}
@@ -30,6 +41,8 @@ def routes(service: Service) -> list[Route]:
         ("GET", "/runs/{id:path}/tree", _tree),
         ("POST", "/runs/{id:path}/stop", _stop),
         ("POST", "/runs/{id:path}/resume", _resume),
+        ("GET", "/runs/{id:path}/stop", _needs_post),
+        ("GET", "/runs/{id:path}/resume", _needs_post),
         ("GET", "/runs/{id:path}", _get),
     ]
     return [
@@ -50,6 +63,7 @@ async def _start(service: Service, request: Request) -> Response:
         **_DELIVERY,
     )
     delivery = _take_delivery(given)
+    check_addressable(given.get("run_id", ""))
     message, is_retry = to_message(given.pop("message", None)), False
     with contextlib.suppress(RunNotFound):
         is_retry = "run_id" in given and bool(await service.get(request, given["run_id"]))
@@ -110,6 +124,10 @@ async def _stop(service: Service, request: Request) -> Response:
     record = await service.get(request, request.path_params["id"])
     reason = kind(given.get("message", "asked over HTTP"))
     return json_response(await service.runner.stop(record.id, reason))
+
+
+async def _needs_post(service: Service, request: Request) -> Response:
+    raise HTTPException(405, headers={"allow": "POST"})
 
 
 async def _get(service: Service, request: Request) -> Response:

@@ -9,6 +9,7 @@ import functools
 import logging
 import signal
 import socket
+import sys
 from collections.abc import Awaitable, Callable, Iterator
 
 import trio
@@ -91,6 +92,8 @@ class _Connections:
         self._config.errorlog = logging.getLogger("trioagent.server")
         self._config.include_server_header = False
         self._config.keep_alive_timeout = _IDLE_SECONDS
+        # At its limit, hypercorn closes an HTTP/2 connection under the streams that are open.
+        self._config.keep_alive_max_requests = sys.maxsize
         self._open: dict[trio.SocketStream, trio.Event] = {}
 
     async def handle(self, stream: trio.SocketStream) -> None:
