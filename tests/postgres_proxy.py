@@ -6,12 +6,16 @@ import trio
 
 
 class Proxy:
-    """Set `spoil` to one of `WAYS`. It is None again once that has been done."""
+    """Set `spoil` to one of `WAYS`. It is None again once that has been done.
+
+    With `clog` set, the next connection whose answer holds those bytes is no longer read.
+    """
 
     WAYS = ("answer lost", "answer withheld", "request lost", "request late")
 
     def __init__(self, server_port):
         self.spoil = None
+        self.clog, self.clogged = None, trio.Event()
         self._server_port = server_port
         self._asked_again = trio.Event()
 
@@ -40,7 +44,12 @@ class Proxy:
                     self._asked_again.set()
 
         async def down():
+            nonlocal way
             async for data in server:
+                if self.clog and self.clog in data:
+                    way, self.clog = "clogged", None
+                    self.clogged.set()
+                    await trio.sleep_forever()
                 if way is None:
                     await client.send_all(data)
                 elif way != "answer withheld":
@@ -49,7 +58,8 @@ class Proxy:
         async def until_it_ends(direction):
             with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
                 await direction()
-            nursery.cancel_scope.cancel()
+            if way != "clogged":  # The server must not learn that the client has given up.
+                nursery.cancel_scope.cancel()
 
         server = await trio.open_tcp_stream("127.0.0.1", self._server_port)
         async with server, trio.open_nursery() as nursery:

@@ -1,9 +1,11 @@
 """What is particular to PostgreSQL, on a real server. The contract is in test_store_contract.py."""
 
 import contextlib
+import errno
 import math
 import os
 import secrets
+import selectors
 import subprocess
 import sys
 import threading
@@ -107,6 +109,37 @@ async def test_a_wrong_password_is_explained_and_not_shown(cluster, url):
     with pytest.raises(StoreError, match="password authentication failed") as caught:
         await enter(PostgresStore(url.replace(cluster.password, wrong), timeout=1e6))
     assert wrong not in "".join(traceback.format_exception(caught.value))
+
+
+async def test_a_host_name_that_cannot_be_spelled_is_explained():
+    with pytest.raises(StoreError, match="cannot be reached"):
+        await enter(f"postgresql://{'x' * 64}./d")
+
+
+async def test_a_store_outlives_a_lack_of_file_descriptors(url, monkeypatch):
+    def refuse():
+        monkeypatch.undo()
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    store, listening = PostgresStore(url), trio.Event()
+    store._listener = lambda news: listening.set()
+    async with opened(store) as db:
+        await listening.wait()
+        monkeypatch.setattr(selectors, "DefaultSelector", refuse)
+        assert await db.write(count) == 1
+        assert selectors.DefaultSelector is not refuse
+
+
+async def test_names_and_texts_are_never_taken_for_sql(url):
+    names = ["'; DROP TABLE runs; --", "\\'; SELECT 1; --", "? $1 %s", "\0", "\ud800é"]
+    for index, setting in enumerate(("on", "off")):
+        store = f"{url}?options=-c%20standard_conforming_strings%3D{setting}"
+        async with Runner(scripted("hi"), store=store) as runner:
+            for name in (f"{index}{name}" for name in names):
+                state = {f"user:{name}": name}
+                await runner.run(name, session=name, user=name, run_id=name, state=state)
+                assert [r.id for r in await runner.runs(session=name, user=name)] == [name]
+                assert (await runner.session(name, user=name)).state == state
 
 
 def test_the_command_line_hints_without_the_password(cluster, url, tmp_path):
@@ -301,6 +334,25 @@ async def test_a_frozen_writer_holds_up_others_only_for_a_while(url):
             assert await b.write(count) == 1
             thaw.set()
         assert (await b.read(lambda tx: tx.run("r"))).last_seq == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="tcp_user_timeout is Linux's")
+async def test_a_writer_that_is_cut_off_in_a_long_answer_lets_others_go_on(cluster, url, nursery):
+    def read_much(tx):
+        count(tx)
+        if not proxy.clogged.is_set():
+            tx._db.execute("SELECT repeat('x', 1000000) FROM generate_series(1, 50)").fetchall()
+
+    await nursery.start((proxy := Proxy(cluster.port)).serve)
+    proxy.clog = b"x" * 100
+    store = PostgresStore(url.replace(f":{cluster.port}/", f":{proxy.port}/"))
+    store._stall = 1.0
+    async with opened(store) as a, opened(PostgresStore(url)) as b:
+        async with trio.open_nursery() as writers:
+            writers.start_soon(a.write, read_much)
+            await proxy.clogged.wait()
+            await b.write(count)
+        assert await b.write(count) == 3
 
 
 @pytest.mark.parametrize("way", Proxy.WAYS)

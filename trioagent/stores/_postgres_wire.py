@@ -61,15 +61,19 @@ class Connection:
     """`silence` is for how many seconds the server may say nothing when an answer is due."""
 
     def __init__(self, parameters: dict[str, Any], silence: float) -> None:
-        with _as_fault():
-            self._connection = psycopg.connect(**parameters, autocommit=True)
-        self._pq = self._connection.pgconn
+        # A host name with an empty or overlong label is a UnicodeError.
+        with _as_fault(UnicodeError), contextlib.ExitStack() as stack:
+            self._selector = stack.enter_context(selectors.DefaultSelector())
+            self._connection = stack.enter_context(
+                contextlib.closing(psycopg.connect(**parameters, autocommit=True))
+            )
+            self._pq = self._connection.pgconn
+            self._socket = self._pq.socket
+            self._selector.register(self._socket, selectors.EVENT_READ)
+            stack.pop_all()
         self._escaping = pq.Escaping(self._pq)
         self._silence = silence
         self._unsent: list[bytes] = []
-        self._socket = self._pq.socket
-        self._selector = selectors.DefaultSelector()
-        self._selector.register(self._socket, selectors.EVENT_READ)
 
     def close(self) -> None:
         self._selector.close()
@@ -151,10 +155,11 @@ class Connection:
 
 
 @contextlib.contextmanager
-def _as_fault() -> Iterator[None]:
+def _as_fault(*also: type[Exception]) -> Iterator[None]:
+    faults: tuple[type[Exception], ...] = (psycopg.Error, OSError, *also)
     try:
         yield
-    except (psycopg.Error, OSError) as error:
+    except faults as error:
         # Not chained: psycopg's error holds the connection's parameters, the password among them.
         raise Fault(str(error)) from None
 

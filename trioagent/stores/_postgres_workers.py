@@ -161,6 +161,8 @@ class Writer(_Worker):
         db.execute("BEGIN" if alone else "BEGIN ISOLATION LEVEL SERIALIZABLE")
         # The server ends the transaction of a replica that is frozen or cut off.
         db.execute("SET LOCAL idle_in_transaction_session_timeout = ?", (stall,))
+        # That one does not count while the server waits to send the rest of a long answer.
+        db.execute("SET LOCAL tcp_user_timeout = ?", (stall,))
         db.execute("SET LOCAL lock_timeout = ?", (stall * 3 // 2,))
         # Unlike a SELECT of an advisory lock, this waits before the snapshot is taken.
         db.execute(f"LOCK TABLE store_format IN {'EXCLUSIVE' if alone else 'ROW SHARE'} MODE")
