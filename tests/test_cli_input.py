@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import sqlite3
 import sys
@@ -210,6 +211,36 @@ def test_bad_stores(cli, refused):
     }.items():
         for words in (["run", "app.py", "hi"], ["runs"], ["demo"]):
             refused([*words, "--store", store], 9, "StoreError", phrase)
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["postgresql://ann:hush@[::1]:1/d", "postgres://a:hu'sh\\@h", "postgres://h:1?password=hush"],
+)
+@pytest.mark.parametrize("words", ["{}", "runs {}", "run {} hi", "show {}", "runs --stor={}"])
+def test_a_url_in_the_wrong_place_is_quoted_without_its_password(cli, words, url):
+    cli("run", "app.py", "hi")
+    code, out, err = cli(*words.format(url).split(), "--json")
+    assert code
+    assert "..." in err
+    assert not re.search(r"hu\W*sh", out + err)
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        '"postgresql://ann:hush@h/d"',
+        " postgres://ann:hush@h/d",
+        "jdbc:postgresql://h/d",
+        "postgresql:/ann:hush@h/d",
+        "user=ann password=hush",
+    ],
+)
+def test_a_store_that_is_meant_for_postgresql_does_not_become_a_file(refused, folder, store):
+    refused(["run", "app.py", "hi", "--store", store], 2, "UsageError", "begins with postgresql://")
+    with pytest.raises(ValueError, match="meant for PostgreSQL"):
+        Runner(None, store=Path(store))
+    assert [path.name for path in folder.iterdir()] == ["app.py"]
 
 
 def test_a_locked_store(cli, refused):

@@ -150,9 +150,9 @@ def _add_common(parser: _Parser, store: str = DEFAULT_STORE) -> None:
     # They have no defaults here, as a command's default would hide a flag that came before it.
     parser.add_argument(
         "--store",
-        metavar="PATH",
+        metavar="STORE",
         default=argparse.SUPPRESS,
-        help=f"the SQLite file of runs (default: {store})",
+        help=f"a SQLite file's path, or a postgresql:// URL (default: {store})",
     )
     parser.add_argument(
         "--json", action="store_true", default=argparse.SUPPRESS, help="print JSON, for scripts"

@@ -9,6 +9,7 @@ from ._console import Console, open_console
 from ._demo import demo
 from ._inspect import runs, show, stop
 from ._outcomes import Exit, Interrupted, explain
+from ._secrets import hide_passwords
 from ._serve import serve
 from ._stops import Stops, catch_signals
 from ._talk import resume, run
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             code = _execute(words, console, stops)
         except BaseException as error:  # An app's code may raise anything, or exit.
-            code = _report(error, console)
+            code = _report(error, console, words)
         if not console.out.wait():
             code = code or stops.interruption().code
         if (fault := console.out.fault) and not isinstance(fault, BrokenPipeError):
@@ -54,17 +55,18 @@ def _execute(words: list[str], console: Console, stops: Stops) -> int:
     return _COMMANDS[args.command](args, console, stops)
 
 
-def _report(error: BaseException, console: Console) -> int:
+def _report(error: BaseException, console: Console, words: list[str]) -> int:
     failure = explain(error)
+    message = hide_passwords(str(failure), words)
     if not (isinstance(failure, Interrupted) and console.out.fault):
-        console.complain(str(failure))
+        console.complain(message)
     if console.json:
         console.send(
             {
                 "type": "Error",
                 "code": failure.kind,
-                "message": str(failure),
-                "run_id": failure.run_id,
+                "message": message,
+                "run_id": failure.run_id and hide_passwords(failure.run_id, words),
             }
         )
     return failure.code

@@ -16,6 +16,7 @@ from ..records._errors import StoreError
 from ..records._record import RunRow
 from ._jobs import Job, Jobs
 from ._liveness import Liveness
+from ._postgres_url import is_meant_for_postgres
 from ._sql import SQLTransaction
 from ._sqlite_file import FAULTS, connect, empty_log, execute_when_free, explain
 from ._store import Store, T, Transaction, holder_of
@@ -41,6 +42,12 @@ class SQLiteStore(Store):
         super().__init__()
         if not os.fspath(path) or "\0" in os.fspath(path):
             raise ValueError(f"{path!r} cannot name a store: give the path of a file")
+        # Or each replica would quietly get a file of its own, with the password in its name.
+        if is_meant_for_postgres(os.fspath(path)):
+            raise ValueError(
+                "this store looks meant for PostgreSQL, but would be a SQLite file: give a string "
+                "that begins with postgresql://, with no quotes or spaces in it"
+            )
         if not 0 <= timeout < math.inf:
             raise ValueError(f"timeout must be a finite number of seconds, not {timeout!r}")
         # Resolved, so that every process finds the same lock files.

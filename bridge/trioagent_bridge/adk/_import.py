@@ -10,7 +10,15 @@ import attrs
 import pydantic
 import trio
 
-from trioagent import MemoryStore, RunConflict, Runner, Session, SQLiteStore, StoreError
+from trioagent import (
+    MemoryStore,
+    PostgresStore,
+    RunConflict,
+    Runner,
+    Session,
+    SQLiteStore,
+    StoreError,
+)
 
 from ._import_events import to_session
 from ._import_file import find_source, snapshot_of
@@ -33,7 +41,7 @@ class ImportReport:
 
 async def import_adk(
     source: str | os.PathLike[str],
-    store: MemoryStore | SQLiteStore | str | os.PathLike[str],
+    store: MemoryStore | SQLiteStore | PostgresStore | str | os.PathLike[str],
     *,
     app: str | None = None,
 ) -> ImportReport:
