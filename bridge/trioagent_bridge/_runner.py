@@ -139,6 +139,13 @@ class AsyncioRunner:
         return await Job(find_portal(self._home), function).start().result()
 
 
+def around(runner: Runner) -> AsyncioRunner:
+    """Return `runner` for asyncio code. Its `make_deps` and `on_abort` stay on Trio."""
+    made = AsyncioRunner(None)
+    made._runner = runner
+    return made
+
+
 class AsyncioRun:
     """A `Run`, for asyncio code."""
 

@@ -8,11 +8,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import postgres
 import pytest
+import trio
 from temporal_rig import PATIENCE, dev_server, eventually, on_asyncio
-from temporalio.client import Client
+from temporalio.client import Client, WorkflowFailureError
 
 from trioagent import LeaseLost, RunEnded
+from trioagent.testing import audit
 from trioagent_bridge import AsyncioRunner
 from trioagent_bridge.temporal import AgentRequest, AgentWorkflow
 
@@ -34,10 +37,21 @@ def _clean(monkeypatch, tmp_path):
         monkeypatch.delenv(name)
 
 
+@pytest.fixture(scope="module")
+def cluster():
+    yield from postgres.cluster_for_tests()
+
+
 @pytest.fixture
-def workers(address, tmp_path):
+def store(request):
+    on_postgres = getattr(request, "param", None) == "postgres"
+    return request.getfixturevalue("cluster").emptied_database() if on_postgres else "runs.db"
+
+
+@pytest.fixture
+def workers(address, store, tmp_path):
     """Two workers that are ready, by process id."""
-    flags = ["--temporal", address, "--store", "runs.db", "--task-queue", tmp_path.name]
+    flags = ["--temporal", address, "--store", store, "--task-queue", tmp_path.name]
     with contextlib.ExitStack() as stack:
         started = []
         for _ in range(2):
@@ -66,10 +80,14 @@ async def begin(address, queue, **options):
 
 
 # A frozen worker is to SQLite what a dead one is to PostgreSQL: its lease has yet to lapse.
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize(
+    ("store", "how"),
+    [("sqlite", signal.SIGKILL), ("sqlite", signal.SIGSTOP), ("postgres", signal.SIGKILL)],
+    indirect=["store"],
+)
 @on_asyncio
 async def test_a_worker_dies_mid_tool_and_no_finished_call_runs_again(
-    address, workers, tmp_path, how
+    address, store, workers, tmp_path, how
 ):
     handle = await begin(address, tmp_path.name, heartbeat_timeout=2)
     first = await who("ship 1")
@@ -80,12 +98,15 @@ async def test_a_worker_dies_mid_tool_and_no_finished_call_runs_again(
     result = await handle.result()
     assert (result.status, result.text) == ("completed", "done")
     assert ledger() == [(first, "charge 1 on-trio"), (first, "ship 1"), (second, "ship 2")]
-    async with AsyncioRunner(None, store="runs.db") as runner:
+    async with AsyncioRunner(None, store=store) as runner:
         ends = [event async for event in runner.events(result.run_id) if type(event) is RunEnded]
     assert [type(end.reason) for end in ends] == [LeaseLost, type(None)]
+    assert await asyncio.to_thread(trio.run, audit, store) == []
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize(
+    ("store", "how"), [("postgres", signal.SIGTERM), ("sqlite", signal.SIGINT)], indirect=["store"]
+)
 @on_asyncio
 async def test_a_signal_hands_over_without_waiting_for_a_timeout(address, workers, tmp_path, how):
     handle = await begin(address, tmp_path.name, heartbeat_timeout=10 * PATIENCE)
@@ -97,6 +118,23 @@ async def test_a_signal_hands_over_without_waiting_for_a_timeout(address, worker
     Path("go").touch()
     assert (await handle.result()).text == "done"
     assert [what for _, what in ledger()[1:]] == ["ship 1", "stopped Handover", "ship 2"]
+
+
+@pytest.mark.parametrize("store", ["postgres"], indirect=True)
+@on_asyncio
+async def test_a_cancel_aborts_after_the_database_has_crashed(
+    address, cluster, store, workers, tmp_path
+):
+    handle = await begin(address, tmp_path.name, run_id="r")
+    await who("ship 1")
+    await asyncio.to_thread(cluster.restart, "immediate")
+    await handle.cancel()
+    with pytest.raises(WorkflowFailureError):
+        await handle.result()
+    await eventually(lambda: any(what.startswith("stopped") for _, what in ledger()))
+    assert sum(what.startswith(("charge", "ship")) for _, what in ledger()) == 2
+    async with AsyncioRunner(None, store=store) as runner:
+        assert (await runner.get("r")).status == "aborted"
 
 
 def fails(*flags, command=COMMAND, **env):
@@ -114,6 +152,7 @@ def fails(*flags, command=COMMAND, **env):
         ("--store runs.db", 2, "--temporal HOST:PORT"),
         ("--store runs.db --temporal me:hunter2@{}", 2, "--temporal HOST:PORT"),
         ("--temporal {}", 2, "give --store"),
+        ("--store :memory: --temporal {}", 2, "give --store"),
         ("--store runs.db --temporal {} --concurrency 0", 2, "1 or more"),
         ("--store runs.db --temporal {} --tls-ca missing.pem", 2, "missing.pem"),
         ("--store runs.db --temporal {} --tls", 1, "cannot work for Temporal"),

@@ -5,6 +5,7 @@ import os
 from argparse import Namespace
 from types import ModuleType
 
+from .. import MemoryStore
 from ._app import App
 from ._console import Console
 from ._outcomes import Exit, MissingExtra, UsageError, checking_arguments
@@ -42,8 +43,8 @@ def worker(args: Namespace, console: Console, stops: Stops) -> int:
         runner = app.load()
     if args.store is not None:
         runner = runner.with_store(store)
-    elif runner.store is None:
-        raise UsageError("the workers must share a store, so it has no default: give --store")
+    if runner.store is None or isinstance(runner.store, MemoryStore):
+        raise UsageError("the workers must share a store: give --store a file's path or a URL")
     assert runner.agent is not None
     queue = args.task_queue or runner.agent.name
 

@@ -12,7 +12,8 @@ from temporalio.worker import Worker
 
 from trioagent import Runner, TrioAgentError
 
-from ._plugin import AgentPlugin, Around
+from .._runner import around
+from ._plugin import AgentPlugin
 
 # Also how long a pause or a reset takes to arrive, as they come with a heartbeat's reply.
 _HEARTBEAT = timedelta(seconds=2)
@@ -48,7 +49,7 @@ def work(
 
     async def serve() -> None:
         # Entered here too, so that an error of the app or its store is not blamed on Temporal.
-        async with Around(runner):
+        async with around(runner):
             try:
                 worker = Worker(
                     await Client.connect(**config),

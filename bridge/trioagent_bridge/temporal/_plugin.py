@@ -11,7 +11,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from trioagent import Runner
 
-from .._runner import AsyncioRunner
+from .._runner import AsyncioRunner, around
 from ._activities import Activities
 from ._workflow import AgentWorkflow
 
@@ -33,7 +33,7 @@ class AgentPlugin(SimplePlugin):
                 "give it one that all the workers share"
             )
         copy = runner.with_store(runner.store)
-        self._runner = Around(copy) if isinstance(copy, Runner) else copy
+        self._runner = around(copy) if isinstance(copy, Runner) else copy
         activities = Activities(self._runner)
         super().__init__(
             "trioagent",
@@ -51,14 +51,6 @@ class AgentPlugin(SimplePlugin):
                 await asyncio.gather(worker.shutdown(), next(worker), return_exceptions=True)
                 raise
             await next(worker)
-
-
-class Around(AsyncioRunner):
-    """A `Runner` as it is, for asyncio code."""
-
-    def __init__(self, runner: Runner) -> None:
-        super().__init__(None)
-        self._runner = runner
 
 
 def _pass_through(runner: WorkflowRunner | None) -> WorkflowRunner:
