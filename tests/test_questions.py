@@ -156,6 +156,8 @@ async def test_a_deferred_call_takes_its_answer_as_its_result(store):
             [("render", "deferred")],
             {},
         )
+        with pytest.raises(BadAnswer, match="already answered with a yes"):
+            await answer(agent, store, record, True)
         with pytest.raises(BadAnswer, match="not JSON"):
             await answer(agent, store, record, object())
         record = await answer(agent, store, record, {"url": "here"})

@@ -75,7 +75,7 @@ async def slot(url):
 
 
 def example(city, weather):
-    who = {"run_id": "example", "author": "example"}
+    who = {"run_id": "example", "author": "a"}
     call = ToolCall(id=city, name="get_weather", args={"city": city})
     return [
         UserMessage(parts=(Text(f"What is the weather in {city}?"),), **who),

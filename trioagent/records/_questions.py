@@ -1,6 +1,6 @@
 """Which questions of a run are open, and what may answer them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from ._errors import BadAnswer
@@ -20,7 +20,7 @@ def still_open(questions: tuple[Question, ...], event: Event) -> tuple[Question,
     return questions
 
 
-def to_answers(row: RunRow, given: Mapping[str, Any]) -> list[Answer]:
+def to_answers(row: RunRow, given: Mapping[str, Any], confirmed: Collection[str]) -> list[Answer]:
     """Check what a caller has answered, all of it before any is stored."""
     questions = {question.call_id: question for question in row.questions}
     answers = []
@@ -36,6 +36,12 @@ def to_answers(row: RunRow, given: Mapping[str, Any]) -> list[Answer]:
             raise BadAnswer(
                 f"{question.tool} waits to be confirmed: answer {call_id} with True or False, "
                 f"not a {type(value).__name__}",
+                run_id=row.id,
+            )
+        if question.kind == "result" and value is True and call_id in confirmed:
+            raise BadAnswer(
+                f"{question.tool} is already answered with a yes, and now waits for its result: "
+                f"if that really is True, answer {call_id} with the likes of {{'ok': True}}",
                 run_id=row.id,
             )
         try:

@@ -114,7 +114,7 @@ class _Admission:
         if seen.row.status == "stopping":
             await self._finish_abort(seen.row)
             return None
-        answers = self._answers(seen.row)
+        answers = self._answers(seen.row, history)
         for answer in answers:  # Already now, as a call that is declined needs no code.
             history.add(answer)
         spent = 0
@@ -247,7 +247,7 @@ class _Admission:
         taken = request.take_up is not None and row.status in FINAL
         check_free(row, self._caller, owned=found.owned or taken)
 
-    def _answers(self, row: RunRow) -> list[Answer]:
+    def _answers(self, row: RunRow, history: History) -> list[Answer]:
         if not self._request.answers:
             parent = self._parent
             return passed_down(row.questions, parent.run.log.history.answers) if parent else []
@@ -257,7 +257,7 @@ class _Admission:
                 "has the same questions",
                 run_id=row.id,
             )
-        return to_answers(row, self._request.answers)
+        return to_answers(row, self._request.answers, history.confirmed)
 
     async def _finish_abort(self, row: RunRow) -> None:
         assert row.reason is not None
