@@ -1,13 +1,15 @@
 """What happens in a run."""
 
-from collections.abc import Mapping
-from typing import Any, Literal
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, cast
 
 import attrs
 
 from ..stopping._reasons import StopReason
 from ._parts import ModelPart, Reasoning, ToolCall, UserPart, text_of
-from ._record import ReceiptStatus, Status, Usage
+from ._record import NO_USAGE, ReceiptStatus, Status, Usage
 from ._state import NO_ACTIONS, Actions, Change
 from ._values import to_readable
 
@@ -24,6 +26,19 @@ class Event:
     branch: str = attrs.field(default="", repr=False)
     seq: int | None = None
     timestamp: float | None = attrs.field(default=None, eq=False, repr=False)
+
+
+def stamped(event: Event, seq: int, timestamp: float) -> Event:
+    """Return the event as it is stored. `attrs.evolve` would look its fields up each time."""
+    names, values_of = _other_fields(cast(type, type(event)))
+    fields = dict(zip(names, values_of(event), strict=True))
+    return type(event)(seq=seq, timestamp=timestamp, **fields)
+
+
+@functools.cache
+def _other_fields(kind: type) -> tuple[list[str], Callable[[Event], Any]]:
+    names = [field.name for field in attrs.fields(kind) if field.name not in ("seq", "timestamp")]
+    return names, operator.attrgetter(*names)
 
 
 @attrs.frozen(kw_only=True)
@@ -75,7 +90,7 @@ class ModelMessage(StateEvent):
     interrupted: bool = False
     reply_to: int = attrs.field(default=0, eq=False, repr=False)
     asked_at: float | None = attrs.field(default=None, eq=False, repr=False)
-    usage: Usage = attrs.field(default=Usage())
+    usage: Usage = attrs.field(default=NO_USAGE)
 
     @property
     def text(self) -> str:
@@ -156,7 +171,7 @@ class Summary(Event):
 
     text: str
     replaces: int
-    usage: Usage = attrs.field(default=Usage())
+    usage: Usage = attrs.field(default=NO_USAGE)
 
 
 @attrs.frozen(kw_only=True)

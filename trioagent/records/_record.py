@@ -45,6 +45,9 @@ class Usage:
         return (self.input_tokens or 0) + (self.output_tokens or 0)
 
 
+NO_USAGE = Usage()
+
+
 @attrs.frozen(kw_only=True)
 class Receipt:
     """What became of a tool call, over all the `attempts` that may have entered the tool."""
@@ -157,3 +160,13 @@ class RunRow(NamedTuple):
     @property
     def session(self) -> SessionKey:
         return SessionKey(self.app, self.user, self.session_id)
+
+    def changed(self, **fields: Any) -> "RunRow":
+        """A faster `_replace`, for the writes of every round."""
+        values = list(self)
+        for name, value in fields.items():
+            values[_PLACES[name]] = value
+        return tuple.__new__(RunRow, values)
+
+
+_PLACES = {name: place for place, name in enumerate(RunRow._fields)}

@@ -8,7 +8,7 @@ import attrs
 from ._events import ModelMessage, ToolResult, UserMessage
 from ._lane import Seen
 from ._parts import ModelPart
-from ._record import Usage
+from ._record import NO_USAGE, Usage
 from ._settings import ModelSettings
 from ._transcript import as_told_to
 
@@ -52,4 +52,4 @@ class ModelReply:
     """A model's whole reply."""
 
     parts: Sequence[ModelPart]
-    usage: Usage = attrs.field(default=Usage(), kw_only=True)
+    usage: Usage = attrs.field(default=NO_USAGE, kw_only=True)

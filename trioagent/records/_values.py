@@ -52,7 +52,9 @@ def to_json_value(value: object, what: str, limit: int = MAX_VALUE_SIZE) -> Any:
 
 
 def copy_json(value: Any) -> Any:
-    return loads(dumps(value)) if isinstance(value, (dict, list)) else value
+    if isinstance(value, dict):
+        return {key: copy_json(item) for key, item in value.items()}
+    return [copy_json(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
 def to_text(text: str) -> str:

@@ -3,13 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import attrs
-
 from ..stopping._reasons import Abort, Rollback, StopReason, strength, stronger
-from ._events import AgentEnded, Event, ModelMessage, Question, RunEnded, Summary, ToolResult
+from ._events import (
+    AgentEnded,
+    Event,
+    ModelMessage,
+    Question,
+    RunEnded,
+    Summary,
+    ToolResult,
+    stamped,
+)
 from ._questions import still_open
 from ._receipts import effect_of, outcome_of, without_owner
-from ._record import CallRow, HandlerStatus, RunRow, Status, Usage
+from ._record import NO_USAGE, CallRow, HandlerStatus, RunRow, Status, Usage
 from ._state import NO_CHANGE, Change
 from ._status import LIVE, built_in
 
@@ -37,11 +44,11 @@ def with_events(
 ) -> tuple[RunRow, list[Event]]:
     """Number `events`, and return them with the row that they lead to."""
     seq, progress, text, reasoning = row.last_seq, row.progress, row.text, row.reasoning
-    usage = _add(row.usage, Usage(), model_calls) if model_calls else row.usage
+    usage = _add(row.usage, NO_USAGE, model_calls) if model_calls else row.usage
     numbered, questions = [], row.questions
     for event in events:
         seq += 1
-        numbered.append(event := attrs.evolve(event, seq=seq, timestamp=now))
+        numbered.append(event := stamped(event, seq, now))
         if questions or type(event) is Question:
             questions = still_open(questions, event)
         if isinstance(event, ModelMessage):
@@ -53,7 +60,7 @@ def with_events(
             usage = _add(usage, event.usage, 0)
         elif isinstance(event, AgentEnded) and "." not in event.path:
             row, text = row._replace(output=event.output, typed_by=event.typed_by), event.text
-    row = row._replace(
+    row = row.changed(
         last_seq=seq,
         progress=progress,
         text=text,
@@ -67,20 +74,18 @@ def with_events(
 
 def with_shared(row: RunRow, events: Sequence[Event], shared: Mapping[str, Any]) -> RunRow:
     """Return the row with the shared keys as they are, pinned for the calls of a branch."""
-    if not (shared or row.shared or row.pinned or any(event.branch for event in events)):
-        return row
     pinned = row.pinned
     for event in events:
         if event.branch and isinstance(event, ModelMessage):
             pinned = {branch: keys for branch, keys in pinned.items() if branch != event.branch}
             pinned |= {event.branch: shared} if event.calls else {}
-    return row._replace(shared=shared, pinned=pinned)
+    return row.changed(shared=shared, pinned=pinned)
 
 
 def heard_from(row: RunRow, now: float) -> RunRow:
     """Return the row of a run whose owner has just written."""
     ran = max(0.0, now - row.seen_at) if row.turn else 0.0
-    return row._replace(seen_at=now, seconds=row.seconds + ran)
+    return row.changed(seen_at=now, seconds=row.seconds + ran)
 
 
 def with_stop_request(row: RunRow, reason: StopReason) -> RunRow:
