@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -12,6 +13,9 @@ from trioagent.testing import call
 # The tests start hundreds of interpreters, and each would compile every module anew.
 if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
     os.environ["PYTHONPYCACHEPREFIX"] = str(Path(__file__).parents[1] / ".pytest_cache" / "pyc")
+
+# A shell's background job ignores Ctrl-C, and the tests that send one would wait for ever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Or Google's and LiteLLM's libraries reach for the network.
 os.environ.update(NO_GCE_CHECK="true", LITELLM_LOCAL_MODEL_COST_MAP="True")
