@@ -13,13 +13,13 @@ from pathlib import Path
 
 import pytest
 import trio
+from adk_sqlite import sqlite_sessions
 from google import adk
 from google.adk.apps import App, ResumabilityConfig
 from google.adk.events import Event
 from google.adk.models import BaseLlm, LlmResponse
 from google.adk.sessions import BaseSessionService, BufferedSessionService, InMemorySessionService
 from google.adk.sessions.base_session_service import GetSessionConfig
-from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.genai import types
 from support import finish, receipts, results, scripted
 
@@ -57,7 +57,7 @@ class Layers:
 
     def __init__(self, path, service=None, *, closing=True, **options):
         self.path = path
-        self.sessions = detachable(service or SqliteSessionService(str(path)))
+        self.sessions = detachable(service or sqlite_sessions(path))
         self.moments = {}
         self.closing = closing
         self.agent = scripted(call("work"), "done", tools=[asyncio_tool(self.work, **options)])
@@ -344,7 +344,7 @@ async def test_a_stop_waits_for_the_write_that_it_lands_in(tmp_path, loop_kind):
 @pytest.mark.slow
 async def test_a_buffered_seal_is_stored_when_the_run_ends(tmp_path, loop_kind):
     path = tmp_path / "adk.db"
-    layers = Layers(path, BufferedSessionService(SqliteSessionService(str(path))))
+    layers = Layers(path, BufferedSessionService(sqlite_sessions(path)))
     async with Runner(layers.agent) as runner:
         await stop_at(runner, layers, "outer call", Abort())
         assert layers.calls() == {"outer": ["sealed"]}
@@ -445,7 +445,7 @@ def test_no_method_is_left_to_adks_defaults():
 
 @pytest.mark.parametrize("run", [lambda f: asyncio.run(f()), lambda f: trio.run(call_asyncio, f)])
 def test_the_whole_interface_is_passed_on(tmp_path, run):
-    plain, user = SqliteSessionService(str(tmp_path / "adk.db")), {"app_name": "a", "user_id": "u"}
+    plain, user = sqlite_sessions(tmp_path / "adk.db"), {"app_name": "a", "user_id": "u"}
     where, buffered = {**user, "session_id": "s"}, BufferedSessionService(plain)
 
     async def main():

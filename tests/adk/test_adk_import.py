@@ -7,6 +7,7 @@ import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from adk_sqlite import sqlite_sessions
 from google import adk
 from google.adk.agents import LlmAgent, ParallelAgent
 from google.adk.apps import App
@@ -15,7 +16,6 @@ from google.adk.apps.llm_event_summarizer import LlmEventSummarizer
 from google.adk.auth.auth_credential import AuthCredential
 from google.adk.events import Event, EventActions
 from google.adk.models import Gemini, LlmResponse
-from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.adk.tools import FunctionTool, LongRunningFunctionTool, ToolContext
 from google.genai import types
 from support import gist, receipts, scripted
@@ -63,7 +63,7 @@ class Desk:
     """An ADK runner on one session. Each method runs on an asyncio loop of its own."""
 
     def __init__(self, path, agent, *, id="s", app="shop", state=None, service=None, **options):
-        self._service = service or (lambda: SqliteSessionService(str(path)))
+        self._service = service or (lambda: sqlite_sessions(path))
         self._app = App(name=app, root_agent=agent, **options)
         self._key = {"user_id": "ann", "session_id": id}
         self.do(lambda r: r.session_service.create_session(app_name=app, state=state, **self._key))
