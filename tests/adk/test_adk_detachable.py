@@ -20,6 +20,7 @@ from google.adk.events import Event
 from google.adk.models import BaseLlm, LlmResponse
 from google.adk.sessions import BaseSessionService, BufferedSessionService, InMemorySessionService
 from google.adk.sessions.base_session_service import GetSessionConfig
+from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.genai import types
 from support import finish, receipts, results, scripted
 
