@@ -1,10 +1,27 @@
 """Test an agent without a model, and at every point where a stop can land."""
 
-from ._audit import Violation, audit
-from ._explore import RaceFound, Report, explore
-from ._scenario import Fault, Scenario, ScenarioError, Schedule
+import importlib
+from typing import TYPE_CHECKING
+
 from ._scripted import ScriptedModel, call
-from ._strategies import reasons, schedules
+
+# The race kit is loaded at first use: it imports `trio.testing`, and that imports pytest.
+if TYPE_CHECKING:
+    from ._audit import Violation, audit
+    from ._explore import RaceFound, Report, explore
+    from ._scenario import Fault, Scenario, ScenarioError, Schedule
+    from ._strategies import reasons, schedules
+else:
+
+    def __getattr__(name):
+        for module in ("._scenario", "._audit", "._strategies", "._explore") * (name in __all__):
+            if name in (names := vars(importlib.import_module(module, __name__))):
+                return globals().setdefault(name, names[name])
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "Fault",
