@@ -1,0 +1,1 @@
+"""The jobs that `growth.py` measures. Each takes a meter, a store and a size."""
