@@ -1,13 +1,8 @@
 """OpenTelemetry spans for runs, steps, model requests and tool calls."""
 
-import importlib.util
+from ._extras import require_extra
 
-if not (
-    importlib.util.find_spec("opentelemetry") and importlib.util.find_spec("opentelemetry.trace")
-):
-    raise ModuleNotFoundError(
-        "trioagent.otel needs the otel extra: pip install 'trioagent[otel]'", name="opentelemetry"
-    )
+require_extra("otel", __name__)
 
 from .agents._otel import Tracing
 

@@ -178,5 +178,6 @@ def test_a_missing_extra_is_named():
     command = [sys.executable, "-c", program, *COMMAND[3:]]
     assert fails("--temporal", "127.0.0.1:1", command=command) == (
         2,
-        "trioagent: worker needs the temporal extra: pip install 'trioagent[temporal]'",
+        "trioagent: trioagent_bridge.temporal needs the temporal extra: "
+        "pip install 'trioagent[temporal]'",
     )

@@ -10,8 +10,9 @@ from typing import Self
 import attrs
 
 from .. import BaseAgent, Runner, TrioAgentError
-from ._adk import bridge
+from .._extras import require_extra
 from ._outcomes import AppError, describe
+from ._stores import store_named
 
 _DEFAULT_NAMES = ("agent", "root_agent")
 _FORMS = "APP is file.py, file.py:name, package.module:name or the folder of an ADK agent"
@@ -41,7 +42,14 @@ class App:
     def __str__(self) -> str:
         return self.source if self.name is None else f"{self.source}:{self.name}"
 
-    def load(self) -> Runner:
+    def load(self, store: str | None, *, or_default: bool = True) -> Runner:
+        """Return the runner, on the store that `--store` names, or its own, or the default."""
+        named = store_named(store)  # First, since the app may change folder.
+        runner = self._load()
+        keeps_its_own = store is None and (runner.store is not None or not or_default)
+        return runner if keeps_its_own else runner.with_store(named)
+
+    def _load(self) -> Runner:
         if self.is_folder:
             return self._load_folder()
         is_file = self.source.endswith(".py")
@@ -61,14 +69,15 @@ class App:
         raise AppError(f"{self._what_is_wrong(found)}: {self._what_to_name(module)}")
 
     def _load_folder(self) -> Runner:
-        module = bridge("_folder", f"the ADK agent folder {self.source}")
+        require_extra("adk", f"the ADK agent folder {self.source}")
+        from trioagent_bridge.adk._folder import runner_of
+
         try:
-            runner: Runner = module.runner_of(self.source)
+            return runner_of(self.source)
         except TrioAgentError as error:
             raise AppError(str(error)) from None
         except BaseException as error:
             raise AppError(self._explain(error)) from None
-        return runner
 
     def _explain(self, error: BaseException) -> str:
         if isinstance(error, ModuleNotFoundError) and f"{self.source}.".startswith(

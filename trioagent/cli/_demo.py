@@ -12,25 +12,31 @@ import trio
 from .. import Abort, Detach, Runner, SQLiteStore, StopReason
 from ._console import Console
 from ._outcomes import Exit, Failure, UsageError
-from ._serve import serve_demo
+from ._serve import listen
 from ._stops import Stops
-from ._stores import reader_of
+from ._stores import Store, store_named
 from ._tree import read_tree, tree_fields, tree_lines
 
 
 def demo(args: Namespace, console: Console, stops: Stops) -> int:
-    if args.serve:
-        return serve_demo(args, console, stops)
     with tempfile.TemporaryDirectory(prefix="trioagent-") as folder:
-        store = reader_of(f"{folder}/runs.db" if args.store is None else args.store).store
+        store = store_named(f"{folder}/runs.db" if args.store is None else args.store)
+        if args.serve:
+            return listen(lambda: _shop(store), args, console, stops)
         if not isinstance(store, SQLiteStore):
             raise UsageError("two processes cannot share this store: give --store a file's path")
         stops.run(lambda: _play(store, console))
     return Exit.OK
 
 
+def _shop(store: Store) -> Runner:
+    from ._demo_shop import agent  # Its tools load pydantic, which other commands may not need.
+
+    return Runner(agent, store=store)
+
+
 async def _play(store: SQLiteStore, console: Console) -> None:
-    from ._demo_app import agent  # Its tools load pydantic, which other commands may not need.
+    from ._demo_app import agent  # Late for the same reason.
 
     async def tell(run_id: str, heading: str, moral: str) -> None:
         tree = await read_tree(runner, run_id)

@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Sequence
 
-from ._adk import import_adk
 from ._arguments import parse
 from ._console import Console, open_console
 from ._demo import demo
+from ._import_adk import import_adk
 from ._inspect import runs, show, stop
 from ._outcomes import Exit, Interrupted, explain
 from ._secrets import hide_passwords

@@ -20,6 +20,7 @@ from .. import (
     StoreError,
     TrioAgentError,
 )
+from .._extras import MissingExtra
 
 
 class Exit(enum.IntEnum):
@@ -82,12 +83,6 @@ class AppError(Failure):
     code = Exit.USAGE
 
 
-class MissingExtra(Failure):
-    """The command needs packages that are not installed."""
-
-    code = Exit.USAGE
-
-
 class Interrupted(Failure):
     """A signal ended the command, and there was no run for it to stop."""
 
@@ -116,6 +111,8 @@ def explain(error: BaseException) -> Failure:
     error = _first(error)
     if isinstance(error, Failure):
         return error
+    if isinstance(error, MissingExtra):
+        return UsageError(str(error), kind="MissingExtra")
     if not isinstance(error, TrioAgentError):
         return Failure(f"the app raised {describe(error)}: fix it, and try again", kind="AppCrash")
     wording = _REWORDED.get(type(error)) if error.run_id else None

@@ -1,10 +1,9 @@
-"""The commands that listen: `serve` and `demo --serve`."""
+"""The `serve` command."""
 
 import contextlib
 import functools
 import os
 import sys
-import tempfile
 from argparse import Namespace
 from collections.abc import Callable
 
@@ -13,49 +12,27 @@ import trio
 from .. import Runner
 from ._app import App
 from ._console import Console
-from ._outcomes import Exit, Failure, MissingExtra, UsageError, checking_arguments
+from ._outcomes import Exit, Failure, UsageError, checking_arguments
 from ._stops import Stops
-from ._stores import reader_of
 
 _TOKEN = "TRIOAGENT_TOKEN"
 _OPEN_FILES = 65_536
 
 
 def serve(args: Namespace, console: Console, stops: Stops) -> int:
-    # Paths are settled first, since the app may change folder.
-    app, store = App.parse(args.app), reader_of(args.store).store
-    assert store is not None
-
-    def load() -> Runner:
-        runner = app.load()
-        return runner if args.store is None and runner.store else runner.with_store(store)
-
-    return _listen(load, args, console, stops)
+    app = App.parse(args.app)
+    return listen(lambda: app.load(args.store), args, console, stops)
 
 
-def serve_demo(args: Namespace, console: Console, stops: Stops) -> int:
-    def load() -> Runner:
-        from ._demo_shop import agent  # Its tools load pydantic.
-
-        store = reader_of(f"{folder}/runs.db" if args.store is None else args.store).store
-        return Runner(agent, store=store)
-
-    with tempfile.TemporaryDirectory(prefix="trioagent-") as folder:
-        return _listen(load, args, console, stops)
-
-
-def _listen(load: Callable[[], Runner], args: Namespace, console: Console, stops: Stops) -> int:
+def listen(load: Callable[[], Runner], args: Namespace, console: Console, stops: Stops) -> int:
+    """Serve the runner that `load` returns, as the serving flags say."""
     if args.port > 65535:
         raise UsageError("--port must be from 0 to 65535")
     # Taken out, so that the subprocesses of tools do not inherit it.
     token = os.environ.pop(_TOKEN, None) or None
     with stops.at_once():
-        try:
-            from .. import server
-        except ModuleNotFoundError:
-            raise MissingExtra(
-                "serving needs the server extra: pip install 'trioagent[server]'"
-            ) from None
+        from .. import server  # Late, as it is an extra.
+
         runner = load()
     limits = {"max_runs": args.max_runs, "max_body_size": args.max_body_size}
     with checking_arguments():
@@ -70,7 +47,7 @@ def _listen(load: Callable[[], Runner], args: Namespace, console: Console, stops
         server.serve, app, host=args.host, port=args.port, no_auth=args.no_auth
     )
 
-    async def listen() -> None:
+    async def announce_and_serve() -> None:
         async with trio.open_nursery() as tasks:
             try:
                 url = await tasks.start(start)
@@ -89,7 +66,7 @@ def _listen(load: Callable[[], Runner], args: Namespace, console: Console, stops
                 console.say(f"Serving on {url}")
 
     _allow_many_sockets()
-    stops.run(listen)
+    stops.run(announce_and_serve)
     return Exit.OK
 
 

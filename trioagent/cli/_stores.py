@@ -1,29 +1,35 @@
 """Which store a command uses."""
 
-from .. import PostgresStore, Runner, SQLiteStore, StoreError
+from typing import TypeAlias
+
+from .. import MemoryStore, PostgresStore, Runner, SQLiteStore, StoreError
 from ._outcomes import checking_arguments
 
 DEFAULT_STORE = ".trioagent/runs.db"
 
+Store: TypeAlias = MemoryStore | SQLiteStore | PostgresStore
 
-def reader_of(store: str | None) -> Runner:
-    """Return a runner with no agent, on the store that `--store` names."""
+
+def store_named(flag: str | None) -> Store:
+    """Return the store that `--store` names. Its path is settled, and nothing is opened."""
     with checking_arguments():
-        return Runner(None, store=DEFAULT_STORE if store is None else store)
+        store = Runner(None, store=DEFAULT_STORE if flag is None else flag).store
+    assert isinstance(store, Store)
+    return store
 
 
-def inspector_of(store: str | None) -> Runner:
-    """Return a `reader_of` that will not create its store."""
-    runner = reader_of(store)
-    if store is not None and isinstance(runner.store, PostgresStore):
-        return runner.with_store(PostgresStore(store, create=False))
-    return existing(runner)
+def inspector_of(flag: str | None) -> Runner:
+    """Return a runner with no agent, which will not create the store that `--store` names."""
+    store = store_named(flag)
+    if flag is not None and isinstance(store, PostgresStore):
+        store = PostgresStore(flag, create=False)
+    return existing(Runner(None, store=store))
 
 
-def without_password(store: str) -> str:
+def without_password(flag: str) -> str:
     """Return a value of `--store` as a hint may show it."""
-    found = reader_of(store).store
-    return found.url if isinstance(found, PostgresStore) else store
+    store = store_named(flag)
+    return store.url if isinstance(store, PostgresStore) else flag
 
 
 def existing(runner: Runner) -> Runner:

@@ -12,7 +12,7 @@ from ._hints import Hints, this_program
 from ._input import decode
 from ._outcomes import Exit, Interrupted, UsageError, checking_arguments, exit_code
 from ._stops import Stops
-from ._stores import existing, reader_of
+from ._stores import existing
 from ._watch import Watcher
 
 
@@ -82,12 +82,9 @@ def _chat(args: Namespace, console: Console, stops: Stops) -> int:
 
 def _load(args: Namespace, console: Console, stops: Stops) -> Watcher:
     # Paths are settled first, since the app may change folder.
-    app, program, store = App.parse(args.app), this_program(), reader_of(args.store).store
-    assert store is not None
+    app, program = App.parse(args.app), this_program()
     with stops.at_once():
-        runner = app.load()
-    if args.store is not None or runner.store is None:
-        runner = runner.with_store(store)
+        runner = app.load(args.store)
     hints = None
     if isinstance(runner.store, SQLiteStore):
         hints = Hints(program, app, str(runner.store.path), console.err.encoding)

@@ -1,16 +1,13 @@
-"""The `worker` command. The bridge is loaded by name, late, as it brings asyncio with it."""
+"""The `worker` command."""
 
-import importlib
 import os
 from argparse import Namespace
-from types import ModuleType
 
 from .. import MemoryStore
 from ._app import App
 from ._console import Console
-from ._outcomes import Exit, MissingExtra, UsageError, checking_arguments
+from ._outcomes import Exit, UsageError, checking_arguments
 from ._stops import Stops
-from ._stores import reader_of
 
 _VARIABLES = {
     "temporal": "TEMPORAL_ADDRESS",
@@ -24,9 +21,7 @@ _VARIABLES = {
 
 
 def worker(args: Namespace, console: Console, stops: Stops) -> int:
-    # Paths are settled first, since the app may change folder.
-    app, store = App.parse(args.app), reader_of(args.store).store
-    assert store is not None
+    app = App.parse(args.app)
     flags = {name: value for flag, name in _VARIABLES.items() if (value := getattr(args, flag))}
     if any(name.startswith("TEMPORAL_TLS_") for name in flags):
         flags["TEMPORAL_TLS"] = "true"
@@ -37,12 +32,12 @@ def worker(args: Namespace, console: Console, stops: Stops) -> int:
     if args.concurrency < 1:
         raise UsageError("--concurrency must be 1 or more")
     with stops.at_once():
-        bridge = _bridge()
+        # Late, as it is an extra and brings asyncio with it.
+        from trioagent_bridge.temporal._command import configure, work
+
         with checking_arguments():
-            config = bridge.configure(flags)
-        runner = app.load()
-    if args.store is not None:
-        runner = runner.with_store(store)
+            config = configure(flags)
+        runner = app.load(args.store, or_default=False)
     if runner.store is None or isinstance(runner.store, MemoryStore):
         raise UsageError("the workers must share a store: give --store a file's path or a URL")
     assert runner.agent is not None
@@ -52,7 +47,7 @@ def worker(args: Namespace, console: Console, stops: Stops) -> int:
         console.note(f"working on the task queue {queue} at {address}")
 
     try:
-        bridge.work(
+        work(
             runner,
             config,
             task_queue=queue,
@@ -63,14 +58,3 @@ def worker(args: Namespace, console: Console, stops: Stops) -> int:
     finally:
         stops.install()  # asyncio leaves the default handlers behind.
     return Exit.OK
-
-
-def _bridge() -> ModuleType:
-    try:
-        return importlib.import_module("trioagent_bridge.temporal._command")
-    except ModuleNotFoundError as error:
-        if error.name != "temporalio":
-            raise
-        raise MissingExtra(
-            "worker needs the temporal extra: pip install 'trioagent[temporal]'"
-        ) from None

@@ -1,11 +1,8 @@
 """A runner as an HTTP service."""
 
-import importlib.util
+from .._extras import require_extra
 
-if not (importlib.util.find_spec("starlette") and importlib.util.find_spec("hypercorn")):
-    raise ModuleNotFoundError(
-        "trioagent.server needs the server extra: pip install 'trioagent[server]'", name="starlette"
-    )
+require_extra("server", __name__)
 
 from ._app import App, create_app
 from ._serve import serve

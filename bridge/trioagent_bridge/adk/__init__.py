@@ -1,11 +1,8 @@
 """Google ADK's agents, tools and models under trioagent, and ADK runners that can be detached."""
 
-import importlib.util
+from trioagent._extras import require_extra
 
-if not (importlib.util.find_spec("google") and importlib.util.find_spec("google.adk")):
-    raise ModuleNotFoundError(
-        "trioagent_bridge.adk needs the adk extra: pip install 'trioagent[adk]'", name="google.adk"
-    )
+require_extra("adk", __name__)
 
 from ._detachable import detachable
 from ._folder import load_adk

@@ -1,12 +1,8 @@
 """Runs as Temporal workflows: Temporal queues and retries them, and the store keeps them."""
 
-import importlib.util
+from trioagent._extras import require_extra
 
-if not importlib.util.find_spec("temporalio"):
-    raise ModuleNotFoundError(
-        "trioagent_bridge.temporal needs the temporal extra: pip install 'trioagent[temporal]'",
-        name="temporalio",
-    )
+require_extra("temporal", __name__)
 
 from ._payloads import AgentRequest, AgentResult
 from ._plugin import AgentPlugin
