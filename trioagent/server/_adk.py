@@ -12,8 +12,9 @@ from .. import Abort, RunRecord
 from ._adk_events import to_session
 from ._adk_parts import Json
 from ._adk_requests import Fields, Rejected
-from ._adk_runs import acting_user, latest_run, run_at_once, run_streamed
-from ._http import checking_request, error_response, explain, json_response
+from ._adk_runs import adk_user, latest_run, run_at_once, run_streamed
+from ._errors import checking_request, explain
+from ._http import json_response
 from ._inputs import flag
 from ._service import Service
 
@@ -56,9 +57,7 @@ async def _handle(
         return json_response({"detail": error.detail}, error.status)
     except Exception as error:
         told = explain(error)
-        retry = error_response(told).headers.get("retry-after")
-        headers = {"retry-after": retry} if retry else None
-        return json_response({"detail": str(told)}, told.status, headers)
+        return json_response({"detail": str(told)}, told.status, told.headers)
 
 
 async def _refuse(name: str, service: Service, request: Request) -> Response:
@@ -124,7 +123,7 @@ async def _delete(service: Service, request: Request) -> Response:
 
 def _user(service: Service, request: Request, state: Json | None = None) -> str:
     named = request.path_params
-    return acting_user(service, request, named["app"], named["user"], state)
+    return adk_user(service, request, named["app"], named["user"], state)
 
 
 async def _latest(service: Service, request: Request) -> RunRecord:

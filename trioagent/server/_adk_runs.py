@@ -9,11 +9,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from .. import Abort, Event, ReasoningDelta, Run, RunEnded, RunRecord, TextDelta
+from ._access import acting_user, find_run
 from ._adk_events import Translator, latest_of_each, to_event
 from ._adk_parts import Json
 from ._adk_requests import Rejected, RunRequest, to_answers, to_run_request
+from ._errors import checking_request, explain
 from ._following import block_events
-from ._http import checking_request, explain, json_response
+from ._http import json_response, wait_for_disconnect
 from ._service import Service
 
 
@@ -21,8 +23,7 @@ async def run_at_once(service: Service, request: Request) -> Response:
     run, past = await _begin(service, request, to_run_request(await service.body(request)))
 
     async def watch() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
+        await wait_for_disconnect(request.receive)
         service.abandon(run, "abort")
 
     async with trio.open_nursery() as tasks:
@@ -41,14 +42,12 @@ async def run_streamed(service: Service, request: Request) -> Response:
     return service.stream(_events(service, run, past, deltas=asked.streaming), run, "abort")
 
 
-def acting_user(service: Service, request: Request, app: str, user: str, state: Json | None) -> str:
+def adk_user(service: Service, request: Request, app: str, user: str, state: Json | None) -> str:
     if app != service.app:
         raise Rejected(404, f"Agent not found: {app!r}. This server has only {service.app!r}.")
     if not user:
         raise Rejected(400, "userId must not be empty")
-    if service.caller(request) is not None and any(key.startswith("app:") for key in state or ()):
-        raise Rejected(403, "app: keys are shared by all users: leave them out")
-    return service.user(request, user) or user
+    return acting_user(request, user, state) or user
 
 
 async def latest_run(service: Service, user: str, session: str, missing: str = "") -> RunRecord:
@@ -61,24 +60,24 @@ async def latest_run(service: Service, user: str, session: str, missing: str = "
 
 async def _begin(service: Service, request: Request, asked: RunRequest) -> tuple[Run, list[Event]]:
     """Return the run, and the events that it had before this request."""
-    runner, user = service.runner, acting_user(service, request, asked.app, asked.user, asked.state)
+    runner, user = service.runner, adk_user(service, request, asked.app, asked.user, asked.state)
     record = await latest_run(service, user, asked.session)
     if asked.parts:
         # ADK lets a user pass over a question, and its clients have no other way to drop one.
         busy = "interrupt" if record.status == "waiting" else None
         run = await service.start(
-            request, asked.parts, session=asked.session, user=user, state=asked.state, busy=busy
+            asked.parts, session=asked.session, user=user, state=asked.state, busy=busy
         )
         return run, []
     if asked.run_id is not None:
-        record = await service.get(request, asked.run_id)
+        record = await find_run(service, request, asked.run_id)
         if (record.app, record.user, record.session_id) != (asked.app, user, asked.session):
             raise Rejected(404, f"Invocation ID not found: {asked.run_id}")
     elif waiting := await runner.runs(session=asked.session, user=user, status="waiting"):
         record = waiting[0]
     answers = to_answers(asked.responses, record.questions)
     past = [event async for event in runner.events(record.id, follow=False)]
-    return await service.resume(request, record.id, answers), past
+    return await service.resume(record.id, answers), past
 
 
 async def _events(

@@ -11,10 +11,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .. import BaseAgent, Runner
 from . import _adk, _public, _runs, _sessions
+from ._access import CALLER
+from ._errors import HTTPError, alone
 from ._exchange import Exchange
 from ._guard import Guard, UserHook
-from ._http import HTTPError, error_response
-from ._service import CALLER, Service
+from ._http import error_response
+from ._service import Service
 
 _NEEDS_TRIO = (
     "trioagent's app runs on Trio, and this server runs on asyncio: "
@@ -136,8 +138,10 @@ class App:
         await self._private(scope, receive, send)
 
 
-def alone(error: BaseException) -> BaseException:
-    """Return a lone error as itself, without the groups that nurseries have put round it."""
-    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        error = error.exceptions[0]
-    return error
+def admits_anyone(app: App) -> bool:
+    return not (app._guard.token or app._guard.user)
+
+
+async def drain(app: App) -> float:
+    """Do `Service.drain`, which is no method of `App` because those are public."""
+    return await app._service.drain()

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import attrs
 from starlette.requests import Request
 
-from ._http import HTTPError
+from ._errors import HTTPError
 
 UserHook: TypeAlias = Callable[[Request], Awaitable[str | None] | str | None]
 

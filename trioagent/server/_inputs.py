@@ -9,7 +9,7 @@ import attrs
 from starlette.requests import Request
 
 from .. import File, Image, Text
-from ._http import bad_request, checking_request
+from ._errors import bad_request, checking_request
 
 MAX_LINGER = 3600
 

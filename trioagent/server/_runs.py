@@ -1,6 +1,5 @@
 """The routes under /runs."""
 
-import contextlib
 import functools
 import numbers
 from collections.abc import AsyncGenerator
@@ -13,8 +12,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from .. import Abort, Detach, Event, Rollback, Run, RunNotFound, RunRecord
+from ._access import acting_user, find_run, own_id
+from ._errors import bad_request, checking_request
 from ._following import block_events, follow
-from ._http import bad_request, checking_request, json_response
+from ._http import json_response
 from ._inputs import (
     MAX_LINGER,
     check_addressable,
@@ -65,9 +66,13 @@ async def _start(service: Service, request: Request) -> Response:
     delivery = _take_delivery(given)
     check_addressable(given.get("run_id", ""))
     message, is_retry = to_message(given.pop("message", None)), False
-    with contextlib.suppress(RunNotFound):
-        is_retry = "run_id" in given and bool(await service.get(request, given["run_id"]))
-    run = await service.start(request, message, **given)
+    given["user"] = acting_user(request, given.get("user"), given.get("state"))
+    if chosen := given.get("run_id"):
+        try:
+            given["run_id"], is_retry = (await find_run(service, request, chosen)).id, True
+        except RunNotFound:
+            given["run_id"] = own_id(request, chosen)
+    run = await service.start(message, **given)
     if not is_retry:
         return _answer(service, run, block_events(service.runner, run), delivery)
     # The client may have seen none of the earlier events.
@@ -78,7 +83,8 @@ async def _start(service: Service, request: Request) -> Response:
 async def _resume(service: Service, request: Request) -> Response:
     given = fields(await service.body(request), answers=dict, **_DELIVERY)
     delivery = _take_delivery(given)
-    run = await service.resume(request, request.path_params["id"], given.get("answers"))
+    record = await find_run(service, request, request.path_params["id"])
+    run = await service.resume(record.id, given.get("answers"))
     return _answer(service, run, block_events(service.runner, run), delivery)
 
 
@@ -113,7 +119,7 @@ def _answer(
 
 async def _read(service: Service, request: Request) -> RunRecord:
     """Return the record of the run in the path. To read a run counts as following it."""
-    record = await service.get(request, request.path_params["id"])
+    record = await find_run(service, request, request.path_params["id"])
     service.audience.notice(record.id)
     return record
 
@@ -121,7 +127,7 @@ async def _read(service: Service, request: Request) -> RunRecord:
 async def _stop(service: Service, request: Request) -> Response:
     given = fields(await service.body(request), reason=str, message=str)
     kind = _REASONS[choice("reason", given.get("reason", ""), _REASONS)]
-    record = await service.get(request, request.path_params["id"])
+    record = await find_run(service, request, request.path_params["id"])
     reason = kind(given.get("message", "asked over HTTP"))
     return json_response(await service.runner.stop(record.id, reason))
 
@@ -136,13 +142,13 @@ async def _get(service: Service, request: Request) -> Response:
 
 async def _list(service: Service, request: Request) -> Response:
     limit, parent, after = page_size(request), text(request, "parent"), text(request, "after")
-    parent = parent and (await service.get(request, parent)).id
-    after = after and (await service.get(request, after)).id
+    parent = parent and (await find_run(service, request, parent)).id
+    after = after and (await find_run(service, request, after)).id
     status: Any = text(request, "status")
     with checking_request():
         found = await service.runner.runs(
             app=None if parent else service.app,
-            user=service.user(request, text(request, "user")),
+            user=acting_user(request, text(request, "user")),
             session=text(request, "session"),
             status=status,
             parent=parent,
@@ -170,7 +176,7 @@ async def _events(service: Service, request: Request) -> Response:
 
 
 async def _tree(service: Service, request: Request) -> Response:
-    runner, user = service.runner, service.user(request)
+    runner, user = service.runner, acting_user(request)
 
     async def under(record: RunRecord) -> list[dict[str, Any]]:
         events = [event async for event in runner.events(record.id, follow=False)]

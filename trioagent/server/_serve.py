@@ -19,9 +19,9 @@ from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ConnectionState
 
-from ._app import App, alone
+from ._app import App, admits_anyone, drain
+from ._errors import alone, logger
 from ._guard import is_loopback
-from ._http import logger
 
 _SECONDS_FOR_CLOSING = 1.0
 # Longer than that of the usual proxies, which then never send into a connection as it closes.
@@ -42,7 +42,7 @@ async def serve(
     `nursery.start` gets its URL. An address other than loopback raises `PermissionError` without
     a token, a user hook or `no_auth`. A cancel stops the runs with its own reason.
     """
-    if not (is_loopback(host) or no_auth or app._guard.token or app._guard.user):
+    if admits_anyone(app) and not (is_loopback(host) or no_auth):
         raise PermissionError(
             f"anyone who can reach {host!r} could use the agent: "
             "give create_app a token or a user hook, or pass no_auth=True"
@@ -66,7 +66,7 @@ async def serve(
                     task_status.started(f"http://{address}:{port}")
                     await until()
                     accepting.cancel_scope.cancel()
-                seconds = await app._service.drain()
+                seconds = await drain(app)
                 await connections.finish(seconds + _SECONDS_FOR_CLOSING)
     except BaseExceptionGroup as group:
         raise alone(group) from None

@@ -1,12 +1,10 @@
-"""What all routes share: the entered runner, its live runs, and who may see which.
+"""What all routes share: the entered runner, and the runs and streams that are live on it.
 
 Runs are tasks of the service and not of their requests, so that a slow client or a cancelled
 handler does nothing to them.
 """
 
 import contextlib
-import hashlib
-import json
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any
@@ -16,12 +14,12 @@ import trio
 from starlette.requests import Request
 from starlette.responses import Response
 
-from .. import Abort, Detach, Run, Runner, RunnerClosed, RunNotFound, RunRecord, StopReason
+from .. import Abort, Detach, Run, Runner, RunnerClosed, StopReason
 from ._audience import Audience
-from ._http import HTTPError, checking_request, logger, read_json
+from ._errors import HTTPError, checking_request, logger
+from ._http import read_json
 from ._sse import EventStream
 
-CALLER = "trioagent.user"  # The key in a request's scope.
 ON_DISCONNECT: dict[str, StopReason | None] = {
     "detach": Detach("its client disconnected"),
     "abort": Abort("its client disconnected"),
@@ -82,67 +80,18 @@ class Service:
             stream.relative_deadline = seconds
         return seconds
 
-    def caller(self, request: Request) -> str | None:
-        """Return the user that the hook gave. With no hook it is None, and may act as anyone."""
-        user: str | None = request.scope[CALLER]
-        return user
-
-    def user(self, request: Request, named: str | None = None) -> str | None:
-        """Return the user that a request acts as, given the one that it names, if any."""
-        caller = self.caller(request)
-        if caller is not None and named not in (None, caller):
-            raise HTTPError(403, "Forbidden", f"you can act only as the user {caller!r}")
-        return caller or named
-
     async def body(self, request: Request) -> dict[str, Any]:
         return await read_json(request, self._max_body_size)
 
-    async def get(self, request: Request, run_id: str) -> RunRecord:
-        """Return a run's record. One that is not the caller's is as one that does not exist."""
-        caller = self.caller(request)
-        for each in (run_id,) if caller is None else (_own_id(caller, run_id), run_id):
-            with contextlib.suppress(RunNotFound, ValueError):
-                record = root = await self.runner.get(each)
-                if caller not in (None, record.user):
-                    continue
-                while root.app != self.app and root.parent_id is not None:
-                    root = await self.runner.get(root.parent_id)
-                if root.app == self.app:
-                    return record
-        raise RunNotFound(run_id=run_id)
-
-    async def start(
-        self,
-        request: Request,
-        message: Any,
-        *,
-        session: str | None = None,
-        user: str | None = None,
-        run_id: str | None = None,
-        state: Mapping[str, Any] | None = None,
-        busy: Any = None,
-    ) -> Run:
+    async def start(self, message: Any, **options: Any) -> Run:
         """Start a run, which goes on until it ends or is stopped."""
-        user, caller = self.user(request, user), self.caller(request)
-        if caller is not None and any(key.startswith("app:") for key in state or ()):
-            raise HTTPError(403, "Forbidden", "app: keys are shared by all users: leave them out")
-        if caller is not None and run_id:
-            try:
-                run_id = (await self.get(request, run_id)).id
-            except RunNotFound:
-                run_id = _own_id(caller, run_id)
         with checking_request():
-            block = self.runner.start(
-                message, session=session, user=user, run_id=run_id, state=state, busy=busy
-            )
+            block = self.runner.start(message, **options)
         return await self._host(block)
 
-    async def resume(
-        self, request: Request, run_id: str, answers: Mapping[str, Any] | None = None
-    ) -> Run:
-        record = await self.get(request, run_id)
+    async def resume(self, run_id: str, answers: Mapping[str, Any] | None) -> Run:
         with checking_request():
-            block = self.runner.resume(record.id, answers=answers)
+            block = self.runner.resume(run_id, answers=answers)
         return await self._host(block)
 
     def stream(
@@ -238,8 +187,3 @@ class Service:
         while not self.draining:
             tasks.start_soon(recover)
             await trio.sleep(_SECONDS_BETWEEN_PICKUPS)
-
-
-def _own_id(user: str, run_id: str) -> str:
-    """Give each user ids of their own, or a conflict would tell of another user's run."""
-    return f"run_{hashlib.sha256(json.dumps([user, run_id]).encode()).hexdigest()[:32]}"

@@ -8,7 +8,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from .. import RunRecord
-from ._http import HTTPError, checking_request, json_response
+from ._access import acting_user, find_run
+from ._errors import HTTPError, checking_request
+from ._http import json_response
 from ._inputs import page_size, text
 from ._service import Service
 
@@ -24,9 +26,9 @@ def routes(service: Service) -> list[Route]:
 
 async def _list(service: Service, request: Request) -> Response:
     """Each session has the place of its newest run, and the cursor is a run's id."""
-    limit, user = page_size(request), service.user(request, text(request, "user"))
+    limit, user = page_size(request), acting_user(request, text(request, "user"))
     began = text(request, "after")
-    after = began and (await service.get(request, began)).id
+    after = began and (await find_run(service, request, began)).id
     newest = functools.partial(service.runner.runs, app=service.app, newest_first=True)
     seen: set[tuple[str, str]] = set()
     found: list[RunRecord] = []
@@ -54,7 +56,7 @@ def _summary(run: RunRecord) -> dict[str, Any]:
 
 async def _one(service: Service, request: Request) -> Response:
     runner, name = service.runner, request.path_params["id"]
-    user = service.user(request, text(request, "user")) or "default"
+    user = acting_user(request, text(request, "user")) or "default"
     with checking_request():
         if not await runner.runs(session=name, user=user, limit=1):
             raise HTTPError(

@@ -10,7 +10,8 @@ from starlette.types import Receive, Scope, Send
 
 from .. import Event
 from .._json import to_json
-from ._http import error_body, explain
+from ._errors import explain
+from ._http import wait_for_disconnect
 
 _HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -68,11 +69,10 @@ class EventStream(Response):
                 head = "" if seq is None else f"id: {seq}\n"
                 await self._write(send, f"{head}data: {to_json(item)}\n\n")
         except Exception as error:
-            await self._write(send, f"data: {to_json(error_body(explain(error)))}\n\n")
+            await self._write(send, f"data: {to_json(explain(error).body)}\n\n")
 
     async def _watch(self, receive: Receive, stream: trio.CancelScope) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await wait_for_disconnect(receive)
         self._on_disconnect()
         stream.cancel()
 

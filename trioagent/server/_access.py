@@ -1,0 +1,53 @@
+"""What a request may see and do, given the user that the hook has named for it.
+
+With no hook the caller is None, and may act as anyone.
+"""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.requests import Request
+
+from .. import RunNotFound, RunRecord
+from ._errors import HTTPError
+from ._service import Service
+
+CALLER = "trioagent.user"  # The key in a request's scope.
+
+
+def acting_user(
+    request: Request, named: str | None = None, state: Mapping[str, Any] | None = None
+) -> str | None:
+    """Return the user that a request acts as, given the one that it names and the state it sets."""
+    caller: str | None = request.scope[CALLER]
+    if caller is None:
+        return named
+    if named not in (None, caller):
+        raise HTTPError(403, "Forbidden", f"you can act only as the user {caller!r}")
+    if any(key.startswith("app:") for key in state or ()):
+        raise HTTPError(403, "Forbidden", "app: keys are shared by all users: leave them out")
+    return caller
+
+
+def own_id(request: Request, run_id: str) -> str:
+    """Give each caller ids of their own, or a conflict would tell of another user's run."""
+    if (caller := request.scope[CALLER]) is None:
+        return run_id
+    return f"run_{hashlib.sha256(json.dumps([caller, run_id]).encode()).hexdigest()[:32]}"
+
+
+async def find_run(service: Service, request: Request, run_id: str) -> RunRecord:
+    """Return a run's record. One that is not the caller's is as one that does not exist."""
+    for each in dict.fromkeys([own_id(request, run_id), run_id]):
+        with contextlib.suppress(RunNotFound, ValueError):
+            record = root = await service.runner.get(each)
+            if request.scope[CALLER] not in (None, record.user):
+                continue
+            while root.app != service.app and root.parent_id is not None:
+                root = await service.runner.get(root.parent_id)
+            if root.app == service.app:
+                return record
+    raise RunNotFound(run_id=run_id)
