@@ -3,7 +3,8 @@
 from ._crossing import call_asyncio
 from ._holding import AsyncioResource, hold_asyncio, stream_asyncio
 from ._loops import choose_loop
-from ._runner import AsyncioRun, AsyncioRunner
+from ._run import AsyncioRun
+from ._runner import AsyncioRunner
 from ._tools import asyncio_tool
 
 __all__ = [

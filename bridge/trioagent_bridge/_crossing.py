@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import re
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar, TypeVarTuple
 
@@ -23,6 +24,12 @@ Ts = TypeVarTuple("Ts")
 came_by = contextvars.ContextVar["Crossing | None"]("trioagent_bridge.came_by", default=None)
 
 _MOMENT = 0.05
+# How Trio code fails on an asyncio loop: on Trio's own thread, and on another.
+_NEEDS_TRIO = re.compile(
+    r"RuntimeError: Task got bad yield: (WaitTaskRescheduled|<class 'trio\.)"
+    "|RuntimeError: must be called from async context"
+    "|AttributeError: 'RunContext' object has no attribute '(runner|task)'"
+)
 
 
 class Crossing:
@@ -111,6 +118,11 @@ class Crossing:
                     "that it awaited was cancelled"
                 ) from error
             if error is not None and not was_cancelled:
+                if _needs_trio(error):
+                    raise RuntimeError(
+                        f"{self._name} is Trio code, and was run on asyncio: "
+                        "use it without the bridge, as a plain tool or function"
+                    ) from error
                 raise error
             return self._value if self.finished else None
         finally:
@@ -188,6 +200,13 @@ async def call_asyncio(function: Callable[[*Ts], Awaitable[T]], /, *args: *Ts) -
                 guests.cancel_scope.cancel()
         value: T = crossing.result(interruption)
     return value
+
+
+def _needs_trio(error: BaseException) -> bool:
+    kind = type(error)
+    return kind in (RuntimeError, AttributeError) and bool(
+        _NEEDS_TRIO.match(f"{kind.__name__}: {error}")
+    )
 
 
 def name_of(function: object) -> str:

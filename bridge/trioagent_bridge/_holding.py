@@ -160,6 +160,7 @@ class AsyncioResource(Toolset, Generic[T]):
 
     @property
     def value(self) -> T:
+        """What the context manager gave. Raises `RunnerClosed` while it is not open."""
         if not self._values:
             raise RunnerClosed(
                 f"{self._name} is not open: list this AsyncioResource among the agent's tools"

@@ -12,7 +12,7 @@ import trio
 
 from trioagent import RunnerClosed, StopReason, StopScope, StoreError
 
-from ._portals import Portal
+from ._portals import Portal, find_portal
 
 T = TypeVar("T")
 
@@ -168,3 +168,13 @@ class Block(Generic[T]):
         except ExceptionGroup as group:
             rest = group.split(_Left)[1] or group
             raise (rest.exceptions[0] if len(rest.exceptions) == 1 else rest) from None
+
+
+class Home:
+    """The Trio run in which a runner is entered, and to which all of its work must go."""
+
+    def __init__(self) -> None:
+        self.portal: Portal | None = None
+
+    async def call(self, function: Callable[[], Awaitable[T]]) -> T:
+        return await Job(find_portal(self.portal), function).start().result()

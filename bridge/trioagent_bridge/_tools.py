@@ -1,27 +1,20 @@
 """Tools made from asyncio functions."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, Unpack, overload
+from typing import Any, TypeVar, cast
 
 from trioagent import tool
 
 from ._crossing import call_asyncio
 
-if TYPE_CHECKING:
-    from trioagent.tools._function import FunctionTool, Options
-
-P = ParamSpec("P")
-R = TypeVar("R")
+F = TypeVar("F")
 
 
-@overload
-def asyncio_tool(
-    function: Callable[P, R], /, **options: "Unpack[Options]"
-) -> "FunctionTool[P, R]": ...
-@overload
-def asyncio_tool(
-    **options: "Unpack[Options]",
-) -> "Callable[[Callable[P, R]], FunctionTool[P, R]]": ...
+def _typed_as(model: F) -> Callable[[object], F]:
+    return lambda function: cast(F, function)
+
+
+@_typed_as(tool)
 def asyncio_tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Make a tool of an asyncio function, with the options of `tool`.
 

@@ -438,6 +438,23 @@ async def test_asyncio_code_as_a_plain_tool_is_pointed_to_the_bridge(seconds, ca
     assert "asyncio_tool" in caplog.text
 
 
+async def in_a_nursery():
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(trio.lowlevel.checkpoint)
+
+
+@pytest.mark.parametrize("trio_code", [trio.lowlevel.checkpoint, trio.sleep_forever, in_a_nursery])
+async def test_trio_code_as_an_asyncio_tool_is_named_as_such(trio_code):
+    @asyncio_tool
+    async def work():
+        await trio_code()
+
+    async with Runner(scripted(call("work"), "done", tools=[work])) as runner:
+        [result] = await results(runner, (await runner.run("go")).id)
+    assert result.error_code == "TOOL_ERROR"
+    assert "work is Trio code, and was run on asyncio" in result.value
+
+
 async def test_bad_input(monkeypatch, loop_kind):
     with pytest.raises(TypeError, match="pass the function and then its arguments"):
         await call_asyncio(asyncio.sleep(0))

@@ -17,15 +17,17 @@ from trioagent import (
     UserMessage,
 )
 
-from .._runner import AsyncioRun, AsyncioRunner
+from .._run import AsyncioRun
+from .._runner import AsyncioRunner
 from ._attempts import CANCELLED, PAUSED, attend
 from ._failures import check_losses, count_setbacks, handed_over, logger, to_failure
 from ._payloads import ABORT, RESUME, RUN, WATCH, AgentRequest, AgentResult, Step, to_result
 
 
 class Activities:
-    def __init__(self, runner: AsyncioRunner) -> None:
+    def __init__(self, runner: AsyncioRunner, agent: str) -> None:
         self._runner = runner
+        self._agent = agent
 
     @activity.defn(name=RUN)
     async def run(self, request: AgentRequest) -> AgentResult:
@@ -127,7 +129,7 @@ class Activities:
         if (request := step.request) is not None:
             first = await anext(self._runner.events(record.id, follow=False))
             for what, same in (
-                ("agent", record.agent == self._runner.agent.name),
+                ("agent", record.agent == self._agent),
                 ("user", record.user == (request.user or "default")),
                 ("session", request.session in (None, record.session_id)),
                 ("message", isinstance(first, UserMessage) and first.text == request.message),

@@ -34,7 +34,7 @@ class AgentPlugin(SimplePlugin):
             )
         copy = runner.with_store(runner.store)
         self._runner = around(copy) if isinstance(copy, Runner) else copy
-        activities = Activities(self._runner)
+        activities = Activities(self._runner, runner.agent.name)
         super().__init__(
             "trioagent",
             workflows=[AgentWorkflow],
@@ -43,6 +43,7 @@ class AgentPlugin(SimplePlugin):
         )
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
+        """Called by Temporal, to run the worker inside the runner. A cancel hands runs over."""
         async with contextlib.AsyncExitStack() as stack:
             try:
                 await stack.enter_async_context(self._runner)
