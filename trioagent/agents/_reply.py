@@ -25,8 +25,9 @@ class Draft:
         "_size",
         "author",
         "branch",
-        "pieces",
+        "reasoning",
         "run_id",
+        "text",
         "wake",
     )
 
@@ -34,7 +35,8 @@ class Draft:
         self.run_id = run_id
         self.author = author
         self.branch = branch
-        self.pieces: tuple[list[str], list[str]] = [], []
+        self.reasoning: list[str] = []
+        self.text: list[str] = []
         self.wake: Callable[[], None] | None = None
         self._reply_to = reply_to
         self._asked_at = time.time()
@@ -43,21 +45,25 @@ class Draft:
 
     @enable_ki_protection
     def emit(self, part: Text | Reasoning) -> None:
-        if not isinstance(part, Text | Reasoning):
+        if isinstance(part, Text):
+            pieces = self.text
+        elif isinstance(part, Reasoning):
+            pieces = self.reasoning
+        else:
             raise TypeError(f"emit() takes Text or Reasoning, not {type(part).__name__}")
         if self._open and part.text:
             self._size += len(part.text)
             _check_size(self._size)
-            self.pieces[isinstance(part, Text)].append(part.text)
+            pieces.append(part.text)
             if self.wake is not None:
                 self.wake()
 
     def cut(self) -> ModelMessage | None:
         """Take no more, and return what has come, if anything has and it was not cut before."""
         was_open, self._open = self._open, False
-        if not (was_open and any(self.pieces)):
+        if not (was_open and (self.reasoning or self.text)):
             return None
-        reasoning, text = (to_text("".join(pieces)) for pieces in self.pieces)
+        reasoning, text = to_text("".join(self.reasoning)), to_text("".join(self.text))
         return ModelMessage(
             run_id=self.run_id,
             author=self.author,

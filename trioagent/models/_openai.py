@@ -26,7 +26,6 @@ MAX_BACKOFF = 8.0
 MAX_RETRY_AFTER = 60.0
 
 _OWN_FIELDS = {"model", "messages", "tools", "stream", "n"}
-_RETURNED_FIELDS = (*REASONING_FIELDS, "reasoning_details")
 
 
 class OpenAIChat:
@@ -37,6 +36,8 @@ class OpenAIChat:
     such as `temperature`, to every request. A request fails once the server has sent no event for
     `idle_timeout` seconds, and one that may succeed later is made up to `max_retries` more times.
     """
+
+    provider = "openai"
 
     def __init__(
         self,
@@ -54,8 +55,7 @@ class OpenAIChat:
         if not isinstance(extra_body, Mapping | None):
             raise TypeError(f"extra_body must be a dict, not {type(extra_body).__name__}")
         self._extra_body = to_json_value(extra_body or {}, "extra_body")
-        if own := sorted(_OWN_FIELDS & self._extra_body.keys()):
-            raise ValueError(f"extra_body cannot set {own[0]!r}, which OpenAIChat decides")
+        _check_extra_body(self._extra_body, ValueError)
         if not (isinstance(idle_timeout, int | float) and idle_timeout > 0):
             raise ValueError(f"idle_timeout must be over 0 seconds, or math.inf: {idle_timeout!r}")
         if not (isinstance(max_retries, int) and max_retries >= 0):
@@ -68,10 +68,9 @@ class OpenAIChat:
         # Threads that each call `trio.run` can share a model, but not a connection.
         self._pools = weakref.WeakKeyDictionary[trio.lowlevel.TrioToken, Pool]()
 
-    provider = "openai"
-
     @property
     def name(self) -> str:
+        """The model's name on the server."""
         return self._model
 
     def __repr__(self) -> str:
@@ -84,16 +83,7 @@ class OpenAIChat:
         endpoint = to_endpoint(self._base_url, self._api_key, request.settings.extra_headers)
         pool = self._pools.setdefault(trio.lowlevel.current_trio_token(), Pool())
         origin = f"{self._model} at {endpoint.name}"
-        body = {
-            "model": self._model,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-            **to_body(request, origin),
-            **self._extra_body,
-            **to_settings(request, origin),
-        }
-        if own := sorted(_OWN_FIELDS & request.settings.extra_body.keys()):
-            raise ModelError(f"extra_body cannot set {own[0]!r}, which OpenAIChat decides")
+        body = self._body(request, origin)
         without = set(self._refused or ())
         retries = 0
         while True:
@@ -130,15 +120,31 @@ class OpenAIChat:
             await pool.aclose()
         await trio.lowlevel.checkpoint()
 
+    def _body(self, request: ModelRequest, origin: str) -> dict[str, Any]:
+        _check_extra_body(request.settings.extra_body, ModelError)
+        return {
+            "model": self._model,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **to_body(request, origin),
+            **self._extra_body,
+            **to_settings(request, origin),
+        }
+
     def _suspects(self, failure: Failure, body: dict[str, Any], without: set[str]) -> set[str]:
         """Return the optional fields that may be why the server turned the request down."""
         if failure.status not in (400, 422):
             return set()
-        sent = {key for key in _RETURNED_FIELDS for message in body["messages"] if key in message}
+        sent = {key for key in REASONING_FIELDS for message in body["messages"] if key in message}
         sent |= body.keys() & {"response_format"}  # The instruction asks for the format too.
         named = {key for key in {"stream_options", *sent} - without if key in failure.detail}
         # Not every server names the field that it does not know.
         return named or ({"stream_options"} - without if self._refused is None else set())
+
+
+def _check_extra_body(extra_body: Mapping[str, Any], error: type[Exception]) -> None:
+    if own := sorted(_OWN_FIELDS & extra_body.keys()):
+        raise error(f"extra_body cannot set {own[0]!r}, which OpenAIChat decides")
 
 
 def _setting(value: object, name: str, variable: str) -> str:

@@ -11,7 +11,7 @@ from ..records._values import to_json_value
 from ._openai_failures import too_much
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _Draft:
     id: str = ""
     name: str = ""
@@ -75,7 +75,10 @@ def _begins_another(draft: _Draft, id: str, name: str, piece: str) -> bool:
     if name != draft.name or (id and draft.id and id != draft.id):
         return True
     # With nothing else to tell two calls of one tool apart, two different whole values do.
-    if id or not (new := _parse(piece)):
+    if id or not draft.pieces or not (new := _parse(piece)):
+        return False
+    # Joining the pieces at each inner object of a long value would take quadratic time.
+    if draft.pieces[-1].rstrip().endswith((",", ":", "[")):
         return False
     old = _parse("".join(draft.pieces))
     return bool(old) and old != new

@@ -4,6 +4,8 @@ httpx2's own parser goes by the Content-Type, and drops whatever is not an event
 their streams, and answer a request for a stream with plain JSON or HTML, which is kept here.
 """
 
+import codecs
+
 from ..records._limits import MAX_MESSAGE_SIZE, MIB
 from ._openai_failures import too_much
 
@@ -27,29 +29,31 @@ class Framing:
         if self._after_cr:
             data = data.removeprefix(b"\n")
         self._after_cr = data.endswith(b"\r")
-        events = []
         # Bytes split only at CR and LF, where text would also split at U+2028.
-        for piece in data.splitlines(keepends=True):
-            self._line += piece
-            if piece.endswith((b"\n", b"\r")) and (event := self._end_line()):
-                events.append(event)
+        lines = data.splitlines()
+        unended = lines.pop() if lines and data[-1] not in b"\r\n" else b""
+        if lines and self._line:
+            lines[0] = bytes(self._line) + lines[0]
+            self._line.clear()
+        self._line += unended
+        events = self._events_in(lines)
         if len(self._line) + len(self._data) + len(self._other) > MAX_EVENT_SIZE:
             raise too_much(f"{MAX_EVENT_SIZE // MIB} MiB in one event")
         return events
 
     def end(self) -> str:
         """Return the data of a last event that no blank line followed. It may be cut short."""
-        return self._end_line() or self._end_line()
+        return "".join(self._events_in([bytes(self._line), b""]))
 
-    def _end_line(self) -> str:
-        line = self._line.rstrip(b"\r\n").removeprefix(b"\xef\xbb\xbf")
-        self._line.clear()
-        if not line:
-            event = self._data.decode(errors="replace").strip()
-            self._data.clear()
-            return event
-        if line.startswith(b"data:"):
-            self._data += line[5:] + b"\n"
-        elif not line.startswith((b":", b"event:", b"id:", b"retry:")):
-            self._other += line + b"\n"
-        return ""
+    def _events_in(self, lines: list[bytes]) -> list[str]:
+        events = []
+        for line in lines:
+            if not (line := line.removeprefix(codecs.BOM_UTF8)):
+                if event := self._data.decode("utf-8", "replace").strip():
+                    events.append(event)
+                self._data.clear()
+            elif line.startswith(b"data:"):
+                self._data += line[5:] + b"\n"
+            elif not line.startswith((b":", b"event:", b"id:", b"retry:")):
+                self._other += line + b"\n"
+        return events

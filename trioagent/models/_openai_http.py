@@ -23,6 +23,10 @@ CONNECT_TIMEOUT = 10.0
 TRAILER_WAIT = 2.0
 BODY_END_WAIT = 0.1
 MAX_ERROR_SIZE = 64 * 1024
+# httpx2 awaits nothing while it has bytes in hand, so other tasks and a stop get their turn after
+# this many bytes, or this many pieces: a millisecond or two of work.
+BYTES_PER_TURN = 16 * 1024
+PIECES_PER_TURN = 64
 
 _CONNECT_ERRORS = [
     (socket.gaierror, "its host name is unknown"),
@@ -111,18 +115,26 @@ async def exchange(
 async def _read_reply(
     chunks: AsyncIterator[bytes], reply: Reply, idle: trio.CancelScope, idle_timeout: float
 ) -> None:
+    work = 0
     async for data in chunks:
-        events, size, complete, done = reply.events, reply.size, reply.complete, reply.done
-        reply.feed(data)
-        if reply.done:
-            if not done:
-                idle.relative_deadline = BODY_END_WAIT
-        elif reply.complete:
-            # Some servers put a finish reason after each of several calls.
-            if not complete or reply.size > size:
-                idle.relative_deadline = min(TRAILER_WAIT, idle_timeout)
-        elif reply.events > events:
-            idle.relative_deadline = idle_timeout
+        for start in range(0, len(data), BYTES_PER_TURN):
+            piece = data[start : start + BYTES_PER_TURN]
+            if reply.feed(piece):
+                _wait_on(reply, idle, idle_timeout)
+            work += len(piece) + BYTES_PER_TURN // PIECES_PER_TURN
+            if work >= BYTES_PER_TURN:
+                work = 0
+                await trio.lowlevel.checkpoint()
+
+
+def _wait_on(reply: Reply, idle: trio.CancelScope, idle_timeout: float) -> None:
+    if reply.done:
+        idle.relative_deadline = BODY_END_WAIT
+    elif reply.finish_reason:
+        idle.relative_deadline = min(TRAILER_WAIT, idle_timeout)
+    elif (due := trio.current_time() + idle_timeout) > idle.deadline:
+        # Moving a deadline costs as much as parsing an event, so it moves a little further.
+        idle.deadline = due + idle_timeout / 1000
 
 
 async def _read_failure(

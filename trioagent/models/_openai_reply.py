@@ -13,7 +13,8 @@ from ._openai_calls import Calls, field
 from ._openai_failures import MANY, TRY_LATER, Failure, error_in_reply, not_a_reply, too_much
 from ._openai_framing import Framing
 
-REASONING_FIELDS = ("reasoning_content", "reasoning")
+_THOUGHT_FIELDS = ("reasoning_content", "reasoning")
+REASONING_FIELDS = frozenset({*_THOUGHT_FIELDS, "reasoning_details"})
 
 
 class Reply:
@@ -21,10 +22,10 @@ class Reply:
 
     def __init__(self, origin: str, emit: Callable[[Text | Reasoning], None]) -> None:
         self.events = 0
-        self.size = 0
         self.shown = False
         self.finish_reason = ""
         self.done = False
+        self._size = 0
         self._origin = origin
         self._emit = emit
         self._framing = Framing()
@@ -38,10 +39,15 @@ class Reply:
     def complete(self) -> bool:
         return self.done or bool(self.finish_reason)
 
-    def feed(self, data: bytes) -> None:
-        if not self.done:
-            for event in self._framing.feed(data):
-                self._add_event(event)
+    def feed(self, data: bytes) -> bool:
+        """Take more bytes, and return whether they took the reply any further."""
+        if self.done:
+            return False
+        had_finished, size = self.finish_reason, self._size
+        for event in (events := self._framing.feed(data)):
+            self._add_event(event)
+        # Some servers put a finish reason after each of several calls.
+        return (self.done or self._size > size) if had_finished else bool(events)
 
     def end(self) -> ModelReply:
         """Return the whole reply, now that the response has no more bytes."""
@@ -73,40 +79,54 @@ class Reply:
     def _add_chunk(self, chunk: dict[str, Any]) -> None:
         if chunk.get("error") or "error" in (chunk.get("object"), chunk.get("type")):
             raise error_in_reply(chunk.get("error") or chunk)
-        if usage := field(chunk, "usage", dict):
+        if "usage" in chunk and (usage := field(chunk, "usage", dict)):
             self._usage = Usage(
                 input_tokens=_count(usage, "prompt_tokens"),
                 output_tokens=_count(usage, "completion_tokens"),
             )
-        for choice in _objects(chunk, "choices")[:1]:
-            self._add_delta(field(choice, "delta", dict) or field(choice, "message", dict) or {})
-            self.finish_reason = field(choice, "finish_reason", str) or self.finish_reason
-            if choice.get("error") or self.finish_reason == "error":
-                raise error_in_reply(choice.get("error") or "")
+        for choice in field(chunk, "choices", list) or ():
+            if isinstance(choice, dict):
+                self._add_choice(choice)
+                break
 
-    def _add_delta(self, delta: dict[str, Any]) -> None:
-        fields = [name for name in REASONING_FIELDS if isinstance(delta.get(name), str)]
-        self._reasoning_fields.update(fields)
+    def _add_choice(self, choice: dict[str, Any]) -> None:
+        delta = field(choice, "delta", dict) or field(choice, "message", dict) or {}
+        if not REASONING_FIELDS.isdisjoint(delta):
+            self._add_reasoning(delta)
+        if isinstance(content := delta.get("content"), str):
+            self._show(Text, content)
+        elif content:
+            self._add_content(_objects(delta, "content"))
+        if "refusal" in delta:
+            self._show(Text, field(delta, "refusal", str))
+        if "tool_calls" in delta:
+            for fragment in _objects(delta, "tool_calls"):
+                self._grow(self._calls.add(fragment))
+        self.finish_reason = field(choice, "finish_reason", str) or self.finish_reason
+        if choice.get("error") or self.finish_reason == "error":
+            raise error_in_reply(choice.get("error") or "")
+
+    def _add_reasoning(self, delta: dict[str, Any]) -> None:
         # Some servers send the same thought under several names.
-        thoughts = [delta[name] for name in fields]
+        thought = ""
+        for name in _THOUGHT_FIELDS:
+            if isinstance(text := delta.get(name), str):
+                self._reasoning_fields.add(name)
+                thought = thought or text
         if details := _objects(delta, "reasoning_details"):
             self._grow(len(json.dumps(details)))
             self._details += details
-            thoughts.append("".join([detail.get(_text_key(detail), "") for detail in details]))
-        self._show(Reasoning, next(filter(None, thoughts), ""))
+            thought = thought or "".join([detail.get(_text_key(detail), "") for detail in details])
+        self._show(Reasoning, thought)
 
-        self._show(Text, field(delta, "content", str))
-        for part in _objects(delta, "content"):
+    def _add_content(self, parts: list[dict[str, Any]]) -> None:
+        for part in parts:
             if part.get("type") == "thinking":
                 self._show(Reasoning, field(part, "thinking", str))
                 for inner in _objects(part, "thinking"):
                     self._show(Reasoning, field(inner, "text", str))
             else:
                 self._show(Text, field(part, "text", str))
-        self._show(Text, field(delta, "refusal", str))
-
-        for fragment in _objects(delta, "tool_calls"):
-            self._grow(self._calls.add(fragment))
 
     def _show(self, kind: type[Text | Reasoning], text: str | None) -> None:
         if text:
@@ -116,8 +136,8 @@ class Reply:
             self._emit(kind(text))
 
     def _grow(self, size: int) -> None:
-        self.size += size
-        if self.size > MAX_MESSAGE_SIZE:
+        self._size += size
+        if self._size > MAX_MESSAGE_SIZE:
             raise too_much(f"{MAX_MESSAGE_SIZE // MIB} MiB in one reply")
 
     def _parts(self) -> list[ModelPart]:

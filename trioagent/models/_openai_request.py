@@ -10,11 +10,14 @@ from typing import Any
 from ..records._events import ModelMessage, ToolResult, UserMessage
 from ..records._parts import File, Image, Reasoning, Text, ToolCall, UserPart
 from ..records._request import ModelRequest
+from ..records._values import to_readable
 
 # Stands between a tool's result and the user's next message, where a stop left no reply.
 NO_REPLY = "(No reply was given.)"
 
 Json = dict[str, Any]
+
+_dumps_finite = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=dict).encode
 
 
 def to_body(request: ModelRequest, origin: str) -> Json:
@@ -75,10 +78,10 @@ def encode(body: Json, without: Collection[str]) -> bytes:
 def _strict_json(value: object) -> str:
     """Write JSON in which NaN and the infinities are null."""
     try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False, default=dict)
+        return _dumps_finite(value)
     except ValueError:
         finite = json.loads(json.dumps(value, default=dict), parse_constant=lambda _: None)
-        return json.dumps(finite, ensure_ascii=False)
+        return to_readable(finite)
 
 
 def _messages(request: ModelRequest, origin: str) -> list[Json]:
@@ -100,15 +103,15 @@ def _messages(request: ModelRequest, origin: str) -> list[Json]:
         elif isinstance(event, ToolResult):
             wire_id = wire_ids.get(event.call_id, event.call_id)
             messages.append({"role": "tool", "tool_call_id": wire_id, "content": _result(event)})
-        elif event.calls or event.text.strip():
-            texts = [messages.pop()["content"]] if previous == "assistant" else []
-            texts.append(event.text if event.text.strip() else "")
-            message: Json = {
-                "role": "assistant",
-                "content": "\n\n".join(filter(None, texts)) or None,
-                **_reasoning(event, origin),
-            }
-            for call in event.calls:
+        else:
+            text, calls = event.text, event.calls
+            text = text if text.strip() else ""
+            if not (text or calls):
+                continue
+            if previous == "assistant":
+                text = "\n\n".join(filter(None, [messages.pop()["content"], text]))
+            message = {"role": "assistant", "content": text or None, **_reasoning(event, origin)}
+            for call in calls:
                 wire_ids[call.id] = wire_id = _wire_id(call, origin, taken)
                 taken.add(wire_id)
                 message.setdefault("tool_calls", []).append(_call(call, wire_id, origin, tools))
@@ -151,7 +154,7 @@ def _result(result: ToolResult) -> str:
     if result.error_code:
         value = {"error": value, "error_code": result.error_code}
     # Some servers refuse empty content, so an empty string goes in its quotes.
-    return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) and value else to_readable(value)
 
 
 def _reasoning(message: ModelMessage, origin: str) -> Json:

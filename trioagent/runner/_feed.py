@@ -13,6 +13,7 @@ from ..records._events import Event, ModelMessage, ReasoningDelta, TextDelta, To
 from ..records._limits import UPDATES_FOR_READERS
 
 _UTF_16 = "utf-16-le", "surrogatepass"
+# Two threads may each bring a feed's first update.
 _lock = threading.Lock()
 
 
@@ -62,13 +63,16 @@ class Reader(AsyncIterator[Event]):
         self._ended = ended
         self._index = 0
         self._update = 0
-        self._given = collections.defaultdict[str, _Given](_Given)
+        # By branch.
+        self._given: dict[str, tuple[_Given, _Given]] = collections.defaultdict(_nothing_given)
 
     @enable_ki_protection
     async def __anext__(self) -> Event:
         await trio.lowlevel.checkpoint_if_cancelled()
         if (event := self._next()) is not None or self._ended():
             await trio.lowlevel.cancel_shielded_checkpoint()
+        else:
+            await self._feed.lot.park()
         while event is None and (event := self._next()) is None:
             if self._ended():
                 raise StopAsyncIteration
@@ -80,11 +84,11 @@ class Reader(AsyncIterator[Event]):
         caught_up = self._index == len(feed.events)
         # Text goes first, or a fast emitter would keep it from a slower reader.
         for draft in feed.drafts.values() if caught_up else ():
-            given = self._given[draft.branch]
-            for kind, pieces in enumerate(draft.pieces):
-                if text := "".join(pieces[given.pieces[kind] :]):
-                    given.pieces[kind] = len(pieces)
-                    return given.delta(draft, kind, text)
+            reasoning, text = self._given[draft.branch]
+            if len(draft.reasoning) > reasoning.pieces:
+                return reasoning.more_of(draft, draft.reasoning)
+            if len(draft.text) > text.pieces:
+                return text.more_of(draft, draft.text)
         if feed.updates is not None and (found := feed.updates.first_from(self._update)):
             number, (position, update) = found
             if position <= self._index:
@@ -94,26 +98,39 @@ class Reader(AsyncIterator[Event]):
             return None
         event = feed.events[self._index]
         if isinstance(event, ModelMessage):
-            given = self._given[event.branch]
-            for kind, whole in enumerate((event.reasoning, event.text)):
-                if rest := whole.encode(*_UTF_16)[2 * given.units[kind] :]:
-                    return given.delta(event, kind, rest.decode(*_UTF_16))
+            reasoning, text = self._given[event.branch]
+            rest = reasoning.rest_of(event, event.reasoning) or text.rest_of(event, event.text)
+            if rest is not None:
+                return rest
             del self._given[event.branch]
         self._index += 1
         return event
 
 
 class _Given:
-    """How much of a branch's next message a reader has had, of reasoning and of text."""
+    """How much a reader has had of the text, or of the reasoning, of a branch's next message."""
 
-    __slots__ = ("pieces", "units")
+    __slots__ = ("_kind", "_units", "pieces")
 
-    def __init__(self) -> None:
-        self.pieces = [0, 0]
+    def __init__(self, kind: type[TextDelta | ReasoningDelta]) -> None:
+        self.pieces = 0
+        self._kind = kind
         # UTF-16 units, which stay the same when the halves of a character are joined.
-        self.units = [0, 0]
+        self._units = 0
 
-    def delta(self, of: Draft | Event, kind: int, text: str) -> Event:
-        self.units[kind] += len(text) if text.isascii() else len(text.encode(*_UTF_16)) // 2
-        delta = TextDelta if kind else ReasoningDelta
-        return delta(run_id=of.run_id, author=of.author, branch=of.branch, text=text)
+    def more_of(self, draft: Draft, pieces: list[str]) -> Event:
+        text, self.pieces = "".join(pieces[self.pieces :]), len(pieces)
+        return self._delta(draft, text)
+
+    def rest_of(self, message: ModelMessage, whole: str) -> Event | None:
+        if whole and (rest := whole.encode(*_UTF_16)[2 * self._units :]):
+            return self._delta(message, rest.decode(*_UTF_16))
+        return None
+
+    def _delta(self, of: Draft | Event, text: str) -> Event:
+        self._units += len(text) if text.isascii() else len(text.encode(*_UTF_16)) // 2
+        return self._kind(run_id=of.run_id, author=of.author, branch=of.branch, text=text)
+
+
+def _nothing_given() -> tuple[_Given, _Given]:
+    return _Given(ReasoningDelta), _Given(TextDelta)
