@@ -69,6 +69,13 @@ async def test_the_output_is_validated_and_the_model_is_shown_its_error(kind, st
     assert "due: Field required" in request.transcript()[-1].text
 
 
+async def test_a_fence_full_of_blank_lines_is_read_at_once():
+    blank = "\n" * 20_000
+    agent = scripted(f"```json{blank}[1]", f"```JSON{blank}[2]{blank}```", output_type=list[int])
+    async with Runner(agent) as runner:
+        assert (await runner.run("go")).output == [2]
+
+
 async def test_retries_are_bounded_and_a_resume_has_more():
     bad = '{"total": -1, "due": "2030-01-02"}'
     agent = scripted(bad, bad, bad, GOOD, output_type=Attrs, output_retries=1)

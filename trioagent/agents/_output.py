@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 import attrs
 
-from ..records._values import describe_error, to_json_value, to_readable
+from ..records._values import to_json_value, to_readable
+from ..tools._validation import validated
 
-_FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL | re.IGNORECASE)
-_MAX_PROBLEMS = 10
+_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 
 class Misfit(Exception):
@@ -18,6 +18,8 @@ class Misfit(Exception):
 
 
 class OutputType:
+    """A type with its schema, and the words that ask a model for it."""
+
     def __init__(self, kind: Any, agent: str) -> None:
         import pydantic
 
@@ -35,19 +37,19 @@ class OutputType:
         )
 
     def parse(self, text: str) -> Any:
-        import pydantic
+        """Return the value in an answer, or raise `Misfit`."""
+        return validated(self._validate, _unfenced(text.strip()), Misfit)
 
-        fenced = _FENCED.fullmatch(text := text.strip())
-        try:
-            value = self._adapter.validate_json(fenced[1] if fenced else text)
-            to_json_value(value, "it")
-        except pydantic.ValidationError as error:
-            problems = error.errors(include_url=False, include_input=False)[:_MAX_PROBLEMS]
-            lines = (f"{'.'.join(map(str, p['loc']))}: {p['msg']}" for p in problems)
-            raise Misfit("; ".join(line.removeprefix(": ") for line in lines)) from None
-        except Exception as error:  # From a validator of the user's.
-            raise Misfit(describe_error(error)) from error
+    def _validate(self, text: str) -> Any:
+        value = self._adapter.validate_json(text)
+        to_json_value(value, "it")
         return value
+
+
+def _unfenced(text: str) -> str:
+    """Return what is inside a Markdown code fence, if that is all of `text`."""
+    fenced = _FENCED.fullmatch(text)
+    return fenced[1].strip() if fenced else text
 
 
 def _without_attrs(hint: Any) -> Any:

@@ -10,16 +10,15 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
-import docstring_parser
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
 from ..records._values import copy_json
 from ._context import RunContext, StepContext, ToolContext
 from ._tool import InvalidArguments
+from ._validation import validated
 
 _CONFIG = pydantic.ConfigDict(extra="forbid")
-_MAX_PROBLEMS = 10
 
 # Each with its resolved annotation.
 _Parameters = tuple[tuple[inspect.Parameter, Any], ...]
@@ -43,10 +42,10 @@ def _shared_signature(key: tuple[str, str, _Parameters], defaults: object) -> "S
 
 
 class Signature:
+    """What a model is told of a function, and how its arguments reach that function."""
+
     def __init__(self, name: str, docstring: str, parameters: _Parameters) -> None:
-        doc = docstring_parser.parse(docstring)
-        self.description = (doc.description or "").strip()
-        notes = {param.arg_name: param.description for param in doc.params}
+        self.description, notes = _read_docstring(docstring)
         self._contexts: list[str] = []
         self._positional: list[str] = []
         # Fields are numbered, since a parameter may have a name that pydantic keeps for itself.
@@ -74,16 +73,8 @@ class Signature:
         return functools.partial(self._call, function, self.values(args))
 
     def values(self, args: Mapping[str, Any]) -> dict[str, Any]:
-        try:
-            # A copy, or a tool that changed its argument would change the history.
-            checked = self._model.model_validate(copy_json(args))
-        except pydantic.ValidationError as error:
-            problems = error.errors(include_url=False, include_input=False)[:_MAX_PROBLEMS]
-            raise InvalidArguments(
-                "; ".join(f"{'.'.join(map(str, p['loc']))}: {p['msg']}" for p in problems)
-            ) from None
-        except Exception as error:  # From a validator of the user's.
-            raise InvalidArguments(f"{type(error).__name__}: {error}") from error
+        # A copy, or a tool that changed its argument would change the history.
+        checked = validated(self._model.model_validate, copy_json(args), InvalidArguments)
         return {name: getattr(checked, key) for name, key in self._fields.items()}
 
     def _call(self, function: Callable[..., Any], values: dict[str, Any], ctx: ToolContext) -> Any:
@@ -101,6 +92,17 @@ def innermost(function: Callable[..., Any]) -> Callable[..., Any]:
         return function
     call: Callable[..., Any] = type(function).__call__
     return call
+
+
+def _read_docstring(docstring: str) -> tuple[str, dict[str, str | None]]:
+    """Return the description, and what is said of each parameter."""
+    # Every style marks a section with a colon or a second line, and the parser is slow to load.
+    if ":" not in docstring and "\n" not in docstring:
+        return docstring.strip(), {}
+    import docstring_parser
+
+    doc = docstring_parser.parse(docstring)
+    return (doc.description or "").strip(), {p.arg_name: p.description for p in doc.params}
 
 
 def _parameters(function: Callable[..., Any], name: str) -> list[tuple[inspect.Parameter, Any]]:
