@@ -12,7 +12,7 @@ import trio
 
 from trioagent import Runner, TrioAgentError
 from trioagent.cli import main
-from trioagent_bridge.adk._folder import load_adk
+from trioagent_bridge.adk import load_adk
 
 MODEL = """
 import os

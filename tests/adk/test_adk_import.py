@@ -22,8 +22,7 @@ from support import gist, receipts, scripted
 
 from trioagent import Agent, File, Image, MemoryStore, Rollback, Runner, StoreError, Summary
 from trioagent.testing import audit
-from trioagent_bridge.adk import from_adk
-from trioagent_bridge.adk._import import import_adk
+from trioagent_bridge.adk import ImportReport, from_adk, import_adk
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:\[EXPERIMENTAL\]")
 
@@ -113,6 +112,7 @@ async def imported(source, agent=None):
     """Give a runner on the imported sessions, and the notes as one text."""
     store = MemoryStore()
     report = await import_adk(source, store)
+    assert isinstance(report, ImportReport)
     assert report.skipped == 0, report.notes
     async with Runner(agent or scripted("ok"), store=store, app="shop") as runner:
         yield runner, "\n".join(report.notes)
@@ -271,6 +271,18 @@ async def test_media_and_what_cannot_be_carried(source):
     assert asked.parts[:2] == (File(b"%PDF"), Image(url="gs://b/a.png"))
     assert "gs://b/a.mp4" in asked.text
     assert all(word in notes for word in ("user's message", "model's reply", "artifacts"))
+
+
+async def test_thoughts_that_are_among_the_candidates_tokens_count_once(source):
+    desk = Desk(source, llm("clerk"))
+    counts = types.GenerateContentResponseUsageMetadata(
+        prompt_token_count=7, candidates_token_count=5, thoughts_token_count=3, total_token_count=12
+    )
+    desk.append(author="user", content=types.UserContent("Tea?"))
+    desk.append(author="clerk", content=types.ModelContent("Three."), usage_metadata=counts)
+    async with imported(source) as (runner, _):
+        [record] = await runner.runs()
+    assert (record.usage.input_tokens, record.usage.output_tokens) == (7, 5)
 
 
 async def test_credentials_are_not_copied(source, tmp_path):

@@ -7,6 +7,6 @@ require_extra("adk", __name__)
 from ._detachable import detachable
 from ._folder import load_adk
 from ._from_adk import from_adk
-from ._import import import_adk
+from ._import import ImportReport, import_adk
 
-__all__ = ["detachable", "from_adk", "import_adk", "load_adk"]
+__all__ = ["ImportReport", "detachable", "from_adk", "import_adk", "load_adk"]

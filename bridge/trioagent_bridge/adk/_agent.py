@@ -37,9 +37,9 @@ from ._agent_model import AgentModel, before_model
 from ._agent_parts import AppParts, ListedOnly
 from ._agent_step import run_as_one_step
 from ._agent_tool import AdkAgentTool
-from ._context import Services
 from ._declarations import to_spec
 from ._refusals import check_part
+from ._services import Services
 from ._tool import AdkTool, check_tool
 
 _KINDS = (adk.LlmAgent, adk.SequentialAgent, adk.ParallelAgent, adk.LoopAgent)

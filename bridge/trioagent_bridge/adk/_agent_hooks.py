@@ -10,10 +10,12 @@ from google.genai import types
 
 from trioagent import Hooks, ModelMessage, StepContext, ToolResult, UserMessage
 
-from ._context import Invocation, Services
+from ._content import text_of
+from ._invocation import Invocation
 from ._plugins import announce, listens, reporting_errors
 from ._refusals import Unsupported
 from ._running import call_adk
+from ._services import Services
 from ._session import keep, user_event
 
 
@@ -106,10 +108,9 @@ async def _begin_run(invocation: Invocation, ctx: StepContext) -> Event | None:
 async def _answer_of(event: Event | None, invocation: Invocation, who: str) -> str | None:
     if event is None or (content := (await announce(invocation, event)).content) is None:
         return None
-    parts = content.parts or ()
-    if any(part.text is None for part in parts):
+    if any(part.text is None for part in content.parts or ()):
         raise Unsupported(f"{who} answered with more than text: save files as artifacts")
-    return "".join(part.text or "" for part in parts if not part.thought)
+    return text_of(content)
 
 
 def _has_begun(ctx: StepContext) -> bool:

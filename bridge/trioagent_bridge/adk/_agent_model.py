@@ -11,17 +11,17 @@ from google.adk.models.llm_request import LlmRequest
 
 from trioagent import ModelError, ModelReply, ModelRequest, Reasoning, StepContext, Text
 
-from ._context import Services
 from ._exchange import Exchange
 from ._model import AdkModel, Asked, conclude
 from ._model_clients import Member
 from ._model_request import for_member
 from ._plugins import reporting_errors
 from ._running import call_adk
+from ._services import Services
 
 
 @attrs.frozen(kw_only=True)
-class AgentRequest(ModelRequest):
+class PreparedRequest(ModelRequest):
     """`listed` names the agent's tools as they were before any hook saw the request."""
 
     listed: frozenset[str]
@@ -37,7 +37,7 @@ class AgentRequest(ModelRequest):
 async def before_model(
     agent: LlmAgent, services: Services, llm: BaseLlm, ctx: StepContext, request: ModelRequest
 ) -> ModelRequest | ModelReply:
-    async def begin(request: AgentRequest) -> ModelRequest | ModelReply:
+    async def begin(request: PreparedRequest) -> ModelRequest | ModelReply:
         exchange = Exchange(agent, services, ctx, request)
         async with reporting_errors(exchange.invocation):
             if (given := await exchange.begin(request.listed)) is not None:
@@ -47,7 +47,7 @@ async def before_model(
         return attrs.evolve(request, instruction=instruction, exchange=exchange)
 
     name = f"{agent.name}.before_model_callback"
-    return await call_adk(name, functools.partial(begin, AgentRequest.of(request)))
+    return await call_adk(name, functools.partial(begin, PreparedRequest.of(request)))
 
 
 class AgentModel(AdkModel):
@@ -72,7 +72,7 @@ class AgentModel(AdkModel):
 
 
 def _exchange_of(request: ModelRequest) -> Exchange:
-    if not isinstance(request, AgentRequest) or request.exchange is None:
+    if not isinstance(request, PreparedRequest) or request.exchange is None:
         raise ModelError(
             f"the model of {request.agent} works only with the hooks that from_adk gave its agent: "
             "keep those, and put yours before them"

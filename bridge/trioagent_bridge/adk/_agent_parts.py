@@ -1,8 +1,7 @@
 """What the agents of one converted app share, and have to close."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import NoReturn
 
 from google.adk.plugins.plugin_manager import PluginManager
@@ -10,29 +9,24 @@ from google.adk.tools.base_toolset import BaseToolset
 
 from trioagent import Agent, ModelError, ModelRequest, Reasoning, RunContext, Text
 
-from .._holding import AsyncioResource
-from ._agent_model import AgentRequest
+from ._agent_model import PreparedRequest
+from ._running import Closer
 from ._toolset import AdkToolset
 
 
-class AppParts(AsyncioResource[None]):
+class AppParts(Closer):
     """Every agent lists it, so toolsets and plugins are closed once, by the last runner."""
 
     def __init__(self, plugins: PluginManager) -> None:
         self._toolsets: dict[int, BaseToolset] = {}
 
-        @contextlib.asynccontextmanager
-        async def closing() -> AsyncIterator[None]:
-            try:
-                yield
-            finally:
-                closes = [toolset.close() for toolset in self._toolsets.values()]
-                ends = await asyncio.gather(*closes, plugins.close(), return_exceptions=True)
-                if errors := [end for end in ends if isinstance(end, Exception)]:
-                    raise errors[0] if len(errors) == 1 else ExceptionGroup("closing", errors)
+        async def close() -> None:
+            closes = [toolset.close() for toolset in self._toolsets.values()]
+            ends = await asyncio.gather(*closes, plugins.close(), return_exceptions=True)
+            if errors := [end for end in ends if isinstance(end, Exception)]:
+                raise errors[0] if len(errors) == 1 else ExceptionGroup("closing", errors)
 
-        closing.__qualname__ = "the toolsets and plugins of an ADK app"
-        super().__init__(closing)
+        super().__init__("the toolsets and plugins of an ADK app", close)
 
     def add(self, toolset: BaseToolset) -> None:
         self._toolsets[id(toolset)] = toolset
@@ -43,7 +37,7 @@ class AppParts(AsyncioResource[None]):
 
     async def prepare(self, request: ModelRequest, ctx: RunContext) -> ModelRequest:
         # ADK asks for the `output_schema` in its own way.
-        return AgentRequest.of(request, instruction="")
+        return PreparedRequest.of(request, instruction="")
 
 
 class ListedOnly(AdkToolset):

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 from contextlib import aclosing
-from typing import Any
 
 from google.adk.agents.base_agent import BaseAgent
 from google.adk.events.event import Event
@@ -12,10 +11,13 @@ from google.adk.workflow._errors import DynamicNodeFailError, NodeInterruptedErr
 
 from trioagent import ModelError, WorkflowContext
 
-from ._context import Invocation, Services
-from ._plugins import reporting_errors
+from ._content import text_of
+from ._invocation import Invocation
+from ._plugins import reporting_errors, show_to_plugins
 from ._refusals import NO_PAUSE, Unsupported
 from ._running import call_adk
+from ._services import Services
+from ._stand_ins import take_node_events
 
 
 async def run_as_one_step(node: BaseNode, services: Services, ctx: WorkflowContext) -> object:
@@ -39,8 +41,7 @@ class _Step:
         self.failure: Exception | None = None
         self.invocation = invocation
         self._node = node
-        queue: Any = self
-        invocation.adk._event_queue = queue
+        take_node_events(invocation.adk, self._take)
 
     async def run_agent(self, agent: BaseAgent) -> None:
         async with aclosing(agent.run_async(self.invocation.adk)) as events:
@@ -63,27 +64,16 @@ class _Step:
         else:
             self.answer = self.answer if output is None else output
 
-    async def put(self, item: tuple[Event | None, asyncio.Event | None]) -> None:
-        """Nodes give their events to a runner through a queue, and this stands for it."""
-        event, processed = item
-        if event is not None:
-            await self._take(event)
-        if processed is not None:
-            processed.set()
-
     async def _take(self, event: Event) -> Event:
         await asyncio.sleep(0)  # Lets a cancel land, in an agent that never waits.
         adk = self.invocation.adk
-        other = await adk.plugin_manager.run_on_event_callback(invocation_context=adk, event=event)
-        if other is not None:
-            event = event.model_copy(update={k: getattr(other, k) for k in other.model_fields_set})
+        event = await show_to_plugins(self.invocation, event)
         if event.partial:
             return event
         await adk.session_service.append_event(adk.session, event)
         if event.actions.escalate:
             self.invocation.context.actions.escalate = True
-        parts = (event.content and event.content.parts) or ()
-        text = "".join(part.text for part in parts if part.text and not part.thought)
+        text = text_of(event.content)
         if event.long_running_tool_ids:
             self.failure = self._pause()
         elif isinstance(self.failure, Unsupported):

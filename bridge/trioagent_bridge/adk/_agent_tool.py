@@ -13,9 +13,9 @@ from google.adk.utils._schema_utils import dump_model
 from trioagent import AgentTool, BaseAgent, ToolContext, current_stop_reason
 
 from ._call import Call
-from ._context import Services
 from ._declarations import to_spec
 from ._running import call_adk
+from ._services import Services
 from ._session import forget_those_of_others
 from ._tool import AdkTool
 

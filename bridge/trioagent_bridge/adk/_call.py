@@ -19,10 +19,12 @@ from google.genai import types
 
 from trioagent import Deferred, Refused, ToolContext
 
-from ._context import Invocation, Services
+from ._content import unwrapped, wrapped
 from ._credentials import authorize_tool
+from ._invocation import Invocation
 from ._plugins import announce
 from ._refusals import NO_PAUSE, Unsupported
+from ._services import Services
 
 logger = logging.getLogger("trioagent")
 
@@ -98,8 +100,7 @@ class Call:
             return answer
         self.invocation.settle(self._ctx)
         # A result that ends the turn is its answer. A model is still shown it in its wrapping.
-        bare = result.keys() == {"result"} and not isinstance(result["result"], dict)
-        return result["result"] if bare and actions.skip_summarization else result
+        return unwrapped(result) if actions.skip_summarization else result
 
     async def _recover(self, error: Exception) -> object:
         if self._agent is not None and not isinstance(error, Unsupported):
@@ -176,9 +177,7 @@ def _to_result(value: object, name: str) -> dict[str, Any]:
             f"{name} returned media in a Part, and a result is JSON: save it with "
             "tool_context.save_artifact, and give the agent load_artifacts"
         )
-    response = types.FunctionResponse.model_construct(
-        response=value if isinstance(value, dict) else {"result": value}
-    )
+    response = types.FunctionResponse.model_construct(response=wrapped(value))
     try:
         result: dict[str, Any] = response.model_dump(mode="json", exclude_none=True)["response"]
     except (TypeError, ValueError) as error:

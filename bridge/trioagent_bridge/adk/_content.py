@@ -89,6 +89,22 @@ def from_user_parts(parts: Iterable[types.Part]) -> list[UserPart]:
     return [_from_user_part(part) for part in parts]
 
 
+def text_of(content: types.Content | None) -> str:
+    """Return what it says, without its thoughts."""
+    parts = content.parts if content else None
+    return "".join(part.text for part in parts or () if part.text and not part.thought)
+
+
+def wrapped(value: object) -> dict[str, Any]:
+    """Return a tool's value as ADK's response, which is always a dict."""
+    return value if isinstance(value, dict) else {"result": value}
+
+
+def unwrapped(response: dict[str, Any]) -> Any:
+    is_wrapped = response.keys() == {"result"} and not isinstance(response["result"], dict)
+    return response["result"] if is_wrapped else response
+
+
 def own_data(part: Reasoning | ToolCall, origin: str | None) -> dict[str, Any]:
     """Return the part's `extra` if it came from `origin`, and else nothing."""
     theirs = str(part.extra.get("origin"))
@@ -108,9 +124,7 @@ def _user_part(part: UserPart) -> types.Part:
 
 def _response(result: ToolResult) -> dict[str, Any]:
     value = copy.deepcopy(result.value)  # ADK's models and callbacks change requests in place.
-    if result.error_code:
-        return {"error": value}
-    return value if isinstance(value, dict) else {"result": value}
+    return {"error": value} if result.error_code else wrapped(value)
 
 
 def _model_parts(parts: Sequence[ModelPart], origin: str | None) -> Iterator[types.Part]:

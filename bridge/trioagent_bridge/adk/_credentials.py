@@ -7,7 +7,7 @@ from google.adk.auth.auth_tool import AuthConfig
 from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.base_toolset import BaseToolset
 
-from ._context import Invocation
+from ._invocation import Invocation
 from ._refusals import NO_SIGN_IN, Unsupported, adk_classes
 
 

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import weakref
 from collections.abc import Coroutine
-from typing import Any, NamedTuple, Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 from google.adk.events import Event
 from google.adk.sessions import BaseSessionService, Session
@@ -15,14 +15,12 @@ from google.genai import types
 from trioagent import Abort, current_stop_reason
 
 from .._crossing import Crossing, came_by
+from ._seals import SEALED, Where, events_of, invocation_of, seal_invocation, seals_for
 
 logger = logging.getLogger("trioagent")
 
 T = TypeVar("T")
 
-# How ADK marks and words its own seals.
-_ABORTED = "INVOCATION_ABORTED"
-_WHY = "Invocation was aborted by client."
 _SHIELD_SECONDS = 10.0
 
 
@@ -57,8 +55,8 @@ class DetachableSessionService(BaseSessionService):
         It is for the abort handler of a run that was detached first. It returns all the sealed
         calls of the invocation, whoever sealed them, so after a cancel it can be called again.
         """
-        where = _Where(app_name, user_id, session_id)
-        return await self._shielded(_seal(self._service, where, invocation_id))
+        where = Where(app_name, user_id, session_id)
+        return await self._shielded(seal_invocation(self._service, where, invocation_id))
 
     async def append_event(self, session: Session, event: Event) -> Event:
         visit = self._visit()
@@ -121,12 +119,6 @@ class DetachableSessionService(BaseSessionService):
         return await (work if visit is None else visit.shielded(work))
 
 
-class _Where(NamedTuple):
-    app_name: str
-    user_id: str
-    session_id: str
-
-
 class _Visit:
     """One bridged call's use of a service. It ends by sealing what an Abort has left open.
 
@@ -136,20 +128,22 @@ class _Visit:
 
     def __init__(self, service: BaseSessionService) -> None:
         self._service = service
-        self._open: set[tuple[_Where, str]] = set()
+        self._open: set[tuple[Where, str]] = set()
         self._sealing = False
         self._busy: set[asyncio.Task[Any]] = set()
 
     def admits(self, session: Session, event: Event) -> bool:
         if self._sealing:  # A runner that was not closed may still be unwinding.
-            return _invocation(session, event) not in self._open
-        self._open.add(_invocation(session, event))
-        return event.error_code != _ABORTED or isinstance(current_stop_reason(), Abort | None)
+            return invocation_of(session, event) not in self._open
+        self._open.add(invocation_of(session, event))
+        return event.error_code != SEALED or isinstance(current_stop_reason(), Abort | None)
 
     def stored(self, session: Session, event: Event) -> None:
-        may_be_last = event.is_final_response() or event.error_code == _ABORTED
-        if may_be_last and not self._sealing and not _seals(_events(session, event.invocation_id)):
-            self._open.discard(_invocation(session, event))
+        may_be_last = event.is_final_response() or event.error_code == SEALED
+        if self._sealing or not may_be_last:
+            return
+        if not seals_for(events_of(session, event.invocation_id)):
+            self._open.discard(invocation_of(session, event))
 
     async def shielded(self, work: Coroutine[Any, Any, T]) -> T:
         # A write that is cut off may be stored unknown to ADK, whose seal is then refused as stale.
@@ -176,7 +170,7 @@ class _Visit:
         self._sealing = isinstance(current_stop_reason(), Abort)
         for where, invocation_id in self._open if self._sealing else ():
             try:
-                await _seal(self._service, where, invocation_id)
+                await seal_invocation(self._service, where, invocation_id)
             except Exception:
                 logger.exception("the ADK session %s could not be sealed", where.session_id)
 
@@ -184,61 +178,3 @@ class _Visit:
 def _log_failure(task: asyncio.Task[Any]) -> None:
     if not task.cancelled() and (error := task.exception()) is not None:
         logger.warning("an ADK session service failed during a stop", exc_info=error)
-
-
-async def _seal(
-    service: BaseSessionService, where: _Where, invocation_id: str | None
-) -> list[types.FunctionCall]:
-    if (session := await service.get_session(**where._asdict())) is None:
-        return []
-    if invocation_id is None:
-        turns = [e for e in session.events if e.content or e.actions.rewind_before_invocation_id]
-        invocation_id = turns[-1].invocation_id if turns else None
-    events = _events(session, invocation_id)
-    if seals := _seals(events):
-        await service.append_events(session, seals)
-    await service.flush_session(**where._asdict())
-    sealed = _answered([event for event in events + seals if event.error_code == _ABORTED])
-    return [call for event in events for call in event.get_function_calls() if call.id in sealed]
-
-
-def _seals(events: list[Event]) -> list[Event]:
-    """The events that end an invocation: answers to its open calls, or else a bare mark."""
-    answered, seals = _answered(events), []
-    for event in events:
-        responses = [
-            types.FunctionResponse(id=call.id, name=call.name, response={"error": _WHY})
-            for call in event.get_function_calls()
-            if call.id and call.id not in answered
-        ]
-        if responses:
-            parts = [types.Part(function_response=response) for response in responses]
-            seals.append(_seal_beside(event, types.Content(role="user", parts=parts)))
-    said = [event for event in events if event.content and event.author != "user"]
-    if seals or not said or said[-1].is_final_response() or events[-1].error_code == _ABORTED:
-        return seals
-    return [_seal_beside(said[-1], None)]
-
-
-def _seal_beside(event: Event, content: types.Content | None) -> Event:
-    return Event(
-        invocation_id=event.invocation_id,
-        author=event.author,
-        branch=event.branch,
-        isolation_scope=event.isolation_scope if content else None,
-        content=content,
-        error_code=_ABORTED,
-        error_message=_WHY,
-    )
-
-
-def _invocation(session: Session, event: Event) -> tuple[_Where, str]:
-    return _Where(session.app_name, session.user_id, session.id), event.invocation_id
-
-
-def _events(session: Session, invocation_id: str | None) -> list[Event]:
-    return [event for event in session.events if event.invocation_id == invocation_id]
-
-
-def _answered(events: list[Event]) -> set[str | None]:
-    return {response.id for event in events for response in event.get_function_responses()}

@@ -33,11 +33,12 @@ from trioagent import (
     UserMessage,
 )
 
-from ._context import Invocation, Services
 from ._credentials import authorize_toolset
+from ._invocation import Invocation
 from ._model_options import apply_settings
 from ._plugins import announce, listens
 from ._refusals import Unsupported
+from ._services import Services
 
 # Our runtime does the work of these, or keeps nothing that they need.
 _LEFT_OUT = ("auth", "request_confirmation", "toolset_auth", "interactions", "context_cache")

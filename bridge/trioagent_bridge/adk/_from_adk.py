@@ -21,10 +21,10 @@ from google.adk.workflow import BaseNode
 from trioagent import BaseAgent, Model, Tool, Toolset, tool
 
 from ._agent import Conversion, runs_an_agent, to_agent
-from ._context import Services
 from ._declarations import to_spec
 from ._model import AdkModel
 from ._refusals import adk_classes, check_part
+from ._services import Services
 from ._tool import AdkTool, check_tool
 from ._toolset import AdkToolset, OneTool, edits_requests
 

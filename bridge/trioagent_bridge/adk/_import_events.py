@@ -24,18 +24,19 @@ from trioagent import (
     UserMessage,
 )
 
+from ._content import unwrapped
 from ._import_history import Compacted, Response, compactions, last_responses, without_rewound
 from ._import_parts import (
     model_parts,
     note_the_rest,
     said_in,
-    usage_of,
     user_parts,
     without_credentials,
 )
 from ._import_tables import Key
+from ._model_reply import usage_of
+from ._seals import SEALED
 
-_SEALED = "INVOCATION_ABORTED"
 _DECLINED = {"error": "This tool call is rejected."}
 
 
@@ -114,7 +115,7 @@ class _Conversation:
                 place = index, next(numbers)
                 parts[position] = call = attrs.evolve(part, id=self._id("call", *place))
                 outcomes += self._outcome(call, self._responses.get(place), common)
-        message = ModelMessage(**common, parts=tuple(parts), usage=usage_of(event))
+        message = ModelMessage(**common, parts=tuple(parts), usage=usage_of([event]))
         times = [each.timestamp or 0.0 for each in (message, *outcomes)]
         self._shown.append((times, 1 + len(message.calls)))
         return [message, *outcomes]
@@ -133,14 +134,11 @@ class _Conversation:
             return
         if found.response.parts:
             self._lost.add("Left out media in the results of tools")
-        code = _SEALED if found.event.error_code == _SEALED else None
+        code = SEALED if found.event.error_code == SEALED else None
         if value == _DECLINED:
             code = "DECLINED"
             yield attrs.evolve(Answer(**common, value=False), author="user")
-        if code:
-            value = str(value.get("error", value))
-        elif value.keys() == {"result"} and not isinstance(value["result"], dict):
-            value = value["result"]  # ADK wraps what is no dict.
+        value = str(value.get("error", value)) if code else unwrapped(value)
         yield ToolResult(**common, name=call.name, value=value, error_code=code)
 
     def _summary(self, run_id: str) -> Iterator[Summary]:

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 from google.adk.events.event import Event
 from google.genai import types
 
+from ._content import text_of
 from ._import_parts import calls_in, responses_in
 
 # A call, by the position of its event, and its own among that event's calls.
@@ -62,7 +63,7 @@ def last_responses(events: Sequence[Event], lost: set[str]) -> dict[Place, Respo
 def compactions(events: Sequence[Event]) -> list[Compacted]:
     """Return, in order, the summaries whose span of time no other one covers."""
     found = [
-        Compacted(made.start_timestamp, made.end_timestamp, _text_of(made.compacted_content))
+        Compacted(made.start_timestamp, made.end_timestamp, text_of(made.compacted_content))
         for event in reversed(events)
         if (made := event.actions.compaction)
     ]
@@ -71,7 +72,3 @@ def compactions(events: Sequence[Event]) -> list[Compacted]:
         if each.text and (not kept or each.end > kept[-1].end):
             kept.append(each)
     return kept
-
-
-def _text_of(content: types.Content) -> str:
-    return "".join(part.text for part in content.parts or () if part.text and not part.thought)

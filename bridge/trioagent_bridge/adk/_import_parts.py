@@ -6,10 +6,10 @@ from typing import Any
 from google.adk.events.event import Event
 from google.genai import types
 
-from trioagent import Text, Usage
+from trioagent import Text
 
 from ._content import ModelPart, UserPart, from_model_parts, from_user_parts
-from ._state import _CREDENTIAL_KEYS, _holds_secret
+from ._state import is_credential
 
 # How ADK asks its client, and not a tool. Its model never sees these, and they can hold secrets.
 _ADKS_OWN = ("adk_request_confirmation", "adk_request_credential", "adk_framework")
@@ -56,15 +56,8 @@ def model_parts(event: Event, lost: set[str]) -> list[ModelPart]:
     return parts
 
 
-def usage_of(event: Event) -> Usage:
-    if (counts := event.usage_metadata) is None:
-        return Usage()
-    output = (counts.candidates_token_count or 0) + (counts.thoughts_token_count or 0)
-    return Usage(input_tokens=counts.prompt_token_count, output_tokens=output or None)
-
-
 def without_credentials(state: Mapping[str, Any], lost: set[str]) -> dict[str, Any]:
-    secret = {k for k, v in state.items() if k.endswith(_CREDENTIAL_KEYS) or _holds_secret(v)}
+    secret = {k for k, v in state.items() if is_credential(k, v)}
     lost.update(f"Left out state[{key!r}], which holds a credential" for key in secret)
     return {key: value for key, value in state.items() if key not in secret}
 

@@ -55,10 +55,6 @@ class AdkModel:
         tools: Iterable[BaseTool] = (),
         config: types.GenerateContentConfig | None = None,
     ) -> None:
-        if not isinstance(llm, BaseLlm):
-            raise TypeError(
-                f"an ADK model is a BaseLlm, such as Gemini(model=...), not {type(llm).__name__}"
-            )
         self._llm = llm
         self._tools = check_server_tools(tools)
         self._config = check_config(config)

@@ -45,7 +45,7 @@ def to_reply(responses: Sequence[LlmResponse], origin: str) -> ModelReply:
     for whole in wholes:
         if sources := whole.model_dump(mode="json", include=_SOURCES, exclude_none=True):
             parts.append(Reasoning("", extra={"origin": origin, **sources}))
-    return ModelReply(parts, usage=_usage(responses))
+    return ModelReply(parts, usage=usage_of(responses))
 
 
 def _parts_of(response: LlmResponse) -> list[types.Part]:
@@ -79,7 +79,7 @@ def _at_the_limit(parts: list[ModelPart], responses: Sequence[LlmResponse]) -> l
     return parts
 
 
-def _usage(responses: Sequence[LlmResponse]) -> Usage:
+def usage_of(responses: Sequence[LlmResponse]) -> Usage:
     counts = next((r.usage_metadata for r in reversed(responses) if r.usage_metadata), None)
     if counts is None:
         return Usage()

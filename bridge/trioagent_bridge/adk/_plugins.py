@@ -8,7 +8,8 @@ from google.adk.agents.llm_agent import LlmAgent
 from google.adk.events.event import Event
 from google.adk.plugins.base_plugin import BasePlugin
 
-from ._context import Invocation, Services
+from ._invocation import Invocation
+from ._services import Services
 
 
 def listens(services: Services, *callbacks: str) -> bool:
@@ -20,13 +21,19 @@ def listens(services: Services, *callbacks: str) -> bool:
     )
 
 
-async def announce(invocation: Invocation, event: Event) -> Event:
-    """Return the event as the plugins leave it, and take over its actions."""
+async def show_to_plugins(invocation: Invocation, event: Event) -> Event:
+    """Return the event as the plugins leave it."""
     other = await invocation.adk.plugin_manager.run_on_event_callback(
         invocation_context=invocation.adk, event=event
     )
-    if other is not None:
-        event = event.model_copy(update={k: getattr(other, k) for k in other.model_fields_set})
+    if other is None:
+        return event
+    return event.model_copy(update={k: getattr(other, k) for k in other.model_fields_set})
+
+
+async def announce(invocation: Invocation, event: Event) -> Event:
+    """Do `show_to_plugins`, and take over the event's actions."""
+    event = await show_to_plugins(invocation, event)
     invocation.take_over(event.actions)
     return event
 

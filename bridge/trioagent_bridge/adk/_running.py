@@ -6,7 +6,7 @@ import contextvars
 import functools
 import sys
 import traceback
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import trio
@@ -15,6 +15,7 @@ from google.adk.utils._sync_runner import use_sync_callable_runner
 from trioagent import current_stop_reason
 
 from .._crossing import call_asyncio
+from .._holding import AsyncioResource
 
 T = TypeVar("T")
 
@@ -32,6 +33,21 @@ async def call_adk(name: str, function: Callable[[], Awaitable[T]]) -> T:
 
     guarded.__qualname__ = name
     return await call_asyncio(guarded)
+
+
+class Closer(AsyncioResource[None]):
+    """Awaits `close` on the loop when its last runner leaves. `name` is for logs."""
+
+    def __init__(self, name: str, close: Callable[[], Awaitable[object]]) -> None:
+        @contextlib.asynccontextmanager
+        async def closing() -> AsyncIterator[None]:
+            try:
+                yield
+            finally:
+                await close()
+
+        closing.__qualname__ = name
+        super().__init__(closing)
 
 
 async def see_through(work: Coroutine[Any, Any, T]) -> T:

@@ -38,6 +38,10 @@ def apply_delta(delta: Mapping[str, Any], state: MutableMapping[str, Any]) -> No
         state[_key_for(key, value, state)] = value
 
 
+def is_credential(key: str, value: object) -> bool:
+    return key.endswith(_CREDENTIAL_KEYS) or _holds_secret(value)
+
+
 def _key_for(key: str, value: object, state: Mapping[str, Any]) -> str:
     if key.startswith("temp:"):
         return key
@@ -59,13 +63,13 @@ def _holds_secret(value: object) -> bool:
     if isinstance(value, BaseModel):
         value = dict(value)
     if isinstance(value, Mapping):
-        return _is_credential(value) or any(map(_holds_secret, value.values()))
+        return _has_credential_fields(value) or any(map(_holds_secret, value.values()))
     if isinstance(value, str):  # As google-auth's `to_json` gives it.
         return value.startswith("{") and '"refresh_token"' in value
     return isinstance(value, list | tuple) and any(map(_holds_secret, value))
 
 
-def _is_credential(fields: Mapping[str, Any]) -> bool:
+def _has_credential_fields(fields: Mapping[str, Any]) -> bool:
     kind = fields.get("auth_type", fields.get("authType"))
     holders = ("api_key", "apiKey", "http", "oauth2", "service_account", "serviceAccount")
     if kind in _AUTH_TYPES and any(map(fields.get, holders)):

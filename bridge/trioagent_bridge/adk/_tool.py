@@ -12,9 +12,10 @@ from trioagent import RunContext, Tool, ToolContext, ToolSpec, current_stop_reas
 
 from .._crossing import call_asyncio
 from ._call import Call
-from ._context import Invocation, Services
+from ._invocation import Invocation
 from ._refusals import Unsupported, check_part, service_needed
 from ._running import call_adk, see_through
+from ._services import Services
 
 logger = logging.getLogger("trioagent")
 

@@ -1,8 +1,7 @@
 """An ADK toolset as one of ours."""
 
-import contextlib
 import weakref
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import attrs
@@ -12,12 +11,12 @@ from google.adk.tools.base_toolset import BaseToolset
 
 from trioagent import ModelRequest, RunContext, Tool, Toolset
 
-from .._holding import AsyncioResource
-from ._context import Invocation, Services
 from ._credentials import authorize_toolset
 from ._declarations import to_spec
+from ._invocation import Invocation
 from ._refusals import Unsupported
-from ._running import call_adk
+from ._running import Closer, call_adk
+from ._services import Services
 from ._tool import AdkTool, check_tool
 from ._tool_request import Draft
 
@@ -65,17 +64,8 @@ class AdkToolset(Toolset):
         self._options = options
         # What each run was last offered, for as long as it holds those tools.
         self._listings = weakref.WeakValueDictionary[object, _Listing]()
-
-        @contextlib.asynccontextmanager
-        async def closing() -> AsyncIterator[None]:
-            try:
-                yield
-            finally:
-                await toolset.close()
-
-        closing.__qualname__ = f"{self._name}.close"
         closes = self.closes and not isinstance(toolset, OneTool)
-        self._closer = AsyncioResource(closing) if closes else None
+        self._closer = Closer(f"{self._name}.close", toolset.close) if closes else None
 
     async def __aenter__(self) -> Self:
         if self._closer is not None:

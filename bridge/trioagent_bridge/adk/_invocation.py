@@ -1,63 +1,29 @@
 """The invocation that an ADK part sees: made afresh from our context, and read back afterwards."""
 
 import copy
-from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any, NoReturn, TypeVar
+import functools
+from collections.abc import MutableMapping
+from typing import Any
 
-import attrs
 from google.adk.agents.base_agent import BaseAgent
 from google.adk.agents.invocation_context import InvocationContext
 from google.adk.agents.readonly_context import ReadonlyContext
 from google.adk.agents.run_config import RunConfig
-from google.adk.apps.app import EventsCompactionConfig
-from google.adk.artifacts.base_artifact_service import BaseArtifactService
-from google.adk.auth.auth_credential import AuthCredential
-from google.adk.auth.credential_service.base_credential_service import BaseCredentialService
 from google.adk.events.event import Event
 from google.adk.events.event_actions import EventActions
 from google.adk.flows.llm_flows.core._function_call_postprocessor import get_agent_to_run
-from google.adk.memory.base_memory_service import BaseMemoryService
-from google.adk.plugins.plugin_manager import PluginManager
-from google.adk.sessions.base_session_service import BaseSessionService
-from google.adk.sessions.session import Session
-from google.adk.tools.tool_context import ToolContext as AdkToolContext
-from google.adk.workflow import BaseNode
 
-from trioagent import Abort, RunContext, StepContext, ToolContext, current_stop_reason
+from trioagent import RunContext, StepContext, ToolContext
 
-from ._content import ANY_MODEL
+from ._content import ANY_MODEL, text_of
 from ._refusals import Unsupported, check_context
+from ._services import Services
 from ._session import keep, to_session, user_event
+from ._stand_ins import Context, OneSession, take_node_events
 from ._state import apply_delta, changed, to_adk_state
-
-T = TypeVar("T")
 
 _METADATA = "temp:adk-custom-metadata"
 _FOR_CALLS = ("escalate", "render_ui_widgets", "skip_summarization", "transfer_to_agent")
-
-
-@attrs.frozen(kw_only=True, repr=False)
-class Services:
-    """What an ADK runner would supply. `credentials` are those of the tool's toolset, by key.
-
-    A part that was wrapped by itself has no `agent`, and none of the fields that follow it.
-    """
-
-    artifact_service: BaseArtifactService | None = None
-    memory_service: BaseMemoryService | None = None
-    credential_service: BaseCredentialService | None = None
-    credentials: Mapping[str, AuthCredential] = attrs.field(factory=dict)
-    agent: BaseNode | None = None
-    root: BaseNode | None = None
-    branches: Mapping[str, str] = attrs.field(factory=dict)
-    plugins: PluginManager = attrs.field(factory=PluginManager)
-    compaction: EventsCompactionConfig | None = None
-    nested: bool = False
-
-    @property
-    def compacts(self) -> bool:
-        """Whether the session is compacted as a run ends. A nested one is not used again."""
-        return self.compaction is not None and not self.nested
 
 
 class Invocation:
@@ -70,7 +36,7 @@ class Invocation:
         self._metadata = self._before.pop(_METADATA, {})
         origin = ANY_MODEL if self._in_a_tree else None
         self._session = to_session(ctx, copy.deepcopy(self._before), services.branches, origin)
-        self._sessions = _OneSession()
+        self._sessions = OneSession()
         asked = user_event(ctx)
         self.adk = InvocationContext(
             invocation_id=ctx.run_id,
@@ -90,13 +56,12 @@ class Invocation:
         )
         self.readonly = ReadonlyContext(self.adk)
         if isinstance(ctx, ToolContext):
-            nodes: Any = _NodeEvents(self.adk, ctx.emit)
-            self.adk._event_queue = nodes
-            self.context = _Context(
+            take_node_events(self.adk, functools.partial(self._report, ctx))
+            self.context = Context(
                 self.adk, function_call_id=ctx.call_id, attempt_count=ctx.attempt
             )
         else:
-            self.context = _Context(self.adk)
+            self.context = Context(self.adk)
         self.context.custom_metadata.update(copy.deepcopy(self._metadata))
 
     def event(self, **fields: Any) -> Event:
@@ -171,6 +136,11 @@ class Invocation:
         if asked := [k for k in _FOR_CALLS if getattr(self.context.actions, k)]:
             raise Unsupported(f"{self._who} set {', '.join(asked)} outside a call: do it in a tool")
 
+    async def _report(self, ctx: ToolContext, event: Event) -> None:
+        await self._sessions.append_event(self.adk.session, event)
+        if text := text_of(event.content):
+            ctx.emit(text)
+
     def _delta(self) -> dict[str, Any]:
         delta = self.context.actions.state_delta
         return {**changed(self._before, self._session.state), **delta}
@@ -183,67 +153,3 @@ class Invocation:
         metadata.pop("http_debug_info", None)  # MCP's traffic, where ADK logs at DEBUG.
         if metadata != self._metadata:
             state[_METADATA] = metadata
-
-
-class _Context(AdkToolContext):
-    @property
-    def is_aborted(self) -> bool:
-        # Not for a Detach: what a tool returned on hearing it would be stored as its result.
-        return isinstance(current_stop_reason(), Abort) or super().is_aborted
-
-    def _require_artifact_service(self) -> BaseArtifactService:
-        return _require(self._invocation_context.artifact_service, "artifact_service")
-
-    def _require_credential_service(self) -> BaseCredentialService:
-        return _require(self._invocation_context.credential_service, "credential_service")
-
-    def _require_memory_service(self, error_message: str) -> BaseMemoryService:
-        return _require(self._invocation_context.memory_service, "memory_service")
-
-
-class MissingService(Unsupported, ValueError):
-    """A `ValueError`, since tools catch that of ADK to do without the service."""
-
-
-def _require(service: T | None, name: str) -> T:
-    if service is None:
-        raise MissingService(f"the tool has no {name}: pass one, as from_adk(part, {name}=...)")
-    return service
-
-
-class _OneSession(BaseSessionService):
-    """Appends to the session that it is handed, and keeps none."""
-
-    def __init__(self) -> None:
-        self.compactions: list[Event] = []
-
-    async def append_event(self, session: Session, event: Event) -> Event:
-        if event.actions.compaction:
-            self.compactions.append(event)
-        return await super().append_event(session, event)
-
-    async def _refuse(self, **arguments: Any) -> NoReturn:
-        raise Unsupported(
-            "the tool used ADK's session service, and sessions are in trioagent's store: "
-            "read tool_context.session, or call runner.session(...)"
-        )
-
-    create_session = get_session = list_sessions = delete_session = get_user_state = _refuse
-
-
-@attrs.frozen
-class _NodeEvents:
-    """Stands for the queue by which nodes and generator tools give their events to a runner."""
-
-    _invocation: InvocationContext
-    _emit: Callable[[object], None]
-
-    async def put(self, item: tuple[Event | None, Any]) -> None:
-        event, processed = item
-        if event is not None:
-            await self._invocation.session_service.append_event(self._invocation.session, event)
-            parts = event.content.parts if event.content else None
-            if text := "".join(part.text for part in parts or () if part.text and not part.thought):
-                self._emit(text)
-        if processed is not None:
-            processed.set()
