@@ -1,7 +1,6 @@
 """What went wrong with a request, what to do about it, and whether to try again."""
 
 import contextlib
-import email.utils
 import json
 import re
 from collections.abc import Mapping
@@ -74,6 +73,8 @@ def bad_status(
 def _retry_after(value: str, now: float) -> float:
     if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", value):
         return float(value)
+    import email.utils  # Slow to load, and seldom needed.
+
     with contextlib.suppress(ValueError, OverflowError):
         if date := email.utils.parsedate_tz(value):
             return max(0.0, email.utils.mktime_tz(date) - now)
