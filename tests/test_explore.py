@@ -332,7 +332,7 @@ def test_a_drawn_reason_stops_a_scope(reason):
 
 def test_the_strategies_name_their_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "hypothesis", None)
-    with pytest.raises(ImportError, match=r"install trioagent\[testing\]"):
+    with pytest.raises(ImportError, match=r"install 'trioagent\[testing\]'"):
         schedules()
 
 

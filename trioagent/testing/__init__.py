@@ -8,13 +8,15 @@ from ._scripted import ScriptedModel, call
 # The race kit is loaded at first use: it imports `trio.testing`, and that imports pytest.
 if TYPE_CHECKING:
     from ._audit import Violation, audit
-    from ._explore import RaceFound, Report, explore
+    from ._explore import explore
+    from ._results import RaceFound, Report
     from ._scenario import Fault, Scenario, ScenarioError, Schedule
     from ._strategies import reasons, schedules
 else:
 
     def __getattr__(name):
-        for module in ("._scenario", "._audit", "._strategies", "._explore") * (name in __all__):
+        modules = "._scenario", "._results", "._audit", "._strategies", "._explore"
+        for module in modules if name in __all__ else ():
             if name in (names := vars(importlib.import_module(module, __name__))):
                 return globals().setdefault(name, names[name])
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

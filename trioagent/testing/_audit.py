@@ -54,7 +54,7 @@ _RECEIPTS = {
 }
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class Violation:
     """A broken promise, by its number from 1 to 10."""
 
@@ -98,7 +98,7 @@ def audit_run(
         *_check_confirmations(record, events),
         *check_questions(record.status, record.questions, events),
     ]
-    return [Violation(promise, record.id, text) for promise, text in found]
+    return [Violation(promise=promise, run_id=record.id, text=text) for promise, text in found]
 
 
 def _check_order(record: RunRecord, events: Sequence[Event]) -> Iterator[tuple[int, str]]:

@@ -1,77 +1,19 @@
-"""Choosing the schedules to try, and the simplest of those that fail."""
+"""Choosing the schedules to try."""
 
-import collections
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import attrs
 import trio
 
-from ._play import Play, collecting_between_plays
-from ._replayable import checked_baseline, mark_of, watched_play
-from ._scenario import KINDS, Fault, Scenario, Schedule, variants_of
+from ._play import collecting_between_plays
+from ._results import Report
+from ._scenario import KINDS, Fault, Scenario, Schedule, from_token, variants_of
+from ._search import REALTIME_MARK, Search
 
 _REALTIME_BUDGET = 100
-_MAX_SHRINKS = 400
 _MAX_REPEATS = 500
-_REALTIME_MARK = ".real"
-
-
-class RaceFound(AssertionError):
-    """A schedule under which a promise or the scenario's check fails.
-
-    `promise` is the number of the promise, or None. `explore(build, replay=token)` runs the
-    `schedule` again, and `timeline` tells what happened in it.
-    """
-
-    def __init__(
-        self, trouble: str, schedule: Schedule, token: str, timeline: str, promise: int | None
-    ) -> None:
-        super().__init__(trouble, schedule, token, timeline, promise)
-        self.schedule = schedule
-        self.token = token
-        self.timeline = timeline
-        self.promise = promise
-
-    def __str__(self) -> str:
-        return (
-            f"{self.args[0]}\n\n step   seconds\n{self.timeline}\n\n"
-            f"Run it again with explore(build, replay={self.token!r})"
-        )
-
-
-@attrs.frozen(kw_only=True)
-class Report:
-    """What `explore` tried, without finding a race.
-
-    `schedules` counts the undisturbed runs, the `singles` and the `pairs`. `by_kind` counts the
-    faults that landed. `every_step` says whether each chosen fault was tried alone at each step,
-    for each of the `seeds`. Pairs and scheduler orders are only ever a sample. `caveats`
-    name what in the undisturbed run may make all this worth less.
-    """
-
-    schedules: int
-    steps: int
-    seeds: tuple[int, ...]
-    singles: int
-    possible_singles: int
-    pairs: int
-    by_kind: Mapping[str, int]
-    every_step: bool
-    caveats: tuple[str, ...]
-
-    def __str__(self) -> str:
-        singles = (
-            f"each single fault at every step ({self.singles:,})"
-            if self.every_step
-            else f"a sample of {self.singles:,} of the {self.possible_singles:,} single faults"
-        )
-        return (
-            f"No race in {self.schedules:,} schedules of a run of {self.steps:,} steps: {singles}, "
-            f"and a sample of {self.pairs:,} pairs, in a sample of {len(self.seeds)} scheduler "
-            f"order{'s' * (len(self.seeds) != 1)}. Faults: {', '.join(self.by_kind) or 'none'}."
-        ) + "".join(f" Mind that {caveat}." for caveat in self.caveats)
 
 
 @collecting_between_plays()
@@ -114,7 +56,7 @@ def explore(
             f"budget must be a whole number, at least one for each seed, not {budget!r}"
         )
 
-    search = _Search(build, chosen, realtime)
+    search = Search(build, chosen, realtime)
     singles = [
         Schedule((Fault(kind, step, via),), seed)
         for seed, baseline in search.baselines.items()
@@ -175,10 +117,10 @@ def _draw_pairs(
 def _replay(build: Callable[[], Scenario], replay: str | Schedule, realtime: bool) -> Report:
     if not isinstance(replay, str | Schedule):
         raise TypeError(f"replay takes a token or a Schedule, not {type(replay).__name__}")
-    schedule, mark = Schedule.from_token(replay) if isinstance(replay, str) else (replay, None)
+    schedule, mark = from_token(replay) if isinstance(replay, str) else (replay, None)
     if mark is not None:
-        realtime = mark.endswith(_REALTIME_MARK)
-    search = _Search(build, (schedule.seed,), realtime)
+        realtime = mark.endswith(REALTIME_MARK)
+    search = Search(build, (schedule.seed,), realtime)
     if mark not in (None, search.mark):
         raise ValueError(
             "this token is from another scenario, with another agent, message or calls: "
@@ -189,97 +131,10 @@ def _replay(build: Callable[[], Scenario], replay: str | Schedule, realtime: boo
         # A strategy cannot know how long the run is.
         first, *rest = schedule.faults
         schedule = Schedule((attrs.evolve(first, step=first.step % steps), *rest), schedule.seed)
-    landed = len(search.attempt(schedule, shrink=False).world.landed)
+    landed = len(search.attempt(schedule, shrink=False).world.faults.landed)
     if mark is not None and schedule.faults and not (landed or realtime):
         raise ValueError(
             "this token's fault no longer lands, as the run has changed: explore again"
         )
     report = search.report(int(landed == 1), steps * len(variants_of(KINDS)), int(landed > 1))
     return attrs.evolve(report, schedules=1)
-
-
-class _Search:
-    def __init__(self, build: Callable[[], Scenario], seeds: tuple[int, ...], realtime: bool):
-        self._build = build
-        self._realtime = realtime
-        self._landed = collections.Counter[str]()
-        self.baseline, self._clock = checked_baseline(build, seeds[0], realtime=realtime)
-        self.mark = mark_of(self.baseline) + _REALTIME_MARK * realtime
-        self.baselines = {seeds[0]: self.baseline}
-        for seed in seeds[1:]:
-            self.baselines[seed] = self.attempt(Schedule(seed=seed))
-
-    def attempt(self, schedule: Schedule, *, shrink: bool = True) -> Play:
-        play = self._play(schedule)
-        self._landed.update(play.world.landed)
-        if play.trouble is None:
-            return play
-        doubt = ""
-        if not self._realtime:
-            play = self._shrink(play) if shrink else play
-            # Watched, since code that only a fault reaches may use a thread or a socket.
-            again, _ = watched_play(self._build, play.schedule, self.baseline)
-            if again.trouble is None:
-                doubt = "\nIt passed when it was run again, so chance or outside state has a part."
-            else:
-                play = again
-        assert play.trouble is not None
-        raise RaceFound(
-            play.trouble.text + doubt,
-            play.schedule,
-            play.schedule.to_token(self.mark),
-            "\n".join(play.facts.timeline),
-            play.trouble.promise,
-        ) from play.trouble.cause
-
-    def report(self, singles: int, possible: int, pairs: int) -> Report:
-        outcomes = self.baseline.facts.outcomes.values()
-        caveats = [f"{o.name} gets {o.error_code} with no fault" for o in outcomes if o.error_code]
-        caveats += [f"it reads {self._clock}"] * bool(self._clock)
-        return Report(
-            caveats=tuple(dict.fromkeys(caveats)),
-            schedules=len(self.baselines) + singles + pairs,
-            steps=self.baseline.facts.step,
-            seeds=tuple(self.baselines),
-            singles=singles,
-            possible_singles=possible,
-            pairs=pairs,
-            by_kind=dict(self._landed),
-            every_step=singles == possible and not self._realtime,
-        )
-
-    def _play(self, schedule: Schedule) -> Play:
-        return Play(self._build, schedule, self.baseline, realtime=self._realtime)
-
-    def _shrink(self, failing: Play) -> Play:
-        tries = 0
-        while True:
-            for schedule in _simpler(failing.schedule):
-                tries += 1
-                if tries > _MAX_SHRINKS:
-                    return failing
-                if (play := self._play(schedule)).trouble is not None:
-                    failing = play
-                    break
-            else:
-                return failing
-
-
-def _simpler(schedule: Schedule) -> Iterator[Schedule]:
-    """Yield schedules with fewer faults, then with plainer ones, then with earlier ones."""
-    faults = schedule.faults
-
-    def with_one(index: int, fault: Fault) -> Schedule:
-        return Schedule((*faults[:index], fault, *faults[index + 1 :]), schedule.seed)
-
-    if len(faults) > 1:
-        yield Schedule(faults[:1], schedule.seed)
-        yield Schedule(
-            (attrs.evolve(faults[1], step=faults[0].step + faults[1].step),), schedule.seed
-        )
-    for index, fault in enumerate(faults):
-        if fault.via != "run":
-            yield with_one(index, attrs.evolve(fault, via="run"))
-    for index, fault in enumerate(faults):
-        for step in range(fault.step):
-            yield with_one(index, attrs.evolve(fault, step=step))

@@ -4,7 +4,7 @@ import collections
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -72,12 +72,15 @@ class Entry:
 
 @attrs.define
 class Facts:
-    clock: Any
+    clock: Callable[[], float]
     verbose: bool
     options: Mapping[str, Any]
+    # How late a timer may fire. It is 0 on the mock clock.
+    slack: float
     step: int = 0
     timeline: list[str] = attrs.Factory(list)
     violations: list[Violation] = attrs.Factory(list)
+    processes: list[Process] = attrs.Factory(list)
     rows: dict[str, Any] = attrs.Factory(dict)
     events: dict[str, list[Event]] = attrs.Factory(lambda: collections.defaultdict(list))
     entries: dict[str, list[Entry]] = attrs.Factory(lambda: collections.defaultdict(list))
@@ -100,16 +103,24 @@ class Facts:
     tools_running: int = 0
     # The step at which the root's model last replied.
     replied_at: int = 0
+    # The Aborts that a worker was told inside its block, and at which steps.
+    aborts: list[tuple[Worker, StopReason, int]] = attrs.Factory(list)
+    # How often the root's abort handler was called.
+    handled: int = 0
+    # For each cleanup that a tool has added: its entry, and an item for each call of it.
+    cleanups: list[tuple[Entry, list[None]]] = attrs.Factory(list)
+
+    @property
+    def troubled(self) -> bool:
+        """Whether any process has crashed, lost its lease or failed a write."""
+        return any(process.impaired for process in self.processes)
 
     def note(self, text: str) -> None:
         self.timeline.append(f"{self.step:5} {self.clock():9.3f}  {text}")
 
     def broken(self, promise: int, run_id: str, text: str) -> None:
-        self.violations.append(violation := Violation(promise, run_id, text))
+        self.violations.append(violation := Violation(promise=promise, run_id=run_id, text=text))
         self.note(f"!! {violation}")
-
-    def name(self, run_id: str) -> str:
-        return str(self.rows[run_id].agent) if run_id in self.rows else "a run in another store"
 
     def in_tree(self, run_id: str | None) -> bool:
         while run_id != ROOT and run_id in self.rows:
@@ -125,7 +136,7 @@ def rank(reason: StopReason | None) -> int:
 
 def as_json(value: object) -> str | None:
     """Return a plain JSON value as text, and None for any other."""
-    if type(value) is str:
+    if type(value) is str or (type(value) is list and all(type(v) is str for v in value)):
         return _dumps(value)
     try:
         return _dumps(json.loads(json.dumps(value)))  # Keys are sorted as the strings they become.

@@ -3,6 +3,7 @@
 The runtime folds events into lanes as they come. This sorts and filters them all, each time.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -29,6 +30,8 @@ def within(branch: str, outer: str) -> bool:
 
 def apart(one: str, other: str) -> bool:
     """Whether two branches part at one `Parallel`. A branch is "/parallel/agent", repeated."""
+    if one == other:
+        return False
     for index, (mine, theirs) in enumerate(zip(one.split("/"), other.split("/"), strict=False)):
         if mine != theirs:
             return index % 2 == 0
@@ -112,14 +115,17 @@ def _by_step(events: Sequence[Event]) -> list[Event]:
         stack = paths.setdefault(event.branch, ["0"])
         if isinstance(event, AgentStarted):
             stack.append(event.path)
-        steps = [tuple(map(float, f"{step}+0".split("+")[:2])) for step in stack[-1].split(".")]
-        if isinstance(event, UserMessage | RunEnded):
-            steps = []
+        steps = () if isinstance(event, UserMessage | RunEnded) else _steps_of(stack[-1])
         early = isinstance(event, UserMessage | AgentStarted)
         keys[event.seq] = [*steps, (-1 if early else math.inf,)]
         if isinstance(event, AgentEnded) and len(stack) > 1:
             stack.pop()
     return sorted(events, key=lambda event: keys[event.seq])
+
+
+@functools.lru_cache
+def _steps_of(path: str) -> tuple[tuple[float, ...], ...]:
+    return tuple(tuple(map(float, f"{step}+0".split("+")[:2])) for step in path.split("."))
 
 
 def _applied(events: Iterable[Any]) -> dict[str, Any]:

@@ -2,10 +2,9 @@
 
 import contextlib
 import gc
-import inspect
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import trio
@@ -14,8 +13,8 @@ import trio.testing
 # Trio offers its seeded scheduler to Hypothesis by these two names, and by no public one.
 from trio._core import _run as trio_core
 
-from .. import RunRecord, Session
 from ._audit import Violation
+from ._check import run_check, wants_session
 from ._facts import ROOT, Facts
 from ._outcome import Outcome, difference, outcome_of
 from ._scenario import Scenario, ScenarioError, Schedule
@@ -25,7 +24,6 @@ from ._world import World
 MAX_STEPS = 10_000
 MAX_MOCK_SECONDS = 1e8
 MAX_REAL_SECONDS = 30.0
-MAX_CHECK_SECONDS = 5.0
 # How late a timer may fire in real time.
 _REAL_SLACK = 0.25
 
@@ -61,7 +59,9 @@ class Play(trio.abc.Instrument):
             )
         self.scenario = scenario
         self.schedule = schedule
-        self._two_args: bool = baseline._two_args if baseline else _wants_session(scenario.check)
+        self._with_session: bool = (
+            baseline._with_session if baseline else wants_session(scenario.check)
+        )
         self.endless: str | None = None
         self.outcome: Outcome | None = None
         self._realtime = realtime
@@ -70,10 +70,10 @@ class Play(trio.abc.Instrument):
         clock = None if realtime else trio.testing.MockClock(autojump_threshold=0)
         began = time.perf_counter()
         now = clock.current_time if clock else lambda: time.perf_counter() - began
-        self.facts = Facts(now, verbose or realtime, scenario.options)
+        self.facts = Facts(now, verbose or realtime, scenario.options, _REAL_SLACK * realtime)
         # Without those that come of cutting an endless run off.
         self._violations = self.facts.violations
-        self.world = World(scenario, schedule, self.facts, _REAL_SLACK if realtime else 0)
+        self.world = World(scenario, schedule, self.facts)
         with _seeded(schedule.seed), _noting_logs(self.facts), around(scenario):
             trio.run(
                 self._main, baseline.world if baseline else None, clock=clock, instruments=[self]
@@ -98,19 +98,19 @@ class Play(trio.abc.Instrument):
         assert world.record is not None
         assert world.session is not None
         check = self.scenario.check
-        if error := _run_check(check, world.record, world.session, wants_session=self._two_args):
+        if error := run_check(check, world.record, world.session, with_session=self._with_session):
             return Trouble(f"the check failed: {_describe(error)}", cause=error)
         if self.scenario.same_outcome and world.record.status == "completed":
             self.outcome = outcome_of(facts, world.session.state)
         due = baseline and baseline.outcome
         if self.outcome and due and (text := difference(self.outcome, due)):
             text += ". Make your code give the same on every attempt, or pass same_outcome=False"
-            return Trouble(str(Violation(5, ROOT, text)), 5)
+            return Trouble(str(Violation(promise=5, run_id=ROOT, text=text)), 5)
         return None
 
     def before_task_step(self, task: trio.lowlevel.Task) -> None:
         if self.world.playing:
-            self.world.before_step()
+            self.world.faults.before_step()
             if self.facts.step % self._max_steps == 0:
                 self._give_up(
                     f"it took over {self._max_steps:,} scheduler steps, which is the limit"
@@ -138,35 +138,6 @@ class Play(trio.abc.Instrument):
             status: Any = task._cancel_status
             while status is not None:
                 status._scope.shield, status = False, status.parent
-
-
-def _wants_session(check: Callable[..., object] | None) -> bool:
-    parameters = inspect.signature(check).parameters.values() if check else ()
-    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) > 1
-
-
-def _run_check(
-    check: Any, record: RunRecord, session: Session, *, wants_session: bool
-) -> BaseException | None:
-    async def wait_for(verdict: Awaitable[object]) -> object:
-        with trio.move_on_after(MAX_CHECK_SECONDS):
-            return await verdict
-        raise TimeoutError(f"it took over {MAX_CHECK_SECONDS:g} s, though the run is over")
-
-    if check is None:
-        return None
-    try:
-        verdict = check(record, session) if wants_session else check(record)
-        if inspect.isawaitable(verdict):
-            verdict = trio.run(wait_for, verdict)
-    except BaseException as error:
-        # pytest's `Failed` is no Exception. Its skips, and Hypothesis's `assume`, are no failures.
-        kind = type(error)
-        is_failure = isinstance(error, Exception) or kind.__name__ == "Failed"
-        if not is_failure or kind.__module__.startswith("hypothesis"):
-            raise
-        return error
-    return AssertionError("it returned False") if verdict is False else None
 
 
 def _describe(error: BaseException) -> str:

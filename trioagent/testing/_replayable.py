@@ -2,10 +2,8 @@
 
 import contextlib
 import hashlib
-import os
 import random
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -16,10 +14,8 @@ from .. import ModelMessage, Runner
 from ._facts import ROOT
 from ._play import Play
 from ._scenario import Scenario, ScenarioError, Schedule
+from ._telling import is_users
 
-_OURS = os.path.dirname(os.path.dirname(__file__))
-_TRIO = os.path.dirname(trio.__file__)
-_STDLIB = sysconfig.get_path("stdlib")
 _THREADS = {"to_thread_run_sync", "start_thread_soon", "Thread.start", "ThreadPoolExecutor.submit"}
 _SOCKETS = {"socket.connect", "socket.connect_ex", "socket.bind", "socket.sendto"}
 _CLOCKS = {"time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns"}
@@ -48,7 +44,7 @@ class _Watcher:
             name = getattr(arg, "__qualname__", "")
             if name in _SOCKETS:
                 self.outside = self.outside or f"a socket{_culprit(frame)}"
-            elif (name in _CLOCKS or name in _DATES) and _is_users(frame):
+            elif (name in _CLOCKS or name in _DATES) and is_users(frame):
                 self.clock = self.clock or f"the wall clock{_culprit(frame)}"
 
 
@@ -123,16 +119,10 @@ def trace_of(play: Play) -> object:
     return play.facts.step, [line[:15] for line in play.facts.timeline]
 
 
-def _is_users(frame: FrameType) -> bool:
-    path = frame.f_code.co_filename
-    in_stdlib = path.startswith((_STDLIB, "<frozen")) and "site-packages" not in path
-    return not (in_stdlib or path.startswith((_OURS, _TRIO, "<attrs")))
-
-
 def _users(frame: FrameType | None) -> FrameType | None:
     """Return the innermost frame of the user's in the task that is running."""
     while frame is not None and frame.f_code.co_name not in ("unrolled_run", "setup_runner"):
-        if _is_users(frame):
+        if is_users(frame):
             return frame
         frame = frame.f_back
     return None

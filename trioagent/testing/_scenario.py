@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import attrs
 
@@ -12,6 +12,7 @@ from .. import BaseAgent, File, Image, Question, RunRecord, Session, Text
 STOPS = ("detach", "handover", "abort", "rollback")
 KINDS = (*STOPS, "cancel", "leave", "lease", "crash", "write")
 WAYS = ("run", "scope", "store")
+_FAULT = re.compile(r"^([a-z]+)(?:\.([a-z]+))?@(\d+)(?:~([\d.]+))?$")
 
 
 class ScenarioError(Exception):
@@ -96,24 +97,22 @@ class Schedule:
     )
     seed: int = attrs.field(default=0, validator=attrs.validators.instance_of(int))
 
-    def to_token(self, scenario: str) -> str:
-        return "/".join([scenario, str(self.seed), *map(str, self.faults)])
 
-    @classmethod
-    def from_token(cls, token: str) -> tuple[Self, str]:
-        """Return the schedule, and the mark of the scenario that it is for."""
-        try:
-            scenario, seed, *words = token.strip().split("/")
-            faults = []
-            for word in words:
-                [(kind, via, step, delay)] = _FAULT.findall(word)
-                faults.append(Fault(kind, int(step), via or "run", delay=float(delay or 0)))
-            return cls(tuple(faults), int(seed)), scenario
-        except ValueError:
-            raise ValueError(f"{token!r} is no token: pass the `token` of a RaceFound") from None
+def to_token(schedule: Schedule, mark: str) -> str:
+    return "/".join([mark, str(schedule.seed), *map(str, schedule.faults)])
 
 
-_FAULT = re.compile(r"^([a-z]+)(?:\.([a-z]+))?@(\d+)(?:~([\d.]+))?$")
+def from_token(token: str) -> tuple[Schedule, str]:
+    """Return the schedule, and the mark of the scenario that it is for."""
+    try:
+        mark, seed, *words = token.strip().split("/")
+        faults = []
+        for word in words:
+            [(kind, via, step, delay)] = _FAULT.findall(word)
+            faults.append(Fault(kind, int(step), via or "run", delay=float(delay or 0)))
+        return Schedule(tuple(faults), int(seed)), mark
+    except ValueError:
+        raise ValueError(f"{token!r} is no token: pass the `token` of a RaceFound") from None
 
 
 def variants_of(kinds: Iterable[str]) -> list[tuple[str, str]]:

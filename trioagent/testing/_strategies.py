@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from .. import Abort, Detach, Handover, Rollback, StopReason
+from .._extras import require_extra
 from ._scenario import KINDS, Fault, Schedule, variants_of
 
 if TYPE_CHECKING:
@@ -42,8 +43,7 @@ def schedules(*, faults: Iterable[str] = KINDS, max_faults: int = 2) -> "SearchS
 
 
 def _strategies() -> ModuleType:
-    try:
-        from hypothesis import strategies
-    except ImportError:
-        raise ImportError("the strategies need Hypothesis: install trioagent[testing]") from None
+    require_extra("testing", "drawing schedules and reasons")
+    from hypothesis import strategies
+
     return strategies

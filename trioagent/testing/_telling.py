@@ -1,7 +1,9 @@
 """Putting commits and tasks into words, for the timeline."""
 
 import os
+import sysconfig
 from collections.abc import Iterator
+from types import FrameType
 
 import trio
 
@@ -21,13 +23,15 @@ from .. import (
 from ._disk import Commit
 from ._facts import Facts
 
-_LIBRARIES = os.path.dirname(trio.__file__), os.path.dirname(os.path.dirname(__file__))
+_LIBRARIES = {"trio", "trio_asyncio", "trioagent", "trioagent_bridge"}
+_STDLIB = sysconfig.get_path("stdlib"), "<frozen", "<attrs"
 _PLACES = (
     ("_transact", "waiting for the store"),
     ("generate", "waiting for the model"),
     ("make_calls", "waiting for its tools"),
     ("_side_by_side", "waiting for its branches"),
     ("_ask", "waiting for its nested run"),
+    ("call_asyncio", "waiting for asyncio code"),
 )
 
 
@@ -76,6 +80,12 @@ def all_tasks(task: trio.lowlevel.Task | None = None) -> Iterator[trio.lowlevel.
             yield from all_tasks(child)
 
 
+def is_users(frame: FrameType) -> bool:
+    path, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
+    in_stdlib = path.startswith(_STDLIB) and "site-packages" not in path
+    return not (in_stdlib or module.partition(".")[0] in _LIBRARIES)
+
+
 def show_tasks(facts: Facts) -> None:
     for task in all_tasks():
         if where := _whereabouts(task):
@@ -86,11 +96,12 @@ def _whereabouts(task: trio.lowlevel.Task) -> str | None:
     """Say where a run's task is: in the user's code if it is in any, or else in the runtime's."""
     if not task.name.startswith(("tool ", "agent ", "abort handler")):
         return None
-    frames = [(frame.f_code, line) for frame, line in task.iter_await_frames()]
-    for code, line in reversed(frames):
-        if not code.co_filename.startswith(_LIBRARIES):
+    frames = list(task.iter_await_frames())
+    for frame, line in reversed(frames):
+        if is_users(frame):
+            code = frame.f_code
             return f"in {code.co_name}, at {os.path.basename(code.co_filename)}:{line}"
-    names = {code.co_name for code, _ in frames}
+    names = {frame.f_code.co_name for frame, _ in frames}
     for name, where in _PLACES:
         if name in names:
             return where

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 import trio
 
-from .. import Deferred, ModelReply, ModelRequest, ToolContext, current_stop_reason
+from .. import AbortContext, Deferred, ModelReply, ModelRequest, ToolContext, current_stop_reason
 from ..agents._probe import probe
 from ._doors import check_entry, check_repeat, check_request, has_dangling_call
 from ._facts import ROOT, Entry, Facts, Worker, as_json, current_worker, rank
@@ -27,8 +27,6 @@ class _WatchedContext(ToolContext):
 class Witness:
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
-        # For each cleanup that a tool has added: its entry, and how often it was called.
-        self.cleanups: list[tuple[Entry, list[None]]] = []
         probe.set(self)
 
     def tool(
@@ -41,14 +39,14 @@ class Witness:
             try:
                 value = invoke(ctx)
             except BaseException as error:
-                self._fail(entry, error)
+                self.raised(entry, error)
                 raise
             if inspect.iscoroutine(value):
                 return finish(entry, ctx, lambda: value)
-            return self._return(entry, ctx, value)
+            return self.returned(entry, ctx, value)
 
         async def in_trio(ctx: ToolContext) -> Any:
-            self._check_start(worker, ctx.run_id, f"the tool {tool.name} was entered")
+            self.check_start(worker, ctx.run_id, f"the tool {tool.name} was entered")
             entry, ctx = self._enter(worker, tool, ctx, grace)
             return await finish(entry, ctx, lambda: invoke(ctx))
 
@@ -56,9 +54,9 @@ class Witness:
             try:
                 value = await call()
             except BaseException as error:
-                self._fail(entry, error)
+                self.raised(entry, error)
                 raise
-            return self._return(entry, ctx, value)
+            return self.returned(entry, ctx, value)
 
         return in_thread if tool.blocking else in_trio
 
@@ -68,7 +66,7 @@ class Witness:
         facts, worker, run_id = self.facts, current_worker.get(), draft.run_id
         if facts.verbose:
             facts.note(f"the model of {request.agent} is asked")
-        self._check_start(worker, run_id, f"the model of {request.agent} was asked")
+        self.check_start(worker, run_id, f"the model of {request.agent} was asked")
         if has_dangling_call(request.messages):
             facts.broken(1, run_id, "a model was shown calls and results that do not pair up")
         if run_id in facts.rows and not worker.process.impaired:
@@ -80,17 +78,41 @@ class Witness:
             facts.replied_at = facts.step
         return reply
 
-    async def to_its_end(self, work: Awaitable[Any], seconds: float, run_id: str, what: str) -> Any:
+    def abort_handler(self, handler: Any) -> Any:
+        def count(ctx: AbortContext) -> None:
+            self.facts.handled += ctx.record.id == ROOT
+
+        async def in_trio(state: dict[str, Any], ctx: AbortContext) -> Any:
+            count(ctx)
+            update = handler(state, ctx)
+            if not inspect.isawaitable(update):
+                return update
+            seconds = self.facts.options.get("on_abort_timeout", 5.0)
+            return await self._to_its_end(update, seconds, ROOT, "the abort handler")
+
+        # On the mock clock a sync handler is called without its thread, which would not replay.
+        def in_thread(state: dict[str, Any], ctx: AbortContext) -> Any:
+            count(ctx)
+            return handler(state, ctx)
+
+        return (
+            in_thread if self.facts.slack and not inspect.iscoroutinefunction(handler) else in_trio
+        )
+
+    async def _to_its_end(
+        self, work: Awaitable[Any], seconds: float, run_id: str, what: str
+    ) -> Any:
         began = self.facts.clock()
         try:
             return await work
-        except trio.Cancelled:
+        except BaseException as error:
+            cancelled = not isinstance(error, Exception | GeneratorExit)  # By Trio, or by asyncio.
             # Its time began a little earlier than it did.
-            if self.facts.clock() - began < seconds / 2:
+            if cancelled and self.facts.clock() - began < seconds / 2:
                 self.facts.broken(7, run_id, f"{what} was cut short")
             raise
 
-    def _check_start(self, worker: Worker, run_id: str, what: str) -> None:
+    def check_start(self, worker: Worker, run_id: str, what: str) -> None:
         # A nested run under a shield of the user's has not been reached by the stop.
         reached = run_id == ROOT or trio.current_effective_deadline() == -math.inf
         if worker.reason is not None and reached and self.facts.in_tree(run_id):
@@ -128,14 +150,14 @@ class Witness:
         watch = functools.partial(self._watch_cleanup, entry)
         return entry, _WatchedContext(watch=watch, **fields)
 
-    def _return(self, entry: Entry, ctx: ToolContext, value: Any) -> Any:
+    def returned(self, entry: Entry, ctx: ToolContext, value: Any) -> Any:
         entry.value, entry.state_after = as_json(value), _as_texts(ctx.state)
         if isinstance(value, Deferred):
             entry.asks = "input" if value.call_again else "result"
         self._end(entry, "returned")
         return value
 
-    def _fail(self, entry: Entry, error: BaseException) -> None:
+    def raised(self, entry: Entry, error: BaseException) -> None:
         if isinstance(error, Exception):
             self._end(entry, "raised")
             return
@@ -154,10 +176,10 @@ class Witness:
 
     def _watch_cleanup(self, entry: Entry, function: Callable[[], object]) -> Callable[[], object]:
         calls: list[None] = []
-        self.cleanups.append((entry, calls))
+        self.facts.cleanups.append((entry, calls))
 
         def to_its_end(work: Any) -> Awaitable[object]:
-            return self.to_its_end(work, entry.grace, entry.run_id, f"a cleanup of {entry.tool}")
+            return self._to_its_end(work, entry.grace, entry.run_id, f"a cleanup of {entry.tool}")
 
         def watched() -> object:
             calls.append(None)

@@ -1,6 +1,6 @@
-"""Holding each commit, and the end of a schedule, against what tools and models really did."""
+"""Holding each commit against what tools and models really did."""
 
-import math
+import functools
 from typing import Any
 
 from .. import (
@@ -16,16 +16,20 @@ from .. import (
 )
 from ._audit import OVER, SEALED, check_questions
 from ._disk import Commit, Process
-from ._facts import Entry, Facts, as_json, own_keys
-from ._layout import state_after
+from ._facts import Entry, Facts, as_json
 from ._telling import describe
 
 
-def judge_commit(facts: Facts, everyone: list[Process], writer: Process, commit: Commit) -> None:
+def new_process(facts: Facts) -> Process:
+    """Return a process whose commits are judged."""
+    return Process(facts.processes, functools.partial(_judge_commit, facts))
+
+
+def _judge_commit(facts: Facts, writer: Process, commit: Commit) -> None:
     if facts.verbose and (told := describe(facts, commit)):
         facts.note(f"worker {writer.number} stores {told}")
     for event in commit.events:
-        _check_writer(facts, everyone, writer, commit, event)
+        _check_writer(facts, writer, commit, event)
         if isinstance(event, ModelMessage) and event.interrupted:
             _check_partial(facts, event)
         facts.events[event.run_id].append(event)
@@ -58,7 +62,7 @@ def judge_commit(facts: Facts, everyone: list[Process], writer: Process, commit:
             facts.outcomes.setdefault(event.call_id, event)
             _check_outcome(facts, writer, commit, event, receipts.get(event.call_id))
     for run_id, receipt in commit.receipts:
-        _check_receipt(facts, everyone, run_id, receipt)
+        _check_receipt(facts, run_id, receipt)
 
 
 def _check_partial(facts: Facts, partial: ModelMessage) -> None:
@@ -95,9 +99,7 @@ def _note_question(facts: Facts, event: Question | Answer) -> None:
         facts.answered.add((event.call_id, event.attempt))
 
 
-def _check_writer(
-    facts: Facts, everyone: list[Process], writer: Process, commit: Commit, event: Event
-) -> None:
+def _check_writer(facts: Facts, writer: Process, commit: Commit, event: Event) -> None:
     row = facts.rows.get(event.run_id)
     if row is None or writer.owns(row):
         return
@@ -106,7 +108,9 @@ def _check_writer(
     claims = isinstance(event, Answer) and any(
         r.id == row.id and writer.owns(r) for r in commit.rows
     )
-    if not (ends or claims) or any(other.owns(row) and not other.impaired for other in everyone):
+    if not (ends or claims) or any(
+        other.owns(row) and not other.impaired for other in facts.processes
+    ):
         facts.broken(
             8, row.id, f"worker {writer.number} wrote to {row.agent}, and is not its owner"
         )
@@ -189,56 +193,22 @@ def _changed_by_a_later_call(facts: Facts, outcome: ToolResult | ToolReport, key
     return False
 
 
-def _check_receipt(facts: Facts, everyone: list[Process], run_id: str, receipt: Receipt) -> None:
+def _check_receipt(facts: Facts, run_id: str, receipt: Receipt) -> None:
     entries, status = facts.entries[receipt.call_id], receipt.status
-    trouble = any(process.impaired for process in everyone)
     true = {
         "not_started": not entries,
         "completed": any(entry.end in ("returned", "raised") for entry in entries),
         "cancelled": bool(entries) and all(entry.end is not None for entry in entries),
         "pending": bool(entries),
         "deferred": any(entry.asks for entry in entries),
-        "unknown": trouble,
+        "unknown": facts.troubled,
     }.get(status, True)
     for entry in entries if status == "pending" else ():
         entry.holds_a_place = False
     counted = receipt.attempts >= len(entries) and (
-        trouble or status == "running" or receipt.attempts == len(entries)
+        facts.troubled or status == "running" or receipt.attempts == len(entries)
     )
     if not (true and counted):
         ends = ", ".join(entry.end or "still running" for entry in entries) or "never entered"
         text = f"{receipt.tool} is {status} after {receipt.attempts} attempts, and was: {ends}"
         facts.broken(10, run_id, text)
-
-
-def judge_kept_work(facts: Facts, grace: float, slack: float, *, stops_itself: bool) -> None:
-    """A tool that returned in time to a worker in good order has its result, and ran no more."""
-    for call_id, entries in facts.entries.items():
-        for entry in entries:
-            if entry.end != "returned" or entry.worker.process.impaired:
-                continue
-            if entry.run_id not in facts.rows or _is_late(entry, grace, slack, stops_itself):
-                continue
-            if entry.asks and entry.asked:
-                continue
-            outcome = facts.outcomes.get(call_id)
-            rerun = any(not e.worker.process.impaired for e in entries[entries.index(entry) + 1 :])
-            kept = outcome and (outcome.from_hook or outcome.error_code in (None, "TOOL_ERROR"))
-            if rerun or not kept:
-                fate = "run again" if rerun else outcome.error_code if outcome else "left open"
-                facts.broken(2, entry.run_id, f"{entry.tool} returned in time, and was {fate}")
-
-
-def _is_late(entry: Entry, grace: float, slack: float, stops_itself: bool) -> bool:
-    # Where the kit cannot know when the call was stopped, it may have been as it began.
-    unknown = entry.may_be_halted or stops_itself
-    stopped = min(entry.worker.asked_at, entry.began if unknown else math.inf)
-    return entry.ended + slack >= stopped + min(grace, entry.grace)
-
-
-def judge_state(facts: Facts, run_id: str, state: dict[str, Any]) -> None:
-    """The session's own keys are its changes, applied in call order."""
-    gone = facts.rows[run_id].status == "rolled_back"
-    found, due = own_keys(state), own_keys({} if gone else state_after(facts.events[run_id]))
-    if as_json(found) != as_json(due):
-        facts.broken(5, run_id, f"the state is {found}, and its changes make {due}")

@@ -1,0 +1,91 @@
+"""Holding the end of a schedule against what tools and models really did."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from .. import Detach, Rollback, RunRecord, Session
+from ._audit import SEALED, audit_run
+from ._facts import ROOT, Entry, Facts, Worker, as_json, own_keys, rank
+from ._layout import state_after
+
+_BUDGETS = {"max_tokens", "max_seconds"}
+
+
+def judge_store(facts: Facts, records: Sequence[RunRecord], session: Session) -> None:
+    for record in records:
+        children = [child for child in records if child.parent_id == record.id]
+        for violation in audit_run(record, facts.events[record.id], children):
+            facts.broken(violation.promise, record.id, f"{record.agent}: {violation.text}")
+    _check_state(facts, session.state)
+
+
+def judge_ending(
+    facts: Facts, record: RunRecord, last: Worker, *, stops_itself: bool, aborted: bool
+) -> None:
+    """`stops_itself` is whether the undisturbed run does, and `aborted` whether a fault may."""
+    # A wait for an answer and a budget stop tools too.
+    halts = stops_itself or bool(facts.given or facts.options.keys() & _BUDGETS)
+    _check_kept_work(facts, stops_itself=halts)
+    _check_aborts(facts, record.status, last)
+    policy = facts.options.get("plain_cancel", Detach)
+    policy = policy() if isinstance(policy, type) else policy
+    if record.status in SEALED and not (aborted or stops_itself or rank(policy) > 2):
+        facts.broken(5, ROOT, f"nothing aborted it, and it ended {record.status}")
+    _check_cleanups(facts, record)
+
+
+def _check_aborts(facts: Facts, status: str, last: Worker) -> None:
+    for worker, reason, step in facts.aborts:
+        if isinstance(reason, Rollback):
+            heeded = status == "rolled_back"
+        else:
+            answered = status == "completed" and facts.replied_at <= step and worker is last
+            heeded = answered or status in SEALED
+        if not (heeded or worker.process.impaired):
+            facts.broken(4, ROOT, f"it was told {reason}, and ended {status}")
+
+
+def _check_cleanups(facts: Facts, record: RunRecord) -> None:
+    if facts.options.get("on_abort"):
+        by_a_fault = record.reason and record.reason.message.startswith("fault ")
+        wanted = record.status == "aborted" and by_a_fault
+        if (facts.handled > 1 and not facts.troubled) or (wanted and not facts.handled):
+            facts.broken(7, ROOT, f"its abort handler ran {facts.handled} times")
+    for entry, calls in facts.cleanups:
+        if len(calls) != 1 and entry.end is not None:
+            facts.broken(7, entry.run_id, f"a cleanup of {entry.tool} ran {len(calls)} times")
+
+
+def _check_kept_work(facts: Facts, *, stops_itself: bool) -> None:
+    """A tool that returned in time to a worker in good order has its result, and ran no more."""
+    for call_id, entries in facts.entries.items():
+        for entry in entries:
+            if entry.end != "returned" or entry.worker.process.impaired:
+                continue
+            if entry.run_id not in facts.rows or _is_late(facts, entry, stops_itself):
+                continue
+            if entry.asks and entry.asked:
+                continue
+            outcome = facts.outcomes.get(call_id)
+            rerun = any(not e.worker.process.impaired for e in entries[entries.index(entry) + 1 :])
+            kept = outcome and (outcome.from_hook or outcome.error_code in (None, "TOOL_ERROR"))
+            if rerun or not kept:
+                fate = "run again" if rerun else outcome.error_code if outcome else "left open"
+                facts.broken(2, entry.run_id, f"{entry.tool} returned in time, and was {fate}")
+
+
+def _is_late(facts: Facts, entry: Entry, stops_itself: bool) -> bool:
+    # Where the kit cannot know when the call was stopped, it may have been as it began.
+    unknown = entry.may_be_halted or stops_itself
+    stopped = min(entry.worker.asked_at, entry.began if unknown else math.inf)
+    grace: float = min(facts.options.get("grace", 10.0), entry.grace)
+    return entry.ended + facts.slack >= stopped + grace
+
+
+def _check_state(facts: Facts, state: dict[str, Any]) -> None:
+    """The session's own keys are its changes, applied in call order."""
+    gone = facts.rows[ROOT].status == "rolled_back"
+    found, due = own_keys(state), own_keys({} if gone else state_after(facts.events[ROOT]))
+    if as_json(found) != as_json(due):
+        facts.broken(5, ROOT, f"the state is {found}, and its changes make {due}")
