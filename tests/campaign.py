@@ -1,86 +1,130 @@
-"""The long campaign: generated programs under the race kit, then real kills.
+"""The long campaign: real kills, then generated programs under the race kit.
 
-It runs on every core, prints its figures, and exits with 1 if anything broke.
+It runs on every core, prints its figures, and exits with 1 if anything broke. Ended early by
+`--minutes`, SIGTERM or Ctrl-C, it prints the figures so far.
 """
 
 import argparse
 import collections
 import concurrent.futures
+import functools
 import gc
 import itertools
+import math
 import os
 import random
+import signal
 import sys
 import time
 
 import hypothesis
 from program_builder import build_of
-from programs import Group, parts_of, programs
+from programs import Group, Hook, Leaf, Nested, Work, bridged_programs, parts_of, programs
 from soak import soak
 
 from trioagent.testing import RaceFound, ScenarioError, explore
+from trioagent_bridge import choose_loop
 
 SCHEDULES_A_PROGRAM = 100
-PROGRAMS_A_BATCH = 50
-FEATURES = ("asks", "cap", "flaky", "hooks", "keep", "max_seconds", "max_tokens", "misfits", "then")
+KINDS = {"plain": programs(), "composed": programs(composed=True), "bridged": bridged_programs()}
+FEATURES = ("asks", "cap", "confirm", "flaky", "hooks", "keep", "max_seconds", "max_tokens")
+FEATURES += ("misfits", "then")
+BRIDGED = {Work: "tool", Hook: "hook", Nested: "runner", Leaf: "model"}
 
 
-def draw_programs(seed, composed):
+@functools.cache
+def drawer_of(kind):
+    """Return a function from a seed to a program.
+
+    Left to itself Hypothesis draws runs of near neighbours, so it is given random bytes.
+    """
     drawn = []
 
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
-        # Hypothesis draws in runs of near neighbours, so most are passed over.
-        max_examples=PROGRAMS_A_BATCH * 8,
-        database=None,
-        phases=[hypothesis.Phase.generate],
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
-    @hypothesis.given(programs(composed=composed))
+    @hypothesis.settings(database=None)
+    @hypothesis.given(KINDS[kind])
     def collect(program):
         drawn.append(program)
 
-    collect()
-    return random.Random(seed).sample(drawn, PROGRAMS_A_BATCH)
+    def draw(seed):
+        rng = random.Random(seed)
+        while not drawn:
+            collect.hypothesis.fuzz_one_input(rng.randbytes(4096))
+        return drawn.pop()
+
+    return draw
 
 
 def features(program):
     parts = list(parts_of(program.step))
     found = {f"runs nested {max(depth for _, depth in parts)} deep"}
-    for part in [program, *(part for part, _ in parts)]:
+    parts = [program, *(part for part, _ in parts)]
+    parts += [hook for part in parts for hook in getattr(part, "hooks", ())]
+    for part in parts:
         found |= {part.kind} if isinstance(part, Group) else set()
         found |= {name for name in FEATURES if getattr(part, name, None)}
+        if how := getattr(part, "bridged", None):
+            found.add(f"an asyncio {BRIDGED[type(part)]}" + f", by a {how}" * (how is not True))
+            found |= {"an asyncio cleanup"} if getattr(part, "cleans_up", False) else set()
+    if program.bridge:
+        found.add(f"a {program.bridge} crossing")
+        found |= {f"an asyncio {name}" for name in ("handler", "toolset") if getattr(program, name)}
     return found
 
 
-def run_batch(seed, kinds):
-    counts, failures, seen = collections.Counter(), [], set()
-    drawn = draw_programs(seed, kinds == "composed" or (kinds == "both" and seed % 2 == 1))
-    gc.collect()
+def try_program(seed, kind):
+    """Return a program as text, its counts, and how it failed if it did."""
+    program = drawer_of(kind)(seed)
+    try:
+        report = explore(build_of(program), budget=SCHEDULES_A_PROGRAM, seeds=[seed])
+    except (RaceFound, ScenarioError) as error:
+        return repr(program), {}, f"seed {seed}, {kind}: {program}\n{error}"
+    counts = {"schedules": report.schedules, "schedules with two faults": report.pairs}
+    counts[f"schedules of {kind} programs"] = report.schedules
+    counts |= {f"schedules with {what}": report.schedules for what in features(program)}
+    counts |= {f"{fault} faults landed": n for fault, n in report.by_kind.items()}
+    return repr(program), counts, None
+
+
+def prepare_process(kinds):
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if "bridged" in kinds:
+        choose_loop("trio-asyncio")
     gc.freeze()
-    for number, program in enumerate(drawn):
-        scheduler = seed * PROGRAMS_A_BATCH + number
-        try:
-            report = explore(build_of(program), budget=SCHEDULES_A_PROGRAM, seeds=[scheduler])
-        except (RaceFound, ScenarioError) as error:
-            failures.append(f"{program}\n{error}")
-            continue
-        seen.add(repr(program))
-        counts["schedules"] += report.schedules
-        counts["schedules with two faults"] += report.pairs
-        counts.update({f"schedules with {what}": report.schedules for what in features(program)})
-        counts.update({f"{kind} faults landed": n for kind, n in report.by_kind.items()})
-    return counts, failures, seen
+
+
+def outcomes(args):
+    """Yield what comes of each program, until there are enough or it is time to end."""
+    signalled = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, frame: signalled.append(number))
+    deadline = time.monotonic() + 60 * args.minutes
+    seeds = range(args.seed, args.seed + math.ceil(args.schedules / SCHEDULES_A_PROGRAM))
+    waiting = collections.deque()
+    with concurrent.futures.ProcessPoolExecutor(
+        args.processes, initializer=prepare_process, initargs=[args.programs]
+    ) as pool:
+        for seed, kind in zip(seeds, itertools.cycle(args.programs), strict=False):
+            if signalled or time.monotonic() > deadline:
+                print(f"ended early: go on with --seed {seed}")
+                break
+            waiting.append(pool.submit(try_program, seed, kind))
+            if len(waiting) > 4 * args.processes:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--schedules", type=int, default=1_000_000)
+    parser.add_argument("--minutes", type=float, default=math.inf, help="for the schedules")
     parser.add_argument("--kills", type=int, default=500)
-    parser.add_argument("--seed", type=int, default=0, help="of the first batch; they count up")
-    parser.add_argument("--programs", choices=["plain", "composed", "both"], default="both")
+    parser.add_argument("--seed", type=int, default=0, help="of the first program; they count up")
+    parser.add_argument("--programs", nargs="+", choices=KINDS, default=list(KINDS), help="in turn")
     parser.add_argument("--processes", type=int, default=os.cpu_count())
     args = parser.parse_args()
+    if "bridged" in args.programs and sys.version_info >= (3, 14):
+        parser.error("bridged programs need Python 3.13 or older: pass --programs plain composed")
 
     broken = False
     if args.kills:  # First, as it forks, and the pool has threads.
@@ -90,20 +134,18 @@ def main():
         broken = bool(report.violations)
 
     began, counts, failed, seen = time.monotonic(), collections.Counter(), 0, set()
-    batches = range(
-        args.seed, args.seed - args.schedules // -(SCHEDULES_A_PROGRAM * PROGRAMS_A_BATCH)
-    )
-    with concurrent.futures.ProcessPoolExecutor(args.processes) as pool:
-        for more, failures, drawn in pool.map(run_batch, batches, itertools.repeat(args.programs)):
-            counts += more
-            failed += len(failures)
-            seen |= drawn
-            for failure in failures:
-                print(failure, flush=True)
+    for done, (program, more, failure) in enumerate(outcomes(args), 1):
+        counts.update(more)
+        seen.add(program)
+        if failure:
+            failed += 1
+            print(failure, flush=True)
+        if done % 100 == 0:
             seconds = time.monotonic() - began
             print(f"{counts['schedules']:,} schedules in {seconds:.0f} s", file=sys.stderr)
     print(*(f"{name}: {count:,}" for name, count in sorted(counts.items())), sep="\n")
     print(f"distinct programs: {len(seen):,}\nraces: {failed}")
+    print(f"seconds: {time.monotonic() - began:.0f}")
     return broken or bool(failed)
 
 

@@ -1,12 +1,15 @@
 """Making a program's agents, and the scenario around them."""
 
+import asyncio
 import collections
 import functools
 import json
 import zlib
 
 import attrs
+import program_asyncio
 import trio
+from program_asyncio import BridgedModel, Held, Queued, on_the_loop, witnessed
 from programs import GRACE, Group, Leaf, Nested, Work, parts_of
 
 from trioagent import (
@@ -34,6 +37,7 @@ from trioagent import (
     tool,
 )
 from trioagent.testing import Scenario, ScriptedModel, call
+from trioagent_bridge import asyncio_tool
 
 
 class Flaky(Exception):
@@ -72,14 +76,16 @@ class Metered(ScriptedModel):
 
 
 def build_of(program):
-    return functools.partial(_build, program)
+    told = repr(program)
+    ends_early = program.hooks or "end_turn" in told or not _is_plain(program.step)
+    return functools.partial(_build, program, ends_early, _is_timed(program, told))
 
 
-def _build(program):
-    toolset, refunds = Counted(), collections.Counter()
+def _build(program, ends_early, timed):
+    toolset, held, refunds = Counted(), Held(), collections.Counter()
 
     async def handler(state, ctx):
-        await trio.sleep(100 if program.handler == "overruns" else 1)
+        await _sleep(program.bridge)(100 if program.handler == "overruns" else 1)
         if program.handler == "raises":
             raise OSError
         refunds[ctx.record.id] += 1
@@ -87,22 +93,25 @@ def _build(program):
 
     def check(record):
         assert toolset.open == 0, "the toolset was not closed to its end"
-        if record.status == "completed" and isinstance(program.step, list) and not ends_early:
+        assert held.open == 0, "a stream or a resource on the loop was not closed to its end"
+        if record.status == "completed" and not ends_early:
             assert record.text == "root is done"
         if program.handler and record.status == "aborted":
             assert record.abort_handler == ("completed" if refunds[record.id] else "failed")
 
-    told = repr(program)
-    ends_early = program.hooks or "end_turn" in told
-    options = {"grace": GRACE, "on_abort": handler if program.handler else None}
-    agent = _Builder(options, [toolset] * program.toolset).agent("root", program.step)
+    on_abort = on_the_loop(handler) if program.bridge else handler
+    options = {"grace": GRACE, "on_abort": on_abort if program.handler else None}
+    toolsets = [Queued()] * (program.bridge == "queued")
+    if program.toolset:
+        toolsets.append(held.resource() if program.bridge else toolset)
+    agent = _Builder(options, toolsets, held).agent("root", program.step)
     policy = {"Detach": Detach, "Handover": Handover, "Abort": Abort}[program.plain_cancel]
     limits = {"max_tokens": program.max_tokens, "max_seconds": program.max_seconds}
     return Scenario(
         agent,
         "go",
         check=check,
-        same_outcome=not _is_timed(program, told),
+        same_outcome=not timed,
         answer=_answer,
         resume_on=(Flaky, InvalidOutput),
         state={"a": []},
@@ -112,6 +121,10 @@ def _build(program):
         **{name: most for name, most in limits.items() if most},
         **options,
     )
+
+
+def _is_plain(step):
+    return isinstance(step, list) or step == Leaf(step[0], bridged=getattr(step, "bridged", None))
 
 
 def _is_timed(program, told):
@@ -135,9 +148,10 @@ def _answer(question):
 
 
 class _Builder:
-    def __init__(self, options, toolsets):
+    def __init__(self, options, toolsets, held):
         self.options = options
         self.toolsets = toolsets
+        self.held = held
 
     def agent(self, name, step, times=1, parent=None):
         """`times` is how often the agent is expected to have a turn."""
@@ -174,9 +188,10 @@ class _Builder:
         if leaf.flaky == "hook":
             stand_in = ScriptedModel(reply)
             hooks += [Hooks(on_model_error=lambda c, request, e: stand_in.generate(request, id))]
+        model = Metered(reply, leaf.flaky)
         return Agent(
             name,
-            model=Metered(reply, leaf.flaky),
+            model=BridgedModel(model, leaf.bridged, self.held) if leaf.bridged else model,
             fallback=Metered(reply) if leaf.flaky == "fallback" else None,
             instruction=lambda ctx: f"Mind {ctx.state.get('a')} and {ctx.state.get('user:a')}.",
             tools=tools,
@@ -208,16 +223,23 @@ class _Builder:
         return script
 
     def nested(self, name, spec):
-        child = _Builder(self.options, []).agent(name, spec.step)
+        child = _Builder(self.options, [], self.held).agent(name, spec.step)
         options = {"background": spec.background, "confirm": spec.confirm and not spec.background}
         if spec.how == "AgentTool":
             return AgentTool(child, **options)
 
+        leaves = spec.how == "left"
+
         async def by_hand(request: str):
             async with Runner(child, **self.options) as runner, runner.start(request) as run:
-                await trio.sleep(1) if spec.how == "left" else await run.wait()
+                await trio.sleep(1) if leaves else await run.wait()
             return run.record.status
 
+        async def from_asyncio(ctx: ToolContext, request: str):
+            return await program_asyncio.run_child(child, request, self.options, leave=leaves)
+
+        if spec.bridged:
+            return asyncio_tool(witnessed(from_asyncio), name=name, **options)
         return tool(by_hand, name=name, **options)
 
 
@@ -234,6 +256,10 @@ async def _flow(name, agents, ctx):
     return None
 
 
+def _sleep(bridged):
+    return asyncio.sleep if bridged else trio.sleep
+
+
 def _add(ctx, key, name):
     if key:
         before = ctx.state.get(key, [])
@@ -245,7 +271,7 @@ def _hooks(name, spec):
 
     async def hook(ctx, *args):
         if spec.seconds:
-            await trio.sleep(spec.seconds)
+            await _sleep(spec.bridged)(spec.seconds)
         _add(ctx, spec.key, f"{spec.when} of {name}")
         if spec.does in ("end_turn", "end_loop"):
             getattr(ctx, spec.does)()
@@ -258,7 +284,7 @@ def _hooks(name, spec):
             return json.dumps({"by": spec.when})
         return None
 
-    return Hooks(**{spec.when: hook})
+    return Hooks(**{spec.when: on_the_loop(hook) if spec.bridged else hook})
 
 
 def _calls_in(reply):
@@ -281,10 +307,13 @@ async def _wait(how, seconds):
 def _work(name, spec):
     async def work(ctx: ToolContext, ok: bool = True):
         if spec.cleans_up:
-            ctx.add_cleanup(functools.partial(trio.sleep, 1))
+            ctx.add_cleanup(functools.partial(_sleep(spec.bridged), 1))
         if spec.background:
             ctx.emit("begun")
-        await _wait(spec.how, spec.seconds)
+        if spec.bridged:
+            await program_asyncio.wait(ctx, spec.how, spec.seconds)
+        else:
+            await _wait(spec.how, spec.seconds)
         _add(ctx, spec.key, name)
         if spec.fails:
             raise OSError(name)
@@ -296,8 +325,8 @@ def _work(name, spec):
 
     # A predicate for one of them, as the kit can see `confirm=True` for itself.
     confirm = {"yes": True, "no": lambda ok: True, "both": True}.get(spec.asks, False)
-    return tool(
-        work,
+    return (asyncio_tool if spec.bridged else tool)(
+        witnessed(work) if spec.bridged else work,
         name=name,
         replay=spec.replay,
         timeout=spec.timeout,

@@ -7,6 +7,7 @@ import collections
 import functools
 from typing import NamedTuple
 
+from hypothesis import assume
 from hypothesis import strategies as st
 
 GRACE = 10
@@ -16,7 +17,8 @@ class Work(NamedTuple):
     """A call to a tool, which waits as `how` says, and then adds its name to `key`.
 
     It `asks` for a "yes" or a "no" first, defers its "result", wants "input" twice, or asks for a
-    yes and defers ("both"). It `acts` by a method of its context.
+    yes and defers ("both"). It `acts` by a method of its context. Here and below, what is
+    `bridged` is asyncio code.
     """
 
     how: str = "quick"
@@ -29,6 +31,7 @@ class Work(NamedTuple):
     cleans_up: bool = False
     asks: str | None = None
     acts: str | None = None
+    bridged: bool = False
 
 
 class Hook(NamedTuple):
@@ -41,6 +44,7 @@ class Hook(NamedTuple):
     does: str | None = None
     seconds: int = 0
     key: str | None = None
+    bridged: bool = False
 
 
 class Leaf(NamedTuple):
@@ -49,7 +53,8 @@ class Leaf(NamedTuple):
 
     It then transfers to the step `then`, or answers. With `misfits` it has an `output_type`, and
     misses it so often. A `flaky` model fails halfway, for a "fallback" or a "hook" to stand in.
-    `keep` is that of its compaction. As a sub-agent, it may transfer `back`.
+    `keep` is that of its compaction. As a sub-agent, it may transfer `back`. Its model may be
+    `bridged` by a "call" or by a "stream".
     """
 
     rounds: list
@@ -60,6 +65,7 @@ class Leaf(NamedTuple):
     output_key: str | None = None
     flaky: str | None = None
     keep: int | None = None
+    bridged: str | None = None
 
 
 class Group(NamedTuple):
@@ -77,10 +83,15 @@ class Nested(NamedTuple):
     step: object
     confirm: bool = False
     background: bool = False
+    bridged: bool = False
 
 
 class Program(NamedTuple):
-    """A `step` is a `Group`, a `Leaf`, or just the rounds of one. `hooks` are the runner's."""
+    """A `step` is a `Group`, a `Leaf`, or just the rounds of one. `hooks` are the runner's.
+
+    With a `bridge`, the handler and the toolset are asyncio code, and calls cross to the loop and
+    back "direct", as with trio-asyncio, or "queued", as with a loop in a thread.
+    """
 
     step: object
     handler: str | None = None
@@ -90,6 +101,7 @@ class Program(NamedTuple):
     cap: int | None = None
     max_tokens: int | None = None
     max_seconds: float | None = None
+    bridge: str | None = None
 
 
 def parts_of(step, depth=0):
@@ -126,6 +138,7 @@ def works(composed):
         cleans_up=rarely(True, False),
         asks=st.sampled_from([None] * 7 + ["yes", "no", "result", "input", "both"] * composed),
         acts=seldom("end_turn", "end_loop") if composed else st.none(),
+        bridged=st.just(False),
     )
 
 
@@ -144,6 +157,7 @@ def hooks(kinds):
         ),
         seconds=st.sampled_from([0, 0, 0, 1, 1, 1, 2 * GRACE + 1]),
         key=st.sampled_from([None, None, "a", "a", "a", "user:a"]),
+        bridged=st.just(False),
     )
     return st.sampled_from([0, 0, 0, 0, 1, 2]).flatmap(lambda count: st.tuples(*[one] * count))
 
@@ -210,5 +224,32 @@ def programs(sizes=(1, 2, 2, 3, 3, 4, 6), *, composed=False):
         handler=st.sampled_from([None, None, "refunds", "raises", "overruns"]),
         plain_cancel=st.sampled_from(["Detach", "Handover", "Abort"]),
         toolset=rarely(True, False),
+        bridge=st.none(),
         **(more if composed else {**dict.fromkeys(more, st.none()), "hooks": st.just(())}),
     )
+
+
+@st.composite
+def bridged_programs(draw):
+    """Draw a plain or a composed program, and move most of its parts to asyncio."""
+
+    def moved(part):
+        if type(part) in (list, tuple):
+            return type(part)(map(moved, part))
+        if not isinstance(part, tuple):
+            return part
+        part = part._make(map(moved, part))
+        if isinstance(part, Program | Nested) and isinstance(part.step, list):
+            part = part._replace(step=Leaf(part.step, bridged=draw(models)))
+        if isinstance(part, Leaf):
+            return part._replace(bridged=draw(models))
+        if isinstance(part, Program):
+            return part._replace(bridge=draw(st.sampled_from(["direct", "queued"])))
+        if isinstance(part, Group) or (isinstance(part, Nested) and part.how == "AgentTool"):
+            return part
+        return part._replace(bridged=draw(rarely(False, True, 3)))
+
+    models = st.sampled_from([None, None, "call", "stream"])
+    program = moved(draw(programs(composed=draw(st.booleans()))))
+    assume("bridged=True" in repr(program))
+    return program
