@@ -7,13 +7,13 @@ import asyncio
 import contextlib
 import copy
 import functools
-import inspect
 
-from trioagent import StopReason, Text, Toolset
+from trioagent import Runner, StopReason, Text, Toolset
 from trioagent.agents._probe import probe
 from trioagent.testing._facts import current_worker
-from trioagent_bridge import AsyncioResource, AsyncioRunner, call_asyncio, stream_asyncio
+from trioagent_bridge import AsyncioResource, call_asyncio, stream_asyncio
 from trioagent_bridge._loops import current_loop
+from trioagent_bridge._runner import around
 
 
 class Queued(Toolset):
@@ -78,7 +78,6 @@ class BridgedModel:
 def on_the_loop(function):
     """Make a Trio function of an asyncio one."""
 
-    @functools.wraps(function)
     async def crossing(*args):
         return await call_asyncio(function, *args)
 
@@ -129,8 +128,7 @@ async def wait(ctx, how, seconds):
 
 
 async def run_child(child, request, options, *, leave):
-    # An AsyncioRunner takes its handler to the loop by itself.
-    options = {**options, "on_abort": inspect.unwrap(options["on_abort"])}
-    async with AsyncioRunner(child, **options) as runner, runner.start(request) as run:
+    # Given the handler itself, an AsyncioRunner would call it in a thread, which does not replay.
+    async with around(Runner(child, **options)) as runner, runner.start(request) as run:
         await asyncio.sleep(1) if leave else await run.wait()
     return run.record.status

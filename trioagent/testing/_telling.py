@@ -81,9 +81,9 @@ def all_tasks(task: trio.lowlevel.Task | None = None) -> Iterator[trio.lowlevel.
 
 
 def is_users(frame: FrameType) -> bool:
-    path, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
+    path, package = frame.f_code.co_filename, str(frame.f_globals.get("__package__"))
     in_stdlib = path.startswith(_STDLIB) and "site-packages" not in path
-    return not (in_stdlib or module.partition(".")[0] in _LIBRARIES)
+    return not (in_stdlib or package.partition(".")[0] in _LIBRARIES)
 
 
 def show_tasks(facts: Facts) -> None:
