@@ -4,6 +4,7 @@ uv run --isolated --no-dev --group peers python benchmarks/speed.py
 """
 
 import argparse
+import contextlib
 import importlib.metadata
 import json
 import os
@@ -14,9 +15,8 @@ import time
 from pathlib import Path
 
 from runtimes import RUNTIMES, _report, _server
-from runtimes._rows import ROWS
+from runtimes._rows import FIRST_RUN, ROWS
 
-PATIENCE = 600
 OFFLINE = {
     "DO_NOT_TRACK": "1",
     "LANGSMITH_TRACING": "false",
@@ -30,43 +30,68 @@ OFFLINE = {
 }
 
 
-def sample(name, job, url, cache):
-    """Do `job` in a fresh process, and return its figures."""
+@contextlib.contextmanager
+def launched(name, job, url, cache):
     env = {"PYTHONPYCACHEPREFIX": cache, **os.environ, **OFFLINE, "OPENAI_BASE_URL": url}
     # The first would have the import row time the compiler, and the second would drop the checks.
     env |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONOPTIMIZE": ""}
     last = {"chunks": [url], "first_run": [time.time()]}.get(job[0], [])
-    done = subprocess.run(
+    with subprocess.Popen(
         [sys.executable, "-m", "runtimes._sample", json.dumps([name, *job, *last])],
         cwd=Path(__file__).parent,
         env=env,
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        timeout=PATIENCE,
-    )
-    if done.returncode:
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def sample(names, job, url, cache, *, timed=True):
+    """Do `job` in a fresh process for each runtime, and return their figures.
+
+    They load side by side. Then, if the job is timed, each works while the others sleep.
+    """
+
+    def next_line(name):
+        if line := processes[name].stdout.readline():
+            return line
         sys.exit(f"{RUNTIMES[name].title} failed at {job}: its error is above")
-    return json.loads(done.stdout.splitlines()[-1])
+
+    with contextlib.ExitStack() as stack:
+        processes = {name: stack.enter_context(launched(name, job, url, cache)) for name in names}
+        for name in names:
+            next_line(name)
+        figures = {}
+        for name, process in processes.items():
+            process.stdin.close()
+            if timed:
+                figures[name] = json.loads(next_line(name))
+                process.kill()
+                process.wait()
+        return figures if timed else {name: json.loads(next_line(name)) for name in names}
 
 
 def measure(rows, names, repeats):
     """Return the samples, by row and then by runtime."""
     taken = {(row.job, name): [] for row in rows.values() for name in names if name in row.runtimes}
-    jobs = dict.fromkeys(job for job, _ in taken)
     with _server.serving() as url, tempfile.TemporaryDirectory() as cache:
-        if ("first_run",) in jobs:
-            for name in names:
-                sample(name, ("first_run",), url, cache)  # Caches its bytecode.
+        sample(names, FIRST_RUN, url, cache, timed=False)  # Caches their bytecode.
         for repeat in range(repeats):
             first = repeat % len(names)
-            for job in jobs:
-                for name in names[first:] + names[:first]:
-                    cell = taken.get((job, name))
-                    if cell is None or (cell and "note" in cell[-1]):
-                        continue
-                    began = time.perf_counter()
-                    cell.append(sample(name, job, url, cache))
-                    took = time.perf_counter() - began
-                    print(f"{repeat + 1}/{repeats}", *job, name, f"{took:.1f} s", file=sys.stderr)
+            for job in dict.fromkeys(job for job, _ in taken):
+                print(f"{repeat + 1} of {repeats}:", *job, file=sys.stderr)
+                due = [
+                    name
+                    for name in names[first:] + names[:first]
+                    if (job, name) in taken and not any("note" in s for s in taken[job, name])
+                ]
+                for group in [[name] for name in due] if job == FIRST_RUN else [due]:
+                    results = sample(group, job, url, cache, timed=job[0] != "parked")
+                    for name, figures in results.items():
+                        taken[job, name].append(figures)
     return {
         key: {name: taken[row.job, name] for name in names if name in row.runtimes}
         for key, row in rows.items()

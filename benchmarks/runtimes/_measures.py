@@ -154,7 +154,7 @@ async def _play(script, run, label, runs, count):
         for number in range(runs):
             start(one, f"{label}-{number}")
     assert texts == [ANSWER] * runs
-    assert script.calls == runs * count
+    assert script.calls == runs * count, f"{script.calls} tool calls, not {runs * count}"
 
 
 @contextlib.asynccontextmanager

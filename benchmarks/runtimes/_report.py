@@ -29,7 +29,7 @@ def markdown(samples, names, repeats):
     ]
     verdicts = [[ROWS[key].title, *v] for key in samples if (v := _verdict(key, samples))]
     parts = [
-        f"{listed}. {machine}. Medians of {repeats}, with their range.",
+        f"{listed}. {machine}. Medians of {repeats}, and their range.",
         _table(["Work", *[RUNTIMES[name].title for name in names]], figures),
     ]
     if verdicts:

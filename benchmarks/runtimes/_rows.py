@@ -6,6 +6,7 @@ from . import FLOOR, OURS, RUNTIMES
 
 # How many of each unit make a second, a byte or a round a second.
 SCALES = {"s": 1, "ms": 1e3, "µs": 1e6, "KiB": 1 / 1024, "rounds/s": 1}
+FIRST_RUN = ("first_run",)
 
 
 class Row(NamedTuple):
@@ -33,9 +34,9 @@ ROWS = {
         "100 runs of 10 rounds on one file", "rounds/s", ("rounds", "sqlite", 100, 10), "rate", 15
     ),
     "parked": Row("Memory for each of 1,000 parked runs", "KiB", ("parked", 1000), "bytes", 2.5),
-    "import": Row("Import through a first run", "s", ("first_run",), target=4),
+    "import": Row("Import through a first run", "s", FIRST_RUN, target=4),
     "abort": Row("Abort to sealed on disk", "ms", ("abort", 20), target=2),
-    "stream": Row("CPU for a chunk, sent at full speed", "µs", ("chunks", 3000, 0), "cpu", 3),
+    "stream": Row("CPU for a chunk, sent at full speed", "µs", ("chunks", 2000, 0), "cpu", 3),
     "stream-paced": Row("CPU for a chunk, sent 2 ms apart", "µs", ("chunks", 500, 0.002), "cpu", 3),
     "no-store": Row(
         "A round of 100, LangGraph with no checkpointer",

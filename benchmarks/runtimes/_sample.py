@@ -1,4 +1,9 @@
-"""Takes one sample in this process, and prints its figures as JSON."""
+"""Takes one sample in this process, and prints its figures as JSON.
+
+Once loaded, it waits until its input is closed. To profile one, in `benchmarks/`:
+
+    python -m cProfile -m runtimes._sample '["ours", "rounds", "memory", 1, 400]'
+"""
 
 import importlib
 import json
@@ -18,18 +23,35 @@ async def first_run(adapter, script, launched):
     return {"seconds": seconds}
 
 
-def take(name, job, *args):
-    loop = importlib.import_module(f"._on_{RUNTIMES[name].loop}", __package__)
-    if job == "first_run":  # Kept apart, so that the rest of the rig is not in the time.
-        measure = first_run
-    else:
-        measure = getattr(importlib.import_module("._measures", __package__), job)
+def wait_for_turn():
+    print("loaded", flush=True)
+    if not sys.stdin.isatty():
+        sys.stdin.read()
+
+
+async def take(name, loop, job, args):
     adapter = None if job == "bare_cancel" else importlib.import_module(f".{name}", __package__)
+    if job == "first_run":
+        figures = await first_run(adapter, Script(loop), *args)
+        wait_for_turn()
+        return figures
+
+    from . import _measures, _server  # Late, to keep them out of the time of a first run.
+
+    # The runtimes import much on first use.
+    if job == "chunks":
+        async with adapter.open_stream(args[-1]) as stream:
+            await stream(_server.ask_for(1, 0))
+    elif adapter:
+        await first_run(adapter, Script(loop), 0)
+    wait_for_turn()
     try:
-        return loop.run(measure, adapter, Script(loop), *args)
+        return await getattr(_measures, job)(adapter, Script(loop), *args)
     except NoFigure as why:
         return {"note": str(why)}
 
 
 if __name__ == "__main__":
-    print(json.dumps(take(*json.loads(sys.argv[1]))))
+    name, job, *args = json.loads(sys.argv[1])
+    loop = importlib.import_module(f"._on_{RUNTIMES[name].loop}", __package__)
+    print(json.dumps(loop.run(take, name, loop, job, args)), flush=True)
