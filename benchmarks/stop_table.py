@@ -1,0 +1,79 @@
+"""What trioagent and its peers do at a stop, as a scripted model server sees it.
+
+uv run --isolated --no-dev --group peers python benchmarks/stop_table.py [--details] [RUNTIME ...]
+"""
+
+import argparse
+import multiprocessing
+import os
+import platform
+import textwrap
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from stop_cases._judges import GRADES
+from stop_cases._trials import examine
+
+RUNTIMES = ("trioagent", "adk", "langgraph", "openai_agents", "pydantic_ai")
+
+ENVIRONMENT = {
+    "NO_PROXY": "127.0.0.1",
+    "no_proxy": "127.0.0.1",
+    "NO_GCE_CHECK": "true",
+    "GOOGLE_API_KEY": "dummy",
+    "GOOGLE_GENAI_USE_VERTEXAI": "false",
+    "GOOGLE_GENAI_USE_ENTERPRISE": "false",
+    "OPENAI_API_KEY": "dummy",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "LANGSMITH_TRACING": "false",
+    "LANGCHAIN_TRACING_V2": "false",
+    "OTEL_SDK_DISABLED": "true",
+    "PYDANTIC_AI_NO_BANNER": "1",
+    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
+    # A fork server does not inherit `sys.path` in every Python.
+    "PYTHONPATH": str(Path(__file__).resolve().parent),
+}
+
+
+def print_table(columns):
+    names, versions, answers = zip(*columns, strict=True)
+    print("| At a stop | " + " | ".join(names) + " |")
+    print("|---" * (len(names) + 1) + "|")
+    for question in answers[0]:
+        cells = (answer[question].cell for answer in answers)
+        print(f"| {question} | " + " | ".join(f"**{c.grade}**: {c.words}" for c in cells) + " |")
+    packages = (f"{name} {number}" for each in versions for name, number in each.items())
+    print(f"\nPython {platform.python_version()}, {', '.join(packages)}.")
+
+
+def print_details(columns):
+    for question in columns[0][2]:
+        grades = Counter(v.grade for _, _, answers in columns for v in answers[question].verdicts)
+        print(f"\n## {question}\n\nTrials: " + ", ".join(f"{grades[g]} {g}" for g in GRADES) + ".")
+        for name, _, answers in columns:
+            print(f"\n### {name}\n")
+            for verdict in answers[question].verdicts:
+                print(f"- {verdict.done}. **{verdict.grade}**: {verdict.words}\n")
+                print(textwrap.indent(verdict.seen, " " * 6), end="\n\n")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("runtimes", nargs="*", help=f"some of {', '.join(RUNTIMES)}; else all")
+    parser.add_argument("--details", action="store_true", help="print every trial")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.runtimes) - set(RUNTIMES):
+        parser.error(f"no adapter for {', '.join(unknown)}; choose from {', '.join(RUNTIMES)}")
+    os.environ.update(ENVIRONMENT)
+    modules = [f"stop_cases.{runtime}" for runtime in arguments.runtimes or RUNTIMES]
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(2, spawn, max_tasks_per_child=1) as pool:
+        columns = list(pool.map(examine, modules))
+    print_table(columns)
+    if arguments.details:
+        print_details(columns)
+
+
+if __name__ == "__main__":
+    main()
