@@ -74,7 +74,7 @@ class AsyncioRunner:
     def __init__(self, agent: BaseAgent | None, **options: Any) -> None:
         for name, adapt in (("on_abort", _handler_on_loop), ("make_deps", _maker_on_loop)):
             if callable(options.get(name)):
-                options[name] = functools.partial(adapt, options[name])
+                options[name] = adapt(options[name])
         self._runner = Runner(agent, **options)
         self._home = Home()
 
@@ -135,15 +135,22 @@ def around(runner: Runner) -> AsyncioRunner:
     return made
 
 
-def _handler_on_loop(handler: Callable[..., Any], *args: object) -> Any:
-    update = handler(*args)
-    return call_asyncio(lambda: update) if inspect.isawaitable(update) else update
+def _handler_on_loop(handler: Callable[..., Any]) -> Callable[..., Any]:
+    def call_in_thread(*args: object) -> Any:
+        update = handler(*args)
+        return call_asyncio(lambda: update) if inspect.isawaitable(update) else update
+
+    is_async = inspect.iscoroutinefunction(handler)
+    return functools.partial(call_asyncio, handler) if is_async else call_in_thread
 
 
-async def _maker_on_loop(make: Callable[[RunRecord], Any], record: RunRecord) -> Any:
-    async def make_deps() -> Any:
+def _maker_on_loop(make: Callable[[RunRecord], Any]) -> Callable[[RunRecord], Any]:
+    async def make_deps(record: RunRecord) -> Any:
         deps = make(record)
         # Not any awaitable: a connection pool may be one.
         return await deps if inspect.iscoroutine(deps) else deps
 
-    return await call_asyncio(make_deps)
+    async def on_loop(record: RunRecord) -> Any:
+        return await call_asyncio(make_deps, record)
+
+    return on_loop

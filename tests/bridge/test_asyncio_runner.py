@@ -257,6 +257,20 @@ async def test_deps_and_the_abort_handler_are_asyncio_code(store):
             assert (await other.session("s")).state == {"same loop": True}
 
 
+@on_asyncio
+async def test_an_async_abort_handler_waits_for_no_thread(monkeypatch):
+    async def on_abort(state, ctx):
+        return {"handled": True}
+
+    gate = Gate()
+    async with AsyncioRunner(gate.agent, on_abort=on_abort) as runner:
+        async with runner.start("go", session="s") as run:
+            await gate.entered.wait()
+            monkeypatch.delattr("trio.to_thread.run_sync")
+            run.stop(Abort())
+        assert (await runner.session("s")).state == {"handled": True}
+
+
 def test_the_end_of_asyncio_run_detaches_a_run_that_is_still_going(tmp_path):
     async def serve(gate):
         async with AsyncioRunner(gate.agent, store=tmp_path / "runs.db") as runner:
