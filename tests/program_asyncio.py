@@ -114,7 +114,12 @@ async def wait(ctx, how, seconds):
     facts, now = probe.get().facts, asyncio.get_running_loop().time
     end = now() + seconds
     try:
-        await asyncio.sleep(0 if how == "quick" else seconds)
+        await asyncio.sleep(0 if how == "quick" else seconds / 2)
+        told = current_worker.get().reason
+        if how != "quick":
+            await asyncio.sleep(seconds / 2)
+            if told is not None:
+                facts.broken(6, ctx.run_id, f"{told} never reached an asyncio tool")
     except asyncio.CancelledError as cancel:
         if not isinstance(next(iter(cancel.args), None), StopReason):
             facts.broken(6, ctx.run_id, "an asyncio tool was cancelled, and not told why")

@@ -1,15 +1,14 @@
 """Making a program's agents, and the scenario around them."""
 
-import asyncio
 import collections
 import functools
 import json
 import zlib
 
-import attrs
 import program_asyncio
 import trio
 from program_asyncio import BridgedModel, Held, Queued, on_the_loop, witnessed
+from program_parts import Counted, Flaky, Metered, flow, hooks_of, sleep_of, tool_of
 from programs import GRACE, Group, Leaf, Nested, Work, parts_of
 
 from trioagent import (
@@ -17,62 +16,20 @@ from trioagent import (
     Agent,
     AgentTool,
     Compaction,
-    Deferred,
     Detach,
     Handover,
     Hooks,
     InvalidOutput,
     Loop,
-    ModelError,
     Parallel,
-    Refused,
     Runner,
     Sequential,
-    Text,
     ToolContext,
-    Toolset,
-    Usage,
     Workflow,
-    cleanup,
     tool,
 )
 from trioagent.testing import Scenario, ScriptedModel, call
 from trioagent_bridge import asyncio_tool
-
-
-class Flaky(Exception):
-    pass
-
-
-class Counted(Toolset):
-    def __init__(self):
-        self.open = 0
-
-    async def __aenter__(self):
-        self.open += 1
-        return self
-
-    async def get_tools(self, ctx):
-        await trio.lowlevel.checkpoint()
-        return []
-
-    async def aclose(self):
-        await trio.sleep(1)
-        self.open -= 1
-
-
-class Metered(ScriptedModel):
-    def __init__(self, replies, flaky=False):
-        super().__init__(replies)
-        self.flaky = flaky
-
-    async def generate(self, request, emit):
-        if self.flaky and request.step % 2 == 0:
-            emit(Text("Well"))
-            await trio.lowlevel.checkpoint()
-            raise ModelError("down")
-        reply = await super().generate(request, emit)
-        return attrs.evolve(reply, usage=Usage(input_tokens=9, output_tokens=1))
 
 
 def build_of(program):
@@ -85,7 +42,7 @@ def _build(program, ends_early, timed):
     toolset, held, refunds = Counted(), Held(), collections.Counter()
 
     async def handler(state, ctx):
-        await _sleep(program.bridge)(100 if program.handler == "overruns" else 1)
+        await sleep_of(program.bridge)(100 if program.handler == "overruns" else 1)
         if program.handler == "raises":
             raise OSError
         refunds[ctx.record.id] += 1
@@ -116,7 +73,7 @@ def _build(program, ends_early, timed):
         resume_on=(Flaky, InvalidOutput),
         state={"a": []},
         plain_cancel=policy,
-        hooks=[_hooks("runner", hook) for hook in program.hooks],
+        hooks=[hooks_of("runner", hook) for hook in program.hooks],
         max_parallel_calls=program.cap,
         **{name: most for name, most in limits.items() if most},
         **options,
@@ -124,7 +81,9 @@ def _build(program, ends_early, timed):
 
 
 def _is_plain(step):
-    return isinstance(step, list) or step == Leaf(step[0], bridged=getattr(step, "bridged", None))
+    if isinstance(step, Leaf):
+        return step == Leaf(step.rounds, bridged=step.bridged)
+    return isinstance(step, list)
 
 
 def _is_timed(program, told):
@@ -156,14 +115,14 @@ class _Builder:
     def agent(self, name, step, times=1, parent=None):
         """`times` is how often the agent is expected to have a turn."""
         step = Leaf(step) if isinstance(step, list) else step
-        hooks = [_hooks(name, hook) for hook in step.hooks]
+        hooks = [hooks_of(name, hook) for hook in step.hooks]
         if not isinstance(step, Group):
             return self.leaf(name, step, times, parent, hooks)
         times = times if step.kind in ("Sequential", "Parallel") else 2
         agents = [self.agent(f"{name}{n}", each, times) for n, each in enumerate(step.steps)]
         if step.kind in ("Workflow", "unlisted"):
             listed = agents if step.kind == "Workflow" else []
-            return Workflow(name, functools.partial(_flow, name, agents), listed, hooks=hooks)
+            return Workflow(name, functools.partial(flow, name, agents), listed, hooks=hooks)
         if step.kind == "Loop":
             return Loop(name, agents, max_iterations=2, hooks=hooks)
         return (Parallel if step.kind == "Parallel" else Sequential)(name, agents, hooks=hooks)
@@ -210,7 +169,7 @@ class _Builder:
             for spec in calls:
                 tool_name = f"{name}_{len(tools)}"
                 if isinstance(spec, Work):
-                    tools.append(_work(tool_name, spec))
+                    tools.append(tool_of(tool_name, spec))
                     reply.append(call(tool_name, **({"ok": False} if spec.asks == "no" else {})))
                 elif isinstance(spec, Nested):
                     tools.append(self.nested(tool_name, spec))
@@ -241,95 +200,3 @@ class _Builder:
         if spec.bridged:
             return asyncio_tool(witnessed(from_asyncio), name=name, **options)
         return tool(by_hand, name=name, **options)
-
-
-async def _flow(name, agents, ctx):
-    """Take each step, and the first once more or not, by state that the steps may change."""
-    for agent in agents:
-        await trio.sleep(len(agents) - 1)
-        _add(ctx, "b", name)
-        if (await ctx.run(agent)).ends_loop:
-            return None
-    if len([*ctx.state.get("a", []), *ctx.state.get("user:a", [])]) % 2:
-        return (await ctx.run(agents[0])).text + " again"
-    _add(ctx, "a", name)
-    return None
-
-
-def _sleep(bridged):
-    return asyncio.sleep if bridged else trio.sleep
-
-
-def _add(ctx, key, name):
-    if key:
-        before = ctx.state.get(key, [])
-        ctx.state[key] = [*before, name] if isinstance(before, list) else [before, name]
-
-
-def _hooks(name, spec):
-    raised = []
-
-    async def hook(ctx, *args):
-        if spec.seconds:
-            await _sleep(spec.bridged)(spec.seconds)
-        _add(ctx, spec.key, f"{spec.when} of {name}")
-        if spec.does in ("end_turn", "end_loop"):
-            getattr(ctx, spec.does)()
-        elif spec.does in ("raise", "refuse") and "tool" in spec.when:
-            raise (Flaky if spec.does == "raise" else Refused)(name)
-        elif spec.does == "raise" and not (raised and ctx.run_id == "run"):
-            raised.extend([None] * (ctx.run_id == "run"))
-            raise Flaky(name)
-        elif spec.does == "replace" and (spec.when != "after_model" or not _calls_in(args[1])):
-            return json.dumps({"by": spec.when})
-        return None
-
-    return Hooks(**{spec.when: on_the_loop(hook) if spec.bridged else hook})
-
-
-def _calls_in(reply):
-    return [part for part in reply.parts if not isinstance(part, Text)]
-
-
-async def _wait(how, seconds):
-    if how == "shielded":
-        with cleanup(100):
-            await trio.sleep(seconds)
-        return
-    try:
-        await trio.sleep(0 if how == "quick" else seconds)
-    except trio.Cancelled:
-        if how == "slow to unwind":
-            await _wait("shielded", seconds)
-        raise
-
-
-def _work(name, spec):
-    async def work(ctx: ToolContext, ok: bool = True):
-        if spec.cleans_up:
-            ctx.add_cleanup(functools.partial(_sleep(spec.bridged), 1))
-        if spec.background:
-            ctx.emit("begun")
-        if spec.bridged:
-            await program_asyncio.wait(ctx, spec.how, spec.seconds)
-        else:
-            await _wait(spec.how, spec.seconds)
-        _add(ctx, spec.key, name)
-        if spec.fails:
-            raise OSError(name)
-        if spec.acts:
-            getattr(ctx, spec.acts)()
-        if spec.asks == "input" and ctx.answer != {"attempt": 2}:
-            return Deferred(name, call_again=True)
-        return Deferred(name) if spec.asks in ("result", "both") else name
-
-    # A predicate for one of them, as the kit can see `confirm=True` for itself.
-    confirm = {"yes": True, "no": lambda ok: True, "both": True}.get(spec.asks, False)
-    return (asyncio_tool if spec.bridged else tool)(
-        witnessed(work) if spec.bridged else work,
-        name=name,
-        replay=spec.replay,
-        timeout=spec.timeout,
-        background=spec.background,
-        confirm=False if spec.background else confirm,
-    )
