@@ -15,6 +15,7 @@ async def measure(meter, store, size):
     for most in None, FEW_AT_A_TIME:
         await _kinds_of_call(meter, store, size, most)
         await _stops(meter, store, size, most)
+    await _resume_of_nested_runs(meter, store, size)
 
 
 def _runner(store, size, most, function, name, **args):
@@ -79,5 +80,23 @@ async def _stops(meter, store, size, most):
         parking.open = True
         with meter.timing(_named("resume", most), size, "call"):
             async with runner.resume(record.id) as run:
+                record = await run.wait()
+    _check(record, size)
+
+
+async def _resume_of_nested_runs(meter, store, size):
+    """All have started, and they end apart, as they do with a real model."""
+    parking = Parking()
+    model = ScriptedModel([call("park"), "done"])
+    inner = AgentTool(Agent("inner", model=model, tools=[parking.park]))
+    async with (
+        _runner(store, size, None, inner, "inner", request="go") as runner,
+        runner.start("go") as run,
+    ):
+        await parking.holds(size)
+    parking.open = True
+    async with _runner(store, size, FEW_AT_A_TIME, inner, "inner", request="go") as runner:
+        with meter.timing(_named("resume of nested runs", FEW_AT_A_TIME), size, "call"):
+            async with runner.resume(run.id) as run:
                 record = await run.wait()
     _check(record, size)

@@ -31,7 +31,8 @@ async def measure(meter, store, size):
         meter.note("memory", "KiB per run", (resident_kibibytes() - before) / size)
         with meter.timing("idle", size * IDLE_SECONDS, "run and second"):
             await trio.sleep(IDLE_SECONDS)
-        await meter.median("`recover`, with none to take", lambda _: recover(runner), times=3)
+        with meter.timing("`recover`, with none to take", size, "live run"):
+            await recover(runner)
         assert (parking.parked, records) == (size, [])
         with meter.timing("`drain`", size, "run"):
             await runner.drain()

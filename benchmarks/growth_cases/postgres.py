@@ -4,11 +4,11 @@ import contextlib
 import secrets
 from urllib.parse import urlsplit
 
-import psycopg
-
 
 @contextlib.contextmanager
 def scratch_database(url):
+    import psycopg  # Late, so that it is not in the memory of the other cases.
+
     name = f"trioagent_growth_{secrets.token_hex(4)}"
     with psycopg.connect(url, autocommit=True) as db:
         db.execute(f"CREATE DATABASE {name}")
