@@ -14,9 +14,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from runtimes import RUNTIMES, _report, _server
+from runtimes import FLOOR, OURS, RUNTIMES, _report, _server
 from runtimes._rows import FIRST_RUN, ROWS
 
+# A peer gets only this many samples in a row where another peer is this many times better.
+ENOUGH, FAR_BEHIND = 3, 2
 OFFLINE = {
     "DO_NOT_TRACK": "1",
     "LANGSMITH_TRACING": "false",
@@ -74,28 +76,35 @@ def sample(names, job, url, cache, *, timed=True):
         return figures if timed else {name: json.loads(next_line(name)) for name in names}
 
 
+def is_due(name, row, cells):
+    """Whether a cell needs another sample. Most of the time goes on peers that are far behind."""
+    if name not in cells or any("note" in figures for figures in cells[name]):
+        return False
+    if name in (OURS, FLOOR) or len(cells[name]) < ENOUGH:
+        return True
+    leads = _report.leads_over_peers(row, cells[name], cells)
+    return min(leads.values()) > 1 / FAR_BEHIND
+
+
 def measure(rows, names, repeats):
     """Return the samples, by row and then by runtime."""
-    taken = {(row.job, name): [] for row in rows.values() for name in names if name in row.runtimes}
+    jobs = {row.job: {name: [] for name in names if name in row.runtimes} for row in rows.values()}
     with _server.serving() as url, tempfile.TemporaryDirectory() as cache:
         sample(names, FIRST_RUN, url, cache, timed=False)  # Caches their bytecode.
         for repeat in range(repeats):
             first = repeat % len(names)
-            for job in dict.fromkeys(job for job, _ in taken):
+            for job, cells in jobs.items():
                 print(f"{repeat + 1} of {repeats}:", *job, file=sys.stderr)
                 due = [
                     name
                     for name in names[first:] + names[:first]
-                    if (job, name) in taken and not any("note" in s for s in taken[job, name])
+                    if any(is_due(name, row, cells) for row in rows.values() if row.job == job)
                 ]
                 for group in [[name] for name in due] if job == FIRST_RUN else [due]:
                     results = sample(group, job, url, cache, timed=job[0] != "parked")
                     for name, figures in results.items():
-                        taken[job, name].append(figures)
-    return {
-        key: {name: taken[row.job, name] for name in names if name in row.runtimes}
-        for key, row in rows.items()
-    }
+                        cells[name].append(figures)
+    return {key: jobs[row.job] for key, row in rows.items()}
 
 
 def main():

@@ -92,3 +92,11 @@ def test_the_command(tmp_path):
     command = [sys.executable, BENCHMARKS / "speed.py", *options, saved]
     assert "| Work | trioagent | Bare Trio |" in subprocess.check_output(command, text=True)
     assert json.loads(saved.read_text())["samples"]["parked"]["ours"][0]["bytes"] > 0
+
+
+def test_only_a_peer_that_is_far_behind_gets_fewer_samples(rig):
+    speed = importlib.import_module("speed")
+    seconds = {"ours": 9, "adk": 5, "openai_agents": 3, "pydantic_agent": 2}
+    for count, spared in (2, []), (3, ["adk"]):
+        cells = {name: [{"seconds": value}] * count for name, value in seconds.items()}
+        assert [n for n in cells if not speed.is_due(n, speed.ROWS["sqlite"], cells)] == spared

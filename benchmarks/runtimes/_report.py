@@ -24,7 +24,7 @@ def markdown(samples, names, repeats):
     listed = ", ".join(f"{package} {version}" for package, version in versions(names).items())
     machine = f"{platform.system()} on {platform.machine()}, {os.cpu_count()} cores"
     figures = [
-        [_title(key), *[_cell(ROWS[key], cells.get(name)) for name in names]]
+        [_title(key), *[_cell(ROWS[key], cells.get(name), repeats) for name in names]]
         for key, cells in samples.items()
     ]
     verdicts = [[ROWS[key].title, *v] for key in samples if (v := _verdict(key, samples))]
@@ -32,6 +32,8 @@ def markdown(samples, names, repeats):
         f"{listed}. {machine}. Medians of {repeats}, and their range.",
         _table(["Work", *[RUNTIMES[name].title for name in names]], figures),
     ]
+    if "†" in parts[-1]:
+        parts.append("† Sampled fewer times, as it is far behind the best peer.")
     if verdicts:
         parts.append(_table(["Work", "Best peer", "trioagent is", "Target", "Result"], verdicts))
     return "\n\n".join(parts)
@@ -55,41 +57,41 @@ def _values(row, taken):
     return [sample[row.figure] * SCALES[row.unit] for sample in taken if "note" not in sample]
 
 
-def _cell(row, taken):
+def _cell(row, taken, repeats):
     if not taken:
         return ""
     if "note" in taken[-1]:
         return taken[-1]["note"]
     values = _values(row, taken)
     spread = f" ({_number(min(values))} to {_number(max(values))})" if values[1:] else ""
-    return _number(statistics.median(values)) + spread
+    return _number(statistics.median(values)) + spread + "†" * (len(values) < repeats)
 
 
-def _medians(key, samples):
+def _median(row, taken):
+    return statistics.median(_values(row, taken))
+
+
+def leads_over_peers(row, taken, cells):
+    """Return how many times better the samples `taken` are than each peer's."""
+    power = 1 if row.figure == "rate" else -1
     return {
-        name: statistics.median(_values(ROWS[key], taken))
-        for name, taken in samples.get(key, {}).items()
-        if "note" not in taken[-1]
+        name: (_median(row, taken) / _median(row, theirs)) ** power
+        for name, theirs in cells.items()
+        if name not in (OURS, FLOOR) and "note" not in theirs[-1]
     }
 
 
 def _verdict(key, samples):
-    row, medians = ROWS[key], _medians(key, samples)
-    ours = medians.pop(OURS, None)
-    medians.pop(FLOOR, None)
-    if ours is None:
+    row, ours = ROWS[key], samples[key].get(OURS)
+    if not ours or "note" in ours[-1]:
         return None
     longest, shortest, limit = FLAT
-    if key == longest and (short := _medians(shortest, samples).get(OURS)):
-        growth = ours / short
+    if key == longest and shortest in samples:
+        growth = _median(row, ours) / _median(ROWS[shortest], samples[shortest][OURS])
         result = "met" if growth <= limit else "missed"
         return ["", f"{growth:.2f} times its round of 100", f"at most {limit}", result]
-    if not medians:
+    if not (leads := leads_over_peers(row, ours, samples[key])):
         return None
-    leads = {
-        name: ours / theirs if row.figure == "rate" else theirs / ours
-        for name, theirs in medians.items()
-    }
     best = min(leads, key=leads.get)
     lead = leads[best]
     ratio = f"{lead:.2f} times better" if lead >= 1 else f"{1 / lead:.2f} times worse"
