@@ -81,7 +81,7 @@ MUTANTS = [
     Mutant(6, "a later Abort does not reach the children", _tx.finish,
            "if isinstance(row.reason, Abort):", "if False:"),
     Mutant(6, "a result leaves the call's child resumable", _append.append,
-           "if child.parent_call_id in batch.sweep:", "if False:"),
+           "if batch.sweep:", "if False:"),
     Mutant(6, "a plain cancel gives the tools no reason", Supervisor._stop_landed,
            "self.scope.stop(self.worker.settings.plain_cancel)", "self._scopes.append(s := StopScope()); s.stop(self.worker.settings.plain_cancel)"),
     Mutant(4, "a run ignores the reasons of the scopes around it", Supervisor._watch_scopes,
@@ -101,13 +101,14 @@ MUTANTS = [
     Mutant(9, "readers see events before they are stored", _journal.Journal.add,
            "self._batch().events.append(event)", "self._batch().events.append(event); self.feed.events.append(event)"),
     Mutant(9, "a result and its shared state are two transactions", _journal.Journal._write,
-           "    try:\n", """    shared, batch.shared = Batch(shared=batch.shared), ()
+           "    try:\n", """    shared = Batch()
+    shared.shared, batch.shared = batch.shared, ()
     if shared.shared:
         with __import__("contextlib").suppress(Exception):
             await self._link.write(lambda tx: append(tx, run_id, owner, shared))
     try:\n"""),
     Mutant(9, "a result and its receipt are two transactions", _journal.Journal._write,
-           "    batch.sweep = matched\n", "    batch.sweep = matched\n    if batch.calls and type((batch.events or [0])[0]).__name__ == 'ToolResult':\n        self._batch().calls, batch.calls = batch.calls, []\n"),
+           "    try:\n", "    if batch.calls and type((batch.events or [0])[0]).__name__ == 'ToolResult':\n        self._batch().calls, batch.calls = batch.calls, []\n    try:\n"),
     Mutant(10, "a crash leaves an entered call not_started", _receipts.without_owner,
            'status="unknown"', 'status="not_started"'),
     Mutant(10, "a receipt forgets the earlier attempts", _receipts.after_attempt,

@@ -14,6 +14,7 @@ from trioagent import (
     Agent,
     AgentTool,
     Detach,
+    Hooks,
     ModelMessage,
     RunIncompatible,
     Runner,
@@ -263,6 +264,14 @@ async def test_parallel_stops_keep_each_others_outcomes(store, before):
     ]
     assert [status for _, status in receipts(record)] == ["cancelled"] * 3 + ["completed"] * 3
     assert [type(reason) for reason in a.reasons] == [Abort] * 2
+
+
+async def test_a_hook_may_replace_the_result_of_a_stop():
+    gate = Gate("a", background=True)
+    agent = scripted(call("a"), stop("a"), "stopped", tools=[gate.tool])
+    async with Runner(agent, hooks=Hooks(after_tool=lambda *args: "redacted")) as runner:
+        await runner.run("go", session="s")
+        assert (await runner.session("s")).state == {KEY: {"a": "cancelled"}}
 
 
 def slow_to_unwind(seconds, attempts):

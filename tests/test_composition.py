@@ -9,6 +9,7 @@ from support import Gate, finish, gist, scripted, stop_in
 from trioagent import (
     Abort,
     Agent,
+    AgentStarted,
     AgentTool,
     Detach,
     Hooks,
@@ -384,7 +385,11 @@ async def test_a_workflow_keeps_its_messages_and_changes_in_place_across_a_resum
         await finish(runner, record.id)
         session = await runner.session("s")
     assert session.state["drafts"] == ["go", "first is done", "second"]
-    assert [bool(e.shared) for e in session.events if hasattr(e, "shared")] == [False, True, False]
+    assert [bool(e._shared) for e in session.events if isinstance(e, AgentStarted)] == [
+        False,
+        True,
+        False,
+    ]
 
 
 async def test_a_loop_that_asks_no_model_still_ends():

@@ -98,10 +98,6 @@ def test_an_example(name, tmp_path):
 
 def test_the_benchmarks_still_run(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    rounds = runpy.run_path(ROOT / "benchmarks" / "rounds.py")
-    for name in ("bare_trio", "trioagent"):
-        for path in (None, tmp_path / f"{name}.db"):
-            assert trio.run(rounds["seconds_a_round"], rounds[name], path, 2, 3) > 0
     schedules = runpy.run_path(ROOT / "benchmarks" / "schedules.py")
     assert explore(schedules["build"], budget=5).schedules == 5
     bridge = runpy.run_path(ROOT / "benchmarks" / "bridge.py")

@@ -15,6 +15,7 @@ from trioagent import (
     Agent,
     AgentTool,
     Detach,
+    MemoryStore,
     ModelMessage,
     RunEnded,
     Runner,
@@ -81,6 +82,40 @@ def past_session(name, turns, user="default", app="agent"):
     return Session(id=name, app=app, user=user, events=tuple(events), state={})
 
 
+async def test_a_call_costs_the_same_however_many_other_runs_are_stored(store, work):
+    async def costs_after(name, turns):
+        await runner.import_session(past_session(f"before {name}", turns))
+        await runner.import_session(past_session(name, 3, user=name))
+        await runner.import_session(past_session(f"{name} apart", 3, app=name))
+        costs = {}
+        for filters, expected in [
+            ({"session": name}, 3),
+            ({"user": name}, 3),
+            ({"app": name}, 3),
+            ({"parent": f"{name} 0"}, 0),
+            ({"after": f"{name} 2"}, 3),
+            ({"status": "failed"}, 0),
+            ({"app": "agent", "status": "detached"}, 0),
+            ({"app": "agent", "user": name, "status": "completed"}, 3),
+            ({"app": "agent", "user": "default", "status": "waiting"}, 0),
+        ]:
+            with work.noted(costs, (*filters, filters.get("status"))):
+                assert len(await runner.runs(**filters)) == expected
+        with work.noted(costs, "recover"):
+            assert await runner.recover() == []
+        with work.noted(costs, "delete"):
+            assert await runner.delete_session(name, user=name)
+        with work.noted(costs, "run"):
+            assert (await runner.run("go")).text == "done"
+        with work.noted(costs, "a page"):
+            assert len(await runner.runs(status="completed", limit=3)) == 3
+        return costs
+
+    async with Runner(scripted("done"), store=store) as runner:
+        # Even the few are more than a SQL store reads at once.
+        assert not grown(await costs_after("few", 260), await costs_after("many", 740))
+
+
 async def test_a_round_costs_the_same_however_long_the_session_is(store, work):
     async def echo():
         return "echo"
@@ -119,6 +154,34 @@ async def test_a_call_costs_the_same_however_many_its_message_has(work, most):
         return costs
 
     assert not grown(await costs_of(30), await costs_of(300))
+
+
+async def test_a_run_costs_the_same_however_many_are_live(work):
+    async def costs_of(count):
+        costs, gate, store = {}, Gate(), MemoryStore()
+        agent = scripted(call("gate"), "done", tools=[gate.tool])
+        async with Runner(agent, store=store) as runner, trio.open_nursery() as nursery:
+            with work.noted(costs, "start", count):
+                for _ in range(count):
+                    nursery.start_soon(runner.run, "go")
+                    await gate.entered()
+            with work.noted(costs, "drain", count):
+                await runner.drain()
+        async with Runner(agent, store=store) as runner:
+            ids = [record.id for record in await runner.runs(status="detached")]
+            async with trio.open_nursery() as nursery:
+                with work.noted(costs, "recover", count):
+                    nursery.start_soon(lambda: runner.recover(limit=count))
+                    for _ in range(count):
+                        await gate.entered()
+                with work.noted(costs, "stop", count):
+                    async with trio.open_nursery() as stops:
+                        for run_id in ids:
+                            stops.start_soon(runner.stop, run_id, Abort())
+            assert len(await runner.runs(status="aborted")) == count
+        return costs
+
+    assert not grown(await costs_of(10), await costs_of(100))
 
 
 async def test_a_runner_holds_nothing_of_the_runs_that_it_has_finished(tmp_path):

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 import trio
-from support import Gate, finish, receipts, scripted
+from support import Gate, finish, receipts, scripted, stop_in
 
-from trioagent import LeaseLost, Runner, SQLiteStore, StoreError
+from trioagent import Detach, LeaseLost, Runner, SQLiteStore, StoreError
 from trioagent.testing import call
 
 
@@ -69,12 +69,44 @@ async def test_the_file_is_synced_versioned_and_tidy(tmp_path, statements):
         thread.join()
 
 
-async def test_a_round_is_two_commits_and_events_are_read_only_at_the_start(path, statements):
+async def test_a_round_is_two_commits_and_no_event_is_read_back(path, statements):
     await run_once(path)
     statements.clear()
     await run_once(path, rounds=50)
     assert statements.count("COMMIT") == 2 * 50 + 2
-    assert len([statement for statement in statements if "FROM events" in statement]) == 1
+    assert not [statement for statement in statements if "FROM events" in statement]
+
+
+async def test_fields_of_a_later_release_are_passed_over_and_kept(path):
+    gate = Gate()
+    async with Runner(
+        scripted(call(gate.tool.name), "done", tools=[gate.tool]), store=path
+    ) as runner:
+        record = await stop_in(runner, gate, Detach())
+        events = (await runner.session(record.session_id)).events
+        for table in ("runs", "events"):
+            sql(path, f"UPDATE {table} SET data = json_set(data, '$.later', 7)")
+        assert (await runner.session(record.session_id)).events == events
+        gate.open()
+        assert (await finish(runner, record.id)).text == "done"
+    assert sql(path, "SELECT json_extract(data, '$.later') FROM runs") == [(7,)]
+
+
+async def test_an_event_of_a_later_release_is_not_called_damage(path):
+    record = await run_once(path)
+    sql(path, "UPDATE events SET data = json_set(data, '$.type', 'Later') WHERE seq = 2")
+    async with Runner(None, store=path, app=record.app) as runner:
+        with pytest.raises(StoreError, match=r"holds a Later.*upgrade"):
+            await runner.session(record.session_id)
+
+
+async def test_a_file_that_is_migrated_while_open_is_written_no_more(path):
+    async with Runner(scripted("done"), store=path) as runner:
+        await runner.run("go")
+        sql(path, "PRAGMA user_version = 2")
+        with pytest.raises(StoreError, match="newer format 2"):
+            await runner.run("go")
+    assert sql(path, "SELECT count(*) FROM runs") == [(1,)]
 
 
 async def test_runs_that_wait_together_share_a_commit(path, statements):

@@ -34,6 +34,7 @@ from .records._events import (
     ReasoningDelta,
     RunEnded,
     Session,
+    StateEvent,
     Summary,
     TextDelta,
     ToolReport,
@@ -45,6 +46,7 @@ from .records._parts import File, Image, Reasoning, Text, ToolCall
 from .records._record import Receipt, RunRecord, Usage
 from .records._request import ModelReply, ModelRequest, ToolSpec
 from .records._settings import ModelSettings
+from .records._state import Actions
 from .runner._agent_tool import AgentTool
 from .runner._run import Run
 from .runner._runner import Runner
@@ -56,6 +58,7 @@ from .stopping._scope import StopScope, current_stop_reason, stop_after
 from .stores._memory import MemoryStore
 from .stores._postgres import PostgresStore
 from .stores._sqlite import SQLiteStore
+from .stores._store import Store
 from .tools._context import RunContext, StepContext, ToolContext
 from .tools._function import tool
 from .tools._grace import within_grace
@@ -65,6 +68,7 @@ from .tools._tool import Deferred, InvalidArguments, Tool, Toolset
 __all__ = [
     "Abort",
     "AbortContext",
+    "Actions",
     "Agent",
     "AgentEnded",
     "AgentStarted",
@@ -119,10 +123,12 @@ __all__ = [
     "Sequential",
     "Session",
     "SessionBusy",
+    "StateEvent",
     "StepContext",
     "StepResult",
     "StopReason",
     "StopScope",
+    "Store",
     "StoreError",
     "Summary",
     "Text",

@@ -22,7 +22,9 @@ from trioagent import (
     StopScope,
     ToolContext,
     ToolUpdate,
+    cleanup,
     current_stop_reason,
+    stop_after,
 )
 from trioagent.testing import call
 from trioagent_bridge import (
@@ -453,6 +455,17 @@ async def test_trio_code_as_an_asyncio_tool_is_named_as_such(trio_code):
         [result] = await results(runner, (await runner.run("go")).id)
     assert result.error_code == "TOOL_ERROR"
     assert "work is Trio code, and was run on asyncio" in result.value
+
+
+@pytest.mark.parametrize("scope", [lambda: cleanup(0), lambda: stop_after(0, Abort())])
+async def test_a_scope_is_refused_in_asyncio_code_and_the_loop_lives_on(scope, loop_kind):
+    async def work():
+        with scope():
+            await asyncio.sleep(0)
+
+    with pytest.raises(RuntimeError):
+        await call_asyncio(work)
+    assert await call_asyncio(asyncio.sleep, 0, "alive") == "alive"
 
 
 async def test_bad_input(monkeypatch, loop_kind):

@@ -62,7 +62,7 @@ class BaseAgent:
                     )
                 self._below[name] = (child, *lineage)
         if not isinstance(self, Agent):
-            for name in {name for hooks in self.hooks for name in hooks.given()} - AGENT_HOOKS:
+            for name in {name for hooks in self.hooks for name in hooks._given()} - AGENT_HOOKS:
                 raise ValueError(
                     f"{self.name} has no model or tools, so {name} would never run: "
                     "set it on an Agent under it, or on the Runner"

@@ -117,8 +117,9 @@ async def _generate(
     place: Place, model: Model, request: ModelRequest, reply_to: int | None
 ) -> ModelReply:
     """With None for `reply_to`, readers are shown nothing of the reply."""
-    host, replies = place.host, list[ModelReply]()
-    host.check_budget()
+    host = place.host
+    replies: list[ModelReply] = []
+    host.budget.check()
     place.check()
     draft = Draft(host.log.row.id, place.agent.name, place.branch, reply_to or 0)
     host.log.begin_reply(None if reply_to is None else draft)
@@ -132,7 +133,7 @@ async def _generate(
         if isinstance(error, ModelError):
             raise
         raise ModelError(f"the model of {request.agent} failed: {describe_error(error)}") from error
-    host.spend(replies[0].usage)
+    host.budget.spend(replies[0].usage)
     return replies[0]
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -10,21 +9,21 @@ import attrs
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ..records._errors import Refused
 from ..records._events import Event, Question, ToolReport, ToolUpdate
 from ..records._limits import MAX_UPDATE_SIZE, UPDATES_FOR_THE_MODEL
 from ..records._parts import ToolCall
 from ..records._receipts import ErrorCode, after_attempt, effect_of, outcome_of
 from ..records._record import CallRow, Receipt, ReceiptStatus
 from ..records._state import NO_CHANGE, Change, is_stored, is_temp
-from ..records._values import copy_json, describe_error, dumps, to_json_value
+from ..records._values import describe_error, measured_json, to_json_value
 from ..stopping._reasons import Abort, Detach
 from ..stopping._scope import StopScope
 from ..tools._cleanups import Cleanups
-from ..tools._context import State, ToolContext
+from ..tools._context import State
 from ..tools._grace import Grace, call_grace
 from ..tools._threads import call_origin
 from ..tools._tool import Deferred
+from ._host import start_timer, without_errors
 from ._invocation import Invocation
 from ._place import E, Place
 from ._toolbox import Bound
@@ -33,15 +32,6 @@ from ._updates import Latest
 logger = logging.getLogger("trioagent")
 
 WAITING = Detach("it waits for an answer")
-
-_NEEDS_ASYNCIO = re.compile(
-    "RuntimeError: (no running|There is no current) event loop"
-    "|AttributeError: 'NoneType' object has no attribute 'create_future'"
-    "|TypeError: trio.run received unrecognized yield"
-)
-_USE_THE_BRIDGE = (
-    "The tool is asyncio code, and was run on Trio: wrap it with trioagent_bridge.asyncio_tool."
-)
 
 
 class CallScope(StopScope):
@@ -69,6 +59,9 @@ class Attempt:
         "_scope",
         "_timer",
         "_tool",
+        "background",
+        "branch",
+        "call_id",
         "closed",
         "host",
         "place",
@@ -78,6 +71,9 @@ class Attempt:
     def __init__(self, place: Place, call: ToolCall, bound: Bound, before: CallRow) -> None:
         self.place = place
         self.host = host = place.host
+        self.call_id = call.id
+        self.branch = place.branch
+        self.background = before.phase == "background"
         self.closed = False
         self.temp_change = NO_CHANGE
         self._call = call
@@ -99,32 +95,20 @@ class Attempt:
         host.attempts[call.id] = self
 
     @property
-    def call_id(self) -> str:
-        return self._call.id
-
-    @property
-    def branch(self) -> str:
-        return self.place.branch
-
-    @property
-    def background(self) -> bool:
-        return self._before.phase == "background"
-
-    @property
     def has_news(self) -> bool:
         return self._news is not None and self._news.count > 0 and not (self.closed or self._halted)
 
     def start(self) -> None:
         self.host.spawn(self._run, f"tool {self._call.name}")
         if (timeout := self._tool.timeout) is not None and self._halted is None:
-            self._after(timeout, self._time_out)
+            self._set_timer(timeout, self._time_out)
 
     def halt(self, code: ErrorCode, why: str) -> None:
         """Abort this one call, and give it one grace to unwind."""
         if not (self.closed or self._halted):
             self._halted = code, why
             self._scope.stop(Abort(why))
-            self._after(self.host.grace, self._give_up)
+            self._set_timer(self.host.grace, self._give_up)
 
     @property
     def holding(self) -> bool:
@@ -140,7 +124,7 @@ class Attempt:
         if self.holding:
             self._paused = True
             self._scope.stop(WAITING)
-            self._after(self.host.grace, self._give_up)
+            self._set_timer(self.host.grace, self._give_up)
 
     def abandon(self) -> None:
         """Stop waiting for the tool. Whatever it does from now on is dropped."""
@@ -164,7 +148,7 @@ class Attempt:
 
     @enable_ki_protection
     def emit(self, value: object) -> None:
-        value = to_json_value(value, "an update", MAX_UPDATE_SIZE)
+        value, size = measured_json(value, "an update", MAX_UPDATE_SIZE)
         in_thread = self._invocation.thread is not None and not trio.lowlevel.in_trio_run()
         if in_thread and (self.closed or self.background):
             # Nothing else would end a thread that only polls and emits.
@@ -172,7 +156,6 @@ class Attempt:
                 trio.from_thread.check_cancelled()
         if self.closed:
             return
-        size = len(dumps(value))
         if self._news is not None:
             self._news.add(value, size)
         self.host.show(self._event(ToolUpdate, value=value), size)
@@ -209,56 +192,22 @@ class Attempt:
         try:
             # Trio starts a task even when it is already cancelled.
             if not self._stopped():
-                state = self._state()
-                ctx = self._context(state)
+                ctx, state = self.place.tool_context(self, self._before)
                 self._returned(
                     await self._invocation.run(self.place, self._call, ctx, self._grace), state
                 )
         except Exception as error:
             self._raised(error)
         except BaseExceptionGroup as group:
-            errors, others = group.split(Exception)
-            if errors is not None:
-                self._log_ignored(errors)
-            raise (others or group) from None
-
-    def _state(self) -> State:
-        place, row, temp = self.place, self.host.log.row, self.host.temp
-        if self.background:
-            return place.state(place.lane.jobs.live[self.call_id].state, row.shared, dict(temp))
-        return place.state(place.lane.state, row.pinned.get(place.branch, row.shared), temp)
-
-    def _context(self, state: State) -> ToolContext:
-        history = self.host.log.history
-        answer = history.answers.get(self.call_id)
-        if answer and self.place.lane.questions[self.call_id].kind != "input":
-            answer = None
-        return ToolContext(
-            call_id=self.call_id,
-            attempt=self._before.receipt.attempts + 1,
-            confirmed=self.call_id in history.confirmed,
-            answer=answer and copy_json(answer.value),
-            call=self,
-            **self.place.fields(state),
-        )
+            raise without_errors(group, self._log_ignored) from None
 
     def _stopped(self) -> bool:
         return self.host.stopping or self._halted is not None or self._paused
 
-    # Timers. They live in the run's scope, so a stop of the run ends them.
-
-    def _after(self, seconds: float, action: Callable[[], Awaitable[None]]) -> None:
-        @enable_ki_protection
-        async def wait() -> None:
-            with timer:
-                await trio.sleep(seconds)
-                if not (self.host.stopping or timer.cancel_called):
-                    await action()
-
+    def _set_timer(self, seconds: float, action: Callable[[], Awaitable[None]]) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        timer = self._timer = trio.CancelScope()
-        self.host.spawn(wait, f"timer of {self._call.name}")
+        self._timer = start_timer(self.host, seconds, action, f"timer of {self._call.name}")
 
     async def _time_out(self) -> None:
         tool = self._tool
@@ -302,21 +251,12 @@ class Attempt:
         self._leave_open(call, [question])
 
     def _raised(self, error: Exception) -> None:
-        in_hook = self._invocation.in_after_hook
-        if self.closed or (self._stopped() and not in_hook):
+        if self.closed or (self._stopped() and not self._invocation.in_after_hook):
             self._log_ignored(error)
             return
-        level, text = logging.INFO, describe_error(error)
-        code: ErrorCode = "TOOL_ERROR"
-        if isinstance(error, Refused):
-            code, text = "REFUSED", str(error) or "The call was refused."
-        elif in_hook:
-            level, text = logging.ERROR, f"The tool ran, but a hook failed: {text}"
-        elif self._tool.via is None and _NEEDS_ASYNCIO.search(text):
-            level, text = logging.ERROR, _USE_THE_BRIDGE
+        level, text, code = self._invocation.explain(error)
         what = "the tool %s (call %s of run %s) raised: %s"
         logger.log(level, what, *self._names(), text, exc_info=error)
-        self._invocation.from_hook |= in_hook or self._invocation.in_before_hook
         self._close("completed", text, code)
 
     def _close_unfinished(self, status: ReceiptStatus) -> None:
@@ -372,8 +312,8 @@ class Attempt:
         """Return the call's row once this attempt has come to `status`, or to less."""
         if status != "running" and not self._invocation.may_have_entered():
             status = "not_started"
-        before = self._before
-        return CallRow(after_attempt(before.receipt, status), *before[1:])
+        receipt, phase, author, branch = self._before
+        return CallRow(after_attempt(receipt, status), phase, author, branch)
 
     def _event(self, kind: type[E], **fields: Any) -> E:
         return self.place.event(kind, call_id=self.call_id, name=self._call.name, **fields)

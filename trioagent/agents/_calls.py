@@ -1,24 +1,28 @@
 """Making the calls of one model message, side by side."""
 
-import collections
 import math
 from collections.abc import Sequence
 
+import trio
+
 from ..records._events import Question
+from ..records._lane import Lane
 from ..records._parts import ToolCall
 from ..records._receipts import effect_of, may_have_started, outcome_of
 from ..records._record import CallRow, Receipt
+from ..records._state import NO_CHANGE
 from ._attempt import Attempt
 from ._place import Place
-from ._plans import STOPPED
 from ._toolbox import Bound, Plan, Settled
+
+_STOPPED = "The model stopped the call"
 
 
 async def make_calls(place: Place, calls: Sequence[ToolCall], plans: Sequence[Plan]) -> None:
     """Return once each call has a stored result, or waits for an answer. Background calls go on."""
     host, lane = place.host, place.lane
     attempts: list[Attempt] = []
-    queue = collections.deque[tuple[ToolCall, Bound, CallRow]]()
+    queue: list[tuple[ToolCall, Bound, CallRow]] = []
     room = _room(place)
     for call, plan in zip(calls, plans, strict=True):
         before = _before(place, call)
@@ -30,45 +34,42 @@ async def make_calls(place: Place, calls: Sequence[ToolCall], plans: Sequence[Pl
         else:
             host.log.put(before)
             queue.append((call, bound, before))
-    await _start(place, attempts)
-    if lane.jobs.halted:
-        await _end_idle_jobs(place)
+    await _start(place, lane, attempts)
     while queue:
         place.check()
         count = int(min(_room(place), len(queue)))
         if count > 0:
-            attempts += (more := [Attempt(place, *queue.popleft()) for _ in range(count)])
-            await _start(place, more)
+            attempts += (more := [Attempt(place, *each) for each in queue[:count]])
+            del queue[:count]
+            await _start(place, lane, more)
         else:
             await host.changed()
+    if not lane.busy:  # Background tools are entered now, and no loop runs on without a pause.
+        await trio.lowlevel.cancel_shielded_checkpoint()
     while lane.busy:
         await host.changed()
     for attempt in attempts:
-        if not attempt.background:
+        if attempt.temp_change is not NO_CHANGE and not attempt.background:
             attempt.temp_change.apply_to(host.temp)
 
 
-def halt_jobs(place: Place) -> None:
-    for call_id in place.lane.jobs.halted:
-        if (live := place.host.attempts.get(call_id)) and not place.host.stopping:
-            live.halt("TOOL_STOPPED", STOPPED)
+def halt_jobs(place: Place) -> bool:
+    """Stop the background calls that were told to. Return whether that has queued a write."""
+    host, jobs, queued = place.host, place.lane.jobs, False
+    for call_id in () if host.stopping else jobs.halted:
+        if attempt := host.attempts.get(call_id):
+            attempt.halt("TOOL_STOPPED", _STOPPED)
+        elif job := jobs.live.get(call_id):  # It waits for an answer, or for a resume.
+            _sort_out(place, job.call, Settled(_STOPPED, "TOOL_STOPPED"), _before(place, job.call))
+            queued = True
+    return queued
 
 
-async def _end_idle_jobs(place: Place) -> None:
-    """End the stopped background calls that only wait for an answer."""
-    lane = place.lane
-    idle = (lane.blocked & lane.jobs.halted.keys()) - place.host.attempts.keys()
-    for call in lane.unfinished_calls:
-        if call.id in idle:
-            _sort_out(place, call, Settled(STOPPED, "TOOL_STOPPED"), _before(place, call))
-    if idle:
-        await place.host.stored()
-
-
-async def _start(place: Place, attempts: Sequence[Attempt]) -> None:
+async def _start(place: Place, lane: Lane, attempts: Sequence[Attempt]) -> None:
     try:
         await place.host.stored()
-        halt_jobs(place)
+        if lane.jobs.halted and halt_jobs(place):
+            await place.host.stored()
     finally:
         # Also under a stop: it is an attempt's own task that finds it `not_started`.
         for attempt in attempts:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 
@@ -47,7 +47,8 @@ class Loop(_Composed):
             raise ValueError(f"max_iterations must be a whole number over 0, not {limit!r}")
 
 
-class StepResult(NamedTuple):
+@attrs.frozen(kw_only=True)
+class StepResult:
     """What came of a step: its answer, that answer as `record.output` would be, and an action."""
 
     text: str

@@ -42,11 +42,11 @@ class Hooks:
     via: Via | None = None
 
     def __attrs_post_init__(self) -> None:
-        for name in self.given():
+        for name in self._given():
             if not callable(getattr(self, name)):
                 raise TypeError(f"the hook {name} must be a function")
 
-    def given(self) -> list[str]:
+    def _given(self) -> list[str]:
         names = (field.name for field in attrs.fields(Hooks) if field.name != "via")
         return [name for name in names if getattr(self, name) is not None]
 

@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
+import trio
+
 from ..records._events import Event, ToolUpdate
 from ..records._history import History
 from ..records._record import CallRow, Receipt, RunRow, Usage
@@ -44,6 +46,13 @@ class Log(Protocol):
         """Store what is queued, or leave it to the task that is storing. Never cancelled."""
 
 
+class Spending(Protocol):
+    def spend(self, usage: Usage) -> None: ...
+
+    def check(self) -> None:
+        """Stop this run, or one above it, if its tokens are used up."""
+
+
 class Host(Protocol):
     deps: Any
     temp: dict[str, Any]
@@ -61,16 +70,14 @@ class Host(Protocol):
     def log(self) -> Log: ...
 
     @property
+    def budget(self) -> Spending: ...
+
+    @property
     def stopping(self) -> bool:
         """Whether a stop is known, so that nothing may start. Safe to ask from a thread."""
 
     def fail(self, error: Exception) -> None:
         """Stop the run as failed."""
-
-    def spend(self, usage: Usage) -> None: ...
-
-    def check_budget(self) -> None:
-        """Stop this run, or one above it, if its tokens are used up."""
 
     def parts_of(self, agent: "BaseAgent") -> AbstractAsyncContextManager[None]:
         """Keep an agent's models and toolsets open."""
@@ -90,3 +97,30 @@ class Host(Protocol):
 
     async def stored(self) -> None:
         """Wait until the log is idle."""
+
+
+def start_timer(
+    host: Host, seconds: float, action: Callable[[], Awaitable[None]], name: str
+) -> trio.CancelScope:
+    """Have `action` taken in `seconds`, unless the run stops or the scope is cancelled first."""
+
+    @trio.lowlevel.enable_ki_protection
+    async def wait() -> None:
+        with timer:
+            await trio.sleep(seconds)
+            if not (host.stopping or timer.cancel_called):
+                await action()
+
+    timer = trio.CancelScope()
+    host.spawn(wait, name)
+    return timer
+
+
+def without_errors(
+    group: BaseExceptionGroup[BaseException], take: Callable[[Exception], None]
+) -> BaseException:
+    """Give a group's errors to `take`, and return the cancels and interrupts, which must go on."""
+    errors, others = group.split(Exception)
+    if errors is not None:
+        take(errors)
+    return others or group

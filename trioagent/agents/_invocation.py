@@ -2,7 +2,9 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+import logging
+import re
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import attrs
@@ -11,7 +13,8 @@ from trio.lowlevel import disable_ki_protection
 
 from ..records._errors import Refused
 from ..records._parts import ToolCall
-from ..records._values import copy_json
+from ..records._receipts import ErrorCode
+from ..records._values import copy_json, describe_error
 from ..tools._context import ToolContext
 from ..tools._grace import Grace
 from ..tools._threads import ThreadCall
@@ -21,6 +24,15 @@ from ._place import Place
 from ._plans import asks
 from ._probe import probe
 from ._toolbox import Bound
+
+_NEEDS_ASYNCIO = re.compile(
+    "RuntimeError: (no running|There is no current) event loop"
+    "|AttributeError: 'NoneType' object has no attribute 'create_future'"
+    "|TypeError: trio.run received unrecognized yield"
+)
+_USE_THE_BRIDGE = (
+    "The tool is asyncio code, and was run on Trio: wrap it with trioagent_bridge.asyncio_tool."
+)
 
 
 class Invocation:
@@ -35,7 +47,7 @@ class Invocation:
     )
 
     def __init__(self, bound: Bound, stopped: Callable[[], bool]) -> None:
-        self.thread = ThreadCall(bound.tool.name) if bound.tool.blocking else None
+        self.thread = ThreadCall(bound.tool.name) if bound.tool._blocking else None
         self.from_hook = False
         self.in_before_hook = False
         # Whether the tool has ended by itself, and hooks have its result.
@@ -48,10 +60,27 @@ class Invocation:
         """If it has not, it never will."""
         return self._entered if self.thread is None else not self.thread.forbid()
 
-    async def run(self, place: Place, call: ToolCall, ctx: ToolContext, grace: Grace) -> Any:
+    def explain(self, error: Exception) -> tuple[int, str, ErrorCode]:
+        """Return the level to log an error of `run` at, and the result that it gives the call."""
+        self.from_hook |= self.in_after_hook or self.in_before_hook
+        text = describe_error(error)
+        if isinstance(error, Refused):
+            return logging.INFO, str(error) or "The call was refused.", "REFUSED"
+        if self.in_after_hook:
+            return logging.ERROR, f"The tool ran, but a hook failed: {text}", "TOOL_ERROR"
+        if self._bound.tool.via is None and _NEEDS_ASYNCIO.search(text):
+            return logging.ERROR, _USE_THE_BRIDGE, "TOOL_ERROR"
+        return logging.INFO, text, "TOOL_ERROR"
+
+    def run(self, place: Place, call: ToolCall, ctx: ToolContext, grace: Grace) -> Awaitable[Any]:
+        if place.host.hooks or place.agent.hooks:
+            return self._between_hooks(place, call, ctx, grace)
+        return self._enter(self._bound.invoke, ctx, place)
+
+    async def _between_hooks(
+        self, place: Place, call: ToolCall, ctx: ToolContext, grace: Grace
+    ) -> Any:
         invoke = self._bound.invoke
-        if not (place.host.hooks or place.agent.hooks):
-            return await self._enter(invoke, ctx, place)
         self.in_before_hook = True
         # A copy, as the stored call must stay what it is.
         stored, call = call, attrs.evolve(call, args=copy_json(call.args))

@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
     def then(self, later: "Outcome") -> "Outcome":
         """Return the outcome of two steps in a row, whose answer is the last that was given."""
         last = later if later.text else self
-        return last._replace(actions=self.actions.then(later.actions))
+        return last._replace(actions=self.actions._then(later.actions))
 
     def replaced(self, agent: BaseAgent, value: object) -> "Outcome":
         """Return it with the answer that the user's code has given."""
@@ -37,7 +37,7 @@ class Outcome(NamedTuple):
 
 
 def of_step(ended: AgentEnded) -> Outcome:
-    return Outcome(ended.text, ended.output, ended.typed_by, ended.actions)
+    return Outcome(ended.text, ended.output, ended._typed_by, ended.actions)
 
 
 def of_turn(agent: Agent, turn: Turn) -> Outcome:

@@ -8,9 +8,10 @@ from ..records._errors import RunIncompatible
 from ..records._events import Event
 from ..records._history import outer_branch
 from ..records._lane import Lane
-from ..records._record import RunRow
+from ..records._record import CallRow, RunRow
 from ..records._state import NO_CHANGE, Change, is_stored, is_temp
-from ..tools._context import RunContext, State, StepContext
+from ..records._values import copy_json
+from ..tools._context import LiveCall, RunContext, State, StepContext, ToolContext
 from ._agent import BaseAgent, Lineage
 from ._hooks import Hook, hooks_named
 from ._host import Host, Paused
@@ -55,7 +56,7 @@ class Place(NamedTuple):
 
     def event(self, kind: type[E], /, **fields: Any) -> E:
         run_id = self.host.log.row.id
-        return kind(run_id=run_id, author=self.agent.name, branch=self.branch, **fields)
+        return kind(run_id=run_id, author=self.lineage[-1].name, branch=self.branch, **fields)
 
     def check(self) -> None:
         """Let nothing start once a stop is known."""
@@ -79,6 +80,26 @@ class Place(NamedTuple):
 
     def step_context(self, state: State) -> StepContext:
         return StepContext(**self.fields(state))
+
+    def tool_context(self, call: LiveCall, before: CallRow) -> tuple[ToolContext, State]:
+        """A call sees the state as of its model message."""
+        host, lane, call_id = self.host, self.lane, before.receipt.call_id
+        row, history = host.log.row, host.log.history
+        if before.phase == "background":
+            state = self.state(lane.jobs.live[call_id].state, row.shared, dict(host.temp))
+        else:
+            state = self.state(lane.state, row.pinned.get(self.branch, row.shared), host.temp)
+        answer = history.answers.get(call_id)
+        is_input = answer is not None and lane.questions[call_id].kind == "input"
+        ctx = ToolContext(
+            call_id=call_id,
+            attempt=before.receipt.attempts + 1,
+            confirmed=call_id in history.confirmed,
+            answer=copy_json(answer.value) if answer and is_input else None,
+            call=call,
+            **context_fields(row, self.lineage[-1], lane, state, host.deps),
+        )
+        return ctx, state
 
     def keep(self, state: State) -> Change:
         """Apply the changes to `temp:` keys, and return the rest, which are to be stored."""

@@ -1,6 +1,7 @@
 """Deciding what is to be done about a call, before anything is run."""
 
 import logging
+from collections.abc import Sequence
 
 from ..records._errors import RunIncompatible
 from ..records._events import change_of
@@ -16,25 +17,23 @@ from ._toolbox import Bound, Plan, Settled, Toolbox
 
 logger = logging.getLogger("trioagent")
 
-STOPPED = "The model stopped the call"
 
-
-async def with_confirmation(place: Place, call: ToolCall, plan: Plan) -> Plan:
-    """Have a call ask first if its tool wants that, unless it has been started or asked about."""
-    if not isinstance(plan, Bound) or plan.tool.confirm is False or call.id in place.lane.questions:
-        return plan
-    receipt = place.host.log.receipts.get(call.id)
-    if call.kind != "plain" or (receipt is not None and may_have_started(receipt)):
-        return plan
-    return plan._replace(asks=await asks(plan.tool, call, place.run_context()))
+async def add_confirmations(place: Place, calls: Sequence[ToolCall], plans: list[Plan]) -> None:
+    """Have each call ask first if its tool wants that, unless it was started or asked about."""
+    for index, plan in enumerate(plans):
+        if isinstance(plan, Bound) and plan.tool.confirm is not False:
+            call = calls[index]
+            receipt = place.host.log.receipts.get(call.id)
+            started = receipt is not None and may_have_started(receipt)
+            if call.kind == "plain" and not started and call.id not in place.lane.questions:
+                plans[index] = plan._replace(asks=await asks(plan.tool, call, place.run_context()))
+                place.check()
 
 
 def plan_stored(
     toolbox: Toolbox, call: ToolCall, lane: Lane, history: History, run_id: str
 ) -> Plan:
     """Plan an unfinished call that needs no answer, or has it."""
-    if call.id in lane.jobs.halted:
-        return Settled(STOPPED, "TOOL_STOPPED")
     answer = history.answers.get(call.id)
     question = answer and lane.questions[call.id]
     if answer and question and question.kind == "result":

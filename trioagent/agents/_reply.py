@@ -10,9 +10,9 @@ from ..records._errors import ModelError
 from ..records._events import ModelMessage
 from ..records._limits import MAX_CALLS_PER_MESSAGE, MAX_MESSAGE_SIZE, MAX_NAME_LENGTH, MIB
 from ..records._parts import ModelPart, Reasoning, Text, ToolCall
-from ..records._record import Usage
+from ..records._record import NO_USAGE, Usage
 from ..records._request import ModelReply
-from ..records._values import dumps, to_json_value, to_text
+from ..records._values import measured_json, to_json_value, to_text
 
 
 class Draft:
@@ -79,19 +79,24 @@ def checked(reply: ModelReply) -> ModelReply:
     """Check a reply, pass it through JSON, and give its calls ids."""
     if not isinstance(reply, ModelReply):
         raise TypeError(f"generate() must return a ModelReply, not {type(reply).__name__}")
-    parts = tuple([_normalise(part) for part in reply.parts])
-    may_be_many = len(parts) > MAX_CALLS_PER_MESSAGE
-    if may_be_many and sum(isinstance(part, ToolCall) for part in parts) > MAX_CALLS_PER_MESSAGE:
+    parts, size, calls = [], 0, 0
+    for given in reply.parts:
+        part, part_size = _normalise(given)
+        parts.append(part)
+        size += part_size
+        calls += type(part) is ToolCall
+    if calls > MAX_CALLS_PER_MESSAGE:
         raise ModelError(
             f"the model made more than {MAX_CALLS_PER_MESSAGE:,} calls in one message, which is "
             "the limit: give it a tool that takes a list"
         )
-    _check_size(sum(len(dumps(p.args) if isinstance(p, ToolCall) else p.text) for p in parts))
-    tokens = reply.usage.input_tokens, reply.usage.output_tokens
-    if tokens == (None, None):
-        return ModelReply(parts)
-    usage = Usage(input_tokens=_count(tokens[0]), output_tokens=_count(tokens[1]))
-    return ModelReply(parts, usage=usage)
+    _check_size(size)
+    usage = reply.usage
+    if usage is not NO_USAGE:
+        usage = Usage(
+            input_tokens=_count(usage.input_tokens), output_tokens=_count(usage.output_tokens)
+        )
+    return ModelReply(tuple(parts), usage=usage)
 
 
 def _check_size(size: int) -> None:
@@ -106,22 +111,24 @@ def _count(tokens: int | None) -> int | None:
     return None if tokens is None else int(tokens)
 
 
-def _normalise(part: object) -> ModelPart:
+def _normalise(part: object) -> tuple[ModelPart, int]:
+    """Return the part as it is stored, and its size."""
     if isinstance(part, Text):
-        return Text(to_text(part.text))
+        return Text(text := to_text(part.text)), len(text)
     if not isinstance(part, (Reasoning, ToolCall)):
         raise TypeError(f"a reply holds Text, Reasoning and ToolCall, not {type(part).__name__}")
     extra = to_json_value(part.extra, "extra") if part.extra else {}
     if isinstance(part, Reasoning):
-        return Reasoning(to_text(part.text), extra=extra)
+        return Reasoning(text := to_text(part.text), extra=extra), len(text)
     try:
-        args, error = to_json_value(dict(part.args), "an argument"), part.error
+        (args, size), error = measured_json(dict(part.args), "an argument"), part.error
     except (TypeError, ValueError) as problem:
-        args, error = {}, str(problem)
-    return ToolCall(
+        args, size, error = {}, 0, str(problem)
+    call = ToolCall(
         id=f"call_{os.urandom(12).hex()}",
         name=to_text(part.name[:MAX_NAME_LENGTH]),
         args=args,
         error=error and to_text(error),
         extra=extra,
     )
+    return call, size

@@ -6,7 +6,7 @@ that at once. So a position is a function of the stored events.
 
 import itertools
 import sys
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from typing import Any
 
 import trio
@@ -27,23 +27,25 @@ from ._outcome import Outcome, of_step, of_turn, together
 from ._place import Opening, Place
 from ._workflow import run_workflow
 
+_PLAIN = Opening()
 
-async def run_agent(root: BaseAgent, host: Host) -> None:
-    """Return once the run has its answer, whose last events may be left queued."""
+
+def run_agent(root: BaseAgent, host: Host) -> Awaitable[Outcome]:
+    """Go on until the run has its answer, whose last events may be left queued."""
     history = host.log.history
     if first := history.steps.get(ROOT_PATH):
         lineage = root._find(first.author)
     else:
         lineage = root._find(history.holder) if history.holder and not history.replies else None
         lineage = lineage if lineage and keeps_the_conversation(lineage) else None
-    await follow(Place(host, lineage or (root,), ROOT_PATH, ""))
+    return follow(Place(host, lineage or (root,), ROOT_PATH, ""))
 
 
 async def follow(place: Place, opening: Opening | None = None) -> Outcome:
     """Take a step, and those that it transfers to."""
     first, ends_loop = place.path, False
     for number in itertools.count(1):
-        outcome = await _take(place, opening or Opening())
+        outcome = await _take(place, opening or _PLAIN)
         ends_loop |= outcome.actions.ends_loop
         if (name := outcome.actions.transfer) is None:
             break
@@ -128,7 +130,7 @@ async def _finish(place: Place, first_actions: Actions) -> Outcome:
             outcome, change = await run_workflow(place, agent, follow)
         case _:
             raise TypeError(f"{agent!r} cannot be run: write an agent of your own as a Workflow")
-    change = Change(actions=first_actions.then(outcome.actions)).then(change)
+    change = Change(actions=first_actions._then(outcome.actions)).then(change)
     change = change.then(outcome.stored_by(agent))
     if "." not in place.path and change.actions.transfer is None:
         place.host.closing = True
@@ -174,6 +176,8 @@ async def _end(place: Place, outcome: Outcome, change: Change) -> Outcome:
     log.add(ended)
     if "." in place.path or change.actions.transfer is not None:
         place.host.closing = False
+        # Or a loop whose steps never wait could keep every other task from running.
+        await trio.lowlevel.cancel_shielded_checkpoint()
         await place.stored()
     return of_step(ended)
 

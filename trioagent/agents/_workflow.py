@@ -97,15 +97,15 @@ class _Flow:
         self.outcome = self.outcome.then(outcome)
         plain = outcome.text if outcome.output is None else outcome.output
         output = typed(agent, outcome.text, outcome.typed_by, plain)
-        return StepResult(outcome.text, output, outcome.actions.ends_loop)
+        return StepResult(text=outcome.text, output=output, ends_loop=outcome.actions.ends_loop)
 
     def _look(self) -> None:
         """Show the code the state that it chose its next step by, or else the state as it is."""
         place, log = self._place, self._place.host.log
         own: Mapping[str, Any] = place.lane.state
         step = log.history.steps.get(self.next_path)
-        if step is not None and step.started is not None and step.started.shared is not None:
-            own, self._news = step.state_before, step.started.shared
+        if step is not None and step.started is not None and step.started._shared is not None:
+            own, self._news = step.state_before, step.started._shared
         else:
             self._news = _differences(self._shared, log.row.shared)
         kept = {key: value for key, value in self._shared.items() if key not in self._news}

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import trio
 
-from .. import Abort, Detach, Runner, SQLiteStore, StopReason
+from .. import Abort, Detach, Runner, SQLiteStore, StopReason, Store
 from ._console import Console
 from ._outcomes import Exit, Failure, UsageError
 from ._serve import listen
 from ._stops import Stops
-from ._stores import Store, store_named
+from ._stores import store_named
 from ._tree import read_tree, tree_fields, tree_lines
 
 

@@ -11,7 +11,8 @@ from ._stores import store_named
 def import_adk(args: Namespace, console: Console, stops: Stops) -> int:
     store = store_named(args.store)
     with stops.at_once():
-        from trioagent_bridge import adk  # Late, as it is an extra and brings asyncio with it.
+        # Late, as it is an extra and brings asyncio with it.
+        import trioagent_bridge.adk as adk
     report = stops.run(lambda: adk.import_adk(args.source, store, app=args.app))
     if console.json:
         console.send(report)

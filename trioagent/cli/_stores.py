@@ -1,13 +1,9 @@
 """Which store a command uses."""
 
-from typing import TypeAlias
-
-from .. import MemoryStore, PostgresStore, Runner, SQLiteStore, StoreError
+from .. import PostgresStore, Runner, SQLiteStore, Store, StoreError
 from ._outcomes import checking_arguments
 
 DEFAULT_STORE = ".trioagent/runs.db"
-
-Store: TypeAlias = MemoryStore | SQLiteStore | PostgresStore
 
 
 def store_named(flag: str | None) -> Store:

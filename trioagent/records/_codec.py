@@ -1,11 +1,15 @@
 """The stored form of events and rows: JSON objects, with defaults left out.
 
-The class and field names that pass through here are part of the store format.
+The names, order and defaults of the fields that pass through here are part of the store format. So
+is a message's exact text, from which the id of a nested run is made. A field that a later release
+has added is passed over in an event, and kept in a row.
 """
 
 import base64
-from collections.abc import Callable, Iterable
-from typing import Any
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -41,6 +45,18 @@ _CLASSES: dict[str, type] = {
 }
 
 
+class UnknownKind(ValueError):
+    """Something stored is of a class that this release does not have."""
+
+
+class _Layout(NamedTuple):
+    names: Sequence[str]
+    defaults: Sequence[object]
+    values_of: Callable[[Any], Iterable[object]]
+    # Those of `names` that are in `_NOT_JSON`.
+    special: Sequence[str]
+
+
 def encode_event(event: Event) -> str:
     return dumps(_pack(event))
 
@@ -51,19 +67,38 @@ def decode_event(text: str) -> Event:
 
 
 def encode_row(row: RunRow) -> str:
-    return dumps(_pack_fields(row, _ROW_FIELDS, {}))
+    differ = map(operator.ne, row, _ROW_DEFAULTS)
+    data = _pack_fields(dict(compress(zip(RunRow._fields, row, strict=True), differ)), _ROW_SPECIAL)
+    return dumps(data | data.pop("unknown") if row.unknown else data)
 
 
 def decode_row(text: str) -> RunRow:
-    return RunRow(**_unpack_fields(loads(text)))
+    data = _unpack_fields(loads(text), _ROW_SPECIAL)
+    if not data.keys() >= _ROW_REQUIRED:
+        raise ValueError("a run's row is incomplete")
+    if not data.keys() <= _ROW_FIELDS:
+        data["unknown"] = {name: data[name] for name in data if name not in _ROW_FIELDS}
+    return RunRow._make(map(data.get, RunRow._fields, _ROW_DEFAULTS))
 
 
 def _pack(value: object) -> dict[str, Any]:
-    return _pack_fields(value, _FIELDS[type(value)], {"type": type(value).__name__})
+    names, defaults, values_of, special = _LAYOUTS[type(value)]
+    data = {
+        name: item
+        for name, item, default in zip(names, values_of(value), defaults)  # noqa: B905
+        if item is not default and item != default
+    }
+    return _pack_fields(data, special)
 
 
 def _unpack(data: dict[str, Any]) -> Any:
-    return _CLASSES[data.pop("type")](**_unpack_fields(data))
+    if (kind := _CLASSES.get(name := data.pop("type"))) is None:
+        raise UnknownKind(name)
+    fields = _unpack_fields(data, _LAYOUTS[kind].special)
+    try:
+        return kind(**fields)
+    except TypeError:
+        return kind(**{name: fields[name] for name in _LAYOUTS[kind].names if name in fields})
 
 
 def _pack_all(values: Iterable[object]) -> list[dict[str, Any]]:
@@ -74,20 +109,28 @@ def _unpack_all(data: Iterable[dict[str, Any]]) -> tuple[Any, ...]:
     return tuple(map(_unpack, data))
 
 
-def _pack_fields(
-    value: object, fields: list[tuple[str, object]], data: dict[str, Any]
-) -> dict[str, Any]:
-    for name, default in fields:
-        item = getattr(value, name)
-        if item is not default and item != default:
-            data[name] = _NOT_JSON[name][0](item) if name in _NOT_JSON else item
+def _pack_fields(data: dict[str, Any], special: Iterable[str]) -> dict[str, Any]:
+    for name in special:
+        if name in data:
+            data[name] = _NOT_JSON[name][0](data[name])
     return data
 
 
-def _unpack_fields(data: dict[str, Any]) -> dict[str, Any]:
-    for name in data.keys() & _NOT_JSON.keys():
-        data[name] = _NOT_JSON[name][1](data[name])
+def _unpack_fields(data: dict[str, Any], special: Iterable[str]) -> dict[str, Any]:
+    for name in special:
+        if name in data:
+            data[name] = _NOT_JSON[name][1](data[name])
     return data
+
+
+def _layout_of(kind: type) -> _Layout:
+    fields = attrs.fields(kind)
+    return _Layout(
+        ["type", *(field.alias for field in fields)],
+        [None, *map(_default, fields)],
+        operator.attrgetter("__class__.__name__", *(field.name for field in fields)),
+        [field.alias for field in fields if field.alias in _NOT_JSON],
+    )
 
 
 def _default(field: "attrs.Attribute[Any]") -> object:
@@ -106,7 +149,9 @@ _NOT_JSON: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     "removed_keys": (list, tuple),
     "updates": (list, tuple),
 }
-_FIELDS = {
-    cls: [(field.name, _default(field)) for field in attrs.fields(cls)] for cls in _CLASSES.values()
-}
-_ROW_FIELDS = [(name, RunRow._field_defaults.get(name, attrs.NOTHING)) for name in RunRow._fields]
+_LAYOUTS = {kind: _layout_of(kind) for kind in _CLASSES.values()}
+
+_ROW_FIELDS = frozenset(RunRow._fields)
+_ROW_REQUIRED = _ROW_FIELDS - RunRow._field_defaults.keys()
+_ROW_DEFAULTS = [RunRow._field_defaults.get(name) for name in RunRow._fields]
+_ROW_SPECIAL = [name for name in RunRow._fields if name in _NOT_JSON]

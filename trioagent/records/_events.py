@@ -1,9 +1,7 @@
 """What happens in a run."""
 
-import functools
-import operator
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, cast
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import attrs
 
@@ -28,22 +26,15 @@ class Event:
     timestamp: float | None = attrs.field(default=None, eq=False, repr=False)
 
 
-def stamped(event: Event, seq: int, timestamp: float) -> Event:
-    """Return the event as it is stored. `attrs.evolve` would look its fields up each time."""
-    names, values_of = _other_fields(cast(type, type(event)))
-    fields = dict(zip(names, values_of(event), strict=True))
-    return type(event)(seq=seq, timestamp=timestamp, **fields)
-
-
-@functools.cache
-def _other_fields(kind: type) -> tuple[list[str], Callable[[Event], Any]]:
-    names = [field.name for field in attrs.fields(kind) if field.name not in ("seq", "timestamp")]
-    return names, operator.attrgetter(*names)
+def stamp(event: Event, seq: int, timestamp: float) -> None:
+    """Number an event that is being stored. Nobody has seen it yet, so it needs no copy."""
+    object.__setattr__(event, "seq", seq)
+    object.__setattr__(event, "timestamp", timestamp)
 
 
 @attrs.frozen(kw_only=True)
 class StateEvent(Event):
-    """An event that can change the session's state."""
+    """The base of the events that can change the session's state, and ask for `actions`."""
 
     state_delta: Mapping[str, Any] = attrs.field(factory=dict)
     removed_keys: tuple[str, ...] = ()
@@ -62,6 +53,7 @@ class UserMessage(StateEvent):
 
     @property
     def text(self) -> str:
+        """Its `Text` parts, joined."""
         return text_of(self.parts)
 
 
@@ -94,14 +86,17 @@ class ModelMessage(StateEvent):
 
     @property
     def text(self) -> str:
+        """Its `Text` parts, joined."""
         return text_of(self.parts)
 
     @property
     def reasoning(self) -> str:
+        """Its `Reasoning` parts, joined."""
         return text_of(self.parts, Reasoning)
 
     @property
     def calls(self) -> tuple[ToolCall, ...]:
+        """Its `ToolCall` parts."""
         return tuple([part for part in self.parts if isinstance(part, ToolCall)])
 
 
@@ -147,6 +142,7 @@ class ToolReport(StateEvent):
 
     @property
     def text(self) -> str:
+        """The report as the model is told it."""
         news: dict[str, Any] = {"skipped_updates": self.skipped} if self.skipped else {}
         if self.updates:
             news["updates"] = self.updates
@@ -207,21 +203,21 @@ class AgentStarted(StateEvent):
     path: str
     # For a step of a `Workflow`: how the `app:` and `user:` keys that its code chose it by differ
     # from those of the step before. Each has its value in a list, which is empty if it is gone.
-    shared: Mapping[str, list[Any]] | None = attrs.field(default=None, repr=False)
+    _shared: Mapping[str, list[Any]] | None = attrs.field(default=None, repr=False)
 
 
 @attrs.frozen(kw_only=True)
 class AgentEnded(StateEvent):
     """The step at `path` is finished for good, with `text` as its answer.
 
-    `output` is the answer as JSON data, if it is more than text. `typed_by` then names the agent
-    whose `output_type` it has.
+    `output` is the answer as JSON data, if it is more than text.
     """
 
     path: str
     text: str = ""
     output: Any = None
-    typed_by: str | None = attrs.field(default=None, repr=False)
+    # The agent whose `output_type` the output has.
+    _typed_by: str | None = attrs.field(default=None, repr=False)
 
 
 @attrs.frozen(kw_only=True)

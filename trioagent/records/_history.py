@@ -130,7 +130,7 @@ class History:
             self.lanes[event.branch] = self.lanes[outer_branch(event.branch)].fork(event.branch)
             self._places[event.branch] = int(event.path.rpartition(".")[2])
         lane = self.lanes[event.branch]
-        state = {} if event.shared is None else dict(lane.state)
+        state = {} if event._shared is None else dict(lane.state)
         self.steps[event.path] = Step(event.author, event, None, state, lane.messages)
         if "." not in event.path:
             self.holder = event.author

@@ -68,7 +68,7 @@ class Jobs:
         outcomes = dict(found) if isinstance(found, dict) else {}
         match event:
             case ToolResult(error_code=None) if event.call_id in self._requests:
-                name, status = self._requests[event.call_id][0], event.value["status"]
+                name, status = self._requests[event.call_id][0], self.outcome(event.call_id)
             case ToolReport(name=name) if outcomes.get(name) == "pending":
                 status = "pending"
             case _:

@@ -64,6 +64,7 @@ class Lane:
         "_results",
         "_steps",
         "_touched",
+        "_views",
         "blocked",
         "jobs",
         "questions",
@@ -86,6 +87,8 @@ class Lane:
         # In a branch: the messages and the keys that it has to give back.
         self._new: list[Seen] | None = None
         self._touched: dict[str, None] | None = None
+        # By branch: how many of the messages were sifted for it, and those that it may see.
+        self._views: dict[str, tuple[int, list[Seen]]] | None = None
         self.jobs = Jobs()
         self.turn = Turn()
         # The author of the latest model message, and so of the unfinished calls.
@@ -125,6 +128,7 @@ class Lane:
                 self.turn.corrections += 1
             case Summary():
                 self._messages, self.tokens = [event, *self._messages[event.replaces :]], None
+                self._views = None
             case AgentStarted():
                 self.turn = Turn()
                 self._apply(event)
@@ -196,11 +200,14 @@ class Lane:
         """Return the lane of a branch, without what its siblings have said before."""
         self._empty_inbox()
         siblings, lane = branch[: branch.rindex("/") + 1], Lane()
-        lane._messages = [
+        views = self._views = self._views or {}
+        sifted, seen = views.get(branch, (0, []))
+        seen += [
             event
-            for event in self._messages
+            for event in self._messages[sifted:]
             if not event.branch.startswith(siblings) or f"{event.branch}/".startswith(f"{branch}/")
         ]
+        views[branch], lane._messages = (len(self._messages), seen), seen.copy()
         lane._steps, lane.state, lane.tokens = dict(self._steps), dict(self.state), self.tokens
         lane._new, lane._touched = [], {}
         return lane
@@ -286,7 +293,7 @@ class Lane:
         if self.jobs.note_in_state(event, self.state) and self._touched is not None:
             self._touched[OUTCOMES_KEY] = None
         if event.actions is not NO_ACTIONS:
-            self.turn.actions = self.turn.actions.then(event.actions)
+            self.turn.actions = self.turn.actions._then(event.actions)
             if event.actions.ends_turn and isinstance(event, ToolResult | ToolReport):
                 self.turn.ended_by = event
         if self.jobs.live and self.turn.cut_short:

@@ -157,16 +157,23 @@ class RunRow(NamedTuple):
     recovered_at: int = -1
     recoveries: int = 0
 
+    # Fields that a later release has stored. They are written back as they came.
+    unknown: Mapping[str, Any] = {}
+
     @property
     def session(self) -> SessionKey:
         return SessionKey(self.app, self.user, self.session_id)
 
-    def changed(self, **fields: Any) -> "RunRow":
-        """A faster `_replace`, for the writes of every round."""
-        values = list(self)
-        for name, value in fields.items():
-            values[_PLACES[name]] = value
-        return tuple.__new__(RunRow, values)
-
 
 _PLACES = {name: place for place, name in enumerate(RunRow._fields)}
+
+
+def _replace(row: RunRow, /, **fields: Any) -> RunRow:
+    values = list(row)
+    for name in fields:
+        values[_PLACES[name]] = fields[name]
+    return tuple.__new__(RunRow, values)
+
+
+# The standard one takes three times as long for so wide a tuple.
+RunRow._replace = _replace  # type: ignore[assignment, method-assign]

@@ -24,13 +24,13 @@ def is_sessions_own(key: str) -> bool:
 
 @attrs.frozen(kw_only=True)
 class Actions:
-    """What is to happen once the open calls have their results."""
+    """What a tool or hook has asked for, to take effect once the open calls have their results."""
 
     transfer: str | None = None
     ends_turn: bool = False
     ends_loop: bool = False
 
-    def then(self, later: "Actions") -> "Actions":
+    def _then(self, later: "Actions") -> "Actions":
         return Actions(
             transfer=later.transfer or self.transfer,
             ends_turn=self.ends_turn or later.ends_turn,
@@ -58,7 +58,7 @@ class Change(NamedTuple):
     def then(self, later: "Change") -> "Change":
         kept = self.only(lambda key: key not in later.delta and key not in later.removed)
         delta, removed = {**kept.delta, **later.delta}, kept.removed + later.removed
-        return Change(delta, removed, self.actions.then(later.actions))
+        return Change(delta, removed, self.actions._then(later.actions))
 
     def as_fields(self) -> dict[str, Any]:
         """Return it as the arguments of an event."""

@@ -8,6 +8,7 @@
     FINAL      nothing    nothing             starts
 """
 
+import copy
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import ClassVar
@@ -26,6 +27,7 @@ from ..stopping._reasons import (
 )
 from ._receipts import without_owner
 from ._record import Receipt, RunRecord, RunRow, Status
+from ._values import copy_json
 
 LIVE: tuple[Status, ...] = ("queued", "running", "stopping")
 RESUMABLE: tuple[Status, ...] = ("waiting", "detached", "failed")
@@ -86,7 +88,7 @@ def is_handed_over(row: RunRow, *, owned: bool) -> bool:
 
 def to_record(row: RunRow, receipts: Iterable[Receipt], *, owned: bool) -> RunRecord:
     row = as_read(row, owned=owned)
-    output = row.text if row.output is None else row.output
+    output = row.text if row.output is None else copy_json(row.output)
     return RunRecord(
         id=row.id,
         app=row.app,
@@ -100,7 +102,7 @@ def to_record(row: RunRow, receipts: Iterable[Receipt], *, owned: bool) -> RunRe
         reasoning=row.reasoning,
         output=output if row.status == "completed" else None,
         typed_by=row.typed_by if row.status == "completed" else None,
-        questions=row.questions,
+        questions=row.questions and copy.deepcopy(row.questions),
         error=row.error,
         reason=row.reason,
         abort_handler=row.handler,

@@ -41,6 +41,11 @@ to_readable = json.JSONEncoder(ensure_ascii=False).encode
 
 def to_json_value(value: object, what: str, limit: int = MAX_VALUE_SIZE) -> Any:
     """Return a JSON copy of `value`. Errors call it `what`."""
+    return measured_json(value, what, limit)[0]
+
+
+def measured_json(value: object, what: str, limit: int = MAX_VALUE_SIZE) -> tuple[Any, int]:
+    """Return what `to_json_value` does, and its size in bytes."""
     plain = _convert(value, what, MAX_VALUE_DEPTH)
     size = len(dumps(plain))
     if size > limit:
@@ -48,7 +53,7 @@ def to_json_value(value: object, what: str, limit: int = MAX_VALUE_SIZE) -> Any:
             f"{what} is {size:,} bytes of JSON, over the limit of {limit // MIB} MiB: "
             "keep the data elsewhere and pass a reference to it"
         )
-    return plain
+    return plain, size
 
 
 def copy_json(value: Any) -> Any:

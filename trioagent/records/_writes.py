@@ -12,7 +12,7 @@ from ._events import (
     RunEnded,
     Summary,
     ToolResult,
-    stamped,
+    stamp,
 )
 from ._questions import still_open
 from ._receipts import effect_of, outcome_of, without_owner
@@ -41,35 +41,27 @@ class Ending(NamedTuple):
 
 def with_events(
     row: RunRow, events: Sequence[Event], now: float, *, model_calls: int = 0
-) -> tuple[RunRow, list[Event]]:
-    """Number `events`, and return them with the row that they lead to."""
-    seq, progress, text, reasoning = row.last_seq, row.progress, row.text, row.reasoning
-    usage = _add(row.usage, NO_USAGE, model_calls) if model_calls else row.usage
-    numbered, questions = [], row.questions
+) -> RunRow:
+    """Number `events`, which are about to be stored, and return the row that they lead to."""
+    seq, progress = row.last_seq, row.progress
     for event in events:
         seq += 1
-        numbered.append(event := stamped(event, seq, now))
-        if questions or type(event) is Question:
-            questions = still_open(questions, event)
-        if isinstance(event, ModelMessage):
-            text, reasoning, usage = event.text, event.reasoning, _add(usage, event.usage, 0)
-            progress += not event.interrupted
-        elif isinstance(event, ToolResult):
+        stamp(event, seq, now)
+        if row.questions or type(event) is Question:
+            row = row._replace(questions=still_open(row.questions, event))
+        if isinstance(event, ToolResult):
             progress += 1
+        elif isinstance(event, ModelMessage):
+            progress += not event.interrupted
+            usage, model_calls = _add(row.usage, event.usage, model_calls), 0
+            row = row._replace(text=event.text, reasoning=event.reasoning, usage=usage)
         elif isinstance(event, Summary):
-            usage = _add(usage, event.usage, 0)
+            row = row._replace(usage=_add(row.usage, event.usage, 0))
         elif isinstance(event, AgentEnded) and "." not in event.path:
-            row, text = row._replace(output=event.output, typed_by=event.typed_by), event.text
-    row = row.changed(
-        last_seq=seq,
-        progress=progress,
-        text=text,
-        reasoning=reasoning,
-        questions=questions,
-        usage=usage,
-        updated_at=now,
-    )
-    return row, numbered
+            row = row._replace(text=event.text, output=event.output, typed_by=event._typed_by)
+    if model_calls:
+        row = row._replace(usage=_add(row.usage, NO_USAGE, model_calls))
+    return row._replace(last_seq=seq, progress=progress, updated_at=now)
 
 
 def with_shared(row: RunRow, events: Sequence[Event], shared: Mapping[str, Any]) -> RunRow:
@@ -79,13 +71,15 @@ def with_shared(row: RunRow, events: Sequence[Event], shared: Mapping[str, Any])
         if event.branch and isinstance(event, ModelMessage):
             pinned = {branch: keys for branch, keys in pinned.items() if branch != event.branch}
             pinned |= {event.branch: shared} if event.calls else {}
-    return row.changed(shared=shared, pinned=pinned)
+    if shared or row.shared or pinned is not row.pinned:
+        return row._replace(shared=shared, pinned=pinned)
+    return row
 
 
 def heard_from(row: RunRow, now: float) -> RunRow:
     """Return the row of a run whose owner has just written."""
-    ran = max(0.0, now - row.seen_at) if row.turn else 0.0
-    return row.changed(seen_at=now, seconds=row.seconds + ran)
+    ran = now - row.seen_at if row.turn and now > row.seen_at else 0.0
+    return row._replace(seen_at=now, seconds=row.seconds + ran)
 
 
 def with_stop_request(row: RunRow, reason: StopReason) -> RunRow:
@@ -169,8 +163,6 @@ def _seal(row: RunRow, call: CallRow) -> Event:
 
 
 def _add(total: Usage, more: Usage, model_calls: int) -> Usage:
-    if not model_calls and more.input_tokens is None and more.output_tokens is None:
-        return total
     return Usage(
         input_tokens=_sum(total.input_tokens, more.input_tokens),
         output_tokens=_sum(total.output_tokens, more.output_tokens),

@@ -38,7 +38,7 @@ from ._transactions import Fenced
 from ._worker import LEAVING, Worker
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Request:
     """What was asked for. Without `parts` it is a resume."""
 
@@ -137,7 +137,7 @@ class _Admission:
         supervisor = Supervisor(self._worker, self._link, agent, seen.row, parent and parent.run)
         supervisor.call = parent and parent.run.stage.attempts[parent.call_id]
         supervisor.stage.budget.spent = spent
-        supervisor.stage.take_up = self._request.take_up
+        supervisor.take_up = self._request.take_up
         supervisor.stage.deps, supervisor.log.history = deps, history
         self._request.state.only(is_temp).apply_to(supervisor.stage.temp)
         if brood is not None:

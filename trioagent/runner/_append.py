@@ -4,38 +4,39 @@ import time
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-import attrs
-
 from ..records._events import Event
 from ..records._record import CallRow, RunRow
 from ..records._state import Change, is_shared
 from ..records._status import inherited
 from ..records._writes import Ending, heard_from, with_events, with_shared, with_stop_request
 from ..stopping._reasons import Abort, StopReason
-from ..stores._store import Transaction
-from ._transactions import Fenced, Handles, children, finish, request_stop
+from ..stores._store import Query, Transaction
+from ._transactions import Fenced, Handles, finish, request_stop
 from ._turns import Turn, take_turn
 
 _CALL_ENDED = Abort("the call that started it has ended")
 
 
-@attrs.define
 class Batch:
     """All that an owner stores in one transaction."""
 
-    events: list[Event] = attrs.Factory(list)
-    calls: list[CallRow] = attrs.Factory(list)
     shared: Sequence[Change] = ()
-    refresh_shared: bool = False
-    model_calls: int = 0
-    # Calls that end here, and may have left a child unfinished.
-    sweep: Collection[str] = ()
+    refresh_shared = False
+    model_calls = 0
+    # The calls that end here and may have left a child unfinished. Each has the children that
+    # its last attempt has started, if there was one.
+    sweep: dict[str, Collection[str] | None]
     # The Abort that the run is under, if any. Those children then inherit it.
     sweep_reason: StopReason | None = None
     abort: StopReason | None = None
-    ending: Ending | None = None
     # Set to ask for the run's turn in its session.
     turn_with: Handles | None = None
+
+    def __init__(self, ending: Ending | None = None) -> None:
+        self.events: list[Event] = []
+        self.calls: list[CallRow] = []
+        self.sweep = {}
+        self.ending = ending
 
 
 class Committed(NamedTuple):
@@ -51,8 +52,8 @@ def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
     row = tx.run(run_id)
     if row is None or row.owner != owner:
         raise Fenced
-    row = heard_from(row, tx.now())
-    row, events = with_events(row, batch.events, time.time(), model_calls=batch.model_calls)
+    events = batch.events
+    row = with_events(heard_from(row, tx.now()), events, time.time(), model_calls=batch.model_calls)
     tx.add_events(run_id, events)
     tx.put_calls(run_id, batch.calls)
     for change in batch.shared:
@@ -61,15 +62,15 @@ def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
         row = with_stop_request(row, batch.abort)
 
     swept = []
-    for child in children(tx, row) if batch.sweep else ():
-        if child.parent_call_id in batch.sweep:
+    if batch.sweep:
+        for child in list(tx.runs(Query(parent_id=run_id, parent_call_ids=batch.sweep))):
             abort = batch.sweep_reason or row.reason
             reason = inherited(abort) if isinstance(abort, Abort) else _CALL_ENDED
             swept.append(request_stop(tx, child, reason))
 
     turn = None
     if batch.turn_with is not None and row.reason is None:
-        row, turn = take_turn(tx, row, batch.turn_with)
+        row, turn = take_turn(tx, row, tx.events(run_id), batch.turn_with)
     if batch.refresh_shared:
         row = with_shared(row, events, tx.shared(row.app, row.user))
     if batch.ending is None:

@@ -1,6 +1,8 @@
-"""The tokens that a run and those nested in it may use."""
+"""The tokens and the time that a run and those nested in it may use."""
 
 import logging
+
+import trio
 
 from ..records._record import Usage
 from ..stopping._reasons import OverBudget
@@ -10,14 +12,22 @@ logger = logging.getLogger("trioagent")
 
 
 class Budget:
-    __slots__ = ("_limit", "_outer", "_scope", "_warned", "spent")
+    __slots__ = ("_limit", "_outer", "_scope", "_seconds", "_warned", "spent")
 
-    def __init__(self, limit: int | None, scope: StopScope, outer: "Budget | None") -> None:
+    def __init__(
+        self, limit: int | None, seconds: float | None, scope: StopScope, outer: "Budget | None"
+    ) -> None:
         self.spent = 0
         self._limit = limit
+        self._seconds = seconds
         self._scope = scope
         self._outer = outer
         self._warned = False
+
+    def start_the_clock(self, seconds_used: float) -> None:
+        if self._seconds is not None:
+            self._scope._deadline_reason = OverBudget(f"it has run for {self._seconds:g} s")
+            self._scope.deadline = trio.current_time() + self._seconds - seconds_used
 
     def spend(self, usage: Usage) -> None:
         self.spent += usage.tokens

@@ -90,9 +90,10 @@ def claim_handler(tx: Transaction, run_id: str, owner: str, lease: float) -> boo
 
 def _create(tx: Transaction, wanted: Claim) -> Claimed:
     assert wanted.message is not None
-    row, events = with_events(wanted.row, [wanted.message], time.time())
+    events: list[Event] = [wanted.message]
+    row = with_events(wanted.row, events, time.time())
     tx.add_events(row.id, events)
-    row, turn = take_turn(tx, _owned(tx, row, wanted), wanted.handles)
+    row, turn = take_turn(tx, _owned(tx, row, wanted), events, wanted.handles)
     # Having been let in, it waits for whatever is still ahead, such as an abort handler.
     row = row._replace(busy="queue") if row.busy == "reject" and not row.turn else row
     tx.put_run(row)
@@ -124,7 +125,8 @@ def _take_over(tx: Transaction, row: RunRow, wanted: Claim) -> Claimed | None:
         row = row._replace(shared=tx.shared(row.app, row.user))
     if not row.turn:
         row = row._replace(waits_since=tx.now())
-    row, events = with_events(row, wanted.answers, time.time())
+    events: list[Event] = [*wanted.answers]
+    row = with_events(row, events, time.time())
     tx.add_events(row.id, events)
     tx.put_run(row := _owned(tx, row, wanted))
     return Claimed(row, receipts(tx, row), events, None)

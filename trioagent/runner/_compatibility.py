@@ -54,7 +54,9 @@ async def check_calls(
             toolbox = await toolbox.plus(agent._toolsets, ctx, toolbox)
         for call in calls:
             asks = call.id in lane.blocked and call.id in lane.questions
-            plan = None if asks else plan_stored(toolbox, call, lane, history, row.id)
+            if asks or call.id in lane.jobs.halted:
+                continue
+            plan = plan_stored(toolbox, call, lane, history, row.id)
             if isinstance(plan, Bound) and isinstance(plan.tool, Delegate):
                 delegates[call.id] = plan.tool.agent
     if not delegates:

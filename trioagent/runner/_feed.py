@@ -11,6 +11,7 @@ from ..agents._reply import Draft
 from ..agents._updates import Latest
 from ..records._events import Event, ModelMessage, ReasoningDelta, TextDelta, ToolUpdate
 from ..records._limits import UPDATES_FOR_READERS
+from ._waiters import Waiters
 
 _UTF_16 = "utf-16-le", "surrogatepass"
 # Two threads may each bring a feed's first update.
@@ -20,7 +21,7 @@ _lock = threading.Lock()
 class Feed:
     """One block's stored events, the models' replies so far, and the latest updates of tools."""
 
-    __slots__ = ("drafts", "events", "lot", "updates")
+    __slots__ = ("drafts", "events", "updates", "waiters")
 
     def __init__(self) -> None:
         self.events: list[Event] = []
@@ -28,18 +29,14 @@ class Feed:
         self.drafts: dict[str, Draft] = {}
         # Each with the number of events that came before it.
         self.updates: Latest[tuple[int, ToolUpdate]] | None = None
-        self.lot = trio.lowlevel.ParkingLot()
+        self.waiters = Waiters()
 
     def publish(self, events: Iterable[Event]) -> None:
         for event in events:
             self.events.append(event)
             if isinstance(event, ModelMessage) and (draft := self.drafts.pop(event.branch, None)):
                 draft.wake = None
-        self.wake()
-
-    def wake(self) -> None:
-        if self.lot:
-            self.lot.unpark_all()
+        self.waiters.wake()
 
     def add_update(self, update: ToolUpdate, size: int) -> None:
         """Safe in any thread. It wakes nobody."""
@@ -48,7 +45,7 @@ class Feed:
         self.updates.add((len(self.events), update), size)
 
     def show(self, draft: Draft) -> None:
-        self.drafts[draft.branch], draft.wake = draft, self.wake
+        self.drafts[draft.branch], draft.wake = draft, self.waiters.wake
 
     def cut_replies(self) -> list[ModelMessage]:
         """Take no more of the replies, and return what has come of them."""
@@ -72,11 +69,11 @@ class Reader(AsyncIterator[Event]):
         if (event := self._next()) is not None or self._ended():
             await trio.lowlevel.cancel_shielded_checkpoint()
         else:
-            await self._feed.lot.park()
+            await self._feed.waiters.wait()
         while event is None and (event := self._next()) is None:
             if self._ended():
                 raise StopAsyncIteration
-            await self._feed.lot.park()
+            await self._feed.waiters.wait()
         return event
 
     def _next(self) -> Event | None:

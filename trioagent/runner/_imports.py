@@ -1,5 +1,6 @@
 """From a conversation that took place elsewhere to finished runs, checked. No I/O."""
 
+import copy
 import hashlib
 import itertools
 from collections.abc import Callable, Mapping
@@ -169,7 +170,8 @@ class _Run:
         self.calls.add(event)
         when = self.row.updated_at if event.timestamp is None else event.timestamp
         model_calls = int(isinstance(event, ModelMessage))
-        row, [event] = with_events(self.row, [event], when, model_calls=model_calls)
+        event = copy.copy(event)  # The caller's own must keep its number.
+        row = with_events(self.row, [event], when, model_calls=model_calls)
         self.row = row._replace(updated_at=max(when, self.row.updated_at))
         try:
             self._history.add(event)

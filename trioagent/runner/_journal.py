@@ -11,11 +11,13 @@ from ..records._history import History
 from ..records._record import CallRow, Receipt, RunRecord, RunRow
 from ..records._status import to_record
 from ..records._writes import Ending
-from ..stopping._reasons import StopReason, strength, stronger
+from ..stopping._reasons import Abort, StopReason, strength, stronger
+from ..stores._store import Transaction
+from . import _reads
 from ._append import Batch, Committed, append
 from ._feed import Feed
 from ._link import Lease, Link
-from ._transactions import Handles
+from ._transactions import Handles, existing
 from ._turns import Ahead, Turn
 
 logger = logging.getLogger("trioagent")
@@ -31,7 +33,6 @@ class Journal:
         "_after_write",
         "_lease",
         "_link",
-        "_matched",
         "_model_calls",
         "_queued",
         "ahead",
@@ -58,7 +59,6 @@ class Journal:
         self._lease = lease
         self._after_write = after_write
         self._queued: Batch | None = None
-        self._matched: dict[str, Collection[str] | None] = {}
         self._model_calls = 0
         self.writing = False
 
@@ -84,8 +84,8 @@ class Journal:
         self, call_id: str, matched: Collection[str] | None, abort: StopReason | None
     ) -> None:
         """Abort a call's unfinished children with its result, and log those not `matched`."""
-        self._batch().sweep_reason = abort
-        self._matched[call_id] = matched
+        batch = self._batch()
+        batch.sweep_reason, batch.sweep[call_id] = abort, matched
 
     def mark_stopping(self, reason: StopReason) -> None:
         if strength(reason) > strength(self.row.reason):
@@ -132,14 +132,26 @@ class Journal:
             self.history, self.ahead = History(turn.events), turn.ahead
         self.feed.publish(events)
 
+    async def catch_up(self) -> None:
+        """Take in an Abort that someone else has stored since the run came to rest."""
+        seen = self.row
+
+        def read(tx: Transaction) -> tuple[RunRow, list[Receipt], list[Event]]:
+            row = existing(tx, seen.id)
+            if not isinstance(row.reason, Abort):
+                return row, [], []
+            return row, _reads.receipts(tx, row), tx.events(row.id, seen.last_seq)
+
+        row, found, events = await self._link.read(read)
+        if isinstance(row.reason, Abort) and row.last_seq >= self.row.last_seq:
+            self.absorb(row, found, events[self.row.last_seq - seen.last_seq :])
+
     def _batch(self) -> Batch:
         if self._queued is None:
             self._queued = Batch()
         return self._queued
 
     async def _write(self, batch: Batch) -> Sequence[RunRow]:
-        matched, self._matched = self._matched, {}
-        batch.sweep = matched
         batch.model_calls, self._model_calls = self._model_calls, 0
         batch.shared = self.history.shared_changes(batch.events)
         batch.refresh_shared = self.history.moves_on(batch.events)
@@ -152,7 +164,7 @@ class Journal:
         self.commits += 1
         self.absorb(done.row, [call.receipt for call in done.calls], done.events, done.turn)
         for child in done.swept:
-            seen = matched[child.parent_call_id or ""]
+            seen = batch.sweep[child.parent_call_id or ""]
             if seen is not None and child.id not in seen:
                 logger.warning(
                     "call %s of run %s was made again, and did not start its earlier child %s "

@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 import weakref
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Self, TypeVar
 
 import attrs
@@ -50,7 +50,7 @@ class Link:
         self.patience = store._patience
         self._by_owner: dict[str, Lease] = {}
         self._by_run: dict[str, Lease] = {}
-        self._asked: list[tuple[str, StopReason]] = []
+        self._asked: dict[str, list[StopReason]] = {}
         self._bells: weakref.WeakValueDictionary[str, trio.Event] = weakref.WeakValueDictionary()
         self._renew_at = math.inf
         self._nap = trio.CancelScope()
@@ -73,9 +73,9 @@ class Link:
         async with borrowed(self) as link:
             return await link.read(job)
 
-    async def write(self, job: Callable[[Transaction], T]) -> T:
-        """Never cancelled, so the caller always learns what was stored."""
-        return await self.store._transact(job, write=True)
+    def write(self, job: Callable[[Transaction], T]) -> Awaitable[T]:
+        """Never cancelled, so the caller always learns what was stored. It is no checkpoint."""
+        return self.store._transact(job, write=True)
 
     def hold(self, run_id: str, seconds: float, scope: StopScope) -> Lease:
         """Make a lease to claim a run with. It is kept up from the claim until `drop`."""
@@ -119,11 +119,13 @@ class Link:
             return is_owned(tx, row), None
 
         while True:
-            self._asked.append((run_id, reason))
+            (asked := self._asked.setdefault(run_id, [])).append(reason)
             try:
                 owner, stopped = await self.write(ask)
             finally:
-                self._asked.remove((run_id, reason))
+                asked.remove(reason)
+                if not asked:
+                    del self._asked[run_id]
             if owner is None:
                 return stopped
             owned = True
@@ -140,12 +142,14 @@ class Link:
 
     def _committed(self, rows: Sequence[RunRow]) -> None:
         for row in rows:
-            lease = self._by_owner.get(row.owner or "")
-            before = self._by_run.pop(row.id, None)
+            lease, before = self._by_owner.get(row.owner or ""), self._by_run.get(row.id)
             if lease is not None:
                 self._by_run[row.id] = lease
+            elif before is not None:
+                del self._by_run[row.id]
+            if row.reason is not None:
                 self._pass_on_stop(row)
-            if before is not None and before is not lease and not before.letting_go:
+            if before is not lease and before is not None and not before.letting_go:
                 before.scope.stop(LeaseLost())
             self._ring(row.id)
 
@@ -159,9 +163,7 @@ class Link:
     def _pass_on_stop(self, row: RunRow) -> None:
         if row.reason is not None and (lease := self._by_owner.get(row.owner or "")):
             # Asked from this process, the owner gets the very object, with a subclass's fields.
-            asked = (
-                r for run_id, r in self._asked if (run_id, built_in(r)) == (row.id, row.reason)
-            )
+            asked = (r for r in self._asked.get(row.id, ()) if built_in(r) == row.reason)
             lease.scope.stop(next(asked, row.reason))
 
     def _ring(self, run_id: str) -> None:

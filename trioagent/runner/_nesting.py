@@ -15,8 +15,8 @@ from ..stopping._cleanup import Cleanup
 from ..stopping._tree import blocks_around_caller
 from ..stores._store import Store
 from ..tools._threads import call_origin
+from ._broods import Brood
 from ._claims import Caller
-from ._stage import Brood
 from ._supervisor import RunScope, Supervisor
 
 
@@ -36,7 +36,7 @@ class Parent(NamedTuple):
                 f"call {self.call_id} has outlived its grace, so it can start no nested run: "
                 "let the cancel through, or start the run under cleanup()"
             )
-        return self.run.stage.broods.setdefault(self.call_id, Brood())
+        return self.run.stage.broods.by_call.setdefault(self.call_id, Brood())
 
     def child_id(self, message: UserMessage, *names: str | None) -> str:
         """Return an id that is the same on every attempt at the call, in any process.

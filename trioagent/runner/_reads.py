@@ -3,8 +3,6 @@
 import itertools
 from typing import NamedTuple
 
-import attrs
-
 from ..records._events import Event, Session
 from ..records._history import History
 from ..records._record import Receipt, RunRecord, RunRow, SessionKey, Status
@@ -47,7 +45,7 @@ def records(
         existing(tx, query.after)
     if status is not None:
         stored = ("detached", "queued", "running") if status == "detached" else (status,)
-        query = attrs.evolve(query, statuses=stored)
+        query = query._replace(statuses=stored)
     rows = (
         row
         for row in tx.runs(query)

@@ -13,7 +13,7 @@ from ..records._errors import RunOver
 from ..records._events import Event, UserMessage
 from ..records._parts import Message, to_parts
 from ..records._record import RunRecord
-from ..records._status import can_be_stopped
+from ..records._status import FINAL, can_be_stopped
 from ..records._values import describe_error
 from ..stopping._reasons import Abort, Detach, StopReason
 from ._admission import Request, admit
@@ -41,6 +41,7 @@ class Run:
 
     @property
     def id(self) -> str:
+        """The id by which any runner on the same store finds this run."""
         return self._supervisor.log.row.id
 
     @property
@@ -201,6 +202,5 @@ class RunBlock:
     def _close(self) -> None:
         supervisor = self._run._supervisor
         supervisor.exit()
-        brood = self._parent and self._parent.run.stage.broods.get(self._parent.call_id)
-        if brood and supervisor.finished:
-            brood.unfinished.pop(supervisor, None)
+        if self._parent is not None and supervisor.log.row.status in FINAL:
+            self._parent.run.stage.broods.of(self._parent.call_id).pop(supervisor, None)

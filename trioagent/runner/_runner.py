@@ -113,6 +113,7 @@ class Runner:
 
     @property
     def agent(self) -> BaseAgent | None:
+        """The agent that this runner was given."""
         return self._settings.agent
 
     @property
@@ -225,6 +226,7 @@ class Runner:
         """
         run_id, reason = to_name(run_id, "run_id"), check_reason(reason)
         record = await stop_run(self._link(), self._settings, run_id, reason, deps=deps)
+        await trio.lowlevel.cancel_shielded_checkpoint()
         return typed_record(self.agent, record)
 
     @enable_ki_protection
@@ -298,7 +300,7 @@ class Runner:
         It is one transaction, which a cancel prevents or leaves to finish.
         """
         (link, key), change = self._session_key(session_id, user), to_change(state, "state")
-        await trio.lowlevel.checkpoint_if_cancelled()
+        await trio.lowlevel.checkpoint()
         return await link.write(lambda tx: _sessions.create_session(tx, key, change))
 
     async def update_session(
@@ -310,7 +312,7 @@ class Runner:
         cancel prevents or leaves to finish.
         """
         (link, key), change = self._session_key(session_id, user), to_change(state, "state")
-        await trio.lowlevel.checkpoint_if_cancelled()
+        await trio.lowlevel.checkpoint()
         return await link.write(lambda tx: _sessions.update_session(tx, key, change))
 
     async def delete_session(self, session_id: str, *, user: str | None = None) -> bool:
@@ -320,7 +322,7 @@ class Runner:
         one transaction, which a cancel prevents or leaves to finish.
         """
         link, key = self._session_key(session_id, user)
-        await trio.lowlevel.checkpoint_if_cancelled()
+        await trio.lowlevel.checkpoint()
         return await link.write(lambda tx: _sessions.delete_session(tx, key))
 
     async def import_session(self, session: Session) -> bool:
@@ -330,7 +332,7 @@ class Runner:
         is one transaction, which a cancel prevents or leaves to finish.
         """
         link, imported = self._link(), to_imported(session, time.time())
-        await trio.lowlevel.checkpoint_if_cancelled()
+        await trio.lowlevel.checkpoint()
         return await link.write(lambda tx: _sessions.add_session(tx, imported))
 
     def events(self, run_id: str, after: int = 0, *, follow: bool = True) -> AsyncIterator[Event]:

@@ -85,7 +85,7 @@ def _add_state_run(tx: Transaction, key: SessionKey, state: Change, turn: int) -
     step = AgentEnded(run_id=run_id, author="user", path=ROOT_PATH, state_delta=delta)
     end = RunEnded(run_id=run_id, author="user", status="completed")
     row = RunRow(run_id, *key, "user", now, now, turn=turn, status="completed")
-    row, events = with_events(row, [step, end], now)
+    row = with_events(row, events := [step, end], now)
     tx.put_run(row)
     tx.add_events(run_id, events)
     tx.change_shared(key.app, key.user, state.only(is_shared))

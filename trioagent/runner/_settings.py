@@ -90,7 +90,7 @@ def _to_reason(reason: StopReason | type[StopReason]) -> StopReason:
     return check_reason(reason() if isinstance(reason, type) else reason)
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, eq=False, repr=False)
 class Settings:
     """A store or app that is None is inherited, where there is a parent."""
 

@@ -17,29 +17,29 @@ import enum
 import logging
 import math
 import time
+from collections.abc import Callable
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from ..agents._agent import BaseAgent
 from ..agents._attempt import WAITING, Attempt
-from ..agents._host import Paused
+from ..agents._host import Paused, without_errors
 from ..agents._steps import run_agent
 from ..records._errors import RunNotFound, StoreError, TrioAgentError
-from ..records._events import Event
-from ..records._record import Receipt, RunRow
-from ..records._status import FINAL, RESUMABLE, can_be_stopped, inherited
+from ..records._record import RunRow
+from ..records._status import RESUMABLE, can_be_stopped, inherited
 from ..records._values import describe_error
 from ..records._writes import Ending
-from ..stopping._reasons import Abort, Detach, Handover, LeaseLost, OverBudget, StopReason, strength
+from ..stopping._reasons import Abort, Detach, Handover, LeaseLost, StopReason, strength
 from ..stopping._scope import StopScope, scopes_in, strongest, unwatch, watch
 from ..stopping._tree import blocks_from
-from ..stores._store import Transaction
 from ._aborts import run_handler, stop_run
 from ._link import Link
-from ._reads import receipts
+from ._queue import wait_for_turn
 from ._stage import Stage
-from ._transactions import Fenced, existing
+from ._transactions import Fenced
+from ._waiters import Waiters
 from ._worker import Worker
 
 logger = logging.getLogger("trioagent")
@@ -81,6 +81,8 @@ class Supervisor:
         self.waiting = False
         # The attempt that a nested run was started under.
         self.call: Attempt | None = None
+        # Set by `recover`: how to recover a run that this one waits behind.
+        self.take_up: Callable[[str], None] | None = None
         self.failure: Exception | None = None
         self.unstored: Exception | None = None
 
@@ -93,7 +95,7 @@ class Supervisor:
         self._scopes: list[StopScope] = []
         self._heeded: StopReason | None = None
         self._grace: trio.CancelScope | None = None
-        self._waiters = trio.lowlevel.ParkingLot()
+        self._waiters = Waiters()
         worker.live[self] = None
 
     @enable_ki_protection
@@ -127,9 +129,9 @@ class Supervisor:
     @enable_ki_protection
     async def _drive(self) -> None:
         try:
-            await self.stage.wait_for_turn()
+            await wait_for_turn(self)
             if not self.stage.stopping:
-                self._start_the_clock()
+                self.stage.budget.start_the_clock(self.log.row.seconds)
                 await run_agent(self.agent, self.stage)
                 self.answered = True
         except Paused:
@@ -139,10 +141,7 @@ class Supervisor:
         except Exception as error:
             self.fail(error)
         except BaseExceptionGroup as group:
-            errors, others = group.split(Exception)
-            if errors is not None:
-                self.fail(errors)
-            raise (others or group) from None
+            raise without_errors(group, self.fail) from None
         finally:
             self._driving = False
             self.stage.wake()
@@ -151,11 +150,6 @@ class Supervisor:
             self._parked = None
 
     # Ways to stop.
-
-    def _start_the_clock(self) -> None:
-        if self.stage.has_budget and (most := self.worker.settings.max_seconds) is not None:
-            self.scope._deadline_reason = OverBudget(f"it has run for {most:g} s")
-            self.scope.deadline = trio.current_time() + most - self.log.row.seconds
 
     def fail(self, error: Exception) -> None:
         if self.stage.stopping:
@@ -174,8 +168,8 @@ class Supervisor:
         Trouble with a worker or a store goes there. Were only the nested run stopped, its tool
         would go on with half an answer, and the run would be aborted for good.
         """
-        parent = self._parent
-        waits = parent and any(self in brood.unfinished for brood in parent.stage.broods.values())
+        parent, call = self._parent, self.call
+        waits = parent and call and self in parent.stage.broods.of(call.call_id)
         return parent.root if parent and waits else self
 
     def hand_over(self, reason: Handover) -> None:
@@ -281,7 +275,7 @@ class Supervisor:
         if self._driving:
             logger.warning("the agent of run %s is still running after its grace", self.log.row.id)
 
-        children = [child for brood in stage.broods.values() for child in brood.unfinished]
+        children = stage.broods.unfinished
         for attempt in list(stage.attempts.values()):
             attempt.abandon()
         for child in children:
@@ -339,8 +333,7 @@ class Supervisor:
         """Questions pause the call only once its other children have done all that they can."""
         if self.waiting and self.log.row.status == "waiting":
             call.pass_on(self.log.row.questions)
-        brood = stage.broods.get(call.call_id)
-        others = [child for child in brood.unfinished if child is not self] if brood else []
+        others = [child for child in stage.broods.of(call.call_id) if child is not self]
         if all(child.phase >= Phase.ENDED for child in others):
             call.pause()
             for child in others:
@@ -371,7 +364,7 @@ class Supervisor:
                     if isinstance(reason := await self._storable_reason(), Abort):
                         own, deps = (self.agent.name,), self.stage.deps
                         await stop_run(self.link, settings, run_id, reason, deps=deps, own=own)
-                        await self._catch_up()
+                        await self.log.catch_up()
             except RunNotFound:
                 pass  # Its session was deleted, so nothing is left to abort.
             except TrioAgentError as error:
@@ -389,20 +382,7 @@ class Supervisor:
                 trio.move_on_after(self.link.patience, shield=True),
                 contextlib.suppress(StoreError, RunNotFound),
             ):
-                await self._catch_up()
-
-    async def _catch_up(self) -> None:
-        log, seen = self.log, self.log.row
-
-        def read(tx: Transaction) -> tuple[RunRow, list[Receipt], list[Event]]:
-            row = existing(tx, seen.id)
-            if not isinstance(row.reason, Abort):
-                return row, [], []
-            return row, receipts(tx, row), tx.events(row.id, seen.last_seq)
-
-        row, found, events = await self.link.read(read)
-        if isinstance(row.reason, Abort) and row.last_seq >= log.row.last_seq:
-            log.absorb(row, found, events[log.row.last_seq - seen.last_seq :])
+                await self.log.catch_up()
 
     def exit(self) -> None:
         """The block has exited, and no stop reaches the run this way any more."""
@@ -425,11 +405,7 @@ class Supervisor:
 
     async def wait_over(self) -> None:
         while not self.is_over():
-            await self._waiters.park()
-
-    @property
-    def finished(self) -> bool:
-        return self.log.row.status in FINAL
+            await self._waiters.wait()
 
     @property
     def error(self) -> Exception | None:
@@ -440,9 +416,9 @@ class Supervisor:
 
     async def wait_settled(self) -> None:
         while not self.is_settled():
-            await self._waiters.park()
+            await self._waiters.wait()
 
     def _enter(self, phase: Phase) -> None:
         self.phase = phase
-        self._waiters.unpark_all()
-        self.log.feed.wake()
+        self._waiters.wake()
+        self.log.feed.waiters.wake()

@@ -25,7 +25,7 @@ def finish(
     """Bring a run to rest. An Abort goes on to its descendants."""
     unfinished = [call for call in tx.calls(row.id) if call.phase != "closed"]
     row, events, calls = conclude(row, unfinished, ending)
-    row, events = with_events(row, events, time.time())
+    row = with_events(row, events, time.time())
     tx.add_events(row.id, events)
     tx.put_calls(row.id, calls)
     tx.put_run(row)

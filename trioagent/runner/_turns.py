@@ -38,8 +38,10 @@ class Turn(NamedTuple):
     ahead: Ahead | None
 
 
-def take_turn(tx: Transaction, row: RunRow, handles: Handles) -> tuple[RunRow, Turn]:
-    """Make `row` its session's latest run if it can be, as its busy policy says."""
+def take_turn(
+    tx: Transaction, row: RunRow, own: list[Event], handles: Handles
+) -> tuple[RunRow, Turn]:
+    """Make `row`, with its `own` events, its session's latest run, as its busy policy says."""
     rows = session_rows(tx, row.session)
     place = next((index for index, other in enumerate(rows) if other.id == row.id), len(rows))
     latest = in_order(rows)[-1:]
@@ -64,7 +66,7 @@ def take_turn(tx: Transaction, row: RunRow, handles: Handles) -> tuple[RunRow, T
 
     current = session_rows(tx, row.session) if busy else rows
     earlier = [event for each in in_order(current) for event in tx.events(each.id)]
-    row = _seat(tx, row, own := tx.events(row.id), current)
+    row = _seat(tx, row, own, current)
     row = row._replace(status="running", shared=tx.shared(row.app, row.user))
     # Decided here, or a run could do its work before the one that displaces it has noticed.
     for other in rows[place + 1 :]:

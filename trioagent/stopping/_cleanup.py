@@ -3,6 +3,7 @@
 import logging
 import math
 import sys
+from contextlib import AbstractContextManager
 from types import TracebackType
 
 import trio
@@ -25,8 +26,7 @@ class Cleanup(Block):
 
     @enable_ki_protection
     def __enter__(self) -> trio.CancelScope:
-        self._scope.__enter__()
-        self._attach()
+        self._enter(self._scope)
         return self._scope
 
     @enable_ki_protection
@@ -45,7 +45,7 @@ class Cleanup(Block):
                 logger.warning("%s overran its %g s and was cut short", self._what, self._seconds)
 
 
-def cleanup(seconds: float) -> Cleanup:
+def cleanup(seconds: float) -> AbstractContextManager[trio.CancelScope, bool]:
     """Shield a `with` block from every enclosing stop and cancel, for at most `seconds`.
 
     A block that overruns is cancelled and logged, and the code after it goes on.

@@ -1,6 +1,5 @@
 """Cancel scopes that carry a reason."""
 
-import contextlib
 import itertools
 import math
 import threading
@@ -14,12 +13,14 @@ from trio.lowlevel import enable_ki_protection
 
 from ._cleanup import Cleanup
 from ._reasons import StopReason, check_reason, strength
+from ._threads import call_on_trio
 from ._tree import Block, blocks_around_caller, blocks_from
 
 # Read only where there is no Trio task to look up from: in threads, and in asyncio code.
 _innermost: ContextVar["StopScope | None"] = ContextVar("trioagent.stop_scope", default=None)
 _lock = threading.RLock()
 _ticks = itertools.count()
+_NEVER = -math.inf, 0
 
 
 class StopScope(Block):
@@ -48,7 +49,7 @@ class StopScope(Block):
         super().__init__()
         self._scope = trio.CancelScope(deadline=deadline)
         self._reason: StopReason | None = None
-        self._since = (-math.inf, 0)
+        self._since = _NEVER
         self._deadline_reason: StopReason | None = None
         self._reason_at_exit: StopReason | None = None
         self._clock: trio.abc.Clock | None = None
@@ -90,8 +91,7 @@ class StopScope(Block):
 
     @enable_ki_protection
     def __enter__(self) -> Self:
-        self._scope.__enter__()
-        self._attach()
+        self._enter(self._scope)
         self._outer = _innermost.get()
         _innermost.set(self)
         self._clock = trio.lowlevel.current_clock()
@@ -127,14 +127,8 @@ class StopScope(Block):
                 return
             self._since = (when, next(_ticks))
             self._reason = reason
-        token = self._token
-        if token is None:
-            return
-        if trio.lowlevel.in_trio_run() and trio.lowlevel.current_trio_token() is token:
-            self._deliver()
-        else:
-            with contextlib.suppress(trio.RunFinishedError):
-                token.run_sync_soon(self._deliver)
+        if self._token is not None:
+            call_on_trio(self._token, self._deliver)
 
     def _deliver(self) -> None:
         self._scope.cancel()

@@ -4,8 +4,8 @@ A context variable cannot do this. It follows who spawned whom, so it names the 
 a task that was started in another task's nursery.
 """
 
-from collections.abc import Iterator, Sequence
-
+import sniffio
+from trio import CancelScope
 from trio.lowlevel import Task, current_task
 
 _entered: dict[Task, list["Block"]] = {}
@@ -19,7 +19,11 @@ class Block:
     def __init__(self) -> None:
         self._task: Task | None = None
 
-    def _attach(self) -> None:
+    def _enter(self, scope: CancelScope) -> None:
+        # trio-asyncio would let the scope wrap its whole loop, and a cancel end that.
+        if sniffio.thread_local.name == "asyncio":
+            raise RuntimeError("asyncio code cannot enter a Trio scope: use asyncio.timeout")
+        scope.__enter__()
         task = self._task = current_task()
         self._nurseries_before = len(task.child_nurseries)
         _entered.setdefault(task, []).append(self)
@@ -33,31 +37,32 @@ class Block:
             del _entered[task]
 
 
-def blocks_around_caller(*, eventually: bool = False) -> Iterator[Block]:
-    """Yield the blocks that enclose the current task, innermost first.
+def blocks_around_caller(*, eventually: bool = False) -> list[Block]:
+    """Return the blocks that enclose the current task, innermost first.
 
     `eventually` places a task of `nursery.start` where it will be once it has started.
     """
     task = current_task()
-    return _outward(task, _entered.get(task, ()), eventually)
+    return _outward(task, _entered.get(task, [])[::-1], eventually)
 
 
-def blocks_from(block: Block) -> Iterator[Block]:
-    """Yield `block` and those that enclose it. Safe in any thread; empty once it has exited."""
+def blocks_from(block: Block) -> list[Block]:
+    """Return `block` and those that enclose it. Safe in any thread; empty once it has exited."""
     task = block._task
-    if task is not None:
-        blocks = list(_entered.get(task, ()))
-        if block in blocks:
-            yield from _outward(task, blocks[: blocks.index(block) + 1])
+    if task is None or block not in (blocks := _entered.get(task, [])[::-1]):
+        return []
+    return _outward(task, blocks[blocks.index(block) :])
 
 
-def _outward(task: Task, blocks: Sequence[Block], eventually: bool = False) -> Iterator[Block]:
-    yield from reversed(blocks)
+def _outward(task: Task, found: list[Block], eventually: bool = False) -> list[Block]:
     while nursery := (eventually and task.eventual_parent_nursery) or task.parent_nursery:
         task = nursery.parent_task
-        if blocks := _entered.get(task, ()):
+        if blocks := _entered.get(task):
             nurseries = task.child_nurseries
             if nursery not in nurseries:  # Seen from a thread, as the tree unwinds.
-                return
+                break
             index = nurseries.index(nursery)
-            yield from [block for block in blocks[::-1] if block._nurseries_before <= index]
+            for block in blocks[::-1]:
+                if block._nurseries_before <= index:
+                    found.append(block)
+    return found

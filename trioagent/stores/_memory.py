@@ -1,8 +1,7 @@
 """A store that lives as long as its object."""
 
-import functools
-import itertools
 import math
+import operator
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -14,14 +13,13 @@ from ..records._events import Event
 from ..records._record import CallRow, RunRow
 from ..records._state import Change
 from ..records._values import dumps, loads
+from ._memory_runs import Runs
 from ._store import Query, Store, T, Transaction, owner_of_key
 
 
 class _Tables:
     def __init__(self) -> None:
-        self.rows: dict[str, RunRow] = {}
-        self.by_session: dict[str, list[str]] = {}
-        self.by_parent: dict[str, list[str]] = {}
+        self.runs = Runs()
         # Kept as text, so that nobody who holds an event or a value can change what is stored.
         self.events: dict[str, list[str]] = {}
         self.shared: dict[tuple[str, str], dict[str, str]] = {}
@@ -59,23 +57,23 @@ class MemoryStore(Store):
         try:
             result = job(tx)
         except BaseException:
-            for undo in reversed(tx.undo):
-                undo()
+            for undo, *args in reversed(tx.undo):
+                undo(*args)
             raise
         if tx.written:
             self._watcher(tx.written)
-        await trio.lowlevel.cancel_shielded_checkpoint()
+        if not write:
+            await trio.lowlevel.cancel_shielded_checkpoint()
         return result
 
 
 class _MemoryTransaction:
-    __slots__ = ("_deleted", "_store", "_tables", "undo", "written")
+    __slots__ = ("_store", "_tables", "undo", "written")
 
     def __init__(self, store: MemoryStore) -> None:
         self._store = store
         self._tables = store._tables
-        self._deleted = False
-        self.undo: list[Callable[[], object]] = []
+        self.undo: list[tuple[Any, ...]] = []  # Each is a function, then its arguments.
         self.written: list[RunRow] = []
 
     def now(self) -> float:
@@ -85,52 +83,20 @@ class _MemoryTransaction:
         return owner in self._store._claims
 
     def run(self, run_id: str) -> RunRow | None:
-        return self._tables.rows.get(run_id)
+        return self._tables.runs.rows.get(run_id)
 
     def runs(self, query: Query) -> Iterator[RunRow]:
-        tables = self._tables
-        ids: Sequence[str] | dict[str, RunRow] = tables.rows
-        # An index need not hold the run that `after` names.
-        if query.after is None and query.session_id is not None:
-            ids = tables.by_session.get(query.session_id, ())
-        elif query.after is None and query.parent_id is not None:
-            ids = tables.by_parent.get(query.parent_id, ())
-        ordered = reversed(ids) if query.newest_first else iter(ids)
-        if query.after is not None:
-            ordered = itertools.dropwhile(lambda run_id: run_id != query.after, ordered)
-            next(ordered, None)
-        for run_id in ordered:
-            row = tables.rows[run_id]
-            if (
-                query.app in (None, row.app)
-                and query.user in (None, row.user)
-                and query.session_id in (None, row.session_id)
-                and query.parent_id in (None, row.parent_id)
-                and (query.statuses is None or row.status in query.statuses)
-                and (query.reasons is None or type(row.reason).__name__ in query.reasons)
-            ):
-                yield row
+        return self._tables.runs.matching(query)
 
     def put_run(self, row: RunRow) -> None:
-        tables = self._tables
-        if row.id not in tables.rows:
-            self._append(tables.by_session.setdefault(row.session_id, []), row.id)
-            if row.parent_id is not None:
-                self._append(tables.by_parent.setdefault(row.parent_id, []), row.id)
-        self._set(tables.rows, row.id, row)
+        runs = self._tables.runs
+        before = runs.put(row)
+        self.undo.append((runs.remove, row.id) if before is None else (runs.put, before))
         self.written.append(row)
 
     def delete_run(self, run_id: str) -> None:
         tables = self._tables
-        row = tables.rows[run_id]
-        # The order of `rows` is that of creation, so undoing must not put the row last.
-        if not self._deleted:
-            self._deleted = True
-            self.undo.append(functools.partial(_refill, tables.rows, dict(tables.rows)))
-        del tables.rows[run_id]
-        self._unlist(tables.by_session, row.session_id, run_id)
-        if row.parent_id is not None:
-            self._unlist(tables.by_parent, row.parent_id, run_id)
+        self.undo.append((tables.runs.add, *tables.runs.remove(run_id)))
         self._remove(tables.events, run_id)
         self._remove(tables.calls, run_id)
 
@@ -140,8 +106,8 @@ class _MemoryTransaction:
 
     def add_events(self, run_id: str, events: Sequence[Event]) -> None:
         stored = self._tables.events.setdefault(run_id, [])
-        for event in events:
-            self._append(stored, encode_event(event))
+        self.undo.append((operator.delitem, stored, slice(len(stored), None)))
+        stored.extend(map(encode_event, events))
 
     def calls(self, run_id: str) -> list[CallRow]:
         return list(self._tables.calls.get(run_id, {}).values())
@@ -166,26 +132,11 @@ class _MemoryTransaction:
 
     def _set(self, mapping: dict[str, T], key: str, value: T) -> None:
         if key in mapping:
-            self.undo.append(functools.partial(mapping.__setitem__, key, mapping[key]))
+            self.undo.append((operator.setitem, mapping, key, mapping[key]))
         else:
-            self.undo.append(functools.partial(mapping.pop, key))
+            self.undo.append((operator.delitem, mapping, key))
         mapping[key] = value
-
-    def _append(self, items: list[str], item: str) -> None:
-        self.undo.append(items.pop)
-        items.append(item)
 
     def _remove(self, mapping: dict[str, T], key: str) -> None:
         if key in mapping:
-            self.undo.append(functools.partial(mapping.__setitem__, key, mapping.pop(key)))
-
-    def _unlist(self, index: dict[str, list[str]], key: str, run_id: str) -> None:
-        if others := [other for other in index[key] if other != run_id]:
-            self._set(index, key, others)
-        else:
-            self._remove(index, key)
-
-
-def _refill(rows: dict[str, RunRow], with_rows: dict[str, RunRow]) -> None:
-    rows.clear()
-    rows.update(with_rows)
+            self.undo.append((operator.setitem, mapping, key, mapping.pop(key)))

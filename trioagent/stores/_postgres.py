@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from .._extras import require_extra
 from ..records._errors import StoreError
 from ..records._record import RunRow
 from ._jobs import Jobs
@@ -36,12 +37,9 @@ class PostgresStore(Store):
         if not 0 <= timeout < math.inf:
             raise ValueError(f"timeout must be a finite number of seconds, not {timeout!r}")
         self._url = without_secrets(url)
-        try:
-            from ._postgres_wire import parameters
-        except ImportError:
-            raise StoreError(
-                "a PostgreSQL store needs the postgres extra: pip install 'trioagent[postgres]'"
-            ) from None
+        require_extra("postgres", "a PostgreSQL store")
+        from ._postgres_wire import parameters
+
         self._parameters = parameters(url)
         self._create = create
         self._timeout = timeout

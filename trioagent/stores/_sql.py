@@ -2,12 +2,15 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from json.encoder import encode_basestring_ascii
 from typing import Any, Protocol
 
-from ..records._codec import decode_event, decode_row, encode_event, encode_row
+from ..records._codec import UnknownKind, decode_event, decode_row, encode_event, encode_row
+from ..records._errors import StoreError
 from ..records._events import Event
 from ..records._record import CallRow, Receipt, RunRow
 from ..records._state import Change
+from ..records._status import FINAL
 from ..records._values import dumps, loads
 from ._store import Query, T, owner_of_key
 
@@ -24,10 +27,15 @@ def schema(counter: str) -> tuple[str, ...]:
         f"""CREATE TABLE runs (
             position {counter} PRIMARY KEY, id TEXT NOT NULL UNIQUE,
             app TEXT NOT NULL, user_id TEXT NOT NULL, session_id TEXT NOT NULL, parent_id TEXT,
-            status TEXT NOT NULL, reason TEXT, data TEXT NOT NULL)""",
-        "CREATE INDEX runs_by_session ON runs (session_id, app, user_id)",
-        "CREATE INDEX runs_by_parent ON runs (parent_id) WHERE parent_id IS NOT NULL",
-        "CREATE INDEX runs_by_status ON runs (status, reason)",
+            parent_call_id TEXT, status TEXT NOT NULL, reason TEXT, data TEXT NOT NULL)""",
+        "CREATE INDEX runs_by_parent ON runs (parent_id, position) WHERE parent_id IS NOT NULL",
+        "CREATE INDEX runs_by_session ON runs (session_id, user_id, position)",
+        # The status is an expression, so that a query can name this index and not the next.
+        """CREATE INDEX runs_by_reason ON runs (reason, (status || ''), position)
+            WHERE reason IS NOT NULL""",
+        "CREATE INDEX runs_by_status ON runs (status, position)",
+        "CREATE INDEX runs_by_user ON runs (user_id, position)",
+        "CREATE INDEX runs_by_app ON runs (app, position)",
         """CREATE TABLE events (
             run_id TEXT NOT NULL, seq INTEGER NOT NULL, data TEXT NOT NULL,
             PRIMARY KEY (run_id, seq))""",
@@ -57,12 +65,14 @@ class DamagedRow(Exception):
 
 
 class SQLTransaction:
-    __slots__ = ("_db", "deleted", "is_alive", "now", "written")
+    __slots__ = ("_db", "_last", "deleted", "is_alive", "now", "written")
 
     def __init__(
         self, db: Database, is_alive: Callable[..., bool], now: Callable[[], float] = time.time
     ) -> None:
         self._db = db
+        # The row that was last read by its id, or put.
+        self._last: RunRow | None = None
         self.is_alive = is_alive
         self.now = now
         self.written: list[RunRow] = []
@@ -70,10 +80,19 @@ class SQLTransaction:
 
     def run(self, run_id: str) -> RunRow | None:
         found = self._db.execute("SELECT data FROM runs WHERE id = ?", (_escape(run_id),))
-        return next((_decode(decode_row, data) for (data,) in found.fetchall()), None)
+        for (data,) in found.fetchall():
+            self._last = _decode(decode_row, data)
+            return self._last
+        return None
 
     def runs(self, query: Query) -> Iterator[RunRow]:
-        terms, values = ["TRUE"], []
+        terms, values, indexed = ["TRUE"], [], _index_for(query)
+
+        def add(column: str, test: str) -> None:
+            # IS TRUE keeps the planner off a worse index, and leaves its estimates as they are.
+            known = indexed.get(column)
+            terms.append(f"{known} {test}" if known else f"({column} {test}) IS TRUE")
+
         for column, name in (
             ("app", query.app),
             ("user_id", query.user),
@@ -81,11 +100,15 @@ class SQLTransaction:
             ("parent_id", query.parent_id),
         ):
             if name is not None:
-                terms.append(f"{column} = ?")
+                add(column, "= ?")
                 values.append(_escape(name))
-        for column, words in (("status", query.statuses), ("reason", query.reasons)):
+        for column, words in (
+            ("parent_call_id", query.parent_call_ids),
+            ("status", query.statuses),
+            ("reason", query.reasons),
+        ):
             if words is not None:
-                terms.append(f"{column} IN ({', '.join('?' * len(words)) or 'NULL'})")
+                add(column, f"IN ({', '.join('?' * len(words)) or 'NULL'})")
                 values.extend(words)
         order, beyond = ("DESC", "<") if query.newest_first else ("ASC", ">")
         if query.after is not None:
@@ -103,24 +126,32 @@ class SQLTransaction:
             onward = f" AND position {beyond} {page[-1][0]:d}"
 
     def put_run(self, row: RunRow) -> None:
+        last, self._last = self._last, row
+        self.written.append(row)
+        if last and (last.id, last.status, last.reason) == (row.id, row.status, row.reason):
+            # Naming an indexed column would write a page of its index.
+            sql = "UPDATE runs SET data = ? WHERE id = ?"
+            self._db.execute(sql, (encode_row(row), _escape(row.id)))
+            return
         self._db.execute(
-            "INSERT INTO runs (id, app, user_id, session_id, parent_id, status, reason, data)"
-            " VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE"
+            "INSERT INTO runs"
+            " (id, app, user_id, session_id, parent_id, parent_call_id, status, reason, data)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE"
             " SET status = excluded.status, reason = excluded.reason, data = excluded.data",
             (
                 *map(_escape, (row.id, row.app, row.user, row.session_id)),
                 row.parent_id and _escape(row.parent_id),
+                row.parent_call_id,
                 row.status,
                 row.reason and type(row.reason).__name__,
                 encode_row(row),
             ),
         )
-        self.written.append(row)
 
     def delete_run(self, run_id: str) -> None:
         for table, column in (("events", "run_id"), ("calls", "run_id"), ("runs", "id")):
             self._db.execute(f"DELETE FROM {table} WHERE {column} = ?", (_escape(run_id),))
-        self.deleted = True
+        self.deleted, self._last = True, None
 
     def events(self, run_id: str, after: int = 0, limit: int | None = None) -> list[Event]:
         found = self._db.execute(
@@ -160,8 +191,17 @@ class SQLTransaction:
             " SET status = excluded.status, attempts = excluded.attempts,"
             " phase = excluded.phase",
             [
-                (key, r.call_id, _escape(r.tool), r.status, r.attempts, phase, *map(_escape, place))
-                for r, phase, *place in calls
+                (
+                    key,
+                    r.call_id,
+                    _escape(r.tool),
+                    r.status,
+                    r.attempts,
+                    phase,
+                    _escape(by),
+                    _escape(on),
+                )
+                for r, phase, by, on in calls
             ],
         )
 
@@ -170,7 +210,9 @@ class SQLTransaction:
             "SELECT name, data FROM shared_state WHERE app = ? AND user_id IN ('', ?)",
             (_escape(app), _escape(user)),
         )
-        texts = {_unescape(name): data for name, data in found.fetchall()}
+        if not (rows := found.fetchall()):
+            return {}
+        texts = {_unescape(name): data for name, data in rows}
         return {key: _decode(loads, texts[key]) for key in sorted(texts)}
 
     def change_shared(self, app: str, user: str, change: Change) -> None:
@@ -191,9 +233,23 @@ class SQLTransaction:
 _MAX_INTEGER = 2**63 - 1
 
 
+def _index_for(query: Query) -> dict[str, str]:
+    """Return the columns of the index with the fewest likely matches, and how it spells them."""
+    if query.parent_id is not None:
+        return {"parent_id": "parent_id"}
+    if query.session_id is not None:
+        return {"session_id": "session_id", "user_id": "user_id"}
+    if query.reasons is not None:
+        return {"reason": "reason", "status": "status || ''"}
+    # Nearly all of a store's runs are finished.
+    if query.statuses is not None and (query.user is None or set(FINAL).isdisjoint(query.statuses)):
+        return {"status": "status"}
+    return {"app": "app"} if query.user is None else {"user_id": "user_id"}
+
+
 def _escape(name: str) -> str:
     """Spell a name as inside a JSON string: databases refuse NUL and lone surrogates."""
-    return dumps(name)[1:-1]
+    return encode_basestring_ascii(name)[1:-1]
 
 
 def _unescape(text: str) -> str:
@@ -204,5 +260,9 @@ def _unescape(text: str) -> str:
 def _decode(decoder: Callable[[str], T], text: str) -> T:
     try:
         return decoder(text)
+    except UnknownKind as kind:
+        raise StoreError(
+            f"the store holds a {kind}, which a later trioagent has written: upgrade trioagent"
+        ) from None
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise DamagedRow("it holds a row that cannot be read") from error

@@ -18,7 +18,7 @@ from ._jobs import Job, Jobs
 from ._liveness import Liveness
 from ._postgres_url import is_meant_for_postgres
 from ._sql import SQLTransaction
-from ._sqlite_file import FAULTS, connect, empty_log, execute_when_free, explain
+from ._sqlite_file import FAULTS, check_format, connect, empty_log, execute_when_free, explain
 from ._store import Store, T, Transaction, holder_of
 
 logger = logging.getLogger("trioagent")
@@ -58,6 +58,7 @@ class SQLiteStore(Store):
 
     @property
     def path(self) -> Path:
+        """The file, with links resolved."""
         return self._path
 
     def __repr__(self) -> str:
@@ -143,13 +144,12 @@ class _Worker:
             self._db = connect(self._store.path, deadline)
         db = self._db
         try:
-            if write:
-                execute_when_free(db, "BEGIN IMMEDIATE", deadline)
-                if self._store._claims:
-                    self._liveness.hold()
-            else:
-                db.execute("BEGIN")
-                execute_when_free(db, "PRAGMA user_version", deadline)  # Takes the snapshot.
+            execute_when_free(db, "BEGIN IMMEDIATE" if write else "BEGIN", deadline)
+            # Each time, as a later release may migrate the file. It also takes a read's snapshot.
+            [(version,)] = execute_when_free(db, "PRAGMA user_version", deadline)
+            check_format(self._store.path, version)
+            if write and self._store._claims:
+                self._liveness.hold()
             for job in jobs:
                 self._run(db, job, alone=len(jobs) == 1 or not write)
             if write and db.in_transaction:
@@ -185,6 +185,8 @@ class _Worker:
             job.error = self._explain(error) if isinstance(error, FAULTS) else error
             if job.write:
                 db.execute("ROLLBACK" if alone else "ROLLBACK TO job")
+        if not alone:  # Or SQLite keeps a copy of each page for each job, in a temporary file.
+            db.execute("RELEASE job")
 
     def _explain(self, error: BaseException) -> BaseException:
         return error if isinstance(error, StoreError) else explain(self._store.path, error)

@@ -82,6 +82,14 @@ def empty_log(db: sqlite3.Connection, deadline: float) -> bool:
     return False
 
 
+def check_format(path: Path, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise StoreError(
+            f"the store {path} has the newer format {version}, and this trioagent reads format "
+            f"{FORMAT_VERSION}: upgrade trioagent"
+        )
+
+
 def is_busy(error: BaseException) -> bool:
     return _code(error) == sqlite3.SQLITE_BUSY
 
@@ -109,9 +117,5 @@ def _is_new(db: sqlite3.Connection, path: Path, deadline: float) -> bool:
         return True
     if application_id != _APPLICATION_ID:
         raise StoreError(f"the store {path} {_NOT_OURS[0]}: {_NOT_OURS[1]}")
-    if version > FORMAT_VERSION:
-        raise StoreError(
-            f"the store {path} has the newer format {version}, and this trioagent reads format "
-            f"{FORMAT_VERSION}: upgrade trioagent"
-        )
+    check_format(path, version)
     return False

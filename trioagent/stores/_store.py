@@ -6,10 +6,8 @@ every store, and a change to a whole tree of runs is atomic.
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
-
-import attrs
 
 from ..records._events import Event
 from ..records._record import CallRow, RunRow
@@ -18,14 +16,14 @@ from ..records._state import Change
 T = TypeVar("T")
 
 
-@attrs.frozen(kw_only=True)
-class Query:
+class Query(NamedTuple):
     """A filter on runs. None matches anything; `reasons` are class names."""
 
     app: str | None = None
     user: str | None = None
     session_id: str | None = None
     parent_id: str | None = None
+    parent_call_ids: Collection[str] | None = None
     statuses: Sequence[str] | None = None
     reasons: Sequence[str] | None = None
     newest_first: bool = False
@@ -77,7 +75,10 @@ class Transaction(Protocol):
 
 
 class Store(ABC):
-    """Where runs are kept. One object serves one `trio.run` at a time, and can be reopened."""
+    """The base of the stores, for annotations. How to subclass it is not public.
+
+    One object serves one `trio.run` at a time, and can be reopened.
+    """
 
     # How often to look for what other processes have written, and the longest that a
     # transaction can take, in seconds.
@@ -103,7 +104,8 @@ class Store(ABC):
     async def _transact(self, job: Callable[[Transaction], T], *, write: bool) -> T:
         """Run `job`, perhaps in another thread, and return once its writes are durable.
 
-        A cancel does not interrupt a write, so the caller always learns what was committed.
+        A cancel does not interrupt a write, so the caller always learns what was committed. Nor
+        need a write let other tasks run.
         `job` may be run more than once, so it must have no effect outside the transaction.
         """
 

@@ -11,7 +11,6 @@ from .. import (
     AgentStarted,
     Answer,
     Event,
-    MemoryStore,
     ModelMessage,
     PostgresStore,
     Question,
@@ -19,6 +18,7 @@ from .. import (
     Runner,
     RunRecord,
     SQLiteStore,
+    Store,
     StoreError,
     Summary,
     ToolReport,
@@ -67,7 +67,7 @@ class Violation:
 
 
 async def audit(
-    store: MemoryStore | SQLiteStore | PostgresStore | str | os.PathLike[str],
+    store: Store | str | os.PathLike[str],
 ) -> list[Violation]:
     """Return the broken promises that show in a store's runs. It writes nothing.
 

@@ -55,7 +55,8 @@ class Process(MemoryStore):
         """Return what `Runner.runs` and `Runner.session` would, without the cost of a runner."""
 
         def read(tx: Transaction) -> tuple[list[RunRecord], Session]:
-            return records(tx, Query(), None, None), session(tx, self._tables.rows[run_id].session)
+            key = self._tables.runs.rows[run_id].session
+            return records(tx, Query(), None, None), session(tx, key)
 
         return await self._transact(read, write=False)
 
@@ -84,7 +85,10 @@ class Process(MemoryStore):
                 self._seen(self, spy.commit)
             return result
 
-        return await super()._transact(watched, write=write)
+        result = await super()._transact(watched, write=write)
+        if write:  # And between the commit and the news of it.
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        return result
 
 
 class _Spy:

@@ -58,7 +58,7 @@ class Witness:
                 raise
             return self.returned(entry, ctx, value)
 
-        return in_thread if tool.blocking else in_trio
+        return in_thread if tool._blocking else in_trio
 
     async def model(
         self, draft: Any, request: ModelRequest, ask: Callable[[], Awaitable[ModelReply]]

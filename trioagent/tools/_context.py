@@ -151,7 +151,7 @@ class StepContext(RunContext):
 
     def _act(self, actions: Actions) -> None:
         state = cast(State, self.state)
-        state.actions = state.actions.then(actions)
+        state.actions = state.actions._then(actions)
 
 
 @attrs.frozen(kw_only=True, eq=False)

@@ -48,7 +48,7 @@ class FunctionTool(Tool, Generic[P, R]):
                 f"the tool {self.name} is a generator, and Trio cannot keep a generator's cancel "
                 "scopes sound: report progress with ctx.emit(value), and return the result"
             )
-        self.blocking = self.via is None and not inspect.iscoroutinefunction(inner)
+        self._blocking = self.via is None and not inspect.iscoroutinefunction(inner)
         self.__doc__ = inner.__doc__
         self._function: Callable[P, R] = function
         self._options: Mapping[str, Any] = options

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import attrs
 import trio
 
+from ..records._errors import TrioAgentError
 from ..records._request import ModelRequest
 from ._confirm import as_declared, ask_predicate
 from ._context import RunContext, ToolContext
@@ -30,7 +31,7 @@ class Deferred:
     call_again: bool = attrs.field(default=False, kw_only=True)
 
 
-class InvalidArguments(Exception):
+class InvalidArguments(TrioAgentError):
     """A tool refuses a call's arguments. The message is written for the model."""
 
 
@@ -41,7 +42,7 @@ class Tool(ABC):
     """
 
     # Whether the function that `bind` returns must run in a thread.
-    blocking = False
+    _blocking = False
     # What the tool's own code, and so its cleanups, are called through.
     via: Via | None = None
 
@@ -76,7 +77,8 @@ class Tool(ABC):
 
     @property
     @abstractmethod
-    def description(self) -> str: ...
+    def description(self) -> str:
+        """What the model is told that the tool does."""
 
     @property
     @abstractmethod

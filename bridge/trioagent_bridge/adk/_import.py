@@ -11,12 +11,11 @@ import pydantic
 import trio
 
 from trioagent import (
-    MemoryStore,
-    PostgresStore,
     RunConflict,
     Runner,
     Session,
     SQLiteStore,
+    Store,
     StoreError,
 )
 
@@ -41,7 +40,7 @@ class ImportReport:
 
 async def import_adk(
     source: str | os.PathLike[str],
-    store: MemoryStore | SQLiteStore | PostgresStore | str | os.PathLike[str],
+    store: Store | str | os.PathLike[str],
     *,
     app: str | None = None,
 ) -> ImportReport:

@@ -1,0 +1,16 @@
+"""Getting onto Trio's thread."""
+
+import contextlib
+from collections.abc import Callable
+
+import trio
+
+
+def call_on_trio(token: trio.lowlevel.TrioToken, function: Callable[[], None]) -> None:
+    """Call `function` now if this is the token's thread, and otherwise there, soon."""
+    if trio.lowlevel.in_trio_run() and trio.lowlevel.current_trio_token() is token:
+        function()
+        return
+    # Idempotent, so that a thread that outruns Trio queues one call.
+    with contextlib.suppress(trio.RunFinishedError):
+        token.run_sync_soon(function, idempotent=True)
