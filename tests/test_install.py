@@ -35,9 +35,9 @@ def uv(folder: Path, *words: str | Path) -> None:
     assert done.returncode == 0, done.stderr
 
 
-def install_and_run_demo(folder: Path, requirement: str | Path) -> None:
+def install_and_run_demo(folder: Path, *requirements: str | Path) -> None:
     uv(folder, "venv", "--python", sys.executable, "venv")
-    uv(folder, "pip", "install", "--python", "venv", requirement)
+    uv(folder, "pip", "install", "--python", "venv", *requirements)
     out = succeed(folder, folder / "venv/bin/trioagent", "demo")
     assert "shop: completed" in out
     assert "shop: aborted" in out
@@ -71,3 +71,9 @@ def test_a_git_url(tmp_path):
     succeed(source, *git, "add", ".")
     succeed(source, *git, "commit", "--no-gpg-sign", "--no-verify", "--message", "Test")
     install_and_run_demo(tmp_path, f"git+{source.as_uri()}")
+
+
+def test_the_oldest_dependencies_allowed(tmp_path):
+    # Only what is named here counts as direct. An old pydantic has no wheel for a new Python.
+    oldest = "--resolution", "lowest-direct", "--only-binary", "pydantic-core"
+    install_and_run_demo(tmp_path, *oldest, "--requirements", ROOT / "pyproject.toml", ROOT)
