@@ -14,7 +14,7 @@ import pytest
 import trio
 from support import Gate, finish, receipts, scripted, stop_in
 
-from trioagent import Detach, LeaseLost, Runner, SQLiteStore, StoreError
+from trioagent import Abort, Detach, LeaseLost, Runner, SQLiteStore, StoreError
 from trioagent.testing import call
 
 
@@ -75,6 +75,21 @@ async def test_a_round_is_two_commits_and_no_event_is_read_back(path, statements
     await run_once(path, rounds=50)
     assert statements.count("COMMIT") == 2 * 50 + 2
     assert not [statement for statement in statements if "FROM events" in statement]
+
+
+async def test_an_abort_is_one_commit_if_the_tool_unwinds_at_once(path, statements):
+    async def park():
+        parked.set()
+        await trio.sleep_forever()
+
+    async with Runner(scripted(call("park"), tools=[park]), store=path) as runner:
+        for _ in range(20):  # The tasks of a run wake in any order.
+            parked = trio.Event()
+            async with runner.start("go") as run:
+                await parked.wait()
+                statements.clear()
+                run.stop(Abort())
+            assert (run.record.status, statements.count("COMMIT")) == ("aborted", 1)
 
 
 async def test_fields_of_a_later_release_are_passed_over_and_kept(path):

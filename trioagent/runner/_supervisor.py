@@ -268,6 +268,8 @@ class Supervisor:
         self._unwinding = True
         # Shielded so that a tool that returns after the stop still has its result stored.
         with self._grace:
+            # Tools that unwind at once do so now, and the whole stop is then one commit.
+            await trio.lowlevel.cancel_shielded_checkpoint()
             while self._driving or stage.attempts:
                 await self.log.flush()
                 if self._driving or stage.attempts:

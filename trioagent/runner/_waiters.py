@@ -21,17 +21,24 @@ class Waiters:
     @enable_ki_protection
     async def wait(self) -> None:
         """Return after the next `wake`."""
-        self._tasks.append(task := current_task())
-
-        def give_up(raise_cancel: object) -> Abort:
-            self._tasks.remove(task)
-            return Abort.SUCCEEDED
-
-        await wait_task_rescheduled(give_up)
+        task = current_task()
+        task.custom_sleep_data = self  # Trio clears it when the task is woken, or cancelled.
+        self._tasks.append(task)
+        try:
+            await wait_task_rescheduled(_give_up)
+        except BaseException:
+            if task in self._tasks:
+                self._tasks.remove(task)
+            raise
 
     @enable_ki_protection
     def wake(self) -> None:
         if tasks := self._tasks:
             self._tasks = []
             for task in tasks:
-                reschedule(task)
+                if task.custom_sleep_data is self:
+                    reschedule(task)
+
+
+def _give_up(raise_cancel: object) -> Abort:
+    return Abort.SUCCEEDED
