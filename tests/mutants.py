@@ -19,8 +19,16 @@ from trioagent.agents import (
     _workflow,
 )
 from trioagent.records import _history, _lane, _questions, _receipts, _status, _writes
-from trioagent.runner import _aborts, _admission, _append, _claims, _journal, _nesting, _supervisor
-from trioagent.runner import _transactions as _tx
+from trioagent.runner import (
+    _aborts,
+    _admission,
+    _append,
+    _claims,
+    _endings,
+    _journal,
+    _nesting,
+    _supervisor,
+)
 from trioagent.stopping import _scope
 from trioagent.tools import _cleanups
 
@@ -78,10 +86,10 @@ MUTANTS = [
            'if not any(call.phase == "open" for call in tx.calls(row.id)):', "if True:"),
     Mutant(5, "a rolled-back run stays in its session", _status.in_order,
            ' and row.status != "rolled_back"', ""),
-    Mutant(6, "a later Abort does not reach the children", _tx.finish,
+    Mutant(6, "a later Abort does not reach the children", _endings.finish,
            "if isinstance(row.reason, Abort):", "if False:"),
     Mutant(6, "a result leaves the call's child resumable", _append.append,
-           "if batch.sweep:", "if False:"),
+           "if batch.sweep else", "if False else"),
     Mutant(6, "a plain cancel gives the tools no reason", Supervisor._stop_landed,
            "self.scope.stop(self.worker.settings.plain_cancel)", "self._scopes.append(s := StopScope()); s.stop(self.worker.settings.plain_cancel)"),
     Mutant(4, "a run ignores the reasons of the scopes around it", Supervisor._watch_scopes,

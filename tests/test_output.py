@@ -10,11 +10,14 @@ from openai_server import calls, fails, serve
 from support import finish, gist, scripted
 
 from trioagent import (
+    Abort,
     Agent,
     AgentTool,
+    Correction,
     InvalidOutput,
     ModelError,
     ModelMessage,
+    ModelReply,
     ModelSettings,
     OpenAIChat,
     Runner,
@@ -197,3 +200,17 @@ async def test_if_the_fallback_fails_too_the_run_does_and_both_are_closed():
 def test_bad_input(make, error):
     with pytest.raises((TypeError, ValueError), match=error):
         make()
+
+
+async def test_a_model_that_never_waits_can_be_stopped_between_corrections():
+    class Stubborn:
+        async def generate(self, request, emit):
+            return ModelReply([Text("no")])
+
+    async with Runner(Agent("a", model=Stubborn(), output_type=int, output_retries=400)) as runner:
+        async with runner.start("go") as run:
+            async for event in run:
+                if isinstance(event, Correction):
+                    run.stop(Abort())
+    assert run.record.status == "aborted"
+    assert run.record.usage.model_calls < 20

@@ -200,6 +200,17 @@ async def test_other_tables_are_refused_and_left_alone(url, statement, words):
     assert sql(url, TABLES) == before
 
 
+async def test_a_store_that_is_migrated_while_open_is_used_no_more(url):
+    async with Runner(scripted("done"), store=url) as runner:
+        record = await runner.run("go")
+        sql(url, "UPDATE trioagent.store_format SET version = 2")
+        with pytest.raises(StoreError, match=r"has format 2.*upgrade"):
+            await runner.run("go")
+        with pytest.raises(StoreError, match=r"has format 2.*upgrade"):
+            await runner.get(record.id)
+    assert sql(url, "SELECT count(*) FROM trioagent.runs") == [(1,)]
+
+
 async def test_an_audit_creates_nothing(url):
     with pytest.raises(StoreError, match="there is no store"):
         await audit(url)

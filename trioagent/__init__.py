@@ -47,10 +47,10 @@ from .records._record import Receipt, RunRecord, Usage
 from .records._request import ModelReply, ModelRequest, ToolSpec
 from .records._settings import ModelSettings
 from .records._state import Actions
+from .runner._abort_context import AbortContext
 from .runner._agent_tool import AgentTool
 from .runner._run import Run
 from .runner._runner import Runner
-from .runner._settings import AbortContext
 from .runner._sigterm import drain_on_sigterm
 from .stopping._cleanup import cleanup
 from .stopping._reasons import Abort, Detach, Handover, LeaseLost, OverBudget, Rollback, StopReason

@@ -16,6 +16,7 @@ from ..records._receipts import ErrorCode, after_attempt, effect_of, outcome_of
 from ..records._record import CallRow, Receipt, ReceiptStatus
 from ..records._state import NO_CHANGE, Change, is_stored, is_temp
 from ..records._values import describe_error, measured_json, to_json_value
+from ..stopping._exits import without_errors
 from ..stopping._reasons import Abort, Detach
 from ..stopping._scope import StopScope
 from ..tools._cleanups import Cleanups
@@ -23,9 +24,9 @@ from ..tools._context import State
 from ..tools._grace import Grace, call_grace
 from ..tools._threads import call_origin
 from ..tools._tool import Deferred
-from ._host import start_timer, without_errors
 from ._invocation import Invocation
 from ._place import E, Place
+from ._timer import start_timer
 from ._toolbox import Bound
 from ._updates import Latest
 

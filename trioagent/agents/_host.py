@@ -4,8 +4,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
-import trio
-
 from ..records._events import Event, ToolUpdate
 from ..records._history import History
 from ..records._record import CallRow, Receipt, RunRow, Usage
@@ -97,30 +95,3 @@ class Host(Protocol):
 
     async def stored(self) -> None:
         """Wait until the log is idle."""
-
-
-def start_timer(
-    host: Host, seconds: float, action: Callable[[], Awaitable[None]], name: str
-) -> trio.CancelScope:
-    """Have `action` taken in `seconds`, unless the run stops or the scope is cancelled first."""
-
-    @trio.lowlevel.enable_ki_protection
-    async def wait() -> None:
-        with timer:
-            await trio.sleep(seconds)
-            if not (host.stopping or timer.cancel_called):
-                await action()
-
-    timer = trio.CancelScope()
-    host.spawn(wait, name)
-    return timer
-
-
-def without_errors(
-    group: BaseExceptionGroup[BaseException], take: Callable[[Exception], None]
-) -> BaseException:
-    """Give a group's errors to `take`, and return the cancels and interrupts, which must go on."""
-    errors, others = group.split(Exception)
-    if errors is not None:
-        take(errors)
-    return others or group

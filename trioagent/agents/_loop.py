@@ -1,9 +1,14 @@
 """The model-and-tools loop: one turn of one agent.
 
 Each move follows from the stored history, so a fresh turn is a resumed one with no events yet.
+
+A write need not let other tasks run, and nor need a model or a hook. So each way round a loop, here
+and over steps, passes a checkpoint of its own.
 """
 
 from collections.abc import Sequence
+
+import trio
 
 from ..records._errors import InvalidOutput
 from ..records._events import Correction
@@ -59,6 +64,7 @@ async def converse(place: Place, agent: Agent, *, may_leave_queued: bool) -> boo
         plain = not (host.attempts or lane.blocked or message.actions.transfer)
         if may_leave_queued and nothing_new and plain:
             return True
+        await trio.lowlevel.cancel_shielded_checkpoint()
 
 
 async def _wait_for_a_move(place: Place, lane: Lane) -> list[ToolCall]:

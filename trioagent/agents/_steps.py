@@ -176,8 +176,7 @@ async def _end(place: Place, outcome: Outcome, change: Change) -> Outcome:
     log.add(ended)
     if "." in place.path or change.actions.transfer is not None:
         place.host.closing = False
-        # Or a loop whose steps never wait could keep every other task from running.
-        await trio.lowlevel.cancel_shielded_checkpoint()
+        await trio.lowlevel.cancel_shielded_checkpoint()  # Nothing else in a `Loop` need wait.
         await place.stored()
     return of_step(ended)
 

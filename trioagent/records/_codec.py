@@ -2,7 +2,8 @@
 
 The names, order and defaults of the fields that pass through here are part of the store format. So
 is a message's exact text, from which the id of a nested run is made. A field that a later release
-has added is passed over in an event, and kept in a row.
+has added is passed over. One at the top level of a row is also written back, so that is where
+to add what must outlive an older worker's write.
 """
 
 import base64

@@ -27,6 +27,8 @@ from ._state import NO_ACTIONS, is_sessions_own
 
 Seen: TypeAlias = UserMessage | ModelMessage | ToolResult | ToolReport | Correction | Summary
 
+_MOST_VIEWS = 32
+
 
 class Turn:
     """What the agent that now has a lane has done since it got it."""
@@ -87,7 +89,7 @@ class Lane:
         # In a branch: the messages and the keys that it has to give back.
         self._new: list[Seen] | None = None
         self._touched: dict[str, None] | None = None
-        # By branch: how many of the messages were sifted for it, and those that it may see.
+        # For the latest branches: how many of the messages were sifted, and those that it may see.
         self._views: dict[str, tuple[int, list[Seen]]] | None = None
         self.jobs = Jobs()
         self.turn = Turn()
@@ -201,13 +203,15 @@ class Lane:
         self._empty_inbox()
         siblings, lane = branch[: branch.rindex("/") + 1], Lane()
         views = self._views = self._views or {}
-        sifted, seen = views.get(branch, (0, []))
+        sifted, seen = views.pop(branch, (0, []))
         seen += [
             event
             for event in self._messages[sifted:]
             if not event.branch.startswith(siblings) or f"{event.branch}/".startswith(f"{branch}/")
         ]
         views[branch], lane._messages = (len(self._messages), seen), seen.copy()
+        if len(views) > _MOST_VIEWS:
+            del views[next(iter(views))]
         lane._steps, lane.state, lane.tokens = dict(self._steps), dict(self.state), self.tokens
         lane._new, lane._touched = [], {}
         return lane

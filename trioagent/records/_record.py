@@ -25,7 +25,7 @@ Status: TypeAlias = Literal[
 HandlerStatus: TypeAlias = Literal["due", "completed", "failed", "skipped"]
 Busy: TypeAlias = Literal["reject", "queue", "interrupt", "rollback"]
 # A call is open until it has a result. A background call then goes on until its tool has ended.
-Phase: TypeAlias = Literal["open", "background", "closed"]
+CallPhase: TypeAlias = Literal["open", "background", "closed"]
 ReceiptStatus: TypeAlias = Literal[
     "running", "completed", "not_started", "cancelled", "pending", "unknown", "deferred"
 ]
@@ -95,7 +95,7 @@ class CallRow(NamedTuple):
     """A receipt as it is stored, with the agent that made the call, and its branch."""
 
     receipt: Receipt
-    phase: Phase
+    phase: CallPhase
     author: str = ""
     branch: str = ""
 

@@ -77,6 +77,16 @@ def to_name(name: object, what: str) -> str:
     return to_text(name)
 
 
+def optional_name(name: str | None, what: str) -> str | None:
+    return None if name is None else to_name(name, what)
+
+
+def to_count(number: int, what: str, *, least: int = 0) -> int:
+    if not isinstance(number, int) or number < least:
+        raise ValueError(f"{what} must be a whole number, {least} or more, not {number!r}")
+    return min(number, sys.maxsize)
+
+
 def describe_error(error: BaseException) -> str:
     """Return an exception as it is stored: its class and message, without a traceback."""
     if isinstance(error, BaseExceptionGroup):

@@ -125,7 +125,7 @@ def conclude(
     events: list[Event] = []
     if isinstance(reason, Abort):
         # Results first: a report waits for the round that it interrupts.
-        events += [_seal(row, call) for call in sorted(calls, key=lambda c: c.phase != "open")]
+        events += [seal(row, call) for call in sorted(calls, key=lambda c: c.phase != "open")]
         calls = [call._replace(phase="closed") for call in calls]
     if status != "stopping":
         events.append(
@@ -157,7 +157,8 @@ def _wants_handler(row: RunRow, reason: StopReason | None) -> bool:
     return row.has_handler and row.turn > 0 and not spared
 
 
-def _seal(row: RunRow, call: CallRow) -> Event:
+def seal(row: RunRow, call: CallRow) -> Event:
+    """Return the event that ends an aborted call."""
     text = f"Invocation was aborted by client. {effect_of(call.receipt)}"
     return outcome_of(row, call, text, "INVOCATION_ABORTED")
 

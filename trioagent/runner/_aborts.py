@@ -17,18 +17,19 @@ from ..records._status import built_in
 from ..records._values import copy_json, describe_error
 from ..records._writes import Ending, Handled
 from ..stopping._cleanup import Cleanup
+from ..stopping._exits import past_ctrl_c
 from ..stopping._reasons import Abort, StopReason
 from ..stopping._scope import StopScope
 from ..stores._store import Transaction
 from ..tools._context import to_change
 from ..tools._threads import call_anywhere
 from . import _reads
+from ._abort_context import AbortContext
 from ._append import Batch, append
 from ._claims import claim_handler
-from ._exits import past_ctrl_c
 from ._link import Link, borrowed
-from ._settings import AbortContext, Settings
-from ._transactions import Fenced, existing
+from ._rows import Fenced, existing
+from ._settings import Settings
 
 logger = logging.getLogger("trioagent")
 
@@ -74,6 +75,7 @@ async def stop_run(
 async def _finish(
     link: Link, settings: Settings, run_id: str, reason: StopReason, deps: Any, has_code: bool
 ) -> None:
+    """Claim a sealed run to run its handler. A live owner does so in `Supervisor._handle_abort`."""
     lease = link.hold(run_id, settings.lease, StopScope())
     try:
         if not await link.write(lambda tx: claim_handler(tx, run_id, lease.owner, lease.seconds)):

@@ -33,8 +33,8 @@ from ._compatibility import agent_of, check_calls
 from ._link import Link
 from ._nesting import Parent, find_parent
 from ._reads import Snapshot, snapshot, tokens_spent
+from ._rows import Fenced
 from ._supervisor import Phase, Supervisor
-from ._transactions import Fenced
 from ._worker import LEAVING, Worker
 
 

@@ -13,9 +13,9 @@ from ..records._values import dumps
 from ..tools._context import ToolContext
 from ..tools._tool import Confirm, InvalidArguments
 from ._admission import Request
+from ._family import Delegate
 from ._nesting import find_parent
 from ._run import RunBlock
-from ._settings import Delegate
 
 _PARAMETERS = {
     "type": "object",

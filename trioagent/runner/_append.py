@@ -10,9 +10,10 @@ from ..records._state import Change, is_shared
 from ..records._status import inherited
 from ..records._writes import Ending, heard_from, with_events, with_shared, with_stop_request
 from ..stopping._reasons import Abort, StopReason
-from ..stores._store import Query, Transaction
-from ._transactions import Fenced, Handles, finish, request_stop
-from ._turns import Turn, take_turn
+from ..stores._store import Transaction
+from ._endings import Handles, finish, request_stop
+from ._rows import Fenced, children_of_calls
+from ._turns import Seat, take_turn
 
 _CALL_ENDED = Abort("the call that started it has ended")
 
@@ -44,7 +45,7 @@ class Committed(NamedTuple):
     events: list[Event]
     calls: list[CallRow]
     swept: Sequence[RunRow]
-    turn: Turn | None
+    turn: Seat | None
 
 
 def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
@@ -62,11 +63,10 @@ def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
         row = with_stop_request(row, batch.abort)
 
     swept = []
-    if batch.sweep:
-        for child in list(tx.runs(Query(parent_id=run_id, parent_call_ids=batch.sweep))):
-            abort = batch.sweep_reason or row.reason
-            reason = inherited(abort) if isinstance(abort, Abort) else _CALL_ENDED
-            swept.append(request_stop(tx, child, reason))
+    for child in children_of_calls(tx, row, batch.sweep) if batch.sweep else ():
+        abort = batch.sweep_reason or row.reason
+        reason = inherited(abort) if isinstance(abort, Abort) else _CALL_ENDED
+        swept.append(request_stop(tx, child, reason))
 
     turn = None
     if batch.turn_with is not None and row.reason is None:

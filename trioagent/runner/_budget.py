@@ -6,7 +6,7 @@ import trio
 
 from ..records._record import Usage
 from ..stopping._reasons import OverBudget
-from ..stopping._scope import StopScope
+from ..stopping._scope import StopScope, stop_at
 
 logger = logging.getLogger("trioagent")
 
@@ -26,8 +26,8 @@ class Budget:
 
     def start_the_clock(self, seconds_used: float) -> None:
         if self._seconds is not None:
-            self._scope._deadline_reason = OverBudget(f"it has run for {self._seconds:g} s")
-            self._scope.deadline = trio.current_time() + self._seconds - seconds_used
+            deadline = trio.current_time() + self._seconds - seconds_used
+            stop_at(self._scope, deadline, OverBudget(f"it has run for {self._seconds:g} s"))
 
     def spend(self, usage: Usage) -> None:
         self.spent += usage.tokens

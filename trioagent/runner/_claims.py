@@ -11,17 +11,10 @@ from ..records._status import FINAL, LIVE, is_handed_over
 from ..records._writes import Ending, with_events
 from ..stopping._reasons import LeaseLost
 from ..stores._store import Transaction
+from ._endings import Handles, finish, take_away
 from ._reads import descendants, receipts
-from ._transactions import (
-    Fenced,
-    Handles,
-    ancestors,
-    existing,
-    finish,
-    is_owned,
-    take_away,
-)
-from ._turns import Turn, take_turn
+from ._rows import Fenced, ancestors, existing, is_owned
+from ._turns import Seat, take_turn
 
 
 class Caller(NamedTuple):
@@ -53,7 +46,7 @@ class Claimed(NamedTuple):
     receipts: list[Receipt]
     # What the claim has stored, and for a new run whether it has its turn.
     events: list[Event]
-    turn: Turn | None
+    turn: Seat | None
 
 
 def claim(tx: Transaction, wanted: Claim) -> Claimed | None:

@@ -13,10 +13,10 @@ from ..records._history import History
 from ..records._record import RunRow
 from ..records._status import RESUMABLE
 from ..tools._context import RunContext, State
+from ._family import Delegate, agents_under
 from ._link import Link
 from ._reads import snapshot
-from ._settings import Delegate, agents_under
-from ._transactions import children
+from ._rows import children
 from ._worker import Worker
 
 

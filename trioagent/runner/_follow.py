@@ -8,7 +8,7 @@ import trio
 from ..records._events import Event
 from ..stores._store import Transaction
 from ._link import Link
-from ._transactions import existing, is_owned
+from ._rows import existing, is_owned
 
 _PAGE = 256
 

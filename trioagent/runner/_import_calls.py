@@ -3,7 +3,7 @@
 import attrs
 
 from ..records._events import Answer, Event, ModelMessage, Question, ToolReport, ToolResult
-from ..records._record import CallRow, Phase, Receipt, ReceiptStatus
+from ..records._record import CallPhase, CallRow, Receipt, ReceiptStatus
 
 # What an outcome says of its tool. Any other error code leaves that unknown.
 _RECEIPTS: dict[str | None, ReceiptStatus] = {
@@ -63,7 +63,7 @@ class Calls:
 
     def _end(self, event: ToolResult | ToolReport) -> None:
         row = self.unfinished.get(event.call_id)
-        phase: Phase = "open" if isinstance(event, ToolResult) else "background"
+        phase: CallPhase = "open" if isinstance(event, ToolResult) else "background"
         place = phase, event.name, event.author, event.branch
         if row is None or (row.phase, row.receipt.tool, row.author, row.branch) != place:
             raise ValueError(

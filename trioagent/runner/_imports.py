@@ -21,12 +21,11 @@ from ..records._events import (
     UserMessage,
 )
 from ..records._history import ROOT_PATH, History
-from ..records._receipts import effect_of, outcome_of
 from ..records._record import CallRow, RunRow, SessionKey
 from ..records._state import Change, is_sessions_own, is_shared
 from ..records._status import RESUMABLE
 from ..records._values import dumps, to_name
-from ..records._writes import with_events
+from ..records._writes import seal, with_events
 from ..stopping._reasons import Abort
 from ..tools._context import to_change
 from ._import_calls import Calls
@@ -181,8 +180,7 @@ class _Run:
 
     def _seal(self, wanted: Callable[[CallRow], bool]) -> None:
         for call in list(filter(wanted, self.calls.unfinished.values())):
-            text = f"Invocation was aborted by client. {effect_of(call.receipt)}"
-            self._add(outcome_of(self.row, call, text, "INVOCATION_ABORTED"))
+            self._add(seal(self.row, call))
 
     def _check_summary(self, summary: Summary) -> None:
         lane = self._history.lanes.get(summary.branch)

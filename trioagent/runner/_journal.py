@@ -15,10 +15,11 @@ from ..stopping._reasons import Abort, StopReason, strength, stronger
 from ..stores._store import Transaction
 from . import _reads
 from ._append import Batch, Committed, append
+from ._endings import Handles
 from ._feed import Feed
 from ._link import Lease, Link
-from ._transactions import Handles, existing
-from ._turns import Ahead, Turn
+from ._rows import existing
+from ._turns import Ahead, Seat
 
 logger = logging.getLogger("trioagent")
 
@@ -119,7 +120,7 @@ class Journal:
         row: RunRow,
         receipts: Iterable[Receipt],
         events: list[Event],
-        turn: Turn | None = None,
+        turn: Seat | None = None,
     ) -> None:
         """Take in what has been stored."""
         self.row = row

@@ -18,8 +18,9 @@ from ..records._status import built_in
 from ..stopping._reasons import LeaseLost, Rollback, StopReason
 from ..stopping._scope import StopScope
 from ..stores._store import News, Store, Transaction
+from ._endings import Handles, request_stop
 from ._reads import record, stop_requests
-from ._transactions import Handles, existing, is_owned, renew, request_stop
+from ._rows import existing, is_owned, renew
 from ._turns import check_latest
 
 logger = logging.getLogger("trioagent")

@@ -9,7 +9,7 @@ from ..records._record import Receipt, RunRecord, RunRow, SessionKey, Status
 from ..records._status import BUILT_IN_REASONS, LIVE, as_read, in_order, is_handed_over, to_record
 from ..records._values import copy_json
 from ..stores._store import Query, Transaction
-from ._transactions import children, existing, is_owned, session_rows
+from ._rows import children, existing, is_owned, session_rows
 
 
 class Snapshot(NamedTuple):

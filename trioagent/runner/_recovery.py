@@ -10,8 +10,8 @@ from ..agents._agent import BaseAgent
 from ..records._errors import RunBusy, RunnerClosed, StoreError
 from ..records._record import RunRecord
 from ..records._values import describe_error
+from ..stopping._exits import leaves, raise_together
 from ._admission import Request
-from ._exits import leaves, raise_together
 from ._link import Link
 from ._reads import left_behind
 from ._run import RunBlock

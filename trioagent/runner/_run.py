@@ -15,11 +15,11 @@ from ..records._parts import Message, to_parts
 from ..records._record import RunRecord
 from ..records._status import FINAL, can_be_stopped
 from ..records._values import describe_error
+from ..stopping._exits import is_cancel, leaves, past_ctrl_c, raise_together
 from ..stopping._reasons import Abort, Detach, StopReason
 from ._admission import Request, admit
-from ._exits import is_cancel, leaves, past_ctrl_c, raise_together
+from ._family import typed_record
 from ._feed import Reader
-from ._settings import typed_record
 from ._supervisor import Phase, Supervisor
 from ._worker import Worker
 

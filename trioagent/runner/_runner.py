@@ -20,7 +20,8 @@ from ..records._events import Event, Session
 from ..records._parts import Message, to_parts
 from ..records._record import Busy, RunRecord, SessionKey, Status
 from ..records._status import STATUSES
-from ..records._values import to_name
+from ..records._values import optional_name, to_count, to_name
+from ..stopping._exits import past_ctrl_c
 from ..stopping._reasons import Detach, StopReason, check_reason
 from ..stopping._scope import current_stop_reason
 from ..stores._choose import StoreSpec
@@ -28,17 +29,18 @@ from ..stores._memory import MemoryStore
 from ..stores._store import Query, Store
 from ..tools._context import to_change
 from . import _reads, _sessions
+from ._abort_context import AbortHandler
 from ._aborts import stop_run
 from ._admission import Request, place_of
-from ._exits import past_ctrl_c
+from ._family import typed_record
 from ._follow import Follower
 from ._imports import to_imported
 from ._link import Link
 from ._nesting import find_parent
 from ._recovery import recover
+from ._rows import existing
 from ._run import Run, RunBlock
-from ._settings import AbortHandler, Settings, optional_name, to_busy, to_count, typed_record
-from ._transactions import existing
+from ._settings import Settings, to_busy
 from ._worker import Worker
 
 
@@ -226,7 +228,7 @@ class Runner:
         """
         run_id, reason = to_name(run_id, "run_id"), check_reason(reason)
         record = await stop_run(self._link(), self._settings, run_id, reason, deps=deps)
-        await trio.lowlevel.cancel_shielded_checkpoint()
+        await trio.lowlevel.cancel_shielded_checkpoint()  # A write is none.
         return typed_record(self.agent, record)
 
     @enable_ki_protection

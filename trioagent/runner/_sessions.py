@@ -13,9 +13,10 @@ from ..records._status import FINAL, inherited
 from ..records._writes import with_events
 from ..stopping._reasons import Abort
 from ..stores._store import Transaction
+from ._endings import request_stop
 from ._imports import Imported
 from ._reads import descendants
-from ._transactions import existing, is_owned, request_stop, session_rows
+from ._rows import existing, is_owned, session_rows
 
 _ORPHANED = inherited(Abort("its parent's session was deleted"))
 

@@ -1,79 +1,22 @@
 """A runner's options, checked."""
 
 import math
-import sys
-from collections.abc import Awaitable, Callable, Collection, Mapping
-from typing import Any, TypeAlias, cast, get_args
+from collections.abc import Callable, Collection
+from typing import Any, cast, get_args
 
 import attrs
 
-from ..agents._agent import Agent, BaseAgent
+from ..agents._agent import BaseAgent
 from ..agents._hooks import Hooks, to_hooks
-from ..agents._outcome import typed
 from ..agents._tracer import Tracer
-from ..records._events import Event
 from ..records._record import Busy, RunRecord, RunRow
-from ..records._values import to_name
-from ..stopping._reasons import Abort, StopReason, check_reason
+from ..records._values import to_count
+from ..stopping._reasons import StopReason, check_reason
 from ..stores._choose import StoreSpec, to_store
 from ..stores._store import Store
-from ..tools._tool import Tool
-from ._transactions import Handles
-
-
-@attrs.frozen(kw_only=True, eq=False)
-class AbortContext:
-    """What an abort handler is told.
-
-    `record` has the run's receipts, and `events` its calls and their results. `descendants` are
-    the records of its nested runs, which run no handler of their own for this Abort.
-    """
-
-    reason: Abort
-    record: RunRecord
-    events: tuple[Event, ...] = attrs.field(repr=False)
-    descendants: tuple[RunRecord, ...]
-    deps: Any = attrs.field(repr=False)
-
-
-Update: TypeAlias = Mapping[str, Any] | None
-AbortHandler: TypeAlias = Callable[[dict[str, Any], AbortContext], Update | Awaitable[Update]]
-
-
-class Delegate(Tool):
-    """A tool that is known to run `agent` as a child."""
-
-    agent: BaseAgent
-
-
-def agents_under(root: BaseAgent | None) -> list[BaseAgent]:
-    """Return an agent, and those that tools under it are known to run: each the root of a run."""
-    found = [] if root is None else [root]
-    for each in found:
-        for agent in each._family():
-            for tool in agent.tools if isinstance(agent, Agent) else ():
-                if isinstance(tool, Delegate) and tool.agent not in found:
-                    found.append(tool.agent)
-    return found
-
-
-def typed_record(root: BaseAgent | None, record: RunRecord) -> RunRecord:
-    """Return the record with its output as the `output_type`, if that is known under `root`."""
-    for agent in agents_under(root) if record._typed_by else ():
-        if agent.name == record.agent:
-            output = typed(agent, record.text, record._typed_by, record.output)
-            return attrs.evolve(record, output=output)
-    return record
-
-
-def optional_name(name: str | None, what: str) -> str | None:
-    return None if name is None else to_name(name, what)
-
-
-def to_count(number: int, what: str, *, least: int = 0) -> int:
-    if not isinstance(number, int) or number < least:
-        raise ValueError(f"{what} must be a whole number, {least} or more, not {number!r}")
-    return min(number, sys.maxsize)
+from ._abort_context import AbortHandler
+from ._endings import Handles
+from ._family import agents_under
 
 
 def to_busy(word: str) -> Busy:

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 
 import trio
 
+from ..stopping._exits import raise_together
 from ..stopping._scope import StopScope
-from ._exits import raise_together
 from ._runner import Runner
 from ._worker import LEAVING
 

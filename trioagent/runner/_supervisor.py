@@ -10,6 +10,10 @@ the run on time:
 4. `_handle_abort` runs the abort handler, and stores its update with the final status.
 
 Until the block has exited, `heed_late_abort` still carries out an Abort that comes after that.
+
+`Runner.stop`, from any process, stores its request first, and the owner's link passes that to the
+scope. If the run has no owner, nothing is left to unwind: `_endings.request_stop` takes step 3, and
+`_aborts.stop_run` step 4. Either way, `records/_writes.conclude` says what step 3 writes.
 """
 
 import contextlib
@@ -24,21 +28,22 @@ from trio.lowlevel import enable_ki_protection
 
 from ..agents._agent import BaseAgent
 from ..agents._attempt import WAITING, Attempt
-from ..agents._host import Paused, without_errors
+from ..agents._host import Paused
 from ..agents._steps import run_agent
 from ..records._errors import RunNotFound, StoreError, TrioAgentError
 from ..records._record import RunRow
 from ..records._status import RESUMABLE, can_be_stopped, inherited
 from ..records._values import describe_error
 from ..records._writes import Ending
+from ..stopping._exits import without_errors
 from ..stopping._reasons import Abort, Detach, Handover, LeaseLost, StopReason, strength
 from ..stopping._scope import StopScope, scopes_in, strongest, unwatch, watch
 from ..stopping._tree import blocks_from
 from ._aborts import run_handler, stop_run
 from ._link import Link
 from ._queue import wait_for_turn
+from ._rows import Fenced
 from ._stage import Stage
-from ._transactions import Fenced
 from ._waiters import Waiters
 from ._worker import Worker
 

@@ -10,15 +10,8 @@ from ..records._status import FINAL, in_order, is_handed_over
 from ..records._writes import with_stop_request
 from ..stopping._reasons import Abort, Rollback
 from ..stores._store import Transaction
-from ._transactions import (
-    Handles,
-    ancestors,
-    existing,
-    is_owned,
-    later_run,
-    request_stop,
-    session_rows,
-)
+from ._endings import Handles, request_stop
+from ._rows import ancestors, existing, is_owned, later_run, session_rows
 
 _WHY = "a new message came in its session"
 _DISPLACES = {"interrupt": Abort(_WHY), "rollback": Rollback(_WHY)}
@@ -31,7 +24,7 @@ class Ahead(NamedTuple):
     owned: bool
 
 
-class Turn(NamedTuple):
+class Seat(NamedTuple):
     """The session's events, for a run that has its turn; or else what it waits for."""
 
     events: list[Event]
@@ -40,7 +33,7 @@ class Turn(NamedTuple):
 
 def take_turn(
     tx: Transaction, row: RunRow, own: list[Event], handles: Handles
-) -> tuple[RunRow, Turn]:
+) -> tuple[RunRow, Seat]:
     """Make `row`, with its `own` events, its session's latest run, as its busy policy says."""
     rows = session_rows(tx, row.session)
     place = next((index for index, other in enumerate(rows) if other.id == row.id), len(rows))
@@ -52,7 +45,7 @@ def take_turn(
     if busy and (row.busy == "reject" or busy[0] in ancestors(tx, row)):
         raise _busy_error(tx, busy[0], row.lease)
     if busy and row.busy == "queue":
-        return row, Turn([], Ahead(busy[-1], is_owned(tx, busy[-1])))
+        return row, Seat([], Ahead(busy[-1], is_owned(tx, busy[-1])))
     for other in latest + waiting:
         if other not in busy:
             other = request_stop(tx, other, _DISPLACES["interrupt"], handles)
@@ -62,7 +55,7 @@ def take_turn(
                 other = _seat(tx, other, tx.events(other.id, 0, 1), session_rows(tx, row.session))
             other = request_stop(tx, other, _DISPLACES[row.busy], handles)
         if other.status not in FINAL:
-            return row, Turn([], Ahead(other, is_owned(tx, other)))
+            return row, Seat([], Ahead(other, is_owned(tx, other)))
 
     current = session_rows(tx, row.session) if busy else rows
     earlier = [event for each in in_order(current) for event in tx.events(each.id)]
@@ -72,7 +65,7 @@ def take_turn(
     for other in rows[place + 1 :]:
         if other.busy in _DISPLACES and _is_waiting(tx, other, row):
             row = with_stop_request(row, _DISPLACES[other.busy])
-    return row, Turn(earlier + own, None)
+    return row, Seat(earlier + own, None)
 
 
 def is_still_ahead(tx: Transaction, ahead: Ahead, of: RunRow) -> bool:

@@ -11,8 +11,9 @@ from ..agents._agent import Agent, BaseAgent
 from ..agents._resources import Resources
 from ..stopping._reasons import Handover, StopReason
 from ..stores._store import Store
+from ._family import agents_under
 from ._link import Link, link_to
-from ._settings import Settings, agents_under
+from ._settings import Settings
 
 if TYPE_CHECKING:
     from ._supervisor import Supervisor

@@ -182,6 +182,11 @@ def strongest(scopes: Iterable[StopScope]) -> StopReason | None:
     return min(stopped, key=lambda scope: (-strength(scope._reason), scope._since))._reason
 
 
+def stop_at(scope: StopScope, deadline: float, reason: StopReason) -> None:
+    """Give a scope that exists a deadline with a reason."""
+    scope._deadline_reason, scope.deadline = reason, deadline
+
+
 def watch(scope: StopScope, watcher: Callable[[], None]) -> None:
     """Call `watcher` in Trio's thread whenever the scope's reason grows.
 

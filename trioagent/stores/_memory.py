@@ -62,7 +62,7 @@ class MemoryStore(Store):
             raise
         if tx.written:
             self._watcher(tx.written)
-        if not write:
+        if not write:  # For a write, it would cost a round a tenth of its time.
             await trio.lowlevel.cancel_shielded_checkpoint()
         return result
 

@@ -76,7 +76,11 @@ class Runs:
                 if key not in index:
                     return [[]]
                 choices.append([index[key]])
-        for field, values in (("status", query.statuses), ("reason", query.reasons)):
+        for field, values in (
+            ("status", query.statuses),
+            ("reason", query.reasons),
+            ("call", query.parent_call_ids),
+        ):
             if values is not None:
                 choices.append([index.get((field, value), []) for value in values])
         return min(choices, key=lambda lists: sum(map(len, lists)))
@@ -104,7 +108,8 @@ class Runs:
 
 def _keys(row: RunRow) -> tuple[_Key, ...]:
     fixed = ("app", row.app), ("user", row.user), ("session", row.session_id)
-    return _ALL, *fixed, ("parent", row.parent_id), *_changing_keys(row)
+    nested = ("parent", row.parent_id), ("call", row.parent_call_id)
+    return _ALL, *fixed, *nested, *_changing_keys(row)
 
 
 def _changing_keys(row: RunRow) -> tuple[_Key, ...]:

@@ -12,7 +12,7 @@ import trio
 from .._extras import require_extra
 from ..records._errors import StoreError
 from ..records._record import RunRow
-from ._jobs import Jobs
+from ._errands import Errands
 from ._postgres_url import without_secrets
 from ._store import News, Store, T, Transaction
 
@@ -103,18 +103,18 @@ class _Threads:
     """One to read, one to write and one to listen, each with a connection of its own."""
 
     def __init__(self, store: PostgresStore) -> None:
-        from ._postgres_workers import Place, Reader, Writer
+        from ._postgres_workers import Reader, Shared, Writer
 
-        self.reads, self.writes = Jobs(store._watcher), Jobs(store._watcher)
+        self.reads, self.writes = Errands(store._watcher), Errands(store._watcher)
         self._store = store
         self._token = trio.lowlevel.current_trio_token()
         self._ended: list[trio.Event] = []
         self._hang_up: socket.socket | None = None
-        place = Place(
+        shared = Shared(
             store.url, self._connect_to_tables, store._holder, store._claims, store._stall
         )
-        self._start(Reader(place, self.reads).serve)
-        self._start(Writer(place, self.writes).serve)
+        self._start(Reader(shared, self.reads).serve)
+        self._start(Writer(shared, self.writes).serve)
 
     def listen(self) -> None:
         from ._postgres_news import listen

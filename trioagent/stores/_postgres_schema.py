@@ -2,7 +2,7 @@
 
 from ..records._errors import StoreError
 from ._postgres_wire import Connection, Fault
-from ._sql import FORMAT_VERSION, schema
+from ._sql import FORMAT_VERSION, DamagedRow, schema
 
 _CREATION_LOCK = int.from_bytes(b"TRIOAGNT")
 
@@ -60,6 +60,17 @@ def set_up(db: Connection, url: str, *, create: bool) -> None:
     db.execute("COMMIT").fetchall()
 
 
+def checked_now(db: Connection, url: str) -> float:
+    """Return the server's time. A later release may have migrated the store since the last look."""
+    found = db.execute("SELECT date_part('epoch', clock_timestamp()), version FROM store_format")
+    match found.fetchall():
+        case [(now, version)] if version == FORMAT_VERSION:
+            return float(now)
+        case [(_, version)]:
+            raise _other_format(url, version)
+    raise explain(url, DamagedRow("it does not say which format it has"))
+
+
 def explain(url: str, error: Exception) -> StoreError:
     if isinstance(error, StoreError):
         return error
@@ -85,11 +96,15 @@ def _is_new(db: Connection, url: str) -> bool:
         case [(int(version),)] if version == FORMAT_VERSION:
             return False
         case [(int(version),)]:
-            raise StoreError(
-                f"the store {url} has format {version}, and this trioagent reads format "
-                f"{FORMAT_VERSION}: it is unchanged; use the trioagent that wrote it"
-            )
+            raise _other_format(url, version)
     raise StoreError(
         f"the store {url} is not a trioagent store, as its schema trioagent holds other tables: "
         "it is unchanged; name another database"
+    )
+
+
+def _other_format(url: str, version: int) -> StoreError:
+    return StoreError(
+        f"the store {url} has format {version}, and this trioagent reads format "
+        f"{FORMAT_VERSION}: it is unchanged; upgrade trioagent"
     )

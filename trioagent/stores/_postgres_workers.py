@@ -1,6 +1,6 @@
 """The thread that reads from PostgreSQL, and the one that writes to it.
 
-Writing transactions must be serialisable. A batch of jobs first runs at that isolation level,
+Writing transactions must be serialisable. A batch of errands first runs at that isolation level,
 beside the batches of other replicas. If it meets one, it runs once more with the store to itself.
 PostgreSQL grants that lock in the order of asking, so nobody starves.
 """
@@ -15,21 +15,20 @@ from collections.abc import Callable
 import attrs
 
 from ..records._errors import StoreError
-from ._jobs import Job, Jobs
+from ._errands import Errand, Errands
 from ._postgres_news import announce
-from ._postgres_schema import explain
+from ._postgres_schema import checked_now, explain
 from ._postgres_wire import Connection, Fault
 from ._sql import DamagedRow, SQLTransaction
 from ._store import holder_of
 
-# Each job is a subtransaction, and PostgreSQL slows down for everyone beyond 64 of those.
-_MOST_JOBS = 60
+# Each errand is a subtransaction, and PostgreSQL slows down for everyone beyond 64 of those.
+_MOST_ERRANDS = 60
 _PAUSE = 0.1
-_NOW = "SELECT date_part('epoch', clock_timestamp())"
 
 
 @attrs.frozen
-class Place:
+class Shared:
     """What the threads of one open store share."""
 
     url: str
@@ -41,78 +40,80 @@ class Place:
 
 
 class _Worker(ABC):
-    def __init__(self, place: Place, jobs: Jobs) -> None:
-        self._place = place
-        self._jobs = jobs
+    def __init__(self, shared: Shared, errands: Errands) -> None:
+        self._shared = shared
+        self._errands = errands
         self._db: Connection | None = None
         # The number of a commit that was sent and not answered.
         self._in_doubt: int | None = None
 
     def serve(self) -> None:
         try:
-            for batch in self._jobs.batches():
-                for start in range(0, len(batch), _MOST_JOBS):
-                    self._insist(batch[start : start + _MOST_JOBS])
+            for batch in self._errands.batches():
+                for start in range(0, len(batch), _MOST_ERRANDS):
+                    self._insist(batch[start : start + _MOST_ERRANDS])
             self._leave()
         finally:
             self._disconnect()
 
     @abstractmethod
-    def _attempt(self, db: Connection, jobs: list[Job]) -> None: ...
+    def _attempt(self, db: Connection, errands: list[Errand]) -> None: ...
 
     def _leave(self) -> None:  # noqa: B027
         pass
 
-    def _insist(self, jobs: list[Job]) -> None:
-        """Try until each job has an outcome, or has run out of time."""
+    def _insist(self, errands: list[Errand]) -> None:
+        """Try until each errand has an outcome, or has run out of time."""
         self._in_doubt = None
-        while jobs := [job for job in jobs if job.waiter or self._in_doubt]:
+        while errands := [errand for errand in errands if errand.waiter or self._in_doubt]:
             try:
-                self._db = self._db or self._place.connect()
-                self._attempt(self._db, jobs)
+                self._db = self._db or self._shared.connect()
+                self._attempt(self._db, errands)
             except (Fault, StoreError) as error:
                 self._disconnect()
-                jobs = self._after(error, jobs)
+                errands = self._after(error, errands)
             else:
-                self._jobs.report(jobs)
+                self._errands.report(errands)
                 return
 
-    def _after(self, error: Fault | StoreError, jobs: list[Job]) -> list[Job]:
-        """Return the jobs to try again."""
+    def _after(self, error: Fault | StoreError, errands: list[Errand]) -> list[Errand]:
+        """Return the errands to try again."""
         passing = isinstance(error, Fault) and error.may_pass
-        if not passing and not self._in_doubt and len(jobs) > 1:
-            for job in jobs:  # One job's fault must not fail the others.
-                self._insist([job])
+        if not passing and not self._in_doubt and len(errands) > 1:
+            for errand in errands:  # One errand's fault must not fail the others.
+                self._insist([errand])
             return []
-        failed = [job for job in jobs if not passing or time.monotonic() >= job.deadline]
-        if self._in_doubt and len(failed) < len(jobs):
+        failed = [
+            errand for errand in errands if not passing or time.monotonic() >= errand.deadline
+        ]
+        if self._in_doubt and len(failed) < len(errands):
             failed = []
-        for job in failed:
-            job.error, job.written = explain(self._place.url, error), ()
+        for errand in failed:
+            errand.error, errand.written = explain(self._shared.url, error), ()
             if self._in_doubt:
-                job.error = StoreError(f"{job.error}; its last write may have been stored")
-        self._jobs.report(failed)
-        if rest := [job for job in jobs if job not in failed]:
+                errand.error = StoreError(f"{errand.error}; its last write may have been stored")
+        self._errands.report(failed)
+        if rest := [errand for errand in errands if errand not in failed]:
             time.sleep(_PAUSE)
         return rest
 
-    def _run(self, db: Connection, job: Job, now: float) -> None:
+    def _run(self, db: Connection, errand: Errand, now: float) -> None:
         tx = SQLTransaction(db, functools.cache(functools.partial(self._is_alive, db)), lambda: now)
-        job.result, job.error, job.written = None, None, ()
+        errand.result, errand.error, errand.written = None, None, ()
         try:
-            job.result = job.function(tx)
-            job.written = tx.written
+            errand.result = errand.function(tx)
+            errand.written = tx.written
         except Fault:
             raise
         except DamagedRow as error:
-            job.error = explain(self._place.url, error)
+            errand.error = explain(self._shared.url, error)
         except Exception as error:
-            job.error = error
+            errand.error = error
 
     def _is_alive(self, db: Connection, owner: str) -> bool:
         # A lost connection proves nothing, as a restart of the database cuts them all.
-        if (holder := holder_of(owner)) == self._place.holder:
-            return owner in self._place.claims
+        if (holder := holder_of(owner)) == self._shared.holder:
+            return owner in self._shared.claims
         return bool(db.execute("SELECT 1 FROM holders WHERE id = ?", (holder,)).fetchall())
 
     def _disconnect(self) -> None:
@@ -124,26 +125,25 @@ class _Worker(ABC):
 class Reader(_Worker):
     """Reads share a snapshot, and wait for no writer."""
 
-    def _attempt(self, db: Connection, jobs: list[Job]) -> None:
-        [(now,)] = (
-            db.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY").execute(_NOW).fetchall()
-        )
-        for job in jobs:
-            self._run(db, job, now)
+    def _attempt(self, db: Connection, errands: list[Errand]) -> None:
+        db.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        now = checked_now(db, self._shared.url)
+        for errand in errands:
+            self._run(db, errand, now)
         db.roll_back()
 
 
 class Writer(_Worker):
     """Writes share a commit."""
 
-    def __init__(self, place: Place, jobs: Jobs) -> None:
-        super().__init__(place, jobs)
+    def __init__(self, shared: Shared, errands: Errands) -> None:
+        super().__init__(shared, errands)
         self._numbers = itertools.count(1)
 
-    def _attempt(self, db: Connection, jobs: list[Job]) -> None:
+    def _attempt(self, db: Connection, errands: list[Errand]) -> None:
         if not self._in_doubt:
             try:
-                self._commit(db, jobs, self._begin(db, alone=False))
+                self._commit(db, errands, self._begin(db, alone=False))
                 return
             except Fault:
                 if not db.still_answers():
@@ -154,10 +154,10 @@ class Writer(_Worker):
             db.roll_back()
             return
         self._in_doubt = None
-        self._commit(db, jobs, now)
+        self._commit(db, errands, now)
 
     def _begin(self, db: Connection, *, alone: bool) -> float:
-        stall = round(self._place.stall * 1000)
+        stall = round(self._shared.stall * 1000)
         db.execute("BEGIN" if alone else "BEGIN ISOLATION LEVEL SERIALIZABLE")
         # The server ends the transaction of a replica that is frozen or cut off.
         db.execute("SET LOCAL idle_in_transaction_session_timeout = ?", (stall,))
@@ -168,21 +168,20 @@ class Writer(_Worker):
         db.execute(f"LOCK TABLE store_format IN {'EXCLUSIVE' if alone else 'ROW SHARE'} MODE")
         if not alone:  # To wait for a row is to conflict, or to deadlock for a second.
             db.execute("SET LOCAL lock_timeout = 20")
-        now: float = db.execute(_NOW).fetchall()[0][0]
-        return now
+        return checked_now(db, self._shared.url)
 
-    def _commit(self, db: Connection, jobs: list[Job], now: float) -> None:
-        for job in jobs:
-            self._run(db.execute("SAVEPOINT job"), job, now)
-            if job.error is not None:
-                db.execute("ROLLBACK TO job")
-            db.execute("RELEASE job")
-        announce(db, self._place.holder, [row for job in jobs for row in job.written])
+    def _commit(self, db: Connection, errands: list[Errand], now: float) -> None:
+        for errand in errands:
+            self._run(db.execute("SAVEPOINT errand"), errand, now)
+            if errand.error is not None:
+                db.execute("ROLLBACK TO errand")
+            db.execute("RELEASE errand")
+        announce(db, self._shared.holder, [row for errand in errands for row in errand.written])
         number = next(self._numbers)
         db.execute(
             "INSERT INTO holders VALUES (?, ?, now()) ON CONFLICT (id) DO UPDATE"
             " SET commit_number = excluded.commit_number, seen_at = excluded.seen_at",
-            (self._place.holder, number),
+            (self._shared.holder, number),
         )
         # The commit takes a lock for NOTIFY, and may wait for the disk.
         db.execute("SET LOCAL lock_timeout = 0")
@@ -195,7 +194,7 @@ class Writer(_Worker):
 
     def _was_committed(self, db: Connection, number: int) -> bool:
         sql = "SELECT 1 FROM holders WHERE id = ? AND commit_number = ?"
-        return bool(db.execute(sql, (self._place.holder, number)).fetchall())
+        return bool(db.execute(sql, (self._shared.holder, number)).fetchall())
 
     def _leave(self) -> None:
         """Tell others that our claims are void, and forget the holders that died long ago."""
@@ -203,5 +202,5 @@ class Writer(_Worker):
             with contextlib.suppress(Fault):
                 self._db.execute(
                     "DELETE FROM holders WHERE id = ? OR seen_at < now() - interval '30 days'",
-                    (self._place.holder,),
+                    (self._shared.holder,),
                 ).fetchall()

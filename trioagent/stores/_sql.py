@@ -10,7 +10,7 @@ from ..records._errors import StoreError
 from ..records._events import Event
 from ..records._record import CallRow, Receipt, RunRow
 from ..records._state import Change
-from ..records._status import FINAL
+from ..records._status import FINAL, LIVE
 from ..records._values import dumps, loads
 from ._store import Query, T, owner_of_key
 
@@ -115,9 +115,11 @@ class SQLTransaction:
             terms.append(f"position {beyond} (SELECT position FROM runs WHERE id = ?)")
             values.append(_escape(query.after))
         select = f"SELECT position, data FROM runs WHERE {' AND '.join(terms)}"
-        onward = ""
+        # Live runs are few and new, and PostgreSQL would look for them from the oldest run on.
+        live = query.statuses is not None and set(query.statuses) <= set(LIVE)
+        order, onward = f"position{' + 0' if live else ''} {order}", ""
         while True:
-            sql = f"{select}{onward} ORDER BY position {order} LIMIT {_PAGE}"
+            sql = f"{select}{onward} ORDER BY {order} LIMIT {_PAGE}"
             page = self._db.execute(sql, values).fetchall()
             for _, data in page:
                 yield _decode(decode_row, data)

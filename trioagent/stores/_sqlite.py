@@ -14,7 +14,7 @@ import trio
 
 from ..records._errors import StoreError
 from ..records._record import RunRow
-from ._jobs import Job, Jobs
+from ._errands import Errand, Errands
 from ._liveness import Liveness
 from ._postgres_url import is_meant_for_postgres
 from ._sql import SQLTransaction
@@ -25,7 +25,7 @@ logger = logging.getLogger("trioagent")
 
 # What a transaction may take on top of its wait for the lock, before the disk counts as hung.
 _DISK_PATIENCE = 30.0
-# How long a delete waits for others to leave the log. All of this object's jobs wait with it.
+# How long a delete waits for others to leave the log. All of this object's errands wait with it.
 _LOG_PATIENCE = 1.0
 
 
@@ -80,7 +80,7 @@ class SQLiteStore(Store):
     async def _close(self) -> None:
         worker, self._worker = self._worker, None
         assert worker is not None
-        worker.jobs.end()
+        worker.errands.end()
         # Shielded so that the file is closed, and its lock free, when the runner has left.
         with trio.move_on_after(self._patience, shield=True):
             await worker.closed.wait()
@@ -89,7 +89,7 @@ class SQLiteStore(Store):
     async def _transact(self, job: Callable[[Transaction], T], *, write: bool) -> T:
         if self._worker is None:
             raise StoreError(f"{self!r} is closed: use it inside its runner's block")
-        return await self._worker.jobs.submit(
+        return await self._worker.errands.submit(
             job,
             write=write,
             timeout=self._timeout,
@@ -104,10 +104,10 @@ class SQLiteStore(Store):
 
 
 class _Worker:
-    """The one thread that touches the file. All jobs that are waiting share a commit."""
+    """The one thread that touches the file. All errands that are waiting share a commit."""
 
     def __init__(self, store: SQLiteStore) -> None:
-        self.jobs = Jobs(store._watcher)
+        self.errands = Errands(store._watcher)
         self.closed = trio.Event()
         self._store = store
         self._db: sqlite3.Connection | None = None
@@ -119,7 +119,7 @@ class _Worker:
     def _serve(self) -> None:
         with contextlib.suppress(trio.RunFinishedError):
             try:
-                for batch in self.jobs.batches():
+                for batch in self.errands.batches():
                     self._serve_batch(batch)
             finally:
                 if self._db is not None:
@@ -127,19 +127,19 @@ class _Worker:
                 self._liveness.release()
             self._token.run_sync_soon(self.closed.set)
 
-    def _serve_batch(self, jobs: list[Job]) -> None:
+    def _serve_batch(self, errands: list[Errand]) -> None:
         # Reads go first, and apart: they need not wait for the write lock, or fail with it.
         for write in (False, True):
-            if group := [job for job in jobs if job.write == write]:
+            if group := [errand for errand in errands if errand.write == write]:
                 try:
                     self._commit(group, write)
                 except (*FAULTS, StoreError) as error:
-                    for job in group:
-                        job.error, job.written = self._explain(error), ()
-                self.jobs.report(group)
+                    for errand in group:
+                        errand.error, errand.written = self._explain(error), ()
+                self.errands.report(group)
 
-    def _commit(self, jobs: list[Job], write: bool) -> None:
-        deadline = max(job.deadline for job in jobs)
+    def _commit(self, errands: list[Errand], write: bool) -> None:
+        deadline = max(errand.deadline for errand in errands)
         if self._db is None:
             self._db = connect(self._store.path, deadline)
         db = self._db
@@ -150,15 +150,15 @@ class _Worker:
             check_format(self._store.path, version)
             if write and self._store._claims:
                 self._liveness.hold()
-            for job in jobs:
-                self._run(db, job, alone=len(jobs) == 1 or not write)
+            for errand in errands:
+                self._run(db, errand, alone=len(errands) == 1 or not write)
             if write and db.in_transaction:
                 db.execute("COMMIT")
         finally:
             if db.in_transaction:
                 db.execute("ROLLBACK")
         if write:
-            self._erase(db, just_deleted=any(job.deleted for job in jobs))
+            self._erase(db, just_deleted=any(errand.deleted for errand in errands))
 
     def _erase(self, db: sqlite3.Connection, *, just_deleted: bool) -> None:
         """Get deleted text out of the log, and of the pages of the file that the log overrides."""
@@ -172,21 +172,21 @@ class _Worker:
                 self._store.path,
             )
 
-    def _run(self, db: sqlite3.Connection, job: Job, *, alone: bool) -> None:
+    def _run(self, db: sqlite3.Connection, errand: Errand, *, alone: bool) -> None:
         tx = SQLTransaction(db, self._is_alive)
         if not alone:
-            db.execute("SAVEPOINT job")
+            db.execute("SAVEPOINT errand")
         try:
-            job.result = job.function(tx)
-            job.written, job.deleted = tx.written, tx.deleted
+            errand.result = errand.function(tx)
+            errand.written, errand.deleted = tx.written, tx.deleted
         except sqlite3.Error:
             raise  # SQLite may have undone the whole transaction.
         except Exception as error:
-            job.error = self._explain(error) if isinstance(error, FAULTS) else error
-            if job.write:
-                db.execute("ROLLBACK" if alone else "ROLLBACK TO job")
-        if not alone:  # Or SQLite keeps a copy of each page for each job, in a temporary file.
-            db.execute("RELEASE job")
+            errand.error = self._explain(error) if isinstance(error, FAULTS) else error
+            if errand.write:
+                db.execute("ROLLBACK" if alone else "ROLLBACK TO errand")
+        if not alone:  # Or SQLite keeps a copy of each page for each errand, in a temporary file.
+            db.execute("RELEASE errand")
 
     def _explain(self, error: BaseException) -> BaseException:
         return error if isinstance(error, StoreError) else explain(self._store.path, error)

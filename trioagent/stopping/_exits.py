@@ -16,6 +16,16 @@ def is_cancel(error: BaseException) -> bool:
     return all(isinstance(leaf, trio.Cancelled) for leaf in leaves(error))
 
 
+def without_errors(
+    group: BaseExceptionGroup[BaseException], take: Callable[[Exception], None]
+) -> BaseException:
+    """Give a group's errors to `take`, and return the cancels and interrupts, which must go on."""
+    errors, others = group.split(Exception)
+    if errors is not None:
+        take(errors)
+    return others or group
+
+
 def raise_together(errors: Sequence[BaseException]) -> NoReturn:
     """Raise a lone exception as itself. A cancel gives way: it comes again at any checkpoint."""
     errors = [error for error in errors if not is_cancel(error)] or errors[:1]

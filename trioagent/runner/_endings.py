@@ -1,22 +1,18 @@
 """Stopping and ending stored runs. Each function runs inside one store transaction."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable
 
-from ..records._errors import RunNotFound
 from ..records._events import Event
-from ..records._record import CallRow, RunRow, SessionKey
-from ..records._status import LIVE, built_in, can_be_stopped, in_order, inherited
-from ..records._writes import Ending, conclude, heard_from, with_events, with_stop_request
+from ..records._record import CallRow, RunRow
+from ..records._status import LIVE, built_in, can_be_stopped, inherited
+from ..records._writes import Ending, conclude, with_events, with_stop_request
 from ..stopping._reasons import Abort, Rollback, StopReason, strength, stronger
-from ..stores._store import Query, Transaction, holder_of
+from ..stores._store import Transaction, holder_of
+from ._rows import children, is_owned, later_run
 
 # Whether the one who stops a run has its abort handler.
 Handles = Callable[[RunRow], bool]
-
-
-class Fenced(Exception):
-    """The writer is no longer the run's owner."""
 
 
 def finish(
@@ -67,51 +63,3 @@ def take_away(tx: Transaction, row: RunRow, reason: StopReason) -> RunRow:
         if same_process or not is_owned(tx, child):
             take_away(tx, child, inherited(reason))
     return finish(tx, row._replace(owner=None), Ending(reason))[0]
-
-
-def renew(tx: Transaction, owners: Iterable[tuple[str, str]]) -> list[str]:
-    """Extend the leases of (run id, owner) pairs, and return the owners that were replaced."""
-    lost = []
-    for run_id, owner in owners:
-        row = tx.run(run_id)
-        if row is not None and row.owner == owner:
-            tx.put_run(heard_from(row, tx.now()))
-        else:
-            lost.append(owner)
-    return lost
-
-
-def is_owned(tx: Transaction, row: RunRow) -> bool:
-    return row.owner is not None and tx.now() < row.seen_at + row.lease and tx.is_alive(row.owner)
-
-
-def existing(tx: Transaction, run_id: str) -> RunRow:
-    row = tx.run(run_id)
-    if row is None:
-        raise RunNotFound(
-            f"there is no run {run_id!r} in this store: check the id, and that the store is the "
-            "one that the run was started with",
-            run_id=run_id,
-        )
-    return row
-
-
-def session_rows(tx: Transaction, key: SessionKey) -> list[RunRow]:
-    return list(tx.runs(Query(app=key.app, user=key.user, session_id=key.id)))
-
-
-def later_run(tx: Transaction, row: RunRow) -> RunRow | None:
-    """Return the latest run that has built on this one in its session, and is there to stay."""
-    if not row.turn or isinstance(row.reason, Rollback):
-        return None
-    later = [other for other in in_order(session_rows(tx, row.session)) if other.turn > row.turn]
-    return next((other for other in later[::-1] if not isinstance(other.reason, Rollback)), None)
-
-
-def children(tx: Transaction, row: RunRow, statuses: Sequence[str] | None = None) -> list[RunRow]:
-    return list(tx.runs(Query(parent_id=row.id, statuses=statuses)))
-
-
-def ancestors(tx: Transaction, row: RunRow) -> Iterator[RunRow]:
-    while row.parent_id is not None and (parent := tx.run(row.parent_id)) is not None:
-        yield (row := parent)

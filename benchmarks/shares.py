@@ -1,0 +1,96 @@
+"""Where trioagent's time goes in the rows of `speed.py`, by sampling. Prints a Markdown table."""
+
+import collections
+import contextlib
+import linecache
+import multiprocessing
+import re
+import signal
+import sys
+import threading
+
+from runtimes import _measures, _on_trio, _server, ours
+from runtimes._script import Script
+
+INTERVAL = 0.001
+# By file. Code that matches none, such as `json`, counts for its caller.
+LAYERS = {
+    "JSON of events and rows": r"trioagent/records/_codec",
+    "`records`": r"trioagent/records/",
+    "`agents` and `tools`": r"trioagent/(agents|tools)/|/pydantic/",
+    "`runner`": r"trioagent/runner/",
+    "`stopping`": r"trioagent/stopping/",
+    "`stores`, with SQL": r"trioagent/stores/",
+    "`models`": r"trioagent/models/",
+    "httpx2": r"/(httpx2|httpcore2?|h11)/",
+    "Trio": r"/(trio|outcome)/",
+    "The benchmark": r"benchmarks/",
+}
+COMMIT = "Waiting for a synced commit"
+
+
+def layer_of(frame):
+    while frame is not None:
+        for layer, pattern in LAYERS.items():
+            if re.search(pattern, frame.f_code.co_filename):
+                return layer
+        frame = frame.f_back
+    return None
+
+
+def layer_of_the_store():
+    """Return what the store's thread is doing while Trio waits, or None if there is no store."""
+    for thread in threading.enumerate():
+        if thread.name.startswith("trioagent") and (top := sys._current_frames().get(thread.ident)):
+            line = linecache.getline(top.f_code.co_filename, top.f_lineno)
+            return COMMIT if '"COMMIT"' in line else layer_of(top)
+    return None
+
+
+@contextlib.contextmanager
+def sampling():
+    def sample(number, frame):
+        waits = frame.f_code.co_name == "get_events"
+        counts[layer_of_the_store() if waits else layer_of(frame)] += 1
+        signal.setitimer(signal.ITIMER_REAL, INTERVAL)
+
+    counts = collections.Counter()
+    signal.signal(signal.SIGALRM, sample)
+    signal.setitimer(signal.ITIMER_REAL, INTERVAL)
+    try:
+        yield counts
+    finally:
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        del counts[None]
+
+
+async def shares(job, *args):
+    await job(ours, Script(_on_trio), *args)  # Imports all that it needs.
+    with sampling() as counts:
+        while counts.total() < 3 / INTERVAL:
+            await job(ours, Script(_on_trio), *args)
+    return {layer: count / counts.total() for layer, count in counts.items()}
+
+
+def column(job):
+    return _on_trio.run(shares, *job)
+
+
+def main():
+    # The samples are taken in another process than the server's.
+    with _server.serving() as url, multiprocessing.get_context("spawn").Pool(1) as pool:
+        jobs = {
+            "A round in memory": (_measures.rounds, "memory", 1, 4000),
+            "On SQLite": (_measures.rounds, "sqlite", 1, 1000),
+            "100 runs on one file": (_measures.rounds, "sqlite", 100, 10),
+            "A chunk at full speed": (_measures.chunks, 20_000, 0, url),
+        }
+        columns = pool.map(column, jobs.values())
+    print(f"| Share of the time, % | {' | '.join(jobs)} |\n|---|{'--:|' * len(jobs)}")
+    for layer in [*LAYERS, COMMIT]:
+        cells = [f"{100 * each[layer]:.0f}" if layer in each else "" for each in columns]
+        print(f"| {layer} | {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""The agents whose code a runner has: its own, and those that its tools are known to run."""
+
+import attrs
+
+from ..agents._agent import Agent, BaseAgent
+from ..agents._outcome import typed
+from ..records._record import RunRecord
+from ..tools._tool import Tool
+
+
+class Delegate(Tool):
+    """A tool that is known to run `agent` as a child."""
+
+    agent: BaseAgent
+
+
+def agents_under(root: BaseAgent | None) -> list[BaseAgent]:
+    """Return an agent, and those that tools under it are known to run: each the root of a run."""
+    found = [] if root is None else [root]
+    for each in found:
+        for agent in each._family():
+            for tool in agent.tools if isinstance(agent, Agent) else ():
+                if isinstance(tool, Delegate) and tool.agent not in found:
+                    found.append(tool.agent)
+    return found
+
+
+def typed_record(root: BaseAgent | None, record: RunRecord) -> RunRecord:
+    """Return the record with its output as the `output_type`, if that is known under `root`."""
+    for agent in agents_under(root) if record._typed_by else ():
+        if agent.name == record.agent:
+            output = typed(agent, record.text, record._typed_by, record.output)
+            return attrs.evolve(record, output=output)
+    return record
