@@ -9,7 +9,6 @@ import collections
 import concurrent.futures
 import functools
 import gc
-import itertools
 import math
 import os
 import random
@@ -104,11 +103,11 @@ def outcomes(args):
     with concurrent.futures.ProcessPoolExecutor(
         args.processes, initializer=prepare_process, initargs=[args.programs]
     ) as pool:
-        for seed, kind in zip(seeds, itertools.cycle(args.programs), strict=False):
+        for seed in seeds:
             if signalled or time.monotonic() > deadline:
                 print(f"ended early: go on with --seed {seed}")
                 break
-            waiting.append(pool.submit(try_program, seed, kind))
+            waiting.append(pool.submit(try_program, seed, args.programs[seed % len(args.programs)]))
             if len(waiting) > 4 * args.processes:
                 yield waiting.popleft().result()
         yield from (future.result() for future in waiting)

@@ -274,6 +274,26 @@ async def test_a_hook_may_replace_the_result_of_a_stop():
         assert (await runner.session("s")).state == {KEY: {"a": "cancelled"}}
 
 
+async def test_a_whole_reply_that_waits_for_a_cleanup_is_not_also_cut_off(autojump_clock):
+    @tool(background=True)
+    async def watch(ctx: ToolContext):
+        ctx.add_cleanup(functools.partial(trio.sleep, 5))
+        await trio.sleep(1)
+
+    async def reply(request):
+        await trio.sleep(2 * request.step)
+        return "all done" if request.step else call("watch")
+
+    agent = Agent("a", model=ScriptedModel(reply), tools=[watch])
+    async with Runner(agent) as runner:
+        for _ in range(40):
+            async with runner.start("go") as run:
+                await trio.sleep(6)  # The cleanup ends now too, and the two wake in any order.
+                run.stop(Detach())
+            said = [event async for event in run if isinstance(event, ModelMessage)]
+            assert [message.interrupted for message in said] == [False, False]
+
+
 def slow_to_unwind(seconds, attempts):
     @tool(background=True)
     async def monitor(ctx: ToolContext):

@@ -47,10 +47,6 @@ class Feed:
     def show(self, draft: Draft) -> None:
         self.drafts[draft.branch], draft.wake = draft, self.waiters.wake
 
-    def cut_replies(self) -> list[ModelMessage]:
-        """Take no more of the replies, and return what has come of them."""
-        return [message for draft in self.drafts.values() if (message := draft.cut())]
-
 
 class Reader(AsyncIterator[Event]):
     """However late it reads, the deltas before a message add up to that message."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from trio.lowlevel import enable_ki_protection
 
 from ..agents._reply import Draft
-from ..records._events import Event
+from ..records._events import Event, ModelMessage
 from ..records._history import History
 from ..records._record import CallRow, Receipt, RunRecord, RunRow
 from ..records._status import to_record
@@ -104,6 +104,14 @@ class Journal:
         self._model_calls += 1
         if draft is not None:
             self.feed.show(draft)
+
+    def cut_replies(self) -> None:
+        """Take no more of the replies, and queue what has come of those that are not whole."""
+        events = self._batch().events
+        whole = {event.branch for event in events if isinstance(event, ModelMessage)}
+        for draft in self.feed.drafts.values():
+            if (partial := draft.cut()) and draft.branch not in whole:
+                events.append(partial)
 
     @enable_ki_protection
     async def flush(self) -> None:

@@ -307,8 +307,7 @@ class Supervisor:
         if self.answered:
             log.end(Ending())
         else:
-            for partial in log.feed.cut_replies():
-                log.add(partial)
+            log.cut_replies()
             error = None if self.failure is None else describe_error(self.failure)
             log.end(Ending(reason, error, waiting=self.waiting, stopped_at=self._stopped_at))
         await log.flush()
