@@ -8,7 +8,7 @@ import contextlib
 import copy
 import functools
 
-from trioagent import Runner, StopReason, Text, Toolset
+from trioagent import Runner, StopReason, Text, Toolset, current_stop_reason
 from trioagent.agents._probe import probe
 from trioagent.testing._facts import current_worker
 from trioagent_bridge import AsyncioResource, call_asyncio, stream_asyncio
@@ -98,12 +98,17 @@ def witnessed(function):
         witness.check_start(worker, ctx.run_id, f"{entries[at].tool} began on the loop")
         if entries[at].end is not None:
             facts.broken(3, ctx.run_id, f"{entries[at].tool} began after its call had left it")
-        entry = entries[at] = copy.copy(entries[at])
+        on_trio = entries[at]
+        entry = entries[at] = copy.copy(on_trio)
         facts.tools_running += 1
         try:
             return witness.returned(entry, ctx, await function(ctx, **args))
         except (Exception, asyncio.CancelledError) as error:
-            witness.raised(entry, error)
+            # Left behind when its call alone was stopped, it is out of a later stop's reach.
+            if on_trio.end is not None and entry.may_be_halted and current_stop_reason():
+                witness._end(entry, "raised" if isinstance(error, Exception) else "cancelled")
+            else:
+                witness.raised(entry, error)
             raise
 
     return watched
