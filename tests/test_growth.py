@@ -21,6 +21,7 @@ from trioagent import (
     Runner,
     Session,
     Text,
+    ToolContext,
     UserMessage,
 )
 from trioagent.testing import ScriptedModel, call
@@ -215,3 +216,18 @@ async def test_a_runner_holds_nothing_of_the_runs_that_it_has_finished(tmp_path)
         before = await objects_after(4)
         # One object or entry kept for each run of either kind would be 20.
         assert await objects_after(40) - before < 20
+
+
+async def test_calls_of_one_message_that_each_set_a_shared_key(work):
+    async def note(n: int, ctx: ToolContext):
+        ctx.state["user:last"] = n
+
+    async def costs_of(count):
+        agent, costs = scripted([call("note", n=n) for n in range(count)], "ok", tools=[note]), {}
+        async with Runner(agent) as runner:
+            with work.noted(costs, "a call", count):
+                await runner.run("go", session="s")
+            assert (await runner.session("s")).state == {"user:last": count - 1}
+        return costs
+
+    assert not grown(await costs_of(50), await costs_of(500))

@@ -103,15 +103,14 @@ class History:
     def shared_changes(self, events: Sequence[Event]) -> list[Change]:
         """Return what storing `events` next must write to the `app:` and `user:` keys."""
         changes = []
-        results: dict[str, ToolResult] = {}
+        # By branch and key, the place of the last call among `events` to change it.
+        last: dict[tuple[str, str], int] = {}
         for event in events:
             if not (isinstance(event, StateEvent) and (event.state_delta or event.removed_keys)):
                 continue
             change = change_of(event).only(is_shared)
             if change and isinstance(event, ToolResult):
-                results[event.call_id] = event
-                overruled = self.lanes[event.branch].keys_changed_after(event.call_id, results)
-                change = change.only(lambda key: key not in overruled)  # noqa: B023
+                change = self._not_overruled(event, change, last)
             if change and not isinstance(event, Question):
                 changes.append(change)
         return changes
@@ -124,6 +123,16 @@ class History:
                 return True
             results += isinstance(event, ToolResult)
         return bool(events) and results == self.main.open_count
+
+    def _not_overruled(
+        self, result: ToolResult, change: Change, last: dict[tuple[str, str], int]
+    ) -> Change:
+        """Leave out the keys that a later call of the same message has changed already."""
+        lane, branch = self.lanes[result.branch], result.branch
+        place = lane.place_of(result.call_id)
+        for key in (*change.delta, *change.removed):
+            last[branch, key] = max(place, last.get((branch, key), -1), lane.last_to_change(key))
+        return change.only(lambda key: last[branch, key] == place)
 
     def _start(self, event: AgentStarted) -> None:
         if event.branch not in self.lanes:

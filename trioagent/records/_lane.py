@@ -1,6 +1,5 @@
 """The fold of one line of conversation: what a model sees, which calls are open, and the state."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -58,11 +57,13 @@ class Lane:
 
     __slots__ = (
         "_calls",
+        "_changers",
         "_deferred",
         "_inbox",
         "_messages",
         "_new",
         "_partial",
+        "_places",
         "_results",
         "_steps",
         "_touched",
@@ -81,6 +82,9 @@ class Lane:
         self._inbox: tuple[UserMessage | ToolReport, ...] = ()
         self._calls: tuple[ToolCall, ...] = ()
         self._results: dict[str, ToolResult] = {}
+        # Made when first needed, for `place_of` and `last_to_change`.
+        self._places: dict[str, int] | None = None
+        self._changers: dict[str, int] | None = None
         # Reports whose state changes wait for the open calls.
         self._deferred: tuple[ToolReport, ...] = ()
         self._partial: ModelMessage | None = None
@@ -189,12 +193,15 @@ class Lane:
             change_of(event).only(is_sessions_own).apply_to(state)
             self.jobs.note_in_state(event, state)
 
-    def keys_changed_after(self, call_id: str, more: dict[str, ToolResult]) -> set[str]:
-        keys: set[str] = set()
-        for call in itertools.takewhile(lambda call: call.id != call_id, reversed(self._calls)):
-            if result := more.get(call.id) or self._results.get(call.id):
-                keys.update(result.state_delta, result.removed_keys)
-        return keys
+    def place_of(self, call_id: str) -> int:
+        """Return where an open call stands in its message."""
+        if self._places is None:
+            self._places = {call.id: place for place, call in enumerate(self._calls)}
+        return self._places.get(call_id, -1)
+
+    def last_to_change(self, key: str) -> int:
+        """Return the place of the last call whose held-back result changes `key`, or -1."""
+        return self._changers.get(key, -1) if self._changers else -1
 
     # Branches.
 
@@ -238,6 +245,7 @@ class Lane:
         self._show(message)
         self._apply(message)
         self._calls, self._partial, self.speaker = message.calls, None, message.author
+        self._places = None
         for call in self._calls:
             if call.kind != "plain":
                 self.jobs.add_call(call, self.state)
@@ -251,12 +259,16 @@ class Lane:
         self._results[result.call_id] = result
         self.blocked.discard(result.call_id)
         if len(self._results) < len(self._calls):
+            for key in (*result.state_delta, *result.removed_keys):
+                self._changers = self._changers or {}
+                self._changers[key] = max(self.last_to_change(key), self.place_of(result.call_id))
             return
         for held in self._held_back():
             self._apply(held)
             if isinstance(held, ToolResult):
                 self._push(held)
         self._calls, self._results, self._deferred = (), {}, ()
+        self._places = self._changers = None
 
     def _add_report(self, report: ToolReport) -> None:
         self.blocked.discard(report.call_id)
