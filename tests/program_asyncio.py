@@ -104,8 +104,8 @@ def witnessed(function):
         try:
             return witness.returned(entry, ctx, await function(ctx, **args))
         except (Exception, asyncio.CancelledError) as error:
-            # Left behind when its call alone was stopped, it is out of a later stop's reach.
-            if on_trio.end is not None and entry.may_be_halted and current_stop_reason():
+            # A task that is left behind keeps the reason that Trio's side was judged by.
+            if on_trio.end is not None and current_stop_reason():
                 witness._end(entry, "raised" if isinstance(error, Exception) else "cancelled")
             else:
                 witness.raised(entry, error)

@@ -115,11 +115,16 @@ class SQLTransaction:
             terms.append(f"position {beyond} (SELECT position FROM runs WHERE id = ?)")
             values.append(_escape(query.after))
         select = f"SELECT position, data FROM runs WHERE {' AND '.join(terms)}"
-        # Live runs are few and new, and PostgreSQL would look for them from the oldest run on.
-        live = query.statuses is not None and set(query.statuses) <= set(LIVE)
-        order, onward = f"position{' + 0' if live else ''} {order}", ""
+        if query.statuses == LIVE:
+            # These are few and new, and PostgreSQL would look for them from the oldest run on.
+            # They need sorting, and so are read at once.
+            sql = f"{select} ORDER BY position + 0 {order}"
+            for _, data in self._db.execute(sql, values).fetchall():
+                yield _decode(decode_row, data)
+            return
+        onward = ""
         while True:
-            sql = f"{select}{onward} ORDER BY {order} LIMIT {_PAGE}"
+            sql = f"{select}{onward} ORDER BY position {order} LIMIT {_PAGE}"
             page = self._db.execute(sql, values).fetchall()
             for _, data in page:
                 yield _decode(decode_row, data)
