@@ -1,11 +1,14 @@
-"""Where trioagent's time goes in the rows of `speed.py`, by sampling. Prints a Markdown table."""
+"""Where trioagent's time goes in the rows of `speed.py`, by sampling. Prints Markdown tables."""
 
 import collections
 import contextlib
+import itertools
 import linecache
 import multiprocessing
 import re
 import signal
+import statistics
+import subprocess
 import sys
 import threading
 
@@ -27,6 +30,24 @@ LAYERS = {
     "The benchmark": r"benchmarks/",
 }
 COMMIT = "Waiting for a synced commit"
+
+# What a fresh process does, step by step, on its way through a first run.
+STEPS = {
+    "Python's start": "",
+    "Importing Trio": "import trio",
+    "Importing trioagent": "from trioagent import Agent, Runner",
+    "The first tool's schema, which loads pydantic": """
+from trioagent.testing import ScriptedModel, call
+async def echo(n: int): return n
+agent = Agent("bench", model=ScriptedModel([call("echo", n=1), "done"]), tools=[echo])
+""",
+    "The run": """
+async def main():
+    async with Runner(agent) as runner:
+        assert (await runner.run("go")).text == "done"
+trio.run(main)
+""",
+}
 
 
 def layer_of(frame):
@@ -76,6 +97,14 @@ def column(job):
     return _on_trio.run(shares, *job)
 
 
+def first_run():
+    """Return the share of the CPU time that each of `STEPS` takes."""
+    steps = "".join(f"{step}\nprint(time.process_time())\n" for step in STEPS.values())
+    printed = subprocess.check_output([sys.executable, "-c", f"import time\n{steps}"])
+    ends = list(map(float, printed.split()))
+    return [(end - start) / ends[-1] for start, end in itertools.pairwise([0, *ends])]
+
+
 def main():
     # The samples are taken in another process than the server's.
     with _server.serving() as url, multiprocessing.get_context("spawn").Pool(1) as pool:
@@ -90,6 +119,9 @@ def main():
     for layer in [*LAYERS, COMMIT]:
         cells = [f"{100 * each[layer]:.0f}" if layer in each else "" for each in columns]
         print(f"| {layer} | {' | '.join(cells)} |")
+    print("\n| Through a first run | Share of the CPU time, % |\n|---|--:|")
+    for step, *samples in zip(STEPS, *(first_run() for _ in range(7)), strict=True):
+        print(f"| {step} | {100 * statistics.median(samples):.0f} |")
 
 
 if __name__ == "__main__":

@@ -96,8 +96,16 @@ def test_an_example(name, tmp_path):
     assert printed.endswith("\n".join([*LAST_LINES[name], ""]))
 
 
+@pytest.mark.slow
+def test_our_column_of_the_stop_table(tmp_path):
+    printed = run([sys.executable, ROOT / "benchmarks" / "stop_table.py", "trioagent"], tmp_path)
+    assert re.findall(r"\*\*(\w+)\*\*", printed) == ["yes"] * 6
+
+
 def test_the_benchmarks_still_run(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    shares = runpy.run_path(ROOT / "benchmarks" / "shares.py")
+    assert len(shares["first_run"]()) == len(shares["STEPS"])
     schedules = runpy.run_path(ROOT / "benchmarks" / "schedules.py")
     assert explore(schedules["build"], budget=5).schedules == 5
     bridge = runpy.run_path(ROOT / "benchmarks" / "bridge.py")
