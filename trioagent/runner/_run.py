@@ -169,13 +169,13 @@ class RunBlock:
         except BaseException as error:
             errors += leaves(error)
         # No checkpoint may follow the last look, or an Abort could land in it.
-        try:
-            if supervisor.abort_due:
+        while supervisor.abort_due:
+            try:
                 await past_ctrl_c(supervisor.heed_late_abort)
                 if exc is None:
                     await trio.lowlevel.checkpoint_if_cancelled()
-        except BaseException as error:
-            errors += leaves(error)
+            except BaseException as error:
+                errors += leaves(error)
         self._close()
 
         failure = None if self._run._failure_seen else supervisor.error
