@@ -72,6 +72,13 @@ def test_a_child_is_not_sealed_before_its_parents_abort_is_stored(trouble):
         assert "abort" in explore(build, replay=schedule).by_kind
 
 
+def test_a_rollback_lands_as_a_block_seals_a_late_abort():
+    build = build_of(Program([[Work("quick", 0, asks="yes")]]))
+    for step, gap in itertools.product(range(20, 36), range(4, 10)):
+        schedule = Schedule([Fault("abort", step, "scope"), Fault("rollback", gap)], 0)
+        assert "abort" in explore(build, replay=schedule).by_kind
+
+
 async def test_a_run_that_cannot_be_recovered_is_logged_once(store, agent, gate, caplog):
     async with Runner(agent, store=store) as runner:
         await stop_in(runner, gate, Handover())
