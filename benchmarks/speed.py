@@ -14,22 +14,12 @@ import tempfile
 import time
 from pathlib import Path
 
+from offline import OFFLINE
 from runtimes import FLOOR, OURS, RUNTIMES, _report, _server
 from runtimes._rows import FIRST_RUN, ROWS
 
 # A peer gets only this many samples in a row where another peer is this many times better.
 ENOUGH, FAR_BEHIND = 3, 2
-OFFLINE = {
-    "DO_NOT_TRACK": "1",
-    "LANGSMITH_TRACING": "false",
-    "LANGSMITH_TRACING_V2": "false",
-    "NO_GCE_CHECK": "true",
-    "OPENAI_AGENTS_DISABLE_TRACING": "1",
-    "OPENAI_API_KEY": "unused",
-    "OTEL_SDK_DISABLED": "true",
-    "PYDANTIC_AI_NO_BANNER": "1",
-    "no_proxy": "*",
-}
 
 
 @contextlib.contextmanager

@@ -12,28 +12,11 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from offline import OFFLINE
 from stop_cases._judges import GRADES
 from stop_cases._trials import examine
 
 RUNTIMES = ("trioagent", "adk", "langgraph", "openai_agents", "pydantic_ai")
-
-ENVIRONMENT = {
-    "NO_PROXY": "127.0.0.1",
-    "no_proxy": "127.0.0.1",
-    "NO_GCE_CHECK": "true",
-    "GOOGLE_API_KEY": "dummy",
-    "GOOGLE_GENAI_USE_VERTEXAI": "false",
-    "GOOGLE_GENAI_USE_ENTERPRISE": "false",
-    "OPENAI_API_KEY": "dummy",
-    "OPENAI_AGENTS_DISABLE_TRACING": "1",
-    "LANGSMITH_TRACING": "false",
-    "LANGCHAIN_TRACING_V2": "false",
-    "OTEL_SDK_DISABLED": "true",
-    "PYDANTIC_AI_NO_BANNER": "1",
-    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
-    # A fork server does not inherit `sys.path` in every Python.
-    "PYTHONPATH": str(Path(__file__).resolve().parent),
-}
 
 
 def print_table(columns):
@@ -65,7 +48,8 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.runtimes) - set(RUNTIMES):
         parser.error(f"no adapter for {', '.join(unknown)}; choose from {', '.join(RUNTIMES)}")
-    os.environ.update(ENVIRONMENT)
+    # A fork server does not inherit `sys.path` in every Python.
+    os.environ.update(OFFLINE, PYTHONPATH=str(Path(__file__).resolve().parent))
     modules = [f"stop_cases.{runtime}" for runtime in arguments.runtimes or RUNTIMES]
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(2, spawn, max_tasks_per_child=1) as pool:
