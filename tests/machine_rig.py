@@ -67,7 +67,7 @@ class _SQLite(_Faulty, SQLiteStore):
 
 class _Postgres(_Faulty, PostgresStore):
     async def _open(self, watcher):
-        # News would come at any moment, also between steps. The rig's polls stand in for it.
+        # Notices would come at any moment, also between steps. The rig's polls stand in for them.
         self._listener = lambda news: None
         await super()._open(watcher)
 

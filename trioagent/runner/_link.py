@@ -17,7 +17,7 @@ from ..records._record import RunRecord, RunRow
 from ..records._status import built_in
 from ..stopping._reasons import LeaseLost, Rollback, StopReason
 from ..stopping._scope import StopScope
-from ..stores._store import News, Store, Transaction
+from ..stores._store import CommitNotice, Store, Transaction
 from ._endings import Handles, request_stop
 from ._reads import record, stop_requests
 from ._rows import existing, is_owned, renew
@@ -48,7 +48,7 @@ class Link:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.closed = False
-        self.patience = store._patience
+        self.patience = store._transaction_timeout
         self._by_owner: dict[str, Lease] = {}
         self._by_run: dict[str, Lease] = {}
         self._asked: dict[str, list[StopReason]] = {}
@@ -154,7 +154,7 @@ class Link:
                 before.scope.stop(LeaseLost())
             self._ring(row.id)
 
-    def _heard(self, news: News) -> None:
+    def _heard(self, news: CommitNotice) -> None:
         for run_id in list(self._bells) if news.run_ids is None else news.run_ids:
             self._ring(run_id)
         if news.stop and self._by_owner:

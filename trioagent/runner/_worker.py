@@ -66,7 +66,7 @@ class Worker:
 
     @enable_ki_protection
     async def close(self, reason: StopReason | None) -> None:
-        settings, patience = self.settings, self._store._patience
+        settings, patience = self.settings, self._store._transaction_timeout
         self.hand_over()
         if self.live:
             # Shielded so that runs are stored before what they use is closed. They bound

@@ -33,7 +33,7 @@ class MemoryStore(Store):
     """
 
     _poll_interval = math.inf
-    _patience = 30.0
+    _transaction_timeout = 30.0
 
     def __init__(self) -> None:
         super().__init__()

@@ -14,7 +14,7 @@ from ..records._errors import StoreError
 from ..records._record import RunRow
 from ._errands import Errands
 from ._postgres_url import without_secrets
-from ._store import News, Store, T, Transaction
+from ._store import CommitNotice, Store, T, Transaction
 
 if TYPE_CHECKING:
     from ._postgres_wire import Connection
@@ -44,7 +44,7 @@ class PostgresStore(Store):
         self._create = create
         self._timeout = timeout
         self._stall = min(max(timeout / 4, 1.0), 10.0)
-        self._patience = timeout + _LAST_ATTEMPT
+        self._transaction_timeout = timeout + _LAST_ATTEMPT
         self._threads: _Threads | None = None
 
     @property
@@ -74,7 +74,7 @@ class PostgresStore(Store):
         threads, self._threads = self._threads, None
         assert threads is not None
         # Shielded so that the connections are closed, and our claims void, once it has returned.
-        with trio.move_on_after(self._patience, shield=True):
+        with trio.move_on_after(self._transaction_timeout, shield=True):
             await threads.end()
 
     async def _transact(self, job: Callable[[Transaction], T], *, write: bool) -> T:
@@ -88,14 +88,15 @@ class PostgresStore(Store):
             job,
             write=write,
             timeout=seconds,
-            patience=self._patience,
+            patience=self._transaction_timeout,
             no_answer=self._no_answer,
             shield=write,
         )
 
     def _no_answer(self) -> StoreError:
+        seconds = self._transaction_timeout
         return StoreError(
-            f"the store {self._url} gave no answer in {self._patience:g} s: check the server"
+            f"the store {self._url} gave no answer in {seconds:g} s: check the server"
         )
 
 
@@ -122,7 +123,7 @@ class _Threads:
         self._hang_up, until = socket.socketpair()
         holder, listener = self._store._holder, self._store._listener
 
-        def tell(news: News) -> None:
+        def tell(news: CommitNotice) -> None:
             self._token.run_sync_soon(listener, news)
 
         def serve() -> None:

@@ -1,4 +1,4 @@
-"""Telling other replicas of a commit, by NOTIFY. News can be lost, so they also poll."""
+"""Telling other replicas of a commit, by NOTIFY. CommitNotice can be lost, so they also poll."""
 
 import contextlib
 import json
@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 
 from ..records._record import RunRow
 from ._postgres_wire import Connection, Fault
-from ._store import News, holder_of
+from ._store import CommitNotice, holder_of
 
 _CHANNEL = "trioagent"
 _LONGEST_PAYLOAD = 7999
 _PAUSE = 0.25
-_ANYTHING = News(None, stop=True)
+_ANYTHING = CommitNotice(None, stop=True)
 
 
 def announce(db: Connection, holder: str, rows: Sequence[RunRow]) -> None:
@@ -25,7 +25,7 @@ def announce(db: Connection, holder: str, rows: Sequence[RunRow]) -> None:
 def listen(
     connect: Callable[[], Connection],
     holder: str,
-    tell: Callable[[News], None],
+    tell: Callable[[CommitNotice], None],
     until: socket.socket,
 ) -> None:
     """Pass on what others commit, until there is something to read on `until`."""
@@ -52,9 +52,11 @@ def _payloads(holder: str, rows: Sequence[RunRow]) -> list[str]:
     return [""]
 
 
-def _read(payload: str, holder: str) -> News | None:
+def _read(payload: str, holder: str) -> CommitNotice | None:
     try:
         writer, run_ids, to_stop = json.loads(payload)
-        return None if writer == holder else News(list(map(str, run_ids)), holder in to_stop)
+        return (
+            None if writer == holder else CommitNotice(list(map(str, run_ids)), holder in to_stop)
+        )
     except (ValueError, TypeError):
         return _ANYTHING

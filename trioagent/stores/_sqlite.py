@@ -53,7 +53,7 @@ class SQLiteStore(Store):
         # Resolved, so that every process finds the same lock files.
         self._path = Path(os.path.realpath(os.path.expanduser(path)))
         self._timeout = timeout
-        self._patience = timeout + _DISK_PATIENCE
+        self._transaction_timeout = timeout + _DISK_PATIENCE
         self._worker: _Worker | None = None
 
     @property
@@ -82,7 +82,7 @@ class SQLiteStore(Store):
         assert worker is not None
         worker.errands.end()
         # Shielded so that the file is closed, and its lock free, when the runner has left.
-        with trio.move_on_after(self._patience, shield=True):
+        with trio.move_on_after(self._transaction_timeout, shield=True):
             await worker.closed.wait()
 
     @trio.lowlevel.enable_ki_protection
@@ -93,14 +93,13 @@ class SQLiteStore(Store):
             job,
             write=write,
             timeout=self._timeout,
-            patience=self._patience,
+            patience=self._transaction_timeout,
             no_answer=self._no_answer,
         )
 
     def _no_answer(self) -> StoreError:
-        return StoreError(
-            f"the store {self._path} gave no answer in {self._patience:g} s: check its disk"
-        )
+        seconds = self._transaction_timeout
+        return StoreError(f"the store {self._path} gave no answer in {seconds:g} s: check its disk")
 
 
 class _Worker:

@@ -31,7 +31,7 @@ class Query(NamedTuple):
     after: str | None = None
 
 
-class News(NamedTuple):
+class CommitNotice(NamedTuple):
     """Word of another process's commit."""
 
     # The runs that it changed, or None if any may have.
@@ -83,14 +83,14 @@ class Store(ABC):
     # How often to look for what other processes have written, and the longest that a
     # transaction can take, in seconds.
     _poll_interval: float
-    _patience: float
+    _transaction_timeout: float
 
     def __init__(self) -> None:
         self._holder = ""
         self._claims: set[str] = set()
         self._watcher: Callable[[Sequence[RunRow]], None] = lambda rows: None
         # Set before opening. A store that can tell of others' commits calls it, in Trio's thread.
-        self._listener: Callable[[News], None] = lambda news: None
+        self._listener: Callable[[CommitNotice], None] = lambda news: None
 
     async def _open(self, watcher: Callable[[Sequence[RunRow]], None]) -> None:
         """Get ready. `watcher` then hears of the rows that this object commits, in order."""

@@ -69,7 +69,7 @@ class Process(MemoryStore):
             # As on a real store, things can happen between asking for a write and its commit.
             await trio.lowlevel.cancel_shielded_checkpoint()
             if self.thawed is not None:
-                with trio.move_on_after(self._patience, shield=True):
+                with trio.move_on_after(self._transaction_timeout, shield=True):
                     await self.thawed.wait()
             if self.fail_next_write:
                 self.fail_next_write, self.failed = False, True
