@@ -12,8 +12,8 @@ import httpx2
 import trio
 from mcp.client.streamable_http import streamable_http_client
 
-from ._mcp_http_client import HTTPClient, origin
-from ._mcp_server import MAX_MESSAGE, Server, Wire, any_of, patience
+from ._http_client import HTTPClient, origin
+from ._server import MAX_MESSAGE, Server, Wire, any_of, patience
 
 # Some services put a key in the path. A shorter segment is taken for a word, such as "mcp".
 _SHORTEST_PATH_KEY = 16

@@ -1,9 +1,9 @@
 """OpenTelemetry spans for runs, steps, model requests and tool calls."""
 
-from ._extras import require_extra
+from .._extras import require_extra
 
 require_extra("otel", __name__)
 
-from .agents._otel import Tracing
+from ._tracing import Tracing
 
 __all__ = ["Tracing"]

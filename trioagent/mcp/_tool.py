@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import mcp_types as types
 
-from ._context import ToolContext
-from ._tool import InvalidArguments, Tool
+from ..tools._context import ToolContext
+from ..tools._tool import InvalidArguments, Tool
 
 Invoke: TypeAlias = Callable[[str, dict[str, Any], ToolContext], Awaitable[Any]]
 

@@ -21,7 +21,7 @@ from mcp.shared.message import SessionMessage
 
 from ..records._limits import MIB
 from ..records._values import dumps
-from ._mcp_server import MAX_MESSAGE, MCPServerError, Server, Wire, any_of, patience
+from ._server import MAX_MESSAGE, MCPServerError, Server, Wire, any_of, patience
 
 logger = logging.getLogger("trioagent.mcp.stderr")
 

@@ -14,14 +14,14 @@ import trio
 from mcp import MCPError
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
-from ._context import RunContext, ToolContext
-from ._mcp_connection import Connection
-from ._mcp_http import http_server
-from ._mcp_results import to_error_text, to_value
-from ._mcp_server import MCPServerError, Server
-from ._mcp_stdio import stdio_server
-from ._mcp_tool import MCPTool
-from ._tool import Tool, Toolset
+from ..tools._context import RunContext, ToolContext
+from ..tools._tool import Tool, Toolset
+from ._connection import Connection
+from ._http import http_server
+from ._results import to_error_text, to_value
+from ._server import MCPServerError, Server
+from ._stdio import stdio_server
+from ._tool import MCPTool
 
 logger = logging.getLogger("trioagent.mcp")
 

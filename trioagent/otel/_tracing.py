@@ -6,6 +6,7 @@ from typing import Any
 
 from opentelemetry import trace
 
+from ..agents._tracer import Tracer
 from ..records._events import Event, ModelMessage, ToolReport, ToolResult, UserMessage
 from ..records._parts import Reasoning, Text, ToolCall
 from ..records._record import Receipt, RunRecord
@@ -13,7 +14,6 @@ from ..records._request import ModelReply, ModelRequest
 from ..records._values import dumps
 from ..stopping._reasons import StopReason
 from ..stopping._scope import current_stop_reason
-from ._tracer import Tracer
 
 
 class Tracing(Tracer):

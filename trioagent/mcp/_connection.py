@@ -14,7 +14,7 @@ from mcp.shared.exceptions import ConnectionClosedError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from ..records._values import describe_error
-from ._mcp_server import MCPServerError, Server, Wire
+from ._server import MCPServerError, Server, Wire
 
 logger = logging.getLogger("trioagent.mcp")
 

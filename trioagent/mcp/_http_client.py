@@ -9,7 +9,7 @@ import mcp_types as types
 import trio
 from mcp.shared.message import SessionMessage
 
-from ._mcp_server import MAX_MESSAGE, Wire
+from ._server import MAX_MESSAGE, Wire
 
 _SESSION_HEADERS = "mcp-session-id", "mcp-protocol-version"
 _EVENT_STREAM = "text/event-stream"
