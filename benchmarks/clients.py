@@ -9,8 +9,9 @@ import time
 
 import trio
 from fleet import fleet
-from openai_server import HANG, Reply, delta, serve
-from postgres import Cluster
+
+from tests.support.servers.openai_chat import HANG, Reply, delta, serve
+from tests.support.servers.postgres import Cluster
 
 CLIENTS = 1000
 STOPS = 200

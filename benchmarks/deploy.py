@@ -8,8 +8,8 @@ from pathlib import Path
 
 import trio
 from fleet import LEASE, ROUNDS, SECONDS_A_CALL, fleet
-from postgres import Cluster
 
+from tests.support.servers.postgres import Cluster
 from trioagent import Runner, ToolResult
 from trioagent.testing import audit
 

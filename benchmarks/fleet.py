@@ -14,9 +14,6 @@ import trio
 from trioagent import Agent, OpenAIChat, Runner, ToolContext
 from trioagent.testing import ScriptedModel, call
 
-# For the throwaway PostgreSQL cluster and the model's server.
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-
 ROUNDS = 24
 SECONDS_A_CALL = 3
 LEASE = 10

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import Gate, scripted
 
+from tests.support.basics import Gate, scripted
 from trioagent import MemoryStore, SQLiteStore
 from trioagent.testing import call
 

@@ -16,8 +16,8 @@ import anyio
 import httpx2
 import pytest
 import trio
-from support import finish, receipts, scripted
 
+from tests.support.basics import finish, receipts, scripted
 from trioagent import (
     Abort,
     Detach,

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import anyio
 import pytest
 import trio
-from support import finish, receipts, results, scripted
 
+from tests.support.basics import finish, receipts, results, scripted
 from trioagent import (
     Abort,
     Detach,

@@ -14,8 +14,8 @@ import aiohttp
 import aiosqlite
 import pytest
 import trio
-from support import receipts, results, scripted
 
+from tests.support.basics import receipts, results, scripted
 from trioagent import Abort, Runner, ToolContext, stop_after
 from trioagent.testing import RaceFound, Scenario, call, explore
 from trioagent_bridge import AsyncioResource, asyncio_tool, call_asyncio

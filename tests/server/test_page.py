@@ -12,8 +12,8 @@ import time
 import attrs
 import pytest
 import trio
-from support import Gate, Stalling, scripted
 
+from tests.support.basics import Gate, Stalling, scripted
 from trioagent import (
     Abort,
     Agent,

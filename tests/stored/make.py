@@ -1,4 +1,4 @@
-"""Make a folder of stores for tests/test_stored.py. It needs PostgreSQL's programs."""
+"""Make a folder of stores for tests/stores/test_stored.py. It needs PostgreSQL's programs."""
 
 import argparse
 import json
@@ -11,11 +11,9 @@ import tempfile
 from pathlib import Path
 
 import trio
-from reading import read
 
-sys.path.append(str(Path(__file__).parents[1]))
-
-import postgres
+from tests.stored.reading import read
+from tests.support.servers import postgres
 
 HERE = Path(__file__).resolve().parent
 DECADE = 10 * 365 * 24 * 3600

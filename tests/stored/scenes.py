@@ -5,8 +5,8 @@ import sys
 
 import attrs
 import trio
-from agents import AGENTS, AWKWARD, Failing, Stalling, World
 
+from tests.stored.agents import AGENTS, AWKWARD, Failing, Stalling, World
 from trioagent import (
     Abort,
     AgentEnded,

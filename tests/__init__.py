@@ -1,0 +1,1 @@
+"""The tests, in the same folders as the source. As a package, they shadow no library."""

@@ -1,0 +1,524 @@
+"""The workflow and its activities, in a worker of the user's own, on a real Temporal server."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import uuid
+from datetime import timedelta
+
+import pydantic
+import pytest
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.workflowservice import v1 as api
+from temporalio.client import Client, WorkflowFailureError, WorkflowUpdateFailedError
+from temporalio.exceptions import ApplicationError, CancelledError
+from temporalio.testing import ActivityEnvironment
+from temporalio.worker import Replayer, Worker
+
+from tests.bridge.temporal.parent import Direct, Parent
+from tests.bridge.temporal.rig import dev_server, eventually, on_asyncio
+from tests.support.basics import receipts, scripted
+from trioagent import (
+    Abort,
+    Agent,
+    Deferred,
+    Detach,
+    Handover,
+    LeaseLost,
+    MemoryStore,
+    ModelError,
+    Runner,
+    StoreError,
+    ToolContext,
+    current_stop_reason,
+    tool,
+)
+from trioagent.testing import ScriptedModel, call
+from trioagent_bridge import AsyncioRunner, asyncio_tool
+from trioagent_bridge.temporal import AgentPlugin, AgentRequest, AgentWorkflow
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def address(tmp_path_factory):
+    with dev_server(tmp_path_factory.mktemp("temporal")) as address:
+        yield address
+
+
+class Hold:
+    """A tool that waits on the loop until it is let go."""
+
+    def __init__(self):
+        self.entered, self.stopped, self.go = asyncio.Queue(), asyncio.Queue(), asyncio.Event()
+
+        async def hold(ctx: ToolContext) -> str:
+            self.entered.put_nowait(ctx.attempt)
+            try:
+                await self.go.wait()
+            except asyncio.CancelledError:
+                self.stopped.put_nowait(current_stop_reason())
+                raise
+            return "held"
+
+        self.agent = scripted(call("hold"), "done", tools=[asyncio_tool(hold)])
+
+
+@tool(confirm=True)
+async def refund(cents: int) -> str:
+    return "refunded"
+
+
+def asking():
+    return scripted(call("refund", cents=5), "done", tools=[refund])
+
+
+@dataclasses.dataclass
+class Rig:
+    client: Client
+    runner: AsyncioRunner
+    queue: str
+    aborts: list
+    handles: list = dataclasses.field(default_factory=list)
+
+    async def begin(self, message="go", **options):
+        request = AgentRequest(message, **{"run_id": "r", **options})
+        return await self.begin_raw(request)
+
+    async def begin_raw(self, *args):
+        self.handles.append(
+            await self.client.start_workflow(
+                AgentWorkflow.run, args=args, id=uuid.uuid4().hex, task_queue=self.queue
+            )
+        )
+        return self.handles[-1]
+
+    async def control(self, verb, handle):
+        request = getattr(api, f"{verb.title()}ActivityRequest")(
+            namespace="default",
+            execution=WorkflowExecution(workflow_id=handle.id),
+            type="trioagent.run",
+        )
+        await getattr(self.client.workflow_service, f"{verb}_activity")(request)
+
+
+@contextlib.asynccontextmanager
+async def working(address, agent, workflows=(), **options):
+    """A worker. At its end, every history that it wrote must replay."""
+    aborts, client = [], await Client.connect(address)
+    runner = AsyncioRunner(
+        agent, store=MemoryStore(), on_abort=lambda _, ctx: aborts.append(ctx.reason), **options
+    )
+    rig = Rig(client, runner, uuid.uuid4().hex, aborts)
+    async with (
+        runner,
+        Worker(
+            client,
+            task_queue=rig.queue,
+            workflows=workflows,
+            plugins=[AgentPlugin(runner)],
+            max_heartbeat_throttle_interval=timedelta(seconds=0.2),
+        ),
+    ):
+        yield rig
+    replayer = Replayer(workflows=[], plugins=[AgentPlugin(runner)])
+    for handle in rig.handles:
+        await replayer.replay_workflow(await handle.fetch_history())
+
+
+async def questions(handle):
+    return await eventually(lambda: handle.query(AgentWorkflow.questions))
+
+
+async def latest(handle):
+    return await eventually(lambda: handle.query(AgentWorkflow.latest))
+
+
+async def failure(handle):
+    with pytest.raises(WorkflowFailureError) as caught:
+        await handle.result()
+    error = caught.value
+    while not isinstance(error, ApplicationError | CancelledError):
+        error = error.cause
+    return error
+
+
+async def pending(handle, is_so):
+    async def look():
+        return [a for a in (await handle.describe()).raw_description.pending_activities if is_so(a)]
+
+    return (await eventually(look))[0]
+
+
+async def history(handle):
+    return b"".join(event.SerializeToString() for event in (await handle.fetch_history()).events)
+
+
+@on_asyncio
+async def test_the_history_has_the_request_and_the_answer_and_nothing_else(address):
+    class Verdict(pydantic.BaseModel):
+        paid: bool
+
+    async def look(ctx: ToolContext) -> str:
+        return f"the ledger, opened with {ctx.deps} for {ctx.state['plan']}"
+
+    agent = scripted(call("look"), '{"paid": true}', tools=[look], output_type=Verdict)
+    async with working(address, agent, make_deps=lambda record: "hunter2") as rig:
+        handle = await rig.begin("paid?", run_id=None, session="s", user="u", state={"plan": "pro"})
+        result = await handle.result()
+        assert (result.status, result.output) == ("completed", {"paid": True})
+        assert (result.run_id, result.session_id) == (f"run_{handle.result_run_id}", "s")
+        assert "with hunter2 for pro" in repr(await rig.runner.session("s", user="u"))
+        stored = await history(handle)
+        assert b"paid?" in stored
+        assert b"hunter2" not in stored
+
+
+@on_asyncio
+async def test_what_is_too_large_for_temporal_stays_in_the_store(address):
+    large = "é" * 1_500_000
+
+    async def ask() -> Deferred:
+        return Deferred(large)
+
+    async with working(address, scripted(call("ask"), large, tools=[ask])) as rig:
+        [question] = await questions(handle := await rig.begin())
+        assert (question["tool"], question["details"]) == ("ask", None)
+        await handle.execute_update(AgentWorkflow.answer, {question["call_id"]: 1})
+        result = await handle.result()
+        assert result.truncated
+        assert large.startswith(result.text)
+        assert (await rig.runner.get("r")).text == large
+
+
+@on_asyncio
+async def test_a_users_workflow_calls_it_from_the_sandbox(address):
+    agent = Agent("echo", model=ScriptedModel(lambda request: request.messages[-1].text))
+    async with working(address, agent, [Parent]) as rig:
+        texts = await rig.client.execute_workflow(Parent.run, id=rig.queue, task_queue=rig.queue)
+        assert texts == ["one", "two"]
+
+
+@on_asyncio
+async def test_a_cancel_aborts_a_live_run(address):
+    async with working(address, (hold := Hold()).agent) as rig:
+        handle = await rig.begin()
+        await hold.entered.get()
+        await handle.cancel()
+        assert isinstance(await failure(handle), CancelledError)
+        record = await rig.runner.get("r")
+        assert (record.status, receipts(record)) == ("aborted", [("hold", "cancelled")])
+        assert rig.aborts == [await hold.stopped.get()] == [Abort("it was cancelled in Temporal")]
+
+
+@on_asyncio
+async def test_a_cancel_aborts_a_waiting_run(address):
+    async with working(address, asking()) as rig:
+        await questions(handle := await rig.begin())
+        await handle.cancel()
+        assert isinstance(await failure(handle), CancelledError)
+        assert (await latest(handle)).status == (await rig.runner.get("r")).status == "aborted"
+        assert len(rig.aborts) == 1
+        assert await handle.query(AgentWorkflow.questions) == []
+
+
+class Down:
+    calls = 0
+
+    async def generate(self, request, emit):
+        self.calls += 1
+        raise ModelError("the model is down")
+
+
+@on_asyncio
+async def test_a_cancel_aborts_a_run_between_attempts(address):
+    async with working(address, Agent("agent", model=Down())) as rig:
+        handle = await rig.begin()
+        await pending(handle, lambda activity: activity.attempt > 2)
+        await handle.cancel()
+        assert isinstance(await failure(handle), CancelledError)
+        assert (await rig.runner.get("r")).status == "aborted"
+        assert len(rig.aborts) == 1
+
+
+@pytest.mark.parametrize("cancel", [False, True])
+@on_asyncio
+async def test_the_run_of_another_request_is_neither_shown_nor_aborted(address, cancel):
+    async with working(address, asking()) as rig:
+        await rig.runner.run("go", run_id="r", user="someone else")
+        handle = await rig.begin()
+        if cancel:
+            await handle.cancel()
+        error = await failure(handle)
+        assert cancel or error.type == "RunConflict"
+        assert (await rig.runner.get("r")).status == "waiting"
+
+
+@on_asyncio
+async def test_a_pause_is_a_detach_and_a_reset_a_handover(address):
+    async with working(address, (hold := Hold()).agent) as rig:
+        handle = await rig.begin(heartbeat_timeout=5)
+        await hold.entered.get()
+        await rig.control("pause", handle)
+        assert await hold.stopped.get() == Detach("its Temporal activity was paused")
+        await pending(handle, lambda activity: activity.HasField("last_failure"))
+        assert await rig.runner.recover() == []
+        await rig.control("unpause", handle)
+        assert await hold.entered.get() == 2
+        await rig.control("reset", handle)
+        assert type(await hold.stopped.get()) is Handover
+        hold.go.set()
+        assert (await handle.result()).text == "done"
+
+
+@on_asyncio
+async def test_a_terminated_workflow_leaves_its_run_handed_over(address):
+    async with working(address, (hold := Hold()).agent) as rig:
+        handle = await rig.begin()
+        await hold.entered.get()
+        await handle.terminate()
+        assert type(await hold.stopped.get()) is Handover
+        hold.go.set()
+        assert (await (await rig.begin()).result()).text == "done"
+
+
+@on_asyncio
+async def test_an_activity_timeout_is_a_handover(address):
+    async with working(address, (hold := Hold()).agent, [Direct]) as rig:
+        handle = await rig.client.start_workflow(Direct.run, 2, id=rig.queue, task_queue=rig.queue)
+        assert type(await hold.stopped.get()) is Handover
+        hold.go.set()
+        assert await handle.result() == "done"
+        assert len(await rig.runner.runs()) == 1
+
+
+@on_asyncio
+async def test_a_cancel_of_the_activity_alone_is_an_abort(address):
+    async with working(address, (hold := Hold()).agent, [Direct]) as rig:
+        handle = await rig.client.start_workflow(Direct.run, 99, id=rig.queue, task_queue=rig.queue)
+        await hold.entered.get()
+        await handle.cancel()
+        assert isinstance(await failure(handle), CancelledError)
+        assert rig.aborts == [await hold.stopped.get()] == [Abort("it was cancelled in Temporal")]
+
+
+@on_asyncio
+async def test_stops_through_the_store(address):
+    async with working(address, (hold := Hold()).agent) as rig:
+        handle = await rig.begin()
+        await hold.entered.get()
+        await handle.signal(AgentWorkflow.resume)  # Too early to count.
+        await rig.runner.stop("r", Handover())
+        assert await hold.entered.get() == 2
+
+        await rig.runner.stop("r", Detach("lunch"))
+        assert (await latest(handle)).reason == "lunch"
+        await pending(handle, lambda a: a.activity_type.name == "trioagent.watch" and a.attempt > 1)
+        assert hold.entered.empty()
+        await handle.signal(AgentWorkflow.resume)
+        assert await hold.entered.get() == 3
+
+        await rig.runner.stop("r", Abort("enough"))
+        result = await handle.result()
+        assert (result.status, result.reason) == ("aborted", "enough")
+
+
+@on_asyncio
+async def test_a_retry_does_not_undo_a_detach(address):
+    async with working(address, (hold := Hold()).agent) as rig:
+        async with rig.runner.start("go", run_id="r"):
+            await hold.entered.get()
+            handle = await rig.begin()
+            await pending(handle, lambda activity: activity.HasField("heartbeat_details"))
+        assert (await latest(handle)).status == "detached"
+        assert hold.entered.empty()
+
+
+@pytest.mark.parametrize("status", ["aborted", "completed"])
+@on_asyncio
+async def test_a_waiting_run_that_is_ended_elsewhere_ends_its_workflow(address, status):
+    async with working(address, asking()) as rig:
+        [question] = await questions(handle := await rig.begin())
+        if status == "aborted":
+            await rig.runner.stop("r", Abort())
+        else:
+            async with rig.runner.resume("r", answers={question["call_id"]: True}) as run:
+                await run.wait()
+        assert (await handle.result()).status == status
+
+
+@on_asyncio
+async def test_answers_by_update_and_by_signal(address, caplog):
+    agent = scripted([call("refund", cents=1), call("refund", cents=2)], "done", tools=[refund])
+    async with working(address, agent) as rig:
+        asked = await questions(handle := await rig.begin())
+        assert [(q["kind"], q["args"]["cents"]) for q in asked] == [("confirm", 1), ("confirm", 2)]
+        one, two = (question["call_id"] for question in asked)
+        for bad in ({one: "yes"}, {one: True, "other": True}, {}, [one], None):
+            with pytest.raises(WorkflowUpdateFailedError):
+                await handle.execute_update("answer", bad)
+            await handle.signal("answer", bad)
+        await handle.signal("answer", args=[1, 2])
+        await eventually(lambda: caplog.text.count("an answer was dropped") == 6)
+        assert await questions(handle) == asked
+
+        await handle.execute_update(AgentWorkflow.answer, {one: True})
+        with pytest.raises(WorkflowUpdateFailedError) as caught:
+            await handle.execute_update(AgentWorkflow.answer, {one: False})
+        assert caught.value.cause.type == "BadAnswer"
+        await handle.signal(AgentWorkflow.send_answer, {two: False})
+        assert (await handle.result()).text == "done"
+        assert [r.status for r in (await rig.runner.get("r")).receipts] == [
+            "completed",
+            "not_started",
+        ]
+
+
+@on_asyncio
+async def test_a_signal_may_come_before_the_workflow_knows_the_question(address):
+    hold = Hold()
+    agent = scripted(
+        [call("refund", cents=1), call("hold")], "done", tools=[refund, *hold.agent.tools]
+    )
+    async with working(address, agent) as rig:
+        handle = await rig.begin()
+        await hold.entered.get()
+
+        async def stored():
+            return (await rig.runner.get("r")).questions
+
+        [question] = await eventually(stored)
+        await handle.signal(AgentWorkflow.send_answer, {question.call_id: True})
+        hold.go.set()
+        assert (await handle.result()).text == "done"
+
+
+@on_asyncio
+async def test_a_retry_gives_no_answer_twice_and_the_store_may_refuse_one(address, caplog):
+    got = []
+
+    async def ask(ctx: ToolContext) -> Deferred:
+        got.append(ctx.answer)
+        return Deferred(len(got), call_again=True)
+
+    async with working(address, scripted(call("ask"), tools=[ask])) as rig:
+        [question] = await questions(handle := await rig.begin())
+        too_deep = json.loads("[" * 120 + "]" * 120)
+        await handle.execute_update(AgentWorkflow.answer, {question["call_id"]: too_deep})
+        assert await questions(handle) == [question]
+        assert "was not answered" in caplog.text
+
+        await handle.execute_update(AgentWorkflow.answer, {question["call_id"]: "first"})
+        [again] = await questions(handle)
+        events = (await handle.fetch_history()).events
+        [*_, sent] = (
+            scheduled.input.payloads
+            for event in events
+            if (scheduled := event.activity_task_scheduled_event_attributes).activity_type.name
+            == "trioagent.resume"
+        )
+        # The same input once more, as after a worker that died before it could report.
+        repeat = await rig.client.execute_activity(
+            "trioagent.resume",
+            args=await rig.client.data_converter.decode(sent),
+            id=rig.queue,
+            task_queue=rig.queue,
+            start_to_close_timeout=timedelta(minutes=1),
+        )
+        assert repeat["questions"] == [again]
+        assert got == [None, "first"]
+
+
+@on_asyncio
+async def test_errors_that_no_retry_can_mend_fail_the_workflow(address):
+    async def spin() -> None:
+        pass
+
+    async with working(address, scripted(call("spin"), tools=[spin]), max_model_calls=2) as rig:
+        for options, kind in [
+            ({}, "ModelCallLimit"),
+            ({"run_id": ""}, "ValueError"),
+            ({"run_id": "other", "user": ""}, "ValueError"),
+        ]:
+            error = await failure(await rig.begin(**options))
+            assert (error.type, error.non_retryable) == (kind, True)
+        for args in ([], ["text"], [{"message": 5}], [{"message": "go", "heartbeat_timeout": 0}]):
+            await failure(await rig.begin_raw(*args))
+        rig.handles.clear()
+
+
+@on_asyncio
+async def test_a_foreign_error_is_retried_and_its_text_kept_from_temporal(address):
+    def make_deps(record):
+        if not mended:
+            raise ConnectionError("no database for me:hunter2")
+
+    mended = False
+    async with working(address, scripted("done"), make_deps=make_deps) as rig:
+        handle = await rig.begin()
+        failed = await pending(handle, lambda activity: activity.HasField("last_failure"))
+        assert "ConnectionError" in str(failed)
+        assert "hunter2" not in str(failed)
+        mended = True
+        assert (await handle.result()).text == "done"
+
+
+@on_asyncio
+async def test_a_run_that_keeps_failing_is_given_up():
+    plugin = AgentPlugin(Runner(Agent("agent", model=Down()), store=MemoryStore()))
+    environment, errors = ActivityEnvironment(), []
+
+    async def attempts(worker):
+        for attempt in range(1, 6):
+            environment.info = dataclasses.replace(environment.info, attempt=attempt)
+            with pytest.raises(ApplicationError, match="the model is down") as caught:
+                await environment.run(plugin.activities[0], AgentRequest("go"))
+            errors.append(caught.value)
+
+    await plugin.run_worker(None, attempts)
+    assert [error.non_retryable for error in errors] == [False] * 4 + [True]
+    assert [error.next_retry_delay.seconds for error in errors[:4]] == [1, 4, 16, 64]
+
+
+@on_asyncio
+async def test_a_run_that_keeps_losing_its_worker_is_given_up():
+    runner = AsyncioRunner((hold := Hold()).agent, store=MemoryStore())
+    plugin, environment = AgentPlugin(runner), ActivityEnvironment()
+
+    async def attempt(number):
+        environment.info = dataclasses.replace(environment.info, attempt=number)
+        return await environment.run(plugin.activities[0], AgentRequest("go", run_id="r"))
+
+    async def attempts(worker):
+        for _ in range(5):
+            async with runner.start("go", run_id="r") as run:
+                await hold.entered.get()
+                run.stop(LeaseLost())
+        hold.go.set()
+        with pytest.raises(ApplicationError, match="no progress") as caught:
+            await attempt(6)
+        assert caught.value.non_retryable
+        assert (await attempt(1)).text == "done"
+
+    async with runner:
+        await plugin.run_worker(None, attempts)
+
+
+@on_asyncio
+async def test_a_store_that_cannot_be_opened_ends_the_worker(address, tmp_path):
+    plugin = AgentPlugin(Runner(scripted("done"), store=tmp_path))
+    with pytest.raises(StoreError):
+        async with Worker(await Client.connect(address), task_queue="none", plugins=[plugin]):
+            await asyncio.Event().wait()
+
+
+def test_what_is_refused_before_temporal_hears_of_it():
+    with pytest.raises(ValueError, match="make_deps"):
+        AgentRequest("go", state={"temp:token": "hunter2"})
+    with pytest.raises(TypeError, match="is a string"):
+        AgentRequest(["go"])
+    with pytest.raises(ValueError, match="no store"):
+        AgentPlugin(Runner(scripted("done")))
+    with pytest.raises(TypeError, match="has an agent"):
+        AgentPlugin(scripted("done"))

@@ -1,0 +1,1 @@
+"""The project as a whole: its docs, public surface, install and benchmarks."""

@@ -1,0 +1,114 @@
+"""Every code block in the README and the docs runs, and so do the examples and benchmarks."""
+
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import trio
+
+from tests.support.servers.openai_chat import says, serve_in_thread
+from trioagent.testing import explore
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r'^```(\w*)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
+
+
+def run(command, folder, typed="", **variables):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(
+        command,
+        cwd=folder,
+        env={**os.environ, "PATH": path, "PYTHONWARNINGS": "error", **variables},
+        input=typed,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, f"{command}\n{done.stdout}\n{done.stderr}"
+    return done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page(page, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    printed = None
+    with serve_in_thread(lambda request: says("Yes, ", "it is.")) as server:
+        variables = {
+            "OPENAI_BASE_URL": server.url,
+            # The README's test command must not run this test again.
+            "PYTEST_ADDOPTS": f"-n0 --collect-only '{ROOT / 'tests/project/test_exports.py'}'",
+        }
+        for language, title, code in BLOCK.findall(page.read_text()):
+            if language == "python":
+                script = tmp_path / (title or "block.py")
+                script.write_text(code)
+                printed = run([sys.executable, script], tmp_path, **variables)
+            elif language == "sh":
+                printed = run(["bash", "-ec", code.replace("uv run ", "")], tmp_path, **variables)
+            elif language == "output":
+                assert printed.strip() == code.strip()
+            else:
+                assert language in ("text", "json")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, _, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(#([^)]+))?\)", page.read_text()):
+        path = page.parent / target if target else page
+        text = "" if path.is_dir() else path.read_text(errors="replace")
+        headings = re.findall(r"^#+ (.+)", text, re.MULTILINE)
+        assert anchor in [
+            "",
+            *(re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings),
+        ]
+
+
+LAST_LINES = {
+    "nested": [
+        "attempt 1 was stopped by Detach(message='lunch')",
+        "[('editor', 'detached'), ('researcher', 'detached')]",
+        "[('editor', 'completed'), ('researcher', 'completed')]",
+    ],
+    "refund": ["['completed', 'cancelled']", "{'refunded': 300} {}"],
+    "monitor": [
+        "model: It fell below 100.",
+        "{'_adk_long_running_tool_cancellations': {'watch_price': 'cancelled'}}",
+    ],
+    "chat": [" [interrupted]", "You said 'two', and I have much to say on that."],
+    "handover": [
+        "old worker: attempt 1",
+        "old worker: exit code 0",
+        "new worker: attempt 2",
+        "new worker: completed, Exported.",
+    ],
+}
+
+
+@pytest.mark.parametrize("name", LAST_LINES)
+def test_an_example(name, tmp_path):
+    printed = run([sys.executable, ROOT / "examples" / f"{name}.py"], tmp_path, "one\ntwo\n")
+    assert printed.endswith("\n".join([*LAST_LINES[name], ""]))
+
+
+@pytest.mark.slow
+def test_our_column_of_the_stop_table(tmp_path):
+    printed = run([sys.executable, ROOT / "benchmarks" / "stop_table.py", "trioagent"], tmp_path)
+    assert re.findall(r"\*\*(\w+)\*\*", printed) == ["yes"] * 6
+
+
+def test_the_benchmarks_still_run(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    shares = runpy.run_path(ROOT / "benchmarks" / "shares.py")
+    assert len(shares["first_run"]()) == len(shares["STEPS"])
+    schedules = runpy.run_path(ROOT / "benchmarks" / "schedules.py")
+    assert explore(schedules["build"], budget=5).schedules == 5
+    bridge = runpy.run_path(ROOT / "benchmarks" / "bridge.py")
+    assert trio.run(bridge["measure"], None, 3) > 0
+    stops = runpy.run_path(ROOT / "benchmarks" / "stops.py")
+    assert len(trio.run(stops["from_its_block"], tmp_path / "stops.db")) == stops["STOPS"]

@@ -1,0 +1,1 @@
+"""The promises, under generated programs, random histories and real kills."""

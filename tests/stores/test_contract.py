@@ -1,0 +1,269 @@
+"""What every store must do. The runner's tests run in memory and on SQLite too."""
+
+import contextlib
+
+import pytest
+import trio
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.basics import scripted
+from tests.support.servers import postgres
+from trioagent import (
+    Abort,
+    Detach,
+    File,
+    Image,
+    MemoryStore,
+    ModelMessage,
+    PostgresStore,
+    Reasoning,
+    Receipt,
+    RunEnded,
+    Runner,
+    RunNotFound,
+    SQLiteStore,
+    Text,
+    ToolCall,
+    ToolResult,
+    Usage,
+    UserMessage,
+)
+from trioagent.records._codec import decode_event, encode_event
+from trioagent.records._record import CallRow, RunRow
+from trioagent.records._state import Change
+from trioagent.records._values import to_json_value
+from trioagent.stores._store import Query
+
+
+def row(run_id, **fields):
+    return RunRow(run_id, "app", "ann", "s", "agent", 1.0, 2.0)._replace(**fields)
+
+
+def result(seq, value=None):
+    return ToolResult(run_id="r", author="a", seq=seq, call_id="c", name="t", value=value)
+
+
+def receipt(call_id, status):
+    return CallRow(
+        Receipt(call_id=call_id, tool="t\0", status=status),
+        "open" if status == "running" else "closed",
+    )
+
+
+class Opened:
+    def __init__(self, store):
+        self.store = store
+        self.heard = []
+
+    async def write(self, job):
+        return await self.store._transact(job, write=True)
+
+    async def read(self, job):
+        return await self.store._transact(job, write=False)
+
+
+@contextlib.asynccontextmanager
+async def opened(store):
+    db = Opened(store)
+    await store._open(db.heard.extend)
+    try:
+        yield db
+    finally:
+        await store._close()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    yield from postgres.cluster_for_tests()
+
+
+@pytest.fixture(params=["memory", "sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
+def store(request, tmp_path):
+    if request.param == "postgres":
+        return PostgresStore(request.getfixturevalue("cluster").emptied_database())
+    return MemoryStore() if request.param == "memory" else SQLiteStore(tmp_path / "my runs.db")
+
+
+@pytest.fixture
+async def db(store):
+    async with opened(store) as db:
+        yield db
+
+
+async def test_all_that_is_stored_comes_back_after_a_reopening(store):
+    common = {"run_id": "r", "author": "a"}
+    user_parts = (Text("é"), Image(b"\0"), Image(url="u"), File(b"", "text/csv", name="n"))
+    model_parts = (Reasoning("r", extra={"s": 1}), ToolCall(id="c", name="t", args={"data": 1}))
+    events = [
+        UserMessage(**common, seq=1, parts=user_parts, state_delta={"type": None}),
+        ModelMessage(**common, seq=2, parts=model_parts, usage=Usage(input_tokens=0)),
+        ToolResult(**common, seq=3, call_id="c", name="t", value=0, removed_keys=("k",)),
+        RunEnded(**common, seq=4, status="aborted", reason=Abort("why")),
+    ]
+    stored = row("r", reason=Detach("x"), usage=Usage(model_calls=1), shared={"app:parts": [1]})
+    async with opened(store) as db:
+        await db.write(lambda tx: (tx.put_run(stored), tx.add_events("r", events)))
+    async with opened(store) as db:
+        assert await db.read(lambda tx: (tx.run("r"), tx.events("r"))) == (stored, events)
+        assert await db.read(lambda tx: tx.events("r", 1, 2)) == events[1:3]
+        assert await db.read(lambda tx: (tx.run("x"), tx.events("x"))) == (None, [])
+
+
+scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters())
+values = st.recursive(scalars, lambda v: st.lists(v) | st.dictionaries(st.text(), v), max_leaves=8)
+
+
+@settings(max_examples=100)
+@given(values)
+def test_a_value_reads_back_as_it_was_first_seen(value):
+    event = result(1, to_json_value(value, "it"))
+    assert repr(decode_event(encode_event(event))) == repr(event)
+
+
+async def test_queries(db):
+    rows = [
+        row("d"),
+        row("c", session_id="t", parent_id="d", status="detached", reason=Detach()),
+        row("b", user="bob", status="stopping", reason=Abort()),
+        row("a", app="other"),
+    ]
+    await db.write(lambda tx: [tx.put_run(r) for r in [*rows, rows[0]]])
+    for query, expected in [
+        (Query(), "dcba"),
+        (Query(newest_first=True), "abcd"),
+        (Query(app="app", user="ann"), "dc"),
+        (Query(session_id="s", newest_first=True), "abd"),
+        (Query(parent_id="d"), "c"),
+        (Query(parent_id="d", session_id="s"), ""),
+        (Query(statuses=("running", "stopping")), "dba"),
+        (Query(reasons=("Abort", "Detach")), "cb"),
+        (Query(statuses=()), ""),
+        (Query(after="c"), "ba"),
+        (Query(after="a"), ""),
+        (Query(after="b", newest_first=True), "cd"),
+        (Query(after="c", session_id="s"), "ba"),
+        (Query(after="d", session_id="t"), "c"),
+        (Query(after="a", parent_id="d", newest_first=True), "c"),
+        (Query(after="unknown"), ""),
+        (Query(after="unknown", newest_first=True), ""),
+    ]:
+        assert await db.read(lambda tx, q=query: "".join(r.id for r in tx.runs(q))) == expected
+
+
+async def test_a_long_listing_is_whole(db):
+    ids = [f"it's ? \\ %s {n}" for n in range(600)]
+    await db.write(lambda tx: [tx.put_run(row(run_id)) for run_id in ids])
+    for query, expected in [(Query(), ids), (Query(newest_first=True, after=ids[-1]), ids[-2::-1])]:
+        assert await db.read(lambda tx, q=query: [r.id for r in tx.runs(q)]) == expected
+
+
+async def test_a_runner_lists_page_by_page(store):
+    async with Runner(scripted("hi"), store=store) as runner:
+        a, b, c = [await runner.run("go") for _ in range(3)]
+        assert await runner.runs(after=a.id, limit=1) == [b]
+        assert await runner.runs(after=c.id, newest_first=True) == [b, a]
+        with pytest.raises(RunNotFound):
+            await runner.runs(after="unknown")
+
+
+async def test_calls_keep_their_order(db):
+    await db.write(lambda tx: tx.put_calls("r", [receipt("z", "running"), receipt("a", "running")]))
+    await db.write(lambda tx: tx.put_calls("r", [receipt("z", "completed")]))
+    assert await db.read(lambda tx: tx.calls("r")) == [
+        receipt("z", "completed"),
+        receipt("a", "running"),
+    ]
+
+
+async def test_a_deleted_run_leaves_nothing_and_takes_no_other(db):
+    def fill(tx):
+        for each in (row("a"), row("r\0", parent_id="a"), row("c", parent_id="r\0")):
+            tx.put_run(each)
+            tx.add_events(each.id, [result(1)])
+            tx.put_calls(each.id, [receipt("c", "running")])
+
+    def look(tx):
+        queries = Query(), Query(session_id="s"), Query(parent_id="a"), Query(parent_id="r\0")
+        kept = [len(tx.events(name) + tx.calls(name)) for name in ("a", "r\0", "c")]
+        return ["".join(r.id[0] for r in tx.runs(query)) for query in queries], kept
+
+    def think_again(tx):
+        tx.put_run(row("new"))
+        tx.delete_run("r\0")
+        tx.put_run(row("newer"))
+        tx.delete_run("a")
+        raise KeyError
+
+    await db.write(fill)
+    with pytest.raises(KeyError):
+        await db.write(think_again)
+    assert await db.read(look) == (["arc", "arc", "r", "c"], [2, 2, 2])
+    await db.write(lambda tx: tx.delete_run("r\0"))
+    assert await db.read(look) == (["ac", "ac", "", "c"], [2, 0, 2])
+    await db.write(lambda tx: tx.put_run(row("r\0")))
+    assert await db.read(look) == (["acr", "acr", "", "c"], [2, 0, 2])
+
+
+async def test_shared_state(db):
+    await db.write(lambda tx: tx.change_shared("a", "ann", Change({"app:x": 1, "user:y": 2})))
+    await db.write(lambda tx: tx.change_shared("a", "bob", Change({"user:z": 3}, ("user:y",))))
+    assert await db.read(lambda tx: tx.shared("a", "ann")) == {"app:x": 1, "user:y": 2}
+    await db.write(lambda tx: tx.change_shared("a", "bob", Change({}, ("app:x",))))
+    assert await db.read(lambda tx: tx.shared("a", "ann")) == {"user:y": 2}
+    assert await db.read(lambda tx: tx.shared("b", "ann")) == {}
+
+
+@pytest.mark.parametrize("company", [0, 20])
+async def test_a_job_that_raises_writes_nothing_and_spoils_no_other(db, company):
+    def everything(tx):
+        return tx.run("r"), tx.run("new"), tx.events("r"), tx.calls("r"), tx.shared("a", "u")
+
+    def spoil(tx):
+        tx.put_run(row("r", text="spoilt"))
+        tx.put_run(row("new", parent_id="r"))
+        tx.add_events("r", [result(1)])
+        tx.put_calls("r", [receipt("c", "running")])
+        tx.change_shared("a", "u", Change({"app:new": 1}, ("app:old",)))
+        raise KeyError
+
+    async def fail():
+        with pytest.raises(KeyError):
+            await db.write(spoil)
+
+    await db.write(lambda tx: tx.put_run(row("r")))
+    await db.write(lambda tx: tx.change_shared("a", "u", Change({"app:old": 1})))
+    before = await db.read(everything)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(fail)
+        for n in range(company):
+            nursery.start_soon(db.write, lambda tx, n=n: tx.put_run(row(f"other {n}")))
+            nursery.start_soon(fail)
+    assert await db.read(everything) == before
+    assert await db.read(lambda tx: list(tx.runs(Query(session_id="s")))) == db.heard
+    assert len(db.heard) == 1 + company
+
+
+async def test_jobs_are_serial_and_the_watcher_hears_them_in_order(db):
+    def count(tx):
+        tx.put_run(row("r", last_seq=(tx.run("r") or row("r")).last_seq + 1))
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(200):
+            nursery.start_soon(db.write, count)
+    assert [r.last_seq for r in db.heard] == list(range(1, 201))
+
+
+async def test_a_cancel_does_not_hide_a_commit(db):
+    with trio.CancelScope() as scope:
+        scope.cancel()
+        answer = await db.write(lambda tx: tx.put_run(row("r")) or "stored")
+    assert (answer, await db.read(lambda tx: tx.run("r"))) == ("stored", row("r"))
+
+
+async def test_a_claim_lives_until_it_is_dropped(db):
+    claim = db.store._new_claim()
+    assert await db.write(lambda tx: tx.is_alive(claim))
+    db.store._drop_claim(claim)
+    assert not await db.read(lambda tx: tx.is_alive(claim))
+    assert not await db.read(lambda tx: tx.is_alive("somebody.else"))

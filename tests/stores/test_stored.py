@@ -1,0 +1,217 @@
+"""Stores that earlier versions wrote. Every later format must pass these tests as they are."""
+
+import json
+import shutil
+import typing
+from pathlib import Path
+
+import attrs
+import pytest
+
+import trioagent
+from tests.stored.agents import AWKWARD, Ticket, World
+from tests.stored.reading import as_known, read
+from tests.support.servers import postgres
+from trioagent import (
+    Abort,
+    Event,
+    Handover,
+    ModelMessage,
+    Question,
+    Receipt,
+    Rollback,
+    Runner,
+    RunRecord,
+    StopReason,
+    UserMessage,
+)
+from trioagent.testing import audit
+
+FOLDERS = sorted(path.parent for path in Path(__file__).parents[1].glob("stored/*/sqlite.json"))
+OVER = ("completed", "aborted", "rolled_back")
+ANSWERS = {"pay": True, "order": "shipped", "ask": "blue"}
+RESUMED = "note(a) note(b) hold(try 2 sees a)"
+CRASHED = "note(a) hold(try 2 sees a) once(CALL_INTERRUPTED)"
+
+# For each unfinished root run: the tools that must still be entered, and what it then answers.
+ENDINGS = {
+    "detached": ("hold", "note(a) note(b) hold(try 2 sees a+user:seen)"),
+    "handed_over": ("hold", f"child({RESUMED})"),
+    "desk": ("hold", RESUMED),
+    "composed": ("hold hold", f"note(q) {RESUMED} hold(try 1 sees a+b+q)"),
+    "workflow": (
+        "hold",
+        {"urgent": True, "said": "note(user:pages) hold(try 2 sees topic+user:pages)"},
+    ),
+    "pending": ("block", "block(try 2)"),
+    "over_budget": ("hold note", "note(a) note(b) hold(try 1 sees a)"),
+    "partial": ("", "A whole answer."),
+    "failed": ("", "Back again."),
+    "deferred": ("ask hold", "order(shipped) ask(blue) hold(try 1 sees ordered)"),
+    "asks_below": ("pay", "cashier(note(a) pay(4 paid))"),
+    "confirm": ("pay", "pay(1 paid) pay(DECLINED) pay(3 paid)"),
+    "crashed": ("hold", CRASHED),
+    "queued": ("hold note once", f"{CRASHED} note(a) hold(try 1 sees a) once(try 1 sees a)"),
+    "nested": ("delegate hold", "delegate(note(a) note(a) note(a) note(b) hold(try 2 sees a+m+z))"),
+    "background": ("watch", "watch(try 2)"),
+    "handling": ("", "aborted"),
+    "stopping": ("", "aborted"),
+}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    yield from postgres.cluster_for_tests()
+
+
+@pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
+def folder(request):
+    return request.param
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def store(folder, kind, request, tmp_path):
+    if kind == "sqlite":
+        return shutil.copyfile(folder / "runs.sqlite3", tmp_path / "runs.db")
+    url = request.getfixturevalue("cluster").emptied_database()
+    postgres.sql(url, (folder / "postgres.sql").read_text())
+    return url
+
+
+@pytest.fixture
+def known(folder, kind):
+    return json.loads((folder / f"{kind}.json").read_text())["read"]
+
+
+def assert_same(found, known):
+    assert len(found) == len(known)
+    for new, old in zip(found, known, strict=True):
+        # As text, or True would pass for 1.
+        assert json.dumps(as_known(new, old), sort_keys=True) == json.dumps(old, sort_keys=True)
+
+
+async def assert_sound(store, known):
+    """What was stored is still there, no run was begun anew, and the promises hold."""
+    found = await read(store)
+    events = {(each["run_id"], each["seq"]): each for each in found if "seq" in each}
+    old = [each for each in known if "seq" in each]
+    assert_same([events[each["run_id"], each["seq"]] for each in old], old)
+    records = [each for each in found if each["@"] == "RunRecord"]
+    assert {each["id"] for each in records} == {each["run_id"] for each in old}
+    assert all(each["status"] in OVER for each in records)
+    assert await audit(store) == []
+
+
+async def unfinished(runner):
+    records = await runner.runs(limit=None)
+    return {each.id: each for each in records if not each.parent_id and each.status not in OVER}
+
+
+async def test_it_reads_as_it_did(store, known):
+    assert_same(await read(store), known)
+    assert await audit(store) == []
+
+
+async def test_every_run_goes_on_to_its_end(store, known):
+    world, recovered = World(), []
+    async with Runner(None, store=store) as reader:
+        waiting = await unfinished(reader)
+        for app in dict.fromkeys(record.app for record in waiting.values()):
+            async with world.runner(app, reader.store) as runner:
+                recovered += [record.id for record in await runner.recover()]
+        for record in (await unfinished(reader)).values():
+            answers = {each.call_id: ANSWERS[each.tool] for each in record.questions}
+            async with world.runner(record.app, reader.store) as runner:
+                async with runner.resume(record.id, answers=answers) as run:
+                    await run.wait()
+
+        for run_id in waiting:
+            family = [await reader.get(run_id), *await reader.runs(parent=run_id)]
+            tools = {each.call_id: each.tool for record in family for each in record.receipts}
+            entered = sorted(tools[call_id] for call_id in world.entered if call_id in tools)
+            ending = family[0].output if family[0].status == "completed" else family[0].status
+            assert (" ".join(entered), ending) == ENDINGS[run_id]
+
+    stopping = [each.id for each in waiting.values() if each.status == "stopping"]
+    left = [each.id for each in waiting.values() if isinstance(each.reason, Handover)]
+    assert sorted(recovered) == sorted(stopping + left)
+    assert sorted(world.handled) == sorted(stopping)
+    receipts = [receipt for each in known for receipt in each.get("receipts", ())]
+    finished = {each["call_id"] for each in receipts if each["status"] == "completed"}
+    assert finished.isdisjoint(world.entered)
+    await assert_sound(store, known)
+
+
+async def test_every_run_can_be_aborted(store, known):
+    world = World()
+    async with Runner(None, store=store) as reader:
+        waiting = await unfinished(reader)
+        for record in waiting.values():
+            async with world.runner(record.app, reader.store) as runner:
+                record = await runner.stop(record.id, Abort())
+                assert record.status == "aborted"
+                if record.id != "queued":  # It had done nothing, so it has nothing to undo.
+                    assert record.abort_handler == "completed"
+                    assert "undone" in (await runner.session(record.session_id)).state
+
+    assert sorted(world.handled) == sorted(waiting.keys() - {"queued"})
+    assert world.entered == []
+    await assert_sound(store, known)
+
+
+async def test_finished_sessions_go_on(store):
+    world = World()
+    async with world.runner("chat", store) as runner:
+        assert (await runner.run("four", session="chat")).text == "Gist."
+        assert (await runner.session("chat")).state == {"plan": "free", "user:name": "Ann"}
+    async with world.runner("triage", store) as runner:
+        retried = await runner.run("go", run_id="triage", session="triage")
+        assert retried.output == Ticket(urgent=True, topic="outage")
+    async with world.runner("odd", store) as runner:
+        await runner.stop(AWKWARD, Rollback())
+        session = await runner.session(AWKWARD, user=AWKWARD)
+        assert (session.events, set(session.state)) == ((), {"app:plan", f"user:{AWKWARD}"})
+    assert world.entered == []
+    assert await audit(store) == []
+
+
+def objects_in(data):
+    if isinstance(data, dict):
+        yield from [data] * ("@" in data)
+        data = list(data.values())
+    for item in data if isinstance(data, list) else ():
+        yield from objects_in(item)
+
+
+def choices(cls, field):
+    return set(typing.get_args(attrs.fields_dict(cls)[field].type))
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_the_stores_hold_some_of_everything(kind):
+    """A new status or kind needs a new folder of stores, beside the old ones."""
+    files = [json.loads((folder / f"{kind}.json").read_text()) for folder in FOLDERS]
+    objects = list(objects_in(files))
+    for cls, field in [(RunRecord, "status"), (Receipt, "status"), (Question, "kind")]:
+        assert {each[field] for each in objects if each["@"] == cls.__name__} == choices(cls, field)
+
+    exports = [getattr(trioagent, name) for name in trioagent.__all__]
+    kinds = [
+        cls for cls in exports if isinstance(cls, type) and issubclass(cls, Event | StopReason)
+    ]
+    for message in (UserMessage, ModelMessage):
+        kinds += typing.get_args(typing.get_args(attrs.fields(message).parts.type)[0])
+    never_stored = {
+        "Event",
+        "StateEvent",
+        "StopReason",
+        "TextDelta",
+        "ReasoningDelta",
+        "ToolUpdate",
+    }
+    assert {cls.__name__ for cls in kinds} - never_stored - {each["@"] for each in objects} == set()

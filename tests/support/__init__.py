@@ -1,0 +1,1 @@
+"""The rigs that tests are built on. No test lives here."""

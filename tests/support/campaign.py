@@ -1,0 +1,161 @@
+"""The long campaign: real kills, then generated programs under the race kit.
+
+It runs on every core, prints its figures, and exits with 1 if anything broke. Ended early by
+`--minutes`, SIGTERM or Ctrl-C, it prints the figures so far.
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import functools
+import gc
+import math
+import os
+import random
+import signal
+import sys
+import time
+
+import hypothesis
+
+from tests.support.programs.builder import build_of
+from tests.support.programs.strategies import (
+    Group,
+    Hook,
+    Leaf,
+    Nested,
+    Work,
+    bridged_programs,
+    parts_of,
+    programs,
+)
+from tests.support.soak.driver import soak
+from trioagent.testing import RaceFound, ScenarioError, explore
+from trioagent_bridge import choose_loop
+
+SCHEDULES_A_PROGRAM = 100
+KINDS = {"plain": programs(), "composed": programs(composed=True), "bridged": bridged_programs()}
+FEATURES = ("asks", "cap", "confirm", "flaky", "hooks", "keep", "max_seconds", "max_tokens")
+FEATURES += ("misfits", "then")
+BRIDGED = {Work: "tool", Hook: "hook", Nested: "runner", Leaf: "model"}
+
+
+@functools.cache
+def drawer_of(kind):
+    """Return a function from a seed to a program.
+
+    Left to itself Hypothesis draws runs of near neighbours, so it is given random bytes.
+    """
+    drawn = []
+
+    @hypothesis.settings(database=None)
+    @hypothesis.given(KINDS[kind])
+    def collect(program):
+        drawn.append(program)
+
+    def draw(seed):
+        rng = random.Random(seed)
+        while not drawn:
+            collect.hypothesis.fuzz_one_input(rng.randbytes(4096))
+        return drawn.pop()
+
+    return draw
+
+
+def features(program):
+    parts = list(parts_of(program.step))
+    found = {f"runs nested {max(depth for _, depth in parts)} deep"}
+    parts = [program, *(part for part, _ in parts)]
+    parts += [hook for part in parts for hook in getattr(part, "hooks", ())]
+    for part in parts:
+        found |= {part.kind} if isinstance(part, Group) else set()
+        found |= {name for name in FEATURES if getattr(part, name, None)}
+        if how := getattr(part, "bridged", None):
+            found.add(f"an asyncio {BRIDGED[type(part)]}" + f", by a {how}" * (how is not True))
+            found |= {"an asyncio cleanup"} if getattr(part, "cleans_up", False) else set()
+    if program.bridge:
+        found.add(f"a {program.bridge} crossing")
+        found |= {f"an asyncio {name}" for name in ("handler", "toolset") if getattr(program, name)}
+    return found
+
+
+def try_program(seed, kind):
+    """Return a program as text, its counts, and how it failed if it did."""
+    program = drawer_of(kind)(seed)
+    try:
+        report = explore(build_of(program), budget=SCHEDULES_A_PROGRAM, seeds=[seed])
+    except (RaceFound, ScenarioError) as error:
+        return repr(program), {}, f"seed {seed}, {kind}: {program}\n{error}"
+    counts = {"schedules": report.schedules, "schedules with two faults": report.pairs}
+    counts[f"schedules of {kind} programs"] = report.schedules
+    counts |= {f"schedules with {what}": report.schedules for what in features(program)}
+    counts |= {f"{fault} faults landed": n for fault, n in report.by_kind.items()}
+    return repr(program), counts, None
+
+
+def prepare_process(kinds):
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if "bridged" in kinds:
+        choose_loop("trio-asyncio")
+    gc.freeze()
+
+
+def outcomes(args):
+    """Yield what comes of each program, until there are enough or it is time to end."""
+    signalled = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, frame: signalled.append(number))
+    deadline = time.monotonic() + 60 * args.minutes
+    seeds = range(args.seed, args.seed + math.ceil(args.schedules / SCHEDULES_A_PROGRAM))
+    waiting = collections.deque()
+    with concurrent.futures.ProcessPoolExecutor(
+        args.processes, initializer=prepare_process, initargs=[args.programs]
+    ) as pool:
+        for seed in seeds:
+            if signalled or time.monotonic() > deadline:
+                print(f"ended early: go on with --seed {seed}")
+                break
+            waiting.append(pool.submit(try_program, seed, args.programs[seed % len(args.programs)]))
+            if len(waiting) > 4 * args.processes:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--schedules", type=int, default=1_000_000)
+    parser.add_argument("--minutes", type=float, default=math.inf, help="for the schedules")
+    parser.add_argument("--kills", type=int, default=500)
+    parser.add_argument("--seed", type=int, default=0, help="of the first program; they count up")
+    parser.add_argument("--programs", nargs="+", choices=KINDS, default=list(KINDS), help="in turn")
+    parser.add_argument("--processes", type=int, default=os.cpu_count())
+    args = parser.parse_args()
+    if "bridged" in args.programs and sys.version_info >= (3, 14):
+        parser.error("bridged programs need Python 3.13 or older: pass --programs plain composed")
+
+    broken = False
+    if args.kills:  # First, as it forks, and the pool has threads.
+        report = soak(args.kills, seed=args.seed)
+        print(*(f"{name}: {count}" for name, count in report.counts.items()), sep="\n")
+        print(*report.violations, f"violations under kills: {len(report.violations)}", sep="\n")
+        broken = bool(report.violations)
+
+    began, counts, failed, seen = time.monotonic(), collections.Counter(), 0, set()
+    for done, (program, more, failure) in enumerate(outcomes(args), 1):
+        counts.update(more)
+        seen.add(program)
+        if failure:
+            failed += 1
+            print(failure, flush=True)
+        if done % 100 == 0:
+            seconds = time.monotonic() - began
+            print(f"{counts['schedules']:,} schedules in {seconds:.0f} s", file=sys.stderr)
+    print(*(f"{name}: {count:,}" for name, count in sorted(counts.items())), sep="\n")
+    print(f"distinct programs: {len(seen):,}\nraces: {failed}")
+    print(f"seconds: {time.monotonic() - began:.0f}")
+    return broken or bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Generated programs for the race kit: drawing them, and making their agents."""

@@ -1,0 +1,1 @@
+"""Real workers under real signals, and an outside ledger that judges them."""
