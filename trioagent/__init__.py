@@ -6,7 +6,7 @@ from .agents._composed import Loop, Parallel, Sequential, StepResult, Workflow, 
 from .agents._hooks import Hooks
 from .agents._transfer import exit_loop
 from .models._model import Model
-from .models._openai import OpenAIChat
+from .models.openai_chat._model import OpenAIChat
 from .records._errors import (
     BadAnswer,
     InvalidOutput,

@@ -29,7 +29,7 @@ from tests.support.servers.openai_chat import (
     whole,
 )
 from trioagent import ModelError, ModelRequest, OpenAIChat, Text, UserMessage
-from trioagent.models import _openai, _openai_endpoint, _openai_http
+from trioagent.models.openai_chat import _endpoint, _http, _model
 
 KEY = "sk-test/0123456789"
 REQUEST = ModelRequest(messages=[UserMessage(run_id="r", author="user", parts=(Text("hi"),))])
@@ -37,8 +37,8 @@ REQUEST = ModelRequest(messages=[UserMessage(run_id="r", author="user", parts=(T
 
 @pytest.fixture(autouse=True)
 def _isolate(monkeypatch):
-    monkeypatch.setattr(_openai_endpoint, "DEFAULT_BASE_URL", "no default in tests")
-    monkeypatch.setattr(_openai, "FIRST_BACKOFF", 0.001)
+    monkeypatch.setattr(_endpoint, "DEFAULT_BASE_URL", "no default in tests")
+    monkeypatch.setattr(_model, "FIRST_BACKOFF", 0.001)
 
 
 def connect(url, **options):
@@ -97,7 +97,7 @@ async def test_an_exception_from_emit_passes_through_and_closes_the_socket():
 
 @pytest.mark.parametrize("marker", [DONE, delta(finish="stop")], ids=["done", "reason"])
 async def test_a_body_held_open_after_the_end_is_left(marker, monkeypatch):
-    monkeypatch.setattr(_openai_http, "TRAILER_WAIT", 0.01)
+    monkeypatch.setattr(_http, "TRAILER_WAIT", 0.01)
 
     async def chatter():
         await trio.sleep(0.001)
@@ -338,7 +338,7 @@ async def test_a_malformed_url(url):
 
 async def test_the_default_server_is_not_asked_without_a_key(monkeypatch):
     async with serve("ok") as server:
-        monkeypatch.setattr(_openai_endpoint, "DEFAULT_BASE_URL", server.url)
+        monkeypatch.setattr(_endpoint, "DEFAULT_BASE_URL", server.url)
         assert "no API key" in str(await error_from(None))
     assert server.connections == 0
 

@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import attrs
 
-from ..records._errors import ModelError
+from ...records._errors import ModelError
 
 DEFAULT_BASE_URL = "https://api.openai.com/v1"
 CHECK_URL = "check base_url or OPENAI_BASE_URL"

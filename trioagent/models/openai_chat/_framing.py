@@ -6,8 +6,8 @@ their streams, and answer a request for a stream with plain JSON or HTML, which 
 
 import codecs
 
-from ..records._limits import MAX_MESSAGE_SIZE, MIB
-from ._openai_failures import too_much
+from ...records._limits import MAX_MESSAGE_SIZE, MIB
+from ._failures import too_much
 
 MAX_EVENT_SIZE = 2 * MAX_MESSAGE_SIZE
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from ..records._request import ModelReply
-from ._openai_endpoint import CHECK_URL, Endpoint
-from ._openai_failures import MANY, TRY_LATER, Failure, bad_status
-from ._openai_reply import Reply
+from ...records._request import ModelReply
+from ._endpoint import CHECK_URL, Endpoint
+from ._failures import MANY, TRY_LATER, Failure, bad_status
+from ._reply import Reply
 
 if TYPE_CHECKING:
     import httpx2

@@ -7,10 +7,10 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from ..records._events import ModelMessage, ToolResult, UserMessage
-from ..records._parts import File, Image, Reasoning, Text, ToolCall, UserPart
-from ..records._request import ModelRequest
-from ..records._values import to_readable
+from ...records._events import ModelMessage, ToolResult, UserMessage
+from ...records._parts import File, Image, Reasoning, Text, ToolCall, UserPart
+from ...records._request import ModelRequest
+from ...records._values import to_readable
 
 # Stands between a tool's result and the user's next message, where a stop left no reply.
 NO_REPLY = "(No reply was given.)"

@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from ._openai_endpoint import CHECK_URL, Endpoint
+from ._endpoint import CHECK_URL, Endpoint
 
 TRY_LATER = "try again later"
 MANY = 1_000_000

@@ -9,15 +9,15 @@ from typing import Any
 
 import trio
 
-from ..records._errors import ModelError
-from ..records._parts import Reasoning, Text
-from ..records._request import ModelReply, ModelRequest
-from ..records._values import to_json_value, to_name
-from ._openai_endpoint import to_endpoint
-from ._openai_failures import Failure
-from ._openai_http import Pool, exchange
-from ._openai_reply import REASONING_FIELDS, Reply
-from ._openai_request import encode, to_body, to_settings
+from ...records._errors import ModelError
+from ...records._parts import Reasoning, Text
+from ...records._request import ModelReply, ModelRequest
+from ...records._values import to_json_value, to_name
+from ._endpoint import to_endpoint
+from ._failures import Failure
+from ._http import Pool, exchange
+from ._reply import REASONING_FIELDS, Reply
+from ._request import encode, to_body, to_settings
 
 logger = logging.getLogger("trioagent")
 

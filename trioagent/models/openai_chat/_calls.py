@@ -5,10 +5,10 @@ from typing import Any
 
 import attrs
 
-from ..records._limits import MAX_CALLS_PER_MESSAGE
-from ..records._parts import ToolCall
-from ..records._values import to_json_value
-from ._openai_failures import too_much
+from ...records._limits import MAX_CALLS_PER_MESSAGE
+from ...records._parts import ToolCall
+from ...records._values import to_json_value
+from ._failures import too_much
 
 
 @attrs.define(eq=False, repr=False)

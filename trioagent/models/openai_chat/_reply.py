@@ -4,14 +4,14 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from ..records._limits import MAX_MESSAGE_SIZE, MIB
-from ..records._parts import ModelPart, Reasoning, Text
-from ..records._record import Usage
-from ..records._request import ModelReply
-from ..records._values import to_text
-from ._openai_calls import Calls, field
-from ._openai_failures import MANY, TRY_LATER, Failure, error_in_reply, not_a_reply, too_much
-from ._openai_framing import Framing
+from ...records._limits import MAX_MESSAGE_SIZE, MIB
+from ...records._parts import ModelPart, Reasoning, Text
+from ...records._record import Usage
+from ...records._request import ModelReply
+from ...records._values import to_text
+from ._calls import Calls, field
+from ._failures import MANY, TRY_LATER, Failure, error_in_reply, not_a_reply, too_much
+from ._framing import Framing
 
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning")
 REASONING_FIELDS = frozenset({*_THOUGHT_FIELDS, "reasoning_details"})

@@ -1,0 +1,1 @@
+"""`OpenAIChat`, the client for the Chat Completions API."""
