@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from tests.support.programs.builder import build_of
 from tests.support.programs.strategies import Hook, Leaf, Nested, Program, Work, bridged_programs
 from trioagent.testing import RaceFound, Schedule, explore, schedules
-from trioagent.testing._play import Play
-from trioagent.testing._replayable import trace_of
+from trioagent.testing.races._determinism import trace_of
+from trioagent.testing.races._play import Play
 from trioagent_bridge._crossing import Crossing
 
 pytestmark = pytest.mark.skipif(sys.version_info >= (3, 14), reason="it needs trio-asyncio")

@@ -12,8 +12,8 @@ from tests.support.programs.builder import build_of
 from tests.support.programs.strategies import Group, Hook, Leaf, Nested, Program, Work, programs
 from trioagent import Handover, Runner
 from trioagent.testing import Fault, RaceFound, ScenarioError, Schedule, explore, schedules
-from trioagent.testing._play import Play
-from trioagent.testing._replayable import trace_of
+from trioagent.testing.races._determinism import trace_of
+from trioagent.testing.races._play import Play
 
 
 @pytest.mark.parametrize(

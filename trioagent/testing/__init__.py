@@ -7,17 +7,19 @@ from ._scripted import ScriptedModel, call
 
 # The race kit is loaded at first use: it imports `trio.testing`, and that imports pytest.
 if TYPE_CHECKING:
-    from ._audit import Violation, audit
-    from ._explore import explore
-    from ._results import RaceFound, Report
-    from ._scenario import Fault, Scenario, ScenarioError, Schedule
-    from ._strategies import reasons, schedules
+    from .races._explore import explore
+    from .races._promises import Violation
+    from .races._results import RaceFound, Report
+    from .races._scenario import Scenario, ScenarioError
+    from .races._schedule import Fault, Schedule
+    from .races._strategies import reasons, schedules
+    from .races.checks._audit import audit
 else:
 
     def __getattr__(name):
-        modules = "._scenario", "._results", "._audit", "._strategies", "._explore"
+        modules = "_scenario", "_schedule", "_results", "checks._audit", "_strategies", "_explore"
         for module in modules if name in __all__ else ():
-            if name in (names := vars(importlib.import_module(module, __name__))):
+            if name in (names := vars(importlib.import_module(f".races.{module}", __name__))):
                 return globals().setdefault(name, names[name])
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -1,4 +1,4 @@
-"""A stand-in for a model."""
+"""A stand-in for a model, which gives the replies that a test has scripted."""
 
 import functools
 import inspect
@@ -51,7 +51,7 @@ class ScriptedModel:
                 parts.append(Text(item))
                 for word in re.findall(r"\S+\s*|\s+", item):
                     emit(Text(word))
-                    # Two turns, so that a reader who stops the run at this word is in time.
+                    # Two checkpoints, so that a reader who stops the run at this word is in time.
                     await trio.lowlevel.checkpoint()
                     await trio.lowlevel.checkpoint()
             else:

@@ -10,7 +10,7 @@ import functools
 
 from trioagent import Runner, StopReason, Text, Toolset, current_stop_reason
 from trioagent.agents._probe import probe
-from trioagent.testing._facts import current_worker
+from trioagent.testing.races._facts import current_worker
 from trioagent_bridge import AsyncioResource, call_asyncio, stream_asyncio
 from trioagent_bridge._loops import current_loop
 from trioagent_bridge._runner import around
@@ -92,23 +92,23 @@ def witnessed(function):
 
     @functools.wraps(function)
     async def watched(ctx, **args):
-        witness, worker = probe.get(), current_worker.get()
-        facts, entries = witness.facts, witness.facts.entries[ctx.call_id]
+        observer, worker = probe.get(), current_worker.get()
+        facts, entries = observer.facts, observer.facts.entries[ctx.call_id]
         at = max(index for index, entry in enumerate(entries) if entry.worker is worker)
-        witness.check_start(worker, ctx.run_id, f"{entries[at].tool} began on the loop")
+        observer.check_start(worker, ctx.run_id, f"{entries[at].tool} began on the loop")
         if entries[at].end is not None:
             facts.broken(3, ctx.run_id, f"{entries[at].tool} began after its call had left it")
         on_trio = entries[at]
         entry = entries[at] = copy.copy(on_trio)
         facts.tools_running += 1
         try:
-            return witness.returned(entry, ctx, await function(ctx, **args))
+            return observer.returned(entry, ctx, await function(ctx, **args))
         except (Exception, asyncio.CancelledError) as error:
             # A task that is left behind keeps the reason that Trio's side was judged by.
             if on_trio.end is not None and current_stop_reason():
-                witness._end(entry, "raised" if isinstance(error, Exception) else "cancelled")
+                observer._end(entry, "raised" if isinstance(error, Exception) else "cancelled")
             else:
-                witness.raised(entry, error)
+                observer.raised(entry, error)
             raise
 
     return watched

@@ -1,4 +1,7 @@
-"""What really happened in one schedule, as tools, models and the store saw it."""
+"""Holds what really happened in one play, as tools, models and the store saw it.
+
+The facts come from the kit's own observations, and never from the runtime's bookkeeping.
+"""
 
 import collections
 import json
@@ -10,7 +13,7 @@ from typing import Any
 
 import attrs
 
-from .. import (
+from ... import (
     Abort,
     Event,
     Handover,
@@ -22,10 +25,12 @@ from .. import (
     ToolReport,
     ToolResult,
 )
-from ._audit import Violation
-from ._disk import Process
+from ._promises import Violation
+from ._store import ProcessStore
 
+# The id of the scenario's own run.
 ROOT = "run"
+# The keys that do not follow from a session's stored changes alone.
 _NOT_OWN = ("temp:", "app:", "user:", "_adk_long_running_tool_cancellations")
 
 _dumps = json.JSONEncoder(sort_keys=True).encode
@@ -33,9 +38,9 @@ _dumps = json.JSONEncoder(sort_keys=True).encode
 
 @attrs.define(eq=False)
 class Worker:
-    """One runner's turn at the run, and the stops that the kit has given it."""
+    """One runner in a simulated process, and the stops that the kit has given it."""
 
-    process: Process
+    process: ProcessStore
     # The strongest reason that it was told directly, and when it was first asked to stop.
     reason: StopReason | None = None
     asked_at: float = math.inf
@@ -45,7 +50,7 @@ current_worker: ContextVar[Worker] = ContextVar("trioagent.testing.worker")
 
 
 @attrs.define(eq=False)
-class Entry:
+class ToolEntry:
     """One time that a tool was entered."""
 
     worker: Worker
@@ -54,10 +59,11 @@ class Entry:
     began: float
     # A return up to this long after a stop must be kept.
     grace: float
+    # Whether something other than a fault may stop it, such as its timeout.
     may_be_halted: bool
-    # Whether it counts towards the cap on parallel calls.
-    holds_a_place: bool
-    # As the runtime gave it, and as the tool's hooks left it.
+    # Whether it counts towards `max_parallel_calls` at this moment.
+    counts_towards_cap: bool
+    # The state, as JSON texts: as the runtime gave it, as the hooks left it, and at the return.
     state_given: dict[str, str]
     state_before: dict[str, str]
     state_after: dict[str, str] = attrs.Factory(dict)
@@ -72,6 +78,8 @@ class Entry:
 
 @attrs.define
 class Facts:
+    """Everything that the kit has observed in one play, and the violations found so far."""
+
     clock: Callable[[], float]
     verbose: bool
     options: Mapping[str, Any]
@@ -80,22 +88,25 @@ class Facts:
     step: int = 0
     timeline: list[str] = attrs.Factory(list)
     violations: list[Violation] = attrs.Factory(list)
-    processes: list[Process] = attrs.Factory(list)
+    processes: list[ProcessStore] = attrs.Factory(list)
+    # By run id: the latest stored row, and the stored events.
     rows: dict[str, Any] = attrs.Factory(dict)
     events: dict[str, list[Event]] = attrs.Factory(lambda: collections.defaultdict(list))
-    entries: dict[str, list[Entry]] = attrs.Factory(lambda: collections.defaultdict(list))
+    # By call id: each entry into its tool, and its stored result or final report.
+    entries: dict[str, list[ToolEntry]] = attrs.Factory(lambda: collections.defaultdict(list))
     outcomes: dict[str, ToolResult | ToolReport] = attrs.Factory(dict)
     # By call: its model message, its own questions, and what those were answered with.
     messages: dict[str, ModelMessage] = attrs.Factory(dict)
     questions: dict[str, list[Question]] = attrs.Factory(lambda: collections.defaultdict(list))
     answers: dict[str, list[Any]] = attrs.Factory(lambda: collections.defaultdict(list))
     # By call and attempt: what the scenario has answered, and which answers are stored.
-    given: dict[tuple[str, int], Any] = attrs.Factory(dict)
-    answered: set[tuple[str, int]] = attrs.Factory(set)
+    answers_given: dict[tuple[str, int], Any] = attrs.Factory(dict)
+    answers_stored: set[tuple[str, int]] = attrs.Factory(set)
     requests: list[tuple[str, ModelRequest]] = attrs.Factory(list)
     # For each run, the process that made it, and the one that last wrote it as its owner.
-    makers: dict[str, Process] = attrs.Factory(dict)
-    owners: dict[str, Process] = attrs.Factory(dict)
+    creators: dict[str, ProcessStore] = attrs.Factory(dict)
+    owners: dict[str, ProcessStore] = attrs.Factory(dict)
+    # The ids of the background calls.
     background: set[str] = attrs.Factory(set)
     branches_share_keys: bool = False
     # The steps that began with a tool entered and not yet left.
@@ -106,12 +117,12 @@ class Facts:
     # The Aborts that a worker was told inside its block, and at which steps.
     aborts: list[tuple[Worker, StopReason, int]] = attrs.Factory(list)
     # How often the root's abort handler was called.
-    handled: int = 0
+    handler_calls: int = 0
     # For each cleanup that a tool has added: its entry, and an item for each call of it.
-    cleanups: list[tuple[Entry, list[None]]] = attrs.Factory(list)
+    cleanups: list[tuple[ToolEntry, list[None]]] = attrs.Factory(list)
 
     @property
-    def troubled(self) -> bool:
+    def any_impaired(self) -> bool:
         """Whether any process has crashed, lost its lease or failed a write."""
         return any(process.impaired for process in self.processes)
 
@@ -123,12 +134,14 @@ class Facts:
         self.note(f"!! {violation}")
 
     def in_tree(self, run_id: str | None) -> bool:
+        """Return whether a run is the root run, or is nested in it."""
         while run_id != ROOT and run_id in self.rows:
             run_id = self.rows[run_id].parent_id
         return run_id == ROOT
 
 
-def rank(reason: StopReason | None) -> int:
+def strength(reason: StopReason | None) -> int:
+    """Order the reasons, from none at all through Handover, Detach and Abort to Rollback."""
     if reason is None or isinstance(reason, Handover):
         return 0 if reason is None else 1
     return 4 if isinstance(reason, Rollback) else 3 if isinstance(reason, Abort) else 2

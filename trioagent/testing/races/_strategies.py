@@ -1,12 +1,12 @@
-"""Hypothesis strategies, so that `@given` finds and shrinks races."""
+"""Offers Hypothesis strategies, so that `@given` finds and shrinks races."""
 
 from collections.abc import Iterable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from .. import Abort, Detach, Handover, Rollback, StopReason
-from .._extras import require_extra
-from ._scenario import KINDS, Fault, Schedule, variants_of
+from ... import Abort, Detach, Handover, Rollback, StopReason
+from ..._extras import require_extra
+from ._schedule import KINDS, Fault, Schedule, variants_of
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy

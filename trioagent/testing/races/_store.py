@@ -1,4 +1,8 @@
-"""One store as several processes see it, each of which can crash, stall or fail a write."""
+"""Simulates several processes on one store, each of which can crash, stall or fail a write.
+
+All share the tables of one memory store. Each write has a checkpoint before and after it, so that a
+fault can land where it could on a real store.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
@@ -6,9 +10,9 @@ from typing import Any, cast
 import attrs
 import trio
 
-from .. import Event, MemoryStore, Receipt, RunRecord, Session, StoreError
-from ..runner._reads import records, session
-from ..stores._store import Query, T, Transaction
+from ... import Event, MemoryStore, Receipt, RunRecord, Session, StoreError
+from ...runner._reads import records, session
+from ...stores._store import Query, T, Transaction
 
 
 @attrs.define
@@ -21,19 +25,25 @@ class Commit:
     shared_keys: set[str] = attrs.Factory(set)
 
 
-class Process(MemoryStore):
-    """A process's view of the store. It hears nothing of what the others write."""
+class ProcessStore(MemoryStore):
+    """The shared store as one simulated process sees it.
 
-    def __init__(self, others: list["Process"], seen: Callable[["Process", Commit], None]) -> None:
+    It is not notified of what the other processes write. `on_commit` is called inside each of its
+    write transactions.
+    """
+
+    def __init__(
+        self, others: list["ProcessStore"], on_commit: Callable[["ProcessStore", Commit], None]
+    ) -> None:
         super().__init__()
         self.number = len(others) + 1
         self.crashed = False
         self.fail_next_write = False
         self.failed = False
-        # While its lease is lost: set once its writes get through again.
-        self.thawed: trio.Event | None = None
-        self._everyone = others
-        self._seen = seen
+        # None unless it has lost its lease. Its writes then stall until this event is set.
+        self.unstalled: trio.Event | None = None
+        self._processes = others
+        self._on_commit = on_commit
         self._offset = 0.0
         if others:
             self._tables = others[0]._tables
@@ -41,13 +51,14 @@ class Process(MemoryStore):
 
     @property
     def impaired(self) -> bool:
-        return self.crashed or self.failed or self.thawed is not None
+        """Whether it has crashed, lost its lease or failed a write, which excuses lost work."""
+        return self.crashed or self.failed or self.unstalled is not None
 
     def owns(self, row: Any) -> bool:
         return row.owner is not None and bool(row.owner.startswith(f"{self._holder}."))
 
-    def hear_of(self, row: Any) -> None:
-        """Do what a poll would."""
+    def poll(self, row: Any) -> None:
+        """Tell this process of a change to a run that it owns, as a real store's poll would."""
         if not self.impaired and self.owns(row):
             self._watcher([row])
 
@@ -68,9 +79,9 @@ class Process(MemoryStore):
         if write:
             # As on a real store, things can happen between asking for a write and its commit.
             await trio.lowlevel.cancel_shielded_checkpoint()
-            if self.thawed is not None:
+            if self.unstalled is not None:
                 with trio.move_on_after(self._transaction_timeout, shield=True):
-                    await self.thawed.wait()
+                    await self.unstalled.wait()
             if self.fail_next_write:
                 self.fail_next_write, self.failed = False, True
                 raise StoreError("the race kit failed this write")
@@ -79,29 +90,32 @@ class Process(MemoryStore):
             raise StoreError("the race kit crashed this process")
 
         def watched(tx: Transaction) -> T:
-            spy = _Spy(tx, self._everyone)
-            result = job(cast(Transaction, spy))
+            recording = _RecordingTransaction(tx, self._processes)
+            result = job(cast(Transaction, recording))
             if write:
-                self._seen(self, spy.commit)
+                self._on_commit(self, recording.commit)
             return result
 
         result = await super()._transact(watched, write=write)
-        if write:  # And between the commit and the news of it.
+        if write:  # Things can also happen between the commit and the writer learning of it.
             await trio.lowlevel.cancel_shielded_checkpoint()
         return result
 
 
-class _Spy:
-    def __init__(self, tx: Transaction, everyone: list[Process]) -> None:
+class _RecordingTransaction:
+    """A transaction that notes its writes, and that takes crashed and stalled owners for dead."""
+
+    def __init__(self, tx: Transaction, processes: list[ProcessStore]) -> None:
         self.commit = Commit()
         self._tx = tx
-        self._everyone = everyone
+        self._processes = processes
         self.now, self.run, self.runs = tx.now, tx.run, tx.runs
         self.events, self.calls, self.shared = tx.events, tx.calls, tx.shared
 
     def is_alive(self, owner: str) -> bool:
         return any(
-            owner in p._claims and not (p.crashed or p.thawed is not None) for p in self._everyone
+            owner in p._claims and not (p.crashed or p.unstalled is not None)
+            for p in self._processes
         )
 
     def put_run(self, row: Any) -> None:

@@ -1,4 +1,8 @@
-"""Running one schedule under a Trio run of its own, seeded, and with an end to it."""
+"""Plays one schedule in a Trio run of its own, and says whether it failed.
+
+The scheduler is seeded and the clock is a mock, so the same schedule takes the same steps. A play
+that would never end is cut off by a limit on its steps and on its time.
+"""
 
 import contextlib
 import gc
@@ -13,13 +17,13 @@ import trio.testing
 # Trio offers its seeded scheduler to Hypothesis by these two names, and by no public one.
 from trio._core import _run as trio_core
 
-from ._audit import Violation
-from ._check import run_check, wants_session
 from ._facts import ROOT, Facts
-from ._outcome import Outcome, difference, outcome_of
-from ._scenario import Scenario, ScenarioError, Schedule
-from ._telling import all_tasks, show_tasks
-from ._world import World
+from ._promises import Violation
+from ._scenario import Scenario, ScenarioError, run_check, wants_session
+from ._schedule import Schedule
+from ._timeline import all_tasks, show_tasks
+from ._workers import Workers
+from .checks._outcome import Outcome, difference, outcome_of
 
 MAX_STEPS = 10_000
 MAX_MOCK_SECONDS = 1e8
@@ -28,14 +32,20 @@ MAX_REAL_SECONDS = 30.0
 _REAL_SLACK = 0.25
 
 
-class Trouble(NamedTuple):
+class Failure(NamedTuple):
+    """Why a play failed. `promise` is None unless one of the promises was broken."""
+
     text: str
     promise: int | None = None
     cause: BaseException | None = None
 
 
 class Play(trio.abc.Instrument):
-    """One finished schedule. `around` is entered for as long as the scenario's own code runs."""
+    """One run of a scenario under one schedule. Making a `Play` plays it to its end.
+
+    `baseline` is the undisturbed play to compare it with. `around` is entered for as long as the
+    scenario's own code runs.
+    """
 
     def __init__(
         self,
@@ -71,55 +81,57 @@ class Play(trio.abc.Instrument):
         began = time.perf_counter()
         now = clock.current_time if clock else lambda: time.perf_counter() - began
         self.facts = Facts(now, verbose or realtime, scenario.options, _REAL_SLACK * realtime)
-        # Without those that come of cutting an endless run off.
+        # `_give_up` swaps in a copy, to leave out violations that come of cutting the run off.
         self._violations = self.facts.violations
-        self.world = World(scenario, schedule, self.facts)
+        self.workers = Workers(scenario, schedule, self.facts)
         with _seeded(schedule.seed), _noting_logs(self.facts), around(scenario):
             trio.run(
-                self._main, baseline.world if baseline else None, clock=clock, instruments=[self]
+                self._main, baseline.workers if baseline else None, clock=clock, instruments=[self]
             )
         self.seconds = now()
-        if isinstance(self.world.error, ScenarioError) and not self.facts.violations:
-            raise self.world.error
-        if self.world.record is None and self.world.error is None:
+        if isinstance(self.workers.error, ScenarioError) and not self.facts.violations:
+            raise self.workers.error
+        if self.workers.record is None and self.workers.error is None:
             self.endless = (
-                self.endless or f"it was still unfinished after {len(self.world.turns)} workers"
+                self.endless or f"it was still unfinished after {len(self.workers.started)} workers"
             )
-        self.trouble = self._find_trouble(baseline)
+        self.failure = self._find_failure(baseline)
 
-    def _find_trouble(self, baseline: "Play | None") -> Trouble | None:
-        world, facts = self.world, self.facts
+    def _find_failure(self, baseline: "Play | None") -> Failure | None:
+        workers, facts = self.workers, self.facts
         if self._violations:
-            return Trouble(str(self._violations[0]), self._violations[0].promise)
+            return Failure(str(self._violations[0]), self._violations[0].promise)
         if self.endless is not None:
-            return Trouble(f"the run never ends: {self.endless}")
-        if world.error is not None:
-            return Trouble(f"the run failed: {_describe(world.error)}", cause=world.error)
-        assert world.record is not None
-        assert world.session is not None
+            return Failure(f"the run never ends: {self.endless}")
+        if workers.error is not None:
+            return Failure(f"the run failed: {_describe(workers.error)}", cause=workers.error)
+        assert workers.record is not None
+        assert workers.session is not None
         check = self.scenario.check
-        if error := run_check(check, world.record, world.session, with_session=self._with_session):
-            return Trouble(f"the check failed: {_describe(error)}", cause=error)
-        if self.scenario.same_outcome and world.record.status == "completed":
-            self.outcome = outcome_of(facts, world.session.state)
+        if error := run_check(
+            check, workers.record, workers.session, with_session=self._with_session
+        ):
+            return Failure(f"the check failed: {_describe(error)}", cause=error)
+        if self.scenario.same_outcome and workers.record.status == "completed":
+            self.outcome = outcome_of(facts, workers.session.state)
         due = baseline and baseline.outcome
         if self.outcome and due and (text := difference(self.outcome, due)):
             text += ". Make your code give the same on every attempt, or pass same_outcome=False"
-            return Trouble(str(Violation(promise=5, run_id=ROOT, text=text)), 5)
+            return Failure(str(Violation(promise=5, run_id=ROOT, text=text)), 5)
         return None
 
     def before_task_step(self, task: trio.lowlevel.Task) -> None:
-        if self.world.playing:
-            self.world.faults.before_step()
+        if self.workers.playing:
+            self.workers.faults.before_step()
             if self.facts.step % self._max_steps == 0:
                 self._give_up(
                     f"it took over {self._max_steps:,} scheduler steps, which is the limit"
                 )
 
-    async def _main(self, baseline: World | None) -> None:
+    async def _main(self, baseline: Workers | None) -> None:
         trio.lowlevel.spawn_system_task(self._watch_the_clock)
         with self._cut_off:
-            await self.world.play(baseline)
+            await self.workers.play(baseline)
 
     async def _watch_the_clock(self) -> None:
         seconds = MAX_REAL_SECONDS if self._realtime else MAX_MOCK_SECONDS
@@ -128,6 +140,7 @@ class Play(trio.abc.Instrument):
             self._give_up(f"it still waits after {seconds:,.0f} s, for what never happens")
 
     def _give_up(self, why: str) -> None:
+        """Cancel an endless play. If that has been tried already, lift every shield."""
         if self.endless is None:
             self.endless, self._violations = why, list(self._violations)
             show_tasks(self.facts)
@@ -146,7 +159,7 @@ def _describe(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def collecting_between_plays() -> Iterator[None]:
-    """Within a play, a collection would run finalizers, at another step each time."""
+    """Turn the garbage collector off, because it would run finalizers at unrepeatable steps."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -169,7 +182,7 @@ def _seeded(seed: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _noting_logs(facts: Facts) -> Iterator[None]:
-    """Faults make the runtime warn, thousands of times. That belongs in the timeline."""
+    """Send the runtime's log to the timeline, because faults make it warn thousands of times."""
 
     def divert(record: logging.LogRecord) -> bool:
         if facts.verbose:

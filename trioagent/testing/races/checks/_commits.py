@@ -1,9 +1,12 @@
-"""Holding each commit against what tools and models really did."""
+"""Adds each commit to the facts, and checks it against what tools and models really did.
+
+This runs inside the transaction, so the facts never lag behind the store.
+"""
 
 import functools
 from typing import Any
 
-from .. import (
+from .... import (
     Answer,
     Detach,
     Event,
@@ -14,18 +17,19 @@ from .. import (
     ToolReport,
     ToolResult,
 )
-from ._audit import OVER, SEALED, check_questions
-from ._disk import Commit, Process
-from ._facts import Entry, Facts, as_json
-from ._telling import describe
+from .._facts import Facts, ToolEntry, as_json
+from .._promises import OVER, SEALED
+from .._store import Commit, ProcessStore
+from .._timeline import describe
+from ._audit import check_questions
 
 
-def new_process(facts: Facts) -> Process:
+def new_process(facts: Facts) -> ProcessStore:
     """Return a process whose commits are judged."""
-    return Process(facts.processes, functools.partial(_judge_commit, facts))
+    return ProcessStore(facts.processes, functools.partial(_judge_commit, facts))
 
 
-def _judge_commit(facts: Facts, writer: Process, commit: Commit) -> None:
+def _judge_commit(facts: Facts, writer: ProcessStore, commit: Commit) -> None:
     if facts.verbose and (told := describe(facts, commit)):
         facts.note(f"worker {writer.number} stores {told}")
     for event in commit.events:
@@ -38,7 +42,7 @@ def _judge_commit(facts: Facts, writer: Process, commit: Commit) -> None:
         if before is not None and before.status in SEALED and row.status not in SEALED:
             facts.broken(4, row.id, f"{row.agent} went from {before.status} to {row.status}")
         facts.rows[row.id] = row
-        facts.makers.setdefault(row.id, writer)
+        facts.creators.setdefault(row.id, writer)
         if writer.owns(row):
             facts.owners[row.id] = writer
 
@@ -66,6 +70,7 @@ def _judge_commit(facts: Facts, writer: Process, commit: Commit) -> None:
 
 
 def _check_partial(facts: Facts, partial: ModelMessage) -> None:
+    """Check that a reply which is stored as cut off has not been stored whole too."""
     for event in facts.events[partial.run_id][partial.reply_to :]:
         if (
             isinstance(event, ModelMessage)
@@ -78,11 +83,11 @@ def _check_partial(facts: Facts, partial: ModelMessage) -> None:
 
 
 def _note_question(facts: Facts, event: Question | Answer) -> None:
-    """Those of a nested run are stored in each run above it too."""
+    """Note a question or an answer. A nested run's is also stored in each run above it."""
     message = facts.messages.get(event.call_id)
     is_own = message is not None and message.run_id == event.run_id
     if isinstance(event, Answer):
-        given = facts.given.get((event.call_id, event.attempt), event.value)
+        given = facts.answers_given.get((event.call_id, event.attempt), event.value)
         if as_json(given) not in (None, as_json(event.value)):
             facts.broken(
                 5, event.run_id, f"the answer was {given!r}, and {event.value!r} is stored"
@@ -93,13 +98,13 @@ def _note_question(facts: Facts, event: Question | Answer) -> None:
         facts.questions[event.call_id].append(event)
         for entry in facts.entries[event.call_id][-1:]:
             entry.asked = True
-    if isinstance(event, Question) and (event.call_id, event.attempt) in facts.answered:
+    if isinstance(event, Question) and (event.call_id, event.attempt) in facts.answers_stored:
         facts.broken(2, event.run_id, f"{event.tool} asks what has been answered")
     if isinstance(event, Answer):
-        facts.answered.add((event.call_id, event.attempt))
+        facts.answers_stored.add((event.call_id, event.attempt))
 
 
-def _check_writer(facts: Facts, writer: Process, commit: Commit, event: Event) -> None:
+def _check_writer(facts: Facts, writer: ProcessStore, commit: Commit, event: Event) -> None:
     row = facts.rows.get(event.run_id)
     if row is None or writer.owns(row):
         return
@@ -118,7 +123,7 @@ def _check_writer(facts: Facts, writer: Process, commit: Commit, event: Event) -
 
 def _check_outcome(
     facts: Facts,
-    writer: Process,
+    writer: ProcessStore,
     commit: Commit,
     outcome: ToolResult | ToolReport,
     receipt: Receipt | None,
@@ -161,15 +166,15 @@ def _check_outcome(
             )
 
 
-def _check_children(facts: Facts, entry: Entry, children: list[Any]) -> None:
-    """A real result does not stand on a child that was cut off, or that was begun afresh."""
+def _check_children(facts: Facts, entry: ToolEntry, children: list[Any]) -> None:
+    """Check that a real result does not rest on a child that was cut off or begun afresh."""
 
     def identity(child: Any) -> object:
         first: Any = facts.events[child.id][0]
         return child.agent, child.user, first.parts, first.state_delta
 
     told, process = entry.worker.reason, entry.worker.process
-    fresh = [identity(child) for child in children if facts.makers[child.id] is process]
+    fresh = [identity(child) for child in children if facts.creators[child.id] is process]
     for child in children:
         ends = [event for event in facts.events[child.id] if isinstance(event, RunEnded)]
         if not ends or any(end.status in ("completed", "failed") for end in ends):
@@ -182,7 +187,7 @@ def _check_children(facts: Facts, entry: Entry, children: list[Any]) -> None:
 
 
 def _changed_by_a_later_call(facts: Facts, outcome: ToolResult | ToolReport, key: str) -> bool:
-    """A later call of the same message that has set a shared key keeps it."""
+    """Return whether a later call of the same message changed the key, and so overrules this."""
     for event in facts.events[outcome.run_id]:
         ids = [call.id for call in event.calls] if isinstance(event, ModelMessage) else []
         if outcome.call_id in ids:
@@ -201,12 +206,12 @@ def _check_receipt(facts: Facts, run_id: str, receipt: Receipt) -> None:
         "cancelled": bool(entries) and all(entry.end is not None for entry in entries),
         "pending": bool(entries),
         "deferred": any(entry.asks for entry in entries),
-        "unknown": facts.troubled,
+        "unknown": facts.any_impaired,
     }.get(status, True)
     for entry in entries if status == "pending" else ():
-        entry.holds_a_place = False
+        entry.counts_towards_cap = False
     counted = receipt.attempts >= len(entries) and (
-        facts.troubled or status == "running" or receipt.attempts == len(entries)
+        facts.any_impaired or status == "running" or receipt.attempts == len(entries)
     )
     if not (true and counted):
         ends = ", ".join(entry.end or "still running" for entry in entries) or "never entered"

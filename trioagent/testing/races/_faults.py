@@ -1,4 +1,4 @@
-"""Landing the faults of a schedule, each at its step, on the worker whose turn it is."""
+"""Lands the faults of a schedule, each at its scheduler step, on the latest worker."""
 
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
@@ -7,7 +7,7 @@ from typing import TypeVar
 import attrs
 import trio
 
-from .. import (
+from ... import (
     Abort,
     Detach,
     Handover,
@@ -19,11 +19,11 @@ from .. import (
     StopReason,
     StopScope,
 )
-from ._commits import new_process
-from ._disk import Process
-from ._facts import ROOT, Facts, Worker, rank
-from ._scenario import Fault, Schedule
-from ._telling import show_tasks
+from ._facts import ROOT, Facts, Worker, strength
+from ._schedule import Fault, Schedule
+from ._store import ProcessStore
+from ._timeline import show_tasks
+from .checks._commits import new_process
 
 T = TypeVar("T")
 
@@ -32,31 +32,34 @@ _HOW = {"scope": ", through a scope around it", "store": ", through the store"}
 
 
 @attrs.define(eq=False)
-class Turn:
-    """A worker's turn, and the handles by which it can be disturbed."""
+class WorkerControls:
+    """A worker, and the handles by which a fault can disturb it."""
 
     worker: Worker
-    # The one that it brings an answer to.
+    # The question that it brings an answer to.
     question: Question | None
+    # Two scopes lie around its runner, and `reading` lies around its loop over the events.
     scope: StopScope = attrs.Factory(StopScope)
     plain: trio.CancelScope = attrs.Factory(trio.CancelScope)
     reading: trio.CancelScope = attrs.Factory(trio.CancelScope)
     run: Run | None = None
-    # Set when it has left, or has lost its lease and so holds nobody up.
-    out_of_the_way: trio.Event = attrs.Factory(trio.Event)
+    # Set when the next worker may start, because this one has left or has lost its lease.
+    released: trio.Event = attrs.Factory(trio.Event)
 
 
-class Faults:
-    # The workers' own, for the faults that take time.
+class FaultInjector:
+    """Counts the scheduler's steps, and lands each fault on the latest worker when it is due."""
+
+    # The nursery of the workers. The faults that take time run in it too.
     nursery: trio.Nursery
 
-    def __init__(self, schedule: Schedule, facts: Facts, turns: Sequence[Turn]) -> None:
+    def __init__(self, schedule: Schedule, facts: Facts, started: Sequence[WorkerControls]) -> None:
         self.facts = facts
         self.may_abort = any(fault.kind in ("abort", "rollback") for fault in schedule.faults)
-        self._turns = turns
+        self._started = started
         self._due = list(schedule.faults)
         self._next_step = self._due[0].step if self._due else -1
-        self._landed: list[tuple[str, Process]] = []
+        self._landed: list[tuple[str, ProcessStore]] = []
 
     @property
     def landed(self) -> list[str]:
@@ -64,6 +67,7 @@ class Faults:
         return [kind for kind, process in self._landed if kind != "write" or process.failed]
 
     def before_step(self) -> None:
+        """Land the faults that are due at this scheduler step, and count the step."""
         if self.facts.tools_running:
             self.facts.tool_steps.append(self.facts.step)
         while self.facts.step == self._next_step:
@@ -81,12 +85,12 @@ class Faults:
 
     async def _land_later(self, fault: Fault) -> None:
         await trio.sleep(fault.delay)
-        if not self._turns[-1].out_of_the_way.is_set():
+        if not self._started[-1].released.is_set():
             self._land(fault)
 
     def _land(self, fault: Fault) -> None:
-        turn, kind = self._turns[-1], fault.kind
-        worker, process = turn.worker, turn.worker.process
+        controls, kind = self._started[-1], fault.kind
+        worker, process = controls.worker, controls.worker.process
         self._landed.append((kind, process))
         if self.facts.verbose:
             self.facts.note(f"** {kind} lands on worker {process.number}{_HOW.get(fault.via, '')}")
@@ -95,39 +99,41 @@ class Faults:
         if kind == "write":
             process.fail_next_write = True
         elif kind == "lease":
-            if process.thawed is None:
-                process.thawed = trio.Event()
-            turn.out_of_the_way.set()
+            if process.unstalled is None:
+                process.unstalled = trio.Event()
+            controls.released.set()
         elif kind == "leave":
-            turn.reading.cancel()
+            controls.reading.cancel()
         elif kind in ("crash", "cancel"):
             process.crashed |= kind == "crash"
-            # Which reason a plain cancel stands for is the runner's business.
-            self._tell(turn, Handover())
-            turn.plain.cancel()
+            # The runner chooses what a plain cancel stands for, so only the weakest reason is sure.
+            self._note_stop(controls, Handover())
+            controls.plain.cancel()
         elif fault.via == "store":
-            self._spawn(self._stop_from_afar, _REASONS[kind](f"fault {len(self._landed)}"))
+            self._spawn(self._stop_through_store, _REASONS[kind](f"fault {len(self._landed)}"))
         else:
-            self._tell(turn, reason := _REASONS[kind](f"fault {len(self._landed)}"))
-            (turn.run if fault.via == "run" and turn.run else turn.scope).stop(reason)
+            self._note_stop(controls, reason := _REASONS[kind](f"fault {len(self._landed)}"))
+            (controls.run if fault.via == "run" and controls.run else controls.scope).stop(reason)
 
-    def _tell(self, turn: Turn, reason: StopReason) -> None:
-        if rank(reason) > rank(turn.worker.reason):
-            turn.worker.reason = reason
-        if isinstance(reason, Abort) and turn.run is not None:
-            self.facts.aborts.append((turn.worker, reason, self.facts.step))
+    def _note_stop(self, controls: WorkerControls, reason: StopReason) -> None:
+        if strength(reason) > strength(controls.worker.reason):
+            controls.worker.reason = reason
+        if isinstance(reason, Abort) and controls.run is not None:
+            self.facts.aborts.append((controls.worker, reason, self.facts.step))
 
-    async def _stop_from_afar(self, reason: StopReason) -> None:
+    async def _stop_through_store(self, reason: StopReason) -> None:
+        """Stop the run from another process, which has none of its code."""
+
         async def poll() -> None:
-            # Until then, the owner learns of the stop only from its own next write.
+            # Until this poll, the owner learns of the stop only from its own next write.
             await trio.sleep(0.01 if self.facts.slack else 0.1)
             for process in self.facts.processes if ROOT in self.facts.rows else ():
-                process.hear_of(self.facts.rows[ROOT])
+                process.poll(self.facts.rows[ROOT])
 
-        asker = new_process(self.facts)
-        asker._poll_interval = 0.01 if self.facts.slack else 1.0
+        stopper = new_process(self.facts)
+        stopper._poll_interval = 0.01 if self.facts.slack else 1.0
         async with (
-            Runner(None, store=asker) as runner,
+            Runner(None, store=stopper) as runner,
             trio.open_nursery() as nursery,
         ):
             nursery.start_soon(poll)

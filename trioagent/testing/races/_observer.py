@@ -1,4 +1,7 @@
-"""Standing at the door of every tool and model, and checking who comes in."""
+"""Notes each entry into a tool, a model, a cleanup or the abort handler, and has it checked.
+
+It adds no checkpoint, so that watching a run does not change where a fault can land.
+"""
 
 import collections
 import functools
@@ -10,21 +13,25 @@ from typing import Any
 import attrs
 import trio
 
-from .. import AbortContext, Deferred, ModelReply, ModelRequest, ToolContext, current_stop_reason
-from ..agents._probe import probe
-from ._doors import check_entry, check_repeat, check_request, has_dangling_call
-from ._facts import ROOT, Entry, Facts, Worker, as_json, current_worker, rank
+from ... import AbortContext, Deferred, ModelReply, ModelRequest, ToolContext, current_stop_reason
+from ...agents._probe import probe
+from ._facts import ROOT, Facts, ToolEntry, Worker, as_json, current_worker, strength
+from .checks._entries import check_entry, check_repeat, check_request, has_dangling_call
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class _WatchedContext(ToolContext):
+    """A tool's context, which lets the kit see whether each cleanup runs."""
+
     _watch: Callable[[Callable[[], object]], Callable[[], object]]
 
     def add_cleanup(self, function: Callable[[], object]) -> None:
         super().add_cleanup(self._watch(function) if callable(function) else function)
 
 
-class Witness:
+class Observer:
+    """The runtime's probe for one play. It wraps each tool, model request and abort handler."""
+
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
         probe.set(self)
@@ -50,7 +57,7 @@ class Witness:
             entry, ctx = self._enter(worker, tool, ctx, grace)
             return await finish(entry, ctx, lambda: invoke(ctx))
 
-        async def finish(entry: Entry, ctx: ToolContext, call: Callable[[], Any]) -> Any:
+        async def finish(entry: ToolEntry, ctx: ToolContext, call: Callable[[], Any]) -> Any:
             try:
                 value = await call()
             except BaseException as error:
@@ -80,7 +87,7 @@ class Witness:
 
     def abort_handler(self, handler: Any) -> Any:
         def count(ctx: AbortContext) -> None:
-            self.facts.handled += ctx.record.id == ROOT
+            self.facts.handler_calls += ctx.record.id == ROOT
 
         async def in_trio(state: dict[str, Any], ctx: AbortContext) -> Any:
             count(ctx)
@@ -88,7 +95,7 @@ class Witness:
             if not inspect.isawaitable(update):
                 return update
             seconds = self.facts.options.get("on_abort_timeout", 5.0)
-            return await self._to_its_end(update, seconds, ROOT, "the abort handler")
+            return await self._await_uncut(update, seconds, ROOT, "the abort handler")
 
         # On the mock clock a sync handler is called without its thread, which would not replay.
         def in_thread(state: dict[str, Any], ctx: AbortContext) -> Any:
@@ -99,20 +106,22 @@ class Witness:
             in_thread if self.facts.slack and not inspect.iscoroutinefunction(handler) else in_trio
         )
 
-    async def _to_its_end(
+    async def _await_uncut(
         self, work: Awaitable[Any], seconds: float, run_id: str, what: str
     ) -> Any:
+        """Await a cleanup or a handler, and report it if it is cancelled before its time is up."""
         began = self.facts.clock()
         try:
             return await work
         except BaseException as error:
             cancelled = not isinstance(error, Exception | GeneratorExit)  # By Trio, or by asyncio.
-            # Its time began a little earlier than it did.
+            # Its deadline was set a little before it began, so half of the time is allowed for.
             if cancelled and self.facts.clock() - began < seconds / 2:
                 self.facts.broken(7, run_id, f"{what} was cut short")
             raise
 
     def check_start(self, worker: Worker, run_id: str, what: str) -> None:
+        """Check that nothing starts in a worker which has been told to stop."""
         # A nested run under a shield of the user's has not been reached by the stop.
         reached = run_id == ROOT or trio.current_effective_deadline() == -math.inf
         if worker.reason is not None and reached and self.facts.in_tree(run_id):
@@ -120,14 +129,14 @@ class Witness:
 
     def _enter(
         self, worker: Worker, tool: Any, ctx: ToolContext, grace: float
-    ) -> tuple[Entry, ToolContext]:
+    ) -> tuple[ToolEntry, ToolContext]:
         facts, run_id = self.facts, ctx.run_id
         if facts.verbose:
             facts.note(f"{tool.name} is entered, attempt {ctx.attempt}")
         halted = tool.timeout is not None or tool.background or run_id != ROOT
         state: Any = ctx.state
         given, before = _as_texts(collections.ChainMap(*state._layers)), _as_texts(state)
-        entry = Entry(
+        entry = ToolEntry(
             worker,
             run_id,
             tool.name,
@@ -150,45 +159,47 @@ class Witness:
         watch = functools.partial(self._watch_cleanup, entry)
         return entry, _WatchedContext(watch=watch, **fields)
 
-    def returned(self, entry: Entry, ctx: ToolContext, value: Any) -> Any:
+    def returned(self, entry: ToolEntry, ctx: ToolContext, value: Any) -> Any:
         entry.value, entry.state_after = as_json(value), _as_texts(ctx.state)
         if isinstance(value, Deferred):
             entry.asks = "input" if value.call_again else "result"
         self._end(entry, "returned")
         return value
 
-    def raised(self, entry: Entry, error: BaseException) -> None:
+    def raised(self, entry: ToolEntry, error: BaseException) -> None:
         if isinstance(error, Exception):
             self._end(entry, "raised")
             return
         heard, told = current_stop_reason(), entry.worker.reason
         self._end(entry, "cancelled")
         if told is not None and self.facts.in_tree(entry.run_id):
-            twisted = heard and heard.message == told.message and rank(heard) > rank(told)
-            if rank(heard) < rank(told) or (twisted and told.message):
+            twisted = heard and heard.message == told.message and strength(heard) > strength(told)
+            if strength(heard) < strength(told) or (twisted and told.message):
                 self.facts.broken(6, entry.run_id, f"{entry.tool} heard {heard}, not {told}")
 
-    def _end(self, entry: Entry, how: str) -> None:
-        entry.ended, entry.end, entry.holds_a_place = self.facts.clock(), how, False
+    def _end(self, entry: ToolEntry, how: str) -> None:
+        entry.ended, entry.end, entry.counts_towards_cap = self.facts.clock(), how, False
         self.facts.tools_running -= 1
         if self.facts.verbose:
             self.facts.note(f"{entry.tool} {'is ' * (how == 'cancelled')}{how}")
 
-    def _watch_cleanup(self, entry: Entry, function: Callable[[], object]) -> Callable[[], object]:
+    def _watch_cleanup(
+        self, entry: ToolEntry, function: Callable[[], object]
+    ) -> Callable[[], object]:
         calls: list[None] = []
         self.facts.cleanups.append((entry, calls))
 
-        def to_its_end(work: Any) -> Awaitable[object]:
-            return self._to_its_end(work, entry.grace, entry.run_id, f"a cleanup of {entry.tool}")
+        def await_uncut(work: Any) -> Awaitable[object]:
+            return self._await_uncut(work, entry.grace, entry.run_id, f"a cleanup of {entry.tool}")
 
         def watched() -> object:
             calls.append(None)
             value = function()
-            return to_its_end(value) if inspect.isawaitable(value) else value
+            return await_uncut(value) if inspect.isawaitable(value) else value
 
         async def watched_async() -> None:
             calls.append(None)
-            await to_its_end(function())
+            await await_uncut(function())
 
         return watched_async if inspect.iscoroutinefunction(function) else watched
 

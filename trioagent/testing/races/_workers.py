@@ -1,17 +1,32 @@
-"""Playing one schedule: workers take turns at the run, until it is over."""
+"""Starts one worker after another on the scenario's run, until that run is over.
+
+The first worker starts the run, and each later one resumes it. A worker starts only when the one
+before has left or has lost its lease.
+"""
 
 import trio
 
-from .. import BadAnswer, OverBudget, Question, Run, RunBusy, Runner, RunRecord, Session, StoreError
-from ._audit import OVER
-from ._commits import new_process
-from ._disk import Process
+from ... import (
+    BadAnswer,
+    OverBudget,
+    Question,
+    Run,
+    RunBusy,
+    Runner,
+    RunRecord,
+    Session,
+    StoreError,
+)
 from ._facts import ROOT, Facts, Worker, current_worker
-from ._faults import Faults, Turn
-from ._scenario import Scenario, ScenarioError, Schedule
-from ._telling import all_tasks
-from ._verdict import judge_ending, judge_store
-from ._witness import Witness
+from ._faults import FaultInjector, WorkerControls
+from ._observer import Observer
+from ._promises import OVER
+from ._scenario import Scenario, ScenarioError
+from ._schedule import Schedule
+from ._store import ProcessStore
+from ._timeline import all_tasks
+from .checks._commits import new_process
+from .checks._ending import judge_ending, judge_store
 
 MAX_WORKERS = 12
 _SESSION = "session"
@@ -19,35 +34,42 @@ _SESSION = "session"
 _ENDLESS_LEASE = 1e12
 
 
-class World:
+class Workers:
+    """The workers of one play. Afterwards it has the `record` and `session`, or an `error`."""
+
     def __init__(self, scenario: Scenario, schedule: Schedule, facts: Facts) -> None:
         self.facts = facts
         self.playing = False
         self.record: RunRecord | None = None
         self.error: BaseException | None = None
         self.session: Session | None = None
-        self.turns: list[Turn] = []
-        self.faults = Faults(schedule, facts, self.turns)
+        self.started: list[WorkerControls] = []
+        self.faults = FaultInjector(schedule, facts, self.started)
         self._scenario = scenario
         self._options = {"lease": _ENDLESS_LEASE, **scenario.options}
 
     @property
     def stops_itself(self) -> bool:
-        return self._idle_turns > 1 or self.record is None or self.record.status != "completed"
+        """Of an undisturbed play: whether its run was stopped, though no fault landed."""
+        return (
+            self._workers_without_answer > 1
+            or self.record is None
+            or self.record.status != "completed"
+        )
 
-    async def play(self, baseline: "World | None") -> None:
+    async def play(self, baseline: "Workers | None") -> None:
         """Play the schedule out, and judge it. `baseline` is the same scenario undisturbed."""
-        witness = Witness(self.facts)
+        observer = Observer(self.facts)
         if handler := self._options.get("on_abort"):
-            self._options["on_abort"] = witness.abort_handler(handler)
+            self._options["on_abort"] = observer.abort_handler(handler)
         self.playing = True
         try:
             # An Abort through the store can give a run that is over its budget more to do.
             while self._needs_a_worker():
                 async with trio.open_nursery() as nursery:
                     self.faults.nursery = nursery
-                    await self._take_turns(nursery)
-                    self._thaw(None)
+                    await self._start_workers(nursery)
+                    self._end_stalls(None)
         finally:
             self.playing = False
         for task in all_tasks():
@@ -56,24 +78,30 @@ class World:
         if self.error is None and self._is_over():
             await self._judge(baseline)
 
-    async def _take_turns(self, nursery: trio.Nursery) -> None:
+    async def _start_workers(self, nursery: trio.Nursery) -> None:
         while self._needs_a_worker():
             try:
                 question = self._next_question()
             except Exception as error:
                 self.error = error
                 return
-            self.turns.append(turn := Turn(Worker(new_process(self.facts)), question))
-            nursery.start_soon(self._work, turn, name=f"worker {len(self.turns)}")
-            await turn.out_of_the_way.wait()
+            self.started.append(
+                controls := WorkerControls(Worker(new_process(self.facts)), question)
+            )
+            nursery.start_soon(self._work, controls, name=f"worker {len(self.started)}")
+            await controls.released.wait()
 
     def _needs_a_worker(self) -> bool:
-        return not self._is_over() and self.error is None and self._idle_turns < MAX_WORKERS
+        return (
+            not self._is_over()
+            and self.error is None
+            and self._workers_without_answer < MAX_WORKERS
+        )
 
     @property
-    def _idle_turns(self) -> int:
-        """How many turns there have been, beyond one for each answer."""
-        return len(self.turns) - len(self.facts.given)
+    def _workers_without_answer(self) -> int:
+        """How many workers there have been, beyond one for each answer."""
+        return len(self.started) - len(self.facts.answers_given)
 
     def _next_question(self) -> Question | None:
         row, answer = self.facts.rows.get(ROOT), self._scenario.answer
@@ -85,8 +113,8 @@ class World:
                 f"the run waits for an answer to {question.tool}: give the Scenario "
                 "answer=..., a function from a Question to its answer"
             )
-        if answer and (key := (question.call_id, question.attempt)) not in self.facts.given:
-            self.facts.given[key] = answer(question)
+        if answer and (key := (question.call_id, question.attempt)) not in self.facts.answers_given:
+            self.facts.answers_given[key] = answer(question)
         return question if answer else None
 
     def _is_over(self) -> bool:
@@ -97,13 +125,13 @@ class World:
         spent = row.status == "detached" and isinstance(row.reason, OverBudget)
         return row.status in OVER or spent
 
-    async def _work(self, turn: Turn) -> None:
-        scenario, process = self._scenario, turn.worker.process
-        current_worker.set(turn.worker)
-        asked, given = turn.question, self.facts.given
+    async def _work(self, controls: WorkerControls) -> None:
+        scenario, process = self._scenario, controls.worker.process
+        current_worker.set(controls.worker)
+        asked, given = controls.question, self.facts.answers_given
         answers = {asked.call_id: given[asked.call_id, asked.attempt]} if asked else None
         try:
-            with turn.plain, turn.scope:
+            with controls.plain, controls.scope:
                 async with Runner(scenario.agent, store=process, **self._options) as runner:
                     if ROOT in self.facts.rows:
                         self.facts.note(f"worker {process.number} resumes the run")
@@ -117,14 +145,14 @@ class World:
                             deps=scenario.deps,
                         )
                     try:
-                        async with block as turn.run:
-                            self._thaw(process)
-                            with turn.reading:
-                                await self._read(turn.run)
+                        async with block as controls.run:
+                            self._end_stalls(process)
+                            with controls.reading:
+                                await self._read(controls.run)
                     finally:
-                        turn.run = None
+                        controls.run = None
         except Exception as error:
-            if not self._is_expected(error, turn):
+            if not self._is_expected(error, controls):
                 self.error = self.error or error
         else:
             row = self.facts.rows.get(ROOT)
@@ -133,22 +161,24 @@ class World:
                     7, ROOT, f"worker {process.number} left it without storing its end"
                 )
         finally:
-            self._thaw(process)
-            turn.out_of_the_way.set()
+            self._end_stalls(process)
+            controls.released.set()
 
-    def _is_expected(self, error: Exception, turn: Turn) -> bool:
-        if isinstance(error, StoreError) and turn.worker.process.impaired:
+    def _is_expected(self, error: Exception, controls: WorkerControls) -> bool:
+        """Return whether a fault or the scenario explains an error that a worker got."""
+        if isinstance(error, StoreError) and controls.worker.process.impaired:
             return True
         if isinstance(error, RunBusy):
-            return any(other.thawed is not None for other in self.facts.processes)
-        if isinstance(error, BadAnswer) and turn.question is not None:
+            return any(other.unstalled is not None for other in self.facts.processes)
+        if isinstance(error, BadAnswer) and controls.question is not None:
             # Another worker has answered it meanwhile, or a stop has sealed it.
-            return turn.question not in self.facts.rows[ROOT].questions
+            return controls.question not in self.facts.rows[ROOT].questions
         if isinstance(error, ExceptionGroup):
-            return all(self._is_expected(each, turn) for each in error.exceptions)
+            return all(self._is_expected(each, controls) for each in error.exceptions)
         return isinstance(error, self._scenario.resume_on)
 
     async def _read(self, run: Run) -> None:
+        """Follow the run as a client would, and check that each event is stored when seen."""
         stored = self.facts.events[ROOT]
         async for event in run:
             if type(event).__name__.endswith(("Delta", "Update")):
@@ -158,19 +188,20 @@ class World:
                     9, ROOT, f"a reader saw a {type(event).__name__} that is not stored"
                 )
 
-    def _thaw(self, taker: Process | None) -> None:
+    def _end_stalls(self, taker: ProcessStore | None) -> None:
+        """Let the processes before `taker`, or all, write again, so that they meet the fence."""
         for process in self.facts.processes:
-            if process.thawed is not None and (taker is None or process.number < taker.number):
-                process.thawed.set()
+            if process.unstalled is not None and (taker is None or process.number < taker.number):
+                process.unstalled.set()
 
-    async def _judge(self, baseline: "World | None") -> None:
+    async def _judge(self, baseline: "Workers | None") -> None:
         records, self.session = await new_process(self.facts).read_back(ROOT)
         self.record = next(record for record in records if record.id == ROOT)
         judge_store(self.facts, records, self.session)
         judge_ending(
             self.facts,
             self.record,
-            self.turns[-1].worker,
+            self.started[-1].worker,
             stops_itself=baseline is None or baseline.stops_itself,
             aborted=self.faults.may_abort,
         )

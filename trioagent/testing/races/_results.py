@@ -1,10 +1,10 @@
-"""What comes of exploring: a race, or a report of what was tried."""
+"""Defines what `explore` gives back: a race, or a report of what was tried."""
 
 from collections.abc import Mapping
 
 import attrs
 
-from ._scenario import Schedule
+from ._schedule import Schedule
 
 
 class RaceFound(AssertionError):

@@ -1,6 +1,7 @@
-"""What a run's events, read by their steps and branches, say that an agent must see.
+"""Works out, from a run's stored events, the messages and the state that an agent must see.
 
-The runtime folds events into lanes as they come. This sorts and filters them all, each time.
+The runtime folds events one by one as they come. This file sorts and filters all of them each
+time, so that the two are unlikely to share a mistake.
 """
 
 import functools
@@ -8,7 +9,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .. import (
+from .... import (
     AgentEnded,
     AgentStarted,
     Correction,
@@ -25,10 +26,11 @@ _STANDS_ALONE = UserMessage | ToolReport | RunEnded | AgentStarted | AgentEnded 
 
 
 def within(branch: str, outer: str) -> bool:
+    """Return whether `branch` is `outer`, or is nested in it."""
     return f"{branch}/".startswith(f"{outer}/")
 
 
-def apart(one: str, other: str) -> bool:
+def are_parallel(one: str, other: str) -> bool:
     """Whether two branches part at one `Parallel`. A branch is "/parallel/agent", repeated."""
     if one == other:
         return False
@@ -53,6 +55,7 @@ def in_effect_order(events: Sequence[Event]) -> list[Any]:
 
 
 def state_after(events: Sequence[Event]) -> dict[str, Any]:
+    """Return the state that all of a run's changes make."""
     return _applied(in_effect_order(events))
 
 
@@ -66,7 +69,7 @@ def state_in(branch: str, events: Sequence[Event]) -> dict[str, Any]:
     def reaches(event: Event) -> bool:
         seq = event.seq or 0
         return (
-            not apart(event.branch, branch)
+            not are_parallel(event.branch, branch)
             or seq < forked
             or any(within(event.branch, end.branch) and seq < (end.seq or 0) for end in joins)
         )
@@ -80,7 +83,7 @@ def messages_in(branch: str, events: Sequence[Event]) -> list[Event]:
         event
         for event in in_effect_order(events)
         if isinstance(event, UserMessage | ModelMessage | ToolResult | Correction)
-        and not apart(event.branch, branch)
+        and not are_parallel(event.branch, branch)
     ]
     if (summary := _summary_in(branch, events)) is None:
         return due
@@ -98,7 +101,7 @@ def has_ended(agent: str, branch: str, events: Sequence[Event]) -> bool:
 
 
 def _summary_in(branch: str, events: Sequence[Event]) -> Summary | None:
-    """One that was made in a branch holds until the `Parallel` ends."""
+    """Return the summary in force. One made in a branch holds only until its `Parallel` ends."""
     for event in reversed(events):
         if isinstance(event, Summary) and within(branch, event.branch):
             ends = [e.branch for e in events[event.seq :] if isinstance(e, AgentEnded)]

@@ -1,4 +1,8 @@
-"""Choosing the schedules to try."""
+"""Chooses the schedules that `explore` tries: each single fault, and then a sample of pairs.
+
+On the mock clock the choice depends only on the arguments and the scenario, so a test that passes
+once passes every time.
+"""
 
 import random
 from collections.abc import Callable, Iterable
@@ -9,8 +13,9 @@ import trio
 
 from ._play import collecting_between_plays
 from ._results import Report
-from ._scenario import KINDS, Fault, Scenario, Schedule, from_token, variants_of
-from ._search import REALTIME_MARK, Search
+from ._scenario import Scenario
+from ._schedule import KINDS, Fault, Schedule, from_token, variants_of
+from ._search import REALTIME_SUFFIX, Search
 
 _REALTIME_BUDGET = 100
 _MAX_REPEATS = 500
@@ -74,7 +79,7 @@ def explore(
 
     def attempt(schedule: Schedule) -> _Tried:
         if realtime and rng.random() < 0.5:
-            # No step passes while a thread or a socket is waited for.
+            # No step passes while a thread or a socket is waited for, so only a delay lands there.
             *earlier, last = schedule.faults
             delay = round(rng.uniform(0, search.baseline.seconds / 2), 6)
             schedule = Schedule((*earlier, attrs.evolve(last, delay=delay)), schedule.seed)
@@ -89,6 +94,8 @@ def explore(
 
 
 class _Tried(NamedTuple):
+    """A schedule with one fault, and what is needed to place a second fault after it."""
+
     schedule: Schedule
     steps: int
     tool_steps: list[int]
@@ -117,22 +124,22 @@ def _draw_pairs(
 def _replay(build: Callable[[], Scenario], replay: str | Schedule, realtime: bool) -> Report:
     if not isinstance(replay, str | Schedule):
         raise TypeError(f"replay takes a token or a Schedule, not {type(replay).__name__}")
-    schedule, mark = from_token(replay) if isinstance(replay, str) else (replay, None)
-    if mark is not None:
-        realtime = mark.endswith(REALTIME_MARK)
+    schedule, fingerprint = from_token(replay) if isinstance(replay, str) else (replay, None)
+    if fingerprint is not None:
+        realtime = fingerprint.endswith(REALTIME_SUFFIX)
     search = Search(build, (schedule.seed,), realtime)
-    if mark not in (None, search.mark):
+    if fingerprint not in (None, search.fingerprint):
         raise ValueError(
             "this token is from another scenario, with another agent, message or calls: "
             "replay it with the `build` that gave it"
         )
     steps = search.baseline.facts.step
-    if mark is None and schedule.faults:
-        # A strategy cannot know how long the run is.
+    if fingerprint is None and schedule.faults:
+        # A strategy cannot know how long the run is, so the first step wraps around.
         first, *rest = schedule.faults
         schedule = Schedule((attrs.evolve(first, step=first.step % steps), *rest), schedule.seed)
-    landed = len(search.attempt(schedule, shrink=False).world.faults.landed)
-    if mark is not None and schedule.faults and not (landed or realtime):
+    landed = len(search.attempt(schedule, shrink=False).workers.faults.landed)
+    if fingerprint is not None and schedule.faults and not (landed or realtime):
         raise ValueError(
             "this token's fault no longer lands, as the run has changed: explore again"
         )

@@ -1,12 +1,13 @@
-"""What must be so when a model is asked, and when a tool is entered."""
+"""Checks what must hold at the moment when a model is asked, or a tool is entered."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .. import Correction, Event, ModelMessage, ModelRequest, Summary, ToolReport, ToolResult
-from ._facts import ROOT, Entry, Facts, as_json, own_keys
-from ._layout import apart, has_ended, messages_in, state_in
+from .... import Correction, Event, ModelMessage, ModelRequest, Summary, ToolReport, ToolResult
+from .._facts import ROOT, Facts, ToolEntry, as_json, own_keys
+from ._expected import are_parallel, has_ended, messages_in, state_in
 
+# Each broken promise, by its number, with a text that says how.
 Broken = Iterator[tuple[int, str]]
 
 
@@ -15,26 +16,27 @@ def check_request(facts: Facts, run_id: str, branch: str, request: ModelRequest)
     stored, agent = facts.events[run_id], request.agent
     if has_ended(agent, branch, stored):
         yield 2, f"the model of {agent} was asked after its step had ended"
-    if any(apart(event.branch, branch) for event in request.messages):
+    if any(are_parallel(event.branch, branch) for event in request.messages):
         yield 5, f"the model of {agent} was shown a message of another branch"
     if (most := facts.options.get("max_tokens")) and facts.in_tree(run_id):
         spent = sum(row.usage.tokens for row in facts.rows.values() if facts.in_tree(row.id))
         if spent >= most:
             yield 3, f"the model of {agent} was asked with {spent} of {most} tokens used"
-    # A plain list is a hook's or a toolset's, or asks for a summary.
+    # Messages in a plain list were rewritten by a hook or a toolset, or ask for a summary.
     if not isinstance(request.messages, list | tuple):
-        shown = _talk([event for event in request.messages if event.run_id == run_id])
-        due = _talk(messages_in(branch, stored))
+        shown = _conversation_seqs([event for event in request.messages if event.run_id == run_id])
+        due = _conversation_seqs(messages_in(branch, stored))
         # A summary's count takes in messages whose place only the runtime knows.
         loose = facts.rows[run_id].turn > 1 or any(isinstance(e, ToolReport) for e in stored)
         if loose and any(isinstance(event, Summary) for event in stored):
-            whole = _talk(messages_in(branch, _unsummarised(stored)))
+            whole = _conversation_seqs(messages_in(branch, _unsummarised(stored)))
             due = due[:1] + whole[len(whole) - len(shown) + 1 :] if due != whole else due
         if shown != due:
             yield 5, f"the model of {agent} was shown another history than the run has had"
 
 
 def has_dangling_call(messages: Sequence[Event]) -> bool:
+    """Return whether some call is not followed by exactly one result before the next message."""
     due: list[str] = []
     for event in messages:
         if isinstance(event, ToolResult):
@@ -48,14 +50,17 @@ def has_dangling_call(messages: Sequence[Event]) -> bool:
     return bool(due)
 
 
-def check_repeat(entry: Entry, tool: Any, earlier: list[Entry]) -> Broken:
+def check_repeat(entry: ToolEntry, tool: Any, earlier: list[ToolEntry]) -> Broken:
+    """Check an entry against the `earlier` entries of the same call."""
     if earlier and not (tool.replay or earlier[-1].asks == "input"):
         yield 10, f"{tool.name} has replay=False, and was entered again"
-    if earlier and _fixed(earlier[0].state_given, tool) != _fixed(entry.state_given, tool):
+    if earlier and _stable_keys(earlier[0].state_given, tool) != _stable_keys(
+        entry.state_given, tool
+    ):
         yield 5, f"{tool.name} saw another state than on its first attempt"
 
 
-def check_entry(facts: Facts, entry: Entry, tool: Any, call_id: str) -> Broken:
+def check_entry(facts: Facts, entry: ToolEntry, tool: Any, call_id: str) -> Broken:
     """Check an entry against the stored run."""
     if outcome := facts.outcomes.get(call_id):
         promise = 4 if outcome.error_code == "INVOCATION_ABORTED" else 2
@@ -74,9 +79,9 @@ def check_entry(facts: Facts, entry: Entry, tool: Any, call_id: str) -> Broken:
             other
             for each in facts.entries.values()
             for other in each
-            if other.holds_a_place and (other.worker, other.run_id) == (entry.worker, ROOT)
+            if other.counts_towards_cap and (other.worker, other.run_id) == (entry.worker, ROOT)
         ]
-        if len(live) + entry.holds_a_place > most:
+        if len(live) + entry.counts_towards_cap > most:
             yield 3, f"{tool.name} was entered with {len(live)} calls live, and the cap is {most}"
     message = facts.messages.get(call_id)
     if message and message.branch and facts.rows[entry.run_id].turn == 1:
@@ -89,7 +94,7 @@ def check_entry(facts: Facts, entry: Entry, tool: Any, call_id: str) -> Broken:
             yield 5, f"{tool.name} saw the state {given}, and that of its branch is {due}"
 
 
-def _talk(events: Sequence[Event]) -> list[int | None]:
+def _conversation_seqs(events: Sequence[Event]) -> list[int | None]:
     kinds = ModelMessage | ToolResult | Correction | Summary
     return [event.seq for event in events if isinstance(event, kinds)]
 
@@ -98,7 +103,7 @@ def _unsummarised(events: Sequence[Event]) -> list[Event]:
     return [event for event in events if not isinstance(event, Summary)]
 
 
-def _fixed(state: dict[str, str], tool: Any) -> dict[str, str]:
+def _stable_keys(state: dict[str, str], tool: Any) -> dict[str, str]:
     """Return the part of the state that must be the same on every attempt."""
     loose = ("temp:", "app:", "user:") if tool.background else "temp:"
     return {key: value for key, value in state.items() if not key.startswith(loose)}

@@ -1,17 +1,20 @@
-"""All that a Detach must not change, to hold against the undisturbed run's."""
+"""Compares a completed run with the undisturbed one, because a Detach must be invisible.
+
+An outcome is made of plain texts without random ids, so that two plays can be compared.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .. import Event, ModelMessage, ModelRequest, ToolResult
-from ._facts import ROOT, Facts, as_json, without_ids
-from ._layout import in_effect_order
+from .... import Event, ModelMessage, ModelRequest, ToolResult
+from .._facts import ROOT, Facts, as_json, without_ids
+from ._expected import in_effect_order
 
 # A stop disarms a timeout, and the tool may then still finish within the grace.
 _TIMING = ("CALL_INTERRUPTED", "TOOL_TIMEOUT")
 
 
-class Shown(NamedTuple):
+class ComparableRequest(NamedTuple):
     """A request to a model, without what differs from one run to the next."""
 
     in_root: bool
@@ -20,23 +23,25 @@ class Shown(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """How a completed run went: its results, state and answer, and what its models were shown."""
+
     lines: list[str]
-    shown: dict[Shown, None]
+    shown: dict[ComparableRequest, None]
     # Whether every nested run was completed. How far another got is a matter of timing.
     whole: bool
 
 
 def outcome_of(facts: Facts, state: dict[str, Any]) -> Outcome | None:
-    """Return None where the promise makes an exception."""
+    """Return how the run went, or None if promise 5 makes an exception for it."""
     if _depends_on_timing(facts):
         return None
     root, events = facts.rows[ROOT], in_effect_order(facts.events[ROOT])
-    lines = [_told(event) for event in events if isinstance(event, ToolResult)]
+    lines = [_in_words(event) for event in events if isinstance(event, ToolResult)]
     lines += [f"the state is {as_json(state)}", f"the answer is {root.text!r}"]
     lines += [f"the output is {as_json(root.output)}"]
     told: dict[object, str] = {}
     shown = (
-        Shown(run_id == ROOT, request.agent, tuple(_lines_of(request, told)))
+        ComparableRequest(run_id == ROOT, request.agent, tuple(_lines_of(request, told)))
         for run_id, request in facts.requests
     )
     whole = all(row.status == "completed" for row in facts.rows.values())
@@ -44,13 +49,14 @@ def outcome_of(facts: Facts, state: dict[str, Any]) -> Outcome | None:
 
 
 def difference(found: Outcome, due: Outcome) -> str | None:
+    """Describe the first way in which `found` differs from the undisturbed outcome, if any."""
     for line, other in zip(found.lines, due.lines, strict=False):
         if line != other:
             return f"{line}, where undisturbed {other}"
     for shown in found.shown:
         if shown not in due.shown and (shown.in_root or (found.whole and due.whole)):
             others = [other.lines for other in due.shown if other.agent == shown.agent]
-            line, other = max(_parting(shown.lines, each) for each in others or [()])[1:]
+            line, other = max(_first_difference(shown.lines, each) for each in others or [()])[1:]
             return f"the model of {shown.agent} is shown that {line}, where undisturbed {other}"
     return None
 
@@ -69,13 +75,13 @@ def _depends_on_timing(facts: Facts) -> bool:
 def _lines_of(request: ModelRequest, told: dict[object, str]) -> Iterator[str]:
     for event in request.messages:
         key = (event.run_id, event.seq) if event.seq else id(event)
-        yield told.get(key) or told.setdefault(key, without_ids(_told(event)))
+        yield told.get(key) or told.setdefault(key, without_ids(_in_words(event)))
     yield without_ids(f"the instruction is {request.instruction!r}")
     yield f"the tools are {[tool.name for tool in request.tools]}"
     yield f"the step is {request.step}, with tool_choice={request.settings.tool_choice!r}"
 
 
-def _told(event: Event) -> str:
+def _in_words(event: Event) -> str:
     if isinstance(event, ToolResult):
         return f"the result of {event.name} is {event.error_code or as_json(event.value)}"
     calls = event.calls if isinstance(event, ModelMessage) else ()
@@ -83,7 +89,7 @@ def _told(event: Event) -> str:
     return f"{event.author} says {getattr(event, 'text', '')!r}{called}"
 
 
-def _parting(lines: tuple[str, ...], others: tuple[str, ...]) -> tuple[int, str, str]:
+def _first_difference(lines: tuple[str, ...], others: tuple[str, ...]) -> tuple[int, str, str]:
     for index, (line, other) in enumerate(zip(lines, others, strict=False)):
         if line != other:
             return index, line, other

@@ -1,18 +1,20 @@
-"""Holding the end of a schedule against what tools and models really did."""
+"""Checks the end of a play: the stored runs, the kept work, the stops and the cleanups."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from .. import Detach, Rollback, RunRecord, Session
-from ._audit import SEALED, audit_run
-from ._facts import ROOT, Entry, Facts, Worker, as_json, own_keys, rank
-from ._layout import state_after
+from .... import Detach, Rollback, RunRecord, Session
+from .._facts import ROOT, Facts, ToolEntry, Worker, as_json, own_keys, strength
+from .._promises import SEALED
+from ._audit import audit_run
+from ._expected import state_after
 
 _BUDGETS = {"max_tokens", "max_seconds"}
 
 
 def judge_store(facts: Facts, records: Sequence[RunRecord], session: Session) -> None:
+    """Audit every run, and check the session's state against the stored changes."""
     for record in records:
         children = [child for child in records if child.parent_id == record.id]
         for violation in audit_run(record, facts.events[record.id], children):
@@ -23,14 +25,18 @@ def judge_store(facts: Facts, records: Sequence[RunRecord], session: Session) ->
 def judge_ending(
     facts: Facts, record: RunRecord, last: Worker, *, stops_itself: bool, aborted: bool
 ) -> None:
-    """`stops_itself` is whether the undisturbed run does, and `aborted` whether a fault may."""
+    """Check that the way in which the root run ended fits what was done to it.
+
+    `stops_itself` says whether the run is stopped even with no fault, and `aborted` whether the
+    schedule has a fault that may abort it. `last` is the last worker that had the run.
+    """
     # A wait for an answer and a budget stop tools too.
-    halts = stops_itself or bool(facts.given or facts.options.keys() & _BUDGETS)
+    halts = stops_itself or bool(facts.answers_given or facts.options.keys() & _BUDGETS)
     _check_kept_work(facts, stops_itself=halts)
     _check_aborts(facts, record.status, last)
     policy = facts.options.get("plain_cancel", Detach)
     policy = policy() if isinstance(policy, type) else policy
-    if record.status in SEALED and not (aborted or stops_itself or rank(policy) > 2):
+    if record.status in SEALED and not (aborted or stops_itself or strength(policy) > 2):
         facts.broken(5, ROOT, f"nothing aborted it, and it ended {record.status}")
     _check_cleanups(facts, record)
 
@@ -50,15 +56,17 @@ def _check_cleanups(facts: Facts, record: RunRecord) -> None:
     if facts.options.get("on_abort"):
         by_a_fault = record.reason and record.reason.message.startswith("fault ")
         wanted = record.status == "aborted" and by_a_fault
-        if (facts.handled > 1 and not facts.troubled) or (wanted and not facts.handled):
-            facts.broken(7, ROOT, f"its abort handler ran {facts.handled} times")
+        if (facts.handler_calls > 1 and not facts.any_impaired) or (
+            wanted and not facts.handler_calls
+        ):
+            facts.broken(7, ROOT, f"its abort handler ran {facts.handler_calls} times")
     for entry, calls in facts.cleanups:
         if len(calls) != 1 and entry.end is not None:
             facts.broken(7, entry.run_id, f"a cleanup of {entry.tool} ran {len(calls)} times")
 
 
 def _check_kept_work(facts: Facts, *, stops_itself: bool) -> None:
-    """A tool that returned in time to a worker in good order has its result, and ran no more."""
+    """Check that a tool which returned in time to a sound worker has its result, and ran once."""
     for call_id, entries in facts.entries.items():
         for entry in entries:
             if entry.end != "returned" or entry.worker.process.impaired:
@@ -75,7 +83,7 @@ def _check_kept_work(facts: Facts, *, stops_itself: bool) -> None:
                 facts.broken(2, entry.run_id, f"{entry.tool} returned in time, and was {fate}")
 
 
-def _is_late(facts: Facts, entry: Entry, stops_itself: bool) -> bool:
+def _is_late(facts: Facts, entry: ToolEntry, stops_itself: bool) -> bool:
     # Where the kit cannot know when the call was stopped, it may have been as it began.
     unknown = entry.may_be_halted or stops_itself
     stopped = min(entry.worker.asked_at, entry.began if unknown else math.inf)
@@ -84,7 +92,7 @@ def _is_late(facts: Facts, entry: Entry, stops_itself: bool) -> bool:
 
 
 def _check_state(facts: Facts, state: dict[str, Any]) -> None:
-    """The session's own keys are its changes, applied in call order."""
+    """Check that the session's own keys are its stored changes, applied in call order."""
     gone = facts.rows[ROOT].status == "rolled_back"
     found, due = own_keys(state), own_keys({} if gone else state_after(facts.events[ROOT]))
     if as_json(found) != as_json(due):

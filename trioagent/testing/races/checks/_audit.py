@@ -1,11 +1,12 @@
-"""Checking the promises on what a store holds. It shares no logic with the runtime."""
+"""Checks the promises that show in stored runs alone, with no view of tools or models.
+
+Users call `audit` on a store of their own, and the kit calls `audit_run` at the end of each play.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
 
-import attrs
-
-from .. import (
+from .... import (
     Abort,
     AgentEnded,
     AgentStarted,
@@ -24,23 +25,9 @@ from .. import (
     ToolReport,
     ToolResult,
 )
-from ._layout import apart
+from .._promises import OVER, SEALED, Violation
+from ._expected import are_parallel
 
-OVER = ("completed", "aborted", "rolled_back")
-SEALED = ("stopping", "aborted", "rolled_back")
-
-_PROMISES = (
-    "No dangling call",
-    "Finished work is kept",
-    "Nothing starts",
-    "Abort is final",
-    "Detach is invisible",
-    "One reason for the whole tree",
-    "Cleanup runs once",
-    "One writer",
-    "Stored before seen",
-    "Receipts are true",
-)
 # The receipts that can stand beside each kind of outcome.
 _UNFINISHED = ("not_started", "cancelled", "pending", "unknown")
 _RECEIPTS = {
@@ -52,18 +39,6 @@ _RECEIPTS = {
     "REFUSED": ("completed",),
     "CALL_INTERRUPTED": _UNFINISHED[1:],
 }
-
-
-@attrs.frozen(kw_only=True)
-class Violation:
-    """A broken promise, by its number from 1 to 10."""
-
-    promise: int
-    run_id: str
-    text: str
-
-    def __str__(self) -> str:
-        return f"promise {self.promise} ({_PROMISES[self.promise - 1]}) is broken: {self.text}"
 
 
 async def audit(
@@ -91,6 +66,7 @@ async def audit(
 def audit_run(
     record: RunRecord, events: Sequence[Event], children: Sequence[RunRecord]
 ) -> list[Violation]:
+    """Return the broken promises that show in one stored run."""
     found = [
         *_check_order(record, events),
         *_check_steps(record, events),
@@ -151,7 +127,7 @@ def _check_calls(
     outcomes: dict[str, ToolResult | ToolReport | None] = {}
     for event in events:
         if isinstance(event, ModelMessage | Summary | AgentEnded):
-            if not all(apart(branch, event.branch) for branch in unanswered.values()):
+            if not all(are_parallel(branch, event.branch) for branch in unanswered.values()):
                 what = "a step ended" if isinstance(event, AgentEnded) else "the model spoke"
                 yield 1, f"{what} in event {event.seq} with calls unanswered"
             for call in event.calls if isinstance(event, ModelMessage) else ():
@@ -178,7 +154,7 @@ def _check_calls(
         unfinished = _UNFINISHED + ("deferred",) * (receipt.call_id in deferred)
         if (outcome := outcomes.get(receipt.call_id)) is not None:
             allowed = _RECEIPTS.get(outcome.error_code, unfinished)
-            if outcome.from_hook:  # Which may have kept the tool from being entered.
+            if outcome.from_hook:  # The hook may have kept the tool from being entered.
                 allowed += unfinished
             told = outcome.error_code or "a real result"
         else:
@@ -214,6 +190,7 @@ def _check_confirmations(record: RunRecord, events: Sequence[Event]) -> Iterator
 def check_questions(
     status: str, listed: Sequence[Question], events: Sequence[Event]
 ) -> Iterator[tuple[int, str]]:
+    """Check that the `listed` questions are exactly those that the events leave open."""
     asked: dict[str, Question] = {}
     for event in events:
         if isinstance(event, Question):

@@ -1,4 +1,4 @@
-"""Putting commits and tasks into words, for the timeline."""
+"""Puts commits and live tasks into words, for the timeline in a failure's message."""
 
 import os
 import sysconfig
@@ -7,7 +7,7 @@ from types import FrameType
 
 import trio
 
-from .. import (
+from ... import (
     AgentEnded,
     AgentStarted,
     Answer,
@@ -20,12 +20,13 @@ from .. import (
     ToolResult,
     UserMessage,
 )
-from ._disk import Commit
 from ._facts import Facts
+from ._store import Commit
 
 _LIBRARIES = {"trio", "trio_asyncio", "trioagent", "trioagent_bridge"}
 _STDLIB = sysconfig.get_path("stdlib"), "<frozen", "<attrs"
-_PLACES = (
+# By the name of one of the runtime's functions, what a task that is inside it waits for.
+_RUNTIME_WAITS = (
     ("_transact", "waiting for the store"),
     ("generate", "waiting for the model"),
     ("make_calls", "waiting for its tools"),
@@ -36,7 +37,8 @@ _PLACES = (
 
 
 def describe(facts: Facts, commit: Commit) -> str:
-    parts = [told for event in commit.events if (told := _tell(event))]
+    """Say what a commit stores. Call it before the commit is added to the facts."""
+    parts = [told for event in commit.events if (told := _in_words(event))]
     receipts = {
         r.call_id: r for _, r in commit.receipts if r.status not in ("running", "completed")
     }
@@ -49,7 +51,7 @@ def describe(facts: Facts, commit: Commit) -> str:
     return "; ".join(parts)
 
 
-def _tell(event: Event) -> str | None:
+def _in_words(event: Event) -> str | None:
     match event:
         case UserMessage():
             return "the user's message"
@@ -80,29 +82,30 @@ def all_tasks(task: trio.lowlevel.Task | None = None) -> Iterator[trio.lowlevel.
             yield from all_tasks(child)
 
 
-def is_users(frame: FrameType) -> bool:
+def is_user_code(frame: FrameType) -> bool:
     path, package = frame.f_code.co_filename, str(frame.f_globals.get("__package__"))
     in_stdlib = path.startswith(_STDLIB) and "site-packages" not in path
     return not (in_stdlib or package.partition(".")[0] in _LIBRARIES)
 
 
 def show_tasks(facts: Facts) -> None:
+    """Note in the timeline where each agent, tool and abort handler now is."""
     for task in all_tasks():
-        if where := _whereabouts(task):
+        if where := _location(task):
             facts.note(f"   {task.name} is {where}")
 
 
-def _whereabouts(task: trio.lowlevel.Task) -> str | None:
+def _location(task: trio.lowlevel.Task) -> str | None:
     """Say where a run's task is: in the user's code if it is in any, or else in the runtime's."""
     if not task.name.startswith(("tool ", "agent ", "abort handler")):
         return None
     frames = list(task.iter_await_frames())
     for frame, line in reversed(frames):
-        if is_users(frame):
+        if is_user_code(frame):
             code = frame.f_code
             return f"in {code.co_name}, at {os.path.basename(code.co_filename)}:{line}"
     names = {frame.f_code.co_name for frame, _ in frames}
-    for name, where in _PLACES:
+    for name, where in _RUNTIME_WAITS:
         if name in names:
             return where
     return "about to start" if len(frames) == 1 else "in the runtime"

@@ -1,52 +1,56 @@
-"""Trying schedules against the undisturbed run, and finding the simplest of those that fail."""
+"""Tries schedules against the undisturbed play, and shrinks the first one that fails."""
 
 import collections
 from collections.abc import Callable, Iterator
 
 import attrs
 
+from ._determinism import checked_baseline, fingerprint_of, watched_play
 from ._play import Play
-from ._replayable import checked_baseline, mark_of, watched_play
 from ._results import RaceFound, Report
-from ._scenario import Fault, Scenario, Schedule, to_token
+from ._scenario import Scenario
+from ._schedule import Fault, Schedule, to_token
 
-REALTIME_MARK = ".real"
+REALTIME_SUFFIX = ".real"
 _MAX_SHRINKS = 400
 
 
 class Search:
+    """The plays of one call to `explore`. It begins with an undisturbed play for each seed."""
+
     def __init__(self, build: Callable[[], Scenario], seeds: tuple[int, ...], realtime: bool):
         self._build = build
         self._realtime = realtime
         self._landed = collections.Counter[str]()
         self.baseline, self._clock = checked_baseline(build, seeds[0], realtime=realtime)
-        self.mark = mark_of(self.baseline) + REALTIME_MARK * realtime
+        self.fingerprint = fingerprint_of(self.baseline) + REALTIME_SUFFIX * realtime
         self.baselines = {seeds[0]: self.baseline}
         for seed in seeds[1:]:
             self.baselines[seed] = self.attempt(Schedule(seed=seed))
 
     def attempt(self, schedule: Schedule, *, shrink: bool = True) -> Play:
+        """Play a schedule, and raise `RaceFound` if it fails."""
         play = self._play(schedule)
-        self._landed.update(play.world.faults.landed)
-        if play.trouble is None:
+        self._landed.update(play.workers.faults.landed)
+        if play.failure is None:
             return play
         doubt = ""
         if not self._realtime:
             play = self._shrink(play) if shrink else play
-            # Watched, since code that only a fault reaches may use a thread or a socket.
+            # This play is watched, since code that only a fault reaches may use a thread or socket.
             again, _ = watched_play(self._build, play.schedule, self.baseline)
-            if again.trouble is None:
+            if again.failure is None:
                 doubt = "\nIt passed when it was run again, so chance or outside state has a part."
             else:
                 play = again
-        assert play.trouble is not None
+        assert play.failure is not None
         raise RaceFound(
-            play.trouble.text + doubt,
+            play.failure.text + doubt,
             play.schedule,
-            to_token(play.schedule, self.mark),
+            to_token(play.schedule, self.fingerprint),
             "\n".join(play.facts.timeline),
-            play.trouble.promise,
-        ) from play.trouble.cause
+            play.failure.promise,
+        ) from play.failure.cause
 
     def report(self, singles: int, possible: int, pairs: int) -> Report:
         outcomes = self.baseline.facts.outcomes.values()
@@ -74,7 +78,7 @@ class Search:
                 tries += 1
                 if tries > _MAX_SHRINKS:
                     return failing
-                if (play := self._play(schedule)).trouble is not None:
+                if (play := self._play(schedule)).failure is not None:
                     failing = play
                     break
             else:

@@ -1,0 +1,14 @@
+"""The race kit, which runs a scenario with a fault at each scheduler step and checks the promises.
+
+Its public names are exported by `trioagent.testing`. Its own words are these:
+
+    schedule  some faults, each at a scheduler step, and the seed of Trio's scheduler
+    play      one run of a scenario under one schedule, in a Trio run of its own
+    baseline  the play with no fault
+    worker    one runner in a simulated process; when it is stopped, the next one takes over
+    facts     what the kit itself has seen tools, models and the store do in a play
+
+`_explore` chooses schedules, and `_search` tries them and shrinks one that fails. Each `_play` has
+`_workers`, on which `_faults` land. `_observer` and `_store` gather the `_facts`, and `checks`
+holds the rules that they are judged by.
+"""

@@ -1,0 +1,32 @@
+"""Names the promises, and the violation that reports a broken one."""
+
+import attrs
+
+# The statuses of a run that will never go on, and of one that an Abort has reached.
+OVER = ("completed", "aborted", "rolled_back")
+SEALED = ("stopping", "aborted", "rolled_back")
+
+_PROMISES = (
+    "No dangling call",
+    "Finished work is kept",
+    "Nothing starts",
+    "Abort is final",
+    "Detach is invisible",
+    "One reason for the whole tree",
+    "Cleanup runs once",
+    "One writer",
+    "Stored before seen",
+    "Receipts are true",
+)
+
+
+@attrs.frozen(kw_only=True)
+class Violation:
+    """A broken promise, by its number from 1 to 10."""
+
+    promise: int
+    run_id: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"promise {self.promise} ({_PROMISES[self.promise - 1]}) is broken: {self.text}"

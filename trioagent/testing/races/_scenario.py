@@ -1,0 +1,93 @@
+"""Defines the scenario that a user gives to the race kit, and calls its check."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+import trio
+
+from ... import BaseAgent, File, Image, Question, RunRecord, Session, Text
+
+MAX_CHECK_SECONDS = 5.0
+
+
+class ScenarioError(Exception):
+    """The scenario fails undisturbed, never ends, does not replay, or lacks an `answer`."""
+
+
+class Scenario:
+    """An agent, a message, and what must hold however the run is disturbed.
+
+    `check(record)` or `check(record, session)`, sync or async, is called once the run is over for
+    good or over its budget, and fails by raising or by returning False. With `same_outcome`, a run
+    that completes must also have gone as the undisturbed one did. `answer(question)` is called
+    once for each question. A run that fails with one of `resume_on` is resumed. `options` go to
+    each `Runner`, are_parallel from `store`, which the kit supplies.
+    """
+
+    def __init__(
+        self,
+        agent: BaseAgent,
+        message: str | Sequence[str | Text | Image | File],
+        *,
+        check: Callable[[RunRecord], object] | Callable[[RunRecord, Session], object] | None = None,
+        same_outcome: bool = True,
+        answer: Callable[[Question], object] | None = None,
+        resume_on: type[Exception] | tuple[type[Exception], ...] = (),
+        deps: Any = None,
+        state: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(agent, BaseAgent):
+            raise TypeError(f"a Scenario takes an Agent, not {type(agent).__name__}")
+        if "store" in options:
+            raise TypeError("a Scenario takes no store: the kit supplies one that it can fail")
+        if not (check is None or callable(check)):
+            raise TypeError("check must be a function of the run's record")
+        if not (answer is None or callable(answer)) or inspect.iscoroutinefunction(answer):
+            raise TypeError("answer must be a sync function from a Question to its answer")
+        kinds = resume_on if isinstance(resume_on, tuple) else (resume_on,)
+        if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+            raise TypeError("resume_on must be an exception class, or a tuple of them")
+        self.agent = agent
+        self.message = message
+        self.check = check
+        self.same_outcome = same_outcome
+        self.answer = answer
+        self.resume_on = resume_on
+        self.deps = deps
+        self.state = state
+        self.options = options
+
+
+def wants_session(check: Callable[..., object] | None) -> bool:
+    """Return whether a scenario's check takes the session as well as the record."""
+    parameters = inspect.signature(check).parameters.values() if check else ()
+    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) > 1
+
+
+def run_check(
+    check: Any, record: RunRecord, session: Session, *, with_session: bool
+) -> BaseException | None:
+    """Call a scenario's check, and return the error with which it failed, if any."""
+
+    async def wait_for(verdict: Awaitable[object]) -> object:
+        with trio.move_on_after(MAX_CHECK_SECONDS):
+            return await verdict
+        raise TimeoutError(f"it took over {MAX_CHECK_SECONDS:g} s, though the run is over")
+
+    if check is None:
+        return None
+    try:
+        verdict = check(record, session) if with_session else check(record)
+        if inspect.isawaitable(verdict):
+            verdict = trio.run(wait_for, verdict)
+    except BaseException as error:
+        # pytest's `Failed` is a failure, though it is not an Exception. A pytest skip and
+        # Hypothesis's `assume` are not failures, so they must reach their own framework.
+        kind = type(error)
+        is_failure = isinstance(error, Exception) or kind.__name__ == "Failed"
+        if not is_failure or kind.__module__.startswith("hypothesis"):
+            raise
+        return error
+    return AssertionError("it returned False") if verdict is False else None

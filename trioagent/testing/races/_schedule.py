@@ -1,0 +1,76 @@
+"""Defines faults and schedules, and the tokens that name a schedule in a failure's message.
+
+Users keep schedules and tokens in their tests, so the meaning of one must never change.
+"""
+
+import re
+from collections.abc import Iterable
+
+import attrs
+
+STOPS = ("detach", "handover", "abort", "rollback")
+KINDS = (*STOPS, "cancel", "leave", "lease", "crash", "write")
+VIAS = ("run", "scope", "store")
+_FAULT = re.compile(r"^([a-z]+)(?:\.([a-z]+))?@(\d+)(?:~([\d.]+))?$")
+
+
+@attrs.frozen
+class Fault:
+    """One disturbance, `step` scheduler steps after the one before, or after the start.
+
+    A stop comes `via` the run's handle, an enclosing scope, or the store. In real time a fault
+    may come a `delay` of seconds after its step.
+    """
+
+    kind: str = attrs.field(validator=attrs.validators.in_(KINDS))
+    step: int = attrs.field(validator=[attrs.validators.instance_of(int), attrs.validators.ge(0)])
+    via: str = attrs.field(default="run", validator=attrs.validators.in_(VIAS))
+    delay: float = attrs.field(default=0.0, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if self.via != "run" and self.kind not in STOPS:
+            raise ValueError(f"only {', '.join(STOPS)} take a `via`, and {self.kind} does not")
+
+    def __str__(self) -> str:
+        via = "" if self.via == "run" else f".{self.via}"
+        return f"{self.kind}{via}@{self.step}" + (f"~{self.delay:.6f}" if self.delay else "")
+
+
+@attrs.frozen
+class Schedule:
+    """Some faults, and the seed of Trio's scheduler."""
+
+    faults: tuple[Fault, ...] = attrs.field(
+        default=(),
+        converter=tuple[Fault, ...],
+        validator=attrs.validators.deep_iterable(attrs.validators.instance_of(Fault)),
+    )
+    seed: int = attrs.field(default=0, validator=attrs.validators.instance_of(int))
+
+
+def to_token(schedule: Schedule, fingerprint: str) -> str:
+    return "/".join([fingerprint, str(schedule.seed), *map(str, schedule.faults)])
+
+
+def from_token(token: str) -> tuple[Schedule, str]:
+    """Return the schedule, and the fingerprint of the scenario that it is for."""
+    try:
+        fingerprint, seed, *words = token.strip().split("/")
+        faults = []
+        for word in words:
+            [(kind, via, step, delay)] = _FAULT.findall(word)
+            faults.append(Fault(kind, int(step), via or "run", delay=float(delay or 0)))
+        return Schedule(tuple(faults), int(seed)), fingerprint
+    except ValueError:
+        raise ValueError(f"{token!r} is no token: pass the `token` of a RaceFound") from None
+
+
+def variants_of(kinds: Iterable[str]) -> list[tuple[str, str]]:
+    """Return each kind with each way in which it can come, simplest first."""
+    chosen = [kinds] if isinstance(kinds, str) else list(kinds)
+    for kind in chosen:
+        if kind not in KINDS:
+            raise ValueError(f"{kind!r} is no kind of fault: choose from {', '.join(KINDS)}")
+    if not chosen:
+        raise ValueError(f"choose at least one kind of fault, from {', '.join(KINDS)}")
+    return [(k, via) for via in VIAS for k in KINDS if k in chosen and (via == "run" or k in STOPS)]
