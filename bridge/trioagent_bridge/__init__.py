@@ -1,11 +1,16 @@
-"""asyncio code under trioagent, and trioagent under asyncio."""
+"""This package runs asyncio code under trioagent, and trioagent under asyncio.
 
-from ._crossing import call_asyncio
-from ._holding import AsyncioResource, hold_asyncio, stream_asyncio
-from ._loops import choose_loop
-from ._run import AsyncioRun
-from ._runner import AsyncioRunner
-from ._tools import asyncio_tool
+It holds all of the project's code that touches asyncio. `into_asyncio` carries calls from Trio to
+an asyncio loop, `into_trio` carries them the other way, and `loops` supplies the loop. `adk` and
+`temporal` are built on those, and each needs its extra.
+"""
+
+from .into_asyncio._blocks import AsyncioResource, hold_asyncio, stream_asyncio
+from .into_asyncio._crossing import call_asyncio
+from .into_asyncio._tool import asyncio_tool
+from .into_trio._run import AsyncioRun
+from .into_trio._runner import AsyncioRunner
+from .loops._choice import choose_loop
 
 __all__ = [
     "AsyncioResource",

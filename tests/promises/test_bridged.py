@@ -11,7 +11,7 @@ from tests.support.programs.strategies import Hook, Leaf, Nested, Program, Work,
 from trioagent.testing import RaceFound, Schedule, explore, schedules
 from trioagent.testing.races._determinism import trace_of
 from trioagent.testing.races._play import Play
-from trioagent_bridge._crossing import Crossing
+from trioagent_bridge.into_asyncio._crossing import Crossing
 
 pytestmark = pytest.mark.skipif(sys.version_info >= (3, 14), reason="it needs trio-asyncio")
 
@@ -71,7 +71,7 @@ def drop_a_late_result(result):
 
 
 def never_wait(unwind):
-    async def planted(self, *, gently=False):
+    async def planted(self, *, cancel_after_grace=False):
         self.cancel()
 
     return planted

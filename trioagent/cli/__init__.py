@@ -1,4 +1,7 @@
-"""The `trioagent` command."""
+"""This package is the `trioagent` command.
+
+`_main.py` is the place to start, and the subcommands are in `commands` and `demo`.
+"""
 
 from ._main import main
 

@@ -1,4 +1,4 @@
-"""Answers to a run's questions: from `--answer`, or from the person at the terminal."""
+"""This module reads the answers to a run's questions, from `--answer` or from the terminal."""
 
 import contextlib
 import json
@@ -60,8 +60,8 @@ async def ask(question: Question, console: Console, typed: Input) -> tuple[Quest
             return question, choice
 
 
-def identity(question: Question) -> tuple[str, str, int]:
-    """One call can ask several questions, one after another."""
+def question_key(question: Question) -> tuple[str, str, int]:
+    """Return what tells questions apart. The call id does not, as one call can ask several."""
     return question.call_id, question.kind, question.attempt
 
 

@@ -1,4 +1,4 @@
-"""From APP to a runner."""
+"""This module turns the APP argument into a runner, or explains why it cannot."""
 
 import importlib
 import importlib.util
@@ -20,7 +20,10 @@ _FORMS = "APP is file.py, file.py:name, package.module:name or the folder of an 
 
 @attrs.frozen
 class App:
-    """`source` is a module's name or an absolute path, so the app may change folder."""
+    """A parsed APP argument.
+
+    `source` is a module's name or an absolute path, so it stays valid if the app changes folder.
+    """
 
     source: str
     name: str | None
@@ -44,7 +47,8 @@ class App:
 
     def load(self, store: str | None, *, or_default: bool = True) -> Runner:
         """Return the runner, on the store that `--store` names, or its own, or the default."""
-        named = store_named(store)  # First, since the app may change folder.
+        # The store's path is settled first, because the app may change folder as it loads.
+        named = store_named(store)
         runner = self._load()
         keeps_its_own = store is None and (runner.store is not None or not or_default)
         return runner if keeps_its_own else runner.with_store(named)
@@ -70,7 +74,7 @@ class App:
 
     def _load_folder(self) -> Runner:
         require_extra("adk", f"the ADK agent folder {self.source}")
-        from trioagent_bridge.adk._folder import runner_of
+        from trioagent_bridge.adk.loading._folder import runner_of
 
         try:
             return runner_of(self.source)
@@ -122,7 +126,8 @@ def _import_module(name: str) -> ModuleType:
 def _import_file(path: str) -> ModuleType:
     folder, file = os.path.split(os.path.realpath(path))
     sys.path.insert(0, folder)
-    # Under its own name, a neighbour that imports it gets this same module.
+    # The module is registered under its own name, so that a neighbour which imports it gets the
+    # same one.
     name = file.removesuffix(".py").replace(".", "_")
     while name in sys.modules or name in sys.stdlib_module_names:
         name += "_"

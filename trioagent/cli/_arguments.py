@@ -1,4 +1,4 @@
-"""The commands and their flags."""
+"""This module declares the commands and their flags, and parses the command line."""
 
 import argparse
 import contextlib
@@ -15,6 +15,8 @@ _APP = (
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises `UsageError` where argparse would print and exit."""
+
     def __init__(self, **options: Any) -> None:
         # Abbreviations would break as soon as a flag is added.
         super().__init__(**options, allow_abbrev=False)
@@ -31,7 +33,8 @@ def parse(words: list[str]) -> argparse.Namespace | str:
         except SystemExit:
             return text.getvalue()
     if args.version:
-        from importlib.metadata import version  # Slow to import, and seldom needed.
+        # This is imported late because it is slow to import, and seldom needed.
+        from importlib.metadata import version
 
         return f"trioagent {version('trioagent')}\n"
     if args.command is None:
@@ -147,7 +150,8 @@ def _add_temporal(parser: _Parser) -> None:
 
 
 def _add_common(parser: _Parser, store: str = DEFAULT_STORE) -> None:
-    # They have no defaults here, as a command's default would hide a flag that came before it.
+    # These flags have no defaults here, because a command's default would hide a flag that came
+    # before the command.
     parser.add_argument(
         "--store",
         metavar="STORE",

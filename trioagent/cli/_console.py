@@ -1,4 +1,7 @@
-"""The command's two streams: results go to stdout, and everything else to stderr."""
+"""This module sets up the command's two output streams.
+
+Results go to stdout. Everything else goes to stderr, including logs and what the app prints.
+"""
 
 import contextlib
 import logging
@@ -10,13 +13,15 @@ import attrs
 
 from .._json import to_json
 from ._outcomes import describe
-from ._stops import Stops
+from ._signals import StopRequests
 from ._text import as_line
 from ._writer import Writer
 
 
 @attrs.define
 class Console:
+    """The command's output. `say` and `send` write results, and `note` and `complain` the rest."""
+
     out: Writer
     err: Writer
     json: bool = False
@@ -35,7 +40,7 @@ class Console:
 
 
 @contextlib.contextmanager
-def open_console(stops: Stops) -> Iterator[Console]:
+def open_console(stops: StopRequests) -> Iterator[Console]:
     _fill_closed_streams()
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     with contextlib.ExitStack() as stack:
@@ -71,6 +76,8 @@ def _prints_to_stderr() -> Iterator[None]:
 
 
 class _OneLine(logging.Handler):
+    """A log handler that writes each record to stderr as one line, with no traceback."""
+
     def __init__(self, console: Console) -> None:
         super().__init__(logging.WARNING)
         self._console = console

@@ -1,4 +1,4 @@
-"""Commands for the user to paste. They work from any folder."""
+"""This module writes the commands that a user can paste to go on. They work from any folder."""
 
 import os
 import shlex
@@ -14,6 +14,8 @@ from ._app import App
 
 @attrs.frozen
 class Hints:
+    """What is needed to suggest a command that resumes a run, or that continues a chat."""
+
     program: list[str]
     app: App
     store: str

@@ -1,4 +1,4 @@
-"""What the user types, or pipes in."""
+"""This module reads what the user types, or pipes in."""
 
 import functools
 import os
@@ -11,19 +11,23 @@ from ._console import Console
 
 
 class Input:
+    """Standard input, which is read one line at a time in a thread."""
+
     def __init__(self, console: Console) -> None:
         self.is_terminal = os.isatty(0) and console.err.is_terminal
         self._console = console
 
     @functools.cached_property
     def _stdin(self) -> BinaryIO:
-        # Not `sys.stdin`, whose lock Python needs at exit, when a thread may still be reading.
+        # `sys.stdin` is avoided because Python needs its lock at exit, when a thread may still be
+        # reading.
         return open(0, "rb", closefd=False)
 
     async def line(self, prompt: str) -> str | None:
         """Return the next line, or None at the end. After a cancel, no more may be read."""
         err = self._console.err
-        # No more is asked until what came before has a reader.
+        # The earlier output is written out first, so that no more input is taken while nobody reads
+        # the results.
         await trio.to_thread.run_sync(self._console.out.wait, abandon_on_cancel=True)
         await trio.lowlevel.checkpoint()
         err.write(prompt * self.is_terminal)

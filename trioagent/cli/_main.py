@@ -1,19 +1,19 @@
-"""From the arguments to an exit code."""
+"""This module runs the command that the arguments name, and turns its outcome into an exit code."""
 
 import sys
 from collections.abc import Sequence
 
 from ._arguments import parse
 from ._console import Console, open_console
-from ._demo import demo
-from ._import_adk import import_adk
-from ._inspect import runs, show, stop
 from ._outcomes import Exit, Interrupted, explain
 from ._secrets import hide_passwords
-from ._serve import serve
-from ._stops import Stops, catch_signals
-from ._talk import resume, run
-from ._worker import worker
+from ._signals import StopRequests, catch_signals
+from .commands._import_adk import import_adk
+from .commands._inspect import runs, show, stop
+from .commands._run import resume, run
+from .commands._serve import serve
+from .commands._worker import worker
+from .demo._command import demo
 
 _COMMANDS = {
     "run": run,
@@ -31,7 +31,8 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, by default this process's own, and return its exit code."""
     words = sys.argv[1:] if argv is None else list(argv)
-    # A process keeps the handlers, or a late Ctrl-C would be a traceback as Python shuts down.
+    # When this is the process's own command, the handlers are never restored. Otherwise a late
+    # Ctrl-C would print a traceback as Python shuts down.
     with catch_signals(restore=argv is not None) as stops, open_console(stops) as console:
         try:
             code = _execute(words, console, stops)
@@ -45,8 +46,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(code)
 
 
-def _execute(words: list[str], console: Console, stops: Stops) -> int:
-    console.json = "--json" in words  # For an error in the arguments themselves.
+def _execute(words: list[str], console: Console, stops: StopRequests) -> int:
+    # This first guess applies to an error in the arguments themselves.
+    console.json = "--json" in words
     args = parse(words)
     if isinstance(args, str):
         console.out.write(args)

@@ -1,4 +1,4 @@
-"""Exit codes, and the one line that an error becomes."""
+"""This module defines the exit codes, and turns any error into one line and a code."""
 
 import contextlib
 import enum
@@ -24,6 +24,8 @@ from .._extras import MissingExtra
 
 
 class Exit(enum.IntEnum):
+    """The exit codes of the command. Scripts rely on them, so they never change."""
+
     OK = 0
     FAILED = 1
     USAGE = 2
@@ -53,7 +55,7 @@ _ERRORS = {
     BadAnswer: Exit.REFUSED,
     StoreError: Exit.STORE,
 }
-# For the errors whose own remedy is a line of Python.
+# These errors are reworded, because their own text suggests Python code as the remedy.
 _REWORDED = {
     RunNotFound: "the store has no run {}: list its runs with `trioagent runs`, or check --store",
     RunBusy: "run {} is live in another process: wait for it, or detach it with `trioagent stop`",
@@ -61,7 +63,7 @@ _REWORDED = {
 
 
 class Failure(Exception):
-    """What ends a command with one line. `kind` names it for scripts."""
+    """An error that ends a command with one line. `kind` names it for scripts."""
 
     code: int = Exit.FAILED
     run_id: str | None = None

@@ -1,4 +1,4 @@
-"""Keeping a password that was typed in the wrong place out of the error about it."""
+"""This module keeps a password that was typed in the wrong place out of the error about it."""
 
 import re
 from collections.abc import Sequence

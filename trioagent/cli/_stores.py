@@ -1,4 +1,4 @@
-"""Which store a command uses."""
+"""This module finds the store that a command uses."""
 
 from .. import PostgresStore, Runner, SQLiteStore, Store, StoreError
 from ._outcomes import checking_arguments
@@ -14,7 +14,7 @@ def store_named(flag: str | None) -> Store:
     return store
 
 
-def inspector_of(flag: str | None) -> Runner:
+def runner_without_agent(flag: str | None) -> Runner:
     """Return a runner with no agent, which will not create the store that `--store` names."""
     store = store_named(flag)
     if flag is not None and isinstance(store, PostgresStore):

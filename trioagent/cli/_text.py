@@ -1,4 +1,7 @@
-"""Showing values to a person. Nothing that a model or a user wrote can steer the terminal."""
+"""This module formats values for a person to read.
+
+It escapes control characters, so that nothing a model or a user wrote can steer the terminal.
+"""
 
 import json
 import re
@@ -6,7 +9,8 @@ from collections.abc import Mapping
 
 from .. import Event, Question, RunRecord, ToolCall, ToolReport, ToolResult
 
-# Controls but for tab and newline, line separators, bidi overrides and isolates, surrogates.
+# These are the control characters other than tab and newline, line separators, bidi overrides and
+# isolates, and surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _BRIEF = 100
 _WANTS = {"confirm": "asks to run", "result": "needs the result of", "input": "needs input for"}
@@ -37,7 +41,7 @@ def call_of(call: ToolCall) -> str:
 
 
 def question_of(question: Question) -> str:
-    """Return all of it, with nothing invisible, as a person approves what they see."""
+    """Return the question in full, with nothing invisible, as a person approves what they see."""
     wants = _WANTS.get(question.kind, "needs an answer for")
     text = f"{question.author} {wants} {question.tool}({_arguments(question.args)})"
     if question.details is not None:

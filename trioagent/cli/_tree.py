@@ -1,4 +1,4 @@
-"""A run and its nested runs, as the store tells them."""
+"""This module reads a run and its nested runs from the store, and draws them as a tree."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -27,6 +27,8 @@ from ._text import brief, call_of, has_ended, question_of, result_of, status_of,
 
 @attrs.frozen
 class Tree:
+    """A run's record and stored events, with the trees of its nested runs."""
+
     record: RunRecord
     events: list[Event]
     children: list["Tree"]
@@ -58,7 +60,8 @@ def tree_lines(tree: Tree, *, terse: bool = False) -> Iterator[str]:
         first, *rest = record.text.rstrip("\n").split("\n")
         yield f"  {label}: {first}"
         yield from (f"  | {line}" for line in rest)
-    # Those of a nested run are on its root too, which is where they are answered.
+    # A nested run's questions are also on its root, and are shown only there, where they are
+    # answered.
     for question in record.questions if record.parent_id is None else ():
         yield f"  question {question.call_id}: {question_of(question)}"
     if record.abort_handler:
@@ -69,6 +72,8 @@ def tree_lines(tree: Tree, *, terse: bool = False) -> Iterator[str]:
 
 @attrs.define
 class _Step:
+    """One agent's part in a run: its events, and the steps that it ran."""
+
     agent: str
     items: list["Event | _Step"] = attrs.field(factory=list)
     ended: AgentEnded | None = None
@@ -94,11 +99,13 @@ def _steps(tree: Tree) -> _Step:
 
 
 class _Drawing:
+    """The lines for one run's steps, in which each call is shown with its receipt and result."""
+
     def __init__(self, tree: Tree, terse: bool) -> None:
         self._tree = tree
         self._terse = terse
         self._receipts = {receipt.call_id: receipt for receipt in tree.record.receipts}
-        # What ends a background call is its last report.
+        # A background call's outcome is its last report, so later events replace earlier ones here.
         self._results = {
             e.call_id: e for e in tree.events if isinstance(e, ToolResult | ToolReport)
         }

@@ -1,4 +1,4 @@
-"""Showing a run as it goes, asking its questions, and saying how it ended."""
+"""This module shows a run as it goes, asks its questions, and says how it ended."""
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
@@ -8,32 +8,37 @@ import attrs
 import trio
 
 from .. import Abort, Event, OverBudget, Question, Run, Runner, RunRecord, StoreError, cleanup
-from ._answers import ask, identity
+from ._answers import ask, question_key
 from ._console import Console
+from ._event_printer import EventPrinter
 from ._hints import Hints
 from ._input import Input
-from ._narrator import Narrator
-from ._stops import Stops
+from ._signals import StopRequests
 from ._text import question_of, status_of
 
 Block = AbstractAsyncContextManager[Run, None]
 
 
 class Watcher:
-    """Holds the latest run's `record`, which no return value could carry past a cancel."""
+    """The terminal's view of the runs that one command starts or resumes.
 
-    def __init__(self, runner: Runner, console: Console, stops: Stops, hints: Hints | None) -> None:
+    The latest run's `record` is an attribute, because a cancel would lose a return value.
+    """
+
+    def __init__(
+        self, runner: Runner, console: Console, stops: StopRequests, hints: Hints | None
+    ) -> None:
         self.runner = runner
         self.hints = hints
         self.input = Input(console)
         self.record: RunRecord | None = None
         self._console = console
         self._stops = stops
-        self._narrator = Narrator(console, runner.agent)
+        self._printer = EventPrinter(console, runner.agent)
 
     async def watch(self, block: Block) -> RunRecord:
         """Show a run to its end. A cancel stops it, and passes on once that is shown too."""
-        self._narrator = Narrator(self._console, self.runner.agent)
+        self._printer = EventPrinter(self._console, self.runner.agent)
         put_off: set[tuple[str, str, int]] = set()
         try:
             record = await self._follow(block)
@@ -53,18 +58,18 @@ class Watcher:
         if not attended or record.status != "waiting" or record.parent_id is not None:
             return None
         for question in record.questions:
-            if identity(question) not in put_off:
+            if question_key(question) not in put_off:
                 try:
                     if answered := await ask(question, self._console, self.input):
                         return answered
                 except EOFError:
                     break
-                put_off.add(identity(question))
+                put_off.add(question_key(question))
         return None
 
     async def _resume_with(self, run_id: str, question: Question, answer: Any) -> Block:
         # A prompt can stand for hours, and its call may have gone on to another question.
-        if identity(question) in map(identity, (await self.runner.get(run_id)).questions):
+        if question_key(question) in map(question_key, (await self.runner.get(run_id)).questions):
             return self.runner.resume(run_id, answers={question.call_id: answer})
         self._console.note("That question was settled elsewhere, so this answer is not used.")
         return self.runner.resume(run_id)
@@ -85,8 +90,9 @@ class Watcher:
             if run is None or (isinstance(error, StoreError) and run.record.status != "failed"):
                 raise
             if isinstance(run.record.reason, Abort) and self._stops.ctrl_c:
-                self._pass_echo()
-            # Shielded to show what the stop stored. Those events are in memory by now.
+                self._leave_echoed_line()
+            # This is shielded in order to show what the stop stored. Those events are in memory by
+            # now.
             with cleanup(60):
                 await self._show_all(events)
             await self._conclude(run.record)
@@ -101,21 +107,21 @@ class Watcher:
             if self._console.json:
                 self._console.send(event)
             else:
-                self._narrator.show(event)
+                self._printer.show(event)
 
     def _announce_stop(self, record: RunRecord) -> None:
         if self._stops.ctrl_c and record.status == "running":
-            self._pass_echo()
+            self._leave_echoed_line()
             self._console.note(f"Detaching {record.id}. Press Ctrl-C again to abort it.")
 
-    def _pass_echo(self) -> None:
+    def _leave_echoed_line(self) -> None:
         """Leave the line on which a terminal has echoed "^C"."""
         self._console.err.mid_line |= self._console.err.is_terminal
 
     async def _conclude(self, record: RunRecord) -> None:
         console, self.record = self._console, record
         if not console.json:
-            self._narrator.finish(record)
+            self._printer.finish(record)
         elif record.output is None or type(record.output) is str:
             console.send(record)
         else:
@@ -160,5 +166,6 @@ class Watcher:
             console.note(f"  {self.hints.resume(record.id, record.questions)}")
 
     def _reader_left(self) -> bool:
-        # Ctrl-C ends the rest of a pipeline too, and still deserves its command.
+        # Ctrl-C also ends the rest of a pipeline, and then the user should still be told how to
+        # resume.
         return isinstance(self._console.out.fault, BrokenPipeError) and not self._stops.signalled

@@ -1,4 +1,4 @@
-"""Writing to a stream that may be closed, or that nobody may be reading."""
+"""This module writes to a stream that may be closed, or that nobody may be reading."""
 
 import os
 import queue
@@ -7,22 +7,22 @@ import threading
 from collections.abc import Callable
 
 # After a signal, how many seconds a stream may take in nothing before it is given up.
-_PATIENCE = 1.0
+_STALL_SECONDS = 1.0
 _PIECE = 4096
 
 
 class Writer:
-    """Writes to a copy of `fd` from a thread of its own, so that `write` never blocks."""
+    """A stream whose `write` never blocks, because a thread writes to a copy of `fd`."""
 
     def __init__(
-        self, fd: int, encoding: str, hurried: Callable[[], bool], on_fault: Callable[[], None]
+        self, fd: int, encoding: str, signalled: Callable[[], bool], on_fault: Callable[[], None]
     ) -> None:
         self.encoding = encoding
         self.is_terminal = os.isatty(fd)
         self.mid_line = False
         self.fault: OSError | None = None
         self._fd = os.dup(fd)
-        self._hurried = hurried
+        self._signalled = signalled
         self._on_fault = on_fault
         self._written = 0
         self._given_up = False
@@ -46,9 +46,9 @@ class Writer:
         self._queue.put(reached)
         while not self._given_up:
             before = self._written
-            if reached.wait(_PATIENCE):
+            if reached.wait(_STALL_SECONDS):
                 return True
-            self._given_up = self._hurried() and self._written == before
+            self._given_up = self._signalled() and self._written == before
         return False
 
     def close(self) -> None:

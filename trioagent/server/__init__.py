@@ -1,4 +1,4 @@
-"""A runner as an HTTP service."""
+"""This package serves a runner over HTTP."""
 
 from .._extras import require_extra
 

@@ -1,4 +1,4 @@
-"""What a request may see and do, given the user that the hook has named for it.
+"""This module decides what a request may see and do, given the user that the hook named for it.
 
 With no hook the caller is None, and may act as anyone.
 """
@@ -15,7 +15,7 @@ from .. import RunNotFound, RunRecord
 from ._errors import HTTPError
 from ._service import Service
 
-CALLER = "trioagent.user"  # The key in a request's scope.
+CALLER = "trioagent.user"  # The caller is kept under this key in a request's scope.
 
 
 def acting_user(
@@ -33,14 +33,17 @@ def acting_user(
 
 
 def own_id(request: Request, run_id: str) -> str:
-    """Give each caller ids of their own, or a conflict would tell of another user's run."""
+    """Return the id under which the caller's `run_id` is stored.
+
+    Each caller has ids of their own, because a conflict would reveal another user's run.
+    """
     if (caller := request.scope[CALLER]) is None:
         return run_id
     return f"run_{hashlib.sha256(json.dumps([caller, run_id]).encode()).hexdigest()[:32]}"
 
 
 async def find_run(service: Service, request: Request, run_id: str) -> RunRecord:
-    """Return a run's record. One that is not the caller's is as one that does not exist."""
+    """Return a run's record. A run that is not the caller's is reported as not found."""
     for each in dict.fromkeys([own_id(request, run_id), run_id]):
         with contextlib.suppress(RunNotFound, ValueError):
             record = root = await service.runner.get(each)

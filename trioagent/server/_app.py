@@ -1,4 +1,4 @@
-"""The ASGI app: its lifespan, and the way of a request to its route."""
+"""This module has the ASGI app, which runs the lifespan and takes each request to its route."""
 
 import contextlib
 from collections.abc import AsyncIterator, Iterable
@@ -10,13 +10,14 @@ from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .. import BaseAgent, Runner
-from . import _adk, _public, _runs, _sessions
+from . import _public, _runs, _sessions
 from ._access import CALLER
-from ._errors import HTTPError, alone
+from ._errors import HTTPError, unwrap_group
 from ._exchange import Exchange
 from ._guard import Guard, UserHook
 from ._http import error_response
 from ._service import Service
+from .adk._routes import routes as adk_routes
 
 _NEEDS_TRIO = (
     "trioagent's app runs on Trio, and this server runs on asyncio: "
@@ -65,7 +66,7 @@ class App:
     def __init__(self, service: Service, guard: Guard) -> None:
         self._service = service
         self._guard = guard
-        routes = [*_runs.routes(service), *_sessions.routes(service), *_adk.routes(service)]
+        routes = [*_runs.routes(service), *_sessions.routes(service), *adk_routes(service)]
         self._private = Router(routes, redirect_slashes=False)
         self._public = Router(_public.routes(service), False, default=self._identify)
         self._entry: ASGIApp = self._route
@@ -90,11 +91,11 @@ class App:
             async with self._service.open():
                 yield
         except BaseExceptionGroup as group:
-            raise alone(group) from None
+            raise unwrap_group(group) from None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            await self._live(receive, send)
+            await self._run_lifespan(receive, send)
         elif scope["type"] != "http":
             await send({"type": "websocket.close"})
         elif not trio.lowlevel.in_trio_task():
@@ -110,7 +111,7 @@ class App:
             else:
                 await self._entry(scope | {_EXCHANGE: exchange}, exchange.receive, exchange.send)
 
-    async def _live(self, receive: Receive, send: Send) -> None:
+    async def _run_lifespan(self, receive: Receive, send: Send) -> None:
         stage = "startup"
         await receive()
         try:
@@ -143,5 +144,5 @@ def admits_anyone(app: App) -> bool:
 
 
 async def drain(app: App) -> float:
-    """Do `Service.drain`, which is no method of `App` because those are public."""
+    """Call the app's `Service.drain`. This is a function because a method would be public."""
     return await app._service.drain()

@@ -1,4 +1,4 @@
-"""What a client is told of an error."""
+"""This module decides what a client is told of an error, and what goes only to the log."""
 
 import contextlib
 import logging
@@ -30,7 +30,8 @@ _STATUSES: dict[type[Exception], int] = {
     RunnerClosed: 503,
     StoreError: 503,
 }
-# For the errors whose own text is a line of Python, or may name the server's files.
+# These errors are reworded, because their own text suggests Python code or may name the server's
+# files.
 _REWORDED: dict[type[Exception], str] = {
     RunNotFound: "there is no run {}: list the runs with GET /runs",
     RunBusy: "run {} is live: follow its events, or stop it first",
@@ -45,7 +46,7 @@ _HEADERS = {
 
 
 class HTTPError(Exception):
-    """Raised anywhere under a route, it becomes the response."""
+    """An error that becomes the response, wherever under a route it is raised."""
 
     def __init__(
         self, status: int, kind: str, message: str, headers: Mapping[str, str] | None = None
@@ -93,7 +94,7 @@ def explain(error: BaseException) -> HTTPError:
     return HTTPError(500, "InternalError", "the server failed: its log has the cause")
 
 
-def alone(error: BaseException) -> BaseException:
+def unwrap_group(error: BaseException) -> BaseException:
     """Return a lone error as itself, without the groups that nurseries have put round it."""
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]

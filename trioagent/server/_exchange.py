@@ -1,4 +1,4 @@
-"""One request and its response, as the server sees them."""
+"""This module makes sure that a request has been read to its end before its response ends."""
 
 import trio
 from starlette.types import Message, Receive, Send
@@ -7,10 +7,10 @@ _SECONDS_FOR_THE_REST = 2.0
 
 
 class Exchange:
-    """Throws away what is left of a request before its response ends.
+    """One request's `receive` and `send`, wrapped to discard any body that was left unread.
 
-    hypercorn would wait for ever to queue the rest, and a client that is still sending would get
-    a reset in place of its 401 or 413.
+    Otherwise hypercorn would wait for ever to queue the rest, and a client that is still sending
+    would get a reset in place of its 401 or 413.
     """
 
     def __init__(self, receive: Receive, send: Send) -> None:

@@ -1,4 +1,7 @@
-"""Who may ask: the checks of `Host`, `Origin` and the token, and the hook that names the user."""
+"""This module decides who may send requests.
+
+It checks `Host`, `Origin` and the token, and calls the hook that names the user.
+"""
 
 import hmac
 import inspect
@@ -27,6 +30,8 @@ def _hosts(names: Iterable[str]) -> frozenset[str]:
 
 @attrs.frozen(kw_only=True)
 class Guard:
+    """The access options of `create_app`, and the checks that apply them to a request."""
+
     token: str | None = attrs.field(repr=False)
     user: UserHook | None
     hosts: frozenset[str] = attrs.field(converter=_hosts)

@@ -1,4 +1,4 @@
-"""JSON in and out, and hearing that a client has left."""
+"""This module reads JSON bodies, makes JSON responses, and notices when a client has left."""
 
 import json
 import math

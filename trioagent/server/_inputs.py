@@ -1,4 +1,4 @@
-"""Checking the fields of a body, and the parameters of a query."""
+"""This module checks the fields of a body and the parameters of a query."""
 
 import base64
 import numbers

@@ -1,4 +1,4 @@
-"""The description at /openapi.json."""
+"""This module builds the description of the routes that is served at /openapi.json."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -1,4 +1,4 @@
-"""The routes that need no token: the page's files, the description and the health check."""
+"""This module has the routes that need no token: the page, /openapi.json and /health."""
 
 import functools
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The routes under /runs."""
+"""This module has the routes under /runs."""
 
 import functools
 import numbers
@@ -14,7 +14,7 @@ from starlette.routing import Route
 from .. import Abort, Detach, Event, Rollback, Run, RunNotFound, RunRecord
 from ._access import acting_user, find_run, own_id
 from ._errors import bad_request, checking_request
-from ._following import block_events, follow
+from ._event_sources import block_events, follow
 from ._http import json_response
 from ._inputs import (
     MAX_LINGER,
@@ -75,7 +75,7 @@ async def _start(service: Service, request: Request) -> Response:
     run = await service.start(message, **given)
     if not is_retry:
         return _answer(service, run, block_events(service.runner, run), delivery)
-    # The client may have seen none of the earlier events.
+    # A client that retries may have seen none of the earlier events, so they are all sent again.
     events = follow(service.runner, {run.id: run}, run.id, 0, handovers=False)
     return _answer(service, run, events, delivery)
 
@@ -120,7 +120,7 @@ def _answer(
 async def _read(service: Service, request: Request) -> RunRecord:
     """Return the record of the run in the path. To read a run counts as following it."""
     record = await find_run(service, request, request.path_params["id"])
-    service.audience.notice(record.id)
+    service.followers.restart_timer(record.id)
     return record
 
 

@@ -1,7 +1,7 @@
-"""Listening, and shutting down in order.
+"""This module listens for connections, and shuts the server down in order.
 
-The connections are hypercorn's, but not its accept loop. There, a fault in one connection ends
-all of them, and a client that has stopped reading holds up the exit for ever.
+hypercorn handles each connection, but its accept loop is not used. In that loop a fault in one
+connection ends all of them, and a client that has stopped reading holds up the exit for ever.
 """
 
 import contextlib
@@ -20,11 +20,12 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ConnectionState
 
 from ._app import App, admits_anyone, drain
-from ._errors import alone, logger
+from ._errors import logger, unwrap_group
 from ._guard import is_loopback
 
 _SECONDS_FOR_CLOSING = 1.0
-# Longer than that of the usual proxies, which then never send into a connection as it closes.
+# This is longer than the idle timeout of the usual proxies, so they never send into a connection as
+# it closes.
 _IDLE_SECONDS = 75.0
 
 
@@ -69,7 +70,7 @@ async def serve(
                 seconds = await drain(app)
                 await connections.finish(seconds + _SECONDS_FOR_CLOSING)
     except BaseExceptionGroup as group:
-        raise alone(group) from None
+        raise unwrap_group(group) from None
 
 
 @contextlib.contextmanager
@@ -85,6 +86,8 @@ def _signals() -> Iterator[Callable[[], Awaitable[None]]]:
 
 
 class _Connections:
+    """The open connections, each of which is handled by hypercorn."""
+
     def __init__(self, app: App) -> None:
         self._app = ASGIWrapper(app)  # type: ignore[arg-type]
         self._context = WorkerContext(None)
@@ -102,7 +105,7 @@ class _Connections:
             state = ConnectionState({})
             await TCPServer(self._app, self._config, self._context, state, stream)  # type: ignore[arg-type]
         except Exception as error:
-            logger.info("a connection failed: %r", alone(error))
+            logger.info("a connection failed: %r", unwrap_group(error))
         finally:
             self._open.pop(stream).set()
 

@@ -1,4 +1,4 @@
-"""What all routes share: the entered runner, and the runs and streams that are live on it.
+"""This module holds what all routes use: the entered runner, and its live runs and streams.
 
 Runs are tasks of the service and not of their requests, so that a slow client or a cancelled
 handler does nothing to them.
@@ -15,8 +15,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from .. import Abort, Detach, Run, Runner, RunnerClosed, StopReason
-from ._audience import Audience
 from ._errors import HTTPError, checking_request, logger
+from ._followers import Followers
 from ._http import read_json
 from ._sse import EventStream
 
@@ -31,18 +31,20 @@ _SECONDS_MORE_PER_STREAM = 0.005
 
 
 class Service:
+    """One replica's runner, with the tasks that drive its runs and pick up those of others."""
+
     def __init__(
         self, runner: Runner, *, max_body_size: int, max_runs: int, keep_alive: float
     ) -> None:
         self.runner = runner
-        self.app = ""  # Known once it is open.
+        self.app = ""  # The app's name is known only once the runner is entered.
         self.live: dict[str, Run] = {}
-        self.audience = Audience()
+        self.followers = Followers()
         self.draining = False
         self._max_body_size = max_body_size
         self._max_runs = max_runs
         self._keep_alive = keep_alive
-        self._hosted = 0
+        self._run_tasks = 0
         self._streams: set[trio.CancelScope] = set()
         self._tasks: trio.Nursery | None = None
 
@@ -87,12 +89,12 @@ class Service:
         """Start a run, which goes on until it ends or is stopped."""
         with checking_request():
             block = self.runner.start(message, **options)
-        return await self._host(block)
+        return await self._run_in_task(block)
 
     async def resume(self, run_id: str, answers: Mapping[str, Any] | None) -> Run:
         with checking_request():
             block = self.runner.resume(run_id, answers=answers)
-        return await self._host(block)
+        return await self._run_in_task(block)
 
     def stream(
         self,
@@ -106,13 +108,14 @@ class Service:
         return EventStream(
             items,
             streams=self._streams,
-            during=self.audience.following(follows) if follows else contextlib.nullcontext(),
+            during=self.followers.following(follows) if follows else contextlib.nullcontext(),
             keep_alive=self._keep_alive,
             on_disconnect=lambda: self.abandon(run, on_disconnect) if run else None,
             headers={"x-run-id": quote(run.id, "", errors="replace")} if run else {},
         )
 
     def abandon(self, run: Run, on_disconnect: str) -> None:
+        """Stop `run` as `on_disconnect` says, because its client has left."""
         reason = ON_DISCONNECT[on_disconnect]
         # A proxy that drops its connections in a deploy must not undo the handover.
         if reason and self.live.get(run.id) is run and not self.draining:
@@ -122,27 +125,28 @@ class Service:
         """Apply `on_disconnect` to `run` once nobody has followed it here for `seconds`."""
 
         async def watch() -> None:
-            # A failure is logged by the task that hosts the run.
-            timer = self.audience.move_on_when_alone(run.id, seconds)
-            with timer as alone, contextlib.suppress(Exception):
+            # A failure is logged by the task that drives the run.
+            timer = self.followers.move_on_when_unfollowed(run.id, seconds)
+            with timer as unfollowed, contextlib.suppress(Exception):
                 await run.wait()
-            if alone.cancelled_caught:
+            if unfollowed.cancelled_caught:
                 self.abandon(run, on_disconnect)
 
         if self._tasks is not None:
             self._tasks.start_soon(watch)
 
-    async def _host(self, block: AbstractAsyncContextManager[Run, None]) -> Run:
+    async def _run_in_task(self, block: AbstractAsyncContextManager[Run, None]) -> Run:
+        """Enter `block` in a task of the service, and return its run once that is admitted."""
         if self._tasks is None or self.draining:
             raise RunnerClosed
-        if self._hosted >= self._max_runs:
+        if self._run_tasks >= self._max_runs:
             raise HTTPError(
                 429, "TooManyRuns", f"this server has its limit of {self._max_runs} live runs: wait"
             )
         outcome: list[Run | Exception] = []
         admitted = trio.Event()
 
-        async def host() -> None:
+        async def drive() -> None:
             run = None
             try:
                 async with block as run:
@@ -155,13 +159,13 @@ class Service:
                 if run is not None:
                     logger.warning("run %s failed: %s: %s", run.id, type(error).__name__, error)
             finally:
-                self._hosted -= 1
+                self._run_tasks -= 1
                 if run is not None and self.live.get(run.id) is run:
                     del self.live[run.id]
                 admitted.set()
 
-        self._hosted += 1
-        self._tasks.start_soon(host)
+        self._run_tasks += 1
+        self._tasks.start_soon(drive)
         await admitted.wait()
         result = outcome[0] if outcome else RunnerClosed()
         if isinstance(result, Exception):
@@ -183,7 +187,8 @@ class Service:
                     logger.warning("cannot pick up runs: %s", error)
                 failing = True
 
-        # Each look is a task of its own, as it lasts as long as the runs that it finds.
+        # Each call of `recover` gets a task of its own, because it lasts as long as the runs that
+        # it finds.
         while not self.draining:
             tasks.start_soon(recover)
             await trio.sleep(_SECONDS_BETWEEN_PICKUPS)

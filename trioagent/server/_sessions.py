@@ -1,4 +1,4 @@
-"""The routes under /sessions."""
+"""This module has the routes under /sessions."""
 
 import functools
 from typing import Any
@@ -25,7 +25,7 @@ def routes(service: Service) -> list[Route]:
 
 
 async def _list(service: Service, request: Request) -> Response:
-    """Each session has the place of its newest run, and the cursor is a run's id."""
+    """List sessions in the order of their newest runs. The cursor is the id of a run."""
     limit, user = page_size(request), acting_user(request, text(request, "user"))
     began = text(request, "after")
     after = began and (await find_run(service, request, began)).id

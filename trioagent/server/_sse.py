@@ -1,4 +1,7 @@
-"""Server-sent events. Each is made only when the last has been sent, so nothing piles up."""
+"""This module sends server-sent events.
+
+Each event is made only when the last has been sent, so nothing piles up behind a slow client.
+"""
 
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Mapping
@@ -21,7 +24,7 @@ _HEADERS = {
 
 
 class EventStream(Response):
-    """Sends each item as JSON, with an `id` if it is a stored event.
+    """A response that sends each item as JSON, with an `id` if it is a stored event.
 
     While it lasts, its cancel scope is in `streams`, and it is inside `during`. `on_disconnect` is
     called if the client leaves first, and not if the server cancels the request.
@@ -83,7 +86,8 @@ class EventStream(Response):
 
     async def _write(self, send: Send, text: str) -> None:
         async with self._sending:
-            # Some servers raise once the client has left. `_watch` hears of it from all.
+            # Some servers raise once the client has left. Every server tells `_watch`, so this task
+            # waits to be cancelled by that.
             try:
                 await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
             except OSError:

@@ -1,12 +1,18 @@
-"""Google ADK's agents, tools and models under trioagent, and ADK runners that can be detached."""
+"""This package runs Google ADK's agents, tools and models under trioagent.
+
+`_from_adk.py` is the place to start. It hands an ADK component to `agents`, `models` or `tools`,
+and `context` supplies what ADK's runner would. `loading` loads an agent folder, `importing` copies
+ADK's stored sessions, and `detaching` lets ADK's own runners be detached. Everything private that
+the package uses of ADK is named in `_private_api.py`.
+"""
 
 from trioagent._extras import require_extra
 
 require_extra("adk", __name__)
 
-from ._detachable import detachable
-from ._folder import load_adk
 from ._from_adk import from_adk
-from ._import import ImportReport, import_adk
+from .detaching._service import detachable
+from .importing._copy import ImportReport, import_adk
+from .loading._folder import load_adk
 
 __all__ = ["ImportReport", "detachable", "from_adk", "import_adk", "load_adk"]

@@ -1,7 +1,7 @@
-"""Our messages as genai's `Content`, and genai's parts as ours. No I/O.
+"""This module converts our messages to genai's `Content`, and genai's parts to ours.
 
-An `origin` names a kind of model. What a provider needs back is kept in `extra` under its origin,
-and is given back to that origin alone.
+It does no I/O. An `origin` names a kind of model. What a provider needs back is kept in `extra`
+under its origin, and is given back to that origin alone.
 """
 
 import base64
@@ -32,8 +32,8 @@ ModelPart: TypeAlias = Text | Reasoning | ToolCall
 
 # As an origin, it stands for all of ADK's models.
 ANY_MODEL = "adk "
-# The ids that ADK makes up for calls that came without one.
-_MADE_UP = "adk-"
+# ADK makes up an id with this prefix for a call that came without one.
+_MADE_UP_ID_PREFIX = "adk-"
 
 
 def to_contents(messages: Iterable[Message], origin: str | None = None) -> list[types.Content]:
@@ -155,7 +155,7 @@ def _from_model_part(part: types.Part, origin: str) -> Iterator[ModelPart]:
         extra["signature"] = base64.b64encode(part.thought_signature).decode()
 
     if call := part.function_call:
-        if call.id and not call.id.startswith(_MADE_UP):
+        if call.id and not call.id.startswith(_MADE_UP_ID_PREFIX):
             extra["id"] = call.id
         yield ToolCall(name=call.name or "", args=call.args or {}, extra=extra)
     elif media := part.inline_data or part.file_data:
@@ -163,11 +163,12 @@ def _from_model_part(part: types.Part, origin: str) -> Iterator[ModelPart]:
     elif part.text and part.thought:
         yield Reasoning(part.text, extra=extra)
     elif part.text:
-        if part.thought_signature:  # `Text` has no `extra`.
+        # `Text` has no `extra`, so an empty thought before it keeps its signature.
+        if part.thought_signature:
             yield Reasoning("", extra=extra)
         yield Text(part.text)
     elif (whole := part.model_dump(mode="json", exclude_none=True)).keys() - {"text", "thought"}:
-        # Hidden thinking, a lone signature, or what a tool did inside the model's server.
+        # This is hidden thinking, a lone signature, or what a tool did inside the model's server.
         yield Reasoning("", extra={"origin": origin, "part": whole})
 
 

@@ -1,4 +1,4 @@
-"""Which of ours an ADK part becomes."""
+"""This module has `from_adk`, which checks an ADK component and chooses what it becomes."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -20,13 +20,14 @@ from google.adk.workflow import BaseNode
 
 from trioagent import BaseAgent, Model, Tool, Toolset, tool
 
-from ._agent import Conversion, runs_an_agent, to_agent
-from ._declarations import to_spec
-from ._model import AdkModel
-from ._refusals import adk_classes, check_part
-from ._services import Services
-from ._tool import AdkTool, check_tool
-from ._toolset import AdkToolset, OneTool, edits_requests
+from ._private_api import NodeTool
+from ._refusals import adk_classes, check_component
+from .agents._conversion import Conversion, runs_an_agent, to_agent
+from .context._services import Services
+from .models._model import AdkModel
+from .tools._declarations import to_spec
+from .tools._tool import AdkTool, check_tool
+from .tools._toolset import AdkToolset, OneTool, edits_requests
 
 if TYPE_CHECKING:
     from google.genai import types
@@ -39,12 +40,16 @@ _SERVICES = {
 
 
 class ServiceOptions(TypedDict, total=False):
+    """The options of `from_adk` that supply ADK's services."""
+
     artifact_service: BaseArtifactService | None
     memory_service: BaseMemoryService | None
     credential_service: BaseCredentialService | None
 
 
 class Options(ServiceOptions, total=False):
+    """The options of `from_adk` for a tool or a toolset."""
+
     name: str | None
     timeout: float | None
     replay: bool | None
@@ -95,7 +100,7 @@ def from_adk(part: object, /, **options: Any) -> BaseAgent | Model | Tool | Tool
     if isinstance(part, BaseLlm):
         _check_names(options, ("tools", "config"), "a model")
         return AdkModel(part, **options)
-    check_part(part)
+    check_component(part)
     if not isinstance(part, BaseToolset):
         part = _to_tool(part)
     _check_names(options, tuple(Options.__annotations__), "a tool")
@@ -115,7 +120,8 @@ def from_adk(part: object, /, **options: Any) -> BaseAgent | Model | Tool | Tool
             "a toolset, or a tool that edits requests, names its own tools: "
             "use ADK's tool_name_prefix"
         )
-    tool(lambda: None, name="toolset", **options)  # Refuses bad values now, not at each listing.
+    # Making a throwaway tool refuses bad options now, and not each time that the tools are listed.
+    tool(lambda: None, name="toolset", **options)
     return AdkToolset(part, services, options)
 
 
@@ -140,8 +146,6 @@ def _to_tool(part: object) -> BaseTool:
     if isinstance(part, BaseTool):
         return part
     if isinstance(part, BaseNode):
-        from google.adk.tools._node_tool import NodeTool
-
         return NodeTool(part)
     if isinstance(part, Tool | Toolset):
         raise TypeError(f"{part!r} is trioagent's already: list it among the tools as it is")

@@ -1,6 +1,7 @@
-"""What ADK offers a tool and trioagent cannot carry out, as tables. No I/O.
+"""This module lists, and refuses, what ADK offers a tool and trioagent cannot carry out.
 
-Classes are known by name, since importing some of them needs packages that may be missing.
+It does no I/O. Classes are known by name, because importing some of them needs packages that may be
+missing.
 """
 
 import inspect
@@ -13,7 +14,7 @@ from trioagent import TrioAgentError
 
 
 class Unsupported(TrioAgentError):
-    """A running ADK part asked for something that cannot be honoured."""
+    """Running ADK code asked for something that cannot be honoured."""
 
 
 IN_THE_MODEL = "runs inside the model's server: give it to the model, as from_adk(llm, tools=[...])"
@@ -27,15 +28,15 @@ NO_PAUSE = (
 _NO_ENDING = "that cannot end a turn here: set actions.skip_summarization in a tool"
 _NO_WORKFLOW = "the call is no node of a workflow: return the value"
 _NO_SCREENSHOTS = "needs screenshots in results, which are JSON: wrap functions of your own"
-_OUR_HISTORY = "a tool cannot change the stored run: keep your own data in tool_context.state"
+_NO_HISTORY_CHANGE = "a tool cannot change the stored run: keep your own data in tool_context.state"
 
-_PARTS = {
+_UNSUPPORTED = {
     "ComputerUseTool": _NO_SCREENSHOTS,
     "ComputerUseToolset": _NO_SCREENSHOTS,
     "RemoteMcpServer": "is for a model's server to connect to: use McpToolset",
 }
 # These work only among the tools of an `LlmAgent`.
-_AGENTS_PARTS = {
+_ONLY_IN_AN_AGENT = {
     "EnterpriseWebSearchTool": IN_THE_MODEL,
     "GoogleMapsGroundingTool": IN_THE_MODEL,
     "GoogleSearchTool": IN_THE_MODEL,
@@ -43,14 +44,15 @@ _AGENTS_PARTS = {
     "UrlContextTool": IN_THE_MODEL,
     "VertexAiSearchTool": IN_THE_MODEL,
 }
-# These would fail at every call, or carry on without a word.
+# Without the service named here, these tools would fail at every call, or silently do nothing.
 _NEEDS = {
     "LoadArtifactsTool": "artifact_service",
     "LoadMemoryTool": "memory_service",
     "PreloadMemoryTool": "memory_service",
 }
 
-# The fields of `tool_context.actions`. One that a later ADK adds is refused until it is listed.
+# These are the fields of `tool_context.actions` that we carry out. One that a later ADK adds is
+# refused until it is listed.
 _HONOURED = {
     "artifact_delta",
     "escalate",
@@ -69,15 +71,18 @@ _ACTIONS = {
 }
 
 
-def adk_classes(part: object) -> list[str]:
-    return [cls.__name__ for cls in type(part).__mro__ if cls.__module__.startswith("google.adk.")]
+def adk_classes(component: object) -> list[str]:
+    """Return the names of the ADK classes of which it is an instance, the most derived first."""
+    return [
+        cls.__name__ for cls in type(component).__mro__ if cls.__module__.startswith("google.adk.")
+    ]
 
 
-def check_part(part: object, *, in_an_agent: bool = False) -> None:
-    """Raise `TypeError` for a part that could never work."""
-    if (why := next(_objections(part, in_an_agent), None)) is not None:
-        kind = type(part).__name__
-        name = getattr(part, "name", None)
+def check_component(component: object, *, in_an_agent: bool = False) -> None:
+    """Raise `TypeError` for a tool or toolset that could never work."""
+    if (why := next(_objections(component, in_an_agent), None)) is not None:
+        kind = type(component).__name__
+        name = getattr(component, "name", None)
         raise TypeError(f"{f'{name} ({kind})' if name else kind} {why}")
 
 
@@ -92,21 +97,21 @@ def check_context(context: ToolContext, who: str) -> None:
         raise Unsupported(f"{who} ran and set {', '.join(asked)}, but {remedies}")
 
 
-def _objections(part: object, in_an_agent: bool) -> Iterator[str]:
-    table = _PARTS if in_an_agent else _PARTS | _AGENTS_PARTS
-    yield from (table[name] for name in adk_classes(part) if name in table)
-    function = getattr(part, "func", None)
+def _objections(component: object, in_an_agent: bool) -> Iterator[str]:
+    table = _UNSUPPORTED if in_an_agent else _UNSUPPORTED | _ONLY_IN_AN_AGENT
+    yield from (table[name] for name in adk_classes(component) if name in table)
+    function = getattr(component, "func", None)
     is_plain = inspect.isfunction(function) or inspect.ismethod(function)
     if is_plain and function and "input_stream" in inspect.signature(function).parameters:
         yield "reads an input_stream, which only ADK's live mode has: remove that parameter"
-    if getattr(part, "_defers_response", False):
+    if getattr(component, "_defers_response", False):
         yield "leaves its result to ADK's runner: use LongRunningFunctionTool"
 
 
 def _requests(context: ToolContext) -> Iterator[tuple[str, str]]:
     for field, value in context.actions:
         if field not in _HONOURED and value not in (None, False, {}, []):
-            yield f"actions.{field}", _ACTIONS.get(field, _OUR_HISTORY)
+            yield f"actions.{field}", _ACTIONS.get(field, _NO_HISTORY_CHANGE)
     for field in ("output", "route"):
         if getattr(context, field) is not None:
             yield f"tool_context.{field}", _NO_WORKFLOW

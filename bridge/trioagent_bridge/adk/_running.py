@@ -1,4 +1,8 @@
-"""Running ADK's code on the shared loop, so that it blocks nothing and a cancel leaks nothing."""
+"""This module runs ADK's code on the asyncio loop.
+
+Sync callables are moved to threads so that they do not block the loop, and a cancel leaves no
+half-made MCP connection behind.
+"""
 
 import asyncio
 import contextlib
@@ -10,18 +14,18 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import trio
-from google.adk.utils._sync_runner import use_sync_callable_runner
 
 from trioagent import current_stop_reason
 
-from .._crossing import call_asyncio
-from .._holding import AsyncioResource
+from ..into_asyncio._blocks import AsyncioResource
+from ..into_asyncio._crossing import call_asyncio
+from ._private_api import use_sync_callable_runner
 
 T = TypeVar("T")
 
 
 async def call_adk(name: str, function: Callable[[], Awaitable[T]]) -> T:
-    """Like `call_asyncio`, with ADK's sync callables in threads. `name` is for logs."""
+    """Do as `call_asyncio` does, with ADK's sync callables in threads. `name` is for logs."""
 
     async def guarded() -> T:
         try:
@@ -36,7 +40,10 @@ async def call_adk(name: str, function: Callable[[], Awaitable[T]]) -> T:
 
 
 class Closer(AsyncioResource[None]):
-    """Awaits `close` on the loop when its last runner leaves. `name` is for logs."""
+    """A resource that awaits `close` on the loop when its last runner leaves.
+
+    `name` is for logs.
+    """
 
     def __init__(self, name: str, close: Callable[[], Awaitable[object]]) -> None:
         @contextlib.asynccontextmanager
@@ -50,7 +57,7 @@ class Closer(AsyncioResource[None]):
         super().__init__(closing)
 
 
-async def see_through(work: Coroutine[Any, Any, T]) -> T:
+async def finish_despite_stop(work: Coroutine[Any, Any, T]) -> T:
     """Let `work` end in spite of a stop, so that a tool that has returned keeps its result."""
     task = asyncio.create_task(work)
     try:
@@ -64,8 +71,11 @@ async def see_through(work: Coroutine[Any, Any, T]) -> T:
 async def _in_thread(
     call: asyncio.Task[Any] | None, function: Callable[..., Any], arguments: dict[str, Any]
 ) -> Any:
-    """Under a stop this waits for the thread, so that its result is kept and its receipt true."""
-    await asyncio.sleep(0)  # Lets a cancel that is due land first.
+    """Run a sync callable in a thread.
+
+    Under a stop this waits for the thread, so that its result is kept and its receipt is true.
+    """
+    await asyncio.sleep(0)  # This lets a cancel that is already due land before the thread starts.
     loop = asyncio.get_running_loop()
     ended = loop.create_future()
 
@@ -77,7 +87,8 @@ async def _in_thread(
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(ended.set_result, outcome)
 
-    # Not an executor's thread: those are few, and one that is stuck keeps the process alive.
+    # An executor is not used, because it has few threads, and one that is stuck keeps the process
+    # alive.
     in_context = functools.partial(contextvars.copy_context().run, work)
     trio.lowlevel.start_thread_soon(in_context, deliver, name="trioagent ADK tool")
     try:
@@ -87,7 +98,9 @@ async def _in_thread(
             raise
         await asyncio.shield(ended)  # The crossing gives up on this wait when the grace ends.
         if call is None or call is not asyncio.current_task():
-            raise  # This was one step of a workflow or a generator, and no other may follow.
+            # The callable was one piece of a workflow or a generator, and no other piece may follow
+            # it.
+            raise
         # The cancel is put off, and lands only if the call has more to wait for.
         call.uncancel()
         loop.call_soon(call.cancel, reason)

@@ -1,4 +1,7 @@
-"""Runs as Temporal workflows: Temporal queues and retries them, and the store keeps them."""
+"""This package makes runs into Temporal workflows.
+
+Temporal queues and retries the runs, and the store keeps them.
+"""
 
 from trioagent._extras import require_extra
 

@@ -1,4 +1,7 @@
-"""The activities. Each reads the store first, so any attempt may follow any other."""
+"""This module has the activities, which run, resume, watch and abort a run.
+
+Each reads the store before it acts, so any attempt may follow any other.
+"""
 
 import asyncio
 from contextlib import AbstractAsyncContextManager
@@ -17,14 +20,16 @@ from trioagent import (
     UserMessage,
 )
 
-from .._run import AsyncioRun
-from .._runner import AsyncioRunner
-from ._attempts import CANCELLED, PAUSED, attend
-from ._failures import check_losses, count_setbacks, handed_over, logger, to_failure
-from ._payloads import ABORT, RESUME, RUN, WATCH, AgentRequest, AgentResult, Step, to_result
+from ..into_trio._run import AsyncioRun
+from ..into_trio._runner import AsyncioRunner
+from ._attempts import CANCELLED, PAUSED, with_heartbeats
+from ._failures import check_lost_workers, count_setbacks, handed_over, logger, to_failure
+from ._payloads import ABORT, RESUME, RUN, WATCH, AgentRequest, AgentResult, RunTarget, to_result
 
 
 class Activities:
+    """The activities of one worker, bound to its runner and to the name of that runner's agent."""
+
     def __init__(self, runner: AsyncioRunner, agent: str) -> None:
         self._runner = runner
         self._agent = agent
@@ -34,23 +39,26 @@ class Activities:
         info, run_id = activity.info(), request.run_id
         if run_id is None:
             run_id = f"run_{info.workflow_run_id or info.activity_run_id}_{info.activity_id}"
-        return await self.resume(Step(run_id, request))
+        return await self.resume(RunTarget(run_id, request))
 
     @activity.defn(name=RESUME)
-    async def resume(self, step: Step) -> AgentResult:
+    async def resume(self, target: RunTarget) -> AgentResult:
         try:
-            return await attend(step.run_id, self._advance(step))
+            return await with_heartbeats(target.run_id, self._advance(target))
         except asyncio.CancelledError:
             # The cancel has stopped the run only if this attempt owned it just then.
             if (details := activity.cancellation_details()) and details.cancel_requested:
-                await self.abort(step)
+                await self.abort(target)
             raise
 
     @activity.defn(name=WATCH)
-    async def watch(self, step: Step) -> None:
-        """Fail until the run has changed. Retries, unlike timers, add nothing to a history."""
-        record = await attend(step.run_id, self._runner.get(step.run_id))
-        if record.updated_at.isoformat() == step.seen:
+    async def watch(self, target: RunTarget) -> None:
+        """Fail until the run has changed, so that Temporal retries the activity.
+
+        Retries add nothing to a workflow's history, whereas timers would.
+        """
+        record = await with_heartbeats(target.run_id, self._runner.get(target.run_id))
+        if record.updated_at.isoformat() == target.seen:
             raise ApplicationError(
                 f"run {record.id} is still {record.status}",
                 type="Unchanged",
@@ -58,36 +66,36 @@ class Activities:
             )
 
     @activity.defn(name=ABORT)
-    async def abort(self, step: Step) -> AgentResult | None:
-        return await attend(step.run_id, self._abort(step))
+    async def abort(self, target: RunTarget) -> AgentResult | None:
+        return await with_heartbeats(target.run_id, self._abort(target))
 
-    async def _abort(self, step: Step) -> AgentResult | None:
+    async def _abort(self, target: RunTarget) -> AgentResult | None:
         try:
-            await self._find(step)
-            return to_result(await self._runner.stop(step.run_id, CANCELLED))
+            await self._find(target)
+            return to_result(await self._runner.stop(target.run_id, CANCELLED))
         except (RunNotFound, RunConflict):
             return None
 
-    async def _advance(self, step: Step) -> AgentResult:
-        """Bring the run to rest, whoever else has a hand in it."""
+    async def _advance(self, target: RunTarget) -> AgentResult:
+        """Bring the run to rest, even if another process owns, answers or stops it meanwhile."""
         while True:
-            record = await self._find(step)
-            if record is not None and _stays_at_rest(record, step):
+            record = await self._find(target)
+            if record is not None and _stays_at_rest(record, target):
                 return to_result(record)
             if record is not None and isinstance(record.reason, LeaseLost):
-                await check_losses(self._runner, step.run_id)
+                await check_lost_workers(self._runner, target.run_id)
             try:
-                record = await self._run(self._block(step, record))
+                record = await self._run(self._block(target, record))
             except RunBusy:
                 # This ends when the owner lets go, or when the lease of a dead one lapses.
-                async for _ in self._runner.events(step.run_id):
+                async for _ in self._runner.events(target.run_id):
                     pass
             except BadAnswer as error:
-                logger.warning("run %s was not answered: %s", step.run_id, error)
-                step = Step(step.run_id, seen=step.seen)
+                logger.warning("run %s was not answered: %s", target.run_id, error)
+                target = RunTarget(target.run_id, seen=target.seen)
             else:
                 if record.status == "detached" and isinstance(record.reason, Handover):
-                    raise handed_over(step.run_id)
+                    raise handed_over(target.run_id)
                 return to_result(record)
 
     async def _run(self, block: AbstractAsyncContextManager[AsyncioRun, None]) -> RunRecord:
@@ -101,32 +109,32 @@ class Activities:
         raise failure
 
     def _block(
-        self, step: Step, record: RunRecord | None
+        self, target: RunTarget, record: RunRecord | None
     ) -> AbstractAsyncContextManager[AsyncioRun, None]:
-        if (request := step.request) is None:
-            answers = None if record is None else _answers(record, step)
-            return self._runner.resume(step.run_id, answers=answers)
+        if (request := target.request) is None:
+            answers = None if record is None else _answers(record, target)
+            return self._runner.resume(target.run_id, answers=answers)
         try:
             return self._runner.start(
                 request.message,
                 session=request.session,
                 user=request.user,
-                run_id=step.run_id,
+                run_id=target.run_id,
                 state=request.state,
                 busy=request.busy,
             )
         except (TypeError, ValueError) as error:
             raise _refusal(error) from None
 
-    async def _find(self, step: Step) -> RunRecord | None:
+    async def _find(self, target: RunTarget) -> RunRecord | None:
         try:
-            record = await self._runner.get(step.run_id)
+            record = await self._runner.get(target.run_id)
         except RunNotFound:
             return None
         except (TypeError, ValueError) as error:
             raise _refusal(error) from None
         # `start` checks this too, but a run at rest is read, answered and aborted without it.
-        if (request := step.request) is not None:
+        if (request := target.request) is not None:
             first = await anext(self._runner.events(record.id, follow=False))
             for what, same in (
                 ("agent", record.agent == self._agent),
@@ -143,25 +151,25 @@ class Activities:
         return record
 
 
-def _answers(record: RunRecord, step: Step) -> dict[str, object]:
+def _answers(record: RunRecord, target: RunTarget) -> dict[str, object]:
     """Return the answers that neither an earlier attempt nor anyone else has given."""
     still_open = {(question.call_id, question.attempt) for question in record.questions}
     return {
         reply.call_id: reply.value
-        for reply in step.replies
+        for reply in target.replies
         if (reply.call_id, reply.attempt) in still_open
     }
 
 
-def _stays_at_rest(record: RunRecord, step: Step) -> bool:
+def _stays_at_rest(record: RunRecord, target: RunTarget) -> bool:
     """Whether the run waits for someone. A retry does not undo a Detach that came meanwhile."""
     if record.status == "waiting":
-        return not _answers(record, step)
+        return not _answers(record, target)
     return (
         record.status == "detached"
         and not isinstance(record.reason, Handover)
         and record.reason != PAUSED
-        and record.updated_at.isoformat() != step.seen
+        and record.updated_at.isoformat() != target.seen
     )
 
 

@@ -1,4 +1,8 @@
-"""An attempt at an activity: its heartbeats, and the reason that Temporal's cancel stands for."""
+"""This module supervises one attempt at an activity.
+
+It sends the attempt's heartbeats, and turns Temporal's cancel into the stop reason that it stands
+for.
+"""
 
 import asyncio
 from collections.abc import Coroutine
@@ -14,15 +18,16 @@ from ._failures import handed_over, to_failure
 T = TypeVar("T")
 
 CANCELLED = Abort("it was cancelled in Temporal")
-# No Handover, or a process that recovers runs from the same store would undo the pause.
+# A pause is not a Handover, because a process that recovers runs from the same store would then
+# undo it.
 PAUSED = Detach("its Temporal activity was paused")
 
 
-async def attend(run_id: str, work: Coroutine[Any, Any, T]) -> T:
+async def with_heartbeats(run_id: str, work: Coroutine[Any, Any, T]) -> T:
     """Do `work`, and heartbeat until it has ended. A cancel reaches it with a reason."""
     timeout = activity.info().heartbeat_timeout
     interval = min(1.0, timeout.total_seconds() / 4) if timeout else 1.0
-    # A task of its own, as Temporal's cancel of this one carries no reason.
+    # The work gets a task of its own, because Temporal's cancel of this task carries no reason.
     task = asyncio.create_task(work)
     reason: StopReason | None = None
     while not task.done():
@@ -52,5 +57,5 @@ def _reason() -> StopReason:
             return Handover("its Temporal activity was reset")
         case activity.ActivityCancellationDetails(worker_shutdown=True):
             return Handover("its Temporal worker is shutting down")
-    # "Not found" is said alike of a timeout, a terminated workflow, and the reset of a retry.
+    # Temporal says "not found" alike for a timeout, a terminated workflow and the reset of a retry.
     return Handover("its Temporal activity timed out, or is gone")

@@ -1,4 +1,4 @@
-"""The asyncio half of `trioagent worker`."""
+"""This module is the asyncio half of `trioagent worker`: it connects, and runs the worker."""
 
 import asyncio
 import os
@@ -12,10 +12,11 @@ from temporalio.worker import Worker
 
 from trioagent import Runner, TrioAgentError
 
-from .._runner import around
+from ..into_trio._runner import wrap_runner
 from ._plugin import AgentPlugin
 
-# Also how long a pause or a reset takes to arrive, as they come with a heartbeat's reply.
+# This is also how long a pause or a reset takes to arrive, because those come with the reply to a
+# heartbeat.
 _HEARTBEAT = timedelta(seconds=2)
 
 
@@ -48,8 +49,9 @@ def work(
     """Work until SIGTERM or Ctrl-C, and return once the live runs are handed over."""
 
     async def serve() -> None:
-        # Entered here too, so that an error of the app or its store is not blamed on Temporal.
-        async with around(runner):
+        # The runner is entered here as well as in the plugin, so that an error of the app or its
+        # store is not blamed on Temporal.
+        async with wrap_runner(runner):
             try:
                 worker = Worker(
                     await Client.connect(**config),

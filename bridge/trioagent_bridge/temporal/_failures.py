@@ -1,4 +1,4 @@
-"""Which errors Temporal retries, and what it is told of them."""
+"""This module decides which errors Temporal retries, and what it is told of them."""
 
 import logging
 from datetime import timedelta
@@ -21,7 +21,7 @@ from trioagent import (
     TrioAgentError,
 )
 
-from .._runner import AsyncioRunner
+from ..into_trio._runner import AsyncioRunner
 
 logger = logging.getLogger("trioagent")
 
@@ -61,7 +61,7 @@ def to_failure(error: Exception, run_id: str, setbacks: int = 0) -> ApplicationE
 
 
 async def count_setbacks(runner: AsyncioRunner, run_id: str) -> int:
-    """Return how often this activity's run has failed or lost its worker since it last got on.
+    """Return how often the run has failed or lost its worker since it last made progress.
 
     Temporal's own count of attempts would take in every deploy, however far the run got between.
     """
@@ -75,7 +75,7 @@ async def count_setbacks(runner: AsyncioRunner, run_id: str) -> int:
     return min(count, activity.info().attempt, _MAX_SETBACKS)
 
 
-async def check_losses(runner: AsyncioRunner, run_id: str) -> None:
+async def check_lost_workers(runner: AsyncioRunner, run_id: str) -> None:
     """Keep a run that kills its workers from going through the whole fleet."""
     # The latest loss is stored only as the run is taken over.
     if (

@@ -1,4 +1,7 @@
-"""All that goes into Temporal's history. Dataclasses, as Temporal's converter knows no attrs."""
+"""This module defines everything that goes into Temporal's history.
+
+The classes are dataclasses because Temporal's converter does not know attrs.
+"""
 
 import dataclasses
 import json
@@ -76,7 +79,7 @@ class AgentResult:
 
 @dataclasses.dataclass(frozen=True)
 class Reply:
-    """An answer. `attempt` keeps a retry from giving it to the call's next question."""
+    """An answer to a question. `attempt` keeps a retry from giving it to the call's next one."""
 
     call_id: str
     attempt: int
@@ -84,8 +87,11 @@ class Reply:
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
-    """An activity's work on a run. `request` is there until the run is known to be that one."""
+class RunTarget:
+    """An activity's argument, which names the run to work on.
+
+    It carries `request` until the stored run is known to be the one that the request asked for.
+    """
 
     run_id: str
     request: AgentRequest | None = None

@@ -1,4 +1,4 @@
-"""Adding the workflow and its activities to a Temporal worker."""
+"""This module adds the workflow and its activities to a Temporal worker."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from trioagent import Runner
 
-from .._runner import AsyncioRunner, around
+from ..into_trio._runner import AsyncioRunner, wrap_runner
 from ._activities import Activities
 from ._workflow import AgentWorkflow
 
@@ -33,7 +33,7 @@ class AgentPlugin(SimplePlugin):
                 "give it one that all the workers share"
             )
         copy = runner.with_store(runner.store)
-        self._runner = around(copy) if isinstance(copy, Runner) else copy
+        self._runner = wrap_runner(copy) if isinstance(copy, Runner) else copy
         activities = Activities(self._runner, runner.agent.name)
         super().__init__(
             "trioagent",

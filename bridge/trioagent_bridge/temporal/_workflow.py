@@ -1,4 +1,8 @@
-"""The workflow. It is replayed from old histories, so a change to its commands needs a patch."""
+"""This module has the workflow that follows one run to its end.
+
+Temporal replays it from old histories, so any change to the commands that it issues needs
+`workflow.patched`.
+"""
 
 import asyncio
 import dataclasses
@@ -9,9 +13,10 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 
-from ._payloads import ABORT, FINAL, RESUME, RUN, WATCH, AgentRequest, AgentResult, Reply, Step
+from ._payloads import ABORT, FINAL, RESUME, RUN, WATCH, AgentRequest, AgentResult, Reply, RunTarget
 
-# Temporal insists on a limit. It is the heartbeat that finds a dead worker.
+# Temporal requires a time limit. This one is never reached, because it is the heartbeat that finds
+# a dead worker.
 _NO_LIMIT = timedelta(days=365)
 _RETRY = RetryPolicy(maximum_interval=timedelta(seconds=60))
 
@@ -42,7 +47,7 @@ class AgentWorkflow:
                 await self._rest(result)
             return result
         except asyncio.CancelledError:
-            aborted = await self._abort(Step(run_id, None if self._latest else request))
+            aborted = await self._abort(RunTarget(run_id, None if self._latest else request))
             if aborted is None or aborted.status != "completed":
                 raise
             return aborted
@@ -92,11 +97,12 @@ class AgentWorkflow:
         else:
             replies, self._replies = self._replies, []
             seen = self._latest.updated_at if self._resume_asked or replies else None
-            self._start(RESUME, Step(run_id, replies=replies, seen=seen))
-        # Not awaited itself: an activity that ends in spite of a cancel would swallow it.
+            self._start(RESUME, RunTarget(run_id, replies=replies, seen=seen))
+        # The activity is not awaited directly, because one that ends in spite of a cancel would
+        # swallow that cancel.
         await workflow.wait([self._activity])
         result: AgentResult = self._activity.result()
-        # A resume is for a Detach that came before it, and not for a later one.
+        # A resume signal applies to a Detach that came before it, and not to a later one.
         stopped = datetime.fromisoformat(result.updated_at)
         if result.status != "detached" or (self._resume_asked or stopped) <= stopped:
             self._resume_asked = None
@@ -118,19 +124,20 @@ class AgentWorkflow:
             return bool(self._replies or self._early or self._resume_asked)
 
         if not asked():
-            self._start(WATCH, Step(result.run_id, seen=result.updated_at))
+            self._start(WATCH, RunTarget(result.run_id, seen=result.updated_at))
             await workflow.wait_condition(lambda: asked() or self._activity.done())
             self._activity.cancel()
 
-    async def _abort(self, step: Step) -> AgentResult | None:
+    async def _abort(self, target: RunTarget) -> AgentResult | None:
         self._open = {}
         cancelled = self._activity
         cancelled.cancel()
-        # The cancel waits for a heartbeat, and never reaches a run at rest or between attempts.
-        result: AgentResult | None = await self._start(ABORT, step)
+        # A separate activity aborts the run, because the cancel waits for a heartbeat, and never
+        # reaches a run that is at rest or between attempts.
+        result: AgentResult | None = await self._start(ABORT, target)
         await workflow.wait([cancelled])
-        if result is None:  # That attempt may have stored the run since.
-            result = await self._start(ABORT, step)
+        if result is None:  # No run was found, but the cancelled attempt may have stored it since.
+            result = await self._start(ABORT, target)
         self._latest = result or self._latest
         return result
 
@@ -147,7 +154,8 @@ class AgentWorkflow:
                 cancel.TRY_CANCEL if name == WATCH else cancel.WAIT_CANCELLATION_COMPLETED
             ),
         )
-        # Or asyncio logs the outcome of one that was cancelled as never retrieved.
+        # Without this, asyncio would log that the outcome of a cancelled activity was never
+        # retrieved.
         self._activity.add_done_callback(lambda done: done.cancelled() or done.exception())
         return self._activity
 

@@ -12,8 +12,8 @@ from trioagent import Runner, StopReason, Text, Toolset, current_stop_reason
 from trioagent.agents._probe import probe
 from trioagent.testing.races._facts import current_worker
 from trioagent_bridge import AsyncioResource, call_asyncio, stream_asyncio
-from trioagent_bridge._loops import current_loop
-from trioagent_bridge._runner import around
+from trioagent_bridge.into_trio._runner import wrap_runner
+from trioagent_bridge.loops._choice import current_loop
 
 
 class Queued(Toolset):
@@ -139,6 +139,6 @@ async def wait(ctx, how, seconds):
 
 async def run_child(child, request, options, *, leave):
     # Given the handler itself, an AsyncioRunner would call it in a thread, which does not replay.
-    async with around(Runner(child, **options)) as runner, runner.start(request) as run:
+    async with wrap_runner(Runner(child, **options)) as runner, runner.start(request) as run:
         await asyncio.sleep(1) if leave else await run.wait()
     return run.record.status

@@ -1,0 +1,127 @@
+"""This is the one file that imports ADK's private modules, and private names of its public ones.
+
+ADK's runner and flows do much for a tool or an agent that no public function does. The bridge calls
+the same private code, so that a converted agent behaves as it does under ADK. Any release of ADK
+may change these names, which is why the `adk` extra allows one minor version. Check this file
+before allowing another. A test keeps private imports out of the other files, and checks that the
+private attributes which they name are listed here.
+
+The bridge calls or reads these private attributes of ADK's objects:
+
+- `BaseAgent._handle_before_agent_callback`, `_handle_after_agent_callback` and
+  `_handle_agent_error_callback` run an agent's callbacks and those of the plugins.
+- `BaseNode._iter_static_children` gives the agents and nodes under a node, to be checked.
+- `LlmAgent._llm_flow` and the flow's `_preprocess_async` build a model request in ADK's words.
+- `LlmRequest._dynamic_instructions` holds text that a tool has added to the instruction.
+- `BaseTool._get_declaration` gives a tool's name and schema.
+- `BaseTool._defers_response` marks a tool whose result only ADK's runner can supply.
+- A tool's `_require_confirmation` shows, before any call, that it may ask to be confirmed.
+- `ToolContext._invocation_context` leads to the services, the credentials and `end_invocation`.
+- `BaseAgent._run_impl`, `_run_async_impl` and `_llm_flow` are compared with those of ADK's own
+  classes, to find a subclass that runs in its own way.
+
+It sets or overrides these:
+
+- `InvocationContext._event_queue` is replaced, to receive the events of nodes and generator tools.
+- `ToolContext._require_artifact_service`, `_require_credential_service` and
+  `_require_memory_service` are overridden, so that the error names the option of `from_adk`.
+
+It also depends on these internals, none of which has a public equivalent:
+
+- A model caches its HTTP clients in properties whose names end in `_client`, and under
+  `_per_loop_` names. `models/_clients.py` closes them. To close LiteLLM's idle connections it also
+  reads `_transport`, `_pool`, `_loop` and `_acquired` on the objects of httpx and aiohttp.
+- ADK's auth code caches tokens under state keys that end in `_existing_exchanged_credential` or
+  `_token_cache`. `context/_state.py` keeps those out of the store.
+- `_running.py` looks in a traceback for the frame of MCP's `SessionContext.start`, to close a
+  connection that a cancel cut off.
+"""
+
+# ADK's callback pipeline has to be told which kind of callback it runs.
+from google.adk.agents._callback_metadata import CallbackType
+
+# This chooses what replaces a search tool that a model cannot have beside other tools.
+from google.adk.agents.llm_agent import _convert_tool_union_to_tools as convert_tool_union_to_tools
+
+# ADK's runner compacts a session with this as a run ends, and so does a converted app.
+from google.adk.apps.compaction import (
+    _run_compaction_for_sliding_window_config as run_compaction_for_sliding_window_config,
+)
+
+# This says whether a model needs ids to pair calls with their results.
+from google.adk.flows.llm_flows.context._contents import (
+    _is_id_pairing_model as is_id_pairing_model,
+)
+
+# Its `handle_before_model_callback` and `handle_after_model_callback` run the model callbacks.
+from google.adk.flows.llm_flows.core import _finalizer as finalizer
+
+# This raises for a transfer that ADK would forbid.
+from google.adk.flows.llm_flows.core._function_call_postprocessor import get_agent_to_run
+
+# ADK labels each request with the agent's name under this key.
+from google.adk.flows.llm_flows.core._model_call import ADK_AGENT_NAME_LABEL_KEY
+
+# This copies a request's config, so that one model of a fallback chain cannot change the next's.
+from google.adk.flows.llm_flows.core._utils import copy_request_scoped_fields
+
+# Its `response_processor` applies an agent's planner to a reply, and `response_rewriting_planner`
+# says whether that may change the reply.
+from google.adk.flows.llm_flows.extensions import _planning as planning
+
+# This lists the agents that an agent may transfer to.
+from google.adk.flows.llm_flows.extensions._agent_transfer import (
+    _get_transfer_targets as get_transfer_targets,
+)
+
+# This offers a tool's exception to the plugins and the agent's callbacks.
+from google.adk.flows.llm_flows.tools._error_handler import run_on_tool_error_callbacks
+
+# This holds back a call that needs a confirmation and has not been given one.
+from google.adk.tools._confirmation_utils import apply_confirmation_gate
+
+# `NodeTool` makes a tool of a workflow node. `arg_validation_error` is what ADK tells a model whose
+# arguments do not fit an agent's input schema.
+from google.adk.tools._node_tool import NodeTool, arg_validation_error
+
+# This finds the input schema of the agent behind an `AgentTool`.
+from google.adk.tools.agent_tool import _get_input_schema as get_input_schema
+
+# These two run a list of callbacks as ADK does, until one of them gives a value.
+from google.adk.utils._callback_pipeline import _run_callbacks as run_callbacks
+from google.adk.utils._callback_pipeline import _stop_on_non_none as stop_on_non_none
+
+# These dump, recognise and validate the values of an `output_schema` as ADK does.
+from google.adk.utils._schema_utils import dump_model, is_type_schema, validate_schema
+
+# This lets the bridge move sync tools and callbacks to a thread, where they cannot block the loop.
+from google.adk.utils._sync_runner import use_sync_callable_runner
+
+# A workflow node raises these when it fails, and when it waits for input.
+from google.adk.workflow._errors import DynamicNodeFailError, NodeInterruptedError
+
+__all__ = [
+    "ADK_AGENT_NAME_LABEL_KEY",
+    "CallbackType",
+    "DynamicNodeFailError",
+    "NodeInterruptedError",
+    "NodeTool",
+    "apply_confirmation_gate",
+    "arg_validation_error",
+    "convert_tool_union_to_tools",
+    "copy_request_scoped_fields",
+    "dump_model",
+    "finalizer",
+    "get_agent_to_run",
+    "get_input_schema",
+    "get_transfer_targets",
+    "is_id_pairing_model",
+    "is_type_schema",
+    "planning",
+    "run_callbacks",
+    "run_compaction_for_sliding_window_config",
+    "run_on_tool_error_callbacks",
+    "stop_on_non_none",
+    "use_sync_callable_runner",
+    "validate_schema",
+]

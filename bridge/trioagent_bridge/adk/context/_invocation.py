@@ -1,0 +1,164 @@
+"""This module builds the invocation context that ADK's code sees, and reads back what it changed.
+
+Each use gets a fresh context with a copy of the state, so nothing that ADK's code does reaches the
+run until it is applied.
+"""
+
+import copy
+import functools
+from collections.abc import MutableMapping
+from typing import Any
+
+from google.adk.agents.base_agent import BaseAgent
+from google.adk.agents.invocation_context import InvocationContext
+from google.adk.agents.readonly_context import ReadonlyContext
+from google.adk.agents.run_config import RunConfig
+from google.adk.events.event import Event
+from google.adk.events.event_actions import EventActions
+
+from trioagent import RunContext, StepContext, ToolContext
+
+from .._content import ANY_MODEL, text_of
+from .._private_api import get_agent_to_run
+from .._refusals import Unsupported, check_context
+from ._services import Services
+from ._session import keep_event, to_session, user_event
+from ._stand_ins import Context, OneSession, take_node_events
+from ._state import apply_delta, changed, to_adk_state
+
+_METADATA = "temp:adk-custom-metadata"
+_FOR_CALLS = ("escalate", "render_ui_widgets", "skip_summarization", "transfer_to_agent")
+
+
+class Invocation:
+    """One use of an ADK tool, toolset, callback or node, which `who` names in errors.
+
+    Make it and use it on the asyncio loop.
+    """
+
+    def __init__(self, ctx: RunContext, services: Services, who: str) -> None:
+        self._who = who
+        self._in_a_tree = services.agent is not None
+        self._before = to_adk_state(ctx.state)
+        self._metadata = self._before.pop(_METADATA, {})
+        origin = ANY_MODEL if self._in_a_tree else None
+        self._session = to_session(ctx, copy.deepcopy(self._before), services.branches, origin)
+        self._sessions = OneSession()
+        asked = user_event(ctx)
+        self.adk = InvocationContext(
+            invocation_id=ctx.run_id,
+            # The agent is made without validation, because ADK accepts only identifiers as names.
+            agent=services.agent or BaseAgent.model_construct(name=ctx.agent),
+            branch=services.branches.get(ctx.agent),
+            user_content=asked.content if asked else None,
+            session=self._session,
+            session_service=self._sessions,
+            run_config=RunConfig(),
+            plugin_manager=services.plugins,
+            events_compaction_config=services.compaction,
+            artifact_service=services.artifact_service,
+            memory_service=services.memory_service,
+            credential_service=services.credential_service,
+            credential_by_key=dict(services.credentials),
+        )
+        self.readonly = ReadonlyContext(self.adk)
+        if isinstance(ctx, ToolContext):
+            take_node_events(self.adk, functools.partial(self._report, ctx))
+            self.context = Context(
+                self.adk, function_call_id=ctx.call_id, attempt_count=ctx.attempt
+            )
+        else:
+            self.context = Context(self.adk)
+        self.context.custom_metadata.update(copy.deepcopy(self._metadata))
+
+    def event(self, **fields: Any) -> Event:
+        """Return an event of the agent's, whose actions are those of this use."""
+        adk = self.adk
+        blank = Event(
+            invocation_id=adk.invocation_id, author=self.context.agent_name, branch=adk.branch
+        )
+        return blank.model_copy(update={"actions": self.context.actions, **fields})
+
+    def merge_actions(self, actions: EventActions) -> None:
+        """Add an event's actions to those of this use."""
+        ours = self.context.actions
+        for field, value in actions if actions is not ours else ():
+            if value and isinstance(value, dict) and getattr(ours, field) is not None:
+                getattr(ours, field).update(value)
+            elif value:
+                setattr(ours, field, value)
+
+    def set_temporary(self, key: str, value: object) -> None:
+        """Put a value in the state for this use alone."""
+        self._before[key], self._session.state[key] = copy.deepcopy(value), value
+
+    def apply_actions(self, ctx: StepContext) -> None:
+        """Carry out what was asked of the context, or raise `Unsupported` if it cannot be."""
+        check_context(self.context, self._who)
+        actions = self.context.actions
+        if actions.render_ui_widgets and not isinstance(ctx, ToolContext):
+            raise Unsupported(f"{self._who} rendered a widget outside a call: do it in a tool")
+        if target := actions.transfer_to_agent:
+            if self._in_a_tree:
+                get_agent_to_run(self.adk, target)  # Raises where ADK forbids the transfer.
+            ctx.transfer(target)
+        if actions.escalate:
+            ctx.end_loop()
+        self.write(ctx)
+        if isinstance(ctx, ToolContext):
+            if actions.skip_summarization:
+                ctx.end_turn()
+            for widget in actions.render_ui_widgets or ():
+                ctx.emit({"ui_widget": widget})
+
+    def write(self, ctx: StepContext) -> None:
+        """Apply the changes to the state, but none of the other actions."""
+        try:
+            self._write(ctx.state)
+        except (TypeError, ValueError) as error:
+            raise Unsupported(
+                f"{self._who} ran, but the state's values have to be JSON: {error}"
+            ) from error
+        for event in self._sessions.compactions:
+            keep_event(ctx, event)
+
+    def reload(self, ctx: StepContext) -> None:
+        """See the state as it is now, after a `write` and the changes of others."""
+        self._before = to_adk_state(ctx.state)
+        self._before.pop(_METADATA, None)
+        self.context.actions.state_delta.clear()
+        self._session.state.clear()
+        self._session.state.update(copy.deepcopy(self._before))
+
+    def check_unchanged(self) -> None:
+        """Raise `Unsupported` if a use outside a call, where nothing is stored, asked for more."""
+        check_context(self.context, self._who)
+        written: dict[str, Any] = {}
+        apply_delta(self._delta(), written)
+        # Tokens and other `temp:` values have served this use, and are made again for the next.
+        if keys := [key for key in written if not key.startswith("temp:")]:
+            raise Unsupported(
+                f"{self._who} set {', '.join(keys)} in the state outside a call, but state is "
+                "stored only with a result: set it in a tool, or in runner.start(state=...)"
+            )
+        if asked := [k for k in _FOR_CALLS if getattr(self.context.actions, k)]:
+            raise Unsupported(f"{self._who} set {', '.join(asked)} outside a call: do it in a tool")
+
+    async def _report(self, ctx: ToolContext, event: Event) -> None:
+        await self._sessions.append_event(self.adk.session, event)
+        if text := text_of(event.content):
+            ctx.emit(text)
+
+    def _delta(self) -> dict[str, Any]:
+        delta = self.context.actions.state_delta
+        return {**changed(self._before, self._session.state), **delta}
+
+    def _write(self, state: MutableMapping[str, Any]) -> None:
+        for key in self._before.keys() - self._session.state.keys():
+            state.pop(key, None)
+        apply_delta(self._delta(), state)
+        metadata = dict(self.context.custom_metadata)
+        # ADK puts MCP's HTTP traffic here when it logs at DEBUG, and that is not kept.
+        metadata.pop("http_debug_info", None)
+        if metadata != self._metadata:
+            state[_METADATA] = metadata

@@ -1,0 +1,37 @@
+"""This module holds what an ADK runner would supply to the code that it runs."""
+
+from collections.abc import Mapping
+
+import attrs
+from google.adk.apps.app import EventsCompactionConfig
+from google.adk.artifacts.base_artifact_service import BaseArtifactService
+from google.adk.auth.auth_credential import AuthCredential
+from google.adk.auth.credential_service.base_credential_service import BaseCredentialService
+from google.adk.memory.base_memory_service import BaseMemoryService
+from google.adk.plugins.plugin_manager import PluginManager
+from google.adk.workflow import BaseNode
+
+
+@attrs.frozen(kw_only=True, repr=False)
+class Services:
+    """The services, plugins and place in the agent tree of one ADK component.
+
+    `credentials` are those of a tool's toolset, by key. A tool or toolset that was wrapped by
+    itself has no `agent`, and none of the fields that follow it.
+    """
+
+    artifact_service: BaseArtifactService | None = None
+    memory_service: BaseMemoryService | None = None
+    credential_service: BaseCredentialService | None = None
+    credentials: Mapping[str, AuthCredential] = attrs.field(factory=dict)
+    agent: BaseNode | None = None
+    root: BaseNode | None = None
+    branches: Mapping[str, str] = attrs.field(factory=dict)
+    plugins: PluginManager = attrs.field(factory=PluginManager)
+    compaction: EventsCompactionConfig | None = None
+    nested: bool = False
+
+    @property
+    def compacts(self) -> bool:
+        """Whether the session is compacted as a run ends. A nested one is not used again."""
+        return self.compaction is not None and not self.nested

@@ -1,0 +1,142 @@
+"""This module presents our conversation as an ADK session. It does no I/O.
+
+Some ADK events have no equivalent among ours: a compaction, or a message that a plugin put in place
+of the user's. Those are kept under state keys, so they are stored, resumed and rolled back with
+their step.
+"""
+
+import bisect
+import functools
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+from google.adk.events.event import Event
+from google.adk.events.event_actions import EventActions
+from google.adk.sessions.session import Session
+from google.genai import types
+
+from trioagent import ModelMessage, RunContext, StepContext, ToolResult, UserMessage
+
+from .._content import Message, to_content
+
+KEPT_EVENT_PREFIX = "_adk_event:"
+
+
+class _LazySession(Session):
+    """A session that makes its events when they are first read.
+
+    Few tools read them, and each event takes 0.1 ms to make.
+    """
+
+    _make: Callable[[], list[Event]] | None = None
+
+    def __getattribute__(self, name: str) -> Any:
+        # pydantic dumps, copies and compares a model by way of its `__dict__`.
+        if name in ("events", "__dict__"):
+            private = getattr(self, "__pydantic_private__", None) or {}
+            if make := private.get("_make"):
+                private["_make"] = None
+                super().__getattribute__("events").extend(make())
+        return super().__getattribute__(name)
+
+
+def to_session(
+    ctx: RunContext, state: dict[str, Any], branches: Mapping[str, str], origin: str | None
+) -> Session:
+    """Return the session. `branches` has ADK's branch for each agent under a `ParallelAgent`."""
+    session = _LazySession(id=ctx.session_id, app_name=ctx.app, user_id=ctx.user, state=state)
+    session._make = functools.partial(_to_events, ctx.messages, _kept(ctx), branches, origin)
+    return session
+
+
+def user_event(ctx: RunContext) -> Event | None:
+    """Return the message that began the run, as an ADK event."""
+    for message in ctx.messages:
+        if isinstance(message, UserMessage) and message.run_id == ctx.run_id:
+            kept = _kept(ctx).get(_id_of(message))
+            return Event.model_validate_json(kept) if kept else _to_event(message, {}, None)
+    return None
+
+
+def keep_event(ctx: StepContext, event: Event) -> None:
+    """Have `event` in the session from now on, in place of one that has its id."""
+    ctx.state[_prefix_of(ctx) + event.id] = event.model_dump_json(exclude_none=True)
+
+
+def drop_events_of_other_sessions(ctx: StepContext) -> None:
+    """Remove the kept events that came back with a nested run's state."""
+    state: MutableMapping[str, Any] = ctx.state
+    for key in [key for key in state if key.startswith(KEPT_EVENT_PREFIX)]:
+        if not key.startswith(_prefix_of(ctx)):
+            del state[key]
+
+
+def _prefix_of(ctx: RunContext) -> str:
+    return f"{KEPT_EVENT_PREFIX}{ctx.session_id}:"
+
+
+def _kept(ctx: RunContext) -> dict[str, str]:
+    prefix = _prefix_of(ctx)
+    return {key.removeprefix(prefix): ctx.state[key] for key in ctx.state if key.startswith(prefix)}
+
+
+def _to_events(
+    messages: Sequence[Message],
+    kept: Mapping[str, str],
+    branches: Mapping[str, str],
+    origin: str | None,
+) -> list[Event]:
+    events: list[Event] = []
+    for message in messages:
+        event = _to_event(message, branches, origin)
+        if isinstance(message, ToolResult) and events and events[-1].get_function_responses():
+            _merge(events[-1], event)
+        else:
+            events.append(event)
+    places = {event.id: place for place, event in enumerate(events)}
+    others = [Event.model_validate_json(text) for text in kept.values()]
+    for other in others:
+        if other.id in places:
+            events[places[other.id]] = other
+    for other in others:
+        if other.actions.compaction:
+            bisect.insort(events, other, key=lambda event: event.timestamp)
+    return events
+
+
+def _merge(results: Event, more: Event) -> None:
+    """Add `more` to `results`, because ADK has one event for all results of a model message."""
+    assert results.content is not None
+    assert more.content is not None
+    results.content.parts = [*(results.content.parts or ()), *(more.content.parts or ())]
+    results.timestamp = max(results.timestamp, more.timestamp)
+    for field, value in more.actions:
+        if value:
+            setattr(results.actions, field, value)
+
+
+def _to_event(message: Message, branches: Mapping[str, str], origin: str | None) -> Event:
+    event = Event(
+        id=_id_of(message),
+        invocation_id=message.run_id,
+        author="user",
+        timestamp=message.timestamp or 0.0,
+        content=to_content(message, origin),
+    )
+    if isinstance(message, ModelMessage | ToolResult):
+        event.author, event.branch = message.author, branches.get(message.author)
+        event.actions = EventActions(
+            transfer_to_agent=message.actions.transfer,
+            escalate=message.actions.ends_loop or None,
+            skip_summarization=message.actions.ends_turn or None,
+        )
+    if isinstance(message, ModelMessage) and message.usage.input_tokens is not None:
+        event.usage_metadata = types.GenerateContentResponseUsageMetadata(
+            prompt_token_count=message.usage.input_tokens,
+            candidates_token_count=message.usage.output_tokens,
+        )
+    return event
+
+
+def _id_of(message: Message) -> str:
+    return f"{message.run_id}-{message.seq}"

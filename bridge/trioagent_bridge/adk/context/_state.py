@@ -1,0 +1,78 @@
+"""This module converts our state to an ADK session's and back, and keeps credentials unstored.
+
+ADK's auth code caches tokens under keys that would be stored. Here they go under a `temp:` key, so
+they last for the run, and ADK still finds them where it put them.
+"""
+
+import copy
+import logging
+from collections.abc import Mapping, MutableMapping
+from typing import Any
+
+from google.adk.auth.auth_credential import AuthCredential, AuthCredentialTypes
+from pydantic import BaseModel
+
+from ._session import KEPT_EVENT_PREFIX
+
+logger = logging.getLogger("trioagent")
+
+_CREDENTIAL_PREFIX = "temp:adk-credential:"
+# ADK's OpenAPI tools and its Google Cloud tools keep their tokens under keys that end so.
+_CREDENTIAL_KEYS = ("_existing_exchanged_credential", "_token_cache")
+_AUTH_TYPES = tuple(AuthCredentialTypes)
+
+
+def to_adk_state(state: Mapping[str, Any]) -> dict[str, Any]:
+    keys = (key for key in state if not key.startswith(KEPT_EVENT_PREFIX))
+    hidden_last = sorted(keys, key=lambda key: key.startswith(_CREDENTIAL_PREFIX))
+    return {key.removeprefix(_CREDENTIAL_PREFIX): copy.deepcopy(state[key]) for key in hidden_last}
+
+
+def changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
+    # The values are compared inside lists, so that a NaN equals itself.
+    return {k: v for k, v in after.items() if k not in before or [before[k]] != [v]}
+
+
+def apply_delta(delta: Mapping[str, Any], state: MutableMapping[str, Any]) -> None:
+    for key, value in delta.items():
+        state[_key_for(key, value, state)] = value
+
+
+def is_credential(key: str, value: object) -> bool:
+    return key.endswith(_CREDENTIAL_KEYS) or _holds_secret(value)
+
+
+def _key_for(key: str, value: object, state: Mapping[str, Any]) -> str:
+    if key.startswith("temp:"):
+        return key
+    if key.endswith(_CREDENTIAL_KEYS) or _CREDENTIAL_PREFIX + key in state:
+        return _CREDENTIAL_PREFIX + key
+    if _holds_secret(value):
+        logger.warning(
+            "state[%r] holds a credential, so it lasts for this run and is not stored: "
+            "keep credentials in a credential_service",
+            key,
+        )
+        return _CREDENTIAL_PREFIX + key
+    return key
+
+
+def _holds_secret(value: object) -> bool:
+    if isinstance(value, AuthCredential):
+        return True
+    if isinstance(value, BaseModel):
+        value = dict(value)
+    if isinstance(value, Mapping):
+        return _has_credential_fields(value) or any(map(_holds_secret, value.values()))
+    # google-auth's `to_json` gives a credential as a string of this form.
+    if isinstance(value, str):
+        return value.startswith("{") and '"refresh_token"' in value
+    return isinstance(value, list | tuple) and any(map(_holds_secret, value))
+
+
+def _has_credential_fields(fields: Mapping[str, Any]) -> bool:
+    kind = fields.get("auth_type", fields.get("authType"))
+    secret_fields = ("api_key", "apiKey", "http", "oauth2", "service_account", "serviceAccount")
+    if kind in _AUTH_TYPES and any(map(fields.get, secret_fields)):
+        return True
+    return any(map(fields.get, ("access_token", "refresh_token", "client_secret")))

@@ -1,0 +1,1 @@
+"""These modules make ADK's own runners follow the reason of a stop."""

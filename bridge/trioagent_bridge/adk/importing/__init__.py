@@ -1,0 +1,1 @@
+"""These modules copy the sessions of an ADK SQLite file into a store."""

@@ -1,0 +1,1 @@
+"""These modules load an agent folder, as `adk run` does."""

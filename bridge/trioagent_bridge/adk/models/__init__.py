@@ -1,0 +1,1 @@
+"""These modules make any of ADK's models into one of ours."""

@@ -1,0 +1,152 @@
+"""This module builds ADK's `LlmRequest` in a shape that strict servers accept. It does no I/O."""
+
+import copy
+import hashlib
+import re
+from collections.abc import Collection, Iterable, Sequence
+
+from google.adk.models.base_llm import BaseLlm
+from google.adk.models.llm_request import LlmRequest
+from google.adk.tools.base_tool import BaseTool
+from google.genai import types
+
+from trioagent import ModelMessage, ModelRequest
+
+from .._content import ANY_MODEL, Message, own_data, to_contents, to_model_content
+from .._private_api import copy_request_scoped_fields, is_id_pairing_model
+from .._refusals import adk_classes
+from ._options import apply_output_schema, apply_settings
+
+# This text stands between a tool's result and the user's next message, where a stop left no reply.
+NO_REPLY = "(No reply was given.)"
+
+_FAMILIES = {"Gemini": "gemini", "AnthropicLlm": "anthropic", "Claude": "anthropic"}
+
+
+def origin_of(llm: BaseLlm) -> str:
+    """Name the kind of model that can read the signatures of this one."""
+    return f"adk {_FAMILIES.get(adk_classes(llm)[0], llm.model)}"
+
+
+def to_llm_request(
+    request: ModelRequest, llm: BaseLlm, config: types.GenerateContentConfig | None = None
+) -> LlmRequest:
+    """Return a request that shares nothing with the arguments, so it may be changed in place."""
+    origin = origin_of(llm)
+    config = config.model_copy(deep=True) if config else types.GenerateContentConfig()
+    config.system_instruction = request.instruction or None
+    if request.tools:
+        declarations = [
+            types.FunctionDeclaration(
+                name=tool.name,
+                description=tool.description,
+                parameters_json_schema=copy.deepcopy(dict(tool.parameters)),
+            )
+            for tool in request.tools
+        ]
+        config.tools = [types.Tool(function_declarations=declarations)]
+    apply_settings(request.settings, config)
+    apply_output_schema(request, llm, config)
+    # ADK's models look here to learn whether there are tools. They never run them.
+    tools = {t.name: BaseTool(name=t.name, description=t.description) for t in request.tools}
+
+    # Gemini pairs calls with results by their order, and Vertex AI refuses ids it did not make.
+    by_order = "Gemini" in adk_classes(llm) and not getattr(llm, "use_interactions_api", False)
+    messages = request.transcript()
+    ids = _wire_ids(messages, origin, make_up=not by_order)
+    contents = to_contents(messages, origin)
+    for content in contents:
+        content.parts = [_make_acceptable(part, ids, tools) for part in content.parts or ()]
+    return LlmRequest(
+        model=llm.model, contents=_alternating(contents), config=config, tools_dict=tools
+    )
+
+
+def adapt_request(
+    made: LlmRequest, messages: Sequence[Message], llm: BaseLlm, *, renamed: bool
+) -> LlmRequest:
+    """Return a request that ADK made of `messages`, with the ids and signatures that `llm` reads.
+
+    It is `renamed` if a callback has chosen the model's name.
+    """
+    origin = origin_of(llm)
+    pairs_by_id = is_id_pairing_model(llm) or getattr(llm, "use_interactions_api", False)
+    said = [message for message in messages if isinstance(message, ModelMessage)]
+    ours = {call.id for message in said for call in message.calls}
+    ids = _wire_ids(said, origin, make_up=pairs_by_id)
+    foreign = _foreign_signatures(said, origin)
+    contents = copy.deepcopy(made.contents)
+    for content in contents:
+        parts = content.parts or ()
+        content.parts = [p for p in parts if not (p.thought and p.thought_signature in foreign)]
+        for part in content.parts:
+            if part.thought_signature in foreign:
+                part.thought_signature = None
+            if (named := part.function_call or part.function_response) and named.id in ours:
+                named.id = ids.get(named.id or "")
+    return made.model_copy(
+        update={
+            "model": made.model if renamed else llm.model,
+            "contents": [content for content in contents if content.parts],
+            "config": copy_request_scoped_fields(made.config),
+        }
+    )
+
+
+def _foreign_signatures(messages: Iterable[ModelMessage], origin: str) -> set[bytes]:
+    return {
+        part.thought_signature
+        for message in messages
+        if any(getattr(part, "extra", {}).get("origin", origin) != origin for part in message.parts)
+        for part in to_model_content(message.parts, ANY_MODEL).parts or ()
+        if part.thought_signature
+    }
+
+
+def _wire_ids(messages: Iterable[Message], origin: str, *, make_up: bool) -> dict[str, str]:
+    """Return ids that are unique in the request, and the same in every later one."""
+    ids: dict[str, str] = {}
+    taken: set[str] = set()
+    for message in messages:
+        for call in message.calls if isinstance(message, ModelMessage) else ():
+            wire_id = own_data(call, origin).get("id")
+            if not wire_id or wire_id in taken:
+                if not make_up:
+                    continue
+                # Nine letters and digits is the one form that every server takes.
+                wire_id = hashlib.sha256(call.id.encode()).hexdigest()[:9]
+            ids[call.id] = wire_id
+            taken.add(wire_id)
+    return ids
+
+
+def _make_acceptable(part: types.Part, ids: dict[str, str], tools: Collection[str]) -> types.Part:
+    if named := part.function_call or part.function_response:
+        named.id = ids.get(named.id or "")
+        if named.name not in tools:  # A model can make up a name that its server won't read back.
+            named.name = re.sub(r"[^a-zA-Z0-9_-]", "_", named.name or "")[:64] or "unnamed"
+    blob = part.inline_data
+    if blob and (blob.mime_type or "").startswith(("text/", "application/json")):
+        # Not every model takes such a file, and every one can read text.
+        text = (blob.data or b"").decode(errors="replace")
+        return types.Part(text=f"{blob.display_name}:\n{text}")
+    return part
+
+
+def _alternating(contents: Iterable[types.Content]) -> list[types.Content]:
+    """Make the user's and the model's contents alternate, and leave out those that are empty."""
+    merged: list[types.Content] = []
+    for content in contents:
+        parts = content.parts or []
+        if content.role == "model":
+            parts = [p for p in parts if p.thought_signature or not (p.text or "").isspace()]
+            if not any(p.function_call or (p.text and not p.thought) for p in parts):
+                continue
+        last = merged[-1].parts if merged and merged[-1].role == content.role else None
+        if last and last[-1].function_response:
+            merged.append(types.Content(role="model", parts=[types.Part(text=NO_REPLY)]))
+        elif last:
+            last += parts
+            continue
+        merged.append(types.Content(role=content.role, parts=parts))
+    return merged

@@ -1,0 +1,1 @@
+"""These modules make ADK's tools and toolsets into ours."""

@@ -1,0 +1,208 @@
+"""This module makes one call of an ADK tool, between the callbacks of its agent.
+
+All of this code runs on the asyncio loop.
+"""
+
+import copy
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import pydantic
+from google.adk.agents.llm_agent import LlmAgent
+from google.adk.tools.base_tool import BaseTool
+from google.adk.tools.set_model_response_tool import SetModelResponseTool
+from google.adk.tools.tool_confirmation import ToolConfirmation
+from google.genai import types
+
+from trioagent import Deferred, Refused, ToolContext
+
+from .._content import unwrapped, wrapped
+from .._private_api import (
+    CallbackType,
+    NodeInterruptedError,
+    apply_confirmation_gate,
+    run_callbacks,
+    run_on_tool_error_callbacks,
+    stop_on_non_none,
+)
+from .._refusals import NO_PAUSE, Unsupported
+from ..context._credentials import authorize_tool
+from ..context._invocation import Invocation
+from ..context._plugins import announce
+from ..context._services import Services
+
+logger = logging.getLogger("trioagent")
+
+
+class AdkCall:
+    """One call of an ADK tool. The order of use is `before`, `run`, `finish`."""
+
+    def __init__(
+        self, tool: BaseTool, args: Mapping[str, Any], ctx: ToolContext, services: Services
+    ) -> None:
+        self.tool = tool
+        # The arguments are copied, because a tool that changed one would otherwise change the
+        # history.
+        self.args = copy.deepcopy(dict(args))
+        self.invocation = Invocation(ctx, services, tool.name)
+        self.context = self.invocation.context
+        self.context.tool_confirmation = _to_confirmation(ctx)
+        self._ctx = ctx
+        self._agent = services.agent if isinstance(services.agent, LlmAgent) else None
+        self._plugins = services.plugins
+        self._started_a_job = False
+
+    @property
+    def has_callbacks_after(self) -> bool:
+        return self._agent is not None and bool(
+            self._agent.after_tool_callback
+            or self._agent.on_tool_error_callback
+            or self._plugins.plugins
+        )
+
+    async def before(self) -> object:
+        """Return what a callback gives in the tool's place, if one does."""
+        if self._agent is None:
+            return None
+        given = await self._plugins.run_before_tool_callback(
+            tool=self.tool, tool_args=self.args, tool_context=self.context
+        )
+        if given is not None:
+            return given
+        return await self._ask(
+            self._agent.canonical_before_tool_callbacks, CallbackType.BEFORE_TOOL
+        )
+
+    async def run(self) -> object:
+        if (held := await apply_confirmation_gate(self.tool, self.args, self.context)) is not None:
+            return held
+        await authorize_tool(self.tool, self.invocation)
+        try:
+            value = await self.tool.run_async(args=self.args, tool_context=self.context)
+        except NodeInterruptedError:
+            raise Unsupported(
+                f"a node of {self.tool.name} is waiting for input, and {NO_PAUSE}"
+            ) from None
+        failed = isinstance(value, dict) and value.get("error")
+        self._started_a_job = self.tool.is_long_running and not failed
+        return value
+
+    async def finish(self, value: object, error: Exception | None) -> object:
+        """Return the result as it is to be stored, or a `Deferred`."""
+        if error is not None:
+            value = await self._recover(error)
+        value = await self._after(value)
+        actions = self.context.actions
+        if asked := actions.requested_tool_confirmations.pop(self._ctx.call_id, None):
+            return Deferred({"hint": asked.hint, "payload": asked.payload}, call_again=True)
+        if self._started_a_job:
+            # On a long-running tool this flag is meant to keep the interim status from the model,
+            # and must not apply to the final result.
+            actions.skip_summarization = None
+            self.invocation.apply_actions(self._ctx)
+            return Deferred(_to_result(value, self.tool.name) if value else None)
+        result = await self._announce(_to_result(value, self.tool.name))
+        if isinstance(self.tool, SetModelResponseTool):
+            answer, actions.set_model_response = actions.set_model_response, None
+            if answer is None:
+                raise Refused(result.get("error", "The answer was not set."))
+            self.invocation.apply_actions(self._ctx)
+            return answer
+        self.invocation.apply_actions(self._ctx)
+        # A result that skips summarization becomes the agent's answer, so it is unwrapped. A model
+        # is still shown it in ADK's wrapping.
+        return unwrapped(result) if actions.skip_summarization else result
+
+    async def _recover(self, error: Exception) -> object:
+        if self._agent is not None and not isinstance(error, Unsupported):
+            given = await run_on_tool_error_callbacks(
+                invocation_context=self.invocation.adk,
+                agent=self._agent,
+                tool=self.tool,
+                tool_args=self.args,
+                tool_context=self.context,
+                error=error,
+            )
+            if given is not None:
+                return given
+        raise error
+
+    async def _after(self, value: Any) -> object:
+        if self._agent is None:
+            return value
+        given = await self._plugins.run_after_tool_callback(
+            tool=self.tool, tool_args=self.args, tool_context=self.context, result=value
+        )
+        if given is None:
+            callbacks = self._agent.canonical_after_tool_callbacks
+            given = await self._ask(callbacks, CallbackType.AFTER_TOOL, tool_response=value)
+        return value if given is None else given
+
+    async def _ask(self, callbacks: list[Any], kind: CallbackType, **more: object) -> Any:
+        return await run_callbacks(
+            callbacks,
+            stop_on_non_none,
+            callback_type=kind,
+            tool=self.tool,
+            args=self.args,
+            tool_context=self.context,
+            **more,
+        )
+
+    async def _announce(self, result: dict[str, Any]) -> dict[str, Any]:
+        if not self._plugins.plugins:
+            return result
+        ours = types.FunctionResponse(id=self._ctx.call_id, name=self.tool.name, response=result)
+        content = types.Content(role="user", parts=[types.Part(function_response=ours)])
+        event = await announce(self.invocation, self.invocation.event(content=content))
+        match event.get_function_responses():
+            case [theirs]:
+                return _to_result(theirs.response, self.tool.name)
+        raise Unsupported(
+            f"{self.tool.name} ran, and a plugin's on_event_callback took its result away: "
+            "every call needs one, so leave one function_response in the event"
+        )
+
+
+def _to_confirmation(ctx: ToolContext) -> ToolConfirmation | None:
+    """Return the call's answer as ADK's confirmation.
+
+    An answer that is neither a yes nor a no counts as none, so that the tool asks again.
+    """
+    if ctx.answer is None:
+        return ToolConfirmation(confirmed=True) if ctx.confirmed else None
+    given = {"confirmed": ctx.answer} if isinstance(ctx.answer, bool) else ctx.answer
+    try:
+        return ToolConfirmation.model_validate(given, strict=True)
+    except pydantic.ValidationError:
+        logger.warning(
+            "call %s of run %s is asked about again: answer with True, False or "
+            "{'confirmed': True, 'payload': ...}",
+            ctx.call_id,
+            ctx.run_id,
+        )
+        return None
+
+
+def _to_result(value: object, name: str) -> dict[str, Any]:
+    """Return the JSON that ADK would send a model."""
+    if _holds_media(value):
+        raise Unsupported(
+            f"{name} returned media in a Part, and a result is JSON: save it with "
+            "tool_context.save_artifact, and give the agent load_artifacts"
+        )
+    response = types.FunctionResponse.model_construct(response=wrapped(value))
+    try:
+        result: dict[str, Any] = response.model_dump(mode="json", exclude_none=True)["response"]
+    except (TypeError, ValueError) as error:
+        raise Unsupported(f"{name} ran, but results have to be JSON: {error}") from error
+    return result
+
+
+def _holds_media(value: object) -> bool:
+    if isinstance(value, types.Part):
+        return bool(value.inline_data or value.file_data)
+    if isinstance(value, dict):
+        value = list(value.values())
+    return isinstance(value, list | tuple) and any(map(_holds_media, value))

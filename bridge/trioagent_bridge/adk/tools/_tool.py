@@ -1,0 +1,91 @@
+"""This module makes one of our tools of an ADK tool."""
+
+import copy
+import functools
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from google.adk.tools.base_tool import BaseTool
+
+from trioagent import RunContext, Tool, ToolContext, ToolSpec, current_stop_reason
+
+from ...into_asyncio._crossing import call_asyncio
+from .._refusals import Unsupported, check_component, service_needed
+from .._running import call_adk, finish_despite_stop
+from ..context._invocation import Invocation
+from ..context._services import Services
+from ._call import AdkCall
+
+logger = logging.getLogger("trioagent")
+
+
+def check_tool(tool: BaseTool, services: Services) -> None:
+    check_component(tool, in_an_agent=services.agent is not None)
+    if (needed := service_needed(tool)) and getattr(services, needed) is None:
+        raise TypeError(f"{tool.name} needs a service: pass one, as from_adk(part, {needed}=...)")
+
+
+class AdkTool(Tool):
+    """An ADK tool as one of ours.
+
+    The arguments go to the tool unchecked, because ADK's tools answer bad ones themselves.
+    """
+
+    def __init__(
+        self, tool: BaseTool, spec: ToolSpec, services: Services, options: Mapping[str, Any]
+    ) -> None:
+        options = {"name": spec.name, **options}
+        # Only this flag is known in advance. Any other wish for a confirmation shows once the tool
+        # is called.
+        self._requires = bool(getattr(tool, "_require_confirmation", False))
+        if self._requires and not options.get("confirm"):
+            options["confirm"] = lambda: False
+        Tool.__init__(self, **options)
+        self.via = call_asyncio
+        self._tool = tool
+        self._spec = spec
+        self._services = services
+
+    @property
+    def description(self) -> str:
+        return self._spec.description
+
+    @property
+    def parameters(self) -> Mapping[str, Any]:
+        return self._spec.parameters
+
+    async def needs_confirmation(self, args: Mapping[str, Any], ctx: RunContext) -> bool:
+        async def ask() -> bool:
+            context = Invocation(ctx, self._services, self.name).context
+            return await self._tool.check_require_confirmation(copy.deepcopy(dict(args)), context)
+
+        if await super().needs_confirmation(args, ctx):
+            return True
+        return self._requires and bool(await call_adk(f"{self.name}.require_confirmation", ask))
+
+    def bind(self, args: Mapping[str, Any]) -> Callable[[ToolContext], Awaitable[Any]]:
+        return functools.partial(self._logged, args)
+
+    async def _logged(self, args: Mapping[str, Any], ctx: ToolContext) -> object:
+        try:
+            return await self._make(args, ctx)
+        except Unsupported as error:
+            # The model is told too, but only the program's author can mend it.
+            logger.error("call %s of run %s failed: %s", ctx.call_id, ctx.run_id, error)
+            raise
+
+    async def _make(self, args: Mapping[str, Any], ctx: ToolContext) -> object:
+        async def make() -> object:
+            call, failure = AdkCall(self._tool, args, ctx, self._services), None
+            if (value := await call.before()) is None:
+                try:
+                    value = await call.run()
+                except Exception as error:
+                    if not call.has_callbacks_after or current_stop_reason() is not None:
+                        raise
+                    failure = error
+            ending = call.finish(value, failure)
+            return await (finish_despite_stop(ending) if call.has_callbacks_after else ending)
+
+        return await call_adk(self.name, make)

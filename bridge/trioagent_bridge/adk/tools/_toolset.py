@@ -1,0 +1,137 @@
+"""This module makes one of our toolsets of an ADK toolset."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import attrs
+from google.adk.agents.readonly_context import ReadonlyContext
+from google.adk.tools.base_tool import BaseTool
+from google.adk.tools.base_toolset import BaseToolset
+
+from trioagent import ModelRequest, RunContext, Tool, Toolset
+
+from .._refusals import Unsupported
+from .._running import Closer, call_adk
+from ..context._credentials import authorize_toolset
+from ..context._invocation import Invocation
+from ..context._services import Services
+from ._declarations import to_spec
+from ._request import RequestDraft
+from ._tool import AdkTool, check_tool
+
+
+def edits_requests(component: BaseTool | BaseToolset) -> bool:
+    stock = (BaseTool.process_llm_request, BaseToolset.process_llm_request)
+    return getattr(component.process_llm_request, "__func__", None) not in stock
+
+
+class OneTool(BaseToolset):
+    """A toolset around one tool that edits requests, which among ours only a toolset can do."""
+
+    def __init__(self, tool: BaseTool) -> None:
+        super().__init__()
+        self.tool = tool
+
+    async def get_tools(self, readonly_context: ReadonlyContext | None = None) -> list[BaseTool]:
+        return [self.tool]
+
+
+@attrs.frozen(eq=False, repr=False)
+class _Listing:
+    """The tools that a toolset gave one run, and the services with its credentials."""
+
+    toolset: BaseToolset
+    tools: Sequence[BaseTool]
+    services: Services
+
+    @property
+    def components(self) -> list[BaseTool | BaseToolset]:
+        return [self.toolset, *self.tools]
+
+
+class _Listed(AdkTool):
+    """A tool that keeps its listing alive, since the toolset holds listings only weakly."""
+
+    listing: _Listing
+
+
+class AdkToolset(Toolset):
+    """An ADK toolset as one of ours. `closes` says whether it closes the ADK toolset too."""
+
+    closes = True
+
+    def __init__(
+        self, toolset: BaseToolset, services: Services, options: Mapping[str, Any]
+    ) -> None:
+        self._toolset = toolset
+        self._name = toolset.tool.name if isinstance(toolset, OneTool) else type(toolset).__name__
+        self._services = services
+        self._options = options
+        # This remembers what each run was last offered, for as long as the run holds those tools.
+        self._listings = weakref.WeakValueDictionary[object, _Listing]()
+        closes = self.closes and not isinstance(toolset, OneTool)
+        self._closer = Closer(f"{self._name}.close", toolset.close) if closes else None
+
+    async def __aenter__(self) -> Self:
+        if self._closer is not None:
+            await self._closer.__aenter__()
+        return self
+
+    async def aclose(self) -> None:
+        """Close the ADK toolset. Under a cancel that still runs to its end, within the grace."""
+        if self._closer is not None:
+            await self._closer.aclose()
+
+    async def get_tools(self, ctx: RunContext) -> Sequence[Tool]:
+        """List the tools. A cancel ends a connection that is half made."""
+
+        async def wrap() -> list[Tool]:
+            listing = self._listings[_key(ctx)] = await self._list(ctx)
+            return [ours for tool in listing.tools if (ours := self._wrap(tool, listing))]
+
+        return await call_adk(f"{self._name}.get_tools", wrap)
+
+    async def prepare(self, request: ModelRequest, ctx: RunContext) -> ModelRequest:
+        """Let the toolset and its tools edit the request. A cancel leaves nothing of that."""
+        known = self._listings.get(_key(ctx))
+        if known is not None and not any(map(edits_requests, known.components)):
+            return request
+
+        async def edit() -> ModelRequest:
+            listing = known or await self._list(ctx)
+            invocation = Invocation(ctx, listing.services, self._name)
+            draft = RequestDraft(request, listing.tools, self._name)
+            for component in listing.components:
+                await component.process_llm_request(
+                    tool_context=invocation.context, llm_request=draft.llm_request
+                )
+            invocation.check_unchanged()
+            return draft.edited()
+
+        return await call_adk(f"{self._name}.process_llm_request", edit)
+
+    async def _list(self, ctx: RunContext) -> _Listing:
+        invocation = Invocation(ctx, self._services, self._name)
+        credentials = await authorize_toolset(self._toolset, invocation)
+        tools = await self._toolset.get_tools_with_prefix(invocation.readonly)
+        invocation.check_unchanged()
+        return _Listing(self._toolset, tools, attrs.evolve(self._services, credentials=credentials))
+
+    def _wrap(self, tool: BaseTool, listing: _Listing) -> Tool | None:
+        try:
+            check_tool(tool, self._services)
+            if (declaration := tool._get_declaration()) is None:
+                return None
+            ours = _Listed(tool, to_spec(declaration), listing.services, self._options)
+        except (TypeError, ValueError) as error:
+            raise Unsupported(
+                f"{self._name} offers {tool.name}, which has to be left out with tool_filter "
+                f"or mended: {error}"
+            ) from error
+        ours.listing = listing
+        return ours
+
+
+def _key(ctx: RunContext) -> object:
+    return ctx.app, ctx.user, ctx.session_id, ctx.run_id, ctx.agent

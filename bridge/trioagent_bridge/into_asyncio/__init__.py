@@ -1,0 +1,1 @@
+"""These modules let Trio code call asyncio functions, enter their blocks and read their streams."""

@@ -1,0 +1,25 @@
+"""This module makes tools of asyncio functions."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from trioagent import tool
+
+from ._crossing import call_asyncio
+
+F = TypeVar("F")
+
+
+def _typed_as(model: F) -> Callable[[object], F]:
+    """Return a decorator that gives a function the type of `model`, overloads included."""
+    return lambda function: cast(F, function)
+
+
+@_typed_as(tool)
+def asyncio_tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Make a tool of an asyncio function, with the options of `tool`.
+
+    The function and the cleanups that it adds run on the loop, each as under `call_asyncio`.
+    """
+    make = tool(via=call_asyncio, **options)
+    return make if function is None else make(function)

@@ -1,0 +1,164 @@
+"""This module wraps a `Runner` for an application that runs on asyncio."""
+
+import copy
+import functools
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+import trio
+
+from trioagent import (
+    BaseAgent,
+    Event,
+    Run,
+    Runner,
+    RunRecord,
+    current_stop_reason,
+)
+
+from ..into_asyncio._crossing import call_asyncio
+from ._portals import find_portal
+from ._run import AsyncioRun, Events, RunBlock
+from ._tasks import TrioBlock, TrioSide
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_READ_SECONDS = 10.0
+
+
+def _call(
+    method: Callable[Concatenate[Runner, P], Awaitable[T]],
+) -> Callable[Concatenate["AsyncioRunner", P], Coroutine[Any, Any, T]]:
+    """Make an asyncio method of an async method of `Runner`."""
+
+    @functools.wraps(method)
+    async def call(self: "AsyncioRunner", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self._trio_side.call(lambda: method(self._runner, *args, **kwargs))
+
+    return call
+
+
+def _read(
+    method: Callable[Concatenate[Runner, P], Awaitable[T]],
+) -> Callable[Concatenate["AsyncioRunner", P], Coroutine[Any, Any, T]]:
+    """Do as `_call` does, for a method that only reads, and so may be used during a stop."""
+
+    @functools.wraps(method)
+    async def read(runner: Runner, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if current_stop_reason() is None:
+            return await method(runner, *args, **kwargs)
+        # The read is shielded so that the `finally` block of a bridged tool can make it. That tool
+        # has had its one cancel, and expects no other.
+        with trio.fail_after(_READ_SECONDS, shield=True):
+            return await method(runner, *args, **kwargs)
+
+    return _call(read)
+
+
+def _block(
+    method: Callable[Concatenate[Runner, P], AbstractAsyncContextManager[Run, None]],
+) -> Callable[Concatenate["AsyncioRunner", P], AbstractAsyncContextManager[AsyncioRun, None]]:
+    """Make an asyncio method of a method of `Runner` that returns a run's block."""
+
+    @functools.wraps(method)
+    def block(self: "AsyncioRunner", /, *args: P.args, **kwargs: P.kwargs) -> RunBlock:
+        return RunBlock(self._trio_side, method(self._runner, *args, **kwargs))
+
+    return block
+
+
+class AsyncioRunner:
+    """A `Runner`, with the same options and methods, for asyncio code.
+
+    `task.cancel(reason)` stops a run with that reason, and any other cancel is a plain one. The
+    run is stored before `CancelledError` goes on. Bridged tools, `make_deps` and an async
+    `on_abort` run on the caller's loop, and the rest on Trio, in a thread.
+    """
+
+    def __init__(self, agent: BaseAgent | None, **options: Any) -> None:
+        for name, adapt in (("on_abort", _handler_on_loop), ("make_deps", _maker_on_loop)):
+            if callable(options.get(name)):
+                options[name] = adapt(options[name])
+        self._runner = Runner(agent, **options)
+        self._trio_side = TrioSide()
+
+    @property
+    def agent(self) -> BaseAgent | None:
+        """The agent that this runner runs, if any."""
+        return self._runner.agent
+
+    @property
+    def store(self) -> Any:
+        """The store that this runner was given, if any."""
+        return self._runner.store
+
+    def with_store(self, store: Any) -> Self:
+        """Return a runner like this one, not yet entered, that uses `store`."""
+        runner = copy.copy(self)
+        runner._runner, runner._trio_side = self._runner.with_store(store), TrioSide()
+        return runner
+
+    async def __aenter__(self) -> Self:
+        block = TrioBlock(portal := find_portal(self._trio_side.portal), self._runner)
+        await block.enter()
+        self._block, self._trio_side.portal = block, portal
+        return self
+
+    async def __aexit__(self, kind: object, exc: BaseException | None, traceback: object) -> None:
+        try:
+            await self._block.exit(exc)
+        finally:
+            self._trio_side.portal = None
+
+    start = _block(Runner.start)
+    resume = _block(Runner.resume)
+    run = _call(Runner.run)
+    stop = _call(Runner.stop)
+    drain = _call(Runner.drain)
+    recover = _call(Runner.recover)
+    get = _read(Runner.get)
+    runs = _read(Runner.runs)
+    session = _read(Runner.session)
+    create_session = _call(Runner.create_session)
+    update_session = _call(Runner.update_session)
+    delete_session = _call(Runner.delete_session)
+    import_session = _call(Runner.import_session)
+
+    def events(self, run_id: str, after: int = 0, *, follow: bool = True) -> AsyncIterator[Event]:
+        """Give a run's stored events after `seq` number `after`, and `follow` it while it is live.
+
+        Leaving the loop, or a cancel, does nothing to the run.
+        """
+        return Events(self._trio_side, lambda: self._runner.events(run_id, after, follow=follow))
+
+
+def wrap_runner(runner: Runner) -> AsyncioRunner:
+    """Return `runner` for asyncio code. Its `make_deps` and `on_abort` stay on Trio."""
+    made = AsyncioRunner(None)
+    made._runner = runner
+    return made
+
+
+def _handler_on_loop(handler: Callable[..., Any]) -> Callable[..., Any]:
+    def call_in_thread(*args: object) -> Any:
+        update = handler(*args)
+        return call_asyncio(lambda: update) if inspect.isawaitable(update) else update
+
+    is_async = inspect.iscoroutinefunction(handler)
+    return functools.partial(call_asyncio, handler) if is_async else call_in_thread
+
+
+def _maker_on_loop(make: Callable[[RunRecord], Any]) -> Callable[[RunRecord], Any]:
+    async def make_deps(record: RunRecord) -> Any:
+        deps = make(record)
+        # Only a coroutine is awaited, because the deps may themselves be awaitable, as a connection
+        # pool is.
+        return await deps if inspect.iscoroutine(deps) else deps
+
+    async def on_loop(record: RunRecord) -> Any:
+        return await call_asyncio(make_deps, record)
+
+    return on_loop

@@ -1,0 +1,64 @@
+"""This module pairs an asyncio loop with a Trio run, and shuts down a loop that we started."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Set
+from typing import Any
+
+import trio
+
+# Once the Trio run is over, tasks and generators that nobody waits for get this long to unwind.
+SHUTDOWN_SECONDS = 2.0
+
+
+class Loop:
+    """An asyncio loop, with a way to call into it from Trio and a way to call back.
+
+    Each way keeps the order of its calls. If the loop runs on Trio's thread, both call directly.
+    """
+
+    def __init__(self, raw: asyncio.AbstractEventLoop, *, on_trios_thread: bool) -> None:
+        self.raw = raw
+        self.token = trio.lowlevel.current_trio_token()
+        # asyncio holds its tasks weakly, so this set keeps those of the crossings alive.
+        self.tasks: set[asyncio.Task[Any]] = set()
+        self._direct = on_trios_thread
+
+    def to_asyncio(self, function: Callable[..., object], *args: object) -> None:
+        if self._direct:
+            function(*args)
+        else:
+            self.raw.call_soon_threadsafe(function, *args)
+
+    def to_trio(self, function: Callable[..., object], *args: object) -> None:
+        if self._direct:
+            function(*args)
+        else:
+            with contextlib.suppress(trio.RunFinishedError):
+                self.token.run_sync_soon(function, *args)
+
+
+async def shut_down(left_behind: Set[asyncio.Task[Any]]) -> None:
+    """End every task and generator on the running loop, in bounded time.
+
+    The tasks in `left_behind` have had their grace already, so they are not waited for again.
+    """
+    ours = {asyncio.current_task()}
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(SHUTDOWN_SECONDS):
+            # A task may start another as it unwinds.
+            while tasks := asyncio.all_tasks() - ours - left_behind:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+    if stubborn := asyncio.all_tasks() - ours:
+        for task in stubborn:
+            coroutine: Any = task.get_coro()
+            with contextlib.suppress(Exception):
+                coroutine.close()
+            task.cancel()
+            task.add_done_callback(lambda task: task.cancelled() or task.exception())
+        await asyncio.wait(stubborn, timeout=0.1)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(SHUTDOWN_SECONDS):
+            await asyncio.get_running_loop().shutdown_asyncgens()

@@ -1,0 +1,1 @@
+"""These modules are `trioagent demo` and the scripted agents that it runs."""

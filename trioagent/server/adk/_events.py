@@ -1,0 +1,241 @@
+"""This module translates our events and sessions into ADK's JSON. It does no I/O."""
+
+import collections
+import itertools
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+
+import attrs
+
+from ... import (
+    AgentEnded,
+    AgentStarted,
+    Answer,
+    Event,
+    ModelMessage,
+    Question,
+    ReasoningDelta,
+    RunEnded,
+    Session,
+    TextDelta,
+    ToolReport,
+    ToolResult,
+    UserMessage,
+)
+from ._parts import (
+    Json,
+    answer_part,
+    confirmation_of,
+    id_of,
+    model_parts,
+    question_part,
+    response_part,
+    result_part,
+    user_part,
+)
+
+_CHANGES = (UserMessage, ModelMessage, ToolResult, ToolReport, AgentStarted, AgentEnded, RunEnded)
+_UNCONFIRMED = {"error": "This tool call requires confirmation, please approve or reject."}
+
+
+@attrs.define
+class _Branch:
+    """What a `Translator` remembers about one branch of a run."""
+
+    replies: int = 0
+    # The latest model message, and its calls in order.
+    said: Json = attrs.Factory(dict)
+    calls: list[str] = attrs.Factory(list)
+    # An answer is held back until its step ends, because ADK puts the step's state change in the
+    # same event.
+    held: bool = False
+    running: set[str] = attrs.Factory(set)
+    outcomes: list[ToolResult | Question] = attrs.Factory(list)
+
+
+class Translator:
+    """A converter that takes one run's events in order, and gives ADK's as each is complete.
+
+    A call is known to be long-running only once it has run, so its event then comes again, with the
+    same id.
+    """
+
+    def __init__(self) -> None:
+        self._branches = collections.defaultdict[str, _Branch](_Branch)
+        self._questions: dict[str, Question] = {}
+        self._supplied: set[str] = set()
+        self._in_background = False
+
+    def take(self, event: Event) -> list[Json]:
+        branch = self._branches[event.branch]
+        if branch.held and isinstance(event, AgentEnded | RunEnded):
+            branch.said = {**branch.said, "actions": _actions([event], branch.said["actions"])}
+            return [*self._release(branch), *(self.rest() if isinstance(event, RunEnded) else ())]
+        return [*self._release(branch), *self._translate(event, branch)]
+
+    def rest(self) -> list[Json]:
+        """Give all that is held back."""
+        branches = self._branches.values()
+        return [each for b in branches for each in (*self._release(b), *self._round(b))]
+
+    def _translate(self, event: Event, branch: _Branch) -> Iterator[Json]:
+        match event:
+            case TextDelta() | ReasoningDelta():
+                thought = {"thought": True} if isinstance(event, ReasoningDelta) else {}
+                parts = [{"text": event.text, **thought}]
+                yield {
+                    **to_event(event, f"reply {branch.replies}", parts, "model"),
+                    "partial": True,
+                }
+            case UserMessage():
+                yield to_event(event, "", map(user_part, event.parts), "user", [event])
+            case ModelMessage():
+                yield from self._round(branch)
+                yield from self._reply(event, branch)
+            case ToolResult() | Question():
+                call_id = event.call_id
+                if isinstance(event, Question):
+                    self._questions[call_id], call_id = event, event.under or call_id
+                branch.running.discard(call_id)
+                branch.outcomes.append(event)
+                if not branch.running:
+                    yield from self._round(branch)
+            case Answer():
+                question = self._questions[event.call_id]
+                if (call_id := question.under or event.call_id) in branch.calls:
+                    branch.running.add(call_id)
+                if question.kind == "result":
+                    self._supplied.add(event.call_id)
+                yield to_event(event, "", [answer_part(question, event)], "user")
+            case _:
+                if isinstance(event, RunEnded):
+                    yield from self.rest()
+                if _only_sets_state(event) or _actions([event]) != _actions([]):
+                    yield to_event(event, "", changes=[event])
+
+    def _reply(self, message: ModelMessage, branch: _Branch) -> Iterator[Json]:
+        parts = model_parts(message.parts)
+        said = to_event(message, f"reply {branch.replies}", parts, "model", [message])
+        if message.usage.input_tokens is not None:
+            said["usageMetadata"] = {
+                "promptTokenCount": message.usage.input_tokens,
+                "candidatesTokenCount": message.usage.output_tokens or 0,
+                "totalTokenCount": message.usage.tokens,
+            }
+        if message.interrupted:
+            said["interrupted"] = True
+        if message.calls:
+            said["longRunningToolIds"] = []
+        self._in_background |= any(call.kind == "background" for call in message.calls)
+        branch.replies += 1
+        branch.said, branch.calls = said, [call.id for call in message.calls]
+        branch.running = set(branch.calls)
+        branch.held = not (message.calls or self._in_background)
+        if not branch.held:
+            yield said
+
+    def _release(self, branch: _Branch) -> list[Json]:
+        held, branch.held = branch.held, False
+        return [branch.said] if held else []
+
+    def _round(self, branch: _Branch) -> Iterator[Json]:
+        """Give the questions of a model message's calls, and then their responses as one event."""
+        places = {call_id: place for place, call_id in enumerate(branch.calls)}
+        outcomes = sorted(branch.outcomes, key=lambda each: places.get(each.call_id, len(places)))
+        branch.outcomes = []
+        questions = [each for each in outcomes if isinstance(each, Question)]
+        own = [q for q in questions if q.call_id in places and not confirmation_of(q)]
+        if own:
+            ids = {*branch.said["longRunningToolIds"], *(question.call_id for question in own)}
+            branch.said = {**branch.said, "longRunningToolIds": sorted(ids, key=places.__getitem__)}
+            yield branch.said
+        if asked := [question for question in questions if question not in own]:
+            event = to_event(asked[0], "asks", map(question_part, asked), "model")
+            yield {**event, "longRunningToolIds": list(map(id_of, asked))}
+        if shown := [(each, part) for each in outcomes if (part := self._response(each))]:
+            results = [each for each, _ in shown if isinstance(each, ToolResult)]
+            event = to_event(shown[-1][0], "", [part for _, part in shown], "user", results)
+            for question in questions:
+                if confirmation := confirmation_of(question):
+                    event["actions"]["requestedToolConfirmations"][question.call_id] = confirmation
+                    event["actions"]["skipSummarization"] = True
+            yield event
+
+    def _response(self, outcome: ToolResult | Question) -> Json | None:
+        if isinstance(outcome, Question):
+            value = _UNCONFIRMED if confirmation_of(outcome) else outcome.details
+            return None if value is None else response_part(outcome.call_id, outcome.tool, value)
+        news = outcome.error_code or outcome.from_hook or _actions([outcome]) != _actions([])
+        return result_part(outcome) if news or outcome.call_id not in self._supplied else None
+
+
+def to_event(
+    event: Event,
+    name: str,
+    parts: Iterable[Json] | None = None,
+    role: str = "model",
+    changes: Sequence[Event] = (),
+) -> Json:
+    """Return an ADK event, whose id is the same whenever the run is read.
+
+    The deltas of a reply have the same id as the reply.
+    """
+    place = name if name.startswith("reply") else f"{name} {event.seq}"
+    json: Json = {} if parts is None else {"content": {"parts": list(parts), "role": role}}
+    if event.branch and event.author != "user":
+        json["branch"] = ".".join(event.branch.split("/")[1:])
+    return json | {
+        "id": str(uuid.uuid5(uuid.NAMESPACE_OID, f"{event.run_id} {event.branch} {place}")),
+        "invocationId": event.run_id,
+        "author": event.author,
+        "actions": _actions(changes),
+        "timestamp": event.timestamp or time.time(),
+    }
+
+
+def latest_of_each(events: Iterable[Json]) -> list[Json]:
+    return list({event["id"]: event for event in events}.values())
+
+
+def to_session(session: Session, updated: float, *, with_events: bool) -> Json:
+    runs = itertools.groupby(session.events if with_events else (), lambda event: event.run_id)
+    events: list[Json] = []
+    for number, (_, run) in enumerate(runs):
+        translator, stored = Translator(), list(run)
+        # ADK has no event for the making of a session, so a first run that only did that is left
+        # out.
+        if number or not _only_sets_state(stored[0]):
+            events += [each for event in stored for each in translator.take(event)]
+            events += translator.rest()
+    return {
+        "id": session.id,
+        "appName": session.app,
+        "userId": session.user,
+        "state": session.state,
+        "events": latest_of_each(events),
+        "lastUpdateTime": updated,
+    }
+
+
+def _only_sets_state(event: Event) -> bool:
+    return isinstance(event, AgentEnded) and event.author == "user"
+
+
+def _actions(events: Iterable[Event], before: Json | None = None) -> Json:
+    names = "stateDelta", "artifactDelta", "requestedAuthConfigs", "requestedToolConfirmations"
+    actions: Json = dict(before or {name: {} for name in names})
+    for event in events:
+        if not isinstance(event, _CHANGES):
+            continue
+        removed = dict.fromkeys(event.removed_keys)
+        actions["stateDelta"] = {**actions["stateDelta"], **event.state_delta, **removed}
+        if isinstance(event, AgentEnded):  # Its actions repeat those of its calls.
+            continue
+        asked = {
+            "transferToAgent": event.actions.transfer,
+            "skipSummarization": event.actions.ends_turn,
+            "escalate": event.actions.ends_loop,
+        }
+        actions |= {name: value for name, value in asked.items() if value}
+    return actions

@@ -1,0 +1,111 @@
+"""This module translates the parts of our messages into ADK's JSON. It does no I/O."""
+
+import base64
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from ... import Answer, File, Image, Question, Reasoning, Text, ToolCall, ToolResult
+
+Json: TypeAlias = dict[str, Any]
+
+CONFIRMATION = "adk_request_confirmation"
+
+
+def camel(name: str) -> str:
+    first, *rest = name.split("_")
+    return first + "".join(word.capitalize() for word in rest)
+
+
+def user_part(part: Text | Image | File) -> Json:
+    if isinstance(part, Text):
+        return {"text": part.text}
+    if isinstance(part, Image) and part.url is not None:
+        return {"fileData": {"fileUri": part.url, "mimeType": part.media_type}}
+    blob = {"data": base64.urlsafe_b64encode(part.data or b"").decode()}
+    if isinstance(part, File):
+        blob["displayName"] = part.name
+    return {"inlineData": {**blob, "mimeType": part.media_type}}
+
+
+def model_parts(parts: Iterable[Text | Reasoning | ToolCall]) -> Iterator[Json]:
+    """Translate the parts of a model message.
+
+    `Text` has no `extra`, so the bridge keeps a text's signature in an empty thought before it.
+    Here the signature is put back on the text.
+    """
+    for_text: Json = {}
+    for part in parts:
+        if isinstance(part, Text):
+            yield {"text": part.text, **for_text}
+            for_text = {}
+        elif isinstance(part, ToolCall):
+            yield {**call_part(part.id, part.name, part.args), **_signature(part.extra)}
+        elif isinstance(whole := part.extra.get("part"), dict):
+            yield _camel_keys(whole, depth=2)
+        elif part.text:
+            yield {"text": part.text, "thought": True, **_signature(part.extra)}
+        else:
+            for_text = _signature(part.extra)
+
+
+def call_part(call_id: str, name: str, args: Mapping[str, Any]) -> Json:
+    return {"functionCall": {"id": call_id, "args": dict(args), "name": name}}
+
+
+def response_part(call_id: str, name: str, value: Any) -> Json:
+    response = value if isinstance(value, dict) else {"result": value}
+    return {"functionResponse": {"id": call_id, "name": name, "response": response}}
+
+
+def result_part(result: ToolResult) -> Json:
+    value = result.value
+    if result.error_code:
+        value = {
+            "error": "This tool call is rejected." if result.error_code == "DECLINED" else value
+        }
+    return response_part(result.call_id, result.name, value)
+
+
+def confirmation_of(question: Question) -> Json | None:
+    """Return what ADK would ask to have confirmed, or None if it would wait for a response."""
+    details = question.details
+    if question.kind == "confirm":
+        return {"hint": f"Approve or reject the call of {question.tool}.", "confirmed": False}
+    if question.kind == "input" and isinstance(details, dict) and {*details} == {"hint", "payload"}:
+        payload = {} if details["payload"] is None else {"payload": details["payload"]}
+        return {"hint": details["hint"], "confirmed": False, **payload}
+    return None
+
+
+def id_of(question: Question) -> str:
+    """Return the id that a client answers the question by."""
+    if confirmation_of(question) is None:
+        return question.call_id
+    return f"confirm_{question.attempt}_{question.call_id}"
+
+
+def question_part(question: Question) -> Json:
+    call = call_part(question.call_id, question.tool, question.args)
+    if (confirmation := confirmation_of(question)) is None:
+        return call
+    args = {"originalFunctionCall": call["functionCall"], "toolConfirmation": confirmation}
+    return call_part(id_of(question), CONFIRMATION, args)
+
+
+def answer_part(question: Question, answer: Answer) -> Json:
+    if confirmation_of(question) is None:
+        return response_part(question.call_id, question.tool, answer.value)
+    value = {"confirmed": answer.value} if isinstance(answer.value, bool) else answer.value
+    return response_part(id_of(question), CONFIRMATION, value)
+
+
+def _signature(extra: Mapping[str, Any]) -> Json:
+    if not isinstance(signature := extra.get("signature"), str):
+        return {}
+    return {"thoughtSignature": signature.replace("+", "-").replace("/", "_")}
+
+
+def _camel_keys(value: Any, depth: int) -> Any:
+    if not (depth and isinstance(value, dict)):
+        return value
+    return {camel(key): _camel_keys(item, depth - 1) for key, item in value.items()}

@@ -1,0 +1,181 @@
+"""This module checks and reads the bodies that ADK's clients send. It does no I/O."""
+
+import base64
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from ... import File, Image, Question, Text
+from ._parts import Json, camel, confirmation_of, id_of
+
+_KINDS = {str: "string", bool: "bool", dict: "dict", list: "list"}
+
+
+class Rejected(Exception):
+    """An error as ADK's server gives it."""
+
+    def __init__(self, status: int, detail: object) -> None:
+        super().__init__(detail)
+        self.status = status
+        self.detail = detail
+
+
+class Fields:
+    """A JSON object whose keys are in camelCase or snake_case. Null stands for absent."""
+
+    def __init__(self, value: object, *place: str | int) -> None:
+        self.place = place or ("body",)
+        if not isinstance(value, dict):
+            raise _invalid("dict_type", self.place, "Input should be a valid dictionary")
+        self.values = {camel(key): item for key, item in value.items() if item is not None}
+
+    def get(self, name: str, kind: type) -> Any:
+        value = self.values.get(name)
+        if not (value is None or isinstance(value, kind)):
+            what = _KINDS[kind]
+            raise _invalid(f"{what}_type", (*self.place, name), f"Input should be a valid {what}")
+        return value
+
+    def need(self, name: str, kind: type) -> Any:
+        if name not in self.values:
+            raise _invalid("missing", (*self.place, name), "Field required")
+        return self.get(name, kind)
+
+    def inner(self, name: str) -> "Fields":
+        return Fields(self.values[name], *self.place, name)
+
+    def refuse(self, *names: str) -> None:
+        for name in names:
+            if self.values.get(name):
+                where = ".".join(map(str, (*self.place[1:], name)))
+                raise Rejected(400, f"{where} is not supported by trioagent: leave it out")
+
+    def only(self, *names: str) -> None:
+        self.refuse(*(name for name in self.values if name not in names))
+
+
+@attrs.frozen(kw_only=True)
+class RunRequest:
+    """The body of `/run` or `/run_sse`. With `parts` it starts a run, and otherwise resumes one."""
+
+    app: str
+    user: str
+    session: str
+    parts: list[Text | Image | File]
+    responses: dict[str, Json]
+    state: Json | None
+    run_id: str | None
+    streaming: bool
+
+
+def to_run_request(body: object) -> RunRequest:
+    fields = Fields(body)
+    user, session = fields.need("userId", str), fields.need("sessionId", str)
+    if not (app := fields.get("appName", str)):
+        raise Rejected(400, "app_name is required: /list-apps gives it")
+    fields.refuse("customMetadata", "serviceTier")
+    parts, responses = [], {}
+    for part in _parts_of(fields):
+        if "functionResponse" in part.values:
+            part.only("functionResponse")
+            (response := part.inner("functionResponse")).only("id", "name", "response")
+            responses[response.need("id", str)] = response.get("response", dict) or {}
+        else:
+            parts.append(_to_part(part))
+    state, run_id = fields.get("stateDelta", dict), fields.get("invocationId", str)
+    for wrong, why in (
+        (parts and responses, "a functionResponse cannot come with other parts: send it first"),
+        (parts and run_id, "invocationId cannot come with a new message: leave it out"),
+        (state and not parts, "stateDelta needs a new message: send it with the next one"),
+        (not (parts or responses or run_id), "give a newMessage with parts, or an invocationId"),
+    ):
+        if wrong:
+            raise Rejected(400, why)
+    return RunRequest(
+        app=app,
+        user=user,
+        session=session,
+        parts=parts,
+        responses=responses,
+        state=state,
+        run_id=run_id,
+        streaming=bool(fields.get("streaming", bool)),
+    )
+
+
+def to_answers(responses: dict[str, Json], questions: Sequence[Question]) -> dict[str, Any]:
+    """Return function responses as the answers to a run's questions."""
+    waiting = {id_of(question): question for question in questions}
+    if stray := responses.keys() - waiting.keys():
+        raise Rejected(
+            400,
+            f"no call waits for the functionResponse {', '.join(sorted(stray))}: "
+            "answer an id of longRunningToolIds, once, and before any new message",
+        )
+    return {waiting[i].call_id: _to_answer(waiting[i], each) for i, each in responses.items()}
+
+
+def _to_answer(question: Question, response: Any) -> Any:
+    if confirmation_of(question) is None:
+        # ADK wraps a value that is not a dict as {"result": value}.
+        bare = response.keys() == {"result"} and not isinstance(response["result"], dict)
+        return response["result"] if bare else response
+    if response.keys() == {"response"} and isinstance(response := response["response"], str):
+        try:
+            # ADK's web page sends the response as a string of JSON.
+            response = json.loads(response)
+        except (ValueError, RecursionError):
+            raise Rejected(400, "the response to a confirmation is not JSON") from None
+    (fields := Fields(response, "body", "response")).only("confirmed", "payload", "hint")
+    confirmed = bool(fields.get("confirmed", bool))
+    if question.kind != "confirm":
+        return {**fields.values, "confirmed": confirmed}
+    # ADK's web page sends the call's arguments back, which the user may have edited.
+    if confirmed and fields.values.get("payload") != question.args:
+        fields.refuse("payload")
+    return confirmed
+
+
+def _parts_of(request: Fields) -> list[Fields]:
+    if "newMessage" not in request.values:
+        return []
+    message = request.inner("newMessage")
+    message.only("role", "parts")
+    if message.get("role", str) not in (None, "user"):
+        raise Rejected(400, "newMessage.role must be 'user'")
+    parts = message.get("parts", list) or ()
+    return [Fields(part, *message.place, "parts", index) for index, part in enumerate(parts)]
+
+
+def _to_part(part: Fields) -> Text | Image | File:
+    if "inlineData" in part.values:
+        part.only("inlineData")
+        (blob := part.inner("inlineData")).only("data", "mimeType", "displayName")
+        media_type = blob.get("mimeType", str) or "application/octet-stream"
+        if media_type.startswith("image/"):
+            return Image(_bytes_of(blob), media_type)
+        return File(_bytes_of(blob), media_type, name=blob.get("displayName", str) or "file")
+    if "fileData" in part.values:
+        part.only("fileData")
+        (link := part.inner("fileData")).only("fileUri", "mimeType", "displayName")
+        if not (media_type := link.need("mimeType", str)).startswith("image/"):
+            raise Rejected(400, "fileData must be an image: send other files as inlineData")
+        return Image(url=link.need("fileUri", str), media_type=media_type)
+    part.only("text")
+    return Text(part.need("text", str))
+
+
+def _bytes_of(blob: Fields) -> bytes:
+    """Decode a blob's base64, which may be standard or URL-safe, with or without padding."""
+    text = blob.need("data", str).rstrip("=")
+    try:
+        return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
+    except ValueError:
+        place = (*blob.place, "data")
+        raise _invalid("bytes_invalid_encoding", place, "Data should be valid base64") from None
+
+
+def _invalid(kind: str, place: Sequence[str | int], message: str) -> Rejected:
+    return Rejected(422, [{"type": kind, "loc": list(place), "msg": message}])

@@ -1,0 +1,136 @@
+"""This module lists ADK's routes, words their errors, and handles those for apps and sessions."""
+
+import functools
+import uuid
+from collections.abc import Awaitable, Callable
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from ... import Abort, RunRecord
+from .._errors import checking_request, explain
+from .._http import json_response
+from .._inputs import flag
+from .._service import Service
+from ._events import to_session
+from ._parts import Json
+from ._requests import Fields, Rejected
+from ._runs import adk_user, latest_run, run_at_once, run_streamed
+
+_SESSIONS = "/apps/{app}/users/{user}/sessions"
+_SESSION = _SESSIONS + "/{session}"
+_NOT_SERVED = {
+    "/apps/{app}/app-info": "app-info",
+    "/apps/{app}/users/{user}/memory": "memory",
+    _SESSION + "/rewind": "rewind",
+    _SESSION + "/artifacts{rest:path}": "artifacts",
+}
+
+
+def routes(service: Service) -> list[Route]:
+    table: list[tuple[list[str], str, Callable[[Service, Request], Awaitable[Response]]]] = [
+        (["GET"], "/list-apps", _list_apps),
+        (["GET"], _SESSIONS, _list),
+        (["POST"], _SESSIONS, _create),
+        (["GET"], _SESSION, _get),
+        (["POST"], _SESSION, _create),
+        (["PATCH"], _SESSION, _update),
+        (["DELETE"], _SESSION, _delete),
+        (["POST"], "/run", run_at_once),
+        (["POST"], "/run_sse", run_streamed),
+    ]
+    for path, name in _NOT_SERVED.items():
+        table.append((["GET", "POST", "PATCH", "DELETE"], path, functools.partial(_refuse, name)))
+    return [
+        Route(path, functools.partial(_handle, handler, service), methods=methods)
+        for methods, path, handler in table
+    ]
+
+
+async def _handle(
+    handler: Callable[[Service, Request], Awaitable[Response]], service: Service, request: Request
+) -> Response:
+    try:
+        return await handler(service, request)
+    except Rejected as error:
+        return json_response({"detail": error.detail}, error.status)
+    except Exception as error:
+        told = explain(error)
+        return json_response({"detail": str(told)}, told.status, told.headers)
+
+
+async def _refuse(name: str, service: Service, request: Request) -> Response:
+    raise Rejected(501, f"ADK's {name} route is not supported by trioagent")
+
+
+async def _list_apps(service: Service, request: Request) -> Response:
+    if not flag(request, "detailed", default=False):
+        return json_response([service.app])
+    agent = service.runner.agent
+    assert agent is not None
+    app = {"name": service.app, "rootAgentName": agent.name, "description": agent.description}
+    rest = {"language": "python", "isComputerUse": False, "agents": None}
+    return json_response({"apps": [app | rest]})
+
+
+async def _list(service: Service, request: Request) -> Response:
+    user = _user(service, request)
+    with checking_request():
+        records = await service.runner.runs(app=service.app, user=user, limit=None)
+    latest = {record.session_id: record for record in records if record.parent_id is None}
+    in_order = sorted(latest.values(), key=lambda record: record.updated_at)
+    return json_response([await _read(service, record, with_events=False) for record in in_order])
+
+
+async def _create(service: Service, request: Request) -> Response:
+    body = await service.body(request)
+    state: Json | None = body
+    if (name := request.path_params.get("session")) is None:
+        fields = Fields(body)
+        fields.refuse("events", "options")
+        name, state = fields.get("sessionId", str) or str(uuid.uuid4()), fields.get("state", dict)
+    user = _user(service, request, state)
+    if "/" in name:
+        raise Rejected(400, "a sessionId with a slash has no address: choose another")
+    with checking_request():
+        if not await service.runner.create_session(name, user=user, state=state):
+            raise Rejected(409, f"Session already exists: {name}")
+    return json_response(await _read(service, await latest_run(service, user, name)))
+
+
+async def _get(service: Service, request: Request) -> Response:
+    return json_response(await _read(service, await _latest(service, request)))
+
+
+async def _update(service: Service, request: Request) -> Response:
+    state = Fields(await service.body(request)).need("stateDelta", dict)
+    user, latest = _user(service, request, state), await _latest(service, request)
+    # To ADK's clients a failed run is over, and they have no way to end it.
+    if latest.status == "failed":
+        await service.runner.stop(latest.id, Abort("its session's state was updated"))
+    with checking_request():
+        await service.runner.update_session(latest.session_id, user=user, state=state)
+    return await _get(service, request)
+
+
+async def _delete(service: Service, request: Request) -> Response:
+    user = _user(service, request)
+    with checking_request():
+        await service.runner.delete_session(request.path_params["session"], user=user)
+    return json_response(None)
+
+
+def _user(service: Service, request: Request, state: Json | None = None) -> str:
+    named = request.path_params
+    return adk_user(service, request, named["app"], named["user"], state)
+
+
+async def _latest(service: Service, request: Request) -> RunRecord:
+    user = _user(service, request)
+    return await latest_run(service, user, request.path_params["session"], "Session not found")
+
+
+async def _read(service: Service, latest: RunRecord, *, with_events: bool = True) -> Json:
+    session = await service.runner.session(latest.session_id, user=latest.user)
+    return to_session(session, latest.updated_at.timestamp(), with_events=with_events)
