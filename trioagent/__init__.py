@@ -56,9 +56,9 @@ from .stopping._cleanup import cleanup
 from .stopping._reasons import Abort, Detach, Handover, LeaseLost, OverBudget, Rollback, StopReason
 from .stopping._scope import StopScope, current_stop_reason, stop_after
 from .stores._memory import MemoryStore
-from .stores._postgres import PostgresStore
-from .stores._sqlite import SQLiteStore
 from .stores._store import Store
+from .stores.postgres._store import PostgresStore
+from .stores.sqlite._store import SQLiteStore
 from .tools._context import RunContext, StepContext, ToolContext
 from .tools._function import tool
 from .tools._grace import within_grace

@@ -122,7 +122,7 @@ async def test_a_store_outlives_a_lack_of_file_descriptors(url, monkeypatch):
         raise OSError(errno.EMFILE, "Too many open files")
 
     store, listening = PostgresStore(url), trio.Event()
-    store._listener = lambda news: listening.set()
+    store._listener = lambda notice: listening.set()
     async with opened(store) as db:
         await listening.wait()
         monkeypatch.setattr(selectors, "DefaultSelector", refuse)
@@ -357,7 +357,7 @@ async def test_a_writer_that_is_cut_off_in_a_long_answer_lets_others_go_on(clust
     await nursery.start((proxy := Proxy(cluster.port)).serve)
     proxy.clog = b"x" * 100
     store = PostgresStore(url.replace(f":{cluster.port}/", f":{proxy.port}/"))
-    store._stall = 1.0
+    store._idle_writer_timeout = 1.0
     async with opened(store) as a, opened(PostgresStore(url)) as b:
         async with trio.open_nursery() as writers:
             writers.start_soon(a.write, read_much)
@@ -370,7 +370,7 @@ async def test_a_writer_that_is_cut_off_in_a_long_answer_lets_others_go_on(clust
 async def test_a_commit_in_doubt_is_applied_once(cluster, url, way, nursery):
     await nursery.start((proxy := Proxy(cluster.port)).serve)
     store = PostgresStore(url.replace(f":{cluster.port}/", f":{proxy.port}/"))
-    store._stall = 1.0
+    store._idle_writer_timeout = 1.0
     async with opened(store) as db:
         for expected in (1, 2):
             proxy.spoil = way

@@ -1,4 +1,4 @@
-"""From a `store=` argument to a store."""
+"""This module turns a `store=` argument into a store."""
 
 import os
 import re
@@ -6,10 +6,10 @@ from typing import TypeAlias
 
 from ..records._errors import StoreError
 from ._memory import MemoryStore
-from ._postgres import PostgresStore
-from ._postgres_url import SCHEMES
-from ._sqlite import SQLiteStore
 from ._store import Store
+from .postgres._store import PostgresStore
+from .postgres._url import SCHEMES
+from .sqlite._store import SQLiteStore
 
 StoreSpec: TypeAlias = Store | str | os.PathLike[str]
 

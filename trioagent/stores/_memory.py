@@ -1,5 +1,12 @@
-"""A store that lives as long as its object."""
+"""This module has the store that keeps runs in memory, for as long as its object lives.
 
+A transaction runs in the caller's task from start to end without an `await`, so nothing can come
+between its steps. If its job raises, the changes are undone in reverse order.
+"""
+
+import bisect
+import heapq
+import itertools
 import math
 import operator
 import time
@@ -13,17 +20,11 @@ from ..records._events import Event
 from ..records._record import CallRow, RunRow
 from ..records._state import Change
 from ..records._values import dumps, loads
-from ._memory_runs import Runs
 from ._store import Query, Store, T, Transaction, owner_of_key
 
-
-class _Tables:
-    def __init__(self) -> None:
-        self.runs = Runs()
-        # Kept as text, so that nobody who holds an event or a value can change what is stored.
-        self.events: dict[str, list[str]] = {}
-        self.shared: dict[tuple[str, str], dict[str, str]] = {}
-        self.calls: dict[str, dict[str, CallRow]] = {}
+# A field of a run and a value of it. Every run is also listed under `_ALL`.
+_Key = tuple[str, str | None]
+_ALL: _Key = "all", ""
 
 
 class MemoryStore(Store):
@@ -62,12 +63,16 @@ class MemoryStore(Store):
             raise
         if tx.written:
             self._watcher(tx.written)
-        if not write:  # For a write, it would cost a round a tenth of its time.
+        # Only a read lets other tasks run. Yielding after each write too would make a round take
+        # a tenth longer.
+        if not write:
             await trio.lowlevel.cancel_shielded_checkpoint()
         return result
 
 
 class _MemoryTransaction:
+    """A `Transaction` that changes the tables in place, and notes how to undo each change."""
+
     __slots__ = ("_store", "_tables", "undo", "written")
 
     def __init__(self, store: MemoryStore) -> None:
@@ -140,3 +145,124 @@ class _MemoryTransaction:
     def _remove(self, mapping: dict[str, T], key: str) -> None:
         if key in mapping:
             self.undo.append((operator.setitem, mapping, key, mapping.pop(key)))
+
+
+class _Tables:
+    """All that a memory store holds. It has the same four tables as a SQL store."""
+
+    def __init__(self) -> None:
+        self.runs = _IndexedRuns()
+        # Events and values are kept as text, so that nobody who holds one can change what is
+        # stored.
+        self.events: dict[str, list[str]] = {}
+        self.shared: dict[tuple[str, str], dict[str, str]] = {}
+        self.calls: dict[str, dict[str, CallRow]] = {}
+
+
+class _IndexedRuns:
+    """The rows of the runs, indexed so that a listing costs the same however many there are.
+
+    A run's position is its number in the order of creation.
+    """
+
+    def __init__(self) -> None:
+        self.rows: dict[str, RunRow] = {}
+        self._counter = itertools.count()
+        self._positions: dict[str, int] = {}
+        self._ids: dict[int, str] = {}
+        # For each field and value, this holds the sorted positions of the runs that have it.
+        self._index: dict[_Key, list[int]] = {}
+
+    def put(self, row: RunRow) -> RunRow | None:
+        """Add or replace a row, and return the row that it replaces."""
+        before = self.rows.get(row.id)
+        if before is None:
+            self.add(row, next(self._counter))
+            return None
+        self.rows[row.id] = row
+        if before.status != row.status or before.reason is not row.reason:
+            self._remove_from_index(_changing_keys(before), self._positions[row.id])
+            self._add_to_index(_changing_keys(row), self._positions[row.id])
+        return before
+
+    def add(self, row: RunRow, position: int) -> None:
+        self.rows[row.id], self._positions[row.id], self._ids[position] = row, position, row.id
+        self._add_to_index(_keys(row), position)
+
+    def remove(self, run_id: str) -> tuple[RunRow, int]:
+        """Remove a row, and return what `add` needs to put it back."""
+        row, position = self.rows.pop(run_id), self._positions.pop(run_id)
+        del self._ids[position]
+        self._remove_from_index(_keys(row), position)
+        return row, position
+
+    def matching(self, query: Query) -> Iterator[RunRow]:
+        if query.after is not None and query.after not in self._positions:
+            return
+        walks = [self._walk(positions, query) for positions in self._narrowest_lists(query)]
+        merged = walks[0] if len(walks) == 1 else heapq.merge(*walks, reverse=query.newest_first)
+        for position in merged:
+            row = self.rows[self._ids[position]]
+            if (
+                (query.parent_call_ids is None or row.parent_call_id in query.parent_call_ids)
+                and query.app in (None, row.app)
+                and query.user in (None, row.user)
+                and query.session_id in (None, row.session_id)
+                and query.parent_id in (None, row.parent_id)
+                and (query.statuses is None or row.status in query.statuses)
+                and (query.reasons is None or type(row.reason).__name__ in query.reasons)
+            ):
+                yield row
+
+    def _narrowest_lists(self, query: Query) -> list[list[int]]:
+        """Return the lists of the one filter that the fewest runs pass."""
+        index = self._index
+        choices = [[index.get(_ALL, [])]]
+        for key in (
+            ("session", query.session_id),
+            ("parent", query.parent_id),
+            ("user", query.user),
+            ("app", query.app),
+        ):
+            if key[1] is not None:
+                if key not in index:
+                    return [[]]
+                choices.append([index[key]])
+        for field, values in (
+            ("status", query.statuses),
+            ("reason", query.reasons),
+            ("call", query.parent_call_ids),
+        ):
+            if values is not None:
+                choices.append([index.get((field, value), []) for value in values])
+        return min(choices, key=lambda lists: sum(map(len, lists)))
+
+    def _walk(self, positions: Sequence[int], query: Query) -> Iterator[int]:
+        places = range(len(positions))
+        if query.after is not None and query.newest_first:
+            places = places[: bisect.bisect_left(positions, self._positions[query.after])]
+        elif query.after is not None:
+            places = places[bisect.bisect_right(positions, self._positions[query.after]) :]
+        return map(positions.__getitem__, places[::-1] if query.newest_first else places)
+
+    def _add_to_index(self, keys: Iterable[_Key], position: int) -> None:
+        for key in keys:
+            if key[1] is not None:
+                bisect.insort(self._index.setdefault(key, []), position)
+
+    def _remove_from_index(self, keys: Iterable[_Key], position: int) -> None:
+        for key in keys:
+            if positions := self._index.get(key):
+                del positions[bisect.bisect_left(positions, position)]
+                if not positions:
+                    del self._index[key]
+
+
+def _keys(row: RunRow) -> tuple[_Key, ...]:
+    fixed = ("app", row.app), ("user", row.user), ("session", row.session_id)
+    nested = ("parent", row.parent_id), ("call", row.parent_call_id)
+    return _ALL, *fixed, *nested, *_changing_keys(row)
+
+
+def _changing_keys(row: RunRow) -> tuple[_Key, ...]:
+    return ("status", row.status), ("reason", type(row.reason).__name__ if row.reason else None)

@@ -1,4 +1,4 @@
-"""What a store is: transactions over runs, their events and calls, and shared state.
+"""This module says what a store is: transactions over runs, events, calls and shared state.
 
 The rules run inside those transactions as plain functions, so that they are written once for
 every store, and a change to a whole tree of runs is atomic.
@@ -32,7 +32,7 @@ class Query(NamedTuple):
 
 
 class CommitNotice(NamedTuple):
-    """Word of another process's commit."""
+    """A notice that another process has committed something."""
 
     # The runs that it changed, or None if any may have.
     run_ids: Sequence[str] | None
@@ -90,7 +90,7 @@ class Store(ABC):
         self._claims: set[str] = set()
         self._watcher: Callable[[Sequence[RunRow]], None] = lambda rows: None
         # Set before opening. A store that can tell of others' commits calls it, in Trio's thread.
-        self._listener: Callable[[CommitNotice], None] = lambda news: None
+        self._listener: Callable[[CommitNotice], None] = lambda notice: None
 
     async def _open(self, watcher: Callable[[Sequence[RunRow]], None]) -> None:
         """Get ready. `watcher` then hears of the rows that this object commits, in order."""
@@ -98,18 +98,22 @@ class Store(ABC):
         self._watcher = watcher
 
     @abstractmethod
-    async def _close(self) -> None: ...
+    async def _close(self) -> None:
+        """Finish the writes that were asked for, and let go. A cancel does not cut this short."""
 
     @abstractmethod
     async def _transact(self, job: Callable[[Transaction], T], *, write: bool) -> T:
         """Run `job`, perhaps in another thread, and return once its writes are durable.
 
-        A cancel does not interrupt a write, so the caller always learns what was committed. Nor
-        need a write let other tasks run.
+        A cancel does not interrupt a write, so the caller always learns what was committed. A
+        write need not let other tasks run, either. A read that has to wait can be cancelled, by
+        Ctrl-C too, so a caller that must have its answer shields it.
+
         `job` may be run more than once, so it must have no effect outside the transaction.
         """
 
     def _new_claim(self) -> str:
+        """Return a new id under which to own a run. It is alive until it is dropped."""
         claim = f"{self._holder}.{secrets.token_hex(6)}"
         self._claims.add(claim)
         return claim

@@ -1,4 +1,4 @@
-"""Telling at once that the owner of a run has died.
+"""This module tells at once that the holder of a claim has died.
 
 Each open store holds an OS lock on a file of its own, which the kernel frees however the process
 ends. A process id would not do: an unreaped process keeps its id, and containers reuse them.
@@ -15,7 +15,7 @@ if sys.platform != "win32":
 
 
 class Liveness:
-    """The lock files beside one database. `hold` and `release` are for one of them."""
+    """The lock files beside one database. `hold` and `release` act on this holder's own."""
 
     def __init__(self, database: Path, holder: str) -> None:
         self._folder = database.with_name(f"{database.name}-owners")
@@ -23,7 +23,11 @@ class Liveness:
         self._fd: int | None = None
 
     def hold(self) -> None:
-        """Lock our file. Call it under the database's write lock, as it sweeps unlocked files."""
+        """Lock our file, and remove the files of dead holders.
+
+        Call it under the database's write lock. Otherwise it could remove a file that another
+        holder has just made and not yet locked.
+        """
         if self._fd is not None or sys.platform == "win32":
             return
         self._folder.mkdir(exist_ok=True)

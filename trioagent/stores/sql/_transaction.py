@@ -1,60 +1,36 @@
-"""A transaction over the four SQL tables, in words that SQLite and PostgreSQL both take."""
+"""This module implements `Transaction` in SQL that SQLite and PostgreSQL both take.
 
-import time
+It neither begins nor commits anything: each store's thread does that around it. Names are escaped
+on their way in, so that any string can be an id, and a row that cannot be decoded is `DamagedRow`.
+"""
+
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from json.encoder import encode_basestring_ascii
 from typing import Any, Protocol
 
-from ..records._codec import UnknownKind, decode_event, decode_row, encode_event, encode_row
-from ..records._errors import StoreError
-from ..records._events import Event
-from ..records._record import CallRow, Receipt, RunRow
-from ..records._state import Change
-from ..records._status import FINAL, LIVE
-from ..records._values import dumps, loads
-from ._store import Query, T, owner_of_key
-
-FORMAT_VERSION = 1
+from ...records._codec import UnknownKind, decode_event, decode_row, encode_event, encode_row
+from ...records._errors import StoreError
+from ...records._events import Event
+from ...records._record import CallRow, Receipt, RunRow
+from ...records._state import Change
+from ...records._status import FINAL, LIVE
+from ...records._values import dumps, loads
+from .._store import Query, T, owner_of_key
 
 # A listing is read in pieces, as its reader may want only the first few.
 _PAGE = 256
-
-
-def schema(counter: str) -> tuple[str, ...]:
-    """`counter` is the type of a primary key that numbers new rows."""
-    # `data` holds the whole row or event. The other columns are there to find it by.
-    return (
-        f"""CREATE TABLE runs (
-            position {counter} PRIMARY KEY, id TEXT NOT NULL UNIQUE,
-            app TEXT NOT NULL, user_id TEXT NOT NULL, session_id TEXT NOT NULL, parent_id TEXT,
-            parent_call_id TEXT, status TEXT NOT NULL, reason TEXT, data TEXT NOT NULL)""",
-        "CREATE INDEX runs_by_parent ON runs (parent_id, position) WHERE parent_id IS NOT NULL",
-        "CREATE INDEX runs_by_session ON runs (session_id, user_id, position)",
-        # The status is an expression, so that a query can name this index and not the next.
-        """CREATE INDEX runs_by_reason ON runs (reason, (status || ''), position)
-            WHERE reason IS NOT NULL""",
-        "CREATE INDEX runs_by_status ON runs (status, position)",
-        "CREATE INDEX runs_by_user ON runs (user_id, position)",
-        "CREATE INDEX runs_by_app ON runs (app, position)",
-        """CREATE TABLE events (
-            run_id TEXT NOT NULL, seq INTEGER NOT NULL, data TEXT NOT NULL,
-            PRIMARY KEY (run_id, seq))""",
-        f"""CREATE TABLE calls (
-            position {counter} PRIMARY KEY, run_id TEXT NOT NULL, call_id TEXT NOT NULL,
-            tool TEXT NOT NULL, status TEXT NOT NULL, attempts INTEGER NOT NULL,
-            phase TEXT NOT NULL, author TEXT NOT NULL, branch TEXT NOT NULL,
-            UNIQUE (run_id, call_id))""",
-        """CREATE TABLE shared_state (
-            app TEXT NOT NULL, user_id TEXT NOT NULL, name TEXT NOT NULL, data TEXT NOT NULL,
-            PRIMARY KEY (app, user_id, name))""",
-    )
+_MAX_INTEGER = 2**63 - 1
 
 
 class Rows(Protocol):
+    """The answer to a statement."""
+
     def fetchall(self) -> list[Any]: ...
 
 
 class Database(Protocol):
+    """A connection to either database. Each `?` in a statement stands for a value."""
+
     def execute(self, sql: str, values: Sequence[Any], /) -> Rows: ...
 
     def executemany(self, sql: str, rows: Iterable[Sequence[Any]], /) -> object: ...
@@ -65,13 +41,15 @@ class DamagedRow(Exception):
 
 
 class SQLTransaction:
+    """One job's `Transaction`. It notes the rows that the job has put, and whether it deleted."""
+
     __slots__ = ("_db", "_last", "deleted", "is_alive", "now", "written")
 
     def __init__(
-        self, db: Database, is_alive: Callable[..., bool], now: Callable[[], float] = time.time
+        self, db: Database, is_alive: Callable[..., bool], now: Callable[[], float]
     ) -> None:
         self._db = db
-        # The row that was last read by its id, or put.
+        # The row that was last read by its id, or put. It tells `put_run` which columns change.
         self._last: RunRow | None = None
         self.is_alive = is_alive
         self.now = now
@@ -116,8 +94,8 @@ class SQLTransaction:
             values.append(_escape(query.after))
         select = f"SELECT position, data FROM runs WHERE {' AND '.join(terms)}"
         if query.statuses == LIVE:
-            # These are few and new, and PostgreSQL would look for them from the oldest run on.
-            # They need sorting, and so are read at once.
+            # Live runs are few and new, but PostgreSQL would look for them from the oldest run on.
+            # Adding 0 keeps it off that index. The rows then need sorting, so all are read at once.
             sql = f"{select} ORDER BY position + 0 {order}"
             for _, data in self._db.execute(sql, values).fetchall():
                 yield _decode(decode_row, data)
@@ -136,7 +114,7 @@ class SQLTransaction:
         last, self._last = self._last, row
         self.written.append(row)
         if last and (last.id, last.status, last.reason) == (row.id, row.status, row.reason):
-            # Naming an indexed column would write a page of its index.
+            # Setting an indexed column, even to the same value, would write a page of its index.
             sql = "UPDATE runs SET data = ? WHERE id = ?"
             self._db.execute(sql, (encode_row(row), _escape(row.id)))
             return
@@ -237,9 +215,6 @@ class SQLTransaction:
                 )
 
 
-_MAX_INTEGER = 2**63 - 1
-
-
 def _index_for(query: Query) -> dict[str, str]:
     """Return the columns of the index with the fewest likely matches, and how it spells them."""
     if query.parent_id is not None:
@@ -248,7 +223,7 @@ def _index_for(query: Query) -> dict[str, str]:
         return {"session_id": "session_id", "user_id": "user_id"}
     if query.reasons is not None:
         return {"reason": "reason", "status": "status || ''"}
-    # Nearly all of a store's runs are finished.
+    # Nearly all of a store's runs are finished, so a final status narrows less than a user does.
     if query.statuses is not None and (query.user is None or set(FINAL).isdisjoint(query.statuses)):
         return {"status": "status"}
     return {"app": "app"} if query.user is None else {"user_id": "user_id"}

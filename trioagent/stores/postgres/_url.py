@@ -1,4 +1,4 @@
-"""Keeping the secrets of a PostgreSQL URL out of sight."""
+"""This module checks a PostgreSQL URL, and gives the form of it that is safe to show."""
 
 import re
 from urllib.parse import unquote
@@ -13,12 +13,6 @@ MALFORMED = (
 # An `@` anywhere else means that a password has spilled into a part that errors quote.
 _URL = re.compile(r"(\w+://)(?:([^:@/?]*)(?::[^@/?]*)?@)?([^@?]*)(?:\?([^@]*))?")
 _SECRET = re.compile(r"password|secret|scram_")
-# A URL in quotes, behind a prefix or made into a `Path`, and libpq's `key=value` form.
-_MISTAKEN = re.compile(r"\bpostgres(ql)?(\+\w+)?:[/\\]|(^|[\s\"'])(host|dbname|password) *=", re.I)
-
-
-def is_meant_for_postgres(path: str) -> bool:
-    return _MISTAKEN.search(path) is not None
 
 
 def without_secrets(url: str) -> str:

@@ -1,8 +1,9 @@
-"""Finding or creating a store's tables in PostgreSQL, and explaining what is wrong there."""
+"""This module finds or creates a store's tables in PostgreSQL, and explains what is wrong there."""
 
-from ..records._errors import StoreError
-from ._postgres_wire import Connection, Fault
-from ._sql import FORMAT_VERSION, DamagedRow, schema
+from ...records._errors import StoreError
+from ..sql._schema import FORMAT_VERSION, schema
+from ..sql._transaction import DamagedRow
+from ._connection import Connection, Fault
 
 _CREATION_LOCK = int.from_bytes(b"TRIOAGNT")
 
@@ -26,7 +27,7 @@ _SETTINGS = (
 )
 
 _DAMAGED = "is damaged", "restore it from a backup, or name another database"
-# By the beginning of the SQLSTATE.
+# The cause and the remedy for a fault, by the beginning of its SQLSTATE.
 _TROUBLES = {
     "25006": ("is read-only", "name the primary server"),
     "42501": ("is closed to this role", "grant it the rights to the schema trioagent"),
@@ -61,7 +62,7 @@ def set_up(db: Connection, url: str, *, create: bool) -> None:
 
 
 def checked_now(db: Connection, url: str) -> float:
-    """Return the server's time. A later release may have migrated the store since the last look."""
+    """Return the server's time, and check that no later release has migrated the store."""
     found = db.execute("SELECT date_part('epoch', clock_timestamp()), version FROM store_format")
     match found.fetchall():
         case [(now, version)] if version == FORMAT_VERSION:
@@ -90,7 +91,7 @@ def _is_new(db: Connection, url: str) -> bool:
         return True
     versions = []
     if ("store_format",) in tables:
-        # Qualified, so that a role with no right to the schema is told so.
+        # The name is qualified, so that a role with no right to the schema is told so.
         versions = db.execute("SELECT * FROM trioagent.store_format").fetchall()
     match versions:
         case [(int(version),)] if version == FORMAT_VERSION:

@@ -1,4 +1,7 @@
-"""Telling other replicas of a commit, by NOTIFY. CommitNotice can be lost, so they also poll."""
+"""This module tells other replicas of a commit by NOTIFY, and listens for theirs.
+
+A notice only saves time. It can be lost, so replicas also poll.
+"""
 
 import contextlib
 import json
@@ -6,17 +9,18 @@ import selectors
 import socket
 from collections.abc import Callable, Sequence
 
-from ..records._record import RunRow
-from ._postgres_wire import Connection, Fault
-from ._store import CommitNotice, holder_of
+from ...records._record import RunRow
+from .._store import CommitNotice, holder_of
+from ._connection import Connection, Fault
 
 _CHANNEL = "trioagent"
 _LONGEST_PAYLOAD = 7999
-_PAUSE = 0.25
+_RECONNECT_DELAY = 0.25
 _ANYTHING = CommitNotice(None, stop=True)
 
 
 def announce(db: Connection, holder: str, rows: Sequence[RunRow]) -> None:
+    """Queue notices of these rows. PostgreSQL sends them if and when the transaction commits."""
     if rows:
         for payload in _payloads(holder, rows):
             db.execute(f"NOTIFY {_CHANNEL}, ?", (payload,))
@@ -34,11 +38,11 @@ def listen(
         while True:
             with contextlib.suppress(Fault), contextlib.closing(connect()) as db:
                 db.execute(f"LISTEN {_CHANNEL}").fetchall()
-                tell(_ANYTHING)
+                tell(_ANYTHING)  # Notices may have been missed while nobody listened.
                 for payloads in db.notifications(until):
-                    for news in filter(None, (_read(payload, holder) for payload in payloads)):
-                        tell(news)
-            if pause.select(_PAUSE):
+                    for notice in filter(None, (_read(payload, holder) for payload in payloads)):
+                        tell(notice)
+            if pause.select(_RECONNECT_DELAY):
                 return
 
 
@@ -49,7 +53,7 @@ def _payloads(holder: str, rows: Sequence[RunRow]) -> list[str]:
         return [payload]
     if half := len(rows) // 2:
         return _payloads(holder, rows[:half]) + _payloads(holder, rows[half:])
-    return [""]
+    return [""]  # One id is too long by itself. An unreadable payload stands for any change.
 
 
 def _read(payload: str, holder: str) -> CommitNotice | None:

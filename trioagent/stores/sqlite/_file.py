@@ -1,13 +1,15 @@
-"""Opening a SQLite file, waiting for its lock, and explaining what is wrong with it."""
+"""This module opens a SQLite file, waits for its locks, and explains what is wrong with it."""
 
 import contextlib
 import random
 import sqlite3
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-from ..records._errors import StoreError
-from ._sql import FORMAT_VERSION, DamagedRow, schema
+from ...records._errors import StoreError
+from ..sql._schema import FORMAT_VERSION, schema
+from ..sql._transaction import DamagedRow
 
 _APPLICATION_ID = int.from_bytes(b"TRIO")
 _jitter = random.Random()
@@ -15,6 +17,7 @@ _jitter = random.Random()
 _DAMAGED = "is damaged", "restore it from a backup, or name another file"
 _NOT_OURS = "is not a trioagent store", "it is unchanged; name another file"
 _UNWRITABLE = "cannot be opened for writing", "check the path, and the rights to it and its folder"
+# The cause and the remedy for each of SQLite's primary result codes.
 _TROUBLES = {
     sqlite3.SQLITE_BUSY: ("is locked", "close the program that holds it, and try again"),
     sqlite3.SQLITE_NOTADB: _NOT_OURS,
@@ -31,20 +34,20 @@ _TROUBLES = {
 FAULTS = (sqlite3.Error, OSError, DamagedRow)
 
 
-def connect(path: Path, deadline: float) -> sqlite3.Connection:
+def connect(path: Path, keep_waiting: Callable[[], bool]) -> sqlite3.Connection:
     """Open the store at `path`, or create it. A file that is not ours is left untouched."""
     path.parent.mkdir(parents=True, exist_ok=True)
     db = sqlite3.connect(path, timeout=0, isolation_level=None)
     try:
-        is_new = _is_new(db, path, deadline)
-        execute_when_free(db, "PRAGMA journal_mode = WAL", deadline)
-        execute_when_free(db, "PRAGMA synchronous = FULL", deadline)
+        is_new = _is_new(db, path, keep_waiting)
+        execute_when_free(db, "PRAGMA journal_mode = WAL", keep_waiting)
+        execute_when_free(db, "PRAGMA synchronous = FULL", keep_waiting)
         db.execute("PRAGMA fullfsync = ON")  # Without it, macOS only reaches the disk's cache.
-        # Always, as an update also frees the space of what it replaces.
+        # This is on for every write, because an update also frees the space of what it replaces.
         db.execute("PRAGMA secure_delete = ON")
         if is_new:
-            execute_when_free(db, "BEGIN IMMEDIATE", deadline)
-            if _is_new(db, path, deadline):  # Another process may have been quicker.
+            execute_when_free(db, "BEGIN IMMEDIATE", keep_waiting)
+            if _is_new(db, path, keep_waiting):  # Another process may have been quicker.
                 for statement in schema("INTEGER"):
                     db.execute(statement)
                 db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
@@ -56,8 +59,10 @@ def connect(path: Path, deadline: float) -> sqlite3.Connection:
     return db
 
 
-def execute_when_free(db: sqlite3.Connection, sql: str, deadline: float) -> list[tuple[int, ...]]:
-    """Run a statement that takes a lock, trying until `deadline` on the monotonic clock.
+def execute_when_free(
+    db: sqlite3.Connection, sql: str, keep_waiting: Callable[[], bool]
+) -> list[tuple[int, ...]]:
+    """Run a statement that takes a lock, and try again for as long as `keep_waiting()`.
 
     SQLite's own busy timeout does not cover a change of journal mode, and it backs off so far
     that a busy process can starve a quiet one.
@@ -66,7 +71,7 @@ def execute_when_free(db: sqlite3.Connection, sql: str, deadline: float) -> list
         try:
             return db.execute(sql).fetchall()
         except sqlite3.OperationalError as error:
-            if not is_busy(error) or time.monotonic() >= deadline:
+            if _code(error) != sqlite3.SQLITE_BUSY or not keep_waiting():
                 raise
         time.sleep(_jitter.uniform(0.0002, 0.002))
 
@@ -90,11 +95,9 @@ def check_format(path: Path, version: int) -> None:
         )
 
 
-def is_busy(error: BaseException) -> bool:
-    return _code(error) == sqlite3.SQLITE_BUSY
-
-
 def explain(path: Path, error: BaseException) -> StoreError:
+    if isinstance(error, StoreError):
+        return error
     fallback = _UNWRITABLE if isinstance(error, OSError) else _DAMAGED
     cause, remedy = _TROUBLES.get(_code(error), fallback)
     explained = StoreError(f"the store {path} {cause} ({error}): {remedy}")
@@ -106,12 +109,12 @@ def _code(error: BaseException) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
-def _is_new(db: sqlite3.Connection, path: Path, deadline: float) -> bool:
+def _is_new(db: sqlite3.Connection, path: Path, keep_waiting: Callable[[], bool]) -> bool:
     [(application_id, version, tables)] = execute_when_free(
         db,
         "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
         " FROM pragma_application_id, pragma_user_version",
-        deadline,
+        keep_waiting,
     )
     if not (application_id or version or tables):
         return True

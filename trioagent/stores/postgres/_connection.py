@@ -1,4 +1,4 @@
-"""One connection to PostgreSQL. It is the only module that imports psycopg.
+"""This module has the connection to PostgreSQL, and is the only one that imports psycopg.
 
 Statements wait until an answer is needed and then travel together, so a write costs no round
 trip of its own. They go through psycopg's `pq` layer, as its cursors wait for a silent server
@@ -18,12 +18,13 @@ from psycopg import pq
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq.abc import PGresult
 
-from ._postgres_url import MALFORMED
+from ._url import MALFORMED
 
-# By the oid of a column's type. All else is text.
+# How to read a number, by the oid of its column's type. Every other column is text.
 _NUMBERS: dict[int, Callable[[bytes], Any]] = {20: int, 21: int, 23: int, 701: float}
-# Trouble with the connection or the server's state, a conflict, a lock, and a demoted primary.
-_PASSING = ("08", "57", "25P03", "53300", "40", "55P03", "25006")
+# The SQLSTATEs that are worth another attempt: trouble with the connection or the server's state,
+# a conflict, a lock, and a demoted primary.
+_TRANSIENT = ("08", "57", "25P03", "53300", "40", "55P03", "25006")
 NO_CONNECTION = "08000"
 
 
@@ -35,14 +36,14 @@ class Fault(Exception):
         self.code = code
 
     @property
-    def may_pass(self) -> bool:
-        return self.code.startswith(_PASSING)
+    def is_transient(self) -> bool:
+        return self.code.startswith(_TRANSIENT)
 
 
 def parameters(url: str) -> dict[str, Any]:
     """Return libpq's parameters for a URL, over defaults that notice a vanished server."""
     given: dict[str, Any] | None = None
-    with contextlib.suppress(psycopg.Error, UnicodeError):  # These quote the URL.
+    with contextlib.suppress(psycopg.Error, UnicodeError):  # Their texts quote the URL.
         given = conninfo_to_dict(url)
     # What stands in the place of a port may be a password whose host was left out.
     if given is None or not re.fullmatch(r"[\d,]*", given.get("port", "")):
@@ -58,9 +59,12 @@ def parameters(url: str) -> dict[str, Any]:
 
 
 class Connection:
-    """`silence` is for how many seconds the server may say nothing when an answer is due."""
+    """A blocking connection, for one thread. Whatever goes wrong with it is raised as `Fault`.
 
-    def __init__(self, parameters: dict[str, Any], silence: float) -> None:
+    `answer_timeout` is for how many seconds the server may say nothing when an answer is due.
+    """
+
+    def __init__(self, parameters: dict[str, Any], answer_timeout: float) -> None:
         # A host name with an empty or overlong label is a UnicodeError.
         with _as_fault(UnicodeError), contextlib.ExitStack() as stack:
             self._selector = stack.enter_context(selectors.DefaultSelector())
@@ -72,7 +76,7 @@ class Connection:
             self._selector.register(self._socket, selectors.EVENT_READ)
             stack.pop_all()
         self._escaping = pq.Escaping(self._pq)
-        self._silence = silence
+        self._answer_timeout = answer_timeout
         self._unsent: list[bytes] = []
 
     def close(self) -> None:
@@ -139,8 +143,8 @@ class Connection:
 
     def _wait(self, events: int) -> None:
         self._selector.modify(self._socket, events)
-        if not self._selector.select(self._silence):
-            raise Fault(f"the server said nothing for {self._silence:g} s")
+        if not self._selector.select(self._answer_timeout):
+            raise Fault(f"the server said nothing for {self._answer_timeout:g} s")
         self._pq.consume_input()
 
     def _literal(self, value: str | int | None) -> bytes:
@@ -160,7 +164,7 @@ def _as_fault(*also: type[Exception]) -> Iterator[None]:
     try:
         yield
     except faults as error:
-        # Not chained: psycopg's error holds the connection's parameters, the password among them.
+        # The cause is dropped, because psycopg's error holds the connection's password.
         raise Fault(str(error)) from None
 
 

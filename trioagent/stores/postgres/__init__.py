@@ -1,0 +1,1 @@
+"""`PostgresStore`, which keeps runs in a database that replicas on many machines can share."""

@@ -1,0 +1,1 @@
+"""What the two SQL stores share: their tables, their statements and their threads."""

@@ -1,0 +1,181 @@
+"""This module carries a transaction from a Trio task to a store's thread, and its outcome back.
+
+It keeps three invariants:
+
+- A write is never cancelled, not even by Ctrl-C. It might have been committed all the same, and
+  its caller must learn what was stored.
+- A read can always be cancelled. Its request is then abandoned: the caller goes on at once, and
+  the thread drops the work at its next opportunity.
+- The store's watcher hears of written rows in the order of their commits, and before any task
+  that waits for them goes on.
+"""
+
+import queue
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, cast
+
+import attrs
+import trio
+
+from ...records._record import RunRow
+from .._store import T, Transaction
+from ._transaction import Database, Rows, SQLTransaction
+
+
+@attrs.define(eq=False)
+class TransactionRequest:
+    """A function that waits to be run in a transaction, and then its outcome."""
+
+    job: Callable[[Transaction], Any]
+    write: bool
+    # Until when the thread may wait for a lock or for the server, on the monotonic clock.
+    deadline: float
+    waiter: trio.lowlevel.Task | None
+    result: Any = None
+    error: BaseException | None = None
+    written: Sequence[RunRow] = ()
+    deleted: bool = False
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether its caller has stopped waiting, after a cancel or a timeout."""
+        return self.waiter is None
+
+    def run(
+        self,
+        db: Database,
+        *,
+        is_alive: Callable[[str], bool],
+        now: Callable[[], float],
+        fatal: type[Exception],
+        savepoint: bool,
+    ) -> None:
+        """Run the job in the transaction that is open on `db`, and keep its result or its error.
+
+        An error of the type `fatal` may have ended the whole transaction, so it is raised. With
+        `savepoint`, any other error undoes this job's writes and leaves those of earlier jobs.
+        """
+        tx = SQLTransaction(db if self.write else _UntilAbandoned(db, self), is_alive, now)
+        self.result, self.error, self.written = None, None, ()
+        if savepoint:
+            db.execute("SAVEPOINT request", ())
+        try:
+            self.result = self.job(tx)
+            self.written, self.deleted = tx.written, tx.deleted
+        except fatal:
+            raise
+        except Exception as error:
+            self.error = error
+            if savepoint:
+                db.execute("ROLLBACK TO request", ())
+        # For each savepoint that is not released, SQLite keeps copies of pages in a temporary file.
+        if savepoint:
+            db.execute("RELEASE request", ())
+
+    def fail(self, error: BaseException) -> None:
+        """Replace the outcome, because the transaction in which the job ran has failed."""
+        self.error, self.written = error, ()
+
+
+class _Abandoned(Exception):
+    """Ends the job of a read whose caller has gone. Nobody is left to see it."""
+
+
+@attrs.frozen
+class _UntilAbandoned:
+    """The database as a read sees it: once the read is abandoned, its next statement ends it.
+
+    Otherwise a long listing would go on for nobody, and hold up other requests and the close.
+    """
+
+    _db: Database
+    _request: TransactionRequest
+
+    def execute(self, sql: str, values: Sequence[Any], /) -> Rows:
+        if self._request.abandoned:
+            raise _Abandoned
+        return self._db.execute(sql, values)
+
+    def executemany(self, sql: str, rows: Iterable[Sequence[Any]], /) -> object:
+        return self._db.executemany(sql, rows)
+
+
+class RequestQueue:
+    """The requests that wait for one thread. `batches` and `report` are for that thread."""
+
+    def __init__(self, watcher: Callable[[Sequence[RunRow]], None]) -> None:
+        self._queue: queue.SimpleQueue[TransactionRequest | None] = queue.SimpleQueue()
+        self._current_batch: Sequence[TransactionRequest] = ()
+        self._watcher = watcher
+        self._token = trio.lowlevel.current_trio_token()
+
+    @property
+    def is_serving_abandoned(self) -> bool:
+        """Whether the thread is still busy with a request whose caller has gone."""
+        return any(request.abandoned for request in self._current_batch)
+
+    @trio.lowlevel.enable_ki_protection
+    async def submit(
+        self,
+        job: Callable[[Transaction], T],
+        *,
+        write: bool,
+        begin_within: float,
+        answer_within: float,
+        no_answer: Callable[[], Exception],
+    ) -> T:
+        """Have the thread run `job`, and return its result or raise its error.
+
+        The thread tries for `begin_within` seconds to begin the transaction. If there is no
+        outcome after `answer_within` seconds, the thread counts as hung and `no_answer()` is
+        raised.
+        """
+        deadline = time.monotonic() + begin_within
+        request = TransactionRequest(job, write, deadline, trio.lowlevel.current_task())
+
+        def abandon(raise_cancel: object) -> trio.lowlevel.Abort:
+            # Only Ctrl-C gets through a write's shield, and Trio delivers it again later.
+            if write and not limit.cancel_called:
+                return trio.lowlevel.Abort.FAILED
+            request.waiter = None
+            return trio.lowlevel.Abort.SUCCEEDED
+
+        with trio.move_on_after(answer_within, shield=write) as limit:
+            self._queue.put(request)
+            await trio.lowlevel.wait_task_rescheduled(abandon)
+        if limit.cancelled_caught:
+            raise no_answer()
+        if request.error is not None:
+            raise request.error
+        return cast(T, request.result)
+
+    def close(self) -> None:
+        """Let the thread end once it has served the requests that are already waiting."""
+        self._queue.put(None)
+
+    def batches(self) -> Iterator[list[TransactionRequest]]:
+        """Yield all the requests that are waiting, again and again until the queue is closed."""
+        closing = False
+        while not closing:
+            items = [self._queue.get()]
+            while not self._queue.empty():
+                items.append(self._queue.get())
+            closing = None in items
+            # The batch is published before it is filtered, so that `is_serving_abandoned` cannot
+            # miss a request that is abandoned in between.
+            self._current_batch = batch = [item for item in items if item is not None]
+            yield [request for request in batch if not request.abandoned]
+            self._current_batch = ()
+
+    def report(self, requests: list[TransactionRequest]) -> None:
+        """Wake the callers of requests that have their outcomes."""
+        self._token.run_sync_soon(self._wake, requests)
+
+    def _wake(self, requests: list[TransactionRequest]) -> None:
+        # Waiters wake in any order, so the watcher is told here, in the order of the commit.
+        for request in requests:
+            if request.written:
+                self._watcher(request.written)
+            if request.waiter is not None:
+                trio.lowlevel.reschedule(request.waiter)

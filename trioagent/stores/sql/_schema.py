@@ -1,0 +1,36 @@
+"""This module defines the tables that both SQL stores have.
+
+They are the stored format, so a change to them needs a new `FORMAT_VERSION` and a migration.
+"""
+
+FORMAT_VERSION = 1
+
+
+def schema(counter: str) -> tuple[str, ...]:
+    """Return the statements that make the tables. `counter` is the type that numbers new rows."""
+    # `data` holds the whole row or event. The other columns are there to find it by.
+    return (
+        f"""CREATE TABLE runs (
+            position {counter} PRIMARY KEY, id TEXT NOT NULL UNIQUE,
+            app TEXT NOT NULL, user_id TEXT NOT NULL, session_id TEXT NOT NULL, parent_id TEXT,
+            parent_call_id TEXT, status TEXT NOT NULL, reason TEXT, data TEXT NOT NULL)""",
+        "CREATE INDEX runs_by_parent ON runs (parent_id, position) WHERE parent_id IS NOT NULL",
+        "CREATE INDEX runs_by_session ON runs (session_id, user_id, position)",
+        # The status is an expression, so that a query can name this index and not the next.
+        """CREATE INDEX runs_by_reason ON runs (reason, (status || ''), position)
+            WHERE reason IS NOT NULL""",
+        "CREATE INDEX runs_by_status ON runs (status, position)",
+        "CREATE INDEX runs_by_user ON runs (user_id, position)",
+        "CREATE INDEX runs_by_app ON runs (app, position)",
+        """CREATE TABLE events (
+            run_id TEXT NOT NULL, seq INTEGER NOT NULL, data TEXT NOT NULL,
+            PRIMARY KEY (run_id, seq))""",
+        f"""CREATE TABLE calls (
+            position {counter} PRIMARY KEY, run_id TEXT NOT NULL, call_id TEXT NOT NULL,
+            tool TEXT NOT NULL, status TEXT NOT NULL, attempts INTEGER NOT NULL,
+            phase TEXT NOT NULL, author TEXT NOT NULL, branch TEXT NOT NULL,
+            UNIQUE (run_id, call_id))""",
+        """CREATE TABLE shared_state (
+            app TEXT NOT NULL, user_id TEXT NOT NULL, name TEXT NOT NULL, data TEXT NOT NULL,
+            PRIMARY KEY (app, user_id, name))""",
+    )

@@ -1,0 +1,121 @@
+"""This module has the one thread that touches an open SQLite store's file.
+
+All the writes that are waiting share one commit, and a job that raises undoes only its own writes.
+The thread waits for a lock only while some caller still waits for the thread, so a cancelled read
+holds up neither later requests nor the close.
+"""
+
+import logging
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ...records._errors import StoreError
+from ...records._record import RunRow
+from ..sql._requests import RequestQueue, TransactionRequest
+from ..sql._store import Holder, StoreThreads, start_thread
+from ._file import FAULTS, check_format, connect, empty_log, execute_when_free, explain
+from ._liveness import Liveness
+
+logger = logging.getLogger("trioagent")
+
+# How many seconds a delete waits for other programs to leave the write-ahead log. It is short,
+# because all of this store's requests wait with it.
+_EMPTY_LOG_TIMEOUT = 1.0
+
+
+class Worker(StoreThreads):
+    """The thread of an open SQLite store, with its connection and its lock file."""
+
+    def __init__(
+        self,
+        name: str,
+        path: Path,
+        holder: Holder,
+        watcher: Callable[[Sequence[RunRow]], None],
+        timeout: float,
+    ) -> None:
+        self.reads = self.writes = self._queue = RequestQueue(watcher)
+        self._path = path
+        self._holder = holder
+        self._timeout = timeout
+        self._db: sqlite3.Connection | None = None
+        self._log_holds_deleted = False
+        self._liveness = Liveness(path, holder.id)
+        self._ended = start_thread(name, self._serve)
+
+    async def close(self) -> None:
+        self._queue.close()
+        await self._ended.wait()
+
+    def _serve(self) -> None:
+        try:
+            for batch in self._queue.batches():
+                self._serve_batch(batch)
+        finally:
+            if self._db is not None:
+                self._db.close()
+            self._liveness.release()
+
+    def _serve_batch(self, batch: list[TransactionRequest]) -> None:
+        # Reads go first, in a transaction of their own, so that they do not wait for the write
+        # lock or fail with it.
+        for write in (False, True):
+            if requests := [request for request in batch if request.write == write]:
+                try:
+                    self._transact(requests, write)
+                except (*FAULTS, StoreError) as error:
+                    for request in requests:
+                        request.fail(explain(self._path, error))
+                self._queue.report(requests)
+
+    def _transact(self, requests: list[TransactionRequest], write: bool) -> None:
+        def keep_waiting() -> bool:
+            now = time.monotonic()
+            return any(now < request.deadline and not request.abandoned for request in requests)
+
+        if self._db is None:
+            self._db = connect(self._path, keep_waiting)
+        db = self._db
+        # A lone write needs no savepoint, because its failure can undo the whole transaction.
+        savepoints = write and len(requests) > 1
+        try:
+            execute_when_free(db, "BEGIN IMMEDIATE" if write else "BEGIN", keep_waiting)
+            # The format is checked each time, because a later release may migrate the file. This
+            # statement also takes a read's snapshot.
+            [(version,)] = execute_when_free(db, "PRAGMA user_version", keep_waiting)
+            check_format(self._path, version)
+            if write and self._holder.claims:
+                self._liveness.hold()
+            for request in requests:
+                self._run(db, request, savepoints)
+            if write and (savepoints or requests[0].error is None):
+                db.execute("COMMIT")
+        finally:
+            if db.in_transaction:
+                db.execute("ROLLBACK")
+        if write:
+            self._erase_deleted(db, just_deleted=any(request.deleted for request in requests))
+
+    def _run(self, db: sqlite3.Connection, request: TransactionRequest, savepoint: bool) -> None:
+        request.run(
+            db, is_alive=self._is_alive, now=time.time, fatal=sqlite3.Error, savepoint=savepoint
+        )
+        if isinstance(request.error, FAULTS):
+            request.fail(explain(self._path, request.error))
+
+    def _is_alive(self, claim: str) -> bool:
+        return self._holder.is_alive(claim, self._liveness.is_alive)
+
+    def _erase_deleted(self, db: sqlite3.Connection, *, just_deleted: bool) -> None:
+        """Get deleted text out of the log, and of the pages of the file that the log overrides."""
+        if just_deleted or self._log_holds_deleted:
+            seconds = min(_EMPTY_LOG_TIMEOUT, self._timeout) if just_deleted else 0
+            self._log_holds_deleted = not empty_log(db, time.monotonic() + seconds)
+        if just_deleted and self._log_holds_deleted:
+            logger.warning(
+                "deleted text is still in the files of %s, as its log could not be emptied: "
+                "a later write erases it, once no other program is reading",
+                self._path,
+            )
