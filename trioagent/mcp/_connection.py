@@ -1,4 +1,7 @@
-"""One connection to an MCP server, from its handshake to its close. It is never opened again."""
+"""This module holds one connection to an MCP server, from its handshake to its close.
+
+A connection is never opened again. Once it is not `usable`, the toolset makes a new one.
+"""
 
 import contextlib
 import logging
@@ -14,7 +17,7 @@ from mcp.shared.exceptions import ConnectionClosedError
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from ..records._values import describe_error
-from ._server import MCPServerError, Server, Wire
+from ._server import Channels, MCPServerError, Server
 
 logger = logging.getLogger("trioagent.mcp")
 
@@ -22,17 +25,21 @@ CALL_ID_KEY = "trioagent/call_id"
 
 
 class Connection:
+    """A connection that the runs of one toolset share. `run` is the task that holds it open."""
+
     def __init__(self, server: Server, timeout: float) -> None:
         self.usable = True
         self.calls = 0
         self.closed = trio.Event()
         self._server, self._timeout = server, timeout
-        self._wire = Wire()
+        self._channels = Channels()
         self._client: Client | None = None
         self._failure = f"{server} was closed as it connected"
-        self._settled, self._unwanted = trio.Event(), trio.Event()
+        self._connect_ended, self._close_requested = trio.Event(), trio.Event()
         self._listing = trio.Lock()
         self._tools: list[types.Tool] = []
+        # `_changes` counts the signs that the tools may have changed. The cached list holds while
+        # that count is what it was at the listing, and until the list expires.
         self._changes, self._listed, self._expires = 0, -1, -math.inf
         self._hears_changes = False
 
@@ -44,20 +51,20 @@ class Connection:
         """Close once the calls that are under way have ended."""
         self.usable = False
         if not self.calls:
-            self._unwanted.set()
+            self._close_requested.set()
 
     def close(self) -> None:
         self.usable = False
-        self._unwanted.set()
+        self._close_requested.set()
 
     async def opened(self) -> Client:
-        await self._settled.wait()
+        await self._connect_ended.wait()
         if self._client is None:
             raise MCPServerError(self._failure)
         return self._client
 
     async def list_tools(self) -> list[types.Tool]:
-        """Return the server's tools: the same list, for as long as it holds."""
+        """Return the server's tools. It is the same list object until they may have changed."""
         client, asked = await self.opened(), trio.current_time()
         try:
             with trio.move_on_after(self._timeout):
@@ -80,38 +87,39 @@ class Connection:
         try:
             return await client.call_tool(name, args, progress_callback=progress, meta=meta)
         except BaseException:
-            # The next listing then shows whether the server still answers.
+            # This forces a new listing, which shows whether the server still answers.
             self._changes += 1
             raise
         finally:
             self.calls -= 1
-            if not self.usable or self._wire.lost:
+            if not self.usable or self._channels.lost:
                 self.retire()
 
     def explain(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        if self._wire.lost and self._wire.trouble:
-            return self._wire.trouble
+        if self._channels.lost and self._channels.failure:
+            return self._channels.failure
         if not isinstance(error, MCPError):
             return self._server.quote(describe_error(error))
         if isinstance(error, ConnectionClosedError):
             cause = describe_error(error.__cause__) if error.__cause__ else error.message
             return self._server.quote(cause)
-        return ": ".join(filter(None, [self._wire.trouble, self._server.quote(error.message)]))
+        return ": ".join(filter(None, [self._channels.failure, self._server.quote(error.message)]))
 
     async def run(self, previous: "Connection | None") -> None:
         """Connect and serve until closed. It raises no `Exception`."""
         try:
-            # Two copies of a server might fight over a file or a port.
+            # The old server must go first, as two copies might fight over a file or a port.
             if previous is not None and not previous.calls:
                 await previous.closed.wait()
             deadline = trio.current_time() + self._timeout
-            # Some servers exit unless their first request is the handshake of before 2026.
+            # Some servers exit unless their first request is the handshake from before 2026, so a
+            # server that hangs up gets a second try with that one.
             for mode in ("auto", "legacy"):
                 if self.usable:
-                    self._wire = Wire()
-                    async with self._server.carry(self._server, self._wire):
+                    self._channels = Channels()
+                    async with self._server.open_transport(self._server, self._channels):
                         await self._serve(mode, deadline)
         except MCPServerError as error:
             self._failure = str(error)
@@ -124,9 +132,9 @@ class Connection:
             self.closed.set()
 
     async def _serve(self, mode: str, deadline: float) -> None:
-        wire = self._wire
+        channels = self._channels
         client = Client(
-            contextlib.nullcontext((wire.inbox, wire.outbox)),
+            contextlib.nullcontext((channels.inbox, channels.outbox)),
             mode=mode,
             message_handler=self._on_message,
             cache=None,
@@ -138,36 +146,41 @@ class Connection:
             async with trio.open_nursery() as nursery:
                 scope = nursery.cancel_scope
                 scope.deadline = deadline
-                nursery.start_soon(_cancel_when, self._unwanted, scope)
+                nursery.start_soon(_cancel_when, self._close_requested, scope)
                 async with client, trio.open_nursery() as listeners:
-                    # Before 2026, notices of changes come unasked.
+                    # In protocol versions before 2026, notices of changes need no subscription.
                     self._hears_changes = client.protocol_version not in MODERN_PROTOCOL_VERSIONS
                     offer = client.server_capabilities.tools
                     if offer is not None and offer.list_changed and not self._hears_changes:
                         listeners.start_soon(self._listen, client)
                     scope.deadline, self._client = math.inf, client
-                    self._settled.set()
-                    await wire.ended.wait()
+                    self._connect_ended.set()
+                    await channels.ended.wait()
                     self.close()
-                    logger.warning("%s has gone: %s", self._server, wire.trouble or "it hung up")
-            if not self._unwanted.is_set():
+                    logger.warning(
+                        "%s has gone: %s", self._server, channels.failure or "it hung up"
+                    )
+            if not self._close_requested.is_set():
                 self._failure = f"{self._server} {late}"
         except Exception as error:
             if self.connected:
                 raise
             cause = self.explain(error)
             self._failure = f"{self._server} did not connect ({cause}): check it and its settings"
-            if mode == "auto" and wire.lost:
+            if mode == "auto" and channels.lost:
                 return
-        # Before the transport closes, which may take seconds.
+        # Waiters are told now, because closing the transport may take seconds.
         self._give_up()
 
     def _give_up(self) -> None:
         self.usable = False
-        self._settled.set()
+        self._connect_ended.set()
 
     async def _listen(self, client: Client) -> None:
-        """Nothing waits for this, since a proxy may hold back a stream that does not end."""
+        """Subscribe to changes of the tools.
+
+        Nothing waits for the subscription, because a proxy may hold back a stream that never ends.
+        """
         with contextlib.suppress(MCPError, SubscriptionLost):
             async with client.listen(tools_list_changed=True) as notices:
                 self._hears_changes = bool(notices.honored.tools_list_changed)

@@ -1,4 +1,4 @@
-"""An MCP server behind a URL, through the mcp package's transport."""
+"""This module reaches an MCP server at a URL, through the mcp package's HTTP transport."""
 
 import base64
 import contextlib
@@ -13,7 +13,7 @@ import trio
 from mcp.client.streamable_http import streamable_http_client
 
 from ._http_client import HTTPClient, origin
-from ._server import MAX_MESSAGE, Server, Wire, any_of, patience
+from ._server import MAX_MESSAGE, Channels, Server, close_step_timeout, secret_pattern
 
 # Some services put a key in the path. A shorter segment is taken for a word, such as "mcp".
 _SHORTEST_PATH_KEY = 16
@@ -37,8 +37,8 @@ def http_server(url: str, headers: Mapping[str, str]) -> Server:
         sent[key] = value.strip()
     for value in sent.values():
         secrets += [value, value.rpartition(" ")[2]]
-    carry = functools.partial(_carry, target.copy_with(userinfo=b""), sent)
-    return Server(origin(target), carry, any_of(secrets))
+    open_transport = functools.partial(_transport, target.copy_with(userinfo=b""), sent)
+    return Server(origin(target), open_transport, secret_pattern(secrets))
 
 
 def _parse(url: str) -> httpx2.URL:
@@ -47,7 +47,7 @@ def _parse(url: str) -> httpx2.URL:
         in_range = target.port is None or 0 < target.port < 65536
         if target.scheme in ("http", "https") and target.host and in_range:
             return target
-    # It is not quoted, because there is no telling which part of a broken URL is a password.
+    # The URL is not quoted, because there is no telling which part of it is a password.
     raise ValueError(
         "the MCP server's URL is malformed: pass the likes of http://localhost:8000/mcp, "
         "with any password in it percent-encoded"
@@ -55,12 +55,12 @@ def _parse(url: str) -> httpx2.URL:
 
 
 @contextlib.asynccontextmanager
-async def _carry(
-    target: httpx2.URL, headers: httpx2.Headers, server: Server, wire: Wire
+async def _transport(
+    target: httpx2.URL, headers: httpx2.Headers, server: Server, channels: Channels
 ) -> AsyncIterator[None]:
-    client = HTTPClient(target, headers, wire)
+    client = HTTPClient(target, headers, channels)
     transport = streamable_http_client(
-        client.stand_in,
+        client.placeholder_url,
         http_client=client,
         terminate_on_close=False,
         max_sse_event_size=MAX_MESSAGE,
@@ -72,23 +72,24 @@ async def _carry(
             async def send() -> None:
                 with contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
                     async with outgoing:
-                        async for message in wire.to_send:
+                        async for message in channels.to_send:
                             await outgoing.send(message)
 
             async def receive() -> None:
                 async for message in incoming:
                     with contextlib.suppress(trio.BrokenResourceError):
-                        await wire.received.send(message)
-                wire.end()
+                        await channels.received.send(message)
+                channels.end()
 
             nursery.start_soon(send)
             nursery.start_soon(receive)
             yield
             # The transport ends once it has posted what is queued, such as cancellations.
-            wire.outbox.close()
-            with trio.move_on_after(patience()):
-                await wire.ended.wait()
+            channels.outbox.close()
+            with trio.move_on_after(close_step_timeout()):
+                await channels.ended.wait()
             nursery.cancel_scope.cancel()
-        # The transport would do this with no time limit, or behind a shield of five seconds.
-        with trio.move_on_after(patience()):
+        # The session is ended here, because the transport would do it with no time limit, or behind
+        # a shield of five seconds.
+        with trio.move_on_after(close_step_timeout()):
             await client.end_session()

@@ -1,4 +1,8 @@
-"""The HTTP client under the mcp package's transport."""
+"""This module has the HTTP client that the mcp package's transport sends its requests with.
+
+It keeps the server's URL out of logs, and reads each event stream to its end, so that the
+connection can be used again.
+"""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -9,7 +13,7 @@ import mcp_types as types
 import trio
 from mcp.shared.message import SessionMessage
 
-from ._server import MAX_MESSAGE, Wire
+from ._server import MAX_MESSAGE, Channels
 
 _SESSION_HEADERS = "mcp-session-id", "mcp-protocol-version"
 _EVENT_STREAM = "text/event-stream"
@@ -20,58 +24,64 @@ def origin(url: httpx2.URL) -> str:
     return f"{url.scheme}://{url.netloc.decode()}"
 
 
-class _DiscreetURL(httpx2.URL):
-    """httpx2 logs the URL of every request."""
+class _RedactedURL(httpx2.URL):
+    """A URL that prints as its origin, because httpx2 logs every URL and ours may hold a key."""
 
     def __str__(self) -> str:
         return origin(self)
 
 
 class HTTPClient(httpx2.AsyncClient):
-    def __init__(self, target: httpx2.URL, headers: httpx2.Headers, wire: Wire) -> None:
+    """The HTTP client of one connection."""
+
+    def __init__(self, target: httpx2.URL, headers: httpx2.Headers, channels: Channels) -> None:
         super().__init__(
             headers=headers,
             # A tool's own timeout is the only limit on a call, and each holds a connection.
             timeout=httpx2.Timeout(None, connect=30),
             limits=httpx2.Limits(max_connections=None),
         )
-        # The transport logs the URL that it is given.
-        self.stand_in = f"{origin(target)}/..."
-        self._target, self._wire = target, wire
-        self._goodbye: httpx2.Request | None = None
+        # The transport logs the URL that it is given, so it gets this, and `send` swaps it.
+        self.placeholder_url = f"{origin(target)}/..."
+        self._target, self._channels = target, channels
+        self._end_session_request: httpx2.Request | None = None
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        request.url = _DiscreetURL(self._target if request.url == self.stand_in else request.url)
+        request.url = _RedactedURL(
+            self._target if request.url == self.placeholder_url else request.url
+        )
         response = await super().send(request, **options)
         if request.method != "POST":
             return response
-        self._wire.trouble = f"it answered HTTP {response.status_code}" if response.is_error else ""
+        self._channels.failure = (
+            f"it answered HTTP {response.status_code}" if response.is_error else ""
+        )
         if response.is_success and "mcp-session-id" in request.headers:
             session = {k: v for k, v in request.headers.items() if k in _SESSION_HEADERS}
-            self._goodbye = self.build_request("DELETE", request.url, headers=session)
+            self._end_session_request = self.build_request("DELETE", request.url, headers=session)
         kind = response.headers.get("content-type", "").lower()
         if response.status_code == 200 and kind.startswith(_EVENT_STREAM):
-            return await _read_ahead(response, self._wire)
+            return await _read_ahead(response, self._channels)
         return response
 
     async def end_session(self) -> None:
-        if self._goodbye is not None:
+        if self._end_session_request is not None:
             with contextlib.suppress(httpx2.HTTPError):
-                await self.send(self._goodbye)
+                await self.send(self._end_session_request)
 
 
-async def _read_ahead(response: httpx2.Response, wire: Wire) -> httpx2.Response:
+async def _read_ahead(response: httpx2.Response, channels: Channels) -> httpx2.Response:
     """Pass on the events of a response, and return one that holds only its answer.
 
     The transport would drop the stream at the answer. That costs each call a new connection, and
     leaves four async generators to the garbage collector, of which Trio warns.
     """
     events = aiter(httpx2.EventSource(response, max_event_size=MAX_MESSAGE))
-    bookmark = pause = ""
+    last_id = retry = ""
     try:
         async for event in events:
-            bookmark = f"id: {event.id}\n" if event.id else bookmark
-            pause = pause if event.retry is None else f"retry: {event.retry}\n"
+            last_id = f"id: {event.id}\n" if event.id else last_id
+            retry = retry if event.retry is None else f"retry: {event.retry}\n"
             if event.event != "message" or not event.data:
                 continue
             if (message := _unless_answer(event.data)) is None:
@@ -79,9 +89,9 @@ async def _read_ahead(response: httpx2.Response, wire: Wire) -> httpx2.Response:
                     await _exhaust(events)
                 return _with_body(response, "application/json", event.data)
             with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
-                await wire.received.send(message)
+                await channels.received.send(message)
     except httpx2.RequestError as error:
-        if not bookmark or isinstance(error, httpx2.SSEError):
+        if not last_id or isinstance(error, httpx2.SSEError):
             raise
     finally:
         # Only a cancel that is raised in the innermost generator ends them all.
@@ -89,8 +99,9 @@ async def _read_ahead(response: httpx2.Response, wire: Wire) -> httpx2.Response:
             scope.cancel()
             await _exhaust(events)
         await response.aclose()
-    # The transport resumes from a bookmark, and without one fails the request.
-    return _with_body(response, _EVENT_STREAM, f"{bookmark}{pause}data:\n\n")
+    # The stream ended without an answer. Given the last event's id, the transport resumes from
+    # there, and without one it fails the request.
+    return _with_body(response, _EVENT_STREAM, f"{last_id}{retry}data:\n\n")
 
 
 def _unless_answer(data: str) -> SessionMessage | None:

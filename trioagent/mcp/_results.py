@@ -1,4 +1,4 @@
-"""What a model is shown of an MCP tool's result."""
+"""This module turns an MCP tool's result into the value that a model is shown."""
 
 import contextlib
 import json

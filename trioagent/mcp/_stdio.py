@@ -1,4 +1,4 @@
-"""An MCP server as a child process.
+"""This module runs an MCP server as a child process, and leaves none of its processes behind.
 
 The mcp package's own transport is not used: its shutdown is shielded for longer than a short
 grace, and spares the children of a server that exits by itself.
@@ -21,7 +21,14 @@ from mcp.shared.message import SessionMessage
 
 from ..records._limits import MIB
 from ..records._values import dumps
-from ._server import MAX_MESSAGE, MCPServerError, Server, Wire, any_of, patience
+from ._server import (
+    MAX_MESSAGE,
+    Channels,
+    MCPServerError,
+    Server,
+    close_step_timeout,
+    secret_pattern,
+)
 
 logger = logging.getLogger("trioagent.mcp.stderr")
 
@@ -42,19 +49,19 @@ def stdio_server(
         if not isinstance(value, str):
             raise TypeError(f"env[{key!r}] must be a string, not {type(value).__name__}")
     words = [os.fspath(word) for word in command]
-    # The server's output is logged line by line.
-    secrets = any_of(line for value in env.values() for line in value.splitlines())
+    # The server's output is logged line by line, so each line of a value is a secret by itself.
+    secrets = secret_pattern(line for value in env.values() for line in value.splitlines())
     # Arguments may hold secrets, so they are no part of the name.
-    return Server(words[0], functools.partial(_carry, words, dict(env), cwd), secrets)
+    return Server(words[0], functools.partial(_transport, words, dict(env), cwd), secrets)
 
 
 @contextlib.asynccontextmanager
-async def _carry(
+async def _transport(
     command: list[str],
     env: dict[str, str],
     cwd: str | os.PathLike[str] | None,
     server: Server,
-    wire: Wire,
+    channels: Channels,
 ) -> AsyncIterator[None]:
     try:
         process = await trio.lowlevel.open_process(
@@ -70,7 +77,7 @@ async def _carry(
         raise MCPServerError(
             f"{server} cannot be started ({error}): check the command, its PATH and cwd"
         ) from None
-    child = _Child(process, server, wire)
+    child = _Child(process, server, channels)
     try:
         async with child.stdin, child.stdout, child.stderr, trio.open_nursery() as nursery:
             for task in (child.write, child.read, child.log, child.await_exit, child.report_end):
@@ -86,12 +93,14 @@ async def _carry(
 
 
 class _Child:
-    def __init__(self, process: trio.Process, server: Server, wire: Wire) -> None:
+    """A server's process, and the tasks that serve its three pipes."""
+
+    def __init__(self, process: trio.Process, server: Server, channels: Channels) -> None:
         assert process.stdin is not None
         assert process.stdout is not None
         assert process.stderr is not None
         self.stdin, self.stdout, self.stderr = process.stdin, process.stdout, process.stderr
-        self._process, self._server, self._wire = process, server, wire
+        self._process, self._server, self._channels = process, server, channels
         self._last_lines = collections.deque[str](maxlen=_LAST_LINES)
         self._has_spoken = False
         self._broken, self._read, self._logged = trio.Event(), trio.Event(), trio.Event()
@@ -102,8 +111,8 @@ class _Child:
 
     async def ask_to_leave(self) -> None:
         """Let what is queued go out, close stdin, and then send TERM to the whole group."""
-        seconds = patience()
-        self._wire.outbox.close()
+        seconds = close_step_timeout()
+        self._channels.outbox.close()
         with trio.move_on_after(seconds if self._has_spoken else 0):
             await self._process.wait()
         self.signal(signal.SIGTERM)
@@ -112,7 +121,7 @@ class _Child:
 
     async def write(self) -> None:
         with contextlib.suppress(trio.BrokenResourceError):
-            async for item in self._wire.to_send:
+            async for item in self._channels.to_send:
                 line = dumps(item.message.model_dump(by_alias=True, exclude_unset=True))
                 await self.stdin.send_all(f"{line}\n".encode())
         await self.stdin.aclose()
@@ -120,7 +129,7 @@ class _Child:
 
     async def read(self) -> None:
         if not await _each_line(self.stdout, self._deliver):
-            self._wire.trouble = f"it sent a message of over {MAX_MESSAGE // MIB} MiB"
+            self._channels.failure = f"it sent a message of over {MAX_MESSAGE // MIB} MiB"
         self._read.set()
         self._broken.set()
 
@@ -138,10 +147,10 @@ class _Child:
         # Its last answers and its last words may still be in the pipes.
         with trio.move_on_after(0.5):
             await self._gone()
-        self._wire.trouble = self._wire.trouble or _ending(self._process.returncode)
+        self._channels.failure = self._channels.failure or _describe_exit(self._process.returncode)
         if self._last_lines:
-            self._wire.trouble += f", after writing: {' | '.join(self._last_lines)}"
-        self._wire.end()
+            self._channels.failure += f", after writing: {' | '.join(self._last_lines)}"
+        self._channels.end()
 
     async def _gone(self) -> None:
         # A group cannot be waited for. Its members hold the pipes, so those stand in for it.
@@ -156,7 +165,7 @@ class _Child:
         self._has_spoken = True
         # With nobody listening it reads on, or a full pipe would keep the server from leaving.
         with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
-            await self._wire.received.send(SessionMessage(message))
+            await self._channels.received.send(SessionMessage(message))
 
     async def _note(self, line: str) -> None:
         if text := self._server.quote(line.rstrip()):
@@ -190,13 +199,13 @@ def _parse(line: str) -> types.JSONRPCMessage | None:
     except (ValueError, RecursionError):
         match data:
             case {"jsonrpc": _, "id": int(request), **rest} if "method" not in rest:
-                # Or its request would wait for ever.
+                # A malformed answer becomes an error, or its request would wait for ever.
                 error = types.ErrorData(code=types.PARSE_ERROR, message="its answer is malformed")
                 return types.JSONRPCError(jsonrpc="2.0", id=request, error=error)
         return None
 
 
-def _ending(code: int | None) -> str:
+def _describe_exit(code: int | None) -> str:
     if code is None:
         return "it closed its stdin or stdout"
     return f"it was killed by signal {-code}" if code < 0 else f"it exited with code {code}"

@@ -1,4 +1,4 @@
-"""One tool of an MCP server."""
+"""This module presents one tool of an MCP server as a trioagent `Tool`."""
 
 import functools
 import hashlib
@@ -18,6 +18,8 @@ _LONGEST_NAME = 64
 
 
 class MCPTool(Tool):
+    """A tool that a server has listed. Its toolset makes the calls, through `invoke`."""
+
     def __init__(self, listed: types.Tool, prefix: str, invoke: Invoke, **options: Any) -> None:
         super().__init__(_name_for_models(prefix + listed.name), **options)
         self.listed = listed
@@ -33,7 +35,7 @@ class MCPTool(Tool):
         return {"type": "object", "properties": {}, **self.listed.input_schema}
 
     def bind(self, args: Mapping[str, Any]) -> Callable[[ToolContext], Any]:
-        # The server checks the schema. These would not even reach it.
+        # The server checks the schema, so only values that cannot be sent to it are refused here.
         try:
             json.dumps(dict(args), ensure_ascii=False, allow_nan=False).encode()
         except ValueError:
@@ -42,7 +44,10 @@ class MCPTool(Tool):
 
 
 def _name_for_models(name: str) -> str:
-    """It depends on no other tool, so that a stored call finds the same one on a resume."""
+    """Return a name that models accept.
+
+    It depends on no other tool's name, so that a stored call finds the same tool on a resume.
+    """
     plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
     if name.isascii() and 0 < len(name) <= _LONGEST_NAME:
         return plain

@@ -1,4 +1,4 @@
-"""The toolset of an MCP server, which connects when it is needed, and again after a failure."""
+"""This module has `MCPToolset`, which connects when it is needed, and again after a failure."""
 
 import contextlib
 import logging
@@ -29,7 +29,7 @@ Choice: TypeAlias = Iterable[str] | Callable[[types.Tool], object] | None
 
 
 class ToolError(Exception):
-    """The server's own word that a call failed."""
+    """The server has answered that a call failed."""
 
 
 class MCPToolset(Toolset):
@@ -182,14 +182,14 @@ class MCPToolset(Toolset):
             try:
                 result = await connection.call(name, args, ctx.call_id, progress)
             except SessionNotFoundError:
-                # The server has forgotten us, and ran nothing.
+                # The server has forgotten our session and ran nothing, so a second try is safe.
                 connection.retire()
                 connection = self._connect()
                 result = await connection.call(name, args, ctx.call_id, progress)
         except MCPServerError as error:
             raise MCPServerError(f"{error}. The call was not made.") from None
         except Exception as error:
-            # Its cause may quote a secret.
+            # The cause is dropped, because it may quote a secret.
             raise self._failure(connection, error) from None
         if result.is_error:
             raise ToolError(self._server.quote(to_error_text(result)))

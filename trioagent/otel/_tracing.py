@@ -1,4 +1,8 @@
-"""Spans by OpenTelemetry's GenAI conventions."""
+"""This module makes OpenTelemetry spans for a run, by the GenAI semantic conventions.
+
+Instructions, messages, arguments, results and error texts reach a span only if the user has asked
+for `content`.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -29,24 +33,24 @@ class Tracing(Tracer):
     @contextlib.contextmanager
     def _run(self, record: Callable[[], RunRecord]) -> Iterator[None]:
         first = record()
-        with self._span("invoke_agent", first.agent) as facts:
-            facts["gen_ai.agent.name"] = first.agent
-            facts["gen_ai.conversation.id"] = first.session_id
-            facts["trioagent.run.id"] = first.id
-            facts["trioagent.run.parent_id"] = first.parent_id
+        with self._span("invoke_agent", first.agent) as attributes:
+            attributes["gen_ai.agent.name"] = first.agent
+            attributes["gen_ai.conversation.id"] = first.session_id
+            attributes["trioagent.run.id"] = first.id
+            attributes["trioagent.run.parent_id"] = first.parent_id
             try:
                 yield
             finally:
                 last = record()
-                facts |= {"trioagent.run.status": last.status, **_of_reason(last.reason)}
+                attributes |= {"trioagent.run.status": last.status, **_stop_attributes(last.reason)}
                 if last.status == "failed" and last.error is not None:
-                    facts["error.type"] = last.error.partition(":")[0]
-                    self._explain(facts, last.error)
+                    attributes["error.type"] = last.error.partition(":")[0]
+                    self._add_error_message(attributes, last.error)
 
     @contextlib.contextmanager
     def _step(self, agent: str, path: str) -> Iterator[None]:
-        with self._span("invoke_agent", agent) as facts:
-            facts |= {"gen_ai.agent.name": agent, "trioagent.step.path": path}
+        with self._span("invoke_agent", agent) as attributes:
+            attributes |= {"gen_ai.agent.name": agent, "trioagent.step.path": path}
             yield
 
     @contextlib.contextmanager
@@ -54,8 +58,8 @@ class Tracing(Tracer):
         self, model: Any, request: ModelRequest, replies: list[ModelReply]
     ) -> Iterator[None]:
         name, settings = str(getattr(model, "name", type(model).__name__)), request.settings
-        with self._span("chat", name, trace.SpanKind.CLIENT) as facts:
-            facts |= {
+        with self._span("chat", name, trace.SpanKind.CLIENT) as attributes:
+            attributes |= {
                 "gen_ai.agent.name": request.agent,
                 "gen_ai.provider.name": str(getattr(model, "provider", type(model).__name__)),
                 "gen_ai.request.model": name,
@@ -65,24 +69,28 @@ class Tracing(Tracer):
                 "gen_ai.output.type": request.output_schema and "json",
             }
             if self._content:
-                facts["gen_ai.system_instructions"] = dumps([_part(Text(request.instruction))])
-                facts["gen_ai.input.messages"] = dumps(list(map(_message, request.transcript())))
+                attributes["gen_ai.system_instructions"] = dumps([_part(Text(request.instruction))])
+                attributes["gen_ai.input.messages"] = dumps(
+                    list(map(_message, request.transcript()))
+                )
             yield
             [reply] = replies
             calls = any(isinstance(part, ToolCall) for part in reply.parts)
-            facts["gen_ai.response.finish_reasons"] = [ending := "tool_call" if calls else "stop"]
-            facts["gen_ai.usage.input_tokens"] = reply.usage.input_tokens
-            facts["gen_ai.usage.output_tokens"] = reply.usage.output_tokens
+            attributes["gen_ai.response.finish_reasons"] = [
+                ending := "tool_call" if calls else "stop"
+            ]
+            attributes["gen_ai.usage.input_tokens"] = reply.usage.input_tokens
+            attributes["gen_ai.usage.output_tokens"] = reply.usage.output_tokens
             if self._content:
                 said = {"role": "assistant", "parts": list(map(_part, reply.parts))}
-                facts["gen_ai.output.messages"] = dumps([said | {"finish_reason": ending}])
+                attributes["gen_ai.output.messages"] = dumps([said | {"finish_reason": ending}])
 
     @contextlib.contextmanager
     def _tool(
         self, call: ToolCall, ending: Callable[[], tuple[Receipt, Event | None]]
     ) -> Iterator[None]:
-        with self._span("execute_tool", call.name) as facts:
-            facts |= {
+        with self._span("execute_tool", call.name) as attributes:
+            attributes |= {
                 "gen_ai.tool.name": call.name,
                 "gen_ai.tool.call.id": call.id,
                 "gen_ai.tool.type": "function",
@@ -92,45 +100,45 @@ class Tracing(Tracer):
                 yield
             finally:
                 receipt, result = ending()
-                facts["trioagent.receipt.status"] = receipt.status
-                facts["trioagent.receipt.attempts"] = receipt.attempts
+                attributes["trioagent.receipt.status"] = receipt.status
+                attributes["trioagent.receipt.attempts"] = receipt.attempts
                 if isinstance(result, ToolResult | ToolReport) and result.error_code:
-                    facts["error.type"] = result.error_code
-                    self._explain(facts, result.value)
+                    attributes["error.type"] = result.error_code
+                    self._add_error_message(attributes, result.value)
                 elif isinstance(result, ToolResult | ToolReport) and self._content:
-                    facts["gen_ai.tool.call.result"] = dumps(result.value)
+                    attributes["gen_ai.tool.call.result"] = dumps(result.value)
 
     @contextlib.contextmanager
     def _span(
         self, operation: str, of: str, kind: trace.SpanKind = trace.SpanKind.INTERNAL
     ) -> Iterator[dict[str, Any]]:
-        """Give a span's attributes, to be filled in. A stop is no error."""
-        facts: dict[str, Any] = {"gen_ai.operation.name": operation}
+        """Open a span, and yield its attributes to be filled in. A stop does not fail the span."""
+        attributes: dict[str, Any] = {"gen_ai.operation.name": operation}
         with self._tracer.start_as_current_span(
             _printable(f"{operation} {of}"),
             kind=kind,
-            attributes=dict(facts),
+            attributes=dict(attributes),
             record_exception=False,
             set_status_on_exception=False,
         ) as span:
             try:
-                yield facts
+                yield attributes
             except Exception as error:
-                facts["error.type"] = type(error).__name__
-                self._explain(facts, str(error))
+                attributes["error.type"] = type(error).__name__
+                self._add_error_message(attributes, str(error))
                 raise
             finally:
-                for key, value in (_of_reason(current_stop_reason()) | facts).items():
+                for key, value in (_stop_attributes(current_stop_reason()) | attributes).items():
                     if value is not None:
                         span.set_attribute(key, _printable(value))
-                if "error.type" in facts:
+                if "error.type" in attributes:
                     span.set_status(trace.StatusCode.ERROR)
 
-    def _explain(self, facts: dict[str, Any], text: str) -> None:
-        facts["trioagent.error.message"] = text if self._content else None
+    def _add_error_message(self, attributes: dict[str, Any], text: str) -> None:
+        attributes["trioagent.error.message"] = text if self._content else None
 
 
-def _of_reason(reason: StopReason | None) -> dict[str, Any]:
+def _stop_attributes(reason: StopReason | None) -> dict[str, Any]:
     return {
         "trioagent.stop.reason": reason and type(reason).__name__,
         "trioagent.stop.message": reason and str(reason.message),
@@ -138,7 +146,7 @@ def _of_reason(reason: StopReason | None) -> dict[str, Any]:
 
 
 def _printable(value: Any) -> Any:
-    """An exporter drops its whole batch for one lone surrogate."""
+    """Replace lone surrogates, because an exporter drops its whole batch for one."""
     return value.encode(errors="replace").decode() if isinstance(value, str) else value
 
 
@@ -155,5 +163,5 @@ def _part(part: Any) -> dict[str, Any]:
         return {"type": "text" if isinstance(part, Text) else "reasoning", "content": part.text}
     if isinstance(part, ToolCall):
         return {"type": "tool_call", "id": part.id, "name": part.name, "arguments": part.args}
-    # The bytes would outgrow any collector's limit.
+    # A file's or an image's bytes are left out, because they would outgrow any collector's limit.
     return {"type": type(part).__name__.lower(), "mime_type": part.media_type}

@@ -1,4 +1,7 @@
-"""Putting tool calls together from their streamed fragments."""
+"""This module puts tool calls together from their streamed fragments.
+
+Servers differ in which of the index, the id and the name they repeat, so none is relied on alone.
+"""
 
 import json
 from typing import Any
@@ -12,7 +15,9 @@ from ._failures import too_much
 
 
 @attrs.define(eq=False, repr=False)
-class _Draft:
+class _PartialCall:
+    """What has arrived of one tool call. `pieces` are those of its arguments."""
+
     id: str = ""
     name: str = ""
     pieces: list[str] = attrs.Factory(list)
@@ -20,9 +25,11 @@ class _Draft:
 
 
 class Calls:
+    """The tool calls of one reply so far."""
+
     def __init__(self) -> None:
-        self._drafts: list[_Draft] = []
-        self._by_index: dict[int | None, _Draft] = {}
+        self._calls: list[_PartialCall] = []
+        self._by_index: dict[int | None, _PartialCall] = {}
 
     def add(self, fragment: dict[str, Any]) -> int:
         """Take one item of `tool_calls`, and return how many characters that adds."""
@@ -37,29 +44,29 @@ class Calls:
         if not (id or name or piece or signature):
             return 0
 
-        draft = self._by_index.get(index)
-        if draft is None or _begins_another(draft, id, name, piece):
-            if len(self._drafts) == MAX_CALLS_PER_MESSAGE:
+        call = self._by_index.get(index)
+        if call is None or _begins_another(call, id, name, piece):
+            if len(self._calls) == MAX_CALLS_PER_MESSAGE:
                 raise too_much(f"{MAX_CALLS_PER_MESSAGE:,} tool calls in one reply")
-            self._drafts.append(draft := _Draft())
+            self._calls.append(call := _PartialCall())
         # A fragment with no index belongs to the latest call.
-        self._by_index[index] = self._by_index[None] = draft
+        self._by_index[index] = self._by_index[None] = call
 
-        before = len(draft.id) + len(draft.name)
-        draft.id = draft.id or id
-        draft.name = draft.name or name
+        before = len(call.id) + len(call.name)
+        call.id = call.id or id
+        call.name = call.name or name
         if piece:
-            draft.pieces.append(piece)
-        added = len(draft.id) + len(draft.name) - before + len(piece)
+            call.pieces.append(piece)
+        added = len(call.id) + len(call.name) - before + len(piece)
         if signature:
-            draft.signature = signature
+            call.signature = signature
             added += len(json.dumps(signature))
         return added
 
     def finish(self, origin: str, *, out_of_tokens: bool) -> list[ToolCall]:
         return [
-            _to_call(draft, origin, cut=out_of_tokens and draft is self._drafts[-1])
-            for draft in self._drafts
+            _to_call(call, origin, cut=out_of_tokens and call is self._calls[-1])
+            for call in self._calls
         ]
 
 
@@ -69,32 +76,32 @@ def field(container: dict[str, Any], key: str, kind: type[Any]) -> Any:
     return value if type(value) is kind else None
 
 
-def _begins_another(draft: _Draft, id: str, name: str, piece: str) -> bool:
-    if not (name and draft.name):
+def _begins_another(call: _PartialCall, id: str, name: str, piece: str) -> bool:
+    if not (name and call.name):
         return False
-    if name != draft.name or (id and draft.id and id != draft.id):
+    if name != call.name or (id and call.id and id != call.id):
         return True
     # With nothing else to tell two calls of one tool apart, two different whole values do.
-    if id or not draft.pieces or not (new := _parse(piece)):
+    if id or not call.pieces or not (new := _parse(piece)):
         return False
     # Joining the pieces at each inner object of a long value would take quadratic time.
-    if draft.pieces[-1].rstrip().endswith((",", ":", "[")):
+    if call.pieces[-1].rstrip().endswith((",", ":", "[")):
         return False
-    old = _parse("".join(draft.pieces))
+    old = _parse("".join(call.pieces))
     return bool(old) and old != new
 
 
-def _to_call(draft: _Draft, origin: str, *, cut: bool) -> ToolCall:
+def _to_call(call: _PartialCall, origin: str, *, cut: bool) -> ToolCall:
     extra: dict[str, Any] = {"origin": origin}
-    if draft.id:
-        extra["id"] = draft.id
-    if draft.signature:
-        extra["extra_content"] = draft.signature
+    if call.id:
+        extra["id"] = call.id
+    if call.signature:
+        extra["extra_content"] = call.signature
     try:
-        args = to_json_value(_arguments(draft.pieces, cut=cut), "the value of the arguments")
+        args = to_json_value(_arguments(call.pieces, cut=cut), "the value of the arguments")
     except ValueError as error:
-        return ToolCall(name=draft.name, error=str(error), extra=extra)
-    return ToolCall(name=draft.name, args=args, extra=extra)
+        return ToolCall(name=call.name, error=str(error), extra=extra)
+    return ToolCall(name=call.name, args=args, extra=extra)
 
 
 def _arguments(pieces: list[str], *, cut: bool) -> dict[str, Any]:

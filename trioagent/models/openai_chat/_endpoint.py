@@ -1,4 +1,4 @@
-"""Where requests go, and the secrets that go with them and nowhere else."""
+"""This module works out where requests go, and keeps their secrets out of all other text."""
 
 import base64
 import re
@@ -14,7 +14,8 @@ CHECK_URL = "check base_url or OPENAI_BASE_URL"
 
 _PATH = "/chat/completions"
 _MAX_QUOTE = 500
-# A shorter secret, such as the key "x", also occurs inside ordinary words.
+# A shorter secret, such as the key "x", also occurs inside ordinary words, so it is hidden only as
+# a whole word.
 _DISTINCTIVE = 8
 
 
@@ -43,7 +44,7 @@ def to_endpoint(base_url: str, api_key: str, extra_headers: Mapping[str, str]) -
     """Check the settings. An empty `base_url` is OpenAI's, and an empty `api_key` is none."""
     base_url, api_key = base_url.strip() or DEFAULT_BASE_URL, api_key.strip()
     if not _is_url(base_url):
-        # It is not quoted, because there is no telling which part of a broken URL is a password.
+        # The URL is not quoted, because there is no telling which part of it is a password.
         raise ModelError(
             "the model's base URL is malformed: set base_url or OPENAI_BASE_URL to the likes of "
             "http://localhost:8080/v1, with any password in it percent-encoded"

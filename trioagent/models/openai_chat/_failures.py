@@ -1,4 +1,4 @@
-"""What went wrong with a request, what to do about it, and whether to try again."""
+"""This module says what went wrong with a request, what to do, and whether to try again."""
 
 import contextlib
 import json
@@ -11,7 +11,8 @@ import attrs
 from ._endpoint import CHECK_URL, Endpoint
 
 TRY_LATER = "try again later"
-MANY = 1_000_000
+# As a failure's `retries`, this leaves the limit to the model's `max_retries`.
+UNLIMITED_RETRIES = 1_000_000
 
 
 @attrs.define(eq=False, str=False)
@@ -64,7 +65,7 @@ def bad_status(
     elif status == 501:
         failure.remedy = CHECK_URL
     elif status in (408, 429) or status >= 500:
-        failure.retries = MANY
+        failure.retries = UNLIMITED_RETRIES
         failure.retry_after = wait = _retry_after(headers.get("retry-after", ""), now)
         failure.remedy = f"try again in {wait:.0f} s" if wait >= 1 else TRY_LATER
     return failure
@@ -73,7 +74,7 @@ def bad_status(
 def _retry_after(value: str, now: float) -> float:
     if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", value):
         return float(value)
-    import email.utils  # Slow to load, and seldom needed.
+    import email.utils  # It is imported late, because it is slow to load and seldom needed.
 
     with contextlib.suppress(ValueError, OverflowError):
         if date := email.utils.parsedate_tz(value):

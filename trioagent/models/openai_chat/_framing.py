@@ -1,4 +1,4 @@
-"""Splitting a response's bytes into server-sent events.
+"""This module splits a response's bytes into server-sent events.
 
 httpx2's own parser goes by the Content-Type, and drops whatever is not an event. Servers mislabel
 their streams, and answer a request for a stream with plain JSON or HTML, which is kept here.
@@ -12,7 +12,9 @@ from ._failures import too_much
 MAX_EVENT_SIZE = 2 * MAX_MESSAGE_SIZE
 
 
-class Framing:
+class EventParser:
+    """A parser of one response, which is fed its bytes as they come."""
+
     def __init__(self) -> None:
         self._line = bytearray()
         self._data = bytearray()

@@ -1,4 +1,7 @@
-"""One HTTP request to a model server, and the pool of connections that it uses."""
+"""This module makes one HTTP request to a model server, and keeps the pool of connections.
+
+It imports httpx2 only when a model is first asked, so that `import trioagent` stays quick.
+"""
 
 import contextlib
 import socket
@@ -11,7 +14,7 @@ import trio
 
 from ...records._request import ModelReply
 from ._endpoint import CHECK_URL, Endpoint
-from ._failures import MANY, TRY_LATER, Failure, bad_status
+from ._failures import TRY_LATER, UNLIMITED_RETRIES, Failure, bad_status
 from ._reply import Reply
 
 if TYPE_CHECKING:
@@ -23,10 +26,10 @@ CONNECT_TIMEOUT = 10.0
 TRAILER_WAIT = 2.0
 BODY_END_WAIT = 0.1
 MAX_ERROR_SIZE = 64 * 1024
-# httpx2 awaits nothing while it has bytes in hand, so other tasks and a stop get their turn after
+# httpx2 awaits nothing while it has bytes in hand, so other tasks and a stop are let in after
 # this many bytes, or this many pieces: a millisecond or two of work.
-BYTES_PER_TURN = 16 * 1024
-PIECES_PER_TURN = 64
+BYTES_PER_CHECKPOINT = 16 * 1024
+PIECES_PER_CHECKPOINT = 64
 
 _CONNECT_ERRORS = [
     (socket.gaierror, "its host name is unknown"),
@@ -106,7 +109,9 @@ async def exchange(
     except (httpx2.HTTPError, ssl.SSLError) as error:
         if not reply.complete:
             remedy = TRY_LATER if reply.events else f"{TRY_LATER}, or {CHECK_URL}"
-            raise Failure("cut its reply off", remedy, str(error), retries=MANY) from None
+            raise Failure(
+                "cut its reply off", remedy, str(error), retries=UNLIMITED_RETRIES
+            ) from None
     if idle.cancelled_caught and not reply.complete:
         raise Failure(f"sent nothing for {idle_timeout:g} s", f"{TRY_LATER}, or raise idle_timeout")
     return reply.end()
@@ -117,17 +122,17 @@ async def _read_reply(
 ) -> None:
     work = 0
     async for data in chunks:
-        for start in range(0, len(data), BYTES_PER_TURN):
-            piece = data[start : start + BYTES_PER_TURN]
+        for start in range(0, len(data), BYTES_PER_CHECKPOINT):
+            piece = data[start : start + BYTES_PER_CHECKPOINT]
             if reply.feed(piece):
-                _wait_on(reply, idle, idle_timeout)
-            work += len(piece) + BYTES_PER_TURN // PIECES_PER_TURN
-            if work >= BYTES_PER_TURN:
+                _move_deadline(reply, idle, idle_timeout)
+            work += len(piece) + BYTES_PER_CHECKPOINT // PIECES_PER_CHECKPOINT
+            if work >= BYTES_PER_CHECKPOINT:
                 work = 0
                 await trio.lowlevel.checkpoint()
 
 
-def _wait_on(reply: Reply, idle: trio.CancelScope, idle_timeout: float) -> None:
+def _move_deadline(reply: Reply, idle: trio.CancelScope, idle_timeout: float) -> None:
     if reply.done:
         idle.relative_deadline = BODY_END_WAIT
     elif reply.finish_reason:

@@ -1,4 +1,8 @@
-"""A model behind the Chat Completions API of OpenAI, or of a server that imitates it."""
+"""This module has `OpenAIChat`, which asks a Chat Completions server and decides on retries.
+
+A request is never made again once any of its reply has been shown, because readers would see the
+text twice. No error or log line holds a secret.
+"""
 
 import logging
 import os
@@ -98,15 +102,15 @@ class OpenAIChat:
                 self._refused = without.union(self._refused or ())
                 return whole
 
-            if suspects := self._suspects(failure, body, without):
-                without |= suspects
+            if dropped := self._fields_to_drop(failure, body, without):
+                without |= dropped
                 continue
             if (
                 reply.shown
                 or retries >= min(failure.retries, self._max_retries)
                 or failure.retry_after > MAX_RETRY_AFTER
             ):
-                # Raised out here so that it has no context, which could hold a secret.
+                # This is raised outside `except`, because a context could hold a secret.
                 raise ModelError(failure.describe(endpoint))
             backoff = min(FIRST_BACKOFF * 2 ** min(retries, 10), MAX_BACKOFF)
             delay = failure.retry_after + backoff * random.uniform(0.5, 1)
@@ -131,12 +135,14 @@ class OpenAIChat:
             **to_settings(request, origin),
         }
 
-    def _suspects(self, failure: Failure, body: dict[str, Any], without: set[str]) -> set[str]:
+    def _fields_to_drop(
+        self, failure: Failure, body: dict[str, Any], without: set[str]
+    ) -> set[str]:
         """Return the optional fields that may be why the server turned the request down."""
         if failure.status not in (400, 422):
             return set()
         sent = {key for key in REASONING_FIELDS for message in body["messages"] if key in message}
-        sent |= body.keys() & {"response_format"}  # The instruction asks for the format too.
+        sent |= body.keys() & {"response_format"}  # The instruction names the format too.
         named = {key for key in {"stream_options", *sent} - without if key in failure.detail}
         # Not every server names the field that it does not know.
         return named or ({"stream_options"} - without if self._refused is None else set())

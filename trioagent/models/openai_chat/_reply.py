@@ -1,4 +1,4 @@
-"""Putting a reply together from the bytes of a response. No I/O."""
+"""This module puts a reply together from the bytes of a response. It does no I/O."""
 
 import json
 from collections.abc import Callable
@@ -10,8 +10,8 @@ from ...records._record import Usage
 from ...records._request import ModelReply
 from ...records._values import to_text
 from ._calls import Calls, field
-from ._failures import MANY, TRY_LATER, Failure, error_in_reply, not_a_reply, too_much
-from ._framing import Framing
+from ._failures import TRY_LATER, UNLIMITED_RETRIES, Failure, error_in_reply, not_a_reply, too_much
+from ._framing import EventParser
 
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning")
 REASONING_FIELDS = frozenset({*_THOUGHT_FIELDS, "reasoning_details"})
@@ -31,7 +31,7 @@ class Reply:
         self._size = 0
         self._origin = origin
         self._emit = emit
-        self._framing = Framing()
+        self._parser = EventParser()
         self._pieces: dict[type[Text | Reasoning], list[str]] = {Text: [], Reasoning: []}
         self._reasoning_fields: set[str] = set()
         self._details: list[dict[str, Any]] = []
@@ -47,17 +47,17 @@ class Reply:
         if self.done:
             return False
         had_finished, size = self.finish_reason, self._size
-        for event in (events := self._framing.feed(data)):
+        for event in (events := self._parser.feed(data)):
             self._add_event(event)
         # Some servers put a finish reason after each of several calls.
         return (self.done or self._size > size) if had_finished else bool(events)
 
     def end(self) -> ModelReply:
         """Return the whole reply, now that the response has no more bytes."""
-        if (last := self._framing.end()) == "[DONE]" or _parse(last):
+        if (last := self._parser.end()) == "[DONE]" or _parse(last):
             self._add_event(last)
         # A server can send one JSON body in place of a stream, or a bare error in the middle.
-        if not self.complete and (body := self._framing.other):
+        if not self.complete and (body := self._parser.other):
             if chunk := _parse(body):
                 self._add_chunk(chunk)
             if not self.events:
@@ -65,7 +65,7 @@ class Reply:
                     raise not_a_reply(body)
                 self.done = True
         if not self.complete:
-            raise Failure("cut its reply off", TRY_LATER, retries=MANY)
+            raise Failure("cut its reply off", TRY_LATER, retries=UNLIMITED_RETRIES)
         return ModelReply(self._parts(), usage=self._usage)
 
     def _add_event(self, event: str) -> None:

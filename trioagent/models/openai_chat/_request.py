@@ -1,4 +1,4 @@
-"""Turning a history into a request's JSON, in a shape that strict servers accept. No I/O."""
+"""This module turns a history into JSON that even strict servers accept. It does no I/O."""
 
 import base64
 import hashlib
@@ -12,7 +12,7 @@ from ...records._parts import File, Image, Reasoning, Text, ToolCall, UserPart
 from ...records._request import ModelRequest
 from ...records._values import to_readable
 
-# Stands between a tool's result and the user's next message, where a stop left no reply.
+# This stands between a tool's result and the user's next message, where a stop left no reply.
 NO_REPLY = "(No reply was given.)"
 
 Json = dict[str, Any]
@@ -143,7 +143,7 @@ def _data_url(part: Image | File) -> str:
 
 
 def _simplest(parts: Sequence[Json]) -> str | Sequence[Json]:
-    """Servers of text-only models refuse a list of parts."""
+    """Join parts that are all text, because servers of text-only models refuse a list."""
     if all(part["type"] == "text" for part in parts):
         return "\n\n".join([part["text"] for part in parts])
     return parts
