@@ -79,6 +79,15 @@ def test_a_rollback_lands_as_a_block_seals_a_late_abort():
         assert "abort" in explore(build, replay=schedule).by_kind
 
 
+@pytest.mark.parametrize("stop", [None, "abort", "rollback"])
+def test_a_crash_and_then_a_new_message(stop):
+    build = build_of(Program([[Work("slow", 1, "a"), Work("quick", 0, "user:a")]], "refunds"))
+    for step in range(0, 48, 2):
+        faults = [Fault(stop, 20)] if stop else []
+        faults.append(Fault("crash", step // 2 if stop else step, "message"))
+        assert "crash" in explore(build, replay=Schedule(faults)).by_kind
+
+
 async def test_a_run_that_cannot_be_recovered_is_logged_once(store, agent, gate, caplog):
     async with Runner(agent, store=store) as runner:
         await stop_in(runner, gate, Handover())

@@ -1,9 +1,20 @@
 """Taking a run out of its session."""
 
 import pytest
+import trio
 
 from tests.support.basics import finish, gist, receipts, scripted, stop_in
-from trioagent import Abort, AgentTool, Detach, Rollback, RunConflict, Runner, ToolContext
+from trioagent import (
+    Abort,
+    AgentTool,
+    Detach,
+    Rollback,
+    RunConflict,
+    Runner,
+    StoreError,
+    ToolContext,
+    cleanup,
+)
 from trioagent.testing import call
 
 
@@ -53,6 +64,45 @@ async def test_the_session_is_as_it_was_and_the_record_stays(store, gate, agent,
         ("user", "first"),
         ("user", "third"),
     ]
+
+
+@pytest.mark.parametrize("busy", ["reject", "queue", "interrupt", "rollback"])
+async def test_a_new_message_finishes_the_rollback_of_a_dead_owner(store, monkeypatch, busy):
+    entered, dead, seen = trio.Event(), trio.Event(), []
+
+    async def linger():
+        entered.set()
+        with cleanup(60):
+            await dead.wait()
+
+    async def look(ctx: ToolContext):
+        seen.append(dict(ctx.state))
+
+    async def refuse(job, *, write):
+        raise StoreError("this owner is dead")
+
+    async with Runner(scripted(call("count"), "hi", tools=[count]), store=store) as runner:
+        await runner.run("first", session="s")
+        before = await runner.session("s")
+    doomed = scripted(call("count"), call("linger"), tools=[count, linger])
+    with monkeypatch.context() as patch, pytest.raises(StoreError, match="this owner is dead"):
+        async with Runner(doomed, store=store) as runner:
+            async with runner.start("second", session="s", state={"extra": 1}) as run:
+                await entered.wait()
+                run.stop(Rollback())
+                while (await runner.get(run.id)).status != "stopping":
+                    await trio.lowlevel.checkpoint()
+                patch.setattr(store, "_transact", refuse)
+                dead.set()
+                await run.wait()
+
+    agent = scripted(call("look"), "done", tools=[look])
+    async with Runner(agent, store=store) as runner:
+        assert (await runner.get(run.id)).status == "stopping"
+        await runner.run("third", session="s", busy=busy)
+        assert (await runner.get(run.id)).status == "rolled_back"
+    assert gist(agent.model.requests[0].messages) == [*gist(before.events), ("user", "third")]
+    assert seen == [{"n": 1, "user:n": 2}]
 
 
 async def test_only_the_latest_run_can_be_rolled_back(store):

@@ -137,6 +137,61 @@ def test_the_check_gets_the_final_record(kind, status):
     assert statuses == {"completed", status}
 
 
+def test_a_new_message_ends_the_run_and_is_kept_from_the_scenario():
+    def build():
+        async def charge(ctx: ToolContext):
+            charges.append(ctx.attempt)
+            await trio.sleep(1)
+
+        def check(record, session):
+            assert {event.run_id for event in session.events} == {record.id}
+            ends.append((record.status, list(charges), list(handled), session.state))
+
+        def handler(state, ctx):
+            handled.append(ctx.deps)
+            return {"refunded": True}
+
+        charges, handled = [], []
+        return around(charge, check=check, on_abort=handler, deps="db")()
+
+    ends = []
+    report = explore(build, replay=Schedule([Fault("crash", 13, "message")]))
+    assert ends[-1] == ("aborted", [1], ["db"], {"refunded": True})
+    assert report.by_kind == {"crash": 1}
+
+
+@pytest.mark.parametrize(
+    ("options", "sends"),
+    [
+        ({"faults": ["abort", "crash"]}, True),
+        ({"faults": ["abort", "crash"], "pairs": False}, False),
+        ({"faults": ["rollback", "crash"]}, False),
+    ],
+)
+def test_a_new_message_comes_only_where_the_check_expects_an_abort(options, sends):
+    def check(record):
+        said.add(record.reason and record.reason.message)
+
+    said = set()
+    report = explore(around(trio.lowlevel.checkpoint, check=check), budget=100, **options)
+    assert ("a new message came in its session" in said) == sends
+    assert (report.schedules, report.by_kind.keys()) == (100, set(options["faults"]))
+
+
+@pytest.mark.parametrize(
+    ("options", "sends"), [({}, True), ({"max_faults": 1}, False), ({"faults": ["crash"]}, False)]
+)
+def test_drawn_schedules_have_new_messages_on_the_same_terms(options, sends):
+    @settings(max_examples=30)
+    @given(schedules(**options))
+    def note(schedule):
+        vias.update(fault.via for fault in schedule.faults)
+
+    vias = set()
+    note()
+    assert ("message" in vias) == sends
+
+
 def test_some_races_take_two_faults():
     def build():
         async def flaky(ctx: ToolContext):

@@ -57,7 +57,8 @@ def take_turn(
         if other.status not in FINAL:
             return row, Seat([], Ahead(other, is_owned(tx, other)))
 
-    current = session_rows(tx, row.session) if busy else rows
+    # Read afresh, since even with nothing busy the loop above may have finished a Rollback.
+    current = session_rows(tx, row.session)
     earlier = [event for each in in_order(current) for event in tx.events(each.id)]
     row = _seat(tx, row, own, current)
     row = row._replace(status="running", shared=tx.shared(row.app, row.user))

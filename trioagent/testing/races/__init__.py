@@ -9,6 +9,6 @@ Its public names are exported by `trioagent.testing`. Its own words are these:
     facts     what the kit itself has seen tools, models and the store do in a play
 
 `_explore` chooses schedules, and `_search` tries them and shrinks one that fails. Each `_play` has
-`_workers`, on which `_faults` land. `_observer` and `_store` gather the `_facts`, and `checks`
-holds the rules that they are judged by.
+`_workers`, on which `_faults` land, and may end with a `_new_message`. `_observer` and `_store`
+gather the `_facts`, and `checks` holds the rules that they are judged by.
 """

@@ -5,7 +5,7 @@ once passes every time.
 """
 
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import attrs
@@ -14,11 +14,13 @@ import trio
 from ._play import collecting_between_plays
 from ._results import Report
 from ._scenario import Scenario
-from ._schedule import KINDS, Fault, Schedule, from_token, variants_of
+from ._schedule import KINDS, Fault, Schedule, allows_message, from_token, variants_of
 from ._search import REALTIME_SUFFIX, Search
 
 _REALTIME_BUDGET = 100
 _MAX_REPEATS = 500
+# The faults after which a worker may be unable to finish a stop that it has begun.
+_OWNER_LOSSES = ("crash", "lease", "write")
 
 
 @collecting_between_plays()
@@ -40,7 +42,7 @@ def explore(
         seeds: The seeds of the scheduler, or how many to use.
         budget: The most schedules to try. By default every single fault, and a quarter as many
             pairs; or 100 in real time.
-        pairs: Whether to try two faults in one schedule.
+        pairs: Whether to try two faults in one schedule, and a new message after a fault.
         realtime: Use the real clock and random moments, for a scenario with threads or sockets.
         replay: The one schedule to run, or its token.
     """
@@ -84,10 +86,14 @@ def explore(
             delay = round(rng.uniform(0, search.baseline.seconds / 2), 6)
             schedule = Schedule((*earlier, attrs.evolve(last, delay=delay)), schedule.seed)
         facts = search.attempt(schedule).facts
-        return _Tried(schedule, facts.step, facts.tool_steps)
+        return _Tried(schedule, facts.step, facts.tool_steps, facts.stopping_steps)
 
     tried = [attempt(schedule) for schedule in singles]
-    drawn = _draw_pairs(rng, tried, variants, (room - len(singles)) * pairs)
+    # Schedules with a new message count as pairs, so that a budget covers the same single faults.
+    for_pairs = (room - len(singles)) * pairs
+    for_messages = for_pairs // 4 if allows_message(variants) else 0
+    drawn = _draw_distinct(for_pairs - for_messages, _pairs(rng, tried, variants))
+    drawn += _draw_distinct(for_messages, _with_messages(rng, tried, variants))
     for schedule in drawn:
         attempt(schedule)
     return search.report(len(singles), possible, len(drawn))
@@ -99,26 +105,60 @@ class _Tried(NamedTuple):
     schedule: Schedule
     steps: int
     tool_steps: list[int]
+    stopping_steps: list[int]
 
 
-def _draw_pairs(
-    rng: random.Random, singles: list[_Tried], variants: list[tuple[str, str]], count: int
-) -> list[Schedule]:
-    """Draw up to `count` pairs, leaning to where they matter: inside tools, and close together."""
-    in_tools = [single for single in singles if single.schedule.faults[0].step in single.tool_steps]
+def _draw_distinct(count: int, source: Iterator[Schedule]) -> list[Schedule]:
+    """Take `count` different schedules from `source`, or fewer if it only repeats itself."""
     drawn: dict[Schedule, None] = {}
     repeats = 0
-    while singles and len(drawn) < count and repeats < _MAX_REPEATS:
-        single = rng.choice(rng.choice([singles, in_tools]) or singles)
+    while len(drawn) < count and repeats < _MAX_REPEATS and (schedule := next(source, None)):
+        repeats = repeats + 1 if schedule in drawn else 0
+        drawn[schedule] = None
+    return list(drawn)
+
+
+def _pairs(
+    rng: random.Random, singles: list[_Tried], variants: list[tuple[str, str]]
+) -> Iterator[Schedule]:
+    """Yield random pairs, leaning to where they matter: inside tools, and close together."""
+    for single in _leaning_to_tools(rng, singles):
         [first] = single.schedule.faults
         anywhere = range(max(1, single.steps - first.step))
         in_a_tool = [step - first.step for step in single.tool_steps if step > first.step]
         step = rng.choice(rng.choice([anywhere, anywhere[:12], in_a_tool]) or anywhere)
         kind, via = rng.choice(variants)
-        pair = Schedule((first, Fault(kind, step, via)), single.schedule.seed)
-        repeats = repeats + 1 if pair in drawn else 0
-        drawn[pair] = None
-    return list(drawn)
+        yield Schedule((first, Fault(kind, step, via)), single.schedule.seed)
+
+
+def _with_messages(
+    rng: random.Random, singles: list[_Tried], variants: list[tuple[str, str]]
+) -> Iterator[Schedule]:
+    """Yield random schedules that end in a new message.
+
+    In about half of them the owner is lost while the run is `stopping`, because the new run must
+    then finish that stop before it can begin. In the others the message follows one fault.
+    """
+    kinds = [kind for kind, via in variants if via == "run"]
+    losses = [kind for kind in kinds if kind in _OWNER_LOSSES] or kinds
+    stopped = [single for single in singles if single.stopping_steps]
+    for single in _leaning_to_tools(rng, singles):
+        if stopped and rng.random() < 0.5:
+            single = rng.choice(stopped)
+            [stop] = single.schedule.faults
+            gap = max(0, rng.choice(single.stopping_steps) - stop.step)
+            faults = [stop, Fault(rng.choice(losses), gap, "message")]
+        else:
+            kind = rng.choice(rng.choice([losses, kinds]))
+            faults = [Fault(kind, single.schedule.faults[0].step, "message")]
+        yield Schedule(tuple(faults), single.schedule.seed)
+
+
+def _leaning_to_tools(rng: random.Random, singles: list[_Tried]) -> Iterator[_Tried]:
+    """Yield random singles for ever, half of them from those whose fault lands inside a tool."""
+    in_tools = [single for single in singles if single.schedule.faults[0].step in single.tool_steps]
+    while singles:
+        yield rng.choice(rng.choice([singles, in_tools]) or singles)
 
 
 def _replay(build: Callable[[], Scenario], replay: str | Schedule, realtime: bool) -> Report:

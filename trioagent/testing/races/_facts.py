@@ -28,8 +28,10 @@ from ... import (
 from ._promises import Violation
 from ._store import ProcessStore
 
-# The id of the scenario's own run.
+# The ids of the scenario's own run, of its session, and of the run that a new message begins there.
 ROOT = "run"
+SESSION = "session"
+NEXT_RUN = "next-run"
 # The keys that do not follow from a session's stored changes alone.
 _NOT_OWN = ("temp:", "app:", "user:", "_adk_long_running_tool_cancellations")
 
@@ -106,18 +108,26 @@ class Facts:
     # For each run, the process that made it, and the one that last wrote it as its owner.
     creators: dict[str, ProcessStore] = attrs.Factory(dict)
     owners: dict[str, ProcessStore] = attrs.Factory(dict)
+    # The `app:` keys under (app, None), and the `user:` keys under (app, user).
+    shared: dict[tuple[str, str | None], dict[str, Any]] = attrs.Factory(
+        lambda: collections.defaultdict(dict)
+    )
     # The ids of the background calls.
     background: set[str] = attrs.Factory(set)
     branches_share_keys: bool = False
     # The steps that began with a tool entered and not yet left.
     tool_steps: list[int] = attrs.Factory(list)
     tools_running: int = 0
+    # The steps that began with the root stored as `stopping`.
+    stopping_steps: list[int] = attrs.Factory(list)
     # The step at which the root's model last replied.
     replied_at: int = 0
     # The Aborts that a worker was told inside its block, and at which steps.
     aborts: list[tuple[Worker, StopReason, int]] = attrs.Factory(list)
-    # How often the root's abort handler was called.
-    handler_calls: int = 0
+    # For each call of the root's abort handler, the worker that made it.
+    handler_calls: list[Worker] = attrs.Factory(list)
+    # Whether a new message came while the root was unfinished, and had no Abort of its own.
+    aborted_by_message: bool = False
     # For each cleanup that a tool has added: its entry, and an item for each call of it.
     cleanups: list[tuple[ToolEntry, list[None]]] = attrs.Factory(list)
 

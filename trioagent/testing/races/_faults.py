@@ -14,6 +14,7 @@ from ... import (
     Question,
     Rollback,
     Run,
+    RunConflict,
     Runner,
     RunNotFound,
     StopReason,
@@ -55,7 +56,13 @@ class FaultInjector:
 
     def __init__(self, schedule: Schedule, facts: Facts, started: Sequence[WorkerControls]) -> None:
         self.facts = facts
-        self.may_abort = any(fault.kind in ("abort", "rollback") for fault in schedule.faults)
+        self.may_abort = any(
+            fault.kind in ("abort", "rollback") or fault.via == "message"
+            for fault in schedule.faults
+        )
+        # Whether a fault has landed after which a new message is to come.
+        self.message_due = False
+        self._sends_message = any(fault.via == "message" for fault in schedule.faults)
         self._started = started
         self._due = list(schedule.faults)
         self._next_step = self._due[0].step if self._due else -1
@@ -70,6 +77,8 @@ class FaultInjector:
         """Land the faults that are due at this scheduler step, and count the step."""
         if self.facts.tools_running:
             self.facts.tool_steps.append(self.facts.step)
+        if (root := self.facts.rows.get(ROOT)) is not None and root.status == "stopping":
+            self.facts.stopping_steps.append(self.facts.step)
         while self.facts.step == self._next_step:
             fault = self._due.pop(0)
             self._next_step = self.facts.step + self._due[0].step if self._due else -1
@@ -78,6 +87,10 @@ class FaultInjector:
             else:
                 self._land(fault)
         self.facts.step += 1
+
+    def finish(self) -> None:
+        """Drop the faults that have not landed, and the message that is due."""
+        self._next_step, self.message_due = -1, False
 
     def _spawn(self, function: Callable[[T], Awaitable[None]], arg: T) -> None:
         with contextlib.suppress(RuntimeError):  # Every worker has left.
@@ -96,6 +109,7 @@ class FaultInjector:
             self.facts.note(f"** {kind} lands on worker {process.number}{_HOW.get(fault.via, '')}")
             show_tasks(self.facts)
         worker.asked_at = min(worker.asked_at, self.facts.clock())
+        self.message_due |= fault.via == "message"
         if kind == "write":
             process.fail_next_write = True
         elif kind == "lease":
@@ -113,7 +127,7 @@ class FaultInjector:
             self._spawn(self._stop_through_store, _REASONS[kind](f"fault {len(self._landed)}"))
         else:
             self._note_stop(controls, reason := _REASONS[kind](f"fault {len(self._landed)}"))
-            (controls.run if fault.via == "run" and controls.run else controls.scope).stop(reason)
+            (controls.run if fault.via != "scope" and controls.run else controls.scope).stop(reason)
 
     def _note_stop(self, controls: WorkerControls, reason: StopReason) -> None:
         if strength(reason) > strength(controls.worker.reason):
@@ -137,6 +151,7 @@ class FaultInjector:
             trio.open_nursery() as nursery,
         ):
             nursery.start_soon(poll)
-            with contextlib.suppress(RunNotFound):
+            # A Rollback conflicts if a new message has begun the session's next run meanwhile.
+            with contextlib.suppress(RunNotFound, *[RunConflict] * self._sends_message):
                 await runner.stop(ROOT, reason)
             nursery.cancel_scope.cancel()

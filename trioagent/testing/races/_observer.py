@@ -15,7 +15,7 @@ import trio
 
 from ... import AbortContext, Deferred, ModelReply, ModelRequest, ToolContext, current_stop_reason
 from ...agents._probe import probe
-from ._facts import ROOT, Facts, ToolEntry, Worker, as_json, current_worker, strength
+from ._facts import NEXT_RUN, ROOT, Facts, ToolEntry, Worker, as_json, current_worker, strength
 from .checks._entries import check_entry, check_repeat, check_request, has_dangling_call
 
 
@@ -77,7 +77,8 @@ class Observer:
         if has_dangling_call(request.messages):
             facts.broken(1, run_id, "a model was shown calls and results that do not pair up")
         if run_id in facts.rows and not worker.process.impaired:
-            facts.requests.append((run_id, request))
+            if run_id != NEXT_RUN:  # The undisturbed play has no such run to compare it with.
+                facts.requests.append((run_id, request))
             for promise, text in check_request(facts, run_id, draft.branch, request):
                 facts.broken(promise, run_id, text)
         reply = await ask()
@@ -85,9 +86,12 @@ class Observer:
             facts.replied_at = facts.step
         return reply
 
-    def abort_handler(self, handler: Any) -> Any:
+    def abort_handler(self, worker: Worker, handler: Any) -> Any:
+        """Wrap one worker's handler. It may run in a task that has no `current_worker`."""
+
         def count(ctx: AbortContext) -> None:
-            self.facts.handler_calls += ctx.record.id == ROOT
+            if ctx.record.id == ROOT:
+                self.facts.handler_calls.append(worker)
 
         async def in_trio(state: dict[str, Any], ctx: AbortContext) -> Any:
             count(ctx)

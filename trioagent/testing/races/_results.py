@@ -34,10 +34,11 @@ class RaceFound(AssertionError):
 class Report:
     """What `explore` tried, without finding a race.
 
-    `schedules` counts the undisturbed runs, the `singles` and the `pairs`. `by_kind` counts the
-    faults that landed. `every_step` says whether each chosen fault was tried alone at each step,
-    for each of the `seeds`. Pairs and scheduler orders are only ever a sample. `caveats`
-    name what in the undisturbed run may make all this worth less.
+    `schedules` counts the undisturbed runs, the `singles` and the `pairs`. A schedule with a new
+    message counts as a pair. `by_kind` counts the faults that landed. `every_step` says whether
+    each chosen fault was tried alone at each step, for each of the `seeds`. Pairs and scheduler
+    orders are only ever a sample. `caveats` name what in the undisturbed run may make all this
+    worth less.
     """
 
     schedules: int

@@ -10,6 +10,7 @@ import attrs
 
 STOPS = ("detach", "handover", "abort", "rollback")
 KINDS = (*STOPS, "cancel", "leave", "lease", "crash", "write")
+# The ways in which a stop can come. Any other kind of fault has only the first.
 VIAS = ("run", "scope", "store")
 _FAULT = re.compile(r"^([a-z]+)(?:\.([a-z]+))?@(\d+)(?:~([\d.]+))?$")
 
@@ -18,17 +19,19 @@ _FAULT = re.compile(r"^([a-z]+)(?:\.([a-z]+))?@(\d+)(?:~([\d.]+))?$")
 class Fault:
     """One disturbance, `step` scheduler steps after the one before, or after the start.
 
-    A stop comes `via` the run's handle, an enclosing scope, or the store. In real time a fault
-    may come a `delay` of seconds after its step.
+    A stop comes `via` the run's handle, an enclosing scope, or the store. With
+    `via="message"`, a fault of any kind lands as with "run", and the next worker then gets a new
+    message in the session, in place of resuming the run. In real time a fault may come a `delay`
+    of seconds after its step.
     """
 
     kind: str = attrs.field(validator=attrs.validators.in_(KINDS))
     step: int = attrs.field(validator=[attrs.validators.instance_of(int), attrs.validators.ge(0)])
-    via: str = attrs.field(default="run", validator=attrs.validators.in_(VIAS))
+    via: str = attrs.field(default="run", validator=attrs.validators.in_((*VIAS, "message")))
     delay: float = attrs.field(default=0.0, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
-        if self.via != "run" and self.kind not in STOPS:
+        if self.via not in ("run", "message") and self.kind not in STOPS:
             raise ValueError(f"only {', '.join(STOPS)} take a `via`, and {self.kind} does not")
 
     def __str__(self) -> str:
@@ -63,6 +66,14 @@ def from_token(token: str) -> tuple[Schedule, str]:
         return Schedule(tuple(faults), int(seed)), fingerprint
     except ValueError:
         raise ValueError(f"{token!r} is no token: pass the `token` of a RaceFound") from None
+
+
+def allows_message(variants: Iterable[tuple[str, str]]) -> bool:
+    """Return whether a new message may follow these faults.
+
+    A message aborts the run, so a scenario's check expects its outcome only if Aborts are tried.
+    """
+    return any(kind == "abort" for kind, _ in variants)
 
 
 def variants_of(kinds: Iterable[str]) -> list[tuple[str, str]]:

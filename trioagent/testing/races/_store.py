@@ -22,6 +22,8 @@ class Commit:
     rows: list[Any] = attrs.Factory(list)
     events: list[Event] = attrs.Factory(list)
     receipts: list[tuple[str, Receipt]] = attrs.Factory(list)
+    # Each change to `app:` and `user:` keys, after its app and its user.
+    shared_changes: list[tuple[str, str, Any]] = attrs.Factory(list)
     shared_keys: set[str] = attrs.Factory(set)
 
 
@@ -132,5 +134,6 @@ class _RecordingTransaction:
         self._tx.put_calls(run_id, calls)
 
     def change_shared(self, app: str, user: str, change: Any) -> None:
+        self.commit.shared_changes.append((app, user, change))
         self.commit.shared_keys.update(change.delta, change.removed)
         self._tx.change_shared(app, user, change)

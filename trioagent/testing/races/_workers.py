@@ -1,9 +1,13 @@
 """Starts one worker after another on the scenario's run, until that run is over.
 
 The first worker starts the run, and each later one resumes it. A worker starts only when the one
-before has left or has lost its lease.
+before has left or has lost its lease. If a fault calls for a new message, a last worker sends that
+instead, and no fault lands on that worker.
 """
 
+from typing import Any
+
+import attrs
 import trio
 
 from ... import (
@@ -12,13 +16,15 @@ from ... import (
     Question,
     Run,
     RunBusy,
+    RunConflict,
     Runner,
     RunRecord,
     Session,
     StoreError,
 )
-from ._facts import ROOT, Facts, Worker, current_worker
+from ._facts import NEXT_RUN, ROOT, SESSION, Facts, Worker, current_worker
 from ._faults import FaultInjector, WorkerControls
+from ._new_message import send_new_message
 from ._observer import Observer
 from ._promises import OVER
 from ._scenario import Scenario, ScenarioError
@@ -29,7 +35,6 @@ from .checks._commits import new_process
 from .checks._ending import judge_ending, judge_store
 
 MAX_WORKERS = 12
-_SESSION = "session"
 # The kit takes leases away itself, so renewing them would only add steps.
 _ENDLESS_LEASE = 1e12
 
@@ -46,7 +51,6 @@ class Workers:
         self.started: list[WorkerControls] = []
         self.faults = FaultInjector(schedule, facts, self.started)
         self._scenario = scenario
-        self._options = {"lease": _ENDLESS_LEASE, **scenario.options}
 
     @property
     def stops_itself(self) -> bool:
@@ -59,9 +63,7 @@ class Workers:
 
     async def play(self, baseline: "Workers | None") -> None:
         """Play the schedule out, and judge it. `baseline` is the same scenario undisturbed."""
-        observer = Observer(self.facts)
-        if handler := self._options.get("on_abort"):
-            self._options["on_abort"] = observer.abort_handler(handler)
+        self._observer = Observer(self.facts)
         self.playing = True
         try:
             # An Abort through the store can give a run that is over its budget more to do.
@@ -80,6 +82,11 @@ class Workers:
 
     async def _start_workers(self, nursery: trio.Nursery) -> None:
         while self._needs_a_worker():
+            if self._message_is_due():
+                self.faults.finish()
+                async with trio.open_nursery() as own:
+                    own.start_soon(self._send_message, name="worker with a new message")
+                continue
             try:
                 question = self._next_question()
             except Exception as error:
@@ -91,7 +98,28 @@ class Workers:
             nursery.start_soon(self._work, controls, name=f"worker {len(self.started)}")
             await controls.released.wait()
 
+    async def _send_message(self) -> None:
+        current_worker.set(worker := Worker(new_process(self.facts)))
+        options = self._options_for(worker)
+        try:
+            await send_new_message(
+                self._scenario, worker.process, options, self.facts, self._end_stalls
+            )
+        except Exception as error:
+            self.error = self.error or error
+
+    def _options_for(self, worker: Worker) -> dict[str, Any]:
+        options = {"lease": _ENDLESS_LEASE, **self._scenario.options}
+        if handler := options.get("on_abort"):
+            options["on_abort"] = self._observer.abort_handler(worker, handler)
+        return options
+
+    def _message_is_due(self) -> bool:
+        return self.faults.message_due and ROOT in self.facts.rows
+
     def _needs_a_worker(self) -> bool:
+        if self._message_is_due():
+            return self.error is None
         return (
             not self._is_over()
             and self.error is None
@@ -128,18 +156,19 @@ class Workers:
     async def _work(self, controls: WorkerControls) -> None:
         scenario, process = self._scenario, controls.worker.process
         current_worker.set(controls.worker)
+        options = self._options_for(controls.worker)
         asked, given = controls.question, self.facts.answers_given
         answers = {asked.call_id: given[asked.call_id, asked.attempt]} if asked else None
         try:
             with controls.plain, controls.scope:
-                async with Runner(scenario.agent, store=process, **self._options) as runner:
+                async with Runner(scenario.agent, store=process, **options) as runner:
                     if ROOT in self.facts.rows:
                         self.facts.note(f"worker {process.number} resumes the run")
                         block = runner.resume(ROOT, deps=scenario.deps, answers=answers)
                     else:
                         block = runner.start(
                             scenario.message,
-                            session=_SESSION,
+                            session=SESSION,
                             run_id=ROOT,
                             state=scenario.state,
                             deps=scenario.deps,
@@ -168,6 +197,9 @@ class Workers:
         """Return whether a fault or the scenario explains an error that a worker got."""
         if isinstance(error, StoreError) and controls.worker.process.impaired:
             return True
+        if isinstance(error, RunConflict) and controls.worker.process.impaired:
+            # Its Rollback came too late, after a new message had begun the session's next run.
+            return NEXT_RUN in self.facts.rows
         if isinstance(error, RunBusy):
             return any(other.unstalled is not None for other in self.facts.processes)
         if isinstance(error, BadAnswer) and controls.question is not None:
@@ -195,7 +227,10 @@ class Workers:
                 process.unstalled.set()
 
     async def _judge(self, baseline: "Workers | None") -> None:
-        records, self.session = await new_process(self.facts).read_back(ROOT)
+        records, session = await new_process(self.facts).read_back(ROOT)
+        # The scenario's check knows nothing of the stand-in's run, which changes no state.
+        events = tuple(event for event in session.events if event.run_id != NEXT_RUN)
+        self.session = attrs.evolve(session, events=events)
         self.record = next(record for record in records if record.id == ROOT)
         judge_store(self.facts, records, self.session)
         judge_ending(

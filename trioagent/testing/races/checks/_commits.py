@@ -45,6 +45,11 @@ def _judge_commit(facts: Facts, writer: ProcessStore, commit: Commit) -> None:
         facts.creators.setdefault(row.id, writer)
         if writer.owns(row):
             facts.owners[row.id] = writer
+    for app, user, change in commit.shared_changes:
+        for key, value in change.delta.items():
+            facts.shared[app, user if key.startswith("user:") else None][key] = value
+        for key in change.removed:
+            facts.shared[app, user if key.startswith("user:") else None].pop(key, None)
 
     for row in {row.id: row for row in commit.rows}.values():
         if row.status in ("waiting", "detached", "failed"):

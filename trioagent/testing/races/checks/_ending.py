@@ -55,11 +55,11 @@ def _check_aborts(facts: Facts, status: str, last: Worker) -> None:
 def _check_cleanups(facts: Facts, record: RunRecord) -> None:
     if facts.options.get("on_abort"):
         by_a_fault = record.reason and record.reason.message.startswith("fault ")
-        wanted = record.status == "aborted" and by_a_fault
-        if (facts.handler_calls > 1 and not facts.any_impaired) or (
-            wanted and not facts.handler_calls
-        ):
-            facts.broken(7, ROOT, f"its abort handler ran {facts.handler_calls} times")
+        wanted = record.status == "aborted" and (by_a_fault or facts.aborted_by_message)
+        # Only a worker that may have failed to store the handler's end excuses a second call.
+        sound = [worker for worker in facts.handler_calls if not worker.process.impaired]
+        if len(sound) > 1 or (wanted and not facts.handler_calls):
+            facts.broken(7, ROOT, f"its abort handler ran {len(facts.handler_calls)} times")
     for entry, calls in facts.cleanups:
         if len(calls) != 1 and entry.end is not None:
             facts.broken(7, entry.run_id, f"a cleanup of {entry.tool} ran {len(calls)} times")

@@ -24,15 +24,25 @@ def check_request(facts: Facts, run_id: str, branch: str, request: ModelRequest)
             yield 3, f"the model of {agent} was asked with {spent} of {most} tokens used"
     # Messages in a plain list were rewritten by a hook or a toolset, or ask for a summary.
     if not isinstance(request.messages, list | tuple):
-        shown = _conversation_seqs([event for event in request.messages if event.run_id == run_id])
-        due = _conversation_seqs(messages_in(branch, stored))
-        # A summary's count takes in messages whose place only the runtime knows.
-        loose = facts.rows[run_id].turn > 1 or any(isinstance(e, ToolReport) for e in stored)
-        if loose and any(isinstance(event, Summary) for event in stored):
-            whole = _conversation_seqs(messages_in(branch, _unsummarised(stored)))
-            due = due[:1] + whole[len(whole) - len(shown) + 1 :] if due != whole else due
-        if shown != due:
+        shown = [event for event in request.messages if event.run_id == run_id]
+        if not shows_stored_history(shown, branch, stored, first=facts.rows[run_id].turn <= 1):
             yield 5, f"the model of {agent} was shown another history than the run has had"
+
+
+def shows_stored_history(
+    shown: Sequence[Event], branch: str, stored: Sequence[Event], *, first: bool = True
+) -> bool:
+    """Return whether `shown` has the replies and results of a run that are due in `branch`.
+
+    `first` says whether the run is the first of its session.
+    """
+    found, due = _conversation_seqs(shown), _conversation_seqs(messages_in(branch, stored))
+    # A summary's count takes in messages whose place only the runtime knows.
+    loose = not first or any(isinstance(event, ToolReport) for event in stored)
+    if loose and any(isinstance(event, Summary) for event in stored):
+        whole = _conversation_seqs(messages_in(branch, _unsummarised(stored)))
+        due = due[:1] + whole[len(whole) - len(found) + 1 :] if due != whole else due
+    return found == due
 
 
 def has_dangling_call(messages: Sequence[Event]) -> bool:
