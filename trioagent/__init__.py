@@ -1,5 +1,6 @@
 """A Trio runtime for LLM agents, where a stop says why and the stored run tells the truth."""
 
+from .agents._abort_context import AbortContext
 from .agents._agent import Agent, BaseAgent
 from .agents._compaction import Compaction
 from .agents._composed import Loop, Parallel, Sequential, StepResult, Workflow, WorkflowContext
@@ -7,6 +8,7 @@ from .agents._hooks import Hooks
 from .agents._transfer import exit_loop
 from .models._model import Model
 from .models.openai_chat._model import OpenAIChat
+from .records._calls import Receipt
 from .records._errors import (
     BadAnswer,
     InvalidOutput,
@@ -40,14 +42,14 @@ from .records._events import (
     ToolReport,
     ToolResult,
     ToolUpdate,
+    Usage,
     UserMessage,
 )
 from .records._parts import File, Image, Reasoning, Text, ToolCall
-from .records._record import Receipt, RunRecord, Usage
+from .records._record import RunRecord
 from .records._request import ModelReply, ModelRequest, ToolSpec
 from .records._settings import ModelSettings
 from .records._state import Actions
-from .runner._abort_context import AbortContext
 from .runner._agent_tool import AgentTool
 from .runner._run import Run
 from .runner._runner import Runner

@@ -29,8 +29,9 @@ from trioagent import (
     Usage,
     UserMessage,
 )
+from trioagent.records._calls import CallRow
 from trioagent.records._codec import decode_event, encode_event
-from trioagent.records._record import CallRow, RunRow
+from trioagent.records._rows import RunRow
 from trioagent.records._state import Change
 from trioagent.records._values import to_json_value
 from trioagent.stores._store import Query

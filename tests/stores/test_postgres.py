@@ -30,7 +30,7 @@ from trioagent import (
     StoreError,
     ToolContext,
 )
-from trioagent.runner import _link
+from trioagent.engine import _lease_keeper
 from trioagent.testing import audit, call
 
 pytestmark = pytest.mark.slow
@@ -249,7 +249,7 @@ async def test_leases_go_by_the_clock_of_the_database(url, agent, gate, monkeypa
 
 async def test_stops_and_events_travel_with_no_polling(url, agent, gate, monkeypatch):
     monkeypatch.setattr(PostgresStore, "_poll_interval", math.inf)
-    monkeypatch.setattr(_link, "_LONGEST_WAIT", math.inf)
+    monkeypatch.setattr(_lease_keeper, "_LONGEST_WAIT", math.inf)
     seen = []
 
     async def follow(run_id):
@@ -273,7 +273,7 @@ async def test_stops_and_events_travel_with_no_polling(url, agent, gate, monkeyp
 
 
 async def test_polling_catches_a_stop_whose_news_is_lost(url, agent, gate, monkeypatch):
-    monkeypatch.setattr(_link.Link, "_heard", lambda self, news: None)
+    monkeypatch.setattr(_lease_keeper.LeaseKeeper, "_heard", lambda self, news: None)
     async with replicas(2, agent, url, lease=1e6) as (a, b), a.start("go") as run:
         await gate.entered()
         assert (await b.stop(run.id, Abort())).status == "aborted"

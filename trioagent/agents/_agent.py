@@ -1,11 +1,17 @@
-"""What agents are. They hold no state, so any number of runs share one."""
+"""What an agent is: a model with an instruction and tools, and the tree of agents under it.
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+An agent is frozen and holds no state, so any number of runs can share one. All that can be
+checked is checked when it is made. Names are unique within a tree, because stored events name
+their author and a resume finds the agent by that name.
+"""
+
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import attrs
 
 from ..models._model import Model
+from ..records._request import ToolSpec
 from ..records._settings import ModelSettings
 from ..records._values import to_name
 from ..tools._context import RunContext
@@ -14,12 +20,13 @@ from ..tools._tool import Tool, Toolset
 from ._compaction import Compaction
 from ._hooks import AGENT_HOOKS, Hooks, to_hooks
 from ._output import OutputType
-from ._toolbox import Toolbox
 from ._transfer import TransferToAgent
 
 Instruction: TypeAlias = str | Callable[[RunContext], str | Awaitable[str]]
-# An agent, after those above it.
+# An agent with those above it, outermost first.
 Lineage: TypeAlias = tuple["BaseAgent", ...]
+# The name of the tool that the engine adds for an agent that has background tools.
+STOP_STREAMING = "stop_streaming"
 
 
 def to_agents(items: Iterable["BaseAgent"]) -> tuple["BaseAgent", ...]:
@@ -73,15 +80,13 @@ class BaseAgent:
         return ()
 
     def _find(self, name: str) -> Lineage | None:
-        return (
-            (self,)
-            if name == self.name
-            else (self, *self._below[name])
-            if name in self._below
-            else None
-        )
+        """Return the way down from this agent to the one of that name, if there is one."""
+        if name == self.name:
+            return (self,)
+        return (self, *self._below[name]) if name in self._below else None
 
     def _family(self) -> Iterator["BaseAgent"]:
+        """Yield this agent and every one under it."""
         yield self
         yield from (lineage[-1] for lineage in self._below.values())
 
@@ -117,7 +122,8 @@ class Agent(BaseAgent):
     settings: ModelSettings = attrs.field(default=ModelSettings())
     fallback: Model | None = None
     compaction: Compaction | None = None
-    _toolbox: Toolbox = attrs.field(init=False)
+    _fixed_tools: tuple[Tool, ...] = attrs.field(init=False)
+    _fixed_specs: tuple[ToolSpec, ...] = attrs.field(init=False)
     _toolsets: tuple[Toolset, ...] = attrs.field(init=False)
     _output: OutputType | None = attrs.field(init=False)
 
@@ -146,12 +152,13 @@ class Agent(BaseAgent):
         ):
             if not fits:
                 raise TypeError(f"the {field} of {self.name} must be {kind}")
-        fixed = [tool for tool in self.tools if isinstance(tool, Tool)]
+        fixed = tuple(tool for tool in self.tools if isinstance(tool, Tool))
         toolsets = tuple(tool for tool in self.tools if isinstance(tool, Toolset))
         output = (
             None if self.output_type in (None, str) else OutputType(self.output_type, self.name)
         )
-        object.__setattr__(self, "_toolbox", Toolbox(self.name, fixed))
+        object.__setattr__(self, "_fixed_tools", fixed)
+        object.__setattr__(self, "_fixed_specs", specs_of(self.name, fixed))
         object.__setattr__(self, "_toolsets", toolsets)
         object.__setattr__(self, "_output", output)
 
@@ -165,23 +172,39 @@ class Agent(BaseAgent):
         return [model for model in models if model is not None]
 
 
-def toolbox_of(lineage: Lineage) -> Toolbox:
-    """Return an agent's fixed tools, with the one that transfers to the agents around it."""
+def specs_of(agent: str, tools: Sequence[Tool]) -> tuple[ToolSpec, ...]:
+    """Return what a model is told of these tools, or raise if two of them have one name."""
+    names = {STOP_STREAMING} if any(tool.background for tool in tools) else set()
+    for tool in tools:
+        if tool.name in names:
+            raise ValueError(
+                f"the agent {agent} has two tools named {tool.name}: "
+                "rename one with tool(function, name=...)"
+            )
+        names.add(tool.name)
+    return tuple(map(spec_of, tools))
+
+
+def spec_of(tool: Tool) -> ToolSpec:
+    return ToolSpec(name=tool.name, description=tool.description, parameters=tool.parameters)
+
+
+def transfer_tools(lineage: Lineage) -> list[Tool]:
+    """Return the tool with which an agent transfers to those around it, if it needs one."""
     agent, parent = lineage[-1], lineage[-2] if len(lineage) > 1 else None
     assert isinstance(agent, Agent)
     targets = list(agent.sub_agents)
-    if isinstance(parent, Agent):
-        targets += [parent] * agent.transfer_to_parent
-        targets += [
-            peer for peer in parent.sub_agents if peer is not agent
-        ] * agent.transfer_to_peers
-    if not targets or TransferToAgent.NAME in agent._toolbox.tools:
-        return agent._toolbox
-    return agent._toolbox.with_tool(TransferToAgent({a.name: a.description for a in targets}))
+    if isinstance(parent, Agent) and agent.transfer_to_parent:
+        targets.append(parent)
+    if isinstance(parent, Agent) and agent.transfer_to_peers:
+        targets += [peer for peer in parent.sub_agents if peer is not agent]
+    if not targets or any(tool.name == TransferToAgent.NAME for tool in agent._fixed_tools):
+        return []
+    return [TransferToAgent({target.name: target.description for target in targets})]
 
 
 def keeps_the_conversation(lineage: Lineage) -> bool:
-    """Whether the next turn stays with an agent: only if the way back to the root is open."""
+    """Return whether the session's next run begins with this agent: it must have a way back."""
     return all(isinstance(agent, Agent) for agent in lineage) and all(
         isinstance(agent, Agent) and agent.transfer_to_parent for agent in lineage[1:]
     )

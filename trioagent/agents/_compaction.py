@@ -1,12 +1,16 @@
-"""When a long history is summarised, and where it is cut."""
+"""When a long history is summarised, and where it is cut.
+
+The cut depends only on the stored messages, so a resumed run cuts where an unstopped one would.
+It never parts a call from its result, because providers refuse such a history.
+"""
 
 from collections.abc import Sequence
 
 import attrs
 
 from ..models._model import Model
-from ..records._events import Summary, ToolResult, UserMessage
-from ..records._lane import Lane, Seen
+from ..records._conversation import Conversation
+from ..records._events import Seen, Summary, ToolResult, UserMessage
 from ..records._parts import Text
 from ..records._request import ModelRequest
 from ..records._transcript import retell
@@ -44,12 +48,12 @@ class Compaction:
             raise TypeError("the model of a Compaction must be a model object")
 
 
-def cut_of(compaction: Compaction, lane: Lane) -> int:
+def cut_of(compaction: Compaction, conversation: Conversation) -> int:
     """Return how many messages are to be summarised now. A result stays with its call."""
-    messages, most = lane.settled, compaction.after_messages
+    messages, most = conversation.settled, compaction.after_messages
     too_many = most is not None and len(messages) > most
     most = compaction.after_tokens
-    if not (too_many or (most is not None and _tokens(lane) > most)):
+    if not (too_many or (most is not None and _tokens(conversation) > most)):
         return 0
     cut = max(0, len(messages) - compaction.keep)
     while isinstance(messages[cut], ToolResult):
@@ -58,12 +62,13 @@ def cut_of(compaction: Compaction, lane: Lane) -> int:
 
 
 def request_for(compaction: Compaction, agent: str, messages: Sequence[Seen]) -> ModelRequest:
+    """Return the request that asks a model to summarise `messages`, retold as one text."""
     text = Text("\n".join(filter(None, map(retell, messages))))
     message = UserMessage(run_id=messages[-1].run_id, author="user", parts=(text,))
     return ModelRequest(agent=agent, instruction=compaction.instruction, messages=[message])
 
 
-def _tokens(lane: Lane) -> int:
-    if lane.tokens is not None:
-        return lane.tokens
-    return sum(len(retell(event)) for event in lane.settled) // _CHARACTERS_A_TOKEN
+def _tokens(conversation: Conversation) -> int:
+    if conversation.tokens is not None:
+        return conversation.tokens
+    return sum(len(retell(event)) for event in conversation.settled) // _CHARACTERS_A_TOKEN

@@ -1,4 +1,8 @@
-"""Agents that are made of others."""
+"""Agents that are made of others: in sequence, side by side, in a loop, or as code chooses.
+
+They have no model of their own. Each agent that they run is one step of the same run, and
+`engine/_driver.py` takes those steps.
+"""
 
 import inspect
 from collections.abc import Awaitable, Callable
@@ -12,6 +16,8 @@ from ._agent import BaseAgent, to_agents
 
 @attrs.frozen(eq=False, repr=False)
 class _Composed(BaseAgent):
+    """The base of the agents that run a fixed list of others."""
+
     agents: tuple[BaseAgent, ...] = attrs.field(converter=to_agents)
 
     def __attrs_post_init__(self) -> None:

@@ -1,4 +1,8 @@
-"""The user's functions around agents, models and tools."""
+"""The user's functions around agents, models and tools, and how one is called.
+
+A hook may be sync or async, or be called through `via`. The engine gets all of them as async
+functions, and decides when they run.
+"""
 
 import functools
 import inspect
@@ -68,6 +72,7 @@ def hooks_named(name: str, all_hooks: Sequence[Hooks]) -> list[Hook]:
 
 
 async def first_of(hooks: Sequence[Hook], *args: object) -> Any:
+    """Call hooks in order until one returns something, and return that."""
     for hook in hooks:
         if (value := await hook(*args)) is not None:
             return value

@@ -1,4 +1,8 @@
-"""Checking an answer against an agent's `output_type`."""
+"""Checking an answer against an agent's `output_type`.
+
+pydantic does the checking. It is slow to import, so it is loaded only by an agent that has a
+type. It does not know attrs classes, so those are mirrored as pydantic models.
+"""
 
 import re
 import types
@@ -8,7 +12,7 @@ from typing import Annotated, Any
 import attrs
 
 from ..records._values import to_json_value, to_readable
-from ..tools._validation import validated
+from ..tools._validation import explain_misfit
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
@@ -38,11 +42,11 @@ class OutputType:
 
     def parse(self, text: str) -> Any:
         """Return the value in an answer, or raise `Misfit`."""
-        return validated(self._validate, _unfenced(text.strip()), Misfit)
-
-    def _validate(self, text: str) -> Any:
-        value = self._adapter.validate_json(text)
-        to_json_value(value, "it")
+        try:
+            value = self._adapter.validate_json(_unfenced(text.strip()))
+            to_json_value(value, "it")  # A value that could not be stored is a misfit too.
+        except Exception as error:
+            raise Misfit(explain_misfit(error)) from error
         return value
 
 

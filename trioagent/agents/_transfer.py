@@ -1,4 +1,7 @@
-"""The tools with which a model ends its turn."""
+"""The built-in tools with which a model ends its step: by a transfer, or by leaving a loop.
+
+They only ask for actions through their context, as a user's tool can.
+"""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -9,6 +12,8 @@ from ..tools._tool import InvalidArguments, Tool
 
 
 class TransferToAgent(Tool):
+    """The tool that hands the conversation to one of the agents around the caller."""
+
     NAME = "transfer_to_agent"
 
     def __init__(self, descriptions: Mapping[str, str]) -> None:

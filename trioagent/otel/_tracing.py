@@ -10,10 +10,11 @@ from typing import Any
 
 from opentelemetry import trace
 
-from ..agents._tracer import Tracer
+from ..engine._tracer import Tracer
+from ..records._calls import Receipt
 from ..records._events import Event, ModelMessage, ToolReport, ToolResult, UserMessage
 from ..records._parts import Reasoning, Text, ToolCall
-from ..records._record import Receipt, RunRecord
+from ..records._record import RunRecord
 from ..records._request import ModelReply, ModelRequest
 from ..records._values import dumps
 from ..stopping._reasons import StopReason

@@ -1,9 +1,12 @@
 """The stored form of events and rows: JSON objects, with defaults left out.
 
-The names, order and defaults of the fields that pass through here are part of the store format. So
-is a message's exact text, from which the id of a nested run is made. A field that a later release
-has added is passed over. One at the top level of a row is also written back, so that is where
-to add what must outlive an older worker's write.
+The names, order and defaults of the fields that pass through here are part of the store format.
+So is the exact text of an encoded user message, because the id of a nested run is derived from
+it.
+
+Two releases can share a store during a deploy, so a field that a later release has added is
+passed over when it is read. If it is at the top level of a row, it is also written back. That is
+the place for a new field that must outlive an older worker's write.
 """
 
 import base64
@@ -26,12 +29,13 @@ from ._events import (
     Summary,
     ToolReport,
     ToolResult,
+    Usage,
     UserMessage,
 )
+from ._lifecycle import BUILT_IN_REASONS
 from ._parts import File, Image, Reasoning, Text, ToolCall
-from ._record import RunRow, Usage
+from ._rows import RunRow
 from ._state import Actions
-from ._status import BUILT_IN_REASONS
 from ._values import dumps, loads
 
 _CLASSES: dict[str, type] = {
@@ -51,6 +55,8 @@ class UnknownKind(ValueError):
 
 
 class _Layout(NamedTuple):
+    """The fields of one class, worked out once so that packing an object need not inspect it."""
+
     names: Sequence[str]
     defaults: Sequence[object]
     values_of: Callable[[Any], Iterable[object]]

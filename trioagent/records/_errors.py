@@ -1,4 +1,7 @@
-"""The errors that trioagent raises. Each message names the cause and the remedy."""
+"""The errors that trioagent raises.
+
+Whoever raises one writes a message that names the cause and the remedy.
+"""
 
 
 class TrioAgentError(Exception):

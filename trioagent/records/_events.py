@@ -1,15 +1,53 @@
-"""What happens in a run."""
+"""The events that make up a run. All else that is known about a run is folded from them.
 
-from collections.abc import Mapping
-from typing import Any, Literal
+An event is frozen, but the JSON inside it is plain dicts and lists. The runtime never changes
+those. It gives the user's code a `private_copy`, so that what the code does to an event reaches
+neither the history nor the store.
+
+The names, order and defaults of the fields are part of the store format.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 import attrs
 
 from ..stopping._reasons import StopReason
-from ._parts import ModelPart, Reasoning, ToolCall, UserPart, text_of
-from ._record import NO_USAGE, ReceiptStatus, Status, Usage
+from ._parts import ModelPart, Reasoning, Text, ToolCall, UserPart
 from ._state import NO_ACTIONS, Actions, Change
-from ._values import to_readable
+from ._values import copy_json, to_readable
+
+Status: TypeAlias = Literal[
+    "queued",
+    "running",
+    "stopping",
+    "waiting",
+    "detached",
+    "failed",
+    "completed",
+    "aborted",
+    "rolled_back",
+]
+ReceiptStatus: TypeAlias = Literal[
+    "running", "completed", "not_started", "cancelled", "pending", "unknown", "deferred"
+]
+
+
+@attrs.frozen(kw_only=True)
+class Usage:
+    """What a model was used for. A token count is None where the server reported none."""
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    model_calls: int = 0
+
+    @property
+    def tokens(self) -> int:
+        """Those that were reported, in and out together."""
+        return (self.input_tokens or 0) + (self.output_tokens or 0)
+
+
+NO_USAGE = Usage()
 
 
 @attrs.frozen(kw_only=True)
@@ -41,7 +79,13 @@ class StateEvent(Event):
     actions: Actions = attrs.field(default=NO_ACTIONS, repr=False)
 
 
+def text_of(parts: Iterable[object], kind: type[Text | Reasoning] = Text) -> str:
+    """Join the text of those parts that are of `kind`."""
+    return "".join([part.text for part in parts if isinstance(part, kind)])
+
+
 def change_of(event: StateEvent) -> Change:
+    """Return an event's state change and actions as one value."""
     return Change(event.state_delta, event.removed_keys, event.actions)
 
 
@@ -75,7 +119,8 @@ class ReasoningDelta(Event):
 class ModelMessage(StateEvent):
     """What the model said: all of it, or if `interrupted`, as much as had come.
 
-    `asked_at` is when the model was asked, and `reply_to` the `seq` of the last event by then.
+    `asked_at` is when the model was asked, or None if the user's code gave the message in its
+    place. `reply_to` is the `seq` of the last event by then.
     """
 
     parts: tuple[ModelPart, ...]
@@ -206,6 +251,11 @@ class AgentStarted(StateEvent):
     _shared: Mapping[str, list[Any]] | None = attrs.field(default=None, repr=False)
 
 
+def is_top_level(path: str) -> bool:
+    """Return whether a step is the root's, or one that the root's has transferred to."""
+    return "." not in path
+
+
 @attrs.frozen(kw_only=True)
 class AgentEnded(StateEvent):
     """The step at `path` is finished for good, with `text` as its answer.
@@ -243,3 +293,29 @@ class Session:
     user: str
     events: tuple[Event, ...]
     state: dict[str, Any]
+
+
+# The events that a model is shown.
+Seen: TypeAlias = UserMessage | ModelMessage | ToolResult | ToolReport | Correction | Summary
+
+
+T = TypeVar("T")
+
+
+def private_copy(value: T) -> T:
+    """Return a copy of an event or a part, or of a tuple of them, with dicts and lists of its own.
+
+    Text and bytes cannot be changed, so they are not copied, however large they are.
+    """
+    copy: Any
+    if isinstance(value, (Event, ToolCall, Reasoning)):
+        copy = object.__new__(type(value))
+        for field in value.__attrs_attrs__:
+            item = getattr(value, field.name)
+            nested = type(item) in (dict, list, tuple)
+            object.__setattr__(copy, field.name, private_copy(item) if nested else item)
+    elif isinstance(value, tuple):
+        copy = tuple(map(private_copy, value))
+    else:
+        copy = copy_json(value)
+    return cast(T, copy)

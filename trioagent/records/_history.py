@@ -1,32 +1,41 @@
-"""The fold of a session's events: its lanes, and how far the latest run's steps have got.
+"""The fold of a session's events: its conversations, and how far its latest run has got.
 
-A step is one turn of one agent. Its `path` is "0" for the root, with ".N" added for the Nth step
+The engine takes every decision from a `History`, and a `History` depends on nothing but the stored
+events. That is why a fresh run and a resumed one are the same code.
+
+A step is one agent's part in a run. Its path is "0" for the root, with ".N" added for the Nth step
 under another, and "+N" for the Nth transfer. So the same code finds the same steps on a resume.
+Paths and the names of branches are stored, and must keep their spelling.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ._conversation import Conversation
 from ._events import (
     AgentEnded,
     AgentStarted,
-    Answer,
     Event,
     ModelMessage,
     Question,
     RunEnded,
+    Seen,
     StateEvent,
+    Summary,
     ToolResult,
     UserMessage,
     change_of,
+    is_top_level,
 )
-from ._lane import Lane, Seen
+from ._questions import Questions
 from ._state import Change, is_shared
 
 ROOT_PATH = "0"
 
 
-class Step(NamedTuple):
+class StoredStep(NamedTuple):
+    """What the events say about one step. A run of one plain agent stores no start."""
+
     author: str
     started: AgentStarted | None = None
     ended: AgentEnded | None = None
@@ -36,74 +45,97 @@ class Step(NamedTuple):
 
 
 def branch_of(outer: str, parallel: str, agent: str) -> str:
+    """Return the name of the branch in which a `Parallel` runs one of its agents."""
     names = (name.replace("%", "%25").replace("/", "%2F") for name in (parallel, agent))
     return "/".join([outer, *names])
 
 
-class History:
-    """Folded once, then kept up as events are stored, at a cost that does not grow.
+def outer_branch(branch: str) -> str:
+    """Return the name of the branch that `branch` was forked from."""
+    return branch.rsplit("/", 2)[0]
 
-    A branch begins with a copy of its outer lane. Branches go back into that lane in the order
-    in which they are listed, so the order in which they ran leaves no trace.
+
+class History:
+    """A session's events, folded once and then kept up at a cost that does not grow.
+
+    A branch begins with a copy of the conversation around it. Branches go back into that
+    conversation in the order in which they are listed, so the order in which they ran leaves no
+    trace.
     """
 
-    __slots__ = ("_places", "answers", "confirmed", "holder", "lanes", "main", "replies", "steps")
-
     def __init__(self, events: Iterable[Event] = ()) -> None:
-        self.main = Lane()
-        self.lanes = {"": self.main}
-        self._places: dict[str, int] = {}
+        self.main = Conversation()
+        # By the name of their branch.
+        self.conversations = {"": self.main}
         # The agent that the conversation was last transferred to.
-        self.holder: str | None = None
-        # Of the latest run: whole model messages, steps by path, and answers by call.
-        self.replies = 0
-        self.steps: dict[str, Step] = {}
-        self.answers: dict[str, Answer] = {}
-        self.confirmed: set[str] = set()
+        self.current_agent: str | None = None
+        # For each live branch, its position in the list of its `Parallel`.
+        self._positions: dict[str, int] = {}
+        self._begin_run()
         for event in events:
             self.add(event)
 
+    def _begin_run(self) -> None:
+        """Reset what is known of the latest run alone."""
+        self.steps: dict[str, StoredStep] = {}
+        self.questions = Questions()
+        # The count that `max_model_calls` limits: the whole replies and summaries of models.
+        self.model_calls = 0
+        # The messages that hooks and workflows have given in a model's place.
+        self.other_replies = 0
+
+    @property
+    def has_replies(self) -> bool:
+        """Whether the latest run has got as far as a first reply, from a model or not."""
+        return bool(self.model_calls or self.other_replies)
+
     def add(self, event: Event) -> None:
+        """Take in the next stored event."""
+        if self.questions.open or isinstance(event, Question):
+            self.questions.add(event)
         match event:
             case ToolResult():
-                pass
+                pass  # It is the commonest event, and need not be tried against the rest.
             case ModelMessage():
-                self.replies += not event.interrupted
-                if self._places:
+                if not event.interrupted:
+                    self.model_calls += event.asked_at is not None
+                    self.other_replies += event.asked_at is None
+                if self._positions:
                     self._join_into(event.branch)
+            case Summary():
+                self.model_calls += 1
             case UserMessage(seq=1):
-                self.replies, self.steps, self.answers, self.confirmed = 0, {}, {}, set()
-            case UserMessage() | RunEnded(status="failed"):
-                for branch in self._places:
-                    self.lanes[branch].add(event)
-            case Question():
-                self.answers.pop(event.call_id, None)
-            case Answer():
-                self.answers[event.call_id] = event
-                asked = self.lanes[event.branch].questions[event.call_id]
-                if asked.kind == "confirm" and event.value:
-                    self.confirmed.add(event.call_id)
+                self._begin_run()
+            case UserMessage() | RunEnded(status="failed"):  # These concern every branch.
+                for branch in self._positions:
+                    self.conversations[branch].add(event)
             case AgentStarted():
                 self._start(event)
             case AgentEnded():
-                step = self.steps.get(event.path) or Step(event.author)
+                step = self.steps.get(event.path) or StoredStep(event.author)
                 self.steps[event.path] = step._replace(ended=event)
                 self._join_into(event.branch)
             case RunEnded(status="aborted"):
                 self._join_into("")
-        self.lanes[event.branch].add(event)
+        self.conversations[event.branch].add(event)
 
     def latest_state(self, outer: str = "") -> dict[str, Any]:
         """Return the session's own keys, with the changes of open rounds and live branches."""
-        state = dict(self.lanes[outer].state)
-        for branch in self._under(outer):
-            self.lanes[branch].apply_latest(state)
+        state = dict(self.conversations[outer].state)
+        for branch in self._with_all_under(outer):
+            self.conversations[branch].apply_latest(state)
         return state
 
+    # What a write has to do about the `app:` and `user:` keys.
+
     def shared_changes(self, events: Sequence[Event]) -> list[Change]:
-        """Return what storing `events` next must write to the `app:` and `user:` keys."""
+        """Return the changes to the shared keys that go with storing `events` next.
+
+        Other sessions see those keys, so a change to one cannot be held back until its round is
+        over. A result therefore leaves out a key that a later call of its message has changed.
+        """
         changes = []
-        # By branch and key, the place of the last call among `events` to change it.
+        # By branch and key, the position of the last call so far to change the key.
         last: dict[tuple[str, str], int] = {}
         for event in events:
             if not (isinstance(event, StateEvent) and (event.state_delta or event.removed_keys)):
@@ -111,52 +143,59 @@ class History:
             change = change_of(event).only(is_shared)
             if change and isinstance(event, ToolResult):
                 change = self._not_overruled(event, change, last)
-            if change and not isinstance(event, Question):
+            if change and not isinstance(event, Question):  # A question's comes with its result.
                 changes.append(change)
         return changes
 
-    def moves_on(self, events: Sequence[Event]) -> bool:
-        """Whether what follows `events` must see the shared keys as they then are."""
+    def needs_shared_refresh(self, events: Sequence[Event]) -> bool:
+        """Return whether the code that runs after `events` must see the shared keys afresh.
+
+        It must not in the middle of a round, where a call that is resumed has to see what it saw
+        the first time.
+        """
         results = 0
         for event in events:
             if event.branch or isinstance(event, ModelMessage):
                 return True
             results += isinstance(event, ToolResult)
-        return bool(events) and results == self.main.open_count
+        round = self.main.round
+        return bool(events) and results == (len(round.calls) - len(round.results) if round else 0)
 
     def _not_overruled(
         self, result: ToolResult, change: Change, last: dict[tuple[str, str], int]
     ) -> Change:
-        """Leave out the keys that a later call of the same message has changed already."""
-        lane, branch = self.lanes[result.branch], result.branch
-        place = lane.place_of(result.call_id)
+        branch, round = result.branch, self.conversations[result.branch].round
+        assert round is not None
+        position = round.positions[result.call_id]
         for key in (*change.delta, *change.removed):
-            last[branch, key] = max(place, last.get((branch, key), -1), lane.last_to_change(key))
-        return change.only(lambda key: last[branch, key] == place)
+            stored = round.last_to_change.get(key, -1)
+            last[branch, key] = max(position, last.get((branch, key), -1), stored)
+        return change.only(lambda key: last[branch, key] == position)
+
+    # Steps and branches.
 
     def _start(self, event: AgentStarted) -> None:
-        if event.branch not in self.lanes:
-            self.lanes[event.branch] = self.lanes[outer_branch(event.branch)].fork(event.branch)
-            self._places[event.branch] = int(event.path.rpartition(".")[2])
-        lane = self.lanes[event.branch]
-        state = {} if event._shared is None else dict(lane.state)
-        self.steps[event.path] = Step(event.author, event, None, state, lane.messages)
-        if "." not in event.path:
-            self.holder = event.author
+        if event.branch not in self.conversations:
+            outer = self.conversations[outer_branch(event.branch)]
+            self.conversations[event.branch] = outer.fork(event.branch)
+            self._positions[event.branch] = int(event.path.rpartition(".")[2])
+        conversation = self.conversations[event.branch]
+        state = {} if event._shared is None else dict(conversation.state)
+        self.steps[event.path] = StoredStep(event.author, event, None, state, conversation.messages)
+        if is_top_level(event.path):
+            self.current_agent = event.author
 
-    def _inner(self, outer: str) -> list[str]:
-        found = [branch for branch in self._places if outer_branch(branch) == outer]
-        return sorted(found, key=self._places.__getitem__)
+    def _directly_under(self, outer: str) -> list[str]:
+        found = [branch for branch in self._positions if outer_branch(branch) == outer]
+        return sorted(found, key=self._positions.__getitem__)
 
-    def _under(self, outer: str) -> list[str]:
-        return [outer, *(branch for inner in self._inner(outer) for branch in self._under(inner))]
+    def _with_all_under(self, outer: str) -> Iterator[str]:
+        yield outer
+        for branch in self._directly_under(outer):
+            yield from self._with_all_under(branch)
 
     def _join_into(self, outer: str) -> None:
-        for branch in self._inner(outer):
+        for branch in self._directly_under(outer):
             self._join_into(branch)
-            self.lanes[outer].join(self.lanes.pop(branch))
-            del self._places[branch]
-
-
-def outer_branch(branch: str) -> str:
-    return branch.rsplit("/", 2)[0]
+            self.conversations[outer].join(self.conversations.pop(branch))
+            del self._positions[branch]

@@ -1,4 +1,4 @@
-"""The limits that trioagent enforces. The reference lists them."""
+"""The limits that trioagent enforces, in one place. `docs/reference.md` lists them for users."""
 
 MIB = 1024 * 1024
 
@@ -9,9 +9,11 @@ MAX_VALUE_DEPTH = 100
 MAX_ERROR_LENGTH = 16_384  # Characters of an exception's text that are kept.
 MAX_CALLS_PER_MESSAGE = 4096
 MAX_NESTING_DEPTH = 32  # Of runs, and of the steps in one run.
-STEPS_A_MODEL_CALL = 64  # Of `max_model_calls`, which alone would not end a loop of hooks.
+# `max_model_calls` cannot end a loop that asks no model. So for each call that it allows, a run may
+# take this many steps, and get this many replies from hooks.
+STEPS_A_MODEL_CALL = 64
 MAX_NAME_LENGTH = 512  # Ids of runs and sessions; names of users, apps and agents.
-MAX_IDLE_RECOVERIES = 3
+MAX_IDLE_RECOVERIES = 3  # In a row, with no reply and no result stored in between.
 
 # How many of the latest updates are kept, and how many bytes of them.
 UPDATES_FOR_READERS = 1000, 8 * MIB  # Of one run.

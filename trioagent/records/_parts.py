@@ -1,6 +1,9 @@
-"""What messages are made of."""
+"""The parts that messages are made of, and the check of what a user sends.
 
-from collections.abc import Iterable, Mapping, Sequence
+A user's message holds text, images and files. A model's holds text, reasoning and tool calls.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import attrs
@@ -94,7 +97,3 @@ def to_parts(message: Message) -> tuple[UserPart, ...]:
             "send less, or let a tool read the data"
         )
     return tuple(parts)
-
-
-def text_of(parts: Iterable[object], kind: type[Text | Reasoning] = Text) -> str:
-    return "".join([part.text for part in parts if isinstance(part, kind)])

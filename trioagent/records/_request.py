@@ -1,14 +1,15 @@
-"""What a model is asked, and what it replies."""
+"""What a model is asked, and what it replies. Neither is stored as it is.
+
+These are public, because users write models and hooks against them.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 
-from ._events import ModelMessage, ToolResult, UserMessage
-from ._lane import Seen
+from ._events import NO_USAGE, ModelMessage, Seen, ToolResult, Usage, UserMessage
 from ._parts import ModelPart
-from ._record import NO_USAGE, Usage
 from ._settings import ModelSettings
 from ._transcript import as_told_to
 

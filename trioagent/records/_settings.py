@@ -1,4 +1,7 @@
-"""How an agent wants its model to answer."""
+"""The settings that an agent sends with each model request.
+
+They are checked when they are made, so a mistake shows where it is written and not in a run.
+"""
 
 import re
 from collections.abc import Mapping

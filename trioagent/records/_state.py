@@ -1,4 +1,10 @@
-"""Which state keys live where, and what else user code can change."""
+"""Where each state key lives, and how a change to the state is described.
+
+A key's prefix gives its home. `app:` and `user:` keys are shared between sessions, and have a
+table of their own. `temp:` keys are never stored. All other keys are the session's own. Those
+are stored only as changes inside events, so a rollback takes them back just by leaving a run's
+events out.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -7,10 +13,12 @@ import attrs
 
 
 def is_shared(key: str) -> bool:
+    """Return whether other sessions see the key too."""
     return key.startswith(("app:", "user:"))
 
 
 def is_temp(key: str) -> bool:
+    """Return whether the key lasts only as long as the run's block."""
     return key.startswith("temp:")
 
 
@@ -52,10 +60,12 @@ class Change(NamedTuple):
         return bool(self.delta or self.removed)
 
     def only(self, keep: Callable[[str], bool]) -> "Change":
+        """Return the change without the keys that `keep` refuses."""
         delta = {key: value for key, value in self.delta.items() if keep(key)}
         return Change(delta, tuple(filter(keep, self.removed)), self.actions)
 
     def then(self, later: "Change") -> "Change":
+        """Return the one change that does what this one and then `later` do."""
         kept = self.only(lambda key: key not in later.delta and key not in later.removed)
         delta, removed = {**kept.delta, **later.delta}, kept.removed + later.removed
         return Change(delta, removed, self.actions._then(later.actions))

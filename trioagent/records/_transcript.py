@@ -1,9 +1,13 @@
-"""Telling a model of what none of its roles fits."""
+"""Retelling a conversation in the three roles that providers have: user, model and tool.
+
+An agent's own messages and results keep their roles. All else is told as the user's text, with a
+label in brackets that says whose it is, so a model does not take another agent's words for its
+own.
+"""
 
 from collections.abc import Iterable
 
-from ._events import ModelMessage, Summary, ToolResult, UserMessage
-from ._lane import Seen
+from ._events import ModelMessage, Seen, Summary, ToolResult, UserMessage
 from ._parts import Text
 from ._values import to_readable
 
@@ -11,6 +15,7 @@ from ._values import to_readable
 def as_told_to(
     agent: str, messages: Iterable[Seen]
 ) -> list[UserMessage | ModelMessage | ToolResult]:
+    """Return the messages as the model of `agent` is to be sent them."""
     told: list[UserMessage | ModelMessage | ToolResult] = []
     for event in messages:
         if isinstance(event, UserMessage) or (

@@ -57,6 +57,7 @@ def measured_json(value: object, what: str, limit: int = MAX_VALUE_SIZE) -> tupl
 
 
 def copy_json(value: Any) -> Any:
+    """Return a copy of a JSON value that shares no dict or list with it."""
     if isinstance(value, dict):
         return {key: copy_json(item) for key, item in value.items()}
     return [copy_json(item) for item in value] if isinstance(value, (list, tuple)) else value
@@ -70,6 +71,7 @@ def to_text(text: str) -> str:
 
 
 def to_name(name: object, what: str) -> str:
+    """Check the name or id that errors call `what`, and return it as it is stored."""
     if not isinstance(name, str):
         raise TypeError(f"{what} must be a string, not {type(name).__name__}")
     if not 0 < len(name) <= MAX_NAME_LENGTH:
@@ -82,6 +84,7 @@ def optional_name(name: str | None, what: str) -> str | None:
 
 
 def to_count(number: int, what: str, *, least: int = 0) -> int:
+    """Check a whole number, and cap it at what `itertools` and databases take."""
     if not isinstance(number, int) or number < least:
         raise ValueError(f"{what} must be a whole number, {least} or more, not {number!r}")
     return min(number, sys.maxsize)
@@ -125,6 +128,7 @@ def _key(key: object, what: str) -> str:
 
 
 def _simplify(value: Any, what: str) -> object:
+    """Take one step from a value that is not JSON towards one that is."""
     if isinstance(value, enum.Enum):
         return value.value
     if isinstance(value, str):

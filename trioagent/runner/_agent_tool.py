@@ -1,4 +1,8 @@
-"""An agent as another agent's tool."""
+"""An agent as another agent's tool.
+
+It is an ordinary tool that starts a nested run, so stops, resumes and questions reach its agent
+as they reach any child. It lives here and not in `agents`, because it needs a runner's worker.
+"""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -7,14 +11,16 @@ from typing import Any
 from trio.lowlevel import enable_ki_protection
 
 from ..agents._agent import BaseAgent
+from ..agents._family import Delegate
+from ..engine._resources import resources_open
 from ..records._parts import to_parts
 from ..records._state import Change, is_shared
 from ..records._values import dumps
+from ..stopping._tree import blocks_around_caller
 from ..tools._context import ToolContext
 from ..tools._tool import Confirm, InvalidArguments
 from ._admission import Request
-from ._family import Delegate
-from ._nesting import find_parent
+from ._nesting import RunScope
 from ._run import RunBlock
 
 _PARAMETERS = {
@@ -70,8 +76,7 @@ class AgentTool(Delegate):
 
     @enable_ki_protection
     async def _ask(self, text: str, ctx: ToolContext) -> Any:
-        parent = find_parent()
-        assert parent is not None
+        worker = next(b.worker for b in blocks_around_caller() if isinstance(b, RunScope))
         # The child reads and writes the shared keys in the store, as any run of this user does.
         before = {key: ctx.state[key] for key in ctx.state if not is_shared(key)}
         request = Request(
@@ -81,12 +86,12 @@ class AgentTool(Delegate):
             deps=ctx.deps,
             delegated=True,
         )
-        worker = parent.run.worker
-        async with worker.parts_of(self.agent), RunBlock(lambda: worker, request) as run:
+        grace = worker.settings.grace
+        async with resources_open(self.agent, grace), RunBlock(lambda: worker, request) as run:
             record = await run.wait()
         if record.status != "completed":
             raise AgentStopped(f"{self.agent.name} was {record.status}: {record.reason!r}")
-        after = run._supervisor.log.history.main.state | run._supervisor.stage.temp
+        after = run._own_state()
         for key in before.keys() - after.keys():
             del ctx.state[key]
         for key, value in after.items():

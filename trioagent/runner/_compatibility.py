@@ -1,26 +1,31 @@
-"""Checking, before anything is written, that this code can go on with a stored run."""
+"""Checking, before anything is written, that this code can go on with a stored run.
+
+A deploy may have removed an agent or a tool that a run still needs. Such a run is refused and
+left exactly as it is, so that the code which began it can still resume it.
+"""
 
 from types import MappingProxyType
 from typing import Any
 
-from ..agents._agent import Agent, BaseAgent, toolbox_of
+from ..agents._agent import Agent, BaseAgent
 from ..agents._composed import Workflow
-from ..agents._place import context_fields
-from ..agents._plans import plan_stored
-from ..agents._toolbox import Bound
+from ..agents._family import Delegate, agents_under
+from ..engine._lease_keeper import LeaseKeeper
+from ..engine._resources import resources_open
+from ..engine._settings import Settings
+from ..engine._step import context_fields
+from ..engine._toolbox import ReadyCall, Toolbox
 from ..records._errors import RunIncompatible
 from ..records._history import History
-from ..records._record import RunRow
-from ..records._status import RESUMABLE
+from ..records._lifecycle import RESUMABLE
+from ..records._rows import RunRow
 from ..tools._context import RunContext, State
-from ._family import Delegate, agents_under
-from ._link import Link
-from ._reads import snapshot
-from ._rows import children
-from ._worker import Worker
+from ..transactions._lookups import children
+from ..transactions._reads import read_snapshot
 
 
 def agent_of(root: BaseAgent, row: RunRow) -> BaseAgent:
+    """Return the agent that a stored run belongs to, which may be that of an `AgentTool`."""
     for agent in agents_under(root):
         if agent.name == row.agent:
             return agent
@@ -32,7 +37,12 @@ def agent_of(root: BaseAgent, row: RunRow) -> BaseAgent:
 
 
 async def check_calls(
-    worker: Worker, link: Link, root: BaseAgent, row: RunRow, history: History, deps: Any
+    settings: Settings,
+    keeper: LeaseKeeper,
+    root: BaseAgent,
+    row: RunRow,
+    history: History,
+    deps: Any,
 ) -> None:
     """Raise `RunIncompatible` unless the unfinished calls can be made, in known children too."""
     # What a workflow has run without listing it is checked when it is run again.
@@ -41,34 +51,36 @@ async def check_calls(
         if step.ended is None and not unlisted and root._find(step.author) is None:
             raise _lacks(row, step.author)
     delegates = {}
-    for lane in history.lanes.values():
-        lineage = root._find(lane.speaker)
-        if not (calls := lane.unfinished_calls) or (lineage is None and unlisted):
+    for conversation in history.conversations.values():
+        lineage = root._find(conversation.speaker)
+        if not (calls := conversation.unfinished_calls) or (lineage is None and unlisted):
             continue
         if lineage is None or not isinstance(agent := lineage[-1], Agent):
-            raise _lacks(row, lane.speaker)
-        toolbox = toolbox_of(lineage)
+            raise _lacks(row, conversation.speaker)
+        toolbox = Toolbox(lineage)
         if agent._toolsets:
-            state = MappingProxyType(State(lane.state, row.shared))
-            ctx = RunContext(**context_fields(row, agent, lane, state, deps))
-            toolbox = await toolbox.plus(agent._toolsets, ctx, toolbox)
+            state = MappingProxyType(State(conversation.state, row.shared))
+            ctx = RunContext(**context_fields(row, agent, conversation, state, deps))
+            toolbox = await toolbox.refreshed(ctx)
         for call in calls:
-            asks = call.id in lane.blocked and call.id in lane.questions
-            if asks or call.id in lane.jobs.halted:
+            # A call that is yet to be answered, or is only to be stopped, needs no code now.
+            if call.id in history.questions.open or call.id in conversation.background.halted:
                 continue
-            plan = plan_stored(toolbox, call, lane, history, row.id)
-            if isinstance(plan, Bound) and isinstance(plan.tool, Delegate):
+            plan = toolbox.plan_stored(call, history.questions, row.id)
+            if isinstance(plan, ReadyCall) and isinstance(plan.tool, Delegate):
                 delegates[call.id] = plan.tool.agent
     if not delegates:
         return
-    unfinished = await link.read(
-        lambda tx: [snapshot(tx, child.id) for child in children(tx, row, ("running", *RESUMABLE))]
+    unfinished = await keeper.read(
+        lambda tx: [
+            read_snapshot(tx, child.id) for child in children(tx, row, ("running", *RESUMABLE))
+        ]
     )
     for child in unfinished:
         if delegate := delegates.get(child.row.parent_call_id or ""):
-            async with worker.parts_of(delegate):
+            async with resources_open(delegate, settings.grace):
                 child_agent, events = agent_of(delegate, child.row), child.events
-                await check_calls(worker, link, child_agent, child.row, History(events), deps)
+                await check_calls(settings, keeper, child_agent, child.row, History(events), deps)
 
 
 def _lacks(row: RunRow, agent: str) -> RunIncompatible:

@@ -1,35 +1,42 @@
-"""Waiting behind the other runs of a session."""
+"""Waiting behind the other runs of a session.
 
-import functools
-from typing import TYPE_CHECKING
+`transactions/_turns.py` decides whose turn it is. A run that is refused is told which run blocks
+it. It waits until that one has changed, and then asks again. It owns its row all the while, so it
+can be stopped, handed over and resumed like any other run.
+"""
 
-from ._aborts import stop_run
-from ._turns import Ahead, is_still_ahead
+from collections.abc import Callable
+from typing import TypeAlias
 
-if TYPE_CHECKING:
-    from ._supervisor import Supervisor
+from ..engine._abort_handler import stop_run
+from ..engine._live_run import LiveRun
+from ..transactions._turns import BlockingRun, is_still_blocking
+
+# Has the worker that is recovering one run recover another as well, given its id.
+RecoverRun: TypeAlias = Callable[[str], None]
 
 
-async def wait_for_turn(run: "Supervisor") -> None:
+async def wait_for_turn(run: LiveRun, recover_run: RecoverRun | None) -> None:
     """Return once the run is its session's latest, or is stopping."""
-    log, settings = run.log, run.worker.settings
-    while not (log.row.turn or run.stage.stopping):
-        if log.ahead is not None:
-            await _outwait(run, log.ahead)
-        log.ask_for_turn(settings.handles(settings.known))
-        await run.stage.stored()
+    journal, settings = run.journal, run.settings
+    while not (journal.row.turn or run.stopping):
+        if journal.blocked_by is not None:
+            await _wait_behind(run, journal.blocked_by, recover_run)
+        journal.batch.ask_for_turn = settings.has_handler(settings.known)
+        await journal.stored()
 
 
-async def _outwait(run: "Supervisor", ahead: Ahead) -> None:
-    link, settings, row = run.link, run.worker.settings, ahead.row
+async def _wait_behind(run: LiveRun, blocking: BlockingRun, recover_run: RecoverRun | None) -> None:
+    keeper, settings, row = run.journal.keeper, run.settings, blocking.row
     if row.handler == "due" and row.owner is None:
+        # It is sealed, and nobody else is going to run its abort handler.
         assert row.reason is not None
-        deps, own = None if settings.make_deps else run.stage.deps, settings.known
-        await stop_run(link, settings, row.id, row.reason, deps=deps, own=own, insist=True)
+        deps, own = None if settings.make_deps else run.deps, settings.known
+        await stop_run(keeper, settings, row.id, row.reason, deps=deps, own_agents=own, insist=True)
         return
-    if run.take_up is not None and not ahead.owned:
-        run.take_up(row.id)  # This worker may be the only one, and is busy waiting here.
-    bell = link.bell(row.id)
-    while await link.read(functools.partial(is_still_ahead, ahead=ahead, of=run.log.row)):
-        await link.wait(bell)
-        bell = link.bell(row.id)
+    if recover_run is not None and not blocking.owned:
+        recover_run(row.id)  # This worker may be the only one, and it is busy waiting here.
+    changed = keeper.change_event(row.id)
+    while await keeper.read(lambda tx: is_still_blocking(tx, blocking, run.journal.row)):
+        await keeper.wait_for_change(changed)
+        changed = keeper.change_event(row.id)

@@ -1,4 +1,8 @@
-"""A run as its caller holds it: the handle, and the `async with` block."""
+"""A run as its caller holds it: the `async with` block, and the handle that the block is given.
+
+A run lives inside its block, as a task lives inside its nursery. However the block is left, the run
+is stopped and stored before the block exits, and a cancel is passed on only after that.
+"""
 
 import logging
 import math
@@ -6,21 +10,23 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from types import TracebackType
 from typing import Any
 
+import attrs
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from ..agents._family import typed_record
+from ..engine._live_run import LiveRun
 from ..records._errors import RunOver
 from ..records._events import Event, UserMessage
+from ..records._lifecycle import PHASES, Failed, can_be_stopped
 from ..records._parts import Message, to_parts
 from ..records._record import RunRecord
-from ..records._status import FINAL, can_be_stopped
 from ..records._values import describe_error
 from ..stopping._exits import is_cancel, leaves, past_ctrl_c, raise_together
 from ..stopping._reasons import Abort, Detach, StopReason
 from ._admission import Request, admit
-from ._family import typed_record
-from ._feed import Reader
-from ._supervisor import Phase, Supervisor
+from ._cursor import BlockCursor
+from ._supervisor import Supervisor
 from ._worker import Worker
 
 logger = logging.getLogger("trioagent")
@@ -33,31 +39,32 @@ class Run:
     readers, and ends when the run does.
     """
 
-    __slots__ = ("_failure_seen", "_supervisor")
+    __slots__ = ("_block", "_failure_seen", "_live", "_supervisor")
 
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
+    def __init__(self, supervisor: Supervisor, block: trio.Nursery) -> None:
+        self._supervisor, self._live, self._block = supervisor, supervisor.run, block
+        # A failure that `wait` has raised is not raised again as the block exits.
         self._failure_seen = False
 
     @property
     def id(self) -> str:
         """The id by which any runner on the same store finds this run."""
-        return self._supervisor.log.row.id
+        return self._live.id
 
     @property
     def record(self) -> RunRecord:
         """The run as this block last stored it."""
-        return typed_record(self._supervisor.agent, self._supervisor.log.record)
+        return typed_record(self._live.agent, self._live.journal.record)
 
     def stop(self, reason: StopReason) -> None:
         """Stop this run and those nested in it. Safe from any task or thread.
 
         The block goes on. Once it has exited, only `Runner.stop` reaches the run.
         """
-        supervisor = self._supervisor
-        supervisor.scope.stop(reason)
-        missed = isinstance(reason, Abort) and can_be_stopped(supervisor.log.row.status, reason)
-        if missed and supervisor.phase is Phase.EXITED:
+        live = self._live
+        live.scope.stop(reason)
+        missed = isinstance(reason, Abort) and can_be_stopped(live.journal.row.status, reason)
+        if missed and live.phase == "exited":
             logger.warning("run %s was not aborted, as its block is over: use runner.stop", self.id)
 
     @enable_ki_protection
@@ -67,23 +74,18 @@ class Run:
         The message is queued at once. Await the result to know that it is stored; a cancel ends
         only that wait. Raises `RunOver` if the run has ended or is stopping.
         """
-        supervisor, parts = self._supervisor, to_parts(message)
+        live, parts = self._live, to_parts(message)
         if not trio.lowlevel.in_trio_run():
             raise RuntimeError("send works on Trio's thread: use trio.from_thread.run_sync")
-        if (
-            supervisor.stage.stopping
-            or supervisor.stage.closing
-            or supervisor.answered
-            or supervisor.phase > Phase.LIVE
-        ):
+        if live.stopping or not PHASES[live.phase].takes_messages:
             raise RunOver(
                 f"run {self.id} has ended or is stopping, so the message was not sent: "
                 "start a new run in its session",
                 run_id=self.id,
             )
-        supervisor.log.add(UserMessage(run_id=self.id, author="user", parts=parts))
-        supervisor.block.start_soon(supervisor.log.flush)
-        return _Stored(supervisor)
+        live.journal.add(UserMessage(run_id=self.id, author="user", parts=parts))
+        self._block.start_soon(live.journal.flush)
+        return _MessageStored(self._supervisor, live.journal.commits_when_idle)
 
     @enable_ki_protection
     async def wait(self) -> RunRecord:
@@ -91,47 +93,56 @@ class Run:
 
         A cancel of just this call leaves the run going.
         """
-        supervisor = self._supervisor
-        if supervisor.is_settled():
+        if self._live.is_settled():
             await trio.lowlevel.checkpoint()
-            await supervisor.notice_abort()
-        await supervisor.wait_over()
-        if (error := supervisor.error) is not None:
+            await self._supervisor.notice_foreign_abort()
+        await self._live.wait_until(self._supervisor.is_over)
+        if (error := self._supervisor.error) is not None:
             self._failure_seen = True
             raise error
         return self.record
 
     def __aiter__(self) -> AsyncIterator[Event]:
-        return Reader(self._supervisor.log.feed, self._supervisor.is_over)
+        return BlockCursor(self._live.journal, self._supervisor.is_over)
 
     def __repr__(self) -> str:
         return f"<Run {self.id}, {self.record.status}>"
 
+    def _own_state(self) -> dict[str, Any]:
+        """Return the session's own keys and the `temp:` keys, as this block has left them."""
+        return self._live.journal.history.main.state | self._live.temp
 
-class _Stored:
-    """Not a coroutine, so that it need not be awaited."""
 
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
-        self._commit = supervisor.log.commits_when_idle
+@attrs.frozen(eq=False, repr=False)
+class _MessageStored:
+    """What `send` returns. It is no coroutine, so nobody is warned for not awaiting it."""
+
+    _supervisor: Supervisor
+    # The number of the commit that holds the message.
+    _commit: int
 
     def __await__(self) -> Generator[Any, Any, None]:
         return self._wait().__await__()
 
     async def _wait(self) -> None:
-        log = self._supervisor.log
+        run = self._supervisor.run
         await trio.lowlevel.checkpoint()
-        while log.commits < self._commit:
-            if log.broken is not None:
-                lost = f"this worker lost run {log.row.id} before the message was stored"
-                raise self._supervisor.error or RunOver(lost, run_id=log.row.id)
-            await self._supervisor.stage.changed()
+        while run.journal.commits < self._commit:
+            if run.journal.failure is not None:
+                lost = f"this worker lost run {run.id} before the message was stored"
+                raise self._supervisor.error or RunOver(lost, run_id=run.id)
+            await run.journal.changed()
 
 
 class RunBlock:
-    """A class, because a generator's frames could not be protected from Ctrl-C."""
+    """The context manager of one run.
 
-    __slots__ = ("_nursery", "_parent", "_request", "_run", "_worker")
+    It is a class, because the frames of a generator could not be protected from Ctrl-C. It also
+    keeps the exception of the block's own code away from its nursery, which would wrap it in a
+    group and cancel the run with no reason.
+    """
+
+    __slots__ = ("_nursery", "_request", "_run", "_worker")
 
     def __init__(self, worker: Callable[[], Worker], request: Request) -> None:
         self._worker = worker
@@ -142,11 +153,11 @@ class RunBlock:
         request, self._request = self._request, None
         if request is None:
             raise RuntimeError("this block was entered before: call start or resume again")
-        supervisor, self._parent = await admit(self._worker(), request)
-        self._run = Run(supervisor)
+        supervisor = await admit(self._worker(), request)
         self._nursery = trio.open_nursery()
-        supervisor.block = await self._nursery.__aenter__()
-        supervisor.block.start_soon(supervisor.supervise, name=f"run {self._run.id}")
+        block = await self._nursery.__aenter__()
+        self._run = Run(supervisor, block)
+        supervisor.start(block)
         return self._run
 
     @enable_ki_protection
@@ -156,51 +167,45 @@ class RunBlock:
         exc: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        supervisor = self._run._supervisor
-        self._stop_on_leaving(exc)
+        supervisor, live = self._run._supervisor, self._run._live
+        _stop_on_leaving(live, exc)
         errors: list[BaseException] = []
         try:
             await self._nursery.__aexit__(None, None, None)
-            if exc is None and supervisor.held:
-                await supervisor.wait_over()
-            await supervisor.notice_abort()
+            if exc is None and supervisor.is_held_back:
+                await live.wait_until(supervisor.is_over)
+            await supervisor.notice_foreign_abort()
             if exc is None:
                 await trio.lowlevel.checkpoint_if_cancelled()
         except BaseException as error:
             errors += leaves(error)
-        # No checkpoint may follow the last look, or an Abort could land in it.
-        while supervisor.abort_due:
+        # No checkpoint may follow the last look, or an Abort could land in it and be lost.
+        while live.late_abort_is_due:
             try:
                 await past_ctrl_c(supervisor.heed_late_abort)
                 if exc is None:
                     await trio.lowlevel.checkpoint_if_cancelled()
             except BaseException as error:
                 errors += leaves(error)
-        self._close()
+        supervisor.block_exited()
 
-        failure = None if self._run._failure_seen else supervisor.error
-        if failure is not None:
-            # A stored failure gives way to what is leaving the block. One that is not, cannot.
-            if failure is not supervisor.failure or not (exc or errors):
-                errors.append(failure)
+        if not self._run._failure_seen and (failure := supervisor.error) is not None:
+            # A failure that is in the record gives way to what is already leaving the block. An
+            # error of the store is in no record, so it must be raised.
+            in_record = isinstance(live.ending, Failed) and failure is live.ending.exception
+            if in_record and (exc or errors):
+                logger.warning("run %s failed: %s", live.id, describe_error(failure))
             else:
-                logger.warning("run %s failed: %s", self._run.id, describe_error(failure))
+                errors.append(failure)
         if errors and (exc is None or not all(map(is_cancel, errors))):
             raise_together(errors if exc is None else [exc, *errors])
 
-    def _stop_on_leaving(self, exc: BaseException | None) -> None:
-        supervisor = self._run._supervisor
-        if supervisor.stage.stopping or supervisor.phase > Phase.LIVE:
-            return
-        if trio.current_effective_deadline() == -math.inf:
-            return  # The cancel reaches the run by itself, with whatever reason it has.
-        if exc is None or isinstance(exc, Exception | GeneratorExit):
-            supervisor.scope.stop(Detach("its block was left"))
-        else:
-            supervisor.scope.stop(supervisor.worker.settings.plain_cancel)
 
-    def _close(self) -> None:
-        supervisor = self._run._supervisor
-        supervisor.exit()
-        if self._parent is not None and supervisor.log.row.status in FINAL:
-            self._parent.run.stage.broods.of(self._parent.call_id).pop(supervisor, None)
+def _stop_on_leaving(live: LiveRun, exc: BaseException | None) -> None:
+    """Stop a run whose block is being left while the run is still at work."""
+    if live.stopping or trio.current_effective_deadline() == -math.inf:
+        return  # In the second case a cancel reaches the run by itself, with its own reason.
+    if exc is None or isinstance(exc, Exception | GeneratorExit):
+        live.scope.stop(Detach("its block was left"))
+    else:
+        live.scope.stop(live.settings.plain_cancel)

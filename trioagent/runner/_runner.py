@@ -1,4 +1,9 @@
-"""The runner's public face: it checks what it is given, and hands the work on."""
+"""The runner's public face.
+
+Each method checks what it is given, before anything is stored, and hands the work on. A `Runner`
+holds only settings. All that lives while it is entered belongs to its `Worker`, so it can be
+entered again later.
+"""
 
 import copy
 import functools
@@ -12,36 +17,38 @@ import attrs
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from ..agents._abort_context import AbortHandler
 from ..agents._agent import BaseAgent
+from ..agents._family import typed_record
 from ..agents._hooks import Hooks
-from ..agents._tracer import Tracer
+from ..engine._abort_handler import stop_run
+from ..engine._lease_keeper import LeaseKeeper
+from ..engine._settings import Settings, to_busy
+from ..engine._tracer import Tracer
 from ..records._errors import RunnerClosed
-from ..records._events import Event, Session
+from ..records._events import Event, Session, Status
+from ..records._lifecycle import STATUSES
 from ..records._parts import Message, to_parts
-from ..records._record import Busy, RunRecord, SessionKey, Status
-from ..records._status import STATUSES
+from ..records._record import RunRecord
+from ..records._rows import Busy, SessionKey
 from ..records._values import optional_name, to_count, to_name
 from ..stopping._exits import past_ctrl_c
 from ..stopping._reasons import Detach, StopReason, check_reason
 from ..stopping._scope import current_stop_reason
 from ..stores._choose import StoreSpec
 from ..stores._memory import MemoryStore
-from ..stores._store import Query, Store
+from ..stores._store import Query, Store, Transaction
 from ..tools._context import to_change
-from . import _reads, _sessions
-from ._abort_context import AbortHandler
-from ._aborts import stop_run
-from ._admission import Request, place_of
-from ._family import typed_record
-from ._follow import Follower
-from ._imports import to_imported
-from ._link import Link
+from ..transactions._lookups import existing
+from ..transactions._reads import read_record, read_records, read_session
+from ..transactions._sessions import add_session, create_session, delete_session, update_session
+from ._admission import Request
+from ._cursor import StoreCursor
 from ._nesting import find_parent
 from ._recovery import recover
-from ._rows import existing
 from ._run import Run, RunBlock
-from ._settings import Settings, to_busy
 from ._worker import Worker
+from .importing._runs import to_imported
 
 
 class Runner:
@@ -58,7 +65,7 @@ class Runner:
         plain_cancel: The reason that a run takes from a cancel that has none.
         grace: Seconds that a stop waits for tools, and leaving waits for toolsets and models.
         lease: Seconds after which a silent owner has lost its run.
-        max_model_calls: How many replies a run may get, across resumes.
+        max_model_calls: How many whole replies a run may get from models, across resumes.
         max_tokens: How many tokens a run and those nested in it may use, across resumes.
         max_seconds: For how long a run may be running, across resumes.
         max_parallel_calls: How many calls of one run may be live at once.
@@ -136,9 +143,9 @@ class Runner:
         if self._worker is not None and not self._worker.closed:
             raise RuntimeError("this runner is already entered: share it, or make another")
         settings, parent = self._settings, find_parent()
-        store = settings.store or (parent.run.link.store if parent else self._memory)
+        store = settings.store or (parent.run.journal.keeper.store if parent else self._memory)
         own_app = self.agent.name if self.agent else None
-        app = settings.app or (parent.run.log.row.app if parent else own_app)
+        app = settings.app or (parent.run.journal.row.app if parent else own_app)
         worker = self._worker = Worker(settings, store, app, nested=parent is not None)
         try:
             await worker.open()
@@ -227,8 +234,9 @@ class Runner:
         has no owner, its abort handler runs here, with `deps`.
         """
         run_id, reason = to_name(run_id, "run_id"), check_reason(reason)
-        record = await stop_run(self._link(), self._settings, run_id, reason, deps=deps)
-        await trio.lowlevel.cancel_shielded_checkpoint()  # A write is none.
+        record = await stop_run(self._keeper(), self._settings, run_id, reason, deps=deps)
+        # A write to the memory store does not yield to Trio, so this needs a checkpoint of its own.
+        await trio.lowlevel.cancel_shielded_checkpoint()
         return typed_record(self.agent, record)
 
     @enable_ki_protection
@@ -248,13 +256,13 @@ class Runner:
         await trio.lowlevel.checkpoint_if_cancelled()
         if worker.draining:
             raise RunnerClosed("this runner is draining, and takes no new runs: use another")
-        link, app = self._place()
-        return await recover(worker, link, agent, app, to_count(limit, "limit"))
+        keeper, app = self._keeper_and_app()
+        return await recover(worker, keeper, agent, app, to_count(limit, "limit"))
 
     async def get(self, run_id: str) -> RunRecord:
         """Return the record of any run in the store. A cancel changes nothing."""
         run_id = to_name(run_id, "run_id")
-        record = await self._link().read(lambda tx: _reads.record(tx, existing(tx, run_id)))
+        record = await self._keeper().read(lambda tx: read_record(tx, existing(tx, run_id)))
         return typed_record(self.agent, record)
 
     async def runs(
@@ -276,7 +284,7 @@ class Runner:
         """
         if status is not None and status not in STATUSES:
             raise ValueError(f"{status!r} is not a status: choose from {', '.join(STATUSES)}")
-        link, own_app = place_of(self._entered(), find_parent())
+        keeper, own_app = self._entered().store_and_app(find_parent())
         query = Query(
             app=optional_name(app, "app") or (None if session is None else own_app),
             user=optional_name(user, "user"),
@@ -286,13 +294,13 @@ class Runner:
             after=optional_name(after, "after"),
         )
         most = None if limit is None else to_count(limit, "limit")
-        records = await link.read(lambda tx: _reads.records(tx, query, status, most))
+        records = await keeper.read(lambda tx: read_records(tx, query, status, most))
         return [typed_record(self.agent, record) for record in records]
 
     async def session(self, session_id: str, *, user: str | None = None) -> Session:
         """Return a session's events and state; an unused one is empty. A cancel changes nothing."""
-        link, key = self._session_key(session_id, user)
-        return await link.read(lambda tx: _reads.session(tx, key))
+        keeper, key = self._session_key(session_id, user)
+        return await keeper.read(lambda tx: read_session(tx, key))
 
     async def create_session(
         self, session_id: str, *, user: str | None = None, state: Mapping[str, Any] | None = None
@@ -301,9 +309,8 @@ class Runner:
 
         It is one transaction, which a cancel prevents or leaves to finish.
         """
-        (link, key), change = self._session_key(session_id, user), to_change(state, "state")
-        await trio.lowlevel.checkpoint()
-        return await link.write(lambda tx: _sessions.create_session(tx, key, change))
+        (keeper, key), change = self._session_key(session_id, user), to_change(state, "state")
+        return await _write(keeper, lambda tx: create_session(tx, key, change))
 
     async def update_session(
         self, session_id: str, *, user: str | None = None, state: Mapping[str, Any]
@@ -313,9 +320,8 @@ class Runner:
         Raises `SessionBusy` while one of its runs is unfinished. It is one transaction, which a
         cancel prevents or leaves to finish.
         """
-        (link, key), change = self._session_key(session_id, user), to_change(state, "state")
-        await trio.lowlevel.checkpoint()
-        return await link.write(lambda tx: _sessions.update_session(tx, key, change))
+        (keeper, key), change = self._session_key(session_id, user), to_change(state, "state")
+        return await _write(keeper, lambda tx: update_session(tx, key, change))
 
     async def delete_session(self, session_id: str, *, user: str | None = None) -> bool:
         """Delete a session's runs and those nested in them, and return whether it had any.
@@ -323,9 +329,8 @@ class Runner:
         Raises `SessionBusy` while one is live or stopping. `app:` and `user:` keys stay. It is
         one transaction, which a cancel prevents or leaves to finish.
         """
-        link, key = self._session_key(session_id, user)
-        await trio.lowlevel.checkpoint()
-        return await link.write(lambda tx: _sessions.delete_session(tx, key))
+        keeper, key = self._session_key(session_id, user)
+        return await _write(keeper, lambda tx: delete_session(tx, key))
 
     async def import_session(self, session: Session) -> bool:
         """Store a conversation from elsewhere as finished runs, and return whether any was new.
@@ -333,16 +338,17 @@ class Runner:
         A session that the store has is left alone, as is a shared key. Open calls are sealed. It
         is one transaction, which a cancel prevents or leaves to finish.
         """
-        link, imported = self._link(), to_imported(session, time.time())
-        await trio.lowlevel.checkpoint()
-        return await link.write(lambda tx: _sessions.add_session(tx, imported))
+        keeper, imported = self._keeper(), to_imported(session, time.time())
+        return await _write(keeper, lambda tx: add_session(tx, imported))
 
     def events(self, run_id: str, after: int = 0, *, follow: bool = True) -> AsyncIterator[Event]:
         """Give a run's stored events after `seq` number `after`, and `follow` it while it is live.
 
         Leaving the loop, or a cancel, does nothing to the run.
         """
-        return Follower(self._link(), to_name(run_id, "run_id"), to_count(after, "after"), follow)
+        return StoreCursor(
+            self._keeper(), to_name(run_id, "run_id"), to_count(after, "after"), follow
+        )
 
     def _entered(self) -> Worker:
         if self._worker is None or self._worker.closed:
@@ -350,7 +356,8 @@ class Runner:
         return self._worker
 
     def _last_worker(self) -> Worker:
-        # One that has left refuses a run itself, and hands over the tool's run that asked.
+        # A worker that has left refuses the run itself. If a tool asked, it also hands that tool's
+        # run over, so that the refusal does not become the call's result.
         return self._worker or self._entered()
 
     def _agent(self) -> BaseAgent:
@@ -358,20 +365,26 @@ class Runner:
             raise TypeError("this runner has no agent, so it can only read and stop runs")
         return self.agent
 
-    def _link(self) -> Link:
-        return place_of(self._entered(), find_parent())[0]
+    def _keeper(self) -> LeaseKeeper:
+        return self._entered().store_and_app(find_parent())[0]
 
-    def _place(self) -> tuple[Link, str]:
-        link, app = place_of(self._entered(), find_parent())
+    def _keeper_and_app(self) -> tuple[LeaseKeeper, str]:
+        keeper, app = self._entered().store_and_app(find_parent())
         if app is None:
             raise TypeError("this runner has no agent to name its app: give it app=...")
-        return link, app
+        return keeper, app
 
-    def _session_key(self, session_id: str, user: str | None) -> tuple[Link, SessionKey]:
-        link, app = self._place()
+    def _session_key(self, session_id: str, user: str | None) -> tuple[LeaseKeeper, SessionKey]:
+        keeper, app = self._keeper_and_app()
         parent = find_parent()
-        user = optional_name(user, "user") or (parent.run.log.row.user if parent else "default")
-        return link, SessionKey(app, user, to_name(session_id, "session_id"))
+        user = optional_name(user, "user") or (parent.run.journal.row.user if parent else "default")
+        return keeper, SessionKey(app, user, to_name(session_id, "session_id"))
+
+
+async def _write(keeper: LeaseKeeper, job: Callable[[Transaction], bool]) -> bool:
+    """Run a transaction that a cancel either prevents, or leaves to finish."""
+    await trio.lowlevel.checkpoint()
+    return await keeper.write(job)
 
 
 async def _close(worker: Worker) -> None:

@@ -1,4 +1,8 @@
-"""Handing a worker's runs over when it is told to end."""
+"""Handing a worker's runs over when its process is told to end.
+
+A deploy sends SIGTERM and then waits for a while. That time is used to store each live run with
+a `Handover`, so that the next worker picks it up at once and need not wait for a lease to lapse.
+"""
 
 import contextlib
 import signal

@@ -1,430 +1,318 @@
-"""What a stop does.
+"""What a stop does, and how every run comes to rest.
 
-A run is three kinds of task under one scope: the supervisor, the driver that runs the agent's
-loop, and the tools. The supervisor runs nobody else's code, so nothing can keep it from ending
-the run on time:
+A live run is three kinds of task under one stop scope: the supervisor, the driver that runs the
+agents, and one attempt for each live tool call. The supervisor runs nobody else's code, so nothing
+can keep it from ending the run on time. It sleeps until a cancel lands, which is how every ending
+arrives, and then takes the run through the phases of `records/_lifecycle.py`.
 
-1. The stop cancels the tree. `_stop_landed` settles the reason, and queues an Abort's write.
-2. `_unwind` waits for the tools, for one grace at most, storing results as they come.
-3. `_store_ending` stores the partial text, the receipts, the seals and the reason together.
-4. `_handle_abort` runs the abort handler, and stores its update with the final status.
+1. "cancelled": `_cancel_landed` fixes the reason and the grace, before any tool wakes. An Abort is
+   queued for the store at once, so that a crash during the rest cannot lose it.
+2. "unwinding": `_unwind` waits for the driver and the tools, for one grace at most. A tool that
+   returns meanwhile has its real result stored. One that outlasts the grace is left "pending".
+3. "storing": `_store_ending` writes the partial text, the receipts, the seals and the ending in one
+   transaction. If that leaves the abort handler due, it is run, and its update is stored.
+4. "at_rest": `let_go` drops the lease. The block is still open, and an Abort that reaches it now is
+   carried out by `heed_late_abort`, as on any run that has no owner.
 
-Until the block has exited, `heed_late_abort` still carries out an Abort that comes after that.
+A reason can grow at any moment, as when an Abort follows a Detach. Trio delivers only the first
+cancel, so from the first one on the supervisor watches the scopes itself.
 
-`Runner.stop`, from any process, stores its request first, and the owner's link passes that to the
-scope. If the run has no owner, nothing is left to unwind: `_endings.request_stop` takes step 3, and
-`_aborts.stop_run` step 4. Either way, `records/_writes.conclude` says what step 3 writes.
+A nested run has a supervisor of its own, inside its parent's tool, and the same cancel reaches
+both. The writes are ordered so that a crash never leaves a resumable parent with a sealed child:
+the outermost run stores its Abort first, then the children store their endings, then the parent.
+
+`Runner.stop` works from any process. It stores its request in the run's row, and the owner's lease
+keeper passes that to the scope. If the run has no owner there is nothing to unwind, so that same
+transaction writes the ending, and the caller runs the abort handler.
 """
 
 import contextlib
-import enum
+import functools
 import logging
-import math
 import time
-from collections.abc import Callable
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ..agents._agent import BaseAgent
-from ..agents._attempt import WAITING, Attempt
-from ..agents._host import Paused
-from ..agents._steps import run_agent
+from ..engine._abort_handler import run_abort_handler, stop_run
+from ..engine._attempt import Attempt
+from ..engine._driver import start_driver
+from ..engine._live_run import LiveRun
+from ..engine._tracer import NO_SPAN
 from ..records._errors import RunNotFound, StoreError, TrioAgentError
-from ..records._record import RunRow
-from ..records._status import RESUMABLE, can_be_stopped, inherited
-from ..records._values import describe_error
-from ..records._writes import Ending
-from ..stopping._exits import without_errors
-from ..stopping._reasons import Abort, Detach, Handover, LeaseLost, StopReason, strength
-from ..stopping._scope import StopScope, scopes_in, strongest, unwatch, watch
+from ..records._lifecycle import (
+    FINAL,
+    PHASES,
+    RESUMABLE,
+    Answered,
+    Failed,
+    LastWrite,
+    Waiting,
+    with_stop,
+)
+from ..stopping._reasons import Abort, Detach, LeaseLost, StopReason
+from ..stopping._scope import scopes_in, unwatch, watch
 from ..stopping._tree import blocks_from
-from ._aborts import run_handler, stop_run
-from ._link import Link
-from ._queue import wait_for_turn
-from ._rows import Fenced
-from ._stage import Stage
-from ._waiters import Waiters
+from ..transactions._fence import Fenced
+from ._queue import RecoverRun, wait_for_turn
 from ._worker import Worker
 
 logger = logging.getLogger("trioagent")
 
 
-class Phase(enum.IntEnum):
-    LIVE = enum.auto()
-    ENDING = enum.auto()  # Its last writes are under way.
-    ENDED = enum.auto()  # It has no owner here, but its block is open.
-    SEALING = enum.auto()  # A late Abort is being carried out.
-    EXITED = enum.auto()
-
-
-class RunScope(StopScope):
-    __slots__ = ("supervisor",)
-    _starts_afresh = True
-
-    def __init__(self, supervisor: "Supervisor") -> None:
-        super().__init__()
-        self.supervisor = supervisor
-
-
 class Supervisor:
-    # The nursery of the run's `async with` block.
-    block: trio.Nursery
+    """The task that ends one run, and that looks after it until its block has exited."""
 
     def __init__(
-        self, worker: Worker, link: Link, agent: BaseAgent, row: RunRow, parent: "Supervisor | None"
+        self, run: LiveRun, worker: Worker, parent: Attempt | None, recover_run: RecoverRun | None
     ) -> None:
-        self.worker = worker
-        self.link = link
-        self.agent = agent
-        self.scope = RunScope(self)
-        self.lease = link.hold(row.id, worker.settings.lease, self.scope)
-        self.stage: Stage = Stage(self, row, parent.stage if parent else None)
-        self.log = self.stage.log
-        self.phase = Phase.LIVE
-        self.answered = False
-        self.waiting = False
-        # The attempt that a nested run was started under.
-        self.call: Attempt | None = None
-        # Set by `recover`: how to recover a run that this one waits behind.
-        self.take_up: Callable[[str], None] | None = None
-        self.failure: Exception | None = None
-        self.unstored: Exception | None = None
-
-        self._parent = parent
-        self._driving = False
+        self.run = run
+        self._worker, self._parent, self._recover_run = worker, parent, recover_run
+        # The nursery of the run's `async with` block, from `start` on.
+        self._block: trio.Nursery | None = None
         self._stopped_at: float | None = None
-        self._unwinding = False
-        self._parked: trio.lowlevel.Task | None = None
-        # From the stop or the end on: this run's scope, and those around it.
-        self._scopes: list[StopScope] = []
-        self._heeded: StopReason | None = None
-        self._grace: trio.CancelScope | None = None
-        self._waiters = Waiters()
-        worker.live[self] = None
+        # Why a late Abort could not be stored, if it could not.
+        self._late_abort_error: Exception | None = None
+        # The run is known from before its claim, so that a stop or a drain cannot miss it.
+        worker.live[run] = None
+        if parent is not None:
+            parent.children.ids.add(run.id)
+            parent.children.unfinished[run] = None
+
+    def start(self, block: trio.Nursery) -> None:
+        self._block = block
+        block.start_soon(self._supervise, name=f"run {self.run.id}")
 
     @enable_ki_protection
-    async def supervise(self) -> None:
+    async def _supervise(self) -> None:
+        run = self.run
         try:
-            with self.scope:
-                if self.phase is Phase.LIVE:
-                    with self.stage.tracer._run(lambda: self.log.record):
-                        await self._run_to_its_end()
-                else:
+            with run.scope:
+                if run.phase == "at_rest":  # It was final already, but a Rollback may still come.
                     self._watch_scopes()
+                else:
+                    with run.tracer._run(lambda: run.journal.record) if run.tracer else NO_SPAN:
+                        await self._run_to_its_end()
         except* trio.Cancelled:
-            pass  # It is an enclosing scope's, and the block raises it afresh as it exits.
+            pass  # It is an enclosing scope's, and the block raises it again as it exits.
 
     async def _run_to_its_end(self) -> None:
-        async with trio.open_nursery() as self.stage.tasks:
-            self._driving = True
-            self.stage.spawn(self._drive, f"agent {self.agent.name}")
+        run = self.run
+        async with trio.open_nursery() as run.tasks:
+            start_driver(run, functools.partial(wait_for_turn, run, self._recover_run))
             try:
-                self._parked = trio.lowlevel.current_task()
-                await trio.lowlevel.wait_task_rescheduled(self._stop_landed)
+                await trio.lowlevel.wait_task_rescheduled(self._cancel_landed)
             finally:
+                # This is inside the nursery, so a tool that ignores its cancel cannot delay it.
                 try:
                     await self._unwind()
                     await self._store_ending()
-                    await self._handle_abort()
                 finally:
-                    self.retire()
+                    self.let_go()
                 await self.heed_late_abort()
 
-    @enable_ki_protection
-    async def _drive(self) -> None:
-        try:
-            await wait_for_turn(self)
-            if not self.stage.stopping:
-                self.stage.budget.start_the_clock(self.log.row.seconds)
-                await run_agent(self.agent, self.stage)
-                self.answered = True
-        except Paused:
-            if not self.stage.stopping:
-                self.waiting = True
-                self.scope.stop(WAITING)
-        except Exception as error:
-            self.fail(error)
-        except BaseExceptionGroup as group:
-            raise without_errors(group, self.fail) from None
-        finally:
-            self._driving = False
-            self.stage.wake()
-        if self.answered and self._parked is not None:
-            trio.lowlevel.reschedule(self._parked)
-            self._parked = None
+    # 1. The cancel lands.
 
-    # Ways to stop.
-
-    def fail(self, error: Exception) -> None:
-        if self.stage.stopping:
-            text = describe_error(error)
-            logger.warning("run %s raised while it was stopping: %s", self.log.row.id, text)
-            return
-        if isinstance(error, TrioAgentError) and error.run_id is None:
-            error.run_id = self.log.row.id
-        self.failure = error
-        self.scope.stop(Detach("the run failed"))
-
-    @property
-    def root(self) -> "Supervisor":
-        """The outermost run that waits for this one.
-
-        Trouble with a worker or a store goes there. Were only the nested run stopped, its tool
-        would go on with half an answer, and the run would be aborted for good.
-        """
-        parent, call = self._parent, self.call
-        waits = parent and call and self in parent.stage.broods.of(call.call_id)
-        return parent.root if parent and waits else self
-
-    def hand_over(self, reason: Handover) -> None:
-        (self if self.worker.nested else self.root).scope.stop(reason)
-        self.scope.stop(reason)
-
-    def log_broke(self) -> None:
-        assert self.log.broken is not None
-        root = self.root
-        if isinstance(self.log.broken, Fenced):
-            root.scope.stop(LeaseLost())
-        elif root is not self:
-            root.fail(self.log.broken)
-        self.scope.stop(LeaseLost())
-
-    def cut_short(self, reason: StopReason) -> None:
-        """Stop with no more grace."""
-        if self._grace is None:
-            self._grace = trio.CancelScope(shield=True)
-        self._grace.deadline = -math.inf
-        self.scope.stop(reason)
-
-    # The four steps.
-
-    def _stop_landed(self, raise_cancel: object) -> trio.lowlevel.Abort:
-        # Trio calls this inside `cancel()`, so the reason is there before any tool wakes.
-        self._parked, self._stopped_at = None, time.time()
+    def _cancel_landed(self, raise_cancel: object) -> trio.lowlevel.Abort:
+        """Trio calls this from inside `cancel()`, so it is done before any tool wakes."""
+        run = self.run
+        run.enter("cancelled")
         self._watch_scopes()
-        if self._reason() is None:
-            self.scope.stop(self.worker.settings.plain_cancel)
-        if self._grace is None:
-            shared = self._parent and self._parent._grace
-            deadline = shared.deadline if shared else trio.current_time() + self.stage.grace
-            self._grace = trio.CancelScope(shield=True, deadline=deadline)
-        self._reason_grew()
+        if not isinstance(run.ending, Answered):
+            self._stopped_at = time.time()
+            if run.reason is None:  # It was a plain cancel, such as a timeout or Ctrl-C.
+                run.scope.stop(run.settings.plain_cancel)
+            if run.grace is None:
+                # A whole tree has one grace, so a nested run's ends with its parent's.
+                outer = run.parent and run.parent.grace
+                deadline = outer.deadline if outer else trio.current_time() + run.settings.grace
+                run.grace = trio.CancelScope(shield=True, deadline=deadline)
+            self._reason_grew()
         return trio.lowlevel.Abort.SUCCEEDED
 
     def _watch_scopes(self) -> None:
-        self.stage.halted = True
-        self._scopes = scopes_in(blocks_from(self.scope))
-        for scope in self._scopes:
+        self.run.stop_scopes = scopes_in(blocks_from(self.run.scope))
+        for scope in self.run.stop_scopes:
             watch(scope, self._reason_grew)
 
-    def _reason(self) -> StopReason | None:
-        """Return the reason in force, as this run is to store it."""
-        reason = strongest(self._scopes)
-        return inherited(reason) if reason and self._source(reason) is not self else reason
-
-    def _source(self, reason: StopReason) -> "Supervisor":
-        """Return the outermost run that `reason` has reached."""
-        parent = self._parent
-        return parent._source(reason) if parent and strongest(parent._scopes) is reason else self
-
-    async def _storable_reason(self) -> StopReason | None:
-        """Return the reason in force, once an inherited Abort is stored where it came from.
-
-        Stored here first, a crash would leave a resumable parent with a sealed child.
-        """
-        stored = None
-        while isinstance(reason := strongest(self._scopes), Abort) and reason is not stored:
-            if (source := self._source(reason)) is self:
-                break
-            # Shielded so that this run is stored. It waits for a write or two of the source's.
-            with trio.move_on_after(3 * self.link.patience, shield=True):
-                if source.phase is Phase.LIVE:
-                    source.log.mark_stopping(reason)
-                    await source.stage.stored()
-                else:
-                    await source.wait_settled()
-            if not isinstance(source.log.row.reason, Abort):
-                self._heeded = reason
-                return LeaseLost()
-            stored = reason
-        return self._reason()
-
     def _reason_grew(self) -> None:
-        reason = strongest(self._scopes)
-        if self.phase is Phase.LIVE and isinstance(reason, Abort) and not self.answered:
-            self.stage.abort = reason
-            if self._source(reason) is self:
-                self.log.mark_stopping(reason)
-            # Not while the cancel is being delivered, which goes to tasks in no set order.
-            if self._unwinding:
-                self.stage.wake()
-        elif self.abort_due:
-            # A nursery that has closed belongs to a block that is about to look for itself.
+        run, reason = self.run, self.run.reason
+        if run.late_abort_is_due and self._block is not None:
+            # If the nursery has closed, the block is exiting, and is about to look for itself.
             with contextlib.suppress(RuntimeError):
-                self.block.start_soon(self.heed_late_abort)
+                self._block.start_soon(self.heed_late_abort)
+        elif isinstance(reason, Abort) and self._a_stop_still_counts():
+            if run.source_of(reason) is run:
+                run.journal.mark_stopping(reason)
+            # `_unwind` writes it. Waking tasks during the cancel itself would make the order in
+            # which they run depend on Trio's order of delivery, and a schedule would not replay.
+            if run.phase == "unwinding":
+                run.journal.wake()
+
+    def _a_stop_still_counts(self) -> bool:
+        """Return whether a stop can change the ending. Once the run has its answer, none does."""
+        return PHASES[self.run.phase].ending_is_open and not isinstance(self.run.ending, Answered)
+
+    # 2. The tasks unwind.
 
     async def _unwind(self) -> None:
-        stage = self.stage
-        if self.answered:
-            self._watch_scopes()
-            return
-        assert self._grace is not None
-        self._unwinding = True
-        # Shielded so that a tool that returns after the stop still has its result stored.
-        with self._grace:
+        run, journal = self.run, self.run.journal
+        run.enter("unwinding")
+        if run.grace is None or isinstance(run.ending, Answered):
+            return  # A run that has its answer has no work left.
+        # This is shielded so that a tool that returns after the stop still has its result stored.
+        with run.grace:
             # Tools that unwind at once do so now, and the whole stop is then one commit.
             await trio.lowlevel.cancel_shielded_checkpoint()
-            while self._driving or stage.attempts:
-                await self.log.flush()
-                if self._driving or stage.attempts:
-                    await stage.changed()
-        if self._driving:
-            logger.warning("the agent of run %s is still running after its grace", self.log.row.id)
+            while run.work:
+                await journal.flush()
+                if run.work:
+                    await journal.changed()
 
-        children = stage.broods.unfinished
-        for attempt in list(stage.attempts.values()):
-            attempt.abandon()
+        # The grace is over for what is left. A child may be left because its tool has shielded it.
+        children = [child for work in run.work.values() for child in work.unfinished_children]
         for child in children:
-            if child.phase is Phase.LIVE:
-                child.cut_short(strongest(self._scopes) or Detach())
-        if not children:
-            return
-        # Shielded so that the children are stored before their parent. Each has a few writes left.
-        with trio.move_on_after(3 * self.link.patience, shield=True):
-            for child in children:
-                await child.wait_settled()
+            if PHASES[child.phase].ending_is_open:
+                child.stop_without_grace(run.reason or Detach())
+        for work in list(run.work.values()):
+            work.abandon()
+        if children:  # They are stored before their parent.
+            with self._shield_for_writes():
+                for child in children:
+                    await child.wait_until(child.is_settled)
+
+    # 3. The ending is stored.
 
     async def _store_ending(self) -> None:
-        log = self.log
-        reason = None if self.answered else await self._storable_reason()
-        # Shielded so that the run is stored. The store bounds each write.
-        if log.writing:
-            with trio.move_on_after(3 * self.link.patience, shield=True):
-                while log.writing:
-                    await self.stage.changed()
-        self.phase = Phase.ENDING
-        if self.answered:
-            log.end(Ending())
-        else:
-            log.cut_replies()
-            error = None if self.failure is None else describe_error(self.failure)
-            log.end(Ending(reason, error, waiting=self.waiting, stopped_at=self._stopped_at))
-        await log.flush()
-
-    async def _handle_abort(self) -> None:
-        log, stage = self.log, self.stage
-        if log.row.handler != "due" or log.broken is not None:
-            return
-        settings, run_id = self.worker.settings, log.row.id
-        try:
-            handled = await run_handler(
-                stage.tasks, self.link, settings, run_id, self._reason(), stage.deps, stage.temp
+        run, journal = self.run, self.run.journal
+        reason = await self._reason_once_safe() if self._a_stop_still_counts() else None
+        if journal.writing:  # A whole reply may be in that write, and must not also be cut off.
+            with self._shield_for_writes():
+                while journal.writing:
+                    await journal.changed()
+        if reason is not None and self._a_stop_still_counts():
+            run.ending = with_stop(run.ending, reason)
+            journal.cut_replies()
+        run.enter("storing")
+        assert run.ending is not None
+        journal.end(LastWrite(run.ending, self._stopped_at))
+        await journal.flush()
+        if journal.row.handler == "due" and journal.failure is None:
+            await run_abort_handler(
+                journal,
+                run.tasks,
+                run.settings,
+                run.reason_to_store,
+                run.deps,
+                run.temp,
+                self._stopped_at,
             )
-        except StoreError as error:
-            log.broken = error
-        else:
-            log.end(Ending(self._reason(), handled=handled, stopped_at=self._stopped_at))
-            await log.flush()
 
-    def retire(self) -> None:
-        """Let go of the run, however far it got."""
-        self.link.drop(self.lease)
-        del self.worker.live[self]
-        if self.call is not None and self._parent is not None:
-            self._tell_call(self.call, self._parent.stage)
-        self._enter(Phase.ENDED)
+    async def _reason_once_safe(self) -> StopReason | None:
+        """Return the reason to store, once an inherited Abort is stored in the run it came from.
 
-    def _tell_call(self, call: Attempt, stage: Stage) -> None:
-        """Questions pause the call only once its other children have done all that they can."""
-        if self.waiting and self.log.row.status == "waiting":
-            call.pass_on(self.log.row.questions)
-        others = [child for child in stage.broods.of(call.call_id) if child is not self]
-        if all(child.phase >= Phase.ENDED for child in others):
-            call.pause()
-            for child in others:
-                child._enter(child.phase)
+        If that run cannot store it, this one is only handed over, so that both stay resumable.
+        """
+        run, stored = self.run, None
+        while isinstance(reason := run.reason, Abort) and reason is not stored:
+            if (source := run.source_of(reason)) is run:
+                break
+            with self._shield_for_writes():
+                if PHASES[source.phase].ending_is_open:
+                    source.journal.mark_stopping(reason)
+                    await source.journal.stored()
+                else:
+                    await source.wait_until(source.is_settled)
+            if not isinstance(source.journal.row.reason, Abort):
+                run.abort_heeded = reason
+                return LeaseLost()
+            stored = reason  # It may have grown into a Rollback meanwhile.
+        return run.reason_to_store()
 
-    # An Abort that comes once the run is at rest.
+    def _shield_for_writes(self) -> trio.CancelScope:
+        """Shield a wait for the few writes that a run has left. The store bounds each of them."""
+        return trio.move_on_after(3 * self.run.journal.keeper.transaction_timeout, shield=True)
 
-    @property
-    def abort_due(self) -> bool:
-        if self.phase is not Phase.ENDED or self.log.broken is not None:
-            return False
-        reason = self._reason()
-        return (
-            isinstance(reason, Abort)
-            and strength(reason) > strength(self._heeded)
-            and can_be_stopped(self.log.row.status, reason)
-        )
+    # 4. The run is at rest, and its block is still open.
+
+    def let_go(self) -> None:
+        """Drop the lease, however far the run has got, and tell those who wait for that."""
+        run = self.run
+        run.journal.keeper.drop(run.journal.lease)
+        del self._worker.live[run]
+        if self._parent is not None:
+            self._parent.child_let_go(run)
+        run.enter("at_rest")
 
     @enable_ki_protection
     async def heed_late_abort(self) -> None:
-        settings, run_id = self.worker.settings, self.log.row.id
-        while self.abort_due:
-            self.phase, self._heeded = Phase.SEALING, self._reason()
-            # Shielded so that the Abort is stored. Another worker may have taken the run by now.
-            patience = self.link.patience + settings.grace + settings.on_abort_timeout
+        """Carry out an Abort that has reached the block since the ending was fixed."""
+        run, keeper, settings = self.run, self.run.journal.keeper, self.run.settings
+        while run.late_abort_is_due:
+            run.enter("aborting_late")
+            run.abort_heeded = run.reason
+            # Another worker may have taken the run by now, and then has to stop it.
+            seconds = keeper.transaction_timeout + settings.grace + settings.on_abort_timeout
             try:
-                with trio.move_on_after(patience, shield=True):
-                    if isinstance(reason := await self._storable_reason(), Abort):
-                        own, deps = (self.agent.name,), self.stage.deps
-                        await stop_run(self.link, settings, run_id, reason, deps=deps, own=own)
-                        await self.log.catch_up()
+                with trio.move_on_after(seconds, shield=True):
+                    if isinstance(reason := await self._reason_once_safe(), Abort):
+                        own = (run.agent.name,)
+                        await stop_run(
+                            keeper, settings, run.id, reason, deps=run.deps, own_agents=own
+                        )
+                        await run.journal.catch_up()
             except RunNotFound:
                 pass  # Its session was deleted, so nothing is left to abort.
             except TrioAgentError as error:
-                self.unstored = error
+                self._late_abort_error = error
             finally:
-                self._enter(Phase.ENDED)
+                run.enter("at_rest")
 
     @enable_ki_protection
-    async def notice_abort(self) -> None:
-        """Learn of an Abort that someone else has given the run since it came to rest."""
-        at_rest = self.phase is Phase.ENDED and self.log.row.status in RESUMABLE
-        if at_rest and self.log.broken is None and not self.link.closed:
-            # Shielded so that the record is current however the block is left.
+    async def notice_foreign_abort(self) -> None:
+        """Learn of an Abort that someone else has stored since the run came to rest."""
+        journal = self.run.journal
+        resumable = self.run.phase == "at_rest" and journal.row.status in RESUMABLE
+        if resumable and journal.failure is None and not journal.keeper.closed:
+            # This is shielded so that the record is current however the block is left.
             with (
-                trio.move_on_after(self.link.patience, shield=True),
+                trio.move_on_after(journal.keeper.transaction_timeout, shield=True),
                 contextlib.suppress(StoreError, RunNotFound),
             ):
-                await self.log.catch_up()
+                await journal.catch_up()
 
-    def exit(self) -> None:
-        """The block has exited, and no stop reaches the run this way any more."""
-        for scope in self._scopes:
+    def block_exited(self) -> None:
+        """Stop watching. From now on only `Runner.stop` reaches the run."""
+        run = self.run
+        if run.phase == "working":  # The supervisor's task has crashed before it could begin.
+            self.let_go()
+        for scope in run.stop_scopes:
             unwatch(scope, self._reason_grew)
-        self._enter(Phase.EXITED)
+        run.enter("exited")
+        if self._parent is not None and run.journal.row.status in FINAL:
+            self._parent.children.unfinished.pop(run, None)
 
-    # For whoever waits on the run.
-
-    def is_settled(self) -> bool:
-        return self.phase in (Phase.ENDED, Phase.EXITED) and not self.abort_due
-
-    def is_over(self) -> bool:
-        """Whether its block may learn that. A tool must not go on with a child that waits."""
-        return self.is_settled() and not self.held
+    # What the block's code is told.
 
     @property
-    def held(self) -> bool:
-        return self.waiting and self.call is not None and self.call.holding
+    def is_held_back(self) -> bool:
+        """Whether the run waits for answers, and the tool that started it is yet to be unwound.
 
-    async def wait_over(self) -> None:
-        while not self.is_over():
-            await self._waiters.wait()
+        That tool must not learn that the run has ended, or it would go on without the answer.
+        """
+        waits = isinstance(self.run.ending, Waiting)
+        return waits and self._parent is not None and self._parent.holds_waiting_children
+
+    def is_over(self) -> bool:
+        """Return whether `wait` may return, and the run's readers have had their last event."""
+        return self.run.is_settled() and not self.is_held_back
 
     @property
     def error(self) -> Exception | None:
         """What `wait` raises. Losing the run to another owner is a stop, and no error."""
-        if (broken := self.log.broken) is not None:
-            return None if isinstance(broken, Fenced) else broken
-        return self.unstored or (self.failure if self.log.row.status == "failed" else None)
-
-    async def wait_settled(self) -> None:
-        while not self.is_settled():
-            await self._waiters.wait()
-
-    def _enter(self, phase: Phase) -> None:
-        self.phase = phase
-        self._waiters.wake()
-        self.log.feed.waiters.wake()
+        journal, ending = self.run.journal, self.run.ending
+        if journal.failure is not None:
+            return None if isinstance(journal.failure, Fenced) else journal.failure
+        if self._late_abort_error is None and isinstance(ending, Failed):
+            return ending.exception if journal.row.status == "failed" else None
+        return self._late_abort_error

@@ -1,90 +1,84 @@
-"""What the runs of one entered runner share."""
+"""What the runs of one entered runner have in common, and the order in which it is closed.
 
-import contextlib
-from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Any
+A worker leaves by handing its runs over. Their models and toolsets are closed only once they are
+stored, and the store is closed last, because each of these is needed by the one before.
+"""
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ..agents._agent import Agent, BaseAgent
-from ..agents._resources import Resources
+from ..agents._family import agents_under
+from ..engine._attempt import Attempt
+from ..engine._lease_keeper import LeaseKeeper, keeper_of
+from ..engine._live_run import LiveRun
+from ..engine._resources import Resources, open_resources
+from ..engine._settings import Settings
 from ..stopping._reasons import Handover, StopReason
 from ..stores._store import Store
-from ._family import agents_under
-from ._link import Link, link_to
-from ._settings import Settings
-
-if TYPE_CHECKING:
-    from ._supervisor import Supervisor
 
 LEAVING = Handover("its worker is leaving")
 
 
 class Worker:
-    link: Link
+    """One stay in a runner's `async with` block."""
+
+    # The keeper of its store, from `open` on.
+    keeper: LeaseKeeper
 
     def __init__(self, settings: Settings, store: Store, app: str | None, *, nested: bool) -> None:
         self.settings = settings
         self.app = app
         # Whether it was entered under a tool call, and so is that tool's own business.
         self.nested = nested
-        self.live: dict[Supervisor, None] = {}
+        # The runs that it owns, or is about to claim.
+        self.live: dict[LiveRun, None] = {}
         # By run, why `recover` last had to leave it, so that a poll says so only once.
         self.unrecovered: dict[str, str] = {}
         self.recovering: set[str] = set()
         self.draining = False
         self.closed = False
         self._store = store
-        self._stores = Resources()
-        self._parts = Resources()
+        self._open_store = Resources()
+        self._models_and_toolsets = Resources()
 
     async def open(self) -> None:
-        self.link = await link_to(self._store, self._stores)
+        self.keeper = await keeper_of(self._store, self._open_store)
         for agent in agents_under(self.settings.agent):
-            await _open_parts(agent, self._parts)
+            await open_resources(agent, self._models_and_toolsets)
 
-    @contextlib.asynccontextmanager
-    async def parts_of(self, agent: BaseAgent) -> AsyncIterator[None]:
-        """Keep open the model and toolsets of an agent that may have been made at run time."""
-        parts = Resources()
-        try:
-            await _open_parts(agent, parts)
-            yield
-        finally:
-            await parts.release(self.settings.grace)
+    def store_and_app(self, parent: Attempt | None) -> tuple[LeaseKeeper, str | None]:
+        """Return the store's keeper and the app. What the runner was not given is the parent's."""
+        if parent is None:
+            return self.keeper, self.app
+        journal = parent.run.journal
+        keeper = journal.keeper if self.settings.store is None else self.keeper
+        return keeper, self.settings.app or journal.row.app
 
     def hand_over(self) -> None:
+        """Refuse new runs, and stop the live ones so that another worker picks them up."""
         self.draining = True
         for run in list(self.live):
-            run.hand_over(LEAVING)
+            # A child cannot be picked up by itself, so its whole tree is handed over.
+            (run if self.nested else run.root).scope.stop(LEAVING)
+            run.scope.stop(LEAVING)
 
     async def drain(self) -> None:
+        """Hand the runs over, and wait until they are stored."""
         self.hand_over()
         for run in list(self.live):
-            await run.wait_settled()
+            await run.wait_until(run.is_settled)
 
     @enable_ki_protection
     async def close(self, reason: StopReason | None) -> None:
-        settings, patience = self.settings, self._store._transaction_timeout
+        """Drain, and close what nobody else uses. Toolsets hear `reason` as they close."""
+        settings, transaction_timeout = self.settings, self._store._transaction_timeout
         self.hand_over()
         if self.live:
-            # Shielded so that runs are stored before what they use is closed. They bound
-            # themselves, by their grace, their handler and a few writes.
-            seconds = settings.grace + settings.on_abort_timeout + 8 * patience
+            # This is shielded so that runs are stored before what they use is closed. They bound
+            # themselves, by their grace, their abort handler and a few writes.
+            seconds = settings.grace + settings.on_abort_timeout + 8 * transaction_timeout
             with trio.move_on_after(seconds, shield=True):
                 await self.drain()
-        await self._parts.release(settings.grace, reason)
+        await self._models_and_toolsets.release(settings.grace, reason)
         self.closed = True
-        await self._stores.release(patience)
-
-
-async def _open_parts(root: BaseAgent, parts: Resources) -> None:
-    for agent in root._family():
-        if isinstance(agent, Agent):
-            model: Any
-            for model in agent._models:
-                if hasattr(model, "aclose"):
-                    await parts.use(model, contextlib.aclosing)
-            for toolset in agent._toolsets:
-                await parts.use(toolset, lambda toolset: toolset)
+        await self._open_store.release(transaction_timeout)

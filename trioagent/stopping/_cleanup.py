@@ -1,4 +1,8 @@
-"""Shielded, bounded cleanup."""
+"""Shielded cleanup that always has a deadline.
+
+A shield without a deadline turns one stuck cleanup into a process that cannot be stopped. So a
+`cleanup` block takes its seconds up front, and says in the log when it overruns them.
+"""
 
 import logging
 import math
@@ -15,6 +19,8 @@ logger = logging.getLogger("trioagent")
 
 
 class Cleanup(Block):
+    """A shield with a deadline. A run that is started inside it is a root, and nobody's child."""
+
     __slots__ = ("_scope", "_seconds", "_what")
 
     def __init__(self, seconds: float, what: str | None) -> None:

@@ -1,4 +1,9 @@
-"""Keeping the library's nurseries out of what its users catch."""
+"""Keeping the library's own nurseries out of what its users catch.
+
+A nursery wraps whatever leaves it in an exception group. A user who opened no nursery expects a
+plain exception, so these functions unwrap the groups again, and never lose a cancel or a Ctrl-C
+in doing so.
+"""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NoReturn
@@ -7,6 +12,7 @@ import trio
 
 
 def leaves(error: BaseException) -> list[BaseException]:
+    """Return the exceptions inside a group, however deep, or a lone one as itself."""
     if isinstance(error, BaseExceptionGroup):
         return [leaf for inner in error.exceptions for leaf in leaves(inner)]
     return [error]

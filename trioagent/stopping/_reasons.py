@@ -1,4 +1,9 @@
-"""Why something stops, and which of two reasons wins."""
+"""Why something stops, and which of two reasons wins.
+
+From weakest to strongest they are Handover, Detach, Abort and Rollback. Each leaves less of the
+run to go on with than the one before, so letting the stronger win never revives what someone has
+ended.
+"""
 
 from typing import ClassVar
 

@@ -1,4 +1,10 @@
-"""Cancel scopes that carry a reason."""
+"""Cancel scopes that carry a reason, and finding the reason that is in force.
+
+Trio's cancel says only that something must end. A `StopScope` keeps a reason beside it, and sets
+that before it cancels, so no task wakes from a stop without being able to learn why. A reason
+only ever grows stronger. Each is stamped with when it came, so that of two equals in different
+scopes the first counts.
+"""
 
 import itertools
 import math
@@ -11,10 +17,9 @@ from typing import ClassVar, Self
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ._cleanup import Cleanup
 from ._reasons import StopReason, check_reason, strength
 from ._threads import call_on_trio
-from ._tree import Block, blocks_around_caller, blocks_from
+from ._tree import Block, blocks_around_caller, blocks_from, has_shield_between
 
 # Read only where there is no Trio task to look up from: in threads, and in asyncio code.
 _innermost: ContextVar["StopScope | None"] = ContextVar("trioagent.stop_scope", default=None)
@@ -42,8 +47,8 @@ class StopScope(Block):
         "_watchers",
     )
 
-    # Whether code inside is deaf to the stops behind an enclosing `cleanup`, as a run is.
-    _starts_afresh: ClassVar[bool] = False
+    # Whether this is the scope of a run, which ignores the stops behind an enclosing shield.
+    _holds_a_run: ClassVar[bool] = False
 
     def __init__(self, *, deadline: float = math.inf) -> None:
         super().__init__()
@@ -117,11 +122,13 @@ class StopScope(Block):
         return self._scope.__exit__(exc_type, exc, traceback)
 
     def _notice_deadline(self) -> None:
+        """Take on the deadline's reason if it is due. Trio's own timer cannot do that for us."""
         reason, clock = self._deadline_reason, self._clock
         if reason is not None and clock is not None and clock.current_time() >= self.deadline:
             self._adopt(reason, self.deadline)
 
     def _adopt(self, reason: StopReason, when: float) -> None:
+        """Keep `reason` if it is stronger than the one before, and have its cancel delivered."""
         with _lock:
             if strength(reason) <= strength(self._reason):
                 return
@@ -163,19 +170,26 @@ def current_stop_reason() -> StopReason | None:
     return reason if scope._task is not None else scope._reason_at_exit
 
 
-def scopes_in(blocks: Iterable[Block], *, afresh: bool = False) -> list[StopScope]:
-    """Pick the scopes whose stops count, out of blocks that are listed innermost first."""
-    scopes = []
+def scopes_in(blocks: Iterable[Block]) -> list[StopScope]:
+    """Pick the scopes whose stops count, out of blocks that are listed innermost first.
+
+    Code hears every reason around it, through any shield, until the way out leaves a run. From
+    there on a shield hides what is behind it, because a stop that cannot cancel a run is not that
+    run's stop.
+    """
+    scopes: list[StopScope] = []
+    outside_a_run = False
     for block in blocks:
         if isinstance(block, StopScope):
+            if outside_a_run and has_shield_between(scopes[-1]._scope, block._scope):
+                break
             scopes.append(block)
-            afresh = afresh or block._starts_afresh
-        elif afresh and isinstance(block, Cleanup):
-            break
+            outside_a_run = outside_a_run or block._holds_a_run
     return scopes
 
 
 def strongest(scopes: Iterable[StopScope]) -> StopReason | None:
+    """Return the strongest reason of these scopes, and of two equals the earlier."""
     stopped = [scope for scope in scopes if scope.reason is not None]
     if len(stopped) < 2:
         return stopped[0]._reason if stopped else None

@@ -1,4 +1,7 @@
-"""Getting onto Trio's thread."""
+"""Getting onto Trio's thread.
+
+Stops and tool updates may come from any thread, but only Trio's own may cancel or wake a task.
+"""
 
 import contextlib
 from collections.abc import Callable

@@ -54,7 +54,23 @@ def blocks_from(block: Block) -> list[Block]:
     return _outward(task, blocks[blocks.index(block) :])
 
 
+def has_shield_between(inner: CancelScope, outer: CancelScope) -> bool:
+    """Return whether a shield keeps a cancel of `outer` from reaching `inner`, which it encloses.
+
+    Trio has no public way to ask this. `current_effective_deadline` tells only whether some cancel
+    reaches the current task, and not whose. So this reads Trio's private chain of cancel scopes,
+    which is why the project requires one minor version of Trio.
+    """
+    status = inner._cancel_status
+    while status is not None and status._scope is not outer:
+        if status._scope.shield:
+            return True
+        status = status.parent
+    return False
+
+
 def _outward(task: Task, found: list[Block], eventually: bool = False) -> list[Block]:
+    """Add to `found` the blocks of each task above `task` that were entered before its nursery."""
     while nursery := (eventually and task.eventual_parent_nursery) or task.parent_nursery:
         task = nursery.parent_task
         if blocks := _entered.get(task):

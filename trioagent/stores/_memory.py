@@ -15,9 +15,10 @@ from typing import Any
 
 import trio
 
+from ..records._calls import CallRow
 from ..records._codec import decode_event, encode_event
 from ..records._events import Event
-from ..records._record import CallRow, RunRow
+from ..records._rows import RunRow
 from ..records._state import Change
 from ..records._values import dumps, loads
 from ._store import Query, Store, T, Transaction, owner_of_key

@@ -9,8 +9,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from ..records._calls import CallRow
 from ..records._events import Event
-from ..records._record import CallRow, RunRow
+from ..records._rows import RunRow
 from ..records._state import Change
 
 T = TypeVar("T")

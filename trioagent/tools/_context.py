@@ -1,11 +1,11 @@
 """What tools, toolsets and instructions are given."""
 
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import attrs
 
-from ..records._lane import Seen
+from ..records._events import Seen
 from ..records._state import NO_ACTIONS, NO_CHANGE, Actions, Change
 from ..records._values import copy_json, dumps, to_json_value, to_text
 
@@ -119,12 +119,6 @@ def to_change(values: object, what: str) -> Change:
     return state.change()
 
 
-class LiveCall(Protocol):
-    def emit(self, value: object) -> None: ...
-
-    def add_cleanup(self, function: Callable[[], object]) -> None: ...
-
-
 @attrs.frozen(kw_only=True, eq=False)
 class StepContext(RunContext):
     """What a hook is given, and the base of what tools and workflows are.
@@ -168,7 +162,8 @@ class ToolContext(StepContext):
     attempt: int
     confirmed: bool
     answer: Any = attrs.field(repr=False)
-    _call: LiveCall = attrs.field(repr=False)
+    _emit: Callable[[object], None] = attrs.field(repr=False)
+    _add_cleanup: Callable[[Callable[[], object]], None] = attrs.field(repr=False)
 
     def emit(self, value: object) -> None:
         """Show readers a `ToolUpdate`, and for a background tool, tell the model too.
@@ -176,7 +171,7 @@ class ToolContext(StepContext):
         It never waits, and works in any thread. Only the latest updates are kept. In the thread of
         a sync tool that is in the background and stopped, or left behind, it raises `Cancelled`.
         """
-        self._call.emit(value)
+        self._emit(value)
 
     def add_cleanup(self, function: Callable[[], object]) -> None:
         """Have `function`, sync or async, called once when this attempt ends, however it ends.
@@ -184,4 +179,4 @@ class ToolContext(StepContext):
         Cleanups run last in, first out, each shielded for the runner's `grace`. One that fails is
         logged, and does not skip the others.
         """
-        self._call.add_cleanup(function)
+        self._add_cleanup(function)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+import attrs
 import trio
 
 logger = logging.getLogger("trioagent")
@@ -13,16 +14,15 @@ logger = logging.getLogger("trioagent")
 DEFAULT_GRACE = 10.0
 
 
+@attrs.define(eq=False)
 class Grace:
-    """The grace of one attempt at a call."""
+    """How long one attempt at a call may take to unwind, and the waits that rely on that."""
 
-    __slots__ = ("_over", "_waits", "left_behind", "seconds")
-
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
-        self.left_behind = False
-        self._over = False
-        self._waits: tuple[trio.CancelScope, ...] = ()
+    seconds: float
+    # Whether such a wait has given up on work that is still running.
+    left_behind: bool = False
+    _over: bool = False
+    _waits: tuple[trio.CancelScope, ...] = ()
 
     @contextlib.contextmanager
     def shield(self, seconds: float = math.inf) -> Iterator[trio.CancelScope]:

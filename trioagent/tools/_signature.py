@@ -16,7 +16,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from ..records._values import copy_json
 from ._context import RunContext, StepContext, ToolContext
 from ._tool import InvalidArguments
-from ._validation import validated
+from ._validation import explain_misfit
 
 _CONFIG = pydantic.ConfigDict(extra="forbid")
 
@@ -73,8 +73,11 @@ class Signature:
         return functools.partial(self._call, function, self.values(args))
 
     def values(self, args: Mapping[str, Any]) -> dict[str, Any]:
-        # A copy, or a tool that changed its argument would change the history.
-        checked = validated(self._model.model_validate, copy_json(args), InvalidArguments)
+        try:
+            # A copy, so that each call gets values of its own, however often `args` are bound.
+            checked = self._model.model_validate(copy_json(args))
+        except Exception as error:
+            raise InvalidArguments(explain_misfit(error)) from error
         return {name: getattr(checked, key) for name, key in self._fields.items()}
 
     def _call(self, function: Callable[..., Any], values: dict[str, Any], ctx: ToolContext) -> Any:

@@ -21,13 +21,15 @@ _limiters = trio.lowlevel.RunVar[dict[str, trio.CapacityLimiter]]("trioagent.lim
 
 
 class ThreadCall:
+    """One call of a sync tool. Its future decides whether the tool is entered, under any race."""
+
     def __init__(self, tool_name: str) -> None:
         self._name = tool_name
         self._future: Future[Any] = Future()
         self._finished = trio.Event()
 
     def forbid(self) -> bool:
-        """Keep the tool from being entered from now on, and say whether that was in time."""
+        """Keep the tool from being entered from now on, and return whether it had not been."""
         return self._future.cancel()
 
     async def run(self, function: Callable[[], Any], stopped: Callable[[], bool]) -> Any:

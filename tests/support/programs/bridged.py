@@ -9,7 +9,7 @@ import copy
 import functools
 
 from trioagent import Runner, StopReason, Text, Toolset, current_stop_reason
-from trioagent.agents._probe import probe
+from trioagent.engine._probe import probe
 from trioagent.testing.races._facts import current_worker
 from trioagent_bridge import AsyncioResource, call_asyncio, stream_asyncio
 from trioagent_bridge.into_trio._runner import wrap_runner

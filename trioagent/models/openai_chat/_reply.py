@@ -4,9 +4,9 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from ...records._events import Usage
 from ...records._limits import MAX_MESSAGE_SIZE, MIB
 from ...records._parts import ModelPart, Reasoning, Text
-from ...records._record import Usage
 from ...records._request import ModelReply
 from ...records._values import to_text
 from ._calls import Calls, field

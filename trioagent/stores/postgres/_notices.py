@@ -9,7 +9,7 @@ import selectors
 import socket
 from collections.abc import Callable, Sequence
 
-from ...records._record import RunRow
+from ...records._rows import RunRow
 from .._store import CommitNotice, holder_of
 from ._connection import Connection, Fault
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import trio
 
-from ...records._record import RunRow
+from ...records._rows import RunRow
 from .._store import CommitNotice
 from ..sql._requests import RequestQueue
 from ..sql._store import Holder, StoreThreads, start_thread

@@ -18,7 +18,7 @@ from typing import Any, cast
 import attrs
 import trio
 
-from ...records._record import RunRow
+from ...records._rows import RunRow
 from .._store import T, Transaction
 from ._transaction import Database, Rows, SQLTransaction
 

@@ -15,7 +15,7 @@ import attrs
 import trio
 
 from ...records._errors import StoreError
-from ...records._record import RunRow
+from ...records._rows import RunRow
 from .._store import Store, T, Transaction, holder_of
 from ._requests import RequestQueue
 

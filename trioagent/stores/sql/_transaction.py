@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from json.encoder import encode_basestring_ascii
 from typing import Any, Protocol
 
+from ...records._calls import CallRow, Receipt
 from ...records._codec import UnknownKind, decode_event, decode_row, encode_event, encode_row
 from ...records._errors import StoreError
 from ...records._events import Event
-from ...records._record import CallRow, Receipt, RunRow
+from ...records._lifecycle import FINAL, LIVE
+from ...records._rows import RunRow
 from ...records._state import Change
-from ...records._status import FINAL, LIVE
 from ...records._values import dumps, loads
 from .._store import Query, T, owner_of_key
 

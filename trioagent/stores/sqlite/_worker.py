@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ...records._errors import StoreError
-from ...records._record import RunRow
+from ...records._rows import RunRow
 from ..sql._requests import RequestQueue, TransactionRequest
 from ..sql._store import Holder, StoreThreads, start_thread
 from ._file import FAULTS, check_format, connect, empty_log, execute_when_free, explain

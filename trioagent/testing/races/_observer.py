@@ -14,7 +14,7 @@ import attrs
 import trio
 
 from ... import AbortContext, Deferred, ModelReply, ModelRequest, ToolContext, current_stop_reason
-from ...agents._probe import probe
+from ...engine._probe import probe
 from ._facts import NEXT_RUN, ROOT, Facts, ToolEntry, Worker, as_json, current_worker, strength
 from .checks._entries import check_entry, check_repeat, check_request, has_dangling_call
 

@@ -11,8 +11,8 @@ import attrs
 import trio
 
 from ... import Event, MemoryStore, Receipt, RunRecord, Session, StoreError
-from ...runner._reads import records, session
 from ...stores._store import Query, T, Transaction
+from ...transactions._reads import read_records, read_session
 
 
 @attrs.define
@@ -69,7 +69,7 @@ class ProcessStore(MemoryStore):
 
         def read(tx: Transaction) -> tuple[list[RunRecord], Session]:
             key = self._tables.runs.rows[run_id].session
-            return records(tx, Query(), None, None), session(tx, key)
+            return read_records(tx, Query(), None, None), read_session(tx, key)
 
         return await self._transact(read, write=False)
 

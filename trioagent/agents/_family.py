@@ -1,0 +1,50 @@
+"""The agents whose code a runner has: its own, and those that its tools are known to run.
+
+A stored run names its agent and holds no code. This is how a runner gets from that name back to
+the code, to resume a nested run, to run its abort handler, or to give an answer its type.
+"""
+
+import contextlib
+from typing import Any
+
+import attrs
+
+from ..agents._agent import Agent, BaseAgent
+from ..records._record import RunRecord
+from ..tools._tool import Tool
+from ._output import Misfit
+
+
+class Delegate(Tool):
+    """A tool that is known to run `agent` as a child."""
+
+    agent: BaseAgent
+
+
+def agents_under(root: BaseAgent | None) -> list[BaseAgent]:
+    """Return an agent, and those that tools under it are known to run: each the root of a run."""
+    found = [] if root is None else [root]
+    for each in found:
+        for agent in each._family():
+            for tool in agent.tools if isinstance(agent, Agent) else ():
+                if isinstance(tool, Delegate) and tool.agent not in found:
+                    found.append(tool.agent)
+    return found
+
+
+def typed_record(root: BaseAgent | None, record: RunRecord) -> RunRecord:
+    """Return the record with its output as the `output_type`, if that is known under `root`."""
+    for agent in agents_under(root) if record._typed_by else ():
+        if agent.name == record.agent:
+            output = typed_answer(agent, record.text, record._typed_by, record.output)
+            return attrs.evolve(record, output=output)
+    return record
+
+
+def typed_answer(root: BaseAgent, text: str, typed_by: str | None, otherwise: Any) -> Any:
+    """Return an answer as its `output_type`, if this code has that type and it still fits."""
+    lineage = root._find(typed_by) if typed_by else None
+    if lineage and isinstance(agent := lineage[-1], Agent) and agent._output is not None:
+        with contextlib.suppress(Misfit):
+            return agent._output.parse(text)
+    return otherwise

@@ -1,0 +1,202 @@
+"""Running the user's abort handler, and finishing an Abort that no owner will.
+
+An aborted run that has a handler is sealed first, and stays "stopping" with the handler marked as
+due. Whoever has a claim on it then calls `run_abort_handler`, which stores the handler's update
+with the final status. If that process dies, the mark is still there for the next one.
+
+A live run's supervisor already has such a claim. `stop_run` makes one for a run that has no owner.
+"""
+
+import functools
+import logging
+from collections.abc import Callable, Collection
+from typing import Any
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from ..agents._abort_context import AbortContext
+from ..records._errors import StoreError
+from ..records._events import Event
+from ..records._history import History
+from ..records._lifecycle import HandlerOutcome, LastWrite, Stopped, built_in
+from ..records._record import RunRecord
+from ..records._state import Change, is_stored
+from ..records._values import copy_json, describe_error
+from ..stopping._cleanup import Cleanup
+from ..stopping._exits import past_ctrl_c
+from ..stopping._reasons import Abort, StopReason
+from ..stopping._scope import StopScope
+from ..stores._store import Transaction
+from ..tools._context import to_change
+from ..tools._threads import call_anywhere
+from ..transactions._claims import claim_handler
+from ..transactions._fence import Fenced
+from ..transactions._lookups import descendants, existing
+from ..transactions._reads import read_record, read_session
+from ._journal import Journal
+from ._lease_keeper import LeaseKeeper, borrowed
+from ._settings import Settings
+
+logger = logging.getLogger("trioagent")
+
+
+@enable_ki_protection
+async def stop_run(
+    keeper: LeaseKeeper,
+    settings: Settings,
+    run_id: str,
+    reason: StopReason,
+    *,
+    deps: Any = None,
+    own_agents: Collection[str] = (),
+    insist: bool = False,
+) -> RunRecord:
+    """Stop a run wherever it is, and run its abort handler if that falls to this runner.
+
+    `own_agents` names more agents whose code the runner has. A runner without the run's code
+    leaves the handler due, unless it must `insist` on the run's end, and then it skips the handler.
+    A cancel does not cut a handler short.
+    """
+
+    @enable_ki_protection
+    async def claim_and_handle() -> None:
+        lease = keeper.hold(run_id, settings.lease, StopScope())
+        async with trio.open_nursery() as nursery:
+            try:
+                row = await keeper.write(
+                    lambda tx: claim_handler(tx, run_id, lease.owner, lease.seconds)
+                )
+                if row is None:
+                    return
+                journal, code = (
+                    Journal(keeper, lease, row, History()),
+                    settings if has_code else None,
+                )
+                await run_abort_handler(journal, nursery, code, lambda: reason, deps, {}, None)
+            finally:
+                keeper.drop(lease)
+        if not isinstance(journal.failure, Fenced | None):
+            raise journal.failure
+
+    async with borrowed(keeper) as keeper:
+        while True:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            record = await keeper.stop(run_id, reason, settings.has_handler(own_agents))
+            if record.abort_handler != "due":
+                return record
+            has_code = settings.has_code(record, own_agents)
+            if not (has_code or insist):
+                logger.warning(
+                    "run %s is sealed, and stays stopping until a runner of the agent %s has run "
+                    "its abort handler: resume it, or let a worker recover it",
+                    run_id,
+                    record.agent,
+                )
+                return record
+            await past_ctrl_c(claim_and_handle)
+
+
+async def run_abort_handler(
+    journal: Journal,
+    nursery: trio.Nursery,
+    settings: Settings | None,
+    reason: Callable[[], StopReason | None],
+    deps: Any,
+    temp: dict[str, Any],
+    stopped_at: float | None,
+) -> None:
+    """Run the handler of a sealed run, and store what came of it. No cancel interrupts this.
+
+    Without `settings`, or without a handler in them, the handler is stored as skipped. `reason` is
+    asked again afterwards, because a Rollback that comes meanwhile throws the update away.
+    """
+    run_id, stored = journal.row.id, journal.row.reason
+    assert isinstance(stored, Abort)
+    if settings is None or settings.on_abort is None:
+        logger.warning("run %s had an abort handler, and this runner has none", run_id)
+        handled = HandlerOutcome("skipped")
+    else:
+        try:
+            handled = await _outcome_in_time(journal, nursery, settings, reason(), deps, temp)
+        except StoreError as error:
+            journal.failure = error
+            return
+    journal.end(LastWrite(Stopped(reason() or stored), stopped_at, handled))
+    await journal.flush()
+
+
+async def _outcome_in_time(
+    journal: Journal,
+    nursery: trio.Nursery,
+    settings: Settings,
+    reason: StopReason | None,
+    deps: Any,
+    temp: dict[str, Any],
+) -> HandlerOutcome:
+    """Call the handler in a task of its own, so as to return on time even if it does not."""
+    run_id, seconds = journal.row.id, settings.on_abort_timeout
+    outcome: HandlerOutcome | None = None
+    done = trio.Event()
+
+    @enable_ki_protection
+    async def call(abort: Abort) -> None:
+        nonlocal outcome
+        try:
+            # The shield keeps the stop that the handler answers from cancelling it. The scope
+            # around it is there only so that `current_stop_reason` gives the Abort.
+            with StopScope() as scope, Cleanup(seconds, None):
+                scope.stop(abort)
+                ctx = AbortContext(
+                    reason=abort,
+                    record=record,
+                    events=events,
+                    descendants=nested,
+                    deps=await settings.deps_for(record) if deps is None else deps,
+                )
+                outcome = HandlerOutcome("completed", await _update_of(settings, state, ctx))
+        except BaseException as error:
+            text = describe_error(error)
+            logger.error("the abort handler of run %s failed: %s", run_id, text, exc_info=error)
+            outcome = HandlerOutcome("failed")
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            done.set()
+
+    # This is shielded so that the run gets its final status.
+    with trio.move_on_after(journal.keeper.transaction_timeout + 2 * seconds, shield=True):
+        record, events, nested, state = await journal.keeper.read(lambda tx: _inputs(tx, run_id))
+        state |= copy_json(temp)
+        # If the stop came from this process, its own object has the fields of its subclass.
+        abort = reason if reason and built_in(reason) == record.reason else record.reason
+        assert isinstance(abort, Abort)
+        nursery.start_soon(call, abort, name=f"abort handler of {run_id}")
+        with trio.move_on_after(seconds):
+            await done.wait()
+    if outcome is None:
+        logger.error("the abort handler of run %s did not finish in %g s", run_id, seconds)
+    return outcome or HandlerOutcome("failed")
+
+
+async def _update_of(settings: Settings, state: dict[str, Any], ctx: AbortContext) -> Change:
+    assert settings.on_abort is not None
+    given = copy_json(state)
+    update = await call_anywhere(functools.partial(settings.on_abort, given, ctx), True)
+    if update is None and repr(given) != repr(state):
+        logger.warning(
+            "the abort handler of run %s changed its copy of the state, which is not stored: "
+            "return the changes",
+            ctx.record.id,
+        )
+    return to_change(update, "its update").only(is_stored)
+
+
+def _inputs(
+    tx: Transaction, run_id: str
+) -> tuple[RunRecord, tuple[Event, ...], tuple[RunRecord, ...], dict[str, Any]]:
+    row = existing(tx, run_id)
+    session = read_session(tx, row.session)
+    events = tuple(event for event in session.events if event.run_id == run_id)
+    nested = tuple(read_record(tx, each) for each in descendants(tx, row))
+    return read_record(tx, row), events, nested, session.state

@@ -1,0 +1,123 @@
+"""The step of a plain agent: ask the model, make its calls, and go round until it has answered.
+
+Each move follows from the stored history alone, so a fresh step is a resumed one with no events
+yet. A round is two commits: the model's message with its receipts, and then the results.
+
+A write need not let other tasks run, and nor need a model or a hook. So each way round a loop, here
+and over steps, passes a checkpoint of its own. Otherwise no stop could land.
+"""
+
+from collections.abc import Sequence
+
+import trio
+
+from ..agents._agent import Agent
+from ..agents._output import Misfit
+from ..records._conversation import Conversation
+from ..records._errors import InvalidOutput
+from ..records._events import Correction
+from ..records._parts import ToolCall
+from ._asking import ask, compact
+from ._attempt import attempts_in
+from ._calls import halt_background_calls, make_calls, mark_confirmations
+from ._step import Paused, Step
+from ._toolbox import Toolbox
+
+
+async def converse(step: Step, agent: Agent, *, may_leave_queued: bool) -> bool:
+    """Go on until the agent has had its last word and none of its tools is live.
+
+    With `may_leave_queued`, the answer can be left in the journal's queue, to be stored with the
+    run's ending. That saves a commit. Return whether it was.
+    """
+    run, journal, conversation = step.run, step.run.journal, step.conversation
+    toolbox = Toolbox(step.lineage)
+    while True:
+        calls: Sequence[ToolCall] = await _wait_for_a_move(step, conversation)
+        if not calls and conversation.answered:
+            if _check_answer(step, agent):
+                return False
+            continue
+        if agent._toolsets:
+            toolbox = await toolbox.refreshed(step.run_context())
+            step.check_not_stopping()
+        if calls:  # They were left open by a stop, or have got their answers.
+            plans = [toolbox.plan_stored(call, journal.history.questions, run.id) for call in calls]
+            await mark_confirmations(step, calls, plans)
+            await make_calls(step, calls, plans)
+            continue
+
+        if agent.compaction is not None:
+            await compact(step, agent, agent.compaction)
+        message = await ask(step, agent, toolbox)
+        if calls := message.calls:
+            plans = list(map(toolbox.plan, calls))
+            await mark_confirmations(step, calls, plans)
+            journal.add(message := toolbox.classify(message, plans))
+            await make_calls(step, message.calls, plans)
+            continue
+
+        # A steering message or a report that came during the request has yet to be answered.
+        nothing_new = journal.idle and journal.row.last_seq == message.reply_to
+        journal.add(message)
+        more_to_do = attempts_in(run) or conversation.unfinished_calls or message.actions.transfer
+        if may_leave_queued and nothing_new and not more_to_do:
+            return True
+        await trio.lowlevel.cancel_shielded_checkpoint()
+
+
+async def _wait_for_a_move(step: Step, conversation: Conversation) -> list[ToolCall]:
+    """Return the stored calls to make now, or none once the model is to be asked or is done.
+
+    Raise `Paused` if nothing can happen until a question is answered.
+    """
+    run, journal = step.run, step.run.journal
+    while True:
+        live = [attempt for attempt in attempts_in(run) if attempt.step.branch == step.branch]
+        if live and any(attempt.settled for attempt in live):  # Their cleanups are running.
+            await journal.changed()
+            continue
+        for attempt in live:
+            attempt.report()
+        await step.stored()
+        if conversation.background.halted and halt_background_calls(step):
+            continue
+        if unfinished := conversation.unfinished_calls:
+            taken = run.work.keys() | journal.history.questions.waiting_calls
+            if calls := [call for call in unfinished if call.id not in taken]:
+                return calls
+            if conversation.round is not None:
+                raise Paused
+        if not conversation.answered:
+            return []
+        # The agent has answered, but its background calls may still have news for it.
+        if not (live := [attempt for attempt in live if attempt.key in run.work]):
+            if not journal.history.questions.waiting_calls.isdisjoint(c.id for c in unfinished):
+                raise Paused
+            return []
+        if not any(attempt.has_updates for attempt in live):
+            await journal.changed()
+
+
+def _check_answer(step: Step, agent: Agent) -> bool:
+    """Return whether the answer is of the agent's type. If it is not, tell the model why."""
+    progress = step.conversation.progress
+    if agent._output is None or progress.answer is None:
+        return True
+    try:
+        agent._output.parse(progress.answer.text)
+    except Misfit as misfit:
+        text = f"Your answer does not fit the schema: {misfit}. Give it again, as JSON alone."
+        step.run.journal.add(step.event(Correction, text=text))
+        # After a hook's `end_turn` the model is not asked again, so this was its last try.
+        actions = progress.actions
+        ended_by_hook = actions.ends_turn and not (progress.ended_by or actions.transfer)
+        if ended_by_hook or progress.corrections >= agent.output_retries:
+            tries = "before a hook ended its turn"
+            tries = tries if ended_by_hook else f"in {progress.corrections + 1} tries"
+            raise InvalidOutput(
+                f"the answer of {agent.name} did not fit its output_type {tries} ({misfit}): "
+                "resume the run to ask again"
+            ) from None
+        return False
+    return True

@@ -1,0 +1,516 @@
+"""One attempt at one tool call, from before its tool is entered until its cleanups have run.
+
+An attempt has a task, a stop scope, one phase and one ending. `records/_calls.py` has the tables
+that it obeys. It is settled exactly once: by its own task, or by whoever gives up waiting for that
+task. Settling queues all that the attempt will ever store, and whatever the tool does afterwards is
+dropped.
+
+Between a tool's return and the queueing of its result there is no `await`. So a stop cannot lose
+the result of a tool that has finished.
+"""
+
+import contextlib
+import functools
+import inspect
+import logging
+import math
+import re
+import threading
+from collections.abc import Awaitable, Callable, Collection
+from typing import Any, TypeAlias
+
+import attrs
+import trio
+from trio.lowlevel import disable_ki_protection, enable_ki_protection
+
+from ..records._calls import (
+    ATTEMPT_ENDINGS,
+    ATTEMPT_PHASES,
+    AttemptEnding,
+    AttemptPhase,
+    CallRow,
+    ErrorCode,
+    after_attempt,
+    outcome_of,
+    possible_effect,
+)
+from ..records._errors import Refused
+from ..records._events import Question, ReceiptStatus, ToolReport, ToolResult, ToolUpdate
+from ..records._lifecycle import PHASES, WAITS_FOR_AN_ANSWER, Waiting
+from ..records._limits import MAX_UPDATE_SIZE, UPDATES_FOR_THE_MODEL
+from ..records._parts import ToolCall
+from ..records._state import NO_CHANGE, is_stored, is_temp
+from ..records._values import copy_json, describe_error, measured_json, to_json_value
+from ..stopping._cleanup import Cleanup
+from ..stopping._exits import without_errors
+from ..stopping._reasons import Abort, StopReason
+from ..stopping._scope import StopScope
+from ..tools._context import State, ToolContext
+from ..tools._grace import Grace, call_grace
+from ..tools._threads import ThreadCall, call_anywhere, call_origin
+from ..tools._tool import Deferred, Tool
+from ._child_runs import ChildRuns
+from ._live_run import LiveRun, Work
+from ._probe import probe
+from ._step import Step
+from ._tracer import NO_SPAN
+from ._updates import Latest
+
+logger = logging.getLogger("trioagent")
+
+# A sync tool adds cleanups from its thread.
+_cleanups_lock = threading.Lock()
+
+_NEEDS_ASYNCIO = re.compile(
+    "RuntimeError: (no running|There is no current) event loop"
+    "|AttributeError: 'NoneType' object has no attribute 'create_future'"
+    "|TypeError: trio.run received unrecognized yield"
+)
+_USE_THE_BRIDGE = (
+    "The tool is asyncio code, and was run on Trio: wrap it with trioagent_bridge.asyncio_tool."
+)
+
+Invoke: TypeAlias = Callable[[ToolContext], Any]
+
+
+class CallScope(StopScope):
+    """The scope around a tool. A run that is started inside it is a child of the call."""
+
+    __slots__ = ("attempt",)
+
+    def __init__(self, attempt: "Attempt") -> None:
+        super().__init__()
+        self.attempt = attempt
+
+
+class Attempt(Work[ToolResult | ToolReport]):
+    """One try at making a call. Its key is the call's id.
+
+    Making one queues its "running" receipt. `start` is called once that has been stored.
+    """
+
+    def __init__(
+        self, step: Step, call: ToolCall, tool: Tool, invoke: Invoke, before: CallRow
+    ) -> None:
+        run = step.run
+        super().__init__(run, call.id, CallScope(self))
+        self.step, self.call, self.tool = step, call, tool
+        self.background = before.phase == "background"
+        self.phase: AttemptPhase = "prepared"
+        self.ending: AttemptEnding | None = None
+        # The call's receipt: as earlier attempts left it, and once settled, as this one does.
+        self.receipt = before.receipt
+        # Its changes to `temp:` keys, which wait for the end of the round as the stored ones do.
+        self.temp_change = NO_CHANGE
+        # Whether a hook has given or changed the result, or has raised the error.
+        self.from_hook = False
+
+        self._invoke, self._before = invoke, before
+        self._thread = ThreadCall(tool.name) if tool._blocking else None
+        self._entered_on_trio = False
+        # A nested run's calls get no more grace than the call that it is nested under.
+        outer = call_grace.get()
+        self._grace = Grace(min(run.settings.grace, outer.seconds if outer else math.inf))
+        self._timer: trio.CancelScope | None = None
+        # Each with whether it is to run in a thread. It is None once they have all run.
+        self._cleanups: list[tuple[Callable[[], object], bool]] | None = []
+        # What a background tool has emitted since the model was last told.
+        self._updates = Latest[Any](*UPDATES_FOR_THE_MODEL) if self.background else None
+        self._children: ChildRuns | None = None
+
+        run.journal.put_call(self._row_after("running"))
+        run.work[call.id] = self
+
+    @property
+    def settled(self) -> bool:
+        return self.phase == "settled"
+
+    # What the agent's loop and the supervisor do to it.
+
+    def start(self) -> None:
+        self.run.tasks.start_soon(self._run, name=f"tool {self.call.name}")
+        if self.tool.timeout is not None and self.ending is None:
+            self._set_timer(self.tool.timeout, self._time_out)
+
+    def halt(self, code: ErrorCode, why: str) -> None:
+        """Abort this one call. If the tool returns within one grace, its result still counts."""
+        self._interrupt(AttemptEnding("halted", why, code), Abort(why))
+
+    def abandon(self) -> None:
+        """Stop waiting for the tool, which has outlasted its grace."""
+        if self._may_have_entered():
+            logger.warning(
+                "the tool %s (call %s of run %s) is still running after its grace: %s",
+                *self._names(),
+                "it has its result, and its cleanups go on" if self.settled else "it is pending",
+            )
+        self._settle_unfinished("pending")
+        self._grace.end()
+        self._release()
+
+    @property
+    def has_updates(self) -> bool:
+        """Whether a background tool has emitted something that the model is yet to be told."""
+        halted = self.ending is not None and self.ending.kind == "halted"
+        return (
+            self._updates is not None and self._updates.count > 0 and not (self.settled or halted)
+        )
+
+    def report(self) -> None:
+        """Queue for the model what a background tool has emitted since the last report."""
+        if self._updates is not None and self.has_updates:
+            updates, skipped = self._updates.take()
+            self.run.journal.add(self._event(ToolReport, updates=updates, skipped=skipped))
+
+    # Its nested runs.
+
+    @property
+    def children(self) -> ChildRuns:
+        if self._children is None:  # Most calls have none.
+            self._children = ChildRuns(self.run, self.key, attempted=True)
+        return self._children
+
+    @property
+    def unfinished_children(self) -> Collection[LiveRun]:
+        return self._children.unfinished if self._children and self.outcome is None else ()
+
+    @property
+    def holds_waiting_children(self) -> bool:
+        """Whether a child waits for answers, and the tool is yet to be unwound for that."""
+        return self.ending is None and bool(self.children.questions)
+
+    def child_let_go(self, child: LiveRun) -> None:
+        """Hear that a child's owner has let go of it.
+
+        If a child waits for answers, this call has to wait too. It is unwound only once its other
+        children have done all that they can. A tool that must not run twice cannot be unwound,
+        so it is left to deal with the waiting child itself.
+        """
+        row = child.journal.row
+        if isinstance(child.ending, Waiting) and row.status == "waiting" and self.tool.replay:
+            self.children.questions += row.questions
+        others = [other for other in self.unfinished_children if other is not child]
+        if not any(PHASES[other.phase].owned for other in others):
+            if self.children.questions:
+                self._interrupt(AttemptEnding("waiting"), WAITS_FOR_AN_ANSWER)
+            for other in others:
+                other.wake_watchers()
+
+    # What the tool calls, through its context.
+
+    @enable_ki_protection
+    def _emit(self, value: object) -> None:
+        value, size = measured_json(value, "an update", MAX_UPDATE_SIZE)
+        in_thread = self._thread is not None and not trio.lowlevel.in_trio_run()
+        if in_thread and (self.settled or self.background):
+            # Nothing else would end a thread that only polls and emits. The `RuntimeError` comes
+            # in a thread that the tool has started itself, which Trio does not know.
+            with contextlib.suppress(RuntimeError):
+                trio.from_thread.check_cancelled()
+        if self.settled:
+            return
+        if self._updates is not None:
+            self._updates.add(value, size)
+        self.run.journal.show(self._event(ToolUpdate, value=value), size)
+
+    @enable_ki_protection
+    def _add_cleanup(self, function: Callable[[], object]) -> None:
+        if not callable(function):
+            raise TypeError(f"add_cleanup takes a function, not {type(function).__name__}")
+        with _cleanups_lock:
+            if self._cleanups is not None:
+                # A sync function runs where it was added: on Trio's thread, or else in a thread.
+                self._cleanups.append((function, not trio.lowlevel.in_trio_run()))
+                return
+        if not inspect.iscoroutinefunction(function):
+            function()
+        raise RuntimeError("this call is over, and its cleanups have run: let the tool return")
+
+    # Its task.
+
+    @enable_ki_protection
+    async def _run(self) -> None:
+        journal, tracer = self.run.journal, self.run.tracer
+        call_origin.set(trio.lowlevel.current_trio_token())
+        call_grace.set(self._grace)
+        span = tracer._tool(self.call, lambda: (self.receipt, self.outcome)) if tracer else NO_SPAN
+        with self.scope, span:
+            try:
+                await self._call_tool()
+            finally:
+                # The result goes first, or a slow cleanup could cost a finished call its result.
+                if self.settled:
+                    await journal.flush()
+                try:
+                    await self._run_cleanups()
+                finally:
+                    # A tool that was stopped has unwound only now. If its whole run is ending,
+                    # the supervisor stores this receipt together with the ending.
+                    stopped_alone = not self.settled and self.ending is not None
+                    self._settle_unfinished("pending" if self._grace.left_behind else "cancelled")
+                    self._release()
+                    if stopped_alone:
+                        await journal.flush()
+
+    async def _call_tool(self) -> None:
+        try:
+            # Trio starts a task even when it is already cancelled.
+            if not self.stopping:
+                state = self._state()
+                self._returned(await self._make_call(self._context(state)), state)
+        except Exception as error:
+            self._raised(error)
+        except BaseExceptionGroup as group:
+            raise without_errors(group, self._log_ignored) from None
+
+    def _make_call(self, ctx: ToolContext) -> Awaitable[Any]:
+        """Make the call, and return its value. `HookedAttempt` puts the hooks around this."""
+        self._enter("in_tool")
+        return self._enter_tool(self._invoke, ctx)
+
+    @disable_ki_protection
+    async def _enter_tool(self, invoke: Invoke, ctx: ToolContext) -> Any:
+        if (listener := probe.get()) is not None:
+            invoke = listener.tool(self.tool, invoke, self.run.settings.grace)
+        if self._thread is None:
+            self._entered_on_trio = True
+            return await invoke(ctx)
+        value = await self._thread.run(functools.partial(invoke, ctx), lambda: self.stopping)
+        if not inspect.iscoroutine(value):
+            return value
+        # A sync wrapper around an async function has not done its work yet.
+        if self.stopping:
+            value.close()
+            await trio.sleep_forever()  # The stop's cancel ends this.
+        return await value
+
+    def _state(self) -> State:
+        """Return the call's view of the state, which is as of its model message."""
+        step, row, temp = self.step, self.run.journal.row, self.run.temp
+        if self.background:
+            own = step.conversation.background.live[self.key].state
+            return step.state(own, row.shared, dict(temp))
+        return step.state(step.conversation.state, row.pinned.get(step.branch, row.shared), temp)
+
+    def _context(self, state: State) -> ToolContext:
+        questions = self.run.journal.history.questions
+        answer = questions.answered.get(self.key)
+        return ToolContext(
+            call_id=self.key,
+            attempt=self.receipt.attempts + 1,
+            confirmed=self.key in questions.confirmed,
+            answer=copy_json(answer.value) if answer and answer.question.kind == "input" else None,
+            emit=self._emit,
+            add_cleanup=self._add_cleanup,
+            **self.step.context_fields(state),
+        )
+
+    async def _run_cleanups(self) -> None:
+        """Run the cleanups, last in and first out. One that fails does not skip the others."""
+        fatal: BaseException | None = None
+        via, tool = self.tool.via, self.call.name
+        while (next_one := self._pop_cleanup()) is not None:
+            try:
+                # This is shielded so that a stop cannot leak what the tool held.
+                with Cleanup(self.run.settings.grace, f"a cleanup of the tool {tool}"):
+                    await (via(next_one[0]) if via else call_anywhere(*next_one))
+            except Exception as error:
+                text = describe_error(error)
+                logger.warning("a cleanup of the tool %s failed: %s", tool, text, exc_info=error)
+            except BaseException as error:
+                fatal = fatal or error
+        if fatal is not None:
+            raise fatal
+
+    def _pop_cleanup(self) -> tuple[Callable[[], object], bool] | None:
+        with _cleanups_lock:
+            if self._cleanups:
+                return self._cleanups.pop()
+            self._cleanups = None
+            return None
+
+    # Stopping this call alone.
+
+    def _interrupt(self, ending: AttemptEnding, reason: StopReason) -> None:
+        if self._end_with(ending):
+            self.scope.stop(reason)
+            self._set_timer(self.run.settings.grace, self._give_up)
+
+    def _set_timer(self, seconds: float, action: Callable[[], Awaitable[None]]) -> None:
+        """Have `action` taken in `seconds`, unless the run stops or the attempt settles first."""
+
+        @enable_ki_protection
+        async def wait() -> None:
+            with timer:
+                await trio.sleep(seconds)
+                if not (self.run.stopping or timer.cancel_called):
+                    await action()
+
+        if self._timer is not None:
+            self._timer.cancel()
+        timer = self._timer = trio.CancelScope()
+        self.run.tasks.start_soon(wait, name=f"timer of {self.call.name}")
+
+    async def _time_out(self) -> None:
+        self.halt("TOOL_TIMEOUT", f"{self.tool.name} timed out after {self.tool.timeout:g} s")
+
+    async def _give_up(self) -> None:
+        self.abandon()
+        await self.run.journal.flush()
+
+    # Finding the ending.
+
+    def _end_with(self, ending: AttemptEnding) -> bool:
+        """Take `ending` unless the table keeps the one before it. Return whether it was taken."""
+        before = self.ending
+        if self.settled or (
+            before and ending.kind not in ATTEMPT_ENDINGS[before.kind].overruled_by
+        ):
+            return False
+        self.ending = ending
+        return True
+
+    def _returned(self, value: object, state: State) -> None:
+        if self.settled:
+            return
+        deferred = value if isinstance(value, Deferred) else None
+        try:
+            value = to_json_value(deferred.details if deferred else value, "its result")
+            change = state.change()
+        except Exception as error:
+            logger.error("the tool %s (call %s of run %s) ran, but %s", *self._names(), error)
+            self._settle(AttemptEnding("finished", f"The tool ran, but {error}", "TOOL_ERROR"))
+            return
+        if change is not NO_CHANGE:
+            self.temp_change, change = change.only(is_temp), change.only(is_stored)
+            if self.background:  # It belongs to no round.
+                self.temp_change.apply_to(self.run.temp)
+        if deferred is None:
+            self._settle(AttemptEnding("finished", value, None, change))
+        else:
+            self._settle(
+                AttemptEnding("deferred", attrs.evolve(deferred, details=value), None, change)
+            )
+
+    def _raised(self, error: Exception) -> None:
+        # An error that comes of a stop is no result. One from a hook after the tool has ended is.
+        if self.settled or (self.stopping and self.phase != "after_hooks"):
+            self._log_ignored(error)
+            return
+        self.from_hook |= self.phase in ("before_hooks", "after_hooks")
+        code: ErrorCode = "TOOL_ERROR"
+        level, text = logging.INFO, describe_error(error)
+        if isinstance(error, Refused):
+            code, text = "REFUSED", str(error) or "The call was refused."
+        elif self.phase == "after_hooks":
+            level, text = logging.ERROR, f"The tool ran, but a hook failed: {text}"
+        elif self.tool.via is None and _NEEDS_ASYNCIO.search(text):
+            level, text = logging.ERROR, _USE_THE_BRIDGE
+        what = "the tool %s (call %s of run %s) raised: %s"
+        logger.log(level, what, *self._names(), text, exc_info=error)
+        self._settle(AttemptEnding("finished", text, code))
+
+    def _settle_unfinished(self, status: ReceiptStatus) -> None:
+        """Settle an attempt that has given no result, as "cancelled" or as "pending"."""
+        if self.phase == "after_hooks":
+            text = "The tool ran, but a hook did not finish."
+            self._settle(AttemptEnding("finished", text, "TOOL_ERROR"))
+        elif not self.settled:
+            self._settle(AttemptEnding("cut_off"), status)
+
+    # Writing the ending.
+
+    def _settle(self, ending: AttemptEnding, unwound: ReceiptStatus = "cancelled") -> None:
+        """Queue what `ATTEMPT_ENDINGS` says of `ending`, or of an earlier one that outranks it."""
+        self._end_with(ending)
+        ending, journal = self.ending or ending, self.run.journal
+        rule = ATTEMPT_ENDINGS[ending.kind]
+        row = self._row_after(rule.receipt or unwound)
+        if rule.writes == "outcome":
+            self.store_outcome(self._outcome(ending, row))
+            row = CallRow(row.receipt, "closed", row.author, row.branch)
+            if self.receipt.attempts or (self._children and self._children.unfinished):
+                self.children.abort_unfinished()
+        else:
+            self.report()
+            asked = [self._question(ending)] if rule.writes == "question" else self._passed_up()
+            for question in asked:
+                journal.add(question)
+        journal.put_call(row)
+        self.receipt = row.receipt
+        self._enter("settled")
+        if self._timer is not None:
+            self._timer.cancel()
+        if not self._cleanups:  # A stop has nothing more to wait for.
+            del self.run.work[self.key]
+
+    def _outcome(self, ending: AttemptEnding, row: CallRow) -> ToolResult | ToolReport:
+        kind, value, code, change = ending
+        if kind == "halted":
+            value = f"{value}. {possible_effect(row.receipt)}"
+        outcome = outcome_of(self.run.id, row, value, code, change)
+        if self.from_hook:
+            outcome = attrs.evolve(outcome, from_hook=True)
+        if self._updates is not None and isinstance(outcome, ToolReport):
+            updates, skipped = self._updates.take()
+            outcome = attrs.evolve(outcome, updates=updates, skipped=skipped)
+        return outcome
+
+    def _question(self, ending: AttemptEnding) -> Question:
+        """Return the question of a tool that has returned `Deferred`."""
+        deferred: Deferred = ending.value
+        earlier = self.run.journal.history.questions.answered.get(self.key)
+        return self.step.event(
+            Question,
+            call_id=self.key,
+            tool=self.call.name,
+            args=self.call.args,
+            kind="input" if deferred.call_again else "result",
+            details=deferred.details,
+            attempt=1 + (earlier.question.attempt if earlier else 0),
+            # A tool that is called again makes its changes again.
+            **(NO_CHANGE if deferred.call_again else ending.change).as_fields(),
+        )
+
+    def _passed_up(self) -> list[Question]:
+        """Return the questions of the waiting children, as this call asks them in their place."""
+        fields = NO_CHANGE.as_fields()  # A child's state change is for the child to make.
+        fields.update(run_id=self.run.id, branch=self.step.branch, under=self.key)
+        return [attrs.evolve(question, **fields) for question in self.children.questions]
+
+    def _row_after(self, status: ReceiptStatus) -> CallRow:
+        """Return the call's row once this attempt has come to `status`, if its tool was entered."""
+        if status != "running" and not self._may_have_entered():
+            status = "not_started"
+        receipt, phase, author, branch = self._before
+        return CallRow(after_attempt(receipt, status), phase, author, branch)
+
+    def _may_have_entered(self) -> bool:
+        """Return whether the tool was entered. If its thread has not begun, forbid it to."""
+        return self._entered_on_trio if self._thread is None else not self._thread.forbid()
+
+    def _enter(self, phase: AttemptPhase) -> None:
+        """Move to the next phase. A task that was abandoned runs on, and stays settled."""
+        if not self.settled:
+            if phase not in ATTEMPT_PHASES[self.phase]:
+                raise AssertionError(f"call {self.key} cannot go from {self.phase} to {phase}")
+            self.phase = phase
+
+    def _release(self) -> None:
+        self.run.work.pop(self.key, None)
+        self.run.journal.wake()
+
+    def _event(self, kind: type[ToolReport | ToolUpdate], **fields: Any) -> Any:
+        return self.step.event(kind, call_id=self.key, name=self.call.name, **fields)
+
+    def _log_ignored(self, error: Exception) -> None:
+        what = "the tool %s (call %s of run %s) raised while it was stopping: %s"
+        logger.warning(what, *self._names(), describe_error(error), exc_info=error)
+
+    def _names(self) -> tuple[str, str, str]:
+        return self.call.name, self.key, self.run.id
+
+
+def attempts_in(run: LiveRun) -> list[Attempt]:
+    """Return the attempts that are under way in a run, in all of its branches."""
+    return [work for work in run.work.values() if isinstance(work, Attempt)]

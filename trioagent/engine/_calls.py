@@ -1,0 +1,159 @@
+"""Making the calls of one model message, side by side.
+
+Each call gets an attempt, a question, or a result at once, as its plan says. All of that is queued
+with no `await` in between, so it is one transaction with the model's message. Only then are the
+attempts started. A call that has to wait for room is stored as "not_started".
+"""
+
+import math
+from collections.abc import Sequence
+
+import attrs
+import trio
+
+from ..records._calls import CallRow, Receipt, may_have_started, outcome_of, possible_effect
+from ..records._events import Question
+from ..records._parts import ToolCall
+from ..records._state import NO_CHANGE
+from ..tools._tool import Tool
+from ._attempt import Attempt, Invoke, attempts_in
+from ._child_runs import ChildRuns
+from ._step import Step
+from ._tool_hooks import HookedAttempt
+from ._toolbox import Plan, ReadyCall, SkippedCall, needs_confirmation
+
+_STOPPED = "The model stopped the call"
+
+
+async def mark_confirmations(step: Step, calls: Sequence[ToolCall], plans: list[Plan]) -> None:
+    """Have each call ask first if its tool wants that, unless it was started or asked about."""
+    journal = step.run.journal
+    for index, plan in enumerate(plans):
+        if isinstance(plan, ReadyCall) and plan.tool.confirm is not False:
+            call = calls[index]
+            receipt = journal.receipts.get(call.id)
+            started = receipt is not None and may_have_started(receipt)
+            asked = call.id in journal.history.questions.answered
+            if call.kind == "plain" and not (started or asked):
+                asks_first = await needs_confirmation(plan.tool, call, step.run_context())
+                plans[index] = plan._replace(asks_first=asks_first)
+                step.check_not_stopping()
+
+
+async def make_calls(step: Step, calls: Sequence[ToolCall], plans: Sequence[Plan]) -> None:
+    """Return once each call has a stored result, or waits for an answer. Background calls go on."""
+    journal, kind = step.run.journal, HookedAttempt if step.has_hooks else Attempt
+    attempts: list[Attempt] = []
+    without_room: list[tuple[ToolCall, Tool, Invoke, CallRow]] = []
+    room = _room(step)
+    for call, plan in zip(calls, plans, strict=True):
+        row = _row_before(step, call)
+        if (ready := _ready_or_dealt_with(step, call, plan, row)) is None:
+            continue
+        if room > 0 or row.phase == "background":
+            attempts.append(kind(step, call, ready.tool, ready.invoke, row))
+            room -= row.phase != "background"
+        else:
+            journal.put_call(row)
+            without_room.append((call, ready.tool, ready.invoke, row))
+    await _store_and_start(step, attempts)
+
+    while without_room:
+        step.check_not_stopping()
+        if (count := int(min(_room(step), len(without_room)))) > 0:
+            attempts += (more := [kind(step, *each) for each in without_room[:count]])
+            del without_room[:count]
+            await _store_and_start(step, more)
+        else:
+            await journal.changed()
+
+    await _wait_for_results(step, calls)
+    for attempt in attempts:
+        if attempt.temp_change is not NO_CHANGE and not attempt.background:
+            attempt.temp_change.apply_to(step.run.temp)
+
+
+def halt_background_calls(step: Step) -> bool:
+    """Stop the background calls that were told to. Return whether that has queued a write."""
+    run, background, queued = step.run, step.conversation.background, False
+    for call_id in () if run.stopping else background.halted:
+        if isinstance(attempt := run.work.get(call_id), Attempt):
+            attempt.halt("TOOL_STOPPED", _STOPPED)
+        elif idle := background.live.get(call_id):  # It waits for an answer, or for a resume.
+            _skip(step, _row_before(step, idle.call), SkippedCall(_STOPPED, "TOOL_STOPPED"))
+            queued = True
+    return queued
+
+
+async def _store_and_start(step: Step, attempts: Sequence[Attempt]) -> None:
+    journal = step.run.journal
+    try:
+        await journal.stored()
+        if step.conversation.background.halted and halt_background_calls(step):
+            await journal.stored()
+    finally:
+        # They are started even under a stop. Each then finds that it must not enter its tool, and
+        # takes its "running" receipt back.
+        for attempt in attempts:
+            attempt.start()
+
+
+async def _wait_for_results(step: Step, calls: Sequence[ToolCall]) -> None:
+    journal, conversation, waited = step.run.journal, step.conversation, False
+    waiting_for_answers = journal.history.questions.waiting_calls
+    for call in calls:
+        while conversation.is_open(call.id) and call.id not in waiting_for_answers:
+            waited = True
+            await journal.changed()
+    if not waited:  # Background tools have yet to be entered, and the loop needs a checkpoint.
+        await trio.lowlevel.cancel_shielded_checkpoint()
+
+
+def _room(step: Step) -> float:
+    """Return how many more calls `max_parallel_calls` lets the run make at once."""
+    if (most := step.run.settings.max_parallel_calls) is None:
+        return math.inf
+    return most - sum(not attempt.background for attempt in attempts_in(step.run))
+
+
+def _row_before(step: Step, call: ToolCall) -> CallRow:
+    """Return a call's row as earlier attempts have left it. Answer a new background call."""
+    journal = step.run.journal
+    known = journal.receipts.get(call.id)
+    receipt = known or Receipt(call_id=call.id, tool=call.name, status="not_started")
+    row = CallRow(receipt, "open", step.agent.name, step.branch)
+    if call.kind != "background":
+        return row
+    if known is None:
+        journal.add(outcome_of(step.run.id, row, {"status": "started"}))
+    return row._replace(phase="background")
+
+
+def _ready_or_dealt_with(step: Step, call: ToolCall, plan: Plan, row: CallRow) -> ReadyCall | None:
+    """Return the plan of a call that is to be made now. For any other, queue what it gets."""
+    journal, receipt = step.run.journal, row.receipt
+    if isinstance(plan, SkippedCall):
+        _skip(step, row, plan)
+    elif plan.asks_first:
+        asked = step.event(
+            Question, call_id=call.id, tool=call.name, args=call.args, kind="confirm"
+        )
+        journal.add(asked)
+        journal.put_call(row)
+    elif plan.tool.replay or receipt.status == "deferred" or not may_have_started(receipt):
+        return plan
+    else:
+        text = f"The call was interrupted, and must not be repeated. {possible_effect(receipt)}"
+        _skip(step, row, SkippedCall(text, "CALL_INTERRUPTED"))
+    return None
+
+
+def _skip(step: Step, row: CallRow, plan: SkippedCall) -> None:
+    """Queue the outcome of a call that gets no attempt, and end what earlier ones have started."""
+    run = step.run
+    if plan.code is None:  # The answer to a `Deferred` completes its call.
+        row = row._replace(receipt=attrs.evolve(row.receipt, status="completed"))
+    run.journal.add(outcome_of(run.id, row, *plan))
+    run.journal.put_call(row._replace(phase="closed"))
+    if row.receipt.attempts:
+        ChildRuns(run, row.receipt.call_id, attempted=False).abort_unfinished()

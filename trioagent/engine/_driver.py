@@ -1,0 +1,271 @@
+"""The driver: the task that walks a run's agents, step by step, until the run has an ending.
+
+There is one path. Every run walks its agents from the top, and a step whose end is stored gives
+its stored answer at once. So where a run has got to is a function of its events, and a resume is
+the same code as a start.
+
+The driver runs the user's hooks, instructions, models and workflows. Any of them may ignore a
+cancel, which is why the supervisor is another task.
+"""
+
+import itertools
+import sys
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from ..agents._agent import Agent, BaseAgent, Lineage, keeps_the_conversation
+from ..agents._composed import Loop, Parallel, Sequential, Workflow
+from ..agents._hooks import Hook, first_of
+from ..records._errors import InvalidOutput
+from ..records._events import AgentEnded, AgentStarted, ModelMessage, is_top_level
+from ..records._history import ROOT_PATH, branch_of
+from ..records._lifecycle import Answered, Waiting
+from ..records._limits import MAX_NESTING_DEPTH
+from ..records._parts import Text
+from ..records._state import NO_ACTIONS, NO_CHANGE, Actions, Change, is_stored, is_temp
+from ..stopping._exits import without_errors
+from ..stopping._reasons import OverBudget
+from ..stopping._scope import stop_at
+from ..tools._context import StepContext
+from ._agent_loop import converse
+from ._answers import StepAnswer, answer_of_agent, answer_of_branches, no_answer, stored_answer
+from ._asking import check_for_endless_loop
+from ._live_run import LiveRun, Work
+from ._step import Paused, Step
+from ._tracer import NO_SPAN
+from ._workflow import NO_OPENING, Opening, run_workflow
+
+
+def start_driver(run: LiveRun, wait_for_turn: Callable[[], Awaitable[None]]) -> None:
+    """Start the driver. From now until it has unwound, it is work that a stop waits for."""
+    run.work[ROOT_PATH] = Work(run, ROOT_PATH, run.scope)
+    run.tasks.start_soon(_drive, run, wait_for_turn, name=f"agent {run.agent.name}")
+
+
+@enable_ki_protection
+async def _drive(run: LiveRun, wait_for_turn: Callable[[], Awaitable[None]]) -> None:
+    try:
+        await wait_for_turn()
+        if not run.stopping:
+            _start_the_clock(run)
+            await take_with_transfers(Step(run, _first_agent(run), ROOT_PATH, ""))
+            run.end_with(Answered())
+    except Paused:
+        if not run.stopping:
+            run.end_with(Waiting())
+    except Exception as error:
+        run.fail(error)
+    except BaseExceptionGroup as group:
+        raise without_errors(group, run.fail) from None
+    finally:
+        del run.work[ROOT_PATH]
+        run.journal.wake()
+
+
+def _start_the_clock(run: LiveRun) -> None:
+    """Have the run stop itself once it has been running for `max_seconds`, across resumes."""
+    if (seconds := run.settings.max_seconds) is not None and run.has_own_budget:
+        deadline = trio.current_time() + seconds - run.journal.row.seconds
+        stop_at(run.scope, deadline, OverBudget(f"it has run for {seconds:g} s"))
+
+
+def _first_agent(run: LiveRun) -> Lineage:
+    """Return the agent that the run begins with: the root, or one that was transferred to."""
+    root, history = run.agent, run.journal.history
+    if first := history.steps.get(ROOT_PATH):
+        return root._find(first.author) or (root,)
+    if history.current_agent and not history.has_replies:
+        lineage = root._find(history.current_agent)
+        if lineage and keeps_the_conversation(lineage):
+            return lineage
+    return (root,)
+
+
+async def take_with_transfers(step: Step, opening: Opening = NO_OPENING) -> StepAnswer:
+    """Take a step, and then those that it transfers to. Return the last one's answer."""
+    first, ends_loop = step.key, False
+    for number in itertools.count(1):
+        answer = await _take(step, opening)
+        ends_loop |= answer.actions.ends_loop
+        if (name := answer.actions.transfer) is None:
+            break
+        if (lineage := step.lineage[0]._find(name)) is None:
+            raise step.incompatible(f"was transferred to {name}, which this code lacks")
+        step, opening = Step(step.run, lineage, f"{first}+{number}", step.branch), NO_OPENING
+    return answer._replace(actions=Actions(ends_loop=True) if ends_loop else NO_ACTIONS)
+
+
+async def _take(step: Step, opening: Opening) -> StepAnswer:
+    """Take one step, from wherever the stored events have left it."""
+    run, name, steps = step.run, step.agent.name, step.run.journal.history.steps
+    stored = steps.get(step.key)
+    if stored is not None and stored.author != name:
+        raise step.incompatible(f"took {stored.author} as a step where this code takes {name}")
+    if step.outcome is not None:
+        return stored_answer(step.outcome)
+    if step.key.count(".") > MAX_NESTING_DEPTH:
+        raise RecursionError(
+            f"steps are nested {MAX_NESTING_DEPTH} deep, which is the limit: check whether "
+            f"{name} keeps running itself"
+        )
+    if stored is None:
+        check_for_endless_loop(run, len(steps), "steps")
+        if not _stores_its_start(step):
+            return await _work_and_end(step, NO_ACTIONS)
+        if (answer := await _start(step, opening)) is not None:
+            return answer
+        stored = steps[step.key]
+    with run.tracer._step(name, step.key) if run.tracer else NO_SPAN:
+        return await _work_and_end(step, stored.started.actions if stored.started else NO_ACTIONS)
+
+
+def _stores_its_start(step: Step) -> bool:
+    """Return whether a step needs an `AgentStarted`. A plain root has the user's message."""
+    history = step.run.journal.history
+    if step.key != ROOT_PATH:
+        return True
+    moved = len(step.lineage) > 1 or history.current_agent not in (None, step.agent.name)
+    has_more = moved or isinstance(step.agent, Workflow) or bool(step.hooks("before_agent"))
+    return has_more and not (history.has_replies or history.steps)
+
+
+async def _start(step: Step, opening: Opening) -> StepAnswer | None:
+    """Store the start of a step. If a hook ends the step at once, return its answer."""
+    step.check_not_stopping()
+    value, change = None, opening.change
+    if hooks := step.hooks("before_agent"):
+        value, change = await _call_hooks(step, hooks, change)
+    started = step.event(AgentStarted, path=step.key, shared=opening.shared, **change.as_fields())
+    if value is None and not (change.actions.ends_turn or change.actions.transfer):
+        step.run.journal.add(started)
+        await step.stored()
+        return None
+    answer = no_answer(step.agent) if value is None else StepAnswer().replaced(step.agent, value)
+    change = answer.change_for(step.agent)._replace(actions=change.actions)
+    return await _end(step, answer, change, started)
+
+
+async def _work_and_end(step: Step, first_actions: Actions) -> StepAnswer:
+    """Do the work of a step that has started, as its kind of agent says, and store its end."""
+    agent, change, hooks = step.agent, NO_CHANGE, step.hooks("after_agent")
+    match agent:
+        case Agent():
+            # The end of a plain root needs no event, as its last message says all that there is.
+            plain_root = step.key == ROOT_PATH and not (hooks or agent.output_key or agent._output)
+            if await converse(step, agent, may_leave_queued=plain_root):
+                return StepAnswer()
+            answer = answer_of_agent(agent, step.conversation.progress)
+            if plain_root and not step.conversation.progress.cut_short:
+                return answer
+        case Sequential():
+            answer = await _one_after_another(step, agent.agents)
+        case Loop():
+            times = range(agent.max_iterations or sys.maxsize)
+            answer = await _one_after_another(step, (each for _ in times for each in agent.agents))
+            answer = answer._replace(actions=NO_ACTIONS)  # Only the innermost loop is ended.
+        case Parallel():
+            answer = await _side_by_side(step, agent)
+        case Workflow():
+            answer, change = await run_workflow(step, agent, take_with_transfers)
+        case _:
+            raise TypeError(f"{agent!r} cannot be run: write an agent of your own as a Workflow")
+    change = Change(actions=first_actions._then(answer.actions)).then(change)
+    change = change.then(answer.change_for(agent))
+    if _is_last(step, change) and step.run.phase == "working":
+        step.run.enter("finishing")
+    if hooks:
+        value, change = await _call_hooks(step, hooks, change, answer.text)
+        if value is not None:
+            answer = answer.replaced(agent, value)
+            change = change.then(answer.change_for(agent))
+    return await _end(step, answer, change)
+
+
+def _is_last(step: Step, change: Change) -> bool:
+    """Return whether the run has its answer once `step` has ended with `change`."""
+    return is_top_level(step.key) and change.actions.transfer is None
+
+
+async def _call_hooks(
+    step: Step, hooks: list[Hook], change: Change, *args: str
+) -> tuple[Any, Change]:
+    """Call an agent's hooks, and return their value and `change` with their own changes added.
+
+    They see `change`, although it is not yet stored.
+    """
+    step.check_not_stopping()
+    journal = step.run.journal
+    forked = step.branch in journal.history.conversations
+    own = journal.history.latest_state(step.branch) if forked else step.conversation.state
+    change.apply_to(seen := {**own, **journal.row.shared})
+    state = step.state(seen, step.run.temp)
+    value = await first_of(hooks, StepContext(**step.context_fields(state)), *args)
+    step.check_not_stopping()
+    return value, change.then(step.keep(state))
+
+
+async def _end(
+    step: Step, answer: StepAnswer, change: Change, started: AgentStarted | None = None
+) -> StepAnswer:
+    """Store the end of a step. The last step's is left queued, to go with the run's ending."""
+    run, journal, is_last = step.run, step.run.journal, _is_last(step, change)
+    if is_last and answer.typed_by and not answer.text:
+        raise InvalidOutput(
+            f"a hook ended the turn of {answer.typed_by} with no answer, and the run needs one "
+            "that fits its output_type: have before_agent or after_agent return one"
+        )
+    change.only(is_temp).apply_to(run.temp)
+    if started is not None:
+        journal.add(started)
+    if answer.needs_message:
+        parts = (Text(answer.text),)
+        journal.add(step.event(ModelMessage, parts=parts, reply_to=journal.row.last_seq))
+    ended = step.event(
+        AgentEnded,
+        path=step.key,
+        text=answer.text,
+        output=answer.output,
+        typed_by=answer.typed_by,
+        **change.only(is_stored).as_fields(),
+    )
+    step.store_outcome(ended)
+    if not is_last:
+        if run.phase == "finishing":  # An `after_agent` hook has transferred after all.
+            run.enter("working")
+        await trio.lowlevel.cancel_shielded_checkpoint()  # A `Loop` may have no other.
+        await step.stored()
+    return stored_answer(ended)
+
+
+async def _one_after_another(step: Step, agents: Iterable[BaseAgent]) -> StepAnswer:
+    answer, in_a_loop = StepAnswer(), any(isinstance(agent, Loop) for agent in step.lineage)
+    for number, agent in enumerate(agents):
+        answer = answer.then(await take_with_transfers(step.under(agent, number)))
+        if in_a_loop and answer.actions.ends_loop:
+            break
+    return answer
+
+
+async def _side_by_side(step: Step, parallel: Parallel) -> StepAnswer:
+    """Run each agent in a branch. One that waits for an answer lets the others go on."""
+    answers: dict[str, StepAnswer] = {}
+
+    @enable_ki_protection
+    async def run_branch(agent: BaseAgent, number: int) -> None:
+        branch = branch_of(step.branch, parallel.name, agent.name)
+        try:
+            answers[agent.name] = await take_with_transfers(step.under(agent, number, branch))
+        except Paused:
+            pass
+        except Exception as error:
+            step.run.fail(error)
+
+    async with trio.open_nursery() as nursery:
+        for number, agent in enumerate(parallel.agents):
+            nursery.start_soon(run_branch, agent, number, name=f"agent {agent.name}")
+    if len(answers) < len(parallel.agents):
+        raise Paused
+    return answer_of_branches({agent.name: answers[agent.name] for agent in parallel.agents})

@@ -1,0 +1,240 @@
+"""An owner's record of its run: what it has queued, what is stored, and what readers may see.
+
+Every write of a live run goes through its journal. Three invariants make the stored run true.
+
+- Queueing never awaits. So no cancel can come between a tool's return and its result's place in the
+  queue, and all that is queued with no `await` in between is one transaction.
+- One batch is written at a time, in order, and a write is never cancelled.
+- `row`, `history`, `receipts` and `events` show only what is committed. So neither the engine nor a
+  reader can act on something that a crash would take back.
+
+After one write has failed, the rest are dropped. The run then reads as it would after a crash.
+"""
+
+import threading
+from collections.abc import Awaitable, Callable, Iterable
+
+import trio
+from trio.lowlevel import ParkingLot, enable_ki_protection
+
+from ..models._reply import Draft
+from ..records._calls import CallRow, Receipt
+from ..records._events import Event, ModelMessage, Summary, ToolUpdate
+from ..records._history import History
+from ..records._lifecycle import LastWrite
+from ..records._limits import UPDATES_FOR_READERS
+from ..records._record import RunRecord, to_record
+from ..records._rows import RunRow
+from ..stopping._reasons import StopReason, strength, stronger
+from ..stopping._threads import call_on_trio
+from ..transactions._fence import Batch, append
+from ..transactions._reads import abort_since
+from ..transactions._turns import BlockingRun, TurnGrant
+from ._lease_keeper import Lease, LeaseKeeper
+from ._updates import Latest
+
+# Two threads may each bring a run's first update.
+_first_update_lock = threading.Lock()
+
+
+class Journal:
+    """The queue of writes of one claim on one run, and the run as they have left it."""
+
+    def __init__(
+        self,
+        keeper: LeaseKeeper,
+        lease: Lease,
+        row: RunRow,
+        history: History,
+        on_failure: Callable[[Exception], None] = lambda error: None,
+    ) -> None:
+        self.keeper, self.lease, self.row, self.history = keeper, lease, row, history
+        self.receipts: dict[str, Receipt] = {}
+        # What kept the run from its turn, when it last asked.
+        self.blocked_by: BlockingRun | None = None
+        # The error of the write that failed, if one has.
+        self.failure: Exception | None = None
+        self.commits = 0
+        self.writing = False
+        # The branches that have asked a model, until the reply is stored and the history counts it.
+        self.awaiting_reply: set[str] = set()
+
+        # What readers are shown: the events that this block has stored, each branch's reply so
+        # far, and the latest updates of tools, each with the number of events that came before it.
+        self.events: list[Event] = []
+        self.drafts: dict[str, Draft] = {}
+        self.updates: Latest[tuple[int, ToolUpdate]] | None = None
+        self.readers = ParkingLot()
+
+        self._on_failure = on_failure
+        self._queued: Batch | None = None
+        self._requests = 0
+        # For each call whose children are to be aborted, whom to tell of each such child.
+        self._on_child_aborted: dict[str, Callable[[RunRow], None]] = {}
+        self._waiters = ParkingLot()
+        self._token = trio.lowlevel.current_trio_token()
+
+    @property
+    def record(self) -> RunRecord:
+        """The run as this journal last stored it."""
+        return to_record(self.row, self.receipts.values(), owned=self.failure is None)
+
+    # Queueing.
+
+    @property
+    def batch(self) -> Batch:
+        """The batch that the next write will store."""
+        if self._queued is None:
+            self._queued = Batch()
+        return self._queued
+
+    def add(self, event: Event) -> None:
+        self.batch.events.append(event)
+
+    def put_call(self, call: CallRow) -> None:
+        self.batch.calls.append(call)
+
+    def mark_stopping(self, abort: StopReason) -> None:
+        """Queue an Abort by itself, so that it is stored while the tools are still unwinding."""
+        if strength(abort) > strength(self.row.reason):
+            self.batch.abort = stronger(self.batch.abort, abort)
+
+    def abort_children(
+        self, call_id: str, abort: StopReason | None, on_aborted: Callable[[RunRow], None]
+    ) -> None:
+        """Have a call's unfinished children aborted in the transaction that stores its outcome."""
+        self.batch.abort_for_children = abort
+        self._on_child_aborted[call_id] = on_aborted
+
+    def end(self, write: LastWrite) -> None:
+        """Queue the run's ending. Losing the row to that write is then no loss of the lease."""
+        self.lease.letting_go = True
+        self.batch.last_write = write
+
+    def begin_request(self, draft: Draft | None) -> None:
+        """Count a request to a model, and show readers its reply as it comes, if there is one."""
+        self._requests += 1
+        if draft is not None:
+            self.drafts[draft.branch], draft.wake = draft, self.wake_readers
+
+    def cut_replies(self) -> None:
+        """Take no more of the replies, and queue what has come of those that are not whole."""
+        events = self.batch.events
+        whole = {event.branch for event in events if isinstance(event, ModelMessage)}
+        for draft in self.drafts.values():
+            if (partial := draft.cut()) and draft.branch not in whole:
+                events.append(partial)
+
+    # Writing.
+
+    @property
+    def idle(self) -> bool:
+        """Whether all that was queued is stored, or was dropped after a failure."""
+        return self._queued is None and not self.writing
+
+    @property
+    def commits_when_idle(self) -> int:
+        """What `commits` will be once all that is now queued has been stored."""
+        return self.commits + self.writing + (self._queued is not None)
+
+    @enable_ki_protection
+    async def flush(self) -> None:
+        """Store what is queued, or leave it to the task that is storing. No cancel interrupts it.
+
+        It is no checkpoint either, because a write to the memory store does not yield to Trio.
+        """
+        if self.writing:
+            return
+        while (batch := self._queued) is not None:
+            self._queued, self.writing = None, True
+            if self.failure is None:
+                await self._write(batch)
+            self.writing = False
+            if self.failure is not None:
+                self._on_failure(self.failure)
+            self.wake()
+
+    async def stored(self) -> None:
+        """Flush, and wait until the journal is idle, whichever task does the writing."""
+        await self.flush()
+        while not self.idle:
+            await self.changed()
+
+    async def _write(self, batch: Batch) -> None:
+        batch.requests, self._requests = self._requests, 0
+        batch.shared_changes = self.history.shared_changes(batch.events)
+        batch.needs_shared_refresh = self.history.needs_shared_refresh(batch.events)
+        batch.ended_calls = on_aborted = self._on_child_aborted
+        self._on_child_aborted = {}
+        run_id, owner = self.row.id, self.lease.owner
+        try:
+            done = await self.keeper.write(lambda tx: append(tx, run_id, owner, batch))
+        except Exception as error:
+            self.failure = error
+            return
+        self.commits += 1
+        self.absorb(done.row, [call.receipt for call in done.calls], done.events, done.turn)
+        for child in done.aborted_children:
+            on_aborted[child.parent_call_id or ""](child)
+
+    def absorb(
+        self,
+        row: RunRow,
+        receipts: Iterable[Receipt],
+        events: list[Event],
+        turn: TurnGrant | BlockingRun | None = None,
+    ) -> None:
+        """Take in what has been stored, and show it to the readers."""
+        self.row = row
+        for receipt in receipts:
+            self.receipts[receipt.call_id] = receipt
+        if isinstance(turn, TurnGrant):
+            self.history = History(turn.events)  # These include `events`.
+        elif turn is not None:
+            self.blocked_by = turn
+        for event in events:
+            if turn is None:
+                self.history.add(event)
+            self.events.append(event)
+            if isinstance(event, ModelMessage) and (draft := self.drafts.pop(event.branch, None)):
+                draft.wake = None
+            if isinstance(event, Summary) or (
+                isinstance(event, ModelMessage) and not event.interrupted
+            ):
+                self.awaiting_reply.discard(event.branch)
+        self.wake_readers()
+
+    async def catch_up(self) -> None:
+        """Take in an Abort that someone else has stored since the run came to rest."""
+        seen = self.row
+        if found := await self.keeper.read(lambda tx: abort_since(tx, seen)):
+            row, receipts, events = found
+            # Another task may have caught up during the read.
+            if row.last_seq >= self.row.last_seq:
+                self.absorb(row, receipts, events[self.row.last_seq - seen.last_seq :])
+
+    # Waiting.
+
+    def changed(self) -> Awaitable[None]:
+        """Wait for the next commit, update or end of some work. The caller then looks again."""
+        return self._waiters.park()
+
+    def wake(self) -> None:
+        """End every wait in `changed`."""
+        if self._waiters:
+            self._waiters.unpark_all()
+
+    def wake_readers(self) -> None:
+        if self.readers:
+            self.readers.unpark_all()
+
+    def show(self, update: ToolUpdate, size: int) -> None:
+        """Give readers a tool's update, which is never stored. It is safe in any thread."""
+        with _first_update_lock:
+            self.updates = self.updates or Latest(*UPDATES_FOR_READERS)
+        self.updates.add((len(self.events), update), size)
+        call_on_trio(self._token, self._wake_all)
+
+    def _wake_all(self) -> None:
+        self.wake_readers()
+        self.wake()

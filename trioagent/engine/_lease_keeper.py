@@ -1,0 +1,258 @@
+"""This process's connection to one store: it keeps leases alive, and brings stops to their owners.
+
+All the runners of a process that use one store share one keeper. Its task lives outside every
+run, because a run's cleanup still needs its lease after the run's cancel.
+
+A stop from anywhere is first stored in the run's row. The keeper learns of it at once if this
+process stored it, and otherwise from the store's notices or by polling. It then stops the scope
+that goes with the lease. A row that names another owner stops that scope too, with `LeaseLost`.
+"""
+
+import contextlib
+import functools
+import logging
+import math
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import Self, TypeVar
+
+import attrs
+import trio
+
+from ..records._errors import StoreError
+from ..records._lifecycle import built_in
+from ..records._record import RunRecord
+from ..records._rows import RunRow
+from ..stopping._reasons import LeaseLost, Rollback, StopReason
+from ..stopping._scope import StopScope
+from ..stores._store import CommitNotice, Store, Transaction
+from ..transactions._fence import renew
+from ..transactions._lookups import existing, is_owned
+from ..transactions._reads import read_record, stop_requests
+from ..transactions._stops import HasHandler, check_latest, request_stop
+from ._resources import Resources
+
+logger = logging.getLogger("trioagent")
+
+T = TypeVar("T")
+
+# A lease that lapses writes nothing, so whoever waits on a run has to look now and then.
+_LONGEST_WAIT = 1.0
+_RENEWALS_PER_LEASE = 3
+
+
+@attrs.define(eq=False)
+class Lease:
+    """One claim on one run, and the scope that a stop of that run goes to."""
+
+    run_id: str
+    owner: str
+    seconds: float
+    scope: StopScope
+    # Until when it holds, on Trio's clock, if no renewal gets through.
+    good_until: float
+    # Set once the owner has queued its last write, which takes its own name off the row.
+    letting_go: bool = False
+
+
+class LeaseKeeper:
+    """The transactions, the leases and the waiting of one process on one open store."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.closed = False
+        self.transaction_timeout = store._transaction_timeout
+        # Every lease that is held, and those of them that a committed row names.
+        self._by_owner: dict[str, Lease] = {}
+        self._by_run: dict[str, Lease] = {}
+        # By run, the reasons that `stop` is storing right now.
+        self._stops_being_stored: dict[str, list[StopReason]] = {}
+        self._change_events: weakref.WeakValueDictionary[str, trio.Event] = (
+            weakref.WeakValueDictionary()
+        )
+        self._renew_at = math.inf
+        self._sleep = trio.CancelScope()
+        self._must_look_for_stops = False
+
+    async def __aenter__(self) -> Self:
+        self.store._listener = self._heard
+        await self.store._open(self._committed)
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self.closed = True
+        await self.store._close()
+
+    async def read(self, job: Callable[[Transaction], T]) -> T:
+        """Run a transaction that only reads. If every runner has left, open the store for it."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if not self.closed:
+            return await self.store._transact(job, write=False)
+        async with borrowed(self) as keeper:
+            return await keeper.read(job)
+
+    def write(self, job: Callable[[Transaction], T]) -> Awaitable[T]:
+        """Run a transaction that writes.
+
+        It is never cancelled, so the caller always learns what was stored. It need not yield to
+        Trio either, so it is no checkpoint.
+        """
+        return self.store._transact(job, write=True)
+
+    def hold(self, run_id: str, seconds: float, scope: StopScope) -> Lease:
+        """Make a lease to claim a run with. It is kept up from the claim until `drop`."""
+        now = trio.current_time()
+        lease = Lease(run_id, self.store._new_claim(), seconds, scope, now + seconds)
+        self._by_owner[lease.owner] = lease
+        self._renew_at = min(self._renew_at, now + seconds / _RENEWALS_PER_LEASE)
+        self._sleep.deadline = min(self._sleep.deadline, self._next_look())
+        return lease
+
+    def drop(self, lease: Lease) -> None:
+        """Stop keeping a lease up. If a row still names it, that run now reads as ownerless."""
+        self.store._drop_claim(lease.owner)
+        self._by_owner.pop(lease.owner, None)
+        if self._by_run.get(lease.run_id) is lease:
+            del self._by_run[lease.run_id]
+        self._announce_change(lease.run_id)
+
+    def change_event(self, run_id: str) -> trio.Event:
+        """Return an event for `wait_for_change`. Take it before reading, to miss no change."""
+        return self._change_events.setdefault(run_id, trio.Event())
+
+    async def wait_for_change(self, changed: trio.Event) -> None:
+        """Wait until the run may have changed."""
+        with trio.move_on_after(min(self.store._poll_interval, _LONGEST_WAIT)):
+            await changed.wait()
+
+    async def stop(self, run_id: str, reason: StopReason, has_handler: HasHandler) -> RunRecord:
+        """Store a stop, and wait until the run's owner has let go. A cancel ends only the wait."""
+
+        def ask(tx: Transaction) -> tuple[str | None, RunRecord]:
+            row = existing(tx, run_id)
+            if isinstance(reason, Rollback):
+                check_latest(tx, row)
+            row = request_stop(tx, row, reason, has_handler)
+            return row.owner, read_record(tx, row)
+
+        def look(tx: Transaction, owner: str) -> tuple[bool, RunRecord | None]:
+            row = existing(tx, run_id)
+            if row.owner != owner:
+                return False, read_record(tx, row)
+            return is_owned(tx, row), None
+
+        while True:
+            (asked := self._stops_being_stored.setdefault(run_id, [])).append(reason)
+            try:
+                owner, stopped = await self.write(ask)
+            finally:
+                asked.remove(reason)
+                if not asked:
+                    del self._stops_being_stored[run_id]
+            if owner is None:
+                return stopped
+            owned = True
+            while owned:
+                changed = self.change_event(run_id)
+                owned, ended = await self.read(functools.partial(look, owner=owner))
+                if ended is not None:
+                    # An owner in this process has yet to take in its own last write.
+                    while (lease := self._by_owner.get(owner)) and lease.letting_go:
+                        await self.wait_for_change(self.change_event(run_id))
+                    return ended
+                if owned:
+                    await self.wait_for_change(changed)
+
+    def _committed(self, rows: Sequence[RunRow]) -> None:
+        """Hear of the rows that this process has committed, in the order of their commits."""
+        for row in rows:
+            lease, before = self._by_owner.get(row.owner or ""), self._by_run.get(row.id)
+            if lease is not None:
+                self._by_run[row.id] = lease
+            elif before is not None:
+                del self._by_run[row.id]
+            if row.reason is not None:
+                self._pass_on_stop(row)
+            if before is not lease and before is not None and not before.letting_go:
+                before.scope.stop(LeaseLost())
+            self._announce_change(row.id)
+
+    def _heard(self, notice: CommitNotice) -> None:
+        """Hear that another process has committed something."""
+        for run_id in list(self._change_events) if notice.run_ids is None else notice.run_ids:
+            self._announce_change(run_id)
+        if notice.stop and self._by_owner:
+            self._must_look_for_stops = True
+            self._sleep.cancel()
+
+    def _pass_on_stop(self, row: RunRow) -> None:
+        if row.reason is not None and (lease := self._by_owner.get(row.owner or "")):
+            # If this process asked, the owner gets that very object, with its subclass's fields.
+            asked = (
+                r for r in self._stops_being_stored.get(row.id, ()) if built_in(r) == row.reason
+            )
+            lease.scope.stop(next(asked, row.reason))
+
+    def _announce_change(self, run_id: str) -> None:
+        if self._change_events and (changed := self._change_events.pop(run_id, None)) is not None:
+            changed.set()
+
+    def _next_look(self) -> float:
+        if not self._by_owner:
+            return math.inf
+        pause = 0 if self._must_look_for_stops else self.store._poll_interval
+        return min(self._renew_at, trio.current_time() + pause)
+
+    async def _keep(self) -> None:
+        """Renew the leases and look for stops, for as long as the store is open."""
+        failing = False
+        while True:
+            with trio.CancelScope(deadline=self._next_look()) as self._sleep:
+                await trio.sleep_forever()
+            try:
+                if trio.current_time() >= self._renew_at:
+                    await self._renew()
+                elif self._by_run or self._must_look_for_stops:
+                    await self._look_for_stops()
+                failing = False
+            except StoreError as error:
+                if not failing:
+                    logger.warning("cannot keep up the leases of live runs: %s", error)
+                failing = True
+                for lease in list(self._by_run.values()):
+                    if trio.current_time() >= lease.good_until:
+                        lease.scope.stop(LeaseLost("its lease could not be renewed"))
+
+    async def _look_for_stops(self) -> None:
+        self._must_look_for_stops = False
+        # A read that outwaits an absent database must not delay the renewal, which sees stops too.
+        with trio.move_on_at(self._renew_at):
+            for row in await self.read(stop_requests):
+                self._pass_on_stop(row)
+
+    async def _renew(self) -> None:
+        now = trio.current_time()
+        shortest = min((lease.seconds for lease in self._by_owner.values()), default=math.inf)
+        self._renew_at = now + shortest / _RENEWALS_PER_LEASE
+        if leases := list(self._by_run.values()):
+            owners = [(lease.run_id, lease.owner) for lease in leases]
+            lost = set(await self.write(lambda tx: renew(tx, owners)))
+            for lease in leases:
+                lease.good_until = now + lease.seconds
+                if lease.owner in lost:
+                    lease.scope.stop(LeaseLost())
+
+
+async def keeper_of(store: Store, resources: Resources) -> LeaseKeeper:
+    """Open a store if no runner has, and return its keeper."""
+    return await resources.use(store, LeaseKeeper, LeaseKeeper._keep)
+
+
+@contextlib.asynccontextmanager
+async def borrowed(keeper: LeaseKeeper) -> AsyncIterator[LeaseKeeper]:
+    """Give a keeper to the same store that stays open, though every runner may have left."""
+    resources = Resources()
+    try:
+        yield await keeper_of(keeper.store, resources)
+    finally:
+        await resources.release(keeper.transaction_timeout)

@@ -1,0 +1,233 @@
+"""A run that this process has a block for, and the units of work that are under way in it.
+
+`LiveRun` is all the state that the engine and the supervisor have in common: one phase, one ending,
+the journal, and the work that a stop has to wait for. It starts no task and writes nothing by
+itself. `records/_lifecycle.py` has the tables that it obeys.
+
+Nested runs form a tree. A child knows the call that started it, and that call's attempt owns its
+children. A stop travels down that tree as a cancel. Trouble with a store or a worker travels up.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Collection
+from typing import Any, Generic, TypeVar
+
+import trio
+from trio.lowlevel import ParkingLot
+
+from ..agents._agent import BaseAgent
+from ..records._errors import TrioAgentError
+from ..records._events import Event
+from ..records._history import History
+from ..records._lifecycle import PHASES, Ending, Failed, Phase, can_be_stopped, inherited, rule_of
+from ..records._rows import RunRow
+from ..records._values import describe_error
+from ..stopping._reasons import Abort, LeaseLost, StopReason, strength
+from ..stopping._scope import StopScope, strongest
+from ..transactions._fence import Fenced
+from ._journal import Journal
+from ._lease_keeper import LeaseKeeper
+from ._settings import Settings
+from ._tracer import Tracer
+
+logger = logging.getLogger("trioagent")
+
+Outcome = TypeVar("Outcome", bound=Event)
+
+
+class Work(Generic[Outcome]):
+    """One unit of durable work: a key, a stop scope, and an outcome that is stored once.
+
+    The key is the same in every process, so work whose outcome is stored is never done again.
+    A step is keyed by its path, and an attempt by its call's id. Work that cannot be stopped by
+    itself has its run's scope.
+    """
+
+    __slots__ = ("key", "outcome", "run", "scope")
+
+    def __init__(
+        self, run: "LiveRun", key: str, scope: StopScope, outcome: Outcome | None = None
+    ) -> None:
+        self.run, self.key, self.scope, self.outcome = run, key, scope, outcome
+
+    @property
+    def stopping(self) -> bool:
+        """Whether this work or its run has been told to stop. It is safe to ask in any thread."""
+        return self.run.stopping or self.scope.reason is not None
+
+    @property
+    def unfinished_children(self) -> Collection["LiveRun"]:
+        """The runs that this work has started, and that are not final."""
+        return ()
+
+    def store_outcome(self, outcome: Outcome) -> None:
+        """Queue the event that ends this work for good."""
+        assert self.outcome is None, f"{self.key} has an outcome already"
+        self.outcome = outcome
+        self.run.journal.add(outcome)
+
+    def abandon(self) -> None:
+        """Stop waiting for work that has outlasted its grace. Nothing more of it is stored."""
+        logger.warning("the agent of run %s is still running after its grace", self.run.id)
+
+
+class LiveRun:
+    """One run, from just before it is claimed until its block has exited."""
+
+    # The nursery of the run's tasks. The supervisor opens it, inside `scope`.
+    tasks: trio.Nursery
+
+    def __init__(
+        self,
+        *,
+        agent: BaseAgent,
+        settings: Settings,
+        keeper: LeaseKeeper,
+        scope: StopScope,
+        row: RunRow,
+        history: History,
+        deps: Any,
+        temp: dict[str, Any],
+        tokens_spent: int,
+        caller: Work[Any] | None,
+    ) -> None:
+        self.id, self.agent, self.settings, self.scope = row.id, agent, settings, scope
+        self.deps = deps
+        # The state's `temp:` keys.
+        self.temp = temp
+        # The call that this run is nested under, and that call's run.
+        self.caller, self.parent = caller, caller.run if caller else None
+        self.tracer: Tracer | None = settings.tracing or (caller.run.tracer if caller else None)
+        # What this run and those nested in it have used, across resumes.
+        self.tokens_spent = tokens_spent
+        self.warned_of_no_usage = False
+        lease = keeper.hold(row.id, settings.lease, scope)
+        self.journal = Journal(keeper, lease, row, history, self._write_failed)
+
+        self.phase: Phase = "claiming"
+        self.ending: Ending | None = None
+        # The work that a stop has to wait for, by key: the driver, and each attempt.
+        self.work: dict[str, Work[Any]] = {}
+        # From the cancel on: the scopes whose stops reach this run, its own first.
+        self.stop_scopes: list[StopScope] = []
+        # From the cancel on: the shield under which the run's work may unwind, with its deadline.
+        self.grace: trio.CancelScope | None = None
+        # The strongest Abort that this process has dealt with since the ending was fixed.
+        self.abort_heeded: StopReason | None = None
+        self._phase_waiters = ParkingLot()
+
+    # The phase.
+
+    def enter(self, phase: Phase) -> None:
+        """Move to the next phase, which `PHASES` must allow."""
+        if phase not in PHASES[self.phase].may_become:
+            raise AssertionError(f"run {self.id} cannot go from {self.phase} to {phase}")
+        self.phase = phase
+        if phase in ("at_rest", "exited"):
+            self.wake_watchers()
+
+    @property
+    def stopping(self) -> bool:
+        """Whether nothing new may start.
+
+        A stop from another thread sets the scope's reason at once, and its cancel lands later.
+        So the phase alone would let a tool start in between.
+        """
+        return not PHASES[self.phase].starts_work or self.scope.reason is not None
+
+    @property
+    def has_own_budget(self) -> bool:
+        """An `AgentTool` runs with its caller's settings, whose limits already cover it."""
+        return self.parent is None or self.parent.settings is not self.settings
+
+    # The ways to end.
+
+    def end_with(self, ending: Ending) -> None:
+        """Say why the run ends, and cancel its tasks. The supervisor takes it from there."""
+        if self.ending is not None or not PHASES[self.phase].ending_is_open:
+            return
+        self.ending = ending
+        if (reason := rule_of(ending).tools_hear) is not None:
+            self.scope.stop(reason)
+        else:
+            self.tasks.cancel_scope.cancel()
+
+    def fail(self, error: Exception) -> None:
+        """End the run as failed. An error that comes of a stop is only logged."""
+        text = describe_error(error)
+        if self.stopping:
+            logger.warning("run %s raised while it was stopping: %s", self.id, text)
+            return
+        if isinstance(error, TrioAgentError) and error.run_id is None:
+            error.run_id = self.id
+        self.end_with(Failed(text, error))
+
+    def stop_without_grace(self, reason: StopReason) -> None:
+        """Stop a nested run whose parent's grace has run out."""
+        self.grace = self.grace or trio.CancelScope(shield=True)
+        self.grace.deadline = -math.inf
+        self.scope.stop(reason)
+
+    @property
+    def root(self) -> "LiveRun":
+        """The outermost run that waits for this one.
+
+        If a child's store fails or its lease is lost, that run is stopped, and the whole tree
+        stays resumable. Otherwise the parent's tool would go on with half an answer, and its
+        result would get the child aborted for good.
+        """
+        caller = self.caller
+        return caller.run.root if caller is not None and caller.outcome is None else self
+
+    def _write_failed(self, error: Exception) -> None:
+        root = self.root
+        if isinstance(error, Fenced):
+            root.scope.stop(LeaseLost())
+        elif root is not self:
+            root.fail(error)
+        self.scope.stop(LeaseLost())
+
+    # The reason in force.
+
+    @property
+    def reason(self) -> StopReason | None:
+        """The strongest reason that has reached the run. It can grow until the block exits."""
+        return strongest(self.stop_scopes)
+
+    def source_of(self, reason: StopReason) -> "LiveRun":
+        """Return the outermost run that `reason` has reached."""
+        parent = self.parent
+        return parent.source_of(reason) if parent and parent.reason is reason else self
+
+    def reason_to_store(self) -> StopReason | None:
+        """Return `reason`, marked as inherited if it has come down from a run above."""
+        reason = self.reason
+        return inherited(reason) if reason and self.source_of(reason) is not self else reason
+
+    @property
+    def late_abort_is_due(self) -> bool:
+        """Whether an Abort has reached the open block of a run at rest, and is not yet stored."""
+        return (
+            self.phase == "at_rest"
+            and self.journal.failure is None
+            and isinstance(reason := self.reason, Abort)
+            and strength(reason) > strength(self.abort_heeded)
+            and can_be_stopped(self.journal.row.status, reason)
+        )
+
+    # For whoever waits on the run.
+
+    def is_settled(self) -> bool:
+        """Return whether this process has nothing more to store for the run, as things stand."""
+        return self.phase in ("at_rest", "exited") and not self.late_abort_is_due
+
+    async def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Wait for a condition that can only come true when `wake_watchers` is called."""
+        while not condition():
+            await self._phase_waiters.park()
+
+    def wake_watchers(self) -> None:
+        """Have those who wait for the run's end, and those who read its events, look again."""
+        self._phase_waiters.unpark_all()
+        self.journal.wake_readers()

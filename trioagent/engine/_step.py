@@ -1,0 +1,122 @@
+"""One step of a run: which agent is at work, where, and what the user's code is shown there.
+
+A `Step` holds no progress of its own. It is a position from which to read the run's history, so
+making one again after a resume loses nothing.
+"""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+from ..agents._agent import BaseAgent, Lineage
+from ..agents._hooks import Hook, hooks_named
+from ..records._conversation import Conversation
+from ..records._errors import RunIncompatible
+from ..records._events import AgentEnded, Event
+from ..records._history import outer_branch
+from ..records._rows import RunRow
+from ..records._state import Change, is_stored, is_temp
+from ..tools._context import RunContext, State
+from ._live_run import LiveRun, Work
+
+E = TypeVar("E", bound=Event)
+
+
+class Paused(BaseException):
+    """A step cannot go on, because its run is stopping or because it waits for an answer.
+
+    It is no `Exception`, so that it passes through the `except` clauses of a user's workflow.
+    """
+
+
+class Step(Work[AgentEnded]):
+    """One agent's part in a run, from its `AgentStarted` to its `AgentEnded`. Its key is its path.
+
+    Nothing stops a step by itself, so its scope is its run's.
+    """
+
+    __slots__ = ("agent", "branch", "lineage")
+
+    def __init__(self, run: LiveRun, lineage: Lineage, path: str, branch: str) -> None:
+        stored = run.journal.history.steps.get(path)
+        super().__init__(run, path, run.scope, stored.ended if stored else None)
+        self.lineage, self.agent, self.branch = lineage, lineage[-1], branch
+
+    @property
+    def conversation(self) -> Conversation:
+        """Its branch's conversation, or until that has been forked, the one around it."""
+        conversations = self.run.journal.history.conversations
+        return conversations.get(self.branch) or conversations[outer_branch(self.branch)]
+
+    def under(self, agent: BaseAgent, number: int, branch: str | None = None) -> "Step":
+        """Return the step in which this one runs `agent` as its step of that number."""
+        return Step(self.run, (*self.lineage, agent), f"{self.key}.{number}", branch or self.branch)
+
+    def event(self, kind: type[E], /, **fields: Any) -> E:
+        """Return an event of this step's agent."""
+        return kind(run_id=self.run.id, author=self.agent.name, branch=self.branch, **fields)
+
+    def incompatible(self, what: str) -> RunIncompatible:
+        """Return the error for code that takes another way than the stored events did."""
+        return RunIncompatible(
+            f"run {self.run.id} {what}: resume it with the code that began it, or abort it"
+        )
+
+    def check_not_stopping(self) -> None:
+        """Raise `Paused` once a stop is known. This comes before anything new is started.
+
+        A checkpoint would not do. The user's code may have swallowed the cancel, and the cancel of
+        a stop from another thread may not have landed.
+        """
+        if self.run.stopping:
+            raise Paused
+
+    async def stored(self) -> None:
+        """Wait until all that is queued is stored, and check that the run may still go on."""
+        if not self.run.journal.idle:
+            await self.run.journal.stored()
+        self.check_not_stopping()
+
+    # What the user's code is given.
+
+    @property
+    def has_hooks(self) -> bool:
+        return bool(self.run.settings.hooks or self.agent.hooks)
+
+    def hooks(self, name: str) -> list[Hook]:
+        """Return the hooks of one kind: the runner's, and then the agent's."""
+        return hooks_named(name, self.run.settings.hooks + self.agent.hooks)
+
+    def state(self, *layers: Mapping[str, Any]) -> State:
+        """Return a private view of `layers`, or by default of the state as it is now."""
+        layers = layers or (self.conversation.state, self.run.journal.row.shared, self.run.temp)
+        return State(*layers, knows=self.lineage[0]._find)
+
+    def context_fields(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        run = self.run
+        return context_fields(run.journal.row, self.agent, self.conversation, state, run.deps)
+
+    def run_context(self) -> RunContext:
+        return RunContext(**self.context_fields(MappingProxyType(self.state())))
+
+    def keep(self, state: State) -> Change:
+        """Apply a view's changes to `temp:` keys, and return the rest, which are to be stored."""
+        change = state.change()
+        change.only(is_temp).apply_to(self.run.temp)
+        return change.only(is_stored)
+
+
+def context_fields(
+    row: RunRow, agent: BaseAgent, conversation: Conversation, state: Mapping[str, Any], deps: Any
+) -> dict[str, Any]:
+    """Return the arguments that every kind of context takes."""
+    return {
+        "run_id": row.id,
+        "app": row.app,
+        "agent": agent.name,
+        "session_id": row.session_id,
+        "user": row.user,
+        "deps": deps,
+        "state": state,
+        "messages": conversation.messages,
+    }

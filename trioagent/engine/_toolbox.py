@@ -1,0 +1,137 @@
+"""The tools that an agent has on offer, and the plan for each call to them.
+
+Planning runs no tool and stores nothing. It is done before a model's message is stored, so that a
+call with an unknown tool or bad arguments has its error in the same transaction. A stored call
+that is still open was therefore once accepted. If a resume cannot make it, the code has changed,
+and the run is left as it is for code that can.
+"""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import attrs
+from trio.lowlevel import disable_ki_protection
+
+from ..agents._agent import STOP_STREAMING, Agent, Lineage, spec_of, specs_of, transfer_tools
+from ..records._calls import ErrorCode
+from ..records._errors import RunIncompatible
+from ..records._events import ModelMessage, change_of
+from ..records._parts import ToolCall
+from ..records._questions import Questions
+from ..records._state import NO_CHANGE, Change
+from ..records._values import copy_json, describe_error
+from ..tools._context import RunContext
+from ..tools._function import to_tool
+from ..tools._tool import InvalidArguments, Tool
+from ._attempt import Invoke
+from ._resources import revive
+from ._stop_streaming import StopStreaming
+
+logger = logging.getLogger("trioagent")
+
+_STOP_TOOL = StopStreaming()
+
+
+class ReadyCall(NamedTuple):
+    """The plan for a call that can be made, though it may have to be confirmed first."""
+
+    tool: Tool
+    invoke: Invoke
+    asks_first: bool = False
+
+
+class SkippedCall(NamedTuple):
+    """The plan for a call that gets its result with no attempt. With a `code`, that is an error."""
+
+    value: Any
+    code: ErrorCode | None
+    change: Change = NO_CHANGE
+
+
+Plan: TypeAlias = ReadyCall | SkippedCall
+
+
+class Toolbox:
+    """An agent's tools at one moment: its own, the built-in ones, and those of its toolsets."""
+
+    def __init__(self, lineage: Lineage, from_toolsets: Sequence[Tool] = ()) -> None:
+        agent = lineage[-1]
+        assert isinstance(agent, Agent)
+        self._lineage, self._toolsets = lineage, agent._toolsets
+        more = [*transfer_tools(lineage), *from_toolsets]
+        tools = [*agent._fixed_tools, *more]
+        self.specs = specs_of(agent.name, tools) if more else agent._fixed_specs
+        if any(tool.background for tool in tools):
+            tools.append(_STOP_TOOL)
+            self.specs += (spec_of(_STOP_TOOL),)
+        self._tools = {tool.name: tool for tool in tools}
+
+    @disable_ki_protection
+    async def refreshed(self, ctx: RunContext) -> "Toolbox":
+        """Return the toolbox with what the agent's toolsets offer now.
+
+        A schema is slow to build, so a tool that is on offer again is used again.
+        """
+        tools = []
+        for toolset in self._toolsets:
+            await revive(toolset)
+            for tool in map(to_tool, await toolset.get_tools(ctx)):
+                known = self._tools.get(tool.name)
+                tools.append(known if known is not None and known == tool else tool)
+        return Toolbox(self._lineage, tools)
+
+    def plan(self, call: ToolCall) -> Plan:
+        """Plan a call that a model has just made."""
+        # A stored request to stop is carried out even if no background tool is left on offer.
+        tool = _STOP_TOOL if call.kind == "stop" else self._tools.get(call.name)
+        if tool is None:
+            known = ", ".join(self._tools) or "none"
+            text = f"There is no tool named {call.name!r}. The tools are: {known}."
+            return SkippedCall(text, "UNKNOWN_TOOL")
+        try:
+            if call.error is not None:
+                raise InvalidArguments(call.error)
+            # The tool gets a copy, or by changing its arguments it would change the history.
+            return ReadyCall(tool, tool.bind(copy_json(call.args)))
+        except InvalidArguments as error:
+            return SkippedCall(f"Invalid arguments for {call.name}: {error}", "INVALID_ARGUMENTS")
+
+    def plan_stored(self, call: ToolCall, questions: Questions, run_id: str) -> Plan:
+        """Plan a stored call that is unfinished, and waits for no answer."""
+        if answer := questions.answered.get(call.id):
+            if answer.question.kind == "result":
+                return SkippedCall(answer.value, None, change_of(answer.question))
+            if answer.question.kind == "confirm" and not answer.value:
+                return SkippedCall("The user declined this call, so it was not made.", "DECLINED")
+        if isinstance(plan := self.plan(call), SkippedCall):
+            raise RunIncompatible(
+                f"run {run_id} has an open call to {call.name} that this code cannot make "
+                f"({plan.value}): resume it with the code that began it, or abort it",
+                run_id=run_id,
+            )
+        return plan
+
+    def classify(self, message: ModelMessage, plans: Sequence[Plan]) -> ModelMessage:
+        """Return the message with the `kind` of each call set, so that the fold needs no code."""
+        if STOP_STREAMING not in self._tools:
+            return message
+        tools = (plan.tool if isinstance(plan, ReadyCall) else None for plan in plans)
+        parts = [_of_kind(p, next(tools)) if isinstance(p, ToolCall) else p for p in message.parts]
+        return attrs.evolve(message, parts=tuple(parts))
+
+
+def _of_kind(call: ToolCall, tool: Tool | None) -> ToolCall:
+    if tool is _STOP_TOOL:
+        return attrs.evolve(call, kind="stop")
+    return attrs.evolve(call, kind="background") if tool and tool.background else call
+
+
+async def needs_confirmation(tool: Tool, call: ToolCall, ctx: RunContext) -> bool:
+    """Return whether a call must wait for a yes. If the tool cannot tell, it must."""
+    try:
+        return await tool.needs_confirmation(copy_json(call.args), ctx)
+    except Exception as error:
+        text = describe_error(error)
+        logger.error("the confirm of %s failed, so it asks: %s", call.name, text, exc_info=error)
+        return True

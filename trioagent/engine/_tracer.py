@@ -1,0 +1,44 @@
+"""Where spans begin and end.
+
+`trioagent.otel` fills them in. It needs an extra and sits above the engine, so the engine knows
+it only by this base class.
+"""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from ..records._calls import Receipt
+from ..records._events import Event
+from ..records._parts import ToolCall
+from ..records._record import RunRecord
+from ..records._request import ModelReply, ModelRequest
+
+# What stands in for a span in a run that is not traced.
+NO_SPAN = contextlib.nullcontext()
+
+
+class Tracer(ABC):
+    """Each method gives a `with` block, which looks at how the work ended as it is left."""
+
+    @abstractmethod
+    def _run(self, record: Callable[[], RunRecord]) -> AbstractContextManager[object]:
+        """Return the span of one block of a run."""
+
+    @abstractmethod
+    def _step(self, agent: str, path: str) -> AbstractContextManager[object]:
+        """Return the span of one step of a composed agent."""
+
+    @abstractmethod
+    def _model(
+        self, model: Any, request: ModelRequest, replies: list[ModelReply]
+    ) -> AbstractContextManager[object]:
+        """Return the span of one request. `replies` gets the reply, if one comes."""
+
+    @abstractmethod
+    def _tool(
+        self, call: ToolCall, ending: Callable[[], tuple[Receipt, Event | None]]
+    ) -> AbstractContextManager[object]:
+        """Return the span of one attempt. `ending` gives its receipt and its outcome."""

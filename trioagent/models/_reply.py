@@ -1,0 +1,127 @@
+"""A model's reply: piece by piece as it comes, and checked once it is whole.
+
+Nothing that a model returns is trusted. It is limited in size and passed through JSON, so a
+fresh run sees what a resumed one would read back. Its calls get ids of our own, because those
+become idempotency keys, and providers repeat theirs.
+"""
+
+import os
+import time
+from collections.abc import Callable
+
+import attrs
+from trio.lowlevel import enable_ki_protection
+
+from ..records._errors import ModelError
+from ..records._events import NO_USAGE, ModelMessage, Usage
+from ..records._limits import MAX_CALLS_PER_MESSAGE, MAX_MESSAGE_SIZE, MAX_NAME_LENGTH, MIB
+from ..records._parts import ModelPart, Reasoning, Text, ToolCall
+from ..records._request import ModelReply
+from ..records._values import measured_json, to_json_value, to_text
+
+
+@attrs.define(eq=False, repr=False)
+class Draft:
+    """The pieces of a reply that have come so far. Readers see them, and a stop stores them."""
+
+    run_id: str
+    author: str
+    branch: str
+    _reply_to: int
+    reasoning: list[str] = attrs.Factory(list)
+    text: list[str] = attrs.Factory(list)
+    # Called after each piece, for as long as readers are shown this draft.
+    wake: Callable[[], None] | None = None
+    _asked_at: float = attrs.Factory(time.time)
+    _open: bool = True
+    _size: int = 0
+
+    @enable_ki_protection
+    def emit(self, part: Text | Reasoning) -> None:
+        if isinstance(part, Text):
+            pieces = self.text
+        elif isinstance(part, Reasoning):
+            pieces = self.reasoning
+        else:
+            raise TypeError(f"emit() takes Text or Reasoning, not {type(part).__name__}")
+        if self._open and part.text:
+            self._size += len(part.text)
+            _check_size(self._size)
+            pieces.append(part.text)
+            if self.wake is not None:
+                self.wake()
+
+    def cut(self) -> ModelMessage | None:
+        """Take no more, and return what has come, if anything has and it was not cut before."""
+        was_open, self._open = self._open, False
+        if not (was_open and (self.reasoning or self.text)):
+            return None
+        reasoning, text = to_text("".join(self.reasoning)), to_text("".join(self.text))
+        return ModelMessage(
+            run_id=self.run_id,
+            author=self.author,
+            branch=self.branch,
+            parts=tuple(part for part in (Reasoning(reasoning), Text(text)) if part.text),
+            interrupted=True,
+            reply_to=self._reply_to,
+            asked_at=self._asked_at,
+        )
+
+
+def checked_reply(reply: ModelReply) -> ModelReply:
+    """Check a reply, pass it through JSON, and give its calls ids."""
+    if not isinstance(reply, ModelReply):
+        raise TypeError(f"generate() must return a ModelReply, not {type(reply).__name__}")
+    parts, size, calls = [], 0, 0
+    for given in reply.parts:
+        part, part_size = _normalise(given)
+        parts.append(part)
+        size += part_size
+        calls += type(part) is ToolCall
+    if calls > MAX_CALLS_PER_MESSAGE:
+        raise ModelError(
+            f"the model made more than {MAX_CALLS_PER_MESSAGE:,} calls in one message, which is "
+            "the limit: give it a tool that takes a list"
+        )
+    _check_size(size)
+    usage = reply.usage
+    if usage is not NO_USAGE:
+        usage = Usage(
+            input_tokens=_count(usage.input_tokens), output_tokens=_count(usage.output_tokens)
+        )
+    return ModelReply(tuple(parts), usage=usage)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_MESSAGE_SIZE:
+        raise ModelError(
+            f"the model's reply is over the limit of {MAX_MESSAGE_SIZE // MIB} MiB: "
+            "limit its output tokens"
+        )
+
+
+def _count(tokens: int | None) -> int | None:
+    return None if tokens is None else int(tokens)
+
+
+def _normalise(part: object) -> tuple[ModelPart, int]:
+    """Return the part as it is stored, and its size."""
+    if isinstance(part, Text):
+        return Text(text := to_text(part.text)), len(text)
+    if not isinstance(part, (Reasoning, ToolCall)):
+        raise TypeError(f"a reply holds Text, Reasoning and ToolCall, not {type(part).__name__}")
+    extra = to_json_value(part.extra, "extra") if part.extra else {}
+    if isinstance(part, Reasoning):
+        return Reasoning(text := to_text(part.text), extra=extra), len(text)
+    try:
+        (args, size), error = measured_json(dict(part.args), "an argument"), part.error
+    except (TypeError, ValueError) as problem:
+        args, size, error = {}, 0, str(problem)
+    call = ToolCall(
+        id=f"call_{os.urandom(12).hex()}",
+        name=to_text(part.name[:MAX_NAME_LENGTH]),
+        args=args,
+        error=error and to_text(error),
+        extra=extra,
+    )
+    return call, size

@@ -1,0 +1,352 @@
+"""The fold of one line of conversation: what its model is shown, its open calls, and its state.
+
+A session has one conversation, and each live branch of a `Parallel` has another. One agent at a
+time speaks in each. This is the only place in a live run that knows which calls are unfinished.
+
+The fold must give the same result however the run's tasks were scheduled, or a resumed run would
+differ from one that was never stopped. Two rules see to that.
+
+- The results of one model message are held back until all have come. They then join the messages
+  and the state in the order of the calls.
+- Reports and steering messages can come at any time. They wait in an inbox, and take their place
+  before the first model message that was asked for after they were stored.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, overload
+
+import attrs
+
+from ._background import OUTCOMES_KEY, BackgroundCalls
+from ._events import (
+    AgentEnded,
+    AgentStarted,
+    Correction,
+    Event,
+    ModelMessage,
+    RunEnded,
+    Seen,
+    StateEvent,
+    Summary,
+    ToolReport,
+    ToolResult,
+    UserMessage,
+    change_of,
+    private_copy,
+)
+from ._parts import ToolCall
+from ._state import NO_ACTIONS, Actions, is_sessions_own
+
+# How many branches keep their filtered messages for the next time that they are forked.
+_MOST_BRANCH_VIEWS = 32
+
+
+class Messages(Sequence[Seen]):
+    """A conversation's messages at one moment, as a model, a hook or a tool is given them.
+
+    Making one costs the same for any length, because the list behind it is only ever appended to.
+    Each message is copied when it is first read, so whoever has this object can change its
+    messages, and nobody else sees the change.
+    """
+
+    __slots__ = ("_copies", "_inbox", "_length", "_settled")
+
+    def __init__(self, settled: list[Seen], inbox: tuple[Seen, ...]) -> None:
+        self._settled, self._length, self._inbox = settled, len(settled), inbox
+        self._copies: dict[int, Seen] = {}
+
+    def __len__(self) -> int:
+        return self._length + len(self._inbox)
+
+    @overload
+    def __getitem__(self, index: int) -> Seen: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Seen]: ...
+    def __getitem__(self, index: int | slice) -> Seen | list[Seen]:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        if (index := range(len(self))[index]) not in self._copies:
+            beyond = index - self._length
+            original = self._settled[index] if beyond < 0 else self._inbox[beyond]
+            self._copies[index] = private_copy(original)
+        return self._copies[index]
+
+    def _uncopied(self) -> Iterator[Seen]:
+        """Give the messages to code of our own that only reads them, and reads them all."""
+        originals = itertools.chain(itertools.islice(self._settled, self._length), self._inbox)
+        return map(self._copies.get, itertools.count(), originals)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+
+@attrs.define(eq=False)
+class StepProgress:
+    """What the agent that is speaking has done since its step began."""
+
+    actions: Actions = NO_ACTIONS
+    # Its latest message, if that makes no call and has not been sent back as a misfit.
+    answer: ModelMessage | None = None
+    has_called: bool = False
+    corrections: int = 0
+    # The outcome of the call that ended the step with `end_turn`, if one did.
+    ended_by: ToolResult | ToolReport | None = None
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether the user's code has said that the model is to be asked no more."""
+        return self.actions.ends_turn or self.actions.transfer is not None
+
+
+class OpenRound:
+    """The calls of one model message, for as long as any of them has no result."""
+
+    __slots__ = ("calls", "last_to_change", "positions", "reports", "results")
+
+    def __init__(self, calls: tuple[ToolCall, ...]) -> None:
+        self.calls = calls
+        self.positions = {call.id: position for position, call in enumerate(calls)}
+        self.results: dict[str, ToolResult] = {}
+        # The reports that have come meanwhile. Their state changes wait for the results.
+        self.reports: list[ToolReport] = []
+        # For each key, the position of the last call whose result changes it.
+        self.last_to_change: dict[str, int] = {}
+
+    def held_back(self) -> list[ToolResult | ToolReport]:
+        """Return what has come so far, in the order in which it is to take effect."""
+        results = self.results
+        return [*(results[call.id] for call in self.calls if call.id in results), *self.reports]
+
+
+@attrs.define(eq=False, repr=False)
+class Conversation:
+    """One line of conversation, kept up by `add` as events are stored."""
+
+    # The messages whose place is fixed. Only this class changes the list.
+    settled: list[Seen] = attrs.Factory(list)
+    # The session's own keys. While a round is open, they are as of its model message.
+    state: dict[str, Any] = attrs.Factory(dict)
+    round: OpenRound | None = None
+    background: BackgroundCalls = attrs.Factory(BackgroundCalls)
+    progress: StepProgress = attrs.Factory(StepProgress)
+    # The author of the latest model message, and so of the unfinished calls.
+    speaker: str = ""
+    # The size of the conversation, as that message's usage gave it.
+    tokens: int | None = None
+
+    _inbox: tuple[UserMessage | ToolReport, ...] = ()
+    # A reply that was cut off. It is shown only if the run ends before the model is asked again.
+    _partial: ModelMessage | None = None
+    # For each agent, how many whole messages it has given since the user's last.
+    _replies: dict[str, int] = attrs.Factory(dict)
+    # In a branch: the messages that it has added and the keys that it has changed, for `join`.
+    _added: list[Seen] | None = None
+    _changed_keys: dict[str, None] = attrs.Factory(dict)
+    # For the latest branches: how many messages were looked at, and those that the branch may see.
+    _branch_views: dict[str, tuple[int, list[Seen]]] = attrs.Factory(dict)
+
+    def add(self, event: Event) -> None:
+        """Take in the next stored event of this conversation."""
+        match event:
+            case ToolResult():
+                self._add_result(event)
+            case ModelMessage(interrupted=True):
+                self._partial = event
+            case ModelMessage():
+                self._add_message(event)
+            case UserMessage(seq=1):  # A new run begins.
+                self._append(event)
+                self.background, self.progress = BackgroundCalls(), StepProgress()
+                self._replies = {}
+                self._apply(event)
+            case UserMessage():
+                self._inbox += (event,)
+            case ToolReport():
+                self._add_report(event)
+            case Correction():
+                self._append(event)
+                self.progress.answer = None
+                self.progress.corrections += 1
+                if self.progress.ended_by is None:  # A hook's `end_turn` goes with its answer.
+                    self.progress.actions = attrs.evolve(self.progress.actions, ends_turn=False)
+            case Summary():
+                self.settled = [event, *self.settled[event.replaces :]]
+                self.tokens, self._branch_views = None, {}
+            case AgentStarted():
+                self.progress = StepProgress()
+                self._apply(event)
+            case AgentEnded():
+                self._apply(event)
+            case RunEnded(status="failed"):
+                self.progress.corrections = 0  # A resume has all of its tries again.
+            case RunEnded(status="aborted" | "completed"):
+                self._close()
+                self._apply(event)
+
+    # What the engine asks.
+
+    @property
+    def messages(self) -> Messages:
+        """What a model that is asked now is shown."""
+        return Messages(self.settled, self._inbox)
+
+    def replies_of(self, agent: str) -> int:
+        """Return how many whole messages an agent has given since the user's last."""
+        steered = self._inbox and any(isinstance(event, UserMessage) for event in self._inbox)
+        return 0 if steered else self._replies.get(agent, 0)
+
+    @property
+    def answered(self) -> bool:
+        """Whether the agent has had its last word, so that its model is not to be asked again."""
+        if self.round is not None:
+            return False
+        return self.progress.cut_short or (self.progress.answer is not None and not self._inbox)
+
+    def is_open(self, call_id: str) -> bool:
+        """Return whether a call of the latest model message has no result."""
+        round = self.round
+        return round is not None and call_id in round.positions and call_id not in round.results
+
+    @property
+    def unfinished_calls(self) -> list[ToolCall]:
+        """The background calls that have not ended, and then the calls that have no result."""
+        calls = [each.call for each in self.background.live.values()]
+        if (round := self.round) is not None:
+            calls += [call for call in round.calls if call.id not in round.results]
+        return calls
+
+    def apply_latest(self, state: dict[str, Any]) -> None:
+        """Make in `state` the changes of this branch, and those that are held back."""
+        for key in self._changed_keys:
+            if key in self.state:
+                state[key] = self.state[key]
+            else:
+                state.pop(key, None)
+        for event in self.round.held_back() if self.round else ():
+            change_of(event).only(is_sessions_own).apply_to(state)
+            self.background.note_in_state(event, state)
+
+    # Branches.
+
+    def fork(self, branch: str) -> "Conversation":
+        """Return the conversation of a new branch, without what its siblings have said before.
+
+        A `Parallel` in a `Loop` forks the same branches again and again, so only the messages
+        that are new since the last time are looked at.
+        """
+        self._empty_inbox()
+        siblings, views = branch[: branch.rindex("/") + 1], self._branch_views
+        looked_at, seen = views.pop(branch, (0, []))
+        seen += [
+            event
+            for event in self.settled[looked_at:]
+            if not event.branch.startswith(siblings) or f"{event.branch}/".startswith(f"{branch}/")
+        ]
+        views[branch] = len(self.settled), seen
+        if len(views) > _MOST_BRANCH_VIEWS:
+            del views[next(iter(views))]
+        return Conversation(
+            seen.copy(), dict(self.state), tokens=self.tokens, replies=dict(self._replies), added=[]
+        )
+
+    def join(self, branch: "Conversation") -> None:
+        """Take in the messages and the state changes of a branch that has ended."""
+        self._empty_inbox()
+        branch._close()
+        for event in branch._added or ():
+            if not isinstance(event, UserMessage):  # A steering message has come here too.
+                self._append(event)
+        branch.apply_latest(self.state)
+        self._note_changed(branch._changed_keys)
+        for agent, count in branch._replies.items():
+            self._replies[agent] = max(count, self._replies.get(agent, 0))
+
+    # The moves of the fold.
+
+    def _add_message(self, message: ModelMessage) -> None:
+        self._show(message)
+        self._apply(message)
+        calls = message.calls
+        self.round = OpenRound(calls) if calls else None
+        self._partial, self.speaker = None, message.author
+        for call in calls:
+            if call.kind != "plain":
+                self.background.add_call(call, self.state)
+        self._replies[message.author] = self._replies.get(message.author, 0) + 1
+        self.progress.answer = None if calls else message
+        self.progress.has_called |= bool(calls)
+        if message.usage.input_tokens is not None:
+            self.tokens = message.usage.tokens
+
+    def _add_result(self, result: ToolResult) -> None:
+        if (round := self.round) is None:
+            raise ValueError(f"the result of {result.call_id} follows no call")
+        round.results[result.call_id] = result
+        if len(round.results) < len(round.calls):
+            position, last = round.positions[result.call_id], round.last_to_change
+            for key in (*result.state_delta, *result.removed_keys):
+                last[key] = max(position, last.get(key, -1))
+            return
+        for held in round.held_back():
+            self._apply(held)
+            if isinstance(held, ToolResult):
+                self._append(held)
+        self.round = None
+
+    def _add_report(self, report: ToolReport) -> None:
+        if self.background.add_report(report):
+            self._inbox += (report,)
+        if self.round is not None:
+            self.round.reports.append(report)
+        else:
+            self._apply(report)
+
+    def _close(self) -> None:
+        """Give a place to what was waiting for the model's next message, as none will come."""
+        if self._partial is not None:
+            self._show(self._partial)
+        self._partial = None
+        self._empty_inbox()
+
+    def _show(self, message: ModelMessage) -> None:
+        """Append a model's message, after those messages of the inbox that it had seen."""
+        if self._inbox:
+            self._empty_inbox(through=message.reply_to)
+        self._append(message)
+
+    def _empty_inbox(self, through: float = math.inf) -> None:
+        while self._inbox and (self._inbox[0].seq or 0) <= through:
+            if isinstance(self._inbox[0], UserMessage):
+                self._replies = {}
+            self._append(self._inbox[0])
+            self._inbox = self._inbox[1:]
+
+    def _append(self, event: Seen) -> None:
+        self.settled.append(event)
+        if self._added is not None:
+            self._added.append(event)
+
+    def _note_changed(self, keys: Iterable[str]) -> None:
+        if self._added is not None:
+            self._changed_keys.update(dict.fromkeys(keys))
+
+    def _apply(self, event: StateEvent) -> None:
+        """Let an event's state change and its actions take effect."""
+        if event.state_delta or event.removed_keys:
+            change = change_of(event).only(is_sessions_own)
+            change.apply_to(self.state)
+            self._note_changed((*change.delta, *change.removed))
+        background, progress = self.background, self.progress
+        if background.stop_requests and background.note_in_state(event, self.state):
+            self._note_changed([OUTCOMES_KEY])
+        if event.actions is not NO_ACTIONS:
+            progress.actions = progress.actions._then(event.actions)
+            if event.actions.ends_turn and isinstance(event, ToolResult | ToolReport):
+                progress.ended_by = event
+        if background.live and progress.cut_short:
+            background.halt_all()

@@ -1,0 +1,188 @@
+"""A run's row in the store, and what an ordinary write makes of it.
+
+The row has all that another process must know about a run without reading its events: who owns it,
+its status, and a summary of its events. Every transaction that adds events passes the row through
+`with_events`, so the summary never falls behind. Changes of status are in `_lifecycle.py`.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from ..stopping._reasons import StopReason
+from ._events import (
+    NO_USAGE,
+    AgentEnded,
+    Event,
+    ModelMessage,
+    Question,
+    Status,
+    Summary,
+    ToolResult,
+    Usage,
+    is_top_level,
+    stamp,
+)
+from ._questions import still_open
+
+HandlerStatus: TypeAlias = Literal["due", "completed", "failed", "skipped"]
+Busy: TypeAlias = Literal["reject", "queue", "interrupt", "rollback"]
+
+
+class SessionKey(NamedTuple):
+    """The three names that together identify a session."""
+
+    app: str
+    user: str
+    id: str
+
+
+class RunRow(NamedTuple):
+    """A run as it is stored. It is a tuple, because every commit copies it.
+
+    The names and defaults of its fields are part of the store format.
+    """
+
+    id: str
+    app: str
+    user: str
+    session_id: str
+    agent: str
+    created_at: float
+    updated_at: float
+    # When it was last started or resumed.
+    started_at: float = 0.0
+    parent_id: str | None = None
+    parent_call_id: str | None = None
+    depth: int = 0
+    # Its turn in its session, from 1. It is 0 while the run waits for one, as `busy` says.
+    turn: int = 0
+    # When it was last resumed without a turn, on the store's clock.
+    waits_since: float = 0.0
+    busy: Busy = "reject"
+
+    status: Status = "running"
+    # While the run has an owner, this is a stop that someone has asked for.
+    reason: StopReason | None = None
+    error: str | None = None
+    # The latest model message, or once the last step has ended, the run's answer.
+    text: str = ""
+    reasoning: str = ""
+    output: Any = None
+    typed_by: str | None = None
+    # The open questions. They are kept here too, so that a listing need not read any events.
+    questions: tuple[Question, ...] = ()
+    # What the run may be billed for. It counts failed and cut-off requests, which no event shows.
+    usage: Usage = NO_USAGE
+    # For how long it has run, over all its owners.
+    seconds: float = 0.0
+    last_seq: int = 0
+    # The `app:` and `user:` keys as the run's open calls must see them, also after a resume.
+    shared: Mapping[str, Any] = {}
+    # The same for each branch of a `Parallel`, as those do not keep step.
+    pinned: Mapping[str, Mapping[str, Any]] = {}
+
+    # Whether the run's code has an abort handler, whether the stored Abort does without it, and
+    # what became of it.
+    has_handler: bool = False
+    spare_handler: bool = False
+    handler: HandlerStatus | None = None
+
+    # The fence: the one claim whose writes are accepted.
+    owner: str | None = None
+    lease: float = 0.0
+    # When an owner was last heard from, on the store's clock.
+    seen_at: float = 0.0
+
+    # Whole model messages and results so far; that count for the run's tree when it was last
+    # recovered; and how many recoveries in a row have found it unchanged.
+    progress: int = 0
+    recovered_at: int = -1
+    recoveries: int = 0
+
+    # Fields that a later release has stored. They are written back as they came.
+    unknown: Mapping[str, Any] = {}
+
+    @property
+    def session(self) -> SessionKey:
+        return SessionKey(self.app, self.user, self.session_id)
+
+
+_PLACES = {name: place for place, name in enumerate(RunRow._fields)}
+
+
+def _replace(row: RunRow, /, **fields: Any) -> RunRow:
+    values = list(row)
+    for name in fields:
+        values[_PLACES[name]] = fields[name]
+    return tuple.__new__(RunRow, values)
+
+
+# MEASURE
+RunRow._replace = _replace  # type: ignore[assignment, method-assign]
+
+
+def with_events(row: RunRow, events: Sequence[Event], now: float, *, requests: int = 0) -> RunRow:
+    """Number `events`, which are about to be stored, and return the row that they lead to.
+
+    `requests` is how often a model was asked since the last write.
+    """
+    seq, progress, usage = row.last_seq, row.progress, row.usage
+    changes: dict[str, Any] = {}
+    for event in events:
+        seq += 1
+        stamp(event, seq, now)
+        if isinstance(event, ToolResult):
+            progress += 1
+        elif isinstance(event, ModelMessage):
+            progress += not event.interrupted
+            usage, requests = _add(usage, event.usage, requests), 0
+            changes["text"], changes["reasoning"] = event.text, event.reasoning
+        elif isinstance(event, Summary):
+            usage = _add(usage, event.usage, 0)
+        elif isinstance(event, AgentEnded) and is_top_level(event.path):
+            changes.update(text=event.text, output=event.output, typed_by=event._typed_by)
+    if requests:
+        usage = _add(usage, NO_USAGE, requests)
+    if row.questions or Question in map(type, events):
+        changes["questions"] = still_open(row.questions, events)
+    return row._replace(last_seq=seq, progress=progress, usage=usage, updated_at=now, **changes)
+
+
+def with_shared(row: RunRow, events: Sequence[Event], shared: Mapping[str, Any]) -> RunRow:
+    """Return the row with the `app:` and `user:` keys as they now are.
+
+    Other runs can change those keys at any time. The row keeps a copy, so that a call sees the
+    same values on every attempt. A branch's copy is pinned when its model message is stored.
+    """
+    pinned = row.pinned
+    for event in events:
+        if event.branch and isinstance(event, ModelMessage):
+            pinned = {branch: keys for branch, keys in pinned.items() if branch != event.branch}
+            pinned |= {event.branch: shared} if event.calls else {}
+    if shared or row.shared or pinned is not row.pinned:
+        return row._replace(shared=shared, pinned=pinned)
+    return row
+
+
+def heard_from(row: RunRow, now: float) -> RunRow:
+    """Return the row of a run whose owner has just written, which renews its lease."""
+    ran = now - row.seen_at if row.turn and now > row.seen_at else 0.0
+    return row._replace(seen_at=now, seconds=row.seconds + ran)
+
+
+def in_order(rows: Iterable[RunRow]) -> list[RunRow]:
+    """Return those of a session's runs whose events belong to it, in the order of their turns."""
+    belonging = [row for row in rows if row.turn and row.status != "rolled_back"]
+    return sorted(belonging, key=lambda row: row.turn)
+
+
+def _add(total: Usage, more: Usage, requests: int) -> Usage:
+    return Usage(
+        input_tokens=_sum(total.input_tokens, more.input_tokens),
+        output_tokens=_sum(total.output_tokens, more.output_tokens),
+        model_calls=total.model_calls + requests,
+    )
+
+
+def _sum(total: int | None, more: int | None) -> int | None:
+    return total if more is None else (total or 0) + more

@@ -1,0 +1,1 @@
+"""Turning a conversation from elsewhere into finished runs. Start at `_runs.py`."""

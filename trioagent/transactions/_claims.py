@@ -1,0 +1,163 @@
+"""Becoming a run's owner.
+
+A claimant first reads the run, and checks outside any transaction that its code can continue it.
+The claim then succeeds only if the run has no new event, so what was checked is what is taken.
+From then on the row names the claim, and the fence accepts no other.
+"""
+
+import time
+from typing import NamedTuple
+
+from ..records._calls import Receipt
+from ..records._errors import RunBusy
+from ..records._events import Answer, Event, UserMessage
+from ..records._lifecycle import FINAL, LIVE, Failed, LastWrite, with_status
+from ..records._limits import MAX_IDLE_RECOVERIES
+from ..records._record import is_handed_over
+from ..records._rows import RunRow, with_events
+from ..stopping._reasons import LeaseLost
+from ..stores._store import Transaction
+from ._fence import Fenced
+from ._lookups import ancestors, descendants, existing, is_owned
+from ._reads import read_receipts
+from ._stops import HasHandler, bring_to_rest, end_without_owner
+from ._turns import BlockingRun, TurnGrant, take_turn
+
+
+class Caller(NamedTuple):
+    """The tool call under which a run is claimed."""
+
+    run_id: str
+    owner: str
+    call_id: str
+    # Whether its run is in the store of the run that is claimed.
+    same_store: bool
+
+
+class Claim(NamedTuple):
+    """What a claimant asks for."""
+
+    # The run as the claimant read it, or for a new run as it is to be.
+    row: RunRow
+    # The first message, if the run is new.
+    message: UserMessage | None
+    answers: list[Answer]
+    owner: str
+    lease: float
+    caller: Caller | None
+    # Whether `recover` makes it, and not a caller who has asked for this run.
+    recovering: bool
+    has_handler: HasHandler
+
+
+class Claimed(NamedTuple):
+    """The run after a claim. It has no owner if nothing was left to run."""
+
+    row: RunRow
+    receipts: list[Receipt]
+    # What the claim has stored, and for a new run whether it has its turn.
+    events: list[Event]
+    turn: TurnGrant | BlockingRun | None
+
+
+def claim(tx: Transaction, wanted: Claim) -> Claimed | None:
+    """Take the run, or return None if it has moved on since the claimant read it."""
+    if wanted.caller is not None:
+        # A worker that has lost the parent must not start or take over its children.
+        parent = tx.run(wanted.caller.run_id)
+        lost = wanted.caller.same_store if parent is None else parent.owner != wanted.caller.owner
+        if lost:
+            raise Fenced
+    row = tx.run(wanted.row.id)
+    if (row.last_seq if row else 0) != wanted.row.last_seq:
+        return None
+    return _create(tx, wanted) if row is None else _take_over(tx, row, wanted)
+
+
+def check_free(row: RunRow, caller: Caller | None, *, owned: bool) -> None:
+    """Raise `RunBusy` for an owned run, unless the claimant is the call that it belongs to."""
+    if owned and (caller is None or caller.call_id != row.parent_call_id):
+        raise RunBusy(
+            f"run {row.id} is {row.status} under a live owner: follow it with runner.events(), "
+            "or stop it first",
+            run_id=row.id,
+        )
+
+
+def claim_handler(tx: Transaction, run_id: str, owner: str, lease: float) -> RunRow | None:
+    """Take a sealed run to run its abort handler, or return None if someone else has."""
+    row = existing(tx, run_id)
+    if row.handler != "due" or is_owned(tx, row):
+        return None
+    tx.put_run(row := row._replace(owner=owner, lease=lease, seen_at=tx.now()))
+    return row
+
+
+def _create(tx: Transaction, wanted: Claim) -> Claimed:
+    """Store a new run with its first message, and ask for its turn."""
+    assert wanted.message is not None
+    events: list[Event] = [wanted.message]
+    row = with_events(wanted.row, events, time.time())
+    tx.add_events(row.id, events)
+    row, turn = take_turn(tx, _owned(tx, row, wanted), events, wanted.has_handler)
+    # A run that was not rejected at once waits for what is still ahead, such as an abort handler.
+    row = row._replace(busy="queue") if row.busy == "reject" and not row.turn else row
+    tx.put_run(row)
+    return Claimed(row, [], events, turn)
+
+
+def _take_over(tx: Transaction, row: RunRow, wanted: Claim) -> Claimed | None:
+    """Claim a run that exists, and store the answers that come with the claim."""
+    owned = is_owned(tx, row)
+    check_free(row, wanted.caller, owned=owned)
+    if wanted.recovering and not is_handed_over(row, owned=owned):
+        raise RunBusy(f"run {row.id} no longer waits for a worker", run_id=row.id)
+    # An Abort above this run must reach it, even if its owner died before passing it on.
+    for ancestor in ancestors(tx, row):
+        if ancestor.status == "stopping" and not is_owned(tx, ancestor):
+            end_without_owner(tx, ancestor, LeaseLost())
+    row = existing(tx, row.id)
+    if row.status in ("stopping", *FINAL):
+        return None
+    if row.status in LIVE:
+        row = end_without_owner(tx, row, LeaseLost())
+    row = _count_recovery(tx, row) if wanted.recovering else row._replace(recoveries=0)
+    if row.recoveries > MAX_IDLE_RECOVERIES:
+        error = (
+            f"it was recovered {MAX_IDLE_RECOVERIES} times with no progress: "
+            "find what stops its workers, then resume it"
+        )
+        row = bring_to_rest(tx, row, LastWrite(Failed(error)))[0]
+        return Claimed(row, read_receipts(tx, row), [], None)
+    # An open call must see the shared keys that it saw on its last attempt.
+    if not any(call.phase == "open" for call in tx.calls(row.id)):
+        row = row._replace(shared=tx.shared(row.app, row.user))
+    if not row.turn:
+        row = row._replace(waits_since=tx.now())
+    events: list[Event] = [*wanted.answers]
+    row = with_events(row, events, time.time())
+    tx.add_events(row.id, events)
+    tx.put_run(row := _owned(tx, row, wanted))
+    return Claimed(row, read_receipts(tx, row), events, None)
+
+
+def _count_recovery(tx: Transaction, row: RunRow) -> RunRow:
+    """Count the recoveries in a row that have found the run's tree no further on."""
+    if not row.turn:  # Waiting in a queue has taken down no worker.
+        return row
+    progress = sum(each.progress for each in (row, *descendants(tx, row)))
+    earlier = row.recoveries if progress == row.recovered_at else 0
+    return row._replace(recovered_at=progress, recoveries=earlier + 1)
+
+
+def _owned(tx: Transaction, row: RunRow, wanted: Claim) -> RunRow:
+    return with_status(row, "running" if row.turn else "queued")._replace(
+        reason=None,
+        error=None,
+        has_handler=row.has_handler or wanted.has_handler(row),
+        owner=wanted.owner,
+        lease=wanted.lease,
+        seen_at=tx.now(),
+        started_at=(now := time.time()),
+        updated_at=now,
+    )
