@@ -135,20 +135,15 @@ class Agent(BaseAgent):
                     f"the model of {self.name} must be a model object, such as "
                     f"OpenAIChat('name'), not {type(model).__name__}"
                 )
+        instruction, retries = self.instruction, self.output_retries
+        is_instruction = isinstance(instruction, str) or callable(instruction)
+        is_count = isinstance(retries, int) and retries >= 0
         for field, fits, kind in (
-            (
-                "instruction",
-                isinstance(self.instruction, str) or callable(self.instruction),
-                "a string or a function",
-            ),
+            ("instruction", is_instruction, "a string or a function"),
             ("settings", isinstance(self.settings, ModelSettings), "a ModelSettings"),
             ("compaction", isinstance(self.compaction, Compaction | None), "a Compaction"),
             ("output_key", isinstance(self.output_key, str | None), "a string"),
-            (
-                "output_retries",
-                isinstance(self.output_retries, int) and self.output_retries >= 0,
-                "a whole number, 0 or more",
-            ),
+            ("output_retries", is_count, "a whole number, 0 or more"),
         ):
             if not fits:
                 raise TypeError(f"the {field} of {self.name} must be {kind}")

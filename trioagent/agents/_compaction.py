@@ -50,7 +50,7 @@ class Compaction:
 
 def cut_of(compaction: Compaction, conversation: Conversation) -> int:
     """Return how many messages are to be summarised now. A result stays with its call."""
-    messages, most = conversation.settled, compaction.after_messages
+    messages, most = conversation.placed, compaction.after_messages
     too_many = most is not None and len(messages) > most
     most = compaction.after_tokens
     if not (too_many or (most is not None and _tokens(conversation) > most)):
@@ -71,4 +71,4 @@ def request_for(compaction: Compaction, agent: str, messages: Sequence[Seen]) ->
 def _tokens(conversation: Conversation) -> int:
     if conversation.tokens is not None:
         return conversation.tokens
-    return sum(len(retell(event)) for event in conversation.settled) // _CHARACTERS_A_TOKEN
+    return sum(len(retell(event)) for event in conversation.placed) // _CHARACTERS_A_TOKEN

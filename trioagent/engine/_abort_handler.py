@@ -12,6 +12,7 @@ import logging
 from collections.abc import Callable, Collection
 from typing import Any
 
+import attrs
 import trio
 from trio.lowlevel import enable_ki_protection
 
@@ -19,7 +20,7 @@ from ..agents._abort_context import AbortContext
 from ..records._errors import StoreError
 from ..records._events import Event
 from ..records._history import History
-from ..records._lifecycle import HandlerOutcome, LastWrite, Stopped, built_in
+from ..records._lifecycle import HandlerResult, LastWrite, Stopped, built_in
 from ..records._record import RunRecord
 from ..records._state import Change, is_stored
 from ..records._values import copy_json, describe_error
@@ -69,11 +70,9 @@ async def stop_run(
                 )
                 if row is None:
                     return
-                journal, code = (
-                    Journal(keeper, lease, row, History()),
-                    settings if has_code else None,
-                )
-                await run_abort_handler(journal, nursery, code, lambda: reason, deps, {}, None)
+                journal = Journal(keeper, lease, row, History())
+                call = HandlerCall(settings if has_code else None, lambda: reason, deps)
+                await run_abort_handler(journal, nursery, call)
             finally:
                 keeper.drop(lease)
         if not isinstance(journal.failure, Fenced | None):
@@ -97,51 +96,47 @@ async def stop_run(
             await past_ctrl_c(claim_and_handle)
 
 
-async def run_abort_handler(
-    journal: Journal,
-    nursery: trio.Nursery,
-    settings: Settings | None,
-    reason: Callable[[], StopReason | None],
-    deps: Any,
-    temp: dict[str, Any],
-    stopped_at: float | None,
-) -> None:
-    """Run the handler of a sealed run, and store what came of it. No cancel interrupts this.
+@attrs.frozen(eq=False, repr=False)
+class HandlerCall:
+    """What a sealed run's abort handler is run with, apart from what is read from the store."""
 
-    Without `settings`, or without a handler in them, the handler is stored as skipped. `reason` is
-    asked again afterwards, because a Rollback that comes meanwhile throws the update away.
-    """
-    run_id, stored = journal.row.id, journal.row.reason
+    # Without settings, or without a handler in them, the handler is stored as skipped.
+    settings: Settings | None
+    # It is asked again afterwards, because a Rollback that comes meanwhile throws the update away.
+    reason: Callable[[], StopReason | None]
+    deps: Any
+    temp: dict[str, Any] = attrs.Factory(dict)
+    stopped_at: float | None = None
+
+
+async def run_abort_handler(journal: Journal, nursery: trio.Nursery, call: HandlerCall) -> None:
+    """Run the handler of a sealed run, and store what came of it. No cancel interrupts this."""
+    stored = journal.row.reason
     assert isinstance(stored, Abort)
-    if settings is None or settings.on_abort is None:
-        logger.warning("run %s had an abort handler, and this runner has none", run_id)
-        handled = HandlerOutcome("skipped")
+    if call.settings is None or call.settings.on_abort is None:
+        logger.warning("run %s had an abort handler, and this runner has none", journal.row.id)
+        handled = HandlerResult("skipped")
     else:
         try:
-            handled = await _outcome_in_time(journal, nursery, settings, reason(), deps, temp)
+            handled = await _in_time(journal, nursery, call.settings, call)
         except StoreError as error:
             journal.failure = error
             return
-    journal.end(LastWrite(Stopped(reason() or stored), stopped_at, handled))
+    journal.end(LastWrite(Stopped(call.reason() or stored), call.stopped_at, handled))
     await journal.flush()
 
 
-async def _outcome_in_time(
-    journal: Journal,
-    nursery: trio.Nursery,
-    settings: Settings,
-    reason: StopReason | None,
-    deps: Any,
-    temp: dict[str, Any],
-) -> HandlerOutcome:
+async def _in_time(
+    journal: Journal, nursery: trio.Nursery, settings: Settings, call: HandlerCall
+) -> HandlerResult:
     """Call the handler in a task of its own, so as to return on time even if it does not."""
-    run_id, seconds = journal.row.id, settings.on_abort_timeout
-    outcome: HandlerOutcome | None = None
+    run_id, seconds, reason = journal.row.id, settings.on_abort_timeout, call.reason()
+    result: HandlerResult | None = None
     done = trio.Event()
 
     @enable_ki_protection
-    async def call(abort: Abort) -> None:
-        nonlocal outcome
+    async def handle(abort: Abort) -> None:
+        nonlocal result
         try:
             # The shield keeps the stop that the handler answers from cancelling it. The scope
             # around it is there only so that `current_stop_reason` gives the Abort.
@@ -152,13 +147,13 @@ async def _outcome_in_time(
                     record=record,
                     events=events,
                     descendants=nested,
-                    deps=await settings.deps_for(record) if deps is None else deps,
+                    deps=await settings.deps_for(record) if call.deps is None else call.deps,
                 )
-                outcome = HandlerOutcome("completed", await _update_of(settings, state, ctx))
+                result = HandlerResult("completed", await _update_of(settings, state, ctx))
         except BaseException as error:
             text = describe_error(error)
             logger.error("the abort handler of run %s failed: %s", run_id, text, exc_info=error)
-            outcome = HandlerOutcome("failed")
+            result = HandlerResult("failed")
             if not isinstance(error, Exception):
                 raise
         finally:
@@ -167,16 +162,16 @@ async def _outcome_in_time(
     # This is shielded so that the run gets its final status.
     with trio.move_on_after(journal.keeper.transaction_timeout + 2 * seconds, shield=True):
         record, events, nested, state = await journal.keeper.read(lambda tx: _inputs(tx, run_id))
-        state |= copy_json(temp)
+        state |= copy_json(call.temp)
         # If the stop came from this process, its own object has the fields of its subclass.
         abort = reason if reason and built_in(reason) == record.reason else record.reason
         assert isinstance(abort, Abort)
-        nursery.start_soon(call, abort, name=f"abort handler of {run_id}")
+        nursery.start_soon(handle, abort, name=f"abort handler of {run_id}")
         with trio.move_on_after(seconds):
             await done.wait()
-    if outcome is None:
+    if result is None:
         logger.error("the abort handler of run %s did not finish in %g s", run_id, seconds)
-    return outcome or HandlerOutcome("failed")
+    return result or HandlerResult("failed")
 
 
 async def _update_of(settings: Settings, state: dict[str, Any], ctx: AbortContext) -> Change:

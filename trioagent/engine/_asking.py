@@ -58,7 +58,7 @@ async def ask(step: Step, agent: Agent, toolbox: Toolbox) -> ModelMessage:
     fields: dict[str, Any] = {"asked_at": time.time()}
     if step.has_hooks:
         reply = await _with_hooks(step, agent, request, reply_to, state := step.state())
-        fields |= step.keep(state).as_fields()
+        fields |= step.change_to_store(state).as_fields()
         if step.branch not in journal.awaiting_reply:  # A hook has replied, and no model was asked.
             fields["asked_at"] = None
     else:
@@ -74,7 +74,7 @@ async def compact(step: Step, agent: Agent, compaction: Compaction) -> None:
     """Have the conversation's older messages summarised, if there are too many."""
     if not (cut := cut_of(compaction, step.conversation)):
         return
-    request = request_for(compaction, agent.name, step.conversation.settled[:cut])
+    request = request_for(compaction, agent.name, step.conversation.placed[:cut])
     if compaction.model is None:
         reply = await _request(step, agent.model, agent.fallback, request, None)
     else:
@@ -97,9 +97,9 @@ async def _with_hooks(
             check_for_endless_loop(step.run, step.run.journal.history.other_replies, "replies")
             return _to_reply(value, "before_model")
     try:
-        # Readers are not shown a reply that a hook may yet take back.
-        shown_after = None if after else reply_to
-        reply = await _request(step, agent.model, agent.fallback, request, shown_after)
+        # A reply that a hook may yet take back is not streamed, so it is given no `reply_to`.
+        models = agent.model, agent.fallback
+        reply = await _request(step, *models, request, None if after else reply_to)
     except ModelError as error:
         step.check_not_stopping()
         if (value := await first_of(step.hooks("on_model_error"), ctx, request, error)) is None:
@@ -109,7 +109,15 @@ async def _with_hooks(
         step.check_not_stopping()
         if (value := await hook(ctx, request, reply)) is not None:
             reply = attrs.evolve(_to_reply(value, "after_model"), usage=reply.usage)
-    return reply
+    return _checked_again(reply) if after else reply
+
+
+def _checked_again(reply: ModelReply) -> ModelReply:
+    """Copy a reply that hooks may have kept, or changed in place. Its calls keep their ids."""
+    ids = (part.id for part in reply.parts if isinstance(part, ToolCall))
+    checked = checked_reply(reply).parts
+    parts = [attrs.evolve(p, id=next(ids)) if isinstance(p, ToolCall) else p for p in checked]
+    return attrs.evolve(reply, parts=tuple(parts))
 
 
 async def _request(

@@ -117,7 +117,7 @@ def _room(step: Step) -> float:
 
 
 def _row_before(step: Step, call: ToolCall) -> CallRow:
-    """Return a call's row as earlier attempts have left it. Answer a new background call."""
+    """Return a call's row as it stands. A new background call gets its result at once."""
     journal = step.run.journal
     known = journal.receipts.get(call.id)
     receipt = known or Receipt(call_id=call.id, tool=call.name, status="not_started")

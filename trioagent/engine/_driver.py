@@ -127,9 +127,11 @@ def _stores_its_start(step: Step) -> bool:
     history = step.run.journal.history
     if step.key != ROOT_PATH:
         return True
-    moved = len(step.lineage) > 1 or history.current_agent not in (None, step.agent.name)
-    has_more = moved or isinstance(step.agent, Workflow) or bool(step.hooks("before_agent"))
-    return has_more and not (history.has_replies or history.steps)
+    if history.has_replies or history.steps:
+        return False  # It began without one, under other code.
+    # A resume must find which agent has the conversation, and what the user's code did first.
+    transferred = len(step.lineage) > 1 or history.current_agent not in (None, step.agent.name)
+    return transferred or isinstance(step.agent, Workflow) or bool(step.hooks("before_agent"))
 
 
 async def _start(step: Step, opening: Opening) -> StepAnswer | None:
@@ -204,7 +206,7 @@ async def _call_hooks(
     state = step.state(seen, step.run.temp)
     value = await first_of(hooks, StepContext(**step.context_fields(state)), *args)
     step.check_not_stopping()
-    return value, change.then(step.keep(state))
+    return value, change.then(step.change_to_store(state))
 
 
 async def _end(

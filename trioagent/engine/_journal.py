@@ -14,6 +14,7 @@ After one write has failed, the rest are dropped. The run then reads as it would
 import threading
 from collections.abc import Awaitable, Callable, Iterable
 
+import attrs
 import trio
 from trio.lowlevel import ParkingLot, enable_ki_protection
 
@@ -37,42 +38,39 @@ from ._updates import Latest
 _first_update_lock = threading.Lock()
 
 
+@attrs.define(eq=False, repr=False)
 class Journal:
     """The queue of writes of one claim on one run, and the run as they have left it."""
 
-    def __init__(
-        self,
-        keeper: LeaseKeeper,
-        lease: Lease,
-        row: RunRow,
-        history: History,
-        on_failure: Callable[[Exception], None] = lambda error: None,
-    ) -> None:
-        self.keeper, self.lease, self.row, self.history = keeper, lease, row, history
-        self.receipts: dict[str, Receipt] = {}
-        # What kept the run from its turn, when it last asked.
-        self.blocked_by: BlockingRun | None = None
-        # The error of the write that failed, if one has.
-        self.failure: Exception | None = None
-        self.commits = 0
-        self.writing = False
-        # The branches that have asked a model, until the reply is stored and the history counts it.
-        self.awaiting_reply: set[str] = set()
+    keeper: LeaseKeeper
+    lease: Lease
+    row: RunRow
+    history: History
+    receipts: dict[str, Receipt] = attrs.Factory(dict)
+    # What kept the run from its turn, when it last asked.
+    blocked_by: BlockingRun | None = None
+    # The error of the write that failed, if one has, and who is to be told of it.
+    failure: Exception | None = None
+    on_failure: Callable[[Exception], None] | None = None
+    commits: int = 0
+    writing: bool = False
+    # The branches that have asked a model, until the reply is stored and the history counts it.
+    awaiting_reply: set[str] = attrs.Factory(set)
 
-        # What readers are shown: the events that this block has stored, each branch's reply so
-        # far, and the latest updates of tools, each with the number of events that came before it.
-        self.events: list[Event] = []
-        self.drafts: dict[str, Draft] = {}
-        self.updates: Latest[tuple[int, ToolUpdate]] | None = None
-        self.readers = ParkingLot()
+    # What readers are shown: the events that this block has stored, each branch's reply so far,
+    # and the latest updates of tools, each with the number of events that came before it.
+    events: list[Event] = attrs.Factory(list)
+    drafts: dict[str, Draft] = attrs.Factory(dict)
+    updates: Latest[tuple[int, ToolUpdate]] | None = None
+    readers: ParkingLot = attrs.Factory(ParkingLot)
 
-        self._on_failure = on_failure
-        self._queued: Batch | None = None
-        self._requests = 0
-        # For each call whose children are to be aborted, whom to tell of each such child.
-        self._on_child_aborted: dict[str, Callable[[RunRow], None]] = {}
-        self._waiters = ParkingLot()
-        self._token = trio.lowlevel.current_trio_token()
+    _queued: Batch | None = None
+    # How often a model has been asked since the last write.
+    _requests: int = 0
+    # For each call whose children are to be aborted, whom to tell of each such child.
+    _on_child_aborted: dict[str, Callable[[RunRow], None]] = attrs.Factory(dict)
+    _waiters: ParkingLot = attrs.Factory(ParkingLot)
+    _token: trio.lowlevel.TrioToken = attrs.Factory(trio.lowlevel.current_trio_token)
 
     @property
     def record(self) -> RunRecord:
@@ -150,8 +148,8 @@ class Journal:
             if self.failure is None:
                 await self._write(batch)
             self.writing = False
-            if self.failure is not None:
-                self._on_failure(self.failure)
+            if self.failure is not None and self.on_failure is not None:
+                self.on_failure(self.failure)
             self.wake()
 
     async def stored(self) -> None:
@@ -209,7 +207,7 @@ class Journal:
         seen = self.row
         if found := await self.keeper.read(lambda tx: abort_since(tx, seen)):
             row, receipts, events = found
-            # Another task may have caught up during the read.
+            # Another task may have caught up during the read, and taken in the first events.
             if row.last_seq >= self.row.last_seq:
                 self.absorb(row, receipts, events[self.row.last_seq - seen.last_seq :])
 

@@ -10,24 +10,22 @@ children. A stop travels down that tree as a cancel. Trouble with a store or a w
 
 import logging
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Generic, TypeVar
 
+import attrs
 import trio
 from trio.lowlevel import ParkingLot
 
 from ..agents._agent import BaseAgent
 from ..records._errors import TrioAgentError
 from ..records._events import Event
-from ..records._history import History
 from ..records._lifecycle import PHASES, Ending, Failed, Phase, can_be_stopped, inherited, rule_of
-from ..records._rows import RunRow
 from ..records._values import describe_error
 from ..stopping._reasons import Abort, LeaseLost, StopReason, strength
 from ..stopping._scope import StopScope, strongest
 from ..transactions._fence import Fenced
 from ._journal import Journal
-from ._lease_keeper import LeaseKeeper
 from ._settings import Settings
 from ._tracer import Tracer
 
@@ -72,50 +70,44 @@ class Work(Generic[Outcome]):
         logger.warning("the agent of run %s is still running after its grace", self.run.id)
 
 
+@attrs.define(kw_only=True, eq=False, repr=False)
 class LiveRun:
     """One run, from just before it is claimed until its block has exited."""
 
+    id: str
+    agent: BaseAgent
+    settings: Settings
+    scope: StopScope
+    journal: Journal
+    deps: Any
+    # The state's `temp:` keys.
+    temp: dict[str, Any]
+    # What this run and those nested in it have used, across resumes.
+    tokens_spent: int
+    # The attempt at the call that this run is nested under.
+    parent_call: Work[Any] | None
+
+    parent: "LiveRun | None" = attrs.field(init=False)
+    tracer: Tracer | None = attrs.field(init=False)
     # The nursery of the run's tasks. The supervisor opens it, inside `scope`.
-    tasks: trio.Nursery
+    tasks: trio.Nursery = attrs.field(init=False)
+    phase: Phase = "claiming"
+    ending: Ending | None = None
+    # The work that a stop has to wait for, by key: the driver, and each attempt.
+    work: dict[str, Work[Any]] = attrs.Factory(dict)
+    # From the cancel on: the scopes whose stops reach this run, its own first.
+    stop_scopes: Sequence[StopScope] = ()
+    # From the cancel on: the shield under which the run's work may unwind, with its deadline.
+    grace: trio.CancelScope | None = None
+    # The strongest Abort that this process has dealt with since the ending was fixed.
+    abort_heeded: StopReason | None = None
+    warned_of_no_usage: bool = False
+    _phase_waiters: ParkingLot = attrs.Factory(ParkingLot)
 
-    def __init__(
-        self,
-        *,
-        agent: BaseAgent,
-        settings: Settings,
-        keeper: LeaseKeeper,
-        scope: StopScope,
-        row: RunRow,
-        history: History,
-        deps: Any,
-        temp: dict[str, Any],
-        tokens_spent: int,
-        caller: Work[Any] | None,
-    ) -> None:
-        self.id, self.agent, self.settings, self.scope = row.id, agent, settings, scope
-        self.deps = deps
-        # The state's `temp:` keys.
-        self.temp = temp
-        # The call that this run is nested under, and that call's run.
-        self.caller, self.parent = caller, caller.run if caller else None
-        self.tracer: Tracer | None = settings.tracing or (caller.run.tracer if caller else None)
-        # What this run and those nested in it have used, across resumes.
-        self.tokens_spent = tokens_spent
-        self.warned_of_no_usage = False
-        lease = keeper.hold(row.id, settings.lease, scope)
-        self.journal = Journal(keeper, lease, row, history, self._write_failed)
-
-        self.phase: Phase = "claiming"
-        self.ending: Ending | None = None
-        # The work that a stop has to wait for, by key: the driver, and each attempt.
-        self.work: dict[str, Work[Any]] = {}
-        # From the cancel on: the scopes whose stops reach this run, its own first.
-        self.stop_scopes: list[StopScope] = []
-        # From the cancel on: the shield under which the run's work may unwind, with its deadline.
-        self.grace: trio.CancelScope | None = None
-        # The strongest Abort that this process has dealt with since the ending was fixed.
-        self.abort_heeded: StopReason | None = None
-        self._phase_waiters = ParkingLot()
+    def __attrs_post_init__(self) -> None:
+        self.parent = self.parent_call.run if self.parent_call else None
+        self.tracer = self.settings.tracing or (self.parent.tracer if self.parent else None)
+        self.journal.on_failure = self._write_failed
 
     # The phase.
 
@@ -156,12 +148,13 @@ class LiveRun:
     def fail(self, error: Exception) -> None:
         """End the run as failed. An error that comes of a stop is only logged."""
         text = describe_error(error)
-        if self.stopping:
-            logger.warning("run %s raised while it was stopping: %s", self.id, text)
-            return
         if isinstance(error, TrioAgentError) and error.run_id is None:
             error.run_id = self.id
-        self.end_with(Failed(text, error))
+        if not self.stopping:
+            self.end_with(Failed(text, error))
+        # Every branch of a `Parallel` may meet the same error, which is worth saying only once.
+        elif not (isinstance(self.ending, Failed) and self.ending.error == text):
+            logger.warning("run %s raised while it was stopping: %s", self.id, text)
 
     def stop_without_grace(self, reason: StopReason) -> None:
         """Stop a nested run whose parent's grace has run out."""
@@ -170,22 +163,21 @@ class LiveRun:
         self.scope.stop(reason)
 
     @property
-    def root(self) -> "LiveRun":
+    def outermost(self) -> "LiveRun":
         """The outermost run that waits for this one.
 
         If a child's store fails or its lease is lost, that run is stopped, and the whole tree
         stays resumable. Otherwise the parent's tool would go on with half an answer, and its
         result would get the child aborted for good.
         """
-        caller = self.caller
-        return caller.run.root if caller is not None and caller.outcome is None else self
+        call = self.parent_call
+        return call.run.outermost if call is not None and call.outcome is None else self
 
     def _write_failed(self, error: Exception) -> None:
-        root = self.root
         if isinstance(error, Fenced):
-            root.scope.stop(LeaseLost())
-        elif root is not self:
-            root.fail(error)
+            self.outermost.scope.stop(LeaseLost())
+        elif self.outermost is not self:
+            self.outermost.fail(error)
         self.scope.stop(LeaseLost())
 
     # The reason in force.
@@ -218,7 +210,7 @@ class LiveRun:
 
     # For whoever waits on the run.
 
-    def is_settled(self) -> bool:
+    def has_stored_all(self) -> bool:
         """Return whether this process has nothing more to store for the run, as things stand."""
         return self.phase in ("at_rest", "exited") and not self.late_abort_is_due
 

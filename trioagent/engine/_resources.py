@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar
 
+import attrs
 import trio
 
 from ..agents._agent import Agent, BaseAgent
@@ -113,19 +114,16 @@ async def revive(resource: object) -> None:
         await entry.opened()
 
 
+@attrs.define(eq=False, repr=False, slots=False)
 class _OpenResource:
     """One resource, the count of its users, and the system task that holds it open."""
 
-    def __init__(
-        self,
-        resource: R,
-        enter: Callable[[R], AbstractAsyncContextManager[T]],
-        tend: Callable[[T], Awaitable[object]],
-    ) -> None:
-        self.users = 0
-        self._resource = resource
-        self._enter = enter
-        self._tend = tend
+    _resource: Any
+    _enter: Callable[[Any], AbstractAsyncContextManager[Any]]
+    _tend: Callable[[Any], Awaitable[object]]
+    users: int = 0
+
+    def __attrs_post_init__(self) -> None:
         self._start()
 
     def __str__(self) -> str:

@@ -99,7 +99,7 @@ class Step(Work[AgentEnded]):
     def run_context(self) -> RunContext:
         return RunContext(**self.context_fields(MappingProxyType(self.state())))
 
-    def keep(self, state: State) -> Change:
+    def change_to_store(self, state: State) -> Change:
         """Apply a view's changes to `temp:` keys, and return the rest, which are to be stored."""
         change = state.change()
         change.only(is_temp).apply_to(self.run.temp)

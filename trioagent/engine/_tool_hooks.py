@@ -14,6 +14,7 @@ from ..agents._hooks import first_of
 from ..records._errors import Refused
 from ..records._events import private_copy
 from ..records._parts import ToolCall
+from ..records._values import copy_json
 from ..tools._context import ToolContext
 from ..tools._tool import Deferred
 from ._attempt import Attempt, Invoke
@@ -59,7 +60,7 @@ class HookedAttempt(Attempt):
         tool = self.tool
         if changed.name != self.call.name:
             raise ValueError(f"before_tool may change the arguments of {tool.name}, not the tool")
-        invoke = tool.bind(changed.args)
+        invoke = tool.bind(copy_json(changed.args))
         # Otherwise a hook would be a way around the confirmation.
         unconfirmed = tool.confirm is not False and not ctx.confirmed
         if unconfirmed and await needs_confirmation(tool, changed, ctx):

@@ -8,21 +8,21 @@ import collections
 import threading
 from typing import Generic, TypeVar
 
+import attrs
+
 T = TypeVar("T")
 
 
+@attrs.define(eq=False, repr=False)
 class Latest(Generic[T]):
     """Items numbered from 0, of which the oldest are dropped. Any thread may add."""
 
-    __slots__ = ("_items", "_lock", "_max_count", "_max_size", "_size", "count")
-
-    def __init__(self, max_count: int, max_size: int) -> None:
-        self.count = 0
-        self._items: collections.deque[tuple[T, int]] = collections.deque()
-        self._max_count = max_count
-        self._max_size = max_size
-        self._size = 0
-        self._lock = threading.Lock()
+    _max_count: int
+    _max_size: int
+    count: int = 0
+    _size: int = 0
+    _items: collections.deque[tuple[T, int]] = attrs.Factory(collections.deque)
+    _lock: threading.Lock = attrs.Factory(threading.Lock)
 
     def add(self, item: T, size: int) -> None:
         with self._lock:

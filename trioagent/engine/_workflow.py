@@ -54,7 +54,7 @@ async def run_workflow(step: Step, agent: Workflow, take: TakeStep) -> tuple[Ste
         raise Paused
     if replay.next_path in steps:
         raise step.incompatible(f"took more steps in {agent.name} than this code does")
-    change = step.keep(replay.state)
+    change = step.change_to_store(replay.state)
     return (replay.answer if value is None else replay.answer.replaced(agent, value)), change
 
 
@@ -93,7 +93,7 @@ class _Replay:
         if self.position != "between_steps":
             raise Paused
         # The workflow's own actions wait for its end.
-        change = step.keep(self.state)._replace(actions=NO_ACTIONS)
+        change = step.change_to_store(self.state)._replace(actions=NO_ACTIONS)
         # An agent that is not listed is the root of a tree of its own, as far as transfers go.
         listed = workflow._below.get(agent.name, (None,))[-1] is agent
         lineage = step.lineage + workflow._below[agent.name] if listed else (agent,)

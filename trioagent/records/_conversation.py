@@ -14,7 +14,7 @@ differ from one that was never stopped. Two rules see to that.
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
 import attrs
@@ -51,10 +51,10 @@ class Messages(Sequence[Seen]):
     messages, and nobody else sees the change.
     """
 
-    __slots__ = ("_copies", "_inbox", "_length", "_settled")
+    __slots__ = ("_copies", "_inbox", "_length", "_placed")
 
-    def __init__(self, settled: list[Seen], inbox: tuple[Seen, ...]) -> None:
-        self._settled, self._length, self._inbox = settled, len(settled), inbox
+    def __init__(self, placed: list[Seen], inbox: tuple[Seen, ...]) -> None:
+        self._placed, self._length, self._inbox = placed, len(placed), inbox
         self._copies: dict[int, Seen] = {}
 
     def __len__(self) -> int:
@@ -69,20 +69,23 @@ class Messages(Sequence[Seen]):
             return [self[i] for i in range(len(self))[index]]
         if (index := range(len(self))[index]) not in self._copies:
             beyond = index - self._length
-            original = self._settled[index] if beyond < 0 else self._inbox[beyond]
+            original = self._placed[index] if beyond < 0 else self._inbox[beyond]
             self._copies[index] = private_copy(original)
         return self._copies[index]
-
-    def _uncopied(self) -> Iterator[Seen]:
-        """Give the messages to code of our own that only reads them, and reads them all."""
-        originals = itertools.chain(itertools.islice(self._settled, self._length), self._inbox)
-        return map(self._copies.get, itertools.count(), originals)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)
 
     def __repr__(self) -> str:
         return repr(list(self))
+
+
+def uncopied(messages: Sequence[Seen]) -> Iterable[Seen]:
+    """Give messages to a model of our own, which reads all of them each round and changes none."""
+    if not isinstance(messages, Messages):
+        return messages
+    originals = [*messages._placed[: messages._length], *messages._inbox]
+    return map(messages._copies.get, itertools.count(), originals)
 
 
 @attrs.define(eq=False)
@@ -128,7 +131,7 @@ class Conversation:
     """One line of conversation, kept up by `add` as events are stored."""
 
     # The messages whose place is fixed. Only this class changes the list.
-    settled: list[Seen] = attrs.Factory(list)
+    placed: list[Seen] = attrs.Factory(list)
     # The session's own keys. While a round is open, they are as of its model message.
     state: dict[str, Any] = attrs.Factory(dict)
     round: OpenRound | None = None
@@ -175,7 +178,7 @@ class Conversation:
                 if self.progress.ended_by is None:  # A hook's `end_turn` goes with its answer.
                     self.progress.actions = attrs.evolve(self.progress.actions, ends_turn=False)
             case Summary():
-                self.settled = [event, *self.settled[event.replaces :]]
+                self.placed = [event, *self.placed[event.replaces :]]
                 self.tokens, self._branch_views = None, {}
             case AgentStarted():
                 self.progress = StepProgress()
@@ -193,7 +196,7 @@ class Conversation:
     @property
     def messages(self) -> Messages:
         """What a model that is asked now is shown."""
-        return Messages(self.settled, self._inbox)
+        return Messages(self.placed, self._inbox)
 
     def replies_of(self, agent: str) -> int:
         """Return how many whole messages an agent has given since the user's last."""
@@ -244,10 +247,10 @@ class Conversation:
         looked_at, seen = views.pop(branch, (0, []))
         seen += [
             event
-            for event in self.settled[looked_at:]
+            for event in self.placed[looked_at:]
             if not event.branch.startswith(siblings) or f"{event.branch}/".startswith(f"{branch}/")
         ]
-        views[branch] = len(self.settled), seen
+        views[branch] = len(self.placed), seen
         if len(views) > _MOST_BRANCH_VIEWS:
             del views[next(iter(views))]
         return Conversation(
@@ -327,7 +330,7 @@ class Conversation:
             self._inbox = self._inbox[1:]
 
     def _append(self, event: Seen) -> None:
-        self.settled.append(event)
+        self.placed.append(event)
         if self._added is not None:
             self._added.append(event)
 

@@ -159,7 +159,8 @@ class History:
                 return True
             results += isinstance(event, ToolResult)
         round = self.main.round
-        return bool(events) and results == (len(round.calls) - len(round.results) if round else 0)
+        missing_results = len(round.calls) - len(round.results) if round else 0
+        return bool(events) and results == missing_results
 
     def _not_overruled(
         self, result: ToolResult, change: Change, last: dict[tuple[str, str], int]

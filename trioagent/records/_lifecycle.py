@@ -242,7 +242,7 @@ def with_stop_request(row: RunRow, reason: StopReason) -> RunRow:
     return row._replace(reason=built_in(reason))
 
 
-class HandlerOutcome(NamedTuple):
+class HandlerResult(NamedTuple):
     """What came of the abort handler, with the state change that it returned."""
 
     status: HandlerStatus
@@ -255,7 +255,7 @@ class LastWrite(NamedTuple):
     ending: Ending
     # When the stop reached the run's owner, if it had one.
     stopped_at: float | None = None
-    handled: HandlerOutcome | None = None
+    handled: HandlerResult | None = None
 
 
 def conclude(

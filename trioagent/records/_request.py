@@ -43,7 +43,7 @@ class ModelRequest:
     def transcript(self) -> list[UserMessage | ModelMessage | ToolResult]:
         """Return `messages` in the three roles that providers have.
 
-        Reports, corrections, summaries and the turns of other agents come as the user's text.
+        Reports, corrections, summaries and the messages of other agents come as the user's text.
         """
         return as_told_to(self.agent, self.messages)
 

@@ -78,12 +78,12 @@ class RunRow(NamedTuple):
     last_seq: int = 0
     # The `app:` and `user:` keys as the run's open calls must see them, also after a resume.
     shared: Mapping[str, Any] = {}
-    # The same for each branch of a `Parallel`, as those do not keep step.
+    # The same for each branch of a `Parallel`, because their rounds overlap.
     pinned: Mapping[str, Mapping[str, Any]] = {}
 
-    # Whether the run's code has an abort handler, whether the stored Abort does without it, and
-    # what became of it.
+    # Whether the run's code has an abort handler.
     has_handler: bool = False
+    # Whether the stored Abort is of a class that says not to run that handler.
     spare_handler: bool = False
     handler: HandlerStatus | None = None
 
@@ -93,10 +93,11 @@ class RunRow(NamedTuple):
     # When an owner was last heard from, on the store's clock.
     seen_at: float = 0.0
 
-    # Whole model messages and results so far; that count for the run's tree when it was last
-    # recovered; and how many recoveries in a row have found it unchanged.
+    # How many whole model messages and results the run has stored.
     progress: int = 0
+    # The `progress` of the run's whole tree when it was last recovered. It is a count, not a time.
     recovered_at: int = -1
+    # How many recoveries in a row have found that count unchanged.
     recoveries: int = 0
 
     # Fields that a later release has stored. They are written back as they came.

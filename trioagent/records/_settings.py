@@ -37,7 +37,7 @@ class ModelSettings:
     """Settings for an agent's model requests. None leaves one to the server.
 
     `tool_choice` is "auto", "none", "required" or a tool's name. The last two hold only until the
-    agent has made a call in its turn, or it could never answer.
+    agent has made a call in its step, or it could never answer.
     """
 
     temperature: float | None = None

@@ -20,6 +20,7 @@ import trio
 from ..agents._agent import BaseAgent
 from ..engine._abort_handler import stop_run
 from ..engine._attempt import Attempt
+from ..engine._journal import Journal
 from ..engine._live_run import LiveRun
 from ..records._errors import (
     BadAnswer,
@@ -38,7 +39,7 @@ from ..records._questions import passed_down, to_answers
 from ..records._rows import Busy, RunRow
 from ..records._state import NO_CHANGE, Change, is_stored, is_temp
 from ..stopping._reasons import LeaseLost, StopReason
-from ..transactions._claims import Caller, Claim, check_free, claim
+from ..transactions._claims import Claim, ParentCall, check_free, claim
 from ..transactions._fence import Fenced
 from ..transactions._reads import Snapshot, read_snapshot, tokens_spent
 from ._compatibility import agent_of, check_calls
@@ -79,7 +80,7 @@ async def admit(worker: Worker, request: Request) -> Supervisor:
         if parent is not None and (isinstance(error, StoreError) or admission.is_own_child):
             # If the tool raised this error, the call's result would get the child aborted. The
             # whole tree fails instead, and stays resumable.
-            parent.run.root.fail(error)
+            parent.run.outermost.fail(error)
             await trio.lowlevel.checkpoint()
         raise
     return supervisor
@@ -94,7 +95,7 @@ class _Admission:
         self._worker, self._request, self._parent = worker, request, parent
         self._keeper, app = worker.store_and_app(parent)
         self._app, self._user = app or request.agent.name, request.user or "default"
-        self._caller: Caller | None = None
+        self._parent_call: ParentCall | None = None
         self._run_id = request.run_id or f"run_{secrets.token_hex(10)}"
         if parent is None:
             return
@@ -103,7 +104,7 @@ class _Admission:
         if request.delegated:
             self._keeper, self._app = above.keeper, above.row.app
         same_store = self._keeper.store is above.keeper.store
-        self._caller = Caller(above.row.id, above.lease.owner, parent.key, same_store)
+        self._parent_call = ParentCall(above.row.id, above.lease.owner, parent.key, same_store)
         if request.run_id is None:
             check_open(parent)
             names = request.agent.name, self._app, self._user, request.session
@@ -112,7 +113,7 @@ class _Admission:
     async def try_once(self) -> Supervisor | None:
         """Read the run, check it and claim it. Return None if it has to be read again."""
         await self._check_worker()
-        request, keeper = self._request, self._keeper
+        request, keeper, settings = self._request, self._keeper, self._worker.settings
         found = await self._find()
         if found is not None:
             self._check_request(found)
@@ -130,23 +131,24 @@ class _Admission:
             deps = await self._deps(seen)
             if found is not None:
                 agent = agent_of(agent, seen.row)
-                await check_calls(self._worker.settings, keeper, agent, seen.row, history, deps)
-                if self._worker.settings.max_tokens is not None:
+                await check_calls(settings, keeper, agent, seen.row, history, deps)
+                if settings.max_tokens is not None:
                     tokens = await keeper.read(functools.partial(tokens_spent, row=seen.row))
 
         await self._check_worker()
         self._check_parent(seen.row)
+        scope = RunScope(self._worker)
+        lease = keeper.hold(seen.row.id, settings.lease, scope)
         run = LiveRun(
+            id=seen.row.id,
             agent=agent,
-            settings=self._worker.settings,
-            keeper=keeper,
-            scope=RunScope(self._worker),
-            row=seen.row,
-            history=history,
+            settings=settings,
+            scope=scope,
+            journal=Journal(keeper, lease, seen.row, history),
             deps=deps,
             temp=dict(request.state.only(is_temp).delta),
             tokens_spent=tokens,
-            caller=self._parent,
+            parent_call=self._parent,
         )
         supervisor = Supervisor(run, self._worker, self._parent, request.recover_run)
         claimed = False
@@ -175,7 +177,7 @@ class _Admission:
             answers=answers,
             owner=journal.lease.owner,
             lease=journal.lease.seconds,
-            caller=self._caller,
+            parent_call=self._parent_call,
             recovering=self._request.recover_run is not None,
             has_handler=settings.has_handler({run.agent.name, *settings.known}),
         )
@@ -210,7 +212,7 @@ class _Admission:
     async def _stop_parent(self, reason: StopReason, if_shielded: Exception) -> NoReturn:
         """Stop the whole tree, and leave by its cancel, so that the call gets no result."""
         assert self._parent is not None
-        self._parent.run.root.scope.stop(reason)
+        self._parent.run.outermost.scope.stop(reason)
         await trio.lowlevel.checkpoint()
         raise if_shielded
 
@@ -232,7 +234,7 @@ class _Admission:
                         run_id=row.id,
                     )
         finished_elsewhere = request.recover_run is not None and row.status in FINAL
-        check_free(row, self._caller, owned=found.owned or finished_elsewhere)
+        check_free(row, self._parent_call, owned=found.owned or finished_elsewhere)
 
     # What the run is made from.
 

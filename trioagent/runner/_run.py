@@ -93,7 +93,7 @@ class Run:
 
         A cancel of just this call leaves the run going.
         """
-        if self._live.is_settled():
+        if self._live.has_stored_all():
             await trio.lowlevel.checkpoint()
             await self._supervisor.notice_foreign_abort()
         await self._live.wait_until(self._supervisor.is_over)

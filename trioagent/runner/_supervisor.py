@@ -34,7 +34,7 @@ import time
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ..engine._abort_handler import run_abort_handler, stop_run
+from ..engine._abort_handler import HandlerCall, run_abort_handler, stop_run
 from ..engine._attempt import Attempt
 from ..engine._driver import start_driver
 from ..engine._live_run import LiveRun
@@ -50,6 +50,7 @@ from ..records._lifecycle import (
     Waiting,
     with_stop,
 )
+from ..stopping._exits import past_ctrl_c
 from ..stopping._reasons import Abort, Detach, LeaseLost, StopReason
 from ..stopping._scope import scopes_in, unwatch, watch
 from ..stopping._tree import blocks_from
@@ -179,7 +180,7 @@ class Supervisor:
         if children:  # They are stored before their parent.
             with self._shield_for_writes():
                 for child in children:
-                    await child.wait_until(child.is_settled)
+                    await child.wait_until(child.has_stored_all)
 
     # 3. The ending is stored.
 
@@ -198,20 +199,15 @@ class Supervisor:
         journal.end(LastWrite(run.ending, self._stopped_at))
         await journal.flush()
         if journal.row.handler == "due" and journal.failure is None:
-            await run_abort_handler(
-                journal,
-                run.tasks,
-                run.settings,
-                run.reason_to_store,
-                run.deps,
-                run.temp,
-                self._stopped_at,
+            call = HandlerCall(
+                run.settings, run.reason_to_store, run.deps, run.temp, self._stopped_at
             )
+            await run_abort_handler(journal, run.tasks, call)
 
     async def _reason_once_safe(self) -> StopReason | None:
         """Return the reason to store, once an inherited Abort is stored in the run it came from.
 
-        If that run cannot store it, this one is only handed over, so that both stay resumable.
+        If that run cannot store it, the reason is `LeaseLost`, so that both runs stay resumable.
         """
         run, stored = self.run, None
         while isinstance(reason := run.reason, Abort) and reason is not stored:
@@ -222,7 +218,7 @@ class Supervisor:
                     source.journal.mark_stopping(reason)
                     await source.journal.stored()
                 else:
-                    await source.wait_until(source.is_settled)
+                    await source.wait_until(source.has_stored_all)
             if not isinstance(source.journal.row.reason, Abort):
                 run.abort_heeded = reason
                 return LeaseLost()
@@ -274,12 +270,14 @@ class Supervisor:
         journal = self.run.journal
         resumable = self.run.phase == "at_rest" and journal.row.status in RESUMABLE
         if resumable and journal.failure is None and not journal.keeper.closed:
-            # This is shielded so that the record is current however the block is left.
-            with (
-                trio.move_on_after(journal.keeper.transaction_timeout, shield=True),
-                contextlib.suppress(StoreError, RunNotFound),
-            ):
-                await journal.catch_up()
+            await past_ctrl_c(self._catch_up)
+
+    @enable_ki_protection
+    async def _catch_up(self) -> None:
+        # This is shielded so that the record is current however the block is left.
+        limit = trio.move_on_after(self.run.journal.keeper.transaction_timeout, shield=True)
+        with limit, contextlib.suppress(StoreError, RunNotFound):
+            await self.run.journal.catch_up()
 
     def block_exited(self) -> None:
         """Stop watching. From now on only `Runner.stop` reaches the run."""
@@ -305,7 +303,7 @@ class Supervisor:
 
     def is_over(self) -> bool:
         """Return whether `wait` may return, and the run's readers have had their last event."""
-        return self.run.is_settled() and not self.is_held_back
+        return self.run.has_stored_all() and not self.is_held_back
 
     @property
     def error(self) -> Exception | None:

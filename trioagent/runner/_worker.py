@@ -59,14 +59,14 @@ class Worker:
         self.draining = True
         for run in list(self.live):
             # A child cannot be picked up by itself, so its whole tree is handed over.
-            (run if self.nested else run.root).scope.stop(LEAVING)
+            (run if self.nested else run.outermost).scope.stop(LEAVING)
             run.scope.stop(LEAVING)
 
     async def drain(self) -> None:
         """Hand the runs over, and wait until they are stored."""
         self.hand_over()
         for run in list(self.live):
-            await run.wait_until(run.is_settled)
+            await run.wait_until(run.has_stored_all)
 
     @enable_ki_protection
     async def close(self, reason: StopReason | None) -> None:

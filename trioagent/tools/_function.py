@@ -16,6 +16,8 @@ R = TypeVar("R")
 
 
 class Options(TypedDict, total=False):
+    """The keyword arguments of `tool`, which says what each one means."""
+
     name: str | None
     timeout: float | None
     replay: bool | None

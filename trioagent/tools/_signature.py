@@ -13,7 +13,6 @@ from typing import Annotated, Any
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
-from ..records._values import copy_json
 from ._context import RunContext, StepContext, ToolContext
 from ._tool import InvalidArguments
 from ._validation import explain_misfit
@@ -74,8 +73,7 @@ class Signature:
 
     def values(self, args: Mapping[str, Any]) -> dict[str, Any]:
         try:
-            # A copy, so that each call gets values of its own, however often `args` are bound.
-            checked = self._model.model_validate(copy_json(args))
+            checked = self._model.model_validate(dict(args))
         except Exception as error:
             raise InvalidArguments(explain_misfit(error)) from error
         return {name: getattr(checked, key) for name, key in self._fields.items()}
@@ -144,6 +142,8 @@ def _is_context(hint: Any) -> bool:
 
 
 class _WithoutTitles(GenerateJsonSchema):
+    """Leaves out the titles of fields, which cost tokens and only repeat their names."""
+
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
 
     def field_title_should_be_set(self, schema: object) -> bool:

@@ -24,13 +24,13 @@ from ._stops import HasHandler, bring_to_rest, end_without_owner
 from ._turns import BlockingRun, TurnGrant, take_turn
 
 
-class Caller(NamedTuple):
+class ParentCall(NamedTuple):
     """The tool call under which a run is claimed."""
 
     run_id: str
     owner: str
     call_id: str
-    # Whether its run is in the store of the run that is claimed.
+    # Whether the parent and the run that is claimed are in one store.
     same_store: bool
 
 
@@ -44,7 +44,7 @@ class Claim(NamedTuple):
     answers: list[Answer]
     owner: str
     lease: float
-    caller: Caller | None
+    parent_call: ParentCall | None
     # Whether `recover` makes it, and not a caller who has asked for this run.
     recovering: bool
     has_handler: HasHandler
@@ -62,10 +62,14 @@ class Claimed(NamedTuple):
 
 def claim(tx: Transaction, wanted: Claim) -> Claimed | None:
     """Take the run, or return None if it has moved on since the claimant read it."""
-    if wanted.caller is not None:
+    if wanted.parent_call is not None:
         # A worker that has lost the parent must not start or take over its children.
-        parent = tx.run(wanted.caller.run_id)
-        lost = wanted.caller.same_store if parent is None else parent.owner != wanted.caller.owner
+        parent = tx.run(wanted.parent_call.run_id)
+        lost = (
+            wanted.parent_call.same_store
+            if parent is None
+            else parent.owner != wanted.parent_call.owner
+        )
         if lost:
             raise Fenced
     row = tx.run(wanted.row.id)
@@ -74,9 +78,9 @@ def claim(tx: Transaction, wanted: Claim) -> Claimed | None:
     return _create(tx, wanted) if row is None else _take_over(tx, row, wanted)
 
 
-def check_free(row: RunRow, caller: Caller | None, *, owned: bool) -> None:
+def check_free(row: RunRow, parent_call: ParentCall | None, *, owned: bool) -> None:
     """Raise `RunBusy` for an owned run, unless the claimant is the call that it belongs to."""
-    if owned and (caller is None or caller.call_id != row.parent_call_id):
+    if owned and (parent_call is None or parent_call.call_id != row.parent_call_id):
         raise RunBusy(
             f"run {row.id} is {row.status} under a live owner: follow it with runner.events(), "
             "or stop it first",
@@ -109,7 +113,7 @@ def _create(tx: Transaction, wanted: Claim) -> Claimed:
 def _take_over(tx: Transaction, row: RunRow, wanted: Claim) -> Claimed | None:
     """Claim a run that exists, and store the answers that come with the claim."""
     owned = is_owned(tx, row)
-    check_free(row, wanted.caller, owned=owned)
+    check_free(row, wanted.parent_call, owned=owned)
     if wanted.recovering and not is_handed_over(row, owned=owned):
         raise RunBusy(f"run {row.id} no longer waits for a worker", run_id=row.id)
     # An Abort above this run must reach it, even if its owner died before passing it on.

@@ -41,8 +41,8 @@ class Batch:
     needs_shared_refresh: bool = False
     # An Abort that has reached the owner. It is stored before the tools have unwound.
     abort: StopReason | None = None
-    # The calls that end here and may have left a nested run unfinished, which is then aborted.
-    # It inherits `abort_for_children`, if its parent is under one.
+    # The calls that end in this batch. A nested run that they have left unfinished is aborted.
+    # If an Abort has reached the owner, such a child inherits it from `abort_for_children`.
     ended_calls: Collection[str] = ()
     abort_for_children: StopReason | None = None
     # Set to ask for the run's turn in its session, which may abort the run ahead of it.

@@ -7,9 +7,11 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from ...records._conversation import uncopied
 from ...records._events import ModelMessage, ToolResult, UserMessage
 from ...records._parts import File, Image, Reasoning, Text, ToolCall, UserPart
 from ...records._request import ModelRequest
+from ...records._transcript import as_told_to
 from ...records._values import to_readable
 
 # This stands between a tool's result and the user's next message, where a stop left no reply.
@@ -92,7 +94,7 @@ def _messages(request: ModelRequest, origin: str) -> list[Json]:
     taken: set[str] = set()
     wire_ids: dict[str, str] = {}
 
-    for event in request.transcript():
+    for event in as_told_to(request.agent, uncopied(request.messages)):
         previous = messages[-1]["role"] if messages else None
         if isinstance(event, UserMessage):
             if previous == "tool":

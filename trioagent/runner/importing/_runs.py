@@ -188,7 +188,7 @@ class _ImportedRun:
 
     def _check_summary(self, summary: Summary) -> None:
         conversation = self._history.conversations.get(summary.branch)
-        shown, cut = conversation.settled if conversation else (), summary.replaces
+        shown, cut = conversation.placed if conversation else (), summary.replaces
         if not 0 < cut <= len(shown):
             raise ValueError(f"it replaces {cut} messages, and there are {len(shown)}")
         if cut < len(shown) and isinstance(shown[cut], ToolResult):
