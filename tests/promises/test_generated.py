@@ -98,6 +98,7 @@ async def test_a_run_that_cannot_be_recovered_is_logged_once(store, agent, gate,
 
 # Where each mutant shows soonest, if not in SIBLINGS under all faults.
 HINTS = {
+    "a new run sees the turn of a dead owner's Rollback": (OVERDUE, ["abort", "rollback", "crash"]),
     "an Abort after the Detach is stored is ignored": (SIBLINGS, ["rollback"]),
     "a stored Abort loses to the owner's ending": (SIBLINGS, ["abort"]),
     "the first reason stays, however weak": (SIBLINGS, ["detach", "abort"]),

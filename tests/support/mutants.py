@@ -26,7 +26,7 @@ from trioagent.records import _calls as _receipts
 from trioagent.records import _conversation, _history, _lifecycle, _questions, _rows
 from trioagent.runner import _admission, _supervisor
 from trioagent.stopping import _scope
-from trioagent.transactions import _claims, _fence, _stops
+from trioagent.transactions import _claims, _fence, _stops, _turns
 
 Attempt, Conversation = _attempt.Attempt, _conversation.Conversation
 Journal, Supervisor, Toolbox = _journal.Journal, _supervisor.Supervisor, _toolbox.Toolbox
@@ -58,6 +58,8 @@ class Mutant(NamedTuple):
 
 # fmt: off
 MUTANTS = [
+    Mutant(4, "a new run sees the turn of a dead owner's Rollback", _turns.take_turn,
+           "session_events(tx, row.session)", "[e for r in in_order(rows) for e in tx.events(r.id)]"),
     Mutant(1, "an Abort seals only the first open call", _lifecycle.conclude,
            'key=lambda c: c.phase != "open")]', 'key=lambda c: c.phase != "open")[:1]]'),
     Mutant(1, "a resume forgets an open call", Conversation.unfinished_calls,
@@ -102,7 +104,7 @@ MUTANTS = [
            "await self._run_cleanups(", "self.settled and await self._run_cleanups("),
     Mutant(7, "a toolset's close is not shielded", _resources._OpenResource.leave,
            "deadline, self._ready.is_set()", "deadline, False"),
-    Mutant(7, "the abort handler is not shielded", _abort_handler._outcome_in_time,
+    Mutant(7, "the abort handler is not shielded", _abort_handler._in_time,
            "Cleanup(seconds, None)", "trio.move_on_after(seconds)"),
     Mutant(8, "the fence is skipped", _fence.append,
            "row is None or row.owner != owner", "row is None"),
