@@ -21,6 +21,8 @@ LAYERS = {
     "JSON of events and rows": r"trioagent/records/_codec",
     "`records`": r"trioagent/records/",
     "`agents` and `tools`": r"trioagent/(agents|tools)/|/pydantic/",
+    "`transactions`": r"trioagent/transactions/",
+    "`engine`": r"trioagent/engine/",
     "`runner`": r"trioagent/runner/",
     "`stopping`": r"trioagent/stopping/",
     "`stores`, with SQL": r"trioagent/stores/",

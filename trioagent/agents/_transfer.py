@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..tools._context import ToolContext
-from ..tools._tool import InvalidArguments, Tool
+from ..tools._tool import InvalidArguments, Tool, string_parameter
 
 
 class TransferToAgent(Tool):
@@ -27,12 +27,7 @@ class TransferToAgent(Tool):
 
     @property
     def parameters(self) -> Mapping[str, Any]:
-        return {
-            "type": "object",
-            "properties": {"agent_name": {"type": "string", "enum": list(self._agents)}},
-            "required": ["agent_name"],
-            "additionalProperties": False,
-        }
+        return string_parameter("agent_name", enum=list(self._agents))
 
     def bind(self, args: Mapping[str, Any]) -> Callable[[ToolContext], Any]:
         if args.keys() != {"agent_name"} or args["agent_name"] not in list(self._agents):

@@ -13,7 +13,7 @@ import trio
 from ..agents._agent import STOP_STREAMING
 from ..stopping._tree import blocks_around_caller
 from ..tools._context import ToolContext
-from ..tools._tool import InvalidArguments, Tool
+from ..tools._tool import Tool, string_argument, string_parameter
 from ._attempt import CallScope
 
 # For how many seconds the model is kept waiting before it is told that the stop is pending.
@@ -32,16 +32,10 @@ class StopStreaming(Tool):
 
     @property
     def parameters(self) -> Mapping[str, Any]:
-        return {
-            "type": "object",
-            "properties": {"function_name": {"type": "string", "description": "The tool's name."}},
-            "required": ["function_name"],
-            "additionalProperties": False,
-        }
+        return string_parameter("function_name", description="The tool's name.")
 
     def bind(self, args: Mapping[str, Any]) -> Callable[[ToolContext], Any]:
-        if args.keys() != {"function_name"} or not isinstance(args["function_name"], str):
-            raise InvalidArguments("it takes one argument, function_name, which is a string")
+        string_argument(args, "function_name")
         return _report
 
 

@@ -18,17 +18,10 @@ from ..records._state import Change, is_shared
 from ..records._values import dumps
 from ..stopping._tree import blocks_around_caller
 from ..tools._context import ToolContext
-from ..tools._tool import Confirm, InvalidArguments
+from ..tools._tool import Confirm, string_argument, string_parameter
 from ._admission import Request
 from ._nesting import RunScope
 from ._run import RunBlock
-
-_PARAMETERS = {
-    "type": "object",
-    "properties": {"request": {"type": "string", "description": "What to ask of this agent."}},
-    "required": ["request"],
-    "additionalProperties": False,
-}
 
 
 class AgentStopped(Exception):
@@ -67,12 +60,10 @@ class AgentTool(Delegate):
 
     @property
     def parameters(self) -> Mapping[str, Any]:
-        return _PARAMETERS
+        return string_parameter("request", description="What to ask of this agent.")
 
     def bind(self, args: Mapping[str, Any]) -> Callable[[ToolContext], Any]:
-        if args.keys() != {"request"} or not isinstance(args["request"], str):
-            raise InvalidArguments("it takes one argument, request, which is a string")
-        return functools.partial(self._ask, args["request"])
+        return functools.partial(self._ask, string_argument(args, "request"))
 
     @enable_ki_protection
     async def _ask(self, text: str, ctx: ToolContext) -> Any:

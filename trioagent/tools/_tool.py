@@ -108,6 +108,23 @@ class Tool(ABC):
         return f"<tool {self.name}>"
 
 
+def string_parameter(name: str, **schema: Any) -> Mapping[str, Any]:
+    """Return the `parameters` of a built-in tool that takes one string."""
+    return {
+        "type": "object",
+        "properties": {name: {"type": "string", **schema}},
+        "required": [name],
+        "additionalProperties": False,
+    }
+
+
+def string_argument(args: Mapping[str, Any], name: str) -> str:
+    """Return the one argument of such a tool, or raise `InvalidArguments`."""
+    if args.keys() != {name} or not isinstance(text := args[name], str):
+        raise InvalidArguments(f"it takes one argument, {name}, which is a string")
+    return text
+
+
 class Toolset(trio.abc.AsyncResource):
     """Tools that share a resource, such as a connection.
 
