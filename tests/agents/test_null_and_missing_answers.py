@@ -14,6 +14,7 @@ from trioagent import (
     Runner,
     Sequential,
     Workflow,
+    exit_loop,
 )
 from trioagent.testing import call
 
@@ -133,7 +134,7 @@ async def test_a_misfit_whose_turn_a_hook_ends_fails_and_a_resume_asks_again(sto
     agent = scripted("many", "", "3", output_type=int, output_key="total", hooks=hooks)
     async with Runner(ENDING_WITH[shape](agent), store=store) as runner:
         for requests in (1, 2):
-            with pytest.raises(InvalidOutput, match="before a hook ended its turn"):
+            with pytest.raises(InvalidOutput, match="before a hook called end_turn"):
                 await runner.run("go", run_id="r", session="s")
             record = await runner.get("r")
             assert (record.status, record.output) == ("failed", None)
@@ -163,7 +164,7 @@ ENDING_HOOKS = ["before_agent", "before_model", "after_model"]
 async def test_a_run_does_not_complete_without_its_typed_answer(shape, hook):
     async with Runner(ENDING_WITH[shape](never_answers(hook))) as runner:
         for _ in range(2):
-            with pytest.raises(InvalidOutput, match="ended the turn of agent with no answer"):
+            with pytest.raises(InvalidOutput, match="left agent with no answer"):
                 await runner.run("go", run_id="r")
             record = await runner.get("r")
             assert (record.status, record.output) == ("failed", None)
@@ -191,13 +192,24 @@ async def test_a_missing_answer_is_an_error_for_the_caller_of_an_agent_tool(hook
     assert "with no answer" in result.value
 
 
-async def test_after_agent_can_give_the_missing_answer_on_a_resume(store):
-    async with Runner(never_answers("after_model"), store=store) as runner:
-        with pytest.raises(InvalidOutput):
+@pytest.mark.parametrize(("shape", "named"), [("itself", "agent"), ("sequential", "all")])
+async def test_the_hook_that_the_error_names_can_give_the_missing_answer(store, shape, named):
+    root = ENDING_WITH[shape](never_answers("after_model"))
+    async with Runner(root, store=store) as runner:
+        with pytest.raises(InvalidOutput, match=f"the after_agent hook of {named} "):
             await runner.run("go", run_id="r")
-    agent = never_answers("after_model", after_agent=lambda ctx, text: 3)
-    async with Runner(agent, store=store) as runner:
+    hooks = Hooks(after_agent=lambda ctx, text: 3 if ctx.agent == named else None)
+    async with Runner(root, store=store, hooks=hooks) as runner:
         assert (await finish(runner, "r")).output == 3
+
+
+async def test_a_tool_that_ends_the_step_and_returns_nothing_gives_no_answer():
+    typed = scripted(call("exit_loop"), tools=[exit_loop], output_type=int)
+    async with Runner(typed) as runner:
+        with pytest.raises(InvalidOutput, match="left agent with no answer"):
+            await runner.run("go")
+    async with Runner(Loop("all", [scripted("3", name="first", output_type=int), typed])) as runner:
+        assert (await runner.run("go")).output == 3
 
 
 @pytest.mark.parametrize("hook", ["before_agent", "after_agent"])

@@ -1,4 +1,4 @@
-"""What `max_model_calls` counts: the whole replies and summaries of one run's models."""
+"""What `max_model_calls` counts: the whole replies of one run's models."""
 
 import pytest
 import trio
@@ -18,7 +18,9 @@ from trioagent import (
     Runner,
     Sequential,
     Summary,
+    ToolResult,
     Workflow,
+    tool,
 )
 from trioagent.testing import ScriptedModel, call
 
@@ -71,6 +73,24 @@ async def test_the_limit_waits_for_a_slow_reply_that_is_being_paid_for(autojump_
         await run_to_the_limit(runner, 4)
         assert (await stored(runner))[-1].text == "at last"
     assert asked(quick) == 3
+
+
+@pytest.mark.parametrize("in_a_workflow", [False, True])
+async def test_the_limit_lets_the_calls_of_another_branch_finish(autojump_clock, in_a_workflow):
+    @tool(replay=False)
+    async def pay():
+        await trio.sleep(100)
+        return "paid"
+
+    async def flow(ctx):
+        await ctx.run(quick)
+
+    payer = scripted(call("pay"), "done", name="payer", tools=[pay])
+    quick = scripted(call("look"), tools=[look])
+    root = Parallel("both", [payer, Workflow("flow", flow, [quick]) if in_a_workflow else quick])
+    async with Runner(root, max_model_calls=3) as runner:
+        await run_to_the_limit(runner, 3)
+        assert (await stored(runner, ToolResult))[-1].value == "paid"
 
 
 async def test_the_limit_holds_across_resumes_and_its_last_call_can_be_used(store):
@@ -126,15 +146,15 @@ async def test_a_reply_that_a_hook_replaces_counts_once(hook):
 
 
 @pytest.mark.parametrize("limit", [2, 3, 4, 5])
-async def test_summaries_count(store, limit):
+async def test_summaries_do_not_count_and_none_is_paid_for_at_the_limit(store, limit):
     writer = scripted("the gist")
     compaction = Compaction(after_messages=2, keep=1, model=writer.model)
     agent = scripted(call("look"), tools=[look], compaction=compaction)
     for _ in range(2):
         async with Runner(agent, store=store, max_model_calls=limit) as runner:
             await run_to_the_limit(runner, limit)
-            assert len(await stored(runner, Summary)) == asked(writer) == limit // 2
-        assert asked(agent, writer) == limit
+            assert len(await stored(runner, Summary)) == asked(writer) == limit - 1
+        assert asked(agent) == limit
 
 
 @pytest.mark.parametrize("limit", [1, 2])

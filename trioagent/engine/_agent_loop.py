@@ -113,7 +113,7 @@ def _check_answer(step: Step, agent: Agent) -> bool:
         actions = progress.actions
         ended_by_hook = actions.ends_turn and not (progress.ended_by or actions.transfer)
         if ended_by_hook or progress.corrections >= agent.output_retries:
-            tries = "before a hook ended its turn"
+            tries = "before a hook called end_turn()"
             tries = tries if ended_by_hook else f"in {progress.corrections + 1} tries"
             raise InvalidOutput(
                 f"the answer of {agent.name} did not fit its output_type {tries} ({misfit}): "

@@ -58,7 +58,7 @@ def stored_answer(ended: AgentEnded) -> StepAnswer:
 
 
 def no_answer(agent: BaseAgent) -> StepAnswer:
-    """Return what comes of a step that a hook has ended before its agent answered."""
+    """Return what comes of a step that the user's code has ended before its agent answered."""
     is_typed = isinstance(agent, Agent) and agent._output is not None
     return StepAnswer(typed_by=agent.name if is_typed else None)
 
@@ -66,12 +66,13 @@ def no_answer(agent: BaseAgent) -> StepAnswer:
 def answer_of_agent(agent: Agent, progress: StepProgress) -> StepAnswer:
     """Return the model's answer, or else the result of the tool that has ended the step.
 
-    Such a result is the tool's own business, and is not checked against the `output_type`.
+    Such a result is the tool's own business, and is not checked against the `output_type`. A tool
+    that returns nothing gives no answer.
     """
     if progress.answer is not None:
         answer = _of_value(agent, progress.answer.text)
-    elif progress.ended_by is not None:
-        answer = _of_value(None, "" if progress.ended_by.value is None else progress.ended_by.value)
+    elif progress.ended_by is not None and progress.ended_by.value is not None:
+        answer = _of_value(None, progress.ended_by.value)
     else:
         answer = no_answer(agent)
     return answer._replace(actions=progress.actions)

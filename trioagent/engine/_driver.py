@@ -54,7 +54,9 @@ async def _drive(run: LiveRun, wait_for_turn: Callable[[], Awaitable[None]]) -> 
             await take_with_transfers(Step(run, _first_agent(run), ROOT_PATH, ""))
             run.end_with(Answered())
     except Paused:
-        if not run.stopping:
+        if not run.stopping and run.error_once_paused is not None:
+            run.fail(run.error_once_paused)
+        elif not run.stopping:
             run.end_with(Waiting())
     except Exception as error:
         run.fail(error)
@@ -128,7 +130,7 @@ def _stores_its_start(step: Step) -> bool:
     if step.key != ROOT_PATH:
         return True
     if history.has_replies or history.steps:
-        return False  # It began without one, under other code.
+        return False  # The code that began this run stored no start, and it is too late now.
     # A resume must find which agent has the conversation, and what the user's code did first.
     transferred = len(step.lineage) > 1 or history.current_agent not in (None, step.agent.name)
     return transferred or isinstance(step.agent, Workflow) or bool(step.hooks("before_agent"))
@@ -215,9 +217,10 @@ async def _end(
     """Store the end of a step. The last step's is left queued, to go with the run's ending."""
     run, journal, is_last = step.run, step.run.journal, _is_last(step, change)
     if is_last and answer.typed_by and not answer.text:
+        hook = "after_agent" if started is None else "before_agent"
         raise InvalidOutput(
-            f"a hook ended the turn of {answer.typed_by} with no answer, and the run needs one "
-            "that fits its output_type: have before_agent or after_agent return one"
+            f"end_turn() left {answer.typed_by} with no answer, and the run needs one that fits "
+            f"its output_type: have the {hook} hook of {step.agent.name} return one, and resume"
         )
     change.only(is_temp).apply_to(run.temp)
     if started is not None:

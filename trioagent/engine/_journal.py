@@ -6,7 +6,8 @@ Every write of a live run goes through its journal. Three invariants make the st
   queue, and all that is queued with no `await` in between is one transaction.
 - One batch is written at a time, in order, and a write is never cancelled.
 - `row`, `history`, `receipts` and `events` show only what is committed. So neither the engine nor a
-  reader can act on something that a crash would take back.
+  reader can act on something that a crash would take back. (A claim's answers are put in the
+  history just before it commits, and no task starts until it has.)
 
 After one write has failed, the rest are dropped. The run then reads as it would after a crash.
 """
@@ -105,7 +106,7 @@ class Journal:
         self._on_child_aborted[call_id] = on_aborted
 
     def end(self, write: LastWrite) -> None:
-        """Queue the run's ending. Losing the row to that write is then no loss of the lease."""
+        """Queue the run's ending. That write gives up the row, which must not read as LeaseLost."""
         self.lease.letting_go = True
         self.batch.last_write = write
 

@@ -39,7 +39,8 @@ class Work(Generic[Outcome]):
 
     The key is the same in every process, so work whose outcome is stored is never done again.
     A step is keyed by its path, and an attempt by its call's id. Work that cannot be stopped by
-    itself has its run's scope.
+    itself has its run's scope. All the steps of a run are taken by its driver, so in
+    `LiveRun.work` one bare `Work` stands for them.
     """
 
     __slots__ = ("key", "outcome", "run", "scope")
@@ -93,7 +94,9 @@ class LiveRun:
     tasks: trio.Nursery = attrs.field(init=False)
     phase: Phase = "claiming"
     ending: Ending | None = None
-    # The work that a stop has to wait for, by key: the driver, and each attempt.
+    # What the run fails with once all its branches have ended or paused, if one has met a limit.
+    error_once_paused: Exception | None = None
+    # The work that a stop has to wait for: the driver, and each attempt under its call's id.
     work: dict[str, Work[Any]] = attrs.Factory(dict)
     # From the cancel on: the scopes whose stops reach this run, its own first.
     stop_scopes: Sequence[StopScope] = ()
@@ -152,7 +155,7 @@ class LiveRun:
             error.run_id = self.id
         if not self.stopping:
             self.end_with(Failed(text, error))
-        # Every branch of a `Parallel` may meet the same error, which is worth saying only once.
+        # Several branches of a `Parallel` may meet the same error, which is worth saying once.
         elif not (isinstance(self.ending, Failed) and self.ending.error == text):
             logger.warning("run %s raised while it was stopping: %s", self.id, text)
 

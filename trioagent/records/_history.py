@@ -21,7 +21,6 @@ from ._events import (
     RunEnded,
     Seen,
     StateEvent,
-    Summary,
     ToolResult,
     UserMessage,
     change_of,
@@ -79,7 +78,7 @@ class History:
         """Reset what is known of the latest run alone."""
         self.steps: dict[str, StoredStep] = {}
         self.questions = Questions()
-        # The count that `max_model_calls` limits: the whole replies and summaries of models.
+        # The count that `max_model_calls` limits: the whole replies of models.
         self.model_calls = 0
         # The messages that hooks and workflows have given in a model's place.
         self.other_replies = 0
@@ -102,8 +101,6 @@ class History:
                     self.other_replies += event.asked_at is None
                 if self._positions:
                     self._join_into(event.branch)
-            case Summary():
-                self.model_calls += 1
             case UserMessage(seq=1):
                 self._begin_run()
             case UserMessage() | RunEnded(status="failed"):  # These concern every branch.

@@ -127,8 +127,8 @@ class PhaseRule(NamedTuple):
     may_become: set[Phase]
 
 
-# A run goes from "claiming" straight to "at_rest" if there is nothing to run, and from any later
-# phase only if an exception has cut its supervisor short.
+# A run goes from "claiming" straight to "at_rest" if there is nothing to run. From "working" and
+# "unwinding" it does so only if an exception has cut its supervisor short.
 # fmt: off
 PHASES: dict[Phase, PhaseRule] = {
     #                          messages work   open   owned  may become

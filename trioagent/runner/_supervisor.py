@@ -145,13 +145,16 @@ class Supervisor:
         elif isinstance(reason, Abort) and self._a_stop_still_counts():
             if run.source_of(reason) is run:
                 run.journal.mark_stopping(reason)
-            # `_unwind` writes it. Waking tasks during the cancel itself would make the order in
-            # which they run depend on Trio's order of delivery, and a schedule would not replay.
+            # The Abort is only queued, and `_unwind` stores it. Waking tasks during the cancel
+            # would make their order depend on Trio's, and a race kit schedule would not replay.
             if run.phase == "unwinding":
                 run.journal.wake()
 
     def _a_stop_still_counts(self) -> bool:
-        """Return whether a stop can change the ending. Once the run has its answer, none does."""
+        """Return whether a stop can change the ending.
+
+        Once the run has its answer, no stop of this process does. An Abort then counts as late.
+        """
         return PHASES[self.run.phase].ending_is_open and not isinstance(self.run.ending, Answered)
 
     # 2. The tasks unwind.
@@ -165,7 +168,7 @@ class Supervisor:
         with run.grace:
             # Tools that unwind at once do so now, and the whole stop is then one commit.
             await trio.lowlevel.cancel_shielded_checkpoint()
-            while run.work:
+            while run.work:  # Each piece queues its receipt, and removes itself, as it unwinds.
                 await journal.flush()
                 if run.work:
                     await journal.changed()
@@ -191,6 +194,7 @@ class Supervisor:
             with self._shield_for_writes():
                 while journal.writing:
                     await journal.changed()
+        # The driver may have got its answer during those waits.
         if reason is not None and self._a_stop_still_counts():
             run.ending = with_stop(run.ending, reason)
             journal.cut_replies()
@@ -247,6 +251,7 @@ class Supervisor:
         while run.late_abort_is_due:
             run.enter("aborting_late")
             run.abort_heeded = run.reason
+            # This is shielded because the Abort has cancelled the block, and must still be stored.
             # Another worker may have taken the run by now, and then has to stop it.
             seconds = keeper.transaction_timeout + settings.grace + settings.on_abort_timeout
             try:
