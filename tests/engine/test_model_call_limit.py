@@ -79,7 +79,7 @@ async def test_the_limit_waits_for_a_slow_reply_that_is_being_paid_for(autojump_
 async def test_the_limit_lets_the_calls_of_another_branch_finish(autojump_clock, in_a_workflow):
     @tool(replay=False)
     async def pay():
-        await trio.sleep(100)
+        await trio.sleep(4)
         return "paid"
 
     async def flow(ctx):
@@ -88,9 +88,45 @@ async def test_the_limit_lets_the_calls_of_another_branch_finish(autojump_clock,
     payer = scripted(call("pay"), "done", name="payer", tools=[pay])
     quick = scripted(call("look"), tools=[look])
     root = Parallel("both", [payer, Workflow("flow", flow, [quick]) if in_a_workflow else quick])
-    async with Runner(root, max_model_calls=3) as runner:
+    async with Runner(root, max_model_calls=3, grace=5) as runner:
         await run_to_the_limit(runner, 3)
         assert (await stored(runner, ToolResult))[-1].value == "paid"
+
+
+@pytest.mark.parametrize(("background", "seconds"), [(False, 5), (True, 0)])
+async def test_a_call_that_never_ends_cannot_hold_up_the_limit(autojump_clock, background, seconds):
+    @tool(background=background)
+    async def watch():
+        await trio.sleep_forever()
+
+    watcher = scripted(call("watch"), "watching", name="watcher", tools=[watch])
+    root = Parallel("both", [watcher, scripted(call("look"), tools=[look])])
+    async with Runner(root, max_model_calls=9, grace=5) as runner:
+        began = trio.current_time()
+        await run_to_the_limit(runner, 9)
+        assert trio.current_time() - began == seconds
+
+
+async def test_a_branch_gets_the_place_that_a_summary_gives_back(autojump_clock):
+    async def summary(request):
+        await trio.sleep(10)
+        return "the gist"
+
+    async def late(ctx):
+        await trio.sleep(5)
+
+    first = scripted(
+        call("look"),
+        name="first",
+        tools=[look],
+        compaction=Compaction(after_messages=2, keep=1, model=ScriptedModel(summary)),
+        hooks=Hooks(before_model=lambda ctx, request: "from code" if request.step else None),
+    )
+    second = scripted("done", name="second", hooks=Hooks(before_agent=late))
+    async with Runner(Parallel("both", [first, second]), max_model_calls=2) as runner:
+        record = await runner.run("go", run_id="r")
+        assert record.output == {"first": "from code", "second": "done"}
+        assert len(await stored(runner, Summary)) == 1
 
 
 async def test_the_limit_holds_across_resumes_and_its_last_call_can_be_used(store):

@@ -12,6 +12,7 @@ import time
 from typing import Any
 
 import attrs
+import trio
 from trio.lowlevel import disable_ki_protection
 
 from ..agents._agent import Agent
@@ -30,7 +31,7 @@ from ..tools._context import State, StepContext
 from ..tools._tool import Toolset
 from ._live_run import LiveRun
 from ._probe import probe
-from ._step import Paused, Step
+from ._step import Step
 from ._toolbox import Toolbox
 from ._tracer import NO_SPAN
 
@@ -124,7 +125,7 @@ async def _request(
     step: Step, model: Model, fallback: Model | None, request: ModelRequest, reply_to: int | None
 ) -> ModelReply:
     """Get one reply, from `model` or else its fallback. With no `reply_to`, nothing is streamed."""
-    _reserve_model_call(step)
+    await _reserve_model_call(step)
     try:
         return await _generate(step, model, request, reply_to)
     except ModelError as error:
@@ -162,24 +163,28 @@ async def _generate(
 # The limits.
 
 
-def _reserve_model_call(step: Step) -> None:
-    """Take one of the run's `max_model_calls`, or pause the step if none is left.
+async def _reserve_model_call(step: Step) -> None:
+    """Take one of the run's `max_model_calls`, or raise `ModelCallLimit` if none is left.
 
     Replies that are on their way count too, or every branch of a `Parallel` would take the same
     last one. A reservation lasts until its reply is stored. If none comes, the run is ending.
     A summary needs one too, so that none is paid for at the limit, and gives it back.
     """
-    run, journal = step.run, step.run.journal
-    taken = journal.history.model_calls + len(journal.awaiting_reply)
-    if taken < run.settings.max_model_calls:
-        journal.awaiting_reply.add(step.branch)
-        return
-    # Failing at once would cut off the replies that other branches are paying for, and their calls.
-    run.error_once_paused = ModelCallLimit(
-        f"run {run.id} has had {taken} model calls, which is its limit: raise max_model_calls and "
-        "resume it, or abort it"
+    run, journal, history = step.run, step.run.journal, step.run.journal.history
+    while history.model_calls < run.settings.max_model_calls:
+        if history.model_calls + len(journal.awaiting_reply) < run.settings.max_model_calls:
+            journal.awaiting_reply.add(step.branch)
+            return
+        await journal.changed()
+    # Failing at once would cut off the calls of the last replies just as they start. The wait has
+    # an end, because a tool may be waiting for something that this branch was to do.
+    with trio.move_on_after(run.settings.grace):
+        while history.has_calls_to_finish:
+            await journal.changed()
+    raise ModelCallLimit(
+        f"run {run.id} has had {history.model_calls} model calls, which is its limit: "
+        "raise max_model_calls and resume it, or abort it"
     )
-    raise Paused
 
 
 def check_for_endless_loop(run: LiveRun, count: int, what: str) -> None:

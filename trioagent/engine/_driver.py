@@ -54,9 +54,7 @@ async def _drive(run: LiveRun, wait_for_turn: Callable[[], Awaitable[None]]) -> 
             await take_with_transfers(Step(run, _first_agent(run), ROOT_PATH, ""))
             run.end_with(Answered())
     except Paused:
-        if not run.stopping and run.error_once_paused is not None:
-            run.fail(run.error_once_paused)
-        elif not run.stopping:
+        if not run.stopping:
             run.end_with(Waiting())
     except Exception as error:
         run.fail(error)

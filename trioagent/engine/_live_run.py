@@ -94,8 +94,6 @@ class LiveRun:
     tasks: trio.Nursery = attrs.field(init=False)
     phase: Phase = "claiming"
     ending: Ending | None = None
-    # What the run fails with once all its branches have ended or paused, if one has met a limit.
-    error_once_paused: Exception | None = None
     # The work that a stop has to wait for: the driver, and each attempt under its call's id.
     work: dict[str, Work[Any]] = attrs.Factory(dict)
     # From the cancel on: the scopes whose stops reach this run, its own first.

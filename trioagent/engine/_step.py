@@ -23,7 +23,7 @@ E = TypeVar("E", bound=Event)
 
 
 class Paused(BaseException):
-    """A step cannot go on, because its run is stopping, or it lacks an answer or a model call.
+    """A step cannot go on, because its run is stopping or because it waits for an answer.
 
     It is no `Exception`, so that it passes through the `except` clauses of a user's workflow.
     """

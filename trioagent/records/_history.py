@@ -88,6 +88,15 @@ class History:
         """Whether the latest run has got as far as a first reply, from a model or not."""
         return bool(self.model_calls or self.other_replies)
 
+    @property
+    def has_calls_to_finish(self) -> bool:
+        """Whether any branch has an open call that does not wait for an answer."""
+        return any(
+            each.is_open(call.id) and call.id not in self.questions.waiting_calls
+            for each in self.conversations.values()
+            for call in each.unfinished_calls
+        )
+
     def add(self, event: Event) -> None:
         """Take in the next stored event."""
         if self.questions.open or isinstance(event, Question):
