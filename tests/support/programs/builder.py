@@ -61,7 +61,8 @@ def _build(program, ends_early, timed):
     toolsets = [Queued()] * (program.bridge == "queued")
     if program.toolset:
         toolsets.append(held.resource() if program.bridge else toolset)
-    agent = _Builder(options, toolsets, held).agent("root", program.step)
+    builder = _Builder(options, toolsets, held, "does='end_turn'" in repr(program))
+    agent = builder.agent("root", program.step)
     policy = {"Detach": Detach, "Handover": Handover, "Abort": Abort}[program.plain_cancel]
     limits = {"max_tokens": program.max_tokens, "max_seconds": program.max_seconds}
     return Scenario(
@@ -73,7 +74,7 @@ def _build(program, ends_early, timed):
         resume_on=(Flaky, InvalidOutput),
         state={"a": []},
         plain_cancel=policy,
-        hooks=[hooks_of("runner", hook) for hook in program.hooks],
+        hooks=[hooks_of("runner", hook, builder.typed) for hook in program.hooks],
         max_parallel_calls=program.cap,
         **{name: most for name, most in limits.items() if most},
         **options,
@@ -106,17 +107,26 @@ def _answer(question):
     return {"attempt": question.attempt}
 
 
+async def _answer_if_missing(ctx, text):
+    return None if text else {"by": "after_agent"}
+
+
 class _Builder:
-    def __init__(self, options, toolsets, held):
+    def __init__(self, options, toolsets, held, hooks_end_turns):
         self.options = options
         self.toolsets = toolsets
         self.held = held
+        self.hooks_end_turns = hooks_end_turns
+        self.typed = set()
 
     def agent(self, name, step, times=1, parent=None):
         """`times` is how often the agent is expected to have a turn."""
         step = Leaf(step) if isinstance(step, list) else step
-        hooks = [hooks_of(name, hook) for hook in step.hooks]
+        hooks = [hooks_of(name, hook, self.typed) for hook in step.hooks]
         if not isinstance(step, Group):
+            if step.misfits is not None:
+                self.typed.add(name)
+                hooks += [Hooks(after_agent=_answer_if_missing)] * self.hooks_end_turns
             return self.leaf(name, step, times, parent, hooks)
         times = times if step.kind in ("Sequential", "Parallel") else 2
         agents = [self.agent(f"{name}{n}", each, times) for n, each in enumerate(step.steps)]

@@ -83,7 +83,8 @@ def _add(ctx, key, name):
         ctx.state[key] = [*before, name] if isinstance(before, list) else [before, name]
 
 
-def hooks_of(name, spec):
+def hooks_of(name, spec, typed):
+    """`typed` names the agents with an `output_type`, whose run cannot end with no answer."""
     raised = []
 
     async def hook(ctx, *args):
@@ -92,6 +93,8 @@ def hooks_of(name, spec):
         _add(ctx, spec.key, f"{spec.when} of {name}")
         if spec.does in ("end_turn", "end_loop"):
             getattr(ctx, spec.does)()
+            if (spec.when, spec.does) == ("before_agent", "end_turn") and ctx.agent in typed:
+                return json.dumps({"by": spec.when})
         elif spec.does in ("raise", "refuse") and "tool" in spec.when:
             raise (Flaky if spec.does == "raise" else Refused)(name)
         elif spec.does == "raise" and not (raised and ctx.run_id == "run"):
