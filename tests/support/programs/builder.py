@@ -61,7 +61,7 @@ def _build(program, ends_early, timed):
     toolsets = [Queued()] * (program.bridge == "queued")
     if program.toolset:
         toolsets.append(held.resource() if program.bridge else toolset)
-    builder = _Builder(options, toolsets, held, "does='end_turn'" in repr(program))
+    builder = _Builder(options, toolsets, held, "does='end_turn'" in repr(program), set())
     agent = builder.agent("root", program.step)
     policy = {"Detach": Detach, "Handover": Handover, "Abort": Abort}[program.plain_cancel]
     limits = {"max_tokens": program.max_tokens, "max_seconds": program.max_seconds}
@@ -112,12 +112,12 @@ async def _answer_if_missing(ctx, text):
 
 
 class _Builder:
-    def __init__(self, options, toolsets, held, hooks_end_turns):
+    def __init__(self, options, toolsets, held, hooks_end_turns, typed):
         self.options = options
         self.toolsets = toolsets
         self.held = held
         self.hooks_end_turns = hooks_end_turns
-        self.typed = set()
+        self.typed = typed
 
     def agent(self, name, step, times=1, parent=None):
         """`times` is how often the agent is expected to have a turn."""
@@ -192,7 +192,9 @@ class _Builder:
         return script
 
     def nested(self, name, spec):
-        child = _Builder(self.options, [], self.held).agent(name, spec.step)
+        child = _Builder(self.options, [], self.held, self.hooks_end_turns, self.typed).agent(
+            name, spec.step
+        )
         options = {"background": spec.background, "confirm": spec.confirm and not spec.background}
         if spec.how == "AgentTool":
             return AgentTool(child, **options)
