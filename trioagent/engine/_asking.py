@@ -99,8 +99,8 @@ async def _with_hooks(
             return _to_reply(value, "before_model")
     try:
         # A reply that a hook may yet take back is not streamed, so it is given no `reply_to`.
-        models = agent.model, agent.fallback
-        reply = await _request(step, *models, request, None if after else reply_to)
+        streams_to = None if after else reply_to
+        reply = await _request(step, agent.model, agent.fallback, request, streams_to)
     except ModelError as error:
         step.check_not_stopping()
         if (value := await first_of(step.hooks("on_model_error"), ctx, request, error)) is None:

@@ -300,7 +300,6 @@ Seen: TypeAlias = UserMessage | ModelMessage | ToolResult | ToolReport | Correct
 
 
 T = TypeVar("T")
-_CONTAINERS = frozenset({dict, list, tuple})
 
 
 def private_copy(value: T) -> T:
@@ -312,9 +311,9 @@ def private_copy(value: T) -> T:
     if isinstance(value, (Event, ToolCall, Reasoning)):
         copy = object.__new__(type(value))
         for field in value.__attrs_attrs__:
-            if type(item := getattr(value, field.name)) in _CONTAINERS:
-                item = private_copy(item) if item else type(item)()
-            object.__setattr__(copy, field.name, item)
+            item = getattr(value, field.name)
+            nested = type(item) in (dict, list, tuple)
+            object.__setattr__(copy, field.name, private_copy(item) if nested else item)
     elif isinstance(value, tuple):
         copy = tuple(map(private_copy, value))
     else:

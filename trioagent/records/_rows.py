@@ -123,15 +123,13 @@ def _replace(row: RunRow, /, **fields: Any) -> RunRow:
 RunRow._replace = _replace  # type: ignore[assignment, method-assign]
 
 
-def with_events(
-    row: RunRow, events: Sequence[Event], now: float, *, requests: int = 0, **changes: Any
-) -> RunRow:
+def with_events(row: RunRow, events: Sequence[Event], now: float, *, requests: int = 0) -> RunRow:
     """Number `events`, which are about to be stored, and return the row that they lead to.
 
-    `requests` is how often a model was asked since the last write. `changes` are other fields
-    to set, which saves an owner's write from copying the row twice.
+    `requests` is how often a model was asked since the last write.
     """
     seq, progress, usage = row.last_seq, row.progress, row.usage
+    changes: dict[str, Any] = {}
     for event in events:
         seq += 1
         stamp(event, seq, now)
@@ -168,10 +166,10 @@ def with_shared(row: RunRow, events: Sequence[Event], shared: Mapping[str, Any])
     return row
 
 
-def renewal(row: RunRow, now: float) -> dict[str, Any]:
-    """Return the fields that change whenever a run's owner writes, which renews its lease."""
+def heard_from(row: RunRow, now: float) -> RunRow:
+    """Return the row of a run whose owner has just written, which renews its lease."""
     ran = now - row.seen_at if row.turn and now > row.seen_at else 0.0
-    return {"seen_at": now, "seconds": row.seconds + ran}
+    return row._replace(seen_at=now, seconds=row.seconds + ran)
 
 
 def in_order(rows: Iterable[RunRow]) -> list[RunRow]:

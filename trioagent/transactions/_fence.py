@@ -14,7 +14,7 @@ import attrs
 from ..records._calls import CallRow
 from ..records._events import Event
 from ..records._lifecycle import LastWrite, inherited, with_stop_request
-from ..records._rows import RunRow, renewal, with_events, with_shared
+from ..records._rows import RunRow, heard_from, with_events, with_shared
 from ..records._state import Change, is_shared
 from ..stopping._reasons import Abort, StopReason
 from ..stores._store import Transaction
@@ -66,7 +66,7 @@ def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
     if row is None or row.owner != owner:
         raise Fenced
     events = batch.events
-    row = with_events(row, events, time.time(), requests=batch.requests, **renewal(row, tx.now()))
+    row = with_events(heard_from(row, tx.now()), events, time.time(), requests=batch.requests)
     tx.add_events(run_id, events)
     tx.put_calls(run_id, batch.calls)
     for change in batch.shared_changes:
@@ -102,7 +102,7 @@ def renew(tx: Transaction, owners: Iterable[tuple[str, str]]) -> list[str]:
     for run_id, owner in owners:
         row = tx.run(run_id)
         if row is not None and row.owner == owner:
-            tx.put_run(row._replace(**renewal(row, tx.now())))
+            tx.put_run(heard_from(row, tx.now()))
         else:
             lost.append(owner)
     return lost

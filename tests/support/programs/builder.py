@@ -35,10 +35,11 @@ from trioagent_bridge import asyncio_tool
 def build_of(program):
     told = repr(program)
     ends_early = program.hooks or "end_turn" in told or not _is_plain(program.step)
-    return functools.partial(_build, program, ends_early, _is_timed(program, told))
+    hooks_end_turns = "does='end_turn'" in told
+    return functools.partial(_build, program, ends_early, _is_timed(program, told), hooks_end_turns)
 
 
-def _build(program, ends_early, timed):
+def _build(program, ends_early, timed, hooks_end_turns):
     toolset, held, refunds = Counted(), Held(), collections.Counter()
 
     async def handler(state, ctx):
@@ -61,7 +62,7 @@ def _build(program, ends_early, timed):
     toolsets = [Queued()] * (program.bridge == "queued")
     if program.toolset:
         toolsets.append(held.resource() if program.bridge else toolset)
-    builder = _Builder(options, toolsets, held, "does='end_turn'" in repr(program), set())
+    builder = _Builder(options, toolsets, held, hooks_end_turns, typed=set())
     agent = builder.agent("root", program.step)
     policy = {"Detach": Detach, "Handover": Handover, "Abort": Abort}[program.plain_cancel]
     limits = {"max_tokens": program.max_tokens, "max_seconds": program.max_seconds}
