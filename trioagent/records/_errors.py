@@ -62,3 +62,6 @@ class ModelCallLimit(TrioAgentError):
 
 class StoreError(TrioAgentError):
     """The store cannot be opened, read or written."""
+
+    # Whether the store works, and will never take this one write. Waiting is then of no use.
+    _is_refusal = False

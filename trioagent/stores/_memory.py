@@ -31,14 +31,16 @@ _ALL: _Key = "all", ""
 class MemoryStore(Store):
     """Keeps runs in memory, for as long as this object lives. Runners can share one.
 
-    Its leases go by Trio's clock, so a test can move them with a `MockClock`.
+    Its leases go by Trio's clock, so it works with a `MockClock`.
     """
 
     _poll_interval = math.inf
     _transaction_timeout = 30.0
+    _timeout = 0.0
+    _is_shared = False
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(trio.current_time)
         self._tables = _Tables()
         self._closed_at = 0.0
 
@@ -55,6 +57,17 @@ class MemoryStore(Store):
 
     @trio.lowlevel.enable_ki_protection
     async def _transact(self, job: Callable[[Transaction], T], *, write: bool) -> T:
+        result = self._run(job)
+        # Only a read lets other tasks run. Yielding after each write too would make a round take
+        # a tenth longer.
+        if not write:
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        return result
+
+    def _write_blocking(self, job: Callable[[Transaction], T], seconds: float) -> T:
+        return self._run(job)
+
+    def _run(self, job: Callable[[Transaction], T]) -> T:
         tx = _MemoryTransaction(self)
         try:
             result = job(tx)
@@ -64,10 +77,6 @@ class MemoryStore(Store):
             raise
         if tx.written:
             self._watcher(tx.written)
-        # Only a read lets other tasks run. Yielding after each write too would make a round take
-        # a tenth longer.
-        if not write:
-            await trio.lowlevel.cancel_shielded_checkpoint()
         return result
 
 
@@ -87,6 +96,12 @@ class _MemoryTransaction:
 
     def is_alive(self, owner: str) -> bool:
         return owner in self._store._claims
+
+    def is_own(self, owner: str) -> bool:
+        return owner in self._store._claims
+
+    def steady_for(self, at_least: float) -> float:
+        return self._store._disruptions.steady_for(at_least)
 
     def run(self, run_id: str) -> RunRow | None:
         return self._tables.runs.rows.get(run_id)

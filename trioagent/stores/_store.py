@@ -13,6 +13,7 @@ from ..records._calls import CallRow
 from ..records._events import Event
 from ..records._rows import RunRow
 from ..records._state import Change
+from ._disruptions import Disruptions
 
 T = TypeVar("T")
 
@@ -50,6 +51,12 @@ class Transaction(Protocol):
     def is_alive(self, owner: str) -> bool:
         """Return False if the holder of this claim is known to be gone."""
 
+    def is_own(self, owner: str) -> bool:
+        """Return whether this claim was made through this store object, and is still held."""
+
+    def steady_for(self, at_least: float) -> float:
+        """Return the seconds since an outage or a clock step of `at_least` seconds was seen."""
+
     def run(self, run_id: str) -> RunRow | None: ...
 
     def runs(self, query: Query) -> Iterator[RunRow]:
@@ -85,8 +92,14 @@ class Store(ABC):
     # transaction can take, in seconds.
     _poll_interval: float
     _transaction_timeout: float
+    # For how many seconds a transaction outwaits a database that is locked or away.
+    _timeout: float
+    # Whether other processes can reach it, and so can take a run from its owner here.
+    _is_shared: bool
 
-    def __init__(self) -> None:
+    def __init__(self, steady_clock: Callable[[], float]) -> None:
+        self._steady_clock = steady_clock
+        self._disruptions = Disruptions(steady_clock)
         self._holder = ""
         self._claims: set[str] = set()
         self._watcher: Callable[[Sequence[RunRow]], None] = lambda rows: None
@@ -96,6 +109,7 @@ class Store(ABC):
     async def _open(self, watcher: Callable[[Sequence[RunRow]], None]) -> None:
         """Get ready. `watcher` then hears of the rows that this object commits, in order."""
         self._holder = secrets.token_hex(8)
+        self._disruptions = Disruptions(self._steady_clock)
         self._watcher = watcher
 
     @abstractmethod
@@ -111,6 +125,13 @@ class Store(ABC):
         Ctrl-C too, so a caller that must have its answer shields it.
 
         `job` may be run more than once, so it must have no effect outside the transaction.
+        """
+
+    @abstractmethod
+    def _write_blocking(self, job: Callable[[Transaction], T], seconds: float) -> T:
+        """Run `job` as a write, and block Trio's thread until it is durable, so no task runs.
+
+        After `seconds` it raises `StoreError`, and the write may yet be stored.
         """
 
     def _new_claim(self) -> str:

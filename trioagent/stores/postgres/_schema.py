@@ -79,7 +79,9 @@ def explain(url: str, error: Exception) -> StoreError:
     if isinstance(error, Fault):
         known = (trouble for code, trouble in _TROUBLES.items() if error.code.startswith(code))
         cause, remedy = next(known, _UNREACHABLE)
-    return StoreError(f"the store {url} {cause} ({error}): {remedy}")
+    explained = StoreError(f"the store {url} {cause} ({error}): {remedy}")
+    explained._is_refusal = cause == "cannot take this write"
+    return explained
 
 
 def _is_new(db: Connection, url: str) -> bool:

@@ -5,7 +5,8 @@ must work without the `postgres` extra, and must stay quick with it.
 """
 
 from ..._extras import require_extra
-from ..sql._store import Holder, SQLStore, StoreThreads
+from ..sql._holder import Holder
+from ..sql._store import SQLStore, StoreThreads
 from ._url import without_secrets
 
 

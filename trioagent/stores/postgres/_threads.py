@@ -12,8 +12,9 @@ import trio
 
 from ...records._rows import RunRow
 from .._store import CommitNotice
+from ..sql._holder import Holder
 from ..sql._requests import RequestQueue
-from ..sql._store import Holder, StoreThreads, start_thread
+from ..sql._store import StoreThreads, start_thread
 from ._connection import Connection
 from ._notices import listen
 from ._schema import set_up

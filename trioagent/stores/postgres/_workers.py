@@ -18,8 +18,8 @@ from collections.abc import Callable
 import attrs
 
 from ...records._errors import StoreError
+from ..sql._holder import Holder
 from ..sql._requests import RequestQueue, TransactionRequest
-from ..sql._store import Holder
 from ..sql._transaction import DamagedRow
 from ._connection import Connection, Fault
 from ._notices import announce
@@ -106,16 +106,26 @@ class _Worker(ABC):
             time.sleep(_RETRY_DELAY)
         return rest
 
+    def _now(self, db: Connection) -> float:
+        asked_at = time.monotonic()
+        now = checked_now(db, self._settings.url)
+        self._settings.holder.disruptions.clock_read(now, asked_at)
+        return now
+
     def _run(self, db: Connection, request: TransactionRequest, now: float) -> None:
+        @functools.cache
         def has_row(holder: str) -> bool:
             # A lost connection proves nothing, because a restart of the database cuts them all.
             return bool(db.execute("SELECT 1 FROM holders WHERE id = ?", (holder,)).fetchall())
 
-        @functools.cache
-        def is_alive(claim: str) -> bool:
-            return self._settings.holder.is_alive(claim, has_row)
-
-        request.run(db, is_alive=is_alive, now=lambda: now, fatal=Fault, savepoint=request.write)
+        request.run(
+            db,
+            holder=self._settings.holder,
+            other_is_alive=has_row,
+            now=lambda: now,
+            fatal=Fault,
+            savepoint=request.write,
+        )
         if isinstance(request.error, DamagedRow):
             request.fail(explain(self._settings.url, request.error))
 
@@ -130,7 +140,7 @@ class Reader(_Worker):
 
     def _attempt(self, db: Connection, requests: list[TransactionRequest]) -> None:
         db.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
-        now = checked_now(db, self._settings.url)
+        now = self._now(db)
         for request in requests:
             self._run(db, request, now)
         db.roll_back()
@@ -172,7 +182,7 @@ class Writer(_Worker):
         if not alone:
             # A wait for a row would end in a conflict, or in a deadlock that lasts a second.
             db.execute("SET LOCAL lock_timeout = 20")
-        return checked_now(db, self._settings.url)
+        return self._now(db)
 
     def _commit(self, db: Connection, requests: list[TransactionRequest], now: float) -> None:
         for request in requests:

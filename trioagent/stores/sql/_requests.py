@@ -11,6 +11,7 @@ It keeps three invariants:
 """
 
 import queue
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
@@ -20,6 +21,7 @@ import trio
 
 from ...records._rows import RunRow
 from .._store import T, Transaction
+from ._holder import Holder
 from ._transaction import Database, Rows, SQLTransaction
 
 
@@ -31,7 +33,8 @@ class TransactionRequest:
     write: bool
     # Until when the thread may wait for a lock or for the server, on the monotonic clock.
     deadline: float
-    waiter: trio.lowlevel.Task | None
+    # A task, or the event on which a thread blocks.
+    waiter: trio.lowlevel.Task | threading.Event | None
     result: Any = None
     error: BaseException | None = None
     written: Sequence[RunRow] = ()
@@ -46,7 +49,8 @@ class TransactionRequest:
         self,
         db: Database,
         *,
-        is_alive: Callable[[str], bool],
+        holder: Holder,
+        other_is_alive: Callable[[str], bool],
         now: Callable[[], float],
         fatal: type[Exception],
         savepoint: bool,
@@ -56,7 +60,8 @@ class TransactionRequest:
         An error of the type `fatal` may have ended the whole transaction, so it is raised. With
         `savepoint`, any other error undoes this job's writes and leaves those of earlier jobs.
         """
-        tx = SQLTransaction(db if self.write else _UntilAbandoned(db, self), is_alive, now)
+        seen = db if self.write else _UntilAbandoned(db, self)
+        tx = SQLTransaction(seen, holder, other_is_alive, now)
         self.result, self.error, self.written = None, None, ()
         if savepoint:
             db.execute("SAVEPOINT request", ())
@@ -72,6 +77,12 @@ class TransactionRequest:
         # For each savepoint that is not released, SQLite keeps copies of pages in a temporary file.
         if savepoint:
             db.execute("RELEASE request", ())
+
+    def unwrap(self) -> Any:
+        """Return the job's result, or raise its error."""
+        if self.error is not None:
+            raise self.error
+        return self.result
 
     def fail(self, error: BaseException) -> None:
         """Replace the outcome, because the transaction in which the job ran has failed."""
@@ -146,9 +157,20 @@ class RequestQueue:
             await trio.lowlevel.wait_task_rescheduled(abandon)
         if limit.cancelled_caught:
             raise no_answer()
-        if request.error is not None:
-            raise request.error
-        return cast(T, request.result)
+        return cast(T, request.unwrap())
+
+    def submit_blocking(
+        self, job: Callable[[Transaction], T], seconds: float, no_answer: Callable[[], Exception]
+    ) -> T:
+        """Have the thread run `job` as a write, and block for its outcome for at most `seconds`."""
+        request = TransactionRequest(
+            job, True, time.monotonic() + seconds, done := threading.Event()
+        )
+        self._queue.put(request)
+        if not done.wait(seconds):
+            request.waiter = None
+            raise no_answer()
+        return cast(T, request.unwrap())
 
     def close(self) -> None:
         """Let the thread end once it has served the requests that are already waiting."""
@@ -171,11 +193,14 @@ class RequestQueue:
     def report(self, requests: list[TransactionRequest]) -> None:
         """Wake the callers of requests that have their outcomes."""
         self._token.run_sync_soon(self._wake, requests)
+        for request in requests:
+            if isinstance(waiter := request.waiter, threading.Event):
+                waiter.set()
 
     def _wake(self, requests: list[TransactionRequest]) -> None:
         # Waiters wake in any order, so the watcher is told here, in the order of the commit.
         for request in requests:
             if request.written:
                 self._watcher(request.written)
-            if request.waiter is not None:
+            if isinstance(request.waiter, trio.lowlevel.Task):
                 trio.lowlevel.reschedule(request.waiter)

@@ -6,35 +6,24 @@ nothing of it is used again after the close.
 """
 
 import contextlib
+import functools
 import math
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-import attrs
 import trio
 
 from ...records._errors import StoreError
 from ...records._rows import RunRow
-from .._store import Store, T, Transaction, holder_of
+from .._store import Store, T, Transaction
+from ._holder import Holder
 from ._requests import RequestQueue
 
 # How many seconds a transaction may take on top of the store's `timeout`, before its thread counts
 # as hung.
 _HUNG_AFTER = 30.0
-
-
-@attrs.frozen
-class Holder:
-    """An open store object, as its threads see it. Trio's thread adds and drops the claims."""
-
-    id: str
-    claims: set[str]
-
-    def is_alive(self, claim: str, other_is_alive: Callable[[str], bool]) -> bool:
-        """Return whether a claim stands. Another holder's stands as long as that holder does."""
-        holder = holder_of(claim)
-        return claim in self.claims if holder == self.id else other_is_alive(holder)
 
 
 class StoreThreads(ABC):
@@ -72,9 +61,10 @@ class SQLStore(Store):
     # How errors name the store, and what they advise when it gives no answer.
     _location: str
     _no_answer_remedy: str
+    _is_shared = True
 
     def __init__(self, timeout: float) -> None:
-        super().__init__()
+        super().__init__(time.monotonic)
         if not 0 <= timeout < math.inf:
             raise ValueError(f"timeout must be a finite number of seconds, not {timeout!r}")
         self._timeout = self._open_timeout = timeout
@@ -90,7 +80,7 @@ class SQLStore(Store):
                 f"{self!r} is open under another trio.run: give each thread an object of its own"
             )
         await super()._open(watcher)
-        holder = Holder(self._holder, self._claims)
+        holder = Holder(self._holder, self._claims, self._disruptions)
         threads = self._threads = self._start_threads(f"trioagent {self!r}", holder)
         try:
             # An empty read connects and checks the format, and it can be cancelled as any other.
@@ -115,18 +105,35 @@ class SQLStore(Store):
 
     @trio.lowlevel.enable_ki_protection
     async def _transact(self, job: Callable[[Transaction], T], *, write: bool) -> T:
+        threads, disruptions = self._open_threads(), self._disruptions
+        disruptions.asked(write=write)
+        is_away = False
+        try:
+            return await (threads.writes if write else threads.reads).submit(
+                job,
+                write=write,
+                begin_within=self._timeout,
+                answer_within=self._transaction_timeout,
+                no_answer=self._no_answer,
+            )
+        except StoreError as error:
+            is_away = not error._is_refusal
+            raise
+        finally:
+            if not is_away:
+                disruptions.served(write=write)
+
+    def _write_blocking(self, job: Callable[[Transaction], T], seconds: float) -> T:
+        no_answer = functools.partial(self._no_answer, seconds)
+        return self._open_threads().writes.submit_blocking(job, seconds, no_answer)
+
+    def _open_threads(self) -> StoreThreads:
         if self._threads is None:
             raise StoreError(f"{self!r} is closed: use it inside its runner's block")
-        return await (self._threads.writes if write else self._threads.reads).submit(
-            job,
-            write=write,
-            begin_within=self._timeout,
-            answer_within=self._transaction_timeout,
-            no_answer=self._no_answer,
-        )
+        return self._threads
 
-    def _no_answer(self) -> StoreError:
+    def _no_answer(self, seconds: float | None = None) -> StoreError:
+        seconds = seconds or self._transaction_timeout
         return StoreError(
-            f"the store {self._location} gave no answer in {self._transaction_timeout:g} s: "
-            f"{self._no_answer_remedy}"
+            f"the store {self._location} gave no answer in {seconds:g} s: {self._no_answer_remedy}"
         )

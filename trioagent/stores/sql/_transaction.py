@@ -16,7 +16,8 @@ from ...records._lifecycle import FINAL, LIVE
 from ...records._rows import RunRow
 from ...records._state import Change
 from ...records._values import dumps, loads
-from .._store import Query, T, owner_of_key
+from .._store import Query, T, holder_of, owner_of_key
+from ._holder import Holder
 
 # A listing is read in pieces, as its reader may want only the first few.
 _PAGE = 256
@@ -44,18 +45,32 @@ class DamagedRow(Exception):
 class SQLTransaction:
     """One job's `Transaction`. It notes the rows that the job has put, and whether it deleted."""
 
-    __slots__ = ("_db", "_last", "deleted", "is_alive", "now", "written")
+    __slots__ = ("_db", "_holder", "_last", "_other_is_alive", "deleted", "now", "written")
 
     def __init__(
-        self, db: Database, is_alive: Callable[..., bool], now: Callable[[], float]
+        self,
+        db: Database,
+        holder: Holder,
+        other_is_alive: Callable[[str], bool],
+        now: Callable[[], float],
     ) -> None:
-        self._db = db
+        self._db, self._holder, self._other_is_alive = db, holder, other_is_alive
         # The row that was last read by its id, or put. It tells `put_run` which columns change.
         self._last: RunRow | None = None
-        self.is_alive = is_alive
         self.now = now
         self.written: list[RunRow] = []
         self.deleted = False
+
+    def is_alive(self, owner: str) -> bool:
+        # Another holder's claim stands for as long as that holder does.
+        holder = holder_of(owner)
+        return self.is_own(owner) if holder == self._holder.id else self._other_is_alive(holder)
+
+    def is_own(self, owner: str) -> bool:
+        return owner in self._holder.claims
+
+    def steady_for(self, at_least: float) -> float:
+        return self._holder.disruptions.steady_for(at_least)
 
     def run(self, run_id: str) -> RunRow | None:
         found = self._db.execute("SELECT data FROM runs WHERE id = ?", (_escape(run_id),))

@@ -4,7 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from ..sql._store import Holder, SQLStore, StoreThreads
+from ..sql._holder import Holder
+from ..sql._store import SQLStore, StoreThreads
 from ._worker import Worker
 
 # This matches a PostgreSQL URL that is in quotes, behind a prefix or made into a `Path`, and

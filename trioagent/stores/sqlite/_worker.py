@@ -13,8 +13,9 @@ from pathlib import Path
 
 from ...records._errors import StoreError
 from ...records._rows import RunRow
+from ..sql._holder import Holder
 from ..sql._requests import RequestQueue, TransactionRequest
-from ..sql._store import Holder, StoreThreads, start_thread
+from ..sql._store import StoreThreads, start_thread
 from ._file import FAULTS, check_format, connect, empty_log, execute_when_free, explain
 from ._liveness import Liveness
 
@@ -100,13 +101,20 @@ class Worker(StoreThreads):
 
     def _run(self, db: sqlite3.Connection, request: TransactionRequest, savepoint: bool) -> None:
         request.run(
-            db, is_alive=self._is_alive, now=time.time, fatal=sqlite3.Error, savepoint=savepoint
+            db,
+            holder=self._holder,
+            other_is_alive=self._liveness.is_alive,
+            now=self._now,
+            fatal=sqlite3.Error,
+            savepoint=savepoint,
         )
         if isinstance(request.error, FAULTS):
             request.fail(explain(self._path, request.error))
 
-    def _is_alive(self, claim: str) -> bool:
-        return self._holder.is_alive(claim, self._liveness.is_alive)
+    def _now(self) -> float:
+        asked_at, now = time.monotonic(), time.time()
+        self._holder.disruptions.clock_read(now, asked_at)
+        return now
 
     def _erase_deleted(self, db: sqlite3.Connection, *, just_deleted: bool) -> None:
         """Get deleted text out of the log, and of the pages of the file that the log overrides."""

@@ -113,6 +113,7 @@ class _RecordingTransaction:
         self._processes = processes
         self.now, self.run, self.runs = tx.now, tx.run, tx.runs
         self.events, self.calls, self.shared = tx.events, tx.calls, tx.shared
+        self.is_own, self.steady_for = tx.is_own, tx.steady_for
 
     def is_alive(self, owner: str) -> bool:
         return any(

@@ -1,0 +1,66 @@
+"""Noticing when a store's owners may have been silent through no fault of their own.
+
+A lease is judged by the store's clock, and that misleads in two ways. During an outage no owner can
+renew, and when the clock is stepped every lease seems to lapse at once. Neither is a death. So each
+open store object compares what it sees with a clock of its own that never steps, and after such a
+**disruption** it gives every owner a whole lease again.
+
+A disruption counts only for the leases that it was long enough to harm. Otherwise a store that
+often hiccups would keep the runs of dead owners for ever.
+"""
+
+import math
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class _Disruption(NamedTuple):
+    seconds: float
+    ended_at: float
+
+
+class Disruptions:
+    """The outages and clock steps that one open store object has seen. Any thread may ask."""
+
+    def __init__(self, steady_clock: Callable[[], float]) -> None:
+        self._now = steady_clock
+        self._lock = threading.Lock()
+        # The newest comes last. One that a longer and newer one hides is dropped, so they are few.
+        self._past: tuple[_Disruption, ...] = ()
+        # For reads and for writes, since when one has been waiting or failing. They are kept
+        # apart, because a store that is locked or full can still be read.
+        self._unserved_since = {False: math.inf, True: math.inf}
+        # The bounds of how far the store's clock was ahead of ours, when it was last read.
+        self._offset = -math.inf, math.inf
+
+    def steady_for(self, at_least: float) -> float:
+        """Return how many seconds have passed since a disruption of `at_least` seconds."""
+        now = self._now()
+        if now - min(self._unserved_since.values()) >= at_least:
+            return 0.0
+        for seconds, ended_at in reversed(self._past):
+            if seconds >= at_least:
+                return now - ended_at
+        return math.inf
+
+    def asked(self, *, write: bool) -> None:
+        """Take note that a transaction was asked for. An outage lasts until one is `served`."""
+        self._unserved_since[write] = min(self._unserved_since[write], self._now())
+
+    def served(self, *, write: bool) -> None:
+        """Take note that a transaction has ended, and not through a fault of the store."""
+        self._add(self._now() - self._unserved_since[write])
+        self._unserved_since[write] = math.inf
+
+    def clock_read(self, store_time: float, asked_at: float) -> None:
+        """Take note of the store's time, which was read between `asked_at` on our clock and now."""
+        least, most = store_time - self._now(), store_time - asked_at
+        (least_before, most_before), self._offset = self._offset, (least, most)
+        self._add(max(least - most_before, least_before - most))
+
+    def _add(self, seconds: float) -> None:
+        if seconds > 0:
+            with self._lock:
+                longer = (each for each in self._past if each.seconds > seconds)
+                self._past = (*longer, _Disruption(seconds, self._now()))

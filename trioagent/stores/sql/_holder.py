@@ -1,0 +1,15 @@
+"""This module has what a SQL store's threads know about the open store object that they serve."""
+
+import attrs
+
+from .._disruptions import Disruptions
+
+
+@attrs.frozen
+class Holder:
+    """An open store object, as its threads see it. Trio's thread adds and drops the claims."""
+
+    id: str
+    claims: set[str]
+    # It goes by `time.monotonic`. A thread tells it each time that it reads the store's clock.
+    disruptions: Disruptions
