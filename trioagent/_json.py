@@ -29,21 +29,22 @@ def fields_of(value: Any) -> dict[str, Any]:
 
 
 def _plain(value: object) -> object:
+    # The commonest kinds come first, because a result may hold a million values.
     match value:
         case str():
-            return _SURROGATE.sub("\ufffd", value)
-        case float() if not math.isfinite(value):
-            return None
+            return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
+        case float():
+            return value if math.isfinite(value) else None
+        case None | int():
+            return value
+        case list() | tuple():
+            return [_plain(item) for item in value]
+        case dict() | Mapping():
+            return {_plain(key): _plain(item) for key, item in value.items()}
         case bytes():
             return base64.b64encode(value).decode()
         case datetime():
             return value.isoformat()
-        case Mapping():
-            return {_plain(key): _plain(item) for key, item in value.items()}
-        case list() | tuple():
-            return [_plain(item) for item in value]
-        case None | int() | float():
-            return value
     if attrs.has(type(value)):
         return _plain(fields_of(value))
     import pydantic_core  # Only a typed output gets here, and that has loaded it.

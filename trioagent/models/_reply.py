@@ -5,19 +5,26 @@ fresh run sees what a resumed one would read back. Its calls get ids of our own,
 become idempotency keys, and providers repeat theirs.
 """
 
+import itertools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import attrs
 from trio.lowlevel import enable_ki_protection
 
 from ..records._errors import ModelError
-from ..records._events import NO_USAGE, ModelMessage, Usage
-from ..records._limits import MAX_CALLS_PER_MESSAGE, MAX_MESSAGE_SIZE, MAX_NAME_LENGTH, MIB
+from ..records._events import NO_USAGE, ModelMessage, Usage, text_of
+from ..records._limits import (
+    MAX_CALLS_PER_MESSAGE,
+    MAX_MESSAGE_SIZE,
+    MAX_NAME_LENGTH,
+    MAX_PARTS_PER_MESSAGE,
+    MIB,
+)
 from ..records._parts import ModelPart, Reasoning, Text, ToolCall
 from ..records._request import ModelReply
-from ..records._values import measured_json, to_json_value, to_text
+from ..records._values import measured_json, to_text
 
 
 @attrs.define(eq=False, repr=False)
@@ -72,24 +79,48 @@ def checked_reply(reply: ModelReply) -> ModelReply:
     """Check a reply, pass it through JSON, and give its calls ids."""
     if not isinstance(reply, ModelReply):
         raise TypeError(f"generate() must return a ModelReply, not {type(reply).__name__}")
-    parts, size, calls = [], 0, 0
-    for given in reply.parts:
+    parts, size = [], 0
+    for given in _few_enough(tuple(reply.parts)):
         part, part_size = _normalise(given)
         parts.append(part)
-        size += part_size
-        calls += type(part) is ToolCall
-    if calls > MAX_CALLS_PER_MESSAGE:
-        raise ModelError(
-            f"the model made more than {MAX_CALLS_PER_MESSAGE:,} calls in one message, which is "
-            "the limit: give it a tool that takes a list"
-        )
-    _check_size(size)
+        _check_size(size := size + part_size)
     usage = reply.usage
     if usage is not NO_USAGE:
         usage = Usage(
             input_tokens=_count(usage.input_tokens), output_tokens=_count(usage.output_tokens)
         )
     return ModelReply(tuple(parts), usage=usage)
+
+
+def _few_enough(parts: Sequence[ModelPart]) -> Sequence[ModelPart]:
+    """Check the number of parts. A model may give one for each token, so too many are joined."""
+    if len(parts) <= MAX_CALLS_PER_MESSAGE:
+        return parts
+    if sum(isinstance(part, ToolCall) for part in parts) > MAX_CALLS_PER_MESSAGE:
+        raise ModelError(
+            f"the model made more than {MAX_CALLS_PER_MESSAGE:,} calls in one message, which is "
+            "the limit: give it a tool that takes a list"
+        )
+    if len(parts) <= MAX_PARTS_PER_MESSAGE:
+        return parts
+    joined: list[ModelPart] = []
+    for kind, group in itertools.groupby(parts, _joins_as):
+        if kind is None:
+            joined += group
+        else:
+            joined.append(kind(text_of(group, kind)))
+        if len(joined) > MAX_PARTS_PER_MESSAGE:
+            raise ModelError(
+                f"the model's reply has over {MAX_PARTS_PER_MESSAGE:,} parts, even with its texts "
+                "joined, which is the limit: limit its output tokens"
+            )
+    return joined
+
+
+def _joins_as(part: object) -> type[Text | Reasoning] | None:
+    if isinstance(part, Reasoning):
+        return None if part.extra else Reasoning
+    return Text if isinstance(part, Text) else None
 
 
 def _check_size(size: int) -> None:
@@ -110,9 +141,9 @@ def _normalise(part: object) -> tuple[ModelPart, int]:
         return Text(text := to_text(part.text)), len(text)
     if not isinstance(part, (Reasoning, ToolCall)):
         raise TypeError(f"a reply holds Text, Reasoning and ToolCall, not {type(part).__name__}")
-    extra = to_json_value(part.extra, "extra") if part.extra else {}
+    extra, extra_size = measured_json(part.extra, "extra") if part.extra else ({}, 0)
     if isinstance(part, Reasoning):
-        return Reasoning(text := to_text(part.text), extra=extra), len(text)
+        return Reasoning(text := to_text(part.text), extra=extra), len(text) + extra_size
     try:
         (args, size), error = measured_json(dict(part.args), "an argument"), part.error
     except (TypeError, ValueError) as problem:
@@ -124,4 +155,4 @@ def _normalise(part: object) -> tuple[ModelPart, int]:
         error=error and to_text(error),
         extra=extra,
     )
-    return call, size
+    return call, size + extra_size

@@ -8,6 +8,13 @@ MAX_UPDATE_SIZE = 1 * MIB  # One value that a tool emits, as JSON.
 MAX_VALUE_DEPTH = 100
 MAX_ERROR_LENGTH = 16_384  # Characters of an exception's text that are kept.
 MAX_CALLS_PER_MESSAGE = 4096
+# A small item costs far more time than its bytes do, so counts are limited as well as sizes.
+MAX_PARTS_PER_MESSAGE = 10_000
+MAX_KEYS_PER_CHANGE = 50_000
+# All of an app's `app:` keys, and all of a user's `user:` keys, which every round has to read.
+MAX_SHARED_KEYS = 10_000
+MAX_SHARED_VALUES = 1_000_000  # With those inside lists and dicts.
+MAX_SHARED_SIZE = 32 * MIB
 MAX_NESTING_DEPTH = 32  # Of runs, and of the steps in one run.
 # `max_model_calls` cannot end a loop that asks no model. So for each call that it allows, a run may
 # take this many steps, and get this many replies from hooks.

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 import attrs
 from attrs.validators import instance_of, optional
 
-from ._limits import MAX_MESSAGE_SIZE, MIB
+from ._limits import MAX_MESSAGE_SIZE, MAX_PARTS_PER_MESSAGE, MIB
 from ._values import to_text
 
 
@@ -76,6 +76,11 @@ Message: TypeAlias = str | Sequence[str | UserPart]
 def to_parts(message: Message) -> tuple[UserPart, ...]:
     """Check a user's message, and return its parts."""
     items = message if isinstance(message, list | tuple) else [message]
+    if len(items) > MAX_PARTS_PER_MESSAGE:
+        raise ValueError(
+            f"the message has {len(items):,} parts, over the limit of {MAX_PARTS_PER_MESSAGE:,}: "
+            "join its texts, or let a tool read the data"
+        )
     parts: list[UserPart] = []
     for item in items:
         if isinstance(item, str | Text):

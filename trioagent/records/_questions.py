@@ -85,7 +85,7 @@ def to_answers(
         if (question := questions.get(call_id)) is None:
             still = f"the open ones are {', '.join(questions)}" if questions else "none is open"
             raise BadAnswer(
-                f"run {run_id} has no open question {call_id!r}: it is unknown or already "
+                f"run {run_id} has no open question {call_id!r:.600}: it is unknown or already "
                 f"answered, and {still}",
                 run_id=run_id,
             )

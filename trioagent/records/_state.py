@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 
 import attrs
 
+from ._limits import MAX_SHARED_KEYS, MAX_SHARED_SIZE, MAX_SHARED_VALUES
+from ._values import count_values, dumps
+
 
 def is_shared(key: str) -> bool:
     """Return whether other sessions see the key too."""
@@ -66,7 +69,8 @@ class Change(NamedTuple):
 
     def then(self, later: "Change") -> "Change":
         """Return the one change that does what this one and then `later` do."""
-        kept = self.only(lambda key: key not in later.delta and key not in later.removed)
+        overruled = {*later.delta, *later.removed}
+        kept = self.only(lambda key: key not in overruled)
         delta, removed = {**kept.delta, **later.delta}, kept.removed + later.removed
         return Change(delta, removed, self.actions._then(later.actions))
 
@@ -85,3 +89,29 @@ class Change(NamedTuple):
 
 
 NO_CHANGE = Change()
+
+
+def shared_overflow(state: Mapping[str, Any], change: Change) -> str | None:
+    """Return why the shared keys of `state` have no room for `change`, or None if they have.
+
+    Only growth is refused, so keys that are already over a limit can be changed and removed.
+    """
+    for prefix in ("app:", "user:"):
+        if not (added := {k: v for k, v in change.delta.items() if k.startswith(prefix)}):
+            continue
+        before = {key: value for key, value in state.items() if key.startswith(prefix)}
+        Change(added, change.removed).apply_to(after := dict(before))
+        for measure, limit, unit in _SHARED_LIMITS:
+            if (amount := measure(after)) > limit and amount > measure(before):
+                return (
+                    f"the {prefix} keys would come to {amount:,} {unit}, over the limit of "
+                    f"{limit:,}: have a tool delete some, or keep the data in a database"
+                )
+    return None
+
+
+_SHARED_LIMITS: list[tuple[Callable[[dict[str, Any]], int], int, str]] = [
+    (len, MAX_SHARED_KEYS, "keys"),
+    (count_values, MAX_SHARED_VALUES, "values"),
+    (lambda keys: len(dumps(keys)), MAX_SHARED_SIZE, "bytes of JSON"),
+]

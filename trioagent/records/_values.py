@@ -41,6 +41,9 @@ dumps = _make_dumps()
 loads = json.loads
 to_readable = json.JSONEncoder(ensure_ascii=False).encode
 
+# The items of a long list are mostly of these types, and are passed on without a call for each.
+_SCALARS = frozenset({type(None), bool, int, float})
+
 
 def to_json_value(value: object, what: str, limit: int = MAX_VALUE_SIZE) -> Any:
     """Return a JSON copy of `value`. Errors call it `what`."""
@@ -64,6 +67,12 @@ def copy_json(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: copy_json(item) for key, item in value.items()}
     return [copy_json(item) for item in value] if isinstance(value, (list, tuple)) else value
+
+
+def count_values(value: Any) -> int:
+    """Return how many values there are inside a JSON dict or list, at any depth."""
+    items = value.values() if isinstance(value, dict) else value
+    return len(items) + sum(count_values(item) for item in items if type(item) in (dict, list))
 
 
 def to_text(text: str) -> str:
@@ -106,7 +115,7 @@ def describe_error(error: BaseException) -> str:
 
 
 def _convert(value: object, what: str, depth: int) -> Any:
-    if value is None or type(value) in (bool, int, float):
+    if type(value) in _SCALARS:
         return value
     if type(value) is str:
         return to_text(value)
@@ -114,10 +123,10 @@ def _convert(value: object, what: str, depth: int) -> Any:
         raise ValueError(
             f"{what} contains itself, or is nested over {MAX_VALUE_DEPTH} levels deep: flatten it"
         )
+    if isinstance(value, (list, tuple)):
+        return [v if type(v) in _SCALARS else _convert(v, what, depth - 1) for v in value]
     if type(value) is dict or isinstance(value, Mapping):
         return {_key(k, what): _convert(v, what, depth - 1) for k, v in value.items()}
-    if isinstance(value, list | tuple):
-        return [_convert(item, what, depth - 1) for item in value]
     if isinstance(value, set | frozenset):
         return sorted((_convert(item, what, depth - 1) for item in value), key=dumps)
     return _convert(_simplify(value, what), what, depth - 1)

@@ -6,7 +6,8 @@ from typing import Any, cast
 import attrs
 
 from ..records._events import Seen
-from ..records._state import NO_ACTIONS, NO_CHANGE, Actions, Change
+from ..records._limits import MAX_KEYS_PER_CHANGE
+from ..records._state import NO_ACTIONS, NO_CHANGE, Actions, Change, is_shared, shared_overflow
 from ..records._values import copy_json, dumps, to_json_value, to_text
 
 
@@ -46,10 +47,8 @@ class State(MutableMapping[str, Any]):
         return self._own[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
-        if not isinstance(key, str):
-            raise TypeError(f"a state key must be a string, not {key!r}")
-        key = to_text(key)
-        self._own[key] = to_json_value(value, f"state[{key!r}]")
+        key, value = _to_item(key, value)
+        self._own[key] = value
         self._removed.pop(key, None)
         if isinstance(self._assigned, tuple):
             self._assigned = set()
@@ -76,7 +75,17 @@ class State(MutableMapping[str, Any]):
             self[key] = default
         return self[key]
 
+    def clear(self) -> None:
+        # The inherited method would list all the keys again for each one that it removes.
+        self._removed |= dict.fromkeys(self)
+        self._own.clear()
+
     def change(self) -> Change:
+        """Return what was done to this view, or raise if that cannot be stored.
+
+        The keys are counted here and not as they are set. An error in the middle of a tool would
+        hide from the model that the tool has done its work, and the model would call it again.
+        """
         if not (self._own or self._removed):
             return NO_CHANGE if self.actions is NO_ACTIONS else Change(actions=self.actions)
         delta = {}
@@ -84,7 +93,13 @@ class State(MutableMapping[str, Any]):
             plain = to_json_value(value, f"state[{key!r}]")
             if key in self._assigned or dumps(plain) != dumps(self._original(key)):
                 delta[key] = plain
-        return Change(delta, tuple(self._removed), self.actions)
+        change = Change(delta, tuple(self._removed), self.actions)
+        _check_count(delta, "the change to the state")
+        if any(map(is_shared, delta)):
+            present = {key: value for layer in self._layers[::-1] for key, value in layer.items()}
+            if problem := shared_overflow(present, change):
+                raise ValueError(problem)
+        return change
 
     def _original(self, key: str) -> Any:
         for layer in self._layers:
@@ -114,9 +129,26 @@ def to_change(values: object, what: str) -> Change:
     """Check a user's dict of state changes. Errors call it `what`."""
     if not isinstance(values, Mapping | None):
         raise TypeError(f"{what} must be a dict, not {type(values).__name__}")
-    state = State()
-    state.update(values or {})
-    return state.change()
+    _check_count(values or {}, what)
+    change = Change(dict(_to_item(key, value) for key, value in (values or {}).items()))
+    if problem := shared_overflow({}, change):
+        raise ValueError(problem)
+    return change or NO_CHANGE
+
+
+def _to_item(key: object, value: object) -> tuple[str, Any]:
+    if not isinstance(key, str):
+        raise TypeError(f"a state key must be a string, not {key!r}")
+    key = to_text(key)
+    return key, to_json_value(value, f"state[{key!r}]")
+
+
+def _check_count(values: Mapping[str, Any], what: str) -> None:
+    if len(values) > MAX_KEYS_PER_CHANGE:
+        raise ValueError(
+            f"{what} has {len(values):,} keys, over the limit of {MAX_KEYS_PER_CHANGE:,}: "
+            "put them in a dict under one key, or keep the data in a database"
+        )
 
 
 @attrs.frozen(kw_only=True, eq=False)
