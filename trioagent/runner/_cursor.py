@@ -15,11 +15,16 @@ from trio.lowlevel import enable_ki_protection
 from ..engine._journal import Journal
 from ..engine._lease_keeper import LeaseKeeper
 from ..models._reply import Draft
+from ..records._codec import encode_event
 from ..records._events import Event, ModelMessage, ReasoningDelta, TextDelta, private_copy
 from ..stores._store import Transaction
 from ..transactions._lookups import existing, is_owned
 
 _PAGE = 256
+# A reader that stalls keeps its page, so a page has at most this many bytes. The event that does
+# not fit is read by itself, once it is asked for.
+_PAGE_SIZE = 256 * 1024
+_LARGE_READS = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("large reads")
 _UTF_16 = "utf-16-le", "surrogatepass"
 
 
@@ -63,6 +68,8 @@ class StoreCursor(EventCursor):
         # They were decoded for this reader, so they need no copy.
         self._page: collections.deque[Event] = collections.deque()
         self._found_the_end = False
+        self._events_to_read = _PAGE
+        self._next_may_be_large = False
 
     def _take(self) -> Event | None:
         return self._page.popleft() if self._page else None
@@ -73,17 +80,46 @@ class StoreCursor(EventCursor):
         return found
 
     async def _wait(self) -> None:
+        if self._next_may_be_large:
+            async with _large_reads():
+                self._add(await self._keeper.read(self._read_one))
+            self._next_may_be_large = False
+            return
         changed = self._keeper.change_event(self._run_id)
-        events, owned = await self._keeper.read(self._read_page)
+        events, owned, self._next_may_be_large = await self._keeper.read(self._read_page)
+        self._add(events)
+        if self._next_may_be_large:
+            # What did not fit is read again, so the next page is no longer than this one.
+            self._events_to_read = len(events) or 1
+        elif events:
+            self._events_to_read = min(2 * self._events_to_read, _PAGE)
+        elif owned and self._follow:
+            await self._keeper.wait_for_change(changed)
+        else:
+            self._found_the_end = True
+
+    def _add(self, events: list[Event]) -> None:
         self._page.extend(events)
         self._after += len(events)
-        self._found_the_end = not (events or (owned and self._follow))
-        if not (events or self._found_the_end):
-            await self._keeper.wait_for_change(changed)
 
-    def _read_page(self, tx: Transaction) -> tuple[list[Event], bool]:
+    def _read_page(self, tx: Transaction) -> tuple[list[Event], bool, bool]:
+        """Return a page, whether the run is owned, and whether the next event did not fit."""
         owned = is_owned(tx, existing(tx, self._run_id))
-        return tx.events(self._run_id, self._after, _PAGE), owned
+        events, size = tx.events(self._run_id, self._after, self._events_to_read), 0
+        for index, event in enumerate(events):
+            if (size := size + len(encode_event(event))) > _PAGE_SIZE:
+                return events[:index], owned, True
+        return events, owned, False
+
+    def _read_one(self, tx: Transaction) -> list[Event]:
+        return tx.events(self._run_id, self._after, 1)
+
+
+def _large_reads() -> trio.CapacityLimiter:
+    """Return what keeps a crowd of readers from each having a large event in memory at once."""
+    if (limiter := _LARGE_READS.get(None)) is None:
+        _LARGE_READS.set(limiter := trio.CapacityLimiter(2))
+    return limiter
 
 
 class BlockCursor(EventCursor):

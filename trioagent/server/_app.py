@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from .. import BaseAgent, Runner
 from . import _public, _runs, _sessions
 from ._access import CALLER
+from ._backlog import BACKLOG, Backlog
 from ._errors import HTTPError, unwrap_group
 from ._exchange import Exchange
 from ._guard import Guard, UserHook
@@ -37,6 +38,7 @@ def create_app(
     max_body_size: int = 4 * 1024 * 1024,
     max_runs: int = 2000,
     keep_alive: float = 15.0,
+    max_backlog: int = 1024 * 1024 * 1024,
 ) -> "App":
     """Return an ASGI app, for a Trio server, that serves `runner`. Its lifespan enters the runner.
 
@@ -49,23 +51,26 @@ def create_app(
         max_body_size: Bytes in one request.
         max_runs: How many runs that requests began may be live at once.
         keep_alive: Seconds between the comments that keep a stream open through proxies.
+        max_backlog: Bytes of responses that may wait for slow clients, mostly in temporary files.
     """
     if not (isinstance(runner, Runner) and isinstance(runner.agent, BaseAgent)):
         raise TypeError("create_app takes a Runner with an agent: pass Runner(agent, store=...)")
-    if not (max_body_size > 0 and max_runs > 0 and keep_alive > 0):
-        raise ValueError("max_body_size, max_runs and keep_alive must be more than 0")
+    if not (max_body_size > 0 and max_runs > 0 and keep_alive > 0 and max_backlog > 0):
+        raise ValueError("max_body_size, max_runs, keep_alive and max_backlog must be more than 0")
     return App(
         Service(runner, max_body_size=max_body_size, max_runs=max_runs, keep_alive=keep_alive),
         Guard(token=token, user=user, hosts=hosts, origins=origins),
+        Backlog(max_backlog),
     )
 
 
 class App:
     """The ASGI app that `create_app` returns."""
 
-    def __init__(self, service: Service, guard: Guard) -> None:
+    def __init__(self, service: Service, guard: Guard, backlog: Backlog) -> None:
         self._service = service
         self._guard = guard
+        self._backlog = backlog
         routes = [*_runs.routes(service), *_sessions.routes(service), *adk_routes(service)]
         self._private = Router(routes, redirect_slashes=False)
         self._public = Router(_public.routes(service), False, default=self._identify)
@@ -103,6 +108,7 @@ class App:
         else:
             # An app that mounts this one has left its own error handlers in the scope.
             scope = {**scope, "app": self, "starlette.exception_handlers": ({}, {})}
+            scope[BACKLOG] = self._backlog
             exchange = Exchange(receive, send)
             try:
                 self._guard.check_source(Request(scope))

@@ -5,7 +5,7 @@ live.
 """
 
 import contextlib
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping
 
 import trio
 
@@ -14,6 +14,32 @@ from .. import Event, Handover, Run, RunEnded, Runner, RunRecord
 _LIVE = ("queued", "running", "stopping")
 _SECONDS_FOR_A_PICKUP = 5.0
 _SECONDS_BETWEEN_LOOKS = 0.25
+
+
+class Parcel:
+    """An event on its way to one of a run's many readers, who takes it out.
+
+    A generator keeps what it has yielded until it is asked for more. With bare events, each stalled
+    reader would keep a copy of its own in memory, however large.
+    """
+
+    def __init__(self, event: Event) -> None:
+        self.seq = event.seq
+        self.ending = event if isinstance(event, RunEnded) else None
+        self._contents = [event]
+
+    def take(self) -> Event:
+        return self._contents.pop()
+
+
+class _Parcels(AsyncIterator[Parcel]):
+    """Each event as a parcel. This is no generator, since that would keep the event."""
+
+    def __init__(self, events: AsyncIterable[Event]) -> None:
+        self._events = aiter(events)
+
+    async def __anext__(self) -> Parcel:
+        return Parcel(await anext(self._events))
 
 
 async def block_events(runner: Runner, run: Run) -> AsyncGenerator[Event, None]:
@@ -25,56 +51,66 @@ async def block_events(runner: Runner, run: Run) -> AsyncGenerator[Event, None]:
         yield _ending(await runner.get(run.id))
 
 
+async def replay(runner: Runner, run_id: str, after: int) -> AsyncGenerator[Parcel, None]:
+    """Give the events after `after` that a run has stored so far."""
+    async for parcel in _Parcels(runner.events(run_id, after, follow=False)):
+        yield parcel
+
+
 async def follow(
     runner: Runner, live: Mapping[str, Run], run_id: str, after: int, *, handovers: bool
-) -> AsyncGenerator[Event, None]:
+) -> AsyncGenerator[Parcel, None]:
     """Give a run's events after `after` until it rests, ending with a `RunEnded`.
 
     With `handovers`, a run that a replica is about to pick up does not count as resting.
     """
-    last: Event | None = None
+    last: Parcel | None = None
     give_up = trio.current_time() + _SECONDS_FOR_A_PICKUP
     while True:
-        async with contextlib.aclosing(_until_unowned(runner, live, run_id, after)) as events:
-            async for last in events:
+        async with contextlib.aclosing(_until_unowned(runner, live, run_id, after)) as parcels:
+            async for last in parcels:
                 after = last.seq or after
                 yield last
                 give_up = trio.current_time() + _SECONDS_FOR_A_PICKUP
-        if isinstance(last, RunEnded) and not (handovers and isinstance(last.reason, Handover)):
+        if last and last.ending and not (handovers and isinstance(last.ending.reason, Handover)):
             return
-        record = await runner.get(run_id)
-        moving = record.status == "detached" and isinstance(record.reason, Handover)
-        if not ((moving and handovers) or record.status in _LIVE) or trio.current_time() > give_up:
+        ending = _ending(await runner.get(run_id))
+        moving = ending.status == "detached" and isinstance(ending.reason, Handover)
+        if not ((moving and handovers) or ending.status in _LIVE) or trio.current_time() > give_up:
             break
         await trio.sleep(_SECONDS_BETWEEN_LOOKS)
-    async for last in runner.events(run_id, after, follow=False):
+    async for last in _Parcels(runner.events(run_id, after, follow=False)):
         yield last
-    if not isinstance(last, RunEnded):
-        yield _ending(record)
+    if not (last and last.ending):
+        yield Parcel(ending)
 
 
 async def _until_unowned(
     runner: Runner, live: Mapping[str, Run], run_id: str, after: int
-) -> AsyncGenerator[Event, None]:
+) -> AsyncGenerator[Parcel, None]:
     """Give the events after `after` until the run's present owner lets go of it."""
     run, latest = live.get(run_id), None
     if run is not None:
-        async for latest in runner.events(run_id, max(after - 1, 0), follow=False):
+        async for latest in _Parcels(runner.events(run_id, max(after - 1, 0), follow=False)):
             if (latest.seq or 0) > after:
                 yield latest
+            else:
+                latest.take()
     if run is None or latest is None:
-        async for event in runner.events(run_id, after):
-            yield event
+        async for parcel in _Parcels(runner.events(run_id, after)):
+            yield parcel
         return
     # A live run is iterated from the beginning of its block, which lies just after a `RunEnded`. So
     # the events that were replayed above must be skipped, and the deltas of their messages too.
     replayed = latest.seq or 0
-    caught_up = isinstance(latest, RunEnded) and run.record.status in _LIVE
-    async for event in run:
-        if event.seq is not None:
-            caught_up = event.seq >= replayed
-        if caught_up and event.seq != replayed:
-            yield event
+    caught_up = latest.ending is not None and run.record.status in _LIVE
+    async for parcel in _Parcels(run):
+        if parcel.seq is not None:
+            caught_up = parcel.seq >= replayed
+        if caught_up and parcel.seq != replayed:
+            yield parcel
+        else:
+            parcel.take()
 
 
 def _ending(record: RunRecord) -> RunEnded:

@@ -2,7 +2,7 @@
 
 import base64
 import numbers
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sized
 from typing import Any
 
 import attrs
@@ -12,6 +12,8 @@ from .. import File, Image, Text
 from ._errors import bad_request, checking_request
 
 MAX_LINGER = 3600
+# This is the runner's own limit. The server checks it first, to spare itself reading each part.
+_MAX_PARTS = 10_000
 
 _KINDS = {
     str: "a string",
@@ -46,7 +48,18 @@ def choice(name: str, value: str, choices: Collection[str]) -> str:
 def to_message(message: str | list[Any] | None) -> str | list[Any]:
     if not message:
         raise bad_request('the body has no message: send {"message": "..."}')
-    return message if isinstance(message, str) else [_to_part(part) for part in message]
+    if isinstance(message, str):
+        return message
+    check_part_count(message)
+    return [_to_part(part) for part in message]
+
+
+def check_part_count(parts: Sized) -> None:
+    if len(parts) > _MAX_PARTS:
+        raise bad_request(
+            f"the message has {len(parts):,} parts, over the limit of {_MAX_PARTS:,}: "
+            "join its texts, or send the data as a file"
+        )
 
 
 def _to_part(part: object) -> object:

@@ -11,10 +11,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from .. import Abort, Detach, Event, Rollback, Run, RunNotFound, RunRecord
+from .. import Abort, Detach, Rollback, Run, RunNotFound, RunRecord
 from ._access import acting_user, find_run, own_id
 from ._errors import bad_request, checking_request
-from ._event_sources import block_events, follow
+from ._event_sources import block_events, follow, replay
 from ._http import json_response
 from ._inputs import (
     MAX_LINGER,
@@ -106,7 +106,7 @@ def _take_delivery(given: dict[str, Any]) -> _Delivery:
 
 
 def _answer(
-    service: Service, run: Run, events: AsyncGenerator[Event, None], delivery: _Delivery
+    service: Service, run: Run, events: AsyncGenerator[object, None], delivery: _Delivery
 ) -> Response:
     at_once = delivery.on_disconnect
     if delivery.linger is not None:
@@ -164,13 +164,8 @@ async def _events(service: Service, request: Request) -> Response:
     seen = request.headers.get("last-event-id") or text(request, "after") or "0"
     after = number("Last-Event-ID or after", seen)
     record = await _read(service, request)
-
-    async def replay() -> AsyncGenerator[Event, None]:
-        async for event in service.runner.events(record.id, after, follow=False):
-            yield event
-
     if not flag(request, "follow", default=True):
-        return service.stream(replay())
+        return service.stream(replay(service.runner, record.id, after))
     events = follow(service.runner, service.live, record.id, after, handovers=True)
     return service.stream(events, follows=record.id)
 
@@ -186,4 +181,5 @@ async def _tree(service: Service, request: Request) -> Response:
         return runs
 
     root = await _read(service, request)
-    return json_response({"runs": await under(root)})
+    async with service.whole_reads:
+        return json_response({"runs": await under(root)})

@@ -13,13 +13,10 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator
 
 import trio
-from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
-from hypercorn.trio.tcp_server import TCPServer
-from hypercorn.trio.worker_context import WorkerContext
-from hypercorn.typing import ConnectionState
 
 from ._app import App, admits_anyone, drain
+from ._connection import Connection
 from ._errors import logger, unwrap_group
 from ._guard import is_loopback
 
@@ -89,31 +86,33 @@ class _Connections:
     """The open connections, each of which is handled by hypercorn."""
 
     def __init__(self, app: App) -> None:
-        self._app = ASGIWrapper(app)  # type: ignore[arg-type]
-        self._context = WorkerContext(None)
+        self._app = app
         self._config = Config()
         self._config.errorlog = logging.getLogger("trioagent.server")
         self._config.include_server_header = False
         self._config.keep_alive_timeout = _IDLE_SECONDS
         # At its limit, hypercorn closes an HTTP/2 connection under the streams that are open.
         self._config.keep_alive_max_requests = sys.maxsize
-        self._open: dict[trio.SocketStream, trio.Event] = {}
+        self._open: dict[trio.SocketStream, tuple[Connection, trio.Event]] = {}
 
     async def handle(self, stream: trio.SocketStream) -> None:
-        self._open[stream] = trio.Event()
+        connection, closed = Connection(self._app, self._config, stream), trio.Event()
+        self._open[stream] = connection, closed
         try:
-            state = ConnectionState({})
-            await TCPServer(self._app, self._config, self._context, state, stream)  # type: ignore[arg-type]
+            await connection.run()
         except Exception as error:
             logger.info("a connection failed: %r", unwrap_group(error))
         finally:
-            self._open.pop(stream).set()
+            del self._open[stream]
+            closed.set()
 
     async def finish(self, seconds: float) -> None:
         """Close the idle connections, and give the others `seconds` to end their responses."""
-        await self._context.terminated.set()
+        connections = list(self._open.values())
+        for connection, _ in connections:
+            await connection.close_when_idle()
         with trio.move_on_after(seconds):
-            for closed in list(self._open.values()):
+            for _, closed in connections:
                 await closed.wait()
 
     def cut(self) -> None:

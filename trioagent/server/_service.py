@@ -28,6 +28,7 @@ ON_DISCONNECT: dict[str, StopReason | None] = {
 _SECONDS_BETWEEN_PICKUPS = 1.0
 _SECONDS_FOR_LAST_EVENTS = 1.0
 _SECONDS_MORE_PER_STREAM = 0.005
+_WHOLE_READS_AT_ONCE = 4
 
 
 class Service:
@@ -41,6 +42,9 @@ class Service:
         self.live: dict[str, Run] = {}
         self.followers = Followers()
         self.draining = False
+        # A route holds this to read a whole session or tree, or a crowd of requests would each have
+        # one in memory at once. It is let go before the response is sent.
+        self.whole_reads = trio.CapacityLimiter(_WHOLE_READS_AT_ONCE)
         self._max_body_size = max_body_size
         self._max_runs = max_runs
         self._keep_alive = keep_alive
@@ -107,10 +111,11 @@ class Service:
         """Send `items` as SSE. If the client leaves first, `on_disconnect` applies to `run`."""
         return EventStream(
             items,
+            run=run,
             streams=self._streams,
             during=self.followers.following(follows) if follows else contextlib.nullcontext(),
             keep_alive=self._keep_alive,
-            on_disconnect=lambda: self.abandon(run, on_disconnect) if run else None,
+            on_disconnect=lambda run: self.abandon(run, on_disconnect),
             headers={"x-run-id": quote(run.id, "", errors="replace")} if run else {},
         )
 

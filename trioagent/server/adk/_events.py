@@ -44,9 +44,9 @@ class _Branch:
     """What a `Translator` remembers about one branch of a run."""
 
     replies: int = 0
-    # The latest model message, and its calls in order.
+    # The latest model message, and the place of each of its calls.
     said: Json = attrs.Factory(dict)
-    calls: list[str] = attrs.Factory(list)
+    calls: dict[str, int] = attrs.Factory(dict)
     # An answer is held back until its step ends, because ADK puts the step's state change in the
     # same event.
     held: bool = False
@@ -129,7 +129,8 @@ class Translator:
             said["longRunningToolIds"] = []
         self._in_background |= any(call.kind == "background" for call in message.calls)
         branch.replies += 1
-        branch.said, branch.calls = said, [call.id for call in message.calls]
+        branch.said = said
+        branch.calls = {call.id: place for place, call in enumerate(message.calls)}
         branch.running = set(branch.calls)
         branch.held = not (message.calls or self._in_background)
         if not branch.held:
@@ -141,16 +142,16 @@ class Translator:
 
     def _round(self, branch: _Branch) -> Iterator[Json]:
         """Give the questions of a model message's calls, and then their responses as one event."""
-        places = {call_id: place for place, call_id in enumerate(branch.calls)}
+        places = branch.calls
         outcomes = sorted(branch.outcomes, key=lambda each: places.get(each.call_id, len(places)))
         branch.outcomes = []
         questions = [each for each in outcomes if isinstance(each, Question)]
-        own = [q for q in questions if q.call_id in places and not confirmation_of(q)]
+        own = {q.call_id for q in questions if q.call_id in places and not confirmation_of(q)}
         if own:
-            ids = {*branch.said["longRunningToolIds"], *(question.call_id for question in own)}
+            ids = {*branch.said["longRunningToolIds"], *own}
             branch.said = {**branch.said, "longRunningToolIds": sorted(ids, key=places.__getitem__)}
             yield branch.said
-        if asked := [question for question in questions if question not in own]:
+        if asked := [question for question in questions if question.call_id not in own]:
             event = to_event(asked[0], "asks", map(question_part, asked), "model")
             yield {**event, "longRunningToolIds": list(map(id_of, asked))}
         if shown := [(each, part) for each in outcomes if (part := self._response(each))]:
@@ -225,11 +226,11 @@ def _only_sets_state(event: Event) -> bool:
 def _actions(events: Iterable[Event], before: Json | None = None) -> Json:
     names = "stateDelta", "artifactDelta", "requestedAuthConfigs", "requestedToolConfirmations"
     actions: Json = dict(before or {name: {} for name in names})
+    delta = actions["stateDelta"] = dict(actions["stateDelta"])
     for event in events:
         if not isinstance(event, _CHANGES):
             continue
-        removed = dict.fromkeys(event.removed_keys)
-        actions["stateDelta"] = {**actions["stateDelta"], **event.state_delta, **removed}
+        delta |= {**event.state_delta, **dict.fromkeys(event.removed_keys)}
         if isinstance(event, AgentEnded):  # Its actions repeat those of its calls.
             continue
         asked = {

@@ -1,13 +1,14 @@
 """This module checks and reads the bodies that ADK's clients send. It does no I/O."""
 
 import base64
-import json
 from collections.abc import Sequence
 from typing import Any
 
 import attrs
 
 from ... import File, Image, Question, Text
+from .._http import MOST_VALUES, parse_object
+from .._inputs import check_part_count
 from ._parts import Json, camel, confirmation_of, id_of
 
 _KINDS = {str: "string", bool: "bool", dict: "dict", list: "list"}
@@ -50,7 +51,7 @@ class Fields:
         for name in names:
             if self.values.get(name):
                 where = ".".join(map(str, (*self.place[1:], name)))
-                raise Rejected(400, f"{where} is not supported by trioagent: leave it out")
+                raise Rejected(400, f"{where:.600} is not supported by trioagent: leave it out")
 
     def only(self, *names: str) -> None:
         self.refuse(*(name for name in self.values if name not in names))
@@ -111,7 +112,7 @@ def to_answers(responses: dict[str, Json], questions: Sequence[Question]) -> dic
     if stray := responses.keys() - waiting.keys():
         raise Rejected(
             400,
-            f"no call waits for the functionResponse {', '.join(sorted(stray))}: "
+            f"no call waits for the functionResponse {', '.join(sorted(stray)):.600}: "
             "answer an id of longRunningToolIds, once, and before any new message",
         )
     return {waiting[i].call_id: _to_answer(waiting[i], each) for i, each in responses.items()}
@@ -123,11 +124,9 @@ def _to_answer(question: Question, response: Any) -> Any:
         bare = response.keys() == {"result"} and not isinstance(response["result"], dict)
         return response["result"] if bare else response
     if response.keys() == {"response"} and isinstance(response := response["response"], str):
-        try:
-            # ADK's web page sends the response as a string of JSON.
-            response = json.loads(response)
-        except (ValueError, RecursionError):
-            raise Rejected(400, "the response to a confirmation is not JSON") from None
+        # ADK's web page sends the response as a string of JSON.
+        data = response.encode(errors="replace")
+        response = parse_object(data, "the response to a confirmation", MOST_VALUES)
     (fields := Fields(response, "body", "response")).only("confirmed", "payload", "hint")
     confirmed = bool(fields.get("confirmed", bool))
     if question.kind != "confirm":
@@ -145,7 +144,7 @@ def _parts_of(request: Fields) -> list[Fields]:
     message.only("role", "parts")
     if message.get("role", str) not in (None, "user"):
         raise Rejected(400, "newMessage.role must be 'user'")
-    parts = message.get("parts", list) or ()
+    check_part_count(parts := message.get("parts", list) or ())
     return [Fields(part, *message.place, "parts", index) for index, part in enumerate(parts)]
 
 

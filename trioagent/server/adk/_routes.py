@@ -132,5 +132,6 @@ async def _latest(service: Service, request: Request) -> RunRecord:
 
 
 async def _read(service: Service, latest: RunRecord, *, with_events: bool = True) -> Json:
-    session = await service.runner.session(latest.session_id, user=latest.user)
+    async with service.whole_reads:
+        session = await service.runner.session(latest.session_id, user=latest.user)
     return to_session(session, latest.updated_at.timestamp(), with_events=with_events)

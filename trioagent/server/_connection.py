@@ -1,0 +1,50 @@
+"""This module mends two ways in which a connection under hypercorn keeps what it should not.
+
+It reaches into hypercorn's classes, which is why the project requires one minor version of it.
+"""
+
+from typing import Any
+
+import trio
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.config import Config
+from hypercorn.protocol.h2 import H2Protocol, StreamBuffer
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
+from starlette.types import ASGIApp, Message, Receive, Scope
+
+from ._backlog import PIECE
+
+
+class Connection(TCPServer):
+    """One client's connection. Await `run` to serve it."""
+
+    def __init__(self, app: ASGIApp, config: Config, stream: trio.SocketStream) -> None:
+        self._asgi_app = app
+        wrapper = ASGIWrapper(self._handle_request)  # type: ignore[arg-type]
+        super().__init__(wrapper, config, WorkerContext(None), {}, stream)  # type: ignore[arg-type]
+
+    async def close_when_idle(self) -> None:
+        await self.context.terminated.set()
+
+    async def _read_data(self) -> None:
+        await super()._read_data()
+        # The client has gone. hypercorn would still keep its socket for the whole idle timeout, and
+        # an HTTP/2 response would wait for ever for the client to take more.
+        await self.close_when_idle()
+        for buffer in list(self._http2_buffers().values()):
+            await buffer.close()
+
+    async def _handle_request(self, scope: Scope, receive: Receive, send: Any) -> None:
+        # When an HTTP/2 client takes no more, hypercorn goes on filling its buffer without limit.
+        async def send_and_wait(message: Message) -> None:
+            await send(message)
+            buffer = self._http2_buffers().get(send.__self__.stream_id)
+            if buffer is not None and len(buffer.buffer) >= PIECE:
+                await buffer.drain()
+
+        await self._asgi_app(scope, receive, send_and_wait if self._http2_buffers() else send)
+
+    def _http2_buffers(self) -> dict[int, StreamBuffer]:
+        protocol = self.protocol.protocol
+        return protocol.stream_buffers if isinstance(protocol, H2Protocol) else {}
