@@ -17,6 +17,7 @@ from ...records._rows import RunRow
 from ...records._state import Change
 from ...records._values import dumps, loads
 from .._store import Query, T, holder_of, owner_of_key
+from . import _statements as statements
 from ._holder import Holder
 
 # A listing is read in pieces, as its reader may want only the first few.
@@ -73,7 +74,7 @@ class SQLTransaction:
         return self._holder.disruptions.steady_for(at_least)
 
     def run(self, run_id: str) -> RunRow | None:
-        found = self._db.execute("SELECT data FROM runs WHERE id = ?", (_escape(run_id),))
+        found = self._db.execute(statements.SELECT_RUN, (_escape(run_id),))
         for (data,) in found.fetchall():
             self._last = _decode(decode_row, data)
             return self._last
@@ -131,14 +132,10 @@ class SQLTransaction:
         self.written.append(row)
         if last and (last.id, last.status, last.reason) == (row.id, row.status, row.reason):
             # Setting an indexed column, even to the same value, would write a page of its index.
-            sql = "UPDATE runs SET data = ? WHERE id = ?"
-            self._db.execute(sql, (encode_row(row), _escape(row.id)))
+            self._db.execute(statements.UPDATE_RUN, (encode_row(row), _escape(row.id)))
             return
         self._db.execute(
-            "INSERT INTO runs"
-            " (id, app, user_id, session_id, parent_id, parent_call_id, status, reason, data)"
-            " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE"
-            " SET status = excluded.status, reason = excluded.reason, data = excluded.data",
+            statements.PUT_RUN,
             (
                 *map(_escape, (row.id, row.app, row.user, row.session_id)),
                 row.parent_id and _escape(row.parent_id),
@@ -164,16 +161,12 @@ class SQLTransaction:
     def add_events(self, run_id: str, events: Sequence[Event]) -> None:
         key = _escape(run_id)
         self._db.executemany(
-            "INSERT INTO events (run_id, seq, data) VALUES (?, ?, ?)",
+            statements.ADD_EVENT,
             [(key, event.seq, encode_event(event)) for event in events],
         )
 
     def calls(self, run_id: str) -> list[CallRow]:
-        found = self._db.execute(
-            "SELECT call_id, tool, status, attempts, phase, author, branch FROM calls"
-            " WHERE run_id = ? ORDER BY position",
-            (_escape(run_id),),
-        )
+        found = self._db.execute(statements.SELECT_CALLS, (_escape(run_id),))
         return [
             CallRow(
                 Receipt(call_id=call_id, tool=_unescape(tool), status=status, attempts=attempts),
@@ -187,10 +180,7 @@ class SQLTransaction:
     def put_calls(self, run_id: str, calls: Iterable[CallRow]) -> None:
         key = _escape(run_id)
         self._db.executemany(
-            "INSERT INTO calls (run_id, call_id, tool, status, attempts, phase, author, branch)"
-            " VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (run_id, call_id) DO UPDATE"
-            " SET status = excluded.status, attempts = excluded.attempts,"
-            " phase = excluded.phase",
+            statements.PUT_CALL,
             [
                 (
                     key,
@@ -207,10 +197,7 @@ class SQLTransaction:
         )
 
     def shared(self, app: str, user: str) -> dict[str, Any]:
-        found = self._db.execute(
-            "SELECT name, data FROM shared_state WHERE app = ? AND user_id IN ('', ?)",
-            (_escape(app), _escape(user)),
-        )
+        found = self._db.execute(statements.SELECT_SHARED, (_escape(app), _escape(user)))
         if not (rows := found.fetchall()):
             return {}
         texts = {_unescape(name): data for name, data in rows}
@@ -220,15 +207,9 @@ class SQLTransaction:
         for key in (*change.delta, *change.removed):
             where = (_escape(app), _escape(owner_of_key(key, user)), _escape(key))
             if key in change.delta:
-                self._db.execute(
-                    "INSERT INTO shared_state (app, user_id, name, data) VALUES (?, ?, ?, ?)"
-                    " ON CONFLICT (app, user_id, name) DO UPDATE SET data = excluded.data",
-                    (*where, dumps(change.delta[key])),
-                )
+                self._db.execute(statements.PUT_SHARED, (*where, dumps(change.delta[key])))
             else:
-                self._db.execute(
-                    "DELETE FROM shared_state WHERE app = ? AND user_id = ? AND name = ?", where
-                )
+                self._db.execute(statements.DELETE_SHARED, where)
 
 
 def _index_for(query: Query) -> dict[str, str]:
