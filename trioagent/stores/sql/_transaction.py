@@ -74,7 +74,7 @@ class SQLTransaction:
         return self._holder.disruptions.steady_for(at_least)
 
     def run(self, run_id: str) -> RunRow | None:
-        found = self._db.execute(statements.SELECT_RUN, (_escape(run_id),))
+        found = self._db.execute(statements.SELECT_RUN, (escape(run_id),))
         for (data,) in found.fetchall():
             self._last = _decode(decode_row, data)
             return self._last
@@ -96,7 +96,7 @@ class SQLTransaction:
         ):
             if name is not None:
                 add(column, "= ?")
-                values.append(_escape(name))
+                values.append(escape(name))
         for column, words in (
             ("parent_call_id", query.parent_call_ids),
             ("status", query.statuses),
@@ -108,7 +108,7 @@ class SQLTransaction:
         order, beyond = ("DESC", "<") if query.newest_first else ("ASC", ">")
         if query.after is not None:
             terms.append(f"position {beyond} (SELECT position FROM runs WHERE id = ?)")
-            values.append(_escape(query.after))
+            values.append(escape(query.after))
         select = f"SELECT position, data FROM runs WHERE {' AND '.join(terms)}"
         if query.statuses == LIVE:
             # Live runs are few and new, but PostgreSQL would look for them from the oldest run on.
@@ -132,13 +132,13 @@ class SQLTransaction:
         self.written.append(row)
         if last and (last.id, last.status, last.reason) == (row.id, row.status, row.reason):
             # Setting an indexed column, even to the same value, would write a page of its index.
-            self._db.execute(statements.UPDATE_RUN, (encode_row(row), _escape(row.id)))
+            self._db.execute(statements.UPDATE_RUN, (encode_row(row), escape(row.id)))
             return
         self._db.execute(
             statements.PUT_RUN,
             (
-                *map(_escape, (row.id, row.app, row.user, row.session_id)),
-                row.parent_id and _escape(row.parent_id),
+                *map(escape, (row.id, row.app, row.user, row.session_id)),
+                row.parent_id and escape(row.parent_id),
                 row.parent_call_id,
                 row.status,
                 row.reason and type(row.reason).__name__,
@@ -148,25 +148,25 @@ class SQLTransaction:
 
     def delete_run(self, run_id: str) -> None:
         for table, column in (("events", "run_id"), ("calls", "run_id"), ("runs", "id")):
-            self._db.execute(f"DELETE FROM {table} WHERE {column} = ?", (_escape(run_id),))
+            self._db.execute(f"DELETE FROM {table} WHERE {column} = ?", (escape(run_id),))
         self.deleted, self._last = True, None
 
     def events(self, run_id: str, after: int = 0, limit: int | None = None) -> list[Event]:
         found = self._db.execute(
             "SELECT data FROM events WHERE run_id = ? AND seq > ? ORDER BY seq LIMIT ?",
-            (_escape(run_id), min(after, _MAX_INTEGER), _MAX_INTEGER if limit is None else limit),
+            (escape(run_id), min(after, _MAX_INTEGER), _MAX_INTEGER if limit is None else limit),
         )
         return [_decode(decode_event, data) for (data,) in found.fetchall()]
 
     def add_events(self, run_id: str, events: Sequence[Event]) -> None:
-        key = _escape(run_id)
+        key = escape(run_id)
         self._db.executemany(
             statements.ADD_EVENT,
             [(key, event.seq, encode_event(event)) for event in events],
         )
 
     def calls(self, run_id: str) -> list[CallRow]:
-        found = self._db.execute(statements.SELECT_CALLS, (_escape(run_id),))
+        found = self._db.execute(statements.SELECT_CALLS, (escape(run_id),))
         return [
             CallRow(
                 Receipt(call_id=call_id, tool=_unescape(tool), status=status, attempts=attempts),
@@ -178,26 +178,26 @@ class SQLTransaction:
         ]
 
     def put_calls(self, run_id: str, calls: Iterable[CallRow]) -> None:
-        key = _escape(run_id)
+        key = escape(run_id)
         self._db.executemany(
             statements.PUT_CALL,
             [
                 (
                     key,
                     r.call_id,
-                    _escape(r.tool),
+                    escape(r.tool),
                     r.status,
                     r.attempts,
                     phase,
-                    _escape(by),
-                    _escape(on),
+                    escape(by),
+                    escape(on),
                 )
                 for r, phase, by, on in calls
             ],
         )
 
     def shared(self, app: str, user: str) -> dict[str, Any]:
-        found = self._db.execute(statements.SELECT_SHARED, (_escape(app), _escape(user)))
+        found = self._db.execute(statements.SELECT_SHARED, (escape(app), escape(user)))
         if not (rows := found.fetchall()):
             return {}
         texts = {_unescape(name): data for name, data in rows}
@@ -205,7 +205,7 @@ class SQLTransaction:
 
     def change_shared(self, app: str, user: str, change: Change) -> None:
         for key in (*change.delta, *change.removed):
-            where = (_escape(app), _escape(owner_of_key(key, user)), _escape(key))
+            where = (escape(app), escape(owner_of_key(key, user)), escape(key))
             if key in change.delta:
                 self._db.execute(statements.PUT_SHARED, (*where, dumps(change.delta[key])))
             else:
@@ -226,7 +226,7 @@ def _index_for(query: Query) -> dict[str, str]:
     return {"app": "app"} if query.user is None else {"user_id": "user_id"}
 
 
-def _escape(name: str) -> str:
+def escape(name: str) -> str:
     """Spell a name as inside a JSON string: databases refuse NUL and lone surrogates."""
     return encode_basestring_ascii(name)[1:-1]
 
