@@ -45,6 +45,7 @@ from .records._events import (
     Usage,
     UserMessage,
 )
+from .records._linger import Linger
 from .records._parts import File, Image, Reasoning, Text, ToolCall
 from .records._record import RunRecord
 from .records._request import ModelReply, ModelRequest, ToolSpec
@@ -90,6 +91,7 @@ __all__ = [
     "InvalidArguments",
     "InvalidOutput",
     "LeaseLost",
+    "Linger",
     "Loop",
     "MemoryStore",
     "Model",

@@ -62,7 +62,7 @@ async def stop_run(
 
     @enable_ki_protection
     async def claim_and_handle() -> None:
-        lease = keeper.hold(run_id, settings.lease, StopScope())
+        lease, journal = keeper.hold(run_id, settings.lease, StopScope()), None
         async with trio.open_nursery() as nursery:
             try:
                 row = await keeper.write(
@@ -74,7 +74,7 @@ async def stop_run(
                 call = HandlerCall(settings if has_code else None, lambda: reason, deps)
                 await run_abort_handler(journal, nursery, call)
             finally:
-                keeper.drop(lease)
+                keeper.drop(lease) if journal is None else journal.let_go(run_id)
         if not isinstance(journal.failure, Fenced | None):
             raise journal.failure
 

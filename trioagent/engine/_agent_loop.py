@@ -38,6 +38,7 @@ async def converse(step: Step, agent: Agent, *, may_leave_queued: bool) -> bool:
             if _check_answer(step, agent):
                 return False
             continue
+        step.check_may_begin_more()
         if agent._toolsets:
             toolbox = await toolbox.refreshed(step.run_context())
             step.check_not_stopping()

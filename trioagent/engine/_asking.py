@@ -141,7 +141,7 @@ async def _generate(
 ) -> ModelReply:
     run, journal = step.run, step.run.journal
     _check_tokens(run)
-    step.check_not_stopping()
+    step.check_may_begin_more()
     draft = Draft(run.id, step.agent.name, step.branch, reply_to or 0)
     journal.begin_request(None if reply_to is None else draft)
     replies: list[ModelReply] = []  # The span looks in here as it ends.

@@ -23,6 +23,7 @@ import attrs
 import trio
 from trio.lowlevel import disable_ki_protection, enable_ki_protection
 
+from ..agents._family import Delegate
 from ..records._calls import (
     ATTEMPT_ENDINGS,
     ATTEMPT_PHASES,
@@ -136,6 +137,9 @@ class Attempt(Work[ToolResult | ToolReport]):
         """Abort this one call. If the tool returns within one grace, its result still counts."""
         self._interrupt(AttemptEnding("halted", why, code), Abort(why))
 
+    def put_off(self, reason: StopReason) -> None:
+        self._interrupt(AttemptEnding("waiting"), reason)
+
     def abandon(self) -> None:
         """Stop waiting for the tool, which has outlasted its grace."""
         if self._may_have_entered():
@@ -175,6 +179,10 @@ class Attempt(Work[ToolResult | ToolReport]):
         return self._children.unfinished if self._children and self.outcome is None else ()
 
     @property
+    def is_only_a_nested_run(self) -> bool:
+        return isinstance(self.tool, Delegate)
+
+    @property
     def holds_waiting_children(self) -> bool:
         """Whether a child waits for answers, and the tool is yet to be unwound for that."""
         return self.ending is None and bool(self.children.questions)
@@ -192,7 +200,7 @@ class Attempt(Work[ToolResult | ToolReport]):
         others = [other for other in self.unfinished_children if other is not child]
         if not any(PHASES[other.phase].owned for other in others):
             if self.children.questions:
-                self._interrupt(AttemptEnding("waiting"), WAITS_FOR_AN_ANSWER)
+                self.put_off(WAITS_FOR_AN_ANSWER)
             for other in others:
                 other.wake_watchers()
 

@@ -2,7 +2,8 @@
 
 Each call gets an attempt, a question, or a result at once, as its plan says. All of that is queued
 with no `await` in between, so it is one transaction with the model's message. Only then are the
-attempts started. A call that has to wait for room is stored as "not_started".
+attempts started. A call that has to wait for room, or for the next worker, is stored as
+"not_started".
 """
 
 import math
@@ -50,7 +51,7 @@ async def make_calls(step: Step, calls: Sequence[ToolCall], plans: Sequence[Plan
         row = _row_before(step, call)
         if (ready := _ready_or_dealt_with(step, call, plan, row)) is None:
             continue
-        if room > 0 or row.phase == "background":
+        if (room > 0 or row.phase == "background") and not step.run.winding_down:
             attempts.append(kind(step, call, ready.tool, ready.invoke, row))
             room -= row.phase != "background"
         else:
@@ -58,7 +59,7 @@ async def make_calls(step: Step, calls: Sequence[ToolCall], plans: Sequence[Plan
             without_room.append((call, ready.tool, ready.invoke, row))
     await _store_and_start(step, attempts)
 
-    while without_room:
+    while without_room and not step.run.winding_down:
         step.check_not_stopping()
         if (count := int(min(_room(step), len(without_room)))) > 0:
             attempts += (more := [kind(step, *each) for each in without_room[:count]])
@@ -103,6 +104,8 @@ async def _wait_for_results(step: Step, calls: Sequence[ToolCall]) -> None:
     waiting_for_answers = journal.history.questions.waiting_calls
     for call in calls:
         while conversation.is_open(call.id) and call.id not in waiting_for_answers:
+            if step.run.winding_down and call.id not in step.run.work and journal.idle:
+                break  # It is left for the next worker.
             waited = True
             await journal.changed()
     if not waited:  # Background tools have yet to be entered, and the loop needs a checkpoint.

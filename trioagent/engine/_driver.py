@@ -33,6 +33,7 @@ from ..tools._context import StepContext
 from ._agent_loop import converse
 from ._answers import StepAnswer, answer_of_agent, answer_of_branches, no_answer, stored_answer
 from ._asking import check_for_endless_loop
+from ._attempt import attempts_in
 from ._live_run import LiveRun, Work
 from ._step import Paused, Step
 from ._tracer import NO_SPAN
@@ -54,7 +55,9 @@ async def _drive(run: LiveRun, wait_for_turn: Callable[[], Awaitable[None]]) -> 
             await take_with_transfers(Step(run, _first_agent(run), ROOT_PATH, ""))
             run.end_with(Answered())
     except Paused:
-        if not run.stopping:
+        if run.winding_down:
+            await _wind_down(run)
+        elif not run.stopping:
             run.end_with(Waiting())
     except Exception as error:
         run.fail(error)
@@ -63,6 +66,14 @@ async def _drive(run: LiveRun, wait_for_turn: Callable[[], Awaitable[None]]) -> 
     finally:
         del run.work[ROOT_PATH]
         run.journal.wake()
+
+
+async def _wind_down(run: LiveRun) -> None:
+    """Have the run handed over, once its background calls have ended too."""
+    while attempts_in(run) and not run.stopping:
+        await run.journal.changed()
+    if not run.stopping:
+        run.hand_over_wound_down()
 
 
 def _start_the_clock(run: LiveRun) -> None:
@@ -136,7 +147,7 @@ def _stores_its_start(step: Step) -> bool:
 
 async def _start(step: Step, opening: Opening) -> StepAnswer | None:
     """Store the start of a step. If a hook ends the step at once, return its answer."""
-    step.check_not_stopping()
+    step.check_may_begin_more()
     value, change = None, opening.change
     if hooks := step.hooks("before_agent"):
         value, change = await _call_hooks(step, hooks, change)

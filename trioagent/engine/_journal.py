@@ -9,10 +9,13 @@ Every write of a live run goes through its journal. Three invariants make the st
   reader can act on something that a crash would take back. (A claim's answers are put in the
   history just before it commits, and no task starts until it has.)
 
-After one write has failed, the rest are dropped. The run then reads as it would after a crash.
+After one write has failed, the block stores nothing more, and shows the run as after a crash. If it
+was the store that failed, that batch and the later ones are kept for `_kept_writes.py`.
 """
 
+import functools
 import threading
+import time
 from collections.abc import Awaitable, Callable, Iterable
 
 import attrs
@@ -21,6 +24,7 @@ from trio.lowlevel import ParkingLot, enable_ki_protection
 
 from ..models._reply import Draft
 from ..records._calls import CallRow, Receipt
+from ..records._errors import StoreError
 from ..records._events import Event, ModelMessage, Summary, ToolUpdate
 from ..records._history import History
 from ..records._lifecycle import LastWrite
@@ -32,6 +36,7 @@ from ..stopping._threads import call_on_trio
 from ..transactions._fence import Batch, append
 from ..transactions._reads import abort_since
 from ..transactions._turns import BlockingRun, TurnGrant
+from ._kept_writes import KeptRun
 from ._lease_keeper import Lease, LeaseKeeper
 from ._updates import Latest
 
@@ -53,6 +58,8 @@ class Journal:
     # The error of the write that failed, if one has, and who is to be told of it.
     failure: Exception | None = None
     on_failure: Callable[[Exception], None] | None = None
+    # Who is to be told how many seconds each commit has taken.
+    on_commit: Callable[[float], None] | None = None
     commits: int = 0
     writing: bool = False
     # The branches that have asked a model, until the reply is stored and the history counts it.
@@ -66,6 +73,7 @@ class Journal:
     readers: ParkingLot = attrs.Factory(ParkingLot)
 
     _queued: Batch | None = None
+    _unstored: list[Batch] = attrs.Factory(list)
     # How often a model has been asked since the last write.
     _requests: int = 0
     # For each call whose children are to be aborted, whom to tell of each such child.
@@ -119,7 +127,12 @@ class Journal:
     def cut_replies(self) -> None:
         """Take no more of the replies, and queue what has come of those that are not whole."""
         events = self.batch.events
-        whole = {event.branch for event in events if isinstance(event, ModelMessage)}
+        whole = {
+            event.branch
+            for batch in (*self._unstored, self.batch)
+            for event in batch.events
+            if isinstance(event, ModelMessage)
+        }
         for draft in self.drafts.values():
             if (partial := draft.cut()) and draft.branch not in whole:
                 events.append(partial)
@@ -128,7 +141,7 @@ class Journal:
 
     @property
     def idle(self) -> bool:
-        """Whether all that was queued is stored, or was dropped after a failure."""
+        """Whether all that was queued is stored, or was set aside after a failure."""
         return self._queued is None and not self.writing
 
     @property
@@ -146,8 +159,11 @@ class Journal:
             return
         while (batch := self._queued) is not None:
             self._queued, self.writing = None, True
-            if self.failure is None:
-                await self._write(batch)
+            batch.requests, self._requests = self._requests, 0
+            batch.ended_calls = on_aborted = self._on_child_aborted
+            self._on_child_aborted = {}
+            if self.failure is not None or not await self._write(batch, on_aborted):
+                self._unstored.append(batch)
             self.writing = False
             if self.failure is not None and self.on_failure is not None:
                 self.on_failure(self.failure)
@@ -159,22 +175,31 @@ class Journal:
         while not self.idle:
             await self.changed()
 
-    async def _write(self, batch: Batch) -> None:
-        batch.requests, self._requests = self._requests, 0
-        batch.shared_changes = self.history.shared_changes(batch.events)
-        batch.needs_shared_refresh = self.history.needs_shared_refresh(batch.events)
-        batch.ended_calls = on_aborted = self._on_child_aborted
-        self._on_child_aborted = {}
-        run_id, owner = self.row.id, self.lease.owner
+    async def _write(self, batch: Batch, on_aborted: dict[str, Callable[[RunRow], None]]) -> bool:
+        """Store one batch, and return whether that has worked."""
+        batch.look_at_shared_keys(self.history)
+        run_id, owner, began = self.row.id, self.lease.owner, time.perf_counter()
         try:
             done = await self.keeper.write(lambda tx: append(tx, run_id, owner, batch))
         except Exception as error:
             self.failure = error
-            return
+            return False
         self.commits += 1
+        if self.on_commit is not None:
+            self.on_commit(time.perf_counter() - began)
         self.absorb(done.row, [call.receipt for call in done.calls], done.events, done.turn)
         for child in done.aborted_children:
             on_aborted[child.parent_call_id or ""](child)
+        return True
+
+    def let_go(self, root_id: str) -> None:
+        """Drop the lease, or after a failure of the store, have that done once all is stored."""
+        drop = functools.partial(self.keeper.drop, self.lease)
+        if isinstance(self.failure, StoreError):
+            kept = KeptRun(self.row, self.history, self._unstored or [Batch()], drop)
+            self.keeper.kept.keep(root_id, kept)
+        else:
+            drop()
 
     def absorb(
         self,

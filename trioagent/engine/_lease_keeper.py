@@ -6,6 +6,10 @@ run, because a run's cleanup still needs its lease after the run's cancel.
 A stop from anywhere is first stored in the run's row. The keeper learns of it at once if this
 process stored it, and otherwise from the store's notices or by polling. It then stops the scope
 that goes with the lease. A row that names another owner stops that scope too, with `LeaseLost`.
+
+An owner that is alive keeps its runs through three kinds of trouble, each with a file of its own:
+an outage or a clock step (`stores/_disruptions.py`), a write that fails (`_kept_writes.py`), and a
+freeze of the process (`_freezes.py`).
 """
 
 import contextlib
@@ -22,7 +26,7 @@ import trio
 from ..records._errors import StoreError
 from ..records._lifecycle import built_in
 from ..records._record import RunRecord
-from ..records._rows import RunRow
+from ..records._rows import RENEWALS_PER_LEASE, RunRow
 from ..stopping._reasons import LeaseLost, Rollback, StopReason
 from ..stopping._scope import StopScope
 from ..stores._store import CommitNotice, Store, Transaction
@@ -30,6 +34,8 @@ from ..transactions._fence import renew
 from ..transactions._lookups import existing, is_owned
 from ..transactions._reads import read_record, stop_requests
 from ..transactions._stops import HasHandler, check_latest, request_stop
+from ._freezes import FreezeWatch
+from ._kept_writes import KeptWrites
 from ._resources import Resources
 
 logger = logging.getLogger("trioagent")
@@ -38,7 +44,12 @@ T = TypeVar("T")
 
 # A lease that lapses writes nothing, so whoever waits on a run has to look now and then.
 _LONGEST_WAIT = 1.0
-_RENEWALS_PER_LEASE = 3
+# How soon a renewal that has failed is tried again, and so how soon an owner is back after an
+# outage. A claimant gives a silent owner several times as long.
+_RENEW_AGAIN_AFTER = 0.25
+_LONGEST_WAIT_FOR_A_SILENT_OWNER = 3.0
+# For how long a process that wakes from a freeze may block its loop to ask the store.
+_LONGEST_BLOCK = 5.0
 
 
 @attrs.define(eq=False)
@@ -53,6 +64,17 @@ class Lease:
     good_until: float
     # Set once the owner has queued its last write, which takes its own name off the row.
     letting_go: bool = False
+
+
+@attrs.define(eq=False)
+class Audience:
+    """Those who follow one run from this process."""
+
+    count: int = 0
+    # When one last left, on Trio's clock.
+    left_at: float = -math.inf
+    # Whether a task is telling the run's owner of them.
+    is_telling: bool = False
 
 
 class LeaseKeeper:
@@ -70,7 +92,15 @@ class LeaseKeeper:
         self._change_events: weakref.WeakValueDictionary[str, trio.Event] = (
             weakref.WeakValueDictionary()
         )
-        self._renew_at = math.inf
+        self._audiences: weakref.WeakValueDictionary[str, Audience] = weakref.WeakValueDictionary()
+        self.kept = KeptWrites(self.write, self.start_soon)
+        self._freezes = FreezeWatch(store._wall_clock, self._woke)
+        self._tasks: trio.Nursery | None = None
+        self._shortest_lease = self._renew_at = math.inf
+        # When the latest renewal was begun, on the store object's steady clock.
+        self._renewed_at = store._steady_clock()
+        # The store's time when it last took a write that a wait for silent owners has followed.
+        self._silent_owners_could_write_at = -math.inf
         self._sleep = trio.CancelScope()
         self._must_look_for_stops = False
 
@@ -104,7 +134,9 @@ class LeaseKeeper:
         now = trio.current_time()
         lease = Lease(run_id, self.store._new_claim(), seconds, scope, now + seconds)
         self._by_owner[lease.owner] = lease
-        self._renew_at = min(self._renew_at, now + seconds / _RENEWALS_PER_LEASE)
+        if seconds < self._shortest_lease:
+            self._set_shortest_lease(seconds)
+        self._renew_at = min(self._renew_at, now + seconds / RENEWALS_PER_LEASE)
         self._sleep.deadline = min(self._sleep.deadline, self._next_look())
         return lease
 
@@ -115,6 +147,34 @@ class LeaseKeeper:
         if self._by_run.get(lease.run_id) is lease:
             del self._by_run[lease.run_id]
         self._announce_change(lease.run_id)
+
+    def owns(self, run_id: str) -> bool:
+        return run_id in self._by_run
+
+    def audience_of(self, run_id: str) -> Audience:
+        return self._audiences.setdefault(run_id, Audience())
+
+    def start_soon(self, function: Callable[[], Awaitable[object]]) -> bool:
+        """Start a task that lives at most as long as the store is open. Return whether it was."""
+        if self._tasks is not None:
+            self._tasks.start_soon(function)
+        return self._tasks is not None
+
+    async def wait_for_silent_owner(self, row: RunRow) -> None:
+        """Give an owner whose lease has lapsed a moment in which the store is known to work.
+
+        This process may have missed the outage or the clock step that silenced the owner, say
+        because it has only just started. An owner that is alive renews within that moment.
+        """
+
+        def touch(tx: Transaction) -> float:
+            tx.put_run(existing(tx, row.id))
+            return tx.now()
+
+        if self._silent_owners_could_write_at < row.seen_at + row.lease:
+            now = await self.write(touch)
+            await trio.sleep(min(row.lease / RENEWALS_PER_LEASE, _LONGEST_WAIT_FOR_A_SILENT_OWNER))
+            self._silent_owners_could_write_at = now
 
     def change_event(self, run_id: str) -> trio.Event:
         """Return an event for `wait_for_change`. Take it before reading, to miss no change."""
@@ -153,6 +213,8 @@ class LeaseKeeper:
                 return stopped
             owned = True
             while owned:
+                if error := await self.kept.try_now(run_id):
+                    raise error
                 changed = self.change_event(run_id)
                 owned, ended = await self.read(functools.partial(look, owner=owner))
                 if ended is not None:
@@ -187,11 +249,12 @@ class LeaseKeeper:
 
     def _pass_on_stop(self, row: RunRow) -> None:
         if row.reason is not None and (lease := self._by_owner.get(row.owner or "")):
-            # If this process asked, the owner gets that very object, with its subclass's fields.
-            asked = (
-                r for r in self._stops_being_stored.get(row.id, ()) if built_in(r) == row.reason
-            )
-            lease.scope.stop(next(asked, row.reason))
+            self._stop_owner(lease, row.reason)
+
+    def _stop_owner(self, lease: Lease, stored: StopReason) -> None:
+        # If this process asked, the owner gets that very object, with its subclass's fields.
+        asked = self._stops_being_stored.get(lease.run_id, ())
+        lease.scope.stop(next((each for each in asked if built_in(each) == stored), stored))
 
     def _announce_change(self, run_id: str) -> None:
         if self._change_events and (changed := self._change_events.pop(run_id, None)) is not None:
@@ -204,7 +267,19 @@ class LeaseKeeper:
         return min(self._renew_at, trio.current_time() + pause)
 
     async def _keep(self) -> None:
-        """Renew the leases and look for stops, for as long as the store is open."""
+        """Do the keeper's work, for as long as the store is open."""
+        async with trio.open_nursery() as self._tasks:
+            if self.store._is_shared:
+                self._tasks.start_soon(self._freezes.pulse)
+            try:
+                await self._keep_leases()
+            finally:
+                self._tasks = None
+                self._set_shortest_lease(math.inf)
+                self.kept.leave_soon()
+
+    async def _keep_leases(self) -> None:
+        """Renew the leases, and look for stops."""
         failing = False
         while True:
             with trio.CancelScope(deadline=self._next_look()) as self._sleep:
@@ -219,28 +294,70 @@ class LeaseKeeper:
                 if not failing:
                     logger.warning("cannot keep up the leases of live runs: %s", error)
                 failing = True
-                for lease in list(self._by_run.values()):
-                    if trio.current_time() >= lease.good_until:
-                        lease.scope.stop(LeaseLost("its lease could not be renewed"))
+                self._renew_at = min(self._renew_at, trio.current_time() + _RENEW_AGAIN_AFTER)
+                self._stop_lapsed()
 
     async def _look_for_stops(self) -> None:
         self._must_look_for_stops = False
+        interval = self._shortest_lease / RENEWALS_PER_LEASE
         # A read that outwaits an absent database must not delay the renewal, which sees stops too.
         with trio.move_on_at(self._renew_at):
-            for row in await self.read(stop_requests):
+            rows, steady_for = await self.read(
+                lambda tx: (stop_requests(tx), _steady(tx, interval))
+            )
+            for row in rows:
                 self._pass_on_stop(row)
+            # After a step of the clock the leases look lapsed to a process that has not seen it.
+            if steady_for < self.store._steady_clock() - self._renewed_at:
+                self._renew_at = trio.current_time()
 
     async def _renew(self) -> None:
-        now = trio.current_time()
-        shortest = min((lease.seconds for lease in self._by_owner.values()), default=math.inf)
-        self._renew_at = now + shortest / _RENEWALS_PER_LEASE
-        if leases := list(self._by_run.values()):
-            owners = [(lease.run_id, lease.owner) for lease in leases]
-            lost = set(await self.write(lambda tx: renew(tx, owners)))
-            for lease in leases:
-                lease.good_until = now + lease.seconds
-                if lease.owner in lost:
-                    lease.scope.stop(LeaseLost())
+        began, leases = trio.current_time(), list(self._by_run.values())
+        seconds = (lease.seconds for lease in self._by_owner.values())
+        self._set_shortest_lease(min(seconds, default=math.inf))
+        self._renew_at = began + self._shortest_lease / RENEWALS_PER_LEASE
+        self._renewed_at = self.store._steady_clock()
+        if leases:
+            self._renewed(leases, began, await self.write(_renewal_of(leases)))
+
+    def _woke(self, gap: float) -> None:
+        """Ask the store whether the runs are still ours. No task runs until it has answered."""
+        began, leases = trio.current_time(), list(self._by_run.values())
+        if not leases:
+            return
+        try:
+            stops = self.store._write_blocking(_renewal_of(leases), _LONGEST_BLOCK)
+        except StoreError as error:
+            logger.warning("this process stood still for %.1f s, and then: %s", gap, error)
+            self._stop_lapsed(gap)
+        else:
+            self._renewed(leases, began, stops)
+
+    def _renewed(self, leases: list[Lease], began: float, stops: dict[str, StopReason]) -> None:
+        for lease in leases:
+            lease.good_until = max(lease.good_until, began + lease.seconds)
+            if reason := stops.get(lease.owner):
+                self._stop_owner(lease, reason)
+
+    def _stop_lapsed(self, gap: float = 0.0) -> None:
+        """Stop the runs that another worker may have by now, as there is no asking the store."""
+        for lease in list(self._by_run.values()):
+            if trio.current_time() >= lease.good_until or gap >= lease.seconds:
+                lease.scope.stop(LeaseLost("its lease could not be renewed"))
+
+    def _set_shortest_lease(self, seconds: float) -> None:
+        self._shortest_lease = seconds
+        if self.store._is_shared:
+            self._freezes.protect(seconds)
+
+
+def _renewal_of(leases: list[Lease]) -> Callable[[Transaction], dict[str, StopReason]]:
+    return functools.partial(renew, owners=[(lease.run_id, lease.owner) for lease in leases])
+
+
+def _steady(tx: Transaction, at_least: float) -> float:
+    tx.now()  # A store notices a step of its clock only by reading it.
+    return tx.steady_for(at_least)
 
 
 async def keeper_of(store: Store, resources: Resources) -> LeaseKeeper:

@@ -18,20 +18,23 @@ import trio
 from trio.lowlevel import ParkingLot
 
 from ..agents._agent import BaseAgent
-from ..records._errors import TrioAgentError
+from ..records._errors import RunIncompatible, StoreError, TrioAgentError
 from ..records._events import Event
 from ..records._lifecycle import PHASES, Ending, Failed, Phase, can_be_stopped, inherited, rule_of
 from ..records._values import describe_error
-from ..stopping._reasons import Abort, LeaseLost, StopReason, strength
-from ..stopping._scope import StopScope, strongest
+from ..stopping._reasons import Abort, Handover, LeaseLost, StopReason, strength
+from ..stopping._scope import StopScope, stop_at, strongest
 from ..transactions._fence import Fenced
 from ._journal import Journal
+from ._lease_keeper import LeaseKeeper
 from ._settings import Settings
 from ._tracer import Tracer
 
 logger = logging.getLogger("trioagent")
 
 Outcome = TypeVar("Outcome", bound=Event)
+
+LEAVING = Handover("its worker is leaving")
 
 
 class Work(Generic[Outcome]):
@@ -60,6 +63,15 @@ class Work(Generic[Outcome]):
         """The runs that this work has started, and that are not final."""
         return ()
 
+    @property
+    def is_only_a_nested_run(self) -> bool:
+        """Whether all of this work is a child's, so that to stop both together loses nothing."""
+        return False
+
+    def put_off(self, reason: StopReason) -> None:
+        """Stop this work with no outcome, so that the run's next owner takes it up again."""
+        self.scope.stop(reason)
+
     def store_outcome(self, outcome: Outcome) -> None:
         """Queue the event that ends this work for good."""
         assert self.outcome is None, f"{self.key} has an outcome already"
@@ -87,6 +99,8 @@ class LiveRun:
     tokens_spent: int
     # The attempt at the call that this run is nested under.
     parent_call: Work[Any] | None
+    # Whether it was waiting for any worker to pick it up, when it was claimed.
+    was_handed_over: bool
 
     parent: "LiveRun | None" = attrs.field(init=False)
     tracer: Tracer | None = attrs.field(init=False)
@@ -103,12 +117,15 @@ class LiveRun:
     # The strongest Abort that this process has dealt with since the ending was fixed.
     abort_heeded: StopReason | None = None
     warned_of_no_usage: bool = False
+    # Whether it is to be handed over as soon as the work under way has ended.
+    _winds_down: bool = False
     _phase_waiters: ParkingLot = attrs.Factory(ParkingLot)
 
     def __attrs_post_init__(self) -> None:
         self.parent = self.parent_call.run if self.parent_call else None
         self.tracer = self.settings.tracing or (self.parent.tracer if self.parent else None)
         self.journal.on_failure = self._write_failed
+        self.journal.on_commit = self.tracer._committed if self.tracer else None
 
     # The phase.
 
@@ -134,6 +151,33 @@ class LiveRun:
         """An `AgentTool` runs with its caller's settings, whose limits already cover it."""
         return self.parent is None or self.parent.settings is not self.settings
 
+    # Winding down, for a deploy that lets the work under way finish.
+
+    def wind_down(self, deadline: float) -> None:
+        """Start nothing new, and be handed over once nothing is under way, or at `deadline`."""
+        self._winds_down = True
+        stop_at(self.scope, deadline, LEAVING)
+        if not self.journal.row.turn:  # It only waits in a queue.
+            self.scope.stop(LEAVING)
+
+    @property
+    def winding_down(self) -> bool:
+        """Whether no further request or call may begin.
+
+        A child goes on if its parent's tool has work of its own, which a handover would repeat.
+        """
+        call = self.parent_call
+        return self._winds_down or (
+            call is not None and call.is_only_a_nested_run and call.run.winding_down
+        )
+
+    def hand_over_wound_down(self) -> None:
+        """Stop a run that has wound down. A child's siblings may still be at work."""
+        if self._winds_down or self.parent_call is None:
+            self.scope.stop(LEAVING)
+        else:
+            self.parent_call.put_off(LEAVING)
+
     # The ways to end.
 
     def end_with(self, ending: Ending) -> None:
@@ -153,9 +197,20 @@ class LiveRun:
             error.run_id = self.id
         if not self.stopping:
             self.end_with(Failed(text, error))
+            if isinstance(error, RunIncompatible) and self._belongs_to_its_call:
+                self.outermost.fail(error)  # Or the error would become that call's result.
         # Several branches of a `Parallel` may meet the same error, which is worth saying once.
         elif not (isinstance(self.ending, Failed) and self.ending.error == text):
             logger.warning("run %s raised while it was stopping: %s", self.id, text)
+
+    @property
+    def _belongs_to_its_call(self) -> bool:
+        call = self.parent_call
+        return (
+            self.outermost is not self
+            and call is not None
+            and call.key == self.journal.row.parent_call_id
+        )
 
     def stop_without_grace(self, reason: StopReason) -> None:
         """Stop a nested run whose parent's grace has run out."""
@@ -178,8 +233,25 @@ class LiveRun:
         if isinstance(error, Fenced):
             self.outermost.scope.stop(LeaseLost())
         elif self.outermost is not self:
-            self.outermost.fail(error)
+            assert self.parent is not None
+            self.parent.child_could_not_go_on(error, self.journal.keeper)
         self.scope.stop(LeaseLost())
+
+    def child_could_not_go_on(self, error: Exception, keeper: LeaseKeeper) -> None:
+        """Stop the tree, because a child's store has failed or this code cannot continue it.
+
+        An outage of this run's own store counts as a failed write here too. So this run is handed
+        over only after what its child has kept is stored, and it is not marked as failed.
+        """
+        if (
+            keeper is self.journal.keeper
+            and isinstance(error, StoreError)
+            and not error._is_refusal
+        ):
+            self.journal.failure = self.journal.failure or error
+            self._write_failed(error)
+        else:
+            self.outermost.fail(error)
 
     # The reason in force.
 

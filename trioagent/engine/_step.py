@@ -23,7 +23,7 @@ E = TypeVar("E", bound=Event)
 
 
 class Paused(BaseException):
-    """A step cannot go on, because its run is stopping or because it waits for an answer.
+    """A step cannot go on, because its run is stopping or winding down, or it waits for answers.
 
     It is no `Exception`, so that it passes through the `except` clauses of a user's workflow.
     """
@@ -69,6 +69,11 @@ class Step(Work[AgentEnded]):
         a stop from another thread may not have landed.
         """
         if self.run.stopping:
+            raise Paused
+
+    def check_may_begin_more(self) -> None:
+        """Raise `Paused` also if the run is winding down. Work that is under way does not ask."""
+        if self.run.stopping or self.run.winding_down:
             raise Paused
 
     async def stored(self) -> None:

@@ -1,4 +1,4 @@
-"""Where spans begin and end.
+"""Where spans begin and end, and what else is measured.
 
 `trioagent.otel` fills them in. It needs an extra and sits above the engine, so the engine knows
 it only by this base class.
@@ -21,7 +21,15 @@ NO_SPAN = contextlib.nullcontext()
 
 
 class Tracer(ABC):
-    """Each method gives a `with` block, which looks at how the work ended as it is left."""
+    """A span is a `with` block, which looks at how the work ended as it is left."""
+
+    @abstractmethod
+    def _picked_up(self, record: RunRecord, *, lease_lapsed: bool) -> None:
+        """Take note that `recover` has claimed a run."""
+
+    @abstractmethod
+    def _committed(self, seconds: float) -> None:
+        """Take note of how long an owner has waited for one of its writes."""
 
     @abstractmethod
     def _run(self, record: Callable[[], RunRecord]) -> AbstractContextManager[object]:

@@ -1,4 +1,4 @@
-"""OpenTelemetry spans for runs, steps, model requests and tool calls."""
+"""OpenTelemetry spans and metrics for runs, steps, model requests and tool calls."""
 
 from .._extras import require_extra
 

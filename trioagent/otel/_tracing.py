@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from opentelemetry import trace
+from opentelemetry import metrics, trace
 
 from ..engine._tracer import Tracer
 from ..records._calls import Receipt
@@ -19,22 +19,37 @@ from ..records._request import ModelReply, ModelRequest
 from ..records._values import dumps
 from ..stopping._reasons import StopReason
 from ..stopping._scope import current_stop_reason
+from ._metrics import Metrics, printable
 
 
 class Tracing(Tracer):
-    """Given to `Runner(tracing=...)`, it makes spans with `provider`, or else the global one.
+    """Given to `Runner(tracing=...)`, it makes spans and metrics.
 
-    Only with `content` do they hold instructions, messages, arguments, results and error texts.
+    They go to `provider` and `meter_provider`, or else to the global ones. Only with `content` do
+    the spans hold instructions, messages, arguments, results and error texts.
     """
 
-    def __init__(self, provider: trace.TracerProvider | None = None, *, content: bool = False):
+    def __init__(
+        self,
+        provider: trace.TracerProvider | None = None,
+        *,
+        content: bool = False,
+        meter_provider: metrics.MeterProvider | None = None,
+    ):
         self._tracer = trace.get_tracer("trioagent", tracer_provider=provider)
+        self._metrics = Metrics(meter_provider)
         self._content = content
+
+    def _picked_up(self, record: RunRecord, *, lease_lapsed: bool) -> None:
+        self._metrics.picked_up(record, lease_lapsed=lease_lapsed)
+
+    def _committed(self, seconds: float) -> None:
+        self._metrics.committed(seconds)
 
     @contextlib.contextmanager
     def _run(self, record: Callable[[], RunRecord]) -> Iterator[None]:
         first = record()
-        with self._span("invoke_agent", first.agent) as attributes:
+        with self._span("invoke_agent", first.agent) as attributes, self._metrics.live(record):
             attributes["gen_ai.agent.name"] = first.agent
             attributes["gen_ai.conversation.id"] = first.session_id
             attributes["trioagent.run.id"] = first.id
@@ -59,10 +74,11 @@ class Tracing(Tracer):
         self, model: Any, request: ModelRequest, replies: list[ModelReply]
     ) -> Iterator[None]:
         name, settings = str(getattr(model, "name", type(model).__name__)), request.settings
+        provider = str(getattr(model, "provider", type(model).__name__))
         with self._span("chat", name, trace.SpanKind.CLIENT) as attributes:
             attributes |= {
                 "gen_ai.agent.name": request.agent,
-                "gen_ai.provider.name": str(getattr(model, "provider", type(model).__name__)),
+                "gen_ai.provider.name": provider,
                 "gen_ai.request.model": name,
                 "gen_ai.request.temperature": settings.temperature,
                 "gen_ai.request.top_p": settings.top_p,
@@ -76,6 +92,7 @@ class Tracing(Tracer):
                 )
             yield
             [reply] = replies
+            self._metrics.replied(reply.usage, name, provider)
             calls = any(isinstance(part, ToolCall) for part in reply.parts)
             attributes["gen_ai.response.finish_reasons"] = [
                 ending := "tool_call" if calls else "stop"
@@ -97,10 +114,14 @@ class Tracing(Tracer):
                 "gen_ai.tool.type": "function",
                 "gen_ai.tool.call.arguments": dumps(call.args) if self._content else None,
             }
+            earlier = ending()[0]
             try:
                 yield
             finally:
                 receipt, result = ending()
+                # A call that was deferred is meant to be made again with its answer.
+                if receipt.attempts > earlier.attempts > 0 and earlier.status != "deferred":
+                    self._metrics.repeated(call.name)
                 attributes["trioagent.receipt.status"] = receipt.status
                 attributes["trioagent.receipt.attempts"] = receipt.attempts
                 if isinstance(result, ToolResult | ToolReport) and result.error_code:
@@ -116,7 +137,7 @@ class Tracing(Tracer):
         """Open a span, and yield its attributes to be filled in. A stop does not fail the span."""
         attributes: dict[str, Any] = {"gen_ai.operation.name": operation}
         with self._tracer.start_as_current_span(
-            _printable(f"{operation} {of}"),
+            printable(f"{operation} {of}"),
             kind=kind,
             attributes=dict(attributes),
             record_exception=False,
@@ -131,7 +152,9 @@ class Tracing(Tracer):
             finally:
                 for key, value in (_stop_attributes(current_stop_reason()) | attributes).items():
                     if value is not None:
-                        span.set_attribute(key, _printable(value))
+                        span.set_attribute(
+                            key, printable(value) if isinstance(value, str) else value
+                        )
                 if "error.type" in attributes:
                     span.set_status(trace.StatusCode.ERROR)
 
@@ -144,11 +167,6 @@ def _stop_attributes(reason: StopReason | None) -> dict[str, Any]:
         "trioagent.stop.reason": reason and type(reason).__name__,
         "trioagent.stop.message": reason and str(reason.message),
     }
-
-
-def _printable(value: Any) -> Any:
-    """Replace lone surrogates, because an exporter drops its whole batch for one."""
-    return value.encode(errors="replace").decode() if isinstance(value, str) else value
 
 
 def _message(event: UserMessage | ModelMessage | ToolResult) -> dict[str, Any]:

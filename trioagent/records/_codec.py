@@ -33,6 +33,7 @@ from ._events import (
     UserMessage,
 )
 from ._lifecycle import BUILT_IN_REASONS
+from ._linger import Linger
 from ._parts import File, Image, Reasoning, Text, ToolCall
 from ._rows import RunRow
 from ._state import Actions
@@ -45,7 +46,7 @@ _CLASSES: dict[str, type] = {
         *(AgentStarted, AgentEnded, Question, Answer, Correction, Summary),
         *(Text, Image, File, Reasoning, ToolCall),
         *BUILT_IN_REASONS,
-        *(Usage, Actions),
+        *(Usage, Actions, Linger),
     )
 }
 
@@ -152,6 +153,7 @@ _NOT_JSON: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     "actions": (_pack, _unpack),
     "data": (lambda data: base64.b64encode(data).decode("ascii"), base64.b64decode),
     "reason": (_pack, _unpack),
+    "linger": (_pack, _unpack),
     "usage": (_pack, _unpack),
     "removed_keys": (list, tuple),
     "updates": (list, tuple),

@@ -70,7 +70,7 @@ STATUSES: dict[Status, StatusRule] = {
                                             "completed"}),
     "stopping":    StatusRule("live",      _BY_ABORT),
     "waiting":     StatusRule("resumable", {*_BY_ABORT, *_BY_RESUME}),
-    # It fails from here if it is recovered too often with no progress.
+    # It fails from here if too many of its workers have died with no progress.
     "detached":    StatusRule("resumable", {*_BY_ABORT, *_BY_RESUME, "failed"}),
     "failed":      StatusRule("resumable", {*_BY_ABORT, *_BY_RESUME}),
     "completed":   StatusRule("final",     {"rolled_back"}),

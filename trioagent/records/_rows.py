@@ -22,10 +22,14 @@ from ._events import (
     is_top_level,
     stamp,
 )
+from ._linger import Linger
 from ._questions import still_open
 
 HandlerStatus: TypeAlias = Literal["due", "completed", "failed", "skipped"]
 Busy: TypeAlias = Literal["reject", "queue", "interrupt", "rollback"]
+
+# How often an owner renews its leases, so that losing one renewal costs it nothing.
+RENEWALS_PER_LEASE = 3
 
 
 class SessionKey(NamedTuple):
@@ -97,8 +101,12 @@ class RunRow(NamedTuple):
     progress: int = 0
     # The `progress` of the run's whole tree when it was last recovered. It is a count, not a time.
     recovered_at: int = -1
-    # How many recoveries in a row have found that count unchanged.
+    # How many of its workers have died in a row while that count stood still.
     recoveries: int = 0
+
+    # When to stop it for want of followers, and how often those in other processes have said so.
+    linger: Linger | None = None
+    follows: int = 0
 
     # Fields that a later release has stored. They are written back as they came.
     unknown: Mapping[str, Any] = {}
@@ -164,12 +172,6 @@ def with_shared(row: RunRow, events: Sequence[Event], shared: Mapping[str, Any])
     if shared or row.shared or pinned is not row.pinned:
         return row._replace(shared=shared, pinned=pinned)
     return row
-
-
-def heard_from(row: RunRow, now: float) -> RunRow:
-    """Return the row of a run whose owner has just written, which renews its lease."""
-    ran = now - row.seen_at if row.turn and now > row.seen_at else 0.0
-    return row._replace(seen_at=now, seconds=row.seconds + ran)
 
 
 def in_order(rows: Iterable[RunRow]) -> list[RunRow]:

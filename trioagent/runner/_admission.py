@@ -21,32 +21,33 @@ from ..agents._agent import BaseAgent
 from ..engine._abort_handler import stop_run
 from ..engine._attempt import Attempt
 from ..engine._journal import Journal
-from ..engine._live_run import LiveRun
+from ..engine._live_run import LEAVING, LiveRun
 from ..records._errors import (
     BadAnswer,
     RunBusy,
     RunConflict,
     RunIncompatible,
-    RunnerClosed,
     RunNotFound,
     StoreError,
 )
 from ..records._events import Answer, UserMessage
 from ..records._history import History
 from ..records._lifecycle import FINAL, PHASES
+from ..records._linger import Linger
 from ..records._parts import UserPart
 from ..records._questions import passed_down, to_answers
+from ..records._record import is_handed_over
 from ..records._rows import Busy, RunRow
 from ..records._state import NO_CHANGE, Change, is_stored, is_temp
 from ..stopping._reasons import LeaseLost, StopReason
 from ..transactions._claims import Claim, ParentCall, check_free, claim
 from ..transactions._fence import Fenced
 from ..transactions._reads import Snapshot, read_snapshot, tokens_spent
-from ._compatibility import agent_of, check_calls
+from ._compatibility import agent_of, check_handler, check_run
 from ._nesting import RunScope, check_open, depth_under, find_parent
 from ._queue import RecoverRun
 from ._supervisor import Supervisor
-from ._worker import LEAVING, Worker
+from ._worker import Worker
 
 
 @attrs.frozen(kw_only=True, eq=False, repr=False)
@@ -62,6 +63,7 @@ class Request:
     deps: Any = None
     answers: Mapping[str, Any] | None = None
     busy: Busy = "reject"
+    linger: Linger | None = None
     # Only `recover` sets this. It is called for a run that this one has to wait behind.
     recover_run: RecoverRun | None = None
     # Whether it takes its store, app and deps from its parent, whatever the runner was given.
@@ -79,8 +81,8 @@ async def admit(worker: Worker, request: Request) -> Supervisor:
     except (StoreError, RunIncompatible) as error:
         if parent is not None and (isinstance(error, StoreError) or admission.is_own_child):
             # If the tool raised this error, the call's result would get the child aborted. The
-            # whole tree fails instead, and stays resumable.
-            parent.run.outermost.fail(error)
+            # whole tree stops instead, and stays resumable.
+            parent.run.child_could_not_go_on(error, admission.keeper)
             await trio.lowlevel.checkpoint()
         raise
     return supervisor
@@ -93,7 +95,7 @@ class _Admission:
         # Whether the run turned out to exist, as a child of this very call.
         self.is_own_child = False
         self._worker, self._request, self._parent = worker, request, parent
-        self._keeper, app = worker.store_and_app(parent)
+        self.keeper, app = worker.store_and_app(parent)
         self._app, self._user = app or request.agent.name, request.user or "default"
         self._parent_call: ParentCall | None = None
         self._run_id = request.run_id or f"run_{secrets.token_hex(10)}"
@@ -102,8 +104,8 @@ class _Admission:
         above = parent.run.journal
         self._user = request.user or above.row.user
         if request.delegated:
-            self._keeper, self._app = above.keeper, above.row.app
-        same_store = self._keeper.store is above.keeper.store
+            self.keeper, self._app = above.keeper, above.row.app
+        same_store = self.keeper.store is above.keeper.store
         self._parent_call = ParentCall(above.row.id, above.lease.owner, parent.key, same_store)
         if request.run_id is None:
             check_open(parent)
@@ -113,12 +115,13 @@ class _Admission:
     async def try_once(self) -> Supervisor | None:
         """Read the run, check it and claim it. Return None if it has to be read again."""
         await self._check_worker()
-        request, keeper, settings = self._request, self._keeper, self._worker.settings
+        request, keeper, settings = self._request, self.keeper, self._worker.settings
         found = await self._find()
         if found is not None:
             self._check_request(found)
         seen = found or self._new_run()
         if seen.row.status == "stopping":
+            await self._wait_for_silent_owner(seen)
             await self._finish_abort(seen.row)
             return None
 
@@ -131,9 +134,10 @@ class _Admission:
             deps = await self._deps(seen)
             if found is not None:
                 agent = agent_of(agent, seen.row)
-                await check_calls(settings, keeper, agent, seen.row, history, deps)
+                await check_run(settings, keeper, agent, seen.row, history, deps)
                 if settings.max_tokens is not None:
                     tokens = await keeper.read(functools.partial(tokens_spent, row=seen.row))
+                await self._wait_for_silent_owner(seen)
 
         await self._check_worker()
         self._check_parent(seen.row)
@@ -149,6 +153,7 @@ class _Admission:
             temp=dict(request.state.only(is_temp).delta),
             tokens_spent=tokens,
             parent_call=self._parent,
+            was_handed_over=is_handed_over(seen.row, owned=seen.owned),
         )
         supervisor = Supervisor(run, self._worker, self._parent, request.recover_run)
         claimed = False
@@ -180,9 +185,10 @@ class _Admission:
             parent_call=self._parent_call,
             recovering=self._request.recover_run is not None,
             has_handler=settings.has_handler({run.agent.name, *settings.known}),
+            linger=self._request.linger,
         )
         try:
-            claimed = await self._keeper.write(lambda tx: claim(tx, wanted))
+            claimed = await self.keeper.write(lambda tx: claim(tx, wanted))
         except Fenced:
             await self._stop_parent(LeaseLost(), RunBusy("this worker has lost the parent run"))
         if claimed is not None:
@@ -194,11 +200,20 @@ class _Admission:
     async def _check_worker(self) -> None:
         # A cancel goes first, so that a caller who is being stopped gets no error in its place.
         await trio.lowlevel.checkpoint_if_cancelled()
-        if self._worker.draining:
-            error = RunnerClosed("this runner is draining or has left: use another for new runs")
-            if self._parent is None or self._worker.nested:
+        worker, parent = self._worker, self._parent
+        # A call that is allowed to finish may need a child for that.
+        if worker.draining and (
+            worker.closed or not (parent and parent.run.outermost.winding_down)
+        ):
+            error = await worker.refusal()
+            if parent is None or worker.nested:
                 raise error
             await self._stop_parent(LEAVING, error)
+
+    async def _wait_for_silent_owner(self, seen: Snapshot) -> None:
+        # A call takes its own child from any owner, because it has the parent.
+        if seen.has_silent_owner and not self.is_own_child:
+            await self.keeper.wait_for_silent_owner(seen.row)
 
     def _check_parent(self, row: RunRow) -> None:
         """A call may take over the child of an earlier attempt, but not one of this attempt."""
@@ -241,8 +256,10 @@ class _Admission:
     async def _find(self) -> Snapshot | None:
         if self._request.run_id is None and self._parent is None:
             return None  # Its id is random, so it cannot exist.
+        if error := await self.keeper.kept.try_now(self._run_id):
+            raise error
         try:
-            return await self._keeper.read(functools.partial(read_snapshot, run_id=self._run_id))
+            return await self.keeper.read(functools.partial(read_snapshot, run_id=self._run_id))
         except RunNotFound:
             if self._request.parts is None:
                 raise
@@ -300,13 +317,6 @@ class _Admission:
         """Finish an Abort whose owner has died. The run is then found final on the next try."""
         assert row.reason is not None
         request, settings = self._request, self._worker.settings
-        own = (agent_of(request.agent, row).name,) if row.has_handler else ()
-        if row.handler == "due" and settings.on_abort is None:
-            raise RunIncompatible(
-                f"run {row.id} waits for its abort handler, and this runner has none: resume it "
-                "with the Runner that has on_abort, or skip the handler with runner.stop",
-                run_id=row.id,
-            )
-        await stop_run(
-            self._keeper, settings, row.id, row.reason, deps=request.deps, own_agents=own
-        )
+        check_handler(settings, request.agent, row)
+        own = (row.agent,) if row.has_handler else ()
+        await stop_run(self.keeper, settings, row.id, row.reason, deps=request.deps, own_agents=own)

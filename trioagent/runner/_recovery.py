@@ -7,83 +7,150 @@ holds up the others.
 
 import functools
 import logging
+import random
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from ..agents._agent import BaseAgent
 from ..engine._lease_keeper import LeaseKeeper
-from ..records._errors import RunBusy, RunnerClosed, StoreError
+from ..records._errors import RunBusy, RunIncompatible, RunnerClosed, StoreError
 from ..records._record import RunRecord
 from ..records._values import describe_error
 from ..stopping._exits import leaves, raise_together
-from ..transactions._reads import left_behind
+from ..transactions._recovery import LeftRun, left_behind
 from ._admission import Request
-from ._run import RunBlock
+from ._run import Run, RunBlock
 from ._worker import Worker
 
 logger = logging.getLogger("trioagent")
+
+# Workers that find the same runs share them, because each claims each run after a random delay.
+# The delays span this many seconds for each run beyond the first, and this many at most.
+_SPREAD_PER_RUN, _LONGEST_SPREAD = 0.02, 1.0
+_jitter = random.Random()
 
 
 async def recover(
     worker: Worker, keeper: LeaseKeeper, agent: BaseAgent, app: str, limit: int
 ) -> list[RunRecord]:
     """Resume up to `limit` of an app's runs side by side, and return their records."""
-    # Nested runs are here only to have their Aborts finished, which takes their code.
-    found = await keeper.read(functools.partial(left_behind, app=app))
-    rows = [row for row in found if row.parent_id is None or row.agent in worker.settings.known]
-    worker.unrecovered = {r.id: why for r in rows if (why := worker.unrecovered.get(r.id))}
-    waiting = iter(rows)
-    records: list[RunRecord] = []
-    store_errors: list[StoreError] = []
+    found = await _look(worker, keeper, app)
+    try:
+        async with trio.open_nursery() as nursery:
+            pickups = _Pickups(worker, agent, nursery, found, keeper.store._is_shared)
+            for _ in found[:limit]:
+                nursery.start_soon(pickups.take_one)
+    except BaseExceptionGroup as group:
+        raise_together(leaves(group))
+    if pickups.store_errors:
+        raise pickups.store_errors[0]
+    return sorted(pickups.records, key=lambda record: record.created_at)
 
-    def recover_run(run_id: str) -> None:
-        nursery.start_soon(take, run_id, False)
+
+async def _look(worker: Worker, keeper: LeaseKeeper, app: str) -> list[LeftRun]:
+    """Return the runs that this worker could take, in the order in which to take them."""
+    looks_before = worker.looks_begun
+    # One look serves all who asked before it began, so looks cannot pile up on a slow store.
+    async with worker.looking:
+        number, found = worker.last_look.get((keeper, app), (0, []))
+        if number <= looks_before:
+            number = worker.looks_begun = worker.looks_begun + 1
+            await keeper.kept.try_now()
+            found = await keeper.read(functools.partial(left_behind, app=app))
+            worker.last_look = {(keeper, app): (number, found)}
+    ids = {left.row.id for left in found}
+    worker.unrecovered = {key: why for key, why in worker.unrecovered.items() if key in ids}
+    found = [
+        left
+        for left in found
+        # Nested runs are here only to have their Aborts finished, which takes their code.
+        if (left.row.parent_id is None or left.row.agent in worker.settings.known)
+        and (
+            left.row.status == "stopping" or worker.given_back.get(left.row.id) != left.row.progress
+        )
+    ]
+    # Suspects wait, so they go last. The likeliest culprit is the first of them.
+    return sorted(found, key=lambda left: (left.is_suspect, -left.deaths * left.is_suspect))
+
+
+class _Pickups:
+    """One call of `recover`: the runs that it has found, and what has come of them."""
+
+    def __init__(
+        self,
+        worker: Worker,
+        agent: BaseAgent,
+        nursery: trio.Nursery,
+        found: list[LeftRun],
+        has_rivals: bool,
+    ) -> None:
+        self.records: list[RunRecord] = []
+        self.store_errors: list[StoreError] = []
+        self._worker, self._agent, self._nursery = worker, agent, nursery
+        self._found = {left.row.id: left for left in found}
+        self._waiting = iter(found)
+        self._spread = min(_SPREAD_PER_RUN * (len(found) - 1), _LONGEST_SPREAD) * has_rivals
+
+    async def take_one(self) -> None:
+        # A run that cannot be taken does not count, or such runs could use up every limit.
+        for left in self._waiting:
+            if await self._take_unless_taken(left):
+                return
+
+    def _take_blocking_run(self, left: LeftRun) -> None:
+        self._nursery.start_soon(self._take_unless_taken, self._found.get(left.row.id, left))
 
     @enable_ki_protection
-    async def take(run_id: str, aborted: bool) -> bool:
-        """Resume a run or finish its Abort, and return whether that counts towards the limit."""
-        run = None
+    async def _take_unless_taken(self, left: LeftRun) -> bool:
+        # A server looks again while earlier looks are still at work.
+        if (run_id := left.row.id) in self._worker.recovering:
+            return False
+        self._worker.recovering.add(run_id)
         try:
-            request = Request(
-                agent=agent, run_id=run_id, recover_run=None if aborted else recover_run
-            )
-            async with RunBlock(lambda: worker, request) as run:
-                await run.wait()
+            return await self._take(left)
+        finally:
+            self._worker.recovering.discard(run_id)
+
+    async def _take(self, left: LeftRun) -> bool:
+        """Resume a run or finish its Abort, and return whether that counts towards the limit."""
+        worker, row, run = self._worker, left.row, None
+        recover_run = None if row.status == "stopping" else self._take_blocking_run
+        request = Request(agent=self._agent, run_id=row.id, recover_run=recover_run)
+        try:
+            async with worker.trials.of(left) as trial:
+                if self._spread:
+                    await trio.sleep(_jitter.uniform(0, self._spread))
+                async with RunBlock(lambda: worker, request) as run:
+                    trial.begin(run._live)
+                    self._report(run, left)
+                    await run.wait()
         except StoreError as error:
-            store_errors.append(error)
+            self.store_errors.append(error)
             return True
         except Exception as error:
             why = describe_error(error)
             known = (
-                isinstance(error, RunBusy | RunnerClosed) or worker.unrecovered.get(run_id) == why
+                isinstance(error, RunBusy | RunnerClosed) or worker.unrecovered.get(row.id) == why
             )
             if run is not None or not known:
-                worker.unrecovered[run_id] = why
-                logger.warning("could not recover run %s: %s", run_id, why)
+                worker.unrecovered[row.id] = why
+                logger.warning("could not recover run %s: %s", row.id, why)
+            if run is not None and isinstance(error, RunIncompatible):
+                worker.given_back[row.id] = run._live.journal.row.progress
+                return False
         if run is None or run.record.parent_id is not None:
             return False
-        records.append(run.record)
+        self.records.append(run.record)
         return True
 
-    async def take_one() -> None:
-        # A run that cannot be taken does not count, or such runs could use up every limit.
-        for row in waiting:
-            # A server looks again while earlier looks are still at work.
-            if row.id not in worker.recovering:
-                worker.recovering.add(row.id)
-                try:
-                    if await take(row.id, row.status == "stopping"):
-                        return
-                finally:
-                    worker.recovering.discard(row.id)
-
-    try:
-        async with trio.open_nursery() as nursery:
-            for _ in rows[:limit]:
-                nursery.start_soon(take_one)
-    except BaseExceptionGroup as group:
-        raise_together(leaves(group))
-    if store_errors:
-        raise store_errors[0]
-    return sorted(records, key=lambda record: record.created_at)
+    def _report(self, run: Run, left: LeftRun) -> None:
+        """Tell the log and the metrics that a run was claimed."""
+        live, row = run._live, run._live.journal.row
+        if row.status == "failed":
+            logger.error("run %s has failed, because %s", row.id, row.error)
+        elif left.is_suspect:
+            what = "run %s has gone down with %d workers in a row, so it is tried again by itself"
+            logger.warning(what, row.id, left.deaths)
+        if live.tracer is not None and left.row.status != "stopping":
+            live.tracer._picked_up(run.record, lease_lapsed=left.row.status != "detached")

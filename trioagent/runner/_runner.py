@@ -9,7 +9,7 @@ import copy
 import functools
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import TracebackType
 from typing import Any, Self
 
@@ -25,9 +25,10 @@ from ..engine._abort_handler import stop_run
 from ..engine._lease_keeper import LeaseKeeper
 from ..engine._settings import Settings, to_busy
 from ..engine._tracer import Tracer
-from ..records._errors import RunnerClosed
+from ..records._errors import RunIncompatible, RunnerClosed
 from ..records._events import Event, Session, Status
-from ..records._lifecycle import STATUSES
+from ..records._lifecycle import STATUSES, built_in
+from ..records._linger import Linger
 from ..records._parts import Message, to_parts
 from ..records._record import RunRecord
 from ..records._rows import Busy, SessionKey
@@ -43,11 +44,13 @@ from ..transactions._lookups import existing
 from ..transactions._reads import read_record, read_records, read_session
 from ..transactions._sessions import add_session, create_session, delete_session, update_session
 from ._admission import Request
+from ._compatibility import check_store
 from ._cursor import StoreCursor
+from ._linger import following
 from ._nesting import find_parent
 from ._recovery import recover
 from ._run import Run, RunBlock
-from ._worker import Worker
+from ._worker import Worker, to_finish
 from .importing._runs import to_imported
 
 
@@ -176,6 +179,7 @@ class Runner:
         state: Mapping[str, Any] | None = None,
         deps: Any = None,
         busy: Busy | None = None,
+        linger: Linger | None = None,
     ) -> AbstractAsyncContextManager[Run, None]:
         """Run the agent on `message`, for as long as the `async with` block lasts.
 
@@ -191,21 +195,33 @@ class Runner:
             state=to_change(state, "state"),
             busy=self._settings.busy if busy is None else to_busy(busy),
             deps=deps,
+            linger=_to_linger(linger),
         )
         return RunBlock(self._last_worker, request)
 
     def resume(
-        self, run_id: str, *, deps: Any = None, answers: Mapping[str, Any] | None = None
+        self,
+        run_id: str,
+        *,
+        deps: Any = None,
+        answers: Mapping[str, Any] | None = None,
+        linger: Linger | None = None,
     ) -> AbstractAsyncContextManager[Run, None]:
         """Continue a run that is at rest, as `start` begins one. A finished run just ends.
 
         `answers`, by call id, are to some or all of its questions. They are stored as the block
-        is entered, all or none.
+        is entered, all or none. `linger` takes the place of the one that the run had.
         """
         if not isinstance(answers, Mapping | None):
             raise TypeError(f"answers must be a dict by call id, not {type(answers).__name__}")
         run_id = to_name(run_id, "run_id")
-        request = Request(agent=self._agent(), run_id=run_id, deps=deps, answers=answers)
+        request = Request(
+            agent=self._agent(),
+            run_id=run_id,
+            deps=deps,
+            answers=answers,
+            linger=_to_linger(linger),
+        )
         return RunBlock(self._last_worker, request)
 
     @enable_ki_protection
@@ -240,9 +256,13 @@ class Runner:
         return typed_record(self.agent, record)
 
     @enable_ki_protection
-    async def drain(self) -> None:
-        """Hand over every live run, and refuse new ones. A cancel ends only the waiting."""
-        await self._entered().drain()
+    async def drain(self, *, finish: float = 0.0) -> None:
+        """Hand over every live run, and refuse new ones. A cancel ends only the waiting.
+
+        For up to `finish` seconds, each run first lets the calls and the replies that are under
+        way come to their end, and begins no others.
+        """
+        await self._entered().drain(to_finish(finish))
         await trio.lowlevel.checkpoint()
 
     @enable_ki_protection
@@ -255,9 +275,23 @@ class Runner:
         worker, agent = self._entered(), self._agent()
         await trio.lowlevel.checkpoint_if_cancelled()
         if worker.draining:
-            raise RunnerClosed("this runner is draining, and takes no new runs: use another")
+            raise await worker.refusal()
         keeper, app = self._keeper_and_app()
         return await recover(worker, keeper, agent, app, to_count(limit, "limit"))
+
+    async def check(self) -> list[RunIncompatible]:
+        """Return an error for each unfinished root run of this app that this code cannot continue.
+
+        It writes nothing, and runs no tool, model or workflow. A cancel changes nothing.
+        """
+        return await check_store(self._settings, *self._keeper_and_app(), self._agent())
+
+    def following(self, run_id: str) -> AbstractContextManager[None]:
+        """Count as a follower of a run for as long as the `with` block lasts, for its `Linger`.
+
+        The run may be live in any process. A cancel does nothing to it.
+        """
+        return following(self._keeper(), to_name(run_id, "run_id"))
 
     async def get(self, run_id: str) -> RunRecord:
         """Return the record of any run in the store. A cancel changes nothing."""
@@ -379,6 +413,13 @@ class Runner:
         parent = find_parent()
         user = optional_name(user, "user") or (parent.run.journal.row.user if parent else "default")
         return keeper, SessionKey(app, user, to_name(session_id, "session_id"))
+
+
+def _to_linger(linger: Linger | None) -> Linger | None:
+    """Return `linger` as it is stored."""
+    if not isinstance(linger, Linger | None):
+        raise TypeError(f"linger takes a Linger(seconds, reason), not {type(linger).__name__}")
+    return linger and Linger(linger.seconds, built_in(linger.reason))
 
 
 async def _write(keeper: LeaseKeeper, job: Callable[[Transaction], bool]) -> bool:

@@ -10,24 +10,32 @@ from collections.abc import AsyncIterator
 
 import trio
 
+from ..engine._live_run import LEAVING
 from ..stopping._exits import raise_together
 from ..stopping._scope import StopScope
 from ._runner import Runner
-from ._worker import LEAVING
+from ._worker import to_finish
 
 
 @contextlib.asynccontextmanager
-async def drain_on_sigterm(runner: Runner) -> AsyncIterator[StopScope]:
+async def drain_on_sigterm(runner: Runner, *, finish: float = 0.0) -> AsyncIterator[StopScope]:
     """On SIGTERM, drain `runner` and end this block with a `Handover`. For the main thread.
 
     It gives the block's scope, whose `reason` tells whether a signal came. A further SIGTERM is
-    ignored until the runs are stored. A cancel passes through, and drains nothing.
+    ignored until the runs are stored. A cancel passes through, and drains nothing. With `finish`,
+    the block goes on while the runs finish, and a request for a new run waits for its end.
     """
-    worker = runner._entered()
+    worker, finish = runner._entered(), to_finish(finish)
 
     async def wait_for_signal() -> None:
         with contextlib.suppress(trio.Cancelled):  # The block itself passes a cancel on.
             async for _ in signals:
+                if finish:
+                    worker.may_refuse = finished = trio.Event()
+                    try:
+                        await worker.drain(finish)
+                    finally:
+                        finished.set()
                 scope.stop(LEAVING)
                 worker.hand_over()
 
@@ -38,6 +46,8 @@ async def drain_on_sigterm(runner: Runner) -> AsyncIterator[StopScope]:
             try:
                 with StopScope() as scope:
                     yield scope
+                if worker.may_refuse is not None:  # The block has ended while runs were finishing.
+                    await worker.may_refuse.wait()
                 if scope.reason is not None:
                     await worker.drain()
             except BaseException as caught:  # Kept from the nursery, which would wrap it.

@@ -39,7 +39,7 @@ from ..engine._attempt import Attempt
 from ..engine._driver import start_driver
 from ..engine._live_run import LiveRun
 from ..engine._tracer import NO_SPAN
-from ..records._errors import RunNotFound, StoreError, TrioAgentError
+from ..records._errors import RunIncompatible, RunNotFound, StoreError, TrioAgentError
 from ..records._lifecycle import (
     FINAL,
     PHASES,
@@ -47,18 +47,22 @@ from ..records._lifecycle import (
     Answered,
     Failed,
     LastWrite,
+    Stopped,
     Waiting,
     with_stop,
 )
 from ..stopping._exits import past_ctrl_c
-from ..stopping._reasons import Abort, Detach, LeaseLost, StopReason
+from ..stopping._reasons import Abort, Detach, Handover, LeaseLost, StopReason
 from ..stopping._scope import scopes_in, unwatch, watch
 from ..stopping._tree import blocks_from
 from ..transactions._fence import Fenced
+from ._linger import stop_when_unfollowed
 from ._queue import RecoverRun, wait_for_turn
 from ._worker import Worker
 
 logger = logging.getLogger("trioagent")
+
+_GIVEN_BACK = Stopped(Handover("its worker's code cannot continue it"))
 
 
 class Supervisor:
@@ -101,6 +105,8 @@ class Supervisor:
         run = self.run
         async with trio.open_nursery() as run.tasks:
             start_driver(run, functools.partial(wait_for_turn, run, self._recover_run))
+            if (linger := run.journal.row.linger) is not None:
+                run.tasks.start_soon(stop_when_unfollowed, run, linger)
             try:
                 await trio.lowlevel.wait_task_rescheduled(self._cancel_landed)
             finally:
@@ -200,13 +206,25 @@ class Supervisor:
             journal.cut_replies()
         run.enter("storing")
         assert run.ending is not None
-        journal.end(LastWrite(run.ending, self._stopped_at))
+        journal.end(LastWrite(_GIVEN_BACK if self._gives_back else run.ending, self._stopped_at))
         await journal.flush()
         if journal.row.handler == "due" and journal.failure is None:
             call = HandlerCall(
                 run.settings, run.reason_to_store, run.deps, run.temp, self._stopped_at
             )
             await run_abort_handler(journal, run.tasks, call)
+
+    @property
+    def _gives_back(self) -> bool:
+        """Whether this code has found only midway that it cannot continue a handed-over run.
+
+        No worker picks up a failed run, so it is handed over again, for code that can.
+        """
+        ending = self.run.ending
+        is_incompatible = isinstance(ending, Failed) and isinstance(
+            ending.exception, RunIncompatible
+        )
+        return is_incompatible and self.run.was_handed_over
 
     async def _reason_once_safe(self) -> StopReason | None:
         """Return the reason to store, once an inherited Abort is stored in the run it came from.
@@ -238,7 +256,7 @@ class Supervisor:
     def let_go(self) -> None:
         """Drop the lease, however far the run has got, and tell those who wait for that."""
         run = self.run
-        run.journal.keeper.drop(run.journal.lease)
+        run.journal.let_go(run.outermost.id)
         del self._worker.live[run]
         if self._parent is not None:
             self._parent.child_let_go(run)
@@ -317,5 +335,5 @@ class Supervisor:
         if journal.failure is not None:
             return None if isinstance(journal.failure, Fenced) else journal.failure
         if self._late_abort_error is None and isinstance(ending, Failed):
-            return ending.exception if journal.row.status == "failed" else None
+            return ending.exception if journal.row.status == "failed" or self._gives_back else None
         return self._late_abort_error

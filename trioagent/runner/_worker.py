@@ -4,19 +4,28 @@ A worker leaves by handing its runs over. Their models and toolsets are closed o
 stored, and the store is closed last, because each of these is needed by the one before.
 """
 
+import math
+
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from ..agents._family import agents_under
 from ..engine._attempt import Attempt
 from ..engine._lease_keeper import LeaseKeeper, keeper_of
-from ..engine._live_run import LiveRun
+from ..engine._live_run import LEAVING, LiveRun
 from ..engine._resources import Resources, open_resources
 from ..engine._settings import Settings
-from ..stopping._reasons import Handover, StopReason
+from ..records._errors import RunnerClosed
+from ..stopping._reasons import StopReason
 from ..stores._store import Store
+from ..transactions._recovery import LeftRun
+from ._trials import Trials
 
-LEAVING = Handover("its worker is leaving")
+
+def to_finish(seconds: float) -> float:
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"finish must be a finite number of seconds, 0 or more, not {seconds!r}")
+    return seconds
 
 
 class Worker:
@@ -34,8 +43,17 @@ class Worker:
         self.live: dict[LiveRun, None] = {}
         # By run, why `recover` last had to leave it, so that a poll says so only once.
         self.unrecovered: dict[str, str] = {}
+        # By run, how far it had got when this code found midway that it cannot continue it.
+        self.given_back: dict[str, int] = {}
         self.recovering: set[str] = set()
+        self.trials = Trials()
+        # `recover` holds this lock while it looks. The looks are numbered, and the last is kept.
+        self.looking = trio.Lock()
+        self.looks_begun = 0
+        self.last_look: dict[tuple[LeaseKeeper, str], tuple[int, list[LeftRun]]] = {}
         self.draining = False
+        # While a signal's drain lets runs finish, those who ask for new ones wait for this.
+        self.may_refuse: trio.Event | None = None
         self.closed = False
         self._store = store
         self._open_store = Resources()
@@ -54,19 +72,35 @@ class Worker:
         keeper = journal.keeper if self.settings.store is None else self.keeper
         return keeper, self.settings.app or journal.row.app
 
-    def hand_over(self) -> None:
-        """Refuse new runs, and stop the live ones so that another worker picks them up."""
+    def hand_over(self, finish: float = 0.0) -> None:
+        """Refuse new runs, and stop the live ones so that another worker picks them up.
+
+        With `finish`, each first gets up to that many seconds to end what is under way.
+        """
         self.draining = True
         for run in list(self.live):
             # A child cannot be picked up by itself, so its whole tree is handed over.
-            (run if self.nested else run.outermost).scope.stop(LEAVING)
-            run.scope.stop(LEAVING)
+            top = run if self.nested else run.outermost
+            if finish:
+                top.wind_down(trio.current_time() + finish)
+            else:
+                top.scope.stop(LEAVING)
+                run.scope.stop(LEAVING)
 
-    async def drain(self) -> None:
+    async def drain(self, finish: float = 0.0) -> None:
         """Hand the runs over, and wait until they are stored."""
-        self.hand_over()
-        for run in list(self.live):
-            await run.wait_until(run.has_stored_all)
+        self.hand_over(finish)
+        while runs := list(self.live):  # A call that is finishing may start a child.
+            for run in runs:
+                await run.wait_until(run.has_stored_all)
+
+    async def refusal(self) -> RunnerClosed:
+        """Return the error for a caller who asks a draining worker for a new run."""
+        if self.may_refuse is not None:
+            # An error would end the caller's block, and cut off the runs that are finishing in it.
+            await self.may_refuse.wait()
+            await trio.lowlevel.checkpoint_if_cancelled()
+        return RunnerClosed("this runner is draining or has left: use another for new runs")
 
     @enable_ki_protection
     async def close(self, reason: StopReason | None) -> None:

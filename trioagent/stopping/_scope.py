@@ -197,8 +197,9 @@ def strongest(scopes: Iterable[StopScope]) -> StopReason | None:
 
 
 def stop_at(scope: StopScope, deadline: float, reason: StopReason) -> None:
-    """Give a scope that exists a deadline with a reason."""
-    scope._deadline_reason, scope.deadline = reason, deadline
+    """Give a scope that exists a deadline with a reason, unless it has an earlier one."""
+    if deadline < scope.deadline:
+        scope._deadline_reason, scope.deadline = reason, deadline
 
 
 def watch(scope: StopScope, watcher: Callable[[], None]) -> None:

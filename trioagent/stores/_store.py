@@ -5,6 +5,7 @@ every store, and a change to a whole tree of runs is atomic.
 """
 
 import secrets
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -98,7 +99,8 @@ class Store(ABC):
     _is_shared: bool
 
     def __init__(self, steady_clock: Callable[[], float]) -> None:
-        self._steady_clock = steady_clock
+        # The first never steps, and the second goes on while the machine is suspended.
+        self._steady_clock, self._wall_clock = steady_clock, time.time
         self._disruptions = Disruptions(steady_clock)
         self._holder = ""
         self._claims: set[str] = set()

@@ -13,13 +13,15 @@ from ..records._errors import RunBusy
 from ..records._events import Answer, Event, UserMessage
 from ..records._lifecycle import FINAL, LIVE, Failed, LastWrite, with_status
 from ..records._limits import MAX_IDLE_RECOVERIES
+from ..records._linger import Linger
 from ..records._record import is_handed_over
 from ..records._rows import RunRow, with_events
 from ..stopping._reasons import LeaseLost
 from ..stores._store import Transaction
 from ._fence import Fenced
-from ._lookups import ancestors, descendants, existing, is_owned
+from ._lookups import ancestors, existing, is_owned
 from ._reads import read_receipts
+from ._recovery import with_deaths_counted
 from ._stops import HasHandler, bring_to_rest, end_without_owner
 from ._turns import BlockingRun, TurnGrant, take_turn
 
@@ -48,6 +50,8 @@ class Claim(NamedTuple):
     # Whether `recover` makes it, and not a caller who has asked for this run.
     recovering: bool
     has_handler: HasHandler
+    # A run that is recovered keeps the one that it has.
+    linger: Linger | None
 
 
 class Claimed(NamedTuple):
@@ -123,12 +127,12 @@ def _take_over(tx: Transaction, row: RunRow, wanted: Claim) -> Claimed | None:
     row = existing(tx, row.id)
     if row.status in ("stopping", *FINAL):
         return None
+    row = with_deaths_counted(tx, row) if wanted.recovering else row._replace(recoveries=0)
     if row.status in LIVE:
         row = end_without_owner(tx, row, LeaseLost())
-    row = _count_recovery(tx, row) if wanted.recovering else row._replace(recoveries=0)
     if row.recoveries > MAX_IDLE_RECOVERIES:
         error = (
-            f"it was recovered {MAX_IDLE_RECOVERIES} times with no progress: "
+            f"it was recovered {MAX_IDLE_RECOVERIES} times with no progress, and each worker died: "
             "find what stops its workers, then resume it"
         )
         row = bring_to_rest(tx, row, LastWrite(Failed(error)))[0]
@@ -145,20 +149,12 @@ def _take_over(tx: Transaction, row: RunRow, wanted: Claim) -> Claimed | None:
     return Claimed(row, read_receipts(tx, row), events, None)
 
 
-def _count_recovery(tx: Transaction, row: RunRow) -> RunRow:
-    """Count the recoveries in a row that have found the run's tree no further on."""
-    if not row.turn:  # Waiting in a queue has taken down no worker.
-        return row
-    progress = sum(each.progress for each in (row, *descendants(tx, row)))
-    earlier = row.recoveries if progress == row.recovered_at else 0
-    return row._replace(recovered_at=progress, recoveries=earlier + 1)
-
-
 def _owned(tx: Transaction, row: RunRow, wanted: Claim) -> RunRow:
     return with_status(row, "running" if row.turn else "queued")._replace(
         reason=None,
         error=None,
         has_handler=row.has_handler or wanted.has_handler(row),
+        linger=row.linger if wanted.recovering else wanted.linger,
         owner=wanted.owner,
         lease=wanted.lease,
         seen_at=tx.now(),

@@ -13,10 +13,11 @@ import attrs
 
 from ..records._calls import CallRow
 from ..records._events import Event
+from ..records._history import History
 from ..records._lifecycle import LastWrite, inherited, with_stop_request
-from ..records._rows import RunRow, heard_from, with_events, with_shared
+from ..records._rows import RENEWALS_PER_LEASE, RunRow, with_events, with_shared
 from ..records._state import Change, is_shared
-from ..stopping._reasons import Abort, StopReason
+from ..stopping._reasons import Abort, LeaseLost, StopReason
 from ..stores._store import Transaction
 from ._lookups import children_of_calls
 from ._stops import HasHandler, bring_to_rest, request_stop
@@ -47,7 +48,14 @@ class Batch:
     abort_for_children: StopReason | None = None
     # Set to ask for the run's turn in its session, which may abort the run ahead of it.
     ask_for_turn: HasHandler | None = None
+    # Set once the run has outlived its trial, so that earlier deaths no longer count against it.
+    is_acquitted: bool = False
     last_write: LastWrite | None = None
+
+    def look_at_shared_keys(self, history: History) -> None:
+        """Work out what storing the events does about the shared keys. `history` precedes them."""
+        self.shared_changes = history.shared_changes(self.events)
+        self.needs_shared_refresh = history.needs_shared_refresh(self.events)
 
 
 class Committed(NamedTuple):
@@ -66,13 +74,15 @@ def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
     if row is None or row.owner != owner:
         raise Fenced
     events = batch.events
-    row = with_events(heard_from(row, tx.now()), events, time.time(), requests=batch.requests)
+    row = with_events(_heard_from(tx, row), events, time.time(), requests=batch.requests)
     tx.add_events(run_id, events)
     tx.put_calls(run_id, batch.calls)
     for change in batch.shared_changes:
         tx.change_shared(row.app, row.user, change)
     if batch.abort is not None:
         row = with_stop_request(row, batch.abort)
+    if batch.is_acquitted:
+        row = row._replace(recoveries=0)
 
     # This goes with the results, so no child stays resumable once its parent's call has one.
     aborted = []
@@ -96,13 +106,42 @@ def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
     return Committed(row, events + last_events, batch.calls + last_calls, aborted, turn)
 
 
-def renew(tx: Transaction, owners: Iterable[tuple[str, str]]) -> list[str]:
-    """Extend the leases of (run id, owner) pairs, and return the owners that were replaced."""
-    lost = []
+def append_kept(tx: Transaction, before: RunRow, batch: Batch, *, let_go: bool) -> RunRow:
+    """Store a batch whose first write has failed, and return the row. `before` precedes the batch.
+
+    That write may have been stored all the same. Only the owner adds events, so the row tells. A
+    batch without events does no harm if it is stored twice.
+    """
+    row = tx.run(before.id)
+    if row is None or row.owner is None or row.owner != before.owner:
+        raise Fenced
+    if row.last_seq == before.last_seq:
+        row = append(tx, row.id, row.owner, batch).row
+    if let_go and row.owner is not None:  # Its abort handler is due, and is left to the next owner.
+        tx.put_run(row := row._replace(owner=None))
+    return row
+
+
+def renew(tx: Transaction, owners: Iterable[tuple[str, str]]) -> dict[str, StopReason]:
+    """Extend the leases of (run id, owner) pairs. Return, by owner, why a run has to stop."""
+    stops: dict[str, StopReason] = {}
     for run_id, owner in owners:
         row = tx.run(run_id)
-        if row is not None and row.owner == owner:
-            tx.put_run(heard_from(row, tx.now()))
-        else:
-            lost.append(owner)
-    return lost
+        if row is None or row.owner != owner:
+            stops[owner] = LeaseLost()
+            continue
+        tx.put_run(_heard_from(tx, row))
+        if row.reason is not None:
+            stops[owner] = row.reason
+    return stops
+
+
+def _heard_from(tx: Transaction, row: RunRow) -> RunRow:
+    """Return the row of a run whose owner has just written, which renews its lease."""
+    now = tx.now()
+    ran = now - row.seen_at if row.turn and now > row.seen_at else 0.0
+    if ran > (interval := row.lease / RENEWALS_PER_LEASE):
+        ran = min(
+            ran, interval + tx.steady_for(interval)
+        )  # A step of the clock is no running time.
+    return row._replace(seen_at=now, seconds=row.seconds + ran)

@@ -7,14 +7,31 @@ from collections.abc import Collection, Iterator, Sequence
 
 from ..records._errors import RunNotFound
 from ..records._events import Event
-from ..records._rows import RunRow, SessionKey, in_order
+from ..records._rows import RENEWALS_PER_LEASE, RunRow, SessionKey, in_order
 from ..stopping._reasons import Rollback
 from ..stores._store import Query, Transaction
 
 
 def is_owned(tx: Transaction, row: RunRow) -> bool:
-    """Return whether the run's owner is alive, as far as the store can tell, and in its lease."""
-    return row.owner is not None and tx.now() < row.seen_at + row.lease and tx.is_alive(row.owner)
+    """Return whether the run's owner is alive, as far as the store can tell, and in its lease.
+
+    A process knows that its own claims are alive, whatever the clock says.
+    """
+    if row.owner is None:
+        return False
+    # A time that lies a whole lease ahead was stored before the clock was set back.
+    in_lease = abs(tx.now() - row.seen_at) < row.lease or was_disrupted(tx, row.lease)
+    return tx.is_alive(row.owner) if in_lease else tx.is_own(row.owner)
+
+
+def was_disrupted(tx: Transaction, lease: float) -> bool:
+    """Return whether an outage or a clock step may have harmed a lease, less than one lease ago."""
+    return tx.steady_for(lease / RENEWALS_PER_LEASE) < lease
+
+
+def is_silent(tx: Transaction, row: RunRow) -> bool:
+    """Return whether the run's owner has let its lease lapse, and is not known to have died."""
+    return row.owner is not None and not is_owned(tx, row) and tx.is_alive(row.owner)
 
 
 def existing(tx: Transaction, run_id: str) -> RunRow:

@@ -11,12 +11,12 @@ from ..records._calls import Receipt
 from ..records._events import Event, Session, Status
 from ..records._history import History
 from ..records._lifecycle import BUILT_IN_REASONS, LIVE
-from ..records._record import RunRecord, as_read, is_handed_over, to_record
+from ..records._record import RunRecord, as_read, to_record
 from ..records._rows import RunRow, SessionKey
 from ..records._values import copy_json
 from ..stopping._reasons import Abort
 from ..stores._store import Query, Transaction
-from ._lookups import descendants, existing, is_owned, session_events
+from ._lookups import descendants, existing, is_owned, is_silent, session_events
 
 
 class Snapshot(NamedTuple):
@@ -29,6 +29,7 @@ class Snapshot(NamedTuple):
     first: Event | None
     # The events of its whole session, if it has had its turn there.
     events: list[Event]
+    has_silent_owner: bool = False
 
     @property
     def record(self) -> RunRecord:
@@ -39,7 +40,9 @@ def read_snapshot(tx: Transaction, run_id: str) -> Snapshot:
     row = existing(tx, run_id)
     events = session_events(tx, row.session) if row.turn else []
     first = next((e for e in events if e.run_id == run_id), None) or tx.events(run_id, 0, 1)[0]
-    return Snapshot(row, is_owned(tx, row), read_receipts(tx, row), first, events)
+    return Snapshot(
+        row, is_owned(tx, row), read_receipts(tx, row), first, events, is_silent(tx, row)
+    )
 
 
 def read_record(tx: Transaction, row: RunRow) -> RunRecord:
@@ -84,20 +87,6 @@ def stop_requests(tx: Transaction) -> list[RunRow]:
     """Return the live runs that someone has asked to stop."""
     reasons = [kind.__name__ for kind in BUILT_IN_REASONS]
     return list(tx.runs(Query(statuses=LIVE, reasons=reasons)))
-
-
-def left_behind(tx: Transaction, app: str) -> list[RunRow]:
-    """Return the root runs that wait for a worker, and the unfinished Aborts, oldest first."""
-    rows = [
-        *tx.runs(Query(app=app, statuses=LIVE)),
-        *tx.runs(Query(app=app, statuses=("detached",), reasons=("Handover", "LeaseLost"))),
-    ]
-    return [
-        row
-        for row in sorted(rows, key=lambda row: row.created_at)
-        if not is_owned(tx, row)
-        and (row.status == "stopping" or (not row.parent_id and is_handed_over(row, owned=False)))
-    ]
 
 
 def abort_since(tx: Transaction, seen: RunRow) -> tuple[RunRow, list[Receipt], list[Event]] | None:

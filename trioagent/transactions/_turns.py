@@ -21,7 +21,15 @@ from ..records._rows import RunRow, in_order
 from ..records._state import is_shared
 from ..stopping._reasons import Abort, Rollback
 from ..stores._store import Transaction
-from ._lookups import ancestors, existing, is_owned, session_events, session_rows
+from ._lookups import (
+    ancestors,
+    existing,
+    is_owned,
+    is_silent,
+    session_events,
+    session_rows,
+    was_disrupted,
+)
 from ._stops import HasHandler, request_stop
 
 _WHY = "a new message came in its session"
@@ -101,10 +109,10 @@ def _keeps_its_place(tx: Transaction, row: RunRow, asker: RunRow) -> bool:
     if row.status == "waiting" or is_owned(tx, row):
         return True
     # An owner that is alive but silent counts as having let go when its lease lapsed.
-    silent = row.owner is not None and tx.is_alive(row.owner)
+    let_go_at = row.seen_at + (row.lease if is_silent(tx, row) else 0)
     # After a long outage, a queue's runs come back in any order, so each gets one more lease.
-    since = max(row.seen_at + (row.lease if silent else 0), asker.waits_since)
-    return is_handed_over(row, owned=False) and tx.now() < since + asker.lease
+    recent = tx.now() < max(let_go_at, asker.waits_since) + asker.lease
+    return is_handed_over(row, owned=False) and (recent or was_disrupted(tx, asker.lease))
 
 
 def _busy_error(tx: Transaction, row: RunRow, lease: float) -> SessionBusy:

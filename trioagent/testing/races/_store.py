@@ -89,7 +89,9 @@ class ProcessStore(MemoryStore):
                 raise StoreError("the race kit failed this write")
         if self.crashed:
             await trio.lowlevel.cancel_shielded_checkpoint()
-            raise StoreError("the race kit crashed this process")
+            crash = StoreError("the race kit crashed this process")
+            crash._is_refusal = True  # A dead process does not keep its writes for later.
+            raise crash
 
         def watched(tx: Transaction) -> T:
             recording = _RecordingTransaction(tx, self._processes)

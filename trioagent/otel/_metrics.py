@@ -1,0 +1,91 @@
+"""This module has the OpenTelemetry instruments, and says what each measurement is labelled with.
+
+A label is a name from the user's code or one of a few fixed words. An id or a message would make a
+new series for each run.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from opentelemetry import metrics
+
+from ..records._events import Usage
+from ..records._record import RunRecord
+
+# The default buckets are meant for milliseconds.
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+_TOKENS = tuple(4**power for power in range(14))
+
+
+class Metrics:
+    """The instruments of one `Tracing`."""
+
+    def __init__(self, provider: metrics.MeterProvider | None) -> None:
+        meter = metrics.get_meter("trioagent", meter_provider=provider)
+        self._live = meter.create_up_down_counter(
+            "trioagent.runs.live", "{run}", "Runs that this process owns."
+        )
+        self._stops = meter.create_counter(
+            "trioagent.runs.stops", "{stop}", "Runs that were stopped while this process had them."
+        )
+        self._pickups = meter.create_counter(
+            "trioagent.runs.pickups", "{run}", "Runs that were picked up from another worker."
+        )
+        self._lapsed = meter.create_counter(
+            "trioagent.leases.lapsed", "{lease}", "Pickups of runs whose owner had died or frozen."
+        )
+        self._repeats = meter.create_counter(
+            "trioagent.tool.repeated_attempts", "{attempt}", "Attempts at a call beyond its first."
+        )
+        self._commits = meter.create_histogram(
+            "trioagent.store.commit.duration",
+            "s",
+            "How long a run has waited for one of its writes.",
+            explicit_bucket_boundaries_advisory=_SECONDS,
+        )
+        self._tokens = meter.create_histogram(
+            "gen_ai.client.token.usage",
+            "{token}",
+            "The tokens of one reply.",
+            explicit_bucket_boundaries_advisory=_TOKENS,
+        )
+
+    @contextlib.contextmanager
+    def live(self, record: Callable[[], RunRecord]) -> Iterator[None]:
+        labels = _labels_of(record())
+        self._live.add(1, labels)
+        try:
+            yield
+        finally:
+            self._live.add(-1, labels)
+            if (reason := record().reason) is not None:
+                self._stops.add(1, labels | {"trioagent.stop.reason": type(reason).__name__})
+
+    def picked_up(self, record: RunRecord, *, lease_lapsed: bool) -> None:
+        self._pickups.add(1, labels := _labels_of(record))
+        self._lapsed.add(int(lease_lapsed), labels)
+
+    def repeated(self, tool: str) -> None:
+        self._repeats.add(1, {"gen_ai.tool.name": printable(tool)})
+
+    def committed(self, seconds: float) -> None:
+        self._commits.record(seconds)
+
+    def replied(self, usage: Usage, model: str, provider: str) -> None:
+        labels = {
+            "gen_ai.operation.name": "chat",
+            "gen_ai.provider.name": printable(provider),
+            "gen_ai.request.model": printable(model),
+        }
+        for kind, tokens in (("input", usage.input_tokens), ("output", usage.output_tokens)):
+            if tokens is not None:
+                self._tokens.record(tokens, labels | {"gen_ai.token.type": kind})
+
+
+def printable(text: str) -> str:
+    """Replace lone surrogates, because an exporter drops its whole batch for one."""
+    return text.encode(errors="replace").decode()
+
+
+def _labels_of(record: RunRecord) -> dict[str, str]:
+    return {"trioagent.app": printable(record.app), "gen_ai.agent.name": printable(record.agent)}

@@ -1,0 +1,22 @@
+"""For how long a run may go on while nobody follows it."""
+
+import math
+
+import attrs
+
+from ..stopping._reasons import Detach, StopReason, check_reason
+
+
+@attrs.frozen
+class Linger:
+    """Stop a run with `reason` once nobody has been `Runner.following` it for `seconds`.
+
+    It is stored with the run, so it holds on whichever worker picks the run up.
+    """
+
+    seconds: float
+    reason: StopReason = attrs.field(default=Detach("nobody follows it"), converter=check_reason)
+
+    def __attrs_post_init__(self) -> None:
+        if isinstance(self.seconds, bool) or not 0 < self.seconds < math.inf:
+            raise ValueError(f"Linger takes a finite, positive number of seconds: {self.seconds!r}")

@@ -1,0 +1,65 @@
+"""Finding the runs that wait for a worker, and counting the deaths that each has seen.
+
+Only a death counts against a run. A worker that hands a run over stores its ending, so a run whose
+row is still live when it is picked up has lost its worker. The count starts again whenever the
+run's tree has made progress.
+"""
+
+from typing import NamedTuple
+
+from ..records._lifecycle import LIVE
+from ..records._limits import MAX_IDLE_RECOVERIES
+from ..records._record import is_handed_over
+from ..records._rows import RENEWALS_PER_LEASE, RunRow
+from ..stores._store import Query, Transaction
+from ._lookups import descendants, is_owned
+
+
+class LeftRun(NamedTuple):
+    """A run that waits for a worker, or an Abort that nobody is finishing."""
+
+    row: RunRow
+    # How many workers in a row have died with it, while it made no progress.
+    deaths: int = 0
+    # For how many seconds at most the last of those had it.
+    last_worker_lived: float = 0.0
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether it may be what kills its workers, and is still to be tried again."""
+        return 1 < self.deaths <= MAX_IDLE_RECOVERIES
+
+
+def left_behind(tx: Transaction, app: str) -> list[LeftRun]:
+    """Return the root runs that wait for a worker, and the unfinished Aborts, oldest first."""
+    rows = [
+        *tx.runs(Query(app=app, statuses=LIVE)),
+        *tx.runs(Query(app=app, statuses=("detached",), reasons=("Handover", "LeaseLost"))),
+    ]
+    return [
+        LeftRun(row, _deaths(tx, row), _lived(tx, row))
+        for row in sorted(rows, key=lambda row: row.created_at)
+        if not is_owned(tx, row)
+        and (row.status == "stopping" or (not row.parent_id and is_handed_over(row, owned=False)))
+    ]
+
+
+def with_deaths_counted(tx: Transaction, row: RunRow) -> RunRow:
+    """Return the row of a run that is being picked up, with its count brought up to date."""
+    return row._replace(recoveries=_deaths(tx, row), recovered_at=_progress(tx, row))
+
+
+def _deaths(tx: Transaction, row: RunRow) -> int:
+    earlier = row.recoveries if row.recoveries and _progress(tx, row) == row.recovered_at else 0
+    # A run that waited in a queue has taken down no worker.
+    return earlier + (row.status == "running")
+
+
+def _progress(tx: Transaction, row: RunRow) -> int:
+    return sum(each.progress for each in (row, *descendants(tx, row)))
+
+
+def _lived(tx: Transaction, row: RunRow) -> float:
+    """A worker has died before its next renewal was due, and before now."""
+    died_by = min(row.seen_at + row.lease / RENEWALS_PER_LEASE, tx.now())
+    return max(0.0, died_by - row.started_at)
