@@ -9,10 +9,13 @@ from trioagent import (
     ModelError,
     ModelReply,
     Reasoning,
+    RunConflict,
     Runner,
+    Session,
     Text,
     ToolContext,
     ToolResult,
+    Workflow,
 )
 from trioagent.testing import call
 
@@ -166,3 +169,42 @@ async def test_a_reader_gets_large_and_small_events_in_order(store):
         record = await runner.run("go", session="s")
         events = tuple([event async for event in runner.events(record.id)])
         assert events == (await runner.session("s")).events
+
+
+async def test_callers_cannot_pile_up_shared_keys(store):
+    full = "user: keys would come to 10,001 keys"
+    async with Runner(scripted("ok"), store=store) as runner:
+        await runner.create_session("s", state=keys(9_999, "user:"))
+        await runner.run("go", state={"user:last": 0})
+        with pytest.raises(RunConflict, match=full):
+            await runner.run("go", state={"user:new": 0})
+        with pytest.raises(RunConflict, match=full):
+            await runner.create_session("t", state={"user:new": 0})
+        with pytest.raises(RunConflict, match=full):
+            await runner.update_session("s", state={"user:new": 0})
+        assert len(await runner.runs()) == 2
+        await runner.run("go", user="another", state={"user:new": 0})
+
+
+async def test_an_import_may_have_any_number_of_keys_and_goes_on():
+    state = keys(50_001) | keys(10_001, "user:")
+    session = Session(id="s", app="agent", user="default", events=(), state=state)
+    async with Runner(scripted("ok")) as runner:
+        assert await runner.import_session(session)
+        await runner.run("go", session="s", state={"user:0": 1})
+        assert (await runner.session("s")).state == state | {"user:0": 1}
+
+
+async def test_a_workflows_stored_change_is_not_counted_again(agent, gate, monkeypatch):
+    async def flow(ctx):
+        ctx.state.update(keys(10_001, "user:"))
+        await ctx.run(agent)
+
+    async with Runner(Workflow("flow", flow, agents=[agent])) as runner:
+        with monkeypatch.context() as as_released:
+            as_released.setattr("trioagent.records._state._SHARED_LIMITS", [])
+            async with runner.start("go") as run:
+                await gate.entered()
+        gate.open()
+        async with runner.resume(run.id) as run:
+            assert (await run.wait()).status == "completed"

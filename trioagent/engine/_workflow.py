@@ -127,6 +127,7 @@ class _Replay:
         step, journal = self._step, self._step.run.journal
         own: Mapping[str, Any] = step.conversation.state
         stored = journal.history.steps.get(self.next_path)
+        self.state.limited = stored is None
         if stored and stored.started and stored.started._shared is not None:
             own, differences = stored.state_before, stored.started._shared
         else:

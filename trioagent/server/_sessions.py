@@ -63,6 +63,7 @@ async def _one(service: Service, request: Request) -> Response:
                 404, "SessionNotFound", f"the user {user!r} has no session {name!r}: see /sessions"
             )
     if request.method != "DELETE":
-        return json_response(await runner.session(name, user=user))
+        async with service.whole_reads:
+            return json_response(await runner.session(name, user=user))
     await runner.delete_session(name, user=user)
     return Response(status_code=204)

@@ -18,12 +18,14 @@ class State(MutableMapping[str, Any]):
     and no other call sees it.
     """
 
-    __slots__ = ("_assigned", "_layers", "_own", "_removed", "actions", "knows")
+    __slots__ = ("_assigned", "_layers", "_own", "_removed", "actions", "knows", "limited")
 
     def __init__(self, *layers: Mapping[str, Any], knows: Callable[[str], object] = bool) -> None:
         self.actions = NO_ACTIONS
         # Whether there is an agent of a name to transfer to.
         self.knows = knows
+        # Whether its keys are counted. A change that is already stored must not be refused.
+        self.limited = True
         self._layers = layers
         self._own: dict[str, Any] = {}
         self._assigned: tuple[str, ...] | set[str] = ()
@@ -94,6 +96,8 @@ class State(MutableMapping[str, Any]):
             if key in self._assigned or dumps(plain) != dumps(self._original(key)):
                 delta[key] = plain
         change = Change(delta, tuple(self._removed), self.actions)
+        if not self.limited:
+            return change
         _check_count(delta, "the change to the state")
         if any(map(is_shared, delta)):
             present = {key: value for layer in self._layers[::-1] for key, value in layer.items()}
@@ -127,13 +131,19 @@ class RunContext:
 
 def to_change(values: object, what: str) -> Change:
     """Check a user's dict of state changes. Errors call it `what`."""
-    if not isinstance(values, Mapping | None):
-        raise TypeError(f"{what} must be a dict, not {type(values).__name__}")
-    _check_count(values or {}, what)
-    change = Change(dict(_to_item(key, value) for key, value in (values or {}).items()))
+    if isinstance(values, Mapping):
+        _check_count(values, what)
+    change = to_imported_change(values, what)
     if problem := shared_overflow({}, change):
         raise ValueError(problem)
-    return change or NO_CHANGE
+    return change
+
+
+def to_imported_change(values: object, what: str) -> Change:
+    """Do what `to_change` does, for any number of keys, as they may have gathered over years."""
+    if not isinstance(values, Mapping | None):
+        raise TypeError(f"{what} must be a dict, not {type(values).__name__}")
+    return Change(dict(_to_item(key, value) for key, value in (values or {}).items())) or NO_CHANGE
 
 
 def _to_item(key: object, value: object) -> tuple[str, Any]:

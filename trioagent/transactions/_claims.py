@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..records._calls import Receipt
 from ..records._errors import RunBusy
-from ..records._events import Answer, Event, UserMessage
+from ..records._events import Answer, Event, UserMessage, change_of
 from ..records._lifecycle import FINAL, LIVE, Failed, LastWrite, with_status
 from ..records._limits import MAX_IDLE_RECOVERIES
 from ..records._linger import Linger
@@ -22,6 +22,7 @@ from ._fence import Fenced
 from ._lookups import ancestors, existing, is_owned
 from ._reads import read_receipts
 from ._recovery import with_deaths_counted
+from ._room import check_room
 from ._stops import HasHandler, bring_to_rest, end_without_owner
 from ._turns import BlockingRun, TurnGrant, take_turn
 
@@ -104,6 +105,7 @@ def claim_handler(tx: Transaction, run_id: str, owner: str, lease: float) -> Run
 def _create(tx: Transaction, wanted: Claim) -> Claimed:
     """Store a new run with its first message, and ask for its turn."""
     assert wanted.message is not None
+    check_room(tx, wanted.row.session, change_of(wanted.message))
     events: list[Event] = [wanted.message]
     row = with_events(wanted.row, events, time.time())
     tx.add_events(row.id, events)

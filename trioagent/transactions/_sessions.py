@@ -20,6 +20,7 @@ from ..records._state import Change, is_shared, is_stored
 from ..stopping._reasons import Abort
 from ..stores._store import Transaction
 from ._lookups import descendants, existing, is_owned, session_rows
+from ._room import check_room
 from ._stops import request_stop
 
 _ORPHANED = inherited(Abort("its parent's session was deleted"))
@@ -97,6 +98,7 @@ def update_session(tx: Transaction, key: SessionKey, state: Change) -> bool:
 
 def _add_state_run(tx: Transaction, key: SessionKey, state: Change, turn: int) -> None:
     """Store a completed run whose one step, the user's, changes the state and says nothing."""
+    check_room(tx, key, state)
     run_id, now = f"run_{secrets.token_hex(10)}", time.time()
     delta = state.only(is_stored).delta
     step = AgentEnded(run_id=run_id, author="user", path=ROOT_PATH, state_delta=delta)

@@ -18,7 +18,7 @@ from ...records._parts import ModelPart, ToolCall, to_parts
 from ...records._request import ModelReply
 from ...records._state import is_stored
 from ...records._values import to_json_value, to_name
-from ...tools._context import to_change
+from ...tools._context import to_imported_change
 
 # The year 10000, which no `datetime` holds.
 _END_OF_TIME = 253_402_300_800
@@ -72,7 +72,7 @@ def _timestamp(when: float | None, what: str) -> float | None:
 
 
 def _state_delta(delta: Mapping[str, Any], what: str) -> Mapping[str, Any]:
-    return to_change(delta, what).only(is_stored).delta
+    return to_imported_change(delta, what).only(is_stored).delta
 
 
 def _keys(keys: tuple[str, ...], what: str) -> tuple[str, ...]:

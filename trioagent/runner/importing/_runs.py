@@ -33,7 +33,7 @@ from ...records._rows import RunRow, SessionKey, with_events
 from ...records._state import Change, is_sessions_own, is_shared
 from ...records._values import dumps, to_name
 from ...stopping._reasons import Abort
-from ...tools._context import to_change
+from ...tools._context import to_imported_change
 from ...transactions._sessions import ImportedSession
 from ._events import checked_event
 from ._receipts import ImportedCalls
@@ -48,7 +48,7 @@ def to_imported(session: Session, now: float) -> ImportedSession:
         raise TypeError(f"import_session takes a Session, not {type(session).__name__}")
     names = session.app, session.user, session.id
     key = SessionKey(*map(to_name, names, ("app", "user", "a session's id")))
-    state = to_change(session.state, "state")
+    state = to_imported_change(session.state, "state")
     own = state.only(is_sessions_own)
     events = [_at(index, checked_event, event) for index, event in enumerate(session.events)]
     if own and not events:  # State is kept in events.
