@@ -112,6 +112,10 @@ class Machine(RuleBasedStateMachine):
         self.enter(run, runner, self.model.resume, block)
 
     def can_recover(self):
+        # When a suspect's turn comes depends on time, so one is recovered only if it is alone.
+        left = [run for run in self.model.runs if self.model.is_handed_over(run)]
+        if any(run.deaths > 1 for run in left) and len(left) + len(self.live()) > 1:
+            return False
         return all(
             sum(self.model.is_handed_over(run) or run in self.live() for run in waiting) <= 1
             for waiting in map(self.model.waiting, SESSIONS)
@@ -120,19 +124,25 @@ class Machine(RuleBasedStateMachine):
     @precondition(can_recover)
     @rule(runner=runners)
     def recover(self, runner):
+        # A worker passes over the runs that an earlier `recover` of its own is still busy with.
+        busy = [*(run.owner for run in self.model.runs if self.model.is_handed_over(run))]
+        if any(o and o.alive and o.runner == runner and o.recovery is not None for o in busy):
+            return
         expected = self.model.recover(runner)
         outcome = self.rig.do(self.rig.begin, runner, lambda runner: runner.recover())
         assert outcome.done or expected
         self.under_way.append((outcome, lambda records: {r.id for r in records} == expected))
 
     @precondition(lambda self: self.can_recover() and self.live())
-    @rule(data=st.data(), runner=runners, times=st.integers(1, 4))
-    def hand_over_and_recover(self, data, runner, times):
+    @rule(data=st.data(), runner=runners, times=st.integers(1, 4), dies=st.booleans())
+    def leave_and_recover(self, data, runner, times, dies):
         """Chance alone would seldom recover one run often enough to fail it."""
         run = pick(data, self.live())
         for _ in range(times):
-            self.stop_run(run, runner, Handover)
+            self.leases_lapse() if dies else self.stop_run(run, runner, Handover)
             self.agrees_with_the_model()
+            if not self.can_recover():
+                return
             self.recover(runner)
             self.agrees_with_the_model()
 

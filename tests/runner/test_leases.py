@@ -8,7 +8,7 @@ import time
 import pytest
 import trio
 
-from tests.support.basics import Gate, finish, receipts, results, scripted, stop_in
+from tests.support.basics import Gate, finish, scripted, stop_in
 from trioagent import (
     Abort,
     Agent,
@@ -154,7 +154,7 @@ async def test_recover_spares_the_others_when_one_fails(store, gate, caplog):
 
 
 @pytest.mark.parametrize("progress", [False, True])
-async def test_three_recoveries_without_progress_fail_a_run(store, progress):
+async def test_handovers_do_not_count_against_a_run(store, progress):
     async def step(ctx: ToolContext):
         if ctx.attempt == 1 or not progress:
             await runner.stop("r", Handover())
@@ -167,10 +167,7 @@ async def test_three_recoveries_without_progress_fail_a_run(store, progress):
         if progress:
             assert seen == ["detached"] * 4 + ["completed"]
         else:
-            assert seen == ["detached"] * 3 + ["failed"]
-            assert "no progress" in (await runner.get("r")).error
-            assert await results(runner, "r") == []
-            assert receipts(await finish(runner, "r")) == [("child", "cancelled")]
+            assert seen == ["detached"] * 5
 
 
 @pytest.mark.parametrize("end", ["sigterm", "error", "cancel"])

@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from tests.support.basics import finish, gist, receipts, scripted, stop_in
+from tests.support.basics import finish, gist, last_error, receipts, scripted, stop_in
 from trioagent import (
     Abort,
     AgentTool,
@@ -79,7 +79,7 @@ async def test_a_new_message_finishes_the_rollback_of_a_dead_owner(store, monkey
         seen.append(dict(ctx.state))
 
     async def refuse(job, *, write):
-        raise StoreError("this owner is dead")
+        raise last_error("this owner is dead")
 
     async with Runner(scripted(call("count"), "hi", tools=[count]), store=store) as runner:
         await runner.run("first", session="s")

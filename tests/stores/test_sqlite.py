@@ -237,7 +237,7 @@ def test_a_read_only_file():
             assert "is read-only" in process.stdout.read()
 
 
-async def test_a_locked_file_fails_the_write_and_the_run_reads_as_after_a_crash(path):
+async def test_a_locked_file_fails_the_write_and_the_result_is_kept(path):
     gate = Gate()
     agent = scripted(call("gate"), "done", tools=[gate.tool])
     async with Runner(agent, store=SQLiteStore(path, timeout=0.05)) as runner:
@@ -249,9 +249,12 @@ async def test_a_locked_file_fails_the_write_and_the_run_reads_as_after_a_crash(
                     gate.open()
             with pytest.raises(StoreError, match="is locked"):
                 await runner.run("another")
-            assert await runner.runs() == [run.record]
+            with pytest.raises(StoreError, match="is locked"):
+                await finish(runner, run.id)
+            assert [record.status for record in await runner.runs()] == ["running"]
         assert (run.record.reason, receipts(run.record)) == (LeaseLost(), [("gate", "unknown")])
         assert (await finish(runner, run.id)).status == "completed"
+    assert len(gate.attempts) == 1
 
 
 async def test_an_owner_that_cannot_renew_its_lease_stops(path, caplog):
@@ -268,6 +271,7 @@ async def test_an_owner_that_cannot_renew_its_lease_stops(path, caplog):
     assert "cannot keep up the leases" in caplog.text
 
 
+@pytest.mark.slow  # Its runner waits for room before it leaves.
 async def test_a_full_disk_loses_nothing_stored(path):
     program = """
         import resource

@@ -6,6 +6,7 @@ from trioagent import (
     Agent,
     ModelMessage,
     ModelReply,
+    StoreError,
     Text,
     ToolContext,
     ToolReport,
@@ -76,6 +77,13 @@ class Stalling:
             emit(Text(piece) if isinstance(piece, str) else piece)
         self.stalled.set()
         return await trio.sleep_forever()
+
+
+def last_error(text):
+    """What a store raises to stand for the death of its process, which keeps no write for later."""
+    error = StoreError(text)
+    error._is_refusal = True
+    return error
 
 
 def receipts(record):

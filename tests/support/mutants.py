@@ -73,7 +73,7 @@ MUTANTS = [
     Mutant(3, "a tool is entered without a look for a stop", Attempt._call_tool,
            "if not self.stopping:", "if True:"),
     Mutant(3, "the model is asked without a look for a stop", _asking._generate,
-           "step.check_not_stopping()", "await __import__('trio').lowlevel.cancel_shielded_checkpoint()"),
+           "step.check_may_begin_more()", "await __import__('trio').lowlevel.cancel_shielded_checkpoint()"),
     Mutant(4, "a stored Abort loses to the owner's ending", _lifecycle.conclude,
            "ending = _weigh_stored_stop(row, write.ending)", 'ending, row = (_weigh_stored_stop(row, write.ending), row) if row.handler else (write.ending, row._replace(status="running" if row.status == "stopping" else row.status))'),
     Mutant(4, "an Abort after the Detach is stored is ignored", _live_run.LiveRun.late_abort_is_due,

@@ -118,13 +118,15 @@ def test_the_report_says_what_was_covered():
     assert explore(build, budget=20, pairs=False).pairs == 0
 
 
-@pytest.mark.parametrize(
-    "kind", ["detach", "handover", "cancel", "leave", "lease", "crash", "write"]
-)
+@pytest.mark.parametrize("kind", ["detach", "handover", "cancel", "leave", "lease", "crash"])
 def test_each_fault_that_leaves_a_run_resumable_finds_the_double_charge(kind):
     with pytest.raises(RaceFound, match="charged twice") as caught:
         explore(checkout, faults=[kind])
     assert [fault.kind for fault in caught.value.schedule.faults] == [kind]
+
+
+def test_a_write_that_fails_charges_nobody_twice():
+    assert explore(checkout, faults=["write"], pairs=False).by_kind["write"] > 0
 
 
 @pytest.mark.parametrize(("kind", "status"), [("abort", "aborted"), ("rollback", "rolled_back")])

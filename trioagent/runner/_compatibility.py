@@ -100,6 +100,8 @@ async def check_run(
             raise _lacks(row, step.author)
     if first := history.steps.get(ROOT_PATH):
         _check_steps(row, history, root._find(first.author) or (root,), ROOT_PATH)
+    else:  # A root without hooks stores no start.
+        _check_steps_under(row, history, (root,), ROOT_PATH)
     delegates = {}
     for conversation in history.conversations.values():
         lineage = root._find(conversation.speaker)

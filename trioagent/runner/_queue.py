@@ -10,11 +10,11 @@ from typing import TypeAlias
 
 from ..engine._abort_handler import stop_run
 from ..engine._live_run import LiveRun
-from ..transactions._recovery import LeftRun
+from ..records._rows import RunRow
 from ..transactions._turns import BlockingRun, is_still_blocking
 
 # Has the worker that is recovering one run recover another as well.
-RecoverRun: TypeAlias = Callable[[LeftRun], None]
+RecoverRun: TypeAlias = Callable[[RunRow], None]
 
 
 async def wait_for_turn(run: LiveRun, recover_run: RecoverRun | None) -> None:
@@ -36,7 +36,7 @@ async def _wait_behind(run: LiveRun, blocking: BlockingRun, recover_run: Recover
         await stop_run(keeper, settings, row.id, row.reason, deps=deps, own_agents=own, insist=True)
         return
     if recover_run is not None and not blocking.owned:
-        recover_run(LeftRun(row))  # This worker may be the only one, and it is busy waiting here.
+        recover_run(row)  # This worker may be the only one, and it is busy waiting here.
     changed = keeper.change_event(row.id)
     while await keeper.read(lambda tx: is_still_blocking(tx, blocking, run.journal.row)):
         await keeper.wait_for_change(changed)

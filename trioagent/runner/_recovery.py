@@ -16,6 +16,7 @@ from ..agents._agent import BaseAgent
 from ..engine._lease_keeper import LeaseKeeper
 from ..records._errors import RunBusy, RunIncompatible, RunnerClosed, StoreError
 from ..records._record import RunRecord
+from ..records._rows import RunRow
 from ..records._values import describe_error
 from ..stopping._exits import leaves, raise_together
 from ..transactions._recovery import LeftRun, left_behind
@@ -61,15 +62,17 @@ async def _look(worker: Worker, keeper: LeaseKeeper, app: str) -> list[LeftRun]:
             worker.last_look = {(keeper, app): (number, found)}
     ids = {left.row.id for left in found}
     worker.unrecovered = {key: why for key, why in worker.unrecovered.items() if key in ids}
-    found = [
-        left
-        for left in found
-        # Nested runs are here only to have their Aborts finished, which takes their code.
-        if (left.row.parent_id is None or left.row.agent in worker.settings.known)
-        and (
-            left.row.status == "stopping" or worker.given_back.get(left.row.id) != left.row.progress
-        )
-    ]
+    suspects = {left.row.session for left in found if left.is_suspect}
+
+    def is_for_now(row: RunRow) -> bool:
+        if row.status == "stopping":
+            # Nested runs are here only to have their Aborts finished, which takes their code.
+            return row.parent_id is None or row.agent in worker.settings.known
+        if not row.turn:  # It would have the run ahead of it picked up at once.
+            return row.session not in suspects
+        return worker.given_back.get(row.id) != row.progress
+
+    found = [left for left in found if is_for_now(left.row)]
     # Suspects wait, so they go last. The likeliest culprit is the first of them.
     return sorted(found, key=lambda left: (left.is_suspect, -left.deaths * left.is_suspect))
 
@@ -88,30 +91,26 @@ class _Pickups:
         self.records: list[RunRecord] = []
         self.store_errors: list[StoreError] = []
         self._worker, self._agent, self._nursery = worker, agent, nursery
-        self._found = {left.row.id: left for left in found}
         self._waiting = iter(found)
         self._spread = min(_SPREAD_PER_RUN * (len(found) - 1), _LONGEST_SPREAD) * has_rivals
 
     async def take_one(self) -> None:
+        recovering = self._worker.recovering
         # A run that cannot be taken does not count, or such runs could use up every limit.
         for left in self._waiting:
-            if await self._take_unless_taken(left):
-                return
+            # A server looks again while earlier looks are still at work.
+            if left.row.id not in recovering:
+                recovering.add(left.row.id)
+                try:
+                    if await self._take(left):
+                        return
+                finally:
+                    recovering.discard(left.row.id)
 
-    def _take_blocking_run(self, left: LeftRun) -> None:
-        self._nursery.start_soon(self._take_unless_taken, self._found.get(left.row.id, left))
+    def _take_blocking_run(self, row: RunRow) -> None:
+        self._nursery.start_soon(self._take, LeftRun(row))
 
     @enable_ki_protection
-    async def _take_unless_taken(self, left: LeftRun) -> bool:
-        # A server looks again while earlier looks are still at work.
-        if (run_id := left.row.id) in self._worker.recovering:
-            return False
-        self._worker.recovering.add(run_id)
-        try:
-            return await self._take(left)
-        finally:
-            self._worker.recovering.discard(run_id)
-
     async def _take(self, left: LeftRun) -> bool:
         """Resume a run or finish its Abort, and return whether that counts towards the limit."""
         worker, row, run = self._worker, left.row, None

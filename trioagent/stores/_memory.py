@@ -31,7 +31,7 @@ _ALL: _Key = "all", ""
 class MemoryStore(Store):
     """Keeps runs in memory, for as long as this object lives. Runners can share one.
 
-    Its leases go by Trio's clock, so it works with a `MockClock`.
+    Its leases go by Trio's clock, so a test can move them with a `MockClock`.
     """
 
     _poll_interval = math.inf
@@ -98,7 +98,7 @@ class _MemoryTransaction:
         return owner in self._store._claims
 
     def is_own(self, owner: str) -> bool:
-        return owner in self._store._claims
+        return False  # Trio's clock never steps, unless a test moves it to let a lease lapse.
 
     def steady_for(self, at_least: float) -> float:
         return self._store._disruptions.steady_for(at_least)

@@ -53,7 +53,7 @@ class Transaction(Protocol):
         """Return False if the holder of this claim is known to be gone."""
 
     def is_own(self, owner: str) -> bool:
-        """Return whether this claim was made through this store object, and is still held."""
+        """Return whether this store object holds the claim, so that no clock can void it."""
 
     def steady_for(self, at_least: float) -> float:
         """Return the seconds since an outage or a clock step of `at_least` seconds was seen."""

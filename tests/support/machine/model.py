@@ -59,6 +59,11 @@ class Run:
         return " ".join([self.id, *self.plan])
 
     @property
+    def deaths(self):
+        """Of a run that waits for a worker: how many have died with it since its last result."""
+        return self.idle_recoveries + bool(self.turn and self.owner)
+
+    @property
     def open_call(self):
         return next((call for call in self.calls if call.result is None), None)
 
@@ -218,7 +223,7 @@ class Reference:
 
     def _recover(self, run, owner):
         owner.recovery.add(run.id)
-        run.idle_recoveries += bool(run.turn)
+        run.idle_recoveries = run.deaths
         if run.idle_recoveries > MAX_IDLE_RECOVERIES:
             self._rest(run, Handover, receipt="unknown")
             run.status, run.reason = "failed", None

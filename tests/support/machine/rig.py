@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import math
 import queue
 import threading
 
@@ -10,6 +11,7 @@ import attrs
 import trio
 import trio.testing
 
+from tests.support.basics import last_error
 from trioagent import (
     Agent,
     MemoryStore,
@@ -26,7 +28,8 @@ from trioagent.testing import ScriptedModel, call
 
 # So long that Trio's clock, which moves only to make the runners poll, never reaches a renewal.
 LEASE = 1e6
-LONGEST_POLL = 1.0
+# No runner waits for longer before it looks again, or before it takes a silent owner's run.
+LONGEST_POLL = 3.0
 
 
 class _Faulty:
@@ -42,16 +45,20 @@ class _Faulty:
 
     async def _transact(self, job, *, write):
         if self.dead:
-            raise StoreError("this process is dead")
+            raise last_error("this process is dead")
         self.rig.writes += write
         with self.rig.in_flight():
             return await super()._transact(lambda tx: job(_At(tx, self.rig.now)), write=write)
 
 
 class _At:
+    """When this clock moves, it stands for time in which every owner was really silent."""
+
     def __init__(self, tx, now):
         self._tx = tx
         self.now = lambda: now
+        self.is_own = lambda owner: False
+        self.steady_for = lambda at_least: math.inf
 
     def __getattr__(self, name):
         return getattr(self._tx, name)

@@ -1,0 +1,104 @@
+"""A worker that has stood still asks the store before its tools go on."""
+
+import signal
+import sqlite3
+import subprocess
+import sys
+import time
+
+import pytest
+import trio
+
+from tests.support.basics import scripted
+from trioagent import Abort, LeaseLost, Runner, SQLiteStore, StoreError, current_stop_reason
+from trioagent.testing import call
+
+WORKER = """
+import sys, trio
+from trioagent import Agent, Runner, tool
+from trioagent.testing import ScriptedModel, call
+
+async def charge():
+    print("entered", flush=True)
+    await trio.sleep(1)
+    print("charged", flush=True)
+
+async def in_a_task_of_its_own():
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(charge)
+
+async def main():
+    tools = [tool(globals()[sys.argv[2]], name="pay", replay=False)]
+    agent = Agent("agent", model=ScriptedModel([call("pay"), "done"]), tools=tools)
+    async with Runner(agent, store=sys.argv[1], lease=0.6) as runner:
+        async with trio.open_nursery() as nursery:
+            for _ in range(10):
+                nursery.start_soon(runner.run, "go")
+
+trio.run(main)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", ["charge", "in_a_task_of_its_own"])
+@pytest.mark.parametrize("aborted", [True, False])
+def test_a_frozen_worker_charges_only_for_runs_that_are_still_its_own(tmp_path, tool, aborted):
+    path = tmp_path / "runs.db"
+
+    async def abort_all():
+        async with Runner(None, store=path) as runner:
+            for record in await runner.runs():
+                assert (await runner.stop(record.id, Abort())).status == "aborted"
+
+    command = [sys.executable, "-c", WORKER, path, tool]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as worker:
+        assert [worker.stdout.readline() for _ in range(10)] == ["entered\n"] * 10
+        # With the lock in hand, the worker cannot be frozen while it holds it.
+        lock = sqlite3.connect(path, isolation_level=None)
+        lock.execute("BEGIN IMMEDIATE")
+        worker.send_signal(signal.SIGSTOP)
+        try:
+            time.sleep(1.2)
+            lock.close()
+            if aborted:
+                trio.run(abort_all)
+        finally:
+            worker.send_signal(signal.SIGCONT)
+        assert worker.stdout.read().count("charged") == (0 if aborted else 10)
+    assert worker.returncode == 0
+
+
+async def test_a_lone_worker_whose_loop_was_blocked_goes_on(store):
+    async def block():
+        time.sleep(0.3)  # noqa: ASYNC251
+        await trio.lowlevel.checkpoint()
+        assert await runner.recover() == []
+        return "on"
+
+    async with Runner(
+        scripted(call("block"), "done", tools=[block]), store=store, lease=0.2
+    ) as runner:
+        record = await runner.run("go")
+    assert [(each.status, each.attempts) for each in record.receipts] == [("completed", 1)]
+
+
+@pytest.mark.slow
+async def test_a_worker_that_wakes_and_cannot_ask_stops_its_tools(tmp_path):
+    heard = []
+
+    async def block():
+        lock.execute("BEGIN IMMEDIATE")
+        time.sleep(0.3)  # noqa: ASYNC251
+        try:
+            await trio.lowlevel.checkpoint()
+        except trio.Cancelled:
+            heard.append(current_stop_reason())
+            raise
+
+    store = SQLiteStore(tmp_path / "runs.db", timeout=0.1)
+    async with Runner(scripted(call("block"), tools=[block]), store=store, lease=0.2) as runner:
+        lock = sqlite3.connect(store.path, isolation_level=None)
+        with pytest.raises(StoreError):
+            await runner.run("go")
+        lock.close()
+    assert [type(reason) for reason in heard] == [LeaseLost]

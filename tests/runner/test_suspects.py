@@ -1,0 +1,64 @@
+"""A run that kills its workers fails, and the runs beside it do not."""
+
+import subprocess
+import sys
+
+import pytest
+import trio
+
+from trioagent import Runner
+
+WORKER = """
+import logging, os, sys, trio
+from trioagent import Agent, Runner, ToolContext
+from trioagent.testing import ScriptedModel, call
+
+path, order, healthy_seconds, culprit_seconds = sys.argv[1], sys.argv[2], *map(float, sys.argv[3:])
+entered = []
+
+async def work(ctx: ToolContext):
+    entered.append(ctx.run_id)
+    if ctx.run_id != "culprit":
+        return await trio.sleep(healthy_seconds if ctx.attempt > 2 else 60)
+    # In its first two lives it takes all the others down with it.
+    while ctx.attempt <= 2 and len(entered) < 6:
+        await trio.sleep(0.01)
+    await trio.sleep(culprit_seconds)
+    os._exit(9)
+
+async def main():
+    agent = Agent("agent", model=ScriptedModel([call("work"), "done"]), tools=[work])
+    async with Runner(agent, store=path) as runner:
+        if await runner.runs():
+            return await runner.recover()
+        ids = [f"healthy{n}" for n in range(5)]
+        ids.insert(0 if order == "first" else 5, "culprit")
+        async with trio.open_nursery() as nursery:
+            for run_id in ids:
+                nursery.start_soon(lambda run_id=run_id: runner.run("go", run_id=run_id))
+                while run_id not in entered:
+                    await trio.sleep(0.01)
+
+logging.basicConfig(level=logging.ERROR)
+trio.run(main)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("order", "healthy", "culprit"), [("first", 0.1, 0), ("last", 8, 0), ("last", 0.1, 1.5)]
+)
+def test_only_the_culprit_fails_and_that_is_logged(tmp_path, order, healthy, culprit):
+    path = tmp_path / "runs.db"
+    command = [sys.executable, "-c", WORKER, path, order, str(healthy), str(culprit)]
+    lives = [subprocess.run(command, capture_output=True, text=True) for _ in range(5)]
+    assert [life.returncode for life in lives] == [9, 9, 9, 9, 0], lives[-1].stderr
+
+    async def statuses():
+        async with Runner(None, store=path) as runner:
+            return {record.id: record.status for record in await runner.runs()}
+
+    assert trio.run(statuses) == {"culprit": "failed"} | {
+        f"healthy{n}": "completed" for n in range(5)
+    }
+    assert "run culprit has failed, because it was recovered 3 times" in lives[-1].stderr
