@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import math
 import os
 import secrets
@@ -15,9 +16,8 @@ import traceback
 import pytest
 import trio
 
-from tests.stores.test_contract import opened, row
+from tests.stores.test_contract import opened, result, row
 from tests.support.basics import Gate, finish, results, scripted
-from tests.support.servers import postgres
 from tests.support.servers.commit_proxy import Proxy
 from tests.support.servers.postgres import sql
 from trioagent import (
@@ -31,21 +31,12 @@ from trioagent import (
     ToolContext,
 )
 from trioagent.engine import _lease_keeper
+from trioagent.stores._store import Query
 from trioagent.testing import audit, call
 
 pytestmark = pytest.mark.slow
 
 TABLES = "SELECT tablename FROM pg_tables WHERE schemaname = 'trioagent' ORDER BY 1"
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    yield from postgres.cluster_for_tests()
-
-
-@pytest.fixture
-def url(cluster):
-    return cluster.emptied_database()
 
 
 @contextlib.asynccontextmanager
@@ -64,6 +55,14 @@ async def enter(store):
 def count(tx):
     tx.put_run(counted := row("r", last_seq=(tx.run("r") or row("r")).last_seq + 1))
     return counted.last_seq
+
+
+def is_direct(tx):
+    """Search for a run that was just put, which only a transaction on the server can find."""
+    tx.put_run(row("sought", user="sought"))
+    found = list(tx.runs(Query(user="sought")))
+    tx.delete_run("sought")
+    return bool(found)
 
 
 def python(*args, **options):
@@ -334,9 +333,9 @@ async def test_a_frozen_writer_holds_up_others_only_for_a_while(url):
 
     def freeze(tx):
         count(tx)
-        tx.run("r")  # Sends the write, which locks the row.
-        frozen.set()
-        thaw.wait(60)
+        if is_direct(tx):  # The search sends the write, which locks the row.
+            frozen.set()
+            thaw.wait(60)
 
     async with opened(PostgresStore(url, timeout=8)) as a, opened(PostgresStore(url)) as b:
         async with trio.open_nursery() as nursery:
@@ -351,8 +350,8 @@ async def test_a_frozen_writer_holds_up_others_only_for_a_while(url):
 async def test_a_writer_that_is_cut_off_in_a_long_answer_lets_others_go_on(cluster, url, nursery):
     def read_much(tx):
         count(tx)
-        if not proxy.clogged.is_set():
-            tx._db.execute("SELECT repeat('x', 1000000) FROM generate_series(1, 50)").fetchall()
+        if is_direct(tx) and not proxy.clogged.is_set():
+            tx._db.execute("SELECT repeat('x', 1000000) FROM generate_series(1, 50)", ()).fetchall()
 
     await nursery.start((proxy := Proxy(cluster.port)).serve)
     proxy.clog = b"x" * 100
@@ -366,17 +365,36 @@ async def test_a_writer_that_is_cut_off_in_a_long_answer_lets_others_go_on(clust
         assert await b.write(count) == 3
 
 
+@pytest.mark.parametrize("direct", [False, True])
 @pytest.mark.parametrize("way", Proxy.WAYS)
-async def test_a_commit_in_doubt_is_applied_once(cluster, url, way, nursery):
+async def test_a_commit_in_doubt_is_applied_once(cluster, url, way, direct, nursery):
+    def job(tx):
+        if direct:
+            is_direct(tx)
+        return count(tx)
+
     await nursery.start((proxy := Proxy(cluster.port)).serve)
     store = PostgresStore(url.replace(f":{cluster.port}/", f":{proxy.port}/"))
     store._idle_writer_timeout = 1.0
     async with opened(store) as db:
         for expected in (1, 2):
             proxy.spoil = way
-            assert (await db.write(count), proxy.spoil) == (expected, None)
+            assert (await db.write(job), proxy.spoil) == (expected, None)
         assert await db.write(count) == 3
-    assert [r.last_seq for r in db.heard] == [1, 2, 3]
+    assert [r.last_seq for r in db.heard if r.id == "r"] == [1, 2, 3]
+
+
+async def test_a_commit_that_arrives_after_it_was_given_up_is_refused(cluster, url, nursery):
+    def job(tx):
+        tx.add_events("r", [result(next(numbers))])  # No check of a row would catch a second one.
+
+    numbers = itertools.count(1)
+    await nursery.start((proxy := Proxy(cluster.port)).serve)
+    async with opened(PostgresStore(url.replace(f":{cluster.port}/", f":{proxy.port}/"))) as db:
+        proxy.spoil = "request too late"
+        await db.write(job)
+        await proxy.deliver_late_request()
+        assert await db.read(lambda tx: tx.events("r")) == [result(2)]
 
 
 async def test_a_run_does_not_notice_lost_answers(cluster, url, nursery):

@@ -6,7 +6,7 @@ import trio
 
 
 class Proxy:
-    """Set `spoil` to one of `WAYS`. It is None again once that has been done.
+    """Set `spoil` to one of `WAYS`, or to "request too late". It is None once that has been done.
 
     With `clog` set, the next connection whose answer holds those bytes is no longer read.
     """
@@ -18,11 +18,17 @@ class Proxy:
         self.clog, self.clogged = None, trio.Event()
         self._server_port = server_port
         self._asked_again = trio.Event()
+        self._may_deliver, self._was_answered = trio.Event(), trio.Event()
 
     async def serve(self, task_status):
         [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
         self.port = listener.socket.getsockname()[1]
         await trio.serve_listeners(self._relay, [listener], task_status=task_status)
+
+    async def deliver_late_request(self):
+        """Let the server have the request that was "too late", and wait for its answer."""
+        self._may_deliver.set()
+        await self._was_answered.wait()
 
     async def _relay(self, client):
         way = None
@@ -30,17 +36,18 @@ class Proxy:
         async def up():
             nonlocal way
             async for data in client:
-                if self.spoil and data.endswith(b";COMMIT\0"):
+                if self.spoil and b"WITH numbered" in data:
                     way, self.spoil, self._asked_again = self.spoil, None, trio.Event()
                     if way == "request lost":
                         return
-                    if way == "request late":
+                    if way in ("request late", "request too late"):
                         await client.aclose()
-                        await self._asked_again.wait()
+                        late = self._asked_again if way == "request late" else self._may_deliver
+                        await late.wait()
                         await server.send_all(data)
                         await trio.sleep_forever()
                 await server.send_all(data)
-                if b"LOCK TABLE" in data:
+                if b"RETURNING commit_number" in data:
                     self._asked_again.set()
 
         async def down():
@@ -50,6 +57,8 @@ class Proxy:
                     way, self.clog = "clogged", None
                     self.clogged.set()
                     await trio.sleep_forever()
+                if way == "request too late":
+                    self._was_answered.set()
                 if way is None:
                     await client.send_all(data)
                 elif way != "answer withheld":

@@ -85,6 +85,11 @@ class Cluster:
         self.stop(mode)
         self.start()
 
+    def become_standby(self):
+        """Restart as a standby, of no primary."""
+        (self._data / "standby.signal").touch()
+        self.restart()
+
     def _initialise(self):
         (secret := self._folder / "password").write_text(self.password)
         secret.chmod(0o644)

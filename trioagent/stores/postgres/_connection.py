@@ -1,18 +1,21 @@
 """This module has the connection to PostgreSQL, and is the only one that imports psycopg.
 
-Statements wait until an answer is needed and then travel together, so a write costs no round
-trip of its own. They go through psycopg's `pq` layer, as its cursors wait for a silent server
-without limit.
+Statements wait until an answer is needed, and then travel together in one round trip. They go
+through psycopg's `pq` layer, as its cursors wait for a silent server without limit. Values are
+bound, and no statement is given a name, because a pooler would hand that on to its other clients.
 """
 
 import contextlib
+import functools
 import os
 import re
 import selectors
 import socket
+import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
+import attrs
 import psycopg
 from psycopg import pq
 from psycopg.conninfo import conninfo_to_dict
@@ -20,12 +23,25 @@ from psycopg.pq.abc import PGresult
 
 from ._url import MALFORMED
 
+# The oids of types.
+_UNKNOWN, _BIGINT, _TEXT, _FLOAT, _TEXT_ARRAY = 0, 20, 25, 701, 1009
 # How to read a number, by the oid of its column's type. Every other column is text.
-_NUMBERS: dict[int, Callable[[bytes], Any]] = {20: int, 21: int, 23: int, 701: float}
-# The SQLSTATEs that are worth another attempt: trouble with the connection or the server's state,
-# a conflict, a lock, and a demoted primary.
-_TRANSIENT = ("08", "57", "25P03", "53300", "40", "55P03", "25006")
+_NUMBERS: dict[int, Callable[[bytes], Any]] = {_BIGINT: int, 21: int, 23: int, _FLOAT: float}
+_INT32 = struct.Struct("!i").pack
+
+# The SQLSTATEs of a transaction that has met another, or has run out of locks to tell.
+CONFLICTS = ("40", "53200")
+LOCKED = "55P03"
+# What a standby or a demoted primary says to a write.
+READ_ONLY = ("25006", "0A000")
+# Trouble with the connection or the server's state.
+UNREACHABLE = ("08", "57", "25P03", "53300")
 NO_CONNECTION = "08000"
+
+# Timeouts grow with the size of what is on its way, as if the link carried 1 Mbit/s.
+SLOWEST_BYTES_PER_SECOND = 125_000
+# Up to this many bytes are handed to the kernel in one piece.
+_ONE_PIECE = 32_000
 
 
 class Fault(Exception):
@@ -37,7 +53,7 @@ class Fault(Exception):
 
     @property
     def is_transient(self) -> bool:
-        return self.code.startswith(_TRANSIENT)
+        return self.code.startswith((*UNREACHABLE, *CONFLICTS, LOCKED, *READ_ONLY))
 
 
 def parameters(url: str) -> dict[str, Any]:
@@ -55,16 +71,37 @@ def parameters(url: str) -> dict[str, Any]:
         "keepalives_interval": 5,
         "keepalives_count": 3,
     }
+    # libpq would take the first of several hosts that answers, though it be a standby.
+    hosts = [
+        given.get(name) or os.environ.get(f"PG{name.upper()}") for name in ("host", "hostaddr")
+    ]
+    if any("," in str(each) for each in hosts):
+        defaults["target_session_attrs"] = os.environ.get("PGTARGETSESSIONATTRS", "read-write")
     return defaults | given | {"client_encoding": "UTF8"}
+
+
+@attrs.define(eq=False)
+class Answer:
+    """The answer to a statement. `rows` is None until it has come, and if the statement failed."""
+
+    _send: Callable[[], None]
+    rows: list[Any] | None = None
+
+    def fetchall(self) -> list[Any]:
+        if self.rows is None:
+            self._send()
+        assert self.rows is not None
+        return self.rows
 
 
 class Connection:
     """A blocking connection, for one thread. Whatever goes wrong with it is raised as `Fault`.
 
-    `answer_timeout` is for how many seconds the server may say nothing when an answer is due.
+    `idle_timeout` is for how many seconds a transaction may wait for us. The server may say nothing
+    for twice as long when an answer is due.
     """
 
-    def __init__(self, parameters: dict[str, Any], answer_timeout: float) -> None:
+    def __init__(self, parameters: dict[str, Any], idle_timeout: float) -> None:
         # A host name with an empty or overlong label is a UnicodeError.
         with _as_fault(UnicodeError), contextlib.ExitStack() as stack:
             self._selector = stack.enter_context(selectors.DefaultSelector())
@@ -72,49 +109,65 @@ class Connection:
                 contextlib.closing(psycopg.connect(**parameters, autocommit=True))
             )
             self._pq = self._connection.pgconn
+            self._pq.enter_pipeline_mode()
             self._socket = self._pq.socket
             self._selector.register(self._socket, selectors.EVENT_READ)
             stack.pop_all()
-        self._escaping = pq.Escaping(self._pq)
-        self._answer_timeout = answer_timeout
-        self._unsent: list[bytes] = []
+        # A pooler makes one up.
+        self.announced_pid = self._pq.backend_pid
+        # Whether the last trip was cut short, so that nobody knows how far the server got.
+        self.is_broken = False
+        self._idle_timeout = idle_timeout
+        self._unsent: list[tuple[str, Sequence[Any], Answer]] = []
 
     def close(self) -> None:
         self._selector.close()
         self._connection.close()
 
-    def execute(self, sql: str, values: Sequence[Any] = (), /) -> Self:
-        """Queue a statement, in which each `?` stands for a value."""
-        first, *rest = sql.encode().split(b"?")
-        filled = (self._literal(value) + text for value, text in zip(values, rest, strict=True))
-        self._unsent.append(first + b"".join(filled))
-        return self
+    def execute(self, sql: str, values: Sequence[Any] = (), /) -> Answer:
+        """Queue a statement. Each `?` stands for a value, and a list for an array of texts."""
+        answer = Answer(self.send)
+        self._unsent.append((sql, values, answer))
+        return answer
 
     def executemany(self, sql: str, rows: Iterable[Sequence[Any]], /) -> None:
         for values in rows:
             self.execute(sql, values)
 
-    def fetchall(self) -> list[Any]:
-        """Send what is queued, and return the rows of the last statement."""
-        statements, self._unsent = self._unsent, []
+    def send(self) -> None:
+        """Send what is queued, fill in the answers up to the first fault, and raise that."""
+        if not self._unsent:
+            return
+        self.is_broken = True
         with _as_fault():
-            self._pq.send_query(b";".join(statements))
+            expected, size = self._write()
+            timeout = 2 * self._idle_timeout + size / SLOWEST_BYTES_PER_SECOND
             while self._pq.flush():
-                self._wait(selectors.EVENT_READ | selectors.EVENT_WRITE)
-            results = list(self._results())
-        return _rows(results[-1])
+                self._wait(selectors.EVENT_READ | selectors.EVENT_WRITE, timeout)
+        fault = None
+        try:
+            for answer, result in self._results(expected, timeout):
+                if fault is None and result.status == pq.ExecStatus.FATAL_ERROR:
+                    fault = _fault(result)
+                elif fault is None and answer is not None:
+                    answer.rows = _rows(result)
+            self.is_broken = False
+        except Fault as cut:
+            fault = fault or cut  # The server may have said why it hung up.
+        if fault is not None:
+            raise fault
 
     def roll_back(self) -> None:
+        """Drop what is queued, and let the next trip begin by ending any open transaction."""
         self._unsent.clear()
-        self.execute("ROLLBACK").fetchall()
+        if self._pq.transaction_status != pq.TransactionStatus.IDLE:
+            self.execute("ROLLBACK")
 
-    def still_answers(self) -> bool:
-        """Roll back after a fault, and return whether the server said so."""
-        try:
-            self.roll_back()
-        except Fault:
-            return False
-        return True
+    def check(self) -> None:
+        """Raise `Fault` if the server is known to have hung up. This makes no trip."""
+        with _as_fault():
+            self._pq.consume_input()  # Its farewell comes first, and then the end of the stream.
+            self._pq.consume_input()
 
     def notifications(self, until: socket.socket) -> Iterator[list[str]]:
         """Yield the payloads that come, until there is something to read on `until`."""
@@ -128,34 +181,93 @@ class Connection:
                     return
                 self._pq.consume_input()
 
-    def _results(self) -> Iterator[PGresult]:
-        fault = None
-        while True:
-            while self._pq.is_busy():
-                self._wait(selectors.EVENT_READ)
-            if (result := self._pq.get_result()) is None:
-                break
-            if result.status == pq.ExecStatus.FATAL_ERROR:
-                fault = fault or _fault(result)
-            yield result
-        if fault is not None:
-            raise fault
+    def _write(self) -> tuple[list[list[Answer | None]], int]:
+        """Hand the statements to libpq. Return the answers of each piece, and the size of all."""
+        statements, self._unsent = self._unsent, []
+        pieces: list[list[Answer | None]] = [[]]
+        total = in_piece = 0
+        for sql, values, answer in statements:
+            text, bound = _numbered(sql), list(map(_bind, values))
+            types, data = [oid for oid, _ in bound], [each for _, each in bound]
+            formats = [pq.Format.BINARY] * len(data)
+            size = len(text) + sum(len(each) for each in data if each)
+            total, in_piece = total + size, in_piece + size
+            if in_piece <= _ONE_PIECE or not values:
+                self._pq.send_query_params(text, data, types, formats)
+                pieces[-1].append(answer)
+                continue
+            # We could freeze with half of this sent, while the transaction holds locks. The server
+            # times a client only from the end of a piece until the next message has wholly come,
+            # so the values get a piece to themselves, and the time that their size calls for.
+            limit = round((self._idle_timeout + size / SLOWEST_BYTES_PER_SECOND) * 1000)
+            allow = b"SET LOCAL idle_in_transaction_session_timeout = %d" % limit
+            self._pq.send_query_params(allow, None)
+            self._pq.send_prepare(b"", text, types)
+            self._pq.pipeline_sync()
+            self._pq.send_query_prepared(b"", data, formats)
+            self._pq.pipeline_sync()
+            pieces[-1] += None, None
+            pieces += [answer], []
+            in_piece = 0
+        self._pq.pipeline_sync()
+        return pieces, total
 
-    def _wait(self, events: int) -> None:
+    def _results(
+        self, pieces: list[list[Answer | None]], timeout: float
+    ) -> Iterator[tuple[Answer | None, PGresult]]:
+        def next_result() -> PGresult:
+            while self._pq.is_busy():
+                self._wait(selectors.EVENT_READ, timeout)
+            if (result := self._pq.get_result()) is None:
+                raise Fault("the server has closed the connection")
+            return result
+
+        with _as_fault():
+            for piece in pieces:
+                for answer in piece:
+                    yield answer, next_result()
+                    self._pq.get_result()  # A None ends each statement's results.
+                # What the server says as it hangs up can come in the place of a piece's end.
+                if (end := next_result()).status != pq.ExecStatus.PIPELINE_SYNC:
+                    raise _fault(end)
+
+    def _wait(self, events: int, timeout: float) -> None:
         self._selector.modify(self._socket, events)
-        if not self._selector.select(self._answer_timeout):
-            raise Fault(f"the server said nothing for {self._answer_timeout:g} s")
+        if not self._selector.select(timeout):
+            raise Fault(f"the server said nothing for {timeout:.0f} s")
         self._pq.consume_input()
 
-    def _literal(self, value: str | int | None) -> bytes:
-        if value is None:
-            return b"NULL"
-        if isinstance(value, int):
-            return b"%d" % value
-        if "\0" in value:  # libpq would cut the text short there.
-            raise Fault("a text holds a NUL character", "22021")
-        with _as_fault():
-            return self._escaping.escape_literal(value.encode())
+
+@functools.lru_cache(256)
+def _numbered(sql: str) -> bytes:
+    first, *rest = sql.split("?")
+    return (first + "".join(f"${n}{text}" for n, text in enumerate(rest, 1))).encode()
+
+
+def _bind(value: str | int | float | list[Any] | None) -> tuple[int, bytes | None]:
+    """Return a value's type and its binary form, in which nothing needs to be escaped."""
+    if value is None:
+        return _UNKNOWN, None
+    if isinstance(value, str):
+        return _TEXT, as_bytes(value)
+    if isinstance(value, int):
+        return _BIGINT, struct.pack("!q", value)
+    if isinstance(value, float):
+        return _FLOAT, struct.pack("!d", value)
+    # The header says: one dimension, may hold nulls, the items' type, their count, the first index.
+    parts = [struct.pack("!5i", 1, 1, _TEXT, len(value), 1)]
+    for item in value:
+        if item is None:
+            parts.append(_INT32(-1))
+        else:
+            data = as_bytes(str(item))
+            parts += _INT32(len(data)), data
+    return _TEXT_ARRAY, b"".join(parts)
+
+
+def as_bytes(text: str) -> bytes:
+    """Encode any text. It is left to the server to refuse one that is not valid."""
+    return text.encode(errors="surrogatepass")
 
 
 @contextlib.contextmanager

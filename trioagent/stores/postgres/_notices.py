@@ -1,6 +1,7 @@
 """This module tells other replicas of a commit by NOTIFY, and listens for theirs.
 
-A notice only saves time. It can be lost, so replicas also poll.
+A notice only saves time. It can be lost, so replicas also poll. Behind a pooler in transaction mode
+they only poll, because a LISTEN would stay with a connection that then serves someone else.
 """
 
 import contextlib
@@ -11,19 +12,20 @@ from collections.abc import Callable, Sequence
 
 from ...records._rows import RunRow
 from .._store import CommitNotice, holder_of
+from ._backoff import Backoff
 from ._connection import Connection, Fault
 
 _CHANNEL = "trioagent"
 _LONGEST_PAYLOAD = 7999
-_RECONNECT_DELAY = 0.25
+_PROBES = 8
 _ANYTHING = CommitNotice(None, stop=True)
 
 
 def announce(db: Connection, holder: str, rows: Sequence[RunRow]) -> None:
     """Queue notices of these rows. PostgreSQL sends them if and when the transaction commits."""
     if rows:
-        for payload in _payloads(holder, rows):
-            db.execute(f"NOTIFY {_CHANNEL}, ?", (payload,))
+        sql = f"SELECT pg_notify('{_CHANNEL}', payload) FROM unnest(?) payload"
+        db.execute(sql, (_payloads(holder, rows),))
 
 
 def listen(
@@ -33,17 +35,35 @@ def listen(
     until: socket.socket,
 ) -> None:
     """Pass on what others commit, until there is something to read on `until`."""
+    backoff = Backoff()
     with selectors.DefaultSelector() as pause:
         pause.register(until, selectors.EVENT_READ)
         while True:
             with contextlib.suppress(Fault), contextlib.closing(connect()) as db:
+                if not _has_own_session(db, connect):
+                    return
                 db.execute(f"LISTEN {_CHANNEL}").fetchall()
+                backoff.reset()
                 tell(_ANYTHING)  # Notices may have been missed while nobody listened.
                 for payloads in db.notifications(until):
                     for notice in filter(None, (_read(payload, holder) for payload in payloads)):
                         tell(notice)
-            if pause.select(_RECONNECT_DELAY):
+            if pause.select(backoff.next_delay()):
                 return
+
+
+def _has_own_session(db: Connection, connect: Callable[[], Connection]) -> bool:
+    """Return whether one process of the server serves this connection, and serves no other."""
+
+    def process_of(connection: Connection) -> int:
+        [(pid,)] = connection.execute("SELECT pg_backend_pid()").fetchall()
+        return int(pid)
+
+    if (ours := process_of(db)) == db.announced_pid:
+        return True
+    # There is a pooler. In transaction mode it soon lends our process out, or gives us another.
+    with contextlib.closing(connect()) as other:
+        return all(process_of(other) != ours == process_of(db) for _ in range(_PROBES))
 
 
 def _payloads(holder: str, rows: Sequence[RunRow]) -> list[str]:

@@ -3,7 +3,7 @@
 from ...records._errors import StoreError
 from ..sql._schema import FORMAT_VERSION, schema
 from ..sql._transaction import DamagedRow
-from ._connection import Connection, Fault
+from ._connection import LOCKED, READ_ONLY, UNREACHABLE, Connection, Fault
 
 _CREATION_LOCK = int.from_bytes(b"TRIOAGNT")
 
@@ -16,42 +16,33 @@ _SCHEMA = (
     f"INSERT INTO store_format VALUES ({FORMAT_VERSION})",
 )
 
-_SETTINGS = (
-    "SET search_path = trioagent",
-    # A scan of a whole table, however small, conflicts with every write to it.
-    "SET enable_seqscan = off",
-    "SET jit = off",
-    "SET default_transaction_isolation = 'read committed'",
-    "SELECT set_config('synchronous_commit', 'on', false)"
-    " WHERE current_setting('synchronous_commit') = 'off'",
-)
-
 _DAMAGED = "is damaged", "restore it from a backup, or name another database"
+_REFUSED = "cannot take this write"
 # The cause and the remedy for a fault, by the beginning of its SQLSTATE.
-_TROUBLES = {
-    "25006": ("is read-only", "name the primary server"),
+_TROUBLES: dict[str | tuple[str, ...], tuple[str, str]] = {
+    "57014": ("has cancelled a statement", "raise the role's statement_timeout, and try again"),
+    UNREACHABLE: ("cannot be reached", "check the URL, the password and that the server is up"),
+    READ_ONLY: ("is read-only", "name the primary server"),
     "42501": ("is closed to this role", "grant it the rights to the schema trioagent"),
     "53100": ("cannot grow, as the disk is full", "free some space, and try again"),
-    "54": ("cannot take this write", "use a shorter id, name or state key, or a smaller value"),
-    "22": ("cannot take this write", "check the ids in it, and that the database is in UTF8"),
-    "55P03": ("is locked", "end the transaction that holds its tables, and try again"),
-    "42": _DAMAGED,
-    "23": _DAMAGED,
-    "XX": _DAMAGED,
+    "54": (_REFUSED, "use a shorter id, name or state key, or a smaller value"),
+    "22": (_REFUSED, "check the ids in it, and that the database is in UTF8"),
+    LOCKED: ("is locked", "end the transaction that holds its tables, and try again"),
+    # A table or a column is gone, the tables contradict each other, or their files are corrupt.
+    ("42P01", "42703", "23505", "XX001", "XX002"): _DAMAGED,
 }
-_UNREACHABLE = "cannot be reached", "check the URL, the password and that the server is up"
+_OTHER = "has reported an error", "see the log of the server, and of any pooler in front of it"
 
 
 def set_up(db: Connection, url: str, *, create: bool) -> None:
-    """Make a new connection ready. Tables that are not ours are left untouched."""
-    for setting in _SETTINGS:
-        db.execute(setting)
-    db.fetchall()
+    """Check or create the tables. Tables that are not ours are left untouched."""
     if not _is_new(db, url):
         return
     if not create:
         raise StoreError(f"there is no store at {url}: check the URL, or start a run there first")
-    db.execute("BEGIN").execute("SELECT pg_advisory_xact_lock(?)", (_CREATION_LOCK,))
+    db.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+    db.execute("SET LOCAL search_path = trioagent")
+    db.execute("SELECT pg_advisory_xact_lock(?)", (_CREATION_LOCK,))
     if _is_new(db, url):  # Another replica may have been quicker.
         # IF NOT EXISTS would ask for the right to create it, even where it exists.
         if not db.execute("SELECT 1 FROM pg_namespace WHERE nspname = 'trioagent'").fetchall():
@@ -61,26 +52,23 @@ def set_up(db: Connection, url: str, *, create: bool) -> None:
     db.execute("COMMIT").fetchall()
 
 
-def checked_now(db: Connection, url: str) -> float:
-    """Return the server's time, and check that no later release has migrated the store."""
-    found = db.execute("SELECT date_part('epoch', clock_timestamp()), version FROM store_format")
-    match found.fetchall():
-        case [(now, version)] if version == FORMAT_VERSION:
-            return float(now)
-        case [(_, version)]:
-            raise _other_format(url, version)
-    raise explain(url, DamagedRow("it does not say which format it has"))
+def check_format(url: str, versions: list[int]) -> None:
+    """Check, by the rows of `store_format`, that no later release has migrated the store."""
+    if len(versions) != 1:
+        raise explain(url, DamagedRow("it does not say which format it has"))
+    if versions != [FORMAT_VERSION]:
+        raise _other_format(url, versions[0])
 
 
-def explain(url: str, error: Exception) -> StoreError:
+def explain(url: str, error: Fault | StoreError | DamagedRow) -> StoreError:
     if isinstance(error, StoreError):
         return error
     cause, remedy = _DAMAGED
     if isinstance(error, Fault):
         known = (trouble for code, trouble in _TROUBLES.items() if error.code.startswith(code))
-        cause, remedy = next(known, _UNREACHABLE)
+        cause, remedy = next(known, _OTHER)
     explained = StoreError(f"the store {url} {cause} ({error}): {remedy}")
-    explained._is_refusal = cause == "cannot take this write"
+    explained._is_refusal = cause == _REFUSED
     return explained
 
 

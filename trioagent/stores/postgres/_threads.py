@@ -15,10 +15,13 @@ from .._store import CommitNotice
 from ..sql._holder import Holder
 from ..sql._requests import RequestQueue
 from ..sql._store import StoreThreads, start_thread
+from ._begin import ServerClock
 from ._connection import Connection
 from ._notices import listen
+from ._reader import Reader
 from ._schema import set_up
-from ._workers import Reader, WorkerSettings, Writer
+from ._worker import WorkerSettings
+from ._writer import Writer
 
 # How many seconds a close waits for a read that was cancelled. A server that answers needs less.
 _ABANDONED_READ_TIMEOUT = 0.1
@@ -42,11 +45,12 @@ class Threads(StoreThreads):
         self.reads, self.writes = RequestQueue(watcher), RequestQueue(watcher)
         self._name, self._url, self._parameters = name, url, parameters
         self._may_create = create
-        self._answer_timeout = 2 * idle_writer_timeout
+        self._idle_timeout = idle_writer_timeout
         self._holder, self._listener = holder, listener
         # Closing this socket ends the listener.
         self._hang_up: socket.socket | None = None
-        settings = WorkerSettings(url, self._connect_to_tables, holder, idle_writer_timeout)
+        clock = ServerClock(holder.disruptions)
+        settings = WorkerSettings(url, self._connect_to_tables, holder, clock, idle_writer_timeout)
         self._read_only_ended = [start_thread(name, Reader(settings, self.reads).serve)]
         self._writer_ended = start_thread(name, Writer(settings, self.writes).serve)
 
@@ -80,7 +84,7 @@ class Threads(StoreThreads):
                 await ended.wait()
 
     def _connect(self) -> Connection:
-        return Connection(self._parameters, self._answer_timeout)
+        return Connection(self._parameters, self._idle_timeout)
 
     def _connect_to_tables(self) -> Connection:
         db = self._connect()

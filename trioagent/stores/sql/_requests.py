@@ -113,13 +113,18 @@ class _UntilAbandoned:
 
 
 class RequestQueue:
-    """The requests that wait for one thread. `batches` and `report` are for that thread."""
+    """The requests that wait for one thread. It calls `batches`, `newcomers` and `report`."""
 
     def __init__(self, watcher: Callable[[Sequence[RunRow]], None]) -> None:
         self._queue: queue.SimpleQueue[TransactionRequest | None] = queue.SimpleQueue()
         self._current_batch: Sequence[TransactionRequest] = ()
+        self._is_closed = False
         self._watcher = watcher
         self._token = trio.lowlevel.current_trio_token()
+
+    @property
+    def is_empty(self) -> bool:
+        return self._queue.empty()
 
     @property
     def is_serving_abandoned(self) -> bool:
@@ -178,17 +183,22 @@ class RequestQueue:
 
     def batches(self) -> Iterator[list[TransactionRequest]]:
         """Yield all the requests that are waiting, again and again until the queue is closed."""
-        closing = False
-        while not closing:
-            items = [self._queue.get()]
-            while not self._queue.empty():
-                items.append(self._queue.get())
-            closing = None in items
+        while not self._is_closed:
             # The batch is published before it is filtered, so that `is_serving_abandoned` cannot
             # miss a request that is abandoned in between.
-            self._current_batch = batch = [item for item in items if item is not None]
+            self._current_batch = batch = self._take([self._queue.get()])
             yield [request for request in batch if not request.abandoned]
             self._current_batch = ()
+
+    def newcomers(self) -> list[TransactionRequest]:
+        """Return the requests that have come since, for a thread that adds them to its batch."""
+        return self._take([])
+
+    def _take(self, items: list[TransactionRequest | None]) -> list[TransactionRequest]:
+        while not self._queue.empty():
+            items.append(self._queue.get())
+        self._is_closed |= None in items
+        return [item for item in items if item is not None]
 
     def report(self, requests: list[TransactionRequest]) -> None:
         """Wake the callers of requests that have their outcomes."""
