@@ -110,3 +110,71 @@ def test_what_keeps_it_from_serving_is_one_line(folder):
     without = "import sys, trioagent.cli as c; sys.modules['hypercorn'] = None; sys.exit(c.main())"
     code, line = complaint("--port=0", command=[sys.executable, "-c", without])
     assert (code, "trioagent[server]" in line) == (2, True)
+
+
+SLOW_APP = """
+import os, trio
+from trioagent import Agent
+from trioagent.testing import ScriptedModel, call
+
+async def pay():
+    with open("charges", "a") as file:
+        file.write("charge\\n")
+    await trio.sleep(float(os.environ["SECONDS"]))
+
+agent = Agent("agent", model=ScriptedModel([call("pay"), "paid"]), tools=[pay])
+"""
+
+
+async def charged(folder, times):
+    path = trio.Path(folder / "charges")
+    while not (await path.exists() and (await path.read_text()).count("charge") >= times):  # noqa: ASYNC110
+        await trio.sleep(0.02)
+
+
+@pytest.mark.slow
+async def test_a_deploy_with_finish_repeats_no_call(folder):
+    (folder / "app.py").write_text(SLOW_APP)
+    start = functools.partial(replica, folder, "serve", "app.py", "--finish=1m", SECONDS="2")
+    async with start() as (process, one), start() as (_, two):
+        await one.post("/runs", json={"message": "go", "run_id": "r", "stream": False})
+        await charged(folder, 1)
+        process.terminate()
+        assert await process.wait() == 0
+        events = events_in((await two.get("/runs/r/events")).text)
+    endings = [e["reason"] and e["reason"]["type"] for e in events if e["type"] == "RunEnded"]
+    assert (endings, (folder / "charges").read_text()) == (["Handover", None], "charge\n")
+
+
+@pytest.mark.slow
+async def test_linger_outlives_a_deploy_and_a_follower_on_any_replica_counts(folder):
+    (folder / "app.py").write_text(SLOW_APP)
+    start = functools.partial(replica, folder, "serve", "app.py", SECONDS="600")
+    go = {"message": "go", "run_id": "r", "stream": False, "linger": 1.5, "on_disconnect": "abort"}
+    async with start() as (process, one), start() as (_, two), start() as (_, three):
+        await one.post("/runs", json=go)
+        # Either of the two may pick the run up, so each is in turn the only one that is followed.
+        async with two.stream("GET", "/runs/r/events"):
+            await charged(folder, 1)
+            process.terminate()
+            await charged(folder, 2)
+            await trio.sleep(3)
+        async with three.stream("GET", "/runs/r/events"):
+            await trio.sleep(3)
+            assert (await two.get("/runs")).json()["runs"][0]["status"] == "running"
+        while (status := (await two.get("/runs")).json()["runs"][0]["status"]) != "aborted":
+            assert status in ("running", "stopping")
+            await trio.sleep(0.1)
+
+
+@pytest.mark.slow
+async def test_the_runs_of_a_replica_that_leaves_are_spread_over_the_others(folder):
+    (folder / "app.py").write_text(SLOW_APP.replace('"charge\\n"', 'f"charge {os.getpid()}\\n"'))
+    start = functools.partial(replica, folder, "serve", "app.py", SECONDS="600")
+    async with start() as (process, one), start() as (second, _), start() as (third, _):
+        for _ in range(100):
+            await one.post("/runs", json={"message": "go", "stream": False})
+        process.terminate()
+        await charged(folder, 200)
+    lines = (folder / "charges").read_text().splitlines()
+    assert min(lines.count(f"charge {each.pid}") for each in (second, third)) >= 10

@@ -14,7 +14,7 @@ import trio
 from ..engine._lease_keeper import Audience, LeaseKeeper
 from ..engine._live_run import LiveRun
 from ..records._errors import StoreError
-from ..records._lifecycle import LIVE
+from ..records._lifecycle import FINAL, LIVE
 from ..records._linger import Linger
 from ..stores._store import Transaction
 
@@ -29,7 +29,7 @@ def following(keeper: LeaseKeeper, run_id: str) -> Iterator[None]:
     """Count the caller as a follower of a run."""
     audience = keeper.audience_of(run_id)
     audience.count += 1
-    if not (audience.is_telling or keeper.owns(run_id)):
+    if not audience.is_telling:
         audience.is_telling = keeper.start_soon(functools.partial(_tell, keeper, run_id, audience))
     try:
         yield
@@ -41,26 +41,22 @@ def following(keeper: LeaseKeeper, run_id: str) -> Iterator[None]:
 async def _tell(keeper: LeaseKeeper, run_id: str, audience: Audience) -> None:
     """Tell a run's owner that it is followed, until the last follower's leaving has been told."""
 
-    def linger_of(tx: Transaction) -> Linger | None:
-        row = tx.run(run_id)
-        return row.linger if row is not None and row.status in LIVE else None
+    def add_sign(tx: Transaction) -> None:
+        if (row := tx.run(run_id)) is not None:
+            tx.put_run(row._replace(follows=row.follows + 1))
 
-    def add_sign(tx: Transaction) -> Linger | None:
-        if (row := tx.run(run_id)) is None or row.status not in LIVE:
-            return None
-        tx.put_run(row._replace(follows=row.follows + 1))
-        return row.linger
-
-    linger: Linger | None = None
     while True:
         told_at, pause = trio.current_time(), _PAUSE_AFTER_AN_ERROR
         with contextlib.suppress(StoreError):
-            # Most runs have no `Linger`, and following those must write nothing.
-            if linger is not None or await keeper.read(linger_of) is not None:
-                linger = await keeper.write(add_sign)
-            if linger is None or not (audience.count or audience.left_at > told_at):
+            row = await keeper.read(lambda tx: tx.run(run_id))
+            if row is None or row.linger is None or row.status in FINAL:
                 break
-            pause = _pause(linger)
+            # A follower stays through a handover, after which the run may be anywhere.
+            if row.status in LIVE and not keeper.owns(run_id):
+                await keeper.write(add_sign)
+            if not (audience.count or audience.left_at > told_at):
+                break
+            pause = _pause(row.linger)
         await trio.sleep(pause)
     audience.is_telling = False
 

@@ -149,6 +149,6 @@ def admits_anyone(app: App) -> bool:
     return not (app._guard.token or app._guard.user)
 
 
-async def drain(app: App) -> float:
+async def drain(app: App, finish: float) -> float:
     """Call the app's `Service.drain`. This is a function because a method would be public."""
-    return await app._service.drain()
+    return await app._service.drain(finish)

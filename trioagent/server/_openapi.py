@@ -60,7 +60,7 @@ _STREAMING = {
         "exclusiveMinimum": 0,
         "maximum": MAX_LINGER,
         "description": "Apply `on_disconnect` only once nobody has followed or read the run on "
-        "this replica for so many seconds. It also works without a stream.",
+        "any replica for so many seconds. It also works without a stream.",
     },
     "stream": _BOOLEAN | {"default": True},
 }

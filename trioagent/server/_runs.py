@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from .. import Abort, Detach, Rollback, Run, RunNotFound, RunRecord
+from .. import Abort, Detach, Linger, Rollback, Run, RunNotFound, RunRecord
 from ._access import acting_user, find_run, own_id
 from ._errors import bad_request, checking_request
 from ._event_sources import block_events, follow, replay
@@ -30,6 +30,7 @@ from ._inputs import (
 from ._service import ON_DISCONNECT, Service
 
 _REASONS = {"abort": Abort, "detach": Detach, "rollback": Rollback}
+_FINAL = "completed", "aborted", "rolled_back"
 _DELIVERY: dict[str, Any] = {"on_disconnect": str, "linger": numbers.Real, "stream": bool}
 
 
@@ -72,7 +73,7 @@ async def _start(service: Service, request: Request) -> Response:
             given["run_id"], is_retry = (await find_run(service, request, chosen)).id, True
         except RunNotFound:
             given["run_id"] = own_id(request, chosen)
-    run = await service.start(message, **given)
+    run = await service.start(message, linger=delivery.linger, **given)
     if not is_retry:
         return _answer(service, run, block_events(service.runner, run), delivery)
     # A client that retries may have seen none of the earlier events, so they are all sent again.
@@ -84,7 +85,7 @@ async def _resume(service: Service, request: Request) -> Response:
     given = fields(await service.body(request), answers=dict, **_DELIVERY)
     delivery = _take_delivery(given)
     record = await find_run(service, request, request.path_params["id"])
-    run = await service.resume(record.id, given.get("answers"))
+    run = await service.resume(record.id, given.get("answers"), delivery.linger)
     return _answer(service, run, block_events(service.runner, run), delivery)
 
 
@@ -93,8 +94,9 @@ class _Delivery:
     """How a run that a request begins reaches its client, and what the client's leaving does."""
 
     stream: bool
+    # What happens as soon as the client leaves, and what once nobody has followed for a while.
     on_disconnect: str
-    linger: float | None
+    linger: Linger | None
 
 
 def _take_delivery(given: dict[str, Any]) -> _Delivery:
@@ -102,25 +104,28 @@ def _take_delivery(given: dict[str, Any]) -> _Delivery:
     linger = given.pop("linger", None)
     if linger is not None and (isinstance(linger, bool) or not 0 < linger <= MAX_LINGER):
         raise bad_request(f"linger must be more than 0 seconds, and at most {MAX_LINGER}")
-    return _Delivery(given.pop("stream", True), policy, linger)
+    stream, reason = given.pop("stream", True), ON_DISCONNECT[policy]
+    if linger is None or reason is None:
+        return _Delivery(stream, policy, None)
+    return _Delivery(stream, "continue", Linger(linger, reason))
 
 
 def _answer(
     service: Service, run: Run, events: AsyncGenerator[object, None], delivery: _Delivery
 ) -> Response:
-    at_once = delivery.on_disconnect
-    if delivery.linger is not None:
-        service.linger(run, delivery.on_disconnect, delivery.linger)
-        at_once = "continue"
     if not delivery.stream:
         return json_response(run.record, 202)
-    return service.stream(events, run, at_once, follows=run.id)
+    return service.stream(
+        events, run, delivery.on_disconnect, follows=run.id if delivery.linger else None
+    )
 
 
 async def _read(service: Service, request: Request) -> RunRecord:
     """Return the record of the run in the path. To read a run counts as following it."""
     record = await find_run(service, request, request.path_params["id"])
-    service.followers.restart_timer(record.id)
+    if record.status not in _FINAL:
+        with service.runner.following(record.id):
+            pass
     return record
 
 

@@ -7,6 +7,7 @@ connection ends all of them, and a client that has stopped reading holds up the 
 import contextlib
 import functools
 import logging
+import math
 import signal
 import socket
 import sys
@@ -33,13 +34,17 @@ async def serve(
     port: int = 8000,
     no_auth: bool = False,
     until: Callable[[], Awaitable[object]] | None = None,
+    finish: float = 0.0,
     task_status: trio.TaskStatus[str] = trio.TASK_STATUS_IGNORED,
 ) -> None:
     """Serve `app` until SIGTERM or Ctrl-C, or until `until()` returns; then hand its runs over.
 
     `nursery.start` gets its URL. An address other than loopback raises `PermissionError` without
-    a token, a user hook or `no_auth`. A cancel stops the runs with its own reason.
+    a token, a user hook or `no_auth`. A cancel stops the runs with its own reason. `finish` is as
+    for `Runner.drain`.
     """
+    if not 0 <= finish < math.inf:
+        raise ValueError(f"finish must be a finite number of seconds, 0 or more, not {finish!r}")
     if admits_anyone(app) and not (is_loopback(host) or no_auth):
         raise PermissionError(
             f"anyone who can reach {host!r} could use the agent: "
@@ -64,7 +69,7 @@ async def serve(
                     task_status.started(f"http://{address}:{port}")
                     await until()
                     accepting.cancel_scope.cancel()
-                seconds = await drain(app)
+                seconds = await drain(app, finish)
                 await connections.finish(seconds + _SECONDS_FOR_CLOSING)
     except BaseExceptionGroup as group:
         raise unwrap_group(group) from None

@@ -5,6 +5,7 @@ handler does nothing to them.
 """
 
 import contextlib
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any
@@ -14,9 +15,8 @@ import trio
 from starlette.requests import Request
 from starlette.responses import Response
 
-from .. import Abort, Detach, Run, Runner, RunnerClosed, StopReason
+from .. import Abort, Detach, Linger, Run, Runner, RunnerClosed, StopReason
 from ._errors import HTTPError, checking_request, logger
-from ._followers import Followers
 from ._http import read_json
 from ._sse import EventStream
 
@@ -40,7 +40,6 @@ class Service:
         self.runner = runner
         self.app = ""  # The app's name is known only once the runner is entered.
         self.live: dict[str, Run] = {}
-        self.followers = Followers()
         self.draining = False
         # A route holds this to read a whole session or tree, or a crowd of requests would each have
         # one in memory at once. It is let go before the response is sent.
@@ -74,13 +73,13 @@ class Service:
                 self._tasks = None
             tasks.cancel_scope.cancel()
 
-    async def drain(self) -> float:
+    async def drain(self, finish: float) -> float:
         """Hand over every run, and return the seconds that the streams then have to end.
 
         A cancel ends only the waiting.
         """
         self.draining = True
-        await self.runner.drain()
+        await self.runner.drain(finish=finish)
         seconds = _SECONDS_FOR_LAST_EVENTS + _SECONDS_MORE_PER_STREAM * len(self._streams)
         for stream in self._streams:
             stream.relative_deadline = seconds
@@ -95,9 +94,11 @@ class Service:
             block = self.runner.start(message, **options)
         return await self._run_in_task(block)
 
-    async def resume(self, run_id: str, answers: Mapping[str, Any] | None) -> Run:
+    async def resume(
+        self, run_id: str, answers: Mapping[str, Any] | None, linger: Linger | None = None
+    ) -> Run:
         with checking_request():
-            block = self.runner.resume(run_id, answers=answers)
+            block = self.runner.resume(run_id, answers=answers, linger=linger)
         return await self._run_in_task(block)
 
     def stream(
@@ -113,7 +114,7 @@ class Service:
             items,
             run=run,
             streams=self._streams,
-            during=self.followers.following(follows) if follows else contextlib.nullcontext(),
+            during=self.runner.following(follows) if follows else contextlib.nullcontext(),
             keep_alive=self._keep_alive,
             on_disconnect=lambda run: self.abandon(run, on_disconnect),
             headers={"x-run-id": quote(run.id, "", errors="replace")} if run else {},
@@ -125,20 +126,6 @@ class Service:
         # A proxy that drops its connections in a deploy must not undo the handover.
         if reason and self.live.get(run.id) is run and not self.draining:
             run.stop(reason)
-
-    def linger(self, run: Run, on_disconnect: str, seconds: float) -> None:
-        """Apply `on_disconnect` to `run` once nobody has followed it here for `seconds`."""
-
-        async def watch() -> None:
-            # A failure is logged by the task that drives the run.
-            timer = self.followers.move_on_when_unfollowed(run.id, seconds)
-            with timer as unfollowed, contextlib.suppress(Exception):
-                await run.wait()
-            if unfollowed.cancelled_caught:
-                self.abandon(run, on_disconnect)
-
-        if self._tasks is not None:
-            self._tasks.start_soon(watch)
 
     async def _run_in_task(self, block: AbstractAsyncContextManager[Run, None]) -> Run:
         """Enter `block` in a task of the service, and return its run once that is admitted."""
@@ -193,7 +180,8 @@ class Service:
                 failing = True
 
         # Each call of `recover` gets a task of its own, because it lasts as long as the runs that
-        # it finds.
+        # it finds. All replicas look as the clock's second begins, so that they share what they
+        # find, and the first to look does not take it all.
         while not self.draining:
             tasks.start_soon(recover)
-            await trio.sleep(_SECONDS_BETWEEN_PICKUPS)
+            await trio.sleep(_SECONDS_BETWEEN_PICKUPS - time.time() % _SECONDS_BETWEEN_PICKUPS)

@@ -1,10 +1,11 @@
 """This module wraps a `Runner` for an application that runs on asyncio."""
 
+import contextlib
 import copy
 import functools
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import trio
@@ -119,6 +120,7 @@ class AsyncioRunner:
     stop = _call(Runner.stop)
     drain = _call(Runner.drain)
     recover = _call(Runner.recover)
+    check = _call(Runner.check)
     get = _read(Runner.get)
     runs = _read(Runner.runs)
     session = _read(Runner.session)
@@ -127,12 +129,35 @@ class AsyncioRunner:
     delete_session = _call(Runner.delete_session)
     import_session = _call(Runner.import_session)
 
+    def following(self, run_id: str) -> AbstractAsyncContextManager[None, None]:
+        """Count as a follower of a run for as long as the `async with` block lasts."""
+        return _Following(self._trio_side, functools.partial(self._runner.following, run_id))
+
     def events(self, run_id: str, after: int = 0, *, follow: bool = True) -> AsyncIterator[Event]:
         """Give a run's stored events after `seq` number `after`, and `follow` it while it is live.
 
         Leaving the loop, or a cancel, does nothing to the run.
         """
         return Events(self._trio_side, lambda: self._runner.events(run_id, after, follow=follow))
+
+
+class _Following:
+    """Enters and leaves `Runner.following` on Trio's thread."""
+
+    def __init__(self, side: TrioSide, make: Callable[[], AbstractContextManager[None]]) -> None:
+        self._side, self._make = side, make
+
+    async def __aenter__(self) -> None:
+        self._block = TrioBlock(find_portal(self._side.portal), self._on_trio())
+        await self._block.enter()
+
+    async def __aexit__(self, kind: object, exc: BaseException | None, traceback: object) -> None:
+        await self._block.exit(exc)
+
+    @contextlib.asynccontextmanager
+    async def _on_trio(self) -> AsyncIterator[None]:
+        with self._make():
+            yield
 
 
 def wrap_runner(runner: Runner) -> AsyncioRunner:
