@@ -22,6 +22,7 @@ from trioagent import (
     Abort,
     Detach,
     Handover,
+    Linger,
     ModelError,
     Run,
     Runner,
@@ -378,26 +379,62 @@ async def test_a_runner_inside_a_bridged_tool_starts_a_child(loop_kind, reason):
             assert [record.status for record in await runner.runs()] == ["completed"] * 2
 
 
-def test_a_fastapi_app_under_uvicorn_whose_client_disconnects(tmp_path):
+@contextlib.contextmanager
+def under_uvicorn(folder):
+    """Give a process that serves the FastAPI example, and a client for it."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         fd, url = listener.fileno(), f"http://127.0.0.1:{listener.getsockname()[1]}"
         examples = Path(__file__).parents[2] / "examples"
         command = [sys.executable, "-m", "uvicorn", "web:app", "--app-dir", examples, f"--fd={fd}"]
+        command += ["--timeout-graceful-shutdown=10"]
         server = subprocess.Popen(
-            command, cwd=tmp_path, pass_fds=[fd], stderr=subprocess.PIPE, text=True
+            command, cwd=folder, pass_fds=[fd], stderr=subprocess.PIPE, text=True
         )
     try:
         with httpx2.Client(base_url=url, timeout=60) as client:
-            with client.stream("POST", "/runs/one", params={"message": "hi"}) as response:
-                assert next(response.iter_lines()).startswith("Let")
-            assert client.get("/runs/one").json() == {"status": "detached", "attempts": [1]}
-            assert client.post("/runs/one", params={"message": "hi"}).text.endswith("ready.\n")
-            assert client.get("/runs/one").json() == {"status": "completed", "attempts": [2]}
+            yield server, client
     finally:
         server.terminate()
         log = server.communicate()[1]
     assert "Traceback" not in log
     assert "Application shutdown complete" in log
+
+
+def test_a_fastapi_app_under_uvicorn_whose_client_disconnects(tmp_path):
+    with under_uvicorn(tmp_path) as (_, client):
+        with client.stream("POST", "/runs/one", params={"message": "hi"}) as response:
+            assert next(response.iter_lines()).startswith("Let")
+        assert client.get("/runs/one").json() == {"status": "detached", "attempts": [1]}
+        assert client.post("/runs/one", params={"message": "hi"}).text.endswith("ready.\n")
+        assert client.get("/runs/one").json() == {"status": "completed", "attempts": [2]}
+
+
+@pytest.mark.slow
+def test_a_fastapi_app_under_uvicorn_hands_its_runs_over(tmp_path):
+    with under_uvicorn(tmp_path) as (old, client), under_uvicorn(tmp_path) as (_, new):
+        with client.stream("POST", "/runs/one", params={"message": "hi"}) as response:
+            assert next(lines := response.iter_lines()).startswith("Let")
+            old.terminate()
+            assert list(lines) == []
+        old.wait()
+        for _ in range(100):
+            if (record := new.get("/runs/one").json())["status"] != "detached":
+                break
+            time.sleep(0.1)
+        assert record == {"status": "completed", "attempts": [2]}
+
+
+def test_an_asyncio_follower_keeps_a_lingering_run_going(agent):
+    async def main():
+        async with AsyncioRunner(agent) as runner, contextlib.AsyncExitStack() as follower:
+            await follower.enter_async_context(runner.following("r"))
+            async with runner.start("go", run_id="r", linger=Linger(0.05)) as run:
+                await asyncio.sleep(0.2)
+                assert (await runner.get("r")).status == "running"
+                await follower.aclose()
+                assert (await run.wait()).status == "detached"
+
+    asyncio.run(main())
 
 
 def test_the_hosts_asyncio_is_not_patched():

@@ -249,6 +249,23 @@ def test_more_ctrl_cs_end_a_frozen_process(shell):
     assert finish(process)[0] == -signal.SIGINT
 
 
+@pytest.mark.slow
+def test_check_lists_the_runs_that_new_code_could_not_continue(shell):
+    assert shell.run("check", "app.py")[0] == 9
+    assert not (shell.folder / ".trioagent").exists()
+    assert shell.run("run", "app.py:asking", "go", "--run-id=r\x1b")[0] == 10
+    assert shell.run("check", "app.py:asking")[:2] == (0, "")
+    (shell.folder / "new.py").write_text(APP.replace("tools=[refund, render]", "tools=[render]"))
+    before = (shell.folder / ".trioagent/runs.db").read_bytes()
+    code, out, _ = shell.run("check", "new.py:asking")
+    assert (code, out.startswith("run r\\x1b has an open call to refund")) == (8, True)
+    assert out.endswith("or abort it\n")
+    code, out, _ = shell.run("check", "new.py:asking", "--json")
+    assert (code, [each["run_id"] for each in strict(out)]) == (8, ["r\x1b"])
+    assert (shell.folder / ".trioagent/runs.db").read_bytes() == before
+    assert shell.run("check", "app.py:in_memory")[0] == 2
+
+
 def test_sigterm_hands_over(shell):
     process = shell.start("run", "app.py", "wait", "--json", "--session=s")
     read_until(process.stderr, "waiting\n")

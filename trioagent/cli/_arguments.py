@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import re
 from typing import Any, NoReturn
 
 from ._outcomes import UsageError
@@ -12,6 +13,7 @@ _APP = (
     "file.py, file.py:name or package.module:name, for an agent or a Runner not yet entered; "
     "or the folder of an ADK agent"
 )
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -97,6 +99,12 @@ def _parser() -> _Parser:
     show = command("show", "show a run and its nested runs, with reasons and receipts")
     show.add_argument("run_id", metavar="RUN_ID")
 
+    check = command(
+        "check", "list the unfinished runs that APP could not continue", store=own_store
+    )
+    check.epilog = "It writes nothing. The exit code is 8 if there are any."
+    check.add_argument("app", metavar="APP", help=_APP)
+
     copy = command("import-adk", "copy sessions from ADK's SQLite file, which is never changed")
     copy.add_argument("source", metavar="SOURCE", help="the file, such as agent/.adk/session.db")
     copy.add_argument("--app", metavar="NAME", help="only the sessions of this ADK app")
@@ -127,6 +135,13 @@ def _add_listening(parser: _Parser) -> None:
         ("--allow-origin", "URL", "another site whose pages may call this server"),
     ):
         add(flag, metavar=name, action="append", default=[], help=f"{what}; repeatable")
+    add(
+        "--finish",
+        metavar="SECONDS",
+        type=_seconds,
+        default=0.0,
+        help="after SIGTERM, let the calls and replies under way end for this long (default: 0)",
+    )
     add("--max-runs", metavar="N", type=_count, help="live runs at once (default: 2000)")
     add("--max-body-size", metavar="BYTES", type=_count, help="of a request (default: 4 MiB)")
 
@@ -161,6 +176,14 @@ def _add_common(parser: _Parser, store: str = DEFAULT_STORE) -> None:
     parser.add_argument(
         "--json", action="store_true", default=argparse.SUPPRESS, help="print JSON, for scripts"
     )
+
+
+def _seconds(text: str) -> float:
+    if not (found := re.fullmatch(r"(\d{1,12}(?:\.\d*)?|\.\d+)([smhdw]?)", text)):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is no length of time: give seconds, or a number and a unit, as in 90m or 30d"
+        )
+    return float(found[1]) * _SECONDS_IN[found[2] or "s"]
 
 
 def _count(text: str) -> int:

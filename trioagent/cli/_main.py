@@ -8,6 +8,7 @@ from ._console import Console, open_console
 from ._outcomes import Exit, Interrupted, explain
 from ._secrets import hide_passwords
 from ._signals import StopRequests, catch_signals
+from .commands._check import check
 from .commands._import_adk import import_adk
 from .commands._inspect import runs, show, stop
 from .commands._run import resume, run
@@ -21,6 +22,7 @@ _COMMANDS = {
     "stop": stop,
     "runs": runs,
     "show": show,
+    "check": check,
     "import-adk": import_adk,
     "serve": serve,
     "worker": worker,

@@ -16,10 +16,7 @@ def store_named(flag: str | None) -> Store:
 
 def runner_without_agent(flag: str | None) -> Runner:
     """Return a runner with no agent, which will not create the store that `--store` names."""
-    store = store_named(flag)
-    if flag is not None and isinstance(store, PostgresStore):
-        store = PostgresStore(flag, create=False)
-    return existing(Runner(None, store=store))
+    return existing(Runner(None, store=store_named(flag)))
 
 
 def without_password(flag: str) -> str:
@@ -30,7 +27,9 @@ def without_password(flag: str) -> str:
 
 def existing(runner: Runner) -> Runner:
     """Return `runner`, unless entering it would create its store."""
-    if isinstance(store := runner.store, SQLiteStore):
+    if isinstance(store := runner.store, PostgresStore):
+        store._create = False  # The store may be the app's own, whose password is not shown.
+    elif isinstance(store, SQLiteStore):
         try:
             missing = store.path.stat().st_size == 0 and store.path.is_file()
         except OSError as error:  # The store itself explains any other trouble.

@@ -47,7 +47,7 @@ def listen(
             **{name: limit for name, limit in limits.items() if limit is not None},
         )
     start = functools.partial(
-        server.serve, app, host=args.host, port=args.port, no_auth=args.no_auth
+        server.serve, app, host=args.host, port=args.port, no_auth=args.no_auth, finish=args.finish
     )
 
     async def announce_and_serve() -> None:
