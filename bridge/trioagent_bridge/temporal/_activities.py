@@ -4,6 +4,7 @@ Each reads the store before it acts, so any attempt may follow any other.
 """
 
 import asyncio
+import dataclasses
 from contextlib import AbstractAsyncContextManager
 
 from temporalio import activity
@@ -24,7 +25,22 @@ from ..into_trio._run import AsyncioRun
 from ..into_trio._runner import AsyncioRunner
 from ._attempts import CANCELLED, PAUSED, with_heartbeats
 from ._failures import check_lost_workers, count_setbacks, handed_over, logger, to_failure
-from ._payloads import ABORT, RESUME, RUN, WATCH, AgentRequest, AgentResult, RunTarget, to_result
+from ._parcels import run_id_of, to_target
+from ._payloads import (
+    ABORT,
+    KEPT_TEXT,
+    RESUME,
+    RUN,
+    WATCH,
+    AgentRequest,
+    AgentResult,
+    Parcel,
+    RunTarget,
+    Work,
+    to_result,
+)
+
+_BUSY_PAUSE = 0.2
 
 
 class Activities:
@@ -35,20 +51,22 @@ class Activities:
         self._agent = agent
 
     @activity.defn(name=RUN)
-    async def run(self, request: AgentRequest) -> AgentResult:
+    async def run(self, request: AgentRequest | Parcel) -> AgentResult:
+        if isinstance(request, Parcel):
+            return await self.resume(request)
         info, run_id = activity.info(), request.run_id
         if run_id is None:
             run_id = f"run_{info.workflow_run_id or info.activity_run_id}_{info.activity_id}"
         return await self.resume(RunTarget(run_id, request))
 
     @activity.defn(name=RESUME)
-    async def resume(self, target: RunTarget) -> AgentResult:
+    async def resume(self, work: Work) -> AgentResult:
         try:
-            return await with_heartbeats(target.run_id, self._advance(target))
+            return await with_heartbeats(run_id_of(work), self._advance(work))
         except asyncio.CancelledError:
             # The cancel has stopped the run only if this attempt owned it just then.
             if (details := activity.cancellation_details()) and details.cancel_requested:
-                await self.abort(target)
+                await self.abort(work)
             raise
 
     @activity.defn(name=WATCH)
@@ -66,18 +84,20 @@ class Activities:
             )
 
     @activity.defn(name=ABORT)
-    async def abort(self, target: RunTarget) -> AgentResult | None:
-        return await with_heartbeats(target.run_id, self._abort(target))
+    async def abort(self, work: Work) -> AgentResult | None:
+        return await with_heartbeats(run_id_of(work), self._abort(work))
 
-    async def _abort(self, target: RunTarget) -> AgentResult | None:
+    async def _abort(self, work: Work) -> AgentResult | None:
+        target = await to_target(work)
         try:
             await self._find(target)
             return to_result(await self._runner.stop(target.run_id, CANCELLED))
         except (RunNotFound, RunConflict):
             return None
 
-    async def _advance(self, target: RunTarget) -> AgentResult:
+    async def _advance(self, work: Work) -> AgentResult:
         """Bring the run to rest, even if another process owns, answers or stops it meanwhile."""
+        target = await to_target(work)
         while True:
             record = await self._find(target)
             if record is not None and _stays_at_rest(record, target):
@@ -90,9 +110,11 @@ class Activities:
                 # This ends when the owner lets go, or when the lease of a dead one lapses.
                 async for _ in self._runner.events(target.run_id):
                     pass
+                # After an outage, an owner whose lease has lapsed may keep its run a little longer.
+                await asyncio.sleep(_BUSY_PAUSE)
             except BadAnswer as error:
                 logger.warning("run %s was not answered: %s", target.run_id, error)
-                target = RunTarget(target.run_id, seen=target.seen)
+                target = _without_refused(target, error)
             else:
                 if record.status == "detached" and isinstance(record.reason, Handover):
                     raise handed_over(target.run_id)
@@ -156,9 +178,18 @@ def _answers(record: RunRecord, target: RunTarget) -> dict[str, object]:
     still_open = {(question.call_id, question.attempt) for question in record.questions}
     return {
         reply.call_id: reply.value
-        for reply in target.replies
+        for reply in reversed(target.replies)  # Of two answers to one question, the first holds.
         if (reply.call_id, reply.attempt) in still_open
     }
+
+
+def _without_refused(target: RunTarget, error: BadAnswer) -> RunTarget:
+    """Drop the answer that `error` names first, because the others may be from other senders."""
+    message = str(error)
+    named = [reply.call_id for reply in target.replies if reply.call_id in message]
+    refused = min(named, key=message.index, default=None)
+    kept = [reply for reply in target.replies if refused not in (None, reply.call_id)]
+    return dataclasses.replace(target, replies=kept)
 
 
 def _stays_at_rest(record: RunRecord, target: RunTarget) -> bool:
@@ -174,4 +205,4 @@ def _stays_at_rest(record: RunRecord, target: RunTarget) -> bool:
 
 
 def _refusal(error: Exception) -> ApplicationError:
-    return ApplicationError(str(error), type=type(error).__name__, non_retryable=True)
+    return ApplicationError(str(error)[:KEPT_TEXT], type=type(error).__name__, non_retryable=True)

@@ -14,6 +14,7 @@ from temporalio.exceptions import ApplicationError
 from trioagent import Abort, Detach, Handover, StopReason
 
 from ._failures import handed_over, to_failure
+from ._payloads import KEPT_TEXT
 
 T = TypeVar("T")
 
@@ -21,17 +22,23 @@ CANCELLED = Abort("it was cancelled in Temporal")
 # A pause is not a Handover, because a process that recovers runs from the same store would then
 # undo it.
 PAUSED = Detach("its Temporal activity was paused")
+_SHUTTING_DOWN = Handover("its Temporal worker is shutting down")
 
 
 async def with_heartbeats(run_id: str, work: Coroutine[Any, Any, T]) -> T:
     """Do `work`, and heartbeat until it has ended. A cancel reaches it with a reason."""
-    timeout = activity.info().heartbeat_timeout
+    info = activity.info()
+    timeout = info.heartbeat_timeout
     interval = min(1.0, timeout.total_seconds() / 4) if timeout else 1.0
     # The work gets a task of its own, because Temporal's cancel of this task carries no reason.
     task = asyncio.create_task(work)
     reason: StopReason | None = None
     while not task.done():
-        activity.heartbeat(run_id)
+        if not info.is_local:
+            activity.heartbeat(run_id[:KEPT_TEXT])
+        elif reason is None and activity.is_worker_shutdown():
+            # A worker that shuts down does not cancel its local activities, but waits for them.
+            task.cancel(reason := _SHUTTING_DOWN)
         try:
             await asyncio.wait([task], timeout=interval)
         except asyncio.CancelledError:
@@ -56,6 +63,6 @@ def _reason() -> StopReason:
         case activity.ActivityCancellationDetails(reset=True):
             return Handover("its Temporal activity was reset")
         case activity.ActivityCancellationDetails(worker_shutdown=True):
-            return Handover("its Temporal worker is shutting down")
+            return _SHUTTING_DOWN
     # Temporal says "not found" alike for a timeout, a terminated workflow and the reset of a retry.
     return Handover("its Temporal activity timed out, or is gone")

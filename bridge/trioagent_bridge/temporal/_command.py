@@ -4,7 +4,6 @@ import asyncio
 import os
 import signal
 from collections.abc import Callable, Mapping
-from datetime import timedelta
 
 from temporalio.client import Client
 from temporalio.envconfig import ClientConfig, ClientConnectConfig
@@ -14,10 +13,6 @@ from trioagent import Runner, TrioAgentError
 
 from ..into_trio._runner import wrap_runner
 from ._plugin import AgentPlugin
-
-# This is also how long a pause or a reset takes to arrive, because those come with the reply to a
-# heartbeat.
-_HEARTBEAT = timedelta(seconds=2)
 
 
 class TemporalError(TrioAgentError):
@@ -58,7 +53,6 @@ def work(
                     task_queue=task_queue,
                     plugins=[AgentPlugin(runner)],
                     max_concurrent_activities=slots,
-                    max_heartbeat_throttle_interval=_HEARTBEAT,
                 )
                 ready()
                 await worker.run()

@@ -22,6 +22,7 @@ from trioagent import (
 )
 
 from ..into_trio._runner import AsyncioRunner
+from ._payloads import KEPT_TEXT
 
 logger = logging.getLogger("trioagent")
 
@@ -53,7 +54,7 @@ def to_failure(error: Exception, run_id: str, setbacks: int = 0) -> ApplicationE
         logger.error("run %s failed: %s", run_id, kind, exc_info=error)
         message = f"run {run_id} failed with {kind}: see the worker's log"
     return ApplicationError(
-        message,
+        message[:KEPT_TEXT],
         type=kind,
         non_retryable=isinstance(error, _PERMANENT) or setbacks >= _MAX_SETBACKS,
         next_retry_delay=timedelta(seconds=4 ** (setbacks - 1)) if setbacks else None,

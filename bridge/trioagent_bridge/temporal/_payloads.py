@@ -4,6 +4,7 @@ The classes are dataclasses because Temporal's converter does not know attrs.
 """
 
 import dataclasses
+import itertools
 import json
 import math
 from typing import Any, Literal
@@ -13,17 +14,22 @@ from pydantic_core import to_jsonable_python
 from trioagent import RunRecord
 
 # Histories hold these names, so they are kept for good.
+WORKFLOW = "trioagent"
+CONTINUED = "trioagent.continued"
 RUN = "trioagent.run"
 RESUME = "trioagent.resume"
 WATCH = "trioagent.watch"
 ABORT = "trioagent.abort"
+READ_PARCEL = "trioagent.read_parcel"
 
 FINAL = ("completed", "aborted", "rolled_back")
 
-# Temporal refuses a payload of 2 MiB, and ends a workflow whose history passes 50 MiB.
-_MAX_RESULT_SIZE = 256 * 1024
-_KEPT_TEXT = 8192
+# Temporal refuses a payload of 2 MiB. Our largest is a `Continuation`, which has one result, the
+# ids of its questions once more, and two values of `MAX_INLINE_SIZE`.
+MAX_INLINE_SIZE = 256 * 1024
+KEPT_TEXT = 8192
 _KEPT_QUESTION_SIZE = 64 * 1024
+_MAX_QUESTIONS_SIZE = 768 * 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +106,56 @@ class RunTarget:
     seen: str | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class Parcel:
+    """Stands for a value that is too large for a payload, which the workflow's `execution` holds.
+
+    No field is named `run_id`, so that a worker from before parcels cannot take this for an empty
+    `RunTarget`. Its attempt fails, and Temporal tries another worker.
+    """
+
+    run: str
+    execution: str
+    digest: str
+    size: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Backlog:
+    """The answers that an execution had yet to pass on when it continued as new."""
+
+    replies: list[Reply]
+    early: list[dict[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Delivery:
+    """A `RunTarget` that also takes the answers in `backlogs`, to the run as it was at `rest`."""
+
+    target: RunTarget
+    backlogs: list[Parcel]
+    rest: AgentResult
+
+
+Work = RunTarget | Delivery | Parcel
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Continuation:
+    """All that one execution of a workflow hands to the next, which begins by doing `work`."""
+
+    run_id: str
+    heartbeat_timeout: float
+    work: Work
+    latest: AgentResult | None
+    # The call ids of the open questions, and the attempts of those that the backlogs answer.
+    open: list[str]
+    answered: dict[str, int]
+    backlogs: list[Backlog | Parcel]
+    resume_asked: str | None
+    cancelled: bool
+
+
 def to_result(record: RunRecord) -> AgentResult:
     fields = "call_id", "tool", "kind", "args", "details", "attempt"
     result = AgentResult(
@@ -108,24 +164,37 @@ def to_result(record: RunRecord) -> AgentResult:
         status=record.status,
         text=record.text,
         output=to_jsonable_python(record.output, inf_nan_mode="null", serialize_unknown=True),
-        reason=None if record.reason is None else record.reason.message[:_KEPT_TEXT],
+        reason=None if record.reason is None else record.reason.message[:KEPT_TEXT],
         questions=[{name: getattr(each, name) for name in fields} for each in record.questions],
         updated_at=record.updated_at.isoformat(),
     )
-    if _size(vars(result)) <= _MAX_RESULT_SIZE:
+    if len(to_json(result)) <= MAX_INLINE_SIZE:
         return result
     share = _KEPT_QUESTION_SIZE // max(1, len(result.questions))
+    short = [
+        each if len(to_json(each)) <= share else each | {"args": None, "details": None}
+        for each in result.questions
+    ]
+    totals = itertools.accumulate(len(to_json(each)) for each in short)
     return dataclasses.replace(
         result,
-        text=result.text[:_KEPT_TEXT],
+        text=result.text[:KEPT_TEXT],
         output=None,
-        questions=[
-            each if _size(each) <= share else each | {"args": None, "details": None}
-            for each in result.questions
-        ],
+        questions=short[: sum(total <= _MAX_QUESTIONS_SIZE for total in totals)],
         truncated=True,
     )
 
 
-def _size(value: object) -> int:
-    return len(json.dumps(value))
+def to_json(value: object) -> str:
+    """Return `value` in ASCII, at the size that Temporal's default converter gives it.
+
+    That converter copies a dataclass item by item, which for a large answer takes longer than a
+    workflow may.
+    """
+    return json.dumps(value, separators=(",", ":"), default=_to_plain)
+
+
+def _to_plain(value: object) -> object:
+    if dataclasses.is_dataclass(value):
+        return vars(value)
+    return to_jsonable_python(value, serialize_unknown=True)

@@ -4,16 +4,23 @@ import asyncio
 import contextlib
 import dataclasses
 from collections.abc import Awaitable, Callable
+from datetime import timedelta
 
 from temporalio.plugin import SimplePlugin
-from temporalio.worker import Worker, WorkflowRunner
+from temporalio.worker import Worker, WorkerConfig, WorkflowRunner
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from trioagent import Runner
 
 from ..into_trio._runner import AsyncioRunner, wrap_runner
 from ._activities import Activities
-from ._workflow import AgentWorkflow
+from ._updates import guard_updates
+from ._workflow import AgentWorkflow, ContinuedWorkflow
+
+# An activity hears of a cancel, a pause or a reset only in the reply to a heartbeat, and Temporal's
+# worker holds heartbeats back for up to a minute unless it is told otherwise.
+_HEARTBEAT_INTERVAL = timedelta(seconds=2)
+_TEMPORALS_INTERVAL = timedelta(seconds=60)
 
 
 class AgentPlugin(SimplePlugin):
@@ -37,10 +44,20 @@ class AgentPlugin(SimplePlugin):
         activities = Activities(self._runner, runner.agent.name)
         super().__init__(
             "trioagent",
-            workflows=[AgentWorkflow],
+            workflows=[AgentWorkflow, ContinuedWorkflow],
             activities=[activities.run, activities.resume, activities.watch, activities.abort],
             workflow_runner=_pass_through,
         )
+
+    def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
+        """Called by Temporal, to add all that the plugin has to a worker's settings."""
+        config = super().configure_worker(config)
+        if config.get("max_heartbeat_throttle_interval") == _TEMPORALS_INTERVAL:
+            config["max_heartbeat_throttle_interval"] = _HEARTBEAT_INTERVAL
+        converter = config["client"].data_converter
+        encoded = bool(converter.payload_codec or converter.external_storage)
+        config["workflow_runner"] = guard_updates(config["workflow_runner"], encoded=encoded)
+        return config
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         """Called by Temporal, to run the worker inside the runner. A cancel hands runs over."""

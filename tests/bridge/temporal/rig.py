@@ -13,6 +13,8 @@ import time
 import pytest
 
 PATIENCE = 90
+# With this setting, the server suggests continuing as new after a round or two.
+SHORT_HISTORIES = "limit.historyCount.suggestContinueAsNew=30"
 
 
 def free_port():
@@ -21,7 +23,7 @@ def free_port():
 
 
 @contextlib.contextmanager
-def dev_server(folder):
+def dev_server(folder, *settings):
     program = os.environ.get("TRIOAGENT_TEMPORAL") or shutil.which("temporal")
     if not program:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(
@@ -32,7 +34,7 @@ def dev_server(folder):
         f"server start-dev --headless --ip 127.0.0.1 --port {port} "
         "--dynamic-config-value frontend.enableServerVersionCheck=false "
         "--dynamic-config-value frontend.activityAPIsEnabled=true"
-    )
+    ) + "".join(f" --dynamic-config-value {setting}" for setting in settings)
     env = {"HOME": str(folder), "TEMPORAL_VERSION_CHECK_DISABLED": "true"}
     with (
         log.open("w") as out,

@@ -1,23 +1,30 @@
 """The workflow and its activities, in a worker of the user's own, on a real Temporal server."""
 
 import asyncio
-import contextlib
 import dataclasses
 import json
-import uuid
 from datetime import timedelta
 
 import pydantic
 import pytest
-from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.workflowservice import v1 as api
-from temporalio.client import Client, WorkflowFailureError, WorkflowUpdateFailedError
+from temporalio.client import Client, WorkflowUpdateFailedError
 from temporalio.exceptions import ApplicationError, CancelledError
 from temporalio.testing import ActivityEnvironment
-from temporalio.worker import Replayer, Worker
+from temporalio.worker import Worker
 
 from tests.bridge.temporal.parent import Direct, Parent
 from tests.bridge.temporal.rig import dev_server, eventually, on_asyncio
+from tests.bridge.temporal.worker import (
+    Hold,
+    asking,
+    failure,
+    history,
+    latest,
+    pending,
+    questions,
+    refund,
+    working,
+)
 from tests.support.basics import receipts, scripted
 from trioagent import (
     Abort,
@@ -31,11 +38,9 @@ from trioagent import (
     Runner,
     StoreError,
     ToolContext,
-    current_stop_reason,
-    tool,
 )
 from trioagent.testing import ScriptedModel, call
-from trioagent_bridge import AsyncioRunner, asyncio_tool
+from trioagent_bridge import AsyncioRunner
 from trioagent_bridge.temporal import AgentPlugin, AgentRequest, AgentWorkflow
 
 pytestmark = pytest.mark.slow
@@ -45,114 +50,6 @@ pytestmark = pytest.mark.slow
 def address(tmp_path_factory):
     with dev_server(tmp_path_factory.mktemp("temporal")) as address:
         yield address
-
-
-class Hold:
-    """A tool that waits on the loop until it is let go."""
-
-    def __init__(self):
-        self.entered, self.stopped, self.go = asyncio.Queue(), asyncio.Queue(), asyncio.Event()
-
-        async def hold(ctx: ToolContext) -> str:
-            self.entered.put_nowait(ctx.attempt)
-            try:
-                await self.go.wait()
-            except asyncio.CancelledError:
-                self.stopped.put_nowait(current_stop_reason())
-                raise
-            return "held"
-
-        self.agent = scripted(call("hold"), "done", tools=[asyncio_tool(hold)])
-
-
-@tool(confirm=True)
-async def refund(cents: int) -> str:
-    return "refunded"
-
-
-def asking():
-    return scripted(call("refund", cents=5), "done", tools=[refund])
-
-
-@dataclasses.dataclass
-class Rig:
-    client: Client
-    runner: AsyncioRunner
-    queue: str
-    aborts: list
-    handles: list = dataclasses.field(default_factory=list)
-
-    async def begin(self, message="go", **options):
-        request = AgentRequest(message, **{"run_id": "r", **options})
-        return await self.begin_raw(request)
-
-    async def begin_raw(self, *args):
-        self.handles.append(
-            await self.client.start_workflow(
-                AgentWorkflow.run, args=args, id=uuid.uuid4().hex, task_queue=self.queue
-            )
-        )
-        return self.handles[-1]
-
-    async def control(self, verb, handle):
-        request = getattr(api, f"{verb.title()}ActivityRequest")(
-            namespace="default",
-            execution=WorkflowExecution(workflow_id=handle.id),
-            type="trioagent.run",
-        )
-        await getattr(self.client.workflow_service, f"{verb}_activity")(request)
-
-
-@contextlib.asynccontextmanager
-async def working(address, agent, workflows=(), **options):
-    """A worker. At its end, every history that it wrote must replay."""
-    aborts, client = [], await Client.connect(address)
-    runner = AsyncioRunner(
-        agent, store=MemoryStore(), on_abort=lambda _, ctx: aborts.append(ctx.reason), **options
-    )
-    rig = Rig(client, runner, uuid.uuid4().hex, aborts)
-    async with (
-        runner,
-        Worker(
-            client,
-            task_queue=rig.queue,
-            workflows=workflows,
-            plugins=[AgentPlugin(runner)],
-            max_heartbeat_throttle_interval=timedelta(seconds=0.2),
-        ),
-    ):
-        yield rig
-    replayer = Replayer(workflows=[], plugins=[AgentPlugin(runner)])
-    for handle in rig.handles:
-        await replayer.replay_workflow(await handle.fetch_history())
-
-
-async def questions(handle):
-    return await eventually(lambda: handle.query(AgentWorkflow.questions))
-
-
-async def latest(handle):
-    return await eventually(lambda: handle.query(AgentWorkflow.latest))
-
-
-async def failure(handle):
-    with pytest.raises(WorkflowFailureError) as caught:
-        await handle.result()
-    error = caught.value
-    while not isinstance(error, ApplicationError | CancelledError):
-        error = error.cause
-    return error
-
-
-async def pending(handle, is_so):
-    async def look():
-        return [a for a in (await handle.describe()).raw_description.pending_activities if is_so(a)]
-
-    return (await eventually(look))[0]
-
-
-async def history(handle):
-    return b"".join(event.SerializeToString() for event in (await handle.fetch_history()).events)
 
 
 @on_asyncio
