@@ -10,6 +10,7 @@ that query, even for an execution that has closed.
 import dataclasses
 import hashlib
 import json
+import zlib
 from typing import Any, TypeVar
 
 from temporalio import activity, workflow
@@ -33,6 +34,7 @@ from ._payloads import (
 T = TypeVar("T")
 
 _PAGE_SIZE = 512 * 1024
+_BLOCK_SIZE = 64 * 1024
 
 
 class Parcels:
@@ -52,7 +54,12 @@ class Parcels:
         return Parcel(run_id[:1024], workflow.info().run_id, digest, len(data))
 
     def read(self, digest: str, start: int) -> bytes:
-        return self._held[digest][start : start + _PAGE_SIZE]
+        """Return one page. It is compressed, because a query may cost a whole replay."""
+        data, compressor, page = self._held[digest], zlib.compressobj(level=1), b""
+        while start < len(data) and len(page) < _PAGE_SIZE:
+            page += compressor.compress(data[start : start + _BLOCK_SIZE])
+            start += _BLOCK_SIZE
+        return page + compressor.flush()
 
 
 def run_id_of(work: Work) -> str:
@@ -86,7 +93,8 @@ async def _open(parcel: Parcel, kind: Any) -> Any:
     data = bytearray()
     try:
         while len(data) < parcel.size:
-            data += await holder.query(READ_PARCEL, args=[parcel.digest, len(data)])
+            page = await holder.query(READ_PARCEL, args=[parcel.digest, len(data)])
+            data += zlib.decompress(page)
     except RPCError as error:
         if error.status != RPCStatusCode.NOT_FOUND:
             raise

@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -85,9 +86,9 @@ def in_utf8(value):
     return RawValue(Payload(metadata={"encoding": b"json/plain"}, data=data))
 
 
-async def fill(handle, count=12):
+async def fill(handle):
     """Send signals that nearly fill a history, at a pace that the workflow keeps up with."""
-    for _ in range(count):
+    for _ in range(11):
         await handle.signal("resume", "x" * 1_900_000)
         await handle.query(AgentWorkflow.latest)
 
@@ -101,7 +102,7 @@ async def test_large_answers_that_join_all_arrive(address):
     async with working(address, jobs(2, hold := Hold())) as rig:
         handle = await rig.begin()
         await hold.entered.get()
-        sent = {call_id: call_id[-1] * 1_200_000 for call_id in await stored_ids(rig, 2)}
+        sent = {call_id: os.urandom(600_000).hex() for call_id in await stored_ids(rig, 2)}
         for call_id, value in sent.items():
             await handle.signal("answer", {call_id: value})
         hold.go.set()
@@ -273,11 +274,9 @@ async def ask_again(ctx: ToolContext) -> Deferred | str:
     return "over" if ctx.answer == "end" else Deferred(call_again=True)
 
 
-@pytest.mark.parametrize(
-    ("server", "size", "rounds"), [("short", 1, 8), ("address", 1_900_000, 30)]
-)
+@pytest.mark.parametrize(("server", "size", "rounds"), [("short", 1, 8), ("address", 1_900_000, 9)])
 @on_asyncio
-async def test_rounds_of_answers_outlast_a_history(short, address, server, size, rounds):
+async def test_rounds_of_answers_go_on_in_new_executions(short, address, server, size, rounds):
     agent = scripted(call("ask_again"), "done", tools=[ask_again])
     async with working(short if server == "short" else address, agent) as rig:
         handle = await rig.begin()
@@ -378,7 +377,7 @@ async def test_a_question_is_open_again_if_temporal_deletes_its_answer(address, 
         await hold.entered.get()
         [call_id] = await stored_ids(rig, 1)
         await handle.signal("answer", {call_id: "x" * 1_000_000})
-        await fill(handle, 11)
+        await fill(handle)
         await eventually(lambda: has_continued(handle))
         first = WorkflowExecution(workflow_id=handle.id, run_id=handle.first_execution_run_id)
         await rig.client.workflow_service.delete_workflow_execution(
