@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 
-from ._connection import Connection, as_bytes
+from ._connection import Connection
 
 # An app, and one of its users or "" for the app itself. Like all names here, they are escaped.
 Scope: TypeAlias = tuple[str, str]
@@ -82,7 +82,7 @@ class Cache:
 
 
 def digest(text: str) -> str:
-    return hashlib.sha256(as_bytes(text)).hexdigest()
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def digest_in_sql(expression: str) -> str:

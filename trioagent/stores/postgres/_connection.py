@@ -28,6 +28,9 @@ _UNKNOWN, _BIGINT, _TEXT, _FLOAT, _TEXT_ARRAY = 0, 20, 25, 701, 1009
 # How to read a number, by the oid of its column's type. Every other column is text.
 _NUMBERS: dict[int, Callable[[bytes], Any]] = {_BIGINT: int, 21: int, 23: int, _FLOAT: float}
 _INT32 = struct.Struct("!i").pack
+_NULL = _INT32(-1)
+# It is left to the server to refuse a text that is not valid.
+_ANY_TEXT = "utf-8", "surrogatepass"
 
 # The SQLSTATEs of a transaction that has met another, or has run out of locks to tell.
 CONFLICTS = ("40", "53200")
@@ -249,25 +252,18 @@ def _bind(value: str | int | float | list[Any] | None) -> tuple[int, bytes | Non
     if value is None:
         return _UNKNOWN, None
     if isinstance(value, str):
-        return _TEXT, as_bytes(value)
+        return _TEXT, value.encode(*_ANY_TEXT)
     if isinstance(value, int):
         return _BIGINT, struct.pack("!q", value)
     if isinstance(value, float):
         return _FLOAT, struct.pack("!d", value)
     # The header says: one dimension, may hold nulls, the items' type, their count, the first index.
-    parts = [struct.pack("!5i", 1, 1, _TEXT, len(value), 1)]
-    for item in value:
-        if item is None:
-            parts.append(_INT32(-1))
-        else:
-            data = as_bytes(str(item))
-            parts += _INT32(len(data)), data
-    return _TEXT_ARRAY, b"".join(parts)
-
-
-def as_bytes(text: str) -> bytes:
-    """Encode any text. It is left to the server to refuse one that is not valid."""
-    return text.encode(errors="surrogatepass")
+    header = struct.pack("!5i", 1, 1, _TEXT, len(value), 1)
+    items = [
+        _NULL if item is None else _INT32(len(data := f"{item}".encode(*_ANY_TEXT))) + data
+        for item in value
+    ]
+    return _TEXT_ARRAY, header + b"".join(items)
 
 
 @contextlib.contextmanager
