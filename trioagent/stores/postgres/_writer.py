@@ -47,7 +47,7 @@ _MAX_REHEARSED = 500
 _MAX_LOCKED = 60
 # A job that needs more fetches goes direct, as it does its earlier work anew for each.
 _MAX_FETCHES = 8
-_MAX_CONFLICTS = 5
+_MAX_CONFLICTS = 8
 
 _LOCK_RUNS = "SELECT count(*) FROM (SELECT FROM runs WHERE id = ANY(?) ORDER BY id FOR UPDATE) _"
 _LOCK_KEYS = """
@@ -175,6 +175,10 @@ class Writer(Worker):
                 elif fault.code.startswith((*CONFLICTS, LOCKED)) and not alone:
                     # To lock everyone out would not free a row any sooner.
                     conflicts += fault.code != LOCKED
+                    if conflicts > 1 and is_rehearsed and len(group) > 1:
+                        # PostgreSQL notes a search by the pages of an index, so two large groups
+                        # can conflict though they share no row. The other half goes next.
+                        group, conflicts = group[: len(group) // 2], 1
                     is_late = any(time.monotonic() >= write.request.deadline for write in group)
                     alone = is_late or conflicts >= _MAX_CONFLICTS
                 elif fault.is_transient:
