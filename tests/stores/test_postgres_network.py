@@ -9,6 +9,7 @@ import types
 import pytest
 import trio
 
+from benchmarks import network
 from tests.stores.test_contract import opened, result, row
 from tests.stores.test_postgres import count, is_direct
 from tests.support.basics import scripted
@@ -79,6 +80,18 @@ async def test_runs_share_their_trips_from_start_to_end(link, url):
         # Each of them needs 9 by itself.
         assert await trips(link, *["go"] * 200, on=runner.run) < 100
     assert await audit(url) == []
+
+
+async def test_a_write_whose_row_has_changed_is_three_trips_and_the_next_is_one(link, url):
+    def write(tx):
+        tx.put_run(row("r", last_seq=(tx.run("r") or row("r")).last_seq + 1, owner=claim))
+
+    async with connected(link, url) as db, opened(PostgresStore(url)) as other:
+        claim = db.store._new_claim()
+        await db.write(write)
+        await other.write(count)
+        assert [await trips(link, write, on=db.write) for _ in range(2)] == [3, 1]
+        assert await other.write(count) == 5
 
 
 @pytest.mark.parametrize("trouble", [None, "a run was taken", "it runs directly"])
@@ -195,3 +208,8 @@ async def test_no_write_goes_by_a_clock_that_has_since_been_stepped(url, monkeyp
         clock = types.SimpleNamespace(monotonic=lambda: time.monotonic() - step)
         monkeypatch.setattr(_begin, "time", clock)
         assert abs(await db.write(lambda tx: tx.now()) - time.time()) < 60
+
+
+def test_the_benchmark_still_runs(cluster, monkeypatch, pytestconfig):
+    monkeypatch.chdir(pytestconfig.rootpath)
+    assert network.rounds_a_second(cluster, 0.002, "rounds", at_once=2, rounds=2) > 0

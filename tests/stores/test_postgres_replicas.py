@@ -28,7 +28,7 @@ RELEASE = "1cd758595fb9fd4a06391dad0816d84e4a7bed29"
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
-    """A folder with the source of version 0.1.0."""
+    """A folder with the source of the first release."""
     folder = tmp_path_factory.mktemp("release")
     found = subprocess.run(["git", "archive", RELEASE, "trioagent"], cwd=ROOT, capture_output=True)
     if found.returncode:
