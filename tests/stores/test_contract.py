@@ -191,16 +191,16 @@ async def test_a_deleted_run_leaves_nothing_and_takes_no_other(db):
 
     def think_again(tx):
         tx.put_run(row("new"))
-        tx.delete_run("r\0")
+        tx.delete_runs(["r\0"])
         tx.put_run(row("newer"))
-        tx.delete_run("a")
+        tx.delete_runs(["a"])
         raise KeyError
 
     await db.write(fill)
     with pytest.raises(KeyError):
         await db.write(think_again)
     assert await db.read(look) == (["arc", "arc", "r", "c"], [2, 2, 2])
-    await db.write(lambda tx: tx.delete_run("r\0"))
+    await db.write(lambda tx: tx.delete_runs(["r\0"]))
     assert await db.read(look) == (["ac", "ac", "", "c"], [2, 0, 2])
     await db.write(lambda tx: tx.put_run(row("r\0")))
     assert await db.read(look) == (["acr", "acr", "", "c"], [2, 0, 2])

@@ -61,7 +61,7 @@ def is_direct(tx):
     """Search for a run that was just put, which only a transaction on the server can find."""
     tx.put_run(row("sought", user="sought"))
     found = list(tx.runs(Query(user="sought")))
-    tx.delete_run("sought")
+    tx.delete_runs(["sought"])
     return bool(found)
 
 

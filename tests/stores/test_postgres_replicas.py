@@ -110,7 +110,7 @@ async def test_a_conflict_over_one_run_holds_up_no_other(url):
 CHANGES = {
     "its row": lambda tx: tx.put_run(tx.run("r")._replace(last_seq=9)),
     "its calls": lambda tx: (tx.put_calls("r", [receipt("c", "completed")]), count(tx)),
-    "it is deleted": lambda tx: tx.delete_run("r"),
+    "it is deleted": lambda tx: tx.delete_runs(["r"]),
     "a key is set": lambda tx: tx.change_shared("app", "ann", Change({"user:k": 2})),
     "a key is added": lambda tx: tx.change_shared("app", "ann", Change({"app:new": 1})),
     "a key is removed": lambda tx: tx.change_shared("app", "ann", Change({}, ("user:k",))),

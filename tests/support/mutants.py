@@ -26,7 +26,7 @@ from trioagent.records import _calls as _receipts
 from trioagent.records import _conversation, _history, _lifecycle, _questions, _rows
 from trioagent.runner import _admission, _supervisor
 from trioagent.stopping import _scope
-from trioagent.transactions import _claims, _fence, _stops, _turns
+from trioagent.transactions import _claims, _fence, _pasts, _stops
 
 Attempt, Conversation = _attempt.Attempt, _conversation.Conversation
 Journal, Supervisor, Toolbox = _journal.Journal, _supervisor.Supervisor, _toolbox.Toolbox
@@ -58,8 +58,8 @@ class Mutant(NamedTuple):
 
 # fmt: off
 MUTANTS = [
-    Mutant(4, "a new run sees the turn of a dead owner's Rollback", _turns.take_turn,
-           "session_events(tx, row.session)", "[e for r in in_order(rows) for e in tx.events(r.id)]"),
+    Mutant(4, "a new run sees the turn of a dead owner's Rollback", _pasts.read_past_before,
+           "[row], before=row.turn)", "[row], before=row.turn)\n    past.events.extend(e for r in tx.runs(Query(*row.session, statuses=['rolled_back'])) for e in tx.events(r.id))"),
     Mutant(1, "an Abort seals only the first open call", _lifecycle.conclude,
            'key=lambda c: c.phase != "open")]', 'key=lambda c: c.phase != "open")[:1]]'),
     Mutant(1, "a resume forgets an open call", Conversation.unfinished_calls,

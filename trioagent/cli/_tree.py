@@ -36,13 +36,12 @@ class Tree:
 
 async def read_tree(runner: Runner, run_id: str) -> Tree:
     """Read a run and all under it. A cancel changes nothing."""
-    record = await runner.get(run_id)
-    children = await runner.runs(parent=run_id, limit=None)
-    return Tree(
-        record,
-        [event async for event in runner.events(run_id, follow=False)],
-        [await read_tree(runner, child.id) for child in children],
-    )
+    trees: dict[str | None, Tree] = {}
+    for record, events in await runner.tree(run_id):
+        trees[record.id] = Tree(record, list(events), [])
+        if record.id != run_id:
+            trees[record.parent_id].children.append(trees[record.id])
+    return trees[run_id]
 
 
 def tree_fields(tree: Tree) -> dict[str, Any]:

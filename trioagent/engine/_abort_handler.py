@@ -33,8 +33,9 @@ from ..tools._context import to_change
 from ..tools._threads import call_anywhere
 from ..transactions._claims import claim_handler
 from ..transactions._fence import Fenced
-from ..transactions._lookups import descendants, existing
-from ..transactions._reads import read_record, read_session
+from ..transactions._lookups import existing, tree
+from ..transactions._pasts import read_pasts
+from ..transactions._reads import records_of
 from ._journal import Journal
 from ._lease_keeper import LeaseKeeper, borrowed
 from ._settings import Settings
@@ -191,7 +192,7 @@ def _inputs(
     tx: Transaction, run_id: str
 ) -> tuple[RunRecord, tuple[Event, ...], tuple[RunRecord, ...], dict[str, Any]]:
     row = existing(tx, run_id)
-    session = read_session(tx, row.session)
-    events = tuple(event for event in session.events if event.run_id == run_id)
-    nested = tuple(read_record(tx, each) for each in descendants(tx, row))
-    return read_record(tx, row), events, nested, session.state
+    record, *nested = records_of(tx, tree(tx, row))
+    [past] = read_pasts(tx, [row])
+    state = copy_json(past.fold().latest_state()) | tx.shared(row.app, row.user)
+    return record, tuple(tx.events(run_id)), tuple(nested), state

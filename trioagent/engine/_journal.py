@@ -16,7 +16,8 @@ was the store that failed, that batch and the later ones are kept for `_kept_wri
 import functools
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any
 
 import attrs
 import trio
@@ -24,6 +25,7 @@ from trio.lowlevel import ParkingLot, enable_ki_protection
 
 from ..models._reply import Draft
 from ..records._calls import CallRow, Receipt
+from ..records._checkpoint import to_checkpoint
 from ..records._errors import StoreError
 from ..records._events import Event, ModelMessage, Summary, ToolUpdate
 from ..records._history import History
@@ -34,6 +36,7 @@ from ..records._rows import RunRow
 from ..stopping._reasons import StopReason, strength, stronger
 from ..stopping._threads import call_on_trio
 from ..transactions._fence import Batch, append
+from ..transactions._pasts import read_past_before
 from ..transactions._reads import abort_since
 from ..transactions._turns import BlockingRun, TurnGrant
 from ._kept_writes import KeptRun
@@ -72,6 +75,9 @@ class Journal:
     updates: Latest[tuple[int, ToolUpdate]] | None = None
     readers: ParkingLot = attrs.Factory(ParkingLot)
 
+    # The run's own events, from when it gets its turn until the earlier runs are in `history`.
+    _ahead_of_past: list[Event] | None = None
+    _checkpoint: Mapping[str, Any] | None = None
     _queued: Batch | None = None
     _unstored: list[Batch] = attrs.Factory(list)
     # How often a model has been asked since the last write.
@@ -116,7 +122,7 @@ class Journal:
     def end(self, write: LastWrite) -> None:
         """Queue the run's ending. That write gives up the row, which must not read as LeaseLost."""
         self.lease.letting_go = True
-        self.batch.last_write = write
+        self.batch.last_write, self.batch.checkpoint = write, self._checkpoint
 
     def begin_request(self, draft: Draft | None) -> None:
         """Count a request to a model, and show readers its reply as it comes, if there is one."""
@@ -213,9 +219,12 @@ class Journal:
         for receipt in receipts:
             self.receipts[receipt.call_id] = receipt
         if isinstance(turn, TurnGrant):
-            self.history = History(turn.events)  # These include `events`.
+            self.history = History(turn.own_events)  # These include `events`.
+            self._ahead_of_past = list(turn.own_events) if turn.may_have_past else None
         elif turn is not None:
             self.blocked_by = turn
+        elif self._ahead_of_past is not None:
+            self._ahead_of_past += events
         for event in events:
             if turn is None:
                 self.history.add(event)
@@ -227,6 +236,28 @@ class Journal:
             ):
                 self.awaiting_reply.discard(event.branch)
         self.wake_readers()
+
+    async def take_in_past(self) -> None:
+        """Put the session's earlier runs in the history, if the run has just got its turn.
+
+        They cannot change from then on, unless this run is rolled back first.
+        """
+        if self._ahead_of_past is None:
+            return
+        row = self.row
+        try:
+            past = await self.keeper.read(lambda tx: read_past_before(tx, row))
+        except StoreError as error:
+            # It is no fault of the run's, so it ends as after a write that has failed.
+            self.failure = self.failure or error
+            if self.on_failure is not None:
+                self.on_failure(self.failure)
+            return
+        history = past.fold()
+        self._checkpoint = to_checkpoint(history, [*past.kept, *past.events])
+        for event in self._ahead_of_past:
+            history.add(event)
+        self.history, self._ahead_of_past = history, None
 
     async def catch_up(self) -> None:
         """Take in an Abort that someone else has stored since the run came to rest."""

@@ -11,6 +11,7 @@ the place for a new field that must outlive an older worker's write.
 
 import base64
 import operator
+import re
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ from ._events import (
 from ._lifecycle import BUILT_IN_REASONS
 from ._linger import Linger
 from ._parts import File, Image, Reasoning, Text, ToolCall
-from ._rows import RunRow
+from ._rows import Ownership, RunRow
 from ._state import Actions
 from ._values import dumps, loads
 
@@ -49,6 +50,11 @@ _CLASSES: dict[str, type] = {
         *(Usage, Actions, Linger),
     )
 }
+
+
+ROW_TAIL = 300
+_NUMBER = r"(\d+(?:\.\d+)?)"
+_OWNERSHIP = re.compile(rf'"owner":"([\w.]+)","lease":{_NUMBER},"seen_at":{_NUMBER}[,}}]')
 
 
 class UnknownKind(ValueError):
@@ -87,6 +93,18 @@ def decode_row(text: str) -> RunRow:
     if not data.keys() <= _ROW_FIELDS:
         data["unknown"] = {name: data[name] for name in data if name not in _ROW_FIELDS}
     return RunRow._make(map(data.get, RunRow._fields, _ROW_DEFAULTS))
+
+
+def decode_ownership(run_id: str, tail: str) -> Ownership:
+    """Read a run's owner from the last `ROW_TAIL` characters of its row, or give none.
+
+    The three fields stand together near the end of a row, after all that a user's data can be in.
+    So the last `seen_at` is the row's own, and a database need not parse or send the rest.
+    """
+    found = _OWNERSHIP.match(tail, max(tail.rfind('"owner":'), 0))
+    if found is None or '"seen_at":' in tail[found.end() :]:
+        return Ownership(run_id)
+    return Ownership(run_id, found[1], float(found[2]), float(found[3]))
 
 
 def _pack(value: object) -> dict[str, Any]:
@@ -157,6 +175,7 @@ _NOT_JSON: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     "usage": (_pack, _unpack),
     "removed_keys": (list, tuple),
     "updates": (list, tuple),
+    "overtaken": (list, tuple),
 }
 _LAYOUTS = {kind: _layout_of(kind) for kind in _CLASSES.values()}
 

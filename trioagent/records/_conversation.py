@@ -210,6 +210,11 @@ class Conversation:
             return False
         return self.progress.cut_short or (self.progress.answer is not None and not self._inbox)
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether every message has its place, and every state change has taken effect."""
+        return self.round is None and self._partial is None and not self._inbox
+
     def is_open(self, call_id: str) -> bool:
         """Return whether a call of the latest model message has no result."""
         round = self.round

@@ -40,6 +40,15 @@ class SessionKey(NamedTuple):
     id: str
 
 
+class Ownership(NamedTuple):
+    """The few fields of a run's row that tell whether it has an owner."""
+
+    id: str
+    owner: str | None = None
+    lease: float = 0.0
+    seen_at: float = 0.0
+
+
 class RunRow(NamedTuple):
     """A run as it is stored. It is a tuple, because every commit copies it.
 
@@ -63,6 +72,13 @@ class RunRow(NamedTuple):
     # When it was last resumed without a turn, on the store's clock.
     waits_since: float = 0.0
     busy: Busy = "reject"
+    # The older runs of its session that could still get a turn when it got its own. So every later
+    # turn is that of one of these, or of a newer run. It is None if that was not noted.
+    overtaken: tuple[str, ...] | None = None
+    # What its session had come to before its turn, if that saves reading: see `_checkpoint.py`.
+    checkpoint: Mapping[str, Any] | None = None
+    # The latest earlier run of its session that has a checkpoint.
+    checkpoint_in: str | None = None
 
     status: Status = "running"
     # While the run has an owner, this is a stop that someone has asked for.

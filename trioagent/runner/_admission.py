@@ -22,6 +22,7 @@ from ..engine._abort_handler import stop_run
 from ..engine._attempt import Attempt
 from ..engine._journal import Journal
 from ..engine._live_run import LEAVING, LiveRun
+from ..records._checkpoint import Past
 from ..records._errors import (
     BadAnswer,
     RunBusy,
@@ -125,7 +126,7 @@ class _Admission:
             await self._finish_abort(seen.row)
             return None
 
-        history = History(seen.events)
+        history = seen.past.fold()
         answers = self._answers(seen.row, history)
         for answer in answers:  # They count already, because a declined call needs no code.
             history.add(answer)
@@ -288,7 +289,7 @@ class _Admission:
             busy=self._request.busy,
             status="queued",
         )
-        return Snapshot(row, owned=True, receipts=[], first=None, events=[])
+        return Snapshot(row, owned=True, receipts=[], first=None, past=Past())
 
     def _answers(self, row: RunRow, history: History) -> list[Answer]:
         """Return the caller's answers, or for a nested run those that its parent was given."""

@@ -7,9 +7,11 @@ resume it. Only a `Workflow`'s steps cannot be checked here, because that takes 
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeAlias
+
+import trio
 
 from ..agents._agent import Agent, BaseAgent, Lineage
 from ..agents._composed import Loop, Parallel, Sequential, Workflow
@@ -19,14 +21,19 @@ from ..engine._resources import resources_open
 from ..engine._settings import Settings
 from ..engine._step import context_fields
 from ..engine._toolbox import ReadyCall, Toolbox
-from ..records._errors import RunIncompatible, RunNotFound
+from ..records._errors import RunIncompatible
 from ..records._history import ROOT_PATH, History
 from ..records._lifecycle import FINAL, LIVE, RESUMABLE
 from ..records._rows import RunRow
-from ..stores._store import Query
+from ..stores._store import Query, Transaction
 from ..tools._context import RunContext, State
-from ..transactions._lookups import children
-from ..transactions._reads import read_snapshot
+from ..transactions._reads import Snapshot, read_snapshots, read_unfinished_under
+
+# How many root runs `check_store` holds in memory at once, each with its history.
+_RUNS_AT_ONCE = 1000
+
+# Unfinished nested runs, by the id of their parent.
+_Nested: TypeAlias = Mapping[str, list[Snapshot]]
 
 
 def agent_of(root: BaseAgent, row: RunRow) -> BaseAgent:
@@ -45,26 +52,32 @@ async def check_store(
     settings: Settings, keeper: LeaseKeeper, app: str, root: BaseAgent
 ) -> list[RunIncompatible]:
     """Return why this code could not continue an app's unfinished root runs, oldest first."""
-    query = Query(app=app, statuses=(*LIVE, *RESUMABLE))
-    ids = await keeper.read(lambda tx: [row.id for row in tx.runs(query) if not row.parent_id])
+    query = Query(app=app, statuses=(*LIVE, *RESUMABLE), roots=True)
+    ids = [each.id for each in await keeper.read(lambda tx: tx.ownerships(query))]
     # Only a toolset is given the deps here, and making them may cost the user something.
     family = (each for agent in agents_under(root) for each in agent._family())
     needs_deps = any(isinstance(agent, Agent) and agent._toolsets for agent in family)
     errors = []
-    for run_id in ids:
-        try:
-            seen = await keeper.read(functools.partial(read_snapshot, run_id=run_id))
-            if seen.row.status == "stopping":
-                check_handler(settings, root, seen.row)
-            elif seen.row.status not in FINAL:
-                deps = await settings.deps_for(seen.record) if needs_deps else None
-                agent, history = agent_of(root, seen.row), History(seen.events)
-                await check_run(settings, keeper, agent, seen.row, history, deps, ahead=True)
-        except RunIncompatible as error:
-            errors.append(RunIncompatible(str(error), run_id=run_id))
-        except RunNotFound:
-            pass  # Its session has been deleted meanwhile.
+    for start in range(0, len(ids), _RUNS_AT_ONCE):
+        read = functools.partial(_read_trees, ids=ids[start : start + _RUNS_AT_ONCE])
+        roots, nested = await keeper.read(read)
+        for seen in roots:
+            await trio.lowlevel.checkpoint()
+            try:
+                if seen.row.status == "stopping":
+                    check_handler(settings, root, seen.row)
+                elif seen.row.status not in FINAL:
+                    deps = await settings.deps_for(seen.record) if needs_deps else None
+                    run = agent_of(root, seen.row), seen.row, seen.past.fold()
+                    await check_run(settings, keeper, *run, deps, ahead=True, nested=nested)
+            except RunIncompatible as error:
+                errors.append(RunIncompatible(str(error), run_id=seen.row.id))
     return errors
+
+
+def _read_trees(tx: Transaction, ids: Sequence[str]) -> tuple[list[Snapshot], _Nested]:
+    rows = list(tx.runs(Query(ids=ids)))
+    return read_snapshots(tx, rows), read_unfinished_under(tx, rows)
 
 
 def check_handler(settings: Settings, root: BaseAgent, row: RunRow) -> None:
@@ -88,10 +101,12 @@ async def check_run(
     deps: Any,
     *,
     ahead: bool = False,
+    nested: _Nested | None = None,
 ) -> None:
     """Raise `RunIncompatible` unless the unfinished steps and calls fit, in known children too.
 
-    With `ahead`, a call that still waits for an answer must fit as well.
+    With `ahead`, a call that still waits for an answer must fit as well. `nested` is read
+    here if it is needed, unless the caller has it.
     """
     # What a workflow has run without listing it is checked when it is run again.
     unlisted = any(isinstance(agent, Workflow) for agent in root._family())
@@ -125,18 +140,13 @@ async def check_run(
                 delegates[call.id] = plan.tool.agent
     if not delegates:
         return
-    unfinished = await keeper.read(
-        lambda tx: [
-            read_snapshot(tx, child.id) for child in children(tx, row, ("running", *RESUMABLE))
-        ]
-    )
-    for child in unfinished:
+    if nested is None:
+        nested = await keeper.read(lambda tx: read_unfinished_under(tx, [row]))
+    for child in nested.get(row.id, ()):
         if delegate := delegates.get(child.row.parent_call_id or ""):
             async with resources_open(delegate, settings.grace):
-                child_agent, events = agent_of(delegate, child.row), child.events
-                await check_run(
-                    settings, keeper, child_agent, child.row, History(events), deps, ahead=ahead
-                )
+                run = agent_of(delegate, child.row), child.row, child.past.fold()
+                await check_run(settings, keeper, *run, deps, ahead=ahead, nested=nested)
 
 
 def _check_steps(row: RunRow, history: History, lineage: Lineage, first: str) -> None:

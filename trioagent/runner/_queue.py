@@ -18,13 +18,15 @@ RecoverRun: TypeAlias = Callable[[RunRow], None]
 
 
 async def wait_for_turn(run: LiveRun, recover_run: RecoverRun | None) -> None:
-    """Return once the run is its session's latest, or is stopping."""
+    """Return once the run is its session's latest and has its history, or is stopping."""
     journal, settings = run.journal, run.settings
     while not (journal.row.turn or run.stopping):
         if journal.blocked_by is not None:
             await _wait_behind(run, journal.blocked_by, recover_run)
         journal.batch.ask_for_turn = settings.has_handler(settings.known)
         await journal.stored()
+    if not run.stopping:
+        await journal.take_in_past()
 
 
 async def _wait_behind(run: LiveRun, blocking: BlockingRun, recover_run: RecoverRun | None) -> None:

@@ -7,9 +7,12 @@ entered again later.
 
 import copy
 import functools
+import math
+import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from datetime import timedelta
 from types import TracebackType
 from typing import Any, Self
 
@@ -25,7 +28,7 @@ from ..engine._abort_handler import stop_run
 from ..engine._lease_keeper import LeaseKeeper
 from ..engine._settings import Settings, to_busy
 from ..engine._tracer import Tracer
-from ..records._errors import RunIncompatible, RunnerClosed
+from ..records._errors import RunConflict, RunIncompatible, RunnerClosed
 from ..records._events import Event, Session, Status
 from ..records._lifecycle import STATUSES, built_in
 from ..records._linger import Linger
@@ -38,11 +41,13 @@ from ..stopping._reasons import Detach, StopReason, check_reason
 from ..stopping._scope import current_stop_reason
 from ..stores._choose import StoreSpec
 from ..stores._memory import MemoryStore
-from ..stores._store import Query, Store, Transaction
+from ..stores._store import Query, Store, T, Transaction
 from ..tools._context import to_change
+from ..transactions._deleting import delete_session, find_stale, prune
+from ..transactions._forks import read_fork, to_fork
 from ..transactions._lookups import existing
-from ..transactions._reads import read_record, read_records, read_session
-from ..transactions._sessions import add_session, create_session, delete_session, update_session
+from ..transactions._reads import read_record, read_records, read_session, read_states, read_tree
+from ..transactions._sessions import add_session, create_session, update_session
 from ._admission import Request
 from ._compatibility import check_store
 from ._cursor import StoreCursor
@@ -310,11 +315,13 @@ class Runner:
         limit: int | None = 1000,
         newest_first: bool = False,
         after: str | None = None,
+        per_session: bool = False,
     ) -> list[RunRecord]:
         """Return the store's runs that match, nested ones too. A cancel changes nothing.
 
         `session` means a session of this runner's app, unless `app` names another. For the next
         page, give the id of this page's last run as `after`; an unknown id is `RunNotFound`.
+        With `per_session`, only the newest root run of each session can match.
         """
         if status is not None and status not in STATUSES:
             raise ValueError(f"{status!r} is not a status: choose from {', '.join(STATUSES)}")
@@ -326,15 +333,36 @@ class Runner:
             parent_id=optional_name(parent, "parent"),
             newest_first=newest_first,
             after=optional_name(after, "after"),
+            roots=per_session,
+            newest_of_session=per_session,
         )
         most = None if limit is None else to_count(limit, "limit")
         records = await keeper.read(lambda tx: read_records(tx, query, status, most))
         return [typed_record(self.agent, record) for record in records]
 
+    async def tree(self, run_id: str) -> list[tuple[RunRecord, tuple[Event, ...]]]:
+        """Return a run and all runs nested in it, each with its stored events, at one moment.
+
+        Each run comes before its own children. A cancel changes nothing.
+        """
+        run_id = to_name(run_id, "run_id")
+        found = await self._keeper().read(lambda tx: read_tree(tx, run_id))
+        return [(typed_record(self.agent, record), events) for record, events in found]
+
     async def session(self, session_id: str, *, user: str | None = None) -> Session:
         """Return a session's events and state; an unused one is empty. A cancel changes nothing."""
         keeper, key = self._session_key(session_id, user)
         return await keeper.read(lambda tx: read_session(tx, key))
+
+    async def states(
+        self, session_ids: Iterable[str], *, user: str | None = None
+    ) -> dict[str, dict[str, Any]]:
+        """Return the state of each of a user's sessions, by id. A cancel changes nothing."""
+        if isinstance(session_ids, str):
+            raise TypeError("states takes a list of session ids: put this one in a list")
+        (keeper, app), name = self._keeper_and_app(), _user(user)
+        ids = [to_name(each, "session_id") for each in session_ids]
+        return await keeper.read(lambda tx: read_states(tx, app, name, ids))
 
     async def create_session(
         self, session_id: str, *, user: str | None = None, state: Mapping[str, Any] | None = None
@@ -365,6 +393,46 @@ class Runner:
         """
         keeper, key = self._session_key(session_id, user)
         return await _write(keeper, lambda tx: delete_session(tx, key))
+
+    async def prune(self, *, older_than: timedelta | float) -> int:
+        """Delete the finished sessions that last changed longer ago, and return how many.
+
+        `older_than` is a `timedelta` or seconds. The sessions are those of this runner's app, or
+        of every app if it has none. Their nested runs go as in `delete_session`. It works in small
+        transactions, and a cancel ends it between two of them.
+        """
+        before = time.time() - _to_age(older_than)
+        keeper, app = self._entered().store_and_app(find_parent())
+        position: int | None = -1
+        deleted = 0
+        while position is not None:
+            look = functools.partial(find_stale, app=app, before=before, after=position)
+            keys, position = await keeper.read(look)
+            if keys:
+                deleted += await _write(keeper, functools.partial(prune, keys=keys, before=before))
+        return deleted
+
+    async def fork(
+        self,
+        session: str,
+        *,
+        at: str | None = None,
+        user: str | None = None,
+        new_id: str | None = None,
+    ) -> Session:
+        """Make and return a new session with the history and state as of the end of the run `at`.
+
+        That is by default the session's latest finished run. The new session has the same user,
+        and `new_id` or else a random id. Its runs are copies with ids of their own and no usage.
+        It is stored in one transaction, which a cancel prevents or leaves to finish.
+        """
+        (keeper, key), at = self._session_key(session, user), optional_name(at, "at")
+        name = optional_name(new_id, "new_id") or f"session_{secrets.token_hex(10)}"
+        runs, shared = await keeper.read(lambda tx: read_fork(tx, key, at))
+        copied, forked = to_fork(key._replace(id=name), runs, shared, time.time())
+        if not await _write(keeper, lambda tx: add_session(tx, copied)):
+            raise RunConflict(f"the session {name!r} exists: choose another new_id, or delete it")
+        return forked
 
     async def import_session(self, session: Session) -> bool:
         """Store a conversation from elsewhere as finished runs, and return whether any was new.
@@ -410,9 +478,21 @@ class Runner:
 
     def _session_key(self, session_id: str, user: str | None) -> tuple[LeaseKeeper, SessionKey]:
         keeper, app = self._keeper_and_app()
-        parent = find_parent()
-        user = optional_name(user, "user") or (parent.run.journal.row.user if parent else "default")
-        return keeper, SessionKey(app, user, to_name(session_id, "session_id"))
+        return keeper, SessionKey(app, _user(user), to_name(session_id, "session_id"))
+
+
+def _user(named: str | None) -> str:
+    parent = find_parent()
+    return optional_name(named, "user") or (parent.run.journal.row.user if parent else "default")
+
+
+def _to_age(age: timedelta | float) -> float:
+    seconds = age.total_seconds() if isinstance(age, timedelta) else age
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise TypeError(f"older_than takes a timedelta or seconds, not {type(age).__name__}")
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"older_than must be a finite time, 0 or more, not {age!r}")
+    return seconds
 
 
 def _to_linger(linger: Linger | None) -> Linger | None:
@@ -422,7 +502,7 @@ def _to_linger(linger: Linger | None) -> Linger | None:
     return linger and Linger(linger.seconds, built_in(linger.reason))
 
 
-async def _write(keeper: LeaseKeeper, job: Callable[[Transaction], bool]) -> bool:
+async def _write(keeper: LeaseKeeper, job: Callable[[Transaction], T]) -> T:
     """Run a transaction that a cancel either prevents, or leaves to finish."""
     await trio.lowlevel.checkpoint()
     return await keeper.write(job)

@@ -14,8 +14,6 @@ from ._http import json_response
 from ._inputs import page_size, text
 from ._service import Service
 
-_RUNS_PER_READ = 200
-
 
 def routes(service: Service) -> list[Route]:
     return [
@@ -29,23 +27,15 @@ async def _list(service: Service, request: Request) -> Response:
     limit, user = page_size(request), acting_user(request, text(request, "user"))
     began = text(request, "after")
     after = began and (await find_run(service, request, began)).id
-    newest = functools.partial(service.runner.runs, app=service.app, newest_first=True)
-    seen: set[tuple[str, str]] = set()
-    found: list[RunRecord] = []
-    while len(found) <= limit:
-        with checking_request():
-            records = await newest(user=user, limit=_RUNS_PER_READ, after=after)
-        for run in records:
-            if run.parent_id or (run.user, run.session_id) in seen or len(found) > limit:
-                continue
-            seen.add((run.user, run.session_id))
-            # After the first page, the session may have been listed for a newer run.
-            latest = await newest(user=run.user, session=run.session_id, limit=1) if began else []
-            if all(other.id == run.id for other in latest):
-                found.append(run)
-        if len(records) < _RUNS_PER_READ:
-            break
-        after = records[-1].id
+    with checking_request():
+        found = await service.runner.runs(
+            app=service.app,
+            user=user,
+            per_session=True,
+            newest_first=True,
+            limit=limit + 1,
+            after=after,
+        )
     cursor = found[limit - 1].id if len(found) > limit else None
     return json_response({"sessions": [_summary(run) for run in found[:limit]], "next": cursor})
 

@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import trio
@@ -18,7 +18,7 @@ import trio
 from ..records._calls import CallRow
 from ..records._codec import decode_event, encode_event
 from ..records._events import Event
-from ..records._rows import RunRow
+from ..records._rows import Ownership, RunRow
 from ..records._state import Change
 from ..records._values import dumps, loads
 from ._store import Query, Store, T, Transaction, owner_of_key
@@ -107,7 +107,16 @@ class _MemoryTransaction:
         return self._tables.runs.rows.get(run_id)
 
     def runs(self, query: Query) -> Iterator[RunRow]:
-        return self._tables.runs.matching(query)
+        return itertools.islice(self._tables.runs.matching(query), query.limit)
+
+    def runs_of_each(self, queries: Iterable[Query]) -> list[list[RunRow]]:
+        return [list(self.runs(query)) for query in queries]
+
+    def ownerships(self, query: Query) -> list[Ownership]:
+        return [Ownership(row.id, row.owner, row.lease, row.seen_at) for row in self.runs(query)]
+
+    def position(self, run_id: str) -> int:
+        return self._tables.runs.positions[run_id]
 
     def put_run(self, row: RunRow) -> None:
         runs = self._tables.runs
@@ -115,15 +124,25 @@ class _MemoryTransaction:
         self.undo.append((runs.remove, row.id) if before is None else (runs.put, before))
         self.written.append(row)
 
-    def delete_run(self, run_id: str) -> None:
+    def delete_runs(self, run_ids: Collection[str]) -> None:
         tables = self._tables
-        self.undo.append((tables.runs.add, *tables.runs.remove(run_id)))
-        self._remove(tables.events, run_id)
-        self._remove(tables.calls, run_id)
+        for run_id in run_ids:
+            self.undo.append((tables.runs.add, *tables.runs.remove(run_id)))
+            self._remove(tables.events, run_id)
+            self._remove(tables.calls, run_id)
 
     def events(self, run_id: str, after: int = 0, limit: int | None = None) -> list[Event]:
         end = None if limit is None else after + limit
         return [decode_event(text) for text in self._tables.events.get(run_id, [])[after:end]]
+
+    def events_of(self, wanted: Mapping[str, Collection[int] | None]) -> dict[str, list[Event]]:
+        found = {}
+        for run_id, seqs in wanted.items():
+            texts = self._tables.events.get(run_id, [])
+            if seqs is not None:
+                texts = [texts[seq - 1] for seq in sorted(seqs) if seq <= len(texts)]
+            found[run_id] = list(map(decode_event, texts))
+        return found
 
     def add_events(self, run_id: str, events: Sequence[Event]) -> None:
         stored = self._tables.events.setdefault(run_id, [])
@@ -132,6 +151,9 @@ class _MemoryTransaction:
 
     def calls(self, run_id: str) -> list[CallRow]:
         return list(self._tables.calls.get(run_id, {}).values())
+
+    def calls_of(self, run_ids: Collection[str]) -> dict[str, list[CallRow]]:
+        return {run_id: self.calls(run_id) for run_id in run_ids}
 
     def put_calls(self, run_id: str, calls: Iterable[CallRow]) -> None:
         for call in calls:
@@ -184,7 +206,7 @@ class _IndexedRuns:
     def __init__(self) -> None:
         self.rows: dict[str, RunRow] = {}
         self._counter = itertools.count()
-        self._positions: dict[str, int] = {}
+        self.positions: dict[str, int] = {}
         self._ids: dict[int, str] = {}
         # For each field and value, this holds the sorted positions of the runs that have it.
         self._index: dict[_Key, list[int]] = {}
@@ -197,23 +219,23 @@ class _IndexedRuns:
             return None
         self.rows[row.id] = row
         if before.status != row.status or before.reason is not row.reason:
-            self._remove_from_index(_changing_keys(before), self._positions[row.id])
-            self._add_to_index(_changing_keys(row), self._positions[row.id])
+            self._remove_from_index(_changing_keys(before), self.positions[row.id])
+            self._add_to_index(_changing_keys(row), self.positions[row.id])
         return before
 
     def add(self, row: RunRow, position: int) -> None:
-        self.rows[row.id], self._positions[row.id], self._ids[position] = row, position, row.id
+        self.rows[row.id], self.positions[row.id], self._ids[position] = row, position, row.id
         self._add_to_index(_keys(row), position)
 
     def remove(self, run_id: str) -> tuple[RunRow, int]:
         """Remove a row, and return what `add` needs to put it back."""
-        row, position = self.rows.pop(run_id), self._positions.pop(run_id)
+        row, position = self.rows.pop(run_id), self.positions.pop(run_id)
         del self._ids[position]
         self._remove_from_index(_keys(row), position)
         return row, position
 
     def matching(self, query: Query) -> Iterator[RunRow]:
-        if query.after is not None and query.after not in self._positions:
+        if isinstance(query.after, str) and query.after not in self.positions:
             return
         walks = [self._walk(positions, query) for positions in self._narrowest_lists(query)]
         merged = walks[0] if len(walks) == 1 else heapq.merge(*walks, reverse=query.newest_first)
@@ -227,12 +249,23 @@ class _IndexedRuns:
                 and query.parent_id in (None, row.parent_id)
                 and (query.statuses is None or row.status in query.statuses)
                 and (query.reasons is None or type(row.reason).__name__ in query.reasons)
+                and not (query.roots and row.parent_id)
+                and not (query.newest_of_session and self._has_newer(row, query.roots))
             ):
                 yield row
+
+    def _has_newer(self, row: RunRow, roots: bool) -> bool:
+        newer = Query(*row.session, after=row.id, roots=roots)
+        return next(self.matching(newer), None) is not None
 
     def _narrowest_lists(self, query: Query) -> list[list[int]]:
         """Return the lists of the one filter that the fewest runs pass."""
         index = self._index
+        if query.ids is not None:
+            return [sorted({self.positions[each] for each in query.ids if each in self.positions})]
+        if query.parent_ids is not None:
+            lists = (index.get(("parent", each), ()) for each in set(query.parent_ids))
+            return [sorted(itertools.chain.from_iterable(lists))]
         choices = [[index.get(_ALL, [])]]
         for key in (
             ("session", query.session_id),
@@ -255,10 +288,11 @@ class _IndexedRuns:
 
     def _walk(self, positions: Sequence[int], query: Query) -> Iterator[int]:
         places = range(len(positions))
-        if query.after is not None and query.newest_first:
-            places = places[: bisect.bisect_left(positions, self._positions[query.after])]
-        elif query.after is not None:
-            places = places[bisect.bisect_right(positions, self._positions[query.after]) :]
+        if query.after is not None:
+            start = query.after if isinstance(query.after, int) else self.positions[query.after]
+            is_left = query.newest_first != query.inclusive
+            cut = (bisect.bisect_left if is_left else bisect.bisect_right)(positions, start)
+            places = places[:cut] if query.newest_first else places[cut:]
         return map(positions.__getitem__, places[::-1] if query.newest_first else places)
 
     def _add_to_index(self, keys: Iterable[_Key], position: int) -> None:

@@ -7,12 +7,12 @@ every store, and a change to a whole tree of runs is atomic.
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..records._calls import CallRow
 from ..records._events import Event
-from ..records._rows import RunRow
+from ..records._rows import Ownership, RunRow
 from ..records._state import Change
 from ._disruptions import Disruptions
 
@@ -31,7 +31,18 @@ class Query(NamedTuple):
     reasons: Sequence[str] | None = None
     newest_first: bool = False
     # Only the runs that follow this one in the order asked for; none, if there is no such run.
-    after: str | None = None
+    # A number is the `position` of a run, which need no longer exist.
+    after: str | int | None = None
+    # Whether the run that `after` names comes too.
+    inclusive: bool = False
+    # At most one of these two is given. They may be of any size.
+    ids: Collection[str] | None = None
+    parent_ids: Collection[str] | None = None
+    # Only the runs that are nested in no other.
+    roots: bool = False
+    # Only the newest run of each session, or with `roots` its newest root.
+    newest_of_session: bool = False
+    limit: int | None = None
 
 
 class CommitNotice(NamedTuple):
@@ -44,7 +55,11 @@ class CommitNotice(NamedTuple):
 
 
 class Transaction(Protocol):
-    """A consistent view of a store. If the function that holds it raises, nothing is written."""
+    """A consistent view of a store. If the function that holds it raises, nothing is written.
+
+    Each call that reads may be a round trip to a database, and none is more than one. So a rule
+    that concerns many runs reads them as a set, and never in a loop.
+    """
 
     def now(self) -> float:
         """Return the time on the clock that leases go by."""
@@ -63,17 +78,33 @@ class Transaction(Protocol):
     def runs(self, query: Query) -> Iterator[RunRow]:
         """Yield rows in the order of their creation. Do not write until done with them."""
 
+    def runs_of_each(self, queries: Iterable[Query]) -> list[list[RunRow]]: ...
+
+    def ownerships(self, query: Query) -> list[Ownership]:
+        """Return who owns each run, at a fraction of the cost of its row.
+
+        One with no owner proves nothing: only the row can tell then.
+        """
+
+    def position(self, run_id: str) -> int:
+        """Return the number that a run which exists has in the order of creation."""
+
     def put_run(self, row: RunRow) -> None: ...
 
-    def delete_run(self, run_id: str) -> None:
-        """Remove a run that exists, with its events and calls. Its children stay."""
+    def delete_runs(self, run_ids: Collection[str]) -> None:
+        """Remove runs that exist, with their events and calls. Their children stay."""
 
     def events(self, run_id: str, after: int = 0, limit: int | None = None) -> list[Event]: ...
+
+    def events_of(self, wanted: Mapping[str, Collection[int] | None]) -> dict[str, list[Event]]:
+        """Return, by run, its events with these `seq` numbers in order, or for None all of them."""
 
     def add_events(self, run_id: str, events: Sequence[Event]) -> None: ...
 
     def calls(self, run_id: str) -> list[CallRow]:
         """Return a run's calls in the order in which they were first put."""
+
+    def calls_of(self, run_ids: Collection[str]) -> dict[str, list[CallRow]]: ...
 
     def put_calls(self, run_id: str, calls: Iterable[CallRow]) -> None: ...
 

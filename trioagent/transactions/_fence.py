@@ -6,21 +6,21 @@ cannot change anything in it.
 """
 
 import time
-from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 
 from ..records._calls import CallRow
 from ..records._events import Event
 from ..records._history import History
-from ..records._lifecycle import LastWrite, inherited, with_stop_request
+from ..records._lifecycle import LastWrite, with_stop_request
 from ..records._rows import RENEWALS_PER_LEASE, RunRow, with_events, with_shared
 from ..records._state import Change, is_shared
 from ..stopping._reasons import Abort, LeaseLost, StopReason
 from ..stores._store import Transaction
 from ._lookups import children_of_calls
-from ._stops import HasHandler, bring_to_rest, request_stop
+from ._stops import HasHandler, bring_to_rest, passed_on, request_stop
 from ._turns import BlockingRun, TurnGrant, take_turn
 
 _CALL_ENDED = Abort("the call that started it has ended")
@@ -51,6 +51,8 @@ class Batch:
     # Set once the run has outlived its trial, so that earlier deaths no longer count against it.
     is_acquitted: bool = False
     last_write: LastWrite | None = None
+    # It goes with the last write, because each write before that would have to repeat it.
+    checkpoint: Mapping[str, Any] | None = None
 
     def look_at_shared_keys(self, history: History) -> None:
         """Work out what storing the events does about the shared keys. `history` precedes them."""
@@ -88,7 +90,7 @@ def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
     aborted = []
     for child in children_of_calls(tx, row, batch.ended_calls) if batch.ended_calls else ():
         abort = batch.abort_for_children or row.reason
-        reason = inherited(abort) if isinstance(abort, Abort) else _CALL_ENDED
+        reason = passed_on(tx, abort, child) if isinstance(abort, Abort) else _CALL_ENDED
         aborted.append(request_stop(tx, child, reason))
 
     turn = None
@@ -100,6 +102,8 @@ def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
         tx.put_run(row)
         return Committed(row, events, batch.calls, aborted, turn)
 
+    if batch.checkpoint is not None:
+        row = row._replace(checkpoint=batch.checkpoint)
     row, last_events, last_calls = bring_to_rest(tx, row, write)
     if write.handled is not None and row.status == "aborted":
         tx.change_shared(row.app, row.user, write.handled.change.only(is_shared))

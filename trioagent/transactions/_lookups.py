@@ -1,18 +1,21 @@
-"""Finding a run's row, its relatives, its session's history, and whether it has an owner.
+"""Finding a run's row, its relatives, its session's latest runs, and whether it has an owner.
 
 These only read. The other rules are built from them, so each of these questions has one answer.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+import collections
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ..records._errors import RunNotFound
-from ..records._events import Event
-from ..records._rows import RENEWALS_PER_LEASE, RunRow, SessionKey, in_order
+from ..records._rows import RENEWALS_PER_LEASE, Ownership, RunRow, SessionKey, in_order
 from ..stopping._reasons import Rollback
 from ..stores._store import Query, Transaction
 
+# How many of a session's newest runs to read, until one is found that notes whom it overtook.
+_LOOK_BACK = 4, 256
 
-def is_owned(tx: Transaction, row: RunRow) -> bool:
+
+def is_owned(tx: Transaction, row: RunRow | Ownership) -> bool:
     """Return whether the run's owner is alive, as far as the store can tell, and in its lease.
 
     A process knows that its own claims are alive, whatever the clock says.
@@ -46,26 +49,46 @@ def existing(tx: Transaction, run_id: str) -> RunRow:
     return row
 
 
-def session_rows(tx: Transaction, key: SessionKey) -> list[RunRow]:
-    """Return all of a session's runs in the order of their creation, with a turn or not."""
-    return list(tx.runs(Query(app=key.app, user=key.user, session_id=key.id)))
+def has_session(tx: Transaction, key: SessionKey) -> bool:
+    return any(tx.runs(Query(*key, limit=1)))
 
 
-def session_events(tx: Transaction, key: SessionKey) -> list[Event]:
-    """Return a session's history: the events of its runs, without those that were rolled back.
+def session_rows(tx: Transaction, keys: Iterable[SessionKey]) -> dict[SessionKey, list[RunRow]]:
+    """Return all runs of some sessions in the order of their creation, with a turn or not."""
+    queries = {key: Query(*key) for key in keys}
+    return dict(zip(queries, tx.runs_of_each(queries.values()), strict=True))
 
-    It is the only function that loads one. It reads the rows itself, because rows that its caller
-    read earlier would not show a Rollback that this same transaction has finished.
+
+def recent_rows(tx: Transaction, key: SessionKey) -> list[RunRow]:
+    """Return the end of a session in the order of creation, at a cost that does not grow with it.
+
+    That is a run that is there to stay, all whose turns are later, and all that may yet get one. So
+    the latest run and all unfinished ones are among them. The order of turns is not quite that of
+    creation, because a run can rest in a queue while others pass. A run notes those that it has
+    overtaken, and the search ends at the newest that has. An older release notes none.
     """
-    return [event for row in in_order(session_rows(tx, key)) for event in tx.events(row.id)]
+    for limit in (*_LOOK_BACK, None):
+        rows: list[RunRow] = []
+        for row in tx.runs(Query(*key, newest_first=True, limit=limit)):
+            rows.append(row)
+            if row.overtaken is not None and stays(row):
+                return [*(tx.runs(Query(ids=row.overtaken)) if row.overtaken else ()), *rows[::-1]]
+        if len(rows) != limit:
+            break
+    return rows[::-1]
+
+
+def stays(row: RunRow) -> bool:
+    """Return whether a run is part of its session's history, and no Rollback has reached it."""
+    return row.turn > 0 and row.status != "rolled_back" and not isinstance(row.reason, Rollback)
 
 
 def later_run(tx: Transaction, row: RunRow) -> RunRow | None:
     """Return the latest run that has built on this one in its session, and is there to stay."""
-    if not row.turn or isinstance(row.reason, Rollback):
+    if not stays(row):
         return None
-    later = [other for other in in_order(session_rows(tx, row.session)) if other.turn > row.turn]
-    return next((other for other in later[::-1] if not isinstance(other.reason, Rollback)), None)
+    latest = in_order(filter(stays, recent_rows(tx, row.session)))[-1:]
+    return next((other for other in latest if other.turn > row.turn), None)
 
 
 def children(tx: Transaction, row: RunRow, statuses: Sequence[str] | None = None) -> list[RunRow]:
@@ -80,9 +103,33 @@ def children_of_calls(tx: Transaction, row: RunRow, call_ids: Collection[str]) -
     return [child for child in tx.runs(query) if child.parent_call_id in call_ids]
 
 
-def descendants(tx: Transaction, row: RunRow) -> list[RunRow]:
-    """Return every run that is nested in this one, each before its own children."""
-    return [each for child in children(tx, row) for each in (child, *descendants(tx, child))]
+def trees(
+    tx: Transaction, roots: Sequence[RunRow], statuses: Sequence[str] | None = None
+) -> dict[str, list[RunRow]]:
+    """Return, by its id, each of `roots` and all runs nested in it, each before its own children.
+
+    It reads a whole level at a time. A run that has none of `statuses` is left out with all in it.
+    """
+    under: dict[str | None, list[RunRow]] = collections.defaultdict(list)
+    seen = level = {row.id for row in roots}
+    while level:
+        found = list(tx.runs(Query(parent_ids=level, statuses=statuses)))
+        for child in found:
+            under[child.parent_id].append(child)
+        level = {child.id for child in found} - seen
+        seen = seen | level
+
+    def walk(row: RunRow) -> Iterator[RunRow]:
+        yield row
+        for child in under.get(row.id, ()):
+            yield from walk(child)
+
+    return {row.id: list(walk(row)) for row in roots}
+
+
+def tree(tx: Transaction, row: RunRow) -> list[RunRow]:
+    """Return a run and every run that is nested in it, each before its own children."""
+    return trees(tx, [row])[row.id]
 
 
 def ancestors(tx: Transaction, row: RunRow) -> Iterator[RunRow]:

@@ -5,18 +5,21 @@ until someone stops or resumes it.
 """
 
 import itertools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from ..records._calls import Receipt
+from ..records._checkpoint import Past
 from ..records._events import Event, Session, Status
 from ..records._history import History
-from ..records._lifecycle import BUILT_IN_REASONS, LIVE
+from ..records._lifecycle import BUILT_IN_REASONS, LIVE, RESUMABLE
 from ..records._record import RunRecord, as_read, to_record
-from ..records._rows import RunRow, SessionKey
+from ..records._rows import RunRow, SessionKey, in_order
 from ..records._values import copy_json
 from ..stopping._reasons import Abort
 from ..stores._store import Query, Transaction
-from ._lookups import descendants, existing, is_owned, is_silent, session_events
+from ._lookups import existing, is_owned, is_silent, session_rows, tree, trees
+from ._pasts import read_pasts
 
 
 class Snapshot(NamedTuple):
@@ -27,8 +30,8 @@ class Snapshot(NamedTuple):
     receipts: list[Receipt]
     # The message that began it.
     first: Event | None
-    # The events of its whole session, if it has had its turn there.
-    events: list[Event]
+    # The history of its whole session, if it has had its turn there.
+    past: Past
     has_silent_owner: bool = False
 
     @property
@@ -37,34 +40,82 @@ class Snapshot(NamedTuple):
 
 
 def read_snapshot(tx: Transaction, run_id: str) -> Snapshot:
-    row = existing(tx, run_id)
-    events = session_events(tx, row.session) if row.turn else []
-    first = next((e for e in events if e.run_id == run_id), None) or tx.events(run_id, 0, 1)[0]
-    return Snapshot(
-        row, is_owned(tx, row), read_receipts(tx, row), first, events, is_silent(tx, row)
-    )
+    return read_snapshots(tx, [existing(tx, run_id)])[0]
+
+
+def read_snapshots(tx: Transaction, rows: Sequence[RunRow]) -> list[Snapshot]:
+    with_turn = [row for row in rows if row.turn]
+    pasts = dict(zip((row.id for row in with_turn), read_pasts(tx, with_turn), strict=True))
+    firsts = {
+        run_id: [first]
+        for run_id, past in pasts.items()
+        if (first := next((event for event in past.events if event.run_id == run_id), None))
+    }
+    firsts |= tx.events_of({row.id: [1] for row in rows if row.id not in firsts})
+    calls = tx.calls_of([row.id for row in rows])
+    return [
+        Snapshot(
+            row,
+            is_owned(tx, row),
+            [call.receipt for call in calls[row.id]],
+            firsts[row.id][0],
+            pasts.get(row.id, Past()),
+            is_silent(tx, row),
+        )
+        for row in rows
+    ]
+
+
+def read_unfinished_under(tx: Transaction, rows: Sequence[RunRow]) -> dict[str, list[Snapshot]]:
+    """Return the runs that would go on with these, at any depth, by the id of their parent."""
+    nested = trees(tx, rows, ("running", *RESUMABLE)).values()
+    found: dict[str, list[Snapshot]] = {}
+    for child in read_snapshots(tx, [row for whole in nested for row in whole[1:]]):
+        found.setdefault(child.row.parent_id or "", []).append(child)
+    return found
 
 
 def read_record(tx: Transaction, row: RunRow) -> RunRecord:
     return to_record(row, read_receipts(tx, row), owned=is_owned(tx, row))
 
 
+def records_of(tx: Transaction, rows: Sequence[RunRow]) -> list[RunRecord]:
+    calls = tx.calls_of([row.id for row in rows])
+    return [
+        to_record(row, [call.receipt for call in calls[row.id]], owned=is_owned(tx, row))
+        for row in rows
+    ]
+
+
 def read_records(
     tx: Transaction, query: Query, status: Status | None, limit: int | None
 ) -> list[RunRecord]:
     """Return the records that match `query`, and read as `status` if one is given."""
-    if query.after is not None:
+    if isinstance(query.after, str):
         existing(tx, query.after)
+    query = query._replace(limit=limit)
     if status is not None:
-        # A live run that has lost its owner reads as detached.
-        stored = ("detached", "queued", "running") if status == "detached" else (status,)
-        query = query._replace(statuses=stored)
+        query = query._replace(statuses=(status,))
+    if status in ("detached", "queued", "running"):
+        # A live run that has lost its owner reads as detached, so any of them may drop out.
+        live = ("queued", "running") if status == "detached" else (status,)
+        if limit is not None:
+            unsure = tx.ownerships(query._replace(statuses=live, limit=None))
+            query = query._replace(limit=limit + len(unsure))
+        query = query._replace(statuses=tuple(dict.fromkeys([status, *live])))
     rows = (
         row
         for row in tx.runs(query)
         if status is None or as_read(row, owned=is_owned(tx, row)).status == status
     )
-    return [read_record(tx, row) for row in itertools.islice(rows, limit)]
+    return records_of(tx, list(itertools.islice(rows, limit)))
+
+
+def read_tree(tx: Transaction, run_id: str) -> list[tuple[RunRecord, tuple[Event, ...]]]:
+    """Return a run and those nested in it with their events, each before its own children."""
+    rows = tree(tx, existing(tx, run_id))
+    events = tx.events_of({row.id: None for row in rows})
+    return [(record, tuple(events[record.id])) for record in records_of(tx, rows)]
 
 
 def read_receipts(tx: Transaction, row: RunRow) -> list[Receipt]:
@@ -73,14 +124,29 @@ def read_receipts(tx: Transaction, row: RunRow) -> list[Receipt]:
 
 def read_session(tx: Transaction, key: SessionKey) -> Session:
     """Return a session's events, and its state with the shared keys."""
-    events = session_events(tx, key)
+    rows = in_order(session_rows(tx, [key])[key])
+    events = tuple(itertools.chain(*tx.events_of({row.id: None for row in rows}).values()))
     state = copy_json(History(events).latest_state()) | tx.shared(key.app, key.user)
-    return Session(id=key.id, app=key.app, user=key.user, events=tuple(events), state=state)
+    return Session(id=key.id, app=key.app, user=key.user, events=events, state=state)
+
+
+def read_states(
+    tx: Transaction, app: str, user: str, session_ids: Sequence[str]
+) -> dict[str, dict[str, Any]]:
+    """Return the state of each of some sessions, with the shared keys."""
+    newest = (Query(app, user, each, newest_first=True, limit=1) for each in session_ids)
+    rows = list(itertools.chain(*tx.runs_of_each(newest)))
+    pasts = dict(zip((row.session_id for row in rows), read_pasts(tx, rows), strict=True))
+    shared = tx.shared(app, user)
+    return {
+        each: copy_json(pasts.get(each, Past()).fold().latest_state() | shared)
+        for each in session_ids
+    }
 
 
 def tokens_spent(tx: Transaction, row: RunRow) -> int:
     """Return the tokens that a run and those nested in it have used."""
-    return sum(each.usage.tokens for each in (row, *descendants(tx, row)))
+    return sum(each.usage.tokens for each in tree(tx, row))
 
 
 def stop_requests(tx: Transaction) -> list[RunRow]:

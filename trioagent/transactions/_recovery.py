@@ -5,6 +5,7 @@ row is still live when it is picked up has lost its worker. The count starts aga
 run's tree has made progress.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..records._lifecycle import LIVE
@@ -12,7 +13,7 @@ from ..records._limits import MAX_IDLE_RECOVERIES
 from ..records._record import is_handed_over
 from ..records._rows import RENEWALS_PER_LEASE, RunRow
 from ..stores._store import Query, Transaction
-from ._lookups import descendants, is_owned
+from ._lookups import is_owned, tree, trees
 
 
 class LeftRun(NamedTuple):
@@ -32,31 +33,39 @@ class LeftRun(NamedTuple):
 
 def left_behind(tx: Transaction, app: str) -> list[LeftRun]:
     """Return the root runs that wait for a worker, and the unfinished Aborts, oldest first."""
+    # Every worker asks this often, and nearly all live runs have owners. Their rows stay unread.
+    live = tx.ownerships(Query(app=app, statuses=LIVE))
+    unowned, handed_over = tx.runs_of_each(
+        [
+            Query(ids=[each.id for each in live if not is_owned(tx, each)]),
+            Query(app=app, statuses=("detached",), reasons=("Handover", "LeaseLost")),
+        ]
+    )
     rows = [
-        *tx.runs(Query(app=app, statuses=LIVE)),
-        *tx.runs(Query(app=app, statuses=("detached",), reasons=("Handover", "LeaseLost"))),
-    ]
-    return [
-        LeftRun(row, _deaths(tx, row), _lived(tx, row))
-        for row in sorted(rows, key=lambda row: row.created_at)
+        row
+        for row in sorted(unowned + handed_over, key=lambda row: row.created_at)
         if not is_owned(tx, row)
         and (row.status == "stopping" or (not row.parent_id and is_handed_over(row, owned=False)))
     ]
+    # Progress matters only where there is a count to start again.
+    nested = trees(tx, [row for row in rows if row.recoveries])
+    return [LeftRun(row, _deaths(row, nested.get(row.id, ())), _lived(tx, row)) for row in rows]
 
 
 def with_deaths_counted(tx: Transaction, row: RunRow) -> RunRow:
     """Return the row of a run that is being picked up, with its count brought up to date."""
-    return row._replace(recoveries=_deaths(tx, row), recovered_at=_progress(tx, row))
+    whole = tree(tx, row)
+    return row._replace(recoveries=_deaths(row, whole), recovered_at=_progress(whole))
 
 
-def _deaths(tx: Transaction, row: RunRow) -> int:
-    earlier = row.recoveries if row.recoveries and _progress(tx, row) == row.recovered_at else 0
+def _deaths(row: RunRow, whole: Sequence[RunRow]) -> int:
+    earlier = row.recoveries if _progress(whole) == row.recovered_at else 0
     # A run that waited in a queue has taken down no worker.
     return earlier + (row.status == "running")
 
 
-def _progress(tx: Transaction, row: RunRow) -> int:
-    return sum(each.progress for each in (row, *descendants(tx, row)))
+def _progress(whole: Sequence[RunRow]) -> int:
+    return sum(each.progress for each in whole)
 
 
 def _lived(tx: Transaction, row: RunRow) -> float:

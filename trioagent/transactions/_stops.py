@@ -38,16 +38,22 @@ def bring_to_rest(
     unfinished = [call for call in tx.calls(row.id) if call.phase != "closed"]
     row, events, calls = conclude(row, unfinished, write)
     row = with_events(row, events, time.time())
+    if row.status == "rolled_back":
+        row = row._replace(checkpoint=None)
     tx.add_events(row.id, events)
     tx.put_calls(row.id, calls)
     tx.put_run(row)
     if isinstance(row.reason, Abort):
         # The newest goes first, because only a session's latest run can be rolled back.
         for child in reversed(children(tx, row)):
-            # A child stays in a session in which another tree has built on it.
-            keep = isinstance(row.reason, Rollback) and later_run(tx, child)
-            request_stop(tx, child, inherited(Abort(row.reason.message) if keep else row.reason))
+            request_stop(tx, child, passed_on(tx, row.reason, child))
     return row, events, calls
+
+
+def passed_on(tx: Transaction, abort: Abort, child: RunRow) -> StopReason:
+    """Return a parent's Abort as it reaches a child, which stays if a later run has built on it."""
+    keep = isinstance(abort, Rollback) and later_run(tx, child)
+    return inherited(Abort(abort.message) if keep else abort)
 
 
 def request_stop(

@@ -21,15 +21,8 @@ from ..records._rows import RunRow, in_order
 from ..records._state import is_shared
 from ..stopping._reasons import Abort, Rollback
 from ..stores._store import Transaction
-from ._lookups import (
-    ancestors,
-    existing,
-    is_owned,
-    is_silent,
-    session_events,
-    session_rows,
-    was_disrupted,
-)
+from ._lookups import ancestors, existing, is_owned, is_silent, recent_rows, was_disrupted
+from ._pasts import latest_checkpoint
 from ._stops import HasHandler, request_stop
 
 _WHY = "a new message came in its session"
@@ -37,9 +30,11 @@ _DISPLACES = {"interrupt": Abort(_WHY), "rollback": Rollback(_WHY)}
 
 
 class TurnGrant(NamedTuple):
-    """A run has got its turn. `events` are its session's whole history, with its own at the end."""
+    """A run has got its turn. Its owner then reads the earlier runs, outside the write lock."""
 
-    events: list[Event]
+    own_events: list[Event]
+    # A new session has no history, and most runs begin one.
+    may_have_past: bool
 
 
 class BlockingRun(NamedTuple):
@@ -53,7 +48,7 @@ def take_turn(
     tx: Transaction, row: RunRow, own_events: list[Event], has_handler: HasHandler
 ) -> tuple[RunRow, TurnGrant | BlockingRun]:
     """Give a run its turn if its `busy` policy allows. The caller stores the returned row."""
-    rows = session_rows(tx, row.session)
+    rows = recent_rows(tx, row.session)
     position = next((index for index, other in enumerate(rows) if other.id == row.id), len(rows))
     latest, older, newer = in_order(rows)[-1:], rows[:position], rows[position + 1 :]
     queued = [other for other in older if _is_queued(tx, other, row)]
@@ -65,25 +60,31 @@ def take_turn(
     if busy and row.busy == "queue":
         return row, BlockingRun(busy[-1], is_owned(tx, busy[-1]))
     turns = itertools.count(max((other.turn for other in rows), default=0) + 1)
+    # The latest run may be about to be rolled back, and its checkpoint with it.
+    doomed = latest if row.busy == "rollback" and busy else []
+    checkpoint_in = latest_checkpoint(rows, without=doomed)
     for other in latest + queued:
         if other not in busy:
             other = request_stop(tx, other, _DISPLACES["interrupt"], has_handler)
         elif other in older and (other.turn or not is_owned(tx, other)):
             if not other.turn:  # It gets its turn first, so that its message is not lost.
                 other = _with_turn(tx, other, tx.events(other.id, 0, 1)[0], next(turns))
+                other = other._replace(checkpoint_in=checkpoint_in)
             other = request_stop(tx, other, _DISPLACES[row.busy], has_handler)
         if other.status not in FINAL:
             return row, BlockingRun(other, is_owned(tx, other))
 
-    # A new session has no history, and most runs begin one.
-    history = session_events(tx, row.session) if latest or queued else []
     row = with_status(_with_turn(tx, row, own_events[0], next(turns)), "running")
-    row = row._replace(shared=tx.shared(row.app, row.user))
+    row = row._replace(
+        shared=tx.shared(row.app, row.user),
+        overtaken=tuple([each.id for each in older if not each.turn and each.status not in FINAL]),
+        checkpoint_in=checkpoint_in,
+    )
     # This is decided here, or the run could do its work before the one that displaces it noticed.
     for other in newer:
         if other.busy in _DISPLACES and _is_queued(tx, other, row):
             row = with_stop_request(row, _DISPLACES[other.busy])
-    return row, TurnGrant(history + own_events)
+    return row, TurnGrant(own_events, bool(latest or queued))
 
 
 def is_still_blocking(tx: Transaction, blocking: BlockingRun, waiter: RunRow) -> bool:

@@ -123,10 +123,14 @@ class AsyncioRunner:
     check = _call(Runner.check)
     get = _read(Runner.get)
     runs = _read(Runner.runs)
+    tree = _read(Runner.tree)
     session = _read(Runner.session)
+    states = _read(Runner.states)
     create_session = _call(Runner.create_session)
     update_session = _call(Runner.update_session)
     delete_session = _call(Runner.delete_session)
+    prune = _call(Runner.prune)
+    fork = _call(Runner.fork)
     import_session = _call(Runner.import_session)
 
     def following(self, run_id: str) -> AbstractAsyncContextManager[None, None]:

@@ -34,7 +34,7 @@ from ...records._state import Change, is_sessions_own, is_shared
 from ...records._values import dumps, to_name
 from ...stopping._reasons import Abort
 from ...tools._context import to_imported_change
-from ...transactions._sessions import ImportedSession
+from ...transactions._sessions import ImportedSession, as_one_session
 from ._events import checked_event
 from ._receipts import ImportedCalls
 
@@ -70,7 +70,7 @@ def to_imported(session: Session, now: float) -> ImportedSession:
         run.end(own if turn == len(groups) else None)
         runs.append((run.row, run.events, list(run.calls.rows.values())))
         now = run.row.updated_at
-    return ImportedSession(key, runs, state.only(is_shared).delta)
+    return ImportedSession(key, as_one_session(runs), state.only(is_shared).delta)
 
 
 def _at(index: int, function: Callable[[Event], Any], event: Event) -> Any:

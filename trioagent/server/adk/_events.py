@@ -199,8 +199,8 @@ def latest_of_each(events: Iterable[Json]) -> list[Json]:
     return list({event["id"]: event for event in events}.values())
 
 
-def to_session(session: Session, updated: float, *, with_events: bool) -> Json:
-    runs = itertools.groupby(session.events if with_events else (), lambda event: event.run_id)
+def to_session(session: Session, updated: float) -> Json:
+    runs = itertools.groupby(session.events, lambda event: event.run_id)
     events: list[Json] = []
     for number, (_, run) in enumerate(runs):
         translator, stored = Translator(), list(run)

@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ... import Abort, RunRecord
+from ... import Abort, RunRecord, Session
 from .._errors import checking_request, explain
 from .._http import json_response
 from .._inputs import flag
@@ -77,10 +77,16 @@ async def _list_apps(service: Service, request: Request) -> Response:
 async def _list(service: Service, request: Request) -> Response:
     user = _user(service, request)
     with checking_request():
-        records = await service.runner.runs(app=service.app, user=user, limit=None)
-    latest = {record.session_id: record for record in records if record.parent_id is None}
-    in_order = sorted(latest.values(), key=lambda record: record.updated_at)
-    return json_response([await _read(service, record, with_events=False) for record in in_order])
+        latest = await service.runner.runs(app=service.app, user=user, per_session=True, limit=None)
+    async with service.whole_reads:
+        states = await service.runner.states([record.session_id for record in latest], user=user)
+
+    def summary(record: RunRecord) -> Json:
+        name = record.session_id
+        session = Session(id=name, app=record.app, user=user, events=(), state=states[name])
+        return to_session(session, record.updated_at.timestamp())
+
+    return json_response([summary(each) for each in sorted(latest, key=lambda r: r.updated_at)])
 
 
 async def _create(service: Service, request: Request) -> Response:
@@ -131,7 +137,7 @@ async def _latest(service: Service, request: Request) -> RunRecord:
     return await latest_run(service, user, request.path_params["session"], "Session not found")
 
 
-async def _read(service: Service, latest: RunRecord, *, with_events: bool = True) -> Json:
+async def _read(service: Service, latest: RunRecord) -> Json:
     async with service.whole_reads:
         session = await service.runner.session(latest.session_id, user=latest.user)
-    return to_session(session, latest.updated_at.timestamp(), with_events=with_events)
+    return to_session(session, latest.updated_at.timestamp())

@@ -2,27 +2,43 @@
 
 It neither begins nor commits anything: each store's thread does that around it. Names are escaped
 on their way in, so that any string can be an id, and a row that cannot be decoded is `DamagedRow`.
+
+A large set takes several statements, because a statement can hold only so many values. All are made
+before the first answer is fetched, so PostgreSQL is sent them in one round trip.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from json.encoder import encode_basestring_ascii
 from typing import Any, Protocol
 
 from ...records._calls import CallRow, Receipt
-from ...records._codec import UnknownKind, decode_event, decode_row, encode_event, encode_row
+from ...records._codec import (
+    ROW_TAIL,
+    UnknownKind,
+    decode_event,
+    decode_ownership,
+    decode_row,
+    encode_event,
+    encode_row,
+)
 from ...records._errors import StoreError
 from ...records._events import Event
-from ...records._lifecycle import FINAL, LIVE
-from ...records._rows import RunRow
+from ...records._lifecycle import FINAL
+from ...records._rows import Ownership, RunRow
 from ...records._state import Change
 from ...records._values import dumps, loads
 from .._store import Query, T, holder_of, owner_of_key
 from . import _statements as statements
 from ._holder import Holder
 
-# A listing is read in pieces, as its reader may want only the first few.
-_PAGE = 256
+# An older SQLite takes at most 999 values in a statement, and nests at most 1,000 terms.
+_VALUES_AT_ONCE = 500
 _MAX_INTEGER = 2**63 - 1
+
+_HAS_NEWER = """EXISTS (
+    SELECT 1 FROM runs newer
+    WHERE newer.session_id = runs.session_id AND newer.user_id = runs.user_id
+        AND newer.position > runs.position AND (newer.app = runs.app{more}) IS TRUE)"""
 
 
 class Rows(Protocol):
@@ -46,7 +62,16 @@ class DamagedRow(Exception):
 class SQLTransaction:
     """One job's `Transaction`. It notes the rows that the job has put, and whether it deleted."""
 
-    __slots__ = ("_db", "_holder", "_last", "_other_is_alive", "deleted", "now", "written")
+    __slots__ = (
+        "_db",
+        "_holder",
+        "_last",
+        "_other_is_alive",
+        "_others",
+        "deleted",
+        "now",
+        "written",
+    )
 
     def __init__(
         self,
@@ -58,14 +83,19 @@ class SQLTransaction:
         self._db, self._holder, self._other_is_alive = db, holder, other_is_alive
         # The row that was last read by its id, or put. It tells `put_run` which columns change.
         self._last: RunRow | None = None
+        # Whether each other holder that was asked about is alive.
+        self._others: dict[str, bool] = {}
         self.now = now
         self.written: list[RunRow] = []
         self.deleted = False
 
     def is_alive(self, owner: str) -> bool:
         # Another holder's claim stands for as long as that holder does.
-        holder = holder_of(owner)
-        return self.is_own(owner) if holder == self._holder.id else self._other_is_alive(holder)
+        if (holder := holder_of(owner)) == self._holder.id:
+            return self.is_own(owner)
+        if holder not in self._others:
+            self._others[holder] = self._other_is_alive(holder)
+        return self._others[holder]
 
     def is_own(self, owner: str) -> bool:
         return owner in self._holder.claims
@@ -81,51 +111,34 @@ class SQLTransaction:
         return None
 
     def runs(self, query: Query) -> Iterator[RunRow]:
-        terms, values, indexed = ["TRUE"], [], _index_for(query)
+        [found] = self._select("data", [query])
+        return (_decode(decode_row, data) for _, data in found)
 
-        def add(column: str, test: str) -> None:
-            # IS TRUE keeps the planner off a worse index, and leaves its estimates as they are.
-            known = indexed.get(column)
-            terms.append(f"{known} {test}" if known else f"({column} {test}) IS TRUE")
+    def runs_of_each(self, queries: Iterable[Query]) -> list[list[RunRow]]:
+        return [
+            [_decode(decode_row, data) for _, data in found]
+            for found in self._select("data", list(queries))
+        ]
 
-        for column, name in (
-            ("app", query.app),
-            ("user_id", query.user),
-            ("session_id", query.session_id),
-            ("parent_id", query.parent_id),
-        ):
-            if name is not None:
-                add(column, "= ?")
-                values.append(escape(name))
-        for column, words in (
-            ("parent_call_id", query.parent_call_ids),
-            ("status", query.statuses),
-            ("reason", query.reasons),
-        ):
-            if words is not None:
-                add(column, f"IN ({', '.join('?' * len(words)) or 'NULL'})")
-                values.extend(words)
-        order, beyond = ("DESC", "<") if query.newest_first else ("ASC", ">")
-        if query.after is not None:
-            terms.append(f"position {beyond} (SELECT position FROM runs WHERE id = ?)")
-            values.append(escape(query.after))
-        select = f"SELECT position, data FROM runs WHERE {' AND '.join(terms)}"
-        if query.statuses == LIVE:
-            # Live runs are few and new, but PostgreSQL would look for them from the oldest run on.
-            # Adding 0 keeps it off that index. The rows then need sorting, so all are read at once.
-            sql = f"{select} ORDER BY position + 0 {order}"
-            for _, data in self._db.execute(sql, values).fetchall():
-                yield _decode(decode_row, data)
-            return
-        onward = ""
-        while True:
-            sql = f"{select}{onward} ORDER BY position {order} LIMIT {_PAGE}"
-            page = self._db.execute(sql, values).fetchall()
-            for _, data in page:
-                yield _decode(decode_row, data)
-            if len(page) < _PAGE:
-                return
-            onward = f" AND position {beyond} {page[-1][0]:d}"
+    def ownerships(self, query: Query) -> list[Ownership]:
+        start = f"CASE WHEN length(data) > {ROW_TAIL} THEN length(data) - {ROW_TAIL} ELSE 1 END"
+        [found] = self._select(f"id, substr(data, {start})", [query])
+        return [decode_ownership(_unescape(run_id), tail) for _, run_id, tail in found]
+
+    def position(self, run_id: str) -> int:
+        [[(position, _)]] = self._select("id", [Query(ids=[run_id])])
+        return int(position)
+
+    def _select(self, columns: str, queries: Sequence[Query]) -> list[list[Any]]:
+        """Return, for each query, the position and these columns of the runs that match."""
+        asked = [
+            [self._db.execute(*_select_runs(columns, piece)) for piece in _pieces(query)]
+            for query in queries
+        ]
+        return [
+            sorted(_fetch(answers), reverse=query.newest_first)[: query.limit]
+            for query, answers in zip(queries, asked, strict=True)
+        ]
 
     def put_run(self, row: RunRow) -> None:
         last, self._last = self._last, row
@@ -146,10 +159,11 @@ class SQLTransaction:
             ),
         )
 
-    def delete_run(self, run_id: str) -> None:
-        for table, column in (("events", "run_id"), ("calls", "run_id"), ("runs", "id")):
-            self._db.execute(f"DELETE FROM {table} WHERE {column} = ?", (escape(run_id),))
-        self.deleted, self._last = True, None
+    def delete_runs(self, run_ids: Collection[str]) -> None:
+        for keys in _chunks(map(escape, run_ids)):
+            for table, column in (("events", "run_id"), ("calls", "run_id"), ("runs", "id")):
+                self._db.execute(f"DELETE FROM {table} WHERE {column} {_among(keys)}", keys)
+            self.deleted, self._last = True, None
 
     def events(self, run_id: str, after: int = 0, limit: int | None = None) -> list[Event]:
         found = self._db.execute(
@@ -157,6 +171,21 @@ class SQLTransaction:
             (escape(run_id), min(after, _MAX_INTEGER), _MAX_INTEGER if limit is None else limit),
         )
         return [_decode(decode_event, data) for (data,) in found.fetchall()]
+
+    def events_of(self, wanted: Mapping[str, Collection[int] | None]) -> dict[str, list[Event]]:
+        select = "SELECT run_id, seq, data FROM events WHERE {} ORDER BY run_id, seq".format
+        whole = (escape(run_id) for run_id, seqs in wanted.items() if seqs is None)
+        answers = [
+            self._db.execute(select(f"run_id {_among(keys)}"), keys) for keys in _chunks(whole)
+        ]
+        for picks in _chunks((escape(run_id), seqs) for run_id, seqs in wanted.items() if seqs):
+            numbers = (", ".join(f"{seq:d}" for seq in sorted(seqs)) for _, seqs in picks)
+            terms = " OR ".join(f"(run_id = ? AND seq IN ({each}))" for each in numbers)
+            answers.append(self._db.execute(select(terms), [key for key, _ in picks]))
+        found: dict[str, list[Event]] = {run_id: [] for run_id in wanted}
+        for key, _, data in _fetch(answers):
+            found[_unescape(key)].append(_decode(decode_event, data))
+        return found
 
     def add_events(self, run_id: str, events: Sequence[Event]) -> None:
         key = escape(run_id)
@@ -167,15 +196,18 @@ class SQLTransaction:
 
     def calls(self, run_id: str) -> list[CallRow]:
         found = self._db.execute(statements.SELECT_CALLS, (escape(run_id),))
-        return [
-            CallRow(
-                Receipt(call_id=call_id, tool=_unescape(tool), status=status, attempts=attempts),
-                phase,
-                _unescape(author),
-                _unescape(branch),
-            )
-            for call_id, tool, status, attempts, phase, author, branch in found.fetchall()
+        return [_to_call(*columns) for columns in found.fetchall()]
+
+    def calls_of(self, run_ids: Collection[str]) -> dict[str, list[CallRow]]:
+        select = "SELECT position, run_id, call_id, tool, status, attempts, phase, author, branch"
+        found: dict[str, list[CallRow]] = {run_id: [] for run_id in run_ids}
+        answers = [
+            self._db.execute(f"{select} FROM calls WHERE run_id {_among(keys)} ORDER BY 2, 1", keys)
+            for keys in _chunks(map(escape, found))
         ]
+        for _, key, *columns in _fetch(answers):
+            found[_unescape(key)].append(_to_call(*columns))
+        return found
 
     def put_calls(self, run_id: str, calls: Iterable[CallRow]) -> None:
         key = escape(run_id)
@@ -212,9 +244,68 @@ class SQLTransaction:
                 self._db.execute(statements.DELETE_SHARED, where)
 
 
+def _pieces(query: Query) -> list[Query]:
+    """Split a query whose set is too large for one statement. An empty set needs none."""
+    if query.ids is not None:
+        return [query._replace(ids=ids) for ids in _chunks(sorted(set(query.ids)))]
+    if query.parent_ids is not None:
+        return [query._replace(parent_ids=ids) for ids in _chunks(sorted(set(query.parent_ids)))]
+    return [query]
+
+
+def _select_runs(columns: str, query: Query) -> tuple[str, list[Any]]:
+    terms, indexed = ["TRUE"], _index_for(query)
+    values: list[Any] = []
+
+    def add(column: str, test: str, given: Iterable[str] = ()) -> None:
+        # IS TRUE keeps the planner off a worse index, and leaves its estimates as they are.
+        known = indexed.get(column)
+        terms.append(f"{known} {test}" if known else f"({column} {test}) IS TRUE")
+        values.extend(given)
+
+    for column, name in (
+        ("app", query.app),
+        ("user_id", query.user),
+        ("session_id", query.session_id),
+        ("parent_id", query.parent_id),
+    ):
+        if name is not None:
+            add(column, "= ?", [escape(name)])
+    for column, names in (("id", query.ids), ("parent_id", query.parent_ids)):
+        if names is not None:
+            add(column, _among(names), map(escape, names))
+    for column, words in (
+        ("parent_call_id", query.parent_call_ids),
+        ("status", query.statuses),
+        ("reason", query.reasons),
+    ):
+        if words is not None:
+            add(column, _among(words), words)
+    if query.roots:
+        add("parent_id", "IS NULL")
+    if query.newest_of_session:
+        # IS FALSE has each run looked up by itself, where a join might read the whole index.
+        more = " AND newer.parent_id IS NULL" * query.roots
+        terms.append(f"({_HAS_NEWER.format(more=more)}) IS FALSE")
+    order, beyond = ("DESC", "<") if query.newest_first else ("ASC", ">")
+    beyond += "=" * query.inclusive
+    if isinstance(query.after, int):
+        terms.append(f"position {beyond} {query.after:d}")
+    elif query.after is not None:
+        terms.append(f"position {beyond} (SELECT position FROM runs WHERE id = ?)")
+        values.append(escape(query.after))
+    select = f"SELECT position, {columns} FROM runs WHERE {' AND '.join(terms)}"
+    if query.limit is None:
+        # Adding 0 keeps PostgreSQL from going through all runs, just to have these in order.
+        return f"{select} ORDER BY position + 0", values
+    return f"{select} ORDER BY position {order} LIMIT {min(query.limit, _MAX_INTEGER):d}", values
+
+
 def _index_for(query: Query) -> dict[str, str]:
     """Return the columns of the index with the fewest likely matches, and how it spells them."""
-    if query.parent_id is not None:
+    if query.ids is not None:
+        return {"id": "id"}
+    if query.parent_id is not None or query.parent_ids is not None:
         return {"parent_id": "parent_id"}
     if query.session_id is not None:
         return {"session_id": "session_id", "user_id": "user_id"}
@@ -226,13 +317,32 @@ def _index_for(query: Query) -> dict[str, str]:
     return {"app": "app"} if query.user is None else {"user_id": "user_id"}
 
 
+def _chunks(items: Iterable[T]) -> list[list[T]]:
+    listed = list(items)
+    return [listed[at : at + _VALUES_AT_ONCE] for at in range(0, len(listed), _VALUES_AT_ONCE)]
+
+
+def _among(values: Collection[str]) -> str:
+    return f"IN ({', '.join('?' * len(values)) or 'NULL'})"
+
+
+def _fetch(answers: Iterable[Rows]) -> list[Any]:
+    return [row for answer in answers for row in answer.fetchall()]
+
+
+def _to_call(*columns: Any) -> CallRow:
+    call_id, tool, status, attempts, phase, author, branch = columns
+    receipt = Receipt(call_id=call_id, tool=_unescape(tool), status=status, attempts=attempts)
+    return CallRow(receipt, phase, _unescape(author), _unescape(branch))
+
+
 def escape(name: str) -> str:
     """Spell a name as inside a JSON string: databases refuse NUL and lone surrogates."""
     return encode_basestring_ascii(name)[1:-1]
 
 
 def _unescape(text: str) -> str:
-    name: str = _decode(loads, f'"{text}"')
+    name: str = _decode(loads, f'"{text}"') if "\\" in text else text
     return name
 
 

@@ -116,6 +116,8 @@ class _RecordingTransaction:
         self.now, self.run, self.runs = tx.now, tx.run, tx.runs
         self.events, self.calls, self.shared = tx.events, tx.calls, tx.shared
         self.is_own, self.steady_for = tx.is_own, tx.steady_for
+        self.runs_of_each, self.ownerships = tx.runs_of_each, tx.ownerships
+        self.events_of, self.calls_of = tx.events_of, tx.calls_of
 
     def is_alive(self, owner: str) -> bool:
         return any(
