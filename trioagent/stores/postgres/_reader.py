@@ -1,8 +1,8 @@
 """This module has the thread that reads from PostgreSQL.
 
 The reads of a batch share a snapshot, and wait for no writer. They share round trips too: a job is
-broken off at its first statement that has no answer yet, those of all jobs are sent together, and
-the jobs run again.
+broken off when it first needs an answer that has not come, the statements of all jobs are sent
+together, and the jobs run again.
 """
 
 import functools
@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 from ...records._errors import StoreError
 from ..sql._requests import TransactionRequest
+from ..sql._transaction import Rows
 from ._begin import Begun, begin_read
 from ._connection import Answer, Connection, Fault
 from ._schema import explain
@@ -28,6 +29,13 @@ class _NotYet(BaseException):
     """Breaks a job off until the next trip has been made."""
 
 
+class _OnItsWay:
+    """An answer that the next trip will bring. The job may ask more before it needs this one."""
+
+    def fetchall(self) -> list[Any]:
+        raise _NotYet
+
+
 class _Snapshot:
     """The database as the jobs of one batch see it."""
 
@@ -37,11 +45,11 @@ class _Snapshot:
         self._answers: dict[tuple[Any, ...], Answer] = {}
         self.is_alive = functools.cache(self._is_alive)
 
-    def execute(self, sql: str, values: Sequence[Any], /) -> Answer:
+    def execute(self, sql: str, values: Sequence[Any], /) -> Rows:
         answer = self._answers.get(key := (sql, *values)) or self._db.execute(sql, values)
         if self.is_sharing and answer.rows is None:
             self._answers[key] = answer
-            raise _NotYet
+            return _OnItsWay()
         return answer
 
     def executemany(self, sql: str, rows: Iterable[Sequence[Any]], /) -> None:
