@@ -31,6 +31,7 @@ from tests.support.programs.strategies import (
 )
 from tests.support.soak.driver import soak
 from trioagent.testing import RaceFound, ScenarioError, explore
+from trioagent.testing.races._schedule import KINDS as FAULTS
 from trioagent_bridge import choose_loop
 
 SCHEDULES_A_PROGRAM = 100
@@ -83,7 +84,7 @@ def try_program(seed, kind):
     """Return a program as text, its counts, and how it failed if it did."""
     program = drawer_of(kind)(seed)
     try:
-        report = explore(build_of(program), budget=SCHEDULES_A_PROGRAM, seeds=[seed])
+        report = explore(build_of(program), faults=FAULTS, budget=SCHEDULES_A_PROGRAM, seeds=[seed])
     except (RaceFound, ScenarioError) as error:
         return repr(program), {}, f"seed {seed}, {kind}: {program}\n{error}"
     counts = {"schedules": report.schedules, "schedules with two faults": report.pairs}

@@ -24,14 +24,14 @@ import attrs
 import trio
 
 from ..records._errors import StoreError
-from ..records._lifecycle import built_in
+from ..records._lifecycle import built_in, can_be_stopped, with_stop_request
 from ..records._record import RunRecord
 from ..records._rows import RENEWALS_PER_LEASE, RunRow
 from ..stopping._reasons import LeaseLost, Rollback, StopReason
 from ..stopping._scope import StopScope
 from ..stores._store import CommitNotice, Store, Transaction
 from ..transactions._fence import renew
-from ..transactions._lookups import existing, is_owned
+from ..transactions._lookups import existing, is_owned, is_silent
 from ..transactions._reads import read_record, stop_requests
 from ..transactions._stops import HasHandler, check_latest, request_stop
 from ._freezes import FreezeWatch
@@ -95,7 +95,12 @@ class LeaseKeeper:
         self._audiences: weakref.WeakValueDictionary[str, Audience] = weakref.WeakValueDictionary()
         self.kept = KeptWrites(self.write, self.start_soon)
         self._freezes = FreezeWatch(store._wall_clock, self._woke)
+        # The keeper's other tasks. Those that come before their nursery wait in the list, and
+        # cancel the scope to have it opened.
+        self._takes_tasks = False
         self._tasks: trio.Nursery | None = None
+        self._first_tasks: list[Callable[[], Awaitable[object]]] = []
+        self._without_tasks = trio.CancelScope()
         self._shortest_lease = self._renew_at = math.inf
         # When the latest renewal was begun, on the store object's steady clock.
         self._renewed_at = store._steady_clock()
@@ -156,9 +161,14 @@ class LeaseKeeper:
 
     def start_soon(self, function: Callable[[], Awaitable[object]]) -> bool:
         """Start a task that lives at most as long as the store is open. Return whether it was."""
+        if not self._takes_tasks:
+            return False
         if self._tasks is not None:
             self._tasks.start_soon(function)
-        return self._tasks is not None
+        else:
+            self._first_tasks.append(function)
+            self._without_tasks.cancel()
+        return True
 
     async def wait_for_silent_owner(self, row: RunRow) -> None:
         """Give an owner whose lease has lapsed a moment in which the store is known to work.
@@ -187,13 +197,24 @@ class LeaseKeeper:
 
     async def stop(self, run_id: str, reason: StopReason, has_handler: HasHandler) -> RunRecord:
         """Store a stop, and wait until the run's owner has let go. A cancel ends only the wait."""
+        # When a silent owner was last heard from, if it has had its moment since.
+        waited_for: float | None = None
 
-        def ask(tx: Transaction) -> tuple[str | None, RunRecord]:
+        def ask(tx: Transaction) -> tuple[RunRow, bool, RunRecord]:
             row = existing(tx, run_id)
             if isinstance(reason, Rollback):
                 check_latest(tx, row)
-            row = request_stop(tx, row, reason, has_handler)
-            return row.owner, read_record(tx, row)
+            # To end the run here would fence out the results that a living owner has kept.
+            must_wait = (
+                is_silent(tx, row)
+                and row.seen_at != waited_for
+                and can_be_stopped(row.status, reason)
+            )
+            if must_wait:
+                tx.put_run(row := with_stop_request(row, reason))
+            else:
+                row = request_stop(tx, row, reason, has_handler)
+            return row, must_wait, read_record(tx, row)
 
         def look(tx: Transaction, owner: str) -> tuple[bool, RunRecord | None]:
             row = existing(tx, run_id)
@@ -204,13 +225,16 @@ class LeaseKeeper:
         while True:
             (asked := self._stops_being_stored.setdefault(run_id, [])).append(reason)
             try:
-                owner, stopped = await self.write(ask)
+                row, must_wait, stopped = await self.write(ask)
             finally:
                 asked.remove(reason)
                 if not asked:
                     del self._stops_being_stored[run_id]
-            if owner is None:
+            if (owner := row.owner) is None:
                 return stopped
+            if must_wait:
+                await self.wait_for_silent_owner(row)
+                waited_for = row.seen_at
             owned = True
             while owned:
                 if error := await self.kept.try_now(run_id):
@@ -267,14 +291,30 @@ class LeaseKeeper:
         return min(self._renew_at, trio.current_time() + pause)
 
     async def _keep(self) -> None:
-        """Do the keeper's work, for as long as the store is open."""
+        """Do the keeper's work, for as long as the store is open.
+
+        It opens a nursery only when it needs one. Leaving one takes a scheduler step, and the race
+        kit's tokens, which users keep in their tests, count those steps.
+        """
+        self._takes_tasks = True
+        if self.store._is_shared:
+            self.start_soon(self._freezes.pulse)
+        try:
+            with self._without_tasks:
+                await self._keep_leases()
+        finally:
+            if self._first_tasks:  # Kept writes get their task even if the store is being closed.
+                await self._keep_with_tasks()
+            self._takes_tasks = False
+
+    async def _keep_with_tasks(self) -> None:
         async with trio.open_nursery() as self._tasks:
-            if self.store._is_shared:
-                self._tasks.start_soon(self._freezes.pulse)
+            while self._first_tasks:
+                self._tasks.start_soon(self._first_tasks.pop(0))
             try:
                 await self._keep_leases()
             finally:
-                self._tasks = None
+                self._takes_tasks = False
                 self._set_shortest_lease(math.inf)
                 self.kept.leave_soon()
 
@@ -308,7 +348,7 @@ class LeaseKeeper:
             for row in rows:
                 self._pass_on_stop(row)
             # After a step of the clock the leases look lapsed to a process that has not seen it.
-            if steady_for < self.store._steady_clock() - self._renewed_at:
+            if steady_for <= self.store._steady_clock() - self._renewed_at:
                 self._renew_at = trio.current_time()
 
     async def _renew(self) -> None:

@@ -6,9 +6,10 @@ Its public names are exported by `trioagent.testing`. Its own words are these:
     play      one run of a scenario under one schedule, in a Trio run of its own
     baseline  the play with no fault
     worker    one runner in a simulated process; when it is stopped, the next one takes over
+    trouble   a fault that a living worker must come through: an outage, a freeze or a clock step
     facts     what the kit itself has seen tools, models and the store do in a play
 
 `_explore` chooses schedules, and `_search` tries them and shrinks one that fails. Each `_play` has
-`_workers`, on which `_faults` land, and may end with a `_new_message`. `_observer` and `_store`
-gather the `_facts`, and `checks` holds the rules that they are judged by.
+`_workers`, on which `_faults` and `_troubles` land, and may end with a `_new_message`. `_observer`
+and `_store` gather the `_facts`, and `checks` holds the rules that they are judged by.
 """

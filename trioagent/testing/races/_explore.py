@@ -14,7 +14,7 @@ import trio
 from ._play import collecting_between_plays
 from ._results import Report
 from ._scenario import Scenario
-from ._schedule import KINDS, Fault, Schedule, allows_message, from_token, variants_of
+from ._schedule import DEFAULT_KINDS, Fault, Schedule, allows_message, from_token, variants_of
 from ._search import REALTIME_SUFFIX, Search
 
 _REALTIME_BUDGET = 100
@@ -27,7 +27,7 @@ _OWNER_LOSSES = ("crash", "lease", "write")
 def explore(
     build: Callable[[], Scenario],
     *,
-    faults: Iterable[str] = KINDS,
+    faults: Iterable[str] = DEFAULT_KINDS,
     seeds: int | Iterable[int] = 1,
     budget: int | None = None,
     pairs: bool = True,
@@ -38,7 +38,7 @@ def explore(
 
     Args:
         build: Makes the scenario afresh for each schedule.
-        faults: The kinds of fault to try.
+        faults: The kinds of fault to try. "outage", "freeze" and "clock" are tried only if named.
         seeds: The seeds of the scheduler, or how many to use.
         budget: The most schedules to try. By default every single fault, and a quarter as many
             pairs; or 100 in real time.
@@ -66,9 +66,9 @@ def explore(
     search = Search(build, chosen, realtime)
     singles = [
         Schedule((Fault(kind, step, via),), seed)
-        for seed, baseline in search.baselines.items()
+        for seed in search.baselines
         for kind, via in variants
-        for step in range(baseline.facts.step)
+        for step in range(search.steps(Schedule((Fault(kind, 0),), seed)))
     ]
     possible = len(singles)
     if budget is None and realtime:
@@ -173,7 +173,7 @@ def _replay(build: Callable[[], Scenario], replay: str | Schedule, realtime: boo
             "this token is from another scenario, with another agent, message or calls: "
             "replay it with the `build` that gave it"
         )
-    steps = search.baseline.facts.step
+    steps = search.steps(schedule)
     if fingerprint is None and schedule.faults:
         # A strategy cannot know how long the run is, so the first step wraps around.
         first, *rest = schedule.faults
@@ -183,5 +183,7 @@ def _replay(build: Callable[[], Scenario], replay: str | Schedule, realtime: boo
         raise ValueError(
             "this token's fault no longer lands, as the run has changed: explore again"
         )
-    report = search.report(int(landed == 1), steps * len(variants_of(KINDS)), int(landed > 1))
+    report = search.report(
+        int(landed == 1), steps * len(variants_of(DEFAULT_KINDS)), int(landed > 1)
+    )
     return attrs.evolve(report, schedules=1)

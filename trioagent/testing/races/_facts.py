@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -26,7 +26,7 @@ from ... import (
     ToolResult,
 )
 from ._promises import Violation
-from ._store import ProcessStore
+from ._store import ProcessStore, Surroundings
 
 # The ids of the scenario's own run, of its session, and of the run that a new message begins there.
 ROOT = "run"
@@ -46,6 +46,11 @@ class Worker:
     # The strongest reason that it was told directly, and when it was first asked to stop.
     reason: StopReason | None = None
     asked_at: float = math.inf
+
+    @property
+    def stopped_at(self) -> float:
+        """When it was first asked to stop, or had to stop because its store had failed."""
+        return min(self.asked_at, self.process.failed_at)
 
 
 current_worker: ContextVar[Worker] = ContextVar("trioagent.testing.worker")
@@ -76,6 +81,18 @@ class ToolEntry:
     # If it returned `Deferred`: the kind of its question, and whether that is stored.
     asks: str | None = None
     asked: bool = False
+    # Whether a cancel has reached it, shielded or not. Of a thread that is not known.
+    is_cancelled: Callable[[], bool] | None = None
+
+
+class WholeReply(NamedTuple):
+    """A reply that a model has given in full, with no stop in sight."""
+
+    worker: Worker
+    run_id: str
+    agent: str
+    branch: str
+    reply_to: int
 
 
 @attrs.define
@@ -87,6 +104,7 @@ class Facts:
     options: Mapping[str, Any]
     # How late a timer may fire. It is 0 on the mock clock.
     slack: float
+    surroundings: Surroundings
     step: int = 0
     timeline: list[str] = attrs.Factory(list)
     violations: list[Violation] = attrs.Factory(list)
@@ -105,6 +123,7 @@ class Facts:
     answers_given: dict[tuple[str, int], Any] = attrs.Factory(dict)
     answers_stored: set[tuple[str, int]] = attrs.Factory(set)
     requests: list[tuple[str, ModelRequest]] = attrs.Factory(list)
+    replies: list[WholeReply] = attrs.Factory(list)
     # For each run, the process that made it, and the one that last wrote it as its owner.
     creators: dict[str, ProcessStore] = attrs.Factory(dict)
     owners: dict[str, ProcessStore] = attrs.Factory(dict)
@@ -118,6 +137,8 @@ class Facts:
     # The steps that began with a tool entered and not yet left.
     tool_steps: list[int] = attrs.Factory(list)
     tools_running: int = 0
+    # How often the store's clock has jumped, in a freeze or by itself.
+    clock_steps: int = 0
     # The steps that began with the root stored as `stopping`.
     stopping_steps: list[int] = attrs.Factory(list)
     # The step at which the root's model last replied.
@@ -132,9 +153,8 @@ class Facts:
     cleanups: list[tuple[ToolEntry, list[None]]] = attrs.Factory(list)
 
     @property
-    def any_impaired(self) -> bool:
-        """Whether any process has crashed, lost its lease or failed a write."""
-        return any(process.impaired for process in self.processes)
+    def work_may_be_lost(self) -> bool:
+        return any(process.may_lose_work for process in self.processes)
 
     def note(self, text: str) -> None:
         self.timeline.append(f"{self.step:5} {self.clock():9.3f}  {text}")

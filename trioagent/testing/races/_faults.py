@@ -19,17 +19,26 @@ from ... import (
     RunNotFound,
     StopReason,
     StopScope,
+    StoreError,
 )
 from ._facts import ROOT, Facts, Worker, strength
-from ._schedule import Fault, Schedule
+from ._schedule import TROUBLES, Fault, Schedule
 from ._store import ProcessStore
 from ._timeline import show_tasks
+from ._troubles import Troubles
 from .checks._commits import new_process
 
 T = TypeVar("T")
 
 _REASONS = {"detach": Detach, "handover": Handover, "abort": Abort, "rollback": Rollback}
 _HOW = {"scope": ", through a scope around it", "store": ", through the store"}
+_HOW_OF_TROUBLES = {
+    "writes": ", and the store can still be read",
+    "taken": ", whose run is taken meanwhile",
+    "aborted": ", whose run is aborted meanwhile",
+    "store": ": only the store's clock steps forward",
+    "back": ": the store's clock steps back",
+}
 
 
 @attrs.define(eq=False)
@@ -54,16 +63,22 @@ class FaultInjector:
     # The nursery of the workers. The faults that take time run in it too.
     nursery: trio.Nursery
 
-    def __init__(self, schedule: Schedule, facts: Facts, started: Sequence[WorkerControls]) -> None:
+    def __init__(
+        self,
+        schedule: Schedule,
+        facts: Facts,
+        started: Sequence[WorkerControls],
+        troubles: Troubles,
+    ) -> None:
         self.facts = facts
         self.may_abort = any(
-            fault.kind in ("abort", "rollback") or fault.via == "message"
+            fault.kind in ("abort", "rollback") or fault.via in ("message", "aborted")
             for fault in schedule.faults
         )
         # Whether a fault has landed after which a new message is to come.
         self.message_due = False
         self._sends_message = any(fault.via == "message" for fault in schedule.faults)
-        self._started = started
+        self._started, self._troubles = started, troubles
         self._due = list(schedule.faults)
         self._next_step = self._due[0].step if self._due else -1
         self._landed: list[tuple[str, ProcessStore]] = []
@@ -75,6 +90,7 @@ class FaultInjector:
 
     def before_step(self) -> None:
         """Land the faults that are due at this scheduler step, and count the step."""
+        self._troubles.check_woken_tools()
         if self.facts.tools_running:
             self.facts.tool_steps.append(self.facts.step)
         if (root := self.facts.rows.get(ROOT)) is not None and root.status == "stopping":
@@ -106,10 +122,14 @@ class FaultInjector:
         worker, process = controls.worker, controls.worker.process
         self._landed.append((kind, process))
         if self.facts.verbose:
-            self.facts.note(f"** {kind} lands on worker {process.number}{_HOW.get(fault.via, '')}")
+            how = (_HOW_OF_TROUBLES if kind in TROUBLES else _HOW).get(fault.via, "")
+            self.facts.note(f"** {kind} lands on worker {process.number}{how}")
             show_tasks(self.facts)
-        worker.asked_at = min(worker.asked_at, self.facts.clock())
         self.message_due |= fault.via == "message"
+        if kind in TROUBLES:
+            self._land_trouble(fault, controls)
+            return
+        worker.asked_at = min(worker.asked_at, self.facts.clock())
         if kind == "write":
             process.fail_next_write = True
         elif kind == "lease":
@@ -128,6 +148,20 @@ class FaultInjector:
         else:
             self._note_stop(controls, reason := _REASONS[kind](f"fault {len(self._landed)}"))
             (controls.run if fault.via != "scope" and controls.run else controls.scope).stop(reason)
+
+    def _land_trouble(self, fault: Fault, controls: WorkerControls) -> None:
+        troubles = self._troubles
+        if fault.kind == "outage":
+            troubles.begin_outage(serves_reads=fault.via == "writes")
+            self._spawn(troubles.vie_through_outage, troubles.new_rival())
+        elif fault.kind == "clock":
+            only_the_stores = fault.via in ("store", "back")
+            troubles.step_clock(back=fault.via == "back", only_the_stores=only_the_stores)
+            self._spawn(troubles.vie_after_step, controls.worker.process)
+        else:
+            kind = {"taken": Handover, "aborted": Abort}.get(fault.via)
+            if troubles.freeze(controls.worker, kind and kind(f"fault {len(self._landed)}")):
+                controls.released.set()
 
     def _note_stop(self, controls: WorkerControls, reason: StopReason) -> None:
         if strength(reason) > strength(controls.worker.reason):
@@ -152,6 +186,10 @@ class FaultInjector:
         ):
             nursery.start_soon(poll)
             # A Rollback conflicts if a new message has begun the session's next run meanwhile.
-            with contextlib.suppress(RunNotFound, *[RunConflict] * self._sends_message):
-                await runner.stop(ROOT, reason)
+            try:
+                with contextlib.suppress(RunNotFound, *[RunConflict] * self._sends_message):
+                    await runner.stop(ROOT, reason)
+            except StoreError:
+                if not stopper.failed:
+                    raise
             nursery.cancel_scope.cancel()

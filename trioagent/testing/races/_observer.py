@@ -4,6 +4,7 @@ It adds no checkpoint, so that watching a run does not change where a fault can 
 """
 
 import collections
+import contextlib
 import functools
 import inspect
 import math
@@ -15,7 +16,18 @@ import trio
 
 from ... import AbortContext, Deferred, ModelReply, ModelRequest, ToolContext, current_stop_reason
 from ...engine._probe import probe
-from ._facts import NEXT_RUN, ROOT, Facts, ToolEntry, Worker, as_json, current_worker, strength
+from ...models._reply import checked_reply
+from ._facts import (
+    NEXT_RUN,
+    ROOT,
+    Facts,
+    ToolEntry,
+    WholeReply,
+    Worker,
+    as_json,
+    current_worker,
+    strength,
+)
 from .checks._entries import check_entry, check_repeat, check_request, has_dangling_call
 
 
@@ -55,6 +67,9 @@ class Observer:
         async def in_trio(ctx: ToolContext) -> Any:
             self.check_start(worker, ctx.run_id, f"the tool {tool.name} was entered")
             entry, ctx = self._enter(worker, tool, ctx, grace)
+            # Trio has no public way to ask this from outside the task and its shields.
+            status: Any = trio.lowlevel.current_task()._cancel_status
+            entry.is_cancelled = lambda: status.effectively_cancelled
             return await finish(entry, ctx, lambda: invoke(ctx))
 
         async def finish(entry: ToolEntry, ctx: ToolContext, call: Callable[[], Any]) -> Any:
@@ -84,6 +99,13 @@ class Observer:
         reply = await ask()
         if run_id == ROOT:
             facts.replied_at = facts.step
+        is_stopped = current_stop_reason() or trio.current_effective_deadline() == -math.inf
+        # One that replies to nothing is a summary, or has yet to pass a hook that may be cut off.
+        if draft._reply_to and not is_stopped:
+            with contextlib.suppress(Exception):  # The runtime refuses it too.
+                checked_reply(reply)
+                whole = WholeReply(worker, run_id, request.agent, draft.branch, draft._reply_to)
+                facts.replies.append(whole)
         return reply
 
     def abort_handler(self, worker: Worker, handler: Any) -> Any:

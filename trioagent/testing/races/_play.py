@@ -20,7 +20,8 @@ from trio._core import _run as trio_core
 from ._facts import ROOT, Facts
 from ._promises import Violation
 from ._scenario import Scenario, ScenarioError, run_check, wants_session
-from ._schedule import Schedule
+from ._schedule import Schedule, has_trouble
+from ._store import Surroundings
 from ._timeline import all_tasks, show_tasks
 from ._workers import Workers
 from .checks._outcome import Outcome, difference, outcome_of
@@ -30,6 +31,8 @@ MAX_MOCK_SECONDS = 1e8
 MAX_REAL_SECONDS = 30.0
 # How late a timer may fire in real time.
 _REAL_SLACK = 0.25
+# The leases under an outage, a freeze or a clock step, unless the scenario has its own.
+_MOCK_LEASE, _REAL_LEASE = 30.0, 3.0
 
 
 class Failure(NamedTuple):
@@ -80,7 +83,11 @@ class Play(trio.abc.Instrument):
         clock = None if realtime else trio.testing.MockClock(autojump_threshold=0)
         began = time.perf_counter()
         now = clock.current_time if clock else lambda: time.perf_counter() - began
-        self.facts = Facts(now, verbose or realtime, scenario.options, _REAL_SLACK * realtime)
+        lease = scenario.options.get("lease", _REAL_LEASE if realtime else _MOCK_LEASE)
+        surroundings = Surroundings(lease if has_trouble(schedule) else None)
+        self.facts = Facts(
+            now, verbose or realtime, scenario.options, _REAL_SLACK * realtime, surroundings
+        )
         # `_give_up` swaps in a copy, to leave out violations that come of cutting the run off.
         self._violations = self.facts.violations
         self.workers = Workers(scenario, schedule, self.facts)

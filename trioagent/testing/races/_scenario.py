@@ -22,7 +22,7 @@ class Scenario:
     good or over its budget, and fails by raising or by returning False. With `same_outcome`, a run
     that completes must also have gone as the undisturbed one did. `answer(question)` is called
     once for each question. A run that fails with one of `resume_on` is resumed. `options` go to
-    each `Runner`, are_parallel from `store`, which the kit supplies.
+    each `Runner`, apart from `store`, which the kit supplies.
     """
 
     def __init__(

@@ -9,9 +9,20 @@ from collections.abc import Iterable
 import attrs
 
 STOPS = ("detach", "handover", "abort", "rollback")
-KINDS = (*STOPS, "cancel", "leave", "lease", "crash", "write")
-# The ways in which a stop can come. Any other kind of fault has only the first.
-VIAS = ("run", "scope", "store")
+DEFAULT_KINDS = (*STOPS, "cancel", "leave", "lease", "crash", "write")
+# What a living worker must come through. They need leases that can lapse, and renewing those takes
+# steps. So only a schedule with one of them has such leases, and the steps of the others stay put.
+TROUBLES = ("outage", "freeze", "clock")
+KINDS = (*DEFAULT_KINDS, *TROUBLES)
+# The ways in which a fault can come, besides "run" and "message", with the kinds that have them.
+_OTHER_VIAS = {
+    "scope": STOPS,
+    "store": (*STOPS, "clock"),
+    "back": ("clock",),
+    "writes": ("outage",),
+    "taken": ("freeze",),
+    "aborted": ("freeze",),
+}
 _FAULT = re.compile(r"^([a-z]+)(?:\.([a-z]+))?@(\d+)(?:~([\d.]+))?$")
 
 
@@ -19,20 +30,25 @@ _FAULT = re.compile(r"^([a-z]+)(?:\.([a-z]+))?@(\d+)(?:~([\d.]+))?$")
 class Fault:
     """One disturbance, `step` scheduler steps after the one before, or after the start.
 
-    A stop comes `via` the run's handle, an enclosing scope, or the store. With
-    `via="message"`, a fault of any kind lands as with "run", and the next worker then gets a new
-    message in the session, in place of resuming the run. In real time a fault may come a `delay`
-    of seconds after its step.
+    A stop comes `via` the run's handle, an enclosing scope, or the store. An outage may hit only
+    the "writes". A frozen worker's run may be "taken" or "aborted" meanwhile. A clock step may move
+    only the clock of the "store", or move that one "back". With `via="message"`, a fault of any
+    kind lands as with "run", and the next worker then gets a new message in the session, in place
+    of resuming the run. In real time a fault may come a `delay` of seconds after its step.
     """
 
     kind: str = attrs.field(validator=attrs.validators.in_(KINDS))
     step: int = attrs.field(validator=[attrs.validators.instance_of(int), attrs.validators.ge(0)])
-    via: str = attrs.field(default="run", validator=attrs.validators.in_((*VIAS, "message")))
+    via: str = attrs.field(
+        default="run", validator=attrs.validators.in_(("run", *_OTHER_VIAS, "message"))
+    )
     delay: float = attrs.field(default=0.0, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
-        if self.via not in ("run", "message") and self.kind not in STOPS:
-            raise ValueError(f"only {', '.join(STOPS)} take a `via`, and {self.kind} does not")
+        if self.kind not in (kinds := _OTHER_VIAS.get(self.via, KINDS)):
+            raise ValueError(
+                f"only {', '.join(kinds)} can take a `via` of {self.via!r}, and {self.kind} cannot"
+            )
 
     def __str__(self) -> str:
         via = "" if self.via == "run" else f".{self.via}"
@@ -49,6 +65,10 @@ class Schedule:
         validator=attrs.validators.deep_iterable(attrs.validators.instance_of(Fault)),
     )
     seed: int = attrs.field(default=0, validator=attrs.validators.instance_of(int))
+
+
+def has_trouble(schedule: Schedule) -> bool:
+    return any(fault.kind in TROUBLES for fault in schedule.faults)
 
 
 def to_token(schedule: Schedule, fingerprint: str) -> str:
@@ -84,4 +104,10 @@ def variants_of(kinds: Iterable[str]) -> list[tuple[str, str]]:
             raise ValueError(f"{kind!r} is no kind of fault: choose from {', '.join(KINDS)}")
     if not chosen:
         raise ValueError(f"choose at least one kind of fault, from {', '.join(KINDS)}")
-    return [(k, via) for via in VIAS for k in KINDS if k in chosen and (via == "run" or k in STOPS)]
+    return [
+        (kind, via)
+        for via, have_it in {"run": KINDS, **_OTHER_VIAS}.items()
+        for kind in have_it
+        # A scenario's check expects an aborted run only if Aborts are tried.
+        if kind in chosen and (via != "aborted" or "abort" in chosen)
+    ]

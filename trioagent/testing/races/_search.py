@@ -1,6 +1,7 @@
 """Tries schedules against the undisturbed play, and shrinks the first one that fails."""
 
 import collections
+import sys
 from collections.abc import Callable, Iterator
 
 import attrs
@@ -8,8 +9,8 @@ import attrs
 from ._determinism import checked_baseline, fingerprint_of, watched_play
 from ._play import Play
 from ._results import RaceFound, Report
-from ._scenario import Scenario
-from ._schedule import Fault, Schedule, to_token
+from ._scenario import Scenario, ScenarioError
+from ._schedule import Fault, Schedule, has_trouble, to_token
 
 REALTIME_SUFFIX = ".real"
 _MAX_SHRINKS = 400
@@ -27,6 +28,23 @@ class Search:
         self.baselines = {seeds[0]: self.baseline}
         for seed in seeds[1:]:
             self.baselines[seed] = self.attempt(Schedule(seed=seed))
+        self._steps_with_leases: dict[int, int] = {}
+
+    def steps(self, schedule: Schedule) -> int:
+        """Return how many steps a play of this schedule takes if none of its faults lands."""
+        if not has_trouble(schedule):
+            return self.baselines[schedule.seed].facts.step
+        if schedule.seed not in self._steps_with_leases:
+            never = Schedule((Fault("clock", sys.maxsize),), schedule.seed)
+            if (play := self._play(never)).endless:
+                raise ScenarioError(
+                    f"the run never ends while its lease is being renewed, as {play.endless}: "
+                    "give the Scenario a longer lease="
+                )
+            if play.failure is not None:
+                self.attempt(never, shrink=False)
+            self._steps_with_leases[schedule.seed] = play.facts.step
+        return self._steps_with_leases[schedule.seed]
 
     def attempt(self, schedule: Schedule, *, shrink: bool = True) -> Play:
         """Play a schedule, and raise `RaceFound` if it fails."""

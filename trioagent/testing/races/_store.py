@@ -1,9 +1,11 @@
 """Simulates several processes on one store, each of which can crash, stall or fail a write.
 
 All share the tables of one memory store. Each write has a checkpoint before and after it, so that a
-fault can land where it could on a real store.
+fault can land where it could on a real store. Where leases can lapse, a process does as a SQL store
+does: it outwaits an outage for a while, and takes note of outages and of steps of the clock.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
@@ -11,7 +13,7 @@ import attrs
 import trio
 
 from ... import Event, MemoryStore, Receipt, RunRecord, Session, StoreError
-from ...stores._store import Query, T, Transaction
+from ...stores._store import CommitNotice, Query, T, Transaction
 from ...transactions._reads import read_records, read_session
 
 
@@ -27,6 +29,20 @@ class Commit:
     shared_keys: set[str] = attrs.Factory(set)
 
 
+@attrs.define
+class Surroundings:
+    """What all the processes of a play have in common, besides the tables."""
+
+    # The workers' lease, or None if it never lapses.
+    lease: float | None
+    # How far the store's clock and the workers' wall clock are ahead of Trio's.
+    store_clock_offset: float = 0.0
+    wall_clock_offset: float = 0.0
+    # When the latest outage ends, and whether the store can be read until then.
+    back_at: float = -math.inf
+    serves_reads: bool = False
+
+
 class ProcessStore(MemoryStore):
     """The shared store as one simulated process sees it.
 
@@ -35,34 +51,80 @@ class ProcessStore(MemoryStore):
     """
 
     def __init__(
-        self, others: list["ProcessStore"], on_commit: Callable[["ProcessStore", Commit], None]
+        self,
+        others: list["ProcessStore"],
+        surroundings: Surroundings,
+        clock: Callable[[], float],
+        on_commit: Callable[["ProcessStore", Commit], None],
     ) -> None:
         super().__init__()
         self.number = len(others) + 1
         self.crashed = False
         self.fail_next_write = False
-        self.failed = False
+        # When one of its transactions first failed, on the clock of the play's facts.
+        self.failed_at = math.inf
+        # Whether its run was ended while it was frozen, or it has left during an outage.
+        self.was_displaced = self.left_during_outage = False
+        self.is_leaving = False
+        # A process that was connected when an outage began is back a little later than the store.
+        self.reconnects_at = -math.inf
+        self.surroundings = surroundings
+        if surroundings.lease is not None:
+            self._is_shared, self._timeout = True, surroundings.lease / 6
+            self._wall_clock = lambda: trio.current_time() + surroundings.wall_clock_offset
         # None unless it has lost its lease. Its writes then stall until this event is set.
         self.unstalled: trio.Event | None = None
         self._processes = others
-        self._on_commit = on_commit
+        self._clock, self._on_commit = clock, on_commit
         self._offset = 0.0
         if others:
             self._tables = others[0]._tables
         others.append(self)
 
     @property
+    def failed(self) -> bool:
+        return self.failed_at < math.inf
+
+    @property
+    def may_lose_work(self) -> bool:
+        """Whether it has died or lost its run. A write that fails is no excuse, as it is kept."""
+        lost_its_run = self.unstalled is not None or self.was_displaced
+        return self.crashed or lost_its_run or self.left_during_outage
+
+    @property
     def impaired(self) -> bool:
-        """Whether it has crashed, lost its lease or failed a write, which excuses lost work."""
-        return self.crashed or self.failed or self.unstalled is not None
+        """Whether it may know less of the store, or the store less of it, than it should."""
+        return self.may_lose_work or self.failed
+
+    @property
+    def back_at(self) -> float:
+        """When the latest outage ends for this process."""
+        return max(self.surroundings.back_at, self.reconnects_at)
+
+    def is_away(self, *, write: bool = True) -> bool:
+        return trio.current_time() < self.back_at and (write or not self.surroundings.serves_reads)
+
+    async def wait_until_back(self) -> None:
+        """Outwait any outage. Without one this is no checkpoint, so it moves no step."""
+        while self.is_away():  # noqa: ASYNC110
+            await trio.sleep_until(self.back_at)
+
+    def holds(self, row: Any) -> bool:
+        """Return whether nobody may take a run from it. It drops a claim that got no answer."""
+        dropped = self.failed and row.owner not in self._claims
+        return self.owns(row) and not (self.may_lose_work or dropped)
 
     def owns(self, row: Any) -> bool:
         return row.owner is not None and bool(row.owner.startswith(f"{self._holder}."))
 
     def poll(self, row: Any) -> None:
         """Tell this process of a change to a run that it owns, as a real store's poll would."""
-        if not self.impaired and self.owns(row):
+        if not self.impaired and self.owns(row) and not self.is_away(write=False):
             self._watcher([row])
+
+    def look_for_stops(self) -> None:
+        """Have this process read the store and its clock, as a real one does every so often."""
+        self._listener(CommitNotice((), stop=True))
 
     async def read_back(self, run_id: str) -> tuple[list[RunRecord], Session]:
         """Return what `Runner.runs` and `Runner.session` would, without the cost of a runner."""
@@ -85,44 +147,81 @@ class ProcessStore(MemoryStore):
                 with trio.move_on_after(self._transaction_timeout, shield=True):
                     await self.unstalled.wait()
             if self.fail_next_write:
-                self.fail_next_write, self.failed = False, True
-                raise StoreError("the race kit failed this write")
+                self.fail_next_write = False
+                raise self._failure("the race kit failed this write")
+        if self.is_away(write=write):
+            await self._outwait(write=write)
         if self.crashed:
             await trio.lowlevel.cancel_shielded_checkpoint()
+            # A dead process starts no task to store its writes later.
+            cast(Any, self._listener).__self__._takes_tasks = False
             crash = StoreError("the race kit crashed this process")
-            crash._is_refusal = True  # A dead process does not keep its writes for later.
+            crash._is_refusal = True
             raise crash
 
+        result = self.run_now(job, write=write)
+        # Things can also happen between the commit and the writer learning of it.
+        await trio.lowlevel.cancel_shielded_checkpoint()
+        if write and self.is_away(write=False):
+            await self._outwait(write=True)
+            self._disruptions.served(write=True)
+        return result
+
+    def _write_blocking(self, job: Callable[[Transaction], T], seconds: float) -> T:
+        if self.is_away() or self.crashed or self.unstalled is not None:
+            raise self._failure("the race kit keeps this process from its store")
+        return self.run_now(job, write=True)
+
+    def run_now(self, job: Callable[[Transaction], T], *, write: bool) -> T:
+        """Run a transaction within this scheduler step, whatever fault has landed."""
+
         def watched(tx: Transaction) -> T:
-            recording = _RecordingTransaction(tx, self._processes)
+            recording = _RecordingTransaction(tx, self)
             result = job(cast(Transaction, recording))
             if write:
                 self._on_commit(self, recording.commit)
             return result
 
-        result = await super()._transact(watched, write=write)
-        if write:  # Things can also happen between the commit and the writer learning of it.
-            await trio.lowlevel.cancel_shielded_checkpoint()
-        return result
+        self._disruptions.served(write=write)
+        return self._run(watched)
+
+    async def _outwait(self, *, write: bool) -> None:
+        self._disruptions.asked(write=write)
+        with trio.move_on_after(self._timeout, shield=write):
+            await self.wait_until_back()
+        if self.is_away(write=write):
+            raise self._failure("the race kit has taken the store away")
+
+    def _failure(self, text: str) -> StoreError:
+        self.failed_at = min(self.failed_at, self._clock())
+        return StoreError(text)
 
 
 class _RecordingTransaction:
     """A transaction that notes its writes, and that takes crashed and stalled owners for dead."""
 
-    def __init__(self, tx: Transaction, processes: list[ProcessStore]) -> None:
+    def __init__(self, tx: Transaction, process: ProcessStore) -> None:
         self.commit = Commit()
         self._tx = tx
-        self._processes = processes
-        self.now, self.run, self.runs = tx.now, tx.run, tx.runs
+        self._process = process
+        self.run, self.runs, self.steady_for = tx.run, tx.runs, tx.steady_for
         self.events, self.calls, self.shared = tx.events, tx.calls, tx.shared
-        self.is_own, self.steady_for = tx.is_own, tx.steady_for
         self.runs_of_each, self.ownerships = tx.runs_of_each, tx.ownerships
         self.events_of, self.calls_of = tx.events_of, tx.calls_of
+
+    def now(self) -> float:
+        asked_at = trio.current_time()
+        now = self._tx.now() + self._process.surroundings.store_clock_offset
+        self._process._disruptions.clock_read(now, asked_at)
+        return now
+
+    def is_own(self, owner: str) -> bool:
+        return self._process._is_shared and owner in self._process._claims
 
     def is_alive(self, owner: str) -> bool:
         return any(
             owner in p._claims and not (p.crashed or p.unstalled is not None)
-            for p in self._processes
+            for p in self._process._processes
         )
 
     def put_run(self, row: Any) -> None:

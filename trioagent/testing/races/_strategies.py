@@ -8,7 +8,7 @@ import attrs
 
 from ... import Abort, Detach, Handover, Rollback, StopReason
 from ..._extras import require_extra
-from ._schedule import KINDS, Fault, Schedule, allows_message, variants_of
+from ._schedule import DEFAULT_KINDS, Fault, Schedule, allows_message, variants_of
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
@@ -24,7 +24,9 @@ def reasons() -> "SearchStrategy[StopReason]":
     return strategy
 
 
-def schedules(*, faults: Iterable[str] = KINDS, max_faults: int = 2) -> "SearchStrategy[Schedule]":
+def schedules(
+    *, faults: Iterable[str] = DEFAULT_KINDS, max_faults: int = 2
+) -> "SearchStrategy[Schedule]":
     """Draw a schedule for `explore(build, replay=...)`. It shrinks towards one early fault."""
     if max_faults < 1:
         raise ValueError(f"max_faults must be 1 or more, not {max_faults!r}")

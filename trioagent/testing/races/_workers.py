@@ -31,11 +31,12 @@ from ._scenario import Scenario, ScenarioError
 from ._schedule import Schedule
 from ._store import ProcessStore
 from ._timeline import all_tasks
+from ._troubles import Troubles
 from .checks._commits import new_process
 from .checks._ending import judge_ending, judge_store
 
 MAX_WORKERS = 12
-# The kit takes leases away itself, so renewing them would only add steps.
+# Under most faults the kit takes leases away itself, so renewing them would only add steps.
 _ENDLESS_LEASE = 1e12
 
 
@@ -49,7 +50,7 @@ class Workers:
         self.error: BaseException | None = None
         self.session: Session | None = None
         self.started: list[WorkerControls] = []
-        self.faults = FaultInjector(schedule, facts, self.started)
+        self.faults = FaultInjector(schedule, facts, self.started, Troubles(scenario, facts))
         self._scenario = scenario
 
     @property
@@ -82,6 +83,9 @@ class Workers:
 
     async def _start_workers(self, nursery: trio.Nursery) -> None:
         while self._needs_a_worker():
+            if self.started and (last := self.started[-1].worker.process).is_away():
+                await last.wait_until_back()
+                continue
             if self._message_is_due():
                 self.faults.finish()
                 async with trio.open_nursery() as own:
@@ -109,7 +113,8 @@ class Workers:
             self.error = self.error or error
 
     def _options_for(self, worker: Worker) -> dict[str, Any]:
-        options = {"lease": _ENDLESS_LEASE, **self._scenario.options}
+        lease = self.facts.surroundings.lease or _ENDLESS_LEASE
+        options = {"lease": lease, **self._scenario.options}
         if handler := options.get("on_abort"):
             options["on_abort"] = self._observer.abort_handler(worker, handler)
         return options
@@ -159,6 +164,7 @@ class Workers:
         options = self._options_for(controls.worker)
         asked, given = controls.question, self.facts.answers_given
         answers = {asked.call_id: given[asked.call_id, asked.attempt]} if asked else None
+        has_begun = False
         try:
             with controls.plain, controls.scope:
                 async with Runner(scenario.agent, store=process, **options) as runner:
@@ -175,23 +181,31 @@ class Workers:
                         )
                     try:
                         async with block as controls.run:
+                            has_begun = True
                             self._end_stalls(process)
                             with controls.reading:
                                 await self._read(controls.run)
                     finally:
                         controls.run = None
+                        await self._stay_through_outage(process)
         except Exception as error:
             if not self._is_expected(error, controls):
                 self.error = self.error or error
-        else:
-            row = self.facts.rows.get(ROOT)
-            if row is not None and process.owns(row) and not process.impaired:
-                self.facts.broken(
-                    7, ROOT, f"worker {process.number} left it without storing its end"
-                )
         finally:
             self._end_stalls(process)
             controls.released.set()
+        row = self.facts.rows.get(ROOT)
+        # A claim whose answer was lost names a worker that never knew of it.
+        must_end_it = not process.may_lose_work and (has_begun or not process.failed)
+        if row is not None and process.owns(row) and must_end_it and self.error is None:
+            self.facts.broken(7, ROOT, f"worker {process.number} left it without storing its end")
+
+    async def _stay_through_outage(self, process: ProcessStore) -> None:
+        """Keep the runner open as a server would, unless the worker is told to leave."""
+        try:
+            await process.wait_until_back()
+        finally:
+            process.is_leaving, process.left_during_outage = True, process.is_away()
 
     def _is_expected(self, error: Exception, controls: WorkerControls) -> bool:
         """Return whether a fault or the scenario explains an error that a worker got."""
@@ -227,7 +241,8 @@ class Workers:
                 process.unstalled.set()
 
     async def _judge(self, baseline: "Workers | None") -> None:
-        records, session = await new_process(self.facts).read_back(ROOT)
+        await (reader := new_process(self.facts)).wait_until_back()
+        records, session = await reader.read_back(ROOT)
         # The scenario's check knows nothing of the stand-in's run, which changes no state.
         events = tuple(event for event in session.events if event.run_id != NEXT_RUN)
         self.session = attrs.evolve(session, events=events)

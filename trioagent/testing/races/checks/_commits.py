@@ -26,7 +26,9 @@ from ._audit import check_questions
 
 def new_process(facts: Facts) -> ProcessStore:
     """Return a process whose commits are judged."""
-    return ProcessStore(facts.processes, functools.partial(_judge_commit, facts))
+    return ProcessStore(
+        facts.processes, facts.surroundings, facts.clock, functools.partial(_judge_commit, facts)
+    )
 
 
 def _judge_commit(facts: Facts, writer: ProcessStore, commit: Commit) -> None:
@@ -118,9 +120,7 @@ def _check_writer(facts: Facts, writer: ProcessStore, commit: Commit, event: Eve
     claims = isinstance(event, Answer) and any(
         r.id == row.id and writer.owns(r) for r in commit.rows
     )
-    if not (ends or claims) or any(
-        other.owns(row) and not other.impaired for other in facts.processes
-    ):
+    if not (ends or claims) or any(other.holds(row) for other in facts.processes):
         facts.broken(
             8, row.id, f"worker {writer.number} wrote to {row.agent}, and is not its owner"
         )
@@ -211,12 +211,12 @@ def _check_receipt(facts: Facts, run_id: str, receipt: Receipt) -> None:
         "cancelled": bool(entries) and all(entry.end is not None for entry in entries),
         "pending": bool(entries),
         "deferred": any(entry.asks for entry in entries),
-        "unknown": facts.any_impaired,
+        "unknown": facts.work_may_be_lost,
     }.get(status, True)
     for entry in entries if status == "pending" else ():
         entry.counts_towards_cap = False
     counted = receipt.attempts >= len(entries) and (
-        facts.any_impaired or status == "running" or receipt.attempts == len(entries)
+        facts.work_may_be_lost or status == "running" or receipt.attempts == len(entries)
     )
     if not (true and counted):
         ends = ", ".join(entry.end or "still running" for entry in entries) or "never entered"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from .... import Detach, Rollback, RunRecord, Session
+from .... import Detach, LeaseLost, ModelMessage, Rollback, RunEnded, RunRecord, Session
 from .._facts import ROOT, Facts, ToolEntry, Worker, as_json, own_keys, strength
 from .._promises import SEALED
 from ._audit import audit_run
@@ -33,6 +33,9 @@ def judge_ending(
     # A wait for an answer and a budget stop tools too.
     halts = stops_itself or bool(facts.answers_given or facts.options.keys() & _BUDGETS)
     _check_kept_work(facts, stops_itself=halts)
+    _check_kept_replies(facts)
+    if facts.surroundings.lease is not None and not stops_itself:
+        _check_undisturbed(facts)
     _check_aborts(facts, record.status, last)
     policy = facts.options.get("plain_cancel", Detach)
     policy = policy() if isinstance(policy, type) else policy
@@ -57,7 +60,7 @@ def _check_cleanups(facts: Facts, record: RunRecord) -> None:
         by_a_fault = record.reason and record.reason.message.startswith("fault ")
         wanted = record.status == "aborted" and (by_a_fault or facts.aborted_by_message)
         # Only a worker that may have failed to store the handler's end excuses a second call.
-        sound = [worker for worker in facts.handler_calls if not worker.process.impaired]
+        sound = [worker for worker in facts.handler_calls if not worker.process.may_lose_work]
         if len(sound) > 1 or (wanted and not facts.handler_calls):
             facts.broken(7, ROOT, f"its abort handler ran {len(facts.handler_calls)} times")
     for entry, calls in facts.cleanups:
@@ -69,24 +72,51 @@ def _check_kept_work(facts: Facts, *, stops_itself: bool) -> None:
     """Check that a tool which returned in time to a sound worker has its result, and ran once."""
     for call_id, entries in facts.entries.items():
         for entry in entries:
-            if entry.end != "returned" or entry.worker.process.impaired:
+            if entry.end != "returned" or entry.worker.process.may_lose_work:
                 continue
             if entry.run_id not in facts.rows or _is_late(facts, entry, stops_itself):
                 continue
             if entry.asks and entry.asked:
                 continue
             outcome = facts.outcomes.get(call_id)
-            rerun = any(not e.worker.process.impaired for e in entries[entries.index(entry) + 1 :])
+            later = entries[entries.index(entry) + 1 :]
+            rerun = any(not other.worker.process.may_lose_work for other in later)
             kept = outcome and (outcome.from_hook or outcome.error_code in (None, "TOOL_ERROR"))
             if rerun or not kept:
                 fate = "run again" if rerun else outcome.error_code if outcome else "left open"
                 facts.broken(2, entry.run_id, f"{entry.tool} returned in time, and was {fate}")
 
 
+def _check_kept_replies(facts: Facts) -> None:
+    """Check that a whole reply to a sound worker is stored, so that it is not paid for again."""
+    for reply in facts.replies:
+        if reply.worker.process.may_lose_work or reply.run_id not in facts.rows:
+            continue
+        if not any(
+            isinstance(event, ModelMessage)
+            and not event.interrupted
+            and (event.branch, event.reply_to) == (reply.branch, reply.reply_to)
+            for event in facts.events[reply.run_id]
+        ):
+            facts.broken(2, reply.run_id, f"a whole reply of {reply.agent} was not stored")
+
+
+def _check_undisturbed(facts: Facts) -> None:
+    """Check that a clock step, or a freeze in which nothing happened, has cost no run anything."""
+    for run_id, row in facts.rows.items():
+        reasons = [event.reason for event in facts.events[run_id] if isinstance(event, RunEnded)]
+        lost = any(isinstance(reason, LeaseLost) for reason in reasons)
+        if lost and not any(process.impaired for process in facts.processes):
+            facts.broken(5, run_id, f"{row.agent} lost its lease, though nobody had taken it")
+        # The runtime cannot tell to better than one renewal when in a gap the step came.
+        if row.seconds > facts.clock() + facts.slack + facts.clock_steps * row.lease / 2:
+            facts.broken(5, run_id, f"{row.agent} counts a step of the clock as running time")
+
+
 def _is_late(facts: Facts, entry: ToolEntry, stops_itself: bool) -> bool:
     # Where the kit cannot know when the call was stopped, it may have been as it began.
     unknown = entry.may_be_halted or stops_itself
-    stopped = min(entry.worker.asked_at, entry.began if unknown else math.inf)
+    stopped = min(entry.worker.stopped_at, entry.began if unknown else math.inf)
     grace: float = min(facts.options.get("grace", 10.0), entry.grace)
     return entry.ended + facts.slack >= stopped + grace
 
