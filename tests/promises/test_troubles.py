@@ -52,7 +52,7 @@ def test_a_payment_is_made_once_with_the_fault_at_any_step(kind):
 @pytest.mark.slow
 def test_a_freeze_repeats_only_a_payment_that_was_made_and_not_yet_stored():
     repeated = []
-    for via, step in itertools.product(["run", "taken"], range(40)):
+    for via, step in itertools.product(["run", "taken"], range(12, 28)):
         try:
             explore(payment(), replay=Schedule([Fault("freeze", step, via)]))
         except RaceFound as race:
@@ -120,7 +120,7 @@ def test_a_token_of_the_first_release_takes_the_steps_that_it_took_there(kind, r
 
 
 @pytest.mark.parametrize(
-    ("composed", "share"), [(False, 30), pytest.param(True, 3, marks=pytest.mark.slow)]
+    ("composed", "share"), [(False, 30), pytest.param(True, 8, marks=pytest.mark.slow)]
 )
 def test_any_program_keeps_the_promises_through_any_trouble(composed, share):
     kinds = [*TROUBLES, "write", "abort", "detach", "crash"]

@@ -35,7 +35,7 @@ _HOW = {"scope": ", through a scope around it", "store": ", through the store"}
 _HOW_OF_TROUBLES = {
     "writes": ", and the store can still be read",
     "taken": ", whose run is taken meanwhile",
-    "aborted": ", whose run is aborted meanwhile",
+    "aborted": ", whose run is taken meanwhile, and aborted",
     "store": ": only the store's clock steps forward",
     "back": ": the store's clock steps back",
 }
@@ -158,10 +158,15 @@ class FaultInjector:
             only_the_stores = fault.via in ("store", "back")
             troubles.step_clock(back=fault.via == "back", only_the_stores=only_the_stores)
             self._spawn(troubles.vie_after_step, controls.worker.process)
-        else:
-            kind = {"taken": Handover, "aborted": Abort}.get(fault.via)
-            if troubles.freeze(controls.worker, kind and kind(f"fault {len(self._landed)}")):
+        elif troubles.freeze(controls.worker, take_its_run=fault.via in ("taken", "aborted")):
+            if fault.via == "aborted":
+                self._spawn(self._abort_and_release, controls)
+            else:
                 controls.released.set()
+
+    async def _abort_and_release(self, controls: WorkerControls) -> None:
+        await self._stop_through_store(Abort(f"fault {len(self._landed)}"))
+        controls.released.set()
 
     def _note_stop(self, controls: WorkerControls, reason: StopReason) -> None:
         if strength(reason) > strength(controls.worker.reason):

@@ -4,7 +4,6 @@ It adds no checkpoint, so that watching a run does not change where a fault can 
 """
 
 import collections
-import contextlib
 import functools
 import inspect
 import math
@@ -16,7 +15,6 @@ import trio
 
 from ... import AbortContext, Deferred, ModelReply, ModelRequest, ToolContext, current_stop_reason
 from ...engine._probe import probe
-from ...models._reply import checked_reply
 from ._facts import (
     NEXT_RUN,
     ROOT,
@@ -102,10 +100,8 @@ class Observer:
         is_stopped = current_stop_reason() or trio.current_effective_deadline() == -math.inf
         # One that replies to nothing is a summary, or has yet to pass a hook that may be cut off.
         if draft._reply_to and not is_stopped:
-            with contextlib.suppress(Exception):  # The runtime refuses it too.
-                checked_reply(reply)
-                whole = WholeReply(worker, run_id, request.agent, draft.branch, draft._reply_to)
-                facts.replies.append(whole)
+            whole = WholeReply(worker, run_id, request.agent, draft.branch, draft._reply_to)
+            facts.replies.append(whole)
         return reply
 
     def abort_handler(self, worker: Worker, handler: Any) -> Any:

@@ -14,7 +14,7 @@ import trio
 
 from ... import Event, MemoryStore, Receipt, RunRecord, Session, StoreError
 from ...stores._store import CommitNotice, Query, T, Transaction
-from ...transactions._reads import read_records, read_session
+from ...transactions._reads import read_records, read_session, read_snapshot
 
 
 @attrs.define
@@ -195,6 +195,11 @@ class ProcessStore(MemoryStore):
     def _failure(self, text: str) -> StoreError:
         self.failed_at = min(self.failed_at, self._clock())
         return StoreError(text)
+
+
+def reads_as_owned(tx: Transaction, run_id: str) -> bool:
+    """Return whether there is such a run, and the runtime takes its owner to be alive."""
+    return tx.run(run_id) is not None and read_snapshot(tx, run_id).owned
 
 
 class _RecordingTransaction:

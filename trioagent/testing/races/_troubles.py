@@ -7,17 +7,14 @@ and then refused. So the play goes on with the workers that it would have had.
 """
 
 import contextlib
-import functools
 
 import trio
 
-from ... import Handover, RunBusy, Runner, StopReason, StoreError
+from ... import Handover, RunBusy, Runner, StoreError
 from ...stores._store import Transaction
-from ...transactions._lookups import existing, is_owned
-from ...transactions._stops import request_stop
 from ._facts import ROOT, Facts, ToolEntry, Worker, current_worker, strength
 from ._scenario import Scenario
-from ._store import Commit, ProcessStore
+from ._store import Commit, ProcessStore, reads_as_owned
 from .checks._commits import new_process
 
 # These are in leases. No sum of a few steps and freezes comes to less than one.
@@ -75,34 +72,38 @@ class Troubles:
 
     # A freeze.
 
-    def freeze(self, worker: Worker, reason: StopReason | None) -> bool:
-        """Let two leases pass within this step, and return whether a rival has ended the run.
+    def freeze(self, worker: Worker, *, take_its_run: bool) -> bool:
+        """Let two leases pass within this step, and return whether the worker has lost its run.
 
         Trio's clock stands still, as on a machine that is suspended, so no timer is disturbed.
+        Nothing can wait within a step, so the rival only puts its name on the rows, and is gone.
         """
         facts, process = self._facts, worker.process
         self._move_clocks(_FREEZE, wall_clock_too=True)
-        rival, row = new_process(facts), facts.rows.get(ROOT)
-        if reason is None or row is None or not process.holds(row) or rival.is_away():
+        rival = new_process(facts)
+        if not take_its_run or self._holder_of(ROOT) is not process or rival.is_away():
             return False
-        process.was_displaced = True
-        rival.run_now(functools.partial(_stop_if_free, reason=reason), write=True)
-        process.was_displaced = not process.owns(facts.rows[ROOT])
-        if process.was_displaced:
-            worker.asked_at = min(worker.asked_at, facts.clock())
-            # All that it can learn is that it has lost the run, so only the weakest reason is sure.
-            worker.reason = max(worker.reason, Handover(), key=strength)
-            self._woken_tools += [
-                entry
-                for entries in facts.entries.values()
-                for entry in entries
-                if entry.worker is worker and entry.end is None and self._is_lost(entry)
-            ]
-        return process.was_displaced
+        if rival.run_now(self._is_owned, write=False):
+            return False  # An earlier step of the clock has made up for the freeze.
+        owned = (row for row in facts.rows.values() if process.owns(row))
+        lost = {row.id: row for row in owned if facts.in_tree(row.id)}
 
-    def _is_lost(self, entry: ToolEntry) -> bool:
-        row = self._facts.rows.get(entry.run_id)
-        return row is not None and not entry.worker.process.owns(row)
+        def take(tx: Transaction) -> None:
+            for row in lost.values():
+                tx.put_run(row._replace(owner="rival.claim"))
+
+        rival.run_now(take, write=True)
+        process.was_displaced = True
+        worker.asked_at = min(worker.asked_at, facts.clock())
+        # All that it can learn is that it has lost the run, so only the weakest reason is sure.
+        worker.reason = max(worker.reason, Handover(), key=strength)
+        self._woken_tools += [
+            entry
+            for entries in facts.entries.values()
+            for entry in entries
+            if entry.worker is worker and entry.end is None and entry.run_id in lost
+        ]
+        return True
 
     def check_woken_tools(self) -> None:
         """Check, one step after a freeze, that the tools of the runs it has cost are cancelled."""
@@ -150,16 +151,11 @@ class Troubles:
             self._facts.broken(8, ROOT, text)
 
     def _is_owned(self, tx: Transaction) -> bool:
-        return ROOT in self._facts.rows and is_owned(tx, existing(tx, ROOT))
+        return reads_as_owned(tx, ROOT)
 
     def _holder_of(self, run_id: str) -> ProcessStore | None:
         row = self._facts.rows.get(run_id)
         return next((each for each in self._facts.processes if row and each.holds(row)), None)
-
-
-def _stop_if_free(tx: Transaction, reason: StopReason) -> None:
-    if not is_owned(tx, row := existing(tx, ROOT)):
-        request_stop(tx, row, reason)
 
 
 def _as_tuple(kinds: type[Exception] | tuple[type[Exception], ...]) -> tuple[type[Exception], ...]:

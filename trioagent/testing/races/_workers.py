@@ -33,7 +33,7 @@ from ._store import ProcessStore
 from ._timeline import all_tasks
 from ._troubles import Troubles
 from .checks._commits import new_process
-from .checks._ending import judge_ending, judge_store
+from .checks._ending import judge_ending, judge_replies, judge_store
 
 MAX_WORKERS = 12
 # Under most faults the kit takes leases away itself, so renewing them would only add steps.
@@ -248,6 +248,8 @@ class Workers:
         self.session = attrs.evolve(session, events=events)
         self.record = next(record for record in records if record.id == ROOT)
         judge_store(self.facts, records, self.session)
+        if baseline is not None:
+            judge_replies(self.facts, baseline.facts)
         judge_ending(
             self.facts,
             self.record,

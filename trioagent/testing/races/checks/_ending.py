@@ -1,11 +1,11 @@
 """Checks the end of a play: the stored runs, the kept work, the stops and the cleanups."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .... import Detach, LeaseLost, ModelMessage, Rollback, RunEnded, RunRecord, Session
-from .._facts import ROOT, Facts, ToolEntry, Worker, as_json, own_keys, strength
+from .._facts import ROOT, Facts, ToolEntry, WholeReply, Worker, as_json, own_keys, strength
 from .._promises import SEALED
 from ._audit import audit_run
 from ._expected import state_after
@@ -33,7 +33,6 @@ def judge_ending(
     # A wait for an answer and a budget stop tools too.
     halts = stops_itself or bool(facts.answers_given or facts.options.keys() & _BUDGETS)
     _check_kept_work(facts, stops_itself=halts)
-    _check_kept_replies(facts)
     if facts.surroundings.lease is not None and not stops_itself:
         _check_undisturbed(facts)
     _check_aborts(facts, record.status, last)
@@ -87,18 +86,24 @@ def _check_kept_work(facts: Facts, *, stops_itself: bool) -> None:
                 facts.broken(2, entry.run_id, f"{entry.tool} returned in time, and was {fate}")
 
 
-def _check_kept_replies(facts: Facts) -> None:
-    """Check that a whole reply to a sound worker is stored, so that it is not paid for again."""
+def judge_replies(facts: Facts, undisturbed: Facts) -> None:
+    """Check that a failing store has cost no whole reply, which would be paid for again."""
+    if any(_unstored_replies(undisturbed)):
+        return  # Its model gives replies that the runtime refuses.
+    for reply in _unstored_replies(facts):
+        if reply.worker.process.failed and not reply.worker.process.may_lose_work:
+            facts.broken(2, reply.run_id, f"a whole reply of {reply.agent} was not stored")
+
+
+def _unstored_replies(facts: Facts) -> Iterator[WholeReply]:
     for reply in facts.replies:
-        if reply.worker.process.may_lose_work or reply.run_id not in facts.rows:
-            continue
-        if not any(
+        if reply.run_id in facts.rows and not any(
             isinstance(event, ModelMessage)
             and not event.interrupted
             and (event.branch, event.reply_to) == (reply.branch, reply.reply_to)
             for event in facts.events[reply.run_id]
         ):
-            facts.broken(2, reply.run_id, f"a whole reply of {reply.agent} was not stored")
+            yield reply
 
 
 def _check_undisturbed(facts: Facts) -> None:
