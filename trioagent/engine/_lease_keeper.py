@@ -31,7 +31,7 @@ from ..stopping._reasons import LeaseLost, Rollback, StopReason
 from ..stopping._scope import StopScope
 from ..stores._store import CommitNotice, Store, Transaction
 from ..transactions._fence import renew
-from ..transactions._lookups import existing, is_owned, is_silent
+from ..transactions._lookups import existing, is_owned, is_silent, tree
 from ..transactions._reads import read_record, stop_requests
 from ..transactions._stops import HasHandler, check_latest, request_stop
 from ._freezes import FreezeWatch
@@ -197,24 +197,18 @@ class LeaseKeeper:
 
     async def stop(self, run_id: str, reason: StopReason, has_handler: HasHandler) -> RunRecord:
         """Store a stop, and wait until the run's owner has let go. A cancel ends only the wait."""
-        # When a silent owner was last heard from, if it has had its moment since.
-        waited_for: float | None = None
 
-        def ask(tx: Transaction) -> tuple[RunRow, bool, RunRecord]:
+        def ask(tx: Transaction) -> tuple[RunRow, RunRow | None, RunRecord]:
             row = existing(tx, run_id)
             if isinstance(reason, Rollback):
                 check_latest(tx, row)
-            # To end the run here would fence out the results that a living owner has kept.
-            must_wait = (
-                is_silent(tx, row)
-                and row.seen_at != waited_for
-                and can_be_stopped(row.status, reason)
-            )
-            if must_wait:
-                tx.put_run(row := with_stop_request(row, reason))
-            else:
+            # To end a run at once would fence out what its owner has kept, if that is alive.
+            silent = None if has_waited else _first_silent(tx, row, reason)
+            if silent is None:
                 row = request_stop(tx, row, reason, has_handler)
-            return row, must_wait, read_record(tx, row)
+            elif silent is row:
+                tx.put_run(row := with_stop_request(row, reason))
+            return row, silent, read_record(tx, row)
 
         def look(tx: Transaction, owner: str) -> tuple[bool, RunRecord | None]:
             row = existing(tx, run_id)
@@ -222,19 +216,24 @@ class LeaseKeeper:
                 return False, read_record(tx, row)
             return is_owned(tx, row), None
 
+        has_waited = False
         while True:
             (asked := self._stops_being_stored.setdefault(run_id, [])).append(reason)
             try:
-                row, must_wait, stopped = await self.write(ask)
+                row, silent, stopped = await self.write(ask)
             finally:
                 asked.remove(reason)
                 if not asked:
                     del self._stops_being_stored[run_id]
+            has_waited = silent is not None
+            if silent is not None:
+                # If it is a child's owner, the stop is yet to be stored, and no cancel may lose it.
+                limit = self.transaction_timeout + _LONGEST_WAIT_FOR_A_SILENT_OWNER
+                with trio.move_on_after(limit, shield=silent.id != run_id):
+                    await self.wait_for_silent_owner(silent)
+                continue
             if (owner := row.owner) is None:
                 return stopped
-            if must_wait:
-                await self.wait_for_silent_owner(row)
-                waited_for = row.seen_at
             owned = True
             while owned:
                 if error := await self.kept.try_now(run_id):
@@ -393,6 +392,13 @@ class LeaseKeeper:
 
 def _renewal_of(leases: list[Lease]) -> Callable[[Transaction], dict[str, StopReason]]:
     return functools.partial(renew, owners=[(lease.run_id, lease.owner) for lease in leases])
+
+
+def _first_silent(tx: Transaction, row: RunRow, reason: StopReason) -> RunRow | None:
+    """Return a run with a silent owner that this stop might end: the run, or one nested in it."""
+    if is_owned(tx, row) or not can_be_stopped(row.status, reason):
+        return None
+    return next((each for each in tree(tx, row) if is_silent(tx, each)), None)
 
 
 def _steady(tx: Transaction, at_least: float) -> float:
