@@ -24,7 +24,7 @@ import attrs
 import trio
 
 from ..records._errors import StoreError
-from ..records._lifecycle import built_in, can_be_stopped, with_stop_request
+from ..records._lifecycle import built_in, can_be_stopped
 from ..records._record import RunRecord
 from ..records._rows import RENEWALS_PER_LEASE, RunRow
 from ..stopping._reasons import LeaseLost, Rollback, StopReason
@@ -206,8 +206,6 @@ class LeaseKeeper:
             silent = None if has_waited else _first_silent(tx, row, reason)
             if silent is None:
                 row = request_stop(tx, row, reason, has_handler)
-            elif silent is row:
-                tx.put_run(row := with_stop_request(row, reason))
             return row, silent, read_record(tx, row)
 
         def look(tx: Transaction, owner: str) -> tuple[bool, RunRecord | None]:
@@ -227,9 +225,9 @@ class LeaseKeeper:
                     del self._stops_being_stored[run_id]
             has_waited = silent is not None
             if silent is not None:
-                # If it is a child's owner, the stop is yet to be stored, and no cancel may lose it.
+                # This is shielded because the stop is yet to be stored, and no cancel may lose it.
                 limit = self.transaction_timeout + _LONGEST_WAIT_FOR_A_SILENT_OWNER
-                with trio.move_on_after(limit, shield=silent.id != run_id):
+                with trio.move_on_after(limit, shield=True):
                     await self.wait_for_silent_owner(silent)
                 continue
             if (owner := row.owner) is None:
