@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import trio
-from growth_cases import calls, chunks, finished, parked, session, store
+from growth_cases import calls, chunks, compacted, finished, look, parked, session, store
 from growth_cases.meter import Meter
 from growth_cases.postgres import scratch_database
 
@@ -38,6 +38,8 @@ CASES = {
     "store": Case(store.measure, 100_000, "stored runs", (*BOTH, POSTGRES)),
     "long-run": Case(session.one_long_run, 10_000, "events in one run"),
     "turns": Case(session.many_turns, 10_000, "events in short turns"),
+    "compacted": Case(compacted.measure, 5_000, "compacted turns", (*BOTH, POSTGRES)),
+    "look": Case(look.measure, 5_000, "runs live elsewhere", ("SQLite", POSTGRES)),
     "calls": Case(calls.measure, 1_000, "calls in one message"),
     "chunks": Case(chunks.measure, 100_000, "chunks", ("memory",)),
 }

@@ -9,14 +9,16 @@ import weakref
 import pytest
 import trio
 
-from tests.support.basics import Gate, scripted
+from tests.support.basics import Gate, scripted, stop_in
 from trioagent import (
     Abort,
     Agent,
     AgentTool,
+    Compaction,
     Detach,
     MemoryStore,
     ModelMessage,
+    Rollback,
     RunEnded,
     Runner,
     Session,
@@ -113,7 +115,6 @@ async def test_a_call_costs_the_same_however_many_other_runs_are_stored(store, w
         return costs
 
     async with Runner(scripted("done"), store=store) as runner:
-        # Even the few are more than a SQL store reads at once.
         assert not grown(await costs_after("few", 260), await costs_after("many", 740))
 
 
@@ -136,6 +137,32 @@ async def test_a_round_costs_the_same_however_long_the_session_is(store, work):
         return costs
 
     assert not grown(await costs_of(20), await costs_of(200))
+
+
+async def test_a_turn_costs_the_same_however_long_a_compacted_session_is(store, work):
+    async def costs_of(turns):
+        costs, gate, name = {}, Gate(), f"s{turns}"
+        compaction = Compaction(after_messages=20, keep=2, model=ScriptedModel(["so far"]))
+        agent = scripted(call("gate"), "done", tools=[gate.tool], compaction=compaction)
+        async with Runner(agent, store=store, on_abort=lambda state, ctx: None) as runner:
+            await runner.import_session(past_session(name, turns))
+            for _ in range(2):  # One makes the summary, and the next the checkpoint.
+                await stop_in(runner, gate, Abort(), session=name)
+            with work.noted(costs, "update"):
+                await runner.update_session(name, state={"a": 1})
+            with work.noted(costs, "start"):
+                record = await stop_in(runner, gate, Detach(), session=name)
+            with work.noted(costs, "resume and abort"):
+                async with runner.resume(record.id) as run:
+                    await gate.entered()
+                    run.stop(Abort())
+            with work.noted(costs, "roll back"):
+                await runner.stop(record.id, Rollback())
+            with work.noted(costs, "state"):
+                assert await runner.states([name]) == {name: {"a": 1}}
+        return costs
+
+    assert not grown(await costs_of(40), await costs_of(400))
 
 
 @pytest.mark.parametrize("most", [None, 4])

@@ -147,9 +147,61 @@ async def test_queries(db):
         (Query(after="d", session_id="t"), "c"),
         (Query(after="a", parent_id="d", newest_first=True), "c"),
         (Query(after="unknown"), ""),
+        (Query(after="c", inclusive=True), "cba"),
+        (Query(after="b", inclusive=True, newest_first=True), "bcd"),
+        (Query(newest_first=True, limit=2), "ab"),
+        (Query(limit=0), ""),
+        (Query(ids=["a", "unknown", "d", "a"]), "da"),
+        (Query(ids=[]), ""),
+        (Query(parent_ids=["a", "d"]), "c"),
+        (Query(roots=True), "dba"),
         (Query(after="unknown", newest_first=True), ""),
     ]:
         assert await db.read(lambda tx, q=query: "".join(r.id for r in tx.runs(q))) == expected
+
+
+async def test_the_newest_run_of_each_session_and_a_position_that_outlasts_its_run(db):
+    rows = [row("a"), row("b"), row("c", parent_id="x"), row("d", app="z"), row("e", user="bob")]
+    await db.write(lambda tx: [tx.put_run(r) for r in rows])
+    position = await db.read(lambda tx: tx.position("c"))
+    queries = [Query(newest_of_session=True, roots=roots) for roots in (False, True)]
+    found = await db.read(lambda tx: tx.runs_of_each(queries))
+    assert ["".join(r.id for r in each) for each in found] == ["cde", "bde"]
+    await db.write(lambda tx: tx.delete_runs(["c"]))
+    assert await db.read(lambda tx: list(tx.runs(Query(after=position)))) == rows[3:]
+
+
+async def test_large_sets_are_read_and_deleted_whole(db):
+    ids = [f"it's ? \\ \0 {n}" for n in range(1100)]
+
+    def fill(tx):
+        for run_id in ids:
+            tx.put_run(row(run_id, parent_id=run_id))
+            tx.add_events(run_id, [result(seq, run_id) for seq in (1, 2, 3)])
+            tx.put_calls(run_id, [receipt("z", "running"), receipt("a", "completed")])
+
+    def read(tx):
+        for query in Query(ids=ids[::-1]), Query(parent_ids=ids[::-1]):
+            assert [r.id for r in tx.runs(query)] == ids
+        whole, picked = tx.events_of(dict.fromkeys(ids)), tx.events_of(dict.fromkeys(ids, (3, 1)))
+        assert whole == {each: [result(seq, each) for seq in (1, 2, 3)] for each in ids}
+        assert picked == {each: events[::2] for each, events in whole.items()}
+        assert tx.calls_of(ids) == dict.fromkeys(ids, tx.calls(ids[0]))
+
+    await db.write(fill)
+    await db.read(read)
+    await db.write(lambda tx: tx.delete_runs(ids[1:]))
+    assert await db.read(lambda tx: [r.id for r in tx.runs(Query())]) == ids[:1]
+
+
+@pytest.mark.parametrize("has_owner", [True, False])
+async def test_no_data_in_a_row_can_pass_for_its_owner(db, has_owner):
+    fake = {"owner": "forged.1", "lease": 99.0, "seen_at": 99.0}
+    real = row("r", owner="real.1" if has_owner else None, lease=30, seen_at=1.5, output=fake)
+    rows = [real, real._replace(id="long", shared=fake, text="\0" * 999)]
+    await db.write(lambda tx: [tx.put_run(r) for r in rows])
+    for found in await db.read(lambda tx: tx.ownerships(Query())):
+        assert found[1:] == ("real.1", 30, 1.5) if has_owner else found.owner is None
 
 
 async def test_a_long_listing_is_whole(db):
