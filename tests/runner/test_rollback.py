@@ -14,6 +14,7 @@ from trioagent import (
     StoreError,
     ToolContext,
     cleanup,
+    current_stop_reason,
 )
 from trioagent.testing import call
 
@@ -150,3 +151,29 @@ async def test_a_child_stays_in_a_session_that_another_run_has_built_on(store):
         for parent, left in [(first, 4), (second, 2)]:
             await runner.stop(parent.id, Rollback())
             assert len(await runner.runs(session="shared", status="completed")) == left
+
+
+async def test_such_a_child_stays_too_if_its_call_returns_during_the_rollback(store):
+    child, has_nested = scripted("noted", name="child"), trio.Semaphore(0)
+
+    async def nest():
+        async with Runner(child) as nested:
+            await nested.run("first", session="notes")
+        has_nested.release()
+        try:
+            await trio.sleep_forever()
+        except trio.Cancelled:
+            if not isinstance(current_stop_reason(), Rollback):
+                raise
+
+    async with Runner(scripted(call("nest"), "done", tools=[nest]), store=store) as runner:
+        async with runner.start("go") as run:
+            await has_nested.acquire()
+        async with Runner(child, store=store, app="agent") as other:
+            await other.run("second", session="notes")
+        # The result of a second attempt stops whatever the first has left.
+        async with runner.resume(run.id) as run:
+            await has_nested.acquire()
+            run.stop(Rollback())
+        assert run.record.status == "rolled_back"
+        assert [each.status for each in await runner.runs(session="notes")] == ["completed"] * 2

@@ -46,9 +46,7 @@ def to_fork(
     copies = []
     for turn, (source, events, calls) in enumerate(runs, 1):
         row = _copy(source, key, turn, now)
-        # A question that has come up from a nested run goes on naming that run.
-        events = [attrs.evolve(e, run_id=row.id) if e.run_id == source.id else e for e in events]
-        copies.append((row, events, calls))
+        copies.append((row, [attrs.evolve(event, run_id=row.id) for event in events], calls))
     whole = tuple(event for _, events, _ in copies for event in events)
     state = copy_json(History(whole).latest_state()) | dict(shared)
     session = Session(id=key.id, app=key.app, user=key.user, events=whole, state=state)

@@ -62,7 +62,7 @@ def take_turn(
     turns = itertools.count(max((other.turn for other in rows), default=0) + 1)
     # The latest run may be about to be rolled back, and its checkpoint with it.
     doomed = latest if row.busy == "rollback" and busy else []
-    checkpoint_in = latest_checkpoint(rows, without=doomed)
+    checkpoint_in = latest_checkpoint(rows, without=doomed) if rows else None
     for other in latest + queued:
         if other not in busy:
             other = request_stop(tx, other, _DISPLACES["interrupt"], has_handler)
