@@ -1,6 +1,7 @@
 """A short slice of the soak, and proof that its checks can fail."""
 
 import copy
+import os
 import subprocess
 import sys
 
@@ -8,26 +9,38 @@ import attrs
 import pytest
 import trio
 
+from tests.support.servers import postgres
 from tests.support.soak import driver
-from tests.support.soak.worker import Ledger, Worker, make_agent
+from tests.support.soak.worker import UNDER_KILLS, Ledger, Worker
 
 
-@pytest.mark.slow
-def test_workers_under_random_signals_break_no_promise(tmp_path):
-    # In a process of its own, because it forks and pytest has threads.
-    command = [
-        sys.executable,
-        driver.__file__,
-        "--kills=25",
-        "--seed=1",
-        f"--keep={tmp_path / 's'}",
-    ]
+def soak(tmp_path, store, length):
+    if store == "postgres" and postgres.programs() is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(postgres.MISSING)
+    options = [length, f"--store={store}", "--seed=1", f"--keep={tmp_path / 's'}"]
+    command = [sys.executable, driver.__file__, *options]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
     counts = dict(line.split(": ") for line in done.stdout.splitlines())
-    assert (counts["SIGKILL"], counts["violations"]) == ("25", "0")
+    assert counts["violations"] == "0"
+    return {name: int(count) for name, count in counts.items()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("store", ["sqlite", "postgres"])
+def test_workers_under_random_signals_break_no_promise(tmp_path, store):
+    counts = soak(tmp_path, store, "--kills=25")
+    assert counts["SIGKILL"] == 25
     for name in ("SIGTERM", "SIGSTOP", "kills of a worker with a live run", "replays"):
-        assert int(counts[name]) > 0, done.stdout
+        assert counts[name] > 0, counts
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("store", "troubles"), [("sqlite", 4), ("postgres", 5)])
+def test_nothing_is_paid_for_twice_under_outages_freezes_and_clock_steps(tmp_path, store, troubles):
+    counts = soak(tmp_path, store, f"--troubles={troubles}")
+    assert {name.partition(" (")[0] for name in counts} >= {"outages", "freezes", "steps forward"}
+    assert counts["runs kept in memory"] > 0, counts
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +49,7 @@ def undisturbed(tmp_path_factory):
     ledger, path = Ledger(folder / "ledger"), folder / "runs.db"
 
     async def run_once():
-        async with Worker(make_agent(ledger), path, ledger, "only").runner as runner:
+        async with Worker(path, ledger, "only", UNDER_KILLS).runner as runner:
             await runner.run("buy")
         return await driver.read_store(path)
 
@@ -88,8 +101,19 @@ class Evidence:
     def leave_unfinished(self):
         self.stored.records[0] = attrs.evolve(self.stored.records[0], status="detached")
 
+    def pay_again(self, kind, **fields):
+        self.lines.append(next(line for line in self.lines if line["kind"] == kind) | fields)
+
+    def wake_displaced(self, *kinds):
+        """Have a run taken from its frozen worker, which then does these things in it."""
+        pid, run = self.lines[0]["pid"], {"run": "other", "call": "other/0"}
+        old, new = run | {"pid": pid, "owner": "old"}, run | {"pid": 0, "owner": "new"}
+        self.lines += [old | {"kind": "claim"}, {"kind": "frozen", "pid": 1, "worker": pid}]
+        self.lines += [new | {"kind": kind} for kind in ("claim", "ask", "replied")]
+        self.lines += [{"kind": "thawed", "pid": 1}, *(old | {"kind": kind} for kind in kinds)]
+
     def violations(self):
-        return driver.check(self.lines, self.stored)
+        return driver.check(self.lines, self.stored, troubled=True)
 
 
 @pytest.fixture
@@ -107,6 +131,9 @@ FALSIFIED = {
     "not that of its last attempt": lambda e: e.change_result("fetch", value={"attempt": 0}),
     "not that of its results": lambda e: next(iter(e.stored.states.values())).popitem(),
     "is detached": Evidence.leave_unfinished,
+    "/0 was paid for 2 times": lambda e: e.pay_again("replied"),
+    "was paid for, and is not stored": lambda e: e.pay_again("paid", attempt=2),
+    "a run that it had lost": lambda e: e.wake_displaced("replied", "ask"),
 }
 
 
@@ -120,4 +147,9 @@ def test_the_checks_can_fail(evidence, complaint):
 def test_a_frozen_owner_may_still_enter_the_attempt_that_it_had_committed(evidence):
     late = evidence.replace_owner()
     evidence.lines.append(late)
+    assert driver.check(evidence.lines, evidence.stored) == []
+
+
+def test_a_frozen_owner_may_finish_the_step_that_it_was_frozen_in(evidence):
+    evidence.wake_displaced("replied")
     assert evidence.violations() == []

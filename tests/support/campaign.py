@@ -9,6 +9,7 @@ import collections
 import concurrent.futures
 import functools
 import gc
+import itertools
 import math
 import os
 import random
@@ -30,6 +31,7 @@ from tests.support.programs.strategies import (
     programs,
 )
 from tests.support.soak.driver import soak
+from tests.support.soak.sites import SITES
 from trioagent.testing import RaceFound, ScenarioError, explore
 from trioagent.testing.races._schedule import KINDS as FAULTS
 from trioagent_bridge import choose_loop
@@ -128,6 +130,8 @@ def main():
     parser.add_argument("--schedules", type=int, default=1_000_000)
     parser.add_argument("--minutes", type=float, default=math.inf, help="for the schedules")
     parser.add_argument("--kills", type=int, default=500)
+    parser.add_argument("--troubles", type=int, default=0, help="outages, freezes and clock steps")
+    parser.add_argument("--stores", nargs="+", choices=SITES, default=["sqlite"], help="to soak")
     parser.add_argument("--seed", type=int, default=0, help="of the first program; they count up")
     parser.add_argument("--programs", nargs="+", choices=KINDS, default=list(KINDS), help="in turn")
     parser.add_argument("--processes", type=int, default=os.cpu_count())
@@ -136,11 +140,13 @@ def main():
         parser.error("bridged programs need Python 3.13 or older: pass --programs plain composed")
 
     broken = False
-    if args.kills:  # First, as it forks, and the pool has threads.
-        report = soak(args.kills, seed=args.seed)
+    soaks = [{"kills": args.kills}] * bool(args.kills)
+    soaks += [{"troubles": args.troubles}] * bool(args.troubles)
+    for store, length in itertools.product(args.stores, soaks):
+        report = soak(seed=args.seed, store=store, **length)
         print(*(f"{name}: {count}" for name, count in report.counts.items()), sep="\n")
-        print(*report.violations, f"violations under kills: {len(report.violations)}", sep="\n")
-        broken = bool(report.violations)
+        print(*report.violations, f"violations on {store}: {len(report.violations)}", sep="\n")
+        broken |= bool(report.violations)
 
     began, counts, failed, seen = time.monotonic(), collections.Counter(), 0, set()
     for done, (program, more, failure) in enumerate(outcomes(args), 1):

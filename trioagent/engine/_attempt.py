@@ -35,7 +35,7 @@ from ..records._calls import (
     outcome_of,
     possible_effect,
 )
-from ..records._errors import Refused
+from ..records._errors import Refused, StoreError
 from ..records._events import Question, ReceiptStatus, ToolReport, ToolResult, ToolUpdate
 from ..records._lifecycle import PHASES, WAITS_FOR_AN_ANSWER, Waiting
 from ..records._limits import MAX_UPDATE_SIZE, UPDATES_FOR_THE_MODEL
@@ -512,6 +512,8 @@ class Attempt(Work[ToolResult | ToolReport]):
         return self.step.event(kind, call_id=self.key, name=self.call.name, **fields)
 
     def _log_ignored(self, error: Exception) -> None:
+        if isinstance(error, StoreError) and isinstance(self.run.journal.failure, StoreError):
+            return  # A nested run has met the outage that this run's block is about to raise.
         what = "the tool %s (call %s of run %s) raised while it was stopping: %s"
         logger.warning(what, *self._names(), describe_error(error), exc_info=error)
 

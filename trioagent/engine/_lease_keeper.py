@@ -324,9 +324,9 @@ class LeaseKeeper:
             try:
                 if trio.current_time() >= self._renew_at:
                     await self._renew()
+                    failing = False  # A read proves nothing, as a full store can still be read.
                 elif self._by_run or self._must_look_for_stops:
                     await self._look_for_stops()
-                failing = False
             except StoreError as error:
                 if not failing:
                     logger.warning("cannot keep up the leases of live runs: %s", error)

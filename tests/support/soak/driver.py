@@ -1,17 +1,24 @@
-"""Real workers on one SQLite file, under random SIGKILL, SIGTERM and SIGSTOP.
+"""Real workers on one store, under random signals, or under outages, freezes and clock steps.
 
     python tests/support/soak/driver.py --kills 500 --seed 1
+    python tests/support/soak/driver.py --troubles 16 --store postgres
+
+With `--kills` they get SIGKILL, SIGTERM and SIGSTOP in quick succession. With `--troubles` nobody
+dies, so the ledger must show that nothing was paid for twice.
 
 The seed fixes the random choices but not the operating system's timing, so pass `--keep` to have
-the store and the ledger of a failure.
+the ledger of a failure, and its SQLite file.
 """
 
 import argparse
 import collections
 import contextlib
+import functools
+import itertools
 import multiprocessing
 import os
 import random
+import re
 import signal
 import sys
 import tempfile
@@ -21,14 +28,22 @@ from pathlib import Path
 import attrs
 import trio
 
-from tests.support.soak.worker import LEASE, Ledger, Worker, content, make_agent
-from trioagent import Runner, SQLiteStore, ToolResult
+from tests.support.soak.payments import check_payments, displaced_owners
+from tests.support.soak.sites import SITES
+from tests.support.soak.worker import UNDER_KILLS, UNDER_TROUBLES, Ledger, Worker, content, work
+from trioagent import Runner, ToolResult
 from trioagent.testing import audit
 
 WORKERS = 3
 SIGNALS = {signal.SIGKILL: 7, signal.SIGTERM: 1, signal.SIGSTOP: 2}
 # Seconds that a worker may take to drain, and the last worker to finish what is left.
 PATIENCE = 60
+# What the runtime rightly logs after deaths and freezes, and what only while its store is away.
+LOGGED_OF_SIGNALS = "has gone down with|with no progress"
+LOGGED_OF_TROUBLES = "is kept in memory|no longer owned here|cannot keep up|stood still"
+# The driver has threads, so the workers are forked from a process that has none.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["tests.support.soak.preload"])
 
 
 @attrs.define
@@ -50,34 +65,93 @@ class Stored:
     states: dict[str, dict]
 
 
-def soak(kills, seed=0, folder=None):
-    """Soak until `kills` workers have been killed, and return a `Report`.
-
-    It forks, so call it with no other thread, Trio loop or open store in the process.
-    """
+def soak(kills=0, seed=0, folder=None, *, troubles=0, store="sqlite"):
+    """Soak until `kills` workers have been killed, or for so many `troubles`. Return a `Report`."""
     with contextlib.ExitStack() as stack:
         folder = Path(folder or stack.enter_context(tempfile.TemporaryDirectory()))
         began, report = time.monotonic(), Report()
-        store, ledger = SQLiteStore(folder / "runs.db"), Ledger(folder / "ledger")
-        agent = make_agent(ledger)
-        with contextlib.closing(_Fleet(agent, store, ledger, seed, report)) as fleet:
-            fleet.harass(kills, deadline=began + PATIENCE + kills)
-        trio.run(_finish_all, Worker(agent, store, ledger, "last"), report)
-        lines, stored = ledger.read(), trio.run(read_store, store)
-        report.violations += [*check(lines, stored), *map(str, trio.run(audit, store))]
+        site, ledger = SITES[store](folder, stack), Ledger(folder / "ledger")
+        pace = UNDER_TROUBLES if troubles else UNDER_KILLS
+        with (
+            ledger.through_a_pipe() as piped,
+            contextlib.closing(_Fleet(site, piped, pace, seed, report)) as fleet,
+        ):
+            if troubles:
+                fleet.trouble(troubles, ledger)
+            else:
+                fleet.harass(kills, deadline=began + PATIENCE + kills)
+            fleet.drain()
+        trio.run(_finish_all, Worker(site.make_store(), ledger, "last", pace), report)
+        lines, stored = ledger.read(), trio.run(read_store, site.make_store())
+        report.violations += check(lines, stored, troubled=bool(troubles))
+        report.violations += map(str, trio.run(audit, site.make_store()))
+        if troubles:
+            woken = [each for each in displaced_owners(lines).values() if each]
+            report.counts["owners that woke to find their run taken"] = len(woken)
         report.counts.update(_count(lines, stored), seconds=round(time.monotonic() - began))
     return report
 
 
 class _Fleet:
-    def __init__(self, agent, store, ledger, seed, report):
-        self._setup, self._ledger, self._report = (agent, store, ledger), ledger, report
+    def __init__(self, site, ledger, pace, seed, report):
+        self._site, self._ledger, self._pace, self._report = site, ledger, pace, report
         self._random = random.Random(seed)
         self._started = 0
         self._awake = []
         self._frozen = {}  # To when each is continued.
         self._draining = []
         report.counts.update(dict.fromkeys((each.name for each in SIGNALS), 0))
+
+    def trouble(self, count, ledger):
+        """Cause the site's troubles in turn. As each ends, a new worker replaces an old one."""
+        site, offsets = self._site, collections.Counter()
+
+        def outage(name):
+            with site.outages[name]([process.pid for process in self._awake]):
+                time.sleep(1.25 * self._pace.lease)
+
+        def freeze(name):
+            self._hit(self._awake.pop(self._random.randrange(WORKERS)), signal.SIGSTOP)
+            time.sleep(1.75 * self._pace.lease)
+            self._thaw(float("inf"))
+
+        def step(name, seconds):
+            offsets[name] += seconds
+            site.clocks[name](offsets[name])
+
+        troubles = [(name, "outages", outage) for name in site.outages]
+        troubles += [("a worker", "freezes", freeze)]
+        for seconds, way in (60, "steps forward"), (-60, "steps back"):
+            troubles += [
+                (name, way, functools.partial(step, seconds=seconds)) for name in site.clocks
+            ]
+        for _ in range(WORKERS):
+            self._fork()
+        for name, kind, cause in itertools.islice(itertools.cycle(troubles), count):
+            self._wait_until_at_work(ledger)
+            time.sleep(self._random.uniform(0, self._pace.tool_seconds))
+            self._ledger.note("trouble", text=f"{kind} ({name})")
+            cause(name)
+            self._report.counts[f"{kind} ({name})"] += 1
+            self._fork()
+            # The newcomer has had its chance to take a run too early once it has waited so long.
+            time.sleep(self._pace.lease / 3)
+            self._wait_until_at_work(ledger)
+            self._hit(self._awake.pop(0), signal.SIGTERM)
+            for process in list(self._draining):
+                self._reap_drained(process)
+        site.set_wall_clock(0)  # The last worker has the true time.
+
+    def _wait_until_at_work(self, ledger):
+        """Wait until each worker has entered a tool anew."""
+        since, deadline = len(ledger.read()), time.monotonic() + PATIENCE
+        while idle := {process.pid for process in self._awake if process.is_alive()} - {
+            line["pid"] for line in ledger.read(since) if line["kind"] == "enter"
+        }:
+            if time.monotonic() > deadline:
+                self._report.violations.append(f"the workers {idle} never got back to work")
+                break
+            time.sleep(0.1)
 
     def harass(self, kills, deadline):
         while self._report.counts["SIGKILL"] < kills:
@@ -93,6 +167,8 @@ class _Fleet:
             self._thaw(time.monotonic())
             for process in [each for each in self._draining if not each.is_alive()]:
                 self._reap_drained(process)
+
+    def drain(self):
         self._thaw(float("inf"))
         while self._awake:
             self._hit(self._awake.pop(), signal.SIGTERM)
@@ -106,10 +182,9 @@ class _Fleet:
 
     def _fork(self):
         self._started += 1
-        worker = Worker(*self._setup, name=self._started)
-        process = multiprocessing.get_context("fork").Process(
-            target=worker.main, args=(self._random.random(), os.getpid())
-        )
+        site, seed = self._site, self._random.random()
+        args = site.make_store, site.wall_clock, self._ledger, self._started, self._pace, seed
+        process = PROCESSES.Process(target=work, args=args)
         process.start()
         self._awake.append(process)
 
@@ -124,11 +199,15 @@ class _Fleet:
         elif which == signal.SIGTERM:
             self._draining.append(process)
         else:
-            self._frozen[process] = time.monotonic() + LEASE * self._random.uniform(1.5, 3)
+            self._ledger.note("frozen", worker=process.pid)
+            self._frozen[process] = time.monotonic() + self._pace.lease * self._random.uniform(
+                1.5, 3
+            )
         self._report.counts[which.name] += 1
 
     def _thaw(self, now):
         for process in [each for each, until in self._frozen.items() if until <= now]:
+            self._ledger.note("thawed", worker=process.pid)
             if process.is_alive():
                 os.kill(process.pid, signal.SIGCONT)
             del self._frozen[process]
@@ -154,8 +233,9 @@ class _Fleet:
 async def _finish_all(worker, report):
     async with worker.runner as runner:
         with trio.move_on_after(PATIENCE):
-            while await runner.recover():
-                pass
+            # PostgreSQL cannot tell that a worker was killed, until its lease has lapsed.
+            while await runner.recover() or await runner.runs(status="running"):  # noqa: ASYNC110
+                await trio.sleep(0.05)
             # `recover` rightly gives up on a run whose workers were hit three times in a row.
             failed = [r for r in await runner.runs(status="failed") if "no progress" in r.error]
             report.counts["runs that recover gave up on, resumed at the end"] = len(failed)
@@ -176,9 +256,16 @@ async def read_store(store):
     return stored
 
 
-def check(lines, stored):
+def check(lines, stored, *, troubled=False):
     """Return what is wrong between the ledger's lines and the store."""
-    return [*_check_ledger(lines, stored), *_check_runs(lines, stored)]
+    found = [*_check_ledger(lines, stored), *_check_runs(lines, stored)]
+    for line in lines:
+        expected = LOGGED_OF_TROUBLES if troubled else LOGGED_OF_SIGNALS
+        if line["kind"] == "warning" and not re.search(expected, line["text"]):
+            found.append(f"a worker logged: {line['text']}")
+        elif line["kind"] == "store error" and not troubled:
+            found.append(f"a worker's store failed: {line['text']}")
+    return found + (check_payments(lines, stored) if troubled else [])
 
 
 def _check_ledger(lines, stored):
@@ -213,8 +300,6 @@ def _check_ledger(lines, stored):
                 ready.add(pid)
             case {"kind": "terminated", "worker": pid} if pid in ready:
                 yield f"worker {pid} died of SIGTERM, and did not drain"
-            case {"kind": "warning", "text": text}:
-                yield f"a worker logged: {text}"
 
     for call, result in stored.results.items():
         if result.error_code is not None:
@@ -274,22 +359,28 @@ def _count(lines, stored):
             result.error_code == "CALL_INTERRUPTED" for result in stored.results.values()
         ),
         "committed attempts entered late by a stale owner": late,
+        "runs kept in memory": sum("is kept in memory" in line.get("text", "") for line in lines),
     }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--kills", type=int, default=500)
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--kills", type=int, default=500)
+    length.add_argument("--troubles", type=int, default=0)
+    parser.add_argument("--store", choices=SITES, default="sqlite")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, help="a new folder for the store and the ledger")
     options = parser.parse_args()
-    if options.kills < 1:
-        parser.error("--kills must be at least 1")
+    if options.kills < 1 or options.troubles < 0:
+        parser.error("--kills and --troubles must be at least 1")
     if options.keep is not None:
         if options.keep.exists():
             parser.error(f"{options.keep} exists: name a new folder")
         options.keep.mkdir(parents=True)
-    report = soak(options.kills, options.seed, options.keep)
+    report = soak(
+        options.kills, options.seed, options.keep, troubles=options.troubles, store=options.store
+    )
     print(report)
     return 1 if report.violations else 0
 
