@@ -64,6 +64,11 @@ def test_a_freeze_repeats_only_a_payment_that_was_made_and_not_yet_stored():
         assert "pay is cancelled" not in timeline
 
 
+def test_a_worker_that_was_frozen_as_its_claim_was_stored_asks_no_model():
+    for step in range(12):
+        assert explore(payment(), replay=Schedule([Fault("freeze", step, "taken")])).singles == 1
+
+
 def test_a_frozen_workers_run_is_aborted_only_where_aborts_are_tried():
     def possible(*faults):
         return explore(payment(), faults=faults, budget=1).possible_singles
@@ -120,7 +125,7 @@ def test_a_token_of_the_first_release_takes_the_steps_that_it_took_there(kind, r
 
 
 @pytest.mark.parametrize(
-    ("composed", "share"), [(False, 30), pytest.param(True, 8, marks=pytest.mark.slow)]
+    ("composed", "share"), [(False, 30), pytest.param(True, 12, marks=pytest.mark.slow)]
 )
 def test_any_program_keeps_the_promises_through_any_trouble(composed, share):
     kinds = [*TROUBLES, "write", "abort", "detach", "crash"]

@@ -30,6 +30,8 @@ OWNERSHIP_MUTANTS = [
            "self._on_waking(gap)", "pass")),
     ("freeze", Mutant(3, "the store's answer after a freeze is ignored", Keeper._woke,
            "self._renewed(leases, began, stops)", "pass")),
+    ("freeze", Mutant(3, "a claim from before a freeze is trusted", _freezes.FreezeWatch.repeat,
+           "= gap", "= 0.0")),
     ("freeze", Mutant(5, "a freeze stops the runs that nobody has taken", Keeper._woke,
            "self._renewed(leases, began, stops)", "self._stop_lapsed(gap)")),
     ("clock", Mutant(8, "a step forward is not noticed", _disruptions.Disruptions.clock_read,

@@ -29,7 +29,7 @@ class FreezeWatch(trio.abc.Instrument):
 
     def __init__(self, wall_clock: Callable[[], float], on_waking: Callable[[float], None]) -> None:
         self._now, self._on_waking = wall_clock, on_waking
-        self._pulse_at = 0.0
+        self._pulse_at = self._gap_to_repeat = 0.0
         self._interval = self._longest_gap = math.inf
         self._sleep = trio.CancelScope()
 
@@ -53,8 +53,13 @@ class FreezeWatch(trio.abc.Instrument):
             self._look()
             self._pulse_at = self._now()
 
+    def repeat(self, gap: float) -> None:
+        """Report a gap once more, before the next step of any task."""
+        self._gap_to_repeat = gap
+
     def _look(self, _: object = None) -> None:
-        if (gap := abs(self._now() - self._pulse_at)) > self._longest_gap:
+        if (gap := abs(self._now() - self._pulse_at) + self._gap_to_repeat) > self._longest_gap:
+            self._gap_to_repeat = 0.0
             self._on_waking(gap)
             self._pulse_at = self._now()
 

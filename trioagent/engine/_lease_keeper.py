@@ -64,6 +64,8 @@ class Lease:
     good_until: float
     # Set once the owner has queued its last write, which takes its own name off the row.
     letting_go: bool = False
+    # For how long the process stood still while the claim was on its way, if it did.
+    frozen_for: float = 0.0
 
 
 @attrs.define(eq=False)
@@ -252,6 +254,9 @@ class LeaseKeeper:
             lease, before = self._by_owner.get(row.owner or ""), self._by_run.get(row.id)
             if lease is not None:
                 self._by_run[row.id] = lease
+                if lease.frozen_for:  # This news may be from before the freeze.
+                    self._freezes.repeat(lease.frozen_for)
+                    lease.frozen_for = 0.0
             elif before is not None:
                 del self._by_run[row.id]
             if row.reason is not None:
@@ -360,6 +365,9 @@ class LeaseKeeper:
     def _woke(self, gap: float) -> None:
         """Ask the store whether the runs are still ours. No task runs until it has answered."""
         began, leases = trio.current_time(), list(self._by_run.values())
+        for lease in self._by_owner.values():
+            if self._by_run.get(lease.run_id) is not lease and not lease.letting_go:
+                lease.frozen_for = gap
         if not leases:
             return
         try:

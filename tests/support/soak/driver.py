@@ -30,7 +30,15 @@ import trio
 
 from tests.support.soak.payments import check_payments, displaced_owners
 from tests.support.soak.sites import SITES
-from tests.support.soak.worker import UNDER_KILLS, UNDER_TROUBLES, Ledger, Worker, content, work
+from tests.support.soak.worker import (
+    UNDER_KILLS,
+    UNDER_TROUBLES,
+    Ledger,
+    Worker,
+    content,
+    noting_logs,
+    work,
+)
 from trioagent import Runner, ToolResult
 from trioagent.testing import audit
 
@@ -81,7 +89,8 @@ def soak(kills=0, seed=0, folder=None, *, troubles=0, store="sqlite"):
             else:
                 fleet.harass(kills, deadline=began + PATIENCE + kills)
             fleet.drain()
-        trio.run(_finish_all, Worker(site.make_store(), ledger, "last", pace), report)
+        with noting_logs(ledger):
+            trio.run(_finish_all, Worker(site.make_store(), ledger, "last", pace), report)
         lines, stored = ledger.read(), trio.run(read_store, site.make_store())
         report.violations += check(lines, stored, troubled=bool(troubles))
         report.violations += map(str, trio.run(audit, site.make_store()))

@@ -1,4 +1,4 @@
-"""Loads what a worker needs into the process that workers are forked from, so they start at once."""
+"""Loads all that a worker needs into the process that it is forked from, so it starts at once."""
 
 import tests.support.soak.driver
 import trioagent.stores.postgres._threads  # noqa: F401

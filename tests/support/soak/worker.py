@@ -195,8 +195,18 @@ def work(make_store, wall_clock, ledger, name, pace, seed):
     random.seed(seed)
     true_time = time.time
     time.time = lambda: true_time() + wall_clock.value
-    logging.getLogger("trioagent").addHandler(_Complaints(ledger))
-    trio.run(Worker(make_store(timeout=pace.timeout), ledger, name, pace).serve)
+    with noting_logs(ledger):
+        trio.run(Worker(make_store(timeout=pace.timeout), ledger, name, pace).serve)
+
+
+@contextlib.contextmanager
+def noting_logs(ledger):
+    logger, handler = logging.getLogger("trioagent"), _Complaints(ledger)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
 
 
 class _Complaints(logging.Handler):

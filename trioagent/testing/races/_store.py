@@ -77,6 +77,8 @@ class ProcessStore(MemoryStore):
         self._processes = others
         self._clock, self._on_commit = clock, on_commit
         self._offset = 0.0
+        self._report = self._watcher
+        self._unreported: list[Sequence[Any]] = []
         if others:
             self._tables = others[0]._tables
         others.append(self)
@@ -120,7 +122,8 @@ class ProcessStore(MemoryStore):
     def poll(self, row: Any) -> None:
         """Tell this process of a change to a run that it owns, as a real store's poll would."""
         if not self.impaired and self.owns(row) and not self.is_away(write=False):
-            self._watcher([row])
+            self._report_commits()
+            self._report([row])
 
     def look_for_stops(self) -> None:
         """Have this process read the store and its clock, as a real one does every so often."""
@@ -138,6 +141,9 @@ class ProcessStore(MemoryStore):
     async def _open(self, watcher: Callable[[Sequence[Any]], None]) -> None:
         await super()._open(watcher)
         self._offset = 0.0  # All processes share a clock.
+        self._report = watcher
+        if self._is_shared:  # It hears of a commit only with the answer, as from a thread.
+            self._watcher = self._unreported.append
 
     async def _transact(self, job: Callable[[Transaction], T], *, write: bool) -> T:
         if write:
@@ -163,14 +169,26 @@ class ProcessStore(MemoryStore):
         # Things can also happen between the commit and the writer learning of it.
         await trio.lowlevel.cancel_shielded_checkpoint()
         if write and self.is_away(write=False):
-            await self._outwait(write=True)
+            try:
+                await self._outwait(write=True)
+            except StoreError:
+                self._unreported.clear()
+                raise
             self._disruptions.served(write=True)
+        if write:
+            self._report_commits()
         return result
+
+    def _report_commits(self) -> None:
+        while self._unreported:
+            self._report(self._unreported.pop(0))
 
     def _write_blocking(self, job: Callable[[Transaction], T], seconds: float) -> T:
         if self.is_away() or self.crashed or self.unstalled is not None:
             raise self._failure("the race kit keeps this process from its store")
-        return self.run_now(job, write=True)
+        result = self.run_now(job, write=True)
+        self._report_commits()
+        return result
 
     def run_now(self, job: Callable[[Transaction], T], *, write: bool) -> T:
         """Run a transaction within this scheduler step, whatever fault has landed."""
