@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import socket
 import struct
 import tempfile
@@ -16,6 +17,7 @@ from tests.server.adk.script import SESSIONS, said
 from tests.server.serving import events_in, serving
 from tests.support.basics import scripted
 from trioagent import Runner, tool
+from trioagent.server import App
 from trioagent.testing import call
 
 MIB = 2**20
@@ -211,3 +213,32 @@ async def test_stalled_http2_readers_keep_little_memory():
             for _ in range(10):
                 await stack.enter_async_context(await ask(client, "/runs/r/tree", http2=True))
             assert kept() < 48 * MIB
+
+
+@pytest.mark.parametrize("path", ["/runs/r/events", "/runs/r/tree"])
+async def test_an_http2_stream_that_is_reset_ends_its_request(path, monkeypatch):
+    """A proxy does this when its own client leaves, and goes on using the connection."""
+    handle, (ended, endings) = App.__call__, trio.open_memory_channel(math.inf)
+
+    async def noting_the_end(app, scope, receive, send):
+        await handle(app, scope, receive, send)
+        ended.send_nowait(scope["path"])
+
+    monkeypatch.setattr(App, "__call__", noting_the_end)
+    async with serving(desk(call("big", size=MIB))) as client:
+        await begin(client)
+        assert await endings.receive() == "/runs"
+        proxy = h2.connection.H2Connection()
+        proxy.initiate_connection()
+        proxy.increment_flow_control_window(MIB)
+        head = {":method": "GET", ":path": path, ":scheme": "http", ":authority": "localhost"}
+        async with await trio.open_tcp_stream("127.0.0.1", client.base_url.port) as stream:
+            for stream_id in (1, 3):
+                proxy.send_headers(stream_id, list(head.items()), end_stream=True)
+                await stream.send_all(proxy.data_to_send())
+                while proxy.remote_flow_control_window(stream_id):
+                    proxy.receive_data(await stream.receive_some())
+                proxy.reset_stream(stream_id)
+                await stream.send_all(proxy.data_to_send())
+                with trio.fail_after(30):
+                    assert await endings.receive() == path

@@ -1,4 +1,4 @@
-"""This module mends two ways in which a connection under hypercorn keeps what it should not.
+"""This module mends the ways in which a connection under hypercorn keeps what it should not.
 
 It reaches into hypercorn's classes, which is why the project requires one minor version of it.
 """
@@ -8,6 +8,7 @@ from typing import Any
 import trio
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
+from hypercorn.events import Event
 from hypercorn.protocol.h2 import H2Protocol, StreamBuffer
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
@@ -28,12 +29,25 @@ class Connection(TCPServer):
         await self.context.terminated.set()
 
     async def _read_data(self) -> None:
+        handle = self.protocol.handle
+
+        async def handle_and_tidy(event: Event) -> None:
+            await handle(event)
+            await self._close_abandoned_buffers()
+
+        self.protocol.handle = handle_and_tidy  # type: ignore[method-assign]
         await super()._read_data()
-        # The client has gone. hypercorn would still keep its socket for the whole idle timeout, and
-        # an HTTP/2 response would wait for ever for the client to take more.
+        # The client has gone. hypercorn would still keep its socket for the whole idle timeout.
         await self.close_when_idle()
-        for buffer in list(self._http2_buffers().values()):
-            await buffer.close()
+
+    async def _close_abandoned_buffers(self) -> None:
+        """Free each HTTP/2 response that would wait for ever for its client to take more.
+
+        A proxy resets only the stream of a client that has left, and keeps the connection.
+        """
+        if isinstance(protocol := self.protocol.protocol, H2Protocol):
+            for stream_id in protocol.stream_buffers.keys() - protocol.streams.keys():
+                await protocol.stream_buffers[stream_id].close()
 
     async def _handle_request(self, scope: Scope, receive: Receive, send: Any) -> None:
         # When an HTTP/2 client takes no more, hypercorn goes on filling its buffer without limit.
