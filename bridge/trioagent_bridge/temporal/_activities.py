@@ -41,6 +41,8 @@ from ._payloads import (
 )
 
 _BUSY_PAUSE = 0.2
+# A run that has lost its owner reads as "detached".
+_OWNED = ("queued", "running")
 
 
 class Activities:
@@ -100,6 +102,10 @@ class Activities:
         target = await to_target(work)
         while True:
             record = await self._find(target)
+            if record is not None and record.status in _OWNED:
+                # Its owner may yet store a Detach, as after an outage, which a claim would undo.
+                await self._wait_for_owner(target.run_id)
+                continue
             if record is not None and _stays_at_rest(record, target):
                 return to_result(record)
             if record is not None and isinstance(record.reason, LeaseLost):
@@ -107,11 +113,7 @@ class Activities:
             try:
                 record = await self._run(self._block(target, record))
             except RunBusy:
-                # This ends when the owner lets go, or when the lease of a dead one lapses.
-                async for _ in self._runner.events(target.run_id):
-                    pass
-                # After an outage, an owner whose lease has lapsed may keep its run a little longer.
-                await asyncio.sleep(_BUSY_PAUSE)
+                await self._wait_for_owner(target.run_id)
             except BadAnswer as error:
                 logger.warning("run %s was not answered: %s", target.run_id, error)
                 target = _without_refused(target, error)
@@ -119,6 +121,13 @@ class Activities:
                 if record.status == "detached" and isinstance(record.reason, Handover):
                     raise handed_over(target.run_id)
                 return to_result(record)
+
+    async def _wait_for_owner(self, run_id: str) -> None:
+        """Return once the run's owner has let go, or the lease of a dead one has lapsed."""
+        async for _ in self._runner.events(run_id):
+            pass
+        # After an outage, an owner whose lease has lapsed may keep its run a little longer.
+        await asyncio.sleep(_BUSY_PAUSE)
 
     async def _run(self, block: AbstractAsyncContextManager[AsyncioRun, None]) -> RunRecord:
         async with block as run:

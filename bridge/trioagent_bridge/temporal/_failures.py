@@ -17,6 +17,7 @@ from trioagent import (
     RunIncompatible,
     RunNotFound,
     SessionBusy,
+    StoreError,
     ToolResult,
     TrioAgentError,
 )
@@ -56,9 +57,14 @@ def to_failure(error: Exception, run_id: str, setbacks: int = 0) -> ApplicationE
     return ApplicationError(
         message[:KEPT_TEXT],
         type=kind,
-        non_retryable=isinstance(error, _PERMANENT) or setbacks >= _MAX_SETBACKS,
+        non_retryable=_is_permanent(error) or setbacks >= _MAX_SETBACKS,
         next_retry_delay=timedelta(seconds=4 ** (setbacks - 1)) if setbacks else None,
     )
+
+
+def _is_permanent(error: Exception) -> bool:
+    # Each retry of a write that the store will never take would make the call behind it again.
+    return error._is_refusal if isinstance(error, StoreError) else isinstance(error, _PERMANENT)
 
 
 async def count_setbacks(runner: AsyncioRunner, run_id: str) -> int:
