@@ -84,6 +84,11 @@ def test_the_token_of_a_trouble_replays():
         explore(payment(), replay=found.value.token)
 
 
+def test_an_owner_with_a_short_lease_is_back_before_a_newcomer_takes_its_run():
+    for lease, step in itertools.product([0.3, 0.5, 0.7], [10, 20]):
+        explore(payment(0.05, lease=lease), replay=Schedule([Fault("outage", step)]))
+
+
 def test_a_run_of_days_needs_a_longer_lease():
     schedule = Schedule([Fault("clock", 14)])
     with pytest.raises(ScenarioError, match="a longer lease="):

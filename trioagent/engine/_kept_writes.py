@@ -31,6 +31,8 @@ logger = logging.getLogger("trioagent")
 
 # The longest is short, because after an outage a claimant waits only a moment for a silent owner.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
+# That moment shrinks with the lease, so an owner also tries at least this often in each lease.
+TRIES_PER_LEASE = 12
 # For how long new tries are begun once the last runner on the store is leaving.
 _SECONDS_ON_LEAVING = 10.0
 _STORE_WAS_AWAY = Stopped(Handover("its store was away"))
@@ -142,9 +144,11 @@ class KeptWrites:
                     for root_id in list(self._trees):
                         nursery.start_soon(self._store_tree, root_id)
                 self._tried.unpark_all()
-                with trio.move_on_after(pause if self._trees else 0) as self._pause:
+                leases = (run.row.lease for tree in self._trees.values() for run in tree.runs)
+                pause = min(pause, min(leases, default=0) / TRIES_PER_LEASE)
+                with trio.move_on_after(pause) as self._pause:
                     await trio.sleep_forever()
-                pause = min(2 * pause, _LONGEST_PAUSE)
+                pause = min(max(2 * pause, _FIRST_PAUSE), _LONGEST_PAUSE)
         self._give_up()
 
     async def _store_tree(self, root_id: str) -> None:

@@ -35,7 +35,7 @@ from ..transactions._lookups import existing, is_owned, is_silent, tree
 from ..transactions._reads import read_record, stop_requests
 from ..transactions._stops import HasHandler, check_latest, request_stop
 from ._freezes import FreezeWatch
-from ._kept_writes import KeptWrites
+from ._kept_writes import TRIES_PER_LEASE, KeptWrites
 from ._resources import Resources
 
 logger = logging.getLogger("trioagent")
@@ -336,7 +336,8 @@ class LeaseKeeper:
                 if not failing:
                     logger.warning("cannot keep up the leases of live runs: %s", error)
                 failing = True
-                self._renew_at = min(self._renew_at, trio.current_time() + _RENEW_AGAIN_AFTER)
+                pause = min(_RENEW_AGAIN_AFTER, self._shortest_lease / TRIES_PER_LEASE)
+                self._renew_at = min(self._renew_at, trio.current_time() + pause)
                 self._stop_lapsed()
 
     async def _look_for_stops(self) -> None:

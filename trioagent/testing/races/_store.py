@@ -150,7 +150,7 @@ class ProcessStore(MemoryStore):
             # As on a real store, things can happen between asking for a write and its commit.
             await trio.lowlevel.cancel_shielded_checkpoint()
             if self.unstalled is not None:
-                with trio.move_on_after(self._transaction_timeout, shield=True):
+                with trio.move_on_after(self._timeout or self._transaction_timeout, shield=True):
                     await self.unstalled.wait()
             if self.fail_next_write:
                 self.fail_next_write = False
