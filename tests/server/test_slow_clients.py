@@ -149,6 +149,16 @@ async def test_a_full_backlog_cuts_off_a_stalled_reader(path, caplog):
     assert caplog.text.count("max_backlog") == 1
 
 
+async def test_a_response_is_not_cut_off_to_make_room_for_its_own_rest():
+    runner = desk(call("big"), call("big"))
+    async with serving(runner, max_backlog=SIZE + MIB) as client:
+        async with stalled(client, "/runs", {"message": "go", "run_id": "r"}) as read_on:
+            async for _ in runner.events("r"):
+                pass
+            await trio.testing.wait_all_tasks_blocked()
+            assert events_in(await read_on())[-1]["status"] == "completed"
+
+
 @pytest.mark.slow
 async def test_with_no_temporary_folder_responses_wait_in_memory(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))

@@ -11,6 +11,7 @@ import io
 import tempfile
 from typing import IO
 
+from starlette.responses import Response
 from starlette.types import Scope, Send
 
 from ._errors import logger
@@ -30,40 +31,50 @@ class Backlog:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._total = self._in_memory = 0
-        # Each with its size. The one that was read from longest ago is first.
-        self._files: dict[IO[bytes], int] = {}
+        # Each response's files, with their sizes. The response that was read longest ago is first.
+        self._held: dict[Response, dict[IO[bytes], int]] = {}
 
-    def hold(self, data: bytes) -> IO[bytes]:
+    def hold(self, response: Response, data: bytes) -> IO[bytes]:
         """Return `data` as a file to `send`. The caller must `release` it."""
         if (size := len(data)) <= PIECE:
             return io.BytesIO(data)
-        while self._files and self._total + size > self._limit:
-            logger.warning("a response was cut off: slow clients have filled max_backlog")
-            self.release(next(iter(self._files)))
+        if self._total + size > self._limit:
+            self._make_room(response, size)
         file = _on_disk(data) if self._in_memory + size > _MOST_IN_MEMORY else None
         if file is None:
             file = io.BytesIO(data)
             self._in_memory += size
         self._total += size
-        self._files[file] = size
+        self._held.setdefault(response, {})[file] = size
         return file
 
-    def release(self, file: IO[bytes]) -> None:
-        size = self._files.pop(file, 0)
+    def release(self, response: Response, file: IO[bytes]) -> None:
+        files = self._held.get(response, {})
+        size = files.pop(file, 0)
+        if not files:
+            self._held.pop(response, None)
         self._total -= size
         if isinstance(file, io.BytesIO):
             self._in_memory -= size
         file.close()
 
-    async def send(self, file: IO[bytes], send: Send) -> None:
+    async def send(self, response: Response, file: IO[bytes], send: Send) -> None:
         """Send a held file as more of a response's body, or raise `Dropped` part of the way."""
         while not file.closed:
             if not (piece := file.read(PIECE)):
                 return
-            if file in self._files:
-                self._files[file] = self._files.pop(file)
+            if response in self._held:
+                self._held[response] = self._held.pop(response)
             await send({"type": "http.response.body", "body": piece, "more_body": True})
         raise Dropped
+
+    def _make_room(self, response: Response, size: int) -> None:
+        for other in [each for each in self._held if each is not response]:
+            if self._total + size <= self._limit:
+                return
+            logger.warning("a response was cut off: slow clients have filled max_backlog")
+            for file in list(self._held[other]):
+                self.release(other, file)
 
 
 async def cut_off(scope: Scope, send: Send) -> None:

@@ -28,17 +28,17 @@ class _LargeResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         backlog: Backlog = scope[BACKLOG]
-        file, self.body = backlog.hold(bytes(self.body)), b""
+        file, self.body = backlog.hold(self, bytes(self.body)), b""
         head = {"status": self.status_code, "headers": self.raw_headers}
         try:
             await send({"type": "http.response.start", **head})
-            await backlog.send(file, send)
+            await backlog.send(self, file, send)
         except Dropped:
             await cut_off(scope, send)
         else:
             await send({"type": "http.response.body"})
         finally:
-            backlog.release(file)
+            backlog.release(self, file)
 
 
 def json_response(

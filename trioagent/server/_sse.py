@@ -84,7 +84,7 @@ class EventStream(Response):
     async def _hold_next(self, backlog: Backlog) -> IO[bytes] | None:
         async with self._reading:
             if data := await self._encode_next():
-                return backlog.hold(data)
+                return backlog.hold(self, data)
             rest, self._rest = self._rest, None
             return rest
 
@@ -109,12 +109,12 @@ class EventStream(Response):
         with contextlib.suppress(Exception):
             await self._run.wait()
         async with self._reading:
-            self._rest = rest = backlog.hold(await self._encode_rest())
+            self._rest = rest = backlog.hold(self, await self._encode_rest())
             self._run = None
         try:
             await trio.sleep_forever()
         finally:
-            backlog.release(rest)
+            backlog.release(self, rest)
 
     async def _encode_rest(self) -> bytes:
         pieces = []
@@ -131,18 +131,18 @@ class EventStream(Response):
     async def _comment(self, backlog: Backlog, send: Send) -> None:
         while True:
             await trio.sleep(self._keep_alive)
-            await self._write(backlog, backlog.hold(b": keep-alive\n\n"), send)
+            await self._write(backlog, backlog.hold(self, b": keep-alive\n\n"), send)
 
     async def _write(self, backlog: Backlog, file: IO[bytes], send: Send) -> None:
         try:
             async with self._sending:
-                await backlog.send(file, send)
+                await backlog.send(self, file, send)
         except OSError:
             # Some servers raise once the client has left. Every server tells `_watch`, so this task
             # waits to be cancelled by that.
             await trio.sleep_forever()
         finally:
-            backlog.release(file)
+            backlog.release(self, file)
 
 
 def _encode(item: object) -> bytes:
