@@ -3,6 +3,7 @@
 import math
 import time
 from datetime import timedelta
+from unittest import mock
 
 import attrs
 import pytest
@@ -28,6 +29,7 @@ from trioagent import (
     UserMessage,
 )
 from trioagent.runner import _runner
+from trioagent.stores.sql import _transaction
 from trioagent.testing import audit, call
 from trioagent.transactions import _deleting
 
@@ -146,6 +148,27 @@ async def test_a_cancel_ends_a_prune_between_batches(store, between_batches):
             await runner.prune(older_than=DAY)
         assert scope.cancelled_caught
         assert await left(runner) == ["2", "3", "4"]
+
+
+@pytest.mark.parametrize("shape", ["long", "nested"])
+async def test_a_prune_does_not_read_all_sessions_again_for_each_batch(
+    tmp_path, monkeypatch, shape
+):
+    tools = [AgentTool(scripted("inner", name="child"))]
+    agent = scripted([call("child", request=str(n)) for n in range(3)], "done", tools=tools)
+    async with Runner(agent, store=tmp_path / "runs.db") as runner:
+        for name in map(str, range(16)):
+            if shape == "long":
+                await runner.import_session(aged(name, 9, turns=4))
+            else:
+                await runner.run("go", session=name)
+        assert len(await runner.runs()) == 64
+        monkeypatch.setattr(_deleting, "_RUNS_A_BATCH", 4)
+        decode = mock.Mock(wraps=_transaction.decode_row)
+        monkeypatch.setattr(_transaction, "decode_row", decode)
+        assert await runner.prune(older_than=0) == 16
+        assert 64 <= decode.call_count < 5 * 64
+        assert await left(runner) == []
 
 
 @pytest.mark.parametrize("age", [-1, math.nan, math.inf, timedelta(days=-1), "7d", None, True])

@@ -23,8 +23,8 @@ from typing import Any, NamedTuple
 from ._events import Event, Question, StateEvent
 from ._history import History
 
-# A checkpoint is made once it saves reading this many events more than it has entries. So it is
-# never made of a history that is all still shown, and its size is paid for by the events before it.
+# A checkpoint is made once it saves reading this many events more than it has entries. So its size
+# is paid for by the events that it leaves out.
 _LEAST_SAVING = 64
 
 

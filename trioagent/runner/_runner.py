@@ -407,8 +407,8 @@ class Runner:
         deleted = 0
         while position is not None:
             look = functools.partial(find_stale, app=app, before=before, after=position)
-            keys, position = await keeper.read(look)
-            if keys:
+            batches, position = await keeper.read(look)
+            for keys in batches:
                 deleted += await _write(keeper, functools.partial(prune, keys=keys, before=before))
         return deleted
 

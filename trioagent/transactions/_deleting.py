@@ -4,14 +4,14 @@ A session goes whole or not at all, in one transaction. What is left of one woul
 a `Summary` counts the messages before it.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..records._errors import SessionBusy
 from ..records._lifecycle import FINAL, inherited
 from ..records._rows import RunRow, SessionKey
 from ..stopping._reasons import Abort
-from ..stores._store import Query, Transaction
+from ..stores._store import Query, T, Transaction
 from ._lookups import existing, is_owned, session_rows, trees
 from ._stops import request_stop
 
@@ -46,20 +46,17 @@ def delete_session(tx: Transaction, key: SessionKey) -> bool:
 
 def find_stale(
     tx: Transaction, app: str | None, before: float, after: int
-) -> tuple[list[SessionKey], int | None]:
-    """Return the next batch of sessions to prune, and the position to go on after, if any."""
+) -> tuple[list[list[SessionKey]], int | None]:
+    """Return the next batches of sessions to prune, and the position to go on after, if any."""
     query = Query(app=app, newest_of_session=True, after=after, limit=_SESSIONS_A_BATCH)
-    if not (newest := list(tx.runs(query))):
+    # Writers may wait for this read too. A session's last turn tells its length in advance.
+    looks = _batches(tx.runs(query), lambda row: row.turn if _is_old(row, before) else 0)
+    if not (newest := next(looks, None)):
         return [], None
-    likely = {row.session: row for row in newest if _is_old(row, before)}
-    keys, runs, last = [], 0, newest[-1]
-    for family in _families(tx, likely):
-        if _is_stale(family, before):
-            keys.append(family.key)
-            if (runs := runs + len(family.tree)) >= _RUNS_A_BATCH:
-                last = likely[family.key]
-                break
-    return keys, tx.position(last.id)
+    likely = _families(tx, [row.session for row in newest if _is_old(row, before)])
+    stale = [family for family in likely if _is_stale(family, before)]
+    batches = _batches(stale, lambda family: len(family.tree))
+    return [[family.key for family in batch] for batch in batches], tx.position(newest[-1].id)
 
 
 def prune(tx: Transaction, keys: Collection[SessionKey], before: float) -> int:
@@ -67,6 +64,17 @@ def prune(tx: Transaction, keys: Collection[SessionKey], before: float) -> int:
     stale = [family for family in _families(tx, keys) if _is_stale(family, before)]
     _delete(tx, stale)
     return len(stale)
+
+
+def _batches(items: Iterable[T], runs_in: Callable[[T], int]) -> Iterator[list[T]]:
+    batch, runs = [], 0
+    for item in items:
+        batch.append(item)
+        if (runs := runs + runs_in(item)) >= _RUNS_A_BATCH:
+            yield batch
+            batch, runs = [], 0
+    if batch:
+        yield batch
 
 
 def _families(tx: Transaction, keys: Collection[SessionKey]) -> list[_Family]:
