@@ -14,9 +14,10 @@ from trioagent import Abort, LeaseLost, Runner, SQLiteStore, StoreError, current
 from trioagent.testing import call
 
 WORKER = """
-import sys, trio
+import asyncio, os, sys, trio
 from trioagent import Agent, Runner, tool
 from trioagent.testing import ScriptedModel, call
+from trioagent_bridge import asyncio_tool
 
 async def charge():
     print("entered", flush=True)
@@ -27,8 +28,15 @@ async def in_a_task_of_its_own():
     async with trio.open_nursery() as nursery:
         nursery.start_soon(charge)
 
+async def on_asyncio():
+    print("entered", flush=True)
+    await asyncio.sleep(1)
+    print("charged", flush=True)
+
 async def main():
-    tools = [tool(globals()[sys.argv[2]], name="pay", replay=False)]
+    os.environ["TRIOAGENT_ASYNCIO_LOOP"] = "thread"
+    wrap = asyncio_tool if sys.argv[2] == "on_asyncio" else tool
+    tools = [wrap(globals()[sys.argv[2]], name="pay", replay=False)]
     agent = Agent("agent", model=ScriptedModel([call("pay"), "done"]), tools=tools)
     async with Runner(agent, store=sys.argv[1], lease=0.6) as runner:
         async with trio.open_nursery() as nursery:
@@ -40,7 +48,7 @@ trio.run(main)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tool", ["charge", "in_a_task_of_its_own"])
+@pytest.mark.parametrize("tool", ["charge", "in_a_task_of_its_own", "on_asyncio"])
 @pytest.mark.parametrize("aborted", [True, False])
 def test_a_frozen_worker_charges_only_for_runs_that_are_still_its_own(tmp_path, tool, aborted):
     path = tmp_path / "runs.db"

@@ -62,9 +62,11 @@ class Crossing:
         self._error: BaseException | None = None
         self._unwanted = False
         self._cancelled = False
+        self._cancel_delivered = False
         self._waiter: trio.lowlevel.Task | None = None
         self._endings: list[Callable[[], Coroutine[Any, Any, None]]] = []
-        loop.to_asyncio(self._start, function, contextvars.copy_context())
+        self._context = contextvars.copy_context()
+        loop.to_asyncio(self._start, function)
 
     # These methods run on Trio.
 
@@ -159,9 +161,11 @@ class Crossing:
         """
         self._endings.append(ending)
 
-    def _start(self, function: Callable[[], Any], context: contextvars.Context) -> None:
+    def _start(self, function: Callable[[], Any]) -> None:
+        if self.loop.freeze_guard is not None:
+            self.loop.freeze_guard.add(self._cancel_if_stopped)
         self._task = self.loop.raw.create_task(
-            self._main(function), name=self._name, context=context
+            self._main(function), name=self._name, context=self._context
         )
         self.loop.tasks.add(self._task)
         self._task.add_done_callback(self._done)
@@ -186,18 +190,29 @@ class Crossing:
         # task that was started eagerly has no callback yet, so `_done` will tell Trio instead.
         task = asyncio.current_task()
         if task is not None and task.remove_done_callback(self._done):
-            self.loop.tasks.discard(task)
-            self.loop.to_trio(self._finish)
+            self._tell_trio(task)
 
     def _cancel(self, reason: StopReason | None) -> None:
-        self._task.cancel(reason)
+        if not self._cancel_delivered:
+            self._cancel_delivered = True
+            self._task.cancel(reason)
+
+    def _cancel_if_stopped(self) -> None:
+        """Cancel the task now if a stop has reached its caller, whose cancel would be late."""
+        if self._unwanted:
+            self._cancel(self._context.run(current_stop_reason))
 
     def _done(self, task: asyncio.Task[None]) -> None:
-        self.loop.tasks.discard(task)
         try:
             task.result()
         except BaseException as error:
             self._error = error
+        self._tell_trio(task)
+
+    def _tell_trio(self, task: asyncio.Task[None]) -> None:
+        self.loop.tasks.discard(task)
+        if self.loop.freeze_guard is not None:
+            self.loop.freeze_guard.discard(self._cancel_if_stopped)
         self.loop.to_trio(self._finish)
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import trio
 
+from ._freezes import FreezeGuard
+
 # Once the Trio run is over, tasks and generators that nobody waits for get this long to unwind.
 SHUTDOWN_SECONDS = 2.0
 
@@ -22,6 +24,8 @@ class Loop:
         self.token = trio.lowlevel.current_trio_token()
         # asyncio holds its tasks weakly, so this set keeps those of the crossings alive.
         self.tasks: set[asyncio.Task[Any]] = set()
+        # On Trio's thread, Trio itself holds the loop back after a freeze.
+        self.freeze_guard = None if on_trios_thread else FreezeGuard(raw, self.token)
         self._direct = on_trios_thread
 
     def to_asyncio(self, function: Callable[..., object], *args: object) -> None:
