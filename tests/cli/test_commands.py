@@ -266,6 +266,18 @@ def test_check_lists_the_runs_that_new_code_could_not_continue(shell):
     assert shell.run("check", "app.py:in_memory")[0] == 2
 
 
+@pytest.mark.slow
+def test_prune_deletes_only_old_and_finished_sessions(shell):
+    assert shell.run("prune", "--older-than=0")[0] == 9
+    assert shell.run("run", "app.py", "lookup")[0] == 0
+    assert shell.run("run", "app.py:asking", "go", "--run-id=waiting")[0] == 10
+    assert shell.run("prune", "--older-than=-1")[0] == shell.run("prune")[0] == 2
+    assert shell.run("prune", "--older-than=30d")[:2] == (0, "Deleted 0 sessions.\n")
+    assert shell.json("prune", "--older-than=0", "--app=shop")["sessions"] == 0
+    assert shell.json("prune", "--older-than=0") == {"type": "Pruned", "sessions": 1}
+    assert [record["id"] for record in shell.json("runs")] == ["waiting"]
+
+
 def test_sigterm_hands_over(shell):
     process = shell.start("run", "app.py", "wait", "--json", "--session=s")
     read_until(process.stderr, "waiting\n")

@@ -105,6 +105,16 @@ def _parser() -> _Parser:
     check.epilog = "It writes nothing. The exit code is 8 if there are any."
     check.add_argument("app", metavar="APP", help=_APP)
 
+    prune = command("prune", "delete the finished sessions that have not changed for a while")
+    prune.add_argument(
+        "--older-than",
+        metavar="AGE",
+        type=_seconds,
+        required=True,
+        help="seconds, or a number and one of s, m, h, d and w, as in 30d",
+    )
+    prune.add_argument("--app", metavar="NAME", help="only this app's (default: every app's)")
+
     copy = command("import-adk", "copy sessions from ADK's SQLite file, which is never changed")
     copy.add_argument("source", metavar="SOURCE", help="the file, such as agent/.adk/session.db")
     copy.add_argument("--app", metavar="NAME", help="only the sessions of this ADK app")

@@ -11,6 +11,7 @@ from ._signals import StopRequests, catch_signals
 from .commands._check import check
 from .commands._import_adk import import_adk
 from .commands._inspect import runs, show, stop
+from .commands._prune import prune
 from .commands._run import resume, run
 from .commands._serve import serve
 from .commands._worker import worker
@@ -23,6 +24,7 @@ _COMMANDS = {
     "runs": runs,
     "show": show,
     "check": check,
+    "prune": prune,
     "import-adk": import_adk,
     "serve": serve,
     "worker": worker,

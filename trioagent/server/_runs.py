@@ -176,15 +176,11 @@ async def _events(service: Service, request: Request) -> Response:
 
 
 async def _tree(service: Service, request: Request) -> Response:
-    runner, user = service.runner, acting_user(request)
-
-    async def under(record: RunRecord) -> list[dict[str, Any]]:
-        events = [event async for event in runner.events(record.id, follow=False)]
-        runs = [{"record": record, "events": events}]
-        for child in await runner.runs(parent=record.id, user=user, limit=None):
-            runs += await under(child)
-        return runs
-
-    root = await _read(service, request)
+    root, user = await _read(service, request), acting_user(request)
+    shown: dict[str | None, dict[str, Any]] = {}
     async with service.whole_reads:
-        return json_response({"runs": await under(root)})
+        for record, events in await service.runner.tree(root.id):
+            # A run of another user is left out, with all that is nested in it.
+            if record.id == root.id or (record.parent_id in shown and user in (None, record.user)):
+                shown[record.id] = {"record": record, "events": events}
+        return json_response({"runs": list(shown.values())})
