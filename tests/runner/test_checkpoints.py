@@ -287,6 +287,19 @@ async def test_a_run_whose_history_cannot_be_read_is_handed_over(tmp_path, monke
     ]
 
 
+@pytest.mark.parametrize(("data", "words"), [("{", "damaged"), ('{"type": "New"}', "upgrade")])
+async def test_a_run_whose_history_nobody_can_read_fails(tmp_path, data, words):
+    async with Runner(scripted("ok"), store=tmp_path / "runs.db") as runner:
+        await runner.run("one", session="s")
+        with contextlib.closing(sqlite3.connect(tmp_path / "runs.db")) as db, db:
+            db.execute("UPDATE events SET data = ? WHERE seq = 2", [data])
+        for _ in range(2):
+            with pytest.raises(StoreError, match=words):
+                await runner.run("two", session="s")
+        assert await runner.recover() == []
+        assert [each.status for each in await runner.runs()] == ["completed", "aborted", "failed"]
+
+
 async def test_a_message_that_is_sent_before_the_history_is_read_keeps_its_place(store):
     agent = scripted("ok")
     async with Runner(agent, store=store) as runner:

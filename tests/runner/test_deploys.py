@@ -12,6 +12,7 @@ from trioagent import (
     Detach,
     Handover,
     Loop,
+    MemoryStore,
     Parallel,
     RunIncompatible,
     Runner,
@@ -150,6 +151,7 @@ CHANGES = {
     "another order": lambda a, b: Sequential("top", [b, a]),
     "a step moved down": lambda a, b: Sequential("top", [a, Sequential("inner", [b])]),
     "a loop that is shorter": lambda a, b: Loop("top", [a], max_iterations=1),
+    "the same steps side by side": lambda a, b: Parallel("top", [a, b]),
     "branches in another order": lambda a, b: Parallel("top", [b, a]),
 }
 
@@ -227,3 +229,50 @@ async def test_check_sees_live_paused_and_waiting_runs_and_writes_nothing(tmp_pa
             assert await old.runs() == before
     assert [error.run_id for error in errors] == ["paused", "waiting", "live"]
     assert "open call to asking" in str(errors[1])
+
+
+@pytest.mark.parametrize("kind", [Sequential, Workflow])
+async def test_a_queued_run_does_not_abort_one_that_this_code_cannot_continue(
+    autojump_clock, gate, kind
+):
+    passes = []
+
+    def top(*agents):
+        async def flow(ctx):
+            passes.append(None)
+            for agent in agents:
+                await ctx.run(agent)
+
+        return kind("top", flow if kind is Workflow else agents)
+
+    a, b, store = step("a"), step("b", gate), MemoryStore()
+    old = Runner(top(a, b), store=store, busy="queue")
+    async with old, old.start("1", session="s"), old.start("2", session="s"):
+        await gate.entered()
+        await old.drain()
+    async with Runner(top(step("new"), a, b), store=store) as new:
+        for _ in range(3):
+            await new.recover()
+            await trio.sleep(60)
+        assert [type(record.reason) for record in await new.runs()] == [Handover] * 2
+    assert len(passes) <= 3
+    gate.open()
+    async with old:
+        assert [record.status for record in await old.recover()] == ["completed"] * 2
+
+
+async def test_a_pickup_needs_no_time_on_a_clock_that_stands_still(mock_clock, store, gate, agent):
+    async with Runner(agent, store=store) as runner:
+        for _ in range(2):
+            await stop_in(runner, gate, Handover())
+        gate.open()
+        assert len(await runner.recover()) == 2
+
+
+async def test_a_drain_does_not_wait_for_branches_at_the_limit_on_model_calls(autojump_clock):
+    log = Log()
+    branches = [log.agent(name, work(name, seconds=3)) for name in "abc"]
+    async with Runner(Parallel("all", branches), max_model_calls=4) as runner, runner.start("go"):
+        await trio.sleep(3)
+        await runner.drain(finish=60)
+    assert trio.current_time() == 5

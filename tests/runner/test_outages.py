@@ -16,6 +16,7 @@ from trioagent import (
     Handover,
     MemoryStore,
     ModelMessage,
+    Rollback,
     RunBusy,
     Runner,
     SessionBusy,
@@ -259,3 +260,70 @@ async def test_a_step_of_the_clock_is_no_running_time(path, monkeypatch):
             await model.stalled.wait()
             monkeypatch.setattr(time, "time", lambda: real() + 3600)
         assert (await finish(runner, run.id)).status == "completed"
+
+
+@pytest.mark.parametrize("reason", [Abort("cancel"), Rollback("cancel")])
+@pytest.mark.parametrize("store_is_back", [False, True])
+async def test_an_abort_after_the_failed_write_is_not_lost(path, lock, reason, store_is_back):
+    shop = Shop(lock)
+    async with Runner(shop.agent, store=impatient(path)) as runner:
+        async with runner.start("go") as run:
+            with pytest.raises(StoreError):
+                await run.wait()
+            if store_is_back:
+                shop.come_back()
+                await at_rest(runner, run.id)
+            run.stop(reason)
+        shop.come_back()
+        assert await runner.recover() == []
+        record = await runner.get(run.id)
+    assert (record.reason, receipts(record)) == (reason, [("pay", "completed")])
+
+
+@pytest.mark.slow
+async def test_running_calls_outlast_an_outage_that_is_shorter_than_the_lease(
+    path, lock, gate, agent
+):
+    async with Runner(agent, store=impatient(path), lease=3) as runner, runner.start("go") as run:
+        await gate.entered()
+        await trio.sleep(0.8)  # The first renewal is nearly due.
+        come_back = lock()
+        await trio.sleep(2.7)
+        come_back()
+        gate.open()
+        assert receipts(await run.wait()) == [("gate", "completed")]
+
+
+def silence(path, seconds):
+    """Make every run look as it does just after an outage of that length."""
+    with contextlib.closing(sqlite3.connect(path)) as db, db:
+        db.execute(f"UPDATE runs SET data = json_set(data, '$.seen_at', {time.time() - seconds})")
+
+
+async def test_a_new_message_waits_for_a_silent_owner(path, gate, agent):
+    async with Runner(agent, store=path, lease=1.5) as owner, owner.start("go", session="s") as run:
+        await gate.entered()
+        await trio.sleep(0.25)
+        silence(path, 100)
+        async with Runner(agent, store=path) as new, new.start("hello?", session="s") as second:
+            await trio.sleep(0.7)
+            assert second.record.status == "queued"
+            gate.open()
+            assert (await run.wait()).status == (await second.wait()).status == "completed"
+
+
+@pytest.mark.slow
+async def test_one_failed_write_does_not_hold_every_lease_for_ever(path, lock, gate, agent):
+    async with Runner(agent, store=impatient(path)) as other:
+        come_back = lock()
+        with pytest.raises(StoreError):
+            await other.run("go")
+        come_back()
+        async with Runner(agent, store=path, lease=0.6) as owner, owner.start("go") as run:
+            await gate.entered()
+            await trio.sleep(2.8)
+            statuses = set()
+            for _ in range(5):  # The owner may renew in between.
+                silence(path, 100)
+                statuses.add((await other.get(run.id)).status)
+    assert "detached" in statuses

@@ -1,6 +1,8 @@
 """Pruning old sessions, forking one, and reading many runs at once."""
 
+import contextlib
 import math
+import sqlite3
 import time
 from datetime import timedelta
 from unittest import mock
@@ -23,6 +25,7 @@ from trioagent import (
     RunNotFound,
     Session,
     SessionBusy,
+    SQLiteStore,
     Text,
     ToolContext,
     Usage,
@@ -169,6 +172,19 @@ async def test_a_prune_does_not_read_all_sessions_again_for_each_batch(
         assert await runner.prune(older_than=0) == 16
         assert 64 <= decode.call_count < 5 * 64
         assert await left(runner) == []
+
+
+async def test_a_prune_waits_for_another_programs_read_only_once(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(_deleting, "_SESSIONS_A_BATCH", 1)
+    path = tmp_path / "runs.db"
+    async with Runner(scripted("ok"), store=SQLiteStore(path, timeout=0.2)) as runner:
+        for name in "abc":
+            await runner.import_session(aged(name, 9))
+        with contextlib.closing(sqlite3.connect(path)) as reader:
+            reader.execute("BEGIN")
+            reader.execute("SELECT * FROM runs").fetchall()
+            assert await runner.prune(older_than=DAY) == 3
+    assert caplog.text.count("deleted text is still in the files") == 1
 
 
 @pytest.mark.parametrize("age", [-1, math.nan, math.inf, timedelta(days=-1), "7d", None, True])

@@ -62,3 +62,56 @@ def test_only_the_culprit_fails_and_that_is_logged(tmp_path, order, healthy, cul
         f"healthy{n}": "completed" for n in range(5)
     }
     assert "run culprit has failed, because it was recovered 3 times" in lives[-1].stderr
+
+
+OTHER_CULPRITS = """
+import os, sys, trio
+from trioagent import Abort, Agent, Runner, ToolContext, tool
+from trioagent.testing import ScriptedModel, call
+
+path, how = sys.argv[1:]
+
+async def work(ctx: ToolContext):
+    await trio.sleep(0.1 if ctx.attempt > 2 else 60)
+
+async def kill(*_):
+    await trio.sleep(0.5)
+    os._exit(9)
+
+async def poison():
+    await kill()
+
+def reply(request):
+    if request.messages[0].text == "the model calls it again":
+        return call("poison")
+    return "done" if request.step else call("work")
+
+async def main():
+    agent = Agent("agent", model=ScriptedModel(reply), tools=[work, tool(poison, replay=False)])
+    async with Runner(agent, store=path, on_abort=kill) as runner:
+        if await runner.runs():
+            return await runner.recover()
+        async with runner.start("go", run_id="one"), runner.start("go", run_id="two"):
+            async with runner.start(how, run_id="culprit") as run:
+                if how == "its abort handler":
+                    run.stop(Abort())
+                await run.wait()
+
+trio.run(main)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("how", "ending"),
+    [("the model calls it again", ("failed", None)), ("its abort handler", ("aborted", "failed"))],
+)
+def test_a_culprit_is_found_however_it_comes_to_kill(tmp_path, how, ending):
+    command = [sys.executable, "-c", OTHER_CULPRITS, tmp_path / "runs.db", how]
+    assert [subprocess.run(command).returncode for _ in range(5)] == [9, 9, 9, 9, 0]
+
+    async def endings():
+        async with Runner(None, store=tmp_path / "runs.db") as runner:
+            return [(record.status, record.abort_handler) for record in await runner.runs()]
+
+    assert trio.run(endings) == [("completed", None), ("completed", None), ending]

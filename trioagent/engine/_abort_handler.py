@@ -21,6 +21,7 @@ from ..records._errors import StoreError
 from ..records._events import Event
 from ..records._history import History
 from ..records._lifecycle import HandlerResult, LastWrite, Stopped, built_in
+from ..records._limits import MAX_IDLE_RECOVERIES
 from ..records._record import RunRecord
 from ..records._state import Change, is_stored
 from ..records._values import copy_json, describe_error
@@ -117,6 +118,10 @@ async def run_abort_handler(journal: Journal, nursery: trio.Nursery, call: Handl
     if call.settings is None or call.settings.on_abort is None:
         logger.warning("run %s had an abort handler, and this runner has none", journal.row.id)
         handled = HandlerResult("skipped")
+    elif journal.row.handler_claims > MAX_IDLE_RECOVERIES:
+        what = "the abort handler of run %s has failed, because %d workers in a row died in it"
+        logger.error(what, journal.row.id, MAX_IDLE_RECOVERIES)
+        handled = HandlerResult("failed")
     else:
         try:
             handled = await _in_time(journal, nursery, call.settings, call)

@@ -31,7 +31,7 @@ from ..tools._context import State, StepContext
 from ..tools._tool import Toolset
 from ._live_run import LiveRun
 from ._probe import probe
-from ._step import Step
+from ._step import Paused, Step
 from ._toolbox import Toolbox
 from ._tracer import NO_SPAN
 
@@ -172,6 +172,8 @@ async def _reserve_model_call(step: Step) -> None:
     """
     run, journal, history = step.run, step.run.journal, step.run.journal.history
     while history.model_calls < run.settings.max_model_calls:
+        if run.winding_down:  # A reservation that is never used would hold up other branches.
+            raise Paused
         if history.model_calls + len(journal.awaiting_reply) < run.settings.max_model_calls:
             journal.awaiting_reply.add(step.branch)
             return

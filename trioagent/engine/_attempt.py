@@ -264,12 +264,20 @@ class Attempt(Work[ToolResult | ToolReport]):
         try:
             # Trio starts a task even when it is already cancelled.
             if not self.stopping:
+                if self.run.tracer is not None and self._may_repeat_work:
+                    self.run.tracer._repeated(self.tool.name)
                 state = self._state()
                 self._returned(await self._make_call(self._context(state)), state)
         except Exception as error:
             self._raised(error)
         except BaseExceptionGroup as group:
             raise without_errors(group, self._log_ignored) from None
+
+    @property
+    def _may_repeat_work(self) -> bool:
+        # A deferred call is meant to be made again, and a nested run goes on where it was.
+        was_cut_off = self.receipt.attempts > 0 and self.receipt.status != "deferred"
+        return was_cut_off and not self.is_only_a_nested_run
 
     def _make_call(self, ctx: ToolContext) -> Awaitable[Any]:
         """Make the call, and return its value. `HookedAttempt` puts the hooks around this."""

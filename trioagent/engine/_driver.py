@@ -115,6 +115,8 @@ async def _take(step: Step, opening: Opening) -> StepAnswer:
     stored = steps.get(step.key)
     if stored is not None and stored.author != name:
         raise step.incompatible(f"took {stored.author} as a step where this code takes {name}")
+    if stored is not None and stored.started and stored.started.branch != step.branch:
+        raise step.incompatible(f"took {name} in another branch than this code does")
     if step.outcome is not None:
         return stored_answer(step.outcome)
     if step.key.count(".") > MAX_NESTING_DEPTH:

@@ -248,6 +248,8 @@ class Journal:
         try:
             past = await self.keeper.read(lambda tx: read_past_before(tx, row))
         except StoreError as error:
+            if error._is_refusal:
+                raise  # The run fails, because the next worker could read no more than this one.
             # It is no fault of the run's, so it ends as after a write that has failed.
             self.failure = self.failure or error
             if self.on_failure is not None:

@@ -11,6 +11,7 @@ parent takes the child over.
 """
 
 import collections
+import functools
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -23,9 +24,11 @@ from ..records._history import History
 from ..records._lifecycle import Ending, Failed, LastWrite, Stopped, with_stop
 from ..records._rows import RunRow
 from ..records._values import describe_error
-from ..stopping._reasons import Handover, LeaseLost
+from ..stopping._reasons import Handover, LeaseLost, Rollback, StopReason, stronger
 from ..stores._store import Transaction
 from ..transactions._fence import Batch, Fenced, append_kept
+from ..transactions._lookups import later_run
+from ..transactions._stops import request_stop
 
 logger = logging.getLogger("trioagent")
 
@@ -48,6 +51,8 @@ class KeptRun:
     history: History
     batches: list[Batch]
     drop_lease: Callable[[], None]
+    # An Abort that has reached the run's block since its ending was queued.
+    late_abort: StopReason | None = None
     _was_refused: bool = False
 
     async def store(self, write: Write) -> None:
@@ -59,15 +64,20 @@ class KeptRun:
                 logger.warning(
                     "run %s is no longer owned here: nothing more is stored", self.row.id
                 )
-                return
+                self.batches = []
             except StoreError as error:
                 if not error._is_refusal:
                     raise
                 self._fail_instead(error)
+        while (abort := self.late_abort) is not None:
+            await write(functools.partial(_abort, run_id=self.row.id, abort=abort))
+            self.late_abort = None if self.late_abort is abort else self.late_abort
 
     async def _store_next(self, write: Write) -> None:
         row, batch, is_last = self.row, self.batches[0], len(self.batches) == 1
         batch.ask_for_turn = None
+        # It goes first, so that the run is never free to be picked up without it.
+        batch.abort = stronger(batch.abort, self.late_abort)
         batch.look_at_shared_keys(self.history)
         if (last := batch.last_write) is not None and _comes_of_the_outage(last.ending):
             batch.last_write = last._replace(ending=_STORE_WAS_AWAY)
@@ -83,6 +93,12 @@ class KeptRun:
             ending = with_stop(ending, last.ending.reason)
         self.batches = [] if self._was_refused else [Batch(last_write=LastWrite(ending))]
         self._was_refused = True
+
+
+def _abort(tx: Transaction, run_id: str, abort: StopReason) -> None:
+    row = tx.run(run_id)
+    if row is not None and not (isinstance(abort, Rollback) and later_run(tx, row)):
+        request_stop(tx, row, abort)
 
 
 def _comes_of_the_outage(ending: Ending) -> bool:
@@ -117,6 +133,14 @@ class KeptWrites:
             self._limit = trio.CancelScope(shield=True)
             if not self._start_soon(self._store_all):
                 self._give_up()
+
+    def keep_abort(self, root_id: str, row: RunRow, abort: StopReason) -> None:
+        """Have a run aborted once the store is back, after all else that is kept of it."""
+        for run in tree.runs if (tree := self._trees.get(root_id)) else ():
+            if run.row.id == row.id:
+                run.late_abort = stronger(run.late_abort, abort)
+                return
+        self.keep(root_id, KeptRun(row, History(), [], lambda: None, abort))
 
     def leave_soon(self) -> None:
         """Set the last deadline, because the store is about to be closed."""
@@ -156,12 +180,15 @@ class KeptWrites:
         while tree.runs:
             try:
                 await tree.runs[0].store(self._write)
-            except StoreError as error:
-                if not tree.failures:
-                    what = "run %s is kept in memory until its store is back: %s"
-                    logger.warning(what, tree.runs[0].row.id, error)
-                tree.failures, tree.error = tree.failures + 1, error
-                return
+            except Exception as error:
+                if isinstance(error, StoreError) and not error._is_refusal:
+                    if not tree.failures:
+                        what = "run %s is kept in memory until its store is back: %s"
+                        logger.warning(what, tree.runs[0].row.id, error)
+                    tree.failures, tree.error = tree.failures + 1, error
+                    return
+                # If it left this task, it would end the keeper and with it every lease.
+                logger.exception("what was kept of run %s cannot be stored", tree.runs[0].row.id)
             tree.runs.popleft().drop_lease()
         del self._trees[root_id]
 

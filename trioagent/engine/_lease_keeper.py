@@ -155,6 +155,13 @@ class LeaseKeeper:
             del self._by_run[lease.run_id]
         self._announce_change(lease.run_id)
 
+    @property
+    def has_rivals(self) -> bool:
+        """Whether a wait gives other processes a chance. On a stopped `MockClock` it would hang."""
+        clock = trio.lowlevel.current_clock()
+        jumps = getattr(clock, "autojump_threshold", math.inf) < math.inf
+        return self.store._is_shared and (jumps or getattr(clock, "rate", 1) > 0)
+
     def owns(self, run_id: str) -> bool:
         return run_id in self._by_run
 
@@ -183,7 +190,7 @@ class LeaseKeeper:
             tx.put_run(existing(tx, row.id))
             return tx.now()
 
-        if self._silent_owners_could_write_at < row.seen_at + row.lease:
+        if self.has_rivals and self._silent_owners_could_write_at < row.seen_at + row.lease:
             now = await self.write(touch)
             await trio.sleep(min(row.lease / RENEWALS_PER_LEASE, _LONGEST_WAIT_FOR_A_SILENT_OWNER))
             self._silent_owners_could_write_at = now
@@ -388,7 +395,13 @@ class LeaseKeeper:
     def _stop_lapsed(self, gap: float = 0.0) -> None:
         """Stop the runs that another worker may have by now, as there is no asking the store."""
         for lease in list(self._by_run.values()):
-            if trio.current_time() >= lease.good_until or gap >= lease.seconds:
+            # The last renewal may be one interval older than the outage, and running calls are to
+            # outlast any outage that is shorter than a lease.
+            give_up_at = lease.good_until + lease.seconds / RENEWALS_PER_LEASE
+            if (
+                trio.current_time() >= (lease.good_until if gap else give_up_at)
+                or gap >= lease.seconds
+            ):
                 lease.scope.stop(LeaseLost("its lease could not be renewed"))
 
     def _set_shortest_lease(self, seconds: float) -> None:

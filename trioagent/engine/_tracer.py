@@ -28,6 +28,10 @@ class Tracer(ABC):
         """Take note that `recover` has claimed a run."""
 
     @abstractmethod
+    def _repeated(self, tool: str) -> None:
+        """Take note that a tool is entered again for a call that was cut off."""
+
+    @abstractmethod
     def _committed(self, seconds: float) -> None:
         """Take note of how long an owner has waited for one of its writes."""
 

@@ -43,6 +43,9 @@ class Tracing(Tracer):
     def _picked_up(self, record: RunRecord, *, lease_lapsed: bool) -> None:
         self._metrics.picked_up(record, lease_lapsed=lease_lapsed)
 
+    def _repeated(self, tool: str) -> None:
+        self._metrics.repeated(tool)
+
     def _committed(self, seconds: float) -> None:
         self._metrics.committed(seconds)
 
@@ -114,14 +117,10 @@ class Tracing(Tracer):
                 "gen_ai.tool.type": "function",
                 "gen_ai.tool.call.arguments": dumps(call.args) if self._content else None,
             }
-            earlier = ending()[0]
             try:
                 yield
             finally:
                 receipt, result = ending()
-                # A call that was deferred is meant to be made again with its answer.
-                if receipt.attempts > earlier.attempts > 0 and earlier.status != "deferred":
-                    self._metrics.repeated(call.name)
                 attributes["trioagent.receipt.status"] = receipt.status
                 attributes["trioagent.receipt.attempts"] = receipt.attempts
                 if isinstance(result, ToolResult | ToolReport) and result.error_code:

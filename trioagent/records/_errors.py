@@ -63,5 +63,5 @@ class ModelCallLimit(TrioAgentError):
 class StoreError(TrioAgentError):
     """The store cannot be opened, read or written."""
 
-    # Whether the store works, and will never take this one write. Waiting is then of no use.
+    # Whether the store works, and will never serve this one request. Waiting is then of no use.
     _is_refusal = False

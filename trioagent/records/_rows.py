@@ -119,6 +119,8 @@ class RunRow(NamedTuple):
     recovered_at: int = -1
     # How many of its workers have died in a row while that count stood still.
     recoveries: int = 0
+    # How often it was claimed for its abort handler. Only a death makes a second claim necessary.
+    handler_claims: int = 0
 
     # When to stop it for want of followers, and how often those in other processes have said so.
     linger: Linger | None = None
@@ -158,7 +160,9 @@ def with_events(row: RunRow, events: Sequence[Event], now: float, *, requests: i
         seq += 1
         stamp(event, seq, now)
         if isinstance(event, ToolResult):
-            progress += 1
+            # A call that was cut off for good takes back the reply that made it. Otherwise a model
+            # that makes a deadly call again and again would seem to be getting on.
+            progress += -1 if event.error_code == "CALL_INTERRUPTED" else 1
         elif isinstance(event, ModelMessage):
             progress += not event.interrupted
             usage, requests = _add(usage, event.usage, requests), 0

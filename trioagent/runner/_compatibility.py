@@ -22,7 +22,7 @@ from ..engine._settings import Settings
 from ..engine._step import context_fields
 from ..engine._toolbox import ReadyCall, Toolbox
 from ..records._errors import RunIncompatible
-from ..records._history import ROOT_PATH, History
+from ..records._history import ROOT_PATH, History, branch_of
 from ..records._lifecycle import FINAL, LIVE, RESUMABLE
 from ..records._rows import RunRow
 from ..stores._store import Query, Transaction
@@ -149,7 +149,9 @@ async def check_run(
                 await check_run(settings, keeper, *run, deps, ahead=ahead, nested=nested)
 
 
-def _check_steps(row: RunRow, history: History, lineage: Lineage, first: str) -> None:
+def _check_steps(
+    row: RunRow, history: History, lineage: Lineage, first: str, branch: str = ""
+) -> None:
     """Walk a step, its transfers and the steps under it as the driver would, and run nothing."""
     paths = itertools.chain([first], (f"{first}+{number}" for number in itertools.count(1)))
     for path in paths:
@@ -157,8 +159,10 @@ def _check_steps(row: RunRow, history: History, lineage: Lineage, first: str) ->
             return
         if stored.author != (name := lineage[-1].name):
             raise _differs(row, f"took {stored.author} as a step where this code takes {name}")
+        if stored.started is not None and stored.started.branch != branch:
+            raise _differs(row, f"took {name} in another branch than this code does")
         if stored.ended is None:
-            _check_steps_under(row, history, lineage, path)
+            _check_steps_under(row, history, lineage, path, branch)
             return
         if (target := stored.ended.actions.transfer) is None:
             return
@@ -167,7 +171,9 @@ def _check_steps(row: RunRow, history: History, lineage: Lineage, first: str) ->
         lineage = found
 
 
-def _check_steps_under(row: RunRow, history: History, lineage: Lineage, path: str) -> None:
+def _check_steps_under(
+    row: RunRow, history: History, lineage: Lineage, path: str, branch: str = ""
+) -> None:
     if isinstance(agent := lineage[-1], Workflow):
         return
     agents = _agents_in_order(agent)
@@ -179,7 +185,9 @@ def _check_steps_under(row: RunRow, history: History, lineage: Lineage, path: st
     }
     for number in range(max(stored, default=-1) + 1):
         if (inner := next(agents, None)) is not None:
-            _check_steps(row, history, (*lineage, inner), f"{path}.{number}")
+            forks = isinstance(agent, Parallel)
+            its_branch = branch_of(branch, agent.name, inner.name) if forks else branch
+            _check_steps(row, history, (*lineage, inner), f"{path}.{number}", its_branch)
         elif number in stored and stored[number].ended is None:
             raise _differs(row, f"took more steps in {agent.name} than this code does")
 

@@ -5,11 +5,13 @@ it. It waits until that one has changed, and then asks again. It owns its row al
 can be stopped, handed over and resumed like any other run.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import TypeAlias
 
 from ..engine._abort_handler import stop_run
 from ..engine._live_run import LiveRun
+from ..records._errors import RunNotFound
 from ..records._rows import RunRow
 from ..transactions._turns import BlockingRun, is_still_blocking
 
@@ -20,9 +22,15 @@ RecoverRun: TypeAlias = Callable[[RunRow], None]
 async def wait_for_turn(run: LiveRun, recover_run: RecoverRun | None) -> None:
     """Return once the run is its session's latest and has its history, or is stopping."""
     journal, settings = run.journal, run.settings
+    waited_for: tuple[str | None, ...] = ()
     while not (journal.row.turn or run.stopping):
-        if journal.blocked_by is not None:
-            await _wait_behind(run, journal.blocked_by, recover_run)
+        if (blocking := journal.blocked_by) is not None and blocking.awaits_owner:
+            with contextlib.suppress(RunNotFound):
+                await journal.keeper.wait_for_silent_owner(blocking.row)
+            waited_for += (blocking.row.owner,)
+        elif blocking is not None:
+            await _wait_behind(run, blocking, recover_run)
+        journal.batch.waited_for = waited_for
         journal.batch.ask_for_turn = settings.has_handler(settings.known)
         await journal.stored()
     if not run.stopping:

@@ -19,6 +19,7 @@ from ..records._record import RunRecord
 from ..records._rows import RunRow
 from ..records._values import describe_error
 from ..stopping._exits import leaves, raise_together
+from ..stopping._reasons import Handover
 from ..transactions._recovery import LeftRun, left_behind
 from ._admission import Request
 from ._run import Run, RunBlock
@@ -39,7 +40,7 @@ async def recover(
     found = await _look(worker, keeper, app)
     try:
         async with trio.open_nursery() as nursery:
-            pickups = _Pickups(worker, agent, nursery, found, keeper.store._is_shared)
+            pickups = _Pickups(worker, agent, nursery, found, keeper.has_rivals)
             for _ in found[:limit]:
                 nursery.start_soon(pickups.take_one)
     except BaseExceptionGroup as group:
@@ -62,15 +63,23 @@ async def _look(worker: Worker, keeper: LeaseKeeper, app: str) -> list[LeftRun]:
             worker.last_look = {(keeper, app): (number, found)}
     ids = {left.row.id for left in found}
     worker.unrecovered = {key: why for key, why in worker.unrecovered.items() if key in ids}
-    suspects = {left.row.session for left in found if left.is_suspect}
+    # A queued run would have a suspect ahead of it picked up at once. One that this code cannot
+    # continue it would abort after a lease, as a new message does.
+    held_sessions = {
+        left.row.session
+        for left in found
+        if left.is_suspect or worker.incompatible.get(left.row.id) == left.row.progress
+    }
 
     def is_for_now(row: RunRow) -> bool:
         if row.status == "stopping":
             # Nested runs are here only to have their Aborts finished, which takes their code.
             return row.parent_id is None or row.agent in worker.settings.known
-        if not row.turn:  # It would have the run ahead of it picked up at once.
-            return row.session not in suspects
-        return worker.given_back.get(row.id) != row.progress
+        return (
+            worker.given_back.get(row.id) != row.progress
+            if row.turn
+            else row.session not in held_sessions
+        )
 
     found = [left for left in found if is_for_now(left.row)]
     # Suspects wait, so they go last. The likeliest culprit is the first of them.
@@ -107,20 +116,32 @@ class _Pickups:
                 finally:
                     recovering.discard(left.row.id)
 
-    def _take_blocking_run(self, row: RunRow) -> None:
-        self._nursery.start_soon(self._take, LeftRun(row))
+    async def _take_blocking_run(self, row: RunRow, waiter: Run) -> None:
+        """Take the run that `waiter` is queued behind, or else leave both to other code."""
+        worker = self._worker
+        if worker.given_back.get(row.id) != row.progress:
+            await self._take(LeftRun(row))
+        if row.id in worker.incompatible:
+            waiter.stop(Handover("its worker cannot continue the run ahead of it"))
 
     @enable_ki_protection
     async def _take(self, left: LeftRun) -> bool:
         """Resume a run or finish its Abort, and return whether that counts towards the limit."""
-        worker, row, run = self._worker, left.row, None
-        recover_run = None if row.status == "stopping" else self._take_blocking_run
+        worker, row = self._worker, left.row
+        run: Run | None = None
+
+        def take_blocking_run(blocking: RunRow) -> None:
+            assert run is not None
+            self._nursery.start_soon(self._take_blocking_run, blocking, run)
+
+        recover_run = None if row.status == "stopping" else take_blocking_run
         request = Request(agent=self._agent, run_id=row.id, recover_run=recover_run)
         try:
             async with worker.trials.of(left) as trial:
                 if self._spread:
                     await trio.sleep(_jitter.uniform(0, self._spread))
                 async with RunBlock(lambda: worker, request) as run:
+                    worker.incompatible.pop(row.id, None)
                     trial.begin(run._live)
                     self._report(run, left)
                     await run.wait()
@@ -135,8 +156,10 @@ class _Pickups:
             if run is not None or not known:
                 worker.unrecovered[row.id] = why
                 logger.warning("could not recover run %s: %s", row.id, why)
-            if run is not None and isinstance(error, RunIncompatible):
-                worker.given_back[row.id] = run._live.journal.row.progress
+            if isinstance(error, RunIncompatible):
+                worker.incompatible[row.id] = (run._live.journal.row if run else row).progress
+                if run is not None:
+                    worker.given_back[row.id] = worker.incompatible[row.id]
                 return False
         if run is None or run.record.parent_id is not None:
             return False

@@ -52,7 +52,7 @@ from ..records._lifecycle import (
     with_stop,
 )
 from ..stopping._exits import past_ctrl_c
-from ..stopping._reasons import Abort, Detach, Handover, LeaseLost, StopReason
+from ..stopping._reasons import Abort, Detach, Handover, LeaseLost, StopReason, strength
 from ..stopping._scope import scopes_in, unwatch, watch
 from ..stopping._tree import blocks_from
 from ..transactions._fence import Fenced
@@ -144,6 +144,7 @@ class Supervisor:
 
     def _reason_grew(self) -> None:
         run, reason = self.run, self.run.reason
+        self._keep_late_abort()
         if run.late_abort_is_due and self._block is not None:
             # If the nursery has closed, the block is exiting, and is about to look for itself.
             with contextlib.suppress(RuntimeError):
@@ -261,6 +262,19 @@ class Supervisor:
         if self._parent is not None:
             self._parent.child_let_go(run)
         run.enter("at_rest")
+        self._keep_late_abort()
+
+    def _keep_late_abort(self) -> None:
+        """If the store has failed the run, keep an Abort that its ending does not have."""
+        run, journal = self.run, self.run.journal
+        if run.phase != "at_rest" or not isinstance(journal.failure, StoreError):
+            return
+        reason = run.reason
+        in_ending = run.ending.reason if isinstance(run.ending, Stopped) else None
+        is_new = isinstance(reason, Abort) and strength(reason) > strength(in_ending)
+        # A run above passes its own Abort on.
+        if reason is not None and is_new and run.source_of(reason) is run:
+            journal.keeper.kept.keep_abort(run.outermost.id, journal.row, reason)
 
     @enable_ki_protection
     async def heed_late_abort(self) -> None:

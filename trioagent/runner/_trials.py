@@ -4,8 +4,8 @@ A death counts against every run that the worker had, because nothing tells whic
 After the first, they are all picked up together, as most deaths are nobody's fault. Those that go
 down again with no progress are **suspects**, and a worker takes them one at a time.
 
-Each run that is picked up after a death is on **trial** until it has made progress, or has outlived
-its last worker by a margin. A suspect waits for all the trials before it, and is not claimed
+Each run that is picked up after a death is on **trial** until it has ended, or has outlived its
+last worker by a margin. A suspect waits for all the trials before it, and is not claimed
 meanwhile. So further deaths count only against the run on trial, and only the culprit fails.
 """
 
@@ -30,24 +30,26 @@ class Trial:
     _seconds: float
     _run: LiveRun | None = None
     _progress: int = 0
-    _ends_at: float = 0.0
+    _began_at: float = 0.0
     # Set once the run is claimed, or is not going to be.
     _admitted: trio.Event = attrs.Factory(trio.Event)
 
     def begin(self, run: LiveRun) -> None:
         self._run, self._progress = run, run.journal.row.progress
-        self._ends_at = trio.current_time() + self._seconds
+        self._began_at = trio.current_time()
         self._admitted.set()
 
-    async def _wait_until_over(self) -> None:
+    async def _wait_until_over(self, at_least: float) -> None:
+        """Progress ends a trial early, but only after `at_least`, as a culprit may make some."""
         await self._admitted.wait()
         if (run := self._run) is None:
             return
-        with trio.move_on_at(self._ends_at):
-            while not run.stopping and run.journal.row.progress == self._progress:
+        with trio.move_on_at(self._began_at + self._seconds) as timer:
+            while not run.stopping:
+                if run.journal.row.progress > self._progress:
+                    timer.deadline = min(timer.deadline, self._began_at + at_least)
                 await run.journal.changed()
-            return
-        # It is still in its call. The next death must not count as one more in a row against it.
+        # It is still at work. The next death must not count as one more in a row against it.
         if not run.stopping and PHASES[run.phase].takes_messages:
             run.journal.batch.is_acquitted = True
             await run.journal.stored()
@@ -63,12 +65,12 @@ class Trials:
     @contextlib.asynccontextmanager
     async def of(self, left: LeftRun) -> AsyncIterator[Trial]:
         """Wait until a run may be picked up, and give its trial, which the caller is to begin."""
+        trial = Trial(_MARGIN * left.last_worker_lived + _EXTRA_SECONDS)
         if left.is_suspect:
             async with self._next_suspect:
                 while (earlier := next(iter(self._under_way), None)) is not None:
-                    await earlier._wait_until_over()
+                    await earlier._wait_until_over(at_least=trial._seconds)
                     self._under_way.pop(earlier, None)
-        trial = Trial(_MARGIN * left.last_worker_lived + _EXTRA_SECONDS)
         if left.deaths:
             self._under_way[trial] = None
         try:

@@ -43,7 +43,9 @@ class Worker:
         self.live: dict[LiveRun, None] = {}
         # By run, why `recover` last had to leave it, so that a poll says so only once.
         self.unrecovered: dict[str, str] = {}
-        # By run, how far it had got when this code found midway that it cannot continue it.
+        # By run, how far it had got when this code found that it cannot continue it. The second has
+        # those for which that took a claim, and which are therefore not tried again.
+        self.incompatible: dict[str, int] = {}
         self.given_back: dict[str, int] = {}
         self.recovering: set[str] = set()
         self.trials = Trials()

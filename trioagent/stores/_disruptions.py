@@ -14,6 +14,8 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
+_LONGEST_PAUSE_BETWEEN_TRIES = 2.0
+
 
 class _Disruption(NamedTuple):
     seconds: float
@@ -23,44 +25,55 @@ class _Disruption(NamedTuple):
 class Disruptions:
     """The outages and clock steps that one open store object has seen. Any thread may ask."""
 
-    def __init__(self, steady_clock: Callable[[], float]) -> None:
+    def __init__(self, steady_clock: Callable[[], float], timeout: float) -> None:
+        """`timeout` is for how long a transaction outwaits an outage before it fails."""
         self._now = steady_clock
+        # Once nothing has been asked for this long, nobody is waiting or about to try again, and
+        # the outage counts as over. Otherwise one failed write would hold every lease for ever.
+        self._horizon = timeout + _LONGEST_PAUSE_BETWEEN_TRIES
         self._lock = threading.Lock()
-        # The newest comes last. One that a longer and newer one hides is dropped, so they are few.
+        # One that a longer and newer one hides is dropped, so they are few.
         self._past: tuple[_Disruption, ...] = ()
         # For reads and for writes, since when one has been waiting or failing. They are kept
         # apart, because a store that is locked or full can still be read.
         self._unserved_since = {False: math.inf, True: math.inf}
+        self._last_asked_at = {False: -math.inf, True: -math.inf}
         # The bounds of how far the store's clock was ahead of ours, when it was last read.
         self._offset = -math.inf, math.inf
 
     def steady_for(self, at_least: float) -> float:
         """Return how many seconds have passed since a disruption of `at_least` seconds."""
-        now = self._now()
-        if now - min(self._unserved_since.values()) >= at_least:
-            return 0.0
-        for seconds, ended_at in reversed(self._past):
-            if seconds >= at_least:
-                return now - ended_at
-        return math.inf
+        seen = (*self._past, self._outage(write=False), self._outage(write=True))
+        ends = (each.ended_at for each in seen if each.seconds >= at_least)
+        return self._now() - max(ends, default=-math.inf)
 
     def asked(self, *, write: bool) -> None:
         """Take note that a transaction was asked for. An outage lasts until one is `served`."""
+        if self._now() > self._last_asked_at[write] + self._horizon:
+            self.served(write=write)
+        self._last_asked_at[write] = self._now()
         self._unserved_since[write] = min(self._unserved_since[write], self._now())
 
     def served(self, *, write: bool) -> None:
         """Take note that a transaction has ended, and not through a fault of the store."""
-        self._add(self._now() - self._unserved_since[write])
+        self._add(self._outage(write=write))
         self._unserved_since[write] = math.inf
 
     def clock_read(self, store_time: float, asked_at: float) -> None:
         """Take note of the store's time, which was read between `asked_at` on our clock and now."""
         least, most = store_time - self._now(), store_time - asked_at
         (least_before, most_before), self._offset = self._offset, (least, most)
-        self._add(max(least - most_before, least_before - most))
+        self._add(_Disruption(max(least - most_before, least_before - most), self._now()))
 
-    def _add(self, seconds: float) -> None:
-        if seconds > 0:
+    def _outage(self, *, write: bool) -> _Disruption:
+        """Return the outage that is not known to be over. If there is none, it has no length."""
+        until = min(self._now(), self._last_asked_at[write] + self._horizon)
+        return _Disruption(until - self._unserved_since[write], until)
+
+    def _add(self, new: _Disruption) -> None:
+        if new.seconds > 0:
             with self._lock:
-                longer = (each for each in self._past if each.seconds > seconds)
-                self._past = (*longer, _Disruption(seconds, self._now()))
+                kept = (
+                    e for e in self._past if e.seconds > new.seconds or e.ended_at > new.ended_at
+                )
+                self._past = (*kept, new)

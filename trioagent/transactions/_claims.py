@@ -98,7 +98,10 @@ def claim_handler(tx: Transaction, run_id: str, owner: str, lease: float) -> Run
     row = existing(tx, run_id)
     if row.handler != "due" or is_owned(tx, row):
         return None
-    tx.put_run(row := row._replace(owner=owner, lease=lease, seen_at=tx.now()))
+    claims = row.handler_claims + 1
+    tx.put_run(
+        row := row._replace(owner=owner, lease=lease, seen_at=tx.now(), handler_claims=claims)
+    )
     return row
 
 

@@ -48,6 +48,7 @@ class Batch:
     abort_for_children: StopReason | None = None
     # Set to ask for the run's turn in its session, which may abort the run ahead of it.
     ask_for_turn: HasHandler | None = None
+    waited_for: Collection[str | None] = ()
     # Set once the run has outlived its trial, so that earlier deaths no longer count against it.
     is_acquitted: bool = False
     last_write: LastWrite | None = None
@@ -95,7 +96,7 @@ def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
 
     turn = None
     if batch.ask_for_turn is not None and row.reason is None:
-        row, turn = take_turn(tx, row, tx.events(run_id), batch.ask_for_turn)
+        row, turn = take_turn(tx, row, tx.events(run_id), batch.ask_for_turn, batch.waited_for)
     if batch.needs_shared_refresh:
         row = with_shared(row, events, tx.shared(row.app, row.user))
     if (write := batch.last_write) is None:

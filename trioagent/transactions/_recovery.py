@@ -59,7 +59,9 @@ def with_deaths_counted(tx: Transaction, row: RunRow) -> RunRow:
 
 
 def _deaths(row: RunRow, whole: Sequence[RunRow]) -> int:
-    earlier = row.recoveries if _progress(whole) == row.recovered_at else 0
+    if row.status == "stopping":
+        return row.handler_claims + (row.owner is not None)
+    earlier = row.recoveries if _progress(whole) <= row.recovered_at else 0
     # A run that waited in a queue has taken down no worker.
     return earlier + (row.status == "running")
 
@@ -70,5 +72,7 @@ def _progress(whole: Sequence[RunRow]) -> int:
 
 def _lived(tx: Transaction, row: RunRow) -> float:
     """A worker has died before its next renewal was due, and before now."""
+    if row.handler_claims:  # A handler's claim leaves `started_at` as it was.
+        return 0.0
     died_by = min(row.seen_at + row.lease / RENEWALS_PER_LEASE, tx.now())
     return max(0.0, died_by - row.started_at)

@@ -11,6 +11,7 @@ three conditions.
 """
 
 import itertools
+from collections.abc import Collection
 from typing import NamedTuple
 
 from ..records._errors import SessionBusy
@@ -42,12 +43,21 @@ class BlockingRun(NamedTuple):
 
     row: RunRow
     owned: bool
+    # Whether it is only in the way because its silent owner has yet to be given a moment.
+    awaits_owner: bool = False
 
 
 def take_turn(
-    tx: Transaction, row: RunRow, own_events: list[Event], has_handler: HasHandler
+    tx: Transaction,
+    row: RunRow,
+    own_events: list[Event],
+    has_handler: HasHandler,
+    waited_for: Collection[str | None] = (),
 ) -> tuple[RunRow, TurnGrant | BlockingRun]:
-    """Give a run its turn if its `busy` policy allows. The caller stores the returned row."""
+    """Give a run its turn if its `busy` policy allows. The caller stores the returned row.
+
+    `waited_for` has the silent owners that the caller has given a moment to come back.
+    """
     rows = recent_rows(tx, row.session)
     position = next((index for index, other in enumerate(rows) if other.id == row.id), len(rows))
     latest, older, newer = in_order(rows)[-1:], rows[:position], rows[position + 1 :]
@@ -59,6 +69,9 @@ def take_turn(
         raise _busy_error(tx, busy[0], row.lease)
     if busy and row.busy == "queue":
         return row, BlockingRun(busy[-1], is_owned(tx, busy[-1]))
+    for other in latest:
+        if other.owner not in waited_for and is_silent(tx, other):
+            return row, BlockingRun(other, owned=False, awaits_owner=True)
     turns = itertools.count(max((other.turn for other in rows), default=0) + 1)
     # The latest run may be about to be rolled back, and its checkpoint with it.
     doomed = latest if row.busy == "rollback" and busy else []

@@ -28,8 +28,7 @@ from trioagent.testing import ScriptedModel, call
 
 # So long that Trio's clock, which moves only to make the runners poll, never reaches a renewal.
 LEASE = 1e6
-# No runner waits for longer before it looks again, or before it takes a silent owner's run.
-LONGEST_POLL = 3.0
+LONGEST_POLL = 1.0
 
 
 class _Faulty:

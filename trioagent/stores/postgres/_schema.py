@@ -68,7 +68,7 @@ def explain(url: str, error: Fault | StoreError | DamagedRow) -> StoreError:
         known = (trouble for code, trouble in _TROUBLES.items() if error.code.startswith(code))
         cause, remedy = next(known, _OTHER)
     explained = StoreError(f"the store {url} {cause} ({error}): {remedy}")
-    explained._is_refusal = cause == _REFUSED
+    explained._is_refusal = cause == _REFUSED or isinstance(error, DamagedRow)
     return explained
 
 

@@ -350,8 +350,10 @@ def _decode(decoder: Callable[[str], T], text: str) -> T:
     try:
         return decoder(text)
     except UnknownKind as kind:
-        raise StoreError(
+        too_new = StoreError(
             f"the store holds a {kind}, which a later trioagent has written: upgrade trioagent"
-        ) from None
+        )
+        too_new._is_refusal = True
+        raise too_new from None
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise DamagedRow("it holds a row that cannot be read") from error

@@ -101,7 +101,7 @@ def explain(path: Path, error: BaseException) -> StoreError:
     fallback = _UNWRITABLE if isinstance(error, OSError) else _DAMAGED
     cause, remedy = _TROUBLES.get(_code(error), fallback)
     explained = StoreError(f"the store {path} {cause} ({error}): {remedy}")
-    explained.__cause__ = error
+    explained.__cause__, explained._is_refusal = error, isinstance(error, DamagedRow)
     return explained
 
 

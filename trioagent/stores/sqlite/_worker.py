@@ -118,10 +118,12 @@ class Worker(StoreThreads):
 
     def _erase_deleted(self, db: sqlite3.Connection, *, just_deleted: bool) -> None:
         """Get deleted text out of the log, and of the pages of the file that the log overrides."""
+        # A reader that has outlasted one wait gets no other, or each batch of a prune would wait.
+        is_first = just_deleted and not self._log_holds_deleted
         if just_deleted or self._log_holds_deleted:
-            seconds = min(_EMPTY_LOG_TIMEOUT, self._timeout) if just_deleted else 0
+            seconds = min(_EMPTY_LOG_TIMEOUT, self._timeout) if is_first else 0
             self._log_holds_deleted = not empty_log(db, time.monotonic() + seconds)
-        if just_deleted and self._log_holds_deleted:
+        if is_first and self._log_holds_deleted:
             logger.warning(
                 "deleted text is still in the files of %s, as its log could not be emptied: "
                 "a later write erases it, once no other program is reading",
