@@ -144,6 +144,17 @@ async def test_six_megabytes_go_both_ways_at_ten_megabits(link, url, direct):
     assert link.connections == 3
 
 
+async def test_a_read_of_many_runs_may_take_its_time(link, url):
+    def read(tx):
+        found = list(tx.runs(Query(ids=[f"run_{n:020}" for n in range(1500)])))
+        time.sleep(1)  # A long session takes its time to be decoded.
+        return found + tx.events("r")
+
+    async with connected(link, url, idle_timeout=0.5) as db:
+        db.store._timeout = 0
+        assert await db.read(read) == []
+
+
 async def test_a_writer_that_is_cut_off_in_a_large_write_lets_others_go_on(link, url):
     def store(tx):
         count(tx)

@@ -1,7 +1,12 @@
 """A PostgreSQL store behind a real PgBouncer, whose connections the user's queries share."""
 
+import contextlib
+import functools
+import threading
+
 import pytest
 import trio
+import trio.testing
 
 from tests.stores.test_contract import opened, result, row
 from tests.stores.test_postgres import count, is_direct, replicas
@@ -9,6 +14,8 @@ from tests.support.basics import scripted
 from tests.support.servers.pgbouncer import pooled
 from tests.support.servers.postgres import sql
 from trioagent import Abort, PostgresStore, Runner, StoreError, ToolContext
+from trioagent.stores.postgres._connection import Connection, parameters
+from trioagent.stores.postgres._notices import _has_own_session
 from trioagent.testing import audit, call
 
 pytestmark = pytest.mark.slow
@@ -65,6 +72,53 @@ async def test_large_writes_and_refused_ones_pass_through(cluster, url):
                 await db.write(lambda tx: tx.put_run(row(str(list(range(20_000))))))
             assert await db.write(count) == 1
             assert await db.read(lambda tx: tx.events("a") + tx.events("b")) == events * 2
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_a_pooler_that_lends_its_connections_in_turn_is_not_listened_through(cluster, url, size):
+    with pooled(cluster, url, default_pool_size=size, server_round_robin=1) as through:
+        connect = functools.partial(Connection, parameters(through), 30)
+        with contextlib.ExitStack() as stack:
+            clients = [stack.enter_context(contextlib.closing(connect())) for _ in range(size)]
+            # Transactions side by side make the pooler open all of its connections.
+            for statement in "BEGIN", "COMMIT":
+                for client in clients:
+                    client.execute(statement).fetchall()
+            assert not _has_own_session(clients[0], connect)
+
+
+async def test_nothing_is_run_outside_its_transaction_after_a_commit_has_failed(url):
+    # This refuses the first commit that adds an event, as a conflict would.
+    refuse = """
+        CREATE SEQUENCE public.commits;
+        CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            IF nextval('public.commits') = 1 THEN RAISE serialization_failure; END IF;
+            RETURN NULL; END $$;
+        CREATE CONSTRAINT TRIGGER refuse AFTER INSERT ON trioagent.events
+            INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION refuse()"""
+    # Outside its transaction, a statement would find this in the place of the store's table.
+    lookalike = """
+        CREATE SEQUENCE public.reads;
+        CREATE VIEW public.shared_state AS SELECT * FROM trioagent.shared_state
+            WHERE (SELECT nextval('public.reads')) > 0"""
+
+    def read_much(tx):
+        return [tx.run(f"{n:040}") for n in range(1000)], tx.shared("app", "ann")
+
+    def hold(tx):
+        is_holding.set()
+        assert go_on.wait(60)
+
+    is_holding, go_on = threading.Event(), threading.Event()
+    async with opened(PostgresStore(url)) as db, trio.open_nursery() as nursery:
+        sql(url, f"{refuse}; {lookalike}")
+        nursery.start_soon(db.write, hold)
+        await trio.to_thread.run_sync(is_holding.wait)
+        nursery.start_soon(db.write, lambda tx: tx.add_events("r", [result(1)]))
+        nursery.start_soon(db.write, read_much)
+        await trio.testing.wait_all_tasks_blocked()
+        go_on.set()
+    assert sql(url, "SELECT nextval('commits'), nextval('reads')") == [(3, 1)]
 
 
 async def test_notices_still_come_through_a_pooler_in_session_mode(cluster, url):

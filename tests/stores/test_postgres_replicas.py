@@ -10,12 +10,13 @@ from pathlib import Path
 
 import pytest
 import trio
+import trio.testing
 
 from tests.stores.test_contract import opened, receipt, result, row
-from tests.stores.test_postgres import count, replicas
+from tests.stores.test_postgres import count, is_direct, replicas
 from tests.support.basics import scripted
 from tests.support.servers.postgres import sql
-from trioagent import PostgresStore
+from trioagent import PostgresStore, StoreError
 from trioagent.records._state import Change
 from trioagent.stores._store import Query
 from trioagent.testing import audit, call
@@ -105,6 +106,64 @@ async def test_a_conflict_over_one_run_holds_up_no_other(url):
         await trio.to_thread.run_sync(holding.wait)
         await b.write(lambda tx: tx.put_run(row("another")))
         release.set()
+
+
+async def test_a_run_that_two_replicas_make_at_once_is_no_damage(url):
+    def create(tx):
+        is_new = tx.run("r") is None
+        if is_direct(tx) and not made.is_set():
+            has_looked.set()
+            assert made.wait(60)
+        if is_new:
+            tx.add_events("r", [result(1)])
+            tx.put_run(row("r"))
+        return is_new
+
+    async def write():
+        assert not await a.write(create)
+
+    has_looked, made = threading.Event(), threading.Event()
+    stores = [PostgresStore(url) for _ in range(2)]
+    stores[0]._idle_writer_timeout = 600
+    async with opened(stores[0]) as a, opened(stores[1]) as b, trio.open_nursery() as nursery:
+        nursery.start_soon(write)
+        await trio.to_thread.run_sync(has_looked.wait, 60)
+        await b.write(lambda tx: (tx.put_run(row("r")), tx.add_events("r", [result(1)])))
+        made.set()
+
+
+async def test_an_event_that_is_there_with_no_rival_is_damage(url):
+    async with opened(PostgresStore(url)) as db:
+        await db.write(lambda tx: tx.add_events("r", [result(1)]))
+        with pytest.raises(StoreError, match="is damaged"):
+            await db.write(lambda tx: tx.add_events("r", [result(1)]))
+
+
+async def test_a_stale_write_that_was_given_up_fails_no_other(url):
+    def hold(tx):
+        is_holding.set()
+        assert go_on.wait(60)
+
+    def given_up(tx):
+        count(tx)
+        assert has_given_up.wait(60)
+
+    is_holding, go_on, has_given_up = (threading.Event() for _ in range(3))
+    async with opened(PostgresStore(url)) as db:
+        claim = db.store._new_claim()
+        await db.write(lambda tx: tx.put_run(row("r", owner=claim)))
+        sql(url, "UPDATE trioagent.runs SET data = data || ' '")
+        async with trio.open_nursery() as nursery:
+            # The writer is held, so that the two writes after this one share a transaction.
+            nursery.start_soon(db.write, hold)
+            await trio.to_thread.run_sync(is_holding.wait)
+            nursery.start_soon(db.write, lambda tx: tx.add_events("other", [result(1)]))
+            await trio.testing.wait_all_tasks_blocked()
+            threading.Timer(0.1, go_on.set).start()
+            with pytest.raises(StoreError, match="gave no answer"):
+                db.store._write_blocking(given_up, 1)
+            has_given_up.set()
+        assert await db.read(lambda tx: tx.events("other")) == [result(1)]
 
 
 CHANGES = {

@@ -91,7 +91,7 @@ class ServerClock:
 
 
 def begin_read(db: Connection, url: str, clock: ServerClock) -> Begun:
-    db.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+    db.begin("REPEATABLE READ READ ONLY")
     return Begun(url, clock, db.execute(_FIRST_OF_READ))
 
 
@@ -101,7 +101,7 @@ def begin_write(
     """Begin a serialisable transaction, or with `alone` one that keeps all other writers out."""
     idle_ms = round(idle_timeout * 1000)
     wait_ms = idle_ms * 3 // 2
-    db.execute(f"BEGIN ISOLATION LEVEL {'READ COMMITTED' if alone else 'SERIALIZABLE'}")
+    db.begin("READ COMMITTED" if alone else "SERIALIZABLE", idle_timeout)
     db.execute(f"SET LOCAL lock_timeout = {wait_ms}")
     # Unlike a SELECT of an advisory lock, this waits before the snapshot is taken.
     db.execute(f"LOCK TABLE trioagent.store_format IN {'EXCLUSIVE' if alone else 'ROW SHARE'} MODE")

@@ -13,7 +13,7 @@ import selectors
 import socket
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import psycopg
@@ -35,6 +35,7 @@ _ANY_TEXT = "utf-8", "surrogatepass"
 # The SQLSTATEs of a transaction that has met another, or has run out of locks to tell.
 CONFLICTS = ("40", "53200")
 LOCKED = "55P03"
+DUPLICATE = "23505"
 # What a standby or a demoted primary says to a write.
 READ_ONLY = ("25006", "0A000")
 # Trouble with the connection or the server's state.
@@ -97,14 +98,21 @@ class Answer:
         return self.rows
 
 
+class _Statement(NamedTuple):
+    sql: str
+    values: Sequence[Any]
+    answer: Answer
+    # For how many seconds its transaction may wait for us, if that is limited.
+    idle_timeout: float | None
+
+
 class Connection:
     """A blocking connection, for one thread. Whatever goes wrong with it is raised as `Fault`.
 
-    `idle_timeout` is for how many seconds a transaction may wait for us. The server may say nothing
-    for twice as long when an answer is due.
+    `answer_timeout` is for how many seconds the server may say nothing when an answer is due.
     """
 
-    def __init__(self, parameters: dict[str, Any], idle_timeout: float) -> None:
+    def __init__(self, parameters: dict[str, Any], answer_timeout: float) -> None:
         # A host name with an empty or overlong label is a UnicodeError.
         with _as_fault(UnicodeError), contextlib.ExitStack() as stack:
             self._selector = stack.enter_context(selectors.DefaultSelector())
@@ -120,17 +128,23 @@ class Connection:
         self.announced_pid = self._pq.backend_pid
         # Whether the last trip was cut short, so that nobody knows how far the server got.
         self.is_broken = False
-        self._idle_timeout = idle_timeout
-        self._unsent: list[tuple[str, Sequence[Any], Answer]] = []
+        self._answer_timeout = answer_timeout
+        self._idle_timeout: float | None = None
+        self._unsent: list[_Statement] = []
 
     def close(self) -> None:
         self._selector.close()
         self._connection.close()
 
+    def begin(self, mode: str, idle_timeout: float | None = None) -> None:
+        """Queue a BEGIN. A transaction that sets itself an idle timeout has to name it here."""
+        self._idle_timeout = idle_timeout
+        self.execute(f"BEGIN ISOLATION LEVEL {mode}")
+
     def execute(self, sql: str, values: Sequence[Any] = (), /) -> Answer:
         """Queue a statement. Each `?` stands for a value, and a list for an array of texts."""
         answer = Answer(self.send)
-        self._unsent.append((sql, values, answer))
+        self._unsent.append(_Statement(sql, values, answer, self._idle_timeout))
         return answer
 
     def executemany(self, sql: str, rows: Iterable[Sequence[Any]], /) -> None:
@@ -144,7 +158,7 @@ class Connection:
         self.is_broken = True
         with _as_fault():
             expected, size = self._write()
-            timeout = 2 * self._idle_timeout + size / SLOWEST_BYTES_PER_SECOND
+            timeout = self._answer_timeout + size / SLOWEST_BYTES_PER_SECOND
             while self._pq.flush():
                 self._wait(selectors.EVENT_READ | selectors.EVENT_WRITE, timeout)
         fault = None
@@ -189,20 +203,22 @@ class Connection:
         statements, self._unsent = self._unsent, []
         pieces: list[list[Answer | None]] = [[]]
         total = in_piece = 0
-        for sql, values, answer in statements:
+        for sql, values, answer, idle_timeout in statements:
             text, bound = _numbered(sql), list(map(_bind, values))
             types, data = [oid for oid, _ in bound], [each for _, each in bound]
             formats = [pq.Format.BINARY] * len(data)
             size = len(text) + sum(len(each) for each in data if each)
             total, in_piece = total + size, in_piece + size
-            if in_piece <= _ONE_PIECE or not values:
+            # A read is never parted. It may follow a commit, and if that failed, the server would
+            # skip its BEGIN and run its next piece outside any transaction.
+            if in_piece <= _ONE_PIECE or not values or idle_timeout is None:
                 self._pq.send_query_params(text, data, types, formats)
                 pieces[-1].append(answer)
                 continue
             # We could freeze with half of this sent, while the transaction holds locks. The server
             # times a client only from the end of a piece until the next message has wholly come,
             # so the values get a piece to themselves, and the time that their size calls for.
-            limit = round((self._idle_timeout + size / SLOWEST_BYTES_PER_SECOND) * 1000)
+            limit = round((idle_timeout + size / SLOWEST_BYTES_PER_SECOND) * 1000)
             allow = b"SET LOCAL idle_in_transaction_session_timeout = %d" % limit
             self._pq.send_query_params(allow, None)
             self._pq.send_prepare(b"", text, types)

@@ -61,9 +61,12 @@ def _has_own_session(db: Connection, connect: Callable[[], Connection]) -> bool:
 
     if (ours := process_of(db)) == db.announced_pid:
         return True
-    # There is a pooler. In transaction mode it soon lends our process out, or gives us another.
+    # There is a pooler. In transaction mode it either takes its processes in turn, and so gives us
+    # another the second time, or takes the last that was used, and so lends ours to `other`.
     with contextlib.closing(connect()) as other:
-        return all(process_of(other) != ours == process_of(db) for _ in range(_PROBES))
+        return all(
+            process_of(db) == process_of(db) == ours != process_of(other) for _ in range(_PROBES)
+        )
 
 
 def _payloads(holder: str, rows: Sequence[RunRow]) -> list[str]:

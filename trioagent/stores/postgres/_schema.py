@@ -3,7 +3,7 @@
 from ...records._errors import StoreError
 from ..sql._schema import FORMAT_VERSION, schema
 from ..sql._transaction import DamagedRow
-from ._connection import LOCKED, READ_ONLY, UNREACHABLE, Connection, Fault
+from ._connection import DUPLICATE, LOCKED, READ_ONLY, UNREACHABLE, Connection, Fault
 
 _CREATION_LOCK = int.from_bytes(b"TRIOAGNT")
 
@@ -29,7 +29,7 @@ _TROUBLES: dict[str | tuple[str, ...], tuple[str, str]] = {
     "22": (_REFUSED, "check the ids in it, and that the database is in UTF8"),
     LOCKED: ("is locked", "end the transaction that holds its tables, and try again"),
     # A table or a column is gone, the tables contradict each other, or their files are corrupt.
-    ("42P01", "42703", "23505", "XX001", "XX002"): _DAMAGED,
+    ("42P01", "42703", DUPLICATE, "XX001", "XX002"): _DAMAGED,
 }
 _OTHER = "has reported an error", "see the log of the server, and of any pooler in front of it"
 
@@ -40,7 +40,7 @@ def set_up(db: Connection, url: str, *, create: bool) -> None:
         return
     if not create:
         raise StoreError(f"there is no store at {url}: check the URL, or start a run there first")
-    db.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+    db.begin("READ COMMITTED")
     db.execute("SET LOCAL search_path = trioagent")
     db.execute("SELECT pg_advisory_xact_lock(?)", (_CREATION_LOCK,))
     if _is_new(db, url):  # Another replica may have been quicker.

@@ -84,7 +84,7 @@ class Threads(StoreThreads):
                 await ended.wait()
 
     def _connect(self) -> Connection:
-        return Connection(self._parameters, self._idle_timeout)
+        return Connection(self._parameters, answer_timeout=2 * self._idle_timeout)
 
     def _connect_to_tables(self) -> Connection:
         db = self._connect()

@@ -35,7 +35,15 @@ from ..sql._requests import RequestQueue, TransactionRequest
 from ..sql._transaction import Rows, escape
 from ._begin import begin_read, begin_write
 from ._cache import Cache, Question, Reply, Scope, as_arrays, ask, fetch
-from ._connection import CONFLICTS, LOCKED, SLOWEST_BYTES_PER_SECOND, Answer, Connection, Fault
+from ._connection import (
+    CONFLICTS,
+    DUPLICATE,
+    LOCKED,
+    SLOWEST_BYTES_PER_SECOND,
+    Answer,
+    Connection,
+    Fault,
+)
 from ._notices import announce
 from ._rehearsal import Found, Put, Rehearsal
 from ._schema import explain
@@ -169,10 +177,12 @@ class Writer(Worker):
                 if db.is_broken:
                     raise
                 db.roll_back()
+                # A write that nobody wants any more may still be the one that was stale.
+                stale = self._demote_stale(group)
                 group = [write for write in group if _is_wanted(write)]
-                if stale := self._demote_stale(group):
+                if stale:
                     group = [write for write in group if not is_rehearsed or write not in stale]
-                elif fault.code.startswith((*CONFLICTS, LOCKED)) and not alone:
+                elif _is_conflict(fault, group) and not alone:
                     # To lock everyone out would not free a row any sooner.
                     conflicts += fault.code != LOCKED
                     if conflicts > 1 and is_rehearsed and len(group) > 1:
@@ -313,7 +323,7 @@ class Writer(Worker):
         if (doubt := self._commit) is None:
             return
         wait_ms = round(self._settings.idle_writer_timeout * 1500)
-        db.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+        db.begin("READ COMMITTED")
         db.execute(f"SET LOCAL lock_timeout = {wait_ms}")
         # If the transaction in doubt has stored its number, this waits until it has ended.
         stored = db.execute(_SETTLE, (self._settings.holder.id, doubt.number))
@@ -337,7 +347,7 @@ class Writer(Worker):
         """Tell others that our claims are void, and forget the holders that died long ago."""
         if self._db is not None:
             with contextlib.suppress(Fault):
-                self._db.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+                self._db.begin("READ COMMITTED")
                 self._db.execute(
                     "DELETE FROM trioagent.holders"
                     " WHERE id = ? OR seen_at < now() - interval '30 days'",
@@ -400,6 +410,15 @@ class Writer(Worker):
 
 def _is_wanted(write: _Write) -> bool:
     return not write.is_reported and not write.request.abandoned
+
+
+def _is_conflict(fault: Fault, group: list[_Write]) -> bool:
+    """Return whether a group's transaction may have failed only because it met another."""
+    if fault.code == DUPLICATE:
+        # Another replica may have made the same run since the snapshot. A rehearsed write would
+        # have failed its check first.
+        return all(write.way == _Way.DIRECT for write in group)
+    return fault.code.startswith((*CONFLICTS, LOCKED))
 
 
 def _groups(waiting: list[_Write]) -> Iterator[list[_Write]]:
