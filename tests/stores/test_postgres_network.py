@@ -70,6 +70,21 @@ async def test_a_round_is_two_trips_a_start_two_and_an_ending_one(link, url):
     assert [after - before for before, after in itertools.pairwise(marks)] == [2] * 6 + [1]
 
 
+async def test_with_no_pooler_a_round_is_prepared_once_even_after_a_fault(url):
+    def prepared(tx):
+        tx.delete_runs(["none"])  # This makes the job run on the writer's connection.
+        return tx._db.execute("SELECT name FROM pg_prepared_statements ORDER BY 1", ()).fetchall()
+
+    async with opened(PostgresStore(url)) as db:
+        # The server refuses this in the trip that was to prepare the statements which follow it.
+        with pytest.raises(StoreError, match="cannot take this write"):
+            await db.write(lambda tx: tx.add_events("r", [result(2**40)]))
+        await db.write(count)
+        before = await db.write(prepared)
+        assert await db.write(count) == 2
+        assert await db.write(prepared) == before != []
+
+
 async def test_runs_share_their_trips_from_start_to_end(link, url):
     async def tool():
         pass

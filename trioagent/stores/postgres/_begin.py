@@ -10,7 +10,7 @@ import time
 import attrs
 
 from .._disruptions import Disruptions
-from ._connection import Answer, Connection
+from ._connection import Answer, Connection, Frequent
 from ._schema import check_format
 
 # A writer waits no longer for a row, so a deadlock ends sooner than PostgreSQL would end it.
@@ -92,7 +92,7 @@ class ServerClock:
 
 def begin_read(db: Connection, url: str, clock: ServerClock) -> Begun:
     db.begin("REPEATABLE READ READ ONLY")
-    return Begun(url, clock, db.execute(_FIRST_OF_READ))
+    return Begun(url, clock, db.execute(Frequent(_FIRST_OF_READ)))
 
 
 def begin_write(
@@ -106,4 +106,4 @@ def begin_write(
     # Unlike a SELECT of an advisory lock, this waits before the snapshot is taken.
     db.execute(f"LOCK TABLE trioagent.store_format IN {'EXCLUSIVE' if alone else 'ROW SHARE'} MODE")
     timeouts = wait_ms if alone else _ROW_LOCK_TIMEOUT_MS, idle_ms, idle_ms
-    return Begun(url, clock, db.execute(_FIRST_OF_WRITE, tuple(map(str, timeouts))))
+    return Begun(url, clock, db.execute(Frequent(_FIRST_OF_WRITE), tuple(map(str, timeouts))))

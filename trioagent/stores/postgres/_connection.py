@@ -2,11 +2,12 @@
 
 Statements wait until an answer is needed, and then travel together in one round trip. They go
 through psycopg's `pq` layer, as its cursors wait for a silent server without limit. Values are
-bound, and no statement is given a name, because a pooler would hand that on to its other clients.
+bound. Behind a pooler no statement is given a name, because that would reach its other clients.
 """
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 import selectors
@@ -98,6 +99,12 @@ class Answer:
         return self.rows
 
 
+class Frequent(str):
+    """A statement that most trips make. Unless there is a pooler, the server prepares it once."""
+
+    __slots__ = ()
+
+
 class _Statement(NamedTuple):
     sql: str
     values: Sequence[Any]
@@ -124,13 +131,21 @@ class Connection:
             self._socket = self._pq.socket
             self._selector.register(self._socket, selectors.EVENT_READ)
             stack.pop_all()
-        # A pooler makes one up.
-        self.announced_pid = self._pq.backend_pid
         # Whether the last trip was cut short, so that nobody knows how far the server got.
         self.is_broken = False
         self._answer_timeout = answer_timeout
         self._idle_timeout: float | None = None
         self._unsent: list[_Statement] = []
+        # The name of each prepared statement by its text and types, and the answer to preparing it.
+        self._prepared: dict[tuple[bytes, *tuple[int, ...]], tuple[bytes, Answer]] = {}
+        self._numbers = itertools.count(1)
+        self._announced_pid = self._pq.backend_pid
+        self._pid = self.execute("SELECT pg_backend_pid()")
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether a trip has shown that there is no pooler, which would announce a made-up id."""
+        return self._pid.rows == [(self._announced_pid,)]
 
     def close(self) -> None:
         self._selector.close()
@@ -203,6 +218,8 @@ class Connection:
         statements, self._unsent = self._unsent, []
         pieces: list[list[Answer | None]] = [[]]
         total = in_piece = 0
+        # The server skips all that follows a fault, so some may not have been prepared after all.
+        self._prepared = {k: each for k, each in self._prepared.items() if each[1].rows is not None}
         for sql, values, answer, idle_timeout in statements:
             text, bound = _numbered(sql), list(map(_bind, values))
             types, data = [oid for oid, _ in bound], [each for _, each in bound]
@@ -212,7 +229,11 @@ class Connection:
             # A read is never parted. It may follow a commit, and if that failed, the server would
             # skip its BEGIN and run its next piece outside any transaction.
             if in_piece <= _ONE_PIECE or not values or idle_timeout is None:
-                self._pq.send_query_params(text, data, types, formats)
+                if isinstance(sql, Frequent) and self.is_direct:
+                    name = self._name_of(text, types, pieces[-1])
+                    self._pq.send_query_prepared(name, data, formats)
+                else:
+                    self._pq.send_query_params(text, data, types, formats)
                 pieces[-1].append(answer)
                 continue
             # We could freeze with half of this sent, while the transaction holds locks. The server
@@ -230,6 +251,16 @@ class Connection:
             in_piece = 0
         self._pq.pipeline_sync()
         return pieces, total
+
+    def _name_of(self, text: bytes, types: list[int], piece: list[Answer | None]) -> bytes:
+        """Return the name of a prepared statement. If it has none yet, prepare it in this piece."""
+        if (key := (text, *types)) not in self._prepared:
+            # Its first words tell it from the others in the server's log.
+            name = b"%d: %s" % (next(self._numbers), b" ".join(text.split())[:40])
+            self._pq.send_prepare(name, text, types)
+            piece.append(answer := Answer(self.send))
+            self._prepared[key] = name, answer
+        return self._prepared[key][0]
 
     def _results(
         self, pieces: list[list[Answer | None]], timeout: float

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from ...records._rows import RunRow
 from .._store import CommitNotice, holder_of
 from ._backoff import Backoff
-from ._connection import Connection, Fault
+from ._connection import Connection, Fault, Frequent
 
 _CHANNEL = "trioagent"
 _LONGEST_PAYLOAD = 7999
@@ -25,7 +25,7 @@ def announce(db: Connection, holder: str, rows: Sequence[RunRow]) -> None:
     """Queue notices of these rows. PostgreSQL sends them if and when the transaction commits."""
     if rows:
         sql = f"SELECT pg_notify('{_CHANNEL}', payload) FROM unnest(?) payload"
-        db.execute(sql, (_payloads(holder, rows),))
+        db.execute(Frequent(sql), (_payloads(holder, rows),))
 
 
 def listen(
@@ -59,7 +59,8 @@ def _has_own_session(db: Connection, connect: Callable[[], Connection]) -> bool:
         [(pid,)] = connection.execute("SELECT pg_backend_pid()").fetchall()
         return int(pid)
 
-    if (ours := process_of(db)) == db.announced_pid:
+    ours = process_of(db)
+    if db.is_direct:
         return True
     # There is a pooler. In transaction mode it either takes its processes in turn, and so gives us
     # another the second time, or takes the last that was used, and so lends ours to `other`.

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..sql._schema import FORMAT_VERSION
 from ._cache import Cache, RunColumns, Scope, as_arrays, digest, digest_in_sql
-from ._connection import Answer, Connection
+from ._connection import Answer, Connection, Frequent
 from ._rehearsal import Asked, Put, Rehearsal
 
 # How many seconds the time that the jobs were told may be ahead of the server's, and behind it.
@@ -21,45 +21,45 @@ _CLOCK_AHEAD, _CLOCK_BEHIND = 0.25, 2.0
 
 _MARK_STALE = "set_config('trioagent.stale', 'yes', true)"
 
-_CHECK_STORE = f"""
+_CHECK_STORE = Frequent(f"""
     SELECT {_MARK_STALE}
     WHERE array(SELECT version FROM store_format) <> ARRAY[{FORMAT_VERSION}]
-        OR date_part('epoch', now()) - ? NOT BETWEEN -{_CLOCK_AHEAD} AND {_CLOCK_BEHIND}"""
+        OR date_part('epoch', now()) - ? NOT BETWEEN -{_CLOCK_AHEAD} AND {_CLOCK_BEHIND}""")
 
-_CHECK_RUNS = f"""
+_CHECK_RUNS = Frequent(f"""
     SELECT id, {_MARK_STALE} FROM unnest(?, ?) seen (id, version)
-    WHERE version IS DISTINCT FROM (SELECT {digest_in_sql("data")} FROM runs WHERE id = seen.id)"""
+    WHERE version IS DISTINCT FROM (SELECT {digest_in_sql("data")} FROM runs WHERE id = seen.id)""")
 
 _SCOPE_TEXT = """coalesce(
     string_agg(name || chr(10) || data, chr(10) ORDER BY name COLLATE "C"), '')"""
-_CHECK_SCOPES = f"""
+_CHECK_SCOPES = Frequent(f"""
     SELECT app, user_id, {_MARK_STALE} FROM unnest(?, ?, ?) seen (app, user_id, version)
     WHERE version <> (
         SELECT {digest_in_sql(_SCOPE_TEXT)} FROM shared_state
-        WHERE app = seen.app AND user_id = seen.user_id)"""
+        WHERE app = seen.app AND user_id = seen.user_id)""")
 
 # This checks and writes at once. An UPDATE would count as a read of whole pages of the index, and
 # so would conflict with the runs of other replicas. A row that is new has no `xmax`.
-_PUT_RUNS = f"""
+_PUT_RUNS = Frequent(f"""
     WITH seen AS (SELECT * FROM unnest(?, ?) seen (id, version)), put AS (
         INSERT INTO runs ({", ".join(RunColumns._fields)})
         SELECT * FROM unnest(?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE
         SET status = excluded.status, reason = excluded.reason, data = excluded.data
         WHERE {digest_in_sql("runs.data")} IN (SELECT version FROM seen)
         RETURNING id, xmax = 0)
-    SELECT id, {_MARK_STALE} FROM (SELECT id, version IS NULL FROM seen EXCEPT TABLE put) stale"""
+    SELECT id, {_MARK_STALE} FROM (SELECT id, version IS NULL FROM seen EXCEPT TABLE put) stale""")
 
 _PUT = {
-    "events": """
+    "events": Frequent("""
         INSERT INTO events (run_id, seq, data)
-        SELECT run_id, seq::integer, data FROM unnest(?, ?, ?) put (run_id, seq, data)""",
-    "calls": """
+        SELECT run_id, seq::integer, data FROM unnest(?, ?, ?) put (run_id, seq, data)"""),
+    "calls": Frequent("""
         INSERT INTO calls (run_id, call_id, tool, status, attempts, phase, author, branch)
         SELECT run_id, call_id, tool, status, attempts::integer, phase, author, branch
         FROM unnest(?, ?, ?, ?, ?, ?, ?, ?)
             put (run_id, call_id, tool, status, attempts, phase, author, branch)
         ON CONFLICT (run_id, call_id) DO UPDATE
-        SET status = excluded.status, attempts = excluded.attempts, phase = excluded.phase""",
+        SET status = excluded.status, attempts = excluded.attempts, phase = excluded.phase"""),
     "shared_state": """
         WITH put AS (SELECT * FROM unnest(?, ?, ?, ?) put (app, user_id, name, data)), gone AS (
             DELETE FROM shared_state WHERE (app, user_id, name) IN (
@@ -70,7 +70,7 @@ _PUT = {
 }
 
 # SQL has no statement that raises, so a cast does. Its text is what the server's log will show.
-_NUMBER_COMMIT = """
+_NUMBER_COMMIT = Frequent("""
     WITH numbered AS (
         INSERT INTO holders VALUES (?, ?, now()) ON CONFLICT (id) DO UPDATE
         SET commit_number = excluded.commit_number, seen_at = excluded.seen_at
@@ -81,7 +81,7 @@ _NUMBER_COMMIT = """
         AS integer),
         -- The commit takes a lock for NOTIFY, and may wait for the disk.
         set_config('lock_timeout', '0', true)
-    FROM numbered"""
+    FROM numbered""")
 
 
 class Script:
