@@ -35,12 +35,14 @@ def link(cluster, monkeypatch):
 @contextlib.asynccontextmanager
 async def connected(link, url, *, idle_timeout=5):
     """Give an open store whose three connections have all been made."""
-    store, listening = PostgresStore(link.reroute(url)), trio.Event()
+    store = PostgresStore(link.reroute(url))
+    tell, notices = trio.open_memory_channel(math.inf)
     store._idle_writer_timeout = idle_timeout
-    store._listener = lambda notice: listening.set()
+    store._listener = tell.send_nowait
     async with opened(store) as db:
         await db.write(lambda tx: None)
-        await listening.wait()
+        await notices.receive()  # The first says that the store listens.
+        db.notices = notices
         yield db
 
 
@@ -97,15 +99,20 @@ async def test_runs_share_their_trips_from_start_to_end(link, url):
     assert await audit(url) == []
 
 
-async def test_a_write_whose_row_has_changed_is_three_trips_and_the_next_is_one(link, url):
+@pytest.mark.parametrize(("is_told", "expected"), [(True, [2, 1]), (False, [3, 1])])
+async def test_the_trips_of_a_write_whose_row_has_changed(link, url, is_told, expected):
     def write(tx):
         tx.put_run(row("r", last_seq=(tx.run("r") or row("r")).last_seq + 1, owner=claim))
 
     async with connected(link, url) as db, opened(PostgresStore(url)) as other:
         claim = db.store._new_claim()
         await db.write(write)
-        await other.write(count)
-        assert [await trips(link, write, on=db.write) for _ in range(2)] == [3, 1]
+        if is_told:
+            await other.write(count)
+            await db.notices.receive()
+        else:
+            sql(url, """UPDATE trioagent.runs SET data = replace(data, 'seq":1', 'seq":2')""")
+        assert [await trips(link, write, on=db.write) for _ in range(2)] == expected
         assert await other.write(count) == 5
 
 

@@ -137,7 +137,7 @@ class Connection:
         self._idle_timeout: float | None = None
         self._unsent: list[_Statement] = []
         # The name of each prepared statement by its text and types, and the answer to preparing it.
-        self._prepared: dict[tuple[bytes, *tuple[int, ...]], tuple[bytes, Answer]] = {}
+        self._prepared: dict[tuple[object, ...], tuple[bytes, Answer]] = {}
         self._numbers = itertools.count(1)
         self._announced_pid = self._pq.backend_pid
         self._pid = self.execute("SELECT pg_backend_pid()")

@@ -52,7 +52,8 @@ class Threads(StoreThreads):
         clock = ServerClock(holder.disruptions)
         settings = WorkerSettings(url, self._connect_to_tables, holder, clock, idle_writer_timeout)
         self._read_only_ended = [start_thread(name, Reader(settings, self.reads).serve)]
-        self._writer_ended = start_thread(name, Writer(settings, self.writes).serve)
+        self._writer = Writer(settings, self.writes)
+        self._writer_ended = start_thread(name, self._writer.serve)
 
     def store_opened(self) -> None:
         self._may_create = False  # Tables that vanish under an open store are not made anew.
@@ -60,6 +61,7 @@ class Threads(StoreThreads):
         token = trio.lowlevel.current_trio_token()
 
         def tell(notice: CommitNotice) -> None:
+            self._writer.hear(notice)
             token.run_sync_soon(self._listener, notice)
 
         def serve() -> None:

@@ -6,7 +6,8 @@ A job can be run in three ways, and moves on to the next when one does not work 
    read, writes and commits. The cache keeps the runs that are owned here. Whatever else a job reads
    is fetched first, at the end of the trip that commits the others.
 2. **Locked.** If a row has changed, one trip begins the transaction, locks what the job is going to
-   write, and fetches afresh. The job is rehearsed on that, and a second trip commits.
+   write, and fetches afresh. The job is rehearsed on that, and a second trip commits. A check shows
+   the change, unless the listener has told of it in time.
 3. **Direct.** A job that a rehearsal cannot stand in for, such as one that searches among its own
    writes, runs on the connection in such a transaction, and each of its reads is a trip.
 
@@ -30,6 +31,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from ...records._errors import StoreError
+from .._store import CommitNotice
 from ..sql import _statements as statements
 from ..sql._requests import RequestQueue, TransactionRequest
 from ..sql._transaction import Rows, escape
@@ -82,7 +84,7 @@ class _Write:
 
     request: TransactionRequest
     way: _Way = _Way.REHEARSED
-    # Its latest one.
+    # The job's latest rehearsal.
     rehearsal: Rehearsal = attrs.Factory(lambda: Rehearsal(Cache(), {}, guess_new=False))
     replies: dict[Question, Reply] = attrs.Factory(dict)
     recent_holders: frozenset[str] = frozenset()
@@ -132,10 +134,17 @@ class Writer(Worker):
         self._cache = Cache()
         # The claims of ours that committed rows have named, by run.
         self._owners: dict[str, str] = {}
+        # The cached runs that others are said to have changed. The listener's thread adds to it.
+        self._outdated: set[str] = set()
         # What the transaction under way has queued. A commit stays here while it is in doubt.
         self._script: Script | None = None
         self._store_check: Answer | None = None
         self._commit: _Commit | None = None
+
+    def hear(self, notice: CommitNotice) -> None:
+        """Take note, in any thread, of another's commit. This only saves a trip that would fail."""
+        run_ids = map(escape, notice.run_ids or ())
+        self._outdated.update([run_id for run_id in run_ids if run_id in self._cache.runs])
 
     def serve(self) -> None:
         try:
@@ -165,11 +174,14 @@ class Writer(Worker):
             self._trim_cache(waiting)
 
     def _attempt(self, db: Connection, group: list[_Write]) -> None:
-        """Bring a group one step on. It takes in nobody meanwhile, so its troubles have an end."""
+        """Commit a group's writes, or move each on to its next way.
+
+        No write joins the group meanwhile, so its conflicts come to an end.
+        """
         conflicts, alone = 0, False
+        is_rehearsed = all(write.way == _Way.REHEARSED for write in group)
         while group:
             self._script = self._store_check = None
-            is_rehearsed = group[0].way == _Way.REHEARSED
             try:
                 (self._send_rehearsed if is_rehearsed else self._send_locked)(db, group, alone)
                 return
@@ -177,12 +189,12 @@ class Writer(Worker):
                 if db.is_broken:
                     raise
                 db.roll_back()
-                # A write that nobody wants any more may still be the one that was stale.
-                stale = self._demote_stale(group)
-                group = [write for write in group if _is_wanted(write)]
-                if stale:
-                    group = [write for write in group if not is_rehearsed or write not in stale]
-                elif _is_conflict(fault, group) and not alone:
+                # A write that nobody wants any more may still be the one that is to blame.
+                was_stale = self._demote_stale(group)
+                sent, group = group, _wanted(group, rehearsed=is_rehearsed)
+                if was_stale:
+                    continue
+                if _is_conflict(fault, group) and not alone:
                     # To lock everyone out would not free a row any sooner.
                     conflicts += fault.code != LOCKED
                     if conflicts > 1 and is_rehearsed and len(group) > 1:
@@ -194,15 +206,19 @@ class Writer(Worker):
                 elif fault.is_transient:
                     raise
                 else:
-                    self._refuse(group, fault)
+                    self._refuse(sent, fault)
                     return
 
     # The three ways.
 
     def _send_rehearsed(self, db: Connection, group: list[_Write], alone: bool) -> None:
         """Commit the writes that the cache suffices for, and fetch for the others, in one trip."""
-        now, after = self._clock.estimate(), self._cache.copy()
-        ready = [write for write in group if self._rehearse(write, after, now)]
+        while True:
+            group = self._without_outdated(group)
+            now, after = self._clock.estimate(), self._cache.copy()
+            ready = [write for write in group if self._rehearse(write, after, now)]
+            if self._without_outdated(group) == group:
+                break
         begun = []
         if ready:
             idle_timeout = self._settings.idle_writer_timeout
@@ -240,6 +256,7 @@ class Writer(Worker):
         idle_timeout = self._settings.idle_writer_timeout + size / SLOWEST_BYTES_PER_SECOND
         begun = begin_write(db, self._url, self._clock, idle_timeout=idle_timeout, alone=alone)
         _lock_rows(db, group)
+        self._outdated -= _touched(group)[0]
         take_in = self._queue_fetch(db, group, self._cache, afresh=True)
         now = begun.now()
         take_in()
@@ -342,6 +359,7 @@ class Writer(Worker):
         self._owners = {run_id: claim for run_id, claim in self._owners.items() if claim in claims}
         run_ids, scopes = _touched(waiting)
         self._cache.keep_only(run_ids.union(self._owners), scopes)
+        self._outdated -= self._outdated.copy() - self._cache.runs.keys()
 
     def _sign_off(self) -> None:
         """Tell others that our claims are void, and forget the holders that died long ago."""
@@ -357,14 +375,22 @@ class Writer(Worker):
 
     # Failures.
 
-    def _demote_stale(self, group: list[_Write]) -> set[_Write]:
-        """Move the writes whose checks have failed on to their next way, and return them."""
+    def _without_outdated(self, group: list[_Write]) -> list[_Write]:
+        """Move the writes that have read an outdated run to the next way. Return the others."""
+        outdated = self._outdated.copy()
+        for write in group:
+            if not write.rehearsal.touched.runs.keys().isdisjoint(outdated):
+                write.way = max(write.way, _Way.LOCKED)
+        return [write for write in group if write.way == _Way.REHEARSED]
+
+    def _demote_stale(self, group: list[_Write]) -> bool:
+        """Move the writes whose checks have failed on to their next way. Return whether any did."""
         if (script := self._script) is None:
-            return set()
+            return False
         run_ids, scopes = script.stale_runs(), script.stale_scopes()
         misinformed = script.misinformed()
         is_clock_off = self._store_check is not None and bool(self._store_check.rows)
-        stale = set()
+        was_stale = False
         for write in group:
             touched = write.rehearsal.touched
             if is_clock_off or run_ids & touched.runs.keys() or scopes & touched.scopes.keys():
@@ -373,11 +399,11 @@ class Writer(Worker):
                 write.way = _Way.DIRECT
             else:
                 continue
-            stale.add(write)
-        return stale
+            was_stale = True
+        return was_stale
 
     def _refuse(self, group: list[_Write], fault: Fault) -> None:
-        """Find out whose fault it is that the server refused a transaction, and fail only that."""
+        """Fail a write that the server has refused. If there were several, try each by itself."""
         for write in group:
             if len(group) > 1:
                 write.is_suspect = True
@@ -412,6 +438,11 @@ def _is_wanted(write: _Write) -> bool:
     return not write.is_reported and not write.request.abandoned
 
 
+def _wanted(writes: list[_Write], *, rehearsed: bool) -> list[_Write]:
+    """Return the writes that still need an outcome and go the first way, or one of the others."""
+    return [w for w in writes if _is_wanted(w) and (w.way == _Way.REHEARSED) == rehearsed]
+
+
 def _is_conflict(fault: Fault, group: list[_Write]) -> bool:
     """Return whether a group's transaction may have failed only because it met another."""
     if fault.code == DUPLICATE:
@@ -427,13 +458,7 @@ def _groups(waiting: list[_Write]) -> Iterator[list[_Write]]:
         if write.is_suspect and _is_wanted(write):
             yield [write]
     for is_rehearsed, most in (True, _MAX_REHEARSED), (False, _MAX_LOCKED):
-        yield [
-            write
-            for write in waiting
-            if _is_wanted(write)
-            and not write.is_suspect
-            and (write.way == _Way.REHEARSED) == is_rehearsed
-        ][:most]
+        yield [w for w in _wanted(waiting, rehearsed=is_rehearsed) if not w.is_suspect][:most]
 
 
 def _touched(writes: list[_Write]) -> tuple[set[str], set[Scope]]:
