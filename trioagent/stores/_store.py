@@ -128,12 +128,11 @@ class Store(ABC):
     _timeout: float
     # Whether other processes can reach it, and so can take a run from its owner here.
     _is_shared: bool
-    # What it has seen since it was opened.
-    _disruptions: Disruptions
 
     def __init__(self, steady_clock: Callable[[], float]) -> None:
         # The first never steps, and the second goes on while the machine is suspended.
         self._steady_clock, self._wall_clock = steady_clock, time.time
+        self._disruptions = Disruptions(steady_clock, self._timeout)
         self._holder = ""
         self._claims: set[str] = set()
         self._watcher: Callable[[Sequence[RunRow]], None] = lambda rows: None
