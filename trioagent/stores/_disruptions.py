@@ -14,6 +14,8 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
+# If nothing is asked for this long after a failure, the outage counts as over. Otherwise one failed
+# write in an idle process would hold every lease for ever.
 _LONGEST_PAUSE_BETWEEN_TRIES = 2.0
 
 
@@ -25,19 +27,15 @@ class _Disruption(NamedTuple):
 class Disruptions:
     """The outages and clock steps that one open store object has seen. Any thread may ask."""
 
-    def __init__(self, steady_clock: Callable[[], float], timeout: float) -> None:
-        """`timeout` is for how long a transaction outwaits an outage before it fails."""
+    def __init__(self, steady_clock: Callable[[], float]) -> None:
         self._now = steady_clock
-        # Once nothing has been asked for this long, nobody is waiting or about to try again, and
-        # the outage counts as over. Otherwise one failed write would hold every lease for ever.
-        self._horizon = timeout + _LONGEST_PAUSE_BETWEEN_TRIES
         self._lock = threading.Lock()
         # One that a longer and newer one hides is dropped, so they are few.
         self._past: tuple[_Disruption, ...] = ()
         # For reads and for writes, since when one has been waiting or failing. They are kept
         # apart, because a store that is locked or full can still be read.
         self._unserved_since = {False: math.inf, True: math.inf}
-        self._last_asked_at = {False: -math.inf, True: -math.inf}
+        self._over_at = {False: math.inf, True: math.inf}
         # The bounds of how far the store's clock was ahead of ours, when it was last read.
         self._offset = -math.inf, math.inf
 
@@ -49,10 +47,14 @@ class Disruptions:
 
     def asked(self, *, write: bool) -> None:
         """Take note that a transaction was asked for. An outage lasts until one is `served`."""
-        if self._now() > self._last_asked_at[write] + self._horizon:
+        if self._now() > self._over_at[write]:
             self.served(write=write)
-        self._last_asked_at[write] = self._now()
+        self._over_at[write] = math.inf
         self._unserved_since[write] = min(self._unserved_since[write], self._now())
+
+    def failed(self, *, write: bool) -> None:
+        """Take note that a transaction has ended through a fault of the store."""
+        self._over_at[write] = self._now() + _LONGEST_PAUSE_BETWEEN_TRIES
 
     def served(self, *, write: bool) -> None:
         """Take note that a transaction has ended, and not through a fault of the store."""
@@ -67,7 +69,7 @@ class Disruptions:
 
     def _outage(self, *, write: bool) -> _Disruption:
         """Return the outage that is not known to be over. If there is none, it has no length."""
-        until = min(self._now(), self._last_asked_at[write] + self._horizon)
+        until = min(self._now(), self._over_at[write])
         return _Disruption(until - self._unserved_since[write], until)
 
     def _add(self, new: _Disruption) -> None:

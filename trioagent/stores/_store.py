@@ -132,7 +132,7 @@ class Store(ABC):
     def __init__(self, steady_clock: Callable[[], float]) -> None:
         # The first never steps, and the second goes on while the machine is suspended.
         self._steady_clock, self._wall_clock = steady_clock, time.time
-        self._disruptions = Disruptions(steady_clock, self._timeout)
+        self._disruptions = Disruptions(steady_clock)
         self._holder = ""
         self._claims: set[str] = set()
         self._watcher: Callable[[Sequence[RunRow]], None] = lambda rows: None
@@ -142,7 +142,7 @@ class Store(ABC):
     async def _open(self, watcher: Callable[[Sequence[RunRow]], None]) -> None:
         """Get ready. `watcher` then hears of the rows that this object commits, in order."""
         self._holder = secrets.token_hex(8)
-        self._disruptions = Disruptions(self._steady_clock, self._timeout)
+        self._disruptions = Disruptions(self._steady_clock)
         self._watcher = watcher
 
     @abstractmethod

@@ -64,10 +64,10 @@ class SQLStore(Store):
     _is_shared = True
 
     def __init__(self, timeout: float) -> None:
+        super().__init__(time.monotonic)
         if not 0 <= timeout < math.inf:
             raise ValueError(f"timeout must be a finite number of seconds, not {timeout!r}")
         self._timeout = self._open_timeout = timeout
-        super().__init__(time.monotonic)
         self._transaction_timeout = timeout + _HUNG_AFTER
         self._threads: StoreThreads | None = None
 
@@ -120,8 +120,7 @@ class SQLStore(Store):
             is_away = not error._is_refusal
             raise
         finally:
-            if not is_away:
-                disruptions.served(write=write)
+            (disruptions.failed if is_away else disruptions.served)(write=write)
 
     def _write_blocking(self, job: Callable[[Transaction], T], seconds: float) -> T:
         no_answer = functools.partial(self._no_answer, seconds)

@@ -208,6 +208,7 @@ class ProcessStore(MemoryStore):
         with trio.move_on_after(self._timeout, shield=write):
             await self.wait_until_back()
         if self.is_away(write=write):
+            self._disruptions.failed(write=write)
             raise self._failure("the race kit has taken the store away")
 
     def _failure(self, text: str) -> StoreError:
