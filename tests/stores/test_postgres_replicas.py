@@ -8,6 +8,7 @@ import sys
 import threading
 from pathlib import Path
 
+import psycopg
 import pytest
 import trio
 import trio.testing
@@ -106,6 +107,26 @@ async def test_a_conflict_over_one_run_holds_up_no_other(url):
         await trio.to_thread.run_sync(holding.wait)
         await b.write(lambda tx: tx.put_run(row("another")))
         release.set()
+
+
+async def test_a_write_that_waits_for_a_row_holds_up_no_other_of_its_replica(url):
+    async def write(name):
+        await db.write(lambda tx: tx.put_run(row(name, last_seq=1, owner=claim)))
+        written.release()
+
+    written, names = trio.Semaphore(0), ["a", "b", "r", "c"]
+    async with opened(PostgresStore(url, timeout=10)) as db, trio.open_nursery() as nursery:
+        claim = db.store._new_claim()
+        await db.write(lambda tx: [tx.put_run(row(name, owner=claim)) for name in names])
+        # This stands for another replica whose large write is still on its way.
+        with psycopg.connect(url) as other:
+            other.execute("SELECT FROM trioagent.runs WHERE id = 'r' FOR UPDATE")
+            for name in names:
+                nursery.start_soon(write, name)
+            for _ in range(3):
+                await written.acquire()
+            await write("later")
+    assert [each.id for each in db.heard[-2:]] == ["later", "r"]
 
 
 async def test_a_run_that_two_replicas_make_at_once_is_no_damage(url):

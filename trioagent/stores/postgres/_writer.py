@@ -89,7 +89,7 @@ class _Write:
     replies: dict[Question, Reply] = attrs.Factory(dict)
     recent_holders: frozenset[str] = frozenset()
     fetches: int = 0
-    # Whether the server refused a transaction that it shared with others.
+    # Whether it goes by itself, because it may make a transaction fail or wait.
     is_suspect: bool = False
     is_reported: bool = False
 
@@ -194,20 +194,26 @@ class Writer(Worker):
                 sent, group = group, _wanted(group, rehearsed=is_rehearsed)
                 if was_stale:
                     continue
-                if _is_conflict(fault, group) and not alone:
-                    # To lock everyone out would not free a row any sooner.
-                    conflicts += fault.code != LOCKED
-                    if conflicts > 1 and is_rehearsed and len(group) > 1:
-                        # PostgreSQL notes a search by the pages of an index, so two large groups
-                        # can conflict though they share no row. The other half goes next.
-                        group, conflicts = group[: len(group) // 2], 1
-                    is_late = any(time.monotonic() >= write.request.deadline for write in group)
-                    alone = is_late or conflicts >= _MAX_CONFLICTS
-                elif fault.is_transient:
-                    raise
-                else:
+                if alone or not _is_conflict(fault, group):
+                    if fault.is_transient:
+                        raise
                     self._refuse(sent, fault)
                     return
+                # To lock everyone out would not free a row any sooner.
+                is_blocked = fault.code == LOCKED
+                conflicts += not is_blocked
+                is_late = any(time.monotonic() >= write.request.deadline for write in group)
+                if len(group) > 1 and (is_blocked or (conflicts > 1 and is_rehearsed)):
+                    # One write may be to blame. And PostgreSQL notes a search by the pages of an
+                    # index, so two large groups can conflict though they share no row. The other
+                    # half goes next.
+                    group, conflicts = group[: len(group) // 2], min(conflicts, 1)
+                elif is_blocked and not is_late:
+                    # Its row may stay locked for long, so the other writes get turns in between.
+                    for write in group:
+                        write.is_suspect = True
+                    return
+                alone = is_late or conflicts >= _MAX_CONFLICTS
 
     # The three ways.
 
