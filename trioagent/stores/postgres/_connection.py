@@ -226,7 +226,7 @@ class Connection:
             formats = [pq.Format.BINARY] * len(data)
             size = len(text) + sum(len(each) for each in data if each)
             total, in_piece = total + size, in_piece + size
-            # A read is never parted. It may follow a commit, and if that failed, the server would
+            # A read is never split. It may follow a commit, and if that failed, the server would
             # skip its BEGIN and run its next piece outside any transaction.
             if in_piece <= _ONE_PIECE or not values or idle_timeout is None:
                 if isinstance(sql, Frequent) and self.is_direct:

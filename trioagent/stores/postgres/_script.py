@@ -4,8 +4,8 @@ The statements check all that the jobs have read, and write what they have writt
 fails marks the transaction as stale and lets it go on, so one trip shows every job that has to run
 again. The last statement fails if there is such a mark.
 
-The rows of a table go in one statement, however many jobs wrote them. Only a question about that
-table parts them, as it is checked at the very point among the writes at which it was asked.
+The rows of a table go in one statement, however many jobs wrote them. The exception is a question
+about that table: the rows that were put before it was asked are written before it is checked.
 """
 
 from collections.abc import Hashable, Sequence

@@ -284,7 +284,7 @@ class Writer(Worker):
         self._send(db)
 
     def _rehearse(self, write: _Write, cache: Cache, now: float) -> bool:
-        """Run a job on `cache`. If that will do, put its writes in there and return True."""
+        """Run a job on `cache`. If it can be committed so, add its writes and return True."""
         guess_new = write.way == _Way.REHEARSED and write.fetches > 0
         write.rehearsal = rehearsal = Rehearsal(cache, write.replies, guess_new=guess_new)
         is_alive = functools.partial(holder_is_alive, rehearsal, write.recent_holders)
@@ -343,6 +343,7 @@ class Writer(Worker):
         self._report(done.writes)
 
     def _settle_doubt(self, db: Connection) -> None:
+        """Find out whether a commit whose answer was lost has taken effect, and report it if so."""
         if (doubt := self._commit) is None:
             return
         wait_ms = round(self._settings.idle_writer_timeout * 1500)
@@ -361,11 +362,12 @@ class Writer(Worker):
         self._queue.report([write.request for write in writes])
 
     def _trim_cache(self, waiting: list[_Write]) -> None:
+        """Keep only the runs that are owned here, and what the waiting writes have read."""
         claims = self._settings.holder.claims
         self._owners = {run_id: claim for run_id, claim in self._owners.items() if claim in claims}
         run_ids, scopes = _touched(waiting)
         self._cache.keep_only(run_ids.union(self._owners), scopes)
-        self._outdated -= self._outdated.copy() - self._cache.runs.keys()
+        self._outdated.intersection_update(self._cache.runs)
 
     def _sign_off(self) -> None:
         """Tell others that our claims are void, and forget the holders that died long ago."""
