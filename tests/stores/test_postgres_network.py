@@ -198,6 +198,40 @@ async def test_a_writer_that_is_cut_off_in_a_large_write_lets_others_go_on(link,
         assert await a.write(count) == 3
 
 
+class CutAfterAnError(SlowLink):
+    """A link that delivers the server's first error, and is cut before the rest of that answer."""
+
+    has_cut = False
+
+    def _deliver(self, on_the_way, target, note):
+        def get():
+            item = on_the_way.get()
+            if item is not None and b"SERROR\0" in item[1] and not self.has_cut:
+                self.has_cut = True
+                target.sendall(item[1].partition(b"Z\0\0\0\5")[0])  # That is ReadyForQuery.
+                return None
+            return item
+
+        super()._deliver(types.SimpleNamespace(get=get), target, note)
+
+
+@pytest.mark.parametrize("adds_event", [False, True])
+async def test_a_failed_check_whose_answer_is_cut_short_is_tried_again(cluster, url, adds_event):
+    def write(tx):
+        seq = (tx.run("r") or row("r")).last_seq + 1
+        tx.put_run(row("r", last_seq=seq, owner=claim))
+        tx.add_events("r", [result(seq)] * adds_event)
+        return seq
+
+    with CutAfterAnError(cluster.port) as link:
+        async with opened(PostgresStore(link.reroute(url))) as db:
+            claim = db.store._new_claim()
+            await db.write(write)
+            sql(url, """UPDATE trioagent.runs SET data = replace(data, 'seq":1', 'seq":2')""")
+            sql(url, "INSERT INTO trioagent.events VALUES ('r', 2, '')")
+            assert (await db.write(write), link.has_cut) == (3, True)
+
+
 async def test_a_url_with_a_standby_first_reaches_the_primary(cluster, url):
     with postgres.Cluster(fsync="off") as standby:
         password = f"ALTER ROLE trio PASSWORD '{cluster.password}'"

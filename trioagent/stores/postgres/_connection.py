@@ -176,16 +176,20 @@ class Connection:
             timeout = self._answer_timeout + size / SLOWEST_BYTES_PER_SECOND
             while self._pq.flush():
                 self._wait(selectors.EVENT_READ | selectors.EVENT_WRITE, timeout)
-        fault = None
+        fault, is_farewell = None, False
         try:
             for answer, result in self._results(expected, timeout):
                 if fault is None and result.status == pq.ExecStatus.FATAL_ERROR:
                     fault = _fault(result)
+                    severity = result.error_field(pq.DiagnosticField.SEVERITY_NONLOCALIZED)
+                    is_farewell = severity != b"ERROR"
                 elif fault is None and answer is not None:
                     answer.rows = _rows(result)
             self.is_broken = False
         except Fault as cut:
-            fault = fault or cut  # The server may have said why it hung up.
+            # The server may have said why it hung up. A statement's own fault is dropped, because
+            # it may be a mere conflict, and only a further try could tell.
+            fault = fault if is_farewell else cut
         if fault is not None:
             raise fault
 
