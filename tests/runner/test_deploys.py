@@ -247,18 +247,23 @@ async def test_a_queued_run_does_not_abort_one_that_this_code_cannot_continue(
 
     a, b, store = step("a"), step("b", gate), MemoryStore()
     old = Runner(top(a, b), store=store, busy="queue")
-    async with old, old.start("1", session="s"), old.start("2", session="s"):
+    async with (
+        old,
+        old.start("1", session="s"),
+        old.start("2", session="s"),
+        old.start("3", session="s"),
+    ):
         await gate.entered()
         await old.drain()
     async with Runner(top(step("new"), a, b), store=store) as new:
         for _ in range(3):
             await new.recover()
             await trio.sleep(60)
-        assert [type(record.reason) for record in await new.runs()] == [Handover] * 2
+        assert [type(record.reason) for record in await new.runs()] == [Handover] * 3
     assert len(passes) <= 3
     gate.open()
     async with old:
-        assert [record.status for record in await old.recover()] == ["completed"] * 2
+        assert [record.status for record in await old.recover()] == ["completed"] * 3
 
 
 async def test_a_pickup_needs_no_time_on_a_clock_that_stands_still(mock_clock, store, gate, agent):

@@ -327,3 +327,35 @@ async def test_one_failed_write_does_not_hold_every_lease_for_ever(path, lock, g
                 silence(path, 100)
                 statuses.add((await other.get(run.id)).status)
     assert "detached" in statuses
+
+
+async def test_an_abort_at_rest_whose_own_write_fails_is_kept(path, lock, gate, agent):
+    async with Runner(agent, store=impatient(path)) as runner:
+        with pytest.raises(StoreError):
+            async with runner.start("go") as run:
+                await gate.entered()
+                run.stop(Handover())
+                await run.wait()
+                come_back = lock()
+                run.stop(Abort())
+        come_back()
+        gate.open()
+        assert await runner.recover() == []
+        assert (await runner.get(run.id)).status == "aborted"
+
+
+async def test_a_queued_run_whose_read_meets_an_outage_is_handed_over(
+    autojump_clock, monkeypatch, gate, agent
+):
+    async def away(job, *, write):
+        raise StoreError("the store is away")
+
+    store = MemoryStore()
+    async with Runner(agent, store=store, busy="queue") as runner, runner.start("go", session="s"):
+        await gate.entered()
+        with monkeypatch.context() as patch, pytest.raises(StoreError):
+            async with runner.start("next", session="s") as queued:
+                patch.setattr(store, "_transact", away)
+                await queued.wait()
+        gate.open()
+        assert [(r.id, r.status) for r in await runner.recover()] == [(queued.id, "completed")]

@@ -1,12 +1,16 @@
 """A run that kills its workers fails, and the runs beside it do not."""
 
+import contextlib
 import subprocess
 import sys
 
 import pytest
 import trio
+import trio.testing
 
-from trioagent import Runner
+from tests.support.basics import Gate, last_error, scripted
+from trioagent import MemoryStore, Runner, StoreError
+from trioagent.testing import call
 
 WORKER = """
 import logging, os, sys, trio
@@ -115,3 +119,28 @@ def test_a_culprit_is_found_however_it_comes_to_kill(tmp_path, how, ending):
             return [(record.status, record.abort_handler) for record in await runner.runs()]
 
     assert trio.run(endings) == [("completed", None), ("completed", None), ending]
+
+
+async def test_a_run_that_gets_on_between_deaths_never_fails(monkeypatch):
+    """Each life stores a reply and a result, and loses two calls that must not be repeated."""
+    store, once = MemoryStore(), Gate("once", replay=False)
+
+    async def dead(job, *, write):
+        raise last_error("dead")
+
+    async def quick():
+        pass
+
+    async def work(runner):
+        with contextlib.suppress(StoreError):
+            await (runner.recover() if await runner.runs() else runner.run("go"))
+
+    agent = scripted([call("quick"), call("once"), call("once")], tools=[quick, once.tool])
+    for life in range(1, 7):
+        with monkeypatch.context() as patch:
+            async with Runner(agent, store=store) as runner, trio.open_nursery() as nursery:
+                nursery.start_soon(work, runner)
+                await trio.testing.wait_all_tasks_blocked()
+                assert len(once.attempts) == 2 * life
+                patch.setattr(store, "_transact", dead)
+                await runner.drain()

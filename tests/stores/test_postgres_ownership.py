@@ -14,7 +14,7 @@ from tests.runner.test_outages import Shop
 from tests.support.basics import finish, results
 from tests.support.servers.slow_link import SlowLink
 from tests.support.soak.sites import make_clock_steppable, set_server_clock
-from trioagent import Abort, Detach, PostgresStore, RunBusy, Runner, StoreError
+from trioagent import Abort, Detach, LeaseLost, PostgresStore, RunBusy, Runner, StoreError
 
 pytestmark = pytest.mark.slow
 
@@ -110,3 +110,29 @@ def test_a_frozen_worker_charges_only_for_runs_that_are_still_its_own(url, abort
             worker.send_signal(signal.SIGCONT)
         assert worker.stdout.read().count("charged") == (0 if aborted else 10)
     assert worker.returncode == 0
+
+
+async def test_an_owner_that_is_cut_off_stops_its_tools_before_its_run_is_taken(
+    cluster, url, gate, agent
+):
+    """Its renewals fail after 11 s and after 18 s, so only a timer can stop the tool at 16 s."""
+
+    async def own():
+        with contextlib.suppress(StoreError):
+            await owner.run("go", run_id="r")
+
+    with SlowLink(cluster.port) as link:
+        store = PostgresStore(link.reroute(url), timeout=7)
+        async with (
+            Runner(agent, store=store, lease=12) as owner,
+            Runner(None, store=url) as rival,
+            trio.open_nursery() as nursery,
+        ):
+            nursery.start_soon(own)
+            await gate.entered()
+            link.cut()
+            try:
+                assert (await rival.stop("r", Abort())).status == "aborted"
+                assert [type(reason) for reason in gate.reasons] == [LeaseLost]
+            finally:
+                link.restore()

@@ -25,7 +25,7 @@ OWNERSHIP_MUTANTS = [
     ("outage", Mutant(8, "an outage counts against a lease", _disruptions.Disruptions.asked,
            "min(self._unserved_since[write], self._now())", "self._now()")),
     ("outage", Mutant(8, "a new process does not wait for a silent owner", Keeper.wait_for_silent_owner,
-           "min(row.lease / RENEWALS_PER_LEASE, _LONGEST_WAIT_FOR_A_SILENT_OWNER)", "0")),
+           "trio.sleep(seconds)", "trio.sleep(0)")),
     ("freeze", Mutant(3, "a freeze is not noticed", _freezes.FreezeWatch._look,
            "self._on_waking(gap)", "pass")),
     ("freeze", Mutant(3, "the store's answer after a freeze is ignored", Keeper._woke,

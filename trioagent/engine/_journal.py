@@ -248,18 +248,21 @@ class Journal:
         try:
             past = await self.keeper.read(lambda tx: read_past_before(tx, row))
         except StoreError as error:
-            if error._is_refusal:
-                raise  # The run fails, because the next worker could read no more than this one.
-            # It is no fault of the run's, so it ends as after a write that has failed.
-            self.failure = self.failure or error
-            if self.on_failure is not None:
-                self.on_failure(self.failure)
+            self.met_outage(error)
             return
         history = past.fold()
         self._checkpoint = to_checkpoint(history, [*past.kept, *past.events])
         for event in self._ahead_of_past:
             history.add(event)
         self.history, self._ahead_of_past = history, None
+
+    def met_outage(self, error: StoreError) -> None:
+        """End the run as after a write that has failed, because an outage is no fault of its."""
+        if error._is_refusal:
+            raise error  # The run fails, because the next worker would fare no better.
+        self.failure = self.failure or error
+        if self.on_failure is not None:
+            self.on_failure(self.failure)
 
     async def catch_up(self) -> None:
         """Take in an Abort that someone else has stored since the run came to rest."""

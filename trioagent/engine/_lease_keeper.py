@@ -47,7 +47,11 @@ _LONGEST_WAIT = 1.0
 # How soon a renewal that has failed is tried again, and so how soon an owner is back after an
 # outage. A claimant gives a silent owner several times as long.
 _RENEW_AGAIN_AFTER = 0.25
-_LONGEST_WAIT_FOR_A_SILENT_OWNER = 3.0
+_MOMENT_FOR_A_SILENT_OWNER = 3.0
+# An owner that cannot renew stops its tools after this many leases, and nobody takes its run
+# before. Its last renewal may be one interval older than the outage, and running calls are to
+# outlast any outage that is shorter than a lease.
+_LEASES_UNTIL_GIVING_UP = 1 + 1 / RENEWALS_PER_LEASE
 # For how long a process that wakes from a freeze may block its loop to ask the store.
 _LONGEST_BLOCK = 5.0
 
@@ -60,12 +64,17 @@ class Lease:
     owner: str
     seconds: float
     scope: StopScope
-    # Until when it holds, on Trio's clock, if no renewal gets through.
-    good_until: float
+    # When its latest renewal was begun, on Trio's clock.
+    renewed_at: float
     # Set once the owner has queued its last write, which takes its own name off the row.
     letting_go: bool = False
     # For how long the process stood still while the claim was on its way, if it did.
     frozen_for: float = 0.0
+
+    @property
+    def give_up_at(self) -> float:
+        """When its run is to be stopped, if the store fails until then."""
+        return self.renewed_at + _LEASES_UNTIL_GIVING_UP * self.seconds
 
 
 @attrs.define(eq=False)
@@ -106,8 +115,8 @@ class LeaseKeeper:
         self._shortest_lease = self._renew_at = math.inf
         # When the latest renewal was begun, on the store object's steady clock.
         self._renewed_at = store._steady_clock()
-        # The store's time when it last took a write that a wait for silent owners has followed.
-        self._silent_owners_could_write_at = -math.inf
+        # From when until when this process last waited for a silent owner, on the store's clock.
+        self._last_wait = -math.inf, -math.inf
         self._sleep = trio.CancelScope()
         self._must_look_for_stops = False
 
@@ -139,7 +148,7 @@ class LeaseKeeper:
     def hold(self, run_id: str, seconds: float, scope: StopScope) -> Lease:
         """Make a lease to claim a run with. It is kept up from the claim until `drop`."""
         now = trio.current_time()
-        lease = Lease(run_id, self.store._new_claim(), seconds, scope, now + seconds)
+        lease = Lease(run_id, self.store._new_claim(), seconds, scope, now)
         self._by_owner[lease.owner] = lease
         if seconds < self._shortest_lease:
             self._set_shortest_lease(seconds)
@@ -183,17 +192,24 @@ class LeaseKeeper:
         """Give an owner whose lease has lapsed a moment in which the store is known to work.
 
         This process may have missed the outage or the clock step that silenced the owner, say
-        because it has only just started. An owner that is alive renews within that moment.
+        because it has only just started. An owner that is alive renews within that moment. One that
+        is cut off stops its tools, and the wait lasts until it has.
         """
 
         def touch(tx: Transaction) -> float:
             tx.put_run(existing(tx, row.id))
             return tx.now()
 
-        if self.has_rivals and self._silent_owners_could_write_at < row.seen_at + row.lease:
-            now = await self.write(touch)
-            await trio.sleep(min(row.lease / RENEWALS_PER_LEASE, _LONGEST_WAIT_FOR_A_SILENT_OWNER))
-            self._silent_owners_could_write_at = now
+        lapsed_at, given_up_at = (
+            row.seen_at + row.lease,
+            row.seen_at + _LEASES_UNTIL_GIVING_UP * row.lease,
+        )
+        began_at, ended_at = self._last_wait
+        if self.has_rivals and (began_at < lapsed_at or ended_at < given_up_at):
+            now, interval = await self.write(touch), row.lease / RENEWALS_PER_LEASE
+            seconds = min(interval, max(_MOMENT_FOR_A_SILENT_OWNER, given_up_at - now))
+            await trio.sleep(seconds)
+            self._last_wait = now, now + seconds
 
     def change_event(self, run_id: str) -> trio.Event:
         """Return an event for `wait_for_change`. Take it before reading, to miss no change."""
@@ -235,7 +251,7 @@ class LeaseKeeper:
             has_waited = silent is not None
             if silent is not None:
                 # This is shielded because the stop is yet to be stored, and no cancel may lose it.
-                limit = self.transaction_timeout + _LONGEST_WAIT_FOR_A_SILENT_OWNER
+                limit = self.transaction_timeout + silent.lease
                 with trio.move_on_after(limit, shield=True):
                     await self.wait_for_silent_owner(silent)
                 continue
@@ -329,20 +345,26 @@ class LeaseKeeper:
 
     async def _keep_leases(self) -> None:
         """Renew the leases, and look for stops."""
-        failing = False
+        # This is a scope for as long as the renewals fail.
+        failing: trio.CancelScope | None = None
         while True:
             with trio.CancelScope(deadline=self._next_look()) as self._sleep:
                 await trio.sleep_forever()
             try:
                 if trio.current_time() >= self._renew_at:
                     await self._renew()
-                    failing = False  # A read proves nothing, as a full store can still be read.
+                    # A read would prove nothing, as a full store can still be read.
+                    if failing is not None:
+                        failing.cancel()
+                    failing = None
                 elif self._by_run or self._must_look_for_stops:
                     await self._look_for_stops()
             except StoreError as error:
-                if not failing:
+                if failing is None:
                     logger.warning("cannot keep up the leases of live runs: %s", error)
-                failing = True
+                    failing = trio.CancelScope()
+                    if self.store._is_shared:
+                        self.start_soon(functools.partial(self._stop_as_they_lapse, failing))
                 pause = min(_RENEW_AGAIN_AFTER, self._shortest_lease / TRIES_PER_LEASE)
                 self._renew_at = min(self._renew_at, trio.current_time() + pause)
                 self._stop_lapsed()
@@ -388,21 +410,24 @@ class LeaseKeeper:
 
     def _renewed(self, leases: list[Lease], began: float, stops: dict[str, StopReason]) -> None:
         for lease in leases:
-            lease.good_until = max(lease.good_until, began + lease.seconds)
+            lease.renewed_at = max(lease.renewed_at, began)
             if reason := stops.get(lease.owner):
                 self._stop_owner(lease, reason)
 
     def _stop_lapsed(self, gap: float = 0.0) -> None:
         """Stop the runs that another worker may have by now, as there is no asking the store."""
         for lease in list(self._by_run.values()):
-            # The last renewal may be one interval older than the outage, and running calls are to
-            # outlast any outage that is shorter than a lease.
-            give_up_at = lease.good_until + lease.seconds / RENEWALS_PER_LEASE
-            if (
-                trio.current_time() >= (lease.good_until if gap else give_up_at)
-                or gap >= lease.seconds
-            ):
+            if trio.current_time() >= lease.give_up_at or gap >= lease.seconds:
                 lease.scope.stop(LeaseLost("its lease could not be renewed"))
+
+    async def _stop_as_they_lapse(self, until_renewed: trio.CancelScope) -> None:
+        """Stop each run on time, because the next renewal may take long to fail."""
+        with until_renewed:
+            while True:
+                self._stop_lapsed()
+                times = (lease.give_up_at for lease in self._by_run.values())
+                now = trio.current_time()
+                await trio.sleep_until(min((at for at in times if at > now), default=math.inf))
 
     def _set_shortest_lease(self, seconds: float) -> None:
         self._shortest_lease = seconds

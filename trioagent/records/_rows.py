@@ -155,6 +155,7 @@ def with_events(row: RunRow, events: Sequence[Event], now: float, *, requests: i
     `requests` is how often a model was asked since the last write.
     """
     seq, progress, usage = row.last_seq, row.progress, row.usage
+    taken_back: set[str] = set()
     changes: dict[str, Any] = {}
     for event in events:
         seq += 1
@@ -162,7 +163,11 @@ def with_events(row: RunRow, events: Sequence[Event], now: float, *, requests: i
         if isinstance(event, ToolResult):
             # A call that was cut off for good takes back the reply that made it. Otherwise a model
             # that makes a deadly call again and again would seem to be getting on.
-            progress += -1 if event.error_code == "CALL_INTERRUPTED" else 1
+            if event.error_code != "CALL_INTERRUPTED":
+                progress += 1
+            elif event.branch not in taken_back:
+                taken_back.add(event.branch)
+                progress -= 1
         elif isinstance(event, ModelMessage):
             progress += not event.interrupted
             usage, requests = _add(usage, event.usage, requests), 0

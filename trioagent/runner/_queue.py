@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from ..engine._abort_handler import stop_run
 from ..engine._live_run import LiveRun
-from ..records._errors import RunNotFound
+from ..records._errors import RunNotFound, StoreError
 from ..records._rows import RunRow
 from ..transactions._turns import BlockingRun, is_still_blocking
 
@@ -24,12 +24,16 @@ async def wait_for_turn(run: LiveRun, recover_run: RecoverRun | None) -> None:
     journal, settings = run.journal, run.settings
     waited_for: tuple[str | None, ...] = ()
     while not (journal.row.turn or run.stopping):
-        if (blocking := journal.blocked_by) is not None and blocking.awaits_owner:
-            with contextlib.suppress(RunNotFound):
-                await journal.keeper.wait_for_silent_owner(blocking.row)
-            waited_for += (blocking.row.owner,)
-        elif blocking is not None:
-            await _wait_behind(run, blocking, recover_run)
+        try:
+            if (blocking := journal.blocked_by) is not None and blocking.awaits_owner:
+                with contextlib.suppress(RunNotFound):
+                    await journal.keeper.wait_for_silent_owner(blocking.row)
+                waited_for += (blocking.row.owner,)
+            elif blocking is not None:
+                await _wait_behind(run, blocking, recover_run)
+        except StoreError as error:
+            journal.met_outage(error)
+            return
         journal.batch.waited_for = waited_for
         journal.batch.ask_for_turn = settings.has_handler(settings.known)
         await journal.stored()

@@ -16,7 +16,7 @@ from ..agents._agent import BaseAgent
 from ..engine._lease_keeper import LeaseKeeper
 from ..records._errors import RunBusy, RunIncompatible, RunnerClosed, StoreError
 from ..records._record import RunRecord
-from ..records._rows import RunRow
+from ..records._rows import RunRow, SessionKey
 from ..records._values import describe_error
 from ..stopping._exits import leaves, raise_together
 from ..stopping._reasons import Handover
@@ -101,6 +101,8 @@ class _Pickups:
         self.store_errors: list[StoreError] = []
         self._worker, self._agent, self._nursery = worker, agent, nursery
         self._waiting = iter(found)
+        # The sessions whose queues wait behind a run that this code cannot continue.
+        self._left_to_others: set[SessionKey] = set()
         self._spread = min(_SPREAD_PER_RUN * (len(found) - 1), _LONGEST_SPREAD) * has_rivals
 
     async def take_one(self) -> None:
@@ -119,9 +121,12 @@ class _Pickups:
     async def _take_blocking_run(self, row: RunRow, waiter: Run) -> None:
         """Take the run that `waiter` is queued behind, or else leave both to other code."""
         worker = self._worker
-        if worker.given_back.get(row.id) != row.progress:
+        left_to_others = self._left_to_others
+        if row.session not in left_to_others and worker.given_back.get(row.id) != row.progress:
             await self._take(LeftRun(row))
         if row.id in worker.incompatible:
+            left_to_others.add(row.session)
+        if row.session in left_to_others:
             waiter.stop(Handover("its worker cannot continue the run ahead of it"))
 
     @enable_ki_protection

@@ -298,6 +298,8 @@ class Supervisor:
                 pass  # Its session was deleted, so nothing is left to abort.
             except TrioAgentError as error:
                 self._late_abort_error = error
+                if isinstance(error, StoreError) and isinstance(reason, Abort):
+                    keeper.kept.keep_abort(run.outermost.id, run.journal.row, reason)
             finally:
                 run.enter("at_rest")
 

@@ -65,11 +65,12 @@ class Trials:
     @contextlib.asynccontextmanager
     async def of(self, left: LeftRun) -> AsyncIterator[Trial]:
         """Wait until a run may be picked up, and give its trial, which the caller is to begin."""
-        trial = Trial(_MARGIN * left.last_worker_lived + _EXTRA_SECONDS)
+        shortest, longest = (_MARGIN * each + _EXTRA_SECONDS for each in left.last_worker_lived)
+        trial = Trial(longest)
         if left.is_suspect:
             async with self._next_suspect:
                 while (earlier := next(iter(self._under_way), None)) is not None:
-                    await earlier._wait_until_over(at_least=trial._seconds)
+                    await earlier._wait_until_over(at_least=shortest)
                     self._under_way.pop(earlier, None)
         if left.deaths:
             self._under_way[trial] = None

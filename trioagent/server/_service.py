@@ -149,7 +149,8 @@ class Service:
             except Exception as error:
                 outcome.append(error)
                 if run is not None:
-                    logger.warning("run %s failed: %s: %s", run.id, type(error).__name__, error)
+                    what = "failed" if run.record.status == "failed" else "has stopped here"
+                    logger.warning("run %s %s: %s: %s", run.id, what, type(error).__name__, error)
             finally:
                 self._run_tasks -= 1
                 if run is not None and self.live.get(run.id) is run:

@@ -123,7 +123,7 @@ def append_kept(tx: Transaction, before: RunRow, batch: Batch, *, let_go: bool) 
     if row.last_seq == before.last_seq:
         row = append(tx, row.id, row.owner, batch).row
     if let_go and row.owner is not None:  # Its abort handler is due, and is left to the next owner.
-        tx.put_run(row := row._replace(owner=None))
+        tx.put_run(row := row._replace(owner=None, handler_claims=0))
     return row
 
 

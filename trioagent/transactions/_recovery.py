@@ -22,8 +22,8 @@ class LeftRun(NamedTuple):
     row: RunRow
     # How many workers in a row have died with it, while it made no progress.
     deaths: int = 0
-    # For how many seconds at most the last of those had it.
-    last_worker_lived: float = 0.0
+    # For how many seconds the last of those had it, at least and at most.
+    last_worker_lived: tuple[float, float] = 0.0, 0.0
 
     @property
     def is_suspect(self) -> bool:
@@ -70,9 +70,9 @@ def _progress(whole: Sequence[RunRow]) -> int:
     return sum(each.progress for each in whole)
 
 
-def _lived(tx: Transaction, row: RunRow) -> float:
-    """A worker has died before its next renewal was due, and before now."""
+def _lived(tx: Transaction, row: RunRow) -> tuple[float, float]:
+    """A worker has died after its last write, before its next renewal was due, and before now."""
     if row.handler_claims:  # A handler's claim leaves `started_at` as it was.
-        return 0.0
+        return 0.0, 0.0
     died_by = min(row.seen_at + row.lease / RENEWALS_PER_LEASE, tx.now())
-    return max(0.0, died_by - row.started_at)
+    return max(0.0, row.seen_at - row.started_at), max(0.0, died_by - row.started_at)
