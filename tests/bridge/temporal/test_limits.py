@@ -1,6 +1,7 @@
 """Payloads, histories and activity slots at Temporal's limits, on a real server."""
 
 import asyncio
+import contextlib
 import gzip
 import json
 import os
@@ -319,8 +320,13 @@ async def test_a_cancel_that_comes_with_the_signal_that_makes_it_continue_is_kep
 @on_asyncio
 async def test_a_live_run_outlasts_the_signals_that_an_execution_may_have(address):
     async def flood():
-        for _ in range(1010):
+        for number in range(1010):
             await handle.signal("resume")
+            # No workflow can outlast signals that come faster than its worker takes them. A query
+            # is answered only after those before it, and may time out on a busy machine.
+            if number % 20 == 0:
+                with contextlib.suppress(RPCError):
+                    await handle.query(AgentWorkflow.latest)
 
     async with working(address, jobs(1, hold := Hold())) as rig:
         handle = await rig.begin()
