@@ -10,7 +10,15 @@ import pytest
 import trio
 
 from tests.support.basics import scripted
-from trioagent import Abort, LeaseLost, Runner, SQLiteStore, StoreError, current_stop_reason
+from trioagent import (
+    Abort,
+    LeaseLost,
+    MemoryStore,
+    Runner,
+    SQLiteStore,
+    StoreError,
+    current_stop_reason,
+)
 from trioagent.testing import call
 
 WORKER = """
@@ -109,4 +117,37 @@ async def test_a_worker_that_wakes_and_cannot_ask_stops_its_tools(tmp_path):
         with pytest.raises(StoreError):
             await runner.run("go")
         lock.close()
+    assert [type(reason) for reason in heard] == [LeaseLost]
+
+
+class CutOff(MemoryStore):
+    """A shared store that can be cut off. A write then waits for long before it fails."""
+
+    _is_shared, is_cut, frozen_for = True, False, 0.0
+
+    def __init__(self):
+        super().__init__()
+        self._wall_clock = lambda: trio.current_time() + self.frozen_for
+
+    async def _transact(self, job, *, write):
+        if self.is_cut:
+            with trio.CancelScope(shield=write):
+                await trio.sleep(60)
+            if self.is_cut:
+                raise StoreError("it is cut off")
+        return await super()._transact(job, write=write)
+
+    def _write_blocking(self, job, seconds):
+        raise StoreError("it is cut off")
+
+
+async def test_a_worker_that_wakes_cut_off_stops_its_tools_before_a_rival_may_act(
+    autojump_clock, gate, agent
+):
+    store = CutOff()
+    async with Runner(agent, store=store, lease=30) as runner, runner.start("go"):
+        await gate.entered()
+        store.is_cut, store.frozen_for = True, 20
+        await trio.sleep(40.1)
+        heard, store.is_cut = list(gate.reasons), False
     assert [type(reason) for reason in heard] == [LeaseLost]

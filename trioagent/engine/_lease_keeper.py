@@ -119,6 +119,8 @@ class LeaseKeeper:
         self._last_wait = -math.inf, -math.inf
         self._sleep = trio.CancelScope()
         self._must_look_for_stops = False
+        # This is a scope for as long as the renewals fail.
+        self._failing: trio.CancelScope | None = None
 
     async def __aenter__(self) -> Self:
         self.store._listener = self._heard
@@ -345,8 +347,6 @@ class LeaseKeeper:
 
     async def _keep_leases(self) -> None:
         """Renew the leases, and look for stops."""
-        # This is a scope for as long as the renewals fail.
-        failing: trio.CancelScope | None = None
         while True:
             with trio.CancelScope(deadline=self._next_look()) as self._sleep:
                 await trio.sleep_forever()
@@ -354,20 +354,17 @@ class LeaseKeeper:
                 if trio.current_time() >= self._renew_at:
                     await self._renew()
                     # A read would prove nothing, as a full store can still be read.
-                    if failing is not None:
-                        failing.cancel()
-                    failing = None
+                    if self._failing is not None:
+                        self._failing.cancel()
+                    self._failing = None
                 elif self._by_run or self._must_look_for_stops:
                     await self._look_for_stops()
             except StoreError as error:
-                if failing is None:
+                if self._failing is None:
                     logger.warning("cannot keep up the leases of live runs: %s", error)
-                    failing = trio.CancelScope()
-                    if self.store._is_shared:
-                        self.start_soon(functools.partial(self._stop_as_they_lapse, failing))
                 pause = min(_RENEW_AGAIN_AFTER, self._shortest_lease / TRIES_PER_LEASE)
                 self._renew_at = min(self._renew_at, trio.current_time() + pause)
-                self._stop_lapsed()
+                self._renewal_failed()
 
     async def _look_for_stops(self) -> None:
         self._must_look_for_stops = False
@@ -404,7 +401,7 @@ class LeaseKeeper:
             stops = self.store._write_blocking(_renewal_of(leases), _LONGEST_BLOCK)
         except StoreError as error:
             logger.warning("this process stood still for %.1f s, and then: %s", gap, error)
-            self._stop_lapsed(gap)
+            self._renewal_failed(gap)
         else:
             self._renewed(leases, began, stops)
 
@@ -413,6 +410,13 @@ class LeaseKeeper:
             lease.renewed_at = max(lease.renewed_at, began)
             if reason := stops.get(lease.owner):
                 self._stop_owner(lease, reason)
+
+    def _renewal_failed(self, gap: float = 0.0) -> None:
+        self._stop_lapsed(gap)
+        if self._failing is None:
+            self._failing = trio.CancelScope()
+            if self.store._is_shared:
+                self.start_soon(functools.partial(self._stop_as_they_lapse, self._failing))
 
     def _stop_lapsed(self, gap: float = 0.0) -> None:
         """Stop the runs that another worker may have by now, as there is no asking the store."""
@@ -424,9 +428,9 @@ class LeaseKeeper:
         """Stop each run on time, because the next renewal may take long to fail."""
         with until_renewed:
             while True:
+                now = trio.current_time()  # It is read first, so that no lease falls in between.
                 self._stop_lapsed()
                 times = (lease.give_up_at for lease in self._by_run.values())
-                now = trio.current_time()
                 await trio.sleep_until(min((at for at in times if at > now), default=math.inf))
 
     def _set_shortest_lease(self, seconds: float) -> None:

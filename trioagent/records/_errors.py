@@ -65,3 +65,5 @@ class StoreError(TrioAgentError):
 
     # Whether the store works, and will never serve this one request. Waiting is then of no use.
     _is_refusal = False
+    # Whether a later release would serve it, as another worker may have during a deploy.
+    _needs_upgrade = False

@@ -63,8 +63,10 @@ def to_failure(error: Exception, run_id: str, setbacks: int = 0) -> ApplicationE
 
 
 def _is_permanent(error: Exception) -> bool:
-    # Each retry of a write that the store will never take would make the call behind it again.
-    return error._is_refusal if isinstance(error, StoreError) else isinstance(error, _PERMANENT)
+    if isinstance(error, StoreError):
+        # Each retry of a write that the store will never take would make the call behind it again.
+        return error._is_refusal and not error._needs_upgrade
+    return isinstance(error, _PERMANENT)
 
 
 async def count_setbacks(runner: AsyncioRunner, run_id: str) -> int:

@@ -353,7 +353,7 @@ def _decode(decoder: Callable[[str], T], text: str) -> T:
         too_new = StoreError(
             f"the store holds a {kind}, which a later trioagent has written: upgrade trioagent"
         )
-        too_new._is_refusal = True
+        too_new._is_refusal = too_new._needs_upgrade = True
         raise too_new from None
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise DamagedRow("it holds a row that cannot be read") from error
