@@ -30,7 +30,7 @@ from tests.support.programs.strategies import (
     parts_of,
     programs,
 )
-from tests.support.soak.driver import soak
+from tests.support.soak.driver import PROCESSES, soak
 from tests.support.soak.sites import SITES
 from trioagent.testing import RaceFound, ScenarioError, explore
 from trioagent.testing.races._schedule import KINDS as FAULTS
@@ -136,6 +136,8 @@ def main():
     parser.add_argument("--programs", nargs="+", choices=KINDS, default=list(KINDS), help="in turn")
     parser.add_argument("--processes", type=int, default=os.cpu_count())
     args = parser.parse_args()
+    # Each worker of the soak imports this file, and would be killed before it had done any work.
+    PROCESSES.set_forkserver_preload(["tests.support.soak.preload", "tests.support.campaign"])
     if "bridged" in args.programs and sys.version_info >= (3, 14):
         parser.error("bridged programs need Python 3.13 or older: pass --programs plain composed")
 
