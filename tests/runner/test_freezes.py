@@ -55,16 +55,17 @@ trio.run(main)
 """
 
 
+async def abort_all(store):
+    async with Runner(None, store=store) as runner:
+        for record in await runner.runs():
+            assert (await runner.stop(record.id, Abort())).status == "aborted"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("tool", ["charge", "in_a_task_of_its_own", "on_asyncio"])
 @pytest.mark.parametrize("aborted", [True, False])
 def test_a_frozen_worker_charges_only_for_runs_that_are_still_its_own(tmp_path, tool, aborted):
     path = tmp_path / "runs.db"
-
-    async def abort_all():
-        async with Runner(None, store=path) as runner:
-            for record in await runner.runs():
-                assert (await runner.stop(record.id, Abort())).status == "aborted"
 
     command = [sys.executable, "-c", WORKER, path, tool]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as worker:
@@ -77,7 +78,7 @@ def test_a_frozen_worker_charges_only_for_runs_that_are_still_its_own(tmp_path, 
             time.sleep(1.2)
             lock.close()
             if aborted:
-                trio.run(abort_all)
+                trio.run(abort_all, path)
         finally:
             worker.send_signal(signal.SIGCONT)
         assert worker.stdout.read().count("charged") == (0 if aborted else 10)

@@ -9,7 +9,7 @@ import time
 import pytest
 import trio
 
-from tests.runner.test_freezes import WORKER
+from tests.runner.test_freezes import WORKER, abort_all
 from tests.runner.test_outages import Shop
 from tests.support.basics import finish, results
 from tests.support.servers.slow_link import SlowLink
@@ -93,11 +93,6 @@ async def test_a_step_of_the_servers_clock_costs_no_owner_its_run(cluster, gate,
 
 @pytest.mark.parametrize("aborted", [True, False])
 def test_a_frozen_worker_charges_only_for_runs_that_are_still_its_own(url, aborted):
-    async def abort_all():
-        async with Runner(None, store=url) as runner:
-            for record in await runner.runs():
-                assert (await runner.stop(record.id, Abort())).status == "aborted"
-
     command = [sys.executable, "-c", WORKER, url, "charge"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as worker:
         assert [worker.stdout.readline() for _ in range(10)] == ["entered\n"] * 10
@@ -105,7 +100,7 @@ def test_a_frozen_worker_charges_only_for_runs_that_are_still_its_own(url, abort
         try:
             time.sleep(1.2)
             if aborted:
-                trio.run(abort_all)
+                trio.run(abort_all, url)
         finally:
             worker.send_signal(signal.SIGCONT)
         assert worker.stdout.read().count("charged") == (0 if aborted else 10)

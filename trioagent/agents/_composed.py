@@ -5,7 +5,8 @@ They have no model of their own. Each agent that they run is one step of the sam
 """
 
 import inspect
-from collections.abc import Awaitable, Callable
+import itertools
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import attrs
@@ -101,3 +102,11 @@ class Workflow(BaseAgent):
     @property
     def _children(self) -> tuple[BaseAgent, ...]:
         return self.agents
+
+
+def agents_in_order(agent: BaseAgent) -> Iterator[BaseAgent]:
+    """Give the agent of each step under `agent`, by the step's number, where no code chooses it."""
+    if isinstance(agent, Loop):
+        times = range(agent.max_iterations) if agent.max_iterations else itertools.count()
+        return (each for _ in times for each in agent.agents)
+    return iter(agent.agents if isinstance(agent, Sequential | Parallel) else ())

@@ -9,7 +9,6 @@ cancel, which is why the supervisor is another task.
 """
 
 import itertools
-import sys
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
@@ -17,7 +16,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from ..agents._agent import Agent, BaseAgent, Lineage, keeps_the_conversation
-from ..agents._composed import Loop, Parallel, Sequential, Workflow
+from ..agents._composed import Loop, Parallel, Sequential, Workflow, agents_in_order
 from ..agents._hooks import Hook, first_of
 from ..records._errors import InvalidOutput
 from ..records._events import AgentEnded, AgentStarted, ModelMessage, is_top_level
@@ -176,10 +175,9 @@ async def _work_and_end(step: Step, first_actions: Actions) -> StepAnswer:
             if plain_root and not step.conversation.progress.cut_short:
                 return answer
         case Sequential():
-            answer = await _one_after_another(step, agent.agents)
+            answer = await _one_after_another(step, agents_in_order(agent))
         case Loop():
-            times = range(agent.max_iterations or sys.maxsize)
-            answer = await _one_after_another(step, (each for _ in times for each in agent.agents))
+            answer = await _one_after_another(step, agents_in_order(agent))
             answer = answer._replace(actions=NO_ACTIONS)  # Only the innermost loop is ended.
         case Parallel():
             answer = await _side_by_side(step, agent)

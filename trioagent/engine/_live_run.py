@@ -248,8 +248,7 @@ class LiveRun:
             and isinstance(error, StoreError)
             and not error._is_refusal
         ):
-            self.journal.failure = self.journal.failure or error
-            self._write_failed(error)
+            self.journal.met_outage(error)
         else:
             self.outermost.fail(error)
 

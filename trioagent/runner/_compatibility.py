@@ -7,14 +7,14 @@ resume it. Only a `Workflow`'s steps cannot be checked here, because that takes 
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
 import trio
 
 from ..agents._agent import Agent, BaseAgent, Lineage
-from ..agents._composed import Loop, Parallel, Sequential, Workflow
+from ..agents._composed import Parallel, Workflow, agents_in_order
 from ..agents._family import Delegate, agents_under
 from ..engine._lease_keeper import LeaseKeeper
 from ..engine._resources import resources_open
@@ -176,7 +176,7 @@ def _check_steps_under(
 ) -> None:
     if isinstance(agent := lineage[-1], Workflow):
         return
-    agents = _agents_in_order(agent)
+    agents = agents_in_order(agent)
     # The branches of a `Parallel` begin in any order, so a number may be missing.
     stored = {
         int(rest): step
@@ -190,13 +190,6 @@ def _check_steps_under(
             _check_steps(row, history, (*lineage, inner), f"{path}.{number}", its_branch)
         elif number in stored and stored[number].ended is None:
             raise _differs(row, f"took more steps in {agent.name} than this code does")
-
-
-def _agents_in_order(agent: BaseAgent) -> Iterator[BaseAgent]:
-    if isinstance(agent, Loop):
-        times = range(agent.max_iterations) if agent.max_iterations else itertools.count()
-        return (each for _ in times for each in agent.agents)
-    return iter(agent.agents if isinstance(agent, Sequential | Parallel) else ())
 
 
 def _differs(row: RunRow, what: str) -> RunIncompatible:

@@ -75,11 +75,9 @@ async def _look(worker: Worker, keeper: LeaseKeeper, app: str) -> list[LeftRun]:
         if row.status == "stopping":
             # Nested runs are here only to have their Aborts finished, which takes their code.
             return row.parent_id is None or row.agent in worker.settings.known
-        return (
-            worker.given_back.get(row.id) != row.progress
-            if row.turn
-            else row.session not in held_sessions
-        )
+        if not row.turn:
+            return row.session not in held_sessions
+        return worker.given_back.get(row.id) != row.progress
 
     found = [left for left in found if is_for_now(left.row)]
     # Suspects wait, so they go last. The likeliest culprit is the first of them.
