@@ -9,8 +9,12 @@ from .agents._transfer import exit_loop
 from .models._model import Model
 from .models.openai_chat._model import OpenAIChat
 from .records._calls import Receipt
+from .records._effects import EffectRecord
 from .records._errors import (
     BadAnswer,
+    EffectFailed,
+    EffectUncertain,
+    Expired,
     InvalidOutput,
     ModelCallLimit,
     ModelError,
@@ -30,15 +34,19 @@ from .records._events import (
     AgentStarted,
     Answer,
     Correction,
+    EffectNotice,
     Event,
     ModelMessage,
     Question,
     ReasoningDelta,
+    Resting,
     RunEnded,
     Session,
+    Sleep,
     StateEvent,
     Summary,
     TextDelta,
+    TimeUp,
     ToolReport,
     ToolResult,
     ToolUpdate,
@@ -47,6 +55,7 @@ from .records._events import (
 )
 from .records._linger import Linger
 from .records._parts import File, Image, Reasoning, Text, ToolCall
+from .records._questions import Decline
 from .records._record import RunRecord
 from .records._request import ModelReply, ModelRequest, ToolSpec
 from .records._settings import ModelSettings
@@ -62,13 +71,15 @@ from .stores._memory import MemoryStore
 from .stores._store import Store
 from .stores.postgres._store import PostgresStore
 from .stores.sqlite._store import SQLiteStore
-from .tools._context import RunContext, StepContext, ToolContext
+from .tools._context import DurableContext, RunContext, StepContext, ToolContext, back_to_trio
+from .tools._effect import NOT_DONE, Effect, EffectContext, NotDone, Retry, effect
 from .tools._function import tool
 from .tools._grace import within_grace
 from .tools._process import ProcessResult, run_process
 from .tools._tool import Deferred, InvalidArguments, Tool, Toolset
 
 __all__ = [
+    "NOT_DONE",
     "Abort",
     "AbortContext",
     "Actions",
@@ -81,9 +92,18 @@ __all__ = [
     "BaseAgent",
     "Compaction",
     "Correction",
+    "Decline",
     "Deferred",
     "Detach",
+    "DurableContext",
+    "Effect",
+    "EffectContext",
+    "EffectFailed",
+    "EffectNotice",
+    "EffectRecord",
+    "EffectUncertain",
     "Event",
+    "Expired",
     "File",
     "Handover",
     "Hooks",
@@ -101,6 +121,7 @@ __all__ = [
     "ModelReply",
     "ModelRequest",
     "ModelSettings",
+    "NotDone",
     "OpenAIChat",
     "OverBudget",
     "Parallel",
@@ -111,6 +132,8 @@ __all__ = [
     "ReasoningDelta",
     "Receipt",
     "Refused",
+    "Resting",
+    "Retry",
     "Rollback",
     "Run",
     "RunBusy",
@@ -127,6 +150,7 @@ __all__ = [
     "Sequential",
     "Session",
     "SessionBusy",
+    "Sleep",
     "StateEvent",
     "StepContext",
     "StepResult",
@@ -137,6 +161,7 @@ __all__ = [
     "Summary",
     "Text",
     "TextDelta",
+    "TimeUp",
     "Tool",
     "ToolCall",
     "ToolContext",
@@ -150,9 +175,11 @@ __all__ = [
     "UserMessage",
     "Workflow",
     "WorkflowContext",
+    "back_to_trio",
     "cleanup",
     "current_stop_reason",
     "drain_on_sigterm",
+    "effect",
     "exit_loop",
     "run_process",
     "stop_after",

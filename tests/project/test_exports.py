@@ -40,8 +40,9 @@ MODULES = (
 EXPORTS = {f"{m.__name__}.{name}": getattr(m, name) for m in MODULES for name in sorted(m.__all__)}
 NAMES = {export: name for name, export in EXPORTS.items()}
 # Users are handed these, and never make one, so their constructors are not public.
-HANDED_OUT = """AbortContext App AsyncioRun ImportReport MCPToolset ProcessResult RaceFound Report
-Run RunContext RunRecord StepContext StepResult Store ToolContext Violation WorkflowContext"""
+HANDED_OUT = """AbortContext App AsyncioRun DurableContext Effect EffectContext EffectRecord
+ImportReport MCPToolset ProcessResult RaceFound Report Run RunContext RunRecord StepContext
+StepResult Store ToolContext Violation WorkflowContext"""
 PROTOCOLS = ("__aenter__", "__aiter__", "__call__", "__enter__", "__iter__")
 
 
@@ -145,6 +146,9 @@ def describe_class(cls):
 
 def describe_exports():
     for name, export in EXPORTS.items():
+        if not callable(export):
+            yield f"{name} is a value"
+            continue
         describe = describe_class if inspect.isclass(export) else describe_call
         yield from (name + line for line in describe(export))
 

@@ -138,7 +138,7 @@ async def test_queries(db):
         (Query(parent_id="d"), "c"),
         (Query(parent_id="d", session_id="s"), ""),
         (Query(statuses=("running", "stopping")), "dba"),
-        (Query(reasons=("Abort", "Detach")), "cb"),
+        (Query(marks=("Abort", "Detach")), "cb"),
         (Query(statuses=()), ""),
         (Query(after="c"), "ba"),
         (Query(after="a"), ""),

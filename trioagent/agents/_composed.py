@@ -7,11 +7,12 @@ They have no model of their own. Each agent that they run is one step of the sam
 import inspect
 import itertools
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import attrs
 
-from ..tools._context import StepContext
+from ..records._parts import Message, UserPart, to_parts
+from ..tools._context import DurableContext, check_seconds
 from ._agent import BaseAgent, to_agents
 
 
@@ -56,30 +57,60 @@ class Loop(_Composed):
 
 @attrs.frozen(kw_only=True)
 class StepResult:
-    """What came of a step: its answer, that answer as `record.output` would be, and an action."""
+    """What came of a step: its answer, that answer as `record.output` would be, and an action.
+
+    A step that has failed under `on_error="return"` has no answer, and says why in `error`.
+    """
 
     text: str
     output: Any
     ends_loop: bool
+    error: str | None = None
+
+
+class StepOptions(NamedTuple):
+    """What `WorkflowContext.run` was given besides the agent, checked."""
+
+    message: tuple[UserPart, ...] | None
+    timeout: float | None
+    returns_errors: bool
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class WorkflowContext(StepContext):
+class WorkflowContext(DurableContext):
     """What the function of a `Workflow` is given.
 
     On a resume, `state` is as it was at the same point the first time. `messages` are always
     those from before the workflow began.
     """
 
-    _run: Callable[[BaseAgent], Awaitable[StepResult]] = attrs.field(repr=False)
+    _run: Callable[[BaseAgent, StepOptions], Awaitable[StepResult]] = attrs.field(repr=False)
 
-    async def run(self, agent: BaseAgent) -> StepResult:
+    async def run(
+        self,
+        agent: BaseAgent,
+        message: Message | None = None,
+        *,
+        timeout: float | None = None,  # noqa: ASYNC109
+        on_error: Literal["fail", "return"] = "fail",
+    ) -> StepResult:
         """Run `agent` as the next step, or return what came of that step before a resume.
 
-        Changes to `state` are stored as the step begins. A failure or a cancel of the step fails
-        the run, which a resume continues in that step.
+        Changes to `state` are stored as the step begins, and so is `message`, which the agent is
+        shown as the user's. `timeout` limits each stretch for which it runs, and not its rests.
+
+        A failure, a timeout or a cancel of the step fails the run, which a resume continues in that
+        step. With `on_error="return"` the first two end the step for good instead: its open calls
+        are sealed, its effects are undone, and the result has an `error`.
         """
-        return await self._run(agent)
+        if on_error not in ("fail", "return"):
+            raise ValueError(f"on_error is 'fail' or 'return', not {on_error!r}")
+        options = StepOptions(
+            None if message is None else to_parts(message),
+            None if timeout is None else check_seconds(timeout, "the timeout of a step"),
+            returns_errors=on_error == "return",
+        )
+        return await self._run(agent, options)
 
 
 @attrs.frozen(eq=False, repr=False)

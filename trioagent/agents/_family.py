@@ -5,12 +5,15 @@ the code, to resume a nested run, to run its abort handler, or to give an answer
 """
 
 import contextlib
+from collections.abc import Iterable
 from typing import Any
 
 import attrs
 
 from ..agents._agent import Agent, BaseAgent
 from ..records._record import RunRecord
+from ..tools._effect import Effect
+from ..tools._function import FunctionTool
 from ..tools._tool import Tool
 from ._output import Misfit
 
@@ -30,6 +33,26 @@ def agents_under(root: BaseAgent | None) -> list[BaseAgent]:
                 if isinstance(tool, Delegate) and tool.agent not in found:
                     found.append(tool.agent)
     return found
+
+
+def effects_by_name(
+    root: BaseAgent | None, given: Iterable[Effect[..., Any]]
+) -> dict[str, Effect[..., Any]]:
+    """Return the effects that a runner knows: those that it was given, and those that are tools."""
+    family = (agent for each in agents_under(root) for agent in each._family())
+    tools = (tool for agent in family if isinstance(agent, Agent) for tool in agent.tools)
+    as_tools = [tool._effect for tool in tools if isinstance(tool, FunctionTool) and tool._effect]
+    known: dict[str, Effect[..., Any]] = {}
+    for effect in (*given, *as_tools):
+        if not isinstance(effect, Effect):
+            raise TypeError(f"{effect!r} is not an effect: decorate its function with @effect")
+        if known.setdefault(effect.name, effect) is not effect:
+            raise ValueError(
+                f"two effects are named {effect.name}, and a stored one is found by its name: "
+                "give one of them another, as in @effect(name=...)"
+            )
+        effect._check_options()
+    return known
 
 
 def typed_record(root: BaseAgent | None, record: RunRecord) -> RunRecord:

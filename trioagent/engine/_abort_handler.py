@@ -5,6 +5,7 @@ due. Whoever has a claim on it then calls `run_abort_handler`, which stores the 
 with the final status. If that process dies, the mark is still there for the next one.
 
 A live run's supervisor already has such a claim. `stop_run` makes one for a run that has no owner.
+Both first give the run's due undos a try, so the handler sees what has come of those.
 """
 
 import functools
@@ -36,10 +37,12 @@ from ..transactions._claims import claim_handler
 from ..transactions._fence import Fenced
 from ..transactions._lookups import existing, tree
 from ..transactions._pasts import read_pasts
-from ..transactions._reads import records_of
+from ..transactions._reads import read_record, records_of
+from ..transactions._stops import end_after_undos
 from ._journal import Journal
 from ._lease_keeper import LeaseKeeper, borrowed
 from ._settings import Settings
+from ._undoer import Undoer
 
 logger = logging.getLogger("trioagent")
 
@@ -48,18 +51,20 @@ logger = logging.getLogger("trioagent")
 async def stop_run(
     keeper: LeaseKeeper,
     settings: Settings,
+    undoer: Undoer,
     run_id: str,
     reason: StopReason,
     *,
     deps: Any = None,
     own_agents: Collection[str] = (),
     insist: bool = False,
+    effects: str | None = None,
 ) -> RunRecord:
-    """Stop a run wherever it is, and run its abort handler if that falls to this runner.
+    """Stop a run wherever it is, and run its undos and its handler if that falls to this runner.
 
     `own_agents` names more agents whose code the runner has. A runner without the run's code
     leaves the handler due, unless it must `insist` on the run's end, and then it skips the handler.
-    A cancel does not cut a handler short.
+    A cancel cuts neither the undos nor the handler short.
     """
 
     @enable_ki_protection
@@ -83,8 +88,17 @@ async def stop_run(
     async with borrowed(keeper) as keeper:
         while True:
             await trio.lowlevel.checkpoint_if_cancelled()
-            record = await keeper.stop(run_id, reason, settings.has_handler(own_agents))
-            if record.abort_handler != "due":
+            row, record = await keeper.stop(
+                run_id, reason, settings.has_handler(own_agents), effects
+            )
+            is_handed_over = False
+            if row.effects_in_tree and isinstance(row.reason, Abort):
+                with undoer.until_handed_over(shield=True) as limit:
+                    await undoer.try_undos(keeper, run_id, "untried", deps=deps)
+                is_handed_over = limit.cancelled_caught
+                end = existing if is_handed_over else end_after_undos
+                record = await keeper.write(lambda tx: read_record(tx, end(tx, run_id)))  # noqa: B023
+            if record.abort_handler != "due" or is_handed_over:
                 return record
             has_code = settings.has_code(record, own_agents)
             if not (has_code or insist):

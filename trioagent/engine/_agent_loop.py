@@ -18,10 +18,17 @@ from ..records._errors import InvalidOutput
 from ..records._events import Correction
 from ..records._parts import ToolCall
 from ._asking import ask, compact
-from ._attempt import attempts_in
-from ._calls import halt_background_calls, make_calls, mark_confirmations
+from ._attempt import Attempt, attempts_in
+from ._calls import (
+    calls_to_make,
+    halt_background_calls,
+    make_calls,
+    mark_confirmations,
+    plan_stored_calls,
+)
 from ._step import Paused, Step
 from ._toolbox import Toolbox
+from ._undoing import resume_undoing, undoings_in
 
 
 async def converse(step: Step, agent: Agent, *, may_leave_queued: bool) -> bool:
@@ -42,10 +49,8 @@ async def converse(step: Step, agent: Agent, *, may_leave_queued: bool) -> bool:
         if agent._toolsets:
             toolbox = await toolbox.refreshed(step.run_context())
             step.check_not_stopping()
-        if calls:  # They were left open by a stop, or have got their answers.
-            plans = [toolbox.plan_stored(call, journal.history.questions, run.id) for call in calls]
-            await mark_confirmations(step, calls, plans)
-            await make_calls(step, calls, plans)
+        if calls:  # They were left open by a stop, or their waits have ended.
+            await make_calls(step, toolbox, calls, await plan_stored_calls(step, toolbox, calls))
             continue
 
         if agent.compaction is not None:
@@ -55,7 +60,7 @@ async def converse(step: Step, agent: Agent, *, may_leave_queued: bool) -> bool:
             plans = list(map(toolbox.plan, calls))
             await mark_confirmations(step, calls, plans)
             journal.add(message := toolbox.classify(message, plans))
-            await make_calls(step, message.calls, plans)
+            await make_calls(step, toolbox, message.calls, plans)
             continue
 
         # A steering message or a report that came during the request has yet to be answered.
@@ -70,7 +75,7 @@ async def converse(step: Step, agent: Agent, *, may_leave_queued: bool) -> bool:
 async def _wait_for_a_move(step: Step, conversation: Conversation) -> list[ToolCall]:
     """Return the stored calls to make now, or none once the model is to be asked or is done.
 
-    Raise `Paused` if nothing can happen until a question is answered.
+    Raise `Paused` if nothing can happen until a wait has ended.
     """
     run, journal = step.run, step.run.journal
     while True:
@@ -83,21 +88,32 @@ async def _wait_for_a_move(step: Step, conversation: Conversation) -> list[ToolC
         await step.stored()
         if conversation.background.halted and halt_background_calls(step):
             continue
-        if unfinished := conversation.unfinished_calls:
-            taken = run.work.keys() | journal.history.questions.waiting_calls
-            if calls := [call for call in unfinished if call.id not in taken]:
-                return calls
-            if conversation.round is not None:
-                raise Paused
+        if run.may_have_effects:
+            resume_undoing(step)
+        if (unfinished := conversation.unfinished_calls) and (calls := calls_to_make(step)):
+            return calls
+        if run.may_have_effects and _must_outwait_effects(step, live):
+            await journal.changed()
+            continue
+        if conversation.round is not None:
+            raise Paused
         if not conversation.answered:
             return []
         # The agent has answered, but its background calls may still have news for it.
         if not (live := [attempt for attempt in live if attempt.key in run.work]):
-            if not journal.history.questions.waiting_calls.isdisjoint(c.id for c in unfinished):
+            if not journal.history.questions.waiting.isdisjoint(c.id for c in unfinished):
                 raise Paused
             return []
         if not any(attempt.has_updates for attempt in live):
             await journal.changed()
+
+
+def _must_outwait_effects(step: Step, live: list[Attempt]) -> bool:
+    """Return whether undos are under way, or a rest would cut off a background call's effect."""
+    if any(undoing.step.branch == step.branch for undoing in undoings_in(step.run)):
+        return True
+    would_rest = step.conversation.round is not None
+    return would_rest and any(attempt.is_making_effects for attempt in live)
 
 
 def _check_answer(step: Step, agent: Agent) -> bool:

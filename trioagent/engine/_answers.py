@@ -30,6 +30,7 @@ class StepAnswer(NamedTuple):
     actions: Actions = NO_ACTIONS
     # Whether the user's code gave the text, so that no model message holds it yet.
     needs_message: bool = False
+    error: str | None = None
 
     @property
     def value(self) -> Any:
@@ -54,7 +55,7 @@ class StepAnswer(NamedTuple):
 
 def stored_answer(ended: AgentEnded) -> StepAnswer:
     """Return the answer of a step that has ended."""
-    return StepAnswer(ended.text, ended.output, ended._typed_by, ended.actions)
+    return StepAnswer(ended.text, ended.output, ended._typed_by, ended.actions, error=ended.error)
 
 
 def no_answer(agent: BaseAgent) -> StepAnswer:

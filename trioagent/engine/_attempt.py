@@ -36,10 +36,20 @@ from ..records._calls import (
     possible_effect,
 )
 from ..records._errors import Refused, StoreError
-from ..records._events import Question, ReceiptStatus, ToolReport, ToolResult, ToolUpdate
+from ..records._events import (
+    Event,
+    Question,
+    ReceiptStatus,
+    Resting,
+    ToolReport,
+    ToolResult,
+    ToolUpdate,
+    Wait,
+)
 from ..records._lifecycle import PHASES, WAITS_FOR_AN_ANSWER, Waiting
 from ..records._limits import MAX_UPDATE_SIZE, UPDATES_FOR_THE_MODEL
 from ..records._parts import ToolCall
+from ..records._questions import is_awaited
 from ..records._state import NO_CHANGE, is_stored, is_temp
 from ..records._values import copy_json, describe_error, measured_json, to_json_value
 from ..stopping._cleanup import Cleanup
@@ -52,9 +62,11 @@ from ..tools._threads import ThreadCall, call_anywhere, call_origin
 from ..tools._tool import Deferred, Tool
 from ._child_runs import ChildRuns
 from ._live_run import LiveRun, Work
+from ._maker import Maker
 from ._probe import probe
 from ._step import Step
 from ._tracer import NO_SPAN
+from ._undoing import end_call_with_effects
 from ._updates import Latest
 
 logger = logging.getLogger("trioagent")
@@ -118,6 +130,9 @@ class Attempt(Work[ToolResult | ToolReport]):
         # What a background tool has emitted since the model was last told.
         self._updates = Latest[Any](*UPDATES_FOR_THE_MODEL) if self.background else None
         self._children: ChildRuns | None = None
+        self._maker: _CallMaker | None = None
+        # Whether the tool itself has returned. If the call ends without that, it is undone.
+        self._tool_has_returned = False
 
         run.journal.put_call(self._row_after("running"))
         run.work[call.id] = self
@@ -200,11 +215,45 @@ class Attempt(Work[ToolResult | ToolReport]):
         others = [other for other in self.unfinished_children if other is not child]
         if not any(PHASES[other.phase].owned for other in others):
             if self.children.questions:
-                self.put_off(WAITS_FOR_AN_ANSWER)
+                self.rest_if_idle(without=child)
             for other in others:
                 other.wake_watchers()
+        if self._maker is not None or any(other.is_idle for other in others):
+            self.run.journal.wake()
+
+    # Resting.
+
+    @property
+    def is_busy(self) -> bool:
+        return (self._maker is not None and self._maker.is_busy) or any(
+            PHASES[child.phase].owned and not child.is_idle for child in self.unfinished_children
+        )
+
+    @property
+    def is_making_effects(self) -> bool:
+        return bool(self._maker and self._maker.is_making_effects) or super().is_making_effects
+
+    def rest_if_idle(self, without: LiveRun | None = None) -> None:
+        """Unwind the tool, if it or a child waits, and all else that it has under way has ended."""
+        maker, others = (
+            self._maker,
+            (each for each in self.unfinished_children if each is not without),
+        )
+        if self.ending or (maker and maker.is_busy) or any(PHASES[o.phase].owned for o in others):
+            return
+        if maker is not None:
+            maker.rests_on = maker.waits
+        if self.children.questions or (maker and maker.rests_on):
+            self.put_off(WAITS_FOR_AN_ANSWER)
 
     # What the tool calls, through its context.
+
+    def _get_maker(self) -> Maker:
+        if self._maker is None:  # Most calls need none.
+            self._maker = _CallMaker(self)
+            if self.settled:
+                self._maker.close()
+        return self._maker
 
     @enable_ki_protection
     def _emit(self, value: object) -> None:
@@ -290,15 +339,17 @@ class Attempt(Work[ToolResult | ToolReport]):
             invoke = listener.tool(self.tool, invoke, self.run.settings.grace)
         if self._thread is None:
             self._entered_on_trio = True
-            return await invoke(ctx)
-        value = await self._thread.run(functools.partial(invoke, ctx), lambda: self.stopping)
-        if not inspect.iscoroutine(value):
-            return value
-        # A sync wrapper around an async function has not done its work yet.
-        if self.stopping:
-            value.close()
-            await trio.sleep_forever()  # The stop's cancel ends this.
-        return await value
+            value = await invoke(ctx)
+        else:
+            value = await self._thread.run(functools.partial(invoke, ctx), lambda: self.stopping)
+            # A sync wrapper around an async function has not done its work yet.
+            if inspect.iscoroutine(value):
+                if self.stopping:
+                    value.close()
+                    await trio.sleep_forever()  # The stop's cancel ends this.
+                value = await value
+        self._tool_has_returned = True
+        return value
 
     def _state(self) -> State:
         """Return the call's view of the state, which is as of its model message."""
@@ -310,12 +361,14 @@ class Attempt(Work[ToolResult | ToolReport]):
 
     def _context(self, state: State) -> ToolContext:
         questions = self.run.journal.history.questions
-        answer = questions.answered.get(self.key)
+        asked, answer = questions.ended.get(self.key, (None, None))
+        is_input = isinstance(asked, Question) and asked.kind == "input"
         return ToolContext(
             call_id=self.key,
             attempt=self.receipt.attempts + 1,
             confirmed=self.key in questions.confirmed,
-            answer=copy_json(answer.value) if answer and answer.question.kind == "input" else None,
+            answer=copy_json(answer.value) if answer and is_input else None,
+            maker=self._get_maker,
             emit=self._emit,
             add_cleanup=self._add_cleanup,
             **self.step.context_fields(state),
@@ -441,24 +494,42 @@ class Attempt(Work[ToolResult | ToolReport]):
         self._end_with(ending)
         ending, journal = self.ending or ending, self.run.journal
         rule = ATTEMPT_ENDINGS[ending.kind]
-        row = self._row_after(rule.receipt or unwound)
+        if self._maker is not None:
+            self._maker.close()
         if rule.writes == "outcome":
-            self.store_outcome(self._outcome(ending, row))
-            row = CallRow(row.receipt, "closed", row.author, row.branch)
-            if self.receipt.attempts or (self._children and self._children.unfinished):
-                self.children.abort_unfinished()
+            self._end_call(ending, row := self._row_after(rule.receipt or unwound))
         else:
             self.report()
-            asked = [self._question(ending)] if rule.writes == "question" else self._passed_up()
-            for question in asked:
-                journal.add(question)
-        journal.put_call(row)
+            events = [self._question(ending)] if rule.writes == "question" else self._waits(ending)
+            for event in events:
+                journal.add(event)
+            # To be entered again after a rest is what the tool has asked for.
+            has_rested = unwound == "cancelled" and Resting in map(type, events)
+            row = self._row_after("deferred" if has_rested else rule.receipt or unwound)
+            journal.put_call(row)
         self.receipt = row.receipt
         self._enter("settled")
         if self._timer is not None:
             self._timer.cancel()
         if not self._cleanups:  # A stop has nothing more to wait for.
             del self.run.work[self.key]
+
+    def _end_call(self, ending: AttemptEnding, row: CallRow) -> None:
+        outcome, children = self._outcome(ending, row), list(self.unfinished_children)
+        may_leave_children = bool(self.receipt.attempts or children)
+        if may_leave_children:
+            self.children.abort_unfinished()
+        has_failed = not self._tool_has_returned
+        in_doubt = self._maker is not None and self._maker.in_doubt
+        # An earlier attempt may have left effects too, and an error has to say which ones stand.
+        if self.run.may_have_effects and (
+            has_failed or ending.code or may_leave_children or in_doubt
+        ):
+            self.outcome = outcome
+            end_call_with_effects(self.step, row, outcome, has_failed=has_failed, children=children)
+        else:
+            self.store_outcome(outcome)
+            self.run.journal.put_call(CallRow(row.receipt, "closed", row.author, row.branch))
 
     def _outcome(self, ending: AttemptEnding, row: CallRow) -> ToolResult | ToolReport:
         kind, value, code, change = ending
@@ -475,7 +546,7 @@ class Attempt(Work[ToolResult | ToolReport]):
     def _question(self, ending: AttemptEnding) -> Question:
         """Return the question of a tool that has returned `Deferred`."""
         deferred: Deferred = ending.value
-        earlier = self.run.journal.history.questions.answered.get(self.key)
+        earlier = self.run.journal.history.questions.ended.get(self.key)
         return self.step.event(
             Question,
             call_id=self.key,
@@ -483,16 +554,32 @@ class Attempt(Work[ToolResult | ToolReport]):
             args=self.call.args,
             kind="input" if deferred.call_again else "result",
             details=deferred.details,
-            attempt=1 + (earlier.question.attempt if earlier else 0),
+            attempt=1 + (earlier.wait.attempt if earlier else 0),
+            timeout=deferred.timeout,
             # A tool that is called again makes its changes again.
             **(NO_CHANGE if deferred.call_again else ending.change).as_fields(),
         )
 
-    def _passed_up(self) -> list[Question]:
-        """Return the questions of the waiting children, as this call asks them in their place."""
-        fields = NO_CHANGE.as_fields()  # A child's state change is for the child to make.
-        fields.update(run_id=self.run.id, branch=self.step.branch, under=self.key)
-        return [attrs.evolve(question, **fields) for question in self.children.questions]
+    def _waits(self, ending: AttemptEnding) -> list[Event]:
+        """Return the waits of its children, as this call holds them, and the event of its rest."""
+        if ending.kind == "cut_off" and self._maker is not None:
+            return []  # It may have been in an effect, so a resume must go on with it.
+        waits = list(map(self._passed_up, self.children.questions))
+        own = self._maker.rests_on if self._maker else ()
+        if ending.kind == "cut_off" or not (own or any(map(is_awaited, waits))):
+            return [*waits]
+        ids = (*own, *(wait.id for wait in waits))
+        return [*waits, self.step.event(Resting, call_id=self.key, waits=ids)]
+
+    def _passed_up(self, wait: Wait) -> Wait:
+        place: dict[str, Any] = {
+            "run_id": self.run.id,
+            "branch": self.step.branch,
+            "under": self.key,
+        }
+        if isinstance(wait, Question):  # A child's state change is for the child to make.
+            return attrs.evolve(wait, **place, **NO_CHANGE.as_fields())
+        return attrs.evolve(wait, **place)
 
     def _row_after(self, status: ReceiptStatus) -> CallRow:
         """Return the call's row once this attempt has come to `status`, if its tool was entered."""
@@ -527,6 +614,43 @@ class Attempt(Work[ToolResult | ToolReport]):
 
     def _names(self) -> tuple[str, str, str]:
         return self.call.name, self.key, self.run.id
+
+
+class _CallMaker(Maker):
+    """A call rests when its tool waits, and its nested runs have all let go."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt, attempt.step, attempt.call)
+        self._attempt = attempt
+
+    def _rest_if_idle(self) -> None:
+        self._attempt.rest_if_idle()
+
+    def _something_ended(self) -> None:
+        super()._something_ended()
+        # A child has waited for this. The tool is first given the chance to begin something else.
+        if self._attempt.holds_waiting_children and not self._run.stopping:
+            self._run.tasks.start_soon(self._rest_soon, name=f"rest of {self._name}")
+
+    async def _rest_soon(self) -> None:
+        self._attempt.rest_if_idle()
+
+    def _check_may_wait(self) -> None:
+        if not self._attempt.tool.replay:
+            raise RuntimeError(
+                f"the tool {self._name} has replay=False, and a tool that waits runs again from "
+                "its top: drop that option, and put what must not be repeated in an effect"
+            )
+        if self._attempt.phase == "after_hooks":
+            raise RuntimeError(
+                f"the tool {self._name} has ended, so a hook cannot wait: wait in before_tool"
+            )
+
+    def _drop_outcome(self) -> None:
+        self._attempt._end_with(AttemptEnding("cut_off"))
+
+    def _nested_so_far(self) -> tuple[Collection[str], Collection[str]]:
+        return tuple(self._attempt.children.ids), ()
 
 
 def attempts_in(run: LiveRun) -> list[Attempt]:

@@ -21,28 +21,71 @@ from ._attempt import Attempt, Invoke, attempts_in
 from ._child_runs import ChildRuns
 from ._step import Step
 from ._tool_hooks import HookedAttempt
-from ._toolbox import Plan, ReadyCall, SkippedCall, needs_confirmation
+from ._toolbox import Plan, ReadyCall, SkippedCall, Toolbox, needs_confirmation
+from ._undoing import end_call_with_effects, is_undoing
 
 _STOPPED = "The model stopped the call"
 
 
 async def mark_confirmations(step: Step, calls: Sequence[ToolCall], plans: list[Plan]) -> None:
-    """Have each call ask first if its tool wants that, unless it was started or asked about."""
-    journal = step.run.journal
-    for index, plan in enumerate(plans):
-        if isinstance(plan, ReadyCall) and plan.tool.confirm is not False:
-            call = calls[index]
+    """Have each call ask first if its tool wants that, unless it was started or asked about.
+
+    A yes holds for the arguments that were shown. If this code would make the call with others, as
+    when a default has changed, it asks again.
+    """
+    journal, questions = step.run.journal, step.run.journal.history.questions
+    for index, (call, plan) in enumerate(zip(calls, plans, strict=True)):
+        if not isinstance(plan, ReadyCall):
+            continue
+        if (confirmed := questions.confirmed.get(call.id)) is not None:
+            if confirmed.full_args not in (None, plan.tool._full_args(call.args)):
+                plans[index] = plan._replace(asks_first=True)
+        elif plan.tool.confirm is not False:
             receipt = journal.receipts.get(call.id)
             started = receipt is not None and may_have_started(receipt)
-            asked = call.id in journal.history.questions.answered
-            if call.kind == "plain" and not (started or asked):
+            if call.kind == "plain" and not (started or call.id in questions.ended):
                 asks_first = await needs_confirmation(plan.tool, call, step.run_context())
                 plans[index] = plan._replace(asks_first=asks_first)
                 step.check_not_stopping()
 
 
-async def make_calls(step: Step, calls: Sequence[ToolCall], plans: Sequence[Plan]) -> None:
-    """Return once each call has a stored result, or waits for an answer. Background calls go on."""
+async def plan_stored_calls(step: Step, toolbox: Toolbox, calls: Sequence[ToolCall]) -> list[Plan]:
+    """Plan calls that a stop has left open, or whose waits have ended."""
+    questions = step.run.journal.history.questions
+    plans = [toolbox.plan_stored(call, questions, step.run.id) for call in calls]
+    await mark_confirmations(step, calls, plans)
+    return plans
+
+
+def calls_to_make(step: Step) -> list[ToolCall]:
+    """Return the unfinished calls that can go on, and that nothing has in hand."""
+    run, waiting = step.run, step.run.journal.history.questions.waiting
+    return [
+        call
+        for call in step.conversation.unfinished_calls
+        if not (call.id in run.work or call.id in waiting or is_undoing(run, call.id))
+    ]
+
+
+async def make_calls(
+    step: Step, toolbox: Toolbox, calls: Sequence[ToolCall], plans: Sequence[Plan]
+) -> None:
+    """Return once each call has a stored result, or waits. Background calls go on.
+
+    A call whose wait ends meanwhile is made again at once, beside those that are still running.
+    """
+    attempts = await _start_calls(step, calls, plans)
+    while woken := await _wait_for_results(step, calls):
+        attempts += await _start_calls(step, woken, await plan_stored_calls(step, toolbox, woken))
+        calls = list({call.id: call for call in (*calls, *woken)}.values())
+    for attempt in attempts:
+        if attempt.temp_change is not NO_CHANGE and not attempt.background:
+            attempt.temp_change.apply_to(step.run.temp)
+
+
+async def _start_calls(
+    step: Step, calls: Sequence[ToolCall], plans: Sequence[Plan]
+) -> list[Attempt]:
     journal, kind = step.run.journal, HookedAttempt if step.has_hooks else Attempt
     attempts: list[Attempt] = []
     without_room: list[tuple[ToolCall, Tool, Invoke, CallRow]] = []
@@ -67,20 +110,17 @@ async def make_calls(step: Step, calls: Sequence[ToolCall], plans: Sequence[Plan
             await _store_and_start(step, more)
         else:
             await journal.changed()
-
-    await _wait_for_results(step, calls)
-    for attempt in attempts:
-        if attempt.temp_change is not NO_CHANGE and not attempt.background:
-            attempt.temp_change.apply_to(step.run.temp)
+    return attempts
 
 
 def halt_background_calls(step: Step) -> bool:
     """Stop the background calls that were told to. Return whether that has queued a write."""
     run, background, queued = step.run, step.conversation.background, False
-    for call_id in () if run.stopping else background.halted:
+    for call_id in () if step.stopping else background.halted:
         if isinstance(attempt := run.work.get(call_id), Attempt):
             attempt.halt("TOOL_STOPPED", _STOPPED)
-        elif idle := background.live.get(call_id):  # It waits for an answer, or for a resume.
+        elif (idle := background.live.get(call_id)) and not is_undoing(run, call_id):
+            # It waits for an answer, or for a resume.
             _skip(step, _row_before(step, idle.call), SkippedCall(_STOPPED, "TOOL_STOPPED"))
             queued = True
     return queued
@@ -99,17 +139,25 @@ async def _store_and_start(step: Step, attempts: Sequence[Attempt]) -> None:
             attempt.start()
 
 
-async def _wait_for_results(step: Step, calls: Sequence[ToolCall]) -> None:
-    journal, conversation, waited = step.run.journal, step.conversation, False
-    waiting_for_answers = journal.history.questions.waiting_calls
+async def _wait_for_results(step: Step, calls: Sequence[ToolCall]) -> list[ToolCall]:
+    """Wait until each call has its result or waits, or else return the calls that have woken."""
+    run, journal, conversation, waited = step.run, step.run.journal, step.conversation, False
+    questions = journal.history.questions
     for call in calls:
-        while conversation.is_open(call.id) and call.id not in waiting_for_answers:
-            if step.run.winding_down and call.id not in step.run.work and journal.idle:
+        while conversation.is_open(call.id) and call.id not in questions.waiting:
+            if run.winding_down and call.id not in run.work and journal.idle:
                 break  # It is left for the next worker.
+            # A call that has let go has its ending in the history only once the journal is idle.
+            may_wake = (
+                questions.wakings and journal.idle and not (step.stopping or run.winding_down)
+            )
+            if may_wake and (woken := calls_to_make(step)):
+                return woken
             waited = True
             await journal.changed()
     if not waited:  # Background tools have yet to be entered, and the loop needs a checkpoint.
         await trio.lowlevel.cancel_shielded_checkpoint()
+    return []
 
 
 def _room(step: Step) -> float:
@@ -138,8 +186,16 @@ def _ready_or_dealt_with(step: Step, call: ToolCall, plan: Plan, row: CallRow) -
     if isinstance(plan, SkippedCall):
         _skip(step, row, plan)
     elif plan.asks_first:
+        earlier = journal.history.questions.ended.get(call.id)
         asked = step.event(
-            Question, call_id=call.id, tool=call.name, args=call.args, kind="confirm"
+            Question,
+            call_id=call.id,
+            tool=call.name,
+            args=call.args,
+            kind="confirm",
+            attempt=earlier.wait.attempt + 1 if earlier else 0,
+            full_args=plan.tool._full_args(call.args),
+            timeout=plan.tool.confirm_timeout,
         )
         journal.add(asked)
         journal.put_call(row)
@@ -156,7 +212,11 @@ def _skip(step: Step, row: CallRow, plan: SkippedCall) -> None:
     run = step.run
     if plan.code is None:  # The answer to a `Deferred` completes its call.
         row = row._replace(receipt=attrs.evolve(row.receipt, status="completed"))
-    run.journal.add(outcome_of(run.id, row, *plan))
-    run.journal.put_call(row._replace(phase="closed"))
+    outcome = outcome_of(run.id, row, *plan)
+    if row.receipt.attempts and run.may_have_effects:
+        end_call_with_effects(step, row, outcome, has_failed=plan.code is not None)
+    else:
+        run.journal.add(outcome)
+        run.journal.put_call(row._replace(phase="closed"))
     if row.receipt.attempts:
         ChildRuns(run, row.receipt.call_id, attempted=False).abort_unfinished()

@@ -16,7 +16,7 @@ from trio.lowlevel import enable_ki_protection
 
 from ..records._codec import encode_event
 from ..records._errors import StoreError
-from ..records._events import Question, UserMessage
+from ..records._events import UserMessage, Wait
 from ..records._rows import RunRow
 from ..records._values import dumps
 from ..stopping._cleanup import Cleanup
@@ -40,8 +40,8 @@ class ChildRuns:
     # Those that are not final. Tasks are woken in this order, so it is a dict and not a set: a
     # seeded schedule has to replay.
     unfinished: dict[LiveRun, None] = attrs.Factory(dict)
-    # The open questions of those that wait for answers, which the call is to ask in their place.
-    questions: list[Question] = attrs.Factory(list)
+    # The open waits of those that are at rest, which the call is to hold in their place.
+    questions: list[Wait] = attrs.Factory(list)
     _occurrences: collections.Counter[str] = attrs.Factory(collections.Counter)
 
     def next_id(self, message: UserMessage, *names: str | None) -> str:
@@ -81,11 +81,12 @@ class ChildRuns:
         keeper, settings = self._run.journal.keeper, (own or self._run).settings
         seconds = settings.on_abort_timeout + 4 * keeper.transaction_timeout
         deps, agents = (own or self._run).deps, (child.agent,) if own else ()
+        undoer = self._run.undoer
         try:
             # This is shielded so that the child's handler runs even if its parent stops.
             with Cleanup(seconds, "aborting a child"):
                 await stop_run(
-                    keeper, settings, child.id, child.reason, deps=deps, own_agents=agents
+                    keeper, settings, undoer, child.id, child.reason, deps=deps, own_agents=agents
                 )
         except StoreError as error:
             logger.warning("the abort handler of run %s is left for `recover`: %s", child.id, error)

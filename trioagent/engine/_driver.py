@@ -8,6 +8,7 @@ The driver runs the user's hooks, instructions, models and workflows. Any of the
 cancel, which is why the supervisor is another task.
 """
 
+import contextlib
 import itertools
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
@@ -19,11 +20,12 @@ from ..agents._agent import Agent, BaseAgent, Lineage, keeps_the_conversation
 from ..agents._composed import Loop, Parallel, Sequential, Workflow, agents_in_order
 from ..agents._hooks import Hook, first_of
 from ..records._errors import InvalidOutput
-from ..records._events import AgentEnded, AgentStarted, ModelMessage, is_top_level
+from ..records._events import AgentEnded, AgentStarted, EffectNotice, ModelMessage, is_top_level
 from ..records._history import ROOT_PATH, branch_of
 from ..records._lifecycle import Answered, Waiting
 from ..records._limits import MAX_NESTING_DEPTH
 from ..records._parts import Text
+from ..records._questions import is_awaited
 from ..records._state import NO_ACTIONS, NO_CHANGE, Actions, Change, is_stored, is_temp
 from ..stopping._exits import without_errors
 from ..stopping._reasons import OverBudget
@@ -36,6 +38,7 @@ from ._attempt import attempts_in
 from ._live_run import LiveRun, Work
 from ._step import Paused, Step
 from ._tracer import NO_SPAN
+from ._undoing import try_due_undos
 from ._workflow import NO_OPENING, Opening, run_workflow
 
 
@@ -51,7 +54,9 @@ async def _drive(run: LiveRun, wait_for_turn: Callable[[], Awaitable[None]]) -> 
         await wait_for_turn()
         if not run.stopping:
             _start_the_clock(run)
-            await take_with_transfers(Step(run, _first_agent(run), ROOT_PATH, ""))
+            run.waker.start(run.tasks)
+            await _settle_earlier_effects(run)
+            await _take_root(run)
             run.end_with(Answered())
     except Paused:
         if run.winding_down:
@@ -65,6 +70,48 @@ async def _drive(run: LiveRun, wait_for_turn: Callable[[], Awaitable[None]]) -> 
     finally:
         del run.work[ROOT_PATH]
         run.journal.wake()
+
+
+async def _settle_earlier_effects(run: LiveRun) -> None:
+    """Tell the model of earlier runs' effects, and try the undos that a stop has cut short."""
+    journal = run.journal
+    if text := journal.row.notice:
+        journal.add(
+            EffectNotice(run_id=run.id, author=run.agent.name, text=text, of_earlier_runs=True)
+        )
+        await journal.stored()
+    if journal.row.effects_in_tree:
+        await try_due_undos(run)
+
+
+async def _take_root(run: LiveRun) -> None:
+    """Walk the run's agents, and again if a wait has ended since its holder was passed."""
+    questions = run.journal.history.questions
+    while True:
+        wakings = questions.wakings
+        try:
+            await take_with_transfers(Step(run, _first_agent(run), ROOT_PATH, ""))
+            return
+        except Paused:
+            if not (run.stopping or run.winding_down):
+                await run.waker.take_in_answers()
+                await _stay_while_call_is_busy(run, wakings)
+            if run.stopping or run.winding_down or questions.wakings == wakings:
+                raise
+
+
+async def _stay_while_call_is_busy(run: LiveRun, wakings: int) -> None:
+    """Keep a nested run live until its call can rest too, as nobody could wake it before that."""
+    call, journal = run.parent_call, run.journal
+    waits = journal.row.questions
+    if call is None or not any(is_awaited(wait) or wait.deadline is not None for wait in waits):
+        return
+    run.is_idle = True
+    call.run.journal.wake()
+    with run.waker.listening(call.run.journal.wake):
+        while call.is_busy and journal.history.questions.wakings == wakings:
+            await call.run.journal.changed()
+    run.is_idle = journal.history.questions.wakings == wakings
 
 
 async def _wind_down(run: LiveRun) -> None:
@@ -104,7 +151,8 @@ async def take_with_transfers(step: Step, opening: Opening = NO_OPENING) -> Step
             break
         if (lineage := step.lineage[0]._find(name)) is None:
             raise step.incompatible(f"was transferred to {name}, which this code lacks")
-        step, opening = Step(step.run, lineage, f"{first}+{number}", step.branch), NO_OPENING
+        step = Step(step.run, lineage, f"{first}+{number}", step.branch, step.guard)
+        opening = NO_OPENING
     return answer._replace(actions=Actions(ends_loop=True) if ends_loop else NO_ACTIONS)
 
 
@@ -155,6 +203,8 @@ async def _start(step: Step, opening: Opening) -> StepAnswer | None:
     started = step.event(AgentStarted, path=step.key, shared=opening.shared, **change.as_fields())
     if value is None and not (change.actions.ends_turn or change.actions.transfer):
         step.run.journal.add(started)
+        if opening.message is not None:
+            step.run.journal.add(opening.message)
         await step.stored()
         return None
     answer = no_answer(step.agent) if value is None else StepAnswer().replaced(step.agent, value)
@@ -264,22 +314,35 @@ async def _one_after_another(step: Step, agents: Iterable[BaseAgent]) -> StepAns
 
 
 async def _side_by_side(step: Step, parallel: Parallel) -> StepAnswer:
-    """Run each agent in a branch. One that waits for an answer lets the others go on."""
+    """Run each agent in a branch. One that has to wait lets the others go on.
+
+    It has no task meanwhile. Whenever a wait has ended, each such branch is walked again.
+    """
     answers: dict[str, StepAnswer] = {}
+    paused: list[tuple[BaseAgent, int]] = []
+    questions = step.run.journal.history.questions
 
     @enable_ki_protection
     async def run_branch(agent: BaseAgent, number: int) -> None:
-        branch = branch_of(step.branch, parallel.name, agent.name)
+        branch, wakings = branch_of(step.branch, parallel.name, agent.name), questions.wakings
         try:
             answers[agent.name] = await take_with_transfers(step.under(agent, number, branch))
         except Paused:
-            pass
+            paused.append((agent, number))
+            if questions.wakings != wakings:
+                start_paused()
         except Exception as error:
-            step.run.fail(error)
+            step.fail(error)
 
-    async with trio.open_nursery() as nursery:
-        for number, agent in enumerate(parallel.agents):
-            nursery.start_soon(run_branch, agent, number, name=f"agent {agent.name}")
+    def start_paused() -> None:
+        with contextlib.suppress(RuntimeError):  # If all have paused, the step around looks again.
+            while paused and not step.stopping:
+                nursery.start_soon(run_branch, *paused.pop(0))
+
+    with step.run.waker.listening(start_paused):
+        async with trio.open_nursery() as nursery:
+            for number, agent in enumerate(parallel.agents):
+                nursery.start_soon(run_branch, agent, number, name=f"agent {agent.name}")
     if len(answers) < len(parallel.agents):
         raise Paused
     return answer_of_branches({agent.name: answers[agent.name] for agent in parallel.agents})

@@ -5,9 +5,9 @@ Every write of a live run goes through its journal. Three invariants make the st
 - Queueing never awaits. So no cancel can come between a tool's return and its result's place in the
   queue, and all that is queued with no `await` in between is one transaction.
 - One batch is written at a time, in order, and a write is never cancelled.
-- `row`, `history`, `receipts` and `events` show only what is committed. So neither the engine nor a
-  reader can act on something that a crash would take back. (A claim's answers are put in the
-  history just before it commits, and no task starts until it has.)
+- `row`, `history`, `receipts`, `effects` and `events` show only what is committed. So neither the
+  engine nor a reader can act on something that a crash would take back. (A claim's answers are put
+  in the history just before it commits, and no task starts until it has.)
 
 After one write has failed, the block stores nothing more, and shows the run as after a crash. If it
 was the store that failed, that batch and the later ones are kept for `_kept_writes.py`.
@@ -26,6 +26,7 @@ from trio.lowlevel import ParkingLot, enable_ki_protection
 from ..models._reply import Draft
 from ..records._calls import CallRow, Receipt
 from ..records._checkpoint import to_checkpoint
+from ..records._effects import EffectRow
 from ..records._errors import StoreError
 from ..records._events import Event, ModelMessage, Summary, ToolUpdate
 from ..records._history import History
@@ -56,6 +57,7 @@ class Journal:
     row: RunRow
     history: History
     receipts: dict[str, Receipt] = attrs.Factory(dict)
+    effects: dict[str, EffectRow] = attrs.Factory(dict)
     # What kept the run from its turn, when it last asked.
     blocked_by: BlockingRun | None = None
     # The error of the write that failed, if one has, and who is to be told of it.
@@ -63,6 +65,8 @@ class Journal:
     on_failure: Callable[[Exception], None] | None = None
     # Who is to be told how many seconds each commit has taken.
     on_commit: Callable[[float], None] | None = None
+    # Who is to be told when what is stored may have begun or ended a wait.
+    on_waits: Callable[[], None] | None = None
     commits: int = 0
     writing: bool = False
     # The branches that have asked a model, until the reply is stored and the history counts it.
@@ -84,13 +88,28 @@ class Journal:
     _requests: int = 0
     # For each call whose children are to be aborted, whom to tell of each such child.
     _on_child_aborted: dict[str, Callable[[RunRow], None]] = attrs.Factory(dict)
+    # When `row` was taken in, on Trio's clock.
+    _absorbed_at: float = 0.0
     _waiters: ParkingLot = attrs.Factory(ParkingLot)
     _token: trio.lowlevel.TrioToken = attrs.Factory(trio.lowlevel.current_trio_token)
 
     @property
     def record(self) -> RunRecord:
         """The run as this journal last stored it."""
-        return to_record(self.row, self.receipts.values(), owned=self.failure is None)
+        receipts, effects = self.receipts.values(), self.effects.values()
+        return to_record(self.row, receipts, effects, owned=self.failure is None)
+
+    @property
+    def store_time(self) -> float:
+        """The time on the store's clock, as reckoned from the last write. It is never ahead."""
+        return self.row.seen_at + (trio.current_time() - self._absorbed_at)
+
+    def has_effects_in_doubt(self, maker: str) -> bool:
+        """Return whether a stored effect of a call or a workflow has been left without a result."""
+        doubtful = (
+            each for each in self.effects.values() if each.status in ("running", "uncertain")
+        )
+        return any(each.maker == maker and each.attempts for each in doubtful)
 
     # Queueing.
 
@@ -143,6 +162,15 @@ class Journal:
             if (partial := draft.cut()) and draft.branch not in whole:
                 events.append(partial)
 
+    def drop_replies(self, is_chosen: Callable[[str], bool]) -> None:
+        """Stop expecting the replies of some branches, and queue what has come of them."""
+        self.awaiting_reply -= {branch for branch in self.awaiting_reply if is_chosen(branch)}
+        for branch in list(filter(is_chosen, self.drafts)):
+            if partial := self.drafts[branch].cut():
+                self.add(partial)
+            else:
+                del self.drafts[branch]
+
     # Writing.
 
     @property
@@ -181,6 +209,19 @@ class Journal:
         while not self.idle:
             await self.changed()
 
+    @enable_ki_protection
+    async def committed(self) -> bool:
+        """Have the next batch stored, and return whether it was. No cancel interrupts this."""
+        self.batch  # noqa: B018
+        commits = self.commits_when_idle
+        await self.flush()
+        if self.commits < commits:
+            # Another task is writing. The store bounds its write, and then this batch's.
+            with trio.CancelScope(shield=True):
+                while self.commits < commits and self.failure is None:
+                    await self.changed()
+        return self.commits >= commits
+
     async def _write(self, batch: Batch, on_aborted: dict[str, Callable[[RunRow], None]]) -> bool:
         """Store one batch, and return whether that has worked."""
         batch.look_at_shared_keys(self.history)
@@ -193,7 +234,8 @@ class Journal:
         self.commits += 1
         if self.on_commit is not None:
             self.on_commit(time.perf_counter() - began)
-        self.absorb(done.row, [call.receipt for call in done.calls], done.events, done.turn)
+        receipts = [call.receipt for call in done.calls]
+        self.absorb(done.row, receipts, done.events, done.turn, done.effects)
         for child in done.aborted_children:
             on_aborted[child.parent_call_id or ""](child)
         return True
@@ -213,9 +255,13 @@ class Journal:
         receipts: Iterable[Receipt],
         events: list[Event],
         turn: TurnGrant | BlockingRun | None = None,
+        effects: Iterable[EffectRow] = (),
     ) -> None:
         """Take in what has been stored, and show it to the readers."""
-        self.row = row
+        has_waits = self.row.questions or row.questions
+        self.row, self._absorbed_at = row, trio.current_time()
+        for effect in effects:
+            self.effects[effect.key] = effect
         for receipt in receipts:
             self.receipts[receipt.call_id] = receipt
         if isinstance(turn, TurnGrant):
@@ -235,6 +281,8 @@ class Journal:
                 isinstance(event, ModelMessage) and not event.interrupted
             ):
                 self.awaiting_reply.discard(event.branch)
+        if has_waits and self.on_waits is not None:
+            self.on_waits()
         self.wake_readers()
 
     async def take_in_past(self) -> None:
@@ -268,10 +316,12 @@ class Journal:
         """Take in an Abort that someone else has stored since the run came to rest."""
         seen = self.row
         if found := await self.keeper.read(lambda tx: abort_since(tx, seen)):
-            row, receipts, events = found
+            row, receipts, events, effects = found
             # Another task may have caught up during the read, and taken in the first events.
             if row.last_seq >= self.row.last_seq:
-                self.absorb(row, receipts, events[self.row.last_seq - seen.last_seq :])
+                self.absorb(
+                    row, receipts, events[self.row.last_seq - seen.last_seq :], None, effects
+                )
 
     # Waiting.
 

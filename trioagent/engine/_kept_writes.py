@@ -19,7 +19,7 @@ from typing import Any
 import attrs
 import trio
 
-from ..records._errors import StoreError
+from ..records._errors import RunConflict, StoreError
 from ..records._history import History
 from ..records._lifecycle import Ending, Failed, LastWrite, Stopped, with_stop
 from ..records._rows import RunRow
@@ -27,8 +27,7 @@ from ..records._values import describe_error
 from ..stopping._reasons import Handover, LeaseLost, Rollback, StopReason, stronger
 from ..stores._store import Transaction
 from ..transactions._fence import Batch, Fenced, append_kept
-from ..transactions._lookups import later_run
-from ..transactions._stops import request_stop
+from ..transactions._stops import prepare_rollback, request_stop
 
 logger = logging.getLogger("trioagent")
 
@@ -97,7 +96,13 @@ class KeptRun:
 
 def _abort(tx: Transaction, run_id: str, abort: StopReason) -> None:
     row = tx.run(run_id)
-    if row is not None and not (isinstance(abort, Rollback) and later_run(tx, row)):
+    if row is None:
+        return
+    try:
+        row = prepare_rollback(tx, row, None) if isinstance(abort, Rollback) else row
+    except RunConflict as error:
+        logger.warning("the Rollback that was kept is dropped: %s", error)
+    else:
         request_stop(tx, row, abort)
 
 

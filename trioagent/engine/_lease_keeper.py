@@ -6,6 +6,7 @@ run, because a run's cleanup still needs its lease after the run's cancel.
 A stop from anywhere is first stored in the run's row. The keeper learns of it at once if this
 process stored it, and otherwise from the store's notices or by polling. It then stops the scope
 that goes with the lease. A row that names another owner stops that scope too, with `LeaseLost`.
+An answer to a live run comes the same way.
 
 An owner that is alive keeps its runs through three kinds of trouble, each with a file of its own:
 an outage or a clock step (`stores/_disruptions.py`), a write that fails (`_kept_writes.py`), and a
@@ -33,7 +34,7 @@ from ..stores._store import CommitNotice, Store, Transaction
 from ..transactions._fence import renew
 from ..transactions._lookups import existing, is_owned, is_silent, tree
 from ..transactions._reads import read_record, stop_requests
-from ..transactions._stops import HasHandler, check_latest, request_stop
+from ..transactions._stops import HasHandler, prepare_rollback, request_stop
 from ._freezes import FreezeWatch
 from ._kept_writes import TRIES_PER_LEASE, KeptWrites
 from ._resources import Resources
@@ -70,6 +71,9 @@ class Lease:
     letting_go: bool = False
     # For how long the process stood still while the claim was on its way, if it did.
     frozen_for: float = 0.0
+    # Whether the run's row was seen to have answers, and whom to tell when it is.
+    has_answers: bool = False
+    on_answers: Callable[[], None] | None = None
 
     @property
     def give_up_at(self) -> float:
@@ -103,6 +107,7 @@ class LeaseKeeper:
         self._change_events: weakref.WeakValueDictionary[str, trio.Event] = (
             weakref.WeakValueDictionary()
         )
+        self._any_change: trio.Event | None = None
         self._audiences: weakref.WeakValueDictionary[str, Audience] = weakref.WeakValueDictionary()
         self.kept = KeptWrites(self.write, self.start_soon)
         self._freezes = FreezeWatch(store._wall_clock, self._woke)
@@ -165,6 +170,7 @@ class LeaseKeeper:
         if self._by_run.get(lease.run_id) is lease:
             del self._by_run[lease.run_id]
         self._announce_change(lease.run_id)
+        self._announce_to_workers()
 
     @property
     def has_rivals(self) -> bool:
@@ -217,28 +223,44 @@ class LeaseKeeper:
         """Return an event for `wait_for_change`. Take it before reading, to miss no change."""
         return self._change_events.setdefault(run_id, trio.Event())
 
+    def next_change(self) -> trio.Event:
+        """Return an event that is set when this process may have left something for a worker."""
+        if self._any_change is None:
+            self._any_change = trio.Event()
+        return self._any_change
+
+    def _announce_to_workers(self) -> None:
+        if self._any_change is not None:
+            self._any_change.set()
+            self._any_change = None
+
     async def wait_for_change(self, changed: trio.Event) -> None:
         """Wait until the run may have changed."""
         with trio.move_on_after(min(self.store._poll_interval, _LONGEST_WAIT)):
             await changed.wait()
 
-    async def stop(self, run_id: str, reason: StopReason, has_handler: HasHandler) -> RunRecord:
-        """Store a stop, and wait until the run's owner has let go. A cancel ends only the wait."""
+    async def stop(
+        self, run_id: str, reason: StopReason, has_handler: HasHandler, effects: str | None = None
+    ) -> tuple[RunRow, RunRecord]:
+        """Store a stop, and wait until the run's owner has let go. A cancel ends only the wait.
+
+        `effects` is what the caller of a Rollback has chosen for the run's effects.
+        """
 
         def ask(tx: Transaction) -> tuple[RunRow, RunRow | None, RunRecord]:
             row = existing(tx, run_id)
             if isinstance(reason, Rollback):
-                check_latest(tx, row)
+                row = prepare_rollback(tx, row, effects)
             # To end a run at once would fence out what its owner has kept, if that is alive.
             silent = None if has_waited else _first_silent(tx, row, reason)
             if silent is None:
                 row = request_stop(tx, row, reason, has_handler)
             return row, silent, read_record(tx, row)
 
-        def look(tx: Transaction, owner: str) -> tuple[bool, RunRecord | None]:
+        def look(tx: Transaction, owner: str) -> tuple[bool, tuple[RunRow, RunRecord] | None]:
             row = existing(tx, run_id)
             if row.owner != owner:
-                return False, read_record(tx, row)
+                return False, (row, read_record(tx, row))
             return is_owned(tx, row), None
 
         has_waited = False
@@ -258,7 +280,7 @@ class LeaseKeeper:
                     await self.wait_for_silent_owner(silent)
                 continue
             if (owner := row.owner) is None:
-                return stopped
+                return row, stopped
             owned = True
             while owned:
                 if error := await self.kept.try_now(run_id):
@@ -284,11 +306,13 @@ class LeaseKeeper:
                     lease.frozen_for = 0.0
             elif before is not None:
                 del self._by_run[row.id]
-            if row.reason is not None:
-                self._pass_on_stop(row)
+            if row.reason is not None or row.answers:
+                self._tell_owner(row)
             if before is not lease and before is not None and not before.letting_go:
                 before.scope.stop(LeaseLost())
             self._announce_change(row.id)
+        if self._any_change is not None and any(row.owner is None or row.undos_due for row in rows):
+            self._announce_to_workers()
 
     def _heard(self, notice: CommitNotice) -> None:
         """Hear that another process has committed something."""
@@ -298,9 +322,16 @@ class LeaseKeeper:
             self._must_look_for_stops = True
             self._sleep.cancel()
 
-    def _pass_on_stop(self, row: RunRow) -> None:
-        if row.reason is not None and (lease := self._by_owner.get(row.owner or "")):
+    def _tell_owner(self, row: RunRow) -> None:
+        """Pass on the stop or the answers in a run's row, if its owner is in this process."""
+        if (lease := self._by_owner.get(row.owner or "")) is None:
+            return
+        if row.reason is not None:
             self._stop_owner(lease, row.reason)
+        elif row.answers and not lease.has_answers:
+            lease.has_answers = True
+            if lease.on_answers is not None:
+                lease.on_answers()
 
     def _stop_owner(self, lease: Lease, stored: StopReason) -> None:
         # If this process asked, the owner gets that very object, with its subclass's fields.
@@ -375,7 +406,7 @@ class LeaseKeeper:
                 lambda tx: (stop_requests(tx), _steady(tx, interval))
             )
             for row in rows:
-                self._pass_on_stop(row)
+                self._tell_owner(row)
             # After a step of the clock the leases look lapsed to a process that has not seen it.
             if steady_for <= self.store._steady_clock() - self._renewed_at:
                 self._renew_at = trio.current_time()

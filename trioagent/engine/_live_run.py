@@ -10,7 +10,7 @@ children. A stop travels down that tree as a cancel. Trouble with a store or a w
 
 import logging
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import attrs
@@ -29,6 +29,8 @@ from ._journal import Journal
 from ._lease_keeper import LeaseKeeper
 from ._settings import Settings
 from ._tracer import Tracer
+from ._undoer import Undoer
+from ._waker import Waker
 
 logger = logging.getLogger("trioagent")
 
@@ -41,9 +43,9 @@ class Work(Generic[Outcome]):
     """One unit of durable work: a key, a stop scope, and an outcome that is stored once.
 
     The key is the same in every process, so work whose outcome is stored is never done again.
-    A step is keyed by its path, and an attempt by its call's id. Work that cannot be stopped by
-    itself has its run's scope. All the steps of a run are taken by its driver, so in
-    `LiveRun.work` one bare `Work` stands for them.
+    A step is keyed by its path, an attempt by its call's id, and an effect by a key derived from
+    one of those. Work that cannot be stopped by itself has the scope of the work around it. All
+    of a run's steps are taken by its driver, so in `LiveRun.work` one bare `Work` stands for them.
     """
 
     __slots__ = ("key", "outcome", "run", "scope")
@@ -67,6 +69,15 @@ class Work(Generic[Outcome]):
     def is_only_a_nested_run(self) -> bool:
         """Whether all of this work is a child's, so that to stop both together loses nothing."""
         return False
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it has an effect, a short sleep or a nested run going, and so is not to rest."""
+        return False
+
+    @property
+    def is_making_effects(self) -> bool:
+        return any(child.is_making_effects for child in self.unfinished_children)
 
     def put_off(self, reason: StopReason) -> None:
         """Stop this work with no outcome, so that the run's next owner takes it up again."""
@@ -101,14 +112,19 @@ class LiveRun:
     parent_call: Work[Any] | None
     # Whether it was waiting for any worker to pick it up, when it was claimed.
     was_handed_over: bool
+    # The reason that it takes from a cancel that has none.
+    plain_cancel: StopReason
+    # That of its root's runner, which knows all the effects of the tree.
+    undoer: Undoer
 
     parent: "LiveRun | None" = attrs.field(init=False)
     tracer: Tracer | None = attrs.field(init=False)
+    waker: Waker = attrs.field(init=False)
     # The nursery of the run's tasks. The supervisor opens it, inside `scope`.
     tasks: trio.Nursery = attrs.field(init=False)
     phase: Phase = "claiming"
     ending: Ending | None = None
-    # The work that a stop has to wait for: the driver, and each attempt under its call's id.
+    # The work that a stop has to wait for: the driver, attempts, effects and undos, by key.
     work: dict[str, Work[Any]] = attrs.Factory(dict)
     # From the cancel on: the scopes whose stops reach this run, its own first.
     stop_scopes: Sequence[StopScope] = ()
@@ -117,6 +133,10 @@ class LiveRun:
     # The strongest Abort that this process has dealt with since the ending was fixed.
     abort_heeded: StopReason | None = None
     warned_of_no_usage: bool = False
+    # Whether it or a nested run has begun an effect in this block, which its row may not show yet.
+    has_begun_effects: bool = False
+    # Whether it is nested, has only waits left, and stays live while its call is busy otherwise.
+    is_idle: bool = False
     # Whether it is to be handed over as soon as the work under way has ended.
     _winds_down: bool = False
     _phase_waiters: ParkingLot = attrs.Factory(ParkingLot)
@@ -124,8 +144,26 @@ class LiveRun:
     def __attrs_post_init__(self) -> None:
         self.parent = self.parent_call.run if self.parent_call else None
         self.tracer = self.settings.tracing or (self.parent.tracer if self.parent else None)
+        self.waker = Waker(self.journal, lambda: self.stopping)
         self.journal.on_failure = self._write_failed
         self.journal.on_commit = self.tracer._committed if self.tracer else None
+
+    def with_ancestors(self) -> Iterator["LiveRun"]:
+        """Yield this run, and then those that it is nested in, up to the root."""
+        run: LiveRun | None = self
+        while run is not None:
+            yield run
+            run = run.parent
+
+    @property
+    def may_have_effects(self) -> bool:
+        """Whether it or a run nested in it may have an effect. If not, none need be looked for."""
+        return self.has_begun_effects or self.journal.row.effects_in_tree > 0
+
+    @property
+    def is_making_effects(self) -> bool:
+        """Whether an effect of it or of a run nested in it is running, so that no rest may come."""
+        return self.has_begun_effects and any(work.is_making_effects for work in self.work.values())
 
     # The phase.
 

@@ -5,14 +5,14 @@
 
 import inspect
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, cast, get_args
 
 import attrs
 
 from ..agents._abort_context import AbortHandler
 from ..agents._agent import BaseAgent
-from ..agents._family import agents_under
+from ..agents._family import agents_under, effects_by_name
 from ..agents._hooks import Hooks, to_hooks
 from ..records._record import RunRecord
 from ..records._rows import Busy, RunRow
@@ -20,6 +20,7 @@ from ..records._values import to_count
 from ..stopping._reasons import StopReason, check_reason
 from ..stores._choose import StoreSpec, to_store
 from ..stores._store import Store
+from ..tools._effect import Effect
 from ..transactions._stops import HasHandler
 from ._tracer import Tracer
 
@@ -32,6 +33,12 @@ def to_busy(word: str) -> Busy:
 
 def _to_store(store: StoreSpec | None) -> Store | None:
     return None if store is None else to_store(store)
+
+
+def _to_effects(effects: Iterable[Effect[..., Any]]) -> tuple[Effect[..., Any], ...]:
+    if not isinstance(effects, Iterable):
+        raise TypeError("effects takes a list of effects: put this one in a list")
+    return tuple(effects)
 
 
 def _to_reason(reason: StopReason | type[StopReason]) -> StopReason:
@@ -58,6 +65,9 @@ class Settings:
     on_abort: AbortHandler | None
     on_abort_timeout: float
     busy: Busy = attrs.field(converter=to_busy)
+    effects: tuple[Effect[..., Any], ...] = attrs.field(converter=_to_effects)
+    # Those, and the effects that stand in its agents' tools, by name.
+    known_effects: Mapping[str, Effect[..., Any]] = attrs.field(init=False)
     # The names of the agents whose code this runner has.
     known: frozenset[str] = attrs.field(init=False)
 
@@ -79,6 +89,7 @@ class Settings:
                 raise TypeError(f"{name} must be a function, not {type(function).__name__}")
         to_count(self.max_model_calls, "max_model_calls", least=1)
         object.__setattr__(self, "known", frozenset(a.name for a in agents_under(self.agent)))
+        object.__setattr__(self, "known_effects", effects_by_name(self.agent, self.effects))
 
     def has_code(self, run: RunRow | RunRecord, own_agents: Collection[str] = ()) -> bool:
         """Return whether a run is this runner's to finish. One of `own_agents` is, in any app."""

@@ -4,20 +4,27 @@ A `Step` holds no progress of its own. It is a position from which to read the r
 making one again after a resume loses nothing.
 """
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
+
+import trio
 
 from ..agents._agent import BaseAgent, Lineage
 from ..agents._hooks import Hook, hooks_named
 from ..records._conversation import Conversation
-from ..records._errors import RunIncompatible
+from ..records._errors import ModelCallLimit, RunIncompatible, StoreError
 from ..records._events import AgentEnded, Event
 from ..records._history import outer_branch
 from ..records._rows import RunRow
 from ..records._state import Change, is_stored, is_temp
+from ..records._values import describe_error
+from ..stopping._scope import StopScope
 from ..tools._context import RunContext, State
 from ._live_run import LiveRun, Work
+
+logger = logging.getLogger("trioagent")
 
 E = TypeVar("E", bound=Event)
 
@@ -29,18 +36,67 @@ class Paused(BaseException):
     """
 
 
+async def leave_by_the_stop(work: Work[Any]) -> NoReturn:
+    """Raise the cancel of a stop that is known, so that code which catches errors cannot go on."""
+    run = work.run
+    while run.scope.reason is not None and run.phase in ("working", "finishing"):
+        await trio.lowlevel.checkpoint()  # The stop has come from another thread, and is landing.
+    await trio.lowlevel.checkpoint()
+    raise RuntimeError(
+        f"run {run.id} is stopping, or this call is, so no effect or wait can begin or end here: "
+        "let the cancel through, and leave the cleaning up to the effect's undo"
+    )
+
+
+class Guard:
+    """Stands around a step whose workflow takes its failure as a result, to end it alone."""
+
+    def __init__(self, outer: "Guard | None") -> None:
+        self.scope, self._outer = StopScope(), outer
+        # It is told of the first failure, and is to stop the scope.
+        self.on_failure: Callable[[str], None] | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether its step has failed, or one around it."""
+        return self.scope.reason is not None or (self._outer is not None and self._outer.has_failed)
+
+
 class Step(Work[AgentEnded]):
     """One agent's part in a run, from its `AgentStarted` to its `AgentEnded`. Its key is its path.
 
-    Nothing stops a step by itself, so its scope is its run's.
+    Its scope is that of the innermost guard around it, or else its run's.
     """
 
-    __slots__ = ("agent", "branch", "lineage")
+    __slots__ = ("agent", "branch", "guard", "lineage")
 
-    def __init__(self, run: LiveRun, lineage: Lineage, path: str, branch: str) -> None:
+    def __init__(
+        self, run: LiveRun, lineage: Lineage, path: str, branch: str, guard: Guard | None = None
+    ) -> None:
         stored = run.journal.history.steps.get(path)
-        super().__init__(run, path, run.scope, stored.ended if stored else None)
-        self.lineage, self.agent, self.branch = lineage, lineage[-1], branch
+        scope = run.scope if guard is None else guard.scope
+        super().__init__(run, path, scope, stored.ended if stored else None)
+        self.lineage, self.agent, self.branch, self.guard = lineage, lineage[-1], branch, guard
+
+    @property
+    def stopping(self) -> bool:
+        return self.run.stopping or (self.guard is not None and self.guard.has_failed)
+
+    def fail(self, error: Exception) -> None:
+        """End the innermost guarded step with an error, or else the run.
+
+        Trouble that the next step would meet as well always ends the run.
+        """
+        guard, is_the_runs = (
+            self.guard,
+            isinstance(error, RunIncompatible | StoreError | ModelCallLimit),
+        )
+        if guard is None or guard.on_failure is None or is_the_runs or self.run.stopping:
+            self.run.fail(error)
+        elif not guard.has_failed:
+            text = describe_error(error)
+            logger.warning("a step of run %s failed: %s", self.run.id, text, exc_info=error)
+            guard.on_failure(text)
 
     @property
     def conversation(self) -> Conversation:
@@ -50,7 +106,8 @@ class Step(Work[AgentEnded]):
 
     def under(self, agent: BaseAgent, number: int, branch: str | None = None) -> "Step":
         """Return the step in which this one runs `agent` as its step of that number."""
-        return Step(self.run, (*self.lineage, agent), f"{self.key}.{number}", branch or self.branch)
+        lineage, path = (*self.lineage, agent), f"{self.key}.{number}"
+        return Step(self.run, lineage, path, branch or self.branch, self.guard)
 
     def event(self, kind: type[E], /, **fields: Any) -> E:
         """Return an event of this step's agent."""
@@ -68,12 +125,12 @@ class Step(Work[AgentEnded]):
         A checkpoint would not do. The user's code may have swallowed the cancel, and the cancel of
         a stop from another thread may not have landed.
         """
-        if self.run.stopping:
+        if self.stopping:
             raise Paused
 
     def check_may_begin_more(self) -> None:
         """Raise `Paused` also if the run is winding down. Work that is under way does not ask."""
-        if self.run.stopping or self.run.winding_down:
+        if self.stopping or self.run.winding_down:
             raise Paused
 
     async def stored(self) -> None:

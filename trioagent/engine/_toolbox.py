@@ -16,7 +16,7 @@ from trio.lowlevel import disable_ki_protection
 from ..agents._agent import STOP_STREAMING, Agent, Lineage, spec_of, specs_of, transfer_tools
 from ..records._calls import ErrorCode
 from ..records._errors import RunIncompatible
-from ..records._events import ModelMessage, change_of
+from ..records._events import Answer, ModelMessage, Question, change_of
 from ..records._parts import ToolCall
 from ..records._questions import Questions
 from ..records._state import NO_CHANGE, Change
@@ -99,11 +99,9 @@ class Toolbox:
 
     def plan_stored(self, call: ToolCall, questions: Questions, run_id: str) -> Plan:
         """Plan a stored call that is unfinished, and waits for no answer."""
-        if answer := questions.answered.get(call.id):
-            if answer.question.kind == "result":
-                return SkippedCall(answer.value, None, change_of(answer.question))
-            if answer.question.kind == "confirm" and not answer.value:
-                return SkippedCall("The user declined this call, so it was not made.", "DECLINED")
+        asked, answer = questions.ended.get(call.id, (None, None))
+        if isinstance(asked, Question) and (skipped := _as_answered(asked, answer)):
+            return skipped
         if isinstance(plan := self.plan(call), SkippedCall):
             raise RunIncompatible(
                 f"run {run_id} has an open call to {call.name} that this code cannot make "
@@ -119,6 +117,18 @@ class Toolbox:
         tools = (plan.tool if isinstance(plan, ReadyCall) else None for plan in plans)
         parts = [_of_kind(p, next(tools)) if isinstance(p, ToolCall) else p for p in message.parts]
         return attrs.evolve(message, parts=tuple(parts))
+
+
+def _as_answered(asked: Question, answer: Answer | None) -> SkippedCall | None:
+    """Return the plan of a call that the end of its question settles. None is for no answer."""
+    is_confirm = asked.kind == "confirm"
+    rest = ", so it was not made." if is_confirm else ". Its tool had started."
+    if answer is None:
+        return SkippedCall(f"This call got no answer within {asked.timeout:g} s{rest}", "EXPIRED")
+    if answer.declined is not None or (is_confirm and not answer.value):
+        why = f" The reason given: {answer.declined}" if answer.declined else ""
+        return SkippedCall(f"The user declined this call{rest}{why}", "DECLINED")
+    return SkippedCall(answer.value, None, change_of(asked)) if asked.kind == "result" else None
 
 
 def _of_kind(call: ToolCall, tool: Tool | None) -> ToolCall:

@@ -15,6 +15,7 @@ from ..records._events import Event
 from ..records._parts import ToolCall
 from ..records._record import RunRecord
 from ..records._request import ModelReply, ModelRequest
+from ..tools._effect import EffectContext
 
 # What stands in for a span in a run that is not traced.
 NO_SPAN = contextlib.nullcontext()
@@ -48,6 +49,10 @@ class Tracer(ABC):
         self, model: Any, request: ModelRequest, replies: list[ModelReply]
     ) -> AbstractContextManager[object]:
         """Return the span of one request. `replies` gets the reply, if one comes."""
+
+    def _effect(self, name: str, role: str, ctx: EffectContext) -> AbstractContextManager[object]:
+        """Return the span of one call of an "effect", of its "check" or of its "undo"."""
+        return NO_SPAN
 
     @abstractmethod
     def _tool(

@@ -33,6 +33,7 @@ ErrorCode: TypeAlias = Literal[
     "INVALID_ARGUMENTS",
     "DECLINED",
     "REFUSED",
+    "EXPIRED",
 ]
 
 
@@ -87,7 +88,7 @@ AttemptEndingKind: TypeAlias = Literal[
     "finished",  # The tool, or a hook in its place, has returned or raised.
     "deferred",  # The tool has returned `Deferred`.
     "halted",  # This call alone was stopped, by its timeout or by the model.
-    "waiting",  # A nested run waits for answers, so the tool is unwound until they come.
+    "waiting",  # The tool or a nested run has to wait, so the tool is unwound until then.
     "cut_off",  # The whole run is ending.
 ]
 

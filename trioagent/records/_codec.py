@@ -18,16 +18,21 @@ from typing import Any, NamedTuple
 
 import attrs
 
+from ._effects import EffectRow
 from ._events import (
     AgentEnded,
     AgentStarted,
     Answer,
     Correction,
+    EffectNotice,
     Event,
     ModelMessage,
     Question,
+    Resting,
     RunEnded,
+    Sleep,
     Summary,
+    TimeUp,
     ToolReport,
     ToolResult,
     Usage,
@@ -45,6 +50,7 @@ _CLASSES: dict[str, type] = {
     for cls in (
         *(UserMessage, ModelMessage, ToolResult, ToolReport, RunEnded),
         *(AgentStarted, AgentEnded, Question, Answer, Correction, Summary),
+        *(Sleep, TimeUp, Resting, EffectNotice),
         *(Text, Image, File, Reasoning, ToolCall),
         *BUILT_IN_REASONS,
         *(Usage, Actions, Linger),
@@ -93,6 +99,18 @@ def decode_row(text: str) -> RunRow:
     if not data.keys() <= _ROW_FIELDS:
         data["unknown"] = {name: data[name] for name in data if name not in _ROW_FIELDS}
     return RunRow._make(map(data.get, RunRow._fields, _ROW_DEFAULTS))
+
+
+def encode_effect(effect: EffectRow) -> str:
+    defaults = EffectRow._field_defaults
+    fields = zip(EffectRow._fields, effect, strict=True)
+    # A result of 0 or False equals no default, because that of a result is None.
+    return dumps({name: value for name, value in fields if value != defaults.get(name, ...)})
+
+
+def decode_effect(text: str) -> EffectRow:
+    data = loads(text)
+    return EffectRow(**{name: data[name] for name in EffectRow._fields if name in data})
 
 
 def decode_ownership(run_id: str, tail: str) -> Ownership:
@@ -168,6 +186,8 @@ def _default(field: "attrs.Attribute[Any]") -> object:
 _NOT_JSON: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     "parts": (_pack_all, _unpack_all),
     "questions": (_pack_all, _unpack_all),
+    "answers": (_pack_all, _unpack_all),
+    "held_back": (_pack_all, _unpack_all),
     "actions": (_pack, _unpack),
     "data": (lambda data: base64.b64encode(data).decode("ascii"), base64.b64decode),
     "reason": (_pack, _unpack),
@@ -176,6 +196,8 @@ _NOT_JSON: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     "removed_keys": (list, tuple),
     "updates": (list, tuple),
     "overtaken": (list, tuple),
+    "undoer": (list, tuple),
+    "waits": (list, tuple),
 }
 _LAYOUTS = {kind: _layout_of(kind) for kind in _CLASSES.values()}
 

@@ -24,6 +24,7 @@ from ._events import (
     AgentEnded,
     AgentStarted,
     Correction,
+    EffectNotice,
     Event,
     ModelMessage,
     RunEnded,
@@ -177,6 +178,10 @@ class Conversation:
                 self.progress.corrections += 1
                 if self.progress.ended_by is None:  # A hook's `end_turn` goes with its answer.
                     self.progress.actions = attrs.evolve(self.progress.actions, ends_turn=False)
+            case EffectNotice(of_earlier_runs=True):  # It is stored before the model is asked.
+                self.placed = [*self.placed[:-1], event, *self.placed[-1:]]
+            case EffectNotice():
+                self._append(event)
             case Summary():
                 self.placed = [event, *self.placed[event.replaces :]]
                 self.tokens, self._branch_views = None, {}
@@ -267,7 +272,8 @@ class Conversation:
         self._empty_inbox()
         branch._close()
         for event in branch._added or ():
-            if not isinstance(event, UserMessage):  # A steering message has come here too.
+            # A steering message has no branch, and has come here too.
+            if event.branch or not isinstance(event, UserMessage):
                 self._append(event)
         branch.apply_latest(self.state)
         self._note_changed(branch._changed_keys)

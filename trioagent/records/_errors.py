@@ -29,7 +29,7 @@ class RunOver(TrioAgentError):
 
 
 class RunIncompatible(TrioAgentError):
-    """The code no longer has the agent or the tool that the run needs."""
+    """The code no longer has, or no longer fits, an agent, a tool or an effect of the run."""
 
 
 class SessionBusy(TrioAgentError):
@@ -54,6 +54,18 @@ class Refused(TrioAgentError):
 
 class BadAnswer(TrioAgentError, ValueError):
     """An answer is to no open question, or does not fit its question. Nothing was stored."""
+
+
+class Expired(TrioAgentError):
+    """The question of `ctx.ask` got no answer within its timeout."""
+
+
+class EffectFailed(TrioAgentError):
+    """An effect gave no result. Unless this is an `EffectUncertain`, it did not happen."""
+
+
+class EffectUncertain(EffectFailed):
+    """An effect gave no result, and may have happened. It is undone when its call ends."""
 
 
 class ModelCallLimit(TrioAgentError):

@@ -8,7 +8,7 @@ The names, order and defaults of the fields are part of the store format.
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, TypeAlias, TypeVar, cast
+from typing import Any, ClassVar, Literal, TypeAlias, TypeVar, cast
 
 import attrs
 
@@ -216,11 +216,26 @@ class Summary(Event):
 
 
 @attrs.frozen(kw_only=True)
+class EffectNotice(Event):
+    """Tells the model what has become of effects that it cannot know about, or knows wrongly.
+
+    With `of_earlier_runs`, the model is shown it just before the message that began the run.
+    """
+
+    text: str
+    of_earlier_runs: bool = False
+
+
+@attrs.frozen(kw_only=True)
 class Question(StateEvent):
     """A call waits for an answer: a "confirm" to run, its "result", or "input" for its tool.
 
-    Where a nested run asks, `under` is the call of this run that waits for it. `attempt` tells
-    apart the questions of one call. A state change takes effect with the call's result.
+    An answer goes by `id`. Where a nested run asks, `under` is the call of this run that waits for
+    it. `attempt` tells apart the questions of one id. A state change takes effect with the call's
+    result. For a `Workflow`, `call_id` is the path of its step, and `tool` its name.
+
+    A confirmation holds for `full_args`, which are `args` as the tool takes them, with its
+    defaults. After `timeout` seconds the question expires, at `deadline` by the store's clock.
     """
 
     call_id: str
@@ -230,15 +245,69 @@ class Question(StateEvent):
     details: Any = None
     attempt: int = attrs.field(default=0, repr=False)
     under: str | None = None
+    full_args: Mapping[str, Any] | None = attrs.field(default=None, eq=False, repr=False)
+    timeout: float | None = attrs.field(default=None, repr=False)
+    deadline: float | None = attrs.field(default=None, eq=False, repr=False)
+    _id: str | None = attrs.field(default=None, repr=False)
+
+    @property
+    def id(self) -> str:
+        """What to answer it by. That is `call_id`, unless `ctx.ask` has asked it."""
+        return self._id or self.call_id
 
 
 @attrs.frozen(kw_only=True)
 class Answer(Event):
-    """What a question was answered with."""
+    """What a question was answered with. For a `Decline`, `declined` is its reason."""
 
     call_id: str
     value: Any = None
     attempt: int = attrs.field(default=0, repr=False)
+    declined: str | None = attrs.field(default=None, repr=False)
+    _id: str | None = attrs.field(default=None, repr=False)
+
+    @property
+    def id(self) -> str:
+        """The `id` of its question."""
+        return self._id or self.call_id
+
+
+@attrs.frozen(kw_only=True)
+class Sleep(Event):
+    """A call or a workflow sleeps for `timeout` seconds. The fields are as in `Question`."""
+
+    call_id: str
+    id: str
+    timeout: float
+    deadline: float | None = attrs.field(default=None, eq=False, repr=False)
+    under: str | None = None
+    attempt: ClassVar[int] = 0
+
+
+Wait: TypeAlias = Question | Sleep
+
+
+def set_deadline(wait: Wait, now: float) -> None:
+    """Give a wait that is being stored for the first time its deadline, if it has a timeout."""
+    if wait.timeout is not None and wait.deadline is None:
+        # The extra microsecond is more than the sum can be rounded by, so no wait ends early.
+        object.__setattr__(wait, "deadline", now + wait.timeout + 1e-6)
+
+
+@attrs.frozen(kw_only=True)
+class TimeUp(Event):
+    """The deadline of the wait `id` has come: a `Sleep` is over, or a `Question` has expired."""
+
+    call_id: str
+    id: str
+
+
+@attrs.frozen(kw_only=True)
+class Resting(Event):
+    """A call or a workflow has unwound, and runs again once one of the `waits` has ended."""
+
+    call_id: str
+    waits: tuple[str, ...]
 
 
 @attrs.frozen(kw_only=True)
@@ -256,11 +325,17 @@ def is_top_level(path: str) -> bool:
     return "." not in path
 
 
+def is_under(path: str, outer: str) -> bool:
+    """Return whether a step is `outer`, lies under it, or is one that it has transferred to."""
+    return path.startswith(outer) and path[len(outer) : len(outer) + 1] in ("", ".", "+")
+
+
 @attrs.frozen(kw_only=True)
 class AgentEnded(StateEvent):
     """The step at `path` is finished for good, with `text` as its answer.
 
-    `output` is the answer as JSON data, if it is more than text.
+    `output` is the answer as JSON data, if it is more than text. With an `error` the step has
+    failed, and its workflow goes on without it.
     """
 
     path: str
@@ -268,6 +343,16 @@ class AgentEnded(StateEvent):
     output: Any = None
     # The agent whose `output_type` the output has.
     _typed_by: str | None = attrs.field(default=None, repr=False)
+    error: str | None = attrs.field(default=None, repr=False)
+
+
+# The event that ends a call or a step.
+Outcome: TypeAlias = ToolResult | ToolReport | AgentEnded
+
+
+def maker_of(outcome: Outcome) -> str:
+    """Return the id of the call, or the path of the step, that an event ends."""
+    return outcome.path if isinstance(outcome, AgentEnded) else outcome.call_id
 
 
 @attrs.frozen(kw_only=True)
@@ -296,7 +381,9 @@ class Session:
 
 
 # The events that a model is shown.
-Seen: TypeAlias = UserMessage | ModelMessage | ToolResult | ToolReport | Correction | Summary
+Seen: TypeAlias = (
+    UserMessage | ModelMessage | ToolResult | ToolReport | Correction | Summary | EffectNotice
+)
 
 
 T = TypeVar("T")

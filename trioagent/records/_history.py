@@ -20,6 +20,7 @@ from ._events import (
     Question,
     RunEnded,
     Seen,
+    Sleep,
     StateEvent,
     ToolResult,
     UserMessage,
@@ -92,14 +93,14 @@ class History:
     def has_calls_to_finish(self) -> bool:
         """Whether any branch has an open call that does not wait for an answer."""
         return any(
-            each.is_open(call.id) and call.id not in self.questions.waiting_calls
+            each.is_open(call.id) and call.id not in self.questions.waiting
             for each in self.conversations.values()
             for call in each.unfinished_calls
         )
 
     def add(self, event: Event) -> None:
         """Take in the next stored event."""
-        if self.questions.open or isinstance(event, Question):
+        if self.questions.open or isinstance(event, (Question, Sleep)):
             self.questions.add(event)
         match event:
             case ToolResult():
@@ -112,7 +113,7 @@ class History:
                     self._join_into(event.branch)
             case UserMessage(seq=1):
                 self._begin_run()
-            case UserMessage() | RunEnded(status="failed"):  # These concern every branch.
+            case UserMessage(branch="") | RunEnded(status="failed"):  # These concern every branch.
                 for branch in self._positions:
                     self.conversations[branch].add(event)
             case AgentStarted():

@@ -42,7 +42,7 @@ from ..stopping._reasons import (
     strength,
 )
 from ._calls import CallRow, seal, without_owner
-from ._events import Event, RunEnded, Status
+from ._events import Event, RunEnded, Status, ToolReport, ToolResult
 from ._rows import HandlerStatus, RunRow
 from ._state import NO_CHANGE, Change
 
@@ -58,7 +58,7 @@ class StatusRule(NamedTuple):
     may_become: set[Status]
 
 
-# An Abort passes through "stopping" while tools unwind, and while the abort handler is due.
+# An Abort passes through "stopping" while tools unwind, and while undos and the handler are due.
 _BY_ABORT: set[Status] = {"stopping", "aborted", "rolled_back"}
 # A resumed run is "queued" if it has not yet had its turn in its session.
 _BY_RESUME: set[Status] = {"queued", "running"}
@@ -155,7 +155,7 @@ class Answered:
 
 @attrs.frozen
 class Waiting:
-    """The run has done all that it can until one of its questions is answered."""
+    """The run has done all that it can until one of its waits has ended."""
 
 
 @attrs.frozen
@@ -256,17 +256,19 @@ class LastWrite(NamedTuple):
     # When the stop reached the run's owner, if it had one.
     stopped_at: float | None = None
     handled: HandlerResult | None = None
+    # Whether the writer goes on to try the undos that an Abort makes due.
+    will_undo: bool = False
 
 
 def conclude(
-    row: RunRow, unfinished: Sequence[CallRow], write: LastWrite
+    row: RunRow, unfinished: Sequence[CallRow], write: LastWrite, *, has_undos: bool = False
 ) -> tuple[RunRow, list[Event], list[CallRow]]:
     """Return the row, the last events and the receipts with which a run comes to rest.
 
-    An aborted run whose abort handler is due is sealed, but stays "stopping" and keeps its owner.
-    It is concluded a second time, with what came of the handler.
+    An aborted run is sealed, but stays "stopping" and keeps its owner, if its abort handler is due
+    or if it `has_undos` that are about to be tried. It is concluded a second time after those.
     """
-    ending = _weigh_stored_stop(row, write.ending)
+    ending = weigh_stored_stop(row, write.ending)
     rule = rule_of(ending)
     status, reason = rule.status, built_in(ending.reason) if isinstance(ending, Stopped) else None
 
@@ -276,13 +278,16 @@ def conclude(
     elif status == "aborted":
         handler = handler or ("due" if _needs_handler(row, write.ending) else None)
         status = "stopping" if handler == "due" else status
+    if has_undos and write.will_undo and row.status not in FINAL:
+        status = "stopping"
 
     calls = [call._replace(receipt=without_owner(call.receipt)) for call in unfinished]
     events: list[Event] = []
     if rule.seals_calls:
         # Results come before reports, because a report waits for the round that it interrupts.
-        events += [seal(row.id, call) for call in sorted(calls, key=lambda c: c.phase != "open")]
+        events += [_last_word(row, call) for call in sorted(calls, key=lambda c: c.phase != "open")]
         calls = [call._replace(phase="closed") for call in calls]
+        row = row._replace(held_back=())
     if status != "stopping":
         events.append(
             RunEnded(
@@ -306,7 +311,15 @@ def conclude(
     return row, events, calls
 
 
-def _weigh_stored_stop(row: RunRow, ending: Ending) -> Ending:
+def _last_word(row: RunRow, call: CallRow) -> Event:
+    """Return what ends a call of an aborted run. One that had failed already keeps its error."""
+    held = row.held(call.receipt.call_id)
+    if isinstance(held, ToolResult | ToolReport) and held.error_code is not None:
+        return attrs.evolve(held)
+    return seal(row.id, call)
+
+
+def weigh_stored_stop(row: RunRow, ending: Ending) -> Ending:
     """Return the ending that holds, given the stop that the row may already have."""
     if row.reason is None:
         return ending

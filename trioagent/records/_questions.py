@@ -1,129 +1,225 @@
-"""The questions of a run: which are open, what they were answered with, and what may answer them.
+"""The waits of a run: which are open, how they have ended, and what may answer a question.
 
-A question belongs to a call. It is the call's own, or it has come up from a run that is nested
-under the call, and then `under` names the call. `Questions` is the one rule for when a question is
-open: the history keeps one, and the list in the run's row is made with one.
+A wait is a `Question` or a `Sleep`. It is held by a call, or by the step of a `Workflow`. It is its
+holder's own, or it has come up from a run that is nested under a call, and then `under` names the
+call. `Questions` is the one rule for when a wait is open: the history keeps one, and the list in
+the run's row is made with one.
+
+A wait ends once, with the first `Answer` or `TimeUp` that is stored for it. An answer is accepted
+only before the deadline, and a `TimeUp` is made only from the deadline on and if there is no
+answer. Both are decided in transactions, by the store's clock.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
 
 from ._errors import BadAnswer
-from ._events import Answer, Event, Question, ToolReport, ToolResult
-from ._values import to_json_value
+from ._events import (
+    AgentEnded,
+    Answer,
+    Event,
+    Question,
+    Resting,
+    RunEnded,
+    Sleep,
+    TimeUp,
+    ToolReport,
+    ToolResult,
+    Wait,
+    is_under,
+)
+from ._limits import MAX_ERROR_LENGTH
+from ._values import to_json_value, to_text
 
 
-class AnsweredQuestion(NamedTuple):
-    """A question, with the value that it was given."""
+@attrs.frozen
+class Decline:
+    """An answer that says no to any question, with a reason for the model. It is false."""
 
-    question: Question
-    value: Any
+    why: str = attrs.field(default="", validator=attrs.validators.instance_of(str))
+
+    def __bool__(self) -> bool:
+        return False
+
+
+class EndedWait(NamedTuple):
+    """A wait, with its answer, or with None if its time was up first."""
+
+    wait: Wait
+    answer: Answer | None
 
 
 @attrs.define(eq=False)
 class Questions:
-    """The fold of a run's questions and answers. Its keys are the `call_id`s of the questions."""
+    """The fold of a run's waits and of what has ended them. Its keys are the ids of the waits."""
 
-    open: dict[str, Question] = attrs.Factory(dict)
-    # The latest question of each call, once it has its answer.
-    answered: dict[str, AnsweredQuestion] = attrs.Factory(dict)
-    # The calls that have had a yes. It still holds when they ask something else.
-    confirmed: set[str] = attrs.Factory(set)
-    # The calls of this run that cannot go on. One answer is enough to try a call again, even if
-    # its nested runs have more questions, because the answer has to be passed down.
-    waiting_calls: set[str] = attrs.Factory(set)
-    # For each call of this run, the questions that have come up from under it.
-    _nested: dict[str, list[str]] = attrs.Factory(dict)
+    open: dict[str, Wait] = attrs.Factory(dict)
+    # The latest wait with each id, once it has ended.
+    ended: dict[str, EndedWait] = attrs.Factory(dict)
+    # For each call that has had a yes, what was asked. It still holds when they ask something else.
+    confirmed: dict[str, Question] = attrs.Factory(dict)
+    # The calls and workflows of this run that cannot go on. The end of one wait is enough to try
+    # such a holder again, even if it has more.
+    waiting: set[str] = attrs.Factory(set)
+    # It grows whenever a holder that could not go on may have become able to.
+    wakings: int = 0
+    _by_holder: dict[str, list[str]] = attrs.Factory(dict)
 
     def add(self, event: Event) -> None:
         """Take in the next stored event."""
         match event:
-            case Question(call_id=call_id, under=under):
-                self.open.pop(call_id, None)  # A question that is asked again goes to the end.
-                self.open[call_id] = event
-                self.answered.pop(call_id, None)
-                self.waiting_calls.add(under or call_id)
-                if under is not None:
-                    self._nested.setdefault(under, []).append(call_id)
-            case Answer(call_id=call_id) if question := self.open.get(call_id):
-                self.answered[call_id] = AnsweredQuestion(question, event.value)
-                if question.kind == "confirm" and event.value:
-                    self.confirmed.add(call_id)
-                self.waiting_calls.discard(question.under or call_id)
-                self._close(call_id)
+            case Question() | Sleep():
+                self._begin(event)
+            case Resting(call_id=holder, waits=waits):
+                if all(each in self.open for each in waits):
+                    self.waiting.add(holder)
+                else:  # One of them has ended while the holder was unwinding.
+                    self._wake(holder)
+            case Answer() | TimeUp() if wait := self.open.pop(event.id, None):
+                answer = event if isinstance(event, Answer) else None
+                self.ended[wait.id] = EndedWait(wait, answer)
+                if (
+                    isinstance(wait, Question)
+                    and wait.kind == "confirm"
+                    and answer
+                    and answer.value
+                ):
+                    self.confirmed[wait.id] = wait
+                self._wake(holder_of_wait(wait))
             case ToolReport(status="running"):
                 pass
             case ToolResult(call_id=call_id) | ToolReport(call_id=call_id):
-                self.waiting_calls.discard(call_id)
-                self._close(call_id)
+                self._close([call_id])
+            case AgentEnded(path=path):
+                self._close([each for each in self._by_holder if is_under(each, path)])
+            case RunEnded(status="aborted" | "rolled_back"):
+                self._close(list(self._by_holder))
 
-    def _close(self, call_id: str) -> None:
-        for each in (call_id, *self._nested.pop(call_id, ())):
-            self.open.pop(each, None)
+    def _begin(self, wait: Wait) -> None:
+        self.open.pop(wait.id, None)  # A question that is asked again goes to the end.
+        self.open[wait.id] = wait
+        self.ended.pop(wait.id, None)
+        if isinstance(wait, Question) and wait.kind == "confirm":
+            self.confirmed.pop(wait.id, None)
+        self._by_holder.setdefault(holder_of_wait(wait), []).append(wait.id)
+        if not is_awaited(wait):
+            self.waiting.add(holder_of_wait(wait))
+
+    def _wake(self, holder: str) -> None:
+        self.waiting.discard(holder)
+        self.wakings += 1
+
+    def _close(self, holders: Iterable[str]) -> None:
+        for holder in holders:
+            self.waiting.discard(holder)
+            for each in self._by_holder.pop(holder, ()):
+                self.open.pop(each, None)
 
 
-def still_open(before: Sequence[Question], events: Sequence[Event]) -> tuple[Question, ...]:
-    """Return the open questions once `events` are stored, given those that were open `before`."""
+def holder_of_wait(wait: Wait) -> str:
+    return wait.under or wait.call_id
+
+
+def is_awaited(wait: Wait) -> bool:
+    """Return whether code awaits this wait, so that its holder runs on until it is `Resting`."""
+    return wait.id != wait.call_id
+
+
+def still_open(before: Sequence[Wait], events: Sequence[Event]) -> tuple[Wait, ...]:
+    """Return the open waits once `events` are stored, given those that were open `before`."""
     questions = Questions()
     for event in (*before, *events):
         questions.add(event)
     return tuple(questions.open.values())
 
 
+def earliest_deadline(waits: Iterable[Wait]) -> float | None:
+    return min((wait.deadline for wait in waits if wait.deadline is not None), default=None)
+
+
+def unanswered(waits: Iterable[Wait], answers: Iterable[Answer]) -> list[Wait]:
+    """Return those of some waits that none of `answers` is for."""
+    answered = {(answer.id, answer.attempt) for answer in answers}
+    return [wait for wait in waits if (wait.id, wait.attempt) not in answered]
+
+
+def ends_of(waits: Iterable[Wait], answers: Iterable[Answer], now: float) -> list[Answer | TimeUp]:
+    """Return the events that end some open waits: the first answer of each, or else its time.
+
+    The answers come first, in the order in which they were given.
+    """
+    first = {(answer.id, answer.attempt): answer for answer in reversed(list(answers))}
+    ends: list[Answer | TimeUp] = []
+    for wait in waits:
+        place: dict[str, Any] = {"run_id": wait.run_id, "branch": wait.branch}
+        if answer := first.get((wait.id, wait.attempt)):
+            ends.append(attrs.evolve(answer, seq=None, timestamp=None, **place))
+        elif wait.deadline is not None and wait.deadline <= now:
+            ends.append(TimeUp(author=wait.author, call_id=wait.call_id, id=wait.id, **place))
+    order = {key: place for place, (key, _) in enumerate(reversed(first))}
+    return sorted(ends, key=lambda end: order.get(end.id, len(order)))
+
+
 def to_answers(
     run_id: str,
-    open_questions: Sequence[Question],
+    waits: Sequence[Wait],
     given: Mapping[str, Any],
     confirmed: Collection[str],
+    now: float,
 ) -> list[Answer]:
     """Check what a caller has answered, all of it before any is stored."""
-    questions = {question.call_id: question for question in open_questions}
+    questions = {wait.id: wait for wait in waits if isinstance(wait, Question)}
     answers = []
-    for call_id, value in given.items():
-        if (question := questions.get(call_id)) is None:
+    for key, value in given.items():
+        if (question := questions.get(key)) is None:
             still = f"the open ones are {', '.join(questions)}" if questions else "none is open"
             raise BadAnswer(
-                f"run {run_id} has no open question {call_id!r:.600}: it is unknown or already "
-                f"answered, and {still}",
+                f"run {run_id} has no open question {key!r:.600}: it is unknown or already "
+                f"answered or expired, and {still}",
                 run_id=run_id,
             )
-        if question.kind == "confirm" and not isinstance(value, bool):
+        if question.deadline is not None and question.deadline <= now:
             raise BadAnswer(
-                f"{question.tool} waits to be confirmed: answer {call_id} with True or False, "
+                f"the question {key} of {question.tool} expired {now - question.deadline:.1f} s "
+                "ago, so the run goes on without an answer: have it ask again",
+                run_id=run_id,
+            )
+        if question.kind == "confirm" and not isinstance(value, bool | Decline):
+            raise BadAnswer(
+                f"{question.tool} waits to be confirmed: answer {key} with True or False, "
                 f"not a {type(value).__name__}",
                 run_id=run_id,
             )
-        if question.kind == "result" and value is True and call_id in confirmed:
+        if question.kind == "result" and value is True and key in confirmed:
             raise BadAnswer(
                 f"{question.tool} is already answered with a yes, and now waits for its result: "
-                f"if that really is True, answer {call_id} with the likes of {{'ok': True}}",
+                f"if that really is True, answer {key} with the likes of {{'ok': True}}",
                 run_id=run_id,
             )
         try:
-            answers.append(_answer(question, to_json_value(value, f"the answer to {call_id}")))
+            answers.append(_answer(question, value))
         except (TypeError, ValueError) as error:
             raise BadAnswer(str(error), run_id=run_id) from None
     return answers
 
 
-def passed_down(questions: Sequence[Question], parent: Questions) -> list[Answer]:
+def passed_down(waits: Sequence[Wait], parent: Questions) -> list[Answer]:
     """Return the answers that a nested run's parent has been given for it."""
-    return [
-        _answer(question, answer.value)
-        for question in questions
-        if (answer := parent.answered.get(question.call_id))
-        and answer.question.attempt == question.attempt
-    ]
+    ended = (parent.ended.get(wait.id) for wait in waits)
+    return [each.answer for each in ended if each and each.answer]
 
 
 def _answer(question: Question, value: Any) -> Answer:
+    declined = to_text(value.why[:MAX_ERROR_LENGTH]) if isinstance(value, Decline) else None
     return Answer(
         run_id=question.run_id,
         author="user",
         branch=question.branch,
         call_id=question.call_id,
+        id=question._id,
         attempt=question.attempt,
-        value=value,
+        value=to_json_value(value, f"the answer to {question.id}") if declined is None else False,
+        declined=declined,
     )

@@ -13,14 +13,20 @@ import attrs
 
 from ..stopping._reasons import Handover, LeaseLost, StopReason, stronger
 from ._calls import Receipt, without_owner
+from ._effects import EffectRecord, EffectRow, in_order_of_starts, to_effect_record
 from ._events import Question, Status, Usage, private_copy
+from ._questions import earliest_deadline, unanswered
 from ._rows import HandlerStatus, RunRow
 from ._values import copy_json
 
 
 @attrs.frozen(kw_only=True)
 class RunRecord:
-    """A run, as the store tells it."""
+    """A run, as the store tells it.
+
+    `effects` are its own, oldest first. `wakes_at` is the earliest deadline of its open waits,
+    with those of the nested runs that it waits for.
+    """
 
     id: str
     app: str
@@ -42,6 +48,8 @@ class RunRecord:
     created_at: datetime
     started_at: datetime
     updated_at: datetime
+    effects: tuple[EffectRecord, ...] = ()
+    wakes_at: datetime | None = None
     _typed_by: str | None = attrs.field(default=None, repr=False, eq=False)
 
 
@@ -58,10 +66,14 @@ def is_handed_over(row: RunRow, *, owned: bool) -> bool:
     return row.status == "detached" and isinstance(row.reason, Handover)
 
 
-def to_record(row: RunRow, receipts: Iterable[Receipt], *, owned: bool) -> RunRecord:
+def to_record(
+    row: RunRow, receipts: Iterable[Receipt], effects: Iterable[EffectRow], *, owned: bool
+) -> RunRecord:
     """Return the record of a row. It shares nothing with the row that its reader could change."""
     row = as_read(row, owned=owned)
     output = answer_value(row.text, row.output, row.typed_by)
+    waits = unanswered(row.questions, row.answers)
+    wakes_at = earliest_deadline(waits)
     return RunRecord(
         id=row.id,
         app=row.app,
@@ -75,7 +87,7 @@ def to_record(row: RunRow, receipts: Iterable[Receipt], *, owned: bool) -> RunRe
         reasoning=row.reasoning,
         output=output if row.status == "completed" else None,
         typed_by=row.typed_by if row.status == "completed" else None,
-        questions=private_copy(row.questions),
+        questions=private_copy(tuple(wait for wait in waits if isinstance(wait, Question))),
         error=row.error,
         reason=row.reason,
         abort_handler=row.handler,
@@ -84,6 +96,8 @@ def to_record(row: RunRow, receipts: Iterable[Receipt], *, owned: bool) -> RunRe
         created_at=datetime.fromtimestamp(row.created_at, UTC),
         started_at=datetime.fromtimestamp(row.started_at or row.created_at, UTC),
         updated_at=datetime.fromtimestamp(row.updated_at, UTC),
+        effects=tuple(map(to_effect_record, in_order_of_starts(effects))),
+        wakes_at=None if wakes_at is None else datetime.fromtimestamp(wakes_at, UTC),
     )
 
 

@@ -6,20 +6,27 @@ its status, and a summary of its events. Every transaction that adds events pass
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeGuard
 
 from ..stopping._reasons import StopReason
 from ._events import (
     NO_USAGE,
     AgentEnded,
+    Answer,
+    EffectNotice,
     Event,
     ModelMessage,
+    Outcome,
     Question,
+    Sleep,
     Status,
     Summary,
+    ToolReport,
     ToolResult,
     Usage,
+    Wait,
     is_top_level,
+    maker_of,
     stamp,
 )
 from ._linger import Linger
@@ -30,6 +37,8 @@ Busy: TypeAlias = Literal["reject", "queue", "interrupt", "rollback"]
 
 # How often an owner renews its leases, so that losing one renewal costs it nothing.
 RENEWALS_PER_LEASE = 3
+
+_WAITS = frozenset({Question, Sleep})
 
 
 class SessionKey(NamedTuple):
@@ -89,8 +98,10 @@ class RunRow(NamedTuple):
     reasoning: str = ""
     output: Any = None
     typed_by: str | None = None
-    # The open questions. They are kept here too, so that a listing need not read any events.
-    questions: tuple[Question, ...] = ()
+    # The open questions and sleeps. They are kept here too, so that a listing need not read events.
+    questions: tuple[Wait, ...] = ()
+    # Answers that were accepted, and that the run's present or next owner is to store as events.
+    answers: tuple[Answer, ...] = ()
     # What the run may be billed for. It counts failed and cut-off requests, which no event shows.
     usage: Usage = NO_USAGE
     # For how long it has run, over all its owners.
@@ -100,6 +111,20 @@ class RunRow(NamedTuple):
     shared: Mapping[str, Any] = {}
     # The same for each branch of a `Parallel`, because their rounds overlap.
     pinned: Mapping[str, Mapping[str, Any]] = {}
+
+    # How many effects it and the runs nested in it have begun. While it is 0, none is ever read.
+    effects_in_tree: int = 0
+    # How many undos of its own effects are due, and when a worker may try the first.
+    undos_due: int = 0
+    undo_at: float | None = None
+    # In a root: the claim, the lease and the last sign of life of whoever runs the tree's undos.
+    undoer: tuple[str, float, float] | None = None
+    # The outcomes of failed calls and steps, which are stored once their undos have had one try.
+    held_back: tuple[Outcome, ...] = ()
+    # Whether its Abort came of a new message, and so leaves the effects of finished calls alone.
+    is_interrupted: bool = False
+    # What its model, or else that of the session's next run, is yet to be told of earlier effects.
+    notice: str = ""
 
     # Whether the run's code has an abort handler.
     has_handler: bool = False
@@ -113,7 +138,7 @@ class RunRow(NamedTuple):
     # When an owner was last heard from, on the store's clock.
     seen_at: float = 0.0
 
-    # How many whole model messages and results the run has stored.
+    # How many whole model messages, results and done effects the run has stored.
     progress: int = 0
     # The `progress` of the run's whole tree when it was last recovered. It is a count, not a time.
     recovered_at: int = -1
@@ -132,6 +157,10 @@ class RunRow(NamedTuple):
     @property
     def session(self) -> SessionKey:
         return SessionKey(self.app, self.user, self.session_id)
+
+    def held(self, maker: str) -> Outcome | None:
+        """Return the outcome that is held back for a call or a step, if one is."""
+        return next((each for each in self.held_back if maker_of(each) == maker), None)
 
 
 _PLACES = {name: place for place, name in enumerate(RunRow._fields)}
@@ -176,11 +205,25 @@ def with_events(row: RunRow, events: Sequence[Event], now: float, *, requests: i
             usage = _add(usage, event.usage, 0)
         elif isinstance(event, AgentEnded) and is_top_level(event.path):
             changes.update(text=event.text, output=event.output, typed_by=event._typed_by)
+        elif isinstance(event, EffectNotice):
+            changes["notice"] = ""
     if requests:
         usage = _add(usage, NO_USAGE, requests)
-    if row.questions or Question in map(type, events):
-        changes["questions"] = still_open(row.questions, events)
+    if row.questions or not _WAITS.isdisjoint(map(type, events)):
+        waits = changes["questions"] = still_open(row.questions, events)
+        asked = {(wait.id, wait.attempt) for wait in waits}
+        changes["answers"] = tuple(each for each in row.answers if (each.id, each.attempt) in asked)
+    if row.held_back:
+        ended = {maker_of(event) for event in events if _is_final(event)}
+        changes["held_back"] = tuple(each for each in row.held_back if maker_of(each) not in ended)
     return row._replace(last_seq=seq, progress=progress, usage=usage, updated_at=now, **changes)
+
+
+def _is_final(event: Event) -> TypeGuard[Outcome]:
+    """Return whether an event can take the place of an outcome that was held back."""
+    if isinstance(event, ToolReport):
+        return event.status != "running"
+    return isinstance(event, ToolResult) or (isinstance(event, AgentEnded) and bool(event.error))
 
 
 def with_shared(row: RunRow, events: Sequence[Event], shared: Mapping[str, Any]) -> RunRow:

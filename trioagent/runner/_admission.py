@@ -31,12 +31,12 @@ from ..records._errors import (
     RunNotFound,
     StoreError,
 )
-from ..records._events import Answer, UserMessage
+from ..records._events import Answer, TimeUp, UserMessage
 from ..records._history import History
 from ..records._lifecycle import FINAL, PHASES
 from ..records._linger import Linger
 from ..records._parts import UserPart
-from ..records._questions import passed_down, to_answers
+from ..records._questions import ends_of, passed_down, to_answers, unanswered
 from ..records._record import is_handed_over
 from ..records._rows import Busy, RunRow
 from ..records._state import NO_CHANGE, Change, is_stored, is_temp
@@ -67,6 +67,8 @@ class Request:
     linger: Linger | None = None
     # Only `recover` sets this. It is called for a run that this one has to wait behind.
     recover_run: RecoverRun | None = None
+    # What a cancel with no reason stands for, if not what the runner's settings say.
+    plain_cancel: StopReason | None = None
     # Whether it takes its store, app and deps from its parent, whatever the runner was given.
     delegated: bool = False
 
@@ -98,6 +100,7 @@ class _Admission:
         self._worker, self._request, self._parent = worker, request, parent
         self.keeper, app = worker.store_and_app(parent)
         self._app, self._user = app or request.agent.name, request.user or "default"
+        self._undoer = worker.undoer if parent is None else parent.run.undoer
         self._parent_call: ParentCall | None = None
         self._run_id = request.run_id or f"run_{secrets.token_hex(10)}"
         if parent is None:
@@ -127,15 +130,16 @@ class _Admission:
             return None
 
         history = seen.past.fold()
-        answers = self._answers(seen.row, history)
-        for answer in answers:  # They count already, because a declined call needs no code.
-            history.add(answer)
+        answers = self._own_answers(seen, history)
+        ends = self._ends_of_waits(seen, answers)
+        for end in ends:  # They count already, because a declined call needs no code.
+            history.add(end)
         agent, deps, tokens = request.agent, None, 0
         if seen.row.status not in FINAL:
             deps = await self._deps(seen)
             if found is not None:
                 agent = agent_of(agent, seen.row)
-                await check_run(settings, keeper, agent, seen.row, history, deps)
+                await check_run(settings, keeper, agent, seen, history, deps, self._undoer)
                 if settings.max_tokens is not None:
                     tokens = await keeper.read(functools.partial(tokens_spent, row=seen.row))
                 await self._wait_for_silent_owner(seen)
@@ -154,12 +158,14 @@ class _Admission:
             temp=dict(request.state.only(is_temp).delta),
             tokens_spent=tokens,
             parent_call=self._parent,
-            was_handed_over=is_handed_over(seen.row, owned=seen.owned),
+            was_handed_over=is_handed_over(seen.row, owned=seen.owned) or bool(request.recover_run),
+            plain_cancel=request.plain_cancel or settings.plain_cancel,
+            undoer=self._undoer,
         )
         supervisor = Supervisor(run, self._worker, self._parent, request.recover_run)
         claimed = False
         try:
-            claimed = await self._claim(run, seen, answers, is_new=found is None)
+            claimed = await self._claim(run, seen, answers, ends, is_new=found is None)
         finally:
             if claimed and run.journal.row.owner == run.journal.lease.owner:
                 run.enter("working")
@@ -170,17 +176,24 @@ class _Admission:
         return supervisor if claimed else None
 
     async def _claim(
-        self, run: LiveRun, seen: Snapshot, answers: list[Answer], *, is_new: bool
+        self,
+        run: LiveRun,
+        seen: Snapshot,
+        answers: list[Answer],
+        ends: list[Answer | TimeUp],
+        *,
+        is_new: bool,
     ) -> bool:
         """Return whether the journal now has the run, be it to go on with or as it has ended."""
         journal, settings = run.journal, run.settings
         if seen.row.status in FINAL:
-            journal.absorb(seen.row, seen.receipts, [])
+            journal.absorb(seen.row, seen.receipts, [], None, seen.effects)
             return True
         wanted = Claim(
             row=seen.row,
             message=self._message(self._run_id) if is_new else None,
-            answers=answers,
+            ends=ends,
+            own_answers=answers,
             owner=journal.lease.owner,
             lease=journal.lease.seconds,
             parent_call=self._parent_call,
@@ -291,20 +304,26 @@ class _Admission:
         )
         return Snapshot(row, owned=True, receipts=[], first=None, past=Past())
 
-    def _answers(self, row: RunRow, history: History) -> list[Answer]:
-        """Return the caller's answers, or for a nested run those that its parent was given."""
+    def _own_answers(self, seen: Snapshot, history: History) -> list[Answer]:
+        """Return the answers that the caller has given with the request."""
+        row = seen.row
         if not (given := self._request.answers):
-            parent = self._parent
-            return (
-                passed_down(row.questions, parent.run.journal.history.questions) if parent else []
-            )
+            return []
         if row.parent_id is not None and row.questions and not self.is_own_child:
             raise BadAnswer(
                 f"run {row.id} is nested in run {row.parent_id}: answer at the root, whose record "
                 "has the same questions",
                 run_id=row.id,
             )
-        return to_answers(row.id, row.questions, given, history.questions.confirmed)
+        waits = unanswered(row.questions, row.answers)
+        return to_answers(row.id, waits, given, history.questions.confirmed, seen.read_at)
+
+    def _ends_of_waits(self, seen: Snapshot, own_answers: list[Answer]) -> list[Answer | TimeUp]:
+        """Return the events that end waits: answers from anywhere, and deadlines that have come."""
+        row, answers = seen.row, [*own_answers, *seen.row.answers]
+        if self._parent is not None:
+            answers += passed_down(row.questions, self._parent.run.journal.history.questions)
+        return ends_of(row.questions, answers, seen.read_at)
 
     async def _deps(self, seen: Snapshot) -> Any:
         settings = self._worker.settings
@@ -320,4 +339,12 @@ class _Admission:
         request, settings = self._request, self._worker.settings
         check_handler(settings, request.agent, row)
         own = (row.agent,) if row.has_handler else ()
-        await stop_run(self.keeper, settings, row.id, row.reason, deps=request.deps, own_agents=own)
+        await stop_run(
+            self.keeper,
+            settings,
+            self._undoer,
+            row.id,
+            row.reason,
+            deps=request.deps,
+            own_agents=own,
+        )

@@ -43,6 +43,7 @@ class AgentTool(Delegate):
         timeout: float | None = None,
         background: bool = False,
         confirm: Confirm = False,
+        confirm_timeout: float | None = None,
     ):
         if not isinstance(agent, BaseAgent):
             raise TypeError(f"AgentTool takes an Agent, not {type(agent).__name__}")
@@ -51,6 +52,7 @@ class AgentTool(Delegate):
             timeout=timeout,
             background=background,
             confirm=confirm,
+            confirm_timeout=confirm_timeout,
         )
         self.agent = agent
 

@@ -1,8 +1,9 @@
 """Checking, before anything is written, that this code can go on with a stored run.
 
-A deploy may have removed an agent or a tool that a run still needs, or changed the order of its
-steps. Such a run is refused and left exactly as it is, so that the code which began it can still
-resume it. Only a `Workflow`'s steps cannot be checked here, because that takes running its code.
+A deploy may have removed an agent, a tool or an effect that a run still needs, or changed the order
+of its steps. Such a run is refused and left exactly as it is, so that the code which began it can
+still resume it. A `Workflow`'s steps, and the arguments that a tool gives its effects, cannot be
+checked here, because that takes running their code.
 """
 
 import functools
@@ -21,16 +22,23 @@ from ..engine._resources import resources_open
 from ..engine._settings import Settings
 from ..engine._step import context_fields
 from ..engine._toolbox import ReadyCall, Toolbox
+from ..engine._undoer import Undoer
+from ..records._effects import EffectRow
 from ..records._errors import RunIncompatible
+from ..records._events import Question
 from ..records._history import ROOT_PATH, History, branch_of
 from ..records._lifecycle import FINAL, LIVE, RESUMABLE
 from ..records._rows import RunRow
 from ..stores._store import Query, Transaction
 from ..tools._context import RunContext, State
 from ..transactions._reads import Snapshot, read_snapshots, read_unfinished_under
+from ..transactions._undos import DueUndo, due_undos, ids_with_due_undos, root_of
 
 # How many root runs `check_store` holds in memory at once, each with its history.
 _RUNS_AT_ONCE = 1000
+
+_FOR_A_RUN = "resume it with the code that began it, or abort it"
+_FOR_AN_UNDO = "try it with the code that made the effect, or dismiss it"
 
 # Unfinished nested runs, by the id of their parent.
 _Nested: TypeAlias = Mapping[str, list[Snapshot]]
@@ -49,9 +57,13 @@ def agent_of(root: BaseAgent, row: RunRow) -> BaseAgent:
 
 
 async def check_store(
-    settings: Settings, keeper: LeaseKeeper, app: str, root: BaseAgent
+    undoer: Undoer, keeper: LeaseKeeper, app: str, root: BaseAgent
 ) -> list[RunIncompatible]:
-    """Return why this code could not continue an app's unfinished root runs, oldest first."""
+    """Return why this code could not continue an app's unfinished root runs, oldest first.
+
+    After them come the due undos that it could not try.
+    """
+    settings = undoer.settings
     query = Query(app=app, statuses=(*LIVE, *RESUMABLE), roots=True)
     ids = [each.id for each in await keeper.read(lambda tx: tx.ownerships(query))]
     # Only a toolset is given the deps here, and making them may cost the user something.
@@ -68,11 +80,21 @@ async def check_store(
                     check_handler(settings, root, seen.row)
                 elif seen.row.status not in FINAL:
                     deps = await settings.deps_for(seen.record) if needs_deps else None
-                    run = agent_of(root, seen.row), seen.row, seen.past.fold()
-                    await check_run(settings, keeper, *run, deps, ahead=True, nested=nested)
+                    run = agent_of(root, seen.row), seen, seen.past.fold()
+                    await check_run(settings, keeper, *run, deps, undoer, ahead=True, nested=nested)
             except RunIncompatible as error:
                 errors.append(RunIncompatible(str(error), run_id=seen.row.id))
+    for due in await keeper.read(functools.partial(_read_due_undos, app=app)):
+        if problem := _misfit(undoer, due.effect, needs_undo=True):
+            errors.append(_differs(due.run, f"has an undo due, and {problem}", _FOR_AN_UNDO))
     return errors
+
+
+def _read_due_undos(tx: Transaction, app: str) -> list[DueUndo]:
+    roots = {
+        (root := root_of(tx, row)).id: root for row in tx.runs(Query(ids=ids_with_due_undos(tx)))
+    }
+    return [due for root in roots.values() if root.app == app for due in due_undos(tx, root, "all")]
 
 
 def _read_trees(tx: Transaction, ids: Sequence[str]) -> tuple[list[Snapshot], _Nested]:
@@ -96,9 +118,10 @@ async def check_run(
     settings: Settings,
     keeper: LeaseKeeper,
     root: BaseAgent,
-    row: RunRow,
+    seen: Snapshot,
     history: History,
     deps: Any,
+    undoer: Undoer,
     *,
     ahead: bool = False,
     nested: _Nested | None = None,
@@ -108,6 +131,8 @@ async def check_run(
     With `ahead`, a call that still waits for an answer must fit as well. `nested` is read
     here if it is needed, unless the caller has it.
     """
+    row = seen.row
+    _check_effects(undoer, seen, history, ahead=ahead)
     # What a workflow has run without listing it is checked when it is run again.
     unlisted = any(isinstance(agent, Workflow) for agent in root._family())
     for step in history.steps.values():
@@ -132,8 +157,8 @@ async def check_run(
         for call in calls:
             # A call that is yet to be answered, or is only to be stopped, needs no code now.
             question = history.questions.open.get(call.id)
-            waits = question is not None and (question.kind == "result" or not ahead)
-            if waits or call.id in conversation.background.halted:
+            waits = isinstance(question, Question) and (question.kind == "result" or not ahead)
+            if waits or call.id in conversation.background.halted or row.held(call.id):
                 continue
             plan = toolbox.plan_stored(call, history.questions, row.id)
             if isinstance(plan, ReadyCall) and isinstance(plan.tool, Delegate):
@@ -145,8 +170,42 @@ async def check_run(
     for child in nested.get(row.id, ()):
         if delegate := delegates.get(child.row.parent_call_id or ""):
             async with resources_open(delegate, settings.grace):
-                run = agent_of(delegate, child.row), child.row, child.past.fold()
-                await check_run(settings, keeper, *run, deps, ahead=ahead, nested=nested)
+                run = agent_of(delegate, child.row), child, child.past.fold()
+                await check_run(settings, keeper, *run, deps, undoer, ahead=ahead, nested=nested)
+
+
+def _check_effects(undoer: Undoer, seen: Snapshot, history: History, *, ahead: bool) -> None:
+    """Check the effects that will be awaited again, and with `ahead` those an Abort would undo."""
+    if not seen.effects:
+        return
+    calls = (call for each in history.conversations.values() for call in each.unfinished_calls)
+    steps = (path for path, step in history.steps.items() if step.ended is None)
+    unfinished = {*(call.id for call in calls), *steps}
+    for effect in seen.effects:
+        may_be_undone = (
+            effect.has_undo
+            and not effect.kept
+            and effect.status in ("running", "done", "uncertain")
+        )
+        is_open = effect.maker in unfinished and effect.status != "undone"
+        needs_undo = ahead and may_be_undone
+        if (is_open or needs_undo) and (problem := _misfit(undoer, effect, needs_undo=needs_undo)):
+            raise _differs(seen.row, f"has made an effect, and {problem}")
+
+
+def _misfit(undoer: Undoer, stored: EffectRow, *, needs_undo: bool) -> str | None:
+    """Return why this code cannot deal with a stored effect, if it cannot."""
+    if (effect := undoer.settings.known_effects.get(stored.name)) is None:
+        return f"this runner has no effect named {stored.name} in its effects="
+    if needs_undo and not undoer.can_undo(stored):
+        return f"the effect {stored.name} has lost its undo"
+    try:
+        effect._signature.from_stored_args(stored.args)
+        if stored.has_result:
+            effect._signature.from_stored_result(stored.result)
+    except TypeError as error:
+        return f"its stored values no longer fit ({error})"
+    return None
 
 
 def _check_steps(
@@ -192,10 +251,8 @@ def _check_steps_under(
             raise _differs(row, f"took more steps in {agent.name} than this code does")
 
 
-def _differs(row: RunRow, what: str) -> RunIncompatible:
-    return RunIncompatible(
-        f"run {row.id} {what}: resume it with the code that began it, or abort it", run_id=row.id
-    )
+def _differs(row: RunRow, what: str, remedy: str = _FOR_A_RUN) -> RunIncompatible:
+    return RunIncompatible(f"run {row.id} {what}: {remedy}", run_id=row.id)
 
 
 def _lacks(row: RunRow, agent: str) -> RunIncompatible:

@@ -43,11 +43,13 @@ async def wait_for_turn(run: LiveRun, recover_run: RecoverRun | None) -> None:
 
 async def _wait_behind(run: LiveRun, blocking: BlockingRun, recover_run: RecoverRun | None) -> None:
     keeper, settings, row = run.journal.keeper, run.settings, blocking.row
-    if row.handler == "due" and row.owner is None:
-        # It is sealed, and nobody else is going to run its abort handler.
+    if row.status == "stopping" and row.owner is None:
+        # It is sealed, and nobody else is going to try its undos and run its abort handler.
         assert row.reason is not None
         deps, own = None if settings.make_deps else run.deps, settings.known
-        await stop_run(keeper, settings, row.id, row.reason, deps=deps, own_agents=own, insist=True)
+        await stop_run(
+            keeper, settings, run.undoer, row.id, row.reason, deps=deps, own_agents=own, insist=True
+        )
         return
     if recover_run is not None and not blocking.owned:
         recover_run(row)  # This worker may be the only one, and it is busy waiting here.

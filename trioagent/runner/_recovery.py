@@ -1,4 +1,4 @@
-"""Picking up the runs that other workers have left.
+"""Picking up the runs that other workers have left, those that are to wake, and due undos.
 
 Any number of workers may look at once. Each only tries to resume what it has found, and the
 claim lets exactly one of them have a run. One run that cannot be taken, or that fails, never
@@ -12,15 +12,14 @@ import random
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ..agents._agent import BaseAgent
 from ..engine._lease_keeper import LeaseKeeper
-from ..records._errors import RunBusy, RunIncompatible, RunnerClosed, StoreError
+from ..records._errors import RunBusy, RunIncompatible, RunnerClosed, RunNotFound, StoreError
 from ..records._record import RunRecord
 from ..records._rows import RunRow, SessionKey
 from ..records._values import describe_error
 from ..stopping._exits import leaves, raise_together
-from ..stopping._reasons import Handover
-from ..transactions._recovery import LeftRun, left_behind
+from ..stopping._reasons import Handover, StopReason
+from ..transactions._recovery import LeftRun, Look, left_behind
 from ._admission import Request
 from ._run import Run, RunBlock
 from ._worker import Worker
@@ -34,15 +33,27 @@ _jitter = random.Random()
 
 
 async def recover(
-    worker: Worker, keeper: LeaseKeeper, agent: BaseAgent, app: str, limit: int
+    worker: Worker,
+    keeper: LeaseKeeper,
+    app: str | None,
+    limit: int,
+    *,
+    most_undos: int,
+    plain_cancel: StopReason | None = None,
 ) -> list[RunRecord]:
-    """Resume up to `limit` of an app's runs side by side, and return their records."""
-    found = await _look(worker, keeper, app)
+    """Resume up to `limit` of an app's runs side by side, and return their records.
+
+    Beside them it tries the undos whose time has come, in up to `most_undos` trees at once.
+    """
+    look = await _look(worker, keeper, app)
+    found = _in_order_of_taking(worker, look.runs)
     try:
         async with trio.open_nursery() as nursery:
-            pickups = _Pickups(worker, agent, nursery, found, keeper.has_rivals)
+            pickups = _Pickups(worker, keeper, nursery, look._replace(runs=found), plain_cancel)
             for _ in found[:limit]:
                 nursery.start_soon(pickups.take_one)
+            for _ in look.undos[: max(0, most_undos - len(worker.undoing))]:
+                nursery.start_soon(pickups.try_undos)
     except BaseExceptionGroup as group:
         raise_together(leaves(group))
     if pickups.store_errors:
@@ -50,17 +61,23 @@ async def recover(
     return sorted(pickups.records, key=lambda record: record.created_at)
 
 
-async def _look(worker: Worker, keeper: LeaseKeeper, app: str) -> list[LeftRun]:
-    """Return the runs that this worker could take, in the order in which to take them."""
+async def _look(worker: Worker, keeper: LeaseKeeper, app: str | None) -> Look:
     looks_before = worker.looks_begun
     # One look serves all who asked before it began, so looks cannot pile up on a slow store.
     async with worker.looking:
-        number, found = worker.last_look.get((keeper, app), (0, []))
+        number, look = worker.last_look.get((keeper, app), (0, Look([], [])))
         if number <= looks_before:
             number = worker.looks_begun = worker.looks_begun + 1
             await keeper.kept.try_now()
-            found = await keeper.read(functools.partial(left_behind, app=app))
-            worker.last_look = {(keeper, app): (number, found)}
+            look = await keeper.read(functools.partial(left_behind, app=app))
+            worker.last_look = {(keeper, app): (number, look)}
+    return look
+
+
+def _in_order_of_taking(worker: Worker, found: list[LeftRun]) -> list[LeftRun]:
+    """Return the runs that this worker could take, in the order in which to take them."""
+    if worker.settings.agent is None:
+        return []
     ids = {left.row.id for left in found}
     worker.unrecovered = {key: why for key, why in worker.unrecovered.items() if key in ids}
     # A queued run would have a suspect ahead of it picked up at once. One that this code cannot
@@ -90,18 +107,39 @@ class _Pickups:
     def __init__(
         self,
         worker: Worker,
-        agent: BaseAgent,
+        keeper: LeaseKeeper,
         nursery: trio.Nursery,
-        found: list[LeftRun],
-        has_rivals: bool,
+        look: Look,
+        plain_cancel: StopReason | None,
     ) -> None:
         self.records: list[RunRecord] = []
         self.store_errors: list[StoreError] = []
-        self._worker, self._agent, self._nursery = worker, agent, nursery
-        self._waiting = iter(found)
+        self._worker, self._keeper, self._nursery = worker, keeper, nursery
+        self._waiting, self._undos, self._plain_cancel = (
+            iter(look.runs),
+            iter(look.undos),
+            plain_cancel,
+        )
         # The sessions whose queues wait behind a run that this code cannot continue.
         self._left_to_others: set[SessionKey] = set()
-        self._spread = min(_SPREAD_PER_RUN * (len(found) - 1), _LONGEST_SPREAD) * has_rivals
+        spread = min(_SPREAD_PER_RUN * (len(look.runs) - 1), _LONGEST_SPREAD)
+        self._spread = spread * keeper.has_rivals
+
+    async def try_undos(self) -> None:
+        worker = self._worker
+        for root_id in self._undos:
+            if root_id in worker.undoing or worker.draining:
+                continue
+            worker.undoing.add(root_id)
+            try:
+                with worker.undoer.until_handed_over():
+                    await worker.undoer.try_undos(self._keeper, root_id, "on_time")
+            except StoreError as error:
+                self.store_errors.append(error)
+            except RunNotFound:
+                pass  # Another worker has done them, and the session was deleted.
+            finally:
+                worker.undoing.discard(root_id)
 
     async def take_one(self) -> None:
         recovering = self._worker.recovering
@@ -138,7 +176,11 @@ class _Pickups:
             self._nursery.start_soon(self._take_blocking_run, blocking, run)
 
         recover_run = None if row.status == "stopping" else take_blocking_run
-        request = Request(agent=self._agent, run_id=row.id, recover_run=recover_run)
+        agent = worker.settings.agent
+        assert agent is not None
+        request = Request(
+            agent=agent, run_id=row.id, recover_run=recover_run, plain_cancel=self._plain_cancel
+        )
         try:
             async with worker.trials.of(left) as trial:
                 if self._spread:

@@ -208,4 +208,4 @@ def _stop_on_leaving(live: LiveRun, exc: BaseException | None) -> None:
     if exc is None or isinstance(exc, Exception | GeneratorExit):
         live.scope.stop(Detach("its block was left"))
     else:
-        live.scope.stop(live.settings.plain_cancel)
+        live.scope.stop(live.plain_cancel)

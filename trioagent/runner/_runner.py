@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from datetime import timedelta
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import attrs
 import trio
@@ -37,17 +37,20 @@ from ..records._record import RunRecord
 from ..records._rows import Busy, SessionKey
 from ..records._values import optional_name, to_count, to_name
 from ..stopping._exits import past_ctrl_c
-from ..stopping._reasons import Detach, StopReason, check_reason
+from ..stopping._reasons import Detach, Rollback, StopReason, check_reason
 from ..stopping._scope import current_stop_reason
 from ..stores._choose import StoreSpec
 from ..stores._memory import MemoryStore
 from ..stores._store import Query, Store, T, Transaction
 from ..tools._context import to_change
+from ..tools._effect import Effect
+from ..transactions._answers import accept_answers
 from ..transactions._deleting import delete_session, find_stale, prune
 from ..transactions._forks import read_fork, to_fork
 from ..transactions._lookups import existing
 from ..transactions._reads import read_record, read_records, read_session, read_states, read_tree
 from ..transactions._sessions import add_session, create_session, update_session
+from ..transactions._undos import dismiss, ids_with_due_undos
 from ._admission import Request
 from ._compatibility import check_store
 from ._cursor import StoreCursor
@@ -55,6 +58,7 @@ from ._linger import following
 from ._nesting import find_parent
 from ._recovery import recover
 from ._run import Run, RunBlock
+from ._work import work
 from ._worker import Worker, to_finish
 from .importing._runs import to_imported
 
@@ -63,7 +67,8 @@ class Runner:
     """Runs an agent, and keeps its runs in a store. Use it in an `async with` block.
 
     Leaving the block hands over the live runs, then closes toolsets and models, however often
-    the caller is cancelled. With None for `agent`, a runner only reads and stops runs.
+    the caller is cancelled. With None for `agent`, a runner only reads, answers and
+    stops runs, and tries the undos of its `effects`.
 
     Args:
         store: A store, the path of a SQLite file, or a URL. By default the parent run's store,
@@ -85,6 +90,8 @@ class Runner:
         on_abort_timeout: Seconds after which that handler is given up on.
         busy: What a new message does in a busy session: "reject", "queue", "interrupt" or
             "rollback".
+        effects: Every effect that its runs, and those nested in them, may make. One that stands in
+            an agent's tools need not be listed.
     """
 
     def __init__(
@@ -106,6 +113,7 @@ class Runner:
         on_abort: AbortHandler | None = None,
         on_abort_timeout: float = 5.0,
         busy: Busy = "reject",
+        effects: Iterable[Effect[..., Any]] = (),
     ) -> None:
         self._settings = Settings(
             agent=agent,
@@ -124,6 +132,7 @@ class Runner:
             on_abort=on_abort,
             on_abort_timeout=on_abort_timeout,
             busy=busy,
+            effects=effects,
         )
         self._memory = MemoryStore()
         self._worker: Worker | None = None
@@ -214,11 +223,10 @@ class Runner:
     ) -> AbstractAsyncContextManager[Run, None]:
         """Continue a run that is at rest, as `start` begins one. A finished run just ends.
 
-        `answers`, by call id, are to some or all of its questions. They are stored as the block
-        is entered, all or none. `linger` takes the place of the one that the run had.
+        `answers`, by `Question.id`, are to some or all of its questions. They are stored as the
+        block is entered, all or none. `linger` takes the place of the one that the run had.
         """
-        if not isinstance(answers, Mapping | None):
-            raise TypeError(f"answers must be a dict by call id, not {type(answers).__name__}")
+        answers = None if answers is None else _to_answers(answers)
         run_id = to_name(run_id, "run_id")
         request = Request(
             agent=self._agent(),
@@ -248,17 +256,62 @@ class Runner:
             await run.wait()
         return run.record
 
-    async def stop(self, run_id: str, reason: StopReason, *, deps: Any = None) -> RunRecord:
+    async def answer(self, run_id: str, answers: Mapping[str, Any]) -> RunRecord:
+        """Answer questions of any run in the store by `Question.id`, and run nothing here.
+
+        A live run goes on at once, and a waiting one when `work`, `recover` or `resume` takes it.
+        It is one transaction, which a cancel prevents or leaves to finish. If one answer is late or
+        does not fit, it raises `BadAnswer` and stores none.
+        """
+        run_id, answers = to_name(run_id, "run_id"), _to_answers(answers)
+        return await self._change(run_id, lambda tx: accept_answers(tx, run_id, answers))
+
+    async def stop(
+        self,
+        run_id: str,
+        reason: StopReason,
+        *,
+        deps: Any = None,
+        effects: Literal["undo", "keep"] | None = None,
+    ) -> RunRecord:
         """Stop any run in the store, wherever it runs, and return once it has stopped.
 
         The request is stored first, so a cancel from then on ends only the waiting. If the run
-        has no owner, its abort handler runs here, with `deps`.
+        has no owner, its undos and its abort handler run here, with `deps`. To roll back a
+        finished run whose effects stand, say in `effects` whether to "undo" or to "keep" them.
         """
         run_id, reason = to_name(run_id, "run_id"), check_reason(reason)
-        record = await stop_run(self._keeper(), self._settings, run_id, reason, deps=deps)
+        if effects not in (None, "undo", "keep"):
+            raise ValueError(f"effects is 'undo' or 'keep', not {effects!r}")
+        if effects is not None and not isinstance(reason, Rollback):
+            raise ValueError(
+                "effects= goes with a Rollback alone: an Abort undoes, and a Detach keeps"
+            )
+        keeper, undoer = self._keeper(), self._entered().undoer
+        record = await stop_run(
+            keeper, self._settings, undoer, run_id, reason, deps=deps, effects=effects
+        )
         # A write to the memory store does not yield to Trio, so this needs a checkpoint of its own.
         await trio.lowlevel.cancel_shielded_checkpoint()
         return typed_record(self.agent, record)
+
+    async def try_undos(self, run_id: str, *, deps: Any = None) -> RunRecord:
+        """Try now each due undo of a run and of those nested in it, as far as this runner has them.
+
+        One that fails stays due. A cancel leaves the rest due too.
+        """
+        run_id = to_name(run_id, "run_id")
+        await self._entered().undoer.try_undos(self._keeper(), run_id, "all", deps=deps)
+        return await self.get(run_id)
+
+    async def dismiss_undo(self, run_id: str, key: str) -> RunRecord:
+        """Give up the due undo of the effect with this `key`, in a run or in one nested in it.
+
+        The effect then reads as it did before, and as `dismissed`. It is one transaction, which a
+        cancel prevents or leaves to finish.
+        """
+        run_id, key = to_name(run_id, "run_id"), to_name(key, "key")
+        return await self._change(run_id, lambda tx: dismiss(tx, run_id, key))
 
     @enable_ki_protection
     async def drain(self, *, finish: float = 0.0) -> None:
@@ -272,24 +325,31 @@ class Runner:
 
     @enable_ki_protection
     async def recover(self, *, limit: int = 100) -> list[RunRecord]:
-        """Resume up to `limit` handed-over root runs of this app side by side, and wait for them.
+        """Resume up to `limit` root runs of this app side by side, and wait for them.
 
-        A run that this code cannot continue is logged and left. A cancel stops the runs, as it
-        does under `start`.
+        Those are the runs that are handed over, due or answered. It also tries the due undos whose
+        time has come. A run that this code cannot continue is logged and left. A cancel stops the
+        runs, as it does under `start`.
         """
-        worker, agent = self._entered(), self._agent()
-        await trio.lowlevel.checkpoint_if_cancelled()
-        if worker.draining:
-            raise await worker.refusal()
-        keeper, app = self._keeper_and_app()
-        return await recover(worker, keeper, agent, app, to_count(limit, "limit"))
+        most = to_count(limit, "limit")
+        return await recover(*await self._ready_to_pick_up(), most, most_undos=most)
+
+    @enable_ki_protection
+    async def work(self, *, limit: int = 100) -> None:
+        """Do what `recover` does, again and again, with up to `limit` runs at a time.
+
+        It outlasts outages of the store, and returns only once the runner has drained. A cancel
+        with no reason hands its runs over, so that another worker picks them up.
+        """
+        await work(*await self._ready_to_pick_up(), to_count(limit, "limit", least=1))
 
     async def check(self) -> list[RunIncompatible]:
         """Return an error for each unfinished root run of this app that this code cannot continue.
 
+        There is one for each due undo that it could not try, too.
         It writes nothing, and runs no tool, model or workflow. A cancel changes nothing.
         """
-        return await check_store(self._settings, *self._keeper_and_app(), self._agent())
+        return await check_store(self._entered().undoer, *self._keeper_and_app(), self._agent())
 
     def following(self, run_id: str) -> AbstractContextManager[None]:
         """Count as a follower of a run for as long as the `with` block lasts, for its `Linger`.
@@ -316,12 +376,14 @@ class Runner:
         newest_first: bool = False,
         after: str | None = None,
         per_session: bool = False,
+        undo_due: bool = False,
     ) -> list[RunRecord]:
         """Return the store's runs that match, nested ones too. A cancel changes nothing.
 
         `session` means a session of this runner's app, unless `app` names another. For the next
         page, give the id of this page's last run as `after`; an unknown id is `RunNotFound`.
-        With `per_session`, only the newest root run of each session can match.
+        With `per_session`, only the newest root run of each session can match. With `undo_due`,
+        only a run can that has an effect whose undo is due.
         """
         if status is not None and status not in STATUSES:
             raise ValueError(f"{status!r} is not a status: choose from {', '.join(STATUSES)}")
@@ -337,7 +399,12 @@ class Runner:
             newest_of_session=per_session,
         )
         most = None if limit is None else to_count(limit, "limit")
-        records = await keeper.read(lambda tx: read_records(tx, query, status, most))
+
+        def read(tx: Transaction) -> list[RunRecord]:
+            ids = ids_with_due_undos(tx) if undo_due else None
+            return read_records(tx, query._replace(ids=ids), status, most)
+
+        records = await keeper.read(read)
         return [typed_record(self.agent, record) for record in records]
 
     async def tree(self, run_id: str) -> list[tuple[RunRecord, tuple[Event, ...]]]:
@@ -452,6 +519,24 @@ class Runner:
             self._keeper(), to_name(run_id, "run_id"), to_count(after, "after"), follow
         )
 
+    async def _change(self, run_id: str, job: Callable[[Transaction], None]) -> RunRecord:
+        """Run a transaction that changes a run, and return the record as it has left it."""
+
+        def change(tx: Transaction) -> RunRecord:
+            job(tx)
+            return read_record(tx, existing(tx, run_id))
+
+        return typed_record(self.agent, await _write(self._keeper(), change))
+
+    async def _ready_to_pick_up(self) -> tuple[Worker, LeaseKeeper, str | None]:
+        worker = self._entered()
+        if not self._settings.effects:  # With them it can at least try undos.
+            self._agent()
+        await trio.lowlevel.checkpoint_if_cancelled()
+        if worker.draining:
+            raise await worker.refusal()
+        return worker, *worker.store_and_app(find_parent())
+
     def _entered(self) -> Worker:
         if self._worker is None or self._worker.closed:
             raise RunnerClosed("this runner is not entered: use it inside `async with runner:`")
@@ -479,6 +564,14 @@ class Runner:
     def _session_key(self, session_id: str, user: str | None) -> tuple[LeaseKeeper, SessionKey]:
         keeper, app = self._keeper_and_app()
         return keeper, SessionKey(app, _user(user), to_name(session_id, "session_id"))
+
+
+def _to_answers(answers: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(answers, Mapping):
+        raise TypeError(
+            f"answers must be a dict by call id, or Question.id, not {type(answers).__name__}"
+        )
+    return answers
 
 
 def _user(named: str | None) -> str:

@@ -10,7 +10,8 @@ arrives, and then takes the run through the phases of `records/_lifecycle.py`.
 2. "unwinding": `_unwind` waits for the driver and the tools, for one grace at most. A tool that
    returns meanwhile has its real result stored. One that outlasts the grace is left "pending".
 3. "storing": `_store_ending` writes the partial text, the receipts, the seals and the ending in one
-   transaction. If that leaves the abort handler due, it is run, and its update is stored.
+   transaction. If an Abort leaves undos or the abort handler due, they are run in that order, and
+   the final status is stored after them.
 4. "at_rest": `let_go` drops the lease. The block is still open, and an Abort that reaches it now is
    carried out by `heed_late_abort`, as on any run that has no owner.
 
@@ -39,6 +40,7 @@ from ..engine._attempt import Attempt
 from ..engine._driver import start_driver
 from ..engine._live_run import LiveRun
 from ..engine._tracer import NO_SPAN
+from ..engine._undoing import try_due_undos
 from ..records._errors import RunIncompatible, RunNotFound, StoreError, TrioAgentError
 from ..records._lifecycle import (
     FINAL,
@@ -52,7 +54,7 @@ from ..records._lifecycle import (
     with_stop,
 )
 from ..stopping._exits import past_ctrl_c
-from ..stopping._reasons import Abort, Detach, Handover, LeaseLost, StopReason, strength
+from ..stopping._reasons import Abort, Detach, Handover, LeaseLost, StopReason, strength, stronger
 from ..stopping._scope import scopes_in, unwatch, watch
 from ..stopping._tree import blocks_from
 from ..transactions._fence import Fenced
@@ -128,7 +130,7 @@ class Supervisor:
         if not isinstance(run.ending, Answered):
             self._stopped_at = time.time()
             if run.reason is None:  # It was a plain cancel, such as a timeout or Ctrl-C.
-                run.scope.stop(run.settings.plain_cancel)
+                run.scope.stop(run.plain_cancel)
             if run.grace is None:
                 # A whole tree has one grace, so a nested run's ends with its parent's.
                 outer = run.parent and run.parent.grace
@@ -207,13 +209,41 @@ class Supervisor:
             journal.cut_replies()
         run.enter("storing")
         assert run.ending is not None
-        journal.end(LastWrite(_GIVEN_BACK if self._gives_back else run.ending, self._stopped_at))
+        ending = _GIVEN_BACK if self._gives_back else run.ending
+        journal.end(LastWrite(ending, self._stopped_at, will_undo=self._undoes_its_own))
         await journal.flush()
-        if journal.row.handler == "due" and journal.failure is None:
+        if journal.row.status == "stopping" and journal.failure is None:
+            await self._finish_abort()
+
+    async def _finish_abort(self) -> None:
+        """Try the undos of a sealed run, run its abort handler, and store its final status."""
+        run, journal = self.run, self.run.journal
+        if journal.row.effects_in_tree:
+            with run.undoer.until_handed_over(shield=True) as limit:
+                await try_due_undos(run)
+            if limit.cancelled_caught:  # This worker is leaving, and another is to do the rest.
+                journal.batch.leaves_stopping = True
+                await journal.flush()
+            if limit.cancelled_caught or journal.failure is not None:
+                return
+        if journal.row.handler == "due":
             call = HandlerCall(
                 run.settings, run.reason_to_store, run.deps, run.temp, self._stopped_at
             )
             await run_abort_handler(journal, run.tasks, call)
+        else:
+            reason = stronger(journal.row.reason, run.reason_to_store())
+            assert reason is not None
+            journal.end(LastWrite(Stopped(reason), self._stopped_at))
+            await journal.flush()
+
+    @property
+    def _undoes_its_own(self) -> bool:
+        """Whether an Abort's undos fall to this run, and not to an aborted call above it."""
+        call = self._parent
+        if call is None or call.settled:
+            return True
+        return not isinstance(stronger(call.scope.reason, call.run.reason), Abort)
 
     @property
     def _gives_back(self) -> bool:
@@ -289,11 +319,7 @@ class Supervisor:
             try:
                 with trio.move_on_after(seconds, shield=True):
                     if isinstance(reason := await self._reason_once_safe(), Abort):
-                        own = (run.agent.name,)
-                        await stop_run(
-                            keeper, settings, run.id, reason, deps=run.deps, own_agents=own
-                        )
-                        await run.journal.catch_up()
+                        await self._stop_at_rest(reason)
             except RunNotFound:
                 pass  # Its session was deleted, so nothing is left to abort.
             except TrioAgentError as error:
@@ -302,6 +328,24 @@ class Supervisor:
                     keeper.kept.keep_abort(run.outermost.id, run.journal.row, reason)
             finally:
                 run.enter("at_rest")
+
+    async def _stop_at_rest(self, reason: Abort) -> None:
+        run = self.run
+        # The choice that a Rollback needs is the business of the run that it came from.
+        is_inherited = run.reason is not None and run.source_of(run.reason) is not run
+        await stop_run(
+            run.journal.keeper,
+            run.settings,
+            run.undoer,
+            run.id,
+            reason,
+            deps=run.deps,
+            own_agents=(run.agent.name,),
+            effects="undo" if is_inherited else None,
+        )
+        # This is shielded anew, because undos are not bounded by the shield around this method.
+        with trio.move_on_after(run.journal.keeper.transaction_timeout, shield=True):
+            await run.journal.catch_up()
 
     @enable_ki_protection
     async def notice_foreign_abort(self) -> None:

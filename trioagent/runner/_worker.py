@@ -15,10 +15,11 @@ from ..engine._lease_keeper import LeaseKeeper, keeper_of
 from ..engine._live_run import LEAVING, LiveRun
 from ..engine._resources import Resources, open_resources
 from ..engine._settings import Settings
+from ..engine._undoer import Undoer
 from ..records._errors import RunnerClosed
 from ..stopping._reasons import StopReason
 from ..stores._store import Store
-from ..transactions._recovery import LeftRun
+from ..transactions._recovery import Look
 from ._trials import Trials
 
 
@@ -48,12 +49,16 @@ class Worker:
         self.incompatible: dict[str, int] = {}
         self.given_back: dict[str, int] = {}
         self.recovering: set[str] = set()
+        # The roots of the trees whose undos `recover` is trying.
+        self.undoing: set[str] = set()
         self.trials = Trials()
+        self.undoer = Undoer(settings)
         # `recover` holds this lock while it looks. The looks are numbered, and the last is kept.
         self.looking = trio.Lock()
         self.looks_begun = 0
-        self.last_look: dict[tuple[LeaseKeeper, str], tuple[int, list[LeftRun]]] = {}
+        self.last_look: dict[tuple[LeaseKeeper, str | None], tuple[int, Look]] = {}
         self.draining = False
+        self.began_draining = trio.Event()
         # While a signal's drain lets runs finish, those who ask for new ones wait for this.
         self.may_refuse: trio.Event | None = None
         self.closed = False
@@ -80,6 +85,8 @@ class Worker:
         With `finish`, each first gets up to that many seconds to end what is under way.
         """
         self.draining = True
+        self.began_draining.set()
+        self.undoer.hand_over(finish)
         for run in list(self.live):
             # A child cannot be picked up by itself, so its whole tree is handed over.
             top = run if self.nested else run.outermost

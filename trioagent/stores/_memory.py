@@ -17,7 +17,9 @@ import trio
 
 from ..records._calls import CallRow
 from ..records._codec import decode_event, encode_event
+from ..records._effects import EffectRow, in_order_of_starts
 from ..records._events import Event
+from ..records._marks import mark_of
 from ..records._rows import Ownership, RunRow
 from ..records._state import Change
 from ..records._values import dumps, loads
@@ -130,6 +132,7 @@ class _MemoryTransaction:
             self.undo.append((tables.runs.add, *tables.runs.remove(run_id)))
             self._remove(tables.events, run_id)
             self._remove(tables.calls, run_id)
+            self._remove(tables.effects, run_id)
 
     def events(self, run_id: str, after: int = 0, limit: int | None = None) -> list[Event]:
         end = None if limit is None else after + limit
@@ -159,6 +162,17 @@ class _MemoryTransaction:
         for call in calls:
             self._set(self._tables.calls.setdefault(run_id, {}), call.receipt.call_id, call)
 
+    def effect(self, run_id: str, key: str) -> EffectRow | None:
+        return self._tables.effects.get(run_id, {}).get(key)
+
+    def effects_of(self, run_ids: Collection[str]) -> dict[str, list[EffectRow]]:
+        effects = self._tables.effects
+        return {run_id: in_order_of_starts(effects.get(run_id, {}).values()) for run_id in run_ids}
+
+    def put_effects(self, effects: Iterable[EffectRow]) -> None:
+        for effect in effects:
+            self._set(self._tables.effects.setdefault(effect.run_id, {}), effect.key, effect)
+
     def shared(self, app: str, user: str) -> dict[str, Any]:
         if not (shared := self._tables.shared):
             return {}
@@ -186,7 +200,7 @@ class _MemoryTransaction:
 
 
 class _Tables:
-    """All that a memory store holds. It has the same four tables as a SQL store."""
+    """All that a memory store holds."""
 
     def __init__(self) -> None:
         self.runs = _IndexedRuns()
@@ -195,6 +209,7 @@ class _Tables:
         self.events: dict[str, list[str]] = {}
         self.shared: dict[tuple[str, str], dict[str, str]] = {}
         self.calls: dict[str, dict[str, CallRow]] = {}
+        self.effects: dict[str, dict[str, EffectRow]] = {}
 
 
 class _IndexedRuns:
@@ -210,6 +225,8 @@ class _IndexedRuns:
         self._ids: dict[int, str] = {}
         # For each field and value, this holds the sorted positions of the runs that have it.
         self._index: dict[_Key, list[int]] = {}
+        # The marks that any run has, sorted.
+        self._marks: list[str] = []
 
     def put(self, row: RunRow) -> RunRow | None:
         """Add or replace a row, and return the row that it replaces."""
@@ -218,7 +235,7 @@ class _IndexedRuns:
             self.add(row, next(self._counter))
             return None
         self.rows[row.id] = row
-        if before.status != row.status or before.reason is not row.reason:
+        if before.status != row.status or mark_of(before) != mark_of(row):
             self._remove_from_index(_changing_keys(before), self.positions[row.id])
             self._add_to_index(_changing_keys(row), self.positions[row.id])
         return before
@@ -237,9 +254,7 @@ class _IndexedRuns:
     def matching(self, query: Query) -> Iterator[RunRow]:
         if isinstance(query.after, str) and query.after not in self.positions:
             return
-        walks = [self._walk(positions, query) for positions in self._narrowest_lists(query)]
-        merged = walks[0] if len(walks) == 1 else heapq.merge(*walks, reverse=query.newest_first)
-        for position in merged:
+        for position in self._candidates(query):
             row = self.rows[self._ids[position]]
             if (
                 (query.parent_call_ids is None or row.parent_call_id in query.parent_call_ids)
@@ -248,11 +263,22 @@ class _IndexedRuns:
                 and query.session_id in (None, row.session_id)
                 and query.parent_id in (None, row.parent_id)
                 and (query.statuses is None or row.status in query.statuses)
-                and (query.reasons is None or type(row.reason).__name__ in query.reasons)
+                and (query.marks is None or mark_of(row) in query.marks)
                 and not (query.roots and row.parent_id)
                 and not (query.newest_of_session and self._has_newer(row, query.roots))
             ):
                 yield row
+
+    def _candidates(self, query: Query) -> Iterator[int]:
+        if query.marks_between is not None:
+            lowest, highest = query.marks_between
+            marks = self._marks
+            places = range(bisect.bisect_left(marks, lowest), bisect.bisect_right(marks, highest))
+            return (position for place in places for position in self._index["mark", marks[place]])
+        walks = [self._walk(positions, query) for positions in self._narrowest_lists(query)]
+        return (
+            walks[0] if len(walks) == 1 else iter(heapq.merge(*walks, reverse=query.newest_first))
+        )
 
     def _has_newer(self, row: RunRow, roots: bool) -> bool:
         newer = Query(*row.session, after=row.id, roots=roots)
@@ -279,7 +305,7 @@ class _IndexedRuns:
                 choices.append([index[key]])
         for field, values in (
             ("status", query.statuses),
-            ("reason", query.reasons),
+            ("mark", query.marks),
             ("call", query.parent_call_ids),
         ):
             if values is not None:
@@ -298,6 +324,8 @@ class _IndexedRuns:
     def _add_to_index(self, keys: Iterable[_Key], position: int) -> None:
         for key in keys:
             if key[1] is not None:
+                if key[0] == "mark" and key not in self._index:
+                    bisect.insort(self._marks, key[1])
                 bisect.insort(self._index.setdefault(key, []), position)
 
     def _remove_from_index(self, keys: Iterable[_Key], position: int) -> None:
@@ -306,6 +334,8 @@ class _IndexedRuns:
                 del positions[bisect.bisect_left(positions, position)]
                 if not positions:
                     del self._index[key]
+                    if key[0] == "mark":
+                        del self._marks[bisect.bisect_left(self._marks, key[1] or "")]
 
 
 def _keys(row: RunRow) -> tuple[_Key, ...]:
@@ -315,4 +345,4 @@ def _keys(row: RunRow) -> tuple[_Key, ...]:
 
 
 def _changing_keys(row: RunRow) -> tuple[_Key, ...]:
-    return ("status", row.status), ("reason", type(row.reason).__name__ if row.reason else None)
+    return ("status", row.status), ("mark", mark_of(row))

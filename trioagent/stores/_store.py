@@ -1,4 +1,4 @@
-"""This module says what a store is: transactions over runs, events, calls and shared state.
+"""This module says what a store is: transactions over runs, events, calls, effects and state.
 
 The rules run inside those transactions as plain functions, so that they are written once for
 every store, and a change to a whole tree of runs is atomic.
@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..records._calls import CallRow
+from ..records._effects import EffectRow
 from ..records._events import Event
 from ..records._rows import Ownership, RunRow
 from ..records._state import Change
@@ -20,7 +21,7 @@ T = TypeVar("T")
 
 
 class Query(NamedTuple):
-    """A filter on runs. None matches anything; `reasons` are class names."""
+    """A filter on runs. None matches anything. `records/_marks.py` says what a mark is."""
 
     app: str | None = None
     user: str | None = None
@@ -28,7 +29,7 @@ class Query(NamedTuple):
     parent_id: str | None = None
     parent_call_ids: Collection[str] | None = None
     statuses: Sequence[str] | None = None
-    reasons: Sequence[str] | None = None
+    marks: Sequence[str] | None = None
     newest_first: bool = False
     # Only the runs that follow this one in the order asked for; none, if there is no such run.
     # A number is the `position` of a run, which need no longer exist.
@@ -43,6 +44,8 @@ class Query(NamedTuple):
     # Only the newest run of each session, or with `roots` its newest root.
     newest_of_session: bool = False
     limit: int | None = None
+    # The lowest and the highest mark to match. A `limit` then takes the runs with the lowest.
+    marks_between: tuple[str, str] | None = None
 
 
 class CommitNotice(NamedTuple):
@@ -50,7 +53,7 @@ class CommitNotice(NamedTuple):
 
     # The runs that it changed, or None if any may have.
     run_ids: Sequence[str] | None
-    # Whether a run that is owned here may have been asked to stop.
+    # Whether a run that is owned here may have been asked to stop, or given an answer.
     stop: bool
 
 
@@ -92,7 +95,7 @@ class Transaction(Protocol):
     def put_run(self, row: RunRow) -> None: ...
 
     def delete_runs(self, run_ids: Collection[str]) -> None:
-        """Remove runs that exist, with their events and calls. Their children stay."""
+        """Remove runs that exist, with their events, calls and effects. Their children stay."""
 
     def events(self, run_id: str, after: int = 0, limit: int | None = None) -> list[Event]: ...
 
@@ -107,6 +110,13 @@ class Transaction(Protocol):
     def calls_of(self, run_ids: Collection[str]) -> dict[str, list[CallRow]]: ...
 
     def put_calls(self, run_id: str, calls: Iterable[CallRow]) -> None: ...
+
+    def effect(self, run_id: str, key: str) -> EffectRow | None: ...
+
+    def effects_of(self, run_ids: Collection[str]) -> dict[str, list[EffectRow]]:
+        """Return, by run, its effects that may have been entered, oldest first."""
+
+    def put_effects(self, effects: Iterable[EffectRow]) -> None: ...
 
     def shared(self, app: str, user: str) -> dict[str, Any]:
         """Return the app's `app:` keys and the user's `user:` keys."""

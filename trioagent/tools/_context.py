@@ -1,14 +1,34 @@
-"""What tools, toolsets and instructions are given."""
+"""What tools, toolsets, instructions and workflows are given."""
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any, cast
+import functools
+from collections.abc import (
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
+from contextvars import ContextVar
+from typing import Any, Protocol, TypeVar, cast
 
 import attrs
+import trio
 
 from ..records._events import Seen
-from ..records._limits import MAX_KEYS_PER_CHANGE
+from ..records._limits import MAX_KEYS_PER_CHANGE, MAX_NAME_LENGTH, MAX_WAIT
 from ..records._state import NO_ACTIONS, NO_CHANGE, Actions, Change, is_shared, shared_overflow
 from ..records._values import copy_json, dumps, to_json_value, to_text
+from ._threads import call_origin
+
+T = TypeVar("T")
+
+# Whoever runs a tool's async code on another event loop sets this in that code's context.
+# `await function(job)` is then to run `job()` on Trio, inside the call, and return its outcome.
+back_to_trio = ContextVar[Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]] | None](
+    "trioagent.back_to_trio", default=None
+)
 
 
 class State(MutableMapping[str, Any]):
@@ -190,8 +210,95 @@ class StepContext(RunContext):
         state.actions = state.actions._then(actions)
 
 
+class Maker(Protocol):
+    """What makes effects and waits for a context. It is the engine's, which sits above."""
+
+    async def make_effect(self, effect: Any, label: str, args: Mapping[str, Any]) -> Any: ...
+
+    async def keep_effects(self) -> None: ...
+
+    async def sleep(self, seconds: float, label: str) -> None: ...
+
+    async def ask(self, details: Any, timeout: float | None, label: str) -> Any: ...  # noqa: ASYNC109
+
+
 @attrs.frozen(kw_only=True, eq=False)
-class ToolContext(StepContext):
+class DurableContext(StepContext):
+    """The base of the contexts of tools and workflows, with which they make effects and wait.
+
+    A tool or a workflow that waits for long is unwound, and later runs again from its top. Its
+    finished effects and waits then return at once. Each wait of one call needs a `key` of its own.
+    """
+
+    _maker: Callable[[], Maker] | None = attrs.field(default=None, repr=False)
+
+    def sleep(self, seconds: float, key: str = "") -> Coroutine[Any, Any, None]:
+        """Wait until a time that is stored once. For over 5 seconds the run rests, in no worker."""
+        maker, seconds = self._maker_for("ctx.sleep"), check_seconds(seconds, "a sleep")
+        return self._on_trio(functools.partial(maker.sleep, seconds, check_label(key, "key")))
+
+    def ask(
+        self, details: Any, timeout: float | None = None, key: str = ""
+    ) -> Coroutine[Any, Any, Any]:
+        """Ask a `Question` with these JSON `details`, and return its answer, or a `Decline`.
+
+        Raises `Expired` if `timeout` seconds pass with no answer.
+        """
+        maker, details = self._maker_for("ctx.ask"), to_json_value(details, "what is asked")
+        timeout = None if timeout is None else check_seconds(timeout, "the timeout of a question")
+        return self._on_trio(
+            functools.partial(maker.ask, details, timeout, check_label(key, "key"))
+        )
+
+    def keep_effects(self) -> Coroutine[Any, Any, None]:
+        """Pass the point of no return: from now on nothing undoes the effects that are done.
+
+        Those are this call's, its nested runs', and those of this run's calls that had ended
+        before its model message. It returns once that is stored. After a stop it keeps nothing.
+        """
+        return self._on_trio(self._maker_for("ctx.keep_effects").keep_effects)
+
+    def _maker_for(self, what: str) -> Maker:
+        if call_origin.get(True) is None:
+            raise RuntimeError(
+                f"{what} was used in a thread, where it cannot be awaited: make the tool async, "
+                "and put its blocking code in an effect"
+            )
+        if self._maker is None:
+            raise RuntimeError(f"{what} needs a context that a Runner has made: run the agent")
+        return self._maker()
+
+    async def _on_trio(self, job: Callable[[], Awaitable[T]]) -> T:
+        if trio.lowlevel.in_trio_task():
+            return await job()
+        if (way_back := back_to_trio.get()) is None:
+            raise RuntimeError(
+                "effects and waits run on Trio, and this code has no way back there: "
+                "wrap the tool with trioagent_bridge.asyncio_tool"
+            )
+        return cast(T, await way_back(job))
+
+
+def check_seconds(seconds: float, what: str) -> float:
+    """Check the length of a wait, which errors call `what`."""
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise TypeError(f"{what} takes a number of seconds, not {type(seconds).__name__}")
+    if not 0 <= seconds <= MAX_WAIT:
+        raise ValueError(f"{what} must be from 0 seconds to 100 years, not {seconds!r} seconds")
+    return float(seconds)
+
+
+def check_label(label: str, what: str) -> str:
+    """Check what tells apart the effects or the waits of one call. Errors call it `what`."""
+    if not isinstance(label, str):
+        raise TypeError(f"{what} must be a string, not {type(label).__name__}: use str(...)")
+    if len(label) > MAX_NAME_LENGTH:
+        raise ValueError(f"{what} must be at most {MAX_NAME_LENGTH} characters long")
+    return to_text(label)
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class ToolContext(DurableContext):
     """What a tool gets for a parameter with this annotation.
 
     `call_id` stays the same across resumes, so it serves as an idempotency key. `attempt` is 1

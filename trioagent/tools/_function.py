@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from ._context import ToolContext
+from ._effect import Effect, as_tool_function
+from ._threads import innermost
 from ._tool import Confirm, Tool, Via
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ class Options(TypedDict, total=False):
     replay: bool | None
     background: bool | None
     confirm: Confirm | None
+    confirm_timeout: float | None
     via: Via | None
 
 
@@ -30,9 +33,12 @@ class FunctionTool(Tool, Generic[P, R]):
     """A function as a tool. It can still be called directly, and works as a method."""
 
     def __init__(self, function: Callable[P, R], options: Mapping[str, Any]) -> None:
-        from ._signature import innermost
-
-        if isinstance(function, FunctionTool):
+        # The effect that this tool makes and does nothing else, if it was made from one.
+        self._effect: Effect[..., Any] | None = None
+        if isinstance(function, Effect):
+            self._effect, function = function, as_tool_function(function)
+        elif isinstance(function, FunctionTool):
+            self._effect = function._effect
             options, function = {**function._options, **options}, function._function
         elif isinstance(function, Tool):
             raise TypeError(f"give the options to {type(function).__name__}(...) itself")
@@ -100,7 +106,7 @@ class FunctionTool(Tool, Generic[P, R]):
         return hash(self.name)
 
     def _key(self) -> object:
-        return self._function, self._options
+        return self._effect or self._function, self._options
 
 
 @overload
@@ -110,7 +116,8 @@ def tool(**options: Unpack[Options]) -> Callable[[Callable[P, R]], FunctionTool[
 def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[Options]) -> Any:
     """Give a tool options. Without any, a plain function will do.
 
-    Given a tool, it keeps the options that are not named again.
+    Given a tool, it keeps the options that are not named again. Given an effect, it returns a tool
+    that makes that one effect.
 
     Args:
         name: What the model calls it. By default the function's name.
@@ -119,6 +126,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[Option
         background: With True, a call is answered at once and goes on. What it emits, and its
             end, reach the model as later messages.
         confirm: With True, or a predicate on the arguments, a call waits for a person's yes.
+        confirm_timeout: Seconds after which a call with no answer gets the error EXPIRED.
         via: `await via(function)` calls the tool and its cleanups somewhere else than on Trio.
     """
     for option in options:

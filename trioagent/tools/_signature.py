@@ -13,7 +13,8 @@ from typing import Annotated, Any
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
-from ._context import RunContext, StepContext, ToolContext
+from ._context import DurableContext, RunContext, StepContext, ToolContext
+from ._threads import innermost
 from ._tool import InvalidArguments
 from ._validation import explain_misfit
 
@@ -85,16 +86,6 @@ class Signature:
         return function(*positional, **values)
 
 
-def innermost(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return the plain function behind partials and callable objects."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    if inspect.isroutine(function) or inspect.isclass(function):
-        return function
-    call: Callable[..., Any] = type(function).__call__
-    return call
-
-
 def _read_docstring(docstring: str) -> tuple[str, dict[str, str | None]]:
     """Return the description, and what is said of each parameter."""
     # Every style marks a section with a colon or a second line, and the parser is slow to load.
@@ -114,31 +105,39 @@ def _parameters(function: Callable[..., Any], name: str) -> list[tuple[inspect.P
     # What a partial has filled in is the application's business, and may be a secret.
     for fixed in getattr(function, "keywords", None) or ():
         parameters.pop(fixed, None)
-    namespace = getattr(inspect.unwrap(innermost(function)), "__globals__", {})
     found = []
     for parameter in parameters.values():
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             raise TypeError(
                 f"the tool {name} has no schema, because it takes {parameter}: name each parameter"
             )
-        hint = Any if parameter.annotation is parameter.empty else parameter.annotation
-        try:
-            if type(hint) is not type:
-                holder = types.SimpleNamespace(__annotations__={"hint": hint})
-                hint = typing.get_type_hints(holder, namespace, include_extras=True)["hint"]
-        except (NameError, AttributeError, SyntaxError) as error:
-            raise TypeError(
-                f"the tool {name} has no schema, because the annotation of {parameter.name!r} "
-                f"cannot be resolved ({error}): define or import that name at module level"
-            ) from None
+        what = f"the tool {name} has no schema"
+        hint = resolved_hint(function, parameter.annotation, parameter.name, what)
         found.append((parameter, hint))
     return found
+
+
+def resolved_hint(function: Callable[..., Any], annotation: Any, name: str, what: str) -> Any:
+    """Return one of a function's annotations as a type. An error begins with `what`."""
+    if annotation is inspect.Parameter.empty:
+        return Any
+    if type(annotation) is type:
+        return annotation
+    namespace = getattr(inspect.unwrap(innermost(function)), "__globals__", {})
+    holder = types.SimpleNamespace(__annotations__={"hint": annotation})
+    try:
+        return typing.get_type_hints(holder, namespace, include_extras=True)["hint"]
+    except (NameError, AttributeError, SyntaxError) as error:
+        raise TypeError(
+            f"{what}, because the annotation of {name!r} cannot be resolved ({error}): "
+            "define or import that name at module level"
+        ) from None
 
 
 def _is_context(hint: Any) -> bool:
     if typing.get_origin(hint) in (typing.Union, types.UnionType):
         return any(map(_is_context, typing.get_args(hint)))
-    return hint is ToolContext or hint is StepContext or hint is RunContext
+    return any(hint is each for each in (ToolContext, DurableContext, StepContext, RunContext))
 
 
 class _WithoutTitles(GenerateJsonSchema):

@@ -92,3 +92,16 @@ async def call_anywhere(function: Callable[[], Any], in_thread: bool) -> Any:
     else:
         value = function()
     return await value if inspect.isawaitable(value) else value
+
+
+def innermost(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the plain function behind partials and callable objects.
+
+    It is the one that tells whether a call of them needs a thread.
+    """
+    while isinstance(function, functools.partial):
+        function = function.func
+    if inspect.isroutine(function) or inspect.isclass(function):
+        return function
+    call: Callable[..., Any] = type(function).__call__
+    return call

@@ -1,5 +1,6 @@
 """What the runtime asks of a tool, and of a toolset."""
 
+import contextlib
 import math
 import re
 from abc import ABC, abstractmethod
@@ -11,8 +12,9 @@ import trio
 
 from ..records._errors import TrioAgentError
 from ..records._request import ModelRequest
+from ..records._values import to_json_value
 from ._confirm import as_declared, ask_predicate
-from ._context import RunContext, ToolContext
+from ._context import RunContext, ToolContext, check_seconds
 
 # Calls a function of no arguments somewhere else than on Trio, and returns what comes of it.
 Via: TypeAlias = Callable[[Callable[[], Any]], Awaitable[Any]]
@@ -24,11 +26,17 @@ class Deferred:
     """Returned by a tool, it leaves the call open until someone answers it.
 
     `details` is JSON for whoever does, such as a job's id. The answer becomes the call's result,
-    or with `call_again` the tool is called again, and finds it in `ctx.answer`.
+    or with `call_again` the tool is called again, and finds it in `ctx.answer`. After `timeout`
+    seconds with no answer, the call gets the error EXPIRED.
     """
 
     details: Any = None
     call_again: bool = attrs.field(default=False, kw_only=True)
+    timeout: float | None = attrs.field(default=None, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if self.timeout is not None:
+            check_seconds(self.timeout, "the timeout of a Deferred")
 
 
 class InvalidArguments(TrioAgentError):
@@ -45,6 +53,7 @@ class Tool(ABC):
     _blocking = False
     # What the tool's own code, and so its cleanups, are called through.
     via: Via | None = None
+    confirm_timeout: float | None = None
 
     def __init__(
         self,
@@ -54,6 +63,7 @@ class Tool(ABC):
         replay: bool = True,
         background: bool = False,
         confirm: Confirm = False,
+        confirm_timeout: float | None = None,
     ) -> None:
         if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name)):
             raise ValueError(
@@ -69,7 +79,12 @@ class Tool(ABC):
                 f"{name} cannot both be confirmed and run in the background, where it is answered "
                 "at once: have another tool ask"
             )
+        if confirm_timeout is not None:
+            check_seconds(confirm_timeout, f"the confirm_timeout of {name}")
+            if confirm is False:
+                raise ValueError(f"{name} has a confirm_timeout and never asks: add confirm=True")
         self.name = name
+        self.confirm_timeout = confirm_timeout
         self.confirm = confirm
         self.timeout = timeout
         self.replay = replay
@@ -103,6 +118,21 @@ class Tool(ABC):
 
     def _as_received(self, args: Mapping[str, Any]) -> Mapping[str, Any]:
         return as_declared(self.parameters, args)
+
+    def _full_args(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        """Return, as JSON, the arguments that a confirmation holds for: with the defaults."""
+        try:
+            first, second = self._as_received(args), self._as_received(args)
+        except (TypeError, InvalidArguments):  # Its server is left to make of them what it can.
+            return dict(args)
+        full = dict(args)
+        for name, value in first.items():
+            # A default that is made anew each time, such as an id, could never be confirmed.
+            with contextlib.suppress(TypeError, ValueError):
+                plain, again = to_json_value(value, name), to_json_value(second[name], name)
+                if plain == again:
+                    full[name] = plain
+        return full
 
     def __repr__(self) -> str:
         return f"<tool {self.name}>"

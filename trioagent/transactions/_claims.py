@@ -1,26 +1,30 @@
 """Becoming a run's owner.
 
 A claimant first reads the run, and checks outside any transaction that its code can continue it.
-The claim then succeeds only if the run has no new event, so what was checked is what is taken.
+The claim succeeds only if the run has no new event or answer, so what was checked is what is taken.
 From then on the row names the claim, and the fence accepts no other.
 """
 
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..records._calls import Receipt
+from ..records._effects import EffectRow
 from ..records._errors import RunBusy
-from ..records._events import Answer, Event, UserMessage, change_of
+from ..records._events import Answer, Event, TimeUp, UserMessage, change_of
 from ..records._lifecycle import FINAL, LIVE, Failed, LastWrite, with_status
 from ..records._limits import MAX_IDLE_RECOVERIES
 from ..records._linger import Linger
+from ..records._marks import wake_time
 from ..records._record import is_handed_over
 from ..records._rows import RunRow, with_events
 from ..stopping._reasons import LeaseLost
 from ..stores._store import Transaction
+from ._answers import post
 from ._fence import Fenced
-from ._lookups import ancestors, existing, is_owned
-from ._reads import read_receipts
+from ._lookups import ancestors, existing, is_owned, tree
+from ._reads import own_effects, read_receipts
 from ._recovery import with_deaths_counted
 from ._room import check_room
 from ._stops import HasHandler, bring_to_rest, end_without_owner
@@ -44,7 +48,9 @@ class Claim(NamedTuple):
     row: RunRow
     # The first message, if the run is new.
     message: UserMessage | None
-    answers: list[Answer]
+    # What ends its waits, and those of the answers among these that the claimant brings itself.
+    ends: list[Answer | TimeUp]
+    own_answers: list[Answer]
     owner: str
     lease: float
     parent_call: ParentCall | None
@@ -63,6 +69,7 @@ class Claimed(NamedTuple):
     # What the claim has stored, and for a new run whether it has its turn.
     events: list[Event]
     turn: TurnGrant | BlockingRun | None
+    effects: Sequence[EffectRow] = ()
 
 
 def claim(tx: Transaction, wanted: Claim) -> Claimed | None:
@@ -80,7 +87,17 @@ def claim(tx: Transaction, wanted: Claim) -> Claimed | None:
     row = tx.run(wanted.row.id)
     if (row.last_seq if row else 0) != wanted.row.last_seq:
         return None
+    if row is not None and row.questions and _waits_have_changed(tx, row, wanted):
+        return None
     return _create(tx, wanted) if row is None else _take_over(tx, row, wanted)
+
+
+def _waits_have_changed(tx: Transaction, row: RunRow, wanted: Claim) -> bool:
+    """Return whether another answer has come, or one of the claimant's own has become late."""
+    answered = {answer.id for answer in wanted.own_answers}
+    deadlines = (wait.deadline for wait in row.questions if wait.id in answered)
+    is_late = any(deadline is not None and deadline <= tx.now() for deadline in deadlines)
+    return is_late or row.answers != wanted.row.answers
 
 
 def check_free(row: RunRow, parent_call: ParentCall | None, *, owned: bool) -> None:
@@ -123,7 +140,7 @@ def _take_over(tx: Transaction, row: RunRow, wanted: Claim) -> Claimed | None:
     """Claim a run that exists, and store the answers that come with the claim."""
     owned = is_owned(tx, row)
     check_free(row, wanted.parent_call, owned=owned)
-    if wanted.recovering and not is_handed_over(row, owned=owned):
+    if wanted.recovering and not (is_handed_over(row, owned=owned) or wake_time(row) <= tx.now()):
         raise RunBusy(f"run {row.id} no longer waits for a worker", run_id=row.id)
     # An Abort above this run must reach it, even if its owner died before passing it on.
     for ancestor in ancestors(tx, row):
@@ -141,17 +158,19 @@ def _take_over(tx: Transaction, row: RunRow, wanted: Claim) -> Claimed | None:
             "find what stops its workers, then resume it"
         )
         row = bring_to_rest(tx, row, LastWrite(Failed(error)))[0]
-        return Claimed(row, read_receipts(tx, row), [], None)
+        return Claimed(row, read_receipts(tx, row), [], None, own_effects(tx, row))
     # An open call must see the shared keys that it saw on its last attempt.
     if not any(call.phase == "open" for call in tx.calls(row.id)):
         row = row._replace(shared=tx.shared(row.app, row.user))
     if not row.turn:
         row = row._replace(waits_since=tx.now())
-    events: list[Event] = [*wanted.answers]
+    if wanted.own_answers and any(wait.under for wait in row.questions):
+        post(tx, tree(tx, row)[1:], wanted.own_answers)
+    events: list[Event] = [*wanted.ends]
     row = with_events(row, events, time.time())
     tx.add_events(row.id, events)
     tx.put_run(row := _owned(tx, row, wanted))
-    return Claimed(row, read_receipts(tx, row), events, None)
+    return Claimed(row, read_receipts(tx, row), events, None, own_effects(tx, row))
 
 
 def _owned(tx: Transaction, row: RunRow, wanted: Claim) -> RunRow:

@@ -98,6 +98,10 @@ def _hindrance(tx: Transaction, family: _Family) -> tuple[str, str] | None:
             return row.id, f"is {row.status}: wait for it, or stop it"
         if row.status == "stopping":
             return row.id, "has an Abort to finish: resume it, or let a worker recover it"
+        if row.undos_due:
+            return row.id, "has undos due: let a worker try them, or dismiss them"
+        if row.effects_in_tree and row.status not in FINAL:
+            return row.id, "is unfinished, and has effects that may be half done: abort it first"
     # A resume of the parent would do the child's finished work again.
     for parent in family.parents:
         if parent.status not in FINAL:
@@ -106,7 +110,7 @@ def _hindrance(tx: Transaction, family: _Family) -> tuple[str, str] | None:
 
 
 def _is_old(row: RunRow, before: float) -> bool:
-    return row.status in FINAL and row.updated_at < before
+    return row.status in FINAL and row.updated_at < before and not row.undos_due
 
 
 def _is_stale(family: _Family, before: float) -> bool:

@@ -12,14 +12,18 @@ from typing import Any, NamedTuple
 import attrs
 
 from ..records._calls import CallRow
-from ..records._events import Event
+from ..records._effects import EffectRow
+from ..records._events import Event, Outcome, maker_of
 from ..records._history import History
 from ..records._lifecycle import LastWrite, with_stop_request
 from ..records._rows import RENEWALS_PER_LEASE, RunRow, with_events, with_shared
 from ..records._state import Change, is_shared
 from ..stopping._reasons import Abort, LeaseLost, StopReason
 from ..stores._store import Transaction
-from ._lookups import children_of_calls
+from ._answers import ended_waits, set_deadlines, with_answers_from_below
+from ._effects import EffectWrite, GiveUp, Keep, give_up, keep, store_effects
+from ._lookups import children_of_calls, existing
+from ._reads import own_effects
 from ._stops import HasHandler, bring_to_rest, passed_on, request_stop
 from ._turns import BlockingRun, TurnGrant, take_turn
 
@@ -36,6 +40,10 @@ class Batch:
 
     events: list[Event] = attrs.Factory(list)
     calls: list[CallRow] = attrs.Factory(list)
+    effects: tuple[EffectWrite, ...] = ()
+    # What is to become of effects, and the outcomes that wait for the undos which that calls for.
+    verdicts: tuple[GiveUp | Keep, ...] = ()
+    held_back: tuple[Outcome, ...] = ()
     # How often a model was asked since the last batch.
     requests: int = 0
     shared_changes: Sequence[Change] = ()
@@ -52,6 +60,8 @@ class Batch:
     # Set once the run has outlived its trial, so that earlier deaths no longer count against it.
     is_acquitted: bool = False
     last_write: LastWrite | None = None
+    # Set to let go of a sealed run, whose undos and abort handler are left for another worker.
+    leaves_stopping: bool = False
     # It goes with the last write, because each write before that would have to repeat it.
     checkpoint: Mapping[str, Any] | None = None
 
@@ -69,6 +79,7 @@ class Committed(NamedTuple):
     calls: list[CallRow]
     aborted_children: Sequence[RunRow]
     turn: TurnGrant | BlockingRun | None
+    effects: Sequence[EffectRow]
 
 
 def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
@@ -77,9 +88,17 @@ def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
     if row is None or row.owner != owner:
         raise Fenced
     events = batch.events
+    set_deadlines(tx, events)
     row = with_events(_heard_from(tx, row), events, time.time(), requests=batch.requests)
+    if row.questions:
+        row = with_answers_from_below(tx, row, events)
+        if batch.last_write is None and (ends := ended_waits(tx, row)):
+            row, events = with_events(row, ends, time.time()), events + ends
     tx.add_events(run_id, events)
     tx.put_calls(run_id, batch.calls)
+    effects: Sequence[EffectRow] = ()
+    if batch.effects:
+        row, effects = store_effects(tx, row, batch.effects)
     for change in batch.shared_changes:
         tx.change_shared(row.app, row.user, change)
     if batch.abort is not None:
@@ -93,22 +112,37 @@ def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
         abort = batch.abort_for_children or row.reason
         reason = passed_on(tx, abort, child) if isinstance(abort, Abort) else _CALL_ENDED
         aborted.append(request_stop(tx, child, reason))
+    if batch.verdicts or batch.held_back:
+        row = _apply_verdicts(tx, row, batch)
+        effects = own_effects(tx, row)
 
     turn = None
     if batch.ask_for_turn is not None and row.reason is None:
         row, turn = take_turn(tx, row, tx.events(run_id), batch.ask_for_turn, batch.waited_for)
     if batch.needs_shared_refresh:
-        row = with_shared(row, events, tx.shared(row.app, row.user))
+        row = with_shared(row, batch.events, tx.shared(row.app, row.user))
+    if batch.leaves_stopping:
+        row = _left_to_others(row)
     if (write := batch.last_write) is None:
         tx.put_run(row)
-        return Committed(row, events, batch.calls, aborted, turn)
+        return Committed(row, events, batch.calls, aborted, turn, effects)
 
     if batch.checkpoint is not None:
         row = row._replace(checkpoint=batch.checkpoint)
     row, last_events, last_calls = bring_to_rest(tx, row, write)
     if write.handled is not None and row.status == "aborted":
         tx.change_shared(row.app, row.user, write.handled.change.only(is_shared))
-    return Committed(row, events + last_events, batch.calls + last_calls, aborted, turn)
+    if isinstance(row.reason, Abort):
+        effects = own_effects(tx, row)
+    return Committed(row, events + last_events, batch.calls + last_calls, aborted, turn, effects)
+
+
+def _apply_verdicts(tx: Transaction, row: RunRow, batch: Batch) -> RunRow:
+    held_back = {maker_of(each): each for each in (*row.held_back, *batch.held_back)}
+    tx.put_run(row := row._replace(held_back=tuple(held_back.values())))
+    for verdict in batch.verdicts:
+        keep(tx, row, verdict) if isinstance(verdict, Keep) else give_up(tx, row, verdict)
+    return existing(tx, row.id)
 
 
 def append_kept(tx: Transaction, before: RunRow, batch: Batch, *, let_go: bool) -> RunRow:
@@ -122,9 +156,13 @@ def append_kept(tx: Transaction, before: RunRow, batch: Batch, *, let_go: bool) 
         raise Fenced
     if row.last_seq == before.last_seq:
         row = append(tx, row.id, row.owner, batch).row
-    if let_go and row.owner is not None:  # Its abort handler is due, and is left to the next owner.
-        tx.put_run(row := row._replace(owner=None, handler_claims=0))
+    if let_go and row.owner is not None:  # The rest of its Abort is left to the next owner.
+        tx.put_run(row := _left_to_others(row))
     return row
+
+
+def _left_to_others(row: RunRow) -> RunRow:
+    return row._replace(owner=None, handler_claims=0)
 
 
 def renew(tx: Transaction, owners: Iterable[tuple[str, str]]) -> dict[str, StopReason]:

@@ -17,6 +17,7 @@ from ..records._lifecycle import FINAL
 from ..records._rows import RunRow, SessionKey, in_order
 from ..records._values import copy_json
 from ..stores._store import Transaction
+from ._effects import notice_after
 from ._lookups import existing, session_rows
 from ._sessions import ImportedSession, WholeRun, as_one_session
 
@@ -25,7 +26,8 @@ def read_fork(
     tx: Transaction, key: SessionKey, at: str | None
 ) -> tuple[list[WholeRun], dict[str, Any]]:
     """Return a session's runs up to `at`, or else all that are finished, and the shared keys."""
-    rows = [row for row in in_order(session_rows(tx, [key])[key]) if row.status in FINAL]
+    whole = session_rows(tx, [key])[key]
+    rows = [row for row in in_order(whole) if row.status in FINAL]
     if at is not None:
         _check_end(last := existing(tx, at), key)
         rows = [row for row in rows if row.turn <= last.turn]
@@ -34,6 +36,8 @@ def read_fork(
             f"the session {key.id!r} of the user {key.user!r} has no finished run to fork at: "
             "check the id and the user, or let its first run end"
         )
+    # The copies have no effects of their own, or those could be undone twice.
+    rows[-1] = rows[-1]._replace(notice=notice_after(tx, whole, rows[-1]))
     ids = [row.id for row in rows]
     events, calls = tx.events_of(dict.fromkeys(ids)), tx.calls_of(ids)
     return [(row, events[row.id], calls[row.id]) for row in rows], tx.shared(key.app, key.user)
@@ -94,4 +98,5 @@ def _copy(source: RunRow, key: SessionKey, turn: int, now: float) -> RunRow:
         typed_by=source.typed_by,
         last_seq=source.last_seq,
         handler=source.handler,
+        notice=source.notice,
     )

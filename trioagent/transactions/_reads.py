@@ -10,14 +10,17 @@ from typing import Any, NamedTuple
 
 from ..records._calls import Receipt
 from ..records._checkpoint import Past
+from ..records._effects import EffectRow
 from ..records._events import Event, Session, Status
 from ..records._history import History
 from ..records._lifecycle import BUILT_IN_REASONS, LIVE, RESUMABLE
+from ..records._marks import ANSWERED
 from ..records._record import RunRecord, as_read, to_record
 from ..records._rows import RunRow, SessionKey, in_order
 from ..records._values import copy_json
 from ..stopping._reasons import Abort
 from ..stores._store import Query, Transaction
+from ._effects import read_effects
 from ._lookups import existing, is_owned, is_silent, session_rows, tree, trees
 from ._pasts import read_pasts
 
@@ -33,10 +36,13 @@ class Snapshot(NamedTuple):
     # The history of its whole session, if it has had its turn there.
     past: Past
     has_silent_owner: bool = False
+    effects: Sequence[EffectRow] = ()
+    # The store's time at the reading, if the run has waits.
+    read_at: float = 0.0
 
     @property
     def record(self) -> RunRecord:
-        return to_record(self.row, self.receipts, owned=self.owned)
+        return to_record(self.row, self.receipts, self.effects, owned=self.owned)
 
 
 def read_snapshot(tx: Transaction, run_id: str) -> Snapshot:
@@ -52,7 +58,7 @@ def read_snapshots(tx: Transaction, rows: Sequence[RunRow]) -> list[Snapshot]:
         if (first := next((event for event in past.events if event.run_id == run_id), None))
     }
     firsts |= tx.events_of({row.id: [1] for row in rows if row.id not in firsts})
-    calls = tx.calls_of([row.id for row in rows])
+    calls, effects = tx.calls_of([row.id for row in rows]), read_effects(tx, rows)
     return [
         Snapshot(
             row,
@@ -61,6 +67,8 @@ def read_snapshots(tx: Transaction, rows: Sequence[RunRow]) -> list[Snapshot]:
             firsts[row.id][0],
             pasts.get(row.id, Past()),
             is_silent(tx, row),
+            effects.get(row.id, ()),
+            tx.now() if row.questions else 0.0,
         )
         for row in rows
     ]
@@ -76,13 +84,18 @@ def read_unfinished_under(tx: Transaction, rows: Sequence[RunRow]) -> dict[str, 
 
 
 def read_record(tx: Transaction, row: RunRow) -> RunRecord:
-    return to_record(row, read_receipts(tx, row), owned=is_owned(tx, row))
+    return to_record(row, read_receipts(tx, row), own_effects(tx, row), owned=is_owned(tx, row))
 
 
 def records_of(tx: Transaction, rows: Sequence[RunRow]) -> list[RunRecord]:
-    calls = tx.calls_of([row.id for row in rows])
+    calls, effects = tx.calls_of([row.id for row in rows]), read_effects(tx, rows)
     return [
-        to_record(row, [call.receipt for call in calls[row.id]], owned=is_owned(tx, row))
+        to_record(
+            row,
+            [call.receipt for call in calls[row.id]],
+            effects.get(row.id, ()),
+            owned=is_owned(tx, row),
+        )
         for row in rows
     ]
 
@@ -122,6 +135,10 @@ def read_receipts(tx: Transaction, row: RunRow) -> list[Receipt]:
     return [call.receipt for call in tx.calls(row.id)]
 
 
+def own_effects(tx: Transaction, row: RunRow) -> Sequence[EffectRow]:
+    return read_effects(tx, [row]).get(row.id, ())
+
+
 def read_session(tx: Transaction, key: SessionKey) -> Session:
     """Return a session's events, and its state with the shared keys."""
     rows = in_order(session_rows(tx, [key])[key])
@@ -150,14 +167,16 @@ def tokens_spent(tx: Transaction, row: RunRow) -> int:
 
 
 def stop_requests(tx: Transaction) -> list[RunRow]:
-    """Return the live runs that someone has asked to stop."""
-    reasons = [kind.__name__ for kind in BUILT_IN_REASONS]
-    return list(tx.runs(Query(statuses=LIVE, reasons=reasons)))
+    """Return the live runs that someone has asked to stop, or has given answers."""
+    marks = [*(kind.__name__ for kind in BUILT_IN_REASONS), ANSWERED]
+    return list(tx.runs(Query(statuses=LIVE, marks=marks)))
 
 
-def abort_since(tx: Transaction, seen: RunRow) -> tuple[RunRow, list[Receipt], list[Event]] | None:
-    """Return a run's row, its receipts and its events after `seen`, if it has been aborted."""
+def abort_since(
+    tx: Transaction, seen: RunRow
+) -> tuple[RunRow, list[Receipt], list[Event], Sequence[EffectRow]] | None:
+    """Return a run's row, receipts, events after `seen` and effects, if it has been aborted."""
     row = existing(tx, seen.id)
     if not isinstance(row.reason, Abort):
         return None
-    return row, read_receipts(tx, row), tx.events(row.id, seen.last_seq)
+    return row, read_receipts(tx, row), tx.events(row.id, seen.last_seq), own_effects(tx, row)

@@ -5,15 +5,18 @@ row is still live when it is picked up has lost its worker. The count starts aga
 run's tree has made progress.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..records._lifecycle import LIVE
 from ..records._limits import MAX_IDLE_RECOVERIES
+from ..records._marks import TO_UNDO, TO_WAKE, due_time, marks_between, wake_time
 from ..records._record import is_handed_over
 from ..records._rows import RENEWALS_PER_LEASE, RunRow
 from ..stores._store import Query, Transaction
 from ._lookups import is_owned, tree, trees
+from ._undos import root_of
 
 
 class LeftRun(NamedTuple):
@@ -31,25 +34,55 @@ class LeftRun(NamedTuple):
         return 1 < self.deaths <= MAX_IDLE_RECOVERIES
 
 
-def left_behind(tx: Transaction, app: str) -> list[LeftRun]:
-    """Return the root runs that wait for a worker, and the unfinished Aborts, oldest first."""
+class Look(NamedTuple):
+    """All that waits for a worker of one app."""
+
+    # The root runs that are handed over, due or answered, and the unfinished Aborts, oldest first.
+    runs: list[LeftRun]
+    # The ids of the roots under which it is time to try an undo.
+    undos: list[str]
+
+
+def left_behind(tx: Transaction, app: str | None) -> Look:
+    """Return what waits for a worker, at a cost that does not grow with the runs that sleep."""
     # Every worker asks this often, and nearly all live runs have owners. Their rows stay unread.
     live = tx.ownerships(Query(app=app, statuses=LIVE))
-    unowned, handed_over = tx.runs_of_each(
+    now = tx.now()
+    unowned, handed_over, to_wake, to_undo = tx.runs_of_each(
         [
             Query(ids=[each.id for each in live if not is_owned(tx, each)]),
-            Query(app=app, statuses=("detached",), reasons=("Handover", "LeaseLost")),
+            Query(app=app, statuses=("detached",), marks=("Handover", "LeaseLost")),
+            Query(app=app, marks_between=marks_between(TO_WAKE, last=now)),
+            # A nested run may have another app than its root, whose workers have its effects.
+            Query(marks_between=marks_between(TO_UNDO, last=now)),
         ]
     )
     rows = [
         row
-        for row in sorted(unowned + handed_over, key=lambda row: row.created_at)
+        for row in unowned + handed_over
         if not is_owned(tx, row)
         and (row.status == "stopping" or (not row.parent_id and is_handed_over(row, owned=False)))
     ]
+    rows += [row for row in to_wake + to_undo if wake_time(row) <= now and app in (None, row.app)]
+    rows.sort(key=lambda row: row.created_at)
+    roots = (root_of(tx, row) for row in to_undo if row.undo_at is not None and row.undo_at <= now)
+    undos = list({root.id: None for root in roots if app in (None, root.app)})
     # Progress matters only where there is a count to start again.
     nested = trees(tx, [row for row in rows if row.recoveries])
-    return [LeftRun(row, _deaths(row, nested.get(row.id, ())), _lived(tx, row)) for row in rows]
+    runs = [LeftRun(row, _deaths(row, nested.get(row.id, ())), _lived(tx, row)) for row in rows]
+    return Look(runs, undos)
+
+
+def seconds_until_due(tx: Transaction, app: str | None) -> float:
+    """Return in how many seconds the next run is to be woken, or the next undo tried."""
+    now = tx.now()
+    # A mark is coarser than a time, so a few that have come already may be among the first.
+    soonest = tx.runs_of_each(
+        Query(app=its_app, marks_between=marks_between(kind, first=now), limit=100)
+        for kind, its_app in ((TO_WAKE, app), (TO_UNDO, None))
+    )
+    times = (due_time(row) for rows in soonest for row in rows)
+    return min((at - now for at in times if at > now), default=math.inf)
 
 
 def with_deaths_counted(tx: Transaction, row: RunRow) -> RunRow:
@@ -61,6 +94,8 @@ def with_deaths_counted(tx: Transaction, row: RunRow) -> RunRow:
 def _deaths(row: RunRow, whole: Sequence[RunRow]) -> int:
     if row.status == "stopping":
         return row.handler_claims + (row.owner is not None)
+    if row.status == "waiting":  # It has come to rest since, so it does not kill its workers.
+        return 0
     earlier = row.recoveries if _progress(whole) <= row.recovered_at else 0
     # A run that waited in a queue has taken down no worker.
     return earlier + (row.status == "running")

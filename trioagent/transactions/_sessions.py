@@ -19,6 +19,7 @@ from ..records._lifecycle import FINAL
 from ..records._rows import RunRow, SessionKey, with_events
 from ..records._state import Change, is_shared, is_stored
 from ..stores._store import Query, Transaction
+from ._effects import notice_after
 from ._lookups import has_session, recent_rows
 from ._pasts import latest_checkpoint
 from ._room import check_room
@@ -99,6 +100,7 @@ def _add_state_run(tx: Transaction, key: SessionKey, state: Change, recent: list
     turn = max((row.turn for row in recent), default=0) + 1
     row = RunRow(run_id, *key, "user", now, now, turn=turn, status="completed")
     row = row._replace(overtaken=(), checkpoint_in=latest_checkpoint(recent))
+    row = row._replace(notice=notice_after(tx, recent))
     row = with_events(row, events := [step, end], now)
     tx.put_run(row)
     tx.add_events(run_id, events)

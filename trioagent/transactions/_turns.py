@@ -15,13 +15,14 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ..records._errors import SessionBusy
-from ..records._events import Event, UserMessage, change_of
+from ..records._events import Event, Question, UserMessage, change_of
 from ..records._lifecycle import FINAL, with_status, with_stop_request
 from ..records._record import is_handed_over
 from ..records._rows import RunRow, in_order
 from ..records._state import is_shared
 from ..stopping._reasons import Abort, Rollback
 from ..stores._store import Transaction
+from ._effects import notice_after
 from ._lookups import ancestors, existing, is_owned, is_silent, recent_rows, was_disrupted
 from ._pasts import latest_checkpoint
 from ._stops import HasHandler, request_stop
@@ -72,14 +73,18 @@ def take_turn(
     for other in latest:
         if other.owner not in waited_for and is_silent(tx, other):
             return row, BlockingRun(other, owned=False, awaits_owner=True)
+    older_ids = {other.id for other in older}
     turns = itertools.count(max((other.turn for other in rows), default=0) + 1)
     # The latest run may be about to be rolled back, and its checkpoint with it.
     doomed = latest if row.busy == "rollback" and busy else []
     checkpoint_in = latest_checkpoint(rows, without=doomed) if rows else None
     for other in latest + queued:
-        if other not in busy:
+        is_busy = other in busy
+        if not isinstance(other.reason, Abort):
+            other = other._replace(is_interrupted=True)  # It is stored only with the stop.
+        if not is_busy:
             other = request_stop(tx, other, _DISPLACES["interrupt"], has_handler)
-        elif other in older and (other.turn or not is_owned(tx, other)):
+        elif other.id in older_ids and (other.turn or not is_owned(tx, other)):
             if not other.turn:  # It gets its turn first, so that its message is not lost.
                 other = _with_turn(tx, other, tx.events(other.id, 0, 1)[0], next(turns))
                 other = other._replace(checkpoint_in=checkpoint_in)
@@ -92,12 +97,17 @@ def take_turn(
         shared=tx.shared(row.app, row.user),
         overtaken=tuple([each.id for each in older if not each.turn and each.status not in FINAL]),
         checkpoint_in=checkpoint_in,
+        notice=notice_after(tx, recent_rows(tx, row.session)) if _have_effects(rows) else "",
     )
     # This is decided here, or the run could do its work before the one that displaces it noticed.
     for other in newer:
         if other.busy in _DISPLACES and _is_queued(tx, other, row):
             row = with_stop_request(row, _DISPLACES[other.busy])
     return row, TurnGrant(own_events, bool(latest or queued))
+
+
+def _have_effects(rows: list[RunRow]) -> bool:
+    return any(row.effects_in_tree or row.notice for row in rows)
 
 
 def is_still_blocking(tx: Transaction, blocking: BlockingRun, waiter: RunRow) -> bool:
@@ -130,7 +140,9 @@ def _keeps_its_place(tx: Transaction, row: RunRow, asker: RunRow) -> bool:
 
 
 def _busy_error(tx: Transaction, row: RunRow, lease: float) -> SessionBusy:
-    if row.status == "waiting":
+    if row.status == "waiting" and not any(isinstance(wait, Question) for wait in row.questions):
+        rest = ", which sleeps: queue behind it with busy='queue', or abort it"
+    elif row.status == "waiting":
         rest = ", which waits for answers: resume it with them, or abort it"
     elif is_owned(tx, row):
         rest = ": wait for it, or stop it"

@@ -13,6 +13,7 @@ from google.genai import types
 
 from trioagent import (
     Correction,
+    EffectNotice,
     File,
     Image,
     ModelMessage,
@@ -26,7 +27,9 @@ from trioagent import (
     UserMessage,
 )
 
-Message: TypeAlias = UserMessage | ModelMessage | ToolResult | ToolReport | Correction | Summary
+Message: TypeAlias = (
+    UserMessage | ModelMessage | ToolResult | ToolReport | Correction | Summary | EffectNotice
+)
 UserPart: TypeAlias = Text | Image | File
 ModelPart: TypeAlias = Text | Reasoning | ToolCall
 
@@ -70,7 +73,7 @@ def to_content(message: Message, origin: str | None = None) -> types.Content:
     return types.Content(role="user", parts=parts)
 
 
-def text_for_model(message: ToolReport | Correction | Summary) -> str:
+def text_for_model(message: ToolReport | Correction | Summary | EffectNotice) -> str:
     told = ModelRequest(messages=[message]).transcript()
     return "".join(each.text for each in told if isinstance(each, UserMessage))
 

@@ -71,7 +71,7 @@ def _has_own_session(db: Connection, connect: Callable[[], Connection]) -> bool:
 
 
 def _payloads(holder: str, rows: Sequence[RunRow]) -> list[str]:
-    to_stop = {holder_of(row.owner) for row in rows if row.owner and row.reason is not None}
+    to_stop = {holder_of(row.owner) for row in rows if row.owner and (row.reason or row.answers)}
     payload = json.dumps([holder, list({row.id for row in rows}), list(to_stop)])
     if len(payload) <= _LONGEST_PAYLOAD:
         return [payload]

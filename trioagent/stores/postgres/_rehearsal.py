@@ -80,6 +80,8 @@ class Rehearsal:
                 self._put_call(*values)
             case statements.PUT_SHARED | statements.DELETE_SHARED:
                 self._put_shared(*values)
+            case statements.PUT_EFFECT:  # Effects are not cached: a read of them is a question.
+                self.steps.append(Put("shared_state", ("", *values[:2]), ("", *values)))
             case _ if sql.lstrip().startswith(("SELECT", "WITH")):
                 return self._ask((sql, *values))
             case _:

@@ -1,6 +1,13 @@
 """This module defines the tables that both SQL stores have.
 
 They are the stored format, so a change to them needs a new `FORMAT_VERSION` and a migration.
+
+A new version would lock the workers of an older release out of the store during a deploy, and would
+need a database role that may alter tables. So two things make do with the tables that there are.
+
+- `runs.reason` holds the run's mark (`records/_marks.py`), of which a reason's name is one kind.
+- An effect is a row of `shared_state`, which is a plain table of keys and values. Its `app` is
+  empty, as no app's name can be. Its `user_id` is the id of its run, and its `name` is its key.
 """
 
 FORMAT_VERSION = 1

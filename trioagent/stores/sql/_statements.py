@@ -27,4 +27,8 @@ SELECT_SHARED = "SELECT name, data FROM shared_state WHERE app = ? AND user_id I
 PUT_SHARED = """
     INSERT INTO shared_state (app, user_id, name, data) VALUES (?, ?, ?, ?)
     ON CONFLICT (app, user_id, name) DO UPDATE SET data = excluded.data"""
+# `_schema.py` says why effects are in this table.
+PUT_EFFECT = """
+    INSERT INTO shared_state (app, user_id, name, data) VALUES ('', ?, ?, ?)
+    ON CONFLICT (app, user_id, name) DO UPDATE SET data = excluded.data"""
 DELETE_SHARED = "DELETE FROM shared_state WHERE app = ? AND user_id = ? AND name = ?"

@@ -15,15 +15,19 @@ from ...records._calls import CallRow, Receipt
 from ...records._codec import (
     ROW_TAIL,
     UnknownKind,
+    decode_effect,
     decode_event,
     decode_ownership,
     decode_row,
+    encode_effect,
     encode_event,
     encode_row,
 )
+from ...records._effects import EffectRow, in_order_of_starts
 from ...records._errors import StoreError
 from ...records._events import Event
 from ...records._lifecycle import FINAL
+from ...records._marks import mark_of
 from ...records._rows import Ownership, RunRow
 from ...records._state import Change
 from ...records._values import dumps, loads
@@ -34,6 +38,8 @@ from ._holder import Holder
 # An older SQLite takes at most 999 values in a statement, and nests at most 1,000 terms.
 _VALUES_AT_ONCE = 500
 _MAX_INTEGER = 2**63 - 1
+
+_EFFECTS = "shared_state WHERE app = ''"
 
 _HAS_NEWER = """EXISTS (
     SELECT 1 FROM runs newer
@@ -143,7 +149,8 @@ class SQLTransaction:
     def put_run(self, row: RunRow) -> None:
         last, self._last = self._last, row
         self.written.append(row)
-        if last and (last.id, last.status, last.reason) == (row.id, row.status, row.reason):
+        mark = mark_of(row)
+        if last and (last.id, last.status, mark_of(last)) == (row.id, row.status, mark):
             # Setting an indexed column, even to the same value, would write a page of its index.
             self._db.execute(statements.UPDATE_RUN, (encode_row(row), escape(row.id)))
             return
@@ -154,7 +161,7 @@ class SQLTransaction:
                 row.parent_id and escape(row.parent_id),
                 row.parent_call_id,
                 row.status,
-                row.reason and type(row.reason).__name__,
+                mark,
                 encode_row(row),
             ),
         )
@@ -163,6 +170,7 @@ class SQLTransaction:
         for keys in _chunks(map(escape, run_ids)):
             for table, column in (("events", "run_id"), ("calls", "run_id"), ("runs", "id")):
                 self._db.execute(f"DELETE FROM {table} WHERE {column} {_among(keys)}", keys)
+            self._db.execute(f"DELETE FROM {_EFFECTS} AND user_id {_among(keys)}", keys)
             self.deleted, self._last = True, None
 
     def events(self, run_id: str, after: int = 0, limit: int | None = None) -> list[Event]:
@@ -228,6 +236,27 @@ class SQLTransaction:
             ],
         )
 
+    def effect(self, run_id: str, key: str) -> EffectRow | None:
+        select = f"SELECT data FROM {_EFFECTS} AND user_id = ? AND name = ?"
+        found = self._db.execute(select, (escape(run_id), escape(key))).fetchall()
+        return _decode(decode_effect, found[0][0]) if found else None
+
+    def effects_of(self, run_ids: Collection[str]) -> dict[str, list[EffectRow]]:
+        select = f"SELECT data FROM {_EFFECTS} AND user_id {{}} ORDER BY user_id, name".format
+        found: dict[str, list[EffectRow]] = {run_id: [] for run_id in run_ids}
+        answers = [
+            self._db.execute(select(_among(keys)), keys) for keys in _chunks(map(escape, found))
+        ]
+        for effect in in_order_of_starts(_decode(decode_effect, row[0]) for row in _fetch(answers)):
+            found[effect.run_id].append(effect)
+        return found
+
+    def put_effects(self, effects: Iterable[EffectRow]) -> None:
+        self._db.executemany(
+            statements.PUT_EFFECT,
+            [(escape(effect.run_id), effect.key, encode_effect(effect)) for effect in effects],
+        )
+
     def shared(self, app: str, user: str) -> dict[str, Any]:
         found = self._db.execute(statements.SELECT_SHARED, (escape(app), escape(user)))
         if not (rows := found.fetchall()):
@@ -277,10 +306,12 @@ def _select_runs(columns: str, query: Query) -> tuple[str, list[Any]]:
     for column, words in (
         ("parent_call_id", query.parent_call_ids),
         ("status", query.statuses),
-        ("reason", query.reasons),
+        ("reason", query.marks),
     ):
         if words is not None:
             add(column, _among(words), words)
+    if query.marks_between is not None:
+        add("reason", "BETWEEN ? AND ?", query.marks_between)
     if query.roots:
         add("parent_id", "IS NULL")
     if query.newest_of_session:
@@ -298,7 +329,8 @@ def _select_runs(columns: str, query: Query) -> tuple[str, list[Any]]:
     if query.limit is None:
         # Adding 0 keeps PostgreSQL from going through all runs, just to have these in order.
         return f"{select} ORDER BY position + 0", values
-    return f"{select} ORDER BY position {order} LIMIT {min(query.limit, _MAX_INTEGER):d}", values
+    by = f"position {order}" if query.marks_between is None else "reason"
+    return f"{select} ORDER BY {by} LIMIT {min(query.limit, _MAX_INTEGER):d}", values
 
 
 def _index_for(query: Query) -> dict[str, str]:
@@ -309,7 +341,7 @@ def _index_for(query: Query) -> dict[str, str]:
         return {"parent_id": "parent_id"}
     if query.session_id is not None:
         return {"session_id": "session_id", "user_id": "user_id"}
-    if query.reasons is not None:
+    if query.marks is not None or query.marks_between is not None:
         return {"reason": "reason", "status": "status || ''"}
     # Nearly all of a store's runs are finished, so a final status narrows less than a user does.
     if query.statuses is not None and (query.user is None or set(FINAL).isdisjoint(query.statuses)):

@@ -80,6 +80,11 @@ class Observer:
 
         return in_thread if tool._blocking else in_trio
 
+    def effect(
+        self, effect: Any, role: str, ctx: Any, call: Callable[[], Any]
+    ) -> Callable[[], Any]:
+        return call
+
     async def model(
         self, draft: Any, request: ModelRequest, ask: Callable[[], Awaitable[ModelReply]]
     ) -> ModelReply:

@@ -232,6 +232,7 @@ class _RecordingTransaction:
         self.events, self.calls, self.shared = tx.events, tx.calls, tx.shared
         self.runs_of_each, self.ownerships = tx.runs_of_each, tx.ownerships
         self.events_of, self.calls_of = tx.events_of, tx.calls_of
+        self.effect, self.effects_of, self.put_effects = tx.effect, tx.effects_of, tx.put_effects
 
     def now(self) -> float:
         asked_at = trio.current_time()

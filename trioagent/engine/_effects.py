@@ -1,0 +1,273 @@
+"""Making one effect, from wherever its stored row has left it, until it has an outcome.
+
+There is one loop, and each turn of it follows from the row alone. So an effect that is resumed in
+another process takes the same way as one that has just raised here.
+
+1. If an earlier attempt may have happened, and there is a check, the check is asked.
+2. If no attempt is left, or none is allowed, the effect has failed or is uncertain.
+3. Otherwise the attempt is stored, and only then entered.
+
+As with a tool, there is no `await` between the function's return and the queueing of its outcome.
+"""
+
+import functools
+import logging
+from typing import Any
+
+import trio
+
+from ..records._effects import EffectRow
+from ..records._errors import StoreError
+from ..records._values import describe_error
+from ..stopping._exits import leaves
+from ..stores._store import Transaction
+from ..tools._effect import NOT_DONE, Effect, Retry
+from ..transactions._effects import EffectWrite
+from ._effect_calls import (
+    LOOK_AGAIN_AFTER,
+    EffectCall,
+    Role,
+    context_of,
+    runs_here,
+    tell_others_while_running,
+)
+from ._live_run import Work
+from ._probe import probe
+from ._step import leave_by_the_stop
+
+logger = logging.getLogger("trioagent")
+
+_ONE_ATTEMPT = Retry(attempts=1)
+# An attempt is entered only after its write, so the stored time of its start is a little early.
+# Where other processes rely on that time, this many seconds are added, or more for a slow write.
+_LEAST_MARGIN = 0.25
+
+
+class EffectWork(Work[Any]):
+    """One effect, while its maker awaits it. It has the scope of its maker."""
+
+    def __init__(self, maker: Work[Any], effect: Effect[..., Any], row: EffectRow) -> None:
+        super().__init__(maker.run, row.key, maker.scope)
+        self._maker, self._effect, self._row = maker, effect, row
+        self._retry = effect.retry or _ONE_ATTEMPT
+        # The attempt that is under way, with the row as it was before that was stored.
+        self._attempt: tuple[EffectCall, EffectRow] | None = None
+        self._is_abandoned = False
+        # The latest exception, which becomes the cause of the error that the maker gets.
+        self.cause: Exception | None = None
+
+    @property
+    def stopping(self) -> bool:
+        return self._is_abandoned or self._maker.stopping
+
+    @property
+    def is_making_effects(self) -> bool:
+        return True
+
+    async def finish(self) -> EffectRow:
+        """Return the effect's row, once that has an outcome and is stored."""
+        self.run.work[self.key] = self
+        try:
+            await trio.lowlevel.checkpoint()
+            while self._row.status == "running":
+                await self._take_a_turn()
+            return self._row
+        finally:
+            self.run.work.pop(self.key, None)
+
+    def abandon(self) -> None:
+        if not self._is_abandoned:
+            self._cut_off()
+            self._is_abandoned = True
+            self.run.work.pop(self.key, None)
+
+    async def _take_a_turn(self) -> None:
+        effect, row = self._effect, self._row
+        if row.attempts and effect._check is not None:
+            try:
+                found = await self._ask_check()
+            except Exception as error:
+                return await self._check_raised(error)
+            if found is not NOT_DONE:
+                return await self._store(_with_result(effect, self._row, found, settles_at=0.0))
+            if row.is_spent:
+                return await self._store(row.with_status("failed", settles_at=0.0))
+        elif row.attempts and (row.is_spent or not effect.replay):
+            error_text = row.error or "it was cut off, and must not be repeated"
+            return await self._store(row.with_status("uncertain", error=error_text))
+        return await self._make_attempt()
+
+    # An attempt.
+
+    async def _make_attempt(self) -> None:
+        await self._leave_if_stopping()
+        before = self._row
+        call = self._call("effect", before.attempts + 1)
+        self._attempt = call, before
+        try:
+            await self._store_start(before._replace(attempts=before.attempts + 1))
+            await self._leave_if_stopping()
+            value = await call.run(self._effect.timeout, self.run.tracer)
+        except Exception as error:
+            if self.stopping or trio.current_effective_deadline() <= trio.current_time():
+                self._cut_off()  # The error comes of a cancel, and says nothing of the effect.
+                await trio.lowlevel.checkpoint()
+                raise
+            await self._attempt_raised(error, before)
+        except BaseException:
+            self._cut_off()
+            raise
+        else:
+            self._attempt = None
+            await self._store(_with_result(self._effect, self._row, value, before.settles_at))
+
+    async def _store_start(self, row: EffectRow) -> None:
+        """Store an attempt, with a time by which its request has landed if it ever does."""
+        timeout, is_shared = self._effect.timeout, self.run.journal.keeper.store._is_shared
+        margin = _LEAST_MARGIN if is_shared else 0.0
+        while True:
+            began = trio.current_time()
+            await self._store(row, None if timeout is None else timeout + margin)
+            took, row = trio.current_time() - began, self._row
+            if timeout is None or not is_shared or took <= margin:
+                return
+            margin = 2 * took
+
+    async def _attempt_raised(self, error: Exception, before: EffectRow) -> None:
+        self._log("the effect", error)
+        row, errors = self._after_failure(error), leaves(error)
+        if not all(isinstance(each, self._retry.on) for each in errors):
+            row = row._replace(is_spent=True)
+        if any(map(_is_timeout, errors)):
+            self._cut_off()
+        else:  # It has ended by itself, so nothing of this attempt is on its way.
+            self._attempt, row = None, row._replace(settles_at=before.settles_at)
+        if row.is_spent and self._effect._check is None:
+            row = row.with_status("uncertain")
+        await self._store(row)
+        await self._back_off()
+
+    def _cut_off(self) -> None:
+        """Queue what is known of the attempt that is under way, as nothing more will come of it."""
+        if self._attempt is None or self._is_abandoned:
+            return
+        (call, before), self._attempt = self._attempt, None
+        journal = self.run.journal
+        call.grace.end()
+        if not call.may_have_entered():
+            self._queue(before._replace(number=self._row.number))
+        elif call.is_running and journal.keeper.store._is_shared:
+            self._queue(self._row)
+            tell_others_while_running(journal.keeper, journal.row, call)
+
+    # The check.
+
+    async def _ask_check(self) -> Any:
+        """Return the result that the check finds, or `NOT_DONE` once that can no longer change."""
+        while True:
+            await self._leave_if_stopping()
+            pause = await self._seconds_until_settled()
+            call = self._call("check", self._row.attempts)
+            found = await call.run(self._effect.timeout, self.run.tracer)
+            if found is not NOT_DONE or not pause:
+                return found
+            while pause := await self._seconds_until_settled():  # noqa: ASYNC110
+                await trio.sleep(pause)
+
+    async def _seconds_until_settled(self) -> float:
+        """Return 0 if no attempt can still take effect, and else when it is worth asking again."""
+        journal, row = self.run.journal, self._row
+        if (seconds := row.settles_at - journal.store_time) > 0:
+            return max(seconds, 1e-6)
+        if runs_here(self.key):
+            return LOOK_AGAIN_AFTER
+        if not row.runs_until:
+            return 0.0
+        try:
+            runs_on = await journal.keeper.read(functools.partial(_runs_elsewhere, row=row))
+        except StoreError as error:
+            journal.met_outage(error)
+            await leave_by_the_stop(self)
+        return 5 * LOOK_AGAIN_AFTER if runs_on else 0.0
+
+    async def _check_raised(self, error: Exception) -> None:
+        await self._leave_if_stopping()
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self._log("the check of", error)
+        was_spent = self._row.is_spent
+        row = self._after_failure(error, "its check raised ")
+        await self._store(row.with_status("uncertain") if was_spent or row.is_spent else row)
+        await self._back_off()
+
+    # Failures.
+
+    def _after_failure(self, error: Exception, prefix: str = "") -> EffectRow:
+        self.cause, failures = error, self._row.failures + 1
+        is_spent = failures >= self._retry.attempts
+        text = prefix + describe_error(error)
+        return self._row._replace(failures=failures, is_spent=is_spent, error=text)
+
+    async def _back_off(self) -> None:
+        if self._row.status == "running" and not self._row.is_spent:
+            # Keys are random, and a schedule of the race kit has to replay.
+            seed = self.key if probe.get() is None else self._effect.name
+            await trio.sleep(self._retry._pause_after(self._row.failures, seed))
+
+    def _log(self, what: str, error: Exception) -> None:
+        names = what, self._effect.name, self.key, self.run.id, describe_error(error)
+        logger.warning("%s %s (%s of run %s) raised: %s", *names, exc_info=error)
+
+    # Storing.
+
+    def _queue(self, row: EffectRow, settles_in: float | None = None) -> None:
+        journal, self._row = self.run.journal, row
+        runs_on = bool(row.attempts) and journal.keeper.store._is_shared and runs_here(self.key)
+        journal.batch.effects += (EffectWrite(row, settles_in, runs_on),)
+
+    async def _store(self, row: EffectRow, settles_in: float | None = None) -> None:
+        """Store the row. A stop does not interrupt this, so a result that has come is returned."""
+        journal = self.run.journal
+        if not self._is_abandoned:
+            self._queue(row, settles_in)
+            if await journal.committed():
+                self._row = journal.effects[self.key]
+                return
+        await leave_by_the_stop(self)
+
+    async def _leave_if_stopping(self) -> None:
+        if self.stopping:
+            await leave_by_the_stop(self)
+
+    def _call(self, role: Role, attempt: int) -> EffectCall:
+        run = self.run
+        ctx = context_of(self._row, run.journal.row, run.deps, attempt)
+        return EffectCall(self._effect, role, ctx, self._row, run.settings.grace)
+
+
+def _with_result(
+    effect: Effect[..., Any], row: EffectRow, value: object, settles_at: float
+) -> EffectRow:
+    """Return the row of an effect that has happened. Its maker cannot go on without the result."""
+    try:
+        result = effect._signature.to_stored_result(value)
+    except (TypeError, ValueError) as error:
+        logger.error(
+            "the effect %s (%s of run %s) ran, but %s", row.name, row.key, row.run_id, error
+        )
+        return row.with_status("uncertain", error=f"it ran, but {error}", settles_at=settles_at)
+    fields = {"result": result, "has_result": True, "error": None, "settles_at": settles_at}
+    return row.with_status("done", **fields)
+
+
+def _is_timeout(error: BaseException) -> bool:
+    """Return whether a client has given up on its request, which may then still be on its way.
+
+    The timeouts of HTTP and database clients have no base class in common, only this word.
+    """
+    names = (kind.__name__ for kind in type(error).__mro__)
+    return isinstance(error, trio.TooSlowError) or any("Timeout" in name for name in names)
+
+
+def _runs_elsewhere(tx: Transaction, row: EffectRow) -> bool:
+    stored = tx.effect(row.run_id, row.key)
+    return stored is not None and stored.runs_until > tx.now()

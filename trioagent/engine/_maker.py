@@ -1,0 +1,288 @@
+"""What a tool or a workflow does through its context: effects, waits, and the point of no return.
+
+A `Maker` lasts for one pass through the user's code. It holds no progress, because each effect and
+wait has a key that is the same in every pass, and finds under that key what is stored of it.
+
+A long wait does not keep its task. Once the code has nothing else under way, it is unwound by a
+cancel, and runs again from its top when one of its waits has ended.
+"""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from typing import Any, NoReturn
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from ..records._effects import EffectRow, derive_key
+from ..records._errors import EffectFailed, EffectUncertain, Expired
+from ..records._events import Question, Sleep, Wait
+from ..records._limits import MAX_EFFECTS_PER_CALL
+from ..records._parts import ToolCall
+from ..records._questions import Decline, EndedWait
+from ..records._values import copy_json, dumps
+from ..tools._effect import Effect
+from ..transactions._effects import Keep
+from ._effect_calls import inside_effect
+from ._effects import EffectWork
+from ._live_run import Work
+from ._step import Step, leave_by_the_stop
+
+logger = logging.getLogger("trioagent")
+
+# To rest and to be woken takes a few writes and another pass, which a short sleep is not worth.
+_LONGEST_SLEEP_IN_PLACE = 5.0
+
+
+class Maker(ABC):
+    """The effects and waits of one attempt at a call, or of one pass through a workflow."""
+
+    def __init__(self, work: Work[Any], step: Step, call: ToolCall | None) -> None:
+        self._work, self._step, self._call = work, step, call
+        self._run, self._name = step.run, call.name if call else step.agent.name
+        self._used_keys: set[str] = set()
+        self._running: dict[str, EffectWork] = {}
+        # The effects that it has been given the results of, and those that may be uncertain.
+        self._done: list[str] = []
+        self.in_doubt: set[str] = set()
+        # The waits that its code is in, each with whether it stays in place.
+        self._waits: dict[str, bool] = {}
+        # Those that it was in when it was told to rest.
+        self.rests_on: tuple[str, ...] = ()
+        self._is_closed = False
+
+    # What differs between a call and a workflow.
+
+    @abstractmethod
+    def _rest_if_idle(self) -> None:
+        """Unwind the code, if all that it has under way is waiting."""
+
+    @abstractmethod
+    def _check_may_wait(self) -> None: ...
+
+    @abstractmethod
+    def _drop_outcome(self) -> None:
+        """See that nothing which the code goes on to return is stored."""
+
+    @abstractmethod
+    def _nested_so_far(self) -> tuple[Collection[str], Collection[str]]:
+        """Return the ids of the runs, and the paths of the steps, that this pass has begun."""
+
+    def _something_ended(self) -> None:
+        for run in self._run.with_ancestors():  # Any of them may wait for that, to rest.
+            run.journal.wake()
+
+    # What its owner asks.
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it must not rest: an effect is running, or a wait is short or about to return."""
+        open_waits = self._run.journal.history.questions.open
+        waits = self._waits.items()
+        return bool(self._running) or any(short or key not in open_waits for key, short in waits)
+
+    @property
+    def is_making_effects(self) -> bool:
+        return bool(self._running)
+
+    @property
+    def waits(self) -> tuple[str, ...]:
+        return tuple(self._waits)
+
+    def close(self) -> None:
+        """Store nothing more, even if the code has left an effect running or keeps its context."""
+        self._is_closed = True
+        for effect in list(self._running.values()):
+            effect.abandon()
+
+    # Effects.
+
+    @enable_ki_protection
+    async def make_effect(
+        self, effect: Effect[..., Any], label: str, args: Mapping[str, Any]
+    ) -> Any:
+        what = f"the effect {effect.name}"
+        self._check_usable(what)
+        self._check_known(effect)
+        key = self._new_key("effect", effect.name, label, what, f"{effect.name}.keyed(label)")
+        row = self._run.journal.effects.get(key) or self._new_row(effect, key, label, args)
+        cause = None
+        try:
+            if not row.attempts:  # It was stored, and taken back before it was entered.
+                row = row._replace(args=args)
+            elif not effect._signature.are_same_args(row.args, args):
+                raise TypeError(
+                    f"its arguments were {_short(row.args)}, and are now {_short(args)}"
+                )
+        except TypeError as error:
+            await self._fail_as_incompatible(f"has made {what} in another way ({error})")
+        if row.status == "running":
+            row = row._replace(has_undo=row.has_undo or effect._undo is not None)
+            row, cause = await self._finish(EffectWork(self._work, effect, row))
+        if row.status == "failed":
+            raise EffectFailed(f"{what} did not happen: {row.error}", run_id=row.run_id) from cause
+        if row.status != "done":
+            self.in_doubt.add(key)
+            text = f"{what} gave no result, and may have happened: {row.error}"
+            raise EffectUncertain(text, run_id=row.run_id) from cause
+        self._done.append(key)
+        try:
+            return effect._signature.from_stored_result(row.result)
+        except TypeError as error:
+            await self._fail_as_incompatible(f"holds a result that no longer fits ({error})")
+
+    async def _finish(self, effect: EffectWork) -> tuple[EffectRow, Exception | None]:
+        for run in self._run.with_ancestors():
+            run.has_begun_effects = True
+        self._running[effect.key] = effect
+        self.in_doubt.add(effect.key)
+        try:
+            row = await effect.finish()
+        finally:
+            del self._running[effect.key]
+            self._something_ended()
+        self.in_doubt.discard(effect.key)
+        return row, effect.cause
+
+    def _new_row(
+        self, effect: Effect[..., Any], key: str, label: str, args: Mapping[str, Any]
+    ) -> EffectRow:
+        in_workflow = self._call is None
+        return EffectRow(self._run.id, key, effect.name, self._work.key, args, label, in_workflow)
+
+    def _check_known(self, effect: Effect[..., Any]) -> None:
+        """Refuse an effect that no worker could check or undo after this process has gone."""
+        runs = list(self._run.with_ancestors())
+        stores = {run.journal.keeper.store for run in runs}
+        known = runs[-1].settings.known_effects.get(effect.name)
+        if known is None:
+            problem = "is unknown to the runner of the root run: add it to Runner(effects=[...])"
+        elif known is not effect:
+            problem = "has the name of another that the runner knows: give it its own, and list it"
+        elif effect._undo is not None and len(stores) > 1:
+            problem = (
+                "has an undo, and its run is not in the store of the root run, where an Abort "
+                "would look for it: give the nested runner no store of its own"
+            )
+        else:
+            return
+        logger.error("the effect %s %s", effect.name, problem)
+        raise RuntimeError(f"the effect {effect.name} was not entered, because it {problem}")
+
+    @enable_ki_protection
+    async def keep_effects(self) -> None:
+        self._check_usable("ctx.keep_effects")
+        await trio.lowlevel.checkpoint()
+        if self._work.stopping:  # A stop that came before this point is not too late.
+            await leave_by_the_stop(self._work)
+        if self._run.may_have_effects:
+            verdict = Keep(self._work.key, tuple(self._done), *self._nested_so_far())
+            self._run.journal.batch.verdicts += (verdict,)
+            if not await self._run.journal.committed():
+                await leave_by_the_stop(self._work)
+
+    # Waits.
+
+    @enable_ki_protection
+    async def sleep(self, seconds: float, label: str) -> None:
+        key = self._new_wait("sleep", label)
+        sleep = self._step.event(Sleep, call_id=self._work.key, id=key, timeout=seconds)
+        stored = self._stored_wait(key) or sleep
+        await self._wait(sleep, in_place=(stored.timeout or 0) <= _LONGEST_SLEEP_IN_PLACE)
+
+    @enable_ki_protection
+    async def ask(self, details: Any, timeout: float | None, label: str) -> Any:  # noqa: ASYNC109
+        key = self._new_wait("ask", label)
+        stored = self._stored_wait(key)
+        if isinstance(stored, Question) and stored.details != details:
+            # Otherwise a yes to one thing would count for another.
+            was, now = _short(stored.details), _short(details)
+            await self._fail_as_incompatible(f"asked about {was} where this code asks about {now}")
+        question = self._step.event(
+            Question,
+            call_id=self._work.key,
+            id=key,
+            tool=self._name,
+            args=self._call.args if self._call else {},
+            kind="input",
+            details=details,
+            timeout=timeout,
+        )
+        wait, answer = await self._wait(question, in_place=False)
+        if answer is None:
+            text = f"the question of {self._name} got no answer within {wait.timeout:g} s"
+            raise Expired(text, run_id=self._run.id)
+        return copy_json(answer.value) if answer.declined is None else Decline(answer.declined)
+
+    def _new_wait(self, kind: str, label: str) -> str:
+        what = f"ctx.{kind}"
+        self._check_usable(what)
+        self._check_may_wait()
+        return self._new_key("wait", kind, label, what, f"{what}(..., key=label)")
+
+    def _stored_wait(self, key: str) -> Wait | None:
+        questions = self._run.journal.history.questions
+        return ended.wait if (ended := questions.ended.get(key)) else questions.open.get(key)
+
+    async def _wait(self, wait: Wait, *, in_place: bool) -> EndedWait:
+        journal = self._run.journal
+        ended = journal.history.questions.ended
+        if wait.id in ended:
+            return ended[wait.id]
+        if self._work.stopping:
+            await leave_by_the_stop(self._work)
+        self._waits[wait.id] = in_place
+        try:
+            if self._stored_wait(wait.id) is None:
+                journal.add(wait)
+                await journal.flush()
+            await trio.lowlevel.checkpoint()  # The code's other tasks get to their own waits.
+            while wait.id not in ended:
+                if self._work.stopping:
+                    await leave_by_the_stop(self._work)
+                self._rest_if_idle()
+                await journal.changed()
+            return ended[wait.id]
+        finally:
+            del self._waits[wait.id]
+            self._something_ended()
+
+    # The checks.
+
+    def _check_usable(self, what: str) -> None:
+        if (outer := inside_effect.get()) is not None:
+            raise RuntimeError(
+                f"{what} was awaited inside the effect {outer}, which is one step and cannot be "
+                "resumed halfway: await both from the tool"
+            )
+        if self._is_closed:
+            raise RuntimeError(f"{what} was awaited after {self._name} had ended: await it before")
+
+    def _new_key(self, kind: str, name: str, label: str, what: str, remedy: str) -> str:
+        row = self._run.journal.row
+        # A run's id can be used again once it has been deleted, and its keys must not be.
+        key = derive_key(kind, row.id, row.created_at, self._work.key, name, label)
+        if key in self._used_keys:
+            under = f" under the label {label!r}" if label else ""
+            raise RuntimeError(
+                f"{self._name} has used {what} twice{under}, and a resume could not tell the two "
+                f"apart: give each a label of its own, with {remedy}"
+            )
+        if len(self._used_keys) >= MAX_EFFECTS_PER_CALL:
+            raise RuntimeError(
+                f"{self._name} has made {MAX_EFFECTS_PER_CALL:,} effects and waits, which is the "
+                "limit for one call: have each effect do more, or spread them over several calls"
+            )
+        self._used_keys.add(key)
+        return key
+
+    async def _fail_as_incompatible(self, what: str) -> NoReturn:
+        """Fail the run by a cancel, so that no `except` can go on, and nothing is undone."""
+        self._drop_outcome()
+        self._run.fail(self._step.incompatible(what))
+        await leave_by_the_stop(self._work)
+
+
+def _short(value: Any) -> str:
+    return f"{dumps(value):.200}"

@@ -1,0 +1,186 @@
+"""From an effect's arguments and its result to JSON, and back to their annotated types.
+
+An effect is always given what comes back from the stored JSON, and so is its caller. That is why a
+fresh run and a resumed one see the same. This module imports pydantic, so it is loaded only when an
+effect is declared.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pydantic
+
+from ..records._limits import MAX_EFFECT_SIZE
+from ..records._values import copy_json, dumps, to_json_value
+from ._context import ToolContext
+from ._signature import resolved_hint
+from ._threads import innermost
+from ._validation import explain_misfit
+
+_Parameter = inspect.Parameter
+_BY_POSITION = _Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD
+# What pydantic writes in the place of a secret.
+_MASK = '"**********"'
+
+
+def check_effect_function(function: Callable[..., Any], name: str) -> None:
+    """Raise for a function that can be no effect, as far as that shows without its annotations."""
+    _check_callable(function, f"the effect {name}")
+    parameters = list(inspect.signature(function).parameters.values())
+    if not parameters or parameters[0].kind not in _BY_POSITION:
+        raise TypeError(f"the effect {name} must take ctx: EffectContext as its first parameter")
+    if parameters[0].name == "self":
+        raise TypeError(
+            f"the effect {name} is a method: make it a function that finds its object in ctx.deps"
+        )
+    for parameter in parameters[1:]:
+        if parameter.kind not in (*_BY_POSITION, _Parameter.KEYWORD_ONLY):
+            raise TypeError(f"the effect {name} takes {parameter}: name each parameter")
+
+
+def how_to_call(
+    function: Callable[..., Any], role: str, effect: Callable[..., Any], name: str
+) -> tuple[str, ...]:
+    """Return those of an effect's parameters that its check or its undo takes by position.
+
+    It is given them by name if it has those names, so that their order plays no part.
+    """
+    _check_callable(function, f"the {role} of {name}")
+    signature, first = inspect.signature(function), ["ctx", "result"][: 1 + (role == "undo")]
+    parameters = _own_parameters(effect)
+    names = [parameter.name for parameter in parameters]
+    for positional in ((), tuple(each.name for each in parameters if each.kind in _BY_POSITION)):
+        named = {each: each for each in names if each not in positional}
+        try:
+            given = signature.bind(*first, *positional, **named).arguments
+        except TypeError:
+            continue
+        if all(given.get(each, each) == each for each in names):
+            return positional
+    raise TypeError(
+        f"the {role} of {name} takes ({', '.join(signature.parameters)}), which does not fit that "
+        f"effect: have it take ({', '.join([*first, *names])})"
+    )
+
+
+class EffectSignature:
+    """The types of one effect's parameters and of its result."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        whole, parameters = inspect.signature(function), _own_parameters(function)
+        self._name, self._signature = name, inspect.Signature(parameters)
+        self.context_name = next(iter(whole.parameters))
+        self.positional = [each.name for each in parameters if each.kind is each.POSITIONAL_ONLY]
+        what = f"the effect {name} cannot be stored"
+        hints = {p.name: resolved_hint(function, p.annotation, p.name, what) for p in parameters}
+        self._types = {
+            each: _Type(hint, f"the argument {each} of {name}") for each, hint in hints.items()
+        }
+        returns = resolved_hint(function, whole.return_annotation, "return", what)
+        self._result = _Type(returns, f"the result of {name}")
+        # A model gives every argument by name.
+        context = _Parameter(self.context_name, _Parameter.KEYWORD_ONLY, annotation=ToolContext)
+        named = (p.replace(kind=p.KEYWORD_ONLY, annotation=hints[p.name]) for p in parameters)
+        self.of_tool = inspect.Signature([context, *named])
+
+    def to_stored_args(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the arguments of a call, with the defaults, as JSON."""
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"the effect {self._name} was called wrongly: {error}") from None
+        bound.apply_defaults()
+        stored = {name: self._types[name].to_stored(each) for name, each in bound.arguments.items()}
+        what = f"what the effect {self._name} is given"
+        return dict(to_json_value(stored, what, MAX_EFFECT_SIZE))
+
+    def from_stored_args(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Return stored arguments as their types, or raise `TypeError` if they no longer fit."""
+        if stored.keys() != self._types.keys():
+            raise TypeError(
+                f"the effect {self._name} took ({', '.join(stored)}), and now takes "
+                f"({', '.join(self._types)})"
+            )
+        return {name: self._types[name].from_stored(each) for name, each in stored.items()}
+
+    def are_same_args(self, stored: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+        """Return whether two calls agree. As JSON, one set can have its items in any order."""
+        return stored == new or self.from_stored_args(stored) == self.from_stored_args(new)
+
+    def bind(
+        self, function: Callable[..., Any], ctx: object, stored: Mapping[str, Any]
+    ) -> Callable[[], Any]:
+        """Return the effect's function as one of no arguments."""
+        values = self.from_stored_args(stored)
+        args = [values.pop(name) for name in self.positional]
+        return functools.partial(function, ctx, *args, **values)
+
+    def to_stored_result(self, value: object) -> Any:
+        return self._result.to_stored(value)
+
+    def from_stored_result(self, stored: Any) -> Any:
+        return self._result.from_stored(stored)
+
+
+class _Type:
+    """One annotation. Errors call a value of it `what`."""
+
+    def __init__(self, hint: Any, what: str) -> None:
+        self._hint, self._what = hint, what
+        try:
+            self._adapter = None if hint in (Any, object) else pydantic.TypeAdapter[Any](hint)
+        except pydantic.PydanticUserError:
+            raise TypeError(
+                f"{what} has a type that is not JSON: use JSON types, dataclasses or pydantic "
+                "models, and pass other objects through ctx.deps"
+            ) from None
+
+    def to_stored(self, value: object) -> Any:
+        if self._adapter is None or self._is_plain(value):
+            return to_json_value(value, self._what, MAX_EFFECT_SIZE)
+        try:
+            checked = self._adapter.validate_python(value)
+            plain = self._adapter.dump_python(checked, mode="json", by_alias=True, round_trip=True)
+        except Exception as error:
+            raise self._misfit(error) from None
+        stored = to_json_value(plain, self._what, MAX_EFFECT_SIZE)
+        if self.from_stored(stored) != checked and _MASK in dumps(stored):
+            raise TypeError(
+                f"{self._what} holds a secret, which is never stored: pass it through ctx.deps"
+            )
+        return stored
+
+    def from_stored(self, stored: Any) -> Any:
+        if self._adapter is None or self._is_plain(stored):
+            return copy_json(stored)
+        try:
+            return self._adapter.validate_json(dumps(stored))
+        except Exception as error:
+            raise self._misfit(error) from None
+
+    def _is_plain(self, value: object) -> bool:
+        """pydantic's JSON refuses lone surrogates, and a plain value does not need it."""
+        return type(value) is self._hint and self._hint in (str, int, bool, type(None))
+
+    def _misfit(self, error: Exception) -> TypeError:
+        return TypeError(
+            f"{self._what} is not JSON of its annotated type ({explain_misfit(error)}): "
+            "correct the value or the annotation"
+        )
+
+
+def _own_parameters(effect: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Return an effect's parameters after its context. What a partial has filled in is not one."""
+    fixed = getattr(effect, "keywords", None) or ()
+    parameters = list(inspect.signature(effect).parameters.values())[1:]
+    return [parameter for parameter in parameters if parameter.name not in fixed]
+
+
+def _check_callable(function: Callable[..., Any], what: str) -> None:
+    if not callable(function):
+        raise TypeError(f"{what} must be a function, not {type(function).__name__}")
+    inner = innermost(function)
+    if inspect.isasyncgenfunction(inner) or inspect.isgeneratorfunction(inner):
+        raise TypeError(f"{what} is a generator, so to call it does nothing: have it return")

@@ -1,0 +1,234 @@
+"""Storing effects, and deciding which of them are kept and which are to be undone.
+
+Only a run's owner begins and ends its effects. What becomes of them afterwards is decided here, for
+a whole tree of runs at once, and in the transaction that stores the cause. So no crash can come
+between a failure or an Abort and the undos that it calls for.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from ..records._effects import EffectRow, describe_effects, given_up
+from ..records._errors import RunConflict
+from ..records._makers import ended_makers, makers_under
+from ..records._rows import RunRow
+from ..stores._store import Transaction
+from ._lookups import ancestors, existing, is_owned, stays, trees
+
+
+class EffectWrite(NamedTuple):
+    """An effect as its owner has it, with the times that only the store's clock can give."""
+
+    effect: EffectRow
+    # The seconds from now in which a request may still land, if that is to be set.
+    settles_in: float | None = None
+    # Whether its function was left behind, and still runs.
+    runs_on: bool = False
+
+
+class GiveUp(NamedTuple):
+    """A call or a step will not run again. With `also_done`, none of its effects is to stand."""
+
+    maker: str
+    also_done: bool
+    # Whether `maker` is a step that stands for all the calls and steps under it.
+    is_whole_step: bool = False
+
+
+class Keep(NamedTuple):
+    """The point of no return of a call or a workflow, with what that has come to so far.
+
+    A maker that runs again has stored effects from beyond this point, and those are not kept.
+    """
+
+    maker: str
+    keys: Collection[str]
+    children: Collection[str] = ()
+    steps: Collection[str] = ()
+
+
+def store_effects(
+    tx: Transaction, row: RunRow, writes: Iterable[EffectWrite]
+) -> tuple[RunRow, list[EffectRow]]:
+    """Store an owner's effects. Return them, and the run's row, which the caller is to store."""
+    stored: dict[str, EffectRow] = {}
+    for effect, settles_in, runs_on in writes:
+        if not effect.number and effect.key in stored:
+            effect = effect._replace(number=stored[effect.key].number)
+        elif not effect.number:
+            row = row._replace(effects_in_tree=row.effects_in_tree + 1)
+            effect = effect._replace(number=_count_in_ancestors(tx, row))
+        if settles_in is not None:
+            effect = effect._replace(settles_at=max(effect.settles_at, tx.now() + settles_in))
+        if runs_on:
+            effect = effect._replace(runs_until=tx.now() + row.lease)
+        if effect.status == "done":
+            row = row._replace(progress=row.progress + 1)
+        stored[effect.key] = effect
+    tx.put_effects(stored.values())
+    return row, list(stored.values())
+
+
+def _count_in_ancestors(tx: Transaction, row: RunRow) -> int:
+    """Count a new effect in the runs above, and return its number in the whole tree."""
+    for ancestor in list(ancestors(tx, row)):
+        tx.put_run(row := ancestor._replace(effects_in_tree=ancestor.effects_in_tree + 1))
+    return row.effects_in_tree
+
+
+def note_still_running(tx: Transaction, run_id: str, key: str, seconds: float) -> None:
+    """Say for how much longer an effect's function that was left behind counts as running."""
+    if (effect := tx.effect(run_id, key)) is not None:
+        tx.put_effects([effect._replace(runs_until=tx.now() + seconds if seconds else 0.0)])
+
+
+# Giving up and keeping. Each of these stores the rows that it changes, the run's own too.
+
+
+def give_up(tx: Transaction, row: RunRow, wanted: GiveUp) -> None:
+    """Make the undos due that the end of a call or a step calls for."""
+    makers = _makers_of(tx, row, wanted)
+    # A failure is held back until its undos are tried, and a Detach pauses both together.
+    undo_at = None if wanted.also_done else tx.now()
+    _give_up(tx, row, makers.__contains__, also_done=wanted.also_done, undo_at=undo_at)
+
+
+def give_up_run(tx: Transaction, row: RunRow, *, also_finished: bool) -> RunRow:
+    """Make the undos due that an Abort calls for, and return the run's row."""
+    finished = () if also_finished else ended_makers(tx.events(row.id))
+    _give_up(tx, row, lambda maker: maker not in finished, also_done=True, undo_at=tx.now())
+    return existing(tx, row.id)
+
+
+def _give_up(
+    tx: Transaction,
+    row: RunRow,
+    is_chosen: Callable[[str], bool],
+    *,
+    also_done: bool,
+    undo_at: float | None,
+) -> None:
+    # A nested run that still has an owner has yet to unwind. It has been told to abort, and makes
+    # its own undos due as it comes to rest.
+    nested = [each for each in _nested_under(tx, row, is_chosen) if not is_owned(tx, each)]
+
+    def change(effect: EffectRow) -> EffectRow:
+        if effect.run_id == row.id and not is_chosen(effect.maker):
+            return effect
+        return given_up(effect, also_done=also_done, undo_at=undo_at)
+
+    change_effects(tx, [row, *nested], change)
+
+
+def keep(tx: Transaction, row: RunRow, wanted: Keep) -> None:
+    """Keep the done effects that lie before a point of no return."""
+    events = tx.events(row.id)
+    earlier = ended_makers(events, before=wanted.maker) | makers_under(events, wanted.steps)
+    nested = _nested_under(tx, row, earlier.__contains__, wanted.children)
+
+    def change(effect: EffectRow) -> EffectRow:
+        is_chosen = effect.run_id != row.id or effect.maker in earlier or effect.key in wanted.keys
+        return _kept(effect) if is_chosen else effect
+
+    change_effects(tx, [row, *nested], change)
+
+
+def choose_for_rollback(tx: Transaction, row: RunRow, choice: str | None, *, is_over: bool) -> None:
+    """Apply what a caller has chosen for the effects of a run that is about to be rolled back."""
+    if not is_over and choice == "keep":
+        raise RunConflict(
+            f"run {row.id} is unfinished, so to keep its effects could leave them half done: "
+            "let it finish first, or roll it back with effects='undo'",
+            run_id=row.id,
+        )
+    if not (is_over and row.effects_in_tree) or choice == "undo":
+        return
+    rows = rows_with_effects(tx, [row])
+    if choice == "keep":
+        change_effects(tx, rows, _kept)
+    elif names := {each.name: None for each in _effects_in(tx, rows) if each.status == "done"}:
+        raise RunConflict(
+            f"run {row.id} has effects that stand ({', '.join(names)}): say what is to become of "
+            "them, as in runner.stop(run_id, Rollback(), effects='undo'), or 'keep'",
+            run_id=row.id,
+        )
+
+
+def _kept(effect: EffectRow) -> EffectRow:
+    return effect._replace(kept=True) if effect.status == "done" else effect
+
+
+def change_effects(
+    tx: Transaction, rows: Sequence[RunRow], change: Callable[[EffectRow], EffectRow]
+) -> None:
+    """Pass each effect of some runs through `change`, and bring their rows up to date."""
+    for run_id, before in tx.effects_of([row.id for row in rows]).items():
+        after = list(map(change, before))
+        tx.put_effects(new for new, old in zip(after, before, strict=True) if new != old)
+        due = [effect.undo_at for effect in after if effect.status == "undo_due"]
+        summary = len(due), min((at for at in due if at is not None), default=None)
+        if before and summary != ((row := existing(tx, run_id)).undos_due, row.undo_at):
+            tx.put_run(row._replace(undos_due=summary[0], undo_at=summary[1]))
+
+
+# Reading.
+
+
+def rows_with_effects(tx: Transaction, roots: Sequence[RunRow]) -> list[RunRow]:
+    """Return those runs of some trees that have effects in or under them."""
+    found = trees(tx, [row for row in roots if row.effects_in_tree]).values()
+    return [row for whole in found for row in whole if row.effects_in_tree]
+
+
+def read_effects(tx: Transaction, rows: Iterable[RunRow]) -> dict[str, list[EffectRow]]:
+    """Return the own effects of those of some runs that may have any."""
+    return tx.effects_of(ids) if (ids := [row.id for row in rows if row.effects_in_tree]) else {}
+
+
+def effects_of_maker(tx: Transaction, run_id: str, wanted: GiveUp) -> list[EffectRow]:
+    """Return the effects of a call or a step, with those of the runs that are nested under it."""
+    makers = _makers_of(tx, row := existing(tx, run_id), wanted)
+    effects = _effects_in(tx, [row, *_nested_under(tx, row, makers.__contains__)])
+    return [effect for effect in effects if effect.run_id != run_id or effect.maker in makers]
+
+
+def notice_after(tx: Transaction, rows: Sequence[RunRow], last: RunRow | None = None) -> str:
+    """Return what the run that follows `last` is to be told of effects, given its session's `rows`.
+
+    `last` is by default the latest run that is there to stay. Its history says nothing of the runs
+    after it. If it was aborted, the history shows results whose effects have since been undone.
+    """
+    last = last or max(filter(stays, rows), key=lambda row: row.turn, default=None)
+    told = [last.notice] if last else []
+    for row in sorted(rows, key=lambda row: row.turn):
+        if row.turn > (last.turn if last else 0):
+            what = "A turn that is not shown in this conversation had effects."
+        elif last and row.id == last.id and row.status == "aborted":
+            what = "The previous turn was aborted."
+        else:
+            continue
+        if text := describe_effects(_effects_in(tx, rows_with_effects(tx, [row]))):
+            told.append(f"[{what} What became of its effects, as data:] {text}")
+    return "\n".join(filter(None, told))
+
+
+def _effects_in(tx: Transaction, rows: Iterable[RunRow]) -> list[EffectRow]:
+    return [effect for effects in read_effects(tx, rows).values() for effect in effects]
+
+
+def _makers_of(tx: Transaction, row: RunRow, wanted: GiveUp) -> set[str]:
+    if wanted.is_whole_step:
+        return makers_under(tx.events(row.id), [wanted.maker])
+    return {wanted.maker}
+
+
+def _nested_under(
+    tx: Transaction, row: RunRow, is_chosen: Callable[[str], bool], also: Collection[str] = ()
+) -> list[RunRow]:
+    """Return the runs with effects under some of a run's calls, and under the children `also`."""
+    inside: dict[str, RunRow] = {}
+    for each in rows_with_effects(tx, [row])[1:]:  # Each comes before its own children.
+        is_chosen_child = each.parent_id == row.id and is_chosen(each.parent_call_id or "")
+        if is_chosen_child or each.id in also or each.parent_id in inside:
+            inside[each.id] = each
+    return list(inside.values())
