@@ -1,5 +1,7 @@
 """A small outside world with effects, for tests of what happens to them."""
 
+import math
+
 import trio
 
 from trioagent import NOT_DONE, EffectContext, NotDone, effect
@@ -39,8 +41,8 @@ class Shop:
         self.effects.append(made)
         return made
 
-    def hang_in(self, step):
-        self.troubles.setdefault(step, []).append(None)
+    def hang_in(self, step, seconds=math.inf):
+        self.troubles.setdefault(step, []).append(seconds)
 
     def fail_in(self, step, error=None, times=1):
         self.troubles.setdefault(step, []).extend([error or ConnectionError("lost")] * times)
@@ -52,10 +54,10 @@ class Shop:
         if not quietly:
             self.log.append(step)
         if self.troubles.get(step):
-            if (error := self.troubles[step].pop(0)) is not None:
-                raise error
+            if isinstance(trouble := self.troubles[step].pop(0), Exception):
+                raise trouble
             self._hung.release()
-            await trio.sleep_forever()
+            await trio.sleep(trouble)
 
 
 def statuses(record):

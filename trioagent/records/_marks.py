@@ -35,7 +35,8 @@ def mark_of(row: RunRow) -> str | None:
     if not (row.questions or row.undos_due):
         return name
     # A stop and a handover go first. Either is soon dealt with, and the other mark then comes back.
-    if (name and row.status in LIVE) or isinstance(row.reason, Handover):
+    is_handed_over = isinstance(row.reason, Handover) and row.parent_id is None
+    if is_handed_over or (name and row.status in LIVE):
         return name
     if row.answers and row.status in LIVE:
         return ANSWERED

@@ -222,7 +222,7 @@ class Supervisor:
             with run.undoer.until_handed_over(shield=True) as limit:
                 await try_due_undos(run)
             if limit.cancelled_caught:  # This worker is leaving, and another is to do the rest.
-                journal.batch.leaves_stopping = True
+                journal.batch.leaves_stopping, run.abort_heeded = True, run.reason
                 await journal.flush()
             if limit.cancelled_caught or journal.failure is not None:
                 return

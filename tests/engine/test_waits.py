@@ -1,0 +1,493 @@
+"""Sleeps, questions with deadlines, and answers from any process."""
+
+import datetime
+import math
+import uuid
+
+import pydantic
+import pytest
+import trio
+
+from tests.support.basics import Gate, finish, receipts, results, scripted, until
+from tests.support.shop import Shop
+from trioagent import (
+    Abort,
+    AgentTool,
+    BadAnswer,
+    Decline,
+    Deferred,
+    Detach,
+    Expired,
+    Handover,
+    MemoryStore,
+    Parallel,
+    Question,
+    Resting,
+    RunIncompatible,
+    Runner,
+    SessionBusy,
+    ToolContext,
+    Workflow,
+    current_stop_reason,
+    tool,
+)
+from trioagent.testing import call
+
+DAY = 86400
+
+
+def agent_of(*bodies, name="agent", **options):
+    """An agent that makes one call for each of `bodies` side by side, which runs `body(ctx)`."""
+
+    def as_tool(body, number):
+        async def work(ctx: ToolContext):
+            return await body(ctx)
+
+        return tool(work, name=f"work{number}", **options)
+
+    tools = [as_tool(body, number) for number, body in enumerate(bodies)]
+    return scripted([call(each.name) for each in tools], "done", tools=tools, name=name)
+
+
+def nested(agent):
+    return scripted(call(agent.name, request="go"), "done", tools=[AgentTool(agent)], name="outer")
+
+
+async def values(runner, run_id):
+    return [each.error_code or each.value for each in await results(runner, run_id)]
+
+
+# Sleeping.
+
+
+async def test_a_short_sleep_stays_in_place(autojump_clock):
+    attempts = []
+
+    async def nap(ctx):
+        attempts.append(ctx.attempt)
+        await ctx.sleep(5)
+        return trio.current_time()
+
+    async with Runner(agent_of(nap)) as runner:
+        record = await runner.run("go")
+        [woke_at] = await values(runner, record.id)
+    assert (record.status, attempts) == ("completed", [1])
+    assert 5 <= woke_at < 5.01
+
+
+@pytest.mark.parametrize("wrap", [lambda agent: agent, nested, lambda a: Parallel("all", [a])])
+async def test_a_long_sleep_rests_and_ends_once_at_its_time(wrap, autojump_clock):
+    shop, log = Shop(), []
+    hold = shop.effect("hold")
+
+    async def nap(ctx):
+        ctx.add_cleanup(lambda: log.append("cleanup"))
+        await hold(ctx)
+        try:
+            await ctx.sleep(30 * DAY)
+        finally:
+            log.append(current_stop_reason())
+        log.append(trio.current_time())
+
+    async with Runner(wrap(agent_of(nap, timeout=60)), effects=[hold]) as runner:
+        record = await runner.run("go", session="s")
+        assert (record.status, record.questions) == ("waiting", ())
+        assert [status for _, status in receipts(record)] == ["deferred"]
+        ahead = record.wakes_at - datetime.datetime.now(datetime.UTC)
+        assert ahead.total_seconds() == pytest.approx(30 * DAY, abs=600)
+        assert log == [Detach("it waits for an answer"), "cleanup"]
+        with pytest.raises(SessionBusy, match="sleeps"):
+            await runner.run("Hello?", session="s")
+        await trio.sleep(30 * DAY - 1)
+        assert await runner.recover() == []
+        assert (await finish(runner, record.id)).wakes_at == record.wakes_at
+        assert len(log) == 2
+        with trio.move_on_after(DAY):
+            await runner.work()
+        record = await runner.get(record.id)
+    assert (record.status, record.wakes_at, shop.log) == ("completed", None, ["hold"])
+    assert len(log) == 5
+    assert 30 * DAY <= log[3] < 30 * DAY + 0.01
+
+
+async def test_a_stop_does_not_move_a_deadline(autojump_clock):
+    async def nap(ctx):
+        await ctx.sleep(4)
+        return trio.current_time()
+
+    async with Runner(agent_of(nap)) as runner:
+        async with runner.start("go") as run:
+            await trio.sleep(3)
+        await finish(runner, run.id)
+        assert await values(runner, run.id) == [pytest.approx(4, abs=0.01)]
+
+
+@pytest.mark.parametrize("place", ["message", "branch", "tool", "child of the same call"])
+async def test_a_wait_goes_on_while_its_siblings_run(place, autojump_clock):
+    times = []
+
+    async def nap(ctx):
+        await ctx.sleep(100)
+        times.append(trio.current_time())
+
+    async def toil(ctx):
+        await trio.sleep(1000)
+
+    async def run_child(body, name):
+        async with Runner(agent_of(body, name=name)) as inner:
+            await inner.run("go")
+
+    async def both(ctx):
+        async with trio.open_nursery() as nursery:
+            if place == "tool":
+                nursery.start_soon(nap, ctx)
+            else:
+                nursery.start_soon(run_child, nap, "one")
+            nursery.start_soon(run_child, toil, "two")
+
+    agent = {
+        "message": agent_of(nap, toil),
+        "branch": Parallel("all", [agent_of(nap, name="one"), agent_of(toil, name="two")]),
+    }.get(place, agent_of(both))
+    async with Runner(agent) as runner:
+        assert (await runner.run("go")).status == "completed"
+    assert times == [pytest.approx(100, abs=0.01)]
+
+
+@pytest.mark.parametrize("place", ["tool", "child", "background", "workflow"])
+async def test_nothing_rests_while_an_effect_is_running(place, autojump_clock):
+    shop = Shop()
+    pay = shop.effect("pay")
+    shop.hang_in("pay", 50)
+
+    def ask(ctx):
+        return ctx.ask("ok?")
+
+    async def ask_in_child(ctx):
+        async with Runner(agent_of(ask, name="child")) as inner:
+            await inner.run("go")
+
+    async def both(ctx):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(ask_in_child if place == "child" else ask, ctx)
+            await pay(ctx)
+            await pay.keyed("second")(ctx)
+
+    agent = Workflow("flow", both) if place == "workflow" else agent_of(both)
+    if place == "background":
+        tools = [tool(pay, background=True), *agent_of(ask).tools]
+        agent = scripted(call("pay"), call("work0"), "done", tools=tools)
+    async with Runner(agent, effects=[pay]) as runner:
+        record = await runner.run("go")
+    assert (record.status, len(record.questions)) == ("waiting", 1)
+    assert [each.status for each in record.effects] == ["done"] * (1 + (place != "background"))
+
+
+async def test_a_background_tool_can_wait(autojump_clock):
+    async def nap(ctx):
+        await ctx.sleep(DAY)
+        return "awake"
+
+    agent = agent_of(nap, background=True)
+    async with Runner(agent) as runner:
+        record = await runner.run("go")
+        assert record.status == "waiting"
+        await trio.sleep(DAY + 1)
+        assert [each.status for each in await runner.recover()] == ["completed"]
+    assert agent.model.requests[-1].messages[-1].value == "awake"
+
+
+async def test_a_stopped_run_is_not_woken(autojump_clock):
+    async with Runner(agent_of(lambda ctx: ctx.sleep(DAY))) as runner:
+        record = await runner.stop((await runner.run("go")).id, Abort())
+        await trio.sleep(2 * DAY)
+        assert (record.wakes_at, await runner.recover()) == (None, [])
+
+
+async def test_a_cancel_of_work_hands_its_runs_over(autojump_clock):
+    gate, store = Gate(), MemoryStore()
+
+    async def nap(ctx):
+        await ctx.sleep(10)
+        await gate.tool(ctx)
+
+    async with Runner(agent_of(nap), store=store) as runner:
+        records = [await runner.run("go") for _ in range(3)]
+        with trio.move_on_after(60):
+            await runner.work(limit=2)
+        stopped = [await runner.get(each.id) for each in records]
+        assert sorted(each.status for each in stopped) == ["detached", "detached", "waiting"]
+        assert all(isinstance(each.reason, Handover | None) for each in stopped)
+        gate.open()
+        with trio.move_on_after(60):
+            await runner.work(limit=2)
+        assert len(await runner.runs(status="completed")) == 3
+
+
+# Asking.
+
+
+@pytest.mark.parametrize("wrap", [lambda agent: agent, nested])
+async def test_questions_are_answered_by_id_in_any_order_with_no_agent(wrap, store):
+    got = {}
+
+    async def ask(ctx):
+        async def one(key):
+            got[key] = await ctx.ask({"about": key}, key=key)
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(one, "a")
+            nursery.start_soon(one, "b")
+
+    async with (
+        Runner(wrap(agent_of(ask)), store=store) as runner,
+        Runner(None, store=store) as bare,
+    ):
+        record = await runner.run("go")
+        ids = {question.details["about"]: question.id for question in record.questions}
+        with pytest.raises(BadAnswer, match="no open question 'nope'"):
+            await bare.answer(record.id, {ids["b"]: 2, "nope": 1})
+        assert [each.id for each in (await bare.answer(record.id, {ids["b"]: 2})).questions] == [
+            ids["a"]
+        ]
+        for again in (
+            bare.answer(record.id, {ids["b"]: 3}),
+            finish(runner, record.id, answers={ids["b"]: 3}),
+        ):
+            with pytest.raises(BadAnswer, match="already answered"):
+                await again
+        [record] = await runner.recover()
+        assert (record.status, got, await runner.recover()) == ("waiting", {"b": 2}, [])
+        record = await finish(runner, record.id, answers={ids["a"]: Decline("too dear")})
+        with pytest.raises(BadAnswer, match="completed"):
+            await bare.answer(record.id, {ids["a"]: 1})
+    assert got == {"a": Decline("too dear"), "b": 2}
+    assert not got["a"]
+
+
+@pytest.mark.parametrize("kind", ["ask", "confirm", "result"])
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_a_live_run_takes_an_answer_at_once(kind, is_nested, store):
+    gate, answered = Gate(), trio.Event()
+
+    @tool(confirm=kind == "confirm")
+    async def wait(ctx: ToolContext):
+        if kind == "result":
+            return Deferred()
+        return kind == "confirm" or await ctx.ask("ok?")
+
+    agent = scripted([call("wait"), call("gate")], "done", tools=[wait, gate.tool])
+    async with Runner(nested(agent) if is_nested else agent, store=store) as runner:
+        async with runner.start("go") as run:
+            await gate.entered()
+            asker = (await runner.runs())[-1].id
+            async for event in runner.events(asker):
+                if isinstance(event, Question):
+                    await runner.answer(run.id, {event.id: True})
+                elif getattr(event, "value", None) is True and hasattr(event, "error_code"):
+                    answered.set()
+                    gate.open()
+            assert (await run.wait()).status == "completed"
+    assert answered.is_set()
+    assert len(gate.attempts) == 1
+
+
+async def test_an_answer_that_comes_while_the_call_unwinds_is_not_lost():
+    async def ask(ctx):
+        async def answer():
+            if ctx.attempt == 1:
+                [question] = (await runner.get(ctx.run_id)).questions
+                await runner.answer(ctx.run_id, {question.id: "yes"})
+
+        ctx.add_cleanup(answer)
+        return await ctx.ask("ok?")
+
+    async with Runner(agent_of(ask)) as runner:
+        assert await values(runner, (await runner.run("go")).id) == ["yes"]
+
+
+async def test_an_answer_to_a_child_that_is_held_back_comes_up_with_its_question():
+    gate = Gate()
+    child = agent_of(confirmed, name="child", confirm=True)
+
+    async def both(ctx):
+        async with Runner(child) as one, Runner(agent_of(gate.tool, name="other")) as two:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(one.run, "go")
+                nursery.start_soon(two.run, "go")
+
+    async with Runner(agent_of(both)) as runner, runner.start("go") as run:
+        await trio.testing.wait_all_tasks_blocked()
+        [waiting] = await runner.runs(status="waiting")
+        await runner.answer(run.id, {waiting.questions[0].id: True})
+        gate.open()
+        assert (await run.wait()).status == "completed"
+
+
+async def ask_with_limit(ctx):
+    try:
+        return await ctx.ask("ok?", timeout=60)
+    except Expired:
+        return "EXPIRED"
+
+
+async def defer_with_limit(ctx):
+    return Deferred(timeout=60)
+
+
+async def confirmed(ctx):
+    return True
+
+
+@pytest.mark.parametrize(
+    "agent",
+    [
+        agent_of(ask_with_limit),
+        agent_of(defer_with_limit),
+        agent_of(confirmed, confirm=True, confirm_timeout=60),
+    ],
+)
+@pytest.mark.parametrize("wrap", [lambda agent: agent, nested])
+@pytest.mark.parametrize("by", ["answer", "resume"])
+@pytest.mark.parametrize("is_late", [False, True])
+async def test_of_an_answer_and_an_expiry_exactly_one_counts(
+    agent, wrap, by, is_late, autojump_clock
+):
+    async with Runner(wrap(agent)) as runner:
+        record = await runner.run("go")
+        answers = {record.questions[0].id: True}
+        await trio.sleep(60.001 if is_late else 59.999)
+        give = (
+            runner.answer(record.id, answers)
+            if by == "answer"
+            else finish(runner, record.id, answers=answers)
+        )
+        if is_late:
+            with pytest.raises(BadAnswer, match="expired"):
+                await give
+        else:
+            await give
+        await trio.sleep(DAY)
+        await runner.recover()
+        assert await values(runner, (await runner.runs())[-1].id) == [
+            "EXPIRED" if is_late else True
+        ]
+
+
+@pytest.mark.parametrize("agent", [agent_of(confirmed, confirm=True), agent_of(defer_with_limit)])
+async def test_a_decline_tells_the_model_why(agent):
+    async with Runner(agent) as runner:
+        record = await runner.run("go")
+        [question] = record.questions
+        assert question.id == question.call_id
+        await finish(runner, record.id, answers={question.id: Decline("over the budget")})
+        [result] = await results(runner, record.id)
+    assert result.error_code == "DECLINED"
+    assert result.value.endswith("over the budget")
+
+
+def refunding(default, refunded):
+    @tool(confirm=True)
+    async def refund(
+        cents: int,
+        currency: str = default,
+        reference: str = pydantic.Field(default_factory=lambda: uuid.uuid4().hex),
+    ):
+        refunded.append((cents, currency))
+
+    return scripted(call("refund", cents=900), "done", tools=[refund])
+
+
+@pytest.mark.parametrize("wrap", [lambda agent: agent, nested])
+async def test_a_confirmation_holds_only_for_the_arguments_that_were_shown(wrap, store):
+    refunded = []
+    async with Runner(wrap(refunding("EUR", refunded)), store=store) as runner:
+        record = await runner.run("go")
+    [question] = record.questions
+    assert (question.args, question.full_args) == (
+        {"cents": 900},
+        {"cents": 900, "currency": "EUR"},
+    )
+    async with Runner(wrap(refunding("JPY", refunded)), store=store) as runner:
+        record = await finish(runner, record.id, answers={question.id: True})
+        assert (refunded, record.questions[0].full_args["currency"]) == ([], "JPY")
+        assert (await finish(runner, record.id)).status == "waiting"
+        await finish(runner, record.id, answers={question.id: True})
+    assert refunded == [(900, "JPY")]
+
+
+async def test_an_answer_does_not_count_for_other_details():
+    store = MemoryStore()
+    async with Runner(agent_of(lambda ctx: ctx.ask("900 EUR?")), store=store) as runner:
+        record = await runner.run("go")
+        await runner.answer(record.id, {record.questions[0].id: True})
+        async with Runner(agent_of(lambda ctx: ctx.ask("900 JPY?")), store=store) as deployed:
+            with pytest.raises(RunIncompatible, match=r"EUR.*JPY"):
+                await finish(deployed, record.id)
+        await finish(runner, record.id)
+        assert await values(runner, record.id) == [True]
+
+
+async def test_a_wait_that_the_tool_has_left_ends_with_its_call(autojump_clock):
+    async def impatient(ctx):
+        with trio.move_on_after(1):
+            await ctx.sleep(3)
+
+    async with Runner(agent_of(impatient)) as runner:
+        record = await runner.run("go")
+    assert (record.status, record.wakes_at, trio.current_time()) == ("completed", None, 1)
+
+
+async def test_a_workflow_waits_and_is_not_run_again_until_it_can_go_on(autojump_clock):
+    passes = []
+
+    async def flow(ctx):
+        passes.append(1)
+        await ctx.run(scripted("one", name="first"))
+        await ctx.sleep(DAY)
+        return await ctx.ask("and now?")
+
+    async with Runner(Workflow("flow", flow)) as runner:
+        async with runner.start("go") as run:
+            await until(run, Resting)
+            await run.wait()
+        await finish(runner, run.id)
+        await trio.sleep(DAY + 1)
+        [record] = await runner.recover()
+        [question] = record.questions
+        record = await finish(runner, run.id, answers={question.id: "stop"})
+    assert (question.tool, record.text, len(passes)) == ("flow", "stop", 3)
+
+
+async def twice(ctx):
+    await ctx.sleep(0)
+    await ctx.sleep(0)
+
+
+@pytest.mark.parametrize(
+    ("body", "options", "error"),
+    [
+        (lambda ctx: ctx.sleep(-1), {}, "from 0 seconds"),
+        (lambda ctx: ctx.sleep(math.nan), {}, "not nan"),
+        (lambda ctx: ctx.sleep(math.inf), {}, "100 years"),
+        (lambda ctx: ctx.sleep("5"), {}, "number of seconds"),
+        (lambda ctx: ctx.ask("ok?", timeout=-1), {}, "timeout of a question"),
+        (lambda ctx: ctx.ask(object()), {}, "not JSON"),
+        (lambda ctx: ctx.ask("ok?", key=1), {}, "must be a string"),
+        (lambda ctx: Deferred(timeout=math.nan), {}, "timeout of a Deferred"),
+        (twice, {}, "key=label"),
+        (lambda ctx: ctx.sleep(1), {"replay": False}, "replay=False"),
+    ],
+)
+async def test_a_wrong_wait_is_refused(body, options, error):
+    async with Runner(agent_of(body, **options)) as runner:
+        [result] = await results(runner, (await runner.run("go")).id)
+    assert result.error_code == "TOOL_ERROR"
+    assert error in result.value
+
+
+def test_a_wrong_confirm_timeout_is_refused():
+    with pytest.raises(ValueError, match="confirm=True"):
+        tool(confirmed, confirm_timeout=5)
+    with pytest.raises(ValueError, match="confirm_timeout"):
+        tool(confirmed, confirm=True, confirm_timeout=-5)
