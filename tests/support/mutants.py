@@ -29,7 +29,7 @@ from trioagent.stopping import _scope
 from trioagent.transactions import _claims, _fence, _pasts, _stops
 
 Attempt, Conversation = _attempt.Attempt, _conversation.Conversation
-Journal, Supervisor, Toolbox = _journal.Journal, _supervisor.Supervisor, _toolbox.Toolbox
+Journal, Supervisor = _journal.Journal, _supervisor.Supervisor
 
 
 class Mutant(NamedTuple):
@@ -75,7 +75,7 @@ MUTANTS = [
     Mutant(3, "the model is asked without a look for a stop", _asking._generate,
            "step.check_may_begin_more()", "await __import__('trio').lowlevel.cancel_shielded_checkpoint()"),
     Mutant(4, "a stored Abort loses to the owner's ending", _lifecycle.conclude,
-           "ending = _weigh_stored_stop(row, write.ending)", 'ending, row = (_weigh_stored_stop(row, write.ending), row) if row.handler else (write.ending, row._replace(status="running" if row.status == "stopping" else row.status))'),
+           "ending = weigh_stored_stop(row, write.ending)", 'ending, row = (weigh_stored_stop(row, write.ending), row) if row.handler else (write.ending, row._replace(status="running" if row.status == "stopping" else row.status))'),
     Mutant(4, "an Abort after the Detach is stored is ignored", _live_run.LiveRun.late_abort_is_due,
            "isinstance(reason := self.reason, Abort)", "(reason := False)"),
     Mutant(4, "the first reason stays, however weak", _scope.StopScope._adopt,
@@ -93,7 +93,7 @@ MUTANTS = [
     Mutant(6, "a result leaves the call's child resumable", _fence.append,
            "if batch.ended_calls else", "if False else"),
     Mutant(6, "a plain cancel gives the tools no reason", Supervisor._cancel_landed,
-           "run.scope.stop(run.settings.plain_cancel)", "run.stop_scopes.append(s := __import__('trioagent').StopScope()); s.stop(run.settings.plain_cancel)"),
+           "run.scope.stop(run.plain_cancel)", "run.stop_scopes.append(s := __import__('trioagent').StopScope()); s.stop(run.plain_cancel)"),
     Mutant(4, "a run ignores the reasons of the scopes around it", Supervisor._watch_scopes,
            "scopes_in(blocks_from(self.run.scope))", "[self.run.scope]"),
     Mutant(5, "a resumed call starts a new child", _child_runs.ChildRuns.next_id,
@@ -134,18 +134,18 @@ MUTANTS = [
 COMPOSED_MUTANTS = [
     Mutant(3, "a call is made without asking", _calls._ready_or_dealt_with,
            "elif plan.asks_first:", "elif False:"),
-    Mutant(3, "a no is taken for a yes", Toolbox.plan_stored,
+    Mutant(3, "a no is taken for a yes", _toolbox._as_answered,
            "not answer.value", "answer.value is None"),
     Mutant(3, "one answer unblocks every call", _questions.Questions.add,
-           "self.waiting_calls.discard(question.under or call_id)", "self.waiting_calls.clear(); self.answered.update((i, AnsweredQuestion(q, True)) for i, q in self.open.items() if i != call_id)"),
-    Mutant(2, "a deferred call is made again with its answer", Toolbox.plan_stored,
-           'answer.question.kind == "result"', "False"),
-    Mutant(9, "a deferred call loses its state change", Toolbox.plan_stored,
-           "SkippedCall(answer.value, None, change_of(answer.question))", "SkippedCall(answer.value, None)"),
-    Mutant(1, "an answer to one question of a child closes them all", _questions.Questions._close,
-           "*self._nested.pop(call_id, ())", "*(each for ids in self._nested.values() for each in ids)"),
-    Mutant(2, "an answer does not reach the nested run", _admission._Admission._answers,
-           "if parent", "if False"),
+           "self._wake(holder_of_wait(wait))", "self.waiting.clear(); self.ended.update((i, EndedWait(q, _answer(q, True))) for i, q in self.open.items())"),
+    Mutant(2, "a deferred call is made again with its answer", _toolbox._as_answered,
+           'asked.kind == "result"', "False"),
+    Mutant(9, "a deferred call loses its state change", _toolbox._as_answered,
+           ", change_of(asked))", ")"),
+    Mutant(1, "an answer to one question of a child closes them all", _questions.Questions.add,
+           "self._wake(holder_of_wait(wait))", "self._wake(holder_of_wait(wait)); self._close([wait.under])"),
+    Mutant(2, "an answer does not reach the nested run", _claims._take_over,
+           "[*wanted.ends]", "[] if row.parent_id else [*wanted.ends]; row = row._replace(answers=())"),
     Mutant(2, "a finished step is taken again", _driver._take,
            "if step.outcome is not None:", "step.outcome = None\n    if False:"),
     Mutant(5, "a branch is shown what its siblings said before", Conversation.fork,
