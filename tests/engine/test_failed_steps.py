@@ -155,6 +155,27 @@ async def test_a_step_can_time_out_or_fail_before_its_start(autojump_clock):
             assert (await runner.run("go")).text == error
 
 
+async def test_a_step_that_fails_after_a_transfer_stays_failed_and_can_be_imported():
+    passes = []
+
+    async def flow(ctx):
+        first = scripted(
+            call("transfer_to_agent", agent_name="inner"), sub_agents=[failing_after()]
+        )
+        passes.append((await ctx.run(first, "try it", on_error="return")).error)
+        await ctx.sleep(0)
+        return await ctx.ask("and now?", timeout=1000)
+
+    async with Runner(Workflow("flow", flow)) as runner, Runner(None, app="flow") as elsewhere:
+        record = await runner.run("go", session="s")
+        await finish(runner, record.id, answers={record.questions[0].id: "stop"})
+        session = await runner.session("s")
+        await elsewhere.import_session(session)
+        assert await elsewhere.session("s") == session
+        assert [each.status for each in await elsewhere.runs()] == ["completed"]
+    assert passes == ["ModelError: the model is away"] * 2
+
+
 async def test_a_limit_of_the_run_is_no_failure_of_a_step():
     async def flow(ctx):
         while True:

@@ -315,6 +315,19 @@ async def test_a_new_message_undoes_only_the_calls_with_no_result(is_live, store
     assert isinstance(first_request.messages[-2], EffectNotice)
 
 
+async def test_a_rollback_during_a_new_messages_abort_undoes_the_rest(autojump_clock):
+    shop, gate = Shop(), Gate()
+    shop.hang_in("undo last", 5)
+    async with Runner(tree_of(shop, gate), effects=shop.effects, busy="interrupt") as runner:
+        async with runner.start("go", session="s") as run:
+            await gate.entered()
+            async with runner.start("Hello?", session="s") as later:
+                await shop.hung()
+                later.stop(Abort())
+                run.stop(Rollback())
+    assert (run.record.status, shop.standing) == ("rolled_back", {})
+
+
 @pytest.mark.parametrize(("choice", "words"), [("undo", "were undone: a"), ("keep", "stand: a")])
 async def test_the_rollback_of_a_completed_run_needs_a_choice(choice, words, store):
     shop = Shop()

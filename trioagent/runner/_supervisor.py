@@ -236,6 +236,11 @@ class Supervisor:
             assert reason is not None
             journal.end(LastWrite(Stopped(reason), self._stopped_at))
             await journal.flush()
+        # A Rollback that has come meanwhile undoes more than the Abort of a new message did.
+        row = journal.row
+        if row.effects_in_tree and row.is_interrupted and row.status == "rolled_back":
+            with run.undoer.until_handed_over(shield=True):
+                await try_due_undos(run)
 
     @property
     def _undoes_its_own(self) -> bool:

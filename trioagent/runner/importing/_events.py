@@ -18,7 +18,7 @@ from ...records._parts import ModelPart, ToolCall, to_parts
 from ...records._request import ModelReply
 from ...records._state import is_stored
 from ...records._values import to_json_value, to_name
-from ...tools._context import to_imported_change
+from ...tools._context import check_seconds, to_imported_change
 
 # The year 10000, which no `datetime` holds.
 _END_OF_TIME = 253_402_300_800
@@ -91,10 +91,12 @@ def _usage(usage: Usage, what: str) -> Usage:
 _TYPES: dict[object, Any] = {kind: kind for kind in (str, int, bool, Usage, str | None, int | None)}
 _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     **dict.fromkeys(("run_id", "author"), to_name),
-    **dict.fromkeys(("value", "updates", "args", "details", "output", "shared"), to_json_value),
+    **dict.fromkeys(("value", "updates", "details", "output", "shared"), to_json_value),
+    **dict.fromkeys(("args", "full_args"), to_json_value),
     "call_id": _call_id,
-    "timestamp": _timestamp,
+    **dict.fromkeys(("timestamp", "deadline"), _timestamp),
+    "timeout": lambda seconds, what: seconds and check_seconds(seconds, what),
     "state_delta": _state_delta,
-    "removed_keys": _keys,
+    **dict.fromkeys(("removed_keys", "waits"), _keys),
     "usage": _usage,
 }

@@ -17,6 +17,7 @@ from ...records._events import (
     ToolReport,
     ToolResult,
 )
+from ...records._questions import holder_of_wait, is_awaited
 
 # What an outcome says of its tool. Any other error code leaves that unknown.
 _RECEIPTS: dict[str | None, ReceiptStatus] = {
@@ -58,16 +59,22 @@ class ImportedCalls:
             self._put(CallRow(receipt, "open", message.author, message.branch), "unknown")
 
     def _ask(self, question: Question) -> None:
-        if (row := self.unfinished.get(question.under or question.call_id)) is None:
+        if not self._has_holder(question):
             raise ValueError("it asks about no open call")
-        self._asked[question.call_id] = question
+        self._asked[question.id] = question
         if question.kind == "confirm" and question.under is None:
-            self._put(row, "not_started")
+            self._put(self.unfinished[question.call_id], "not_started")
+
+    def _has_holder(self, question: Question) -> bool:
+        may_be_a_workflows = is_awaited(question) and question.kind == "input"
+        return may_be_a_workflows or holder_of_wait(question) in self.unfinished
 
     def _answer(self, answer: Answer) -> None:
-        question = self._asked.pop(answer.call_id, None)
-        if question is None or (question.under or question.call_id) not in self.unfinished:
+        question = self._asked.pop(answer.id, None)
+        if question is None or not self._has_holder(question):
             raise ValueError("it answers no open question")
+        if answer.declined is not None:
+            self._declined.add(answer.call_id)
         if question.kind == "confirm" and question.under is None:
             if answer.value is True:
                 self._put(self.unfinished[answer.call_id], "unknown")

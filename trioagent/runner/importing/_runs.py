@@ -26,6 +26,7 @@ from ...records._events import (
     ToolResult,
     UserMessage,
     is_top_level,
+    is_under,
 )
 from ...records._history import ROOT_PATH, History
 from ...records._lifecycle import RESUMABLE
@@ -124,8 +125,15 @@ class _ImportedRun:
         if isinstance(event, Summary):
             self._check_summary(event)
         elif isinstance(event, AgentStarted | AgentEnded):
-            if isinstance(self._steps.get(event.path), (AgentEnded, type(event))):
+            # A step that has transferred ends once more, if the next one fails in its place.
+            has_failed = isinstance(event, AgentEnded) and event.error is not None
+            if (
+                isinstance(self._steps.get(event.path), (AgentEnded, type(event)))
+                and not has_failed
+            ):
                 raise ValueError(f"the step {event.path} is taken a second time")
+            if has_failed:  # It ends the steps under it too.
+                self._steps = {k: v for k, v in self._steps.items() if not is_under(k, event.path)}
             self._steps[event.path] = event
         if isinstance(event, ModelMessage):
             reply_to = self._seqs.get(event.reply_to, self.row.last_seq)
