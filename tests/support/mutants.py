@@ -26,7 +26,7 @@ from trioagent.records import _calls as _receipts
 from trioagent.records import _conversation, _history, _lifecycle, _questions, _rows
 from trioagent.runner import _admission, _supervisor
 from trioagent.stopping import _scope
-from trioagent.transactions import _claims, _fence, _pasts, _stops
+from trioagent.transactions import _answers, _claims, _fence, _pasts, _stops
 
 Attempt, Conversation = _attempt.Attempt, _conversation.Conversation
 Journal, Supervisor = _journal.Journal, _supervisor.Supervisor
@@ -38,14 +38,23 @@ class Mutant(NamedTuple):
     function: object
     old: str
     new: str
+    # A second function with its two texts, where the runtime guards against a fault twice.
+    also: tuple[object, str, str] | None = None
 
     @contextlib.contextmanager
     def planted(self):
-        function = getattr(self.function, "fget", self.function)
+        with contextlib.ExitStack() as stack:
+            for rewrite in filter(None, [(self.function, self.old, self.new), self.also]):
+                stack.enter_context(self._rewritten(*rewrite))
+            yield
+
+    @contextlib.contextmanager
+    def _rewritten(self, function, old, new):
+        function = getattr(function, "fget", function)
         source = textwrap.dedent(inspect.getsource(function))
-        assert source.count(self.old) == 1, f"the code has changed under the mutant {self.name!r}"
+        assert source.count(old) == 1, f"the code has changed under the mutant {self.name!r}"
         # It is compiled inside a class, so that a bare `super()` has the cell that it needs.
-        source = "class Around:\n" + textwrap.indent(source.replace(self.old, self.new), "    ")
+        source = "class Around:\n" + textwrap.indent(source.replace(old, new), "    ")
         code = compile(source, "<mutant>", "exec")
         for name in ("Around", function.__name__):
             [code] = [c for c in code.co_consts if getattr(c, "co_name", "") == name]
@@ -144,8 +153,9 @@ COMPOSED_MUTANTS = [
            ", change_of(asked))", ")"),
     Mutant(1, "an answer to one question of a child closes them all", _questions.Questions.add,
            "self._wake(holder_of_wait(wait))", "self._wake(holder_of_wait(wait)); self._close([wait.under])"),
-    Mutant(2, "an answer does not reach the nested run", _claims._take_over,
-           "[*wanted.ends]", "[] if row.parent_id else [*wanted.ends]; row = row._replace(answers=())"),
+    Mutant(2, "an answer does not reach the nested run", _admission._Admission._ends_of_waits,
+           "if self._parent is not None:", "if False:",
+           also=(_answers.post, "for row in rows:", "for row in [row for row in rows if not row.parent_id]:")),
     Mutant(2, "a finished step is taken again", _driver._take,
            "if step.outcome is not None:", "step.outcome = None\n    if False:"),
     Mutant(5, "a branch is shown what its siblings said before", Conversation.fork,
