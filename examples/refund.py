@@ -1,8 +1,8 @@
-"""An abort handler that refunds exactly the payments that completed."""
+"""An Abort refunds each payment, even one that it has cut off, and the handler notes the sum."""
 
 import trio
 
-from trioagent import Abort, AbortContext, Agent, Runner, ToolContext, ToolResult, stop_after
+from trioagent import Abort, AbortContext, Agent, EffectContext, Runner, effect, stop_after
 from trioagent.testing import ScriptedModel, call
 
 
@@ -13,18 +13,22 @@ class Bank:
         self.payments: dict[str, int] = {}
 
 
-async def pay(what: str, cents: int, ctx: ToolContext) -> int:
+@effect
+async def pay(ctx: EffectContext, what: str, cents: int) -> str:
     """Pay for a part of the trip."""
-    await trio.sleep(60 if what == "hotel" else 0)
-    ctx.deps.payments[ctx.call_id] = cents
-    return cents
+    ctx.deps.payments[ctx.key] = cents
+    await trio.sleep(60 if what == "hotel" else 0)  # The money has gone, and the answer is slow.
+    return "paid"
 
 
-async def refund(state: dict, ctx: AbortContext) -> dict:
-    paid = [e for e in ctx.events if isinstance(e, ToolResult) and e.error_code is None]
-    for result in paid:
-        ctx.deps.payments.pop(result.call_id, None)
-    return {"refunded": sum(result.value for result in paid)}
+@pay.undo
+async def refund(ctx: EffectContext, result: str | None, what: str, cents: int) -> None:
+    ctx.deps.payments.pop(ctx.key, None)
+
+
+async def note_refunds(state: dict, ctx: AbortContext) -> dict:
+    undone = [each for each in ctx.record.effects if each.status == "undone"]
+    return {"refunded": sum(each.args["cents"] for each in undone)}
 
 
 agent = Agent(
@@ -38,7 +42,7 @@ agent = Agent(
 
 async def main() -> None:
     bank = Bank()
-    async with Runner(agent, on_abort=refund) as runner:
+    async with Runner(agent, on_abort=note_refunds) as runner:
         with stop_after(1, Abort("the customer left")):
             await runner.run("Book my trip.", session="s", run_id="trip", deps=bank)
         print([receipt.status for receipt in (await runner.get("trip")).receipts])

@@ -130,7 +130,7 @@ async def main(store: Path, approve: bool, model_name: str | None) -> None:
         while record.status == "waiting":
             question = record.questions[0]
             print(f"supervisor: {question.tool} {dict(question.args)}? {approve}")
-            answers = {question.call_id: approve}
+            answers = {question.id: approve}
             async with runner.resume(record.id, answers=answers, deps=bank) as run:
                 record = await show(run)
     print(f"{record.status}, and the bank has paid {sum(bank.refunds.values())} cents")

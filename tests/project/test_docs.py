@@ -75,7 +75,7 @@ LAST_LINES = {
         "[('editor', 'detached'), ('researcher', 'detached')]",
         "[('editor', 'completed'), ('researcher', 'completed')]",
     ],
-    "refund": ["['completed', 'cancelled']", "{'refunded': 300} {}"],
+    "refund": ["['completed', 'cancelled']", "{'refunded': 800} {}"],
     "monitor": [
         "model: It fell below 100.",
         "{'_adk_long_running_tool_cancellations': {'watch_price': 'cancelled'}}",
