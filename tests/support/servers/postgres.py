@@ -85,6 +85,16 @@ class Cluster:
         self.stop(mode)
         self.start()
 
+    def cpu_seconds(self):
+        """Return the CPU time of the server's processes, living and ended. It needs Linux."""
+        first, ticks = (self._data / "postmaster.pid").read_text().split()[0], 0
+        for path in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                _, parent, *fields = path.read_text().rpartition(")")[2].split()
+                if first in (path.parent.name, parent):
+                    ticks += sum(map(int, fields[9:13]))
+        return ticks / os.sysconf("SC_CLK_TCK")
+
     def become_standby(self):
         """Restart as a standby, of no primary."""
         (self._data / "standby.signal").touch()
