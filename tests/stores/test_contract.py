@@ -11,17 +11,21 @@ from tests.support.basics import scripted
 from tests.support.servers import postgres
 from trioagent import (
     Abort,
+    AgentEnded,
+    Answer,
     Detach,
     File,
     Image,
     MemoryStore,
     ModelMessage,
     PostgresStore,
+    Question,
     Reasoning,
     Receipt,
     RunEnded,
     Runner,
     RunNotFound,
+    Sleep,
     SQLiteStore,
     Text,
     ToolCall,
@@ -31,6 +35,8 @@ from trioagent import (
 )
 from trioagent.records._calls import CallRow
 from trioagent.records._codec import decode_event, encode_event
+from trioagent.records._effects import EffectRow
+from trioagent.records._marks import ANSWERED, TO_UNDO, TO_WAKE, marks_between
 from trioagent.records._rows import RunRow
 from trioagent.records._state import Change
 from trioagent.records._values import to_json_value
@@ -50,6 +56,15 @@ def receipt(call_id, status):
         Receipt(call_id=call_id, tool="t\0", status=status),
         "open" if status == "running" else "closed",
     )
+
+
+def made(run_id, key, **fields):
+    return EffectRow(run_id, key, "charge", "c", {}, attempts=1)._replace(**fields)
+
+
+def asleep(run_id, until, **fields):
+    sleep = Sleep(run_id=run_id, author="a", call_id="c", id="w", timeout=9, deadline=until)
+    return row(run_id, status="waiting", questions=(sleep,))._replace(**fields)
 
 
 class Opened:
@@ -111,6 +126,34 @@ async def test_all_that_is_stored_comes_back_after_a_reopening(store):
         assert await db.read(lambda tx: (tx.run("x"), tx.events("x"))) == (None, [])
 
 
+async def test_effects_and_waits_come_back_after_a_reopening(store):
+    common = {"run_id": "r", "author": "a", "call_id": "c"}
+    question = Question(
+        **common, tool="t", args={}, kind="confirm", full_args={"n": 0}, deadline=1.5, id="w"
+    )
+    stored = row(
+        "r",
+        questions=(question, Sleep(**common, id="s", timeout=0, deadline=0.0)),
+        answers=(Answer(**common, id="w", value=False, declined=""),),
+        held_back=(result(None), AgentEnded(run_id="r", author="a", path="0.1", error="no")),
+        undoer=("claim.1", 30.0, 1.5),
+    )
+    # The results are those that could pass for a default, and so be left out.
+    effects = [
+        made("r", f"k{n}", number=n, args={"type": "\0\ud83d"}, has_result=True, result=value)
+        for n, value in enumerate([None, 0, False, "", [], {}])
+    ]
+    effects.append(made("r", "due", number=9, status="undo_due", undo_at=0.0, undo_error=""))
+    async with opened(store) as db:
+        await db.write(lambda tx: (tx.put_run(stored), tx.put_effects(effects)))
+    async with opened(store) as db:
+        found = await db.read(lambda tx: tx.run("r"))
+        assert found == stored
+        assert [each.deadline for each in found.questions] == [1.5, 0.0]
+        assert found.questions[0].full_args == {"n": 0}
+        assert repr(await db.read(lambda tx: tx.effects_of(["r"]))) == repr({"r": effects})
+
+
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters())
 values = st.recursive(scalars, lambda v: st.lists(v) | st.dictionaries(st.text(), v), max_leaves=8)
 
@@ -160,6 +203,89 @@ async def test_queries(db):
         assert await db.read(lambda tx, q=query: "".join(r.id for r in tx.runs(q))) == expected
 
 
+async def marked(db, kind, *span, **more):
+    """The runs with a time in a span. Which they are is promised, and their order is not."""
+    query = Query(marks_between=marks_between(kind, *span), **more)
+    return "".join(await db.read(lambda tx: sorted(r.id for r in tx.runs(query))))
+
+
+async def test_runs_are_found_by_their_times(db):
+    rows = [
+        asleep("c", 1000.0),
+        asleep("a", 9.0),
+        asleep("d", 5e9, app="other"),
+        asleep("b", 10.0),
+        asleep("n", 10.0, parent_id="a"),
+        asleep("l", 10.0, status="running"),
+        row("v", status="aborted", reason=Abort(), undos_due=1, undo_at=20.0),
+        row("u", status="completed", undos_due=1, undo_at=10.0),
+        row("x", status="aborted", reason=Abort()),
+    ]
+    await db.write(lambda tx: [tx.put_run(r) for r in rows])
+    for kind, span, more, expected in [
+        (TO_WAKE, (), {}, "abcd"),
+        (TO_WAKE, (0, 8.9), {}, ""),
+        (TO_WAKE, (9, 10), {}, "ab"),
+        (TO_WAKE, (9.5,), {}, "bcd"),
+        (TO_WAKE, (11, 10), {}, ""),
+        (TO_WAKE, (), {"app": "other"}, "d"),
+        (TO_WAKE, (), {"limit": 2}, "ab"),
+        (TO_WAKE, (), {"limit": 1, "app": "other"}, "d"),
+        (TO_UNDO, (), {}, "uv"),
+        (TO_UNDO, (0, 15), {}, "u"),
+        (TO_UNDO, (), {"statuses": ("aborted",)}, "v"),
+    ]:
+        assert await marked(db, kind, *span, **more) == expected
+
+
+async def test_a_mark_follows_its_row(db):
+    async def put(*rows):
+        await db.write(lambda tx: [tx.put_run(r) for r in rows])
+        return await marked(db, TO_WAKE, 0, 50)
+
+    answers = (Answer(run_id="a", author="user", call_id="c", id="w"),)
+    assert await put(asleep("a", 10.0), asleep("b", 20.0), asleep("c", 20.0)) == "abc"
+    await db.write(lambda tx: tx.delete_runs(["c"]))
+    # The status stays the same, and only the time changes, twice in one transaction.
+    assert await put(asleep("a", 30.0), asleep("a", 99.0)) == "b"
+    assert await put(asleep("a", 99.0, answers=answers)) == "ab"
+    assert await put(asleep("a", 99.0, answers=answers, status="running")) == "b"
+    assert await db.read(lambda tx: [r.id for r in tx.runs(Query(marks=(ANSWERED,)))]) == ["a"]
+    assert await put(row("a"), row("b", status="completed")) == ""
+
+
+async def test_effects_are_overwritten_and_listed_in_the_order_of_their_starts(db):
+    first, second = made("r\0", "z", number=2), made("r\0", "a", number=10)
+    other, never_entered = made("s", "z", number=1), made("r\0", "n", number=1, attempts=0)
+    await db.write(lambda tx: tx.put_effects([second, other, never_entered, first]))
+    first = first.with_status("done", has_result=True, result=1)
+
+    def overwrite(tx):
+        tx.put_effects(iter([first._replace(result=0), first]))
+        tx.put_effects([])
+        return tx.effect("r\0", "z"), tx.effects_of(["r\0", "s", "unknown"])
+
+    expected = {"r\0": [first, second], "s": [other], "unknown": []}
+    assert await db.write(overwrite) == (first, expected)
+    assert await db.read(lambda tx: tx.effects_of(list(expected))) == expected
+    assert await db.read(lambda tx: tx.effect("r\0", "n")) == never_entered
+    assert await db.read(lambda tx: (tx.effect("s", "a"), tx.effects_of([]))) == (None, {})
+
+
+async def test_effects_and_shared_state_stay_apart(db):
+    def fill(tx):
+        tx.put_run(row("ann"))
+        tx.put_effects([made("ann", "user:y")])
+        tx.change_shared("a", "ann", Change({"app:x": 1, "user:y": 2}))
+
+    await db.write(fill)
+    assert await db.read(lambda tx: tx.effects_of(["ann"])) == {"ann": [made("ann", "user:y")]}
+    assert await db.read(lambda tx: tx.shared("a", "ann")) == {"app:x": 1, "user:y": 2}
+    await db.write(lambda tx: tx.delete_runs(["ann"]))
+    assert await db.read(lambda tx: tx.effect("ann", "user:y")) is None
+    assert await db.read(lambda tx: tx.shared("a", "ann")) == {"app:x": 1, "user:y": 2}
+
+
 async def test_the_newest_run_of_each_session_and_a_position_that_outlasts_its_run(db):
     rows = [row("a"), row("b"), row("c", parent_id="x"), row("d", app="z"), row("e", user="bob")]
     await db.write(lambda tx: [tx.put_run(r) for r in rows])
@@ -179,6 +305,7 @@ async def test_large_sets_are_read_and_deleted_whole(db):
             tx.put_run(row(run_id, parent_id=run_id))
             tx.add_events(run_id, [result(seq, run_id) for seq in (1, 2, 3)])
             tx.put_calls(run_id, [receipt("z", "running"), receipt("a", "completed")])
+            tx.put_effects([made(run_id, "k")])
 
     def read(tx):
         for query in Query(ids=ids[::-1]), Query(parent_ids=ids[::-1]):
@@ -187,11 +314,14 @@ async def test_large_sets_are_read_and_deleted_whole(db):
         assert whole == {each: [result(seq, each) for seq in (1, 2, 3)] for each in ids}
         assert picked == {each: events[::2] for each, events in whole.items()}
         assert tx.calls_of(ids) == dict.fromkeys(ids, tx.calls(ids[0]))
+        assert tx.effects_of(ids) == {each: [made(each, "k")] for each in ids}
 
     await db.write(fill)
     await db.read(read)
     await db.write(lambda tx: tx.delete_runs(ids[1:]))
     assert await db.read(lambda tx: [r.id for r in tx.runs(Query())]) == ids[:1]
+    effects = await db.read(lambda tx: tx.effects_of(ids))
+    assert [run_id for run_id in ids if effects[run_id]] == ids[:1]
 
 
 @pytest.mark.parametrize("has_owner", [True, False])
@@ -235,10 +365,12 @@ async def test_a_deleted_run_leaves_nothing_and_takes_no_other(db):
             tx.put_run(each)
             tx.add_events(each.id, [result(1)])
             tx.put_calls(each.id, [receipt("c", "running")])
+            tx.put_effects([made(each.id, "k")])
 
     def look(tx):
         queries = Query(), Query(session_id="s"), Query(parent_id="a"), Query(parent_id="r\0")
-        kept = [len(tx.events(name) + tx.calls(name)) for name in ("a", "r\0", "c")]
+        effects = tx.effects_of(["a", "r\0", "c"])
+        kept = [len(tx.events(name) + tx.calls(name) + effects[name]) for name in effects]
         return ["".join(r.id[0] for r in tx.runs(query)) for query in queries], kept
 
     def think_again(tx):
@@ -251,11 +383,11 @@ async def test_a_deleted_run_leaves_nothing_and_takes_no_other(db):
     await db.write(fill)
     with pytest.raises(KeyError):
         await db.write(think_again)
-    assert await db.read(look) == (["arc", "arc", "r", "c"], [2, 2, 2])
+    assert await db.read(look) == (["arc", "arc", "r", "c"], [3, 3, 3])
     await db.write(lambda tx: tx.delete_runs(["r\0"]))
-    assert await db.read(look) == (["ac", "ac", "", "c"], [2, 0, 2])
+    assert await db.read(look) == (["ac", "ac", "", "c"], [3, 0, 3])
     await db.write(lambda tx: tx.put_run(row("r\0")))
-    assert await db.read(look) == (["acr", "acr", "", "c"], [2, 0, 2])
+    assert await db.read(look) == (["acr", "acr", "", "c"], [3, 0, 3])
 
 
 async def test_shared_state(db):
@@ -270,10 +402,12 @@ async def test_shared_state(db):
 @pytest.mark.parametrize("company", [0, 20])
 async def test_a_job_that_raises_writes_nothing_and_spoils_no_other(db, company):
     def everything(tx):
-        return tx.run("r"), tx.run("new"), tx.events("r"), tx.calls("r"), tx.shared("a", "u")
+        runs = tx.run("r"), tx.run("new"), list(tx.runs(Query(marks_between=("1", "3"))))
+        return runs, tx.events("r"), tx.calls("r"), tx.effects_of(["r"]), tx.shared("a", "u")
 
     def spoil(tx):
-        tx.put_run(row("r", text="spoilt"))
+        tx.put_run(asleep("r", 1.0, text="spoilt"))
+        tx.put_effects([made("r", "old", status="done"), made("r", "new")])
         tx.put_run(row("new", parent_id="r"))
         tx.add_events("r", [result(1)])
         tx.put_calls("r", [receipt("c", "running")])
@@ -284,7 +418,7 @@ async def test_a_job_that_raises_writes_nothing_and_spoils_no_other(db, company)
         with pytest.raises(KeyError):
             await db.write(spoil)
 
-    await db.write(lambda tx: tx.put_run(row("r")))
+    await db.write(lambda tx: (tx.put_run(row("r")), tx.put_effects([made("r", "old")])))
     await db.write(lambda tx: tx.change_shared("a", "u", Change({"app:old": 1})))
     before = await db.read(everything)
     async with trio.open_nursery() as nursery:
