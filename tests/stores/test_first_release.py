@@ -1,0 +1,120 @@
+"""This code and the first release on one store, as during a deploy."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import trio
+
+from tests.stored import effect_agents, either_release
+from tests.stores import test_postgres_replicas
+from trioagent import Runner
+from trioagent.testing import audit
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+release = test_postgres_replicas.release
+
+
+@pytest.fixture(scope="module")
+def old_process(release):
+    with subprocess.Popen(
+        [sys.executable, "-P", either_release.__file__],
+        env=os.environ | {"PYTHONPATH": f"{release}{os.pathsep}{ROOT}"},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as process:
+        try:
+            assert Path(process.stdout.readline().strip()).is_relative_to(release)
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request, tmp_path):
+    is_sqlite = request.param == "sqlite"
+    return str(tmp_path / "runs.db") if is_sqlite else request.getfixturevalue("url")
+
+
+@pytest.fixture
+def old(old_process, store):
+    def exchange(command):
+        print(json.dumps([store, *command]), file=old_process.stdin, flush=True)
+        return json.loads(old_process.stdout.readline())
+
+    return lambda *command: trio.to_thread.run_sync(exchange, command)
+
+
+@pytest.fixture
+def new(store):
+    return functools.partial(either_release.obey, store)
+
+
+@pytest.fixture(params=["old first", "new first"])
+def in_turns(request, old, new):
+    return (old, new) if request.param == "old first" else (new, old)
+
+
+@pytest.mark.parametrize(("app", "text"), [("asker", "{}"), ("top", "middle(asker({}))")])
+async def test_each_answers_what_the_other_has_asked(store, in_turns, app, text):
+    one, other = in_turns
+    assert await one("start", app) == ["waiting", "", ["ask", "order", "pay"]]
+    assert await other("answer", app, {"pay": True}) == ["waiting", "", ["ask", "order"]]
+    assert await one("answer", app, {"ask": "blue"}) == ["waiting", "", ["order"]]
+    text = text.format("note(a) pay(1 paid) order(shipped) ask(blue)")
+    assert await other("answer", app, {"order": "shipped"}) == ["completed", text, []]
+    assert set(await one("list", app)) == {"completed"}
+    assert await audit(store) == []
+
+
+async def test_each_aborts_the_others_run_and_goes_on_in_its_session(store, in_turns):
+    one, other = in_turns
+    await one("start", "top")
+    assert await other("abort", "top") == ["aborted", "", []]
+    assert await one("list", "top") == ["aborted"] * 3
+    for turn, each in enumerate([one, other, one]):
+        text = f"{2 * turn + 1} messages"
+        assert await each("start", "chat", f"turn {turn}") == ["completed", text, []]
+    assert await audit(store) == []
+
+
+@pytest.mark.parametrize("app", ["cashier", "manager"])
+async def test_a_question_of_the_release_keeps_its_answer(store, old, app):
+    await old("start", app)
+    async with Runner(either_release.agents("JPY")[app], store=store) as runner:
+        [question] = (await runner.get(app)).questions
+        assert (question.id, question.full_args) == (question.call_id, None)
+        await runner.answer(app, {question.id: True})
+        [record] = await runner.recover()
+    assert record.status == "completed"
+    assert "refund(900 JPY)" in record.text
+
+
+@pytest.mark.parametrize("app", ["cashier", "manager"])
+async def test_the_release_answers_a_confirmation_that_was_asked_again(store, old, new, app):
+    await new("start", app)
+    assert await new("answer", app, {"refund": True}, "JPY") == ["waiting", "", ["refund"]]
+    status, text, _ = await old("answer", app, {"refund": True}, "JPY")
+    assert status == "completed"
+    assert "refund(900 JPY)" in text
+    assert await audit(store) == []
+
+
+async def test_the_release_passes_over_effects_and_asks_for_an_upgrade_at_a_sleep(store, old):
+    world = effect_agents.World(making=True)
+    async with world.runner("undo_due", store) as runner:
+        await runner.run("go")
+    assert await old("start", "chat") == ["completed", "1 messages", []]
+    assert await old("list", "chat") == ["completed"] * 2
+    async with world.runner("hibernating", store) as runner:
+        await runner.run("go")
+    refusal = await old("list", "chat")
+    assert refusal.startswith("StoreError")
+    assert "upgrade trioagent" in refusal
