@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from . import ModelMessage, Receipt, Usage, UserMessage
+from . import Answer, ModelMessage, Question, Receipt, Usage, UserMessage
 
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
@@ -25,6 +25,8 @@ def fields_of(value: Any) -> dict[str, Any]:
     fields = attrs.asdict(value, recurse=False, filter=lambda field, _: field.name[0] != "_")
     if isinstance(value, UserMessage | ModelMessage):
         fields["text"] = value.text
+    elif isinstance(value, Question | Answer):
+        fields["id"] = value.id
     return fields if isinstance(value, Receipt | Usage) else {"type": type(value).__name__} | fields
 
 

@@ -3,9 +3,6 @@
 import json
 
 import pytest
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import SimpleSpanProcessor
-from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import SpanKind, StatusCode
 
 from tests.support.basics import scripted, stop_in
@@ -23,14 +20,6 @@ from trioagent import (
 )
 from trioagent.otel import Tracing
 from trioagent.testing import call
-
-
-@pytest.fixture
-def provider():
-    provider = TracerProvider(shutdown_on_exit=False)
-    provider.add_span_processor(SimpleSpanProcessor(exporter := InMemorySpanExporter()))
-    provider.spans = exporter.get_finished_spans
-    return provider
 
 
 def outline(spans, parent=None, depth=0):

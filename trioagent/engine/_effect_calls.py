@@ -68,6 +68,7 @@ class EffectCall:
         result: object = None,
     ) -> None:
         self.key, self._effect, self._role, self._ctx = stored.key, effect, role, ctx
+        self._args = stored.args
         companion = {"effect": None, "check": effect._check, "undo": effect._undo}[role]
         if companion is None:
             function = effect._function
@@ -96,11 +97,13 @@ class EffectCall:
         """
         name, role = self._effect.name, self._role
         tokens = inside_effect.set(name), call_grace.set(self.grace)
+        results: list[Any] = []
         try:
-            with tracer._effect(name, role, self._ctx) if tracer else NO_SPAN:
+            with tracer._effect(name, role, self._ctx, self._args, results) if tracer else NO_SPAN:
                 with trio.move_on_after(math.inf if seconds is None else seconds) as limit:
                     try:
-                        return await self._enter()
+                        results.append(await self._enter())
+                        return results[0]
                     except Exception:
                         if not limit.cancel_called:  # Otherwise it comes of the timeout's cancel.
                             raise

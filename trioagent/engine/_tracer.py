@@ -6,13 +6,14 @@ it only by this base class.
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 from ..records._calls import Receipt
 from ..records._events import Event
 from ..records._parts import ToolCall
+from ..records._questions import Questions
 from ..records._record import RunRecord
 from ..records._request import ModelReply, ModelRequest
 from ..tools._effect import EffectContext
@@ -37,8 +38,12 @@ class Tracer(ABC):
         """Take note of how long an owner has waited for one of its writes."""
 
     @abstractmethod
-    def _run(self, record: Callable[[], RunRecord]) -> AbstractContextManager[object]:
-        """Return the span of one block of a run."""
+    def _run(
+        self,
+        record: Callable[[], RunRecord],
+        stored: Callable[[], tuple[Sequence[Event], Questions]],
+    ) -> AbstractContextManager[object]:
+        """Return the span of one block of a run. `stored` gives its events, and the run's waits."""
 
     @abstractmethod
     def _step(self, agent: str, path: str) -> AbstractContextManager[object]:
@@ -50,9 +55,14 @@ class Tracer(ABC):
     ) -> AbstractContextManager[object]:
         """Return the span of one request. `replies` gets the reply, if one comes."""
 
-    def _effect(self, name: str, role: str, ctx: EffectContext) -> AbstractContextManager[object]:
-        """Return the span of one call of an "effect", of its "check" or of its "undo"."""
-        return NO_SPAN
+    @abstractmethod
+    def _effect(
+        self, name: str, role: str, ctx: EffectContext, args: Mapping[str, Any], results: list[Any]
+    ) -> AbstractContextManager[object]:
+        """Return the span of one call of an "effect", of its "check" or of its "undo".
+
+        `results` gets what the function returns, if it does.
+        """
 
     @abstractmethod
     def _tool(

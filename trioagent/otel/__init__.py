@@ -1,4 +1,4 @@
-"""OpenTelemetry spans and metrics for runs, steps, model requests and tool calls."""
+"""OpenTelemetry spans and metrics for runs, steps, model requests, calls, effects and waits."""
 
 from .._extras import require_extra
 

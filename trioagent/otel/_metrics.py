@@ -14,7 +14,10 @@ from ..records._record import RunRecord
 
 # The default buckets are meant for milliseconds.
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+_LONG_SECONDS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 30, 60, 300, 3600)
 _TOKENS = tuple(4**power for power in range(14))
+# An effect with one of these statuses may stand although nobody wants it.
+_UNSETTLED = "uncertain", "undo_due"
 
 
 class Metrics:
@@ -49,17 +52,59 @@ class Metrics:
             "The tokens of one reply.",
             explicit_bucket_boundaries_advisory=_TOKENS,
         )
+        self._effects = meter.create_histogram(
+            "trioagent.effect.duration",
+            "s",
+            "How long one call of an effect, of its check or of its undo has taken.",
+            explicit_bucket_boundaries_advisory=_LONG_SECONDS,
+        )
+        self._unsettled = meter.create_counter(
+            "trioagent.effects.unsettled",
+            "{effect}",
+            "Effects that a run has left uncertain, or with their undo due.",
+        )
+        self._waits = meter.create_counter(
+            "trioagent.waits.ended", "{wait}", "Sleeps and questions that have ended."
+        )
+        self._lateness = meter.create_histogram(
+            "trioagent.waits.lateness",
+            "s",
+            "How long after its deadline a wait was ended.",
+            explicit_bucket_boundaries_advisory=_LONG_SECONDS,
+        )
 
     @contextlib.contextmanager
     def live(self, record: Callable[[], RunRecord]) -> Iterator[None]:
-        labels = _labels_of(record())
+        labels = _labels_of(first := record())
+        before = {effect.key: effect.status for effect in first.effects}
         self._live.add(1, labels)
         try:
             yield
         finally:
             self._live.add(-1, labels)
-            if (reason := record().reason) is not None:
-                self._stops.add(1, labels | {"trioagent.stop.reason": type(reason).__name__})
+            if (last := record()).reason is not None:
+                self._stops.add(1, labels | {"trioagent.stop.reason": type(last.reason).__name__})
+            for effect in last.effects:
+                if effect.status in _UNSETTLED and effect.status != before.get(effect.key):
+                    which = {
+                        "trioagent.effect.name": printable(effect.name),
+                        "trioagent.effect.status": effect.status,
+                    }
+                    self._unsettled.add(1, labels | which)
+
+    def effect_called(self, name: str, role: str, outcome: str, seconds: float) -> None:
+        labels = {
+            "trioagent.effect.name": printable(name),
+            "trioagent.effect.role": role,
+            "trioagent.effect.outcome": outcome,
+        }
+        self._effects.record(seconds, labels)
+
+    def wait_ended(self, record: RunRecord, kind: str, outcome: str, late: float | None) -> None:
+        labels = _labels_of(record) | {"trioagent.wait.kind": kind}
+        self._waits.add(1, labels | {"trioagent.wait.outcome": outcome})
+        if late is not None:
+            self._lateness.record(late, labels)
 
     def picked_up(self, record: RunRecord, *, lease_lapsed: bool) -> None:
         self._pickups.add(1, labels := _labels_of(record))

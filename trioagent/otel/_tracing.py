@@ -5,7 +5,8 @@ for `content`.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from opentelemetry import metrics, trace
@@ -14,12 +15,15 @@ from ..engine._tracer import Tracer
 from ..records._calls import Receipt
 from ..records._events import Event, ModelMessage, ToolReport, ToolResult, UserMessage
 from ..records._parts import Reasoning, Text, ToolCall
+from ..records._questions import Questions
 from ..records._record import RunRecord
 from ..records._request import ModelReply, ModelRequest
 from ..records._values import dumps
 from ..stopping._reasons import StopReason
 from ..stopping._scope import current_stop_reason
+from ..tools._effect import NOT_DONE, EffectContext
 from ._metrics import Metrics, printable
+from ._waits import report_waits
 
 
 class Tracing(Tracer):
@@ -50,7 +54,11 @@ class Tracing(Tracer):
         self._metrics.committed(seconds)
 
     @contextlib.contextmanager
-    def _run(self, record: Callable[[], RunRecord]) -> Iterator[None]:
+    def _run(
+        self,
+        record: Callable[[], RunRecord],
+        stored: Callable[[], tuple[Sequence[Event], Questions]],
+    ) -> Iterator[None]:
         first = record()
         with self._span("invoke_agent", first.agent) as attributes, self._metrics.live(record):
             attributes["gen_ai.agent.name"] = first.agent
@@ -62,6 +70,9 @@ class Tracing(Tracer):
             finally:
                 last = record()
                 attributes |= {"trioagent.run.status": last.status, **_stop_attributes(last.reason)}
+                attributes["trioagent.run.wakes_at"] = last.wakes_at and last.wakes_at.isoformat()
+                attributes["trioagent.run.open_questions"] = len(last.questions) or None
+                report_waits(last, *stored(), self._metrics, content=self._content)
                 if last.status == "failed" and last.error is not None:
                     attributes["error.type"] = last.error.partition(":")[0]
                     self._add_error_message(attributes, last.error)
@@ -130,11 +141,46 @@ class Tracing(Tracer):
                     attributes["gen_ai.tool.call.result"] = dumps(result.value)
 
     @contextlib.contextmanager
+    def _effect(
+        self, name: str, role: str, ctx: EffectContext, args: Mapping[str, Any], results: list[Any]
+    ) -> Iterator[None]:
+        began, outcome = time.perf_counter(), "cut_off"
+        with self._span(role, name, is_gen_ai=False) as attributes:
+            # An undo may be tried days after its run, in a trace of its own. These ids link them.
+            attributes |= {
+                "gen_ai.conversation.id": ctx.session_id,
+                "trioagent.run.id": ctx.run_id,
+                "trioagent.effect.name": name,
+                "trioagent.effect.role": role,
+                "trioagent.effect.key": ctx.key,
+                "trioagent.effect.attempt": ctx.attempt,
+                "trioagent.effect.arguments": dumps(args) if self._content else None,
+            }
+            try:
+                yield
+            except Exception:
+                outcome = "raised"
+                raise
+            else:
+                [result] = results
+                outcome = "not_done" if result is NOT_DONE else "returned"
+                if self._content and outcome == "returned" and role != "undo":
+                    attributes["trioagent.effect.result"] = _as_json(result)
+            finally:
+                attributes["trioagent.effect.outcome"] = outcome
+                self._metrics.effect_called(name, role, outcome, time.perf_counter() - began)
+
+    @contextlib.contextmanager
     def _span(
-        self, operation: str, of: str, kind: trace.SpanKind = trace.SpanKind.INTERNAL
+        self,
+        operation: str,
+        of: str,
+        kind: trace.SpanKind = trace.SpanKind.INTERNAL,
+        *,
+        is_gen_ai: bool = True,
     ) -> Iterator[dict[str, Any]]:
         """Open a span, and yield its attributes to be filled in. A stop does not fail the span."""
-        attributes: dict[str, Any] = {"gen_ai.operation.name": operation}
+        attributes: dict[str, Any] = {"gen_ai.operation.name": operation} if is_gen_ai else {}
         with self._tracer.start_as_current_span(
             printable(f"{operation} {of}"),
             kind=kind,
@@ -159,6 +205,16 @@ class Tracing(Tracer):
 
     def _add_error_message(self, attributes: dict[str, Any], text: str) -> None:
         attributes["trioagent.error.message"] = text if self._content else None
+
+
+def _as_json(result: object) -> str | None:
+    """Return an effect's result, which is yet to be checked, unless it has no JSON form."""
+    import pydantic_core  # This is imported late because only `content` needs it.
+
+    try:
+        return dumps(pydantic_core.to_jsonable_python(result))
+    except Exception:  # An error from here would turn an effect that has worked into a failure.
+        return None
 
 
 def _stop_attributes(reason: StopReason | None) -> dict[str, Any]:

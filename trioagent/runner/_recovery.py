@@ -219,5 +219,5 @@ class _Pickups:
         elif left.is_suspect:
             what = "run %s has gone down with %d workers in a row, so it is tried again by itself"
             logger.warning(what, row.id, left.deaths)
-        if live.tracer is not None and left.row.status != "stopping":
+        if live.tracer is not None and left.row.status not in ("stopping", "waiting"):
             live.tracer._picked_up(run.record, lease_lapsed=left.row.status != "detached")

@@ -31,6 +31,7 @@ import contextlib
 import functools
 import logging
 import time
+from contextlib import AbstractContextManager
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -98,10 +99,18 @@ class Supervisor:
                 if run.phase == "at_rest":  # It was final already, but a Rollback may still come.
                     self._watch_scopes()
                 else:
-                    with run.tracer._run(lambda: run.journal.record) if run.tracer else NO_SPAN:
+                    with self._span():
                         await self._run_to_its_end()
         except* trio.Cancelled:
             pass  # It is an enclosing scope's, and the block raises it again as it exits.
+
+    def _span(self) -> AbstractContextManager[object]:
+        journal, tracer = self.run.journal, self.run.tracer
+        if tracer is None:
+            return NO_SPAN
+        return tracer._run(
+            lambda: journal.record, lambda: (journal.events, journal.history.questions)
+        )
 
     async def _run_to_its_end(self) -> None:
         run = self.run
