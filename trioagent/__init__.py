@@ -52,6 +52,7 @@ from .records._events import (
     ToolUpdate,
     Usage,
     UserMessage,
+    Withdrawn,
 )
 from .records._linger import Linger
 from .records._parts import File, Image, Reasoning, Text, ToolCall
@@ -173,6 +174,7 @@ __all__ = [
     "TrioAgentError",
     "Usage",
     "UserMessage",
+    "Withdrawn",
     "Workflow",
     "WorkflowContext",
     "back_to_trio",

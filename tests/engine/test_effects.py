@@ -195,8 +195,23 @@ class ReadTimeout(Exception):
     """A client's own error for a request that it has given up on."""
 
 
-@pytest.mark.parametrize(("error", "waits"), [(ReadTimeout(), True), (ConnectionError(), False)])
-async def test_a_clients_timeout_counts_as_cut_off(error, waits, autojump_clock):
+def caused_by(cause):
+    error = OSError("the request failed")
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "waits"),
+    [
+        (ReadTimeout(), True),
+        (caused_by(ConnectionResetError()), True),
+        (caused_by(ConnectionRefusedError()), False),
+    ],
+)
+async def test_a_request_that_its_client_has_lost_sight_of_counts_as_cut_off(
+    error, waits, autojump_clock
+):
     shop = Shop()
     pay = shop.effect("pay", timeout=20, retry=Retry(2, delay=0))
     shop.fail_in("before pay", error)
@@ -267,14 +282,16 @@ async def test_a_stored_failure_is_given_back_and_a_resume_gets_no_new_attempts(
     async def body(ctx):
         with pytest.raises(EffectFailed) as caught:
             await pay(ctx)
-        errors.append((type(caught.value), str(caught.value)))
+        errors.append((caught.value.error_type, str(caught.value)))
         await gate.tool(ctx)
 
     async with runner_of(body, [pay]) as runner:
         stopped = await stop_in(runner, gate, Detach())
         gate.open()
         await finish(runner, stopped.id)
-    assert errors == [(EffectFailed, "the effect pay did not happen: ConnectionError: lost")] * 2
+    assert (
+        errors == [("ConnectionError", "the effect pay did not happen: ConnectionError: lost")] * 2
+    )
     assert shop.log == ["check pay"] * 2
 
 
@@ -435,6 +452,19 @@ class Card(pydantic.BaseModel):
     number: pydantic.SecretStr
 
 
+@dataclasses.dataclass
+class Paid:
+    reference: str
+
+
+@dataclasses.dataclass
+class Declined:
+    reference: str
+
+
+async def either(ctx: EffectContext, outcomes: list[Paid | Declined]): ...
+
+
 async def typed(ctx: EffectContext, cents: int = 0, card: Card | None = None): ...
 
 
@@ -460,6 +490,7 @@ async def too_many(ctx, made):
         (noop, lambda ctx, made: effect(noop)(ctx), "has the name of another", 0),
         (noop, twice, r"twice.*noop.keyed\(label\)", 1),
         (noop, too_many, "1,000 effects and waits", 1000),
+        (either, lambda ctx, made: made(ctx, [Declined("x")]), "come back from JSON as a Paid", 0),
         (typed, lambda ctx, made: made(ctx, "nine"), "argument cents of typed", 0),
         (typed, lambda ctx, made: made(ctx, card=Card(number="4242")), "holds a secret", 0),
     ],
@@ -476,12 +507,13 @@ async def test_a_wrong_use_is_refused_before_it_is_entered(function, use, error,
     assert (result.value, len(record.effects)) == ("refused", entered)
 
 
-async def test_a_result_that_is_not_json_is_never_reported_as_not_run():
+@pytest.mark.parametrize(("value", "for_undo"), [(object(), None), (42, 42)])
+async def test_a_result_that_does_not_fit_is_never_reported_as_not_run(value, for_undo):
     undone = []
 
     @effect(retry=Retry(3))
-    async def pay(ctx: EffectContext):
-        return object()
+    async def pay(ctx: EffectContext) -> str:
+        return value
 
     pay.undo(lambda ctx, result: undone.append(result))
 
@@ -490,7 +522,18 @@ async def test_a_result_that_is_not_json_is_never_reported_as_not_run():
             await pay(ctx)
 
     record, result = await outcome_of(body, [pay])
-    assert (result.error_code, record.effects[0].attempts, undone) == (None, 1, [None])
+    assert (result.error_code, record.effects[0].attempts, undone) == (None, 1, [for_undo])
+
+
+async def test_a_check_that_forgets_not_done_finds_nothing():
+    @effect
+    async def pay(ctx: EffectContext) -> str:
+        raise ConnectionError
+
+    pay.check(lambda ctx: None)
+    record, result = await outcome_of(pay, [pay])
+    assert statuses(record) == [("pay", "uncertain")]
+    assert "the check of pay must return that effect's result or NOT_DONE" in result.value
 
 
 @pytest.mark.parametrize("with_tools_context", [True, False])
@@ -541,12 +584,15 @@ async def test_a_childs_effect_is_known_to_the_root_and_undone_in_its_store(own_
 
 def test_a_wrong_declaration_is_refused_at_once():
     async def pay(ctx, cents: int, currency: str): ...
+    async def without_context(flight: str): ...
     async def any_args(ctx, *args): ...
     async def not_json(ctx, lock: threading.Thread): ...
 
     for declare, error in [
         (lambda: effect(lambda: None, name="x"), "first parameter"),
         (lambda: effect(lambda ctx: None), "cannot name an effect"),
+        (lambda: effect(without_context), "first parameter, and takes flight: str"),
+        (lambda: effect("pay"), "by keyword"),
         (lambda: effect(any_args), "name each parameter"),
         (lambda: effect(pay, timeout=float("nan")), "positive number"),
         (lambda: effect(pay, retry=3), r"Retry\("),

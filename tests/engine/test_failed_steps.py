@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from tests.support.basics import Gate, Stalling, finish, gist, results, scripted
+from tests.support.basics import Gate, Stalling, finish, gist, results, scripted, stop_in
 from tests.support.shop import Shop, statuses
 from trioagent import (
     Abort,
@@ -17,6 +17,7 @@ from trioagent import (
     ModelError,
     Parallel,
     Runner,
+    Toolset,
     Workflow,
     tool,
 )
@@ -174,6 +175,63 @@ async def test_a_step_that_fails_after_a_transfer_stays_failed_and_can_be_import
         assert await elsewhere.session("s") == session
         assert [each.status for each in await elsewhere.runs()] == ["completed"]
     assert passes == ["ModelError: the model is away"] * 2
+
+
+async def test_a_step_that_has_succeeded_cannot_fail_on_a_later_pass():
+    shop, opened = Shop(), []
+    pay = shop.effect("pay")
+
+    class OnlyOnce(Toolset):
+        async def __aenter__(self):
+            opened.append(self)
+            assert len(opened) == 1
+            return self
+
+        async def get_tools(self, ctx):
+            return []
+
+        async def aclose(self): ...
+
+    async def flow(ctx):
+        inner = scripted(call("pay"), "paid", tools=[pay, OnlyOnce()])
+        result = await ctx.run(inner, on_error="return")
+        await ctx.ask("and now?")
+        return result.text
+
+    async with Runner(Workflow("flow", flow), effects=[pay]) as runner:
+        record = await runner.run("go")
+        record = await finish(runner, record.id, answers={record.questions[0].id: "stop"})
+    assert (record.text, shop.log) == ("paid", ["pay"])
+
+
+async def test_a_new_message_undoes_a_step_that_was_being_given_up(autojump_clock):
+    shop = Shop()
+
+    async def stubborn():
+        with trio.CancelScope(shield=True):
+            await trio.sleep(8)
+
+    inner = scripted(call("pay"), call("stubborn"), "", tools=[shop.effect("pay"), stubborn])
+    async with Runner(trying(inner, timeout=5)[0], busy="interrupt") as runner:
+        async with runner.start("go", session="s") as run:
+            await trio.sleep(6)
+            async with runner.start("Hello?", session="s"):
+                await run.wait()
+        assert statuses(run.record) == [("pay", "undone")]
+
+
+async def test_a_failed_steps_undo_that_this_runner_lacks_is_left_to_others(store):
+    shop, gate = Shop(), Gate()
+    inner = scripted(call("pay"), call("gate"), "", tools=[shop.effect("pay"), gate.tool])
+    async with Runner(trying(inner)[0], store=store) as runner:
+        record = await stop_in(runner, gate, Detach())
+    gate.open()
+    deployed = failing_after(None, None, tools=[gate.tool], name="agent")
+    async with Runner(trying(deployed)[0], store=store) as runner:
+        assert statuses(await finish(runner, record.id)) == [("pay", "undo_due")]
+    async with Runner(None, store=store, effects=shop.effects) as undoer:
+        await undoer.recover()
+    assert shop.standing == {}
 
 
 async def test_a_limit_of_the_run_is_no_failure_of_a_step():

@@ -105,6 +105,17 @@ async def test_a_hook_that_supplies_a_result_does_not_keep_the_effects():
     assert (result.value, result.error_code, shop.standing) == ("try later", None, {})
 
 
+async def test_a_hook_that_does_the_work_in_the_tools_place_keeps_its_effects():
+    shop = Shop()
+    pay = shop.effect("pay")
+
+    async def instead(ctx, call):
+        return await pay(ctx)
+
+    async with Runner(calling(pause), effects=[pay], hooks=Hooks(before_tool=instead)) as runner:
+        assert statuses(await runner.run("go")) == [("pay", "done")]
+
+
 async def test_a_tool_that_ran_to_its_end_keeps_its_effects_though_its_result_is_lost():
     shop = Shop()
 
@@ -487,6 +498,18 @@ async def test_a_process_without_the_effects_leaves_them_to_any_that_has_them(st
     async with Runner(None, store=store, effects=effects, make_deps=lambda run: run.id) as undoer:
         await undoer.recover()
     assert (undos(shop), deps) == (["b", "a"], [record.id])
+
+
+async def test_an_undo_cancels_by_key_and_stays_due_while_its_check_fails():
+    shop = Shop()
+    shop.hang_in("pay")
+    shop.fail_in("check pay")
+    async with Runner(calling(shop.effect("pay"))) as runner:
+        async with runner.start("go") as run:
+            await shop.hung()
+            run.stop(Abort())
+        assert (shop.standing, statuses(run.record)) == ({}, [("pay", "undo_due")])
+        assert statuses(await runner.try_undos(run.id)) == [("pay", "undone")]
 
 
 async def test_an_undo_is_bounded(autojump_clock):

@@ -1,5 +1,6 @@
 """Sleeps, questions with deadlines, and answers from any process."""
 
+import contextvars
 import datetime
 import math
 import uuid
@@ -181,6 +182,37 @@ async def test_nothing_rests_while_an_effect_is_running(place, autojump_clock):
         record = await runner.run("go")
     assert (record.status, len(record.questions)) == ("waiting", 1)
     assert [each.status for each in record.effects] == ["done"] * (1 + (place != "background"))
+
+
+@pytest.mark.parametrize(("seconds", "asked"), [(4, ["a", "b"]), (math.inf, ["a"])])
+async def test_a_tools_other_tasks_are_given_time_before_it_rests(seconds, asked, autojump_clock):
+    async def both(ctx):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(ctx.ask, "a")
+            await trio.sleep(seconds)
+            await ctx.ask("b", key="b")
+
+    async with Runner(agent_of(both)) as runner:
+        assert [each.details for each in (await runner.run("go")).questions] == asked
+    assert trio.current_time() == pytest.approx(min(seconds, 5), abs=0.1)
+
+
+async def test_a_woken_branch_does_not_run_in_the_context_of_whoever_answered():
+    who, seen, gate = contextvars.ContextVar("who"), [], Gate()
+
+    async def ask(ctx):
+        await ctx.ask("ok?")
+        seen.append(who.get())
+        gate.open()
+
+    who.set("the caller")
+    agent = Parallel("all", [agent_of(ask, name="one"), agent_of(gate.tool, name="two")])
+    async with Runner(agent) as runner, runner.start("go") as run:
+        await trio.testing.wait_all_tasks_blocked()
+        who.set("the webhook")
+        await runner.answer(run.id, {run.record.questions[0].id: True})
+        await run.wait()
+    assert seen == ["the caller"]
 
 
 async def test_a_background_tool_can_wait(autojump_clock):
@@ -392,6 +424,7 @@ def refunding(default, refunded):
         cents: int,
         currency: str = default,
         reference: str = pydantic.Field(default_factory=lambda: uuid.uuid4().hex),
+        second: int = pydantic.Field(default_factory=lambda: int(trio.current_time())),
     ):
         refunded.append((cents, currency))
 
@@ -416,6 +449,82 @@ async def test_a_confirmation_holds_only_for_the_arguments_that_were_shown(wrap,
     assert refunded == [(900, "JPY")]
 
 
+async def test_a_confirmation_holds_for_the_defaults_inside_an_argument_too():
+    def paying(default):
+        class Money(pydantic.BaseModel):
+            cents: int
+            currency: str = default
+
+        async def pay(sums: list[Money | None]): ...
+
+        return scripted(call("pay", sums=[{"cents": 9}]), "done", tools=[tool(pay, confirm=True)])
+
+    store = MemoryStore()
+    async with Runner(paying("EUR"), store=store) as old, Runner(paying("JPY"), store=store) as new:
+        record = await old.run("go")
+        record = await finish(new, record.id, answers={record.questions[0].id: True})
+    assert record.questions[0].full_args == {"sums": [{"cents": 9, "currency": "JPY"}]}
+
+
+async def test_an_answer_that_comes_while_the_run_comes_to_rest_wakes_it(autojump_clock):
+    async def linger(seconds: int):
+        try:
+            await trio.sleep_forever()
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.sleep(seconds)
+
+    tools = [tool(linger, background=True), *agent_of(confirmed, confirm=True).tools]
+    calls = [call("linger", seconds=2), call("linger", seconds=4)], call("work0")
+    async with Runner(scripted(*calls, "done", tools=tools)) as runner:
+        async with runner.start("go") as run:
+            await trio.sleep(1)
+            await runner.answer(run.id, {run.record.questions[0].id: True})
+            assert (await run.wait()).status == "waiting"
+        with trio.move_on_after(60):
+            await runner.work()
+        assert True in await values(runner, run.id)
+
+
+async def test_a_branchs_background_effect_is_not_cut_off_when_the_last_branch_pauses(
+    autojump_clock,
+):
+    shop = Shop()
+    pay = shop.effect("pay")
+    shop.hang_in("pay", 50)
+
+    async def later(ctx: ToolContext):
+        await trio.sleep(1)
+        await pay(ctx)
+
+    async def slow(ctx):
+        await trio.sleep(2)
+        await ctx.ask("ok?")
+
+    tools = [tool(later, background=True), *agent_of(confirmed, confirm=True).tools]
+    one = scripted(call("later"), call("work0"), "done", tools=tools, name="one")
+    async with Runner(Parallel("all", [one, agent_of(slow)]), effects=[pay]) as runner:
+        assert (await runner.run("go")).effects[0].status == "done"
+
+
+async def test_an_answered_step_goes_on_beside_its_workflows_other_task(autojump_clock):
+    async def flow(ctx):
+        async def poll():
+            for number in range(300):
+                await ctx.sleep(5, key=str(number))
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(poll)
+            await ctx.run(agent_of(confirmed, confirm=True))
+            nursery.cancel_scope.cancel()
+
+    async with Runner(Workflow("flow", flow)) as runner, runner.start("go") as run:
+        await trio.sleep(1)
+        await runner.answer(run.id, {run.record.questions[0].id: True})
+        assert (await run.wait()).status == "completed"
+    assert trio.current_time() < 2
+
+
 async def test_an_answer_does_not_count_for_other_details():
     store = MemoryStore()
     async with Runner(agent_of(lambda ctx: ctx.ask("900 EUR?")), store=store) as runner:
@@ -436,6 +545,90 @@ async def test_a_wait_that_the_tool_has_left_ends_with_its_call(autojump_clock):
     async with Runner(agent_of(impatient)) as runner:
         record = await runner.run("go")
     assert (record.status, record.wakes_at, trio.current_time()) == ("completed", None, 1)
+
+
+@pytest.mark.parametrize("in_workflow", [False, True])
+@pytest.mark.parametrize("first", ["paid", "late"])
+@pytest.mark.parametrize("is_woken_in_between", [False, True])
+async def test_a_race_of_waits_has_the_same_winner_on_every_pass(
+    in_workflow, first, is_woken_in_between, autojump_clock
+):
+    winners = []
+
+    async def race(ctx):
+        async def contend(name):
+            if name == first and winners:  # On a later pass the other has a head start.
+                await trio.sleep(1)
+            await ctx.ask(name, key=name)
+            winners.append(name)
+            nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(contend, "paid")
+            nursery.start_soon(contend, "late")
+        for number in range(5):
+            await ctx.sleep(DAY, key=str(number))
+
+    async with Runner(Workflow("flow", race) if in_workflow else agent_of(race)) as runner:
+        record = await runner.run("go")
+        winner, loser = sorted(record.questions, key=lambda each: each.details != first)
+        await runner.answer(record.id, {winner.id: 1})
+        if is_woken_in_between:
+            assert (await runner.recover())[0].questions == ()
+        else:
+            await runner.answer(record.id, {loser.id: 1})
+        with trio.move_on_after(10 * DAY):
+            await runner.work()
+    assert winners == [first] * 6
+
+
+async def test_an_effect_that_the_tool_has_given_up_on_stays_given_up(autojump_clock):
+    shop = Shop()
+    card, cash = shop.effect("card"), shop.effect("cash")
+    shop.hang_in("card")
+
+    async def pay(ctx):
+        with trio.move_on_after(100) as limit:
+            await card(ctx)
+        if limit.cancelled_caught:
+            await cash(ctx)
+        await ctx.ask("receipt?")
+
+    async with Runner(agent_of(pay), effects=shop.effects) as runner:
+        record = await runner.run("go")
+        await finish(runner, record.id, answers={record.questions[0].id: True})
+    assert shop.log == ["card", "cash", "check card", "undo card"]
+
+
+async def test_a_wait_that_an_error_has_cancelled_goes_on_after_a_resume():
+    errors = [ValueError("once")]
+
+    async def flow(ctx):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(ctx.ask, "ok?")
+            await ctx.sleep(0)
+            if errors:
+                raise errors.pop()
+
+    async with Runner(Workflow("flow", flow)) as runner:
+        with pytest.raises(ExceptionGroup):
+            await runner.run("go", run_id="r")
+        assert len((await finish(runner, "r")).questions) == 1
+
+
+async def test_a_wait_that_is_no_longer_cancelled_is_asked_again(autojump_clock):
+    async def fickle(ctx):
+        with trio.move_on_after(1 if ctx.attempt == 1 else math.inf):
+            return await ctx.ask("ok?")
+        return await ctx.sleep(DAY)
+
+    async with Runner(agent_of(fickle)) as runner:
+        with trio.fail_after(2 * DAY):  # This deadline is not the tool's own.
+            assert (await runner.run("go")).questions == ()
+            await trio.sleep(DAY + 1)
+            [record] = await runner.recover()
+        await finish(runner, record.id, answers={record.questions[0].id: "yes"})
+        assert await values(runner, record.id) == ["yes"]
 
 
 async def test_a_workflow_waits_and_is_not_run_again_until_it_can_go_on(autojump_clock):

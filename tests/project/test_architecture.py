@@ -7,6 +7,7 @@ import pytest
 
 from tests.project.test_docs import PAGES, ROOT
 from trioagent.records._calls import ATTEMPT_ENDINGS, ATTEMPT_PHASES
+from trioagent.records._effects import EFFECT_STATUSES
 from trioagent.records._lifecycle import ENDINGS, PHASES, STATUSES
 
 YES = {"yes": True, "no": False}
@@ -77,6 +78,11 @@ def test_the_endings_of_an_attempt():
         kind: ({receipt} if receipt else {"cancelled", "pending"}, writes, overruled_by)
         for kind, (receipt, writes, overruled_by) in ATTEMPT_ENDINGS.items()
     }
+
+
+def test_the_statuses_of_an_effect():
+    rows = table("Effect's status")
+    assert {name(status): names(then) for status, _, then in rows} == EFFECT_STATUSES
 
 
 # A path in the docs starts in one of these folders.

@@ -4,6 +4,7 @@ They have no model of their own. Each agent that they run is one step of the sam
 `engine/_driver.py` takes those steps.
 """
 
+import functools
 import inspect
 import itertools
 from collections.abc import Awaitable, Callable, Iterator
@@ -110,7 +111,9 @@ class WorkflowContext(DurableContext):
             None if timeout is None else check_seconds(timeout, "the timeout of a step"),
             returns_errors=on_error == "return",
         )
-        return await self._run(agent, options)
+        return await self._on_trio(
+            "ctx.run", functools.partial(self._run, agent, options), may_rest=True
+        )
 
 
 @attrs.frozen(eq=False, repr=False)

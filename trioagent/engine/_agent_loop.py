@@ -18,7 +18,7 @@ from ..records._errors import InvalidOutput
 from ..records._events import Correction
 from ..records._parts import ToolCall
 from ._asking import ask, compact
-from ._attempt import Attempt, attempts_in
+from ._attempt import attempts_in
 from ._calls import (
     calls_to_make,
     halt_background_calls,
@@ -92,7 +92,9 @@ async def _wait_for_a_move(step: Step, conversation: Conversation) -> list[ToolC
             resume_undoing(step)
         if (unfinished := conversation.unfinished_calls) and (calls := calls_to_make(step)):
             return calls
-        if run.may_have_effects and _must_outwait_effects(step, live):
+        if run.may_have_effects and any(
+            each.step.branch == step.branch for each in undoings_in(run)
+        ):
             await journal.changed()
             continue
         if conversation.round is not None:
@@ -106,14 +108,6 @@ async def _wait_for_a_move(step: Step, conversation: Conversation) -> list[ToolC
             return []
         if not any(attempt.has_updates for attempt in live):
             await journal.changed()
-
-
-def _must_outwait_effects(step: Step, live: list[Attempt]) -> bool:
-    """Return whether undos are under way, or a rest would cut off a background call's effect."""
-    if any(undoing.step.branch == step.branch for undoing in undoings_in(step.run)):
-        return True
-    would_rest = step.conversation.round is not None
-    return would_rest and any(attempt.is_making_effects for attempt in live)
 
 
 def _check_answer(step: Step, agent: Agent) -> bool:

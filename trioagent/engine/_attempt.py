@@ -14,7 +14,6 @@ import functools
 import inspect
 import logging
 import math
-import re
 import threading
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any, TypeAlias
@@ -58,7 +57,7 @@ from ..stopping._reasons import Abort, StopReason
 from ..stopping._scope import StopScope
 from ..tools._context import State, ToolContext
 from ..tools._grace import Grace, call_grace
-from ..tools._threads import ThreadCall, call_anywhere, call_origin
+from ..tools._threads import NEEDS_ASYNCIO, ThreadCall, call_anywhere, call_origin
 from ..tools._tool import Deferred, Tool
 from ._child_runs import ChildRuns
 from ._live_run import LiveRun, Work
@@ -74,11 +73,6 @@ logger = logging.getLogger("trioagent")
 # A sync tool adds cleanups from its thread.
 _cleanups_lock = threading.Lock()
 
-_NEEDS_ASYNCIO = re.compile(
-    "RuntimeError: (no running|There is no current) event loop"
-    "|AttributeError: 'NoneType' object has no attribute 'create_future'"
-    "|TypeError: trio.run received unrecognized yield"
-)
 _USE_THE_BRIDGE = (
     "The tool is asyncio code, and was run on Trio: wrap it with trioagent_bridge.asyncio_tool."
 )
@@ -229,10 +223,6 @@ class Attempt(Work[ToolResult | ToolReport]):
             PHASES[child.phase].owned and not child.is_idle for child in self.unfinished_children
         )
 
-    @property
-    def is_making_effects(self) -> bool:
-        return bool(self._maker and self._maker.is_making_effects) or super().is_making_effects
-
     def rest_if_idle(self, without: LiveRun | None = None) -> None:
         """Unwind the tool, if it or a child waits, and all else that it has under way has ended."""
         maker, others = (
@@ -244,6 +234,8 @@ class Attempt(Work[ToolResult | ToolReport]):
         if maker is not None:
             maker.rests_on = maker.waits
         if self.children.questions or (maker and maker.rests_on):
+            if maker is not None:
+                maker.store_withdrawals()
             self.put_off(WAITS_FOR_AN_ANSWER)
 
     # What the tool calls, through its context.
@@ -473,7 +465,7 @@ class Attempt(Work[ToolResult | ToolReport]):
             code, text = "REFUSED", str(error) or "The call was refused."
         elif self.phase == "after_hooks":
             level, text = logging.ERROR, f"The tool ran, but a hook failed: {text}"
-        elif self.tool.via is None and _NEEDS_ASYNCIO.search(text):
+        elif self.tool.via is None and NEEDS_ASYNCIO.search(text):
             level, text = logging.ERROR, _USE_THE_BRIDGE
         what = "the tool %s (call %s of run %s) raised: %s"
         logger.log(level, what, *self._names(), text, exc_info=error)
@@ -630,7 +622,7 @@ class _CallMaker(Maker):
         super()._something_ended()
         # A child has waited for this. The tool is first given the chance to begin something else.
         if self._attempt.holds_waiting_children and not self._run.stopping:
-            self._run.tasks.start_soon(self._rest_soon, name=f"rest of {self._name}")
+            self._run.start_task(self._rest_soon, f"rest of {self._name}")
 
     async def _rest_soon(self) -> None:
         self._attempt.rest_if_idle()

@@ -213,7 +213,7 @@ def _skip(step: Step, row: CallRow, plan: SkippedCall) -> None:
     if plan.code is None:  # The answer to a `Deferred` completes its call.
         row = row._replace(receipt=attrs.evolve(row.receipt, status="completed"))
     outcome = outcome_of(run.id, row, *plan)
-    if row.receipt.attempts and run.may_have_effects:
+    if run.may_have_effects and row.receipt.call_id in run.journal.receipts:
         end_call_with_effects(step, row, outcome, has_failed=plan.code is not None)
     else:
         run.journal.add(outcome)

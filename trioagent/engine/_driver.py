@@ -9,6 +9,7 @@ cancel, which is why the supervisor is another task.
 """
 
 import contextlib
+import contextvars
 import itertools
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
@@ -25,7 +26,6 @@ from ..records._history import ROOT_PATH, branch_of
 from ..records._lifecycle import Answered, Waiting
 from ..records._limits import MAX_NESTING_DEPTH
 from ..records._parts import Text
-from ..records._questions import is_awaited
 from ..records._state import NO_ACTIONS, NO_CHANGE, Actions, Change, is_stored, is_temp
 from ..stopping._exits import without_errors
 from ..stopping._reasons import OverBudget
@@ -36,6 +36,7 @@ from ._answers import StepAnswer, answer_of_agent, answer_of_branches, no_answer
 from ._asking import check_for_endless_loop
 from ._attempt import attempts_in
 from ._live_run import LiveRun, Work
+from ._resting import stay_until_it_may_rest
 from ._step import Paused, Step
 from ._tracer import NO_SPAN
 from ._undoing import try_due_undos
@@ -54,7 +55,9 @@ async def _drive(run: LiveRun, wait_for_turn: Callable[[], Awaitable[None]]) -> 
         await wait_for_turn()
         if not run.stopping:
             _start_the_clock(run)
-            run.waker.start(run.tasks)
+            run.outer_deadline = trio.current_effective_deadline()
+            run.context = contextvars.copy_context()
+            run.waker.start()
             await _settle_earlier_effects(run)
             await _take_root(run)
             run.end_with(Answered())
@@ -94,24 +97,9 @@ async def _take_root(run: LiveRun) -> None:
             return
         except Paused:
             if not (run.stopping or run.winding_down):
-                await run.waker.take_in_answers()
-                await _stay_while_call_is_busy(run, wakings)
+                await stay_until_it_may_rest(run, wakings)
             if run.stopping or run.winding_down or questions.wakings == wakings:
                 raise
-
-
-async def _stay_while_call_is_busy(run: LiveRun, wakings: int) -> None:
-    """Keep a nested run live until its call can rest too, as nobody could wake it before that."""
-    call, journal = run.parent_call, run.journal
-    waits = journal.row.questions
-    if call is None or not any(is_awaited(wait) or wait.deadline is not None for wait in waits):
-        return
-    run.is_idle = True
-    call.run.journal.wake()
-    with run.waker.listening(call.run.journal.wake):
-        while call.is_busy and journal.history.questions.wakings == wakings:
-            await call.run.journal.changed()
-    run.is_idle = journal.history.questions.wakings == wakings
 
 
 async def _wind_down(run: LiveRun) -> None:
@@ -320,7 +308,8 @@ async def _side_by_side(step: Step, parallel: Parallel) -> StepAnswer:
     """
     answers: dict[str, StepAnswer] = {}
     paused: list[tuple[BaseAgent, int]] = []
-    questions = step.run.journal.history.questions
+    # A branch is woken from a sibling's or a stranger's task, whose variables are not its own.
+    questions, context = step.run.journal.history.questions, contextvars.copy_context()
 
     @enable_ki_protection
     async def run_branch(agent: BaseAgent, number: int) -> None:
@@ -337,7 +326,7 @@ async def _side_by_side(step: Step, parallel: Parallel) -> StepAnswer:
     def start_paused() -> None:
         with contextlib.suppress(RuntimeError):  # If all have paused, the step around looks again.
             while paused and not step.stopping:
-                nursery.start_soon(run_branch, *paused.pop(0))
+                context.run(lambda: nursery.start_soon(run_branch, *paused.pop(0)))
 
     with step.run.waker.listening(start_paused):
         async with trio.open_nursery() as nursery:

@@ -6,6 +6,7 @@ done. So this process notes which are running, and tells other processes through
 """
 
 import contextlib
+import functools
 import inspect
 import math
 from collections.abc import Awaitable, Iterator
@@ -18,9 +19,10 @@ from trio.lowlevel import disable_ki_protection
 from ..records._effects import EffectRow
 from ..records._errors import StoreError
 from ..records._rows import RENEWALS_PER_LEASE, RunRow
+from ..records._values import describe_error
 from ..tools._effect import Effect, EffectContext
 from ..tools._grace import Grace, call_grace
-from ..tools._threads import ThreadCall, innermost
+from ..tools._threads import NEEDS_ASYNCIO, ThreadCall, innermost
 from ..transactions._effects import note_still_running
 from ._lease_keeper import LeaseKeeper
 from ._probe import probe
@@ -104,16 +106,28 @@ class EffectCall:
                     try:
                         results.append(await self._enter())
                         return results[0]
-                    except Exception:
+                    except Exception as error:
                         if not limit.cancel_called:  # Otherwise it comes of the timeout's cancel.
+                            self._check_its_loop(error)
                             raise
-                what = name if role == "effect" else f"the {role} of {name}"
-                raise TimeoutError(f"{what} timed out after {seconds:g} s")
+                raise TimeoutError(f"{self._what} timed out after {seconds:g} s")
         finally:
             inside_effect.reset(tokens[0])
             call_grace.reset(tokens[1])
             if self.grace.left_behind and self._outer_grace is not None:
                 self._outer_grace.left_behind = True
+
+    @property
+    def _what(self) -> str:
+        name = self._effect.name
+        return name if self._role == "effect" else f"the {self._role} of {name}"
+
+    def _check_its_loop(self, error: Exception) -> None:
+        if self._effect._via is None and NEEDS_ASYNCIO.search(describe_error(error)):
+            raise RuntimeError(
+                f"{self._what} is asyncio code, and was run on Trio: declare the effect with "
+                "trioagent_bridge.asyncio_effect, which runs its check and its undo on asyncio too"
+            ) from error
 
     @disable_ki_protection
     async def _enter(self) -> Any:
@@ -122,7 +136,9 @@ class EffectCall:
         await trio.lowlevel.checkpoint_if_cancelled()
         self._was_entered = True
         if self._effect._via is not None:
-            return await self._effect._via(self._tracked)
+            call = functools.partial(self._tracked)
+            vars(call)["__qualname__"] = self._what  # For logs, and the names of tasks.
+            return await self._effect._via(call)
         if self._thread is not None:
             value = await self._thread.run(self._tracked, lambda: False)
         else:

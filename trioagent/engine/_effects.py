@@ -10,15 +10,18 @@ another process takes the same way as one that has just raised here.
 As with a tool, there is no `await` between the function's return and the queueing of its outcome.
 """
 
+import contextlib
 import functools
 import logging
+import re
 from typing import Any
 
 import trio
 
 from ..records._effects import EffectRow
 from ..records._errors import StoreError
-from ..records._values import describe_error
+from ..records._limits import MAX_EFFECT_SIZE
+from ..records._values import describe_error, to_json_value
 from ..stopping._exits import leaves
 from ..stores._store import Transaction
 from ..tools._effect import NOT_DONE, Effect, Retry
@@ -41,6 +44,10 @@ _ONE_ATTEMPT = Retry(attempts=1)
 # An attempt is entered only after its write, so the stored time of its start is a little early.
 # Where other processes rely on that time, this many seconds are added, or more for a slow write.
 _LEAST_MARGIN = 0.25
+_LOST_SIGHT = re.compile(
+    "Timeout|TooSlow|ConnectionReset|ConnectionAborted|Broken|Disconnect|RemoteProtocol"
+    "|IncompleteRead|ReadError"
+)
 
 
 class EffectWork(Work[Any]):
@@ -53,8 +60,6 @@ class EffectWork(Work[Any]):
         # The attempt that is under way, with the row as it was before that was stored.
         self._attempt: tuple[EffectCall, EffectRow] | None = None
         self._is_abandoned = False
-        # The latest exception, which becomes the cause of the error that the maker gets.
-        self.cause: Exception | None = None
 
     @property
     def stopping(self) -> bool:
@@ -85,11 +90,12 @@ class EffectWork(Work[Any]):
         effect, row = self._effect, self._row
         if row.attempts and effect._check is not None:
             try:
-                found = await self._ask_check()
+                if (found := await self._ask_check()) is not NOT_DONE:
+                    found = _found_as_stored(effect, found)
             except Exception as error:
                 return await self._check_raised(error)
             if found is not NOT_DONE:
-                return await self._store(_with_result(effect, self._row, found, settles_at=0.0))
+                return await self._store(_done(row, found, settles_at=0.0))
             if row.is_spent:
                 return await self._store(row.with_status("failed", settles_at=0.0))
         elif row.attempts and (row.is_spent or not effect.replay):
@@ -135,10 +141,11 @@ class EffectWork(Work[Any]):
 
     async def _attempt_raised(self, error: Exception, before: EffectRow) -> None:
         self._log("the effect", error)
-        row, errors = self._after_failure(error), leaves(error)
+        errors = leaves(error)
+        row = self._after_failure(error)._replace(error_type=type(errors[0]).__name__)
         if not all(isinstance(each, self._retry.on) for each in errors):
             row = row._replace(is_spent=True)
-        if any(map(_is_timeout, errors)):
+        if any(map(_may_be_on_its_way, errors)):
             self._cut_off()
         else:  # It has ended by itself, so nothing of this attempt is on its way.
             self._attempt, row = None, row._replace(settles_at=before.settles_at)
@@ -202,7 +209,7 @@ class EffectWork(Work[Any]):
     # Failures.
 
     def _after_failure(self, error: Exception, prefix: str = "") -> EffectRow:
-        self.cause, failures = error, self._row.failures + 1
+        failures = self._row.failures + 1
         is_spent = failures >= self._retry.attempts
         text = prefix + describe_error(error)
         return self._row._replace(failures=failures, is_spent=is_spent, error=text)
@@ -254,18 +261,45 @@ def _with_result(
         logger.error(
             "the effect %s (%s of run %s) ran, but %s", row.name, row.key, row.run_id, error
         )
+        with contextlib.suppress(TypeError, ValueError):
+            row = row._replace(result=to_json_value(value, "it", MAX_EFFECT_SIZE))
         return row.with_status("uncertain", error=f"it ran, but {error}", settles_at=settles_at)
-    fields = {"result": result, "has_result": True, "error": None, "settles_at": settles_at}
-    return row.with_status("done", **fields)
+    return _done(row, result, settles_at)
 
 
-def _is_timeout(error: BaseException) -> bool:
-    """Return whether a client has given up on its request, which may then still be on its way.
+def _done(row: EffectRow, result: Any, settles_at: float) -> EffectRow:
+    row = row._replace(error=None, error_type=None, settles_at=settles_at)
+    return row.with_status("done", result=result, has_result=True)
 
-    The timeouts of HTTP and database clients have no base class in common, only this word.
+
+def _found_as_stored(effect: Effect[..., Any], found: object) -> Any:
+    if (found is None or found is False) and not effect._signature.has_result_type:
+        logger.warning(
+            "the check of %s has returned %r, which counts as that effect's result: return "
+            "NOT_DONE if it has not happened, and annotate what the effect returns",
+            effect.name,
+            found,
+        )
+    try:
+        return effect._signature.to_stored_result(found)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"the check of {effect.name} must return that effect's result or NOT_DONE, and {error}"
+        ) from None
+
+
+def _may_be_on_its_way(error: BaseException) -> bool:
+    """Return whether a client has lost sight of its request, on which the service may still work.
+
+    That is so after a timeout, and if the connection broke. The errors of HTTP and database clients
+    for those have no base class in common, only words in their names or in those of their causes.
     """
-    names = (kind.__name__ for kind in type(error).__mro__)
-    return isinstance(error, trio.TooSlowError) or any("Timeout" in name for name in names)
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in chain:
+        chain.append(link)
+        link = link.__cause__ or link.__context__
+    return any(_LOST_SIGHT.search(kind.__name__) for each in chain for kind in type(each).__mro__)
 
 
 def _runs_elsewhere(tx: Transaction, row: EffectRow) -> bool:

@@ -67,6 +67,8 @@ class Journal:
     on_commit: Callable[[float], None] | None = None
     # Who is to be told when what is stored may have begun or ended a wait.
     on_waits: Callable[[], None] | None = None
+    # It is cleared as the run begins to come to rest.
+    ends_waits: bool = True
     commits: int = 0
     writing: bool = False
     # The branches that have asked a model, until the reply is stored and the history counts it.
@@ -193,6 +195,7 @@ class Journal:
             return
         while (batch := self._queued) is not None:
             self._queued, self.writing = None, True
+            batch.ends_waits = self.ends_waits and batch.last_write is None
             batch.requests, self._requests = self._requests, 0
             batch.ended_calls = on_aborted = self._on_child_aborted
             self._on_child_aborted = {}

@@ -8,9 +8,10 @@ Nested runs form a tree. A child knows the call that started it, and that call's
 children. A stop travels down that tree as a cancel. Trouble with a store or a worker travels up.
 """
 
+import contextvars
 import logging
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import attrs
@@ -122,6 +123,8 @@ class LiveRun:
     waker: Waker = attrs.field(init=False)
     # The nursery of the run's tasks. The supervisor opens it, inside `scope`.
     tasks: trio.Nursery = attrs.field(init=False)
+    # The context variables of its driver, as that began.
+    context: contextvars.Context = attrs.field(init=False)
     phase: Phase = "claiming"
     ending: Ending | None = None
     # The work that a stop has to wait for: the driver, attempts, effects and undos, by key.
@@ -132,6 +135,8 @@ class LiveRun:
     grace: trio.CancelScope | None = None
     # The strongest Abort that this process has dealt with since the ending was fixed.
     abort_heeded: StopReason | None = None
+    # The earliest deadline of the scopes around its tasks. An earlier one is the user's own.
+    outer_deadline: float = math.inf
     warned_of_no_usage: bool = False
     # Whether it or a nested run has begun an effect in this block, which its row may not show yet.
     has_begun_effects: bool = False
@@ -144,9 +149,13 @@ class LiveRun:
     def __attrs_post_init__(self) -> None:
         self.parent = self.parent_call.run if self.parent_call else None
         self.tracer = self.settings.tracing or (self.parent.tracer if self.parent else None)
-        self.waker = Waker(self.journal, lambda: self.stopping)
+        self.waker = Waker(self.journal, self.start_task, lambda: self.stopping)
         self.journal.on_failure = self._write_failed
         self.journal.on_commit = self.tracer._committed if self.tracer else None
+
+    def start_task(self, function: Callable[[], Awaitable[object]], name: str) -> None:
+        """Start a task of the run, with none of the context variables of whoever has caused it."""
+        self.context.run(lambda: self.tasks.start_soon(function, name=name))
 
     def with_ancestors(self) -> Iterator["LiveRun"]:
         """Yield this run, and then those that it is nested in, up to the root."""
@@ -172,6 +181,8 @@ class LiveRun:
         if phase not in PHASES[self.phase].may_become:
             raise AssertionError(f"run {self.id} cannot go from {self.phase} to {phase}")
         self.phase = phase
+        if phase == "cancelled":
+            self.journal.ends_waits = False
         if phase in ("at_rest", "exited"):
             self.wake_watchers()
 

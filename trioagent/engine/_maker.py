@@ -5,25 +5,32 @@ wait has a key that is the same in every pass, and finds under that key what is 
 
 A long wait does not keep its task. Once the code has nothing else under way, it is unwound by a
 cancel, and runs again from its top when one of its waits has ended.
+
+Each pass must go the same way as the one before, also where the code races its waits or gives up on
+an effect. Two rules see to that. Waits that have ended return in the order of their ends. And what
+the code has cancelled itself is stored as withdrawn, so that a later pass waits for that cancel
+again, and is not given an outcome that came too late the first time.
 """
 
 import logging
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NoReturn
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from ..records._effects import EffectRow, derive_key
-from ..records._errors import EffectFailed, EffectUncertain, Expired
-from ..records._events import Question, Sleep, Wait
+from ..records._errors import EffectFailed, EffectUncertain, Expired, RunIncompatible
+from ..records._events import Question, Sleep, Wait, Withdrawn
 from ..records._limits import MAX_EFFECTS_PER_CALL
 from ..records._parts import ToolCall
 from ..records._questions import Decline, EndedWait
 from ..records._values import copy_json, dumps
+from ..stopping._tree import tasks_at_work
 from ..tools._effect import Effect
-from ..transactions._effects import Keep
+from ..transactions._effects import EffectWrite, Keep
 from ._effect_calls import inside_effect
 from ._effects import EffectWork
 from ._live_run import Work
@@ -33,6 +40,13 @@ logger = logging.getLogger("trioagent")
 
 # To rest and to be woken takes a few writes and another pass, which a short sleep is not worth.
 _LONGEST_SLEEP_IN_PLACE = 5.0
+# The code's other tasks may be on their way to an effect or a wait, and a rest would cancel them.
+# So they get this long after its last one. Nothing says when they end, hence the second number.
+_SECONDS_FOR_OTHER_TASKS, _LOOK_AT_THEM_EVERY = 5.0, 0.05
+# For how long a pass waits for its code to cancel again what it has withdrawn, with no deadline.
+_SECONDS_TO_CANCEL_AGAIN = 60.0
+
+_SAME = ". Code that runs again must give the same values, so get a time or an id from an effect"
 
 
 class Maker(ABC):
@@ -50,7 +64,15 @@ class Maker(ABC):
         self._waits: dict[str, bool] = {}
         # Those that it was in when it was told to rest.
         self.rests_on: tuple[str, ...] = ()
+        # The keys of the effects and waits that its code has cancelled, until that is queued.
+        self._cancelled: list[str] = []
+        self._tasks_in_waits: list[trio.lowlevel.Task] = []
+        self._moved_at = -math.inf
+        # Whether its code is on another event loop, whose tasks Trio does not know.
+        self.is_on_another_loop = False
         self._is_closed = False
+        # How many callers of `stay_awake` have yet to let it rest.
+        self._kept_awake = 0
 
     # What differs between a call and a workflow.
 
@@ -70,6 +92,7 @@ class Maker(ABC):
         """Return the ids of the runs, and the paths of the steps, that this pass has begun."""
 
     def _something_ended(self) -> None:
+        self._moved_at = trio.current_time()
         for run in self._run.with_ancestors():  # Any of them may wait for that, to rest.
             run.journal.wake()
 
@@ -79,12 +102,29 @@ class Maker(ABC):
     def is_busy(self) -> bool:
         """Whether it must not rest: an effect is running, or a wait is short or about to return."""
         open_waits = self._run.journal.history.questions.open
-        waits = self._waits.items()
-        return bool(self._running) or any(short or key not in open_waits for key, short in waits)
+        return bool(self._running or self._kept_awake or self._has_other_tasks) or any(
+            short or key not in open_waits for key, short in self._waits.items()
+        )
+
+    def stay_awake(self) -> Callable[[], None]:
+        """Count as busy until the function that this returns is called, once."""
+
+        def let_rest() -> None:
+            self._kept_awake -= 1
+            if not self._is_closed:
+                self._something_ended()
+
+        self._kept_awake += 1
+        return let_rest
 
     @property
-    def is_making_effects(self) -> bool:
-        return bool(self._running)
+    def _has_other_tasks(self) -> bool:
+        """Whether it is in a wait, and another task of its code is still to be given time."""
+        if not self._waits or self.is_on_another_loop:
+            return False
+        is_recent = trio.current_time() < self._moved_at + _SECONDS_FOR_OTHER_TASKS
+        others = (task not in self._tasks_in_waits for task in tasks_at_work(self._work.scope))
+        return is_recent and any(others)
 
     @property
     def waits(self) -> tuple[str, ...]:
@@ -107,7 +147,6 @@ class Maker(ABC):
         self._check_known(effect)
         key = self._new_key("effect", effect.name, label, what, f"{effect.name}.keyed(label)")
         row = self._run.journal.effects.get(key) or self._new_row(effect, key, label, args)
-        cause = None
         try:
             if not row.attempts:  # It was stored, and taken back before it was entered.
                 row = row._replace(args=args)
@@ -116,34 +155,42 @@ class Maker(ABC):
                     f"its arguments were {_short(row.args)}, and are now {_short(args)}"
                 )
         except TypeError as error:
-            await self._fail_as_incompatible(f"has made {what} in another way ({error})")
-        if row.status == "running":
+            await self._fail_as_incompatible(f"has made {what} in another way ({error})", _SAME)
+        if row.is_withdrawn:
+            self.in_doubt.add(key)
+            await self._wait_for_the_same_cancel()
+        elif row.status == "running":
             row = row._replace(has_undo=row.has_undo or effect._undo is not None)
-            row, cause = await self._finish(EffectWork(self._work, effect, row))
+            row = await self._finish(EffectWork(self._work, effect, row))
         if row.status == "failed":
-            raise EffectFailed(f"{what} did not happen: {row.error}", run_id=row.run_id) from cause
+            text = f"{what} did not happen: {row.error}"
+            raise EffectFailed(text, run_id=row.run_id, error_type=row.error_type)
         if row.status != "done":
             self.in_doubt.add(key)
             text = f"{what} gave no result, and may have happened: {row.error}"
-            raise EffectUncertain(text, run_id=row.run_id) from cause
+            raise EffectUncertain(text, run_id=row.run_id, error_type=row.error_type)
         self._done.append(key)
         try:
             return effect._signature.from_stored_result(row.result)
         except TypeError as error:
             await self._fail_as_incompatible(f"holds a result that no longer fits ({error})")
 
-    async def _finish(self, effect: EffectWork) -> tuple[EffectRow, Exception | None]:
+    async def _finish(self, effect: EffectWork) -> EffectRow:
+        self.store_withdrawals()
         for run in self._run.with_ancestors():
             run.has_begun_effects = True
         self._running[effect.key] = effect
         self.in_doubt.add(effect.key)
         try:
             row = await effect.finish()
+        except trio.Cancelled:
+            self._cancelled.append(effect.key)
+            raise
         finally:
             del self._running[effect.key]
             self._something_ended()
         self.in_doubt.discard(effect.key)
-        return row, effect.cause
+        return row
 
     def _new_row(
         self, effect: Effect[..., Any], key: str, label: str, args: Mapping[str, Any]
@@ -173,10 +220,18 @@ class Maker(ABC):
     @enable_ki_protection
     async def keep_effects(self) -> None:
         self._check_usable("ctx.keep_effects")
+        let_rest = self.stay_awake()  # A wait beside this must not unwind the code halfway.
+        try:
+            await self._keep_effects()
+        finally:
+            let_rest()
+
+    async def _keep_effects(self) -> None:
         await trio.lowlevel.checkpoint()
         if self._work.stopping:  # A stop that came before this point is not too late.
             await leave_by_the_stop(self._work)
         if self._run.may_have_effects:
+            self.store_withdrawals()
             verdict = Keep(self._work.key, tuple(self._done), *self._nested_so_far())
             self._run.journal.batch.verdicts += (verdict,)
             if not await self._run.journal.committed():
@@ -198,7 +253,9 @@ class Maker(ABC):
         if isinstance(stored, Question) and stored.details != details:
             # Otherwise a yes to one thing would count for another.
             was, now = _short(stored.details), _short(details)
-            await self._fail_as_incompatible(f"asked about {was} where this code asks about {now}")
+            await self._fail_as_incompatible(
+                f"asked about {was} where this code asks about {now}", _SAME
+            )
         question = self._step.event(
             Question,
             call_id=self._work.key,
@@ -226,27 +283,84 @@ class Maker(ABC):
         return ended.wait if (ended := questions.ended.get(key)) else questions.open.get(key)
 
     async def _wait(self, wait: Wait, *, in_place: bool) -> EndedWait:
-        journal = self._run.journal
-        ended = journal.history.questions.ended
-        if wait.id in ended:
-            return ended[wait.id]
+        journal, questions = self._run.journal, self._run.journal.history.questions
+        if wait.id in questions.withdrawn:
+            await self._wait_for_the_same_cancel()
         if self._work.stopping:
             await leave_by_the_stop(self._work)
-        self._waits[wait.id] = in_place
+        # A rest would lose a deadline that the code has put around the wait.
+        self._waits[wait.id] = in_place or self._own_deadline() < math.inf
+        self._tasks_in_waits.append(task := trio.lowlevel.current_task())
+        self._moved_at = trio.current_time()
         try:
             if self._stored_wait(wait.id) is None:
+                self.store_withdrawals()
                 journal.add(wait)
                 await journal.flush()
-            await trio.lowlevel.checkpoint()  # The code's other tasks get to their own waits.
-            while wait.id not in ended:
-                if self._work.stopping:
-                    await leave_by_the_stop(self._work)
-                self._rest_if_idle()
-                await journal.changed()
-            return ended[wait.id]
+            await self._rest_or_stay_until_ended(wait.id)
+            while len(self._waits) > 1 and self._first_to_end() != wait.id:
+                await trio.lowlevel.checkpoint()
+            await trio.lowlevel.checkpoint_if_cancelled()  # That one may have won a race.
+            return questions.ended[wait.id]
+        except trio.Cancelled:
+            self._cancelled.append(wait.id)
+            raise
         finally:
             del self._waits[wait.id]
+            self._tasks_in_waits.remove(task)
             self._something_ended()
+
+    async def _rest_or_stay_until_ended(self, key: str) -> None:
+        journal = self._run.journal
+        while True:
+            # The code's other tasks get to their own waits, or leave those that it has cancelled.
+            await trio.lowlevel.checkpoint()
+            if key in journal.history.questions.ended:
+                return
+            if self._work.stopping:
+                await leave_by_the_stop(self._work)
+            self._rest_if_idle()
+            if self._has_other_tasks:
+                await trio.sleep(_LOOK_AT_THEM_EVERY)
+                journal.wake()  # A nested run or a paused step may wait for this as well.
+            else:
+                await journal.changed()
+
+    def _first_to_end(self) -> str | None:
+        ended = self._run.journal.history.questions.ended
+        return next((key for key in ended if key in self._waits), None)
+
+    # What the code cancels itself.
+
+    def store_withdrawals(self) -> None:
+        """Queue what the code has cancelled, now that it goes on to something else that is stored.
+
+        Until then it has decided nothing. The cancel may have come of a stop, or of an error that
+        fails the run, and the next pass then has to take those effects and waits up again.
+        """
+        journal = self._run.journal
+        while self._cancelled and not self._work.stopping:
+            key = self._cancelled.pop(0)
+            if self._stored_wait(key) is not None:
+                journal.add(self._step.event(Withdrawn, call_id=self._work.key, id=key))
+            elif (row := journal.effects.get(key)) and row.attempts and row.status == "running":
+                error = "the code that awaited it has cancelled it"
+                row = row.with_status("uncertain", error=error, is_withdrawn=True)
+                journal.batch.effects += (EffectWrite(row),)
+
+    async def _wait_for_the_same_cancel(self) -> None:
+        """Stay in what an earlier pass has withdrawn. Return if the code no longer cancels it."""
+        let_rest = self.stay_awake()
+        try:
+            has_deadline = self._own_deadline() < math.inf
+            await trio.sleep(math.inf if has_deadline else _SECONDS_TO_CANCEL_AGAIN)
+        finally:
+            let_rest()
+
+    def _own_deadline(self) -> float:
+        """Return the deadline that the code has set around the present task, if it has."""
+        deadline = trio.current_effective_deadline()
+        return deadline if deadline < self._run.outer_deadline else math.inf
 
     # The checks.
 
@@ -277,10 +391,10 @@ class Maker(ABC):
         self._used_keys.add(key)
         return key
 
-    async def _fail_as_incompatible(self, what: str) -> NoReturn:
+    async def _fail_as_incompatible(self, what: str, note: str = "") -> NoReturn:
         """Fail the run by a cancel, so that no `except` can go on, and nothing is undone."""
         self._drop_outcome()
-        self._run.fail(self._step.incompatible(what))
+        self._run.fail(RunIncompatible(f"{self._step.incompatible(what)}{note}"))
         await leave_by_the_stop(self._work)
 
 

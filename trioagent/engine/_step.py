@@ -43,8 +43,8 @@ async def leave_by_the_stop(work: Work[Any]) -> NoReturn:
         await trio.lowlevel.checkpoint()  # The stop has come from another thread, and is landing.
     await trio.lowlevel.checkpoint()
     raise RuntimeError(
-        f"run {run.id} is stopping, or this call is, so no effect or wait can begin or end here: "
-        "let the cancel through, and leave the cleaning up to the effect's undo"
+        f"this call of run {run.id} is being unwound, for a stop or a rest, so no effect or wait "
+        "can begin or end here: let the cancel through, and leave cleaning up to an undo"
     )
 
 

@@ -31,7 +31,8 @@ class HookedAttempt(Attempt):
             if isinstance(value := await hook(ctx, call), ToolCall):
                 call = value
             elif value is not None:
-                self.from_hook = True
+                # It stands for the tool, unless an earlier attempt has left that halfway.
+                self.from_hook, self._tool_has_returned = True, not self.receipt.attempts
                 break
         else:
             value = await self._call_with(call, ctx)

@@ -18,7 +18,7 @@ from trio.lowlevel import enable_ki_protection
 from ..records._effects import EffectRow
 from ..records._errors import StoreError
 from ..records._rows import RENEWALS_PER_LEASE, RunRow
-from ..records._values import describe_error
+from ..records._values import copy_json, describe_error
 from ..stopping._exits import leaves, raise_together
 from ..stores._store import Transaction
 from ..tools._effect import NOT_DONE, Effect
@@ -193,6 +193,8 @@ class _Pass:
                 trio.lowlevel.checkpoint_if_cancelled()
             )  # An error that comes of a cancel is none.
             error = describe_error(failure)
+            if self._deps is None and "'NoneType' object" in error:
+                error += ". Its ctx.deps was None: give the Runner make_deps="
             what = "the undo of the effect %s (%s of run %s) failed, and stays due: %s"
             logger.error(what, stored.name, stored.key, stored.run_id, error, exc_info=failure)
         not_before = stored.settles_at if error is _MAY_STILL_LAND else 0.0
@@ -202,26 +204,35 @@ class _Pass:
         """Call an undo. Return whether that counts, because nothing can land after it."""
         stored, effect = due.effect, self._settings.known_effects[due.effect.name]
         settled_at = trio.current_time() + stored.settles_at - now
+        may_wait = settled_at <= trio.current_time() + _LONGEST_WAIT_IN_PLACE
         await self._make_deps(effect)
+        asks_check = effect._check is not None and not stored.has_result and stored.result is None
+        result = copy_json(stored.result)
         if stored.has_result:
             result = effect._signature.from_stored_result(stored.result)
-            if settled_at <= trio.current_time() + _LONGEST_WAIT_IN_PLACE:
-                await trio.sleep_until(settled_at)
         while True:
             is_settled = settled_at <= trio.current_time()
             runs_on = runs_here(stored.key) or stored.runs_until > now
-            if stored.has_result:
-                break
-            found = NOT_DONE if effect._check is None else await self._call(effect, "check", due)
-            if found is not NOT_DONE:
-                result, is_settled = _as_its_type(effect, found), True
-                break
-            if is_settled or settled_at > trio.current_time() + _LONGEST_WAIT_IN_PLACE:
-                result = None
+            if asks_check and (found := await self._find(effect, due)) is not NOT_DONE:
+                result, is_settled = found, True
+            if is_settled or not may_wait:
                 break
             await trio.sleep_until(settled_at)
         await self._call(effect, "undo", due, result)
         return is_settled and not runs_on
+
+    async def _find(self, effect: Effect[..., Any], due: DueUndo) -> Any:
+        """Return what the check finds. If it raises, so does this, after an undo by key alone."""
+        try:
+            found = await self._call(effect, "check", due)
+        except Exception:
+            await self._call(effect, "undo", due)
+            raise
+        with contextlib.suppress(TypeError, ValueError):  # What does not fit is still of use.
+            if found is not NOT_DONE:
+                signature = effect._signature
+                return signature.from_stored_result(signature.to_stored_result(found))
+        return found
 
     async def _make_deps(self, effect: Effect[..., Any]) -> None:
         if self._deps is None and self._settings.make_deps is not None:
@@ -238,11 +249,3 @@ class _Pass:
         ctx = context_of(stored, due.run, self._deps, attempt)
         call = EffectCall(effect, role, ctx, stored, self._settings.grace, result)
         return await call.run(effect.timeout or _DEFAULT_TIMEOUT, self._tracer)
-
-
-def _as_its_type(effect: Effect[..., Any], found: object) -> Any:
-    """Return what a check has found as it would have been stored, or else as it is."""
-    try:
-        return effect._signature.from_stored_result(effect._signature.to_stored_result(found))
-    except (TypeError, ValueError):
-        return found

@@ -85,6 +85,9 @@ async def undo_and_describe(run: LiveRun, given_up: GiveUp) -> str:
     try:
         if not run.stopping:
             effects = await journal.keeper.read(lambda tx: effects_of_maker(tx, run.id, given_up))
+            if any(each.status == "undo_due" and each.undo_at is None for each in effects):
+                # This runner lacks them. With its outcome they stop being the run's own business.
+                journal.batch.verdicts += (given_up._replace(also_done=False),)
             return describe_effects(effects)
     except StoreError as error:
         journal.met_outage(error)
@@ -104,7 +107,7 @@ class Undoing(Work[ToolResult | ToolReport]):
         super().__init__(step.run, _key(call_id), step.run.scope)
         self.step, self._call_id, self._held, self._children = step, call_id, held, children
         self.run.work[self.key] = self
-        self.run.tasks.start_soon(self._run, name=f"undos of {call_id}")
+        self.run.start_task(self._run, self.key)
 
     def abandon(self) -> None:
         self.run.work.pop(self.key, None)

@@ -6,7 +6,8 @@ with neither has no task for this.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Awaitable, Callable, Iterator
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -21,16 +22,29 @@ _SHORTEST_PAUSE = 0.001
 class Waker:
     """The timer of one live run's waits, and those who want to know when a holder can go on."""
 
-    __slots__ = ("_deadline", "_journal", "_listeners", "_stopping", "_tasks", "_timer", "_wakings")
+    __slots__ = (
+        "_deadline",
+        "_journal",
+        "_listeners",
+        "_start_task",
+        "_stopping",
+        "_timer",
+        "_wakings",
+    )
 
-    def __init__(self, journal: Journal, stopping: Callable[[], bool]) -> None:
-        self._journal, self._stopping = journal, stopping
+    def __init__(
+        self,
+        journal: Journal,
+        start_task: Callable[[Callable[[], Awaitable[None]], str], None],
+        stopping: Callable[[], bool],
+    ) -> None:
+        self._journal, self._start_task, self._stopping = journal, start_task, stopping
         self._listeners: tuple[Callable[[], None], ...] = ()
         self._deadline: float | None = None
         self._timer: trio.CancelScope | None = None
 
-    def start(self, tasks: trio.Nursery) -> None:
-        journal, self._tasks = self._journal, tasks
+    def start(self) -> None:
+        journal = self._journal
         journal.on_waits, journal.lease.on_answers = self._look, self._answers_came
         self._wakings = journal.history.questions.wakings
         if journal.row.questions:
@@ -53,7 +67,7 @@ class Waker:
 
     def _answers_came(self) -> None:
         if self._journal.lease.has_answers and not self._stopping():
-            self._tasks.start_soon(self.take_in_answers, name="answers")
+            self._start_task(self.take_in_answers, "answers")
 
     def _look(self) -> None:
         journal = self._journal
@@ -71,7 +85,9 @@ class Waker:
                 seconds = deadline - journal.store_time
                 at = trio.current_time() + (seconds if seconds > 0 else _SHORTEST_PAUSE)
                 self._timer = trio.CancelScope()
-                self._tasks.start_soon(self._write_at, at, self._timer, name="timer of waits")
+                self._start_task(
+                    functools.partial(self._write_at, at, self._timer), "timer of waits"
+                )
 
     @enable_ki_protection
     async def _write_at(self, at: float, timer: trio.CancelScope) -> None:

@@ -121,7 +121,7 @@ class _Replay(Work[Any]):
 
     @property
     def stopping(self) -> bool:
-        return self._step.stopping or self.scope.reason is not None
+        return self._step.stopping or self.position == "paused"
 
     @property
     def next_path(self) -> str:
@@ -142,6 +142,7 @@ class _Replay(Work[Any]):
         message = step.event(UserMessage, parts=options.message) if options.message else None
         opening = Opening(change, self._shared_differences, message)
         self.position = "in_step"
+        self.maker.store_withdrawals()
         try:
             await trio.lowlevel.checkpoint()
             answer = await self._take_when_able(agent, opening, options)
@@ -173,10 +174,14 @@ class _Replay(Work[Any]):
     ) -> StepAnswer:
         """Take a step. If it has to wait, unwind the function only once no effect is running."""
         step, journal = self._step, self.run.journal
+        questions = journal.history.questions
         # An agent that is not listed is the root of a tree of its own, as far as transfers go.
         listed = step.agent._below.get(agent.name, (None,))[-1] is agent
         lineage = step.lineage + step.agent._below[agent.name] if listed else (agent,)
+        if self._has_ended(self.next_path):  # Nothing may fail it now, not even its toolsets.
+            return await self._take(Step(self.run, lineage, self.next_path, step.branch), opening)
         while True:
+            wakings = questions.wakings
             guard = Guard(step.guard) if options.returns_errors else step.guard
             inner = Step(self.run, lineage, self.next_path, step.branch, guard)
             try:
@@ -184,11 +189,22 @@ class _Replay(Work[Any]):
                     return await self._take_or_give_up(inner, opening, options.timeout)
                 return await self._take_in_time(inner, opening, options.timeout)
             except Paused:
-                wakings = journal.history.questions.wakings
-                while self.maker.is_busy and not self.stopping:
+                while self.maker.is_busy and not self.stopping and questions.wakings == wakings:
                     await journal.changed()
-                if self.stopping or journal.history.questions.wakings == wakings:
+                if self.stopping or self.run.winding_down or questions.wakings == wakings:
                     raise
+
+    def _has_ended(self, first: str) -> bool:
+        """Return whether a step and those that it transfers to have all ended, and stay so."""
+        steps = self.run.journal.history.steps
+        if self.run.journal.row.held(first) is not None:
+            return False
+        path, transfers = first, 0
+        while (stored := steps.get(path)) is not None and stored.ended is not None:
+            if stored.ended.actions.transfer is None:
+                return True
+            path = f"{first}+{(transfers := transfers + 1)}"
+        return False
 
     async def _take_in_time(
         self, inner: Step, opening: Opening, seconds: float | None
@@ -242,6 +258,7 @@ class _WorkflowMaker(Maker):
 
     def _rest_if_idle(self) -> None:
         if self._replay.position == "between_steps" and not self.is_busy:
+            self.store_withdrawals()
             self.rests_on, self._replay.position = self.waits, "paused"
             self._replay.scope.stop(WAITS_FOR_AN_ANSWER)
 

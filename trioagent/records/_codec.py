@@ -37,6 +37,7 @@ from ._events import (
     ToolResult,
     Usage,
     UserMessage,
+    Withdrawn,
 )
 from ._lifecycle import BUILT_IN_REASONS
 from ._linger import Linger
@@ -50,7 +51,7 @@ _CLASSES: dict[str, type] = {
     for cls in (
         *(UserMessage, ModelMessage, ToolResult, ToolReport, RunEnded),
         *(AgentStarted, AgentEnded, Question, Answer, Correction, Summary),
-        *(Sleep, TimeUp, Resting, EffectNotice),
+        *(Sleep, TimeUp, Withdrawn, Resting, EffectNotice),
         *(Text, Image, File, Reasoning, ToolCall),
         *BUILT_IN_REASONS,
         *(Usage, Actions, Linger),

@@ -61,7 +61,17 @@ class Expired(TrioAgentError):
 
 
 class EffectFailed(TrioAgentError):
-    """An effect gave no result. Unless this is an `EffectUncertain`, it did not happen."""
+    """An effect gave no result. Unless this is an `EffectUncertain`, it did not happen.
+
+    `error_type` is the name of the class of what it last raised, if it did. That exception itself
+    is only logged, because a call that runs again could not be given it.
+    """
+
+    def __init__(
+        self, message: str = "", *, run_id: str | None = None, error_type: str | None = None
+    ) -> None:
+        super().__init__(message, run_id=run_id)
+        self.error_type = error_type
 
 
 class EffectUncertain(EffectFailed):

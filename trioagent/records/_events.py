@@ -234,8 +234,8 @@ class Question(StateEvent):
     it. `attempt` tells apart the questions of one id. A state change takes effect with the call's
     result. For a `Workflow`, `call_id` is the path of its step, and `tool` its name.
 
-    A confirmation holds for `full_args`, which are `args` as the tool takes them, with its
-    defaults. After `timeout` seconds the question expires, at `deadline` by the store's clock.
+    A confirmation holds for `full_args`, which are `args` with the defaults in the tool's
+    schema. After `timeout` seconds the question expires, at `deadline` by the store's clock.
     """
 
     call_id: str
@@ -297,6 +297,14 @@ def set_deadline(wait: Wait, now: float) -> None:
 @attrs.frozen(kw_only=True)
 class TimeUp(Event):
     """The deadline of the wait `id` has come: a `Sleep` is over, or a `Question` has expired."""
+
+    call_id: str
+    id: str
+
+
+@attrs.frozen(kw_only=True)
+class Withdrawn(Event):
+    """The code that awaited the wait `id` has cancelled it, and has gone on without it."""
 
     call_id: str
     id: str

@@ -24,6 +24,7 @@ from ._events import (
     StateEvent,
     ToolResult,
     UserMessage,
+    Withdrawn,
     change_of,
     is_top_level,
 )
@@ -100,7 +101,7 @@ class History:
 
     def add(self, event: Event) -> None:
         """Take in the next stored event."""
-        if self.questions.open or isinstance(event, (Question, Sleep)):
+        if self.questions.open or isinstance(event, (Question, Sleep, Withdrawn)):
             self.questions.add(event)
         match event:
             case ToolResult():

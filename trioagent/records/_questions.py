@@ -28,6 +28,7 @@ from ._events import (
     ToolReport,
     ToolResult,
     Wait,
+    Withdrawn,
     is_under,
 )
 from ._limits import MAX_ERROR_LENGTH
@@ -56,8 +57,10 @@ class Questions:
     """The fold of a run's waits and of what has ended them. Its keys are the ids of the waits."""
 
     open: dict[str, Wait] = attrs.Factory(dict)
-    # The latest wait with each id, once it has ended.
+    # The latest wait with each id, once it has ended, in the order of their ends.
     ended: dict[str, EndedWait] = attrs.Factory(dict)
+    # The waits that their own code has cancelled, whether they had ended or not.
+    withdrawn: set[str] = attrs.Factory(set)
     # For each call that has had a yes, what was asked. It still holds when they ask something else.
     confirmed: dict[str, Question] = attrs.Factory(dict)
     # The calls and workflows of this run that cannot go on. The end of one wait is enough to try
@@ -88,6 +91,9 @@ class Questions:
                 ):
                     self.confirmed[wait.id] = wait
                 self._wake(holder_of_wait(wait))
+            case Withdrawn():
+                self.open.pop(event.id, None)
+                self.withdrawn.add(event.id)
             case ToolReport(status="running"):
                 pass
             case ToolResult(call_id=call_id) | ToolReport(call_id=call_id):
@@ -101,6 +107,7 @@ class Questions:
         self.open.pop(wait.id, None)  # A question that is asked again goes to the end.
         self.open[wait.id] = wait
         self.ended.pop(wait.id, None)
+        self.withdrawn.discard(wait.id)
         if isinstance(wait, Question) and wait.kind == "confirm":
             self.confirmed.pop(wait.id, None)
         self._by_holder.setdefault(holder_of_wait(wait), []).append(wait.id)
@@ -148,11 +155,11 @@ def unanswered(waits: Iterable[Wait], answers: Iterable[Answer]) -> list[Wait]:
 def ends_of(waits: Iterable[Wait], answers: Iterable[Answer], now: float) -> list[Answer | TimeUp]:
     """Return the events that end some open waits: the first answer of each, or else its time.
 
-    The answers come first, in the order in which they were given.
+    The answers come first, in the order in which they were given, and then the deadlines in theirs.
     """
     first = {(answer.id, answer.attempt): answer for answer in reversed(list(answers))}
     ends: list[Answer | TimeUp] = []
-    for wait in waits:
+    for wait in sorted(waits, key=lambda wait: wait.deadline or 0.0):
         place: dict[str, Any] = {"run_id": wait.run_id, "branch": wait.branch}
         if answer := first.get((wait.id, wait.attempt)):
             ends.append(attrs.evolve(answer, seq=None, timestamp=None, **place))

@@ -51,6 +51,9 @@ class RunRecord:
     effects: tuple[EffectRecord, ...] = ()
     wakes_at: datetime | None = None
     _typed_by: str | None = attrs.field(default=None, repr=False, eq=False)
+    # Whether it has answers that it is yet to go on with, and whether its tree has any effect.
+    _has_answers: bool = attrs.field(default=False, repr=False, eq=False)
+    _has_effects: bool = attrs.field(default=False, repr=False, eq=False)
 
 
 def as_read(row: RunRow, *, owned: bool) -> RunRow:
@@ -98,6 +101,8 @@ def to_record(
         updated_at=datetime.fromtimestamp(row.updated_at, UTC),
         effects=tuple(map(to_effect_record, in_order_of_starts(effects))),
         wakes_at=None if wakes_at is None else datetime.fromtimestamp(wakes_at, UTC),
+        has_answers=bool(row.answers),
+        has_effects=row.effects_in_tree > 0,
     )
 
 

@@ -55,7 +55,16 @@ from ..records._lifecycle import (
     with_stop,
 )
 from ..stopping._exits import past_ctrl_c
-from ..stopping._reasons import Abort, Detach, Handover, LeaseLost, StopReason, strength, stronger
+from ..stopping._reasons import (
+    Abort,
+    Detach,
+    Handover,
+    LeaseLost,
+    Rollback,
+    StopReason,
+    strength,
+    stronger,
+)
 from ..stopping._scope import scopes_in, unwatch, watch
 from ..stopping._tree import blocks_from
 from ..transactions._fence import Fenced
@@ -79,6 +88,8 @@ class Supervisor:
         # The nursery of the run's `async with` block, from `start` on.
         self._block: trio.Nursery | None = None
         self._stopped_at: float | None = None
+        # Whether a Rollback has come while the run was still unfinished, as far as anyone knew.
+        self._was_rolled_back_live = False
         # Why a late Abort could not be stored, if it could not.
         self._late_abort_error: Exception | None = None
         # The run is known from before its claim, so that a stop or a drain cannot miss it.
@@ -155,6 +166,7 @@ class Supervisor:
 
     def _reason_grew(self) -> None:
         run, reason = self.run, self.run.reason
+        self._was_rolled_back_live |= isinstance(reason, Rollback) and PHASES[run.phase].owned
         self._keep_late_abort()
         if run.late_abort_is_due and self._block is not None:
             # If the nursery has closed, the block is exiting, and is about to look for itself.
@@ -355,7 +367,7 @@ class Supervisor:
             reason,
             deps=run.deps,
             own_agents=(run.agent.name,),
-            effects="undo" if is_inherited else None,
+            effects="undo" if is_inherited or self._was_rolled_back_live else None,
         )
         # This is shielded anew, because undos are not bounded by the shield around this method.
         with trio.move_on_after(run.journal.keeper.transaction_timeout, shield=True):

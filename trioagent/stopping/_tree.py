@@ -4,6 +4,8 @@ A context variable cannot do this. It follows who spawned whom, so it names the 
 a task that was started in another task's nursery.
 """
 
+from collections.abc import Iterator
+
 import sniffio
 from trio import CancelScope
 from trio.lowlevel import Task, current_task
@@ -52,6 +54,21 @@ def blocks_from(block: Block) -> list[Block]:
     if task is None or block not in (blocks := _entered.get(task, [])[::-1]):
         return []
     return _outward(task, blocks[blocks.index(block) :])
+
+
+def tasks_at_work(block: Block, task: Task | None = None) -> Iterator[Task]:
+    """Yield the tasks inside an entered block, but not those that only wait for their children.
+
+    Whether a task is at the end of a nursery is private to Trio, like what the next function reads.
+    """
+    if (task := task or block._task) is None:
+        return
+    nurseries = task.child_nurseries[block._nurseries_before if task is block._task else 0 :]
+    if not any(nursery._parent_waiting_in_aexit for nursery in nurseries):
+        yield task
+    for nursery in nurseries:
+        for child in nursery.child_tasks:
+            yield from tasks_at_work(block, child)
 
 
 def has_shield_between(inner: CancelScope, outer: CancelScope) -> bool:

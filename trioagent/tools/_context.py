@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar, cast
 
 import attrs
+import sniffio
 import trio
 
 from ..records._events import Seen
@@ -25,8 +26,11 @@ from ._threads import call_origin
 T = TypeVar("T")
 
 # Whoever runs a tool's async code on another event loop sets this in that code's context.
-# `await function(job)` is then to run `job()` on Trio, inside the call, and return its outcome.
-back_to_trio = ContextVar[Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]] | None](
+# `await function(job, stay_awake, may_rest)` is then to run `job()` on Trio, inside the call, and
+# return its outcome. That code needs some turns of its loop to get from one job to the next, in
+# which the call must not rest. So `stay_awake()`, on Trio, prevents a rest until the function that
+# it returns is called. `may_rest` says whether this job can be what the call rests on.
+back_to_trio = ContextVar[Callable[..., Awaitable[Any]] | None](
     "trioagent.back_to_trio", default=None
 )
 
@@ -213,9 +217,13 @@ class StepContext(RunContext):
 class Maker(Protocol):
     """What makes effects and waits for a context. It is the engine's, which sits above."""
 
+    is_on_another_loop: bool
+
     async def make_effect(self, effect: Any, label: str, args: Mapping[str, Any]) -> Any: ...
 
     async def keep_effects(self) -> None: ...
+
+    def stay_awake(self) -> Callable[[], None]: ...
 
     async def sleep(self, seconds: float, label: str) -> None: ...
 
@@ -235,7 +243,8 @@ class DurableContext(StepContext):
     def sleep(self, seconds: float, key: str = "") -> Coroutine[Any, Any, None]:
         """Wait until a time that is stored once. For over 5 seconds the run rests, in no worker."""
         maker, seconds = self._maker_for("ctx.sleep"), check_seconds(seconds, "a sleep")
-        return self._on_trio(functools.partial(maker.sleep, seconds, check_label(key, "key")))
+        job = functools.partial(maker.sleep, seconds, check_label(key, "key"))
+        return self._on_trio("ctx.sleep", job, may_rest=True)
 
     def ask(
         self, details: Any, timeout: float | None = None, key: str = ""
@@ -246,9 +255,8 @@ class DurableContext(StepContext):
         """
         maker, details = self._maker_for("ctx.ask"), to_json_value(details, "what is asked")
         timeout = None if timeout is None else check_seconds(timeout, "the timeout of a question")
-        return self._on_trio(
-            functools.partial(maker.ask, details, timeout, check_label(key, "key"))
-        )
+        job = functools.partial(maker.ask, details, timeout, check_label(key, "key"))
+        return self._on_trio("ctx.ask", job, may_rest=True)
 
     def keep_effects(self) -> Coroutine[Any, Any, None]:
         """Pass the point of no return: from now on nothing undoes the effects that are done.
@@ -256,7 +264,7 @@ class DurableContext(StepContext):
         Those are this call's, its nested runs', and those of this run's calls that had ended
         before its model message. It returns once that is stored. After a stop it keeps nothing.
         """
-        return self._on_trio(self._maker_for("ctx.keep_effects").keep_effects)
+        return self._on_trio("ctx.keep_effects", self._maker_for("ctx.keep_effects").keep_effects)
 
     def _maker_for(self, what: str) -> Maker:
         if call_origin.get(True) is None:
@@ -268,15 +276,26 @@ class DurableContext(StepContext):
             raise RuntimeError(f"{what} needs a context that a Runner has made: run the agent")
         return self._maker()
 
-    async def _on_trio(self, job: Callable[[], Awaitable[T]]) -> T:
-        if trio.lowlevel.in_trio_task():
+    def _on_trio(
+        self, what: str, job: Callable[[], Awaitable[T]], *, may_rest: bool = False
+    ) -> Coroutine[Any, Any, T]:
+        coroutine: Any = self._run_on_trio(job, may_rest)
+        coroutine.__qualname__ = what  # Python's warning names it, if it is never awaited.
+        return cast(Coroutine[Any, Any, T], coroutine)
+
+    async def _run_on_trio(self, job: Callable[[], Awaitable[T]], may_rest: bool) -> T:
+        # trio-asyncio runs the tasks of its loop inside a Trio task.
+        if trio.lowlevel.in_trio_task() and sniffio.thread_local.name != "asyncio":
             return await job()
         if (way_back := back_to_trio.get()) is None:
             raise RuntimeError(
                 "effects and waits run on Trio, and this code has no way back there: "
-                "wrap the tool with trioagent_bridge.asyncio_tool"
+                "wrap the tool with trioagent_bridge.asyncio_tool, and await them in the tasks "
+                "that it starts"
             )
-        return cast(T, await way_back(job))
+        assert self._maker is not None
+        (maker := self._maker()).is_on_another_loop = True
+        return cast(T, await way_back(job, maker.stay_awake, may_rest))
 
 
 def check_seconds(seconds: float, what: str) -> float:

@@ -17,6 +17,7 @@ from typing import (
     Concatenate,
     Final,
     Generic,
+    Literal,
     ParamSpec,
     Protocol,
     TypedDict,
@@ -46,6 +47,9 @@ class NotDone(enum.Enum):
 
     def __repr__(self) -> str:
         return "NOT_DONE"
+
+    def __bool__(self) -> Literal[False]:
+        return False
 
 
 NOT_DONE: Final = NotDone.NOT_DONE
@@ -125,6 +129,8 @@ class Effect(Generic[P, R]):
     ) -> None:
         from ._effect_signature import check_effect_function
 
+        if not callable(function):
+            raise TypeError(f"effect takes a function, not {function!r}: give options by keyword")
         name = getattr(function, "__name__", "") if name is None else name
         if not (isinstance(name, str) and re.fullmatch(r"[\w.-]{1,64}", name)):
             raise ValueError(
@@ -193,7 +199,7 @@ class Effect(Generic[P, R]):
             )
         maker = ctx._maker_for(f"the effect {self.name}")
         stored = self._signature.to_stored_args(args, kwargs)
-        return ctx._on_trio(functools.partial(maker.make_effect, self, label, stored))
+        return ctx._on_trio(self.name, functools.partial(maker.make_effect, self, label, stored))
 
     def _companion(
         self, function: Callable[..., Any], role: str, before: "_Companion | None"

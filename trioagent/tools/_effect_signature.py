@@ -5,9 +5,11 @@ fresh run and a resumed one see the same. This module imports pydantic, so it is
 effect is declared.
 """
 
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pydantic
@@ -31,6 +33,13 @@ def check_effect_function(function: Callable[..., Any], name: str) -> None:
     parameters = list(inspect.signature(function).parameters.values())
     if not parameters or parameters[0].kind not in _BY_POSITION:
         raise TypeError(f"the effect {name} must take ctx: EffectContext as its first parameter")
+    # This module cannot import the class, and the annotation may be a string that names it.
+    first = parameters[0].annotation
+    if first not in (_Parameter.empty, Any, object, "Any") and "EffectContext" not in str(first):
+        raise TypeError(
+            f"the effect {name} must take ctx: EffectContext as its first parameter, and takes "
+            f"{parameters[0]} there"
+        )
     if parameters[0].name == "self":
         raise TypeError(
             f"the effect {name} is a method: make it a function that finds its object in ctx.deps"
@@ -117,6 +126,10 @@ class EffectSignature:
         args = [values.pop(name) for name in self.positional]
         return functools.partial(function, ctx, *args, **values)
 
+    @property
+    def has_result_type(self) -> bool:
+        return self._result.is_annotated
+
     def to_stored_result(self, value: object) -> Any:
         return self._result.to_stored(value)
 
@@ -128,13 +141,14 @@ class _Type:
     """One annotation. Errors call a value of it `what`."""
 
     def __init__(self, hint: Any, what: str) -> None:
-        self._hint, self._what = hint, what
+        self._hint, self._what, self.is_annotated = hint, what, hint not in (Any, object)
         try:
-            self._adapter = None if hint in (Any, object) else pydantic.TypeAdapter[Any](hint)
+            self._adapter = pydantic.TypeAdapter[Any](hint) if self.is_annotated else None
         except pydantic.PydanticUserError:
             raise TypeError(
                 f"{what} has a type that is not JSON: use JSON types, dataclasses or pydantic "
-                "models, and pass other objects through ctx.deps"
+                "models (and for a TypedDict, that of typing_extensions), and pass other objects "
+                "through ctx.deps"
             ) from None
 
     def to_stored(self, value: object) -> Any:
@@ -146,9 +160,16 @@ class _Type:
         except Exception as error:
             raise self._misfit(error) from None
         stored = to_json_value(plain, self._what, MAX_EFFECT_SIZE)
-        if self.from_stored(stored) != checked and _MASK in dumps(stored):
+        if (back := self.from_stored(stored)) == checked:
+            return stored
+        if _MASK in dumps(stored):
             raise TypeError(
                 f"{self._what} holds a secret, which is never stored: pass it through ctx.deps"
+            )
+        if changed := _changed_class(checked, back):
+            raise TypeError(
+                f"{self._what} holds a {changed[0].__name__}, which would come back from JSON as a "
+                f"{changed[1].__name__}: give each class of the union a Literal field of its own"
             )
         return stored
 
@@ -169,6 +190,23 @@ class _Type:
             f"{self._what} is not JSON of its annotated type ({explain_misfit(error)}): "
             "correct the value or the annotation"
         )
+
+
+def _changed_class(given: Any, back: Any) -> tuple[type, type] | None:
+    """Return a class in a value and the one that it has come back as, if a union mixed them up."""
+    pairs: Iterable[tuple[Any, Any]] = ()
+    if dataclasses.is_dataclass(back) or isinstance(back, pydantic.BaseModel):
+        if not isinstance(given, type(back)):
+            return type(given), type(back)
+        names = getattr(type(back), "model_fields", None) or getattr(
+            back, "__dataclass_fields__", ()
+        )
+        pairs = ((getattr(given, name), getattr(back, name)) for name in names)
+    elif isinstance(given, Mapping) and isinstance(back, Mapping):
+        pairs = zip(given.values(), back.values(), strict=False)
+    elif isinstance(given, list | tuple) and isinstance(back, list | tuple):
+        pairs = zip(given, back, strict=False)
+    return next(filter(None, itertools.starmap(_changed_class, pairs)), None)
 
 
 def _own_parameters(effect: Callable[..., Any]) -> list[inspect.Parameter]:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import ContextVar
@@ -13,6 +14,13 @@ import trio
 from ._grace import within_grace
 
 MAX_THREADS_PER_TOOL = 256
+
+# The errors that asyncio code raises when it is run on Trio, or in one of its threads.
+NEEDS_ASYNCIO = re.compile(
+    "RuntimeError: (no running|There is no current) event loop"
+    "|AttributeError: 'NoneType' object has no attribute 'create_future'"
+    "|TypeError: trio.run received unrecognized yield"
+)
 
 # The Trio run in which the current tool call lives; None in the thread of a sync tool.
 call_origin: ContextVar[trio.lowlevel.TrioToken | None] = ContextVar("trioagent.call_origin")

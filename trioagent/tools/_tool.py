@@ -1,8 +1,8 @@
 """What the runtime asks of a tool, and of a toolset."""
 
-import contextlib
 import math
 import re
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -13,7 +13,7 @@ import trio
 from ..records._errors import TrioAgentError
 from ..records._request import ModelRequest
 from ..records._values import to_json_value
-from ._confirm import as_declared, ask_predicate
+from ._confirm import as_declared, ask_predicate, with_defaults
 from ._context import RunContext, ToolContext, check_seconds
 
 # Calls a function of no arguments somewhere else than on Trio, and returns what comes of it.
@@ -120,19 +120,10 @@ class Tool(ABC):
         return as_declared(self.parameters, args)
 
     def _full_args(self, args: Mapping[str, Any]) -> dict[str, Any]:
-        """Return, as JSON, the arguments that a confirmation holds for: with the defaults."""
-        try:
-            first, second = self._as_received(args), self._as_received(args)
-        except (TypeError, InvalidArguments):  # Its server is left to make of them what it can.
-            return dict(args)
-        full = dict(args)
-        for name, value in first.items():
-            # A default that is made anew each time, such as an id, could never be confirmed.
-            with contextlib.suppress(TypeError, ValueError):
-                plain, again = to_json_value(value, name), to_json_value(second[name], name)
-                if plain == again:
-                    full[name] = plain
-        return full
+        """Return the arguments that a confirmation holds for."""
+        return dict(
+            to_json_value(with_defaults(args, self.parameters, self.parameters), "it", sys.maxsize)
+        )
 
     def __repr__(self) -> str:
         return f"<tool {self.name}>"

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ..records._effects import EffectRow, describe_effects, given_up
 from ..records._errors import RunConflict
+from ..records._events import AgentEnded
 from ..records._makers import ended_makers, makers_under
 from ..records._rows import RunRow
 from ..stores._store import Transaction
@@ -95,7 +96,11 @@ def give_up(tx: Transaction, row: RunRow, wanted: GiveUp) -> None:
 
 def give_up_run(tx: Transaction, row: RunRow, *, also_finished: bool) -> RunRow:
     """Make the undos due that an Abort calls for, and return the run's row."""
-    finished = () if also_finished else ended_makers(tx.events(row.id))
+    finished: set[str] = set()
+    if not also_finished:
+        events = tx.events(row.id)
+        failed_steps = [each.path for each in row.held_back if isinstance(each, AgentEnded)]
+        finished = ended_makers(events) - makers_under(events, failed_steps)
     _give_up(tx, row, lambda maker: maker not in finished, also_done=True, undo_at=tx.now())
     return existing(tx, row.id)
 

@@ -59,6 +59,9 @@ class Batch:
     waited_for: Collection[str | None] = ()
     # Set once the run has outlived its trial, so that earlier deaths no longer count against it.
     is_acquitted: bool = False
+    # Whether to end the waits that are answered or due. An owner that is letting go leaves them
+    # open, or the run could rest with nothing left to wake it.
+    ends_waits: bool = False
     last_write: LastWrite | None = None
     # Set to let go of a sealed run, whose undos and abort handler are left for another worker.
     leaves_stopping: bool = False
@@ -92,7 +95,7 @@ def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
     row = with_events(_heard_from(tx, row), events, time.time(), requests=batch.requests)
     if row.questions:
         row = with_answers_from_below(tx, row, events)
-        if batch.last_write is None and (ends := ended_waits(tx, row)):
+        if batch.ends_waits and (ends := ended_waits(tx, row)):
             row, events = with_events(row, ends, time.time()), events + ends
     tx.add_events(run_id, events)
     tx.put_calls(run_id, batch.calls)
