@@ -37,7 +37,7 @@ def database(cluster, delay):
 
 
 @contextlib.contextmanager
-def workers(count, module, *arguments):
+def workers(count, module, *arguments, on_ready=lambda: None):
     """Start processes, wait until all are ready, and then let them begin."""
     command = [sys.executable, "-m", f"benchmarks.network_workers.{module}", *map(str, arguments)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
@@ -49,6 +49,7 @@ def workers(count, module, *arguments):
             stack.callback(process.kill)
         for process in processes:
             answer_of(process)
+        on_ready()
         for process in processes:
             print(file=process.stdin, flush=True)
         yield processes
@@ -63,7 +64,7 @@ def rounds_a_second(cluster, delay, module, *, replicas=1, at_once=AT_ONCE, roun
         database(cluster, delay) as (_, url),
         workers(replicas, module, url, at_once, rounds) as started,
     ):
-        slowest = max(map(answer_of, started))
+        slowest = max(seconds for seconds, _ in map(answer_of, started))
     return replicas * at_once * rounds / slowest
 
 
@@ -80,6 +81,33 @@ def beside_dbos(cluster, options):
         cells = " | ".join(f"{figure:,.0f}" for figure in figures)
         name = f"{delay * 1000:g} ms" if delay else "Loopback"
         print(f"| {name} | {cells} | {ours / max(theirs):.1f} |")
+
+
+def cpu_of_a_step(cluster, module, at_once, steps):
+    """Return the microseconds of CPU time that a step takes in the worker, and in the database."""
+
+    def note():
+        server.append(cluster.cpu_seconds())
+
+    server, count = [], steps if module == "effects" else steps // 2  # DBOS takes two a round.
+    with workers(1, module, cluster.new_database(), at_once, count, on_ready=note) as [process]:
+        _, seconds = answer_of(process)
+        note()
+    return [1e6 * each / (at_once * steps) for each in (seconds, server[1] - server[0])]
+
+
+def effects(cluster, options):
+    print("| Runs at once | CPU of | An effect | DBOS, threads | DBOS, asyncio | Ratio |")
+    print("|---|---|--:|--:|--:|--:|")
+    for at_once, steps in (1, 1000), (10, 200), (AT_ONCE, 40):
+        samples = {module: [] for module in ("effects", "dbos_threads", "dbos_asyncio")}
+        for _ in range(options.repeats):  # They take turns, as the machine's speed drifts.
+            for module, taken in samples.items():
+                taken.append(cpu_of_a_step(cluster, module, at_once, steps))
+        for name, part in ("The worker", lambda pair: pair[0]), ("With the database", sum):
+            ours, *theirs = row = [statistics.median(map(part, each)) for each in samples.values()]
+            cells = " | ".join(f"{figure:,.0f}" for figure in row)
+            print(f"| {at_once} | {name} | {cells} | {ours / min(theirs):.2f} |", flush=True)
 
 
 def replicas(cluster, options):
@@ -126,7 +154,7 @@ def live_runs(cluster, options):
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (beside_dbos, replicas, live_runs)}
+    cases = {case.__name__: case for case in (beside_dbos, effects, replicas, live_runs)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)}; by default all")
     parser.add_argument("--repeats", type=int, default=3)

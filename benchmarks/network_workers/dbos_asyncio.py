@@ -2,11 +2,10 @@
 
 import asyncio
 import sys
-import time
 
 from dbos import DBOS
 
-from . import answer
+from . import answer, clocks
 
 URL, AT_ONCE, ROUNDS = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 DBOS(config={"name": "adder", "system_database_url": URL, "log_level": "ERROR"})
@@ -32,9 +31,9 @@ async def main():
     await run()
     answer("ready")
     await asyncio.to_thread(input)
-    began = time.monotonic()
+    began = clocks()
     assert await asyncio.gather(*(run() for _ in range(AT_ONCE))) == [3 * ROUNDS] * AT_ONCE
-    answer(time.monotonic() - began)
+    answer(clocks(since=began))
 
 
 asyncio.run(main())

@@ -1,11 +1,10 @@
 """What `rounds.py` does, as DBOS workflows in threads. The model and the tool are a step each."""
 
 import sys
-import time
 
 from dbos import DBOS
 
-from . import answer
+from . import answer, clocks
 
 URL, AT_ONCE, ROUNDS = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 DBOS(config={"name": "adder", "system_database_url": URL, "log_level": "ERROR"})
@@ -30,7 +29,7 @@ DBOS.launch()
 run()
 answer("ready")
 input()
-began = time.monotonic()
+began = clocks()
 handles = [DBOS.start_workflow(run) for _ in range(AT_ONCE)]
 assert [handle.get_result() for handle in handles] == [3 * ROUNDS] * AT_ONCE
-answer(time.monotonic() - began)
+answer(clocks(since=began))

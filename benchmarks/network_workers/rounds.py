@@ -1,14 +1,13 @@
-"""Runs of some rounds each, side by side. It answers with the seconds from start to end."""
+"""Runs of some rounds each, side by side. It answers with how long they have taken."""
 
 import sys
-import time
 
 import trio
 
 from trioagent import Agent, Runner
 from trioagent.testing import ScriptedModel, call
 
-from . import answer
+from . import answer, clocks
 
 URL, AT_ONCE, ROUNDS = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 
@@ -27,11 +26,11 @@ async def main():
         await run()
         answer("ready")
         await trio.to_thread.run_sync(input)
-        began = time.monotonic()
+        began = clocks()
         async with trio.open_nursery() as nursery:
             for _ in range(AT_ONCE):
                 nursery.start_soon(run)
-        answer(time.monotonic() - began)
+        answer(clocks(since=began))
 
 
 trio.run(main)

@@ -183,6 +183,6 @@ async def test_a_look_for_runs_to_pick_up(link, cluster):
             await other.write(fill)
             await db.read(lambda tx: None)
             async with trips.of("look"):
-                assert len(await db.read(lambda tx: left_behind(tx, "app"))) == 2 * size
+                assert len((await db.read(lambda tx: left_behind(tx, "app"))).runs) == 2 * size
 
     await at_each_size(link, cluster, count)

@@ -9,6 +9,7 @@ import functools
 import logging
 import random
 
+import attrs
 import trio
 from trio.lowlevel import enable_ki_protection
 
@@ -32,24 +33,46 @@ _SPREAD_PER_RUN, _LONGEST_SPREAD = 0.02, 1.0
 _jitter = random.Random()
 
 
+@attrs.define
+class Loop:
+    """What the looks of one `work` share."""
+
+    # How many runs they may have picked up at a time, in all.
+    limit: int
+    plain_cancel: StopReason
+    # Set when a run has ended while due runs wait for room, so that it is time to look again.
+    has_room_again: trio.Event = attrs.Factory(trio.Event)
+    # Whether another worker has taken a run that this one had found.
+    has_lost_race: bool = False
+
+
 async def recover(
-    worker: Worker,
-    keeper: LeaseKeeper,
-    app: str | None,
-    limit: int,
-    *,
-    most_undos: int,
-    plain_cancel: StopReason | None = None,
+    worker: Worker, keeper: LeaseKeeper, app: str | None, limit: int, *, most_undos: int
 ) -> list[RunRecord]:
     """Resume up to `limit` of an app's runs side by side, and return their records.
 
     Beside them it tries the undos whose time has come, in up to `most_undos` trees at once.
     """
-    look = await _look(worker, keeper, app)
-    found = _in_order_of_taking(worker, look.runs)
+    return await pick_up(
+        worker, keeper, await look_for_work(worker, keeper, app), limit, most_undos
+    )
+
+
+async def pick_up(
+    worker: Worker,
+    keeper: LeaseKeeper,
+    look: Look,
+    limit: int,
+    most_undos: int,
+    loop: Loop | None = None,
+) -> list[RunRecord]:
+    """Do what `recover` does with what a look has found."""
+    found = _in_order_of_taking(worker, look)
+    if loop is not None and keeper.has_rivals:  # Workers that are behind then take different runs.
+        _shuffle_woken(found)
     try:
         async with trio.open_nursery() as nursery:
-            pickups = _Pickups(worker, keeper, nursery, look._replace(runs=found), plain_cancel)
+            pickups = _Pickups(worker, keeper, nursery, look._replace(runs=found), limit, loop)
             for _ in found[:limit]:
                 nursery.start_soon(pickups.take_one)
             for _ in look.undos[: max(0, most_undos - len(worker.undoing))]:
@@ -61,25 +84,42 @@ async def recover(
     return sorted(pickups.records, key=lambda record: record.created_at)
 
 
-async def _look(worker: Worker, keeper: LeaseKeeper, app: str | None) -> Look:
+async def look_for_work(
+    worker: Worker, keeper: LeaseKeeper, app: str | None, most_due: int | None = None
+) -> Look:
+    """Return what waits for a worker, with at most `most_due` runs that are due or answered."""
     looks_before = worker.looks_begun
     # One look serves all who asked before it began, so looks cannot pile up on a slow store.
     async with worker.looking:
         number, look = worker.last_look.get((keeper, app), (0, Look([], [])))
-        if number <= looks_before:
+        if number <= looks_before or (look.is_cut_short and most_due is None):
             number = worker.looks_begun = worker.looks_begun + 1
             await keeper.kept.try_now()
-            look = await keeper.read(functools.partial(left_behind, app=app))
+            look = await keeper.read(functools.partial(left_behind, app=app, most_due=most_due))
             worker.last_look = {(keeper, app): (number, look)}
     return look
 
 
-def _in_order_of_taking(worker: Worker, found: list[LeftRun]) -> list[LeftRun]:
+def _is_woken(left: LeftRun) -> bool:
+    return left.row.status == "waiting"
+
+
+def _shuffle_woken(found: list[LeftRun]) -> None:
+    """Have the runs that are due or answered change places among themselves."""
+    places = [place for place, left in enumerate(found) if _is_woken(left)]
+    woken = _jitter.sample([found[place] for place in places], len(places))
+    for place, left in zip(places, woken, strict=True):
+        found[place] = left
+
+
+def _in_order_of_taking(worker: Worker, look: Look) -> list[LeftRun]:
     """Return the runs that this worker could take, in the order in which to take them."""
     if worker.settings.agent is None:
         return []
-    ids = {left.row.id for left in found}
-    worker.unrecovered = {key: why for key, why in worker.unrecovered.items() if key in ids}
+    found = look.runs
+    if not look.is_cut_short:
+        ids = {left.row.id for left in found}
+        worker.unrecovered = {key: why for key, why in worker.unrecovered.items() if key in ids}
     # A queued run would have a suspect ahead of it picked up at once. One that this code cannot
     # continue it would abort after a lease, as a new message does.
     held_sessions = {
@@ -102,7 +142,7 @@ def _in_order_of_taking(worker: Worker, found: list[LeftRun]) -> list[LeftRun]:
 
 
 class _Pickups:
-    """One call of `recover`: the runs that it has found, and what has come of them."""
+    """The runs that one look has found, and what has come of them."""
 
     def __init__(
         self,
@@ -110,16 +150,14 @@ class _Pickups:
         keeper: LeaseKeeper,
         nursery: trio.Nursery,
         look: Look,
-        plain_cancel: StopReason | None,
+        limit: int,
+        loop: Loop | None,
     ) -> None:
         self.records: list[RunRecord] = []
         self.store_errors: list[StoreError] = []
         self._worker, self._keeper, self._nursery = worker, keeper, nursery
-        self._waiting, self._undos, self._plain_cancel = (
-            iter(look.runs),
-            iter(look.undos),
-            plain_cancel,
-        )
+        self._waiting, self._undos, self._loop = iter(look.runs), iter(look.undos), loop
+        self._leaves_due_runs = look.is_cut_short or sum(map(_is_woken, look.runs)) > limit
         # The sessions whose queues wait behind a run that this code cannot continue.
         self._left_to_others: set[SessionKey] = set()
         spread = min(_SPREAD_PER_RUN * (len(look.runs) - 1), _LONGEST_SPREAD)
@@ -142,31 +180,39 @@ class _Pickups:
                 worker.undoing.discard(root_id)
 
     async def take_one(self) -> None:
-        recovering = self._worker.recovering
+        recovering, loop, spread = self._worker.recovering, self._loop, self._spread
         # A run that cannot be taken does not count, or such runs could use up every limit.
         for left in self._waiting:
             # A server looks again while earlier looks are still at work.
-            if left.row.id not in recovering:
-                recovering.add(left.row.id)
-                try:
-                    if await self._take(left):
-                        return
-                finally:
-                    recovering.discard(left.row.id)
+            if left.row.id in recovering:
+                continue
+            if loop is not None and len(recovering) >= loop.limit:
+                return
+            recovering.add(left.row.id)
+            try:
+                # A delay would make a woken run late. Loops share those by looking in turns.
+                was_taken = await self._take(left, 0 if loop and _is_woken(left) else spread)
+            finally:
+                recovering.discard(left.row.id)
+            if was_taken:
+                if loop is not None and self._leaves_due_runs:
+                    loop.has_room_again.set()
+                return
+            spread = 0  # A delay for each run that rivals have taken would add up to minutes.
 
     async def _take_blocking_run(self, row: RunRow, waiter: Run) -> None:
         """Take the run that `waiter` is queued behind, or else leave both to other code."""
         worker = self._worker
         left_to_others = self._left_to_others
         if row.session not in left_to_others and worker.given_back.get(row.id) != row.progress:
-            await self._take(LeftRun(row))
+            await self._take(LeftRun(row), self._spread)
         if row.id in worker.incompatible:
             left_to_others.add(row.session)
         if row.session in left_to_others:
             waiter.stop(Handover("its worker cannot continue the run ahead of it"))
 
     @enable_ki_protection
-    async def _take(self, left: LeftRun) -> bool:
+    async def _take(self, left: LeftRun, spread: float) -> bool:
         """Resume a run or finish its Abort, and return whether that counts towards the limit."""
         worker, row = self._worker, left.row
         run: Run | None = None
@@ -178,13 +224,14 @@ class _Pickups:
         recover_run = None if row.status == "stopping" else take_blocking_run
         agent = worker.settings.agent
         assert agent is not None
+        plain_cancel = self._loop.plain_cancel if self._loop else None
         request = Request(
-            agent=agent, run_id=row.id, recover_run=recover_run, plain_cancel=self._plain_cancel
+            agent=agent, run_id=row.id, recover_run=recover_run, plain_cancel=plain_cancel
         )
         try:
             async with worker.trials.of(left) as trial:
-                if self._spread:
-                    await trio.sleep(_jitter.uniform(0, self._spread))
+                if spread:
+                    await trio.sleep(_jitter.uniform(0, spread))
                 async with RunBlock(lambda: worker, request) as run:
                     worker.incompatible.pop(row.id, None)
                     trial.begin(run._live)
@@ -195,6 +242,8 @@ class _Pickups:
             return True
         except Exception as error:
             why = describe_error(error)
+            if self._loop is not None and isinstance(error, RunBusy):
+                self._loop.has_lost_race = True
             known = (
                 isinstance(error, RunBusy | RunnerClosed) or worker.unrecovered.get(row.id) == why
             )

@@ -3,11 +3,15 @@
 Nothing tells a worker that another process has died, or that a run's time has come there. So on a
 store that processes share, it looks at a steady pace. A store in memory changes only through this
 process, and there it sleeps until a change or the next deadline. A test can then jump over a month.
+
+Workers share the runs that wake by looking in turns: each takes what has come due since the last
+look of any. Nobody assigns the turns. A worker that loses a race moves its own to a random moment.
 """
 
 import functools
 import logging
 import math
+import random
 
 import trio
 
@@ -15,61 +19,95 @@ from ..engine._lease_keeper import LeaseKeeper
 from ..records._errors import StoreError
 from ..stopping._exits import leaves, raise_together
 from ..stopping._reasons import Handover
-from ..transactions._recovery import seconds_until_due
-from ._recovery import recover
+from ..transactions._recovery import Look, seconds_until_due
+from ._recovery import Loop, look_for_work, pick_up
 from ._worker import Worker
 
 logger = logging.getLogger("trioagent")
 
 _LOOK_EVERY = 0.5
+# A worker that is behind looks again as soon as it has room, but lets that gather for so long.
+_SHORTEST_PAUSE = 0.05
+# A look reads this many due runs for each that the worker has room for. That leaves it a choice
+# where rivals are quicker, and spares it reading a whole backlog again and again.
+_DUE_PER_PLACE = 4
+_jitter = random.Random()
 # A run that a worker has picked up has no caller who would resume it after a Detach.
 _CANCELLED = Handover("its worker was cancelled")
 
 
 async def work(worker: Worker, keeper: LeaseKeeper, app: str | None, limit: int) -> None:
     """Keep up to `limit` picked-up runs going, and return once the worker has drained."""
-    is_failing = False
+    loop, is_failing = Loop(limit, _CANCELLED), False
 
-    async def look(room: int) -> None:
+    def failed(error: StoreError) -> None:
+        nonlocal is_failing
+        if not is_failing:
+            logger.warning("cannot look for runs to pick up, and will keep trying: %s", error)
+        is_failing = True
+
+    async def take(look: Look, room: int) -> None:
         nonlocal is_failing
         try:
-            await recover(worker, keeper, app, room, most_undos=limit, plain_cancel=_CANCELLED)
+            await pick_up(worker, keeper, look, room, limit, loop)
         except StoreError as error:
-            if not is_failing:
-                logger.warning("cannot look for runs to pick up, and will keep trying: %s", error)
-            is_failing = True
+            failed(error)
         else:
             is_failing = False
 
     try:
         async with trio.open_nursery() as nursery:
             while not worker.draining:
-                changed = keeper.next_change()
-                # Looks that piled up on a slow store would each fill the same room.
-                if not (worker.looking.locked() and keeper.store._is_shared):
-                    nursery.start_soon(look, max(0, limit - len(worker.recovering)))
-                await _wait_for_next_look(worker, keeper, app, changed)
+                began, changed, has_leftovers = trio.current_time(), keeper.next_change(), True
+                try:
+                    look = await look_for_work(worker, keeper, app, _most_due(worker, limit))
+                except StoreError as error:
+                    failed(error)
+                else:
+                    nursery.start_soon(take, look, max(0, limit - len(worker.recovering)))
+                    has_leftovers = bool(look.runs or look.undos)
+                if keeper.store._is_shared:
+                    await _wait_for_turn(worker, loop, began)
+                else:
+                    await _wait_for_change(worker, keeper, app, changed, has_leftovers)
     except BaseExceptionGroup as group:
         raise_together(leaves(group))
 
 
-async def _wait_for_next_look(
-    worker: Worker, keeper: LeaseKeeper, app: str | None, changed: trio.Event
+def _most_due(worker: Worker, limit: int) -> int:
+    # The runs that it has had to leave stay due, and must not hide those behind them.
+    return _DUE_PER_PLACE * max(1, limit - len(worker.recovering)) + len(worker.unrecovered)
+
+
+async def _wait_for_turn(worker: Worker, loop: Loop, began: float) -> None:
+    """Wait until the next look at a shared store. The last one `began` at that time."""
+    pause = _LOOK_EVERY
+    if loop.has_lost_race:
+        loop.has_lost_race, pause = False, _jitter.uniform(_SHORTEST_PAUSE, _LOOK_EVERY)
+    await _wait_until(began + pause, loop.has_room_again, worker.began_draining)
+    if loop.has_room_again.is_set():
+        await _wait_until(began + _SHORTEST_PAUSE, worker.began_draining)
+        loop.has_room_again = trio.Event()
+
+
+async def _wait_for_change(
+    worker: Worker, keeper: LeaseKeeper, app: str | None, changed: trio.Event, has_leftovers: bool
 ) -> None:
-    if keeper.store._is_shared:
-        with trio.move_on_after(_LOOK_EVERY):
-            await worker.began_draining.wait()
-        return
+    """Wait until a store in memory has `changed`, or its next deadline has come."""
     seconds = await keeper.read(functools.partial(seconds_until_due, app=app))
-    # What is due and still there after a look is for another runner, or waits for room.
-    has_leftovers = any(look.runs or look.undos for _, look in worker.last_look.values())
+    # What a look has found may be for another runner, or have to wait for room.
     seconds = min(seconds + 1e-6, _LOOK_EVERY if has_leftovers else math.inf)
+    await _wait_until(trio.current_time() + seconds, changed, worker.began_draining)
+
+
+async def _wait_until(deadline: float, *events: trio.Event) -> None:
+    """Wait until the deadline, or until one of the events is set."""
+
+    async def cancel_when_set(event: trio.Event) -> None:
+        await event.wait()
+        nursery.cancel_scope.cancel()
+
     async with trio.open_nursery() as nursery:
-        nursery.cancel_scope.relative_deadline = seconds
-        for event in (changed, worker.began_draining):
-            nursery.start_soon(_cancel_when_set, event, nursery.cancel_scope)
-
-
-async def _cancel_when_set(event: trio.Event, scope: trio.CancelScope) -> None:
-    await event.wait()
-    scope.cancel()
+        nursery.cancel_scope.deadline = deadline
+        for event in events:
+            nursery.start_soon(cancel_when_set, event)

@@ -41,10 +41,15 @@ class Look(NamedTuple):
     runs: list[LeftRun]
     # The ids of the roots under which it is time to try an undo.
     undos: list[str]
+    # Whether more runs may be due or answered than were asked for.
+    is_cut_short: bool = False
 
 
-def left_behind(tx: Transaction, app: str | None) -> Look:
-    """Return what waits for a worker, at a cost that does not grow with the runs that sleep."""
+def left_behind(tx: Transaction, app: str | None, most_due: int | None = None) -> Look:
+    """Return what waits for a worker, at a cost that does not grow with the runs that sleep.
+
+    Of the runs that are due or answered, it reads only the `most_due` that are the longest overdue.
+    """
     # Every worker asks this often, and nearly all live runs have owners. Their rows stay unread.
     live = tx.ownerships(Query(app=app, statuses=LIVE))
     now = tx.now()
@@ -52,7 +57,7 @@ def left_behind(tx: Transaction, app: str | None) -> Look:
         [
             Query(ids=[each.id for each in live if not is_owned(tx, each)]),
             Query(app=app, statuses=("detached",), marks=("Handover", "LeaseLost")),
-            Query(app=app, marks_between=marks_between(TO_WAKE, last=now)),
+            Query(app=app, marks_between=marks_between(TO_WAKE, last=now), limit=most_due),
             # A nested run may have another app than its root, whose workers have its effects.
             Query(marks_between=marks_between(TO_UNDO, last=now)),
         ]
@@ -70,7 +75,7 @@ def left_behind(tx: Transaction, app: str | None) -> Look:
     # Progress matters only where there is a count to start again.
     nested = trees(tx, [row for row in rows if row.recoveries])
     runs = [LeftRun(row, _deaths(row, nested.get(row.id, ())), _lived(tx, row)) for row in rows]
-    return Look(runs, undos)
+    return Look(runs, undos, len(to_wake) == most_due)
 
 
 def seconds_until_due(tx: Transaction, app: str | None) -> float:
