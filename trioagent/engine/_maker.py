@@ -73,6 +73,8 @@ class Maker(ABC):
         self._is_closed = False
         # How many callers of `stay_awake` have yet to let it rest.
         self._kept_awake = 0
+        # How many of those are code on another loop, which has yet to act on what it was given.
+        self._catching_up = 0
 
     # What differs between a call and a workflow.
 
@@ -116,6 +118,17 @@ class Maker(ABC):
 
         self._kept_awake += 1
         return let_rest
+
+    def wait_for_code(self) -> Callable[[], None]:
+        """Do as `stay_awake` does, and meanwhile let no wait return, as a race may be decided."""
+        let_rest = self.stay_awake()
+
+        def go_on() -> None:
+            self._catching_up -= 1
+            let_rest()
+
+        self._catching_up += 1
+        return go_on
 
     @property
     def _has_other_tasks(self) -> bool:
@@ -298,8 +311,8 @@ class Maker(ABC):
                 journal.add(wait)
                 await journal.flush()
             await self._rest_or_stay_until_ended(wait.id)
-            while len(self._waits) > 1 and self._first_to_end() != wait.id:
-                await trio.lowlevel.checkpoint()
+            while self._catching_up or (len(self._waits) > 1 and self._first_to_end() != wait.id):
+                await (journal.changed() if self._catching_up else trio.lowlevel.checkpoint())
             await trio.lowlevel.checkpoint_if_cancelled()  # That one may have won a race.
             return questions.ended[wait.id]
         except trio.Cancelled:

@@ -28,8 +28,9 @@ T = TypeVar("T")
 # Whoever runs a tool's async code on another event loop sets this in that code's context.
 # `await function(job, stay_awake, may_rest)` is then to run `job()` on Trio, inside the call, and
 # return its outcome. That code needs some turns of its loop to get from one job to the next, in
-# which the call must not rest. So `stay_awake()`, on Trio, prevents a rest until the function that
-# it returns is called. `may_rest` says whether this job can be what the call rests on.
+# which the call must not rest. So `stay_awake()`, on Trio, prevents a rest, and the return of a
+# wait, until the function that it returns is called. `may_rest` says whether this job can be what
+# the call rests on.
 back_to_trio = ContextVar[Callable[..., Awaitable[Any]] | None](
     "trioagent.back_to_trio", default=None
 )
@@ -223,7 +224,7 @@ class Maker(Protocol):
 
     async def keep_effects(self) -> None: ...
 
-    def stay_awake(self) -> Callable[[], None]: ...
+    def wait_for_code(self) -> Callable[[], None]: ...
 
     async def sleep(self, seconds: float, label: str) -> None: ...
 
@@ -295,7 +296,7 @@ class DurableContext(StepContext):
             )
         assert self._maker is not None
         (maker := self._maker()).is_on_another_loop = True
-        return cast(T, await way_back(job, maker.stay_awake, may_rest))
+        return cast(T, await way_back(job, maker.wait_for_code, may_rest))
 
 
 def check_seconds(seconds: float, what: str) -> float:
