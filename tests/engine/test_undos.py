@@ -219,6 +219,24 @@ async def test_an_abort_finishes_a_failing_call_and_keeps_its_error():
     assert shop.standing == {}
 
 
+async def test_an_abort_keeps_the_result_that_a_hook_gave_a_failing_call():
+    shop = Shop()
+    shop.hang_in("undo b")
+
+    async def hide(ctx, call, error):
+        ctx.state["user:tried"] = ctx.state["tried"] = True
+        return "try later"
+
+    agent, hooks = calling(booking(shop, fail)), Hooks(on_tool_error=hide)
+    async with Runner(agent, effects=shop.effects, hooks=hooks) as runner:
+        async with runner.start("go", session="s") as run:
+            await shop.hung()
+            run.stop(Abort())
+        assert (await results(runner, run.id))[0].value == "try later"
+        assert (await runner.session("s")).state == {"tried": True, "user:tried": True}
+    assert shop.standing == {}
+
+
 # A run is stopped.
 
 

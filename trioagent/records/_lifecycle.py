@@ -312,9 +312,9 @@ def conclude(
 
 
 def _last_word(row: RunRow, call: CallRow) -> Event:
-    """Return what ends a call of an aborted run. One that had failed already keeps its error."""
+    """Return what ends a call of an aborted run. One that has ended keeps its own outcome."""
     held = row.held(call.receipt.call_id)
-    if isinstance(held, ToolResult | ToolReport) and held.error_code is not None:
+    if isinstance(held, ToolResult | ToolReport):
         return attrs.evolve(held)
     return seal(row.id, call)
 

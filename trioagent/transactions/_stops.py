@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from ..records._calls import CallRow
 from ..records._errors import RunConflict
-from ..records._events import Event
+from ..records._events import Event, ToolReport, ToolResult, change_of
 from ..records._lifecycle import (
     FINAL,
     LIVE,
@@ -25,6 +25,7 @@ from ..records._lifecycle import (
     with_stop_request,
 )
 from ..records._rows import RunRow, with_events
+from ..records._state import is_shared
 from ..stopping._reasons import Abort, Rollback, StopReason, strength, stronger
 from ..stores._store import Transaction, holder_of
 from ._effects import choose_for_rollback, give_up_run, rows_with_effects
@@ -51,6 +52,9 @@ def bring_to_rest(
         row = row._replace(checkpoint=None)
     tx.add_events(row.id, events)
     tx.put_calls(row.id, calls)
+    for event in events:
+        if isinstance(event, ToolResult | ToolReport) and (change := change_of(event)):
+            tx.change_shared(row.app, row.user, change.only(is_shared))  # It was held back.
     tx.put_run(row)
     if isinstance(row.reason, Abort):
         # The newest goes first, because only a session's latest run can be rolled back.
