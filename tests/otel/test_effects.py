@@ -23,6 +23,7 @@ from trioagent.otel import Tracing
 from trioagent.testing import call
 
 _KIND_AND_OUTCOME = "trioagent.wait.kind", "trioagent.wait.outcome"
+_ENDS = ("sleep", "woken"), ("input", "expired"), ("input", "withdrawn"), ("input", "declined")
 
 
 def troubled_booking(tracing):
@@ -66,7 +67,8 @@ async def test_each_attempt_check_and_undo_is_a_span(provider, content):
         "  check charge",
         "  effect charge",
         "  effect charge",
-        *["  undo charge", "undo charge"],
+        " undo charge",
+        "undo charge",
     ]
     assert ("secret" in "".join(span.to_json() for span in provider.spans())) == content
     if content:
@@ -118,11 +120,13 @@ async def test_a_failed_undo_shows_in_the_metrics():
     }
 
 
-async def wait_three_ways(tracing):
+async def wait_in_every_way(tracing):
     async def patient(ctx: ToolContext):
         await ctx.sleep(60)
         with pytest.raises(Expired):
             await ctx.ask("secret question", timeout=60)
+        with trio.move_on_after(1):
+            await ctx.ask(None, key="briefly")
         await ctx.ask(None, key="again")
 
     child = scripted(call("patient"), "ok", name="child", tools=[patient])
@@ -140,7 +144,7 @@ async def wait_three_ways(tracing):
 async def test_a_wait_begins_and_ends_once_in_the_spans_of_its_own_run(
     provider, content, autojump_clock
 ):
-    await wait_three_ways(Tracing(provider, content=content))
+    await wait_in_every_way(Tracing(provider, content=content))
     told = [
         (span.name, event.name, *map(event.attributes.get, _KIND_AND_OUTCOME))
         for span in provider.spans()
@@ -148,7 +152,7 @@ async def test_a_wait_begins_and_ends_once_in_the_spans_of_its_own_run(
     ]
     assert told == [
         ("invoke_agent child", f"trioagent.wait.{name}", kind, outcome if name == "ended" else None)
-        for kind, outcome in (("sleep", "woken"), ("input", "expired"), ("input", "declined"))
+        for kind, outcome in _ENDS
         for name in ("began", "ended")
     ]
     roots = [span.attributes for span in provider.spans() if span.name == "invoke_agent agent"]
@@ -161,12 +165,10 @@ async def test_a_wait_begins_and_ends_once_in_the_spans_of_its_own_run(
 
 
 async def test_waits_are_counted_and_a_waking_is_no_lapsed_lease(autojump_clock):
-    await wait_three_ways((meter := Meter()).tracing)
+    await wait_in_every_way((meter := Meter()).tracing)
     ended = meter.points("trioagent.waits.ended")
-    assert {tuple(map(p.attributes.get, _KIND_AND_OUTCOME)): p.value for p in ended} == {
-        ("sleep", "woken"): 1,
-        ("input", "expired"): 1,
-        ("input", "declined"): 1,
-    }
+    assert {
+        tuple(map(p.attributes.get, _KIND_AND_OUTCOME)): p.value for p in ended
+    } == dict.fromkeys(_ENDS, 1)
     assert sum(point.count for point in meter.points("trioagent.waits.lateness")) == 2
     assert meter.total("trioagent.leases.lapsed") == meter.total("trioagent.runs.pickups") == 0

@@ -10,7 +10,7 @@ from typing import Any
 
 from opentelemetry import trace
 
-from ..records._events import Answer, Event, Question, Sleep, TimeUp, Wait
+from ..records._events import Answer, Event, Question, Sleep, TimeUp, Wait, Withdrawn
 from ..records._questions import Questions
 from ..records._record import RunRecord
 from ..records._values import dumps
@@ -28,7 +28,7 @@ def report_waits(
     """Add the waits among a block's `events` to the current span, and count those that ended."""
     waits = {key: ended.wait for key, ended in questions.ended.items()} | questions.open
     for event in events:
-        if not isinstance(event, Question | Sleep | Answer | TimeUp):
+        if not isinstance(event, Question | Sleep | Answer | TimeUp | Withdrawn):
             continue
         if isinstance(event, Question | Sleep):
             waits[event.id] = event
@@ -39,7 +39,7 @@ def report_waits(
         attributes: dict[str, Any] = {"id": wait.id, "kind": kind}
         if wait.deadline is not None:
             attributes["deadline"] = datetime.fromtimestamp(wait.deadline, UTC).isoformat()
-        if isinstance(event, Answer | TimeUp):
+        if isinstance(event, Answer | TimeUp | Withdrawn):
             attributes["outcome"] = outcome = _outcome(wait, event)
             metrics.wait_ended(record, kind, outcome, _lateness(wait, event))
         if content and isinstance(event, Question) and event.details is not None:
@@ -53,7 +53,9 @@ def report_waits(
         )
 
 
-def _outcome(wait: Wait, end: Answer | TimeUp) -> str:
+def _outcome(wait: Wait, end: Answer | TimeUp | Withdrawn) -> str:
+    if isinstance(end, Withdrawn):
+        return "withdrawn"
     if isinstance(wait, Sleep):
         return "woken"
     if isinstance(end, TimeUp):
@@ -62,8 +64,8 @@ def _outcome(wait: Wait, end: Answer | TimeUp) -> str:
     return "declined" if is_no else "answered"
 
 
-def _lateness(wait: Wait, end: Answer | TimeUp) -> float | None:
-    if isinstance(end, Answer) or end.timestamp is None or wait.deadline is None:
+def _lateness(wait: Wait, end: Event) -> float | None:
+    if not isinstance(end, TimeUp) or end.timestamp is None or wait.deadline is None:
         return None
     # The deadline is on the store's clock, which may be ahead of this machine's.
     return max(0.0, end.timestamp - wait.deadline)
