@@ -166,6 +166,9 @@ async def test_a_user_cannot_tell_anothers_runs_from_none(gate):
             ("GET", "/sessions?after={}", None),
             ("POST", "/runs/{}/resume", None),
             ("POST", "/runs/{}/stop", {"reason": "abort"}),
+            ("POST", "/runs/{}/answer", {"answers": {"id": True}}),
+            ("POST", "/runs/{}/try-undos", None),
+            ("POST", "/runs/{}/dismiss-undo", {"key": "key"}),
         ):
             unknown = await bob.request(method, path.format("unknown"), json=sent)
             assert unknown.status_code == 404

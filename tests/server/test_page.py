@@ -14,6 +14,7 @@ import pytest
 import trio
 
 from tests.support.basics import Gate, Stalling, scripted
+from tests.support.shop import Shop
 from trioagent import (
     Abort,
     Agent,
@@ -392,3 +393,66 @@ def test_it_works_by_keyboard_on_a_narrow_dark_screen(visit):
     expect(row(page, "gate").locator("dl")).to_be_visible()
     assert page.evaluate("document.documentElement.scrollWidth") == 340
     expect(page.locator("body")).to_have_css("background-color", re.compile(r"rgb\(\d\d, "))
+
+
+def test_a_live_run_is_answered_and_a_decline_has_its_reason(visit, gate):
+    got = []
+
+    async def choose(ctx: ToolContext):
+        got.append(await ctx.ask(MARKUP, timeout=3600))
+
+    @tool(confirm=True)
+    async def pay(amount: int, currency: str = "JPY"):
+        got.append("paid")
+
+    calls = [call("choose"), call("pay", amount=900), call("gate")]
+    agent = scripted(calls, "done", tools=[choose, pay, gate.tool])
+    page, served = visit(agent)
+    say(page)
+    expect(page.locator(".question", has_text=MARKUP)).to_contain_text("It expires at")
+    expect(page.locator(".question", has_text="Run pay?")).to_contain_text('"currency": "JPY"')
+    page.get_by_label("Reason to decline pay").fill("not in yen")
+    page.keyboard.press("Enter")
+    expect(page.locator(".question")).to_have_count(1)
+    page.get_by_label("Answer for choose").fill("7")
+    press(page, "Answer")
+    expect(page.locator(".call .badge")).to_have_text(["completed", "declined", "running"])
+    served.do(gate.open)
+    reaches(page, "completed")
+    assert got == [7]
+    assert "not in yen" in agent.model.requests[-1].messages[-2].value
+
+
+def test_a_sleeping_run_and_its_effects_are_shown_and_undone(visit):
+    shop = Shop()
+    shop.fail_in("undo hold", ConnectionError(MARKUP), times=10**6)
+    shop.fail_in("undo charge", times=10**6)
+
+    async def nap(ctx: ToolContext):
+        await ctx.sleep(86400)
+
+    tools = [shop.effect("hold"), shop.effect("charge"), nap]
+    page, served = visit(scripted(call("hold"), call("charge"), call("nap"), tools=tools))
+    say(page)
+    reaches(page, "asleep")
+    expect(page.locator("#runs .gist")).to_contain_text("Until")
+    expect(page.locator("#effects .badge")).to_have_text(["done", "done"])
+    expect(page.locator("#try-undos")).to_be_hidden()
+    expect(row(page, "nap").locator(".bar")).to_have_attribute("data-state", "done")
+
+    press(page, "Stop")
+    reaches(page, "aborted")
+    expect(page.locator("#effects .badge")).to_have_text(["undo due", "undo due"])
+    expect(row(page, "nap").locator(".bar")).to_have_attribute("data-state", "done")
+    hold = page.locator('#effects [data-name="hold"]')
+    expect(hold.locator("summary small")).to_contain_text(MARKUP)
+    with page.expect_response("**/try-undos") as tried:
+        press(page, "Try the undos now")
+    assert tried.value.ok
+    hold.locator("summary").click()
+    page.once("dialog", lambda dialog: dialog.accept())
+    hold.get_by_role("button").click()
+    expect(page.locator("#effects .badge")).to_have_text(["done", "undo due"])
+    served.do(shop.troubles.clear)
+    expect(page.locator("#effects .badge")).to_have_text(["done", "undone"])
+    assert list(shop.standing.values()) == ["hold-it"]

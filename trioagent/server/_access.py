@@ -46,11 +46,33 @@ async def find_run(service: Service, request: Request, run_id: str) -> RunRecord
     """Return a run's record. A run that is not the caller's is reported as not found."""
     for each in dict.fromkeys([own_id(request, run_id), run_id]):
         with contextlib.suppress(RunNotFound, ValueError):
-            record = root = await service.runner.get(each)
-            if request.scope[CALLER] not in (None, record.user):
-                continue
-            while root.app != service.app and root.parent_id is not None:
-                root = await service.runner.get(root.parent_id)
-            if root.app == service.app:
+            record = await service.runner.get(each)
+            if is_callers(request, record) and await is_served(service, record):
                 return record
     raise RunNotFound(run_id=run_id)
+
+
+def is_callers(request: Request, record: RunRecord) -> bool:
+    return request.scope[CALLER] in (None, record.user)
+
+
+async def is_served(service: Service, record: RunRecord) -> bool:
+    """Return whether a run is of this server's app, or is nested in one that is."""
+    while record.app != service.app and record.parent_id is not None:
+        record = await service.runner.get(record.parent_id)
+    return record.app == service.app
+
+
+async def check_may_answer(service: Service, request: Request, record: RunRecord) -> None:
+    """A nested run's questions are put to the user of its root, as they are with a resume."""
+    while request.scope[CALLER] is not None and record.parent_id is not None:
+        record = await service.runner.get(record.parent_id)
+    if not is_callers(request, record):
+        raise HTTPError(
+            403, "Forbidden", "this run is nested in another user's, who answers for it"
+        )
+
+
+def check_is_operator(request: Request, what: str) -> None:
+    if request.scope[CALLER] is not None:
+        raise HTTPError(403, "Forbidden", f"only an operator may {what}, and you act as one user")

@@ -34,7 +34,7 @@ _STATUSES: dict[type[Exception], int] = {
 # files.
 _REWORDED: dict[type[Exception], str] = {
     RunNotFound: "there is no run {}: list the runs with GET /runs",
-    RunBusy: "run {} is live: follow its events, or stop it first",
+    RunBusy: "run {} is live: follow its events, stop it first, or send answers to its /answer",
     RunnerClosed: "this server is shutting down: send the request again, or to another replica",
     StoreError: "the store cannot be reached: try again, or see the server's log",
 }

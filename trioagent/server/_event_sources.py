@@ -5,6 +5,7 @@ live.
 """
 
 import contextlib
+import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping
 
 import trio
@@ -62,7 +63,7 @@ async def follow(
 ) -> AsyncGenerator[Parcel, None]:
     """Give a run's events after `after` until it rests, ending with a `RunEnded`.
 
-    With `handovers`, a run that a replica is about to pick up does not count as resting.
+    With `handovers`, a run that a replica is about to pick up or to wake does not count as resting.
     """
     last: Parcel | None = None
     give_up = trio.current_time() + _SECONDS_FOR_A_PICKUP
@@ -72,11 +73,11 @@ async def follow(
                 after = last.seq or after
                 yield last
                 give_up = trio.current_time() + _SECONDS_FOR_A_PICKUP
-        if last and last.ending and not (handovers and isinstance(last.ending.reason, Handover)):
+        if last and last.ending and not (handovers and _may_be_picked_up(last.ending)):
             return
-        ending = _ending(await runner.get(run_id))
-        moving = ending.status == "detached" and isinstance(ending.reason, Handover)
-        if not ((moving and handovers) or ending.status in _LIVE) or trio.current_time() > give_up:
+        ending = _ending(record := await runner.get(run_id))
+        moving = handovers and _is_about_to_be_picked_up(record)
+        if not (moving or ending.status in _LIVE) or trio.current_time() > give_up:
             break
         await trio.sleep(_SECONDS_BETWEEN_LOOKS)
     async for last in _Parcels(runner.events(run_id, after, follow=False)):
@@ -111,6 +112,18 @@ async def _until_unowned(
             yield parcel
         else:
             parcel.take()
+
+
+def _may_be_picked_up(ending: RunEnded) -> bool:
+    return ending.status == "waiting" or isinstance(ending.reason, Handover)
+
+
+def _is_about_to_be_picked_up(record: RunRecord) -> bool:
+    if record.status != "waiting":
+        return record.status == "detached" and isinstance(record.reason, Handover)
+    if record.wakes_at is not None:
+        return record.wakes_at.timestamp() <= time.time()
+    return not record.questions  # All of them have been answered.
 
 
 def _ending(record: RunRecord) -> RunEnded:

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 from starlette.requests import Request
 
-from .. import File, Image, Text
+from .. import Decline, File, Image, Text
 from ._errors import bad_request, checking_request
 
 MAX_LINGER = 3600
@@ -52,6 +52,21 @@ def to_message(message: str | list[Any] | None) -> str | list[Any]:
         return message
     check_part_count(message)
     return [_to_part(part) for part in message]
+
+
+def to_answers(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a body's `answers` and `declines` as one mapping.
+
+    They are two fields because any JSON value may be an answer.
+    """
+    answers = dict(given.get("answers", {}))
+    for key, why in given.get("declines", {}).items():
+        if not isinstance(why, str):
+            raise bad_request('declines must give each reason as a string: send {"ID": "why"}')
+        if key in answers:
+            raise bad_request(f"{key[:100]!r} is both answered and declined: choose one")
+        answers[key] = Decline(why)
+    return answers
 
 
 def check_part_count(parts: Sized) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from .. import RunRecord, Session
+from .. import EffectRecord, RunRecord, Session
 from ._inputs import MAX_LINGER
 
 _ABOUT_ADK = (
@@ -75,6 +75,12 @@ _START = {
     "state": _OBJECT,
     "busy": _one_of("reject", "queue", "interrupt", "rollback"),
 }
+_ANSWERS = {
+    "answers": _OBJECT | {"description": "Any JSON value, by the `id` of its question."},
+    "declines": _OBJECT
+    | {"additionalProperties": _STRING, "description": "A reason, by the `id` of its question."},
+}
+_TIME_OR_NULL = {"type": ["string", "null"], "format": "date-time"}
 _SCHEMAS = {
     "RunRecord": _fields(
         RunRecord,
@@ -83,6 +89,15 @@ _SCHEMAS = {
         reason=_object({"type": _STRING, "message": _STRING}) | {"type": ["object", "null"]},
         receipts=_list_of(_object(dict.fromkeys(("call_id", "tool", "status"), _STRING))),
         questions=_list_of(_named("Event")),
+        effects=_list_of(_named("EffectRecord")),
+        wakes_at=_TIME_OR_NULL,
+    ),
+    "EffectRecord": _fields(
+        EffectRecord,
+        **dict.fromkeys(("name", "label", "key"), _STRING),
+        args=_OBJECT,
+        status=_one_of("running", "done", "failed", "uncertain", "undo_due", "undone"),
+        undo_at=_TIME_OR_NULL,
     ),
     "Event": _object(
         dict.fromkeys(("type", "run_id", "author"), _STRING)
@@ -118,7 +133,9 @@ def _paths() -> dict[str, dict[str, Any]]:
     runs = _object({"runs": _list_of(_named("RunRecord")), "next": _CURSOR})
     filters = dict.fromkeys(("session", "user", "status", "parent"), _STRING)
     node = _object({"record": _named("RunRecord"), "events": _list_of(_named("Event"))})
-    stop = _object({"reason": _one_of("abort", "detach", "rollback"), "message": _STRING}, "reason")
+    reason = {"reason": _one_of("abort", "detach", "rollback"), "message": _STRING}
+    stop = _object(reason | {"effects": _one_of("undo", "keep")}, "reason")
+    still_due = _object({"runs": _list_of(_named("RunRecord"))})
     summary = _object(dict.fromkeys(("id", "user", "updated_at"), _STRING))
     sessions = _json("A page.", _object({"sessions": _list_of(summary), "next": _CURSOR}))
     user = {"user": _STRING}
@@ -131,7 +148,7 @@ def _paths() -> dict[str, dict[str, Any]]:
                 "listRuns",
                 "List runs",
                 {"200": _json("A page.", runs)},
-                query=filters | {"newest_first": _BOOLEAN} | _PAGING,
+                query=filters | dict.fromkeys(("newest_first", "undo_due"), _BOOLEAN) | _PAGING,
             ),
         },
         "/runs/{id}": {"get": _operation("getRun", "Read a run", {"200": _RECORD})},
@@ -154,7 +171,30 @@ def _paths() -> dict[str, dict[str, Any]]:
         "/runs/{id}/stop": {"post": _operation("stop", "Stop a run", {"200": _RECORD}, body=stop)},
         "/runs/{id}/resume": {
             "post": _operation(
-                "resume", "Resume a run", started, body=_object({"answers": _OBJECT} | _STREAMING)
+                "resume", "Resume a run", started, body=_object(_ANSWERS | _STREAMING)
+            )
+        },
+        "/runs/{id}/answer": {
+            "post": _operation(
+                "answer",
+                "Store answers, for a live run too",
+                {"200": _RECORD},
+                body=_object(_ANSWERS),
+            )
+        },
+        "/runs/{id}/try-undos": {
+            "post": _operation(
+                "tryUndos",
+                "Try the due undos of a run and of those nested in it",
+                {"200": _json("The runs that still have an undo due.", still_due)},
+            )
+        },
+        "/runs/{id}/dismiss-undo": {
+            "post": _operation(
+                "dismissUndo",
+                "Give up a due undo",
+                {"200": _RECORD},
+                body=_object({"key": _STRING}, "key"),
             )
         },
         "/sessions": {

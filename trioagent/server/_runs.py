@@ -11,8 +11,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from .. import Abort, Detach, Linger, Rollback, Run, RunNotFound, RunRecord
-from ._access import acting_user, find_run, own_id
+from .. import Abort, Detach, Event, Linger, Rollback, Run, RunnerClosed, RunNotFound, RunRecord
+from ._access import (
+    acting_user,
+    check_is_operator,
+    check_may_answer,
+    find_run,
+    is_callers,
+    is_served,
+    own_id,
+)
 from ._errors import bad_request, checking_request
 from ._event_sources import block_events, follow, replay
 from ._http import json_response
@@ -25,6 +33,7 @@ from ._inputs import (
     number,
     page_size,
     text,
+    to_answers,
     to_message,
 )
 from ._service import ON_DISCONNECT, Service
@@ -43,6 +52,9 @@ def routes(service: Service) -> list[Route]:
         ("GET", "/runs/{id:path}/tree", _tree),
         ("POST", "/runs/{id:path}/stop", _stop),
         ("POST", "/runs/{id:path}/resume", _resume),
+        ("POST", "/runs/{id:path}/answer", _store_answers),
+        ("POST", "/runs/{id:path}/try-undos", _try_undos),
+        ("POST", "/runs/{id:path}/dismiss-undo", _dismiss_undo),
         ("GET", "/runs/{id:path}/stop", _needs_post),
         ("GET", "/runs/{id:path}/resume", _needs_post),
         ("GET", "/runs/{id:path}", _get),
@@ -82,11 +94,43 @@ async def _start(service: Service, request: Request) -> Response:
 
 
 async def _resume(service: Service, request: Request) -> Response:
-    given = fields(await service.body(request), answers=dict, **_DELIVERY)
-    delivery = _take_delivery(given)
+    given = fields(await service.body(request), answers=dict, declines=dict, **_DELIVERY)
+    answers, delivery = to_answers(given), _take_delivery(given)
     record = await find_run(service, request, request.path_params["id"])
-    run = await service.resume(record.id, given.get("answers"), delivery.linger)
+    run = await service.resume(record.id, answers, delivery.linger)
     return _answer(service, run, block_events(service.runner, run), delivery)
+
+
+async def _store_answers(service: Service, request: Request) -> Response:
+    answers = to_answers(fields(await service.body(request), answers=dict, declines=dict))
+    if not answers:
+        raise bad_request('the body has no answer: send {"answers": {"ID": ...}}, or declines')
+    record = await _read(service, request)
+    await check_may_answer(service, request, record)
+    return json_response(await service.runner.answer(record.id, answers))
+
+
+async def _try_undos(service: Service, request: Request) -> Response:
+    if await service.body(request):
+        raise bad_request("this route takes no fields: it tries all of the run's due undos")
+    root = await find_run(service, request, request.path_params["id"])
+    if service.draining:
+        raise RunnerClosed
+    await service.runner.try_undos(root.id)
+    async with service.whole_reads:
+        records = [record for record, _ in await _own_tree(service, request, root)]
+    due = [run for run in records if any(each.status == "undo_due" for each in run.effects)]
+    return json_response({"runs": due})
+
+
+async def _dismiss_undo(service: Service, request: Request) -> Response:
+    if not (key := fields(await service.body(request), key=str).get("key")):
+        raise bad_request('the body has no key: send {"key": "effect_..."} from the run\'s effects')
+    record = await find_run(service, request, request.path_params["id"])
+    # Otherwise a user could keep what an undo is to take back from them.
+    check_is_operator(request, "dismiss an undo")
+    with checking_request():
+        return json_response(await service.runner.dismiss_undo(record.id, key))
 
 
 @attrs.frozen
@@ -130,11 +174,15 @@ async def _read(service: Service, request: Request) -> RunRecord:
 
 
 async def _stop(service: Service, request: Request) -> Response:
-    given = fields(await service.body(request), reason=str, message=str)
+    given = fields(await service.body(request), reason=str, message=str, effects=str)
     kind = _REASONS[choice("reason", given.get("reason", ""), _REASONS)]
+    if (effects := given.get("effects")) is not None:
+        choice("effects", effects, ("undo", "keep"))
+        if kind is not Rollback:
+            raise bad_request("effects goes with a rollback: an abort undoes, and a detach keeps")
     record = await find_run(service, request, request.path_params["id"])
     reason = kind(given.get("message", "asked over HTTP"))
-    return json_response(await service.runner.stop(record.id, reason))
+    return json_response(await service.runner.stop(record.id, reason, effects=effects))
 
 
 async def _needs_post(service: Service, request: Request) -> Response:
@@ -150,17 +198,27 @@ async def _list(service: Service, request: Request) -> Response:
     parent = parent and (await find_run(service, request, parent)).id
     after = after and (await find_run(service, request, after)).id
     status: Any = text(request, "status")
-    with checking_request():
-        found = await service.runner.runs(
-            app=None if parent else service.app,
-            user=acting_user(request, text(request, "user")),
-            session=text(request, "session"),
-            status=status,
-            parent=parent,
-            newest_first=flag(request, "newest_first", default=False),
-            limit=limit + 1,
-            after=after,
-        )
+    undo_due = flag(request, "undo_due", default=False)
+    page = functools.partial(
+        service.runner.runs,
+        # A nested run may have another app than its root, and its due undos must not be missed.
+        app=None if parent or undo_due else service.app,
+        user=acting_user(request, text(request, "user")),
+        session=text(request, "session"),
+        status=status,
+        parent=parent,
+        newest_first=flag(request, "newest_first", default=False),
+        limit=limit + 1,
+        undo_due=undo_due,
+    )
+    found: list[RunRecord] = []
+    while len(found) <= limit:
+        with checking_request():
+            runs = await page(after=after)
+        found += [run for run in runs if not undo_due or await is_served(service, run)]
+        if len(runs) <= limit:
+            break
+        after = runs[-1].id
     cursor = found[limit - 1].id if len(found) > limit else None
     return json_response({"runs": found[:limit], "next": cursor})
 
@@ -176,11 +234,18 @@ async def _events(service: Service, request: Request) -> Response:
 
 
 async def _tree(service: Service, request: Request) -> Response:
-    root, user = await _read(service, request), acting_user(request)
-    shown: dict[str | None, dict[str, Any]] = {}
+    root = await _read(service, request)
     async with service.whole_reads:
-        for record, events in await service.runner.tree(root.id):
-            # A run of another user is left out, with all that is nested in it.
-            if record.id == root.id or (record.parent_id in shown and user in (None, record.user)):
-                shown[record.id] = {"record": record, "events": events}
-        return json_response({"runs": list(shown.values())})
+        tree = await _own_tree(service, request, root)
+        return json_response({"runs": [{"record": run, "events": events} for run, events in tree]})
+
+
+async def _own_tree(
+    service: Service, request: Request, root: RunRecord
+) -> list[tuple[RunRecord, tuple[Event, ...]]]:
+    """Return a run's tree without the runs of other users, and all that is nested in those."""
+    shown: dict[str | None, tuple[RunRecord, tuple[Event, ...]]] = {}
+    for record, events in await service.runner.tree(root.id):
+        if record.id == root.id or (record.parent_id in shown and is_callers(request, record)):
+            shown[record.id] = record, events
+    return list(shown.values())

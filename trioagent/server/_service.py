@@ -25,14 +25,14 @@ ON_DISCONNECT: dict[str, StopReason | None] = {
     "abort": Abort("its client disconnected"),
     "continue": None,
 }
-_SECONDS_BETWEEN_PICKUPS = 1.0
+_SECONDS_BETWEEN_PICKUPS = 0.5
 _SECONDS_FOR_LAST_EVENTS = 1.0
 _SECONDS_MORE_PER_STREAM = 0.005
 _WHOLE_READS_AT_ONCE = 4
 
 
 class Service:
-    """One replica's runner, with the tasks that drive its runs and pick up those of others."""
+    """One replica's runner, with the tasks that drive its runs and pick up others."""
 
     def __init__(
         self, runner: Runner, *, max_body_size: int, max_runs: int, keep_alive: float
@@ -181,8 +181,9 @@ class Service:
                 failing = True
 
         # Each call of `recover` gets a task of its own, because it lasts as long as the runs that
-        # it finds. All replicas look as the clock's second begins, so that they share what they
-        # find, and the first to look does not take it all.
+        # it finds: those that are handed over, due or answered. It tries due undos too. All
+        # replicas look at the same moments of the clock, so that they share what they find, and the
+        # first to look does not take it all.
         while not self.draining:
             tasks.start_soon(recover)
             await trio.sleep(_SECONDS_BETWEEN_PICKUPS - time.time() % _SECONDS_BETWEEN_PICKUPS)

@@ -28,6 +28,7 @@ from ._parts import (
     answer_part,
     confirmation_of,
     id_of,
+    is_awaited,
     model_parts,
     question_part,
     response_part,
@@ -93,6 +94,12 @@ class Translator:
             case ModelMessage():
                 yield from self._round(branch)
                 yield from self._reply(event, branch)
+            case Question() if is_awaited(event):
+                # A nested run's question comes up again whenever its call has rested.
+                if event.id not in self._questions:
+                    asks = to_event(event, "asks", [question_part(event)], "model")
+                    yield {**asks, "longRunningToolIds": [event.id]}
+                self._questions[event.id] = event
             case ToolResult() | Question():
                 call_id = event.call_id
                 if isinstance(event, Question):
@@ -102,7 +109,7 @@ class Translator:
                 if not branch.running:
                     yield from self._round(branch)
             case Answer():
-                question = self._questions[event.call_id]
+                question = self._questions[event.id]
                 if (call_id := question.under or event.call_id) in branch.calls:
                     branch.running.add(call_id)
                 if question.kind == "result":

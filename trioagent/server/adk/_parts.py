@@ -1,14 +1,16 @@
 """This module translates the parts of our messages into ADK's JSON. It does no I/O."""
 
 import base64
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
-from ... import Answer, File, Image, Question, Reasoning, Text, ToolCall, ToolResult
+from ... import Answer, EffectRecord, File, Image, Question, Reasoning, Text, ToolCall, ToolResult
 
 Json: TypeAlias = dict[str, Any]
 
 CONFIRMATION = "adk_request_confirmation"
+REQUEST_INPUT = "adk_request_input"
 
 
 def camel(name: str) -> str:
@@ -66,11 +68,29 @@ def result_part(result: ToolResult) -> Json:
     return response_part(result.call_id, result.name, value)
 
 
+def effect_of(effect: EffectRecord) -> Json:
+    names = "name", "key", "call_id", "args", "status", "result", "error", "undo_error"
+    return {camel(name): value for name in names if (value := getattr(effect, name)) is not None}
+
+
+def is_awaited(question: Question) -> bool:
+    """Return whether `ctx.ask` has asked it, so that its call goes on and may ask more."""
+    return question.id != question.call_id
+
+
 def confirmation_of(question: Question) -> Json | None:
     """Return what ADK would ask to have confirmed, or None if it would wait for a response."""
     details = question.details
     if question.kind == "confirm":
-        return {"hint": f"Approve or reject the call of {question.tool}.", "confirmed": False}
+        hint = f"Approve or reject the call of {question.tool}."
+        # A yes holds for the tool's defaults too, and the model's own call does not show them.
+        if defaults := {
+            k: v for k, v in (question.full_args or {}).items() if k not in question.args
+        }:
+            hint += f" It also takes {json.dumps(defaults, ensure_ascii=False)}."
+        return {"hint": hint, "confirmed": False}
+    if is_awaited(question):
+        return None
     if question.kind == "input" and isinstance(details, dict) and {*details} == {"hint", "payload"}:
         payload = {} if details["payload"] is None else {"payload": details["payload"]}
         return {"hint": details["hint"], "confirmed": False, **payload}
@@ -80,11 +100,15 @@ def confirmation_of(question: Question) -> Json | None:
 def id_of(question: Question) -> str:
     """Return the id that a client answers the question by."""
     if confirmation_of(question) is None:
-        return question.call_id
+        return question.id
     return f"confirm_{question.attempt}_{question.call_id}"
 
 
 def question_part(question: Question) -> Json:
+    if is_awaited(question):
+        field = "message" if isinstance(question.details, str) else "payload"
+        asked = {"interruptId": question.id, field: question.details}
+        return call_part(question.id, REQUEST_INPUT, asked)
     call = call_part(question.call_id, question.tool, question.args)
     if (confirmation := confirmation_of(question)) is None:
         return call
@@ -93,9 +117,13 @@ def question_part(question: Question) -> Json:
 
 
 def answer_part(question: Question, answer: Answer) -> Json:
+    value = answer.value
+    if answer.declined is not None:
+        value = {"confirmed": False, "reason": answer.declined}
     if confirmation_of(question) is None:
-        return response_part(question.call_id, question.tool, answer.value)
-    value = {"confirmed": answer.value} if isinstance(answer.value, bool) else answer.value
+        name = REQUEST_INPUT if is_awaited(question) else question.tool
+        return response_part(question.id, name, value)
+    value = {"confirmed": value} if isinstance(value, bool) else value
     return response_part(id_of(question), CONFIRMATION, value)
 
 

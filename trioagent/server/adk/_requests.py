@@ -6,10 +6,10 @@ from typing import Any
 
 import attrs
 
-from ... import File, Image, Question, Text
+from ... import Decline, File, Image, Question, Text
 from .._http import MOST_VALUES, parse_object
 from .._inputs import check_part_count
-from ._parts import Json, camel, confirmation_of, id_of
+from ._parts import Json, camel, confirmation_of, id_of, is_awaited
 
 _KINDS = {str: "string", bool: "bool", dict: "dict", list: "list"}
 
@@ -113,12 +113,18 @@ def to_answers(responses: dict[str, Json], questions: Sequence[Question]) -> dic
         raise Rejected(
             400,
             f"no call waits for the functionResponse {', '.join(sorted(stray)):.600}: "
-            "answer an id of longRunningToolIds, once, and before any new message",
+            "answer an id of longRunningToolIds, once, before it expires or a new message comes",
         )
-    return {waiting[i].call_id: _to_answer(waiting[i], each) for i, each in responses.items()}
+    return {waiting[i].id: _to_answer(waiting[i], each) for i, each in responses.items()}
 
 
 def _to_answer(question: Question, response: Any) -> Any:
+    # The result of a long-running call may have any shape, so only the other kinds can be declined.
+    may_decline = question.kind == "confirm" or is_awaited(question)
+    if may_decline and response.keys() == {"confirmed", "reason"}:
+        fields = Fields(response, "body", "response")
+        if not fields.need("confirmed", bool):
+            return Decline(fields.need("reason", str))
     if confirmation_of(question) is None:
         # ADK wraps a value that is not a dict as {"result": value}.
         bare = response.keys() == {"result"} and not isinstance(response["result"], dict)

@@ -11,19 +11,21 @@ import trio
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ... import Abort, Event, ReasoningDelta, Run, RunEnded, RunRecord, TextDelta
-from .._access import acting_user, find_run
+from ... import Abort, Event, ReasoningDelta, Run, RunBusy, RunEnded, RunRecord, TextDelta
+from .._access import acting_user, check_may_answer, find_run
 from .._errors import checking_request, explain
 from .._event_sources import block_events
 from .._http import json_response, wait_for_disconnect
 from .._service import Service
 from ._events import Translator, latest_of_each, to_event
-from ._parts import Json
+from ._parts import Json, effect_of
 from ._requests import Rejected, RunRequest, to_answers, to_run_request
 
 
 async def run_at_once(service: Service, request: Request) -> Response:
     run, past = await _begin(service, request, to_run_request(await service.body(request)))
+    if run is None:
+        return json_response([])
 
     async def watch() -> None:
         await wait_for_disconnect(request.receive)
@@ -42,6 +44,8 @@ async def run_at_once(service: Service, request: Request) -> Response:
 async def run_streamed(service: Service, request: Request) -> Response:
     asked = to_run_request(await service.body(request))
     run, past = await _begin(service, request, asked)
+    if run is None:
+        return Response(media_type="text/event-stream")
     return service.stream(_events(service, run, past, deltas=asked.streaming), run, "abort")
 
 
@@ -61,13 +65,18 @@ async def latest_run(service: Service, user: str, session: str, missing: str = "
     return found[0]
 
 
-async def _begin(service: Service, request: Request, asked: RunRequest) -> tuple[Run, list[Event]]:
-    """Return the run, and the events that it had before this request."""
+async def _begin(
+    service: Service, request: Request, asked: RunRequest
+) -> tuple[Run | None, list[Event]]:
+    """Return the run, and the events that it had before this request.
+
+    There is no run for answers that a live one has taken. Its events stay in the stream it has.
+    """
     runner, user = service.runner, adk_user(service, request, asked.app, asked.user, asked.state)
     record = await latest_run(service, user, asked.session)
     if asked.parts:
         # ADK lets a user pass over a question, and its clients have no other way to drop one.
-        busy = "interrupt" if record.status == "waiting" else None
+        busy = "interrupt" if record.status == "waiting" and record.questions else None
         run = await service.start(
             asked.parts, session=asked.session, user=user, state=asked.state, busy=busy
         )
@@ -80,7 +89,14 @@ async def _begin(service: Service, request: Request, asked: RunRequest) -> tuple
         record = waiting[0]
     answers = to_answers(asked.responses, record.questions)
     past = [event async for event in runner.events(record.id, follow=False)]
-    return await service.resume(record.id, answers), past
+    try:
+        return await service.resume(record.id, answers), past
+    except RunBusy:
+        if not answers:
+            raise
+    await check_may_answer(service, request, record)
+    await runner.answer(record.id, answers)
+    return None, past
 
 
 async def _events(
@@ -96,7 +112,7 @@ async def _events(
                 if deltas or not isinstance(event, TextDelta | ReasoningDelta):
                     for each in translator.take(event):
                         if each["author"] != "user":
-                            yield each
+                            yield _with_effects_of_calls(each, run)
         assert isinstance(event, RunEnded)
         for each in _ending(event, run.record):
             yield each
@@ -105,11 +121,31 @@ async def _events(
         yield _failure(told.kind, str(told))
 
 
+def _with_effects_of_calls(event: Json, run: Run) -> Json:
+    """Add to an event with the responses of calls what those calls have done."""
+    parts = event.get("content", {}).get("parts", ())
+    calls = {part["functionResponse"]["id"] for part in parts if "functionResponse" in part}
+    made = (
+        [effect_of(each) for each in run.record.effects if each.call_id in calls] if calls else []
+    )
+    return _with_metadata(event, {"effects": made} if made else {})
+
+
+def _with_metadata(event: Json, ours: Json) -> Json:
+    # ADK's clients refuse a field that they do not know, but for what is in this one.
+    return event | {"customMetadata": {"trioagent": ours}} if ours else event
+
+
 def _ending(ended: RunEnded, record: RunRecord) -> list[Json]:
-    """Return the events that report an end which is neither an answer nor a question."""
-    if ended.status in ("completed", "waiting"):
+    """Return the events that report an end which is neither an answer nor a plain question."""
+    if ended.status == "completed" or (ended.status == "waiting" and record.wakes_at is None):
         return []
-    event = to_event(ended, "end")
+    ours: Json = {"effects": list(map(effect_of, record.effects))} if record.effects else {}
+    if record.wakes_at is not None:
+        ours["wakesAt"] = record.wakes_at.timestamp()
+    event = _with_metadata(to_event(ended, "end"), ours)
+    if ended.status == "waiting":
+        return [event]
     if ended.status == "failed":
         kind, _, message = (record.error or "RunFailed: the run failed").partition(": ")
         return [event | {"errorCode": kind, "errorMessage": message}, _failure(kind, message)]

@@ -1,4 +1,4 @@
-// Starting, resuming and stopping runs. One that is `unattended` outlives the tab.
+// Starting, resuming, answering and stopping runs. One that is `unattended` outlives the tab.
 
 import { json, runPath } from "./api.js";
 import { LINGER, keep } from "./presence.js";
@@ -9,7 +9,22 @@ export function start(message, record, unattended) {
   return launch("runs", { message, ...session }, unattended);
 }
 
-export const resume = (id, answers, unattended) => launch(runPath(id, "/resume"), { answers }, unattended);
+export const resume = (id, unattended) => launch(runPath(id, "/resume"), {}, unattended);
+
+/** `given` has `answers` or `declines`. A run at rest is resumed with them. */
+export async function answer(id, given, live, unattended) {
+  try {
+    if (!live) return await launch(runPath(id, "/resume"), given, unattended);
+  } catch (error) {
+    // A worker may have woken it since the page last looked.
+    if (error.type !== "RunBusy") throw error;
+  }
+  return json(runPath(id, "/answer"), { body: given });
+}
+
+export const tryUndos = (id) => json(runPath(id, "/try-undos"), { body: {} });
+
+export const dismissUndo = (id, key) => json(runPath(id, "/dismiss-undo"), { body: { key } });
 
 export const stop = (id, reason, message) => json(runPath(id, "/stop"), { body: { reason, message } });
 

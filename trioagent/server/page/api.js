@@ -15,7 +15,7 @@ export const runPath = (id, rest = "") => `runs/${encodeURIComponent(id)}${rest}
 
 export const json = async (path, options) => (await request(path, options)).json();
 
-/** Return a good response, asking for a token until there is one. An error has its `status`. */
+/** Return a good response, asking for a token until there is one. An error has its `status` and `type`. */
 export async function request(path, { body, headers, signal } = {}) {
   for (;;) {
     await asking;
@@ -38,7 +38,7 @@ export async function request(path, { body, headers, signal } = {}) {
     const { error } = await response.json().catch(() => ({}));
     if (response.status !== 401) {
       const message = error?.message ?? `The server answered with status ${response.status}.`;
-      throw Object.assign(new Error(message), { status: response.status });
+      throw Object.assign(new Error(message), { status: response.status, type: error?.type });
     }
     if (token === sessionStorage.getItem(TOKEN)) asking ??= askForToken(token !== null);
   }

@@ -1,10 +1,9 @@
 // Drawing a session's conversation, and the questions that a run waits on.
 
 import { h } from "./dom.js";
-import { badge, clip, facts, hint, pretty, why } from "./text.js";
-import { canResume } from "./watch.js";
+import { argumentsOf, badge, clip, facts, hint, pretty, timeOf, why } from "./text.js";
 
-const ENDS = { INVOCATION_ABORTED: "aborted", DECLINED: "declined", TOOL_STOPPED: "cancelled" };
+const ENDS = { INVOCATION_ABORTED: "aborted", DECLINED: "declined", TOOL_STOPPED: "cancelled", EXPIRED: "expired" };
 
 export function messagesOf(watch) {
   if (!watch?.record) return hint("Send a message to start a run, or pick one from the list.");
@@ -27,19 +26,29 @@ export function draftsOf(watch) {
       h("h3", {}, author), reasoning && h("p.thought", {}, reasoning), text && h("p.text", {}, text)));
 }
 
-export function questionsOf(record) {
-  const disabled = !canResume(record);
-  return (record?.questions ?? []).map(({ call_id, kind, attempt, tool, args, details }) => {
+export function questionsOf(watch) {
+  // A nested run's question comes up to its parent only once it rests, and is then in both.
+  const all = (watch?.tree ?? []).flatMap(({ record }) => record.questions);
+  const disabled = watch?.record?.status === "stopping";
+  return [...new Map(all.map((each) => [each.id, each])).values()].map((question) => {
+    const { id, kind, attempt, tool, details, deadline } = question;
+    // A confirmation holds for the tool's defaults too.
+    const args = question.full_args ?? question.args;
     const title = { confirm: `Run ${tool}?`, result: `${tool} waits for its result` }[kind];
+    const input = (name, label, placeholder, required) =>
+      h("input", { name, "aria-label": label, placeholder, autocomplete: "off", required });
+    const decline = h("button", { name: "decline", formnovalidate: true, disabled }, "Decline");
     const controls = kind === "confirm"
-      ? [h("button.primary", { value: "true", disabled }, "Approve"), h("button", { value: "false", disabled }, "Decline")]
-      : [h("input", { name: "answer", "aria-label": `Answer for ${tool}`, placeholder: "JSON or text", autocomplete: "off", required: true }),
-         h("button.primary", { disabled }, "Answer")];
-    return h("form.question", { "data-key": `${call_id} ${kind} ${attempt}`, "data-call": call_id },
+      ? [h("button.primary", { disabled }, "Approve"), decline,
+         input("reason", `Reason to decline ${tool}`, "Why not? (optional)", false)]
+      : [input("answer", `Answer for ${tool}`, "JSON or text, or a reason to decline", true),
+         h("button.primary", { disabled }, "Answer"), decline];
+    return h("form.question", { "data-key": `${id} ${kind} ${attempt}`, "data-id": id },
       h("h3", {}, title ?? `${tool} asks for input`),
       // Nothing is clipped here, as the user must see all that they approve.
       details != null && h("p.text", {}, typeof details === "string" ? details : JSON.stringify(details, null, 2)),
       Object.keys(args).length > 0 && h("pre", {}, JSON.stringify(args, null, 2)),
+      deadline && h("small", {}, `It expires at ${timeOf(deadline)}.`),
       h("div.buttons", {}, controls));
   });
 }
@@ -51,7 +60,7 @@ function itemOf(event, ends, watch) {
   switch (event.type) {
     case "UserMessage": {
       const files = event.parts.filter((part) => part.type !== "Text");
-      return h("article.said.user", key, h("h3", {}, "user"), h("p.text", {}, event.text),
+      return h("article.said.user", key, h("h3", {}, event.author), h("p.text", {}, event.text),
         files.map((part) => h("small", {}, `[${part.name ?? part.media_type}] `)));
     }
     case "ModelMessage": {
@@ -64,6 +73,10 @@ function itemOf(event, ends, watch) {
     }
     case "Correction":
       return h("p.note", key, `Asked again: ${event.text}`);
+    case "EffectNotice":
+      return h("p.note", key, `The model was told: ${event.text}`);
+    case "Sleep":
+      return h("p.note", key, `Sleeps until ${timeOf(event.deadline)}.`);
     case "Summary":
       return h("p.note", key, "Earlier messages were summarised for the model.");
     case "RunEnded": {
@@ -83,10 +96,9 @@ function callOf(call, end, { record, updates }) {
   const code = end?.error_code;
   const status = code ? (ENDS[code] ?? "failed") : end && call.kind !== "background" ? "completed" : receipt?.status;
   const update = status === "running" && updates.has(call.id) && clip(pretty(updates.get(call.id)), 200);
-  const args = Object.entries(call.args).map(([name, value]) => `${name}=${JSON.stringify(value)}`);
   return h("details.call", { "data-key": call.id },
     h("summary", {},
-      h("code", {}, h("b", {}, call.name), `(${clip(args.join(", "), 200)})`),
+      h("code", {}, h("b", {}, call.name), `(${argumentsOf(call.args)})`),
       badge(status ?? (end ? "completed" : "open")),
       update && h("small", {}, update)),
     facts([["Arguments", call.args], [code ?? "Result", end?.value]]));

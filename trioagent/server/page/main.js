@@ -1,12 +1,13 @@
 // Joins the controls to the actions, and draws the run that the URL's fragment names.
 
-import { resume, start, stop } from "./actions.js";
+import { answer, dismissUndo, resume, start, stop, tryUndos } from "./actions.js";
 import { json, now } from "./api.js";
 import { draftsOf, messagesOf, questionsOf } from "./chat.js";
 import { byId, show } from "./dom.js";
+import { effectsOf, isDue } from "./effects.js";
 import { rowsOf } from "./rows.js";
 import { linkTo, loadRuns, showRuns } from "./runs.js";
-import { badge, count, facts, hint } from "./text.js";
+import { badge, count, facts, hint, statusOf } from "./text.js";
 import { showTimeline } from "./timeline.js";
 import { Watch, canResume, isLive } from "./watch.js";
 
@@ -57,9 +58,13 @@ function draw() {
   byId("send").disabled = isLive(record) || record?.status === "waiting";
   // The choice is sent when a run starts or resumes, and cannot be changed under it.
   byId("unattended").disabled = isLive(record);
-  show(byId("status"), record && badge(record.status));
+  show(byId("status"), record && badge(statusOf(record)));
   show(byId("messages"), messagesOf(watch));
-  show(byId("questions"), questionsOf(record));
+  show(byId("questions"), questionsOf(watch));
+  const effects = watch?.tree.flatMap((run) => run.record.effects) ?? [];
+  byId("effects-section").hidden = !effects.length;
+  byId("try-undos").hidden = !effects.some(isDue);
+  show(byId("effects"), effectsOf(watch?.tree ?? []));
   show(byId("session"), record?.session_id);
   const state = Object.entries(watch?.session?.state ?? {});
   show(byId("state"), state.length ? facts(state) : hint("Nothing is stored."));
@@ -153,12 +158,26 @@ byId("message").onkeydown = (event) => {
 byId("questions").onsubmit = (event) => {
   event.preventDefault();
   const { dataset, elements } = event.target;
-  const answer = parsed((elements.answer ?? event.submitter).value);
-  launch((unattended) => resume(watch.id, { [dataset.call]: answer }, unattended));
+  const { value } = elements.answer ?? elements.reason;
+  let given = { answers: { [dataset.id]: elements.answer ? parsed(value) : true } };
+  if (event.submitter?.name === "decline") given = { declines: { [dataset.id]: value } };
+  launch((unattended) => answer(watch.id, given, isLive(watch.record), unattended));
+};
+// Enter would press the form's first button, and so approve what the user is giving a reason against.
+byId("questions").onkeydown = (event) => {
+  const { name, form } = event.target;
+  if (event.key !== "Enter" || name !== "reason" || event.isComposing) return;
+  event.preventDefault();
+  form.requestSubmit(form.elements.decline);
+};
+byId("try-undos").onclick = () => act(() => tryUndos(watch.id));
+byId("effects").onclick = ({ target }) => {
+  if (!target.matches("button") || !confirm("Nothing will try this undo again, and its effect may stand.")) return;
+  act(() => dismissUndo(watch.id, target.value));
 };
 byId("stop").onclick = () => act(() => stop(watch.id, "abort", "stopped from the page"));
 byId("detach").onclick = () => act(() => stop(watch.id, "detach", "paused from the page"));
-byId("resume").onclick = () => launch((unattended) => resume(watch.id, undefined, unattended));
+byId("resume").onclick = () => launch((unattended) => resume(watch.id, unattended));
 byId("older").onclick = () => listRuns({ older: true });
 byId("new").onclick = (event) => {
   event.preventDefault();

@@ -1,7 +1,7 @@
 // What a tree of runs did, and when: the timeline's rows, worked out from records and events.
 // A row has a `kind` (run, model, tool or stop) and `bars`, each with `from`, `to` and `state`.
 
-import { count, why } from "./text.js";
+import { count, statusOf, timeOf, why } from "./text.js";
 import { isLive } from "./watch.js";
 
 // A shorter silence before a stop is taken for the runtime's own work, and not a model's.
@@ -10,7 +10,11 @@ const SILENCE = 0.05;
 const CLOCK_STEP = 0.001;
 const BEFORE_A_MODEL_CALL = new Set([
   "UserMessage", "ToolResult", "ToolReport", "Correction", "Summary", "AgentStarted", "Answer",
+  "EffectNotice",
 ]);
+
+// The tool or the workflow goes on by itself after such a question, and after its answer.
+const isAwaited = ({ id, call_id }) => id !== undefined && id !== call_id;
 
 const unix = (iso) => Date.parse(iso) / 1000;
 
@@ -49,12 +53,13 @@ function runRows({ record, events }, outer) {
   groups.sort((one, other) => one.at - other.at);
 
   const run = {
-    key: record.id, kind: "run", name: record.agent, status: record.status,
+    key: record.id, kind: "run", name: record.agent, status: statusOf(record),
     depth: outer.depth, stops: inner.stops, marks: stops, bars: blocks,
     facts: [
       ["Run", record.id],
       ["Reason", record.reason ? why(record.reason) : undefined],
       ["Error", record.error ?? undefined],
+      ["Wakes", record.wakes_at ? timeOf(record.wakes_at) : undefined],
       ["Abort handler", record.abort_handler ?? undefined],
       ["Text", record.text || undefined],
     ],
@@ -69,7 +74,9 @@ function blocksOf(record, events, { tree, now }) {
     tree.flatMap((run) => run.events).reduce(
       (last, { timestamp }) => (timestamp < noticed - SILENCE ? Math.max(last, timestamp) : last),
       from);
-  const blocks = events.filter((event) => event.type === "RunEnded" && event.started_at).map((end) => {
+  const ends = events.filter((event) => event.type === "RunEnded" && event.started_at);
+  // An Abort at rest that had a handler or undos to run may be stored with the start of the last block.
+  const blocks = ends.filter((end, place) => end.started_at !== ends[place - 1]?.started_at).map((end) => {
     const { seq, started_at: from, stopped_at, timestamp, reason } = end;
     const died = reason?.type === "LeaseLost" && stopped_at === null;
     return { seq, from, to: died ? lastSeen(from, timestamp) : timestamp, state: stateOf(end) };
@@ -139,7 +146,7 @@ function modelRows(record, events, blocks) {
     if (type === "ToolResult") lane.calls.delete(event.call_id);
     if (type === "AgentStarted") Object.assign(lane, { author: event.author, steps: lane.steps + 1 });
     if (type === "AgentEnded") lane.steps -= 1;
-    Object.assign(lane, { since: timestamp, due: BEFORE_A_MODEL_CALL.has(type) || event.interrupted });
+    Object.assign(lane, { since: timestamp, due: (BEFORE_A_MODEL_CALL.has(type) && !isAwaited(event)) || event.interrupted });
   }
   const block = blocks.at(-1);
   if (record.status === "running" && block?.state === "live") addSilent(block, "running");
@@ -155,7 +162,8 @@ function toolRow(call, message, record, events, blocks) {
     call.kind === "background"
       ? event.error_code || (event.type === "ToolReport" && event.status !== "running")
       : event.type === "ToolResult");
-  const questions = own.filter((event) => event.type === "Question");
+  const questions = own.filter((event) => event.type === "Question" && !isAwaited(event));
+  const rests = own.filter((event) => event.type === "Resting");
 
   let bars = [];
   for (const block of blocks) {
@@ -163,16 +171,20 @@ function toolRow(call, message, record, events, blocks) {
     const within = (event) => event.timestamp >= from && event.timestamp <= block.to;
     if (from > block.to || result?.timestamp < from) continue;
     if (questions.some((question) => question.timestamp < from && holds(question, block, events))) continue;
+    if (rests.some((rest) => rest.timestamp < from && !hasEnded(rest, block, events))) continue;
     const question = questions.find(within);
+    const rest = rests.findLast(within);
     if (question?.kind === "confirm" && !question.under) continue;
     if (question) bars.push({ from, to: question.timestamp, state: "done" });
     else if (result && within(result)) bars.push({ from, to: result.timestamp, state: endOf(result) });
+    else if (rest && !hasEnded(rest, block, events)) bars.push({ from, to: rest.timestamp, state: "done" });
     else bars.push({ from, to: block.to, state: block.state === "live" ? "live" : "cut" });
   }
   // The receipt knows how often the tool was entered. In the other blocks the call was only open.
   const entered = bars.toSorted((one, other) => other.to - other.from - (one.to - one.from));
   bars = bars.filter((bar) => entered.indexOf(bar) < (receipt?.attempts ?? 0));
 
+  const effects = record.effects.filter((effect) => effect.call_id === call.id);
   const notes = [
     receipt?.attempts > 1 && `×${receipt.attempts}`,
     result && endOf(result) === "failed" && (result.error_code === "DECLINED" ? "declined" : "failed"),
@@ -184,6 +196,7 @@ function toolRow(call, message, record, events, blocks) {
       ["Call", call.id],
       ["Attempts", receipt?.attempts],
       ["Arguments", call.args],
+      ["Effects", effects.length ? effects.map(({ name, status }) => `${name}: ${status}`).join("\n") : undefined],
       [result?.error_code ?? "Result", result?.value],
     ],
   };
@@ -192,9 +205,13 @@ function toolRow(call, message, record, events, blocks) {
 /** Whether a question of an earlier block keeps its tool from running in this one. */
 function holds(question, block, events) {
   if (question.kind === "result" && !question.under) return true;
-  return !events.some(({ type, call_id, seq, timestamp }) =>
-    type === "Answer" && call_id === question.call_id && seq > question.seq && timestamp <= block.to);
+  return !events.some((event) => endsWait(event, block) && event.id === question.id && event.seq > question.seq);
 }
+
+/** Whether one of the waits that a call rests on has ended by the end of this block. */
+const hasEnded = (rest, block, events) => events.some((event) => endsWait(event, block) && rest.waits.includes(event.id));
+
+const endsWait = ({ type, timestamp }, block) => ["Answer", "TimeUp", "Withdrawn"].includes(type) && timestamp <= block.to;
 
 function endOf({ error_code }) {
   if (["INVOCATION_ABORTED", "TOOL_STOPPED", "TOOL_TIMEOUT"].includes(error_code)) return "cut";

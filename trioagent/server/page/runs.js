@@ -2,7 +2,8 @@
 
 import { json } from "./api.js";
 import { byId, h, show } from "./dom.js";
-import { badge, clip, hint, why } from "./text.js";
+import { isDue } from "./effects.js";
+import { badge, clip, hint, statusOf, timeOf, why } from "./text.js";
 
 let records = [];
 let pages = 1;
@@ -31,11 +32,12 @@ export async function loadRuns({ older = false } = {}) {
 export function showRuns(current) {
   const links = records.map((listed) => {
     const record = listed.id === current?.id ? current : listed;
-    const gist = record.error || record.text || (record.reason ? why(record.reason) : record.agent);
+    const wakes = statusOf(record) === "asleep" && `Until ${timeOf(record.wakes_at)}`;
+    const gist = wakes || record.error || record.text || (record.reason ? why(record.reason) : record.agent);
     return h("a", { href: linkTo(record.id), "data-key": record.id, "aria-current": record === current && "true" },
       h("time", { datetime: record.created_at }, when(new Date(record.created_at))),
-      badge(record.status),
-      h("span.gist", {}, clip(gist, 120)));
+      badge(statusOf(record)),
+      h("span.gist", {}, record.effects.some(isDue) && [badge("undo_due"), " "], clip(gist, 120)));
   });
   show(byId("runs"), links.length ? links : hint("No runs yet."));
 }

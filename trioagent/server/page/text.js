@@ -16,6 +16,18 @@ export const why = ({ type, message }) => (message ? `${type}: ${message}` : typ
 
 export const badge = (status) => h("span.badge", { "data-status": status }, status.replace("_", " "));
 
+/** A run that waits for no person is told apart from one that does. */
+export function statusOf({ status, questions, wakes_at }) {
+  if (status !== "waiting" || questions.length) return status;
+  return wakes_at ? "asleep" : "waking";
+}
+
+/** Takes an ISO time or a Unix time. */
+export const timeOf = (time) => new Date(typeof time === "number" ? time * 1000 : time).toLocaleString();
+
+export const argumentsOf = (args) =>
+  clip(Object.entries(args).map(([name, value]) => `${name}=${JSON.stringify(value)}`).join(", "), 200);
+
 export const hint = (text) => h("p.hint", { "data-key": "hint" }, text);
 
 export function duration(seconds) {

@@ -66,7 +66,9 @@ export class Watch {
   async #load(signal) {
     const stale = this.#stale;
     this.#stale = false;
-    if (!stale && !isLive(this.record)) {
+    // An undo may be tried at any time, and changes nothing else in the record of the root.
+    const hasUndos = this.tree.some(({ record }) => record.effects.some(({ status }) => status === "undo_due"));
+    if (!stale && !hasUndos && !isLive(this.record)) {
       if (same(await json(runPath(this.id), { signal }), this.record)) return;
     }
     const { runs } = await json(runPath(this.id, "/tree"), { signal });
@@ -116,7 +118,8 @@ export class Watch {
   }
 }
 
-const same = (one, other) => one.status === other?.status && one.updated_at === other.updated_at;
+const same = (one, other) =>
+  one.status === other?.status && one.updated_at === other.updated_at && one.questions.length === other.questions.length;
 
 async function sessionOf({ session_id, user }, signal) {
   const path = `sessions/${encodeURIComponent(session_id)}?${new URLSearchParams({ user })}`;
