@@ -372,7 +372,7 @@ def test_a_chat_at_a_terminal_asks_each_question_and_goes_on(shell):
         note = "x" * 200 + r"\u001b[2J\u0000\x9b\r\u202e\ud800 é\u200b"
         assert f'? shop asks to run refund(cents=1, note="{note}")\r\n' in shown
         assert "cents=2" not in reply_to(terminal, LATER, b"Y\n")
-        assert "asks to run refund(cents=2)" in reply_to(terminal, LATER, b"no\n")
+        assert 'asks to run refund(cents=2, note="")' in reply_to(terminal, LATER, b"no\n")
         assert 'the result of render(): {"job": 7}' in reply_to(terminal, VALUE, b"[1,2]\n")
         shown = reply_to(terminal, "\n> ", b"\x04")
         assert shown.endswith("\nrefunded 1|The user decl|[1, 2]\r\n> ")
@@ -521,6 +521,15 @@ def test_demo(shell):
     assert out.count(f'charge_card(): completed -> "charged by process {process.pid}"') == 3
     assert int(re.search(r"shipped by process (\d+)", out)[1]) != process.pid
     assert (out.count("cancelled, open"), out.count("cancelled, sealed")) == (2, 2)
+    made = "hold flight, hold hotel, charge"
+    undone = f"{made}, refund, release hotel, release flight"
+    assert re.findall(r"outside world has seen: (.*)\.", out) == [made, made, undone]
+    pids = re.findall(r"^[456]\. .*rocess (\d+)", out, re.MULTILINE)
+    assert len({*pids, str(process.pid)}) == 4
+    assert re.findall(r"effect charge\(cents=90000\): (.*)", out) == [
+        "cut off",
+        *(f'{status} -> "found by process {pids[1]}"' for status in ("done", "undone")),
+    ]
     assert {path.name for path in shell.folder.rglob("*")} == {"app.py", "temporary"}
 
 
@@ -528,7 +537,12 @@ def test_demo(shell):
 def test_demo_keeps_a_store_that_it_is_given(shell):
     _, out, _ = shell.run("demo", "--json", "--store", "demo runs.db")
     trees = [strict(line) for line in out.splitlines()]
-    assert [tree["status"] for tree in trees] == ["detached", "completed", "aborted"]
+    assert [tree["status"] for tree in trees[:3]] == ["detached", "completed", "aborted"]
+    assert [(tree["status"], tree["effects"][-1]["status"]) for tree in trees[3:]] == [
+        ("detached", "running"),
+        ("waiting", "done"),
+        ("aborted", "undone"),
+    ]
     assert [receipt["attempts"] for receipt in trees[1]["children"][0]["receipts"]] == [1, 2]
     assert (shell.folder / "demo runs.db").exists()
 

@@ -65,7 +65,19 @@ def refused(cli):
 def test_help_and_version_leave_the_signals_as_they_were(cli):
     before = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
     assert cli("--version") == (0, f"trioagent {version('trioagent')}\n", "")
-    for command in ("run", "resume", "stop", "runs", "show", "import-adk", "demo"):
+    for command in (
+        "run",
+        "resume",
+        "answer",
+        "stop",
+        "runs",
+        "show",
+        "undos",
+        "try-undos",
+        "import-adk",
+        "demo",
+        "work",
+    ):
         code, out, _ = cli(command, "--help")
         assert code == 0
         assert out.startswith(f"usage: trioagent {command}")
@@ -83,8 +95,16 @@ def test_help_and_version_leave_the_signals_as_they_were(cli):
         (["run", "app.py", "--run-id=r"], "give a MESSAGE"),
         (["run", "app.py", "hi", "--session="], "session must be"),
         (["run", "app.py", "hi", "--store="], "cannot name a store"),
-        (["resume", "app.py", "r", "--answer", "yes"], "CALL_ID=VALUE"),
+        (["resume", "app.py", "r", "--answer", "yes"], "--answer takes ID=VALUE"),
         (["resume", "app.py", "r", "--answer=c=yes", "--answer=c=no"], "names c twice"),
+        (["resume", "app.py", "r", "--answer=c=yes", "--decline=c=no"], "names c twice"),
+        (["resume", "app.py", "r", "--wait=-1"], "no length of time"),
+        (["answer", "r"], "give an ID=VALUE"),
+        (["answer", "r", "yes"], "takes ID=VALUE"),
+        (["answer", "r", "--decline==why"], "takes ID=WHY"),
+        (["stop", "r", "--abort", "--effects=keep"], "goes with --rollback"),
+        (["work", "app.py", "--concurrency=0"], "1 or more"),
+        (["work", "app.py", "--store=:memory:"], "in memory"),
         (["runs", "--limit=-1"], "whole number"),
         (["runs", "--status=done", "--store=:memory:"], "choose from"),
         (["demo", "--store=:memory:"], "two processes"),

@@ -1,12 +1,12 @@
-"""This module reads the answers to a run's questions, from `--answer` or from the terminal."""
+"""This module reads the answers to a run's questions, from the command or from the terminal."""
 
 import contextlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from .. import BadAnswer, Question, RunRecord
+from .. import BadAnswer, Decline, Question
 from ._console import Console
 from ._input import Input, decode
 from ._outcomes import UsageError
@@ -15,30 +15,36 @@ from ._text import question_of
 _WORDS = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
 
 
-def split_answers(flags: Sequence[str]) -> dict[str, str]:
-    """Return the text of each `--answer`, by call id."""
-    texts: dict[str, str] = {}
-    for flag in flags:
-        call_id, equals, text = decode(os.fsencode(flag)).partition("=")
-        if not (call_id and equals):
-            raise UsageError("--answer takes CALL_ID=VALUE: `trioagent show` lists the call ids")
-        if call_id in texts:
-            raise UsageError(f"--answer names {call_id} twice: give each question one answer")
-        texts[call_id] = text
-    return texts
+def split_answers(
+    answers: Sequence[str], declines: Sequence[str], what: str
+) -> dict[str, str | Decline]:
+    """Return the text of each answer, and a `Decline` for each `--decline`, by question id."""
+    given: dict[str, str | Decline] = {}
+    for word, declined in (*((each, False) for each in answers), *((d, True) for d in declines)):
+        key, equals, text = decode(os.fsencode(word)).partition("=")
+        if not (key and (equals or declined)):
+            form = "--decline takes ID=WHY" if declined else f"{what} takes ID=VALUE"
+            raise UsageError(f"{form}: `trioagent show` lists the ids of the questions")
+        if key in given:
+            raise UsageError(f"this command names {key} twice: give each question one answer")
+        given[key] = Decline(text) if declined else text
+    return given
 
 
-def read_answers(texts: Mapping[str, str], record: RunRecord) -> dict[str, Any]:
-    """Read each text as its question needs it. `resume` refuses those that have no question."""
-    answers = {call_id: _to_value(text) for call_id, text in texts.items()}
-    for question in record.questions:
-        if question.kind == "confirm" and question.call_id in texts:
-            answers[question.call_id] = _to_choice(texts[question.call_id])
-            if answers[question.call_id] is None:
+def read_answers(
+    given: Mapping[str, str | Decline], questions: Iterable[Question], run_id: str
+) -> dict[str, Any]:
+    """Read each text as its question needs it. The runner refuses those that have no question."""
+    answers = {
+        key: _to_value(each) if isinstance(each, str) else each for key, each in given.items()
+    }
+    for question in questions:
+        if question.kind == "confirm" and isinstance(text := given.get(question.id), str):
+            answers[question.id] = _to_choice(text)
+            if answers[question.id] is None:
                 raise BadAnswer(
-                    f"{question.tool} waits to be confirmed: answer {question.call_id} with "
-                    "yes or no",
-                    run_id=record.id,
+                    f"{question.tool} waits to be confirmed: answer {question.id} with yes or no",
+                    run_id=run_id,
                 )
     return answers
 
@@ -61,12 +67,17 @@ async def ask(question: Question, console: Console, typed: Input) -> tuple[Quest
 
 
 def question_key(question: Question) -> tuple[str, str, int]:
-    """Return what tells questions apart. The call id does not, as one call can ask several."""
-    return question.call_id, question.kind, question.attempt
+    """Return what tells questions apart. The id does not, as one call can ask several in turn."""
+    return question.id, question.kind, question.attempt
 
 
-def _to_choice(text: str) -> bool | None:
-    return _WORDS.get(text.strip().lower())
+def _to_choice(text: str) -> bool | Decline | None:
+    """Read a yes, a no, or a no with its reason, as in "no: too much"."""
+    word, _, why = text.partition(":")
+    choice = _WORDS.get(word.strip().lower())
+    if not why.strip():
+        return choice
+    return Decline(why.strip()) if choice is False else None
 
 
 def _to_value(text: str) -> Any:

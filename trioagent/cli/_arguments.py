@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import io
 import re
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ._outcomes import UsageError
@@ -13,6 +14,7 @@ _APP = (
     "file.py, file.py:name or package.module:name, for an agent or a Runner not yet entered; "
     "or the folder of an ADK agent"
 )
+_VALUE = "yes or no to confirm a call, else JSON or text"
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 
 
@@ -67,6 +69,7 @@ def _parser() -> _Parser:
     run.add_argument("--session", metavar="ID", help="the session to go on with, or to begin")
     run.add_argument("--user", metavar="ID", help="whose session it is (default: default)")
     run.add_argument("--run-id", metavar="ID", help="the run's id; a repeat runs nothing twice")
+    _add_wait(run)
 
     resume = command("resume", "continue a waiting, detached or failed run", store=own_store)
     resume.epilog = run.epilog
@@ -74,11 +77,22 @@ def _parser() -> _Parser:
     resume.add_argument("run_id", metavar="RUN_ID")
     resume.add_argument(
         "--answer",
-        metavar="CALL_ID=VALUE",
+        metavar="ID=VALUE",
         action="append",
         default=[],
-        help="answer a question: yes or no to confirm a call, else JSON or text; repeatable",
+        help=f"answer a question: {_VALUE}; repeatable",
     )
+    _add_decline(resume)
+    _add_wait(resume)
+
+    answer = command("answer", "answer a run's questions, live or not, and run nothing here")
+    answer.usage = "%(prog)s [options] RUN_ID [ID=VALUE ...]"
+    answer.epilog = "If one answer is late or does not fit, none is stored, and the exit code is 8."
+    answer.add_argument("run_id", metavar="RUN_ID")
+    # With nargs="*", argparse would refuse a flag between RUN_ID and the answers.
+    values = answer.add_argument("answers", metavar="ID=VALUE", nargs="+", default=[], help=_VALUE)
+    values.required = False
+    _add_decline(answer)
 
     stop = command("stop", "detach a run, wherever it runs")
     stop.add_argument("run_id", metavar="RUN_ID")
@@ -86,6 +100,17 @@ def _parser() -> _Parser:
     how.add_argument("--abort", action="store_true", help="stop it for good, and seal its calls")
     how.add_argument(
         "--rollback", action="store_true", help="stop it for good, and take it out of its session"
+    )
+    stop.add_argument(
+        "--effects",
+        choices=("undo", "keep"),
+        help="with --rollback of a finished run: what becomes of its effects that stand",
+    )
+    stop.add_argument(
+        "--with",
+        dest="app",
+        metavar="APP",
+        help="load this app, so that its undos and its abort handler can run here",
     )
 
     runs = command("runs", "list the latest runs, oldest first")
@@ -96,11 +121,25 @@ def _parser() -> _Parser:
         "--limit", metavar="N", type=_count, default=50, help="how many; 0 for all (default: 50)"
     )
 
-    show = command("show", "show a run and its nested runs, with reasons and receipts")
+    show = command("show", "show a run and its nested runs, with receipts, effects and waits")
     show.add_argument("run_id", metavar="RUN_ID")
 
+    undos = command("undos", "list the undos that are due")
+    undos.add_argument("run_id", metavar="RUN_ID", nargs="?", help="only those of this run's tree")
+
+    retry = command("try-undos", "try the undos that are due, now", store=own_store)
+    retry.usage = "%(prog)s [options] APP [RUN_ID]"
+    retry.epilog = "The exit code is 12 if any is still due."
+    retry.add_argument("app", metavar="APP", help=_APP)
+    only = retry.add_argument("run_id", metavar="RUN_ID", help="only those of this run's tree")
+    only.required = False
+
+    dismiss = command("dismiss-undo", "give up an undo that is due, and leave its effect as it is")
+    dismiss.add_argument("run_id", metavar="RUN_ID")
+    dismiss.add_argument("key", metavar="KEY", help="the effect's key, as `undos` lists it")
+
     check = command(
-        "check", "list the unfinished runs that APP could not continue", store=own_store
+        "check", "list the unfinished runs and due undos that APP would strand", store=own_store
     )
     check.epilog = "It writes nothing. The exit code is 8 if there are any."
     check.add_argument("app", metavar="APP", help=_APP)
@@ -127,12 +166,50 @@ def _parser() -> _Parser:
     serve.add_argument("app", metavar="APP", help=_APP)
     _add_listening(serve)
 
+    work = command("work", "wake runs, pick up handed-over ones, and retry undos", store=own_store)
+    work.epilog = "It needs nothing but the store. SIGTERM and Ctrl-C hand every run over."
+    work.add_argument("app", metavar="APP", help=_APP)
+    work.add_argument(
+        "--concurrency", metavar="N", type=_count, default=100, help="runs at once (default: 100)"
+    )
+    _add_finish(work.add_argument)
+
     _add_temporal(command("worker", "run an app's runs for Temporal", store="the Runner's own"))
 
-    demo = command("demo", "see a run detached, resumed and aborted", store="a temporary one")
+    demo = command("demo", "see runs detached, killed, resumed and undone", store="a temporary one")
     demo.add_argument("--serve", action="store_true", help="serve a demo agent and its web page")
     _add_listening(demo)
     return parser
+
+
+def _add_decline(parser: _Parser) -> None:
+    parser.add_argument(
+        "--decline",
+        metavar="ID=WHY",
+        action="append",
+        default=[],
+        help="say no to a question of any kind, with a reason for the model; repeatable",
+    )
+
+
+def _add_wait(parser: _Parser) -> None:
+    parser.add_argument(
+        "--wait",
+        metavar="TIME",
+        type=_seconds,
+        default=60.0,
+        help="stay through each sleep that ends within this long, as in 2h (default: 60s)",
+    )
+
+
+def _add_finish(add: Callable[..., object]) -> None:
+    add(
+        "--finish",
+        metavar="SECONDS",
+        type=_seconds,
+        default=0.0,
+        help="after SIGTERM, let the calls and replies under way end for this long (default: 0)",
+    )
 
 
 def _add_listening(parser: _Parser) -> None:
@@ -145,13 +222,7 @@ def _add_listening(parser: _Parser) -> None:
         ("--allow-origin", "URL", "another site whose pages may call this server"),
     ):
         add(flag, metavar=name, action="append", default=[], help=f"{what}; repeatable")
-    add(
-        "--finish",
-        metavar="SECONDS",
-        type=_seconds,
-        default=0.0,
-        help="after SIGTERM, let the calls and replies under way end for this long (default: 0)",
-    )
+    _add_finish(add)
     add("--max-runs", metavar="N", type=_count, help="live runs at once (default: 2000)")
     add("--max-body-size", metavar="BYTES", type=_count, help="of a request (default: 4 MiB)")
 

@@ -4,9 +4,12 @@ from .. import (
     Agent,
     BaseAgent,
     Correction,
+    EffectNotice,
     Event,
     ModelMessage,
+    Question,
     RunRecord,
+    Sleep,
     Summary,
     TextDelta,
     ToolReport,
@@ -15,7 +18,7 @@ from .. import (
 )
 from .._json import to_json
 from ._console import Console
-from ._text import as_line, as_text, brief, call_of, has_ended, result_of
+from ._text import as_line, as_text, brief, call_of, has_ended, result_of, time_of
 
 
 class EventPrinter:
@@ -75,7 +78,12 @@ class EventPrinter:
                 self._note(event, f"<- {event.name}: {result_of(event)}")
             case ToolUpdate():
                 self._note(event, f".. {event.name}: {brief(to_json(event.value))}")
-            case Correction():
+            case Sleep(deadline=float(deadline)):
+                self._note(event, f".. sleeps until {time_of(deadline)}")
+            case Question() if event.id != event.call_id:
+                # Its run may go on for long, and meanwhile `trioagent answer` takes this id.
+                self._note(event, f".. {event.tool} asks a question, {event.id}")
+            case Correction() | EffectNotice():
                 self._note(event, f"!! {brief(event.text)}")
             case Summary():
                 self._note(event, f".. {event.replaces} earlier messages are now a summary")

@@ -10,6 +10,7 @@ import attrs
 
 from .. import Question, RunRecord
 from ._app import App
+from ._stores import without_password
 
 
 @attrs.frozen
@@ -25,10 +26,15 @@ class Hints:
         flags = ["--store", self.store]
         for question in questions:
             value = "yes" if question.kind == "confirm" else "VALUE"
-            flags += ["--answer", f"{question.call_id}={value}"]
-        if run_id.startswith("-"):
-            return self._command("resume", *flags, "--", str(self.app), run_id)
-        return self._command("resume", str(self.app), run_id, *flags)
+            flags += ["--answer", f"{question.id}={value}"]
+        return self._command(*_in_order("resume", [str(self.app), run_id], flags))
+
+    def try_undos(self, run_id: str) -> str:
+        flags = ["--store", self.store]
+        return self._command(*_in_order("try-undos", [str(self.app), run_id], flags))
+
+    def work(self) -> str:
+        return self._command("work", str(self.app), "--store", self.store)
 
     def chat(self, record: RunRecord) -> str:
         user = [] if record.user == "default" else [f"--user={record.user}"]
@@ -48,6 +54,18 @@ class Hints:
         data = os.fsencode(word)
         plain = {byte for byte in data if 32 <= byte < 127 and byte not in b"\\'"}
         return "$'" + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in data) + "'"
+
+
+def command_for(name: str, *words: str, store: str | None) -> str:
+    """Return a command to suggest where the app is unknown, so that the user must fill it in."""
+    flags = ["--store", without_password(store)] if store else []
+    return shlex.join(["trioagent", *_in_order(name, words, flags)])
+
+
+def _in_order(name: str, words: Sequence[str], flags: Sequence[str]) -> list[str]:
+    if any(word.startswith("-") for word in words):
+        return [name, *flags, "--", *words]
+    return [name, *words, *flags]
 
 
 def this_program() -> list[str]:

@@ -8,25 +8,34 @@ from ._console import Console, open_console
 from ._outcomes import Exit, Interrupted, explain
 from ._secrets import hide_passwords
 from ._signals import StopRequests, catch_signals
+from .commands._answer import answer
 from .commands._check import check
 from .commands._import_adk import import_adk
-from .commands._inspect import runs, show, stop
+from .commands._inspect import runs, show
 from .commands._prune import prune
 from .commands._run import resume, run
 from .commands._serve import serve
+from .commands._stop import stop
+from .commands._undos import dismiss_undo, try_undos, undos
+from .commands._work import work
 from .commands._worker import worker
 from .demo._command import demo
 
 _COMMANDS = {
     "run": run,
     "resume": resume,
+    "answer": answer,
     "stop": stop,
     "runs": runs,
     "show": show,
+    "undos": undos,
+    "try-undos": try_undos,
+    "dismiss-undo": dismiss_undo,
     "check": check,
     "prune": prune,
     "import-adk": import_adk,
     "serve": serve,
+    "work": work,
     "worker": worker,
     "demo": demo,
 }

@@ -21,6 +21,7 @@ from .. import (
     TrioAgentError,
 )
 from .._extras import MissingExtra
+from ._text import is_asleep
 
 
 class Exit(enum.IntEnum):
@@ -37,6 +38,8 @@ class Exit(enum.IntEnum):
     REFUSED = 8
     STORE = 9
     WAITING = 10
+    ASLEEP = 11
+    UNDO_DUE = 12
 
 
 _STATUSES = {
@@ -58,7 +61,10 @@ _ERRORS = {
 # These errors are reworded, because their own text suggests Python code as the remedy.
 _REWORDED = {
     RunNotFound: "the store has no run {}: list its runs with `trioagent runs`, or check --store",
-    RunBusy: "run {} is live in another process: wait for it, or detach it with `trioagent stop`",
+    RunBusy: (
+        "run {} is live in another process: wait for it, or detach it with `trioagent stop`. "
+        "To answer its questions, use `trioagent answer`"
+    ),
 }
 
 
@@ -97,6 +103,8 @@ class Interrupted(Failure):
 def exit_code(record: RunRecord) -> Exit:
     if record.status == "detached" and not isinstance(record.reason, Handover):
         return Exit.DETACHED
+    if is_asleep(record):
+        return Exit.ASLEEP
     return _STATUSES.get(record.status, Exit.HANDED_OVER)
 
 
@@ -105,6 +113,8 @@ def checking_arguments() -> Iterator[None]:
     """Blame the command line for a `ValueError`. No code of the app may run in the block."""
     try:
         yield
+    except BadAnswer:  # It is a `ValueError` with an exit code of its own.
+        raise
     except ValueError as error:
         raise UsageError(str(error)) from None
 

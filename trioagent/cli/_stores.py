@@ -1,7 +1,13 @@
 """This module finds the store that a command uses."""
 
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
 from .. import PostgresStore, Runner, SQLiteStore, Store, StoreError
 from ._outcomes import checking_arguments
+from ._signals import StopRequests
+
+T = TypeVar("T")
 
 DEFAULT_STORE = ".trioagent/runs.db"
 
@@ -14,9 +20,15 @@ def store_named(flag: str | None) -> Store:
     return store
 
 
-def runner_without_agent(flag: str | None) -> Runner:
-    """Return a runner with no agent, which will not create the store that `--store` names."""
-    return existing(Runner(None, store=store_named(flag)))
+def with_store(flag: str | None, stops: StopRequests, work: Callable[[Runner], Awaitable[T]]) -> T:
+    """Do `work` with a runner that has no agent, and will not create the store that is named."""
+
+    async def entered() -> T:
+        async with existing(Runner(None, store=store_named(flag))) as runner:
+            with checking_arguments():
+                return await work(runner)
+
+    return stops.run(entered)
 
 
 def without_password(flag: str) -> str:

@@ -6,6 +6,7 @@ It escapes control characters, so that nothing a model or a user wrote can steer
 import json
 import re
 from collections.abc import Mapping
+from datetime import UTC, datetime
 
 from .. import Event, Question, RunRecord, ToolCall, ToolReport, ToolResult
 
@@ -29,7 +30,26 @@ def brief(text: str) -> str:
     return text if len(text) <= _BRIEF else text[: _BRIEF - 3] + "..."
 
 
+def time_of(time: datetime | float) -> str:
+    """Return a time, or a Unix time, on this machine's clock."""
+    moment = time if isinstance(time, datetime) else datetime.fromtimestamp(time, UTC)
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def is_live(record: RunRecord) -> bool:
+    return record.status in ("queued", "running", "stopping")
+
+
+def is_asleep(record: RunRecord) -> bool:
+    """Whether a run rests, and needs no person in order to go on."""
+    return record.status == "waiting" and not record.questions
+
+
 def status_of(record: RunRecord) -> str:
+    if record.wakes_at is not None and is_asleep(record):
+        return f"waiting (asleep until {time_of(record.wakes_at)})"
+    if is_asleep(record):
+        return "waiting (answered, for a worker)"
     if record.reason is None:
         return record.status
     why = f"{type(record.reason).__name__}: {record.reason.message}".removesuffix(": ")
@@ -37,19 +57,23 @@ def status_of(record: RunRecord) -> str:
 
 
 def call_of(call: ToolCall) -> str:
-    return f"{call.name}({brief(_arguments(call.args))})"
+    return f"{call.name}({brief(arguments_of(call.args))})"
 
 
 def question_of(question: Question) -> str:
     """Return the question in full, with nothing invisible, as a person approves what they see."""
     wants = _WANTS.get(question.kind, "needs an answer for")
-    text = f"{question.author} {wants} {question.tool}({_arguments(question.args)})"
+    # A confirmation holds for the defaults too, so they are part of what is approved.
+    args = question.args if question.full_args is None else question.full_args
+    text = f"{question.author} {wants} {question.tool}({arguments_of(args)})"
     if question.details is not None:
         text += f": {value_of(question.details)}"
+    if question.deadline is not None:
+        text += f" (expires {time_of(question.deadline)})"
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def _arguments(args: Mapping[str, object]) -> str:
+def arguments_of(args: Mapping[str, object]) -> str:
     return ", ".join(f"{name}={value_of(value)}" for name, value in args.items())
 
 

@@ -10,19 +10,36 @@ from .. import (
     AgentStarted,
     Answer,
     Correction,
+    EffectNotice,
+    EffectRecord,
     Event,
     ModelMessage,
+    Question,
     Receipt,
     Runner,
     RunRecord,
+    Sleep,
     Summary,
+    TimeUp,
     ToolCall,
     ToolReport,
     ToolResult,
     UserMessage,
+    Withdrawn,
 )
 from .._json import fields_of
-from ._text import brief, call_of, has_ended, question_of, result_of, status_of, value_of
+from ._effects import effect_lines
+from ._text import (
+    brief,
+    call_of,
+    has_ended,
+    is_live,
+    question_of,
+    result_of,
+    status_of,
+    time_of,
+    value_of,
+)
 
 
 @attrs.frozen
@@ -49,20 +66,25 @@ def tree_fields(tree: Tree) -> dict[str, Any]:
     return fields_of(tree.record) | {"events": tree.events, "children": children}
 
 
+def open_questions(tree: Tree) -> list[Question]:
+    """Return those of a whole tree. A nested run's come up to its parent only once it rests."""
+    below = (question for child in tree.children for question in open_questions(child))
+    return list({each.id: each for each in (*below, *tree.record.questions)}.values())
+
+
 def tree_lines(tree: Tree, *, terse: bool = False) -> Iterator[str]:
     """Draw each nested run under its call. `terse` leaves out ids, messages and answers."""
     record = tree.record
     yield f"{record.agent}: {status_of(record)}" + ("" if terse else f"  {record.id}")
-    yield from _indented(_Drawing(tree, terse).lines(_steps(tree)))
+    yield from _indented(_Drawing(tree, terse).all_lines())
     if record.text and not terse:
         label = "answer" if record.status == "completed" else "text so far"
         first, *rest = record.text.rstrip("\n").split("\n")
         yield f"  {label}: {first}"
         yield from (f"  | {line}" for line in rest)
-    # A nested run's questions are also on its root, and are shown only there, where they are
-    # answered.
-    for question in record.questions if record.parent_id is None else ():
-        yield f"  question {question.call_id}: {question_of(question)}"
+    # A nested run's questions are shown only on its root, where they are answered.
+    for question in open_questions(tree) if record.parent_id is None else ():
+        yield f"  question{'' if terse else f' {question.id}'}: {question_of(question)}"
     if record.abort_handler:
         yield f"  abort handler: {record.abort_handler}"
     if record.error:
@@ -74,6 +96,7 @@ class _Step:
     """One agent's part in a run: its events, and the steps that it ran."""
 
     agent: str
+    path: str | None = None
     items: list["Event | _Step"] = attrs.field(factory=list)
     ended: AgentEnded | None = None
 
@@ -83,22 +106,25 @@ def _steps(tree: Tree) -> _Step:
     root = _Step(tree.record.agent)
     by_path: dict[str, _Step] = {}
     latest: dict[tuple[str, str], _Step] = {}
+    step = root
     for event in tree.events:
         if isinstance(event, AgentStarted):
             step = root
             if event.author != root.agent or by_path:
-                step = _Step(event.author)
+                step = _Step(event.author, event.path)
                 by_path.get(event.path.rpartition(".")[0], root).items.append(step)
             by_path[event.path] = latest[event.author, event.branch] = step
         elif isinstance(event, AgentEnded):
             by_path.get(event.path, root).ended = event
+        elif isinstance(event, UserMessage) and event.author != "user":
+            step.items.append(event)  # A workflow's message is stored with the start of its step.
         else:
             latest.get((event.author, event.branch), root).items.append(event)
     return root
 
 
 class _Drawing:
-    """The lines for one run's steps, in which each call is shown with its receipt and result."""
+    """The lines for one run's steps, in which each call is shown with all that it did."""
 
     def __init__(self, tree: Tree, terse: bool) -> None:
         self._tree = tree
@@ -108,19 +134,31 @@ class _Drawing:
         self._results = {
             e.call_id: e for e in tree.events if isinstance(e, ToolResult | ToolReport)
         }
-        self._answers: dict[str, list[Answer]] = {}
-        for event in tree.events:
-            if isinstance(event, Answer):
-                self._answers.setdefault(event.call_id, []).append(event)
+        self._waits = _wait_lines(tree)
+        # Effects and waits go by their call's id or their workflow's path. Each is taken out as it
+        # is drawn.
+        self._effects: dict[str | None, list[EffectRecord]] = {}
+        for effect in tree.record.effects:
+            self._effects.setdefault(effect.call_id or effect.step, []).append(effect)
 
-    def lines(self, step: _Step) -> Iterator[str]:
+    def all_lines(self) -> Iterator[str]:
+        yield from self._lines(_steps(self._tree))
+        # What is left is the root's own, if that is a workflow.
+        for maker in dict.fromkeys([*self._effects, *self._waits]):
+            yield from self._effects_and_waits(maker)
+
+    def _effects_and_waits(self, maker: str | None) -> Iterator[str]:
+        for effect in self._effects.pop(maker, ()):
+            yield from effect_lines(effect, is_live=is_live(self._tree.record), terse=self._terse)
+        yield from self._waits.pop(maker, ())
+
+    def _lines(self, step: _Step) -> Iterator[str]:
         for item in step.items:
             match item:
                 case _Step():
-                    text = item.ended and item.ended.text
-                    end = f" -> {brief(value_of(text))}" if text else ""
-                    yield f"[{item.agent}] {'finished' if item.ended else 'unfinished'}{end}"
-                    yield from _indented(self.lines(item))
+                    yield f"[{item.agent}] {_end_of(item.ended)}"
+                    yield from _indented(self._lines(item))
+                    yield from _indented(self._effects_and_waits(item.path))
                 case UserMessage() if not self._terse:
                     yield f"message: {brief(item.text)}"
                 case ModelMessage():
@@ -129,6 +167,8 @@ class _Drawing:
                             yield from self._call(call, self._receipts[call.id])
                 case Correction():
                     yield f"correction: {brief(item.text)}"
+                case EffectNotice() if not self._terse:
+                    yield f"told the model: {brief(item.text)}"
                 case Summary():
                     yield f"summary of {item.replaces} messages: {brief(item.text)}"
 
@@ -144,11 +184,51 @@ class _Drawing:
         else:
             line += f" -> {result_of(result)}"
         yield line
-        for answer in self._answers.get(call.id, ()):
-            yield f"  answered: {brief(value_of(answer.value))}"
+        yield from _indented(self._effects_and_waits(call.id))
         for child in self._tree.children:
             if child.record.parent_call_id == call.id:
                 yield from _indented(tree_lines(child, terse=self._terse))
+
+
+def _end_of(ended: AgentEnded | None) -> str:
+    if ended is None:
+        return "unfinished"
+    if ended.error is not None:
+        return f"failed: {brief(ended.error)}"
+    return f"finished -> {brief(value_of(ended.text))}" if ended.text else "finished"
+
+
+def _wait_lines(tree: Tree) -> dict[str | None, list[str]]:
+    """Draw a run's own sleeps, and what came of its questions, by their call or workflow."""
+    lines: dict[str | None, list[str]] = {}
+    waits: dict[str, Question | Sleep] = {}
+    over = {event.id for event in tree.events if isinstance(event, TimeUp)}
+    for event in tree.events:
+        if isinstance(event, Question | Sleep):
+            waits[event.id] = event
+        elif not isinstance(event, Answer | TimeUp | Withdrawn):
+            continue
+        # A wait that has come up from a nested run is drawn in that run.
+        if (wait := waits.get(event.id)) is None or wait.under is not None:
+            continue
+        match event:
+            case Sleep():
+                until = "" if event.deadline is None else f", until {time_of(event.deadline)}"
+                line = f"{'slept' if event.id in over else 'sleep of'} {event.timeout:g} s{until}"
+            case Question() if event.id != event.call_id:
+                line = f"asked: {brief(value_of(event.details))}"
+            case Answer(declined=str(why)):
+                line = f"declined: {brief(why)}".removesuffix(": ")
+            case Answer():
+                line = f"answered: {brief(value_of(event.value))}"
+            case TimeUp() if isinstance(wait, Question):
+                line = f"expired: no answer within {wait.timeout:g} s"
+            case Withdrawn():
+                line = f"withdrew that {'sleep' if isinstance(wait, Sleep) else 'question'}"
+            case _:
+                continue
+        lines.setdefault(wait.call_id, []).append(line)
+    return lines
 
 
 def _indented(lines: Iterator[str]) -> Iterator[str]:

@@ -29,5 +29,5 @@ def check(args: Namespace, console: Console, stops: StopRequests) -> int:
         for error in errors:
             console.say(as_line(str(error)))
     else:
-        console.note("This code can continue every unfinished run.")
+        console.note("This code can continue every unfinished run, and try every due undo.")
     return Exit.REFUSED if errors else Exit.OK

@@ -1,24 +1,21 @@
-"""This module has the commands that need a store but no agent: `runs`, `show` and `stop`."""
+"""This module has the commands that read runs from a store: `runs` and `show`."""
 
-import shlex
 from argparse import Namespace
-from collections.abc import Awaitable, Callable, Iterator
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
 
-from ... import Abort, Detach, Rollback, Runner, RunRecord, StopReason
+from ... import RunRecord
 from .._console import Console
-from .._outcomes import Exit, checking_arguments
+from .._effects import due_in
+from .._outcomes import Exit
 from .._signals import StopRequests
-from .._stores import runner_without_agent, without_password
-from .._text import as_line, status_of
+from .._stores import with_store
+from .._text import as_line, is_asleep, time_of
 from .._tree import read_tree, tree_fields, tree_lines
-
-T = TypeVar("T")
 
 
 def runs(args: Namespace, console: Console, stops: StopRequests) -> int:
-    found = _with_store(
-        args,
+    found = with_store(
+        args.store,
         stops,
         lambda runner: runner.runs(
             session=args.session,
@@ -42,7 +39,7 @@ def runs(args: Namespace, console: Console, stops: StopRequests) -> int:
 
 
 def show(args: Namespace, console: Console, stops: StopRequests) -> int:
-    tree = _with_store(args, stops, lambda runner: read_tree(runner, args.run_id))
+    tree = with_store(args.store, stops, lambda runner: read_tree(runner, args.run_id))
     if console.json:
         console.send(tree_fields(tree))
         return Exit.OK
@@ -53,7 +50,8 @@ def show(args: Namespace, console: Console, stops: StopRequests) -> int:
     for label, value in (
         ("session", f"{record.session_id} (app {record.app}, user {record.user})"),
         ("parent", record.parent_id),
-        ("started", _started(record)),
+        ("started", time_of(record.created_at)),
+        ("wakes", record.wakes_at and time_of(record.wakes_at)),
         ("usage", _usage(record)),
     ):
         if value:
@@ -61,47 +59,33 @@ def show(args: Namespace, console: Console, stops: StopRequests) -> int:
     return Exit.OK
 
 
-def stop(args: Namespace, console: Console, stops: StopRequests) -> int:
-    reason: StopReason = Detach("trioagent stop")
-    if args.abort:
-        reason = Abort("trioagent stop --abort")
-    elif args.rollback:
-        reason = Rollback("trioagent stop --rollback")
-    record = _with_store(args, stops, lambda runner: runner.stop(args.run_id, reason))
-    if console.json:
-        console.send(record)
-    else:
-        console.say(f"Run {record.id} is {status_of(record)}.")
-    if record.abort_handler == "due":
-        words = [record.id, *(["--store", without_password(args.store)] if args.store else [])]
-        console.note(f"To run the handler now: trioagent resume APP {shlex.join(words)}")
-    elif record.status == "completed":
-        console.note("It had already ended, so nothing has changed.")
-    return Exit.OK
-
-
-def _with_store(args: Namespace, stops: StopRequests, work: Callable[[Runner], Awaitable[T]]) -> T:
-    async def entered() -> T:
-        async with runner_without_agent(args.store) as runner:
-            with checking_arguments():
-                return await work(runner)
-
-    return stops.run(entered)
-
-
 def _table(records: list[RunRecord]) -> Iterator[str]:
-    rows = [["RUN", "STATUS", "REASON", "AGENT", "STARTED", "SESSION", "PARENT"]]
-    for run in records:
-        reason = type(run.reason).__name__ if run.reason else "-"
-        row = run.id, run.status, reason, run.agent, _started(run), run.session_id, run.parent_id
-        rows.append([as_line(cell or "-") for cell in row])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for cells in rows:
-        yield "  ".join(map(str.ljust, cells, widths)).rstrip()
+    columns: dict[str, Sequence[str]] = {
+        "RUN": [run.id for run in records],
+        "STATUS": [run.status for run in records],
+        "REASON": [_reason(run) for run in records],
+        "AGENT": [run.agent for run in records],
+        "STARTED": [time_of(run.created_at) for run in records],
+        "SESSION": [run.session_id for run in records],
+        "PARENT": [run.parent_id or "" for run in records],
+    }
+    seldom = {
+        "WAKES": [time_of(run.wakes_at) if run.wakes_at else "" for run in records],
+        "UNDOS DUE": [str(len(due_in([run])) or "") for run in records],
+    }
+    columns |= {title: cells for title, cells in seldom.items() if any(cells)}
+    texts = [[title, *(as_line(cell or "-") for cell in cells)] for title, cells in columns.items()]
+    widths = [max(map(len, column)) for column in texts]
+    for row in zip(*texts, strict=True):
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()
 
 
-def _started(record: RunRecord) -> str:
-    return f"{record.created_at.astimezone():%Y-%m-%d %H:%M:%S}"
+def _reason(record: RunRecord) -> str:
+    if is_asleep(record):
+        return "asleep" if record.wakes_at else "answered"
+    if record.status == "waiting":
+        return "question"
+    return type(record.reason).__name__ if record.reason else ""
 
 
 def _usage(record: RunRecord) -> str:

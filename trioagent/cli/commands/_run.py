@@ -33,17 +33,17 @@ def run(args: Namespace, console: Console, stops: StopRequests) -> int:
 
 
 def resume(args: Namespace, console: Console, stops: StopRequests) -> int:
-    texts = split_answers(args.answer)
+    given = split_answers(args.answer, args.decline, "--answer")
     watcher = _load(args, console, stops)
     runner = existing(watcher.runner)
     with checking_arguments():
         block = runner.resume(args.run_id)
 
     async def answer() -> None:
-        answers = read_answers(texts, await runner.get(args.run_id))
+        answers = read_answers(given, (await runner.get(args.run_id)).questions, args.run_id)
         await watcher.watch(runner.resume(args.run_id, answers=answers))
 
-    return _run_for_exit_code(answer if texts else lambda: watcher.watch(block), watcher, stops)
+    return _run_for_exit_code(answer if given else lambda: watcher.watch(block), watcher, stops)
 
 
 def _chat(args: Namespace, console: Console, stops: StopRequests) -> int:
@@ -91,7 +91,7 @@ def _load(args: Namespace, console: Console, stops: StopRequests) -> Watcher:
         hints = Hints(program, app, str(runner.store.path), console.err.encoding)
     elif isinstance(runner.store, PostgresStore):
         hints = Hints(program, app, runner.store.url, console.err.encoding)
-    return Watcher(runner, console, stops, hints)
+    return Watcher(runner, console, stops, hints, args.wait)
 
 
 def _run_for_exit_code(

@@ -28,7 +28,10 @@ def worker(args: Namespace, console: Console, stops: StopRequests) -> int:
     address = flags.get("TEMPORAL_ADDRESS") or os.environ.get("TEMPORAL_ADDRESS")
     # The error does not quote the address, because a URL may hold a password.
     if not address or set(address) & set("@/?"):
-        raise UsageError("give Temporal's address as --temporal HOST:PORT, or in TEMPORAL_ADDRESS")
+        raise UsageError(
+            "give Temporal's address as --temporal HOST:PORT, or in TEMPORAL_ADDRESS; "
+            "for a worker without Temporal, use `trioagent work`"
+        )
     if args.concurrency < 1:
         raise UsageError("--concurrency must be 1 or more")
     with stops.interruptible():

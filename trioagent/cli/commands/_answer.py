@@ -1,0 +1,37 @@
+"""This module is the `answer` command, which stores answers and runs nothing."""
+
+from argparse import Namespace
+
+from ... import Runner, RunRecord
+from .._answers import read_answers, split_answers
+from .._console import Console
+from .._hints import command_for
+from .._outcomes import Exit, UsageError
+from .._signals import StopRequests
+from .._stores import with_store
+from .._text import question_of
+from .._tree import open_questions, read_tree
+
+
+def answer(args: Namespace, console: Console, stops: StopRequests) -> int:
+    if not (given := split_answers(args.answers, args.decline, "an answer")):
+        raise UsageError("give an ID=VALUE or a --decline ID=WHY: `trioagent show` lists the ids")
+
+    async def store(runner: Runner) -> RunRecord:
+        questions = open_questions(await read_tree(runner, args.run_id))
+        return await runner.answer(args.run_id, read_answers(given, questions, args.run_id))
+
+    record = with_store(args.store, stops, store)
+    if console.json:
+        console.send(record)
+    else:
+        what = "the answer" if len(given) == 1 else f"{len(given)} answers"
+        console.say(f"Stored {what} for run {record.id}.")
+    for question in record.questions:
+        console.note(f"Still open: {question.id}: {question_of(question)}")
+    resume = command_for("resume", "APP", record.id, store=args.store)
+    if record.parent_id is None and record.status == "waiting":
+        console.note(f"A worker will go on with it. To do that here: {resume}")
+    elif record.parent_id is None and record.status in ("detached", "failed"):
+        console.note(f"It is {record.status}. To go on with it: {resume}")
+    return Exit.OK

@@ -1,0 +1,54 @@
+"""This module is the `stop` command, which stops a run in whichever process it is."""
+
+from argparse import Namespace
+
+from ... import Abort, Detach, Rollback, Runner, RunRecord, StopReason
+from .._app import App
+from .._console import Console
+from .._effects import DueUndo, count_due, read_due
+from .._hints import command_for
+from .._outcomes import Exit, UsageError, checking_arguments
+from .._signals import StopRequests
+from .._stores import existing, store_named
+from .._text import status_of
+
+
+def stop(args: Namespace, console: Console, stops: StopRequests) -> int:
+    if args.effects and not args.rollback:
+        raise UsageError("--effects goes with --rollback: an abort undoes, and a detach keeps")
+    reason: StopReason = Detach("trioagent stop")
+    if args.abort:
+        reason = Abort("trioagent stop --abort")
+    elif args.rollback:
+        reason = Rollback("trioagent stop --rollback")
+    if args.app is None:
+        runner = Runner(None, store=store_named(args.store))
+    else:
+        app = App.parse(args.app)
+        with stops.interruptible():
+            runner = app.load(args.store)
+
+    async def stop_and_look() -> tuple[RunRecord, list[DueUndo]]:
+        async with existing(runner):
+            with checking_arguments():
+                await runner.get(args.run_id)
+            record = await runner.stop(args.run_id, reason, effects=args.effects)
+            return record, await read_due(runner, record.id) if isinstance(reason, Abort) else []
+
+    record, due = stops.run(stop_and_look)
+    if console.json:
+        console.send(record)
+    else:
+        console.say(f"Run {record.id} is {status_of(record)}.")
+    if due:
+        command = command_for("try-undos", args.app or "APP", record.id, store=args.store)
+        why = (
+            "" if args.app or due[0].effect.undo_tries else ", as this command lacks the app's code"
+        )
+        console.note(f"{count_due(due)} left due{why}. A worker will try, or run: {command}")
+    if record.abort_handler == "due":
+        command = command_for("resume", "APP", record.id, store=args.store)
+        console.note(f"To run the handler now: {command}")
+    elif record.status == "completed":
+        console.note("It had already ended, so nothing has changed.")
+    return Exit.OK
