@@ -4,13 +4,14 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ._scripted import ScriptedModel, call
+from ._service import FakeService
 
 # The race kit is loaded at first use: it imports `trio.testing`, and that imports pytest.
 if TYPE_CHECKING:
     from .races._explore import explore
     from .races._promises import Violation
     from .races._results import RaceFound, Report
-    from .races._scenario import Scenario, ScenarioError
+    from .races._scenario import NO_ANSWER, Scenario, ScenarioError
     from .races._schedule import Fault, Schedule
     from .races._strategies import reasons, schedules
     from .races.checks._audit import audit
@@ -28,6 +29,8 @@ else:
 
 
 __all__ = [
+    "NO_ANSWER",
+    "FakeService",
     "Fault",
     "RaceFound",
     "Report",

@@ -1,9 +1,13 @@
 """Chooses the schedules that `explore` tries: each single fault, and then a sample of pairs.
 
+Checks and undos mostly run only after a fault, so it takes a pair to disturb one. Half of the pairs
+go to that, in a scenario that has them.
+
 On the mock clock the choice depends only on the arguments and the scenario, so a test that passes
 once passes every time.
 """
 
+import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -11,10 +15,19 @@ from typing import NamedTuple
 import attrs
 import trio
 
+from ._facts import Facts
 from ._play import collecting_between_plays
 from ._results import Report
-from ._scenario import Scenario
-from ._schedule import DEFAULT_KINDS, Fault, Schedule, allows_message, from_token, variants_of
+from ._scenario import Scenario, ScenarioError
+from ._schedule import (
+    ARMED_KINDS,
+    DEFAULT_KINDS,
+    Fault,
+    Schedule,
+    allows_message,
+    from_token,
+    variants_of,
+)
 from ._search import REALTIME_SUFFIX, Search
 
 _REALTIME_BUDGET = 100
@@ -64,13 +77,14 @@ def explore(
         )
 
     search = Search(build, chosen, realtime)
-    singles = [
-        Schedule((Fault(kind, step, via),), seed)
-        for seed in search.baselines
-        for kind, via in variants
-        for step in range(search.steps(Schedule((Fault(kind, 0),), seed)))
-    ]
-    possible = len(singles)
+    if faults is DEFAULT_KINDS:
+        variants = _default_variants(search)
+    singles = _singles(search, variants)
+    if not (possible := len(singles)):
+        raise ScenarioError(
+            f"{' and '.join(dict(variants))} would find nothing to strike in the undisturbed run: "
+            "add a kind of fault that leads there, such as abort or crash"
+        )
     if budget is None and realtime:
         budget = _REALTIME_BUDGET
     room = possible + possible // 4 if budget is None else max(0, budget - len(chosen))
@@ -86,17 +100,45 @@ def explore(
             delay = round(rng.uniform(0, search.baseline.seconds / 2), 6)
             schedule = Schedule((*earlier, attrs.evolve(last, delay=delay)), schedule.seed)
         facts = search.attempt(schedule).facts
-        return _Tried(schedule, facts.step, facts.tool_steps, facts.stopping_steps)
+        return _Tried(
+            schedule, facts.step, facts.tool_steps, facts.stopping_steps, _openings(facts, variants)
+        )
 
     tried = [attempt(schedule) for schedule in singles]
     # Schedules with a new message count as pairs, so that a budget covers the same single faults.
     for_pairs = (room - len(singles)) * pairs
     for_messages = for_pairs // 4 if allows_message(variants) else 0
-    drawn = _draw_distinct(for_pairs - for_messages, _pairs(rng, tried, variants))
-    drawn += _draw_distinct(for_messages, _with_messages(rng, tried, variants))
+    on_workers = [variant for variant in variants if variant[0] not in ARMED_KINDS]
+    for_openings = (for_pairs + 1) // 2 if on_workers else for_pairs
+    drawn = _draw_distinct(for_openings, _pairs_at_openings(rng, tried))
+    if on_workers:
+        rest = for_pairs - for_messages - len(drawn)
+        drawn += _draw_distinct(rest, _pairs(rng, tried, on_workers))
+        drawn += _draw_distinct(for_messages, _with_messages(rng, tried, on_workers))
     for schedule in drawn:
         attempt(schedule)
-    return search.report(len(singles), possible, len(drawn))
+    return search.report(len(singles), possible, len(drawn), search.never_called())
+
+
+def _default_variants(search: Search) -> list[tuple[str, str]]:
+    """Leave out "answer" unless the run has a wait that its tool awaits, or one that can expire.
+
+    Any other question is no different for being answered while its run is live.
+    """
+    waits = (wait.began for wait in search.baseline.facts.waits.values())
+    has_such = any(wait.id != wait.call_id or wait.timeout is not None for wait in waits)
+    return variants_of(kind for kind in DEFAULT_KINDS if kind != "answer" or has_such)
+
+
+def _singles(search: Search, variants: list[tuple[str, str]]) -> list[Schedule]:
+    singles = []
+    for seed, baseline in search.baselines.items():
+        for kind, via in variants:
+            steps: Iterable[int] = dict.fromkeys(baseline.facts.chances.get((kind, via), ()))
+            if kind not in ARMED_KINDS:
+                steps = range(search.steps(Schedule((Fault(kind, 0),), seed)))
+            singles += [Schedule((Fault(kind, step, via),), seed) for step in steps]
+    return singles
 
 
 class _Tried(NamedTuple):
@@ -106,6 +148,16 @@ class _Tried(NamedTuple):
     steps: int
     tool_steps: list[int]
     stopping_steps: list[int]
+    # By kind and `via`: the steps at which a second fault would strike, or land in a repair.
+    openings: dict[tuple[str, str], list[int]]
+
+
+def _openings(facts: Facts, variants: list[tuple[str, str]]) -> dict[tuple[str, str], list[int]]:
+    found = (
+        (variant, facts.chances.get(variant) if variant[0] in ARMED_KINDS else facts.repair_steps)
+        for variant in variants
+    )
+    return {variant: steps for variant, steps in found if steps}
 
 
 def _draw_distinct(count: int, source: Iterator[Schedule]) -> list[Schedule]:
@@ -129,6 +181,23 @@ def _pairs(
         step = rng.choice(rng.choice([anywhere, anywhere[:12], in_a_tool]) or anywhere)
         kind, via = rng.choice(variants)
         yield Schedule((first, Fault(kind, step, via)), single.schedule.seed)
+
+
+def _pairs_at_openings(rng: random.Random, singles: list[_Tried]) -> Iterator[Schedule]:
+    """Yield random pairs whose second fault strikes something, or lands in a check or an undo.
+
+    The kinds take turns, with the armed ones first, so that even a small sample has each of them.
+    """
+    firsts: dict[tuple[str, str], list[_Tried]] = {}
+    for single in singles:
+        for variant, steps in single.openings.items():
+            if steps[-1] > single.schedule.faults[0].step:
+                firsts.setdefault(variant, []).append(single)
+    for kind, via in itertools.cycle(sorted(firsts, key=lambda each: each[0] not in ARMED_KINDS)):
+        single = rng.choice(firsts[kind, via])
+        [first] = single.schedule.faults
+        gaps = [step - first.step for step in single.openings[kind, via] if step > first.step]
+        yield Schedule((first, Fault(kind, rng.choice(gaps), via)), single.schedule.seed)
 
 
 def _with_messages(
@@ -183,7 +252,10 @@ def _replay(build: Callable[[], Scenario], replay: str | Schedule, realtime: boo
         raise ValueError(
             "this token's fault no longer lands, as the run has changed: explore again"
         )
-    report = search.report(
-        int(landed == 1), steps * len(variants_of(DEFAULT_KINDS)), int(landed > 1)
+    chances = search.baseline.facts.chances
+    possible = sum(
+        len(set(chances.get(variant, ()))) if variant[0] in ARMED_KINDS else steps
+        for variant in _default_variants(search)
     )
+    report = search.report(int(landed == 1), possible, int(landed > 1))
     return attrs.evolve(report, schedules=1)

@@ -7,11 +7,12 @@ import collections
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import attrs
+import trio
 
 from ... import (
     Abort,
@@ -21,11 +22,13 @@ from ... import (
     ModelRequest,
     Question,
     Rollback,
+    Sleep,
     StopReason,
     ToolReport,
     ToolResult,
 )
 from ._promises import Violation
+from ._schedule import Fault
 from ._store import ProcessStore, Surroundings
 
 # The ids of the scenario's own run, of its session, and of the run that a new message begins there.
@@ -83,6 +86,48 @@ class ToolEntry:
     asked: bool = False
     # Whether a cancel has reached it, shielded or not. Of a thread that is not known.
     is_cancelled: Callable[[], bool] | None = None
+    # How often it has called `keep_effects`.
+    points_reached: int = 0
+
+
+@attrs.define(eq=False)
+class EffectEntry:
+    """One time that an effect's own function, its check or its undo was entered."""
+
+    worker: Worker
+    effect: Any
+    # "effect", "check" or "undo".
+    role: str
+    key: str
+    run_id: str
+    began: float
+    # None while it runs, then "returned", "found nothing", "raised", "timed out" or "cancelled".
+    end: str | None = None
+    ended: float = math.inf
+    value: str | None = None
+    is_in_time: bool = False
+    # Whether its caller has been cancelled, and may no longer wait for it.
+    was_left_behind: Callable[[], bool] = bool
+
+    @property
+    def counts(self) -> bool:
+        """Whether the runtime has no excuse for losing what it returned."""
+        return self.is_in_time and not self.worker.process.may_lose_work
+
+    def __str__(self) -> str:
+        return f"the {self.role}{' of' * (self.role != 'effect')} {self.effect.name}"
+
+
+@attrs.define(eq=False)
+class WaitFacts:
+    """A question or a sleep, as the run that began it has stored it."""
+
+    began: Question | Sleep
+    name: str
+    # When its time is up by the store's clock, as the kit reckons it.
+    ends_at: float
+    # None while it is open, then "answered", "time is up" or "withdrawn".
+    end: str | None = None
 
 
 class WholeReply(NamedTuple):
@@ -119,7 +164,7 @@ class Facts:
     messages: dict[str, ModelMessage] = attrs.Factory(dict)
     questions: dict[str, list[Question]] = attrs.Factory(lambda: collections.defaultdict(list))
     answers: dict[str, list[Any]] = attrs.Factory(lambda: collections.defaultdict(list))
-    # By call and attempt: what the scenario has answered, and which answers are stored.
+    # By id and attempt: what the scenario has answered, and which answers are stored.
     answers_given: dict[tuple[str, int], Any] = attrs.Factory(dict)
     answers_stored: set[tuple[str, int]] = attrs.Factory(set)
     requests: list[tuple[str, ModelRequest]] = attrs.Factory(list)
@@ -151,6 +196,48 @@ class Facts:
     aborted_by_message: bool = False
     # For each cleanup that a tool has added: its entry, and an item for each call of it.
     cleanups: list[tuple[ToolEntry, list[None]]] = attrs.Factory(list)
+    # What the user's code has failed in by itself, in the words of the log, with its error.
+    own_failures: list[tuple[str, BaseException]] = attrs.Factory(list)
+    # The error with which a run has failed that a worker had recovered.
+    recovery_errors: dict[Worker, Exception] = attrs.Factory(dict)
+
+    # By key: each entry into an effect's functions, and its latest stored row, oldest effect first.
+    effects: dict[str, list[EffectEntry]] = attrs.Factory(lambda: collections.defaultdict(list))
+    effect_rows: dict[str, Any] = attrs.Factory(dict)
+    # By key: the step at which it was stored as done, and the commit that made its undo due.
+    done_at: dict[str, int] = attrs.Factory(dict)
+    due_since: dict[str, int] = attrs.Factory(dict)
+    # The keys of the effects that `keep_effects` has surely kept, and of those that it may have.
+    surely_kept: set[str] = attrs.Factory(set)
+    maybe_kept: set[str] = attrs.Factory(set)
+    # The steps that began with a check or an undo under way, or an undo due.
+    repair_steps: list[int] = attrs.Factory(list)
+    repairs_running: int = 0
+    # By id and attempt.
+    waits: dict[tuple[str, int], WaitFacts] = attrs.Factory(dict)
+
+    # The faults that wait for something to strike, and the kinds of those that have struck.
+    armed: list[Fault] = attrs.Factory(list)
+    struck: list[str] = attrs.Factory(list)
+    # By kind and `via`: the steps at which such a fault would have found something to strike.
+    chances: dict[tuple[str, str], list[int]] = attrs.Factory(lambda: collections.defaultdict(list))
+    # Whether any fault has landed, and how many that abort the run.
+    is_disturbed: bool = False
+    abort_faults: int = 0
+    # How long the workers have stood still in freezes, while the world outside went on.
+    frozen_seconds: float = 0.0
+    # How many commits have changed something.
+    commits: int = 0
+    _changed: trio.Event = attrs.Factory(trio.Event)
+
+    @property
+    def grace(self) -> float:
+        return float(self.options.get("grace", 10.0))
+
+    @property
+    def poll_seconds(self) -> float:
+        """How long it takes an owner to hear of what another process has stored."""
+        return 0.01 if self.slack else 0.1
 
     @property
     def work_may_be_lost(self) -> bool:
@@ -162,6 +249,38 @@ class Facts:
     def broken(self, promise: int, run_id: str, text: str) -> None:
         self.violations.append(violation := Violation(promise=promise, run_id=run_id, text=text))
         self.note(f"!! {violation}")
+
+    def all_broken(self, run_id: str, found: Iterable[tuple[int, str]]) -> None:
+        for promise, text in found:
+            self.broken(promise, run_id, text)
+
+    def strike(self, *kinds: str) -> str | None:
+        """Note a chance for some kinds of armed fault, and return the one that takes it, if any."""
+        for kind in kinds:
+            self.chances[kind, "run"].append(self.step - 1)  # This step is counted already.
+        for fault in self.armed:
+            if fault.kind in kinds:
+                self.armed.remove(fault)
+                self.struck.append(fault.kind)
+                return fault.kind
+        return None
+
+    def store_time(self) -> float:
+        return trio.current_time() + self.surroundings.store_clock_offset
+
+    def poll(self) -> None:
+        """Have the root's owner hear of the changes to it, as a real store's poll would."""
+        for process in self.processes if ROOT in self.rows else ():
+            process.poll(self.rows[ROOT])
+
+    def tell_of_change(self) -> None:
+        self._changed.set()
+        self._changed = trio.Event()
+
+    async def wait_for_change(self, *, until: float) -> None:
+        """Wait for a commit or a step of the clock, or `until` a time on the store's clock."""
+        with trio.move_on_after(max(until - self.store_time(), 1e-7)):
+            await self._changed.wait()
 
     def in_tree(self, run_id: str | None) -> bool:
         """Return whether a run is the root run, or is nested in it."""
@@ -193,4 +312,4 @@ def own_keys(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def without_ids(text: str) -> str:
     """Blank out the runtime's random ids."""
-    return re.sub(r"(call|run|session)_[0-9a-f]{20,}", r"\1_...", text)
+    return re.sub(r"(call|run|session|effect|wait)_[0-9a-f]{20,}", r"\1_...", text)

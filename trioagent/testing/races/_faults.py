@@ -21,8 +21,9 @@ from ... import (
     StopScope,
     StoreError,
 )
+from ._answers import Answers
 from ._facts import ROOT, Facts, Worker, strength
-from ._schedule import TROUBLES, Fault, Schedule
+from ._schedule import ARMED_KINDS, TROUBLES, Fault, Schedule
 from ._store import ProcessStore
 from ._timeline import show_tasks
 from ._troubles import Troubles
@@ -48,11 +49,14 @@ class WorkerControls:
     worker: Worker
     # The question that it brings an answer to.
     question: Question | None
+    # Whether it is there to wake the run or to try its undos, and not to start or resume it.
+    recovers: bool
     # Two scopes lie around its runner, and `reading` lies around its loop over the events.
     scope: StopScope = attrs.Factory(StopScope)
     plain: trio.CancelScope = attrs.Factory(trio.CancelScope)
     reading: trio.CancelScope = attrs.Factory(trio.CancelScope)
     run: Run | None = None
+    has_begun: bool = False
     # Set when the next worker may start, because this one has left or has lost its lease.
     released: trio.Event = attrs.Factory(trio.Event)
 
@@ -69,6 +73,7 @@ class FaultInjector:
         facts: Facts,
         started: Sequence[WorkerControls],
         troubles: Troubles,
+        answers: Answers,
     ) -> None:
         self.facts = facts
         self.may_abort = any(
@@ -78,21 +83,25 @@ class FaultInjector:
         # Whether a fault has landed after which a new message is to come.
         self.message_due = False
         self._sends_message = any(fault.via == "message" for fault in schedule.faults)
-        self._started, self._troubles = started, troubles
+        self._started, self._troubles, self._answers = started, troubles, answers
         self._due = list(schedule.faults)
         self._next_step = self._due[0].step if self._due else -1
         self._landed: list[tuple[str, ProcessStore]] = []
 
     @property
     def landed(self) -> list[str]:
-        """The kinds of the faults that landed. A `write` does only if a write followed it."""
-        return [kind for kind, process in self._landed if kind != "write" or process.failed]
+        """The kinds of the faults that landed. A `write` or an armed one must have struck."""
+        kinds = [kind for kind, process in self._landed if kind != "write" or process.failed]
+        return kinds + self.facts.struck
 
     def before_step(self) -> None:
         """Land the faults that are due at this scheduler step, and count the step."""
         self._troubles.check_woken_tools()
         if self.facts.tools_running:
             self.facts.tool_steps.append(self.facts.step)
+        undos = self.facts.effect_rows.values()
+        if self.facts.repairs_running or any(each.status == "undo_due" for each in undos):
+            self.facts.repair_steps.append(self.facts.step)
         if (root := self.facts.rows.get(ROOT)) is not None and root.status == "stopping":
             self.facts.stopping_steps.append(self.facts.step)
         while self.facts.step == self._next_step:
@@ -102,15 +111,18 @@ class FaultInjector:
                 self._spawn(self._land_later, fault)
             else:
                 self._land(fault)
+        self._answers.before_step(self._spawn)
         self.facts.step += 1
 
     def finish(self) -> None:
         """Drop the faults that have not landed, and the message that is due."""
         self._next_step, self.message_due = -1, False
 
-    def _spawn(self, function: Callable[[T], Awaitable[None]], arg: T) -> None:
+    def _spawn(self, function: Callable[[T], Awaitable[None]], arg: T) -> bool:
         with contextlib.suppress(RuntimeError):  # Every worker has left.
             self.nursery.start_soon(function, arg)
+            return True
+        return False
 
     async def _land_later(self, fault: Fault) -> None:
         await trio.sleep(fault.delay)
@@ -118,6 +130,13 @@ class FaultInjector:
             self._land(fault)
 
     def _land(self, fault: Fault) -> None:
+        self.facts.is_disturbed = True
+        self.facts.abort_faults += fault.kind == "abort" or fault.via == "aborted"
+        self.message_due |= fault.via == "message"
+        if fault.kind in ARMED_KINDS:
+            self.facts.note(f"** {fault.kind} is armed")
+            self.facts.armed.append(fault)
+            return
         controls, kind = self._started[-1], fault.kind
         worker, process = controls.worker, controls.worker.process
         self._landed.append((kind, process))
@@ -125,7 +144,6 @@ class FaultInjector:
             how = (_HOW_OF_TROUBLES if kind in TROUBLES else _HOW).get(fault.via, "")
             self.facts.note(f"** {kind} lands on worker {process.number}{how}")
             show_tasks(self.facts)
-        self.message_due |= fault.via == "message"
         if kind in TROUBLES:
             self._land_trouble(fault, controls)
             return
@@ -179,9 +197,8 @@ class FaultInjector:
 
         async def poll() -> None:
             # Until this poll, the owner learns of the stop only from its own next write.
-            await trio.sleep(0.01 if self.facts.slack else 0.1)
-            for process in self.facts.processes if ROOT in self.facts.rows else ():
-                process.poll(self.facts.rows[ROOT])
+            await trio.sleep(self.facts.poll_seconds)
+            self.facts.poll()
 
         stopper = new_process(self.facts)
         stopper._poll_interval = 0.01 if self.facts.slack else 1.0
@@ -193,7 +210,8 @@ class FaultInjector:
             # A Rollback conflicts if a new message has begun the session's next run meanwhile.
             try:
                 with contextlib.suppress(RunNotFound, *[RunConflict] * self._sends_message):
-                    await runner.stop(ROOT, reason)
+                    is_rollback = isinstance(reason, Rollback)
+                    await runner.stop(ROOT, reason, effects="undo" if is_rollback else None)
             except StoreError:
                 if not stopper.failed:
                     raise

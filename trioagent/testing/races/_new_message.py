@@ -44,6 +44,7 @@ async def send_new_message(
     # It has the same name, so that its runner has the same app and runs the old run's handler.
     stand_in = Agent(scenario.agent.name, model=ScriptedModel(reply), tools=[read_state])
     kept = {name: options[name] for name in _KEPT_OPTIONS if name in options}
+    kept["effects"] = scenario._known_effects()
     old = facts.rows[ROOT]
     facts.aborted_by_message = old.status not in OVER and not isinstance(old.reason, Abort)
     facts.note(f"worker {process.number} gets a new message, for the kit's stand-in agent")

@@ -7,14 +7,23 @@ import collections
 import functools
 import inspect
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any
 
 import attrs
 import trio
 
-from ... import AbortContext, Deferred, ModelReply, ModelRequest, ToolContext, current_stop_reason
+from ... import (
+    AbortContext,
+    Deferred,
+    ModelReply,
+    ModelRequest,
+    Rollback,
+    ToolContext,
+    current_stop_reason,
+)
 from ...engine._probe import probe
+from ._effect_observer import EffectObserver
 from ._facts import (
     NEXT_RUN,
     ROOT,
@@ -27,16 +36,32 @@ from ._facts import (
     strength,
 )
 from .checks._entries import check_entry, check_repeat, check_request, has_dangling_call
+from .checks._undos import check_all_tried, check_tool_after_undo
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class _WatchedContext(ToolContext):
-    """A tool's context, which lets the kit see whether each cleanup runs."""
+    """A tool's context, which lets the kit see its cleanups, its waits and what it keeps."""
 
     _watch: Callable[[Callable[[], object]], Callable[[], object]]
+    _observer: EffectObserver
+    _entry: ToolEntry
 
     def add_cleanup(self, function: Callable[[], object]) -> None:
         super().add_cleanup(self._watch(function) if callable(function) else function)
+
+    def sleep(self, seconds: float, key: str = "") -> Coroutine[Any, Any, None]:
+        work = super().sleep(seconds, key)
+        return self._observer.sleep(self._entry, self.call_id, key, seconds, work)
+
+    def ask(
+        self, details: Any, timeout: float | None = None, key: str = ""
+    ) -> Coroutine[Any, Any, Any]:
+        work = super().ask(details, timeout, key)
+        return self._observer.ask(self._entry, self.call_id, details, work)
+
+    def keep_effects(self) -> Coroutine[Any, Any, None]:
+        return self._observer.keep_effects(self._entry, self.call_id, super().keep_effects())
 
 
 class Observer:
@@ -44,6 +69,7 @@ class Observer:
 
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
+        self._effects = EffectObserver(facts)
         probe.set(self)
 
     def tool(
@@ -83,7 +109,7 @@ class Observer:
     def effect(
         self, effect: Any, role: str, ctx: Any, call: Callable[[], Any]
     ) -> Callable[[], Any]:
-        return call
+        return self._effects.effect(effect, role, ctx, call)
 
     async def model(
         self, draft: Any, request: ModelRequest, ask: Callable[[], Awaitable[ModelReply]]
@@ -111,10 +137,15 @@ class Observer:
 
     def abort_handler(self, worker: Worker, handler: Any) -> Any:
         """Wrap one worker's handler. It may run in a task that has no `current_worker`."""
+        facts = self.facts
 
         def count(ctx: AbortContext) -> None:
             if ctx.record.id == ROOT:
                 self.facts.handler_calls.append(worker)
+                if not worker.process.impaired and not isinstance(
+                    facts.rows[ROOT].reason, Rollback
+                ):
+                    facts.all_broken(ROOT, check_all_tried(facts, "the abort handler ran", ROOT))
 
         async def in_trio(state: dict[str, Any], ctx: AbortContext) -> Any:
             count(ctx)
@@ -178,13 +209,13 @@ class Observer:
         found = list(check_repeat(entry, tool, earlier))
         if run_id in facts.rows and not worker.process.impaired:
             found += check_entry(facts, entry, tool, ctx.call_id)
-        for promise, text in found:
-            facts.broken(promise, run_id, text)
+            found += check_tool_after_undo(facts, entry, ctx.call_id)
+        facts.all_broken(run_id, found)
         earlier.append(entry)
         facts.tools_running += 1
         fields = {str(field.alias): getattr(ctx, field.name) for field in attrs.fields(ToolContext)}
         watch = functools.partial(self._watch_cleanup, entry)
-        return entry, _WatchedContext(watch=watch, **fields)
+        return entry, _WatchedContext(watch=watch, observer=self._effects, entry=entry, **fields)
 
     def returned(self, entry: ToolEntry, ctx: ToolContext, value: Any) -> Any:
         entry.value, entry.state_after = as_json(value), _as_texts(ctx.state)

@@ -6,7 +6,6 @@ that would never end is cut off by a limit on its steps and on its time.
 
 import contextlib
 import gc
-import logging
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -17,12 +16,14 @@ import trio.testing
 # Trio offers its seeded scheduler to Hypothesis by these two names, and by no public one.
 from trio._core import _run as trio_core
 
-from ._facts import ROOT, Facts
+from ._facts import ROOT, Facts, current_worker
+from ._own_failures import reading_the_log
 from ._promises import Violation
 from ._scenario import Scenario, ScenarioError, run_check, wants_session
 from ._schedule import Schedule, has_trouble
 from ._store import Surroundings
 from ._timeline import all_tasks, show_tasks
+from ._troubles import STEP_BACK
 from ._workers import Workers
 from .checks._outcome import Outcome, difference, outcome_of
 
@@ -85,13 +86,19 @@ class Play(trio.abc.Instrument):
         now = clock.current_time if clock else lambda: time.perf_counter() - began
         lease = scenario.options.get("lease", _REAL_LEASE if realtime else _MOCK_LEASE)
         surroundings = Surroundings(lease if has_trouble(schedule) else None)
+        steps_back = sum(fault.via == "back" for fault in schedule.faults)
+        surroundings.store_clock_offset = -STEP_BACK * lease * steps_back
         self.facts = Facts(
             now, verbose or realtime, scenario.options, _REAL_SLACK * realtime, surroundings
         )
-        # `_give_up` swaps in a copy, to leave out violations that come of cutting the run off.
-        self._violations = self.facts.violations
+        # `_give_up` swaps in copies, to leave out what comes of cutting the run off.
+        self._violations, self._own_failures = self.facts.violations, self.facts.own_failures
         self.workers = Workers(scenario, schedule, self.facts)
-        with _seeded(schedule.seed), _noting_logs(self.facts), around(scenario):
+        with (
+            _seeded(schedule.seed),
+            reading_the_log(self.facts, scenario.tolerate),
+            around(scenario),
+        ):
             trio.run(
                 self._main, baseline.workers if baseline else None, clock=clock, instruments=[self]
             )
@@ -108,6 +115,12 @@ class Play(trio.abc.Instrument):
         workers, facts = self.workers, self.facts
         if self._violations:
             return Failure(str(self._violations[0]), self._violations[0].promise)
+        if self._own_failures:
+            logged, cause = self._own_failures[0]
+            remedy = f"If that is meant, give the Scenario tolerate={type(cause).__name__}"
+            return Failure(
+                f"{logged.removesuffix('.')}. No fault explains it. {remedy}", cause=cause
+            )
         if self.endless is not None:
             return Failure(f"the run never ends: {self.endless}")
         if workers.error is not None:
@@ -126,6 +139,11 @@ class Play(trio.abc.Instrument):
             text += ". Make your code give the same on every attempt, or pass same_outcome=False"
             return Failure(str(Violation(promise=5, run_id=ROOT, text=text)), 5)
         return None
+
+    def task_spawned(self, task: trio.lowlevel.Task) -> None:
+        # A system task inherits no context, and the runtime tries some undos in one.
+        if current_worker not in task.context and (worker := current_worker.get(None)):
+            task.context.run(current_worker.set, worker)
 
     def before_task_step(self, task: trio.lowlevel.Task) -> None:
         if self.workers.playing:
@@ -150,6 +168,7 @@ class Play(trio.abc.Instrument):
         """Cancel an endless play. If that has been tried already, lift every shield."""
         if self.endless is None:
             self.endless, self._violations = why, list(self._violations)
+            self._own_failures = list(self._own_failures)
             show_tasks(self.facts)
             self._cut_off.cancel()
             return
@@ -185,20 +204,3 @@ def _seeded(seed: int) -> Iterator[None]:
         yield
     finally:
         core._ALLOW_DETERMINISTIC_SCHEDULING, core._r = before
-
-
-@contextlib.contextmanager
-def _noting_logs(facts: Facts) -> Iterator[None]:
-    """Send the runtime's log to the timeline, because faults make it warn thousands of times."""
-
-    def divert(record: logging.LogRecord) -> bool:
-        if facts.verbose:
-            facts.note(f"log: {record.getMessage()}")
-        return False
-
-    logger = logging.getLogger("trioagent")
-    logger.addFilter(divert)
-    try:
-        yield
-    finally:
-        logger.removeFilter(divert)

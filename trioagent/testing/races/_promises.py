@@ -17,12 +17,15 @@ _PROMISES = (
     "One writer",
     "Stored before seen",
     "Receipts are true",
+    "No effect is repeated",
+    "No effect is orphaned",
+    "A wait ends once",
 )
 
 
 @attrs.frozen(kw_only=True)
 class Violation:
-    """A broken promise, by its number from 1 to 10."""
+    """A broken promise, by its number from 1 to 13."""
 
     promise: int
     run_id: str

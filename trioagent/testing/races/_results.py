@@ -37,8 +37,8 @@ class Report:
     `schedules` counts the undisturbed runs, the `singles` and the `pairs`. A schedule with a new
     message counts as a pair. `by_kind` counts the faults that landed. `every_step` says whether
     each chosen fault was tried alone at each step, for each of the `seeds`. Pairs and scheduler
-    orders are only ever a sample. `caveats` name what in the undisturbed run may make all this
-    worth less.
+    orders are only ever a sample. `caveats` name what may make all this worth less, such as an
+    undo that no schedule has reached.
     """
 
     schedules: int

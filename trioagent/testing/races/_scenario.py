@@ -1,14 +1,25 @@
 """Defines the scenario that a user gives to the race kit, and calls its check."""
 
+import enum
 import inspect
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import Any, Final, TypeAlias
 
 import trio
 
-from ... import BaseAgent, File, Image, Question, RunRecord, Session, Text
+from ... import BaseAgent, Effect, File, Image, Question, Runner, RunRecord, Session, Text
 
 MAX_CHECK_SECONDS = 5.0
+
+ErrorKinds: TypeAlias = type[Exception] | tuple[type[Exception], ...]
+
+
+class _NoAnswer(enum.Enum):
+    NO_ANSWER = "NO_ANSWER"
+
+
+# What a scenario's `answer` returns to let a question expire.
+NO_ANSWER: Final = _NoAnswer.NO_ANSWER
 
 
 class ScenarioError(Exception):
@@ -21,8 +32,10 @@ class Scenario:
     `check(record)` or `check(record, session)`, sync or async, is called once the run is over for
     good or over its budget, and fails by raising or by returning False. With `same_outcome`, a run
     that completes must also have gone as the undisturbed one did. `answer(question)` is called
-    once for each question. A run that fails with one of `resume_on` is resumed. `options` go to
-    each `Runner`, apart from `store`, which the kit supplies.
+    once for each question, and may return `NO_ANSWER`. A run that fails with one of `resume_on` is
+    resumed. A handler, a cleanup, a check or an undo that fails by itself is reported, unless its
+    error is one to `tolerate`. `effects` and `options` go to each `Runner`, apart from `store`,
+    which the kit supplies.
     """
 
     def __init__(
@@ -33,7 +46,9 @@ class Scenario:
         check: Callable[[RunRecord], object] | Callable[[RunRecord, Session], object] | None = None,
         same_outcome: bool = True,
         answer: Callable[[Question], object] | None = None,
-        resume_on: type[Exception] | tuple[type[Exception], ...] = (),
+        resume_on: ErrorKinds = (),
+        tolerate: ErrorKinds = (),
+        effects: Iterable[Effect[..., Any]] = (),
         deps: Any = None,
         state: Mapping[str, Any] | None = None,
         **options: Any,
@@ -46,18 +61,29 @@ class Scenario:
             raise TypeError("check must be a function of the run's record")
         if not (answer is None or callable(answer)) or inspect.iscoroutinefunction(answer):
             raise TypeError("answer must be a sync function from a Question to its answer")
-        kinds = resume_on if isinstance(resume_on, tuple) else (resume_on,)
-        if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
-            raise TypeError("resume_on must be an exception class, or a tuple of them")
+        for name, given in {"resume_on": resume_on, "tolerate": tolerate}.items():
+            kinds = given if isinstance(given, tuple) else (given,)
+            if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+                raise TypeError(f"{name} must be an exception class, or a tuple of them")
+        if not isinstance(effects, Iterable):
+            raise TypeError("effects takes a list of effects: put this one in a list")
         self.agent = agent
         self.message = message
         self.check = check
         self.same_outcome = same_outcome
         self.answer = answer
         self.resume_on = resume_on
+        self.tolerate = tolerate
         self.deps = deps
         self.state = state
         self.options = options
+        if listed := tuple(effects):
+            self.options["effects"] = listed
+
+    def _known_effects(self) -> list[Effect[..., Any]]:
+        """Return its `effects`, and those that stand in its agents' tools."""
+        runner = Runner(self.agent, effects=self.options.get("effects", ()))
+        return list(runner._settings.known_effects.values())
 
 
 def wants_session(check: Callable[..., object] | None) -> bool:

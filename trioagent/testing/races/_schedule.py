@@ -8,8 +8,15 @@ from collections.abc import Iterable
 
 import attrs
 
+from .._service import NETWORK_FAULTS
+
 STOPS = ("detach", "handover", "abort", "rollback")
-DEFAULT_KINDS = (*STOPS, "cancel", "leave", "lease", "crash", "write")
+# What can befall any worker at any step.
+WORKER_KINDS = (*STOPS, "cancel", "leave", "lease", "crash", "write")
+# These are only armed at their step. Each strikes the next request, check, undo or open question,
+# so a scenario that has none of those is not tried with them.
+ARMED_KINDS = (*NETWORK_FAULTS, "fail_check", "fail_undo", "answer", "expire")
+DEFAULT_KINDS = (*WORKER_KINDS, *ARMED_KINDS)
 # What a living worker must come through. They need leases that can lapse, and renewing those takes
 # steps. So only a schedule with one of them has such leases, and the steps of the others stay put.
 TROUBLES = ("outage", "freeze", "clock")
@@ -22,8 +29,9 @@ _OTHER_VIAS = {
     "writes": ("outage",),
     "taken": ("freeze",),
     "aborted": ("freeze",),
+    "deadline": ("answer",),
 }
-_FAULT = re.compile(r"^([a-z]+)(?:\.([a-z]+))?@(\d+)(?:~([\d.]+))?$")
+_FAULT = re.compile(r"^([a-z_]+)(?:\.([a-z]+))?@(\d+)(?:~([\d.]+))?$")
 
 
 @attrs.frozen
@@ -34,7 +42,8 @@ class Fault:
     the "writes". A frozen worker's run may be "taken" or "aborted" meanwhile. A clock step may move
     only the clock of the "store", or move that one "back". With `via="message"`, a fault of any
     kind lands as with "run", and the next worker then gets a new message in the session, in place
-    of resuming the run. In real time a fault may come a `delay` of seconds after its step.
+    of resuming the run. An answer may wait until just before the "deadline". In real time a fault
+    may come a `delay` of seconds after its step.
     """
 
     kind: str = attrs.field(validator=attrs.validators.in_(KINDS))

@@ -2,7 +2,7 @@
 
 import collections
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
@@ -14,6 +14,7 @@ from ._schedule import Fault, Schedule, has_trouble, to_token
 
 REALTIME_SUFFIX = ".real"
 _MAX_SHRINKS = 400
+_HANDLER = "the abort handler"
 
 
 class Search:
@@ -24,6 +25,8 @@ class Search:
         self._realtime = realtime
         self._landed = collections.Counter[str]()
         self.baseline, self._clock = checked_baseline(build, seeds[0], realtime=realtime)
+        # The names of the effects, checks, undos and handlers that some play has called.
+        self._called = _called_in(self.baseline)
         self.fingerprint = fingerprint_of(self.baseline) + REALTIME_SUFFIX * realtime
         self.baselines = {seeds[0]: self.baseline}
         for seed in seeds[1:]:
@@ -50,6 +53,7 @@ class Search:
         """Play a schedule, and raise `RaceFound` if it fails."""
         play = self._play(schedule)
         self._landed.update(play.workers.faults.landed)
+        self._called |= _called_in(play)
         if play.failure is None:
             return play
         doubt = ""
@@ -70,10 +74,25 @@ class Search:
             play.failure.promise,
         ) from play.failure.cause
 
-    def report(self, singles: int, possible: int, pairs: int) -> Report:
+    def never_called(self) -> list[str]:
+        """Name the scenario's functions that no schedule has reached."""
+        scenario = self.baseline.scenario
+        names = [_HANDLER] * bool(scenario.options.get("on_abort"))
+        for effect in scenario._known_effects():
+            if f"the effect {effect.name}" not in self._called:
+                names.append(f"the effect {effect.name}")
+                continue
+            names += [f"the check of {effect.name}"] * (effect._check is not None)
+            names += [f"the undo of {effect.name}"] * (effect._undo is not None)
+        return [name for name in names if name not in self._called]
+
+    def report(
+        self, singles: int, possible: int, pairs: int, never_called: Sequence[str] = ()
+    ) -> Report:
         outcomes = self.baseline.facts.outcomes.values()
         caveats = [f"{o.name} gets {o.error_code} with no fault" for o in outcomes if o.error_code]
         caveats += [f"it reads {self._clock}"] * bool(self._clock)
+        caveats += [f"{name} was never called" for name in never_called]
         return Report(
             caveats=tuple(dict.fromkeys(caveats)),
             schedules=len(self.baselines) + singles + pairs,
@@ -101,6 +120,11 @@ class Search:
                     break
             else:
                 return failing
+
+
+def _called_in(play: Play) -> set[str]:
+    names = {str(entry) for entries in play.facts.effects.values() for entry in entries}
+    return names | {_HANDLER} if play.facts.handler_calls else names
 
 
 def _simpler(schedule: Schedule) -> Iterator[Schedule]:

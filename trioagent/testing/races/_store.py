@@ -24,6 +24,7 @@ class Commit:
     rows: list[Any] = attrs.Factory(list)
     events: list[Event] = attrs.Factory(list)
     receipts: list[tuple[str, Receipt]] = attrs.Factory(list)
+    effects: list[Any] = attrs.Factory(list)
     # Each change to `app:` and `user:` keys, after its app and its user.
     shared_changes: list[tuple[str, str, Any]] = attrs.Factory(list)
     shared_keys: set[str] = attrs.Factory(set)
@@ -35,7 +36,8 @@ class Surroundings:
 
     # The workers' lease, or None if it never lapses.
     lease: float | None
-    # How far the store's clock and the workers' wall clock are ahead of Trio's.
+    # How far the store's clock and the workers' wall clock are ahead of Trio's. The mock clock
+    # starts at 0, which the runtime takes for long ago, so the first has room to step back.
     store_clock_offset: float = 0.0
     wall_clock_offset: float = 0.0
     # When the latest outage ends, and whether the store can be read until then.
@@ -66,6 +68,8 @@ class ProcessStore(MemoryStore):
         # Whether its run was ended while it was frozen, or it has left during an outage.
         self.was_displaced = self.left_during_outage = False
         self.is_leaving = False
+        # Whether it has changed anything in the store.
+        self.has_written = False
         # A process that was connected when an outage began is back a little later than the store.
         self.reconnects_at = -math.inf
         self.surroundings = surroundings
@@ -232,7 +236,7 @@ class _RecordingTransaction:
         self.events, self.calls, self.shared = tx.events, tx.calls, tx.shared
         self.runs_of_each, self.ownerships = tx.runs_of_each, tx.ownerships
         self.events_of, self.calls_of = tx.events_of, tx.calls_of
-        self.effect, self.effects_of, self.put_effects = tx.effect, tx.effects_of, tx.put_effects
+        self.effect, self.effects_of = tx.effect, tx.effects_of
 
     def now(self) -> float:
         asked_at = trio.current_time()
@@ -261,6 +265,11 @@ class _RecordingTransaction:
         calls = list(calls)
         self.commit.receipts += [(run_id, call.receipt) for call in calls]
         self._tx.put_calls(run_id, calls)
+
+    def put_effects(self, effects: Iterable[Any]) -> None:
+        effects = list(effects)
+        self.commit.effects += effects
+        self._tx.put_effects(effects)
 
     def change_shared(self, app: str, user: str, change: Any) -> None:
         self.commit.shared_changes.append((app, user, change))

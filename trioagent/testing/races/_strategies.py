@@ -8,7 +8,7 @@ import attrs
 
 from ... import Abort, Detach, Handover, Rollback, StopReason
 from ..._extras import require_extra
-from ._schedule import DEFAULT_KINDS, Fault, Schedule, allows_message, variants_of
+from ._schedule import WORKER_KINDS, Fault, Schedule, allows_message, variants_of
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
@@ -25,7 +25,7 @@ def reasons() -> "SearchStrategy[StopReason]":
 
 
 def schedules(
-    *, faults: Iterable[str] = DEFAULT_KINDS, max_faults: int = 2
+    *, faults: Iterable[str] = WORKER_KINDS, max_faults: int = 2
 ) -> "SearchStrategy[Schedule]":
     """Draw a schedule for `explore(build, replay=...)`. It shrinks towards one early fault."""
     if max_faults < 1:

@@ -15,10 +15,14 @@ from ... import (
     Event,
     ModelMessage,
     Question,
+    Resting,
+    Sleep,
     Summary,
+    TimeUp,
     ToolReport,
     ToolResult,
     UserMessage,
+    Withdrawn,
 )
 from ._facts import Facts
 from ._store import Commit
@@ -43,6 +47,10 @@ def describe(facts: Facts, commit: Commit) -> str:
         r.call_id: r for _, r in commit.receipts if r.status not in ("running", "completed")
     }
     parts += [f"{receipt.tool} as {receipt.status}" for receipt in receipts.values()]
+    for effect in {effect.key: effect for effect in commit.effects}.values():
+        before = facts.effect_rows.get(effect.key)
+        if before is None or (before.status, before.attempts) != (effect.status, effect.attempts):
+            parts.append(f"{effect.name} as {effect.status if effect.attempts else 'not entered'}")
     statuses = {row.id: row.status for row in facts.rows.values()}
     for row in commit.rows:
         if statuses.get(row.id) != row.status:
@@ -54,7 +62,15 @@ def describe(facts: Facts, commit: Commit) -> str:
 def _in_words(event: Event) -> str | None:
     match event:
         case UserMessage():
-            return "the user's message"
+            return "the user's message" if event.author == "user" else f"{event.author}'s message"
+        case Sleep():
+            return f"a sleep of {event.timeout:g} s"
+        case TimeUp():
+            return "that the time of a wait is up"
+        case Withdrawn():
+            return "that a wait is withdrawn"
+        case Resting():
+            return "a rest"
         case ModelMessage(calls=()):
             return f"{'partial text' if event.interrupted else 'the answer'} {event.text!r:.50}"
         case ModelMessage():

@@ -13,12 +13,12 @@ import trio
 from ... import Handover, RunBusy, Runner, StoreError
 from ...stores._store import Transaction
 from ._facts import ROOT, Facts, ToolEntry, Worker, current_worker, strength
-from ._scenario import Scenario
+from ._scenario import ErrorKinds, Scenario
 from ._store import Commit, ProcessStore, reads_as_owned
 from .checks._commits import new_process
 
 # These are in leases. No sum of a few steps and freezes comes to less than one.
-_OUTAGE, _FREEZE, _STEP_FORWARD, _STEP_BACK = 1.25, 2.0, 4.0, -15.0
+_OUTAGE, _FREEZE, _STEP_FORWARD, STEP_BACK = 1.25, 2.0, 4.0, -15.0
 # How long an owner takes to reconnect, or to read the store again. It is a second by default.
 _MOMENT = 1 / 30
 
@@ -55,7 +55,7 @@ class Troubles:
     def step_clock(self, *, back: bool, only_the_stores: bool) -> None:
         witness = self.new_rival()
         was_owned = witness.run_now(self._is_owned, write=False)
-        self._move_clocks(_STEP_BACK if back else _STEP_FORWARD, wall_clock_too=not only_the_stores)
+        self._move_clocks(STEP_BACK if back else _STEP_FORWARD, wall_clock_too=not only_the_stores)
         if was_owned:
             witness.run_now(self._check_owned, write=False)
 
@@ -69,6 +69,7 @@ class Troubles:
         self._facts.clock_steps += 1
         self._facts.surroundings.store_clock_offset += leases * self._lease
         self._facts.surroundings.wall_clock_offset += leases * self._lease * wall_clock_too
+        self._facts.tell_of_change()
 
     # A freeze.
 
@@ -80,6 +81,7 @@ class Troubles:
         """
         facts, process = self._facts, worker.process
         self._move_clocks(_FREEZE, wall_clock_too=True)
+        facts.frozen_seconds += _FREEZE * self._lease
         rival = new_process(facts)
         if not take_its_run or self._holder_of(ROOT) is not process or rival.is_away():
             return False
@@ -158,5 +160,5 @@ class Troubles:
         return next((each for each in self._facts.processes if row and each.holds(row)), None)
 
 
-def _as_tuple(kinds: type[Exception] | tuple[type[Exception], ...]) -> tuple[type[Exception], ...]:
+def _as_tuple(kinds: ErrorKinds) -> tuple[type[Exception], ...]:
     return kinds if isinstance(kinds, tuple) else (kinds,)

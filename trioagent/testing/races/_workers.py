@@ -1,7 +1,8 @@
 """Starts one worker after another on the scenario's run, until that run is over.
 
-The first worker starts the run, and each later one resumes it. A worker starts only when the one
-before has left or has lost its lease. If a fault calls for a new message, a last worker sends that
+The first worker starts the run, and each later one resumes it. If the run sleeps, or is over with
+undos due, the next one waits for that time and recovers it. A worker starts only when the one
+before has left or has lost its lease. If a fault calls for a new message, a worker sends that
 instead, and no fault lands on that worker.
 """
 
@@ -13,7 +14,6 @@ import trio
 from ... import (
     BadAnswer,
     OverBudget,
-    Question,
     Run,
     RunBusy,
     RunConflict,
@@ -22,18 +22,21 @@ from ... import (
     Session,
     StoreError,
 )
+from ._answers import Answers
 from ._facts import NEXT_RUN, ROOT, SESSION, Facts, Worker, current_worker
 from ._faults import FaultInjector, WorkerControls
 from ._new_message import send_new_message
 from ._observer import Observer
 from ._promises import OVER
-from ._scenario import Scenario, ScenarioError
+from ._recovery import due_time, recover_when_due
+from ._scenario import NO_ANSWER, Scenario
 from ._schedule import Schedule
 from ._store import ProcessStore
 from ._timeline import all_tasks
 from ._troubles import Troubles
 from .checks._commits import new_process
 from .checks._ending import judge_ending, judge_replies, judge_store
+from .checks._undos import judge_effects
 
 MAX_WORKERS = 12
 # Under most faults the kit takes leases away itself, so renewing them would only add steps.
@@ -50,7 +53,8 @@ class Workers:
         self.error: BaseException | None = None
         self.session: Session | None = None
         self.started: list[WorkerControls] = []
-        self.faults = FaultInjector(schedule, facts, self.started, Troubles(scenario, facts))
+        self._answers, troubles = Answers(scenario, facts), Troubles(scenario, facts)
+        self.faults = FaultInjector(schedule, facts, self.started, troubles, self._answers)
         self._scenario = scenario
 
     @property
@@ -75,6 +79,7 @@ class Workers:
                     self._end_stalls(None)
         finally:
             self.playing = False
+        self.error = self.error or self._answers.error
         for task in all_tasks():
             if task.name.startswith(("trioagent ", "tool ", "run ")):
                 self.facts.broken(7, ROOT, f"the task {task.name!r} was left behind")
@@ -92,13 +97,13 @@ class Workers:
                     own.start_soon(self._send_message, name="worker with a new message")
                 continue
             try:
-                question = self._next_question()
+                question = self._answers.for_next_worker()
             except Exception as error:
                 self.error = error
                 return
-            self.started.append(
-                controls := WorkerControls(Worker(new_process(self.facts)), question)
-            )
+            recovers = question is None and due_time(self.facts) is not None
+            controls = WorkerControls(Worker(new_process(self.facts)), question, recovers)
+            self.started.append(controls)
             nursery.start_soon(self._work, controls, name=f"worker {len(self.started)}")
             await controls.released.wait()
 
@@ -123,32 +128,20 @@ class Workers:
         return self.faults.message_due and ROOT in self.facts.rows
 
     def _needs_a_worker(self) -> bool:
+        if self.error is not None or self._answers.error is not None:
+            return False
         if self._message_is_due():
-            return self.error is None
-        return (
-            not self._is_over()
-            and self.error is None
-            and self._workers_without_answer < MAX_WORKERS
-        )
+            return True
+        if due_time(self.facts) is not None and self.started[-1].recovers:
+            return not self.facts.violations  # Another would find no more than this one has.
+        has_work = not self._is_over() or due_time(self.facts) is not None
+        return has_work and self._workers_without_answer < MAX_WORKERS
 
     @property
     def _workers_without_answer(self) -> int:
-        """How many workers there have been, beyond one for each answer."""
-        return len(self.started) - len(self.facts.answers_given)
-
-    def _next_question(self) -> Question | None:
-        row, answer = self.facts.rows.get(ROOT), self._scenario.answer
-        if row is None or not row.questions:
-            return None
-        question: Question = row.questions[0]
-        if answer is None and row.status == "waiting":
-            raise ScenarioError(
-                f"the run waits for an answer to {question.tool}: give the Scenario "
-                "answer=..., a function from a Question to its answer"
-            )
-        if answer and (key := (question.call_id, question.attempt)) not in self.facts.answers_given:
-            self.facts.answers_given[key] = answer(question)
-        return question if answer else None
+        """How many workers have started or resumed the run, beyond one for each answer."""
+        answers = sum(given is not NO_ANSWER for given in self.facts.answers_given.values())
+        return sum(not each.recovers for each in self.started) - answers
 
     def _is_over(self) -> bool:
         row = self.facts.rows.get(ROOT)
@@ -162,32 +155,12 @@ class Workers:
         scenario, process = self._scenario, controls.worker.process
         current_worker.set(controls.worker)
         options = self._options_for(controls.worker)
-        asked, given = controls.question, self.facts.answers_given
-        answers = {asked.call_id: given[asked.call_id, asked.attempt]} if asked else None
-        has_begun = False
+        if controls.recovers and scenario.deps is not None:  # It has no caller to give it any.
+            options = {"make_deps": lambda record: scenario.deps, **options}
         try:
             with controls.plain, controls.scope:
                 async with Runner(scenario.agent, store=process, **options) as runner:
-                    if ROOT in self.facts.rows:
-                        self.facts.note(f"worker {process.number} resumes the run")
-                        block = runner.resume(ROOT, deps=scenario.deps, answers=answers)
-                    else:
-                        block = runner.start(
-                            scenario.message,
-                            session=SESSION,
-                            run_id=ROOT,
-                            state=scenario.state,
-                            deps=scenario.deps,
-                        )
-                    try:
-                        async with block as controls.run:
-                            has_begun = True
-                            self._end_stalls(process)
-                            with controls.reading:
-                                await self._read(controls.run)
-                    finally:
-                        controls.run = None
-                        await self._stay_through_outage(process)
+                    await (self._recover if controls.recovers else self._run)(runner, controls)
         except Exception as error:
             if not self._is_expected(error, controls):
                 self.error = self.error or error
@@ -196,9 +169,46 @@ class Workers:
             controls.released.set()
         row = self.facts.rows.get(ROOT)
         # A claim whose answer was lost names a worker that never knew of it.
-        must_end_it = not process.may_lose_work and (has_begun or not process.failed)
+        must_end_it = not process.may_lose_work and (controls.has_begun or not process.failed)
         if row is not None and process.owns(row) and must_end_it and self.error is None:
             self.facts.broken(7, ROOT, f"worker {process.number} left it without storing its end")
+
+    async def _run(self, runner: Runner, controls: WorkerControls) -> None:
+        scenario, process = self._scenario, controls.worker.process
+        if ROOT in self.facts.rows:
+            self.facts.note(f"worker {process.number} resumes the run")
+            asked, given = controls.question, self.facts.answers_given
+            answers = {asked.id: given[asked.id, asked.attempt]} if asked else None
+            block = runner.resume(ROOT, deps=scenario.deps, answers=answers)
+        else:
+            block = runner.start(
+                scenario.message,
+                session=SESSION,
+                run_id=ROOT,
+                state=scenario.state,
+                deps=scenario.deps,
+            )
+        try:
+            async with block as controls.run:
+                controls.has_begun = True
+                self._end_stalls(process)
+                with controls.reading:
+                    await self._read(controls.run)
+        finally:
+            controls.run = None
+            await self._stay_through_outage(process)
+
+    async def _recover(self, runner: Runner, controls: WorkerControls) -> None:
+        process = controls.worker.process
+        self.facts.note(f"worker {process.number} looks for what is due")
+        try:
+            with controls.reading:
+                await recover_when_due(runner, process, self.facts)
+        finally:
+            await self._stay_through_outage(process)
+        # `recover` raises no error of a run, so the log has to tell.
+        if (error := self.facts.recovery_errors.pop(controls.worker, None)) is not None:
+            raise error
 
     async def _stay_through_outage(self, process: ProcessStore) -> None:
         """Keep the runner open as a server would, unless the worker is told to leave."""
@@ -217,8 +227,9 @@ class Workers:
         if isinstance(error, RunBusy):
             return any(other.unstalled is not None for other in self.facts.processes)
         if isinstance(error, BadAnswer) and controls.question is not None:
-            # Another worker has answered it meanwhile, or a stop has sealed it.
-            return controls.question not in self.facts.rows[ROOT].questions
+            # Another worker has answered it meanwhile, a stop has sealed it, or it has expired.
+            is_open = controls.question in self.facts.rows[ROOT].questions
+            return not is_open or self._answers.is_late(controls.question)
         if isinstance(error, ExceptionGroup):
             return all(self._is_expected(each, controls) for each in error.exceptions)
         return isinstance(error, self._scenario.resume_on)
@@ -248,12 +259,31 @@ class Workers:
         self.session = attrs.evolve(session, events=events)
         self.record = next(record for record in records if record.id == ROOT)
         judge_store(self.facts, records, self.session)
+        judge_effects(self.facts)
+        await self._check_due_undos_are_listed(reader)
         if baseline is not None:
             judge_replies(self.facts, baseline.facts)
         judge_ending(
             self.facts,
             self.record,
-            self.started[-1].worker,
+            self._last_to_run(),
             stops_itself=baseline is None or baseline.stops_itself,
             aborted=self.faults.may_abort,
         )
+
+    def _last_to_run(self) -> Worker:
+        workers = [each.worker for each in self.started]
+        later = (each.worker for each in reversed(self.started) if not each.recovers)
+        owners = (each for each in workers if each.process is self.facts.owners.get(ROOT))
+        return max([next(later), *owners], key=workers.index)
+
+    async def _check_due_undos_are_listed(self, reader: ProcessStore) -> None:
+        due = [each for each in self.facts.effect_rows.values() if each.status == "undo_due"]
+        if not due:
+            return
+        async with Runner(None, store=reader) as runner:
+            listed = {record.id for record in await runner.runs(undo_due=True)}
+        for effect in due:
+            if effect.run_id not in listed:
+                text = f"the undo of {effect.name} is due, and its run is not listed for that"
+                self.facts.broken(12, effect.run_id, text)

@@ -15,18 +15,22 @@ from .... import (
     ModelMessage,
     PostgresStore,
     Question,
+    Resting,
     RunEnded,
     Runner,
     RunRecord,
+    Sleep,
     SQLiteStore,
     Store,
     StoreError,
     Summary,
+    TimeUp,
     ToolReport,
     ToolResult,
+    Withdrawn,
 )
 from .._promises import OVER, SEALED, Violation
-from ._expected import are_parallel
+from ._expected import are_parallel, is_under
 
 # The receipts that can stand beside each kind of outcome.
 _UNFINISHED = ("not_started", "cancelled", "pending", "unknown")
@@ -35,7 +39,7 @@ _RECEIPTS = {
     "TOOL_ERROR": ("completed",),
     "UNKNOWN_TOOL": ("not_started",),
     "INVALID_ARGUMENTS": ("not_started",),
-    "DECLINED": ("not_started",),
+    "DECLINED": ("not_started", "deferred"),
     "REFUSED": ("completed",),
     "CALL_INTERRUPTED": _UNFINISHED[1:],
 }
@@ -55,24 +59,39 @@ async def audit(
     if isinstance(runner.store, SQLiteStore) and not runner.store.path.exists():
         raise StoreError(f"there is no store at {runner.store.path}: check the path")
     async with runner:
-        for record in await runner.runs(limit=None):
+        records = await runner.runs(limit=None)
+        with_effects = ids_with_effects(records)
+        for record in records:
             events = [event async for event in runner.events(record.id, follow=False)]
             children = await runner.runs(parent=record.id, limit=None)
             if await runner.get(record.id) == record:
-                violations += audit_run(record, events, children)
+                violations += audit_run(record, events, children, record.id in with_effects)
     return violations
 
 
+def ids_with_effects(records: Sequence[RunRecord]) -> set[str]:
+    """Return the ids of those runs that have effects, or have runs under them that do."""
+    parents = {record.id: record.parent_id for record in records}
+    found: set[str] = set()
+    for record in records:
+        run_id = record.id if record.effects else None
+        while run_id is not None and run_id not in found:
+            found.add(run_id)
+            run_id = parents.get(run_id)
+    return found
+
+
 def audit_run(
-    record: RunRecord, events: Sequence[Event], children: Sequence[RunRecord]
+    record: RunRecord, events: Sequence[Event], children: Sequence[RunRecord], has_effects: bool
 ) -> list[Violation]:
     """Return the broken promises that show in one stored run."""
     found = [
         *_check_order(record, events),
         *_check_steps(record, events),
-        *_check_calls(record, events, children),
+        *_check_calls(record, events, children, has_effects),
+        *_check_effects(record, events),
         *_check_confirmations(record, events),
-        *check_questions(record.status, record.questions, events),
+        *check_questions(record.status, record.questions, events, is_row=False),
     ]
     return [Violation(promise=promise, run_id=record.id, text=text) for promise, text in found]
 
@@ -108,6 +127,10 @@ def _check_steps(record: RunRecord, events: Sequence[Event]) -> Iterator[tuple[i
             if isinstance(event, AgentEnded):
                 finished.add(event.path)
                 del live[event.path]
+                if event.error:  # The steps under it have failed with it.
+                    live = {
+                        path: who for path, who in live.items() if not is_under(path, event.path)
+                    }
         elif isinstance(event, ModelMessage):
             answered = not event.interrupted
     if record.status == "completed":
@@ -119,7 +142,7 @@ def _check_steps(record: RunRecord, events: Sequence[Event]) -> Iterator[tuple[i
 
 
 def _check_calls(
-    record: RunRecord, events: Sequence[Event], children: Sequence[RunRecord]
+    record: RunRecord, events: Sequence[Event], children: Sequence[RunRecord], has_effects: bool
 ) -> Iterator[tuple[int, str]]:
     # The branch of each call that has no result.
     unanswered: dict[str, str] = {}
@@ -150,6 +173,7 @@ def _check_calls(
     if [receipt.call_id for receipt in record.receipts] != list(outcomes):
         yield 10, "its receipts are not those of its calls"
     deferred = {e.call_id for e in events if isinstance(e, Question) and e.kind != "confirm"}
+    deferred |= {event.call_id for event in events if isinstance(event, Resting)}
     for receipt in record.receipts:
         unfinished = _UNFINISHED + ("deferred",) * (receipt.call_id in deferred)
         if (outcome := outcomes.get(receipt.call_id)) is not None:
@@ -160,6 +184,8 @@ def _check_calls(
         else:
             live = record.status in ("running", "stopping")
             allowed, told = (*unfinished, "running") if live else unfinished, "no result"
+            if has_effects:  # Its error may be held back until its undos have been tried.
+                allowed += ("completed",)
         if receipt.status not in allowed:
             yield 10, f"{receipt.tool} has {told} and the receipt {receipt.status}"
         if (receipt.attempts == 0) != (receipt.status == "not_started"):
@@ -170,16 +196,38 @@ def _check_calls(
             yield 6, f"its child {child.agent} is {child.status}, though the call has ended"
 
 
+def _check_effects(record: RunRecord, events: Sequence[Event]) -> Iterator[tuple[int, str]]:
+    made = {call.id: call for e in events if isinstance(e, ModelMessage) for call in e.calls}
+    ended = {
+        event.call_id
+        for event in events
+        if (isinstance(event, ToolReport) and event.status != "running")
+        or (isinstance(event, ToolResult) and event.call_id in made)
+        if isinstance(event, ToolReport) or made[event.call_id].kind != "background"
+    }
+    names: set[tuple[str | None, ...]] = set()
+    for effect in record.effects:
+        if (name := (effect.call_id, effect.step, effect.name, effect.label)) in names:
+            yield 11, f"its effect {effect.name} is stored under two keys"
+        names.add(name)
+        if effect.status == "running" and (record.status in OVER or effect.call_id in ended):
+            yield 12, f"its effect {effect.name} is running, and nothing will go on with it"
+
+
 def _check_confirmations(record: RunRecord, events: Sequence[Event]) -> Iterator[tuple[int, str]]:
     # What each call that asked to be confirmed was told, or None.
     told: dict[str, object] = {}
+    declined: set[str] = set()
     for event in events:
         if isinstance(event, Question) and event.kind == "confirm":
             told[event.call_id] = None
-        elif isinstance(event, Answer) and told.get(event.call_id, True) is None:
-            told[event.call_id] = event.value
+        elif isinstance(event, Answer):
+            if event.declined is not None:
+                declined.add(event.id)
+            if told.get(event.id, True) is None:
+                told[event.id] = event.value
         elif isinstance(event, ToolResult):
-            said_no = told.get(event.call_id) is False
+            said_no = told.get(event.call_id) is False or event.call_id in declined
             if event.error_code == "DECLINED" and not said_no:
                 yield 10, f"{event.name} is declined, and nobody said no"
     for receipt in record.receipts:
@@ -188,20 +236,35 @@ def _check_confirmations(record: RunRecord, events: Sequence[Event]) -> Iterator
 
 
 def check_questions(
-    status: str, listed: Sequence[Question], events: Sequence[Event]
+    status: str, listed: Sequence[Question | Sleep], events: Sequence[Event], *, is_row: bool
 ) -> Iterator[tuple[int, str]]:
-    """Check that the `listed` questions are exactly those that the events leave open."""
-    asked: dict[str, Question] = {}
+    """Check that the `listed` waits are exactly those that the events leave open.
+
+    A record, unlike a row, lists no sleeps, and no question whose answer is yet to be an event.
+    """
+    waits: dict[str, Question | Sleep] = {}
     for event in events:
-        if isinstance(event, Question):
-            asked[event.call_id] = event
-        elif isinstance(event, Answer) and asked.pop(event.call_id, None) is None:
-            yield 1, f"event {event.seq} is a second answer, or has no question"
+        if isinstance(event, Question | Sleep):
+            waits[event.id] = event
+        elif isinstance(event, Answer | TimeUp) and waits.pop(event.id, None) is None:
+            if isinstance(event, Answer) and event.id == event.call_id:
+                yield 1, f"event {event.seq} is a second answer, or has no question"
+            else:
+                yield 13, f"event {event.seq} ends a wait that is not open"
         elif isinstance(event, ToolResult) or (
             isinstance(event, ToolReport) and event.status != "running"
         ):
-            asked = {i: q for i, q in asked.items() if event.call_id not in (i, q.under)}
-    if {question.call_id for question in listed} != asked.keys():
+            waits = {i: w for i, w in waits.items() if event.call_id != (w.under or w.call_id)}
+        elif isinstance(event, Withdrawn):
+            waits.pop(event.id, None)
+        elif isinstance(event, AgentEnded):  # A workflow's waits go by the path of its step.
+            waits = {
+                i: w for i, w in waits.items() if w.under or not is_under(w.call_id, event.path)
+            }
+        elif isinstance(event, RunEnded) and event.status in SEALED:
+            waits = {}
+    ids = {wait.id for wait in listed}
+    if ids != waits.keys() if is_row else not ids <= waits.keys():
         yield 1, "its record's questions are not those that its events leave open"
-    if status == "waiting" and not asked:
+    if status == "waiting" and not waits:
         yield 1, "it is waiting, and asks nothing"

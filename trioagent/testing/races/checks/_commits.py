@@ -8,12 +8,15 @@ from typing import Any
 
 from .... import (
     Answer,
+    Decline,
     Detach,
     Event,
     ModelMessage,
     Question,
     Receipt,
+    Resting,
     RunEnded,
+    TimeUp,
     ToolReport,
     ToolResult,
 )
@@ -22,6 +25,9 @@ from .._promises import OVER, SEALED
 from .._store import Commit, ProcessStore
 from .._timeline import describe
 from ._audit import check_questions
+from ._effects import check_effect_row
+from ._undos import check_all_tried
+from ._waits import check_accepted, check_wait_event
 
 
 def new_process(facts: Facts) -> ProcessStore:
@@ -34,7 +40,11 @@ def new_process(facts: Facts) -> ProcessStore:
 def _judge_commit(facts: Facts, writer: ProcessStore, commit: Commit) -> None:
     if facts.verbose and (told := describe(facts, commit)):
         facts.note(f"worker {writer.number} stores {told}")
+    if commit.rows or commit.effects:
+        facts.commits, writer.has_written = facts.commits + 1, True
+        facts.tell_of_change()
     for event in commit.events:
+        facts.all_broken(event.run_id, check_wait_event(facts, event))
         _check_writer(facts, writer, commit, event)
         if isinstance(event, ModelMessage) and event.interrupted:
             _check_partial(facts, event)
@@ -47,6 +57,10 @@ def _judge_commit(facts: Facts, writer: ProcessStore, commit: Commit) -> None:
         facts.creators.setdefault(row.id, writer)
         if writer.owns(row):
             facts.owners[row.id] = writer
+        for answer in row.answers:
+            facts.all_broken(row.id, check_accepted(facts, answer))
+    for effect in commit.effects:
+        _note_effect(facts, effect)
     for app, user, change in commit.shared_changes:
         for key, value in change.delta.items():
             facts.shared[app, user if key.startswith("user:") else None][key] = value
@@ -55,7 +69,8 @@ def _judge_commit(facts: Facts, writer: ProcessStore, commit: Commit) -> None:
 
     for row in {row.id: row for row in commit.rows}.values():
         if row.status in ("waiting", "detached", "failed"):
-            for promise, text in check_questions(row.status, row.questions, facts.events[row.id]):
+            events = facts.events[row.id]
+            for promise, text in check_questions(row.status, row.questions, events, is_row=True):
                 facts.broken(promise, row.id, f"{row.agent}: {text}")
 
     receipts = {receipt.call_id: receipt for _, receipt in commit.receipts}
@@ -76,6 +91,16 @@ def _judge_commit(facts: Facts, writer: ProcessStore, commit: Commit) -> None:
         _check_receipt(facts, run_id, receipt)
 
 
+def _note_effect(facts: Facts, effect: Any) -> None:
+    before = facts.effect_rows.get(effect.key)
+    facts.all_broken(effect.run_id, check_effect_row(facts, before, effect))
+    facts.effect_rows[effect.key] = effect
+    if effect.status == "done":
+        facts.done_at.setdefault(effect.key, facts.step)
+    elif effect.status == "undo_due":
+        facts.due_since.setdefault(effect.key, facts.commits)
+
+
 def _check_partial(facts: Facts, partial: ModelMessage) -> None:
     """Check that a reply which is stored as cut off has not been stored whole too."""
     for event in facts.events[partial.run_id][partial.reply_to :]:
@@ -92,10 +117,12 @@ def _check_partial(facts: Facts, partial: ModelMessage) -> None:
 def _note_question(facts: Facts, event: Question | Answer) -> None:
     """Note a question or an answer. A nested run's is also stored in each run above it."""
     message = facts.messages.get(event.call_id)
-    is_own = message is not None and message.run_id == event.run_id
+    # Only the questions that stand in a call's way count as its own. Its tool awaits the others.
+    is_own = message is not None and message.run_id == event.run_id and event.id == event.call_id
     if isinstance(event, Answer):
-        given = facts.answers_given.get((event.call_id, event.attempt), event.value)
-        if as_json(given) not in (None, as_json(event.value)):
+        given = facts.answers_given.get((event.id, event.attempt), event.value)
+        is_lost_no = isinstance(given, Decline) and event.declined is None
+        if is_lost_no or as_json(given) not in (None, as_json(event.value)):
             facts.broken(
                 5, event.run_id, f"the answer was {given!r}, and {event.value!r} is stored"
             )
@@ -105,10 +132,10 @@ def _note_question(facts: Facts, event: Question | Answer) -> None:
         facts.questions[event.call_id].append(event)
         for entry in facts.entries[event.call_id][-1:]:
             entry.asked = True
-    if isinstance(event, Question) and (event.call_id, event.attempt) in facts.answers_stored:
+    if isinstance(event, Question) and (event.id, event.attempt) in facts.answers_stored:
         facts.broken(2, event.run_id, f"{event.tool} asks what has been answered")
     if isinstance(event, Answer):
-        facts.answers_stored.add((event.call_id, event.attempt))
+        facts.answers_stored.add((event.id, event.attempt))
 
 
 def _check_writer(facts: Facts, writer: ProcessStore, commit: Commit, event: Event) -> None:
@@ -117,13 +144,14 @@ def _check_writer(facts: Facts, writer: ProcessStore, commit: Commit, event: Eve
         return
     # Anyone may end a run that has lost its owner. Only an owner may go on with one.
     ends = isinstance(event, RunEnded) or getattr(event, "error_code", "") == "INVOCATION_ABORTED"
-    claims = isinstance(event, Answer) and any(
+    # A call whose error was held back for its undos keeps that error when an Abort seals it.
+    ends |= isinstance(event, ToolResult | ToolReport) and row.held(event.call_id) is not None
+    claims = isinstance(event, Answer | TimeUp) and any(
         r.id == row.id and writer.owns(r) for r in commit.rows
     )
     if not (ends or claims) or any(other.holds(row) for other in facts.processes):
-        facts.broken(
-            8, row.id, f"worker {writer.number} wrote to {row.agent}, and is not its owner"
-        )
+        text = f"worker {writer.number} wrote to {row.agent}, and is not its owner"
+        facts.broken(13 if isinstance(event, TimeUp) else 8, row.id, text)
 
 
 def _check_outcome(
@@ -141,6 +169,9 @@ def _check_outcome(
         if child.status not in (*OVER, "stopping"):
             facts.broken(6, run_id, f"{name} has its result, and its child is {child.status}")
     if outcome.error_code is not None:
+        if facts.rows[run_id].status not in SEALED and outcome.error_code != "INVOCATION_ABORTED":
+            what = f"the error of {name} was stored"
+            facts.all_broken(run_id, check_all_tried(facts, what, run_id, outcome.call_id))
         return
     questions, answers = facts.questions[outcome.call_id], facts.answers[outcome.call_id]
     deferred = bool(questions) and questions[-1].kind == "result"
@@ -203,6 +234,11 @@ def _changed_by_a_later_call(facts: Facts, outcome: ToolResult | ToolReport, key
     return False
 
 
+def _has_rested(facts: Facts, run_id: str, receipt: Receipt) -> bool:
+    rests = (event for event in facts.events[run_id] if isinstance(event, Resting))
+    return receipt.status == "deferred" and any(rest.call_id == receipt.call_id for rest in rests)
+
+
 def _check_receipt(facts: Facts, run_id: str, receipt: Receipt) -> None:
     entries, status = facts.entries[receipt.call_id], receipt.status
     true = {
@@ -210,7 +246,7 @@ def _check_receipt(facts: Facts, run_id: str, receipt: Receipt) -> None:
         "completed": any(entry.end in ("returned", "raised") for entry in entries),
         "cancelled": bool(entries) and all(entry.end is not None for entry in entries),
         "pending": bool(entries),
-        "deferred": any(entry.asks for entry in entries),
+        "deferred": any(entry.asks for entry in entries) or _has_rested(facts, run_id, receipt),
         "unknown": facts.work_may_be_lost,
     }.get(status, True)
     for entry in entries if status == "pending" else ():

@@ -7,17 +7,19 @@ from typing import Any
 from .... import Detach, LeaseLost, ModelMessage, Rollback, RunEnded, RunRecord, Session
 from .._facts import ROOT, Facts, ToolEntry, WholeReply, Worker, as_json, own_keys, strength
 from .._promises import SEALED
-from ._audit import audit_run
-from ._expected import state_after
+from ._audit import audit_run, ids_with_effects
+from ._expected import has_failed_step, state_after
 
 _BUDGETS = {"max_tokens", "max_seconds"}
 
 
 def judge_store(facts: Facts, records: Sequence[RunRecord], session: Session) -> None:
     """Audit every run, and check the session's state against the stored changes."""
+    with_effects = ids_with_effects(records)
     for record in records:
         children = [child for child in records if child.parent_id == record.id]
-        for violation in audit_run(record, facts.events[record.id], children):
+        events = facts.events[record.id]
+        for violation in audit_run(record, events, children, record.id in with_effects):
             facts.broken(violation.promise, record.id, f"{record.agent}: {violation.text}")
     _check_state(facts, session.state)
 
@@ -30,8 +32,9 @@ def judge_ending(
     `stops_itself` says whether the run is stopped even with no fault, and `aborted` whether the
     schedule has a fault that may abort it. `last` is the last worker that had the run.
     """
-    # A wait for an answer and a budget stop tools too.
-    halts = stops_itself or bool(facts.answers_given or facts.options.keys() & _BUDGETS)
+    # A wait, a budget and a step that fails stop tools too.
+    halts = stops_itself or bool(facts.waits or facts.options.keys() & _BUDGETS)
+    halts = halts or has_failed_step(facts.events[ROOT])
     _check_kept_work(facts, stops_itself=halts)
     if facts.surroundings.lease is not None and not stops_itself:
         _check_undisturbed(facts)
@@ -122,8 +125,7 @@ def _is_late(facts: Facts, entry: ToolEntry, stops_itself: bool) -> bool:
     # Where the kit cannot know when the call was stopped, it may have been as it began.
     unknown = entry.may_be_halted or stops_itself
     stopped = min(entry.worker.stopped_at, entry.began if unknown else math.inf)
-    grace: float = min(facts.options.get("grace", 10.0), entry.grace)
-    return entry.ended + facts.slack >= stopped + grace
+    return entry.ended + facts.slack >= stopped + min(facts.grace, entry.grace)
 
 
 def _check_state(facts: Facts, state: dict[str, Any]) -> None:

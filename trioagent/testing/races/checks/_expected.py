@@ -30,6 +30,11 @@ def within(branch: str, outer: str) -> bool:
     return f"{branch}/".startswith(f"{outer}/")
 
 
+def is_under(path: str, outer: str) -> bool:
+    """Return whether a step is `outer`, lies under it, or is one that it has transferred to."""
+    return path == outer or path.startswith((f"{outer}.", f"{outer}+"))
+
+
 def are_parallel(one: str, other: str) -> bool:
     """Whether two branches part at one `Parallel`. A branch is "/parallel/agent", repeated."""
     if one == other:
@@ -100,6 +105,10 @@ def has_ended(agent: str, branch: str, events: Sequence[Event]) -> bool:
     return bool(branch)
 
 
+def has_failed_step(events: Sequence[Event]) -> bool:
+    return any(isinstance(event, AgentEnded) and event.error for event in events)
+
+
 def _summary_in(branch: str, events: Sequence[Event]) -> Summary | None:
     """Return the summary in force. One made in a branch holds only until its `Parallel` ends."""
     for event in reversed(events):
@@ -118,7 +127,11 @@ def _by_step(events: Sequence[Event]) -> list[Event]:
         stack = paths.setdefault(event.branch, ["0"])
         if isinstance(event, AgentStarted):
             stack.append(event.path)
-        steps = () if isinstance(event, UserMessage | RunEnded) else _steps_of(stack[-1])
+        while isinstance(event, AgentEnded) and event.path in stack[:-1] and event.error:
+            stack.pop()  # The steps under one that has failed never end.
+        # A workflow's message comes right after the start of the step that it is for.
+        is_users = isinstance(event, UserMessage) and event.author == "user"
+        steps = () if is_users or isinstance(event, RunEnded) else _steps_of(stack[-1])
         early = isinstance(event, UserMessage | AgentStarted)
         keys[event.seq] = [*steps, (-1 if early else math.inf,)]
         if isinstance(event, AgentEnded) and len(stack) > 1:

@@ -6,9 +6,10 @@ An outcome is made of plain texts without random ids, so that two plays can be c
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .... import Event, ModelMessage, ModelRequest, ToolResult
+from .... import EffectNotice, Event, ModelMessage, ModelRequest, Question, ToolResult
 from .._facts import ROOT, Facts, as_json, without_ids
-from ._expected import in_effect_order
+from .._scenario import NO_ANSWER
+from ._expected import has_failed_step, in_effect_order
 
 # A stop disarms a timeout, and the tool may then still finish within the grace.
 _TIMING = ("CALL_INTERRUPTED", "TOOL_TIMEOUT")
@@ -69,6 +70,33 @@ def _depends_on_timing(facts: Facts) -> bool:
         or facts.branches_share_keys
         or any(key.startswith("temp:") for key in keys)
         or any(outcome.error_code in _TIMING for outcome in facts.outcomes.values())
+        or any(map(has_failed_step, facts.events.values()))
+        or any(wait.end == "withdrawn" for wait in facts.waits.values())
+        or _has_lost_an_effect(facts)
+        or _has_missed_an_answer(facts)
+    )
+
+
+def _has_lost_an_effect(facts: Facts) -> bool:
+    """Return whether a fault may be why an effect has no result, so that its tool got an error."""
+    for key, row in facts.effect_rows.items():
+        entries = facts.effects[key]
+        was_cut_off = not entries or any(
+            each.end == "cancelled" or each.was_left_behind() or each.worker.process.impaired
+            for each in entries
+        )
+        if row.attempts and not row.has_result and (facts.struck or was_cut_off):
+            return True
+    return False
+
+
+def _has_missed_an_answer(facts: Facts) -> bool:
+    """Return whether a question has expired that the scenario might have answered."""
+    return any(
+        isinstance(wait.began, Question)
+        and wait.end == "time is up"
+        and facts.answers_given.get(key) is not NO_ANSWER
+        for key, wait in facts.waits.items()
     )
 
 
@@ -84,6 +112,8 @@ def _lines_of(request: ModelRequest, told: dict[object, str]) -> Iterator[str]:
 def _in_words(event: Event) -> str:
     if isinstance(event, ToolResult):
         return f"the result of {event.name} is {event.error_code or as_json(event.value)}"
+    if isinstance(event, EffectNotice):  # Whether an undo is still due is a matter of timing.
+        return "it is told of effects"
     calls = event.calls if isinstance(event, ModelMessage) else ()
     called = "".join(f" and calls {call.name}({as_json(call.args)})" for call in calls)
     return f"{event.author} says {getattr(event, 'text', '')!r}{called}"
