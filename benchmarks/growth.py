@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import trio
-from growth_cases import calls, chunks, compacted, finished, look, parked, session, store
+from growth_cases import calls, chunks, compacted, effects, finished, look, parked, session, store
 from growth_cases.meter import Meter
 from growth_cases.postgres import scratch_database
 
@@ -41,6 +41,7 @@ CASES = {
     "compacted": Case(compacted.measure, 5_000, "compacted turns", (*BOTH, POSTGRES)),
     "look": Case(look.measure, 5_000, "runs live elsewhere", ("SQLite", POSTGRES)),
     "calls": Case(calls.measure, 1_000, "calls in one message"),
+    "effects": Case(effects.measure, 1_000, "effects", (*BOTH, POSTGRES)),
     "chunks": Case(chunks.measure, 100_000, "chunks", ("memory",)),
 }
 
