@@ -12,9 +12,10 @@ import trio
 
 from tests.stores.counting import SQLiteCounts, postgres_reads
 from tests.stores.test_contract import opened
-from tests.support.basics import Gate, scripted
+from tests.support.basics import Gate, scripted, stop_in
 from tests.support.servers.postgres import sql
-from trioagent import MemoryStore, PostgresStore, Runner, SQLiteStore, ToolContext
+from tests.support.shop import Shop
+from trioagent import Abort, Detach, MemoryStore, PostgresStore, Runner, SQLiteStore, ToolContext
 from trioagent.runner import _recovery, _work
 from trioagent.stores.postgres._connection import Connection
 from trioagent.testing import call
@@ -209,3 +210,15 @@ async def test_due_runs_that_a_worker_cannot_continue_hide_no_others(autojump_cl
             await runner.work(limit=1)
         assert len(await runner.runs(status="completed")) == 1
     assert caplog.text.count("could not recover") == 20
+
+
+async def test_an_abort_handler_that_is_due_hides_no_undo(autojump_clock):
+    shop, gate, store = Shop(), Gate(), MemoryStore()
+    agent = scripted(call("hold"), call("gate"), "done", tools=[shop.effect("hold"), gate.tool])
+    async with Runner(agent, store=store, on_abort=lambda state, ctx: None) as runner:
+        record = await stop_in(runner, gate, Detach())
+    async with Runner(None, store=store) as runner:
+        assert (await runner.stop(record.id, Abort())).status == "stopping"
+    async with Runner(None, store=store, effects=shop.effects) as runner:
+        await runner.recover()
+    assert shop.log == ["hold", "undo hold"]

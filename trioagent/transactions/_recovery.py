@@ -70,6 +70,8 @@ def left_behind(tx: Transaction, app: str | None, most_due: int | None = None) -
     ]
     rows += [row for row in to_wake + to_undo if wake_time(row) <= now and app in (None, row.app)]
     rows.sort(key=lambda row: row.created_at)
+    # An Abort's mark hides its undos, which must not wait for a worker with its abort handler.
+    to_undo += [row for row in rows if row.status == "stopping"]
     roots = (root_of(tx, row) for row in to_undo if row.undo_at is not None and row.undo_at <= now)
     undos = list({root.id: None for root in roots if app in (None, root.app)})
     # Progress matters only where there is a count to start again.

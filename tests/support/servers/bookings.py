@@ -12,6 +12,7 @@ import contextlib
 import json
 import os
 import random
+import socket
 import socketserver
 import threading
 import time
@@ -21,7 +22,14 @@ import trio
 
 WITHIN = 1.5
 # What becomes of a request, and how often. One that is late stays on its way if its client dies.
-FATES = {"served": 72, "late": 12, "reply lost": 8, "dropped": 5, "dropped silently": 3}
+FATES = {
+    "served": 72,
+    "late": 10,
+    "late, after hanging up": 3,
+    "reply lost": 7,
+    "dropped": 5,
+    "dropped silently": 3,
+}
 _USUAL_SECONDS = 0.06
 
 
@@ -50,7 +58,7 @@ async def ask(port, action, reference, **fields):
     except trio.BrokenResourceError:
         reply = b""
     if not reply:
-        raise ConnectionError("the service has hung up")
+        raise ConnectionResetError("the service has hung up")
     if (number := json.loads(reply)) == "declined":
         raise Declined("the card was declined")
     return number
@@ -98,9 +106,9 @@ class BookingService:
 
     @contextlib.contextmanager
     def paused(self):
-        """Answer nothing during the block. Give the requests that are under way."""
+        """Answer nothing during the block. Give the requests whose clients still wait."""
         with self._changed:
-            yield [each for each in self._unanswered if time.monotonic() < each["sent_at"] + WITHIN]
+            yield [each for each in self._unanswered if time.monotonic() < each["awaited_until"]]
 
     def _serve(self, client, address, server):
         with contextlib.suppress(OSError), client.makefile("rb") as lines:
@@ -110,8 +118,10 @@ class BookingService:
             with self._changed:
                 [fate] = self._random.choices(list(self._fates), list(self._fates.values()))
                 there, back = (self._random.uniform(0, _USUAL_SECONDS / 2) for _ in range(2))
-                if fate == "late":
+                if fate.startswith("late"):
                     there = self._random.uniform(0.5, 1) * WITHIN
+                is_awaited = fate != "late, after hanging up"
+                request["awaited_until"] = request["sent_at"] + WITHIN * is_awaited
                 self._unanswered.append(request)
                 self._changed.notify_all()
             try:
@@ -121,6 +131,8 @@ class BookingService:
                     self._unanswered.remove(request)
 
     def _deal_with(self, request, client, fate, there, back):
+        if fate == "late, after hanging up":
+            client.shutdown(socket.SHUT_RDWR)
         if fate == "dropped silently":
             client.recv(1)  # This lasts until the client has given up.
         else:
@@ -133,7 +145,7 @@ class BookingService:
                 return
             reply = self._apply(**request)
         time.sleep(back)
-        if fate != "reply lost":
+        if fate in ("served", "late"):
             client.sendall(json.dumps(reply).encode())
 
     def _apply(self, action, reference, traveller=None, item=None, is_declined=False, **_):

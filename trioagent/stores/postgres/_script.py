@@ -60,14 +60,14 @@ _PUT = {
             put (run_id, call_id, tool, status, attempts, phase, author, branch)
         ON CONFLICT (run_id, call_id) DO UPDATE
         SET status = excluded.status, attempts = excluded.attempts, phase = excluded.phase"""),
-    "shared_state": """
-        WITH put AS (SELECT * FROM unnest(?, ?, ?, ?) put (app, user_id, name, data)), gone AS (
-            DELETE FROM shared_state WHERE (app, user_id, name) IN (
-                SELECT app, user_id, name FROM put WHERE data IS NULL))
+    "shared_state": Frequent("""
         INSERT INTO shared_state (app, user_id, name, data)
-        SELECT * FROM put WHERE data IS NOT NULL ORDER BY app, user_id, name
-        ON CONFLICT (app, user_id, name) DO UPDATE SET data = excluded.data""",
+        SELECT * FROM unnest(?, ?, ?, ?) put (app, user_id, name, data) ORDER BY app, user_id, name
+        ON CONFLICT (app, user_id, name) DO UPDATE SET data = excluded.data"""),
 }
+# It is a statement of its own, because it is costly to plan, and effects never need it.
+_DELETE_SHARED = """
+    DELETE FROM shared_state WHERE (app, user_id, name) IN (SELECT * FROM unnest(?, ?, ?))"""
 
 # SQL has no statement that raises, so a cast does. Its text is what the server's log will show.
 _NUMBER_COMMIT = Frequent("""
@@ -143,6 +143,9 @@ class Script:
 
     def _write(self, table: str) -> None:
         rows, self._unwritten[table] = list(self._unwritten[table].values()), {}
+        if table == "shared_state" and (gone := [row[:3] for row in rows if row[3] is None]):
+            self._db.execute(_DELETE_SHARED, as_arrays(gone))
+            rows = [row for row in rows if row[3] is not None]
         if rows and table == "runs":
             values = *self._versions([row.id for row in rows]), *as_arrays(rows)
             self._run_checks.append(self._db.execute(_PUT_RUNS, values))
