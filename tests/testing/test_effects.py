@@ -1,6 +1,7 @@
 """The race kit on scenarios with effects and waits."""
 
 import contextlib
+import sqlite3
 
 import pytest
 import trio
@@ -17,6 +18,7 @@ from trioagent import (
     NotDone,
     Parallel,
     Retry,
+    Runner,
     ToolContext,
     Workflow,
     effect,
@@ -30,6 +32,7 @@ from trioagent.testing import (
     Scenario,
     ScenarioError,
     Schedule,
+    audit,
     call,
     explore,
 )
@@ -212,3 +215,172 @@ RIGHT = [
 @pytest.mark.parametrize("build", RIGHT)
 def test_a_program_that_is_right_passes(build, budget):
     assert explore(build, budget=budget).schedules == budget
+
+
+# What the kit does to a scenario.
+
+
+def test_each_request_is_lost_or_delayed_once():
+    def check(record, shop):
+        ends.add((*shop.standing, *(each.status for each in record.effects)))
+
+    ends = set()
+    faults = ["lose_request", "lose_reply", "delay_request"]
+    report = explore(lambda: scenario(calling(sells_two), check), faults=faults, pairs=False)
+    assert (report.by_kind, report.every_step) == (dict.fromkeys(faults, 2), True)
+    assert ends == {("a", "b", "done", "done"), ("failed",)}
+
+
+def test_checks_and_undos_are_made_to_fail_and_are_tried_again():
+    def check(record, shop):
+        tries.update(each.undo_tries for each in record.effects)
+        return record.status == "completed" or not shop.standing
+
+    tries = set()
+    faults = ["abort", "fail_check", "fail_undo"]
+    report = explore(lambda: scenario(calling(sells_two), check), faults=faults, budget=40)
+    assert (report.by_kind.keys(), tries) == (set(faults), {0, 1, 2})
+
+
+@pytest.mark.slow
+def test_a_fault_inside_an_undo_finds_one_that_cannot_be_repeated():
+    def build():
+        @effect
+        async def take(ctx: EffectContext) -> None:
+            balance.append(-5)
+
+        @take.undo
+        async def give_back(ctx: EffectContext, result: None) -> None:
+            balance.append(5 if balance else 0)
+            await trio.sleep(1)
+
+        balance = []
+        agent = scripted(call("take"), "done", tools=[take])
+        return Scenario(agent, "go", check=lambda record: sum(balance) <= 0)
+
+    explore(build, faults=["abort", "crash"], pairs=False)
+    with pytest.raises(RaceFound) as caught:
+        explore(build, faults=["abort", "crash"])
+    assert caught.value.timeline.count("the undo of take is entered") == 2
+
+
+def test_a_timeout_that_is_too_short_for_the_service_is_found():
+    def build():
+        return scenario(scripted(call("sell"), "ok", tools=[sale(timeout=1, retry=Retry(2))]))
+
+    with pytest.raises(RaceFound, match="created twice") as caught:
+        explore(build, faults=["lose_reply", "delay_request"])
+    assert "delay_request strikes" in caught.value.timeline
+    with pytest.raises(RaceFound, match="created twice"):
+        explore(build, replay=caught.value.token)
+
+
+@pytest.mark.parametrize(
+    ("fault", "result", "seconds"),
+    [
+        (None, "yes", 21),
+        (Fault("answer", 0), "yes", 1.1),
+        (Fault("answer", 0, "deadline"), "yes", 31),
+        (Fault("expire", 0), "too late", 31),
+    ],
+)
+def test_a_question_is_answered_at_rest_or_live_or_at_its_deadline(fault, result, seconds):
+    def build():
+        async def asks(ctx: ToolContext):
+            await ctx.sleep(1)
+            try:
+                answer = await ctx.ask("sure?", timeout=30)
+            except Expired:
+                answer = "too late"
+            heard.append((answer, trio.current_time()))
+
+        async def slow():
+            await trio.sleep(21)
+
+        agent = scripted([call("asks"), call("slow")], "done", tools=[asks, slow])
+        return scenario(agent, answer=lambda question: "yes")
+
+    heard = []
+    explore(build, replay=Schedule([fault] if fault else []))
+    assert heard[-1] == (result, pytest.approx(seconds, abs=0.01))
+
+
+async def asks_for_a_day(ctx: ToolContext):
+    await ctx.ask("sure?", timeout=86400)
+
+
+async def asks_for_ever(ctx: ToolContext):
+    await ctx.ask("sure?")
+
+
+def test_a_question_that_gets_no_answer_expires():
+    report = explore(lambda: scenario(calling(asks_for_a_day), effects=[]), budget=1)
+    assert report.caveats == ("it gets TOOL_ERROR with no fault",)
+    with pytest.raises(ScenarioError, match="NO_ANSWER would leave it open"):
+        explore(lambda: scenario(calling(asks_for_ever), answer=lambda question: NO_ANSWER))
+
+
+def test_a_run_that_fails_once_it_is_woken_is_not_passed():
+    def build(**options):
+        async def flow(ctx):
+            await ctx.sleep(3600)
+            if failures:
+                raise failures.pop()
+
+        failures = [KeyError("once")]
+        return Scenario(Workflow("flow", flow), "go", **options)
+
+    with pytest.raises(ScenarioError, match="the run failed: KeyError"):
+        explore(build)
+    explore(lambda: build(resume_on=KeyError), budget=1)
+
+
+def test_real_time_takes_effects_in_threads():
+    def build():
+        @effect
+        def put(ctx: EffectContext) -> None:
+            things.append(ctx.key)
+
+        @put.check
+        def find(ctx: EffectContext) -> NotDone | None:
+            return None if ctx.key in things else NOT_DONE
+
+        @put.undo
+        def take(ctx: EffectContext, result: None) -> None:
+            things[:] = [key for key in things if key != ctx.key]
+
+        things = []
+        agent = scripted(call("put"), "done", tools=[put])
+        return Scenario(agent, "go", check=lambda r: len(things) == (r.status == "completed"))
+
+    explore(build, realtime=True, faults=["abort", "crash"], budget=12, pairs=False)
+
+
+def test_bad_input():
+    with pytest.raises(TypeError, match="put this one in a list"):
+        Scenario(scripted(), "go", effects=a)
+    with pytest.raises(TypeError, match="tolerate must be an exception class"):
+        Scenario(scripted(), "go", tolerate=[OSError])
+    with pytest.raises(ValueError, match="only answer can take"):
+        Fault("expire", 0, "deadline")
+
+
+@pytest.mark.parametrize(
+    ("damage", "promise"),
+    [
+        ("UPDATE shared_state SET data = replace(data, '\"done\"', '\"running\"')", 12),
+        ('UPDATE shared_state SET data = replace(data, \'"name":"b"\', \'"name":"a"\')', 11),
+        ("UPDATE events SET data = replace(data, 'wait_', 'x') WHERE data LIKE '%TimeUp%'", 13),
+    ],
+)
+async def test_an_audit_knows_effects_and_waits(tmp_path, damage, promise):
+    async def it(ctx: ToolContext):
+        await ctx.sleep(0)
+        await sells_two(ctx)
+
+    async with Runner(calling(it), store=(path := tmp_path / "a"), effects=[a, b]) as runner:
+        await runner.run("go", deps=FakeService(latency=0))
+    assert await audit(path) == []
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as db:
+        db.execute(damage)
+    assert [violation.promise for violation in await audit(path)][:1] == [promise]

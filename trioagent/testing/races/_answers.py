@@ -17,8 +17,8 @@ from ._scenario import NO_ANSWER, Scenario, ScenarioError
 from ._schedule import Fault
 from .checks._commits import new_process
 
-# How long before its deadline an answer is sent that is only just in time.
-_LAST_MOMENT = 0.001
+# By how much an answer is only just in time, or only just late.
+_MOMENT = 0.001
 
 
 class Answers:
@@ -95,9 +95,10 @@ class Answers:
                 return
             facts.struck.append(fault.kind)
             if fault.kind == "expire":
-                await self._wait_until(question, 0.0)
+                facts.waking_lag = 2 * _MOMENT
+                await self._wait_until(question, -_MOMENT)
             elif fault.via == "deadline":
-                await self._wait_until(question, _LAST_MOMENT + facts.slack)
+                await self._wait_until(question, _MOMENT + facts.slack)
             await self._send_value(question, value)
         except Exception as error:
             self.error = self.error or error

@@ -213,6 +213,8 @@ class Facts:
     # The steps that began with a check or an undo under way, or an undo due.
     repair_steps: list[int] = attrs.Factory(list)
     repairs_running: int = 0
+    # The run and the path of each step that has failed, and that its workflow goes on without.
+    failed_steps: set[tuple[str, str]] = attrs.Factory(set)
     # By id and attempt.
     waits: dict[tuple[str, int], WaitFacts] = attrs.Factory(dict)
 
@@ -221,6 +223,8 @@ class Facts:
     struck: list[str] = attrs.Factory(list)
     # By kind and `via`: the steps at which such a fault would have found something to strike.
     chances: dict[tuple[str, str], list[int]] = attrs.Factory(lambda: collections.defaultdict(list))
+    # How long after its time a run at rest is woken. A late answer needs a moment to come first.
+    waking_lag: float = 0.0
     # Whether any fault has landed, and how many that abort the run.
     is_disturbed: bool = False
     abort_faults: int = 0

@@ -141,9 +141,10 @@ class Play(trio.abc.Instrument):
         return None
 
     def task_spawned(self, task: trio.lowlevel.Task) -> None:
-        # A system task inherits no context, and the runtime tries some undos in one.
-        if current_worker not in task.context and (worker := current_worker.get(None)):
-            task.context.run(current_worker.set, worker)
+        # A task that a fault has started has the context of that fault, and may yet run an undo.
+        above = task.parent_nursery and task.parent_nursery.parent_task.context.get(current_worker)
+        if above and current_worker not in task.context:
+            task.context.run(current_worker.set, above)
 
     def before_task_step(self, task: trio.lowlevel.Task) -> None:
         if self.workers.playing:

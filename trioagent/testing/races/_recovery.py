@@ -52,6 +52,6 @@ async def recover_when_due(runner: Runner, process: ProcessStore, facts: Facts) 
                 facts.broken(12, ROOT, "an undo is due, and `recover` does not try it")
             return
         if due > facts.store_time():
-            await facts.wait_for_change(until=due)
+            await facts.wait_for_change(until=due + facts.waking_lag)
             if due_time(facts) == math.inf:  # An answer was lost, and the next worker brings it.
                 return

@@ -14,6 +14,7 @@ import trio
 from ... import (
     BadAnswer,
     OverBudget,
+    Rollback,
     Run,
     RunBusy,
     RunConflict,
@@ -221,6 +222,11 @@ class Workers:
         """Return whether a fault or the scenario explains an error that a worker got."""
         if isinstance(error, StoreError) and controls.worker.process.impaired:
             return True
+        if isinstance(error, RunConflict) and self._rollback_lacked_a_choice(controls.worker):
+            self.facts.aborts = [
+                each for each in self.facts.aborts if each[0] is not controls.worker
+            ]
+            return True
         if isinstance(error, RunConflict) and controls.worker.process.impaired:
             # Its Rollback came too late, after a new message had begun the session's next run.
             return NEXT_RUN in self.facts.rows
@@ -233,6 +239,12 @@ class Workers:
         if isinstance(error, ExceptionGroup):
             return all(self._is_expected(each, controls) for each in error.exceptions)
         return isinstance(error, self._scenario.resume_on)
+
+    def _rollback_lacked_a_choice(self, worker: Worker) -> bool:
+        """Return whether it came once the run was over, with effects that stand."""
+        has_effects = any(each.has_result for each in self.facts.effect_rows.values())
+        is_over = self.facts.rows[ROOT].status in OVER
+        return isinstance(worker.reason, Rollback) and has_effects and is_over
 
     async def _read(self, run: Run) -> None:
         """Follow the run as a client would, and check that each event is stored when seen."""

@@ -7,6 +7,7 @@ import functools
 from typing import Any
 
 from .... import (
+    AgentEnded,
     Answer,
     Decline,
     Detach,
@@ -59,6 +60,10 @@ def _judge_commit(facts: Facts, writer: ProcessStore, commit: Commit) -> None:
             facts.owners[row.id] = writer
         for answer in row.answers:
             facts.all_broken(row.id, check_accepted(facts, answer))
+    # A step's end is held back for its undos, and an Abort may keep it from ever being an event.
+    for end in (*commit.events, *(held for row in commit.rows for held in row.held_back)):
+        if isinstance(end, AgentEnded) and end.error is not None:
+            facts.failed_steps.add((end.run_id, end.path))
     for effect in commit.effects:
         _note_effect(facts, effect)
     for app, user, change in commit.shared_changes:

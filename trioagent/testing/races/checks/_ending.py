@@ -8,7 +8,7 @@ from .... import Detach, LeaseLost, ModelMessage, Rollback, RunEnded, RunRecord,
 from .._facts import ROOT, Facts, ToolEntry, WholeReply, Worker, as_json, own_keys, strength
 from .._promises import SEALED
 from ._audit import audit_run, ids_with_effects
-from ._expected import has_failed_step, state_after
+from ._expected import state_after
 
 _BUDGETS = {"max_tokens", "max_seconds"}
 
@@ -33,8 +33,9 @@ def judge_ending(
     schedule has a fault that may abort it. `last` is the last worker that had the run.
     """
     # A wait, a budget and a step that fails stop tools too.
-    halts = stops_itself or bool(facts.waits or facts.options.keys() & _BUDGETS)
-    halts = halts or has_failed_step(facts.events[ROOT])
+    halts = stops_itself or bool(
+        facts.waits or facts.failed_steps or facts.options.keys() & _BUDGETS
+    )
     _check_kept_work(facts, stops_itself=halts)
     if facts.surroundings.lease is not None and not stops_itself:
         _check_undisturbed(facts)

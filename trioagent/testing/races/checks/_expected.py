@@ -105,10 +105,6 @@ def has_ended(agent: str, branch: str, events: Sequence[Event]) -> bool:
     return bool(branch)
 
 
-def has_failed_step(events: Sequence[Event]) -> bool:
-    return any(isinstance(event, AgentEnded) and event.error for event in events)
-
-
 def _summary_in(branch: str, events: Sequence[Event]) -> Summary | None:
     """Return the summary in force. One made in a branch holds only until its `Parallel` ends."""
     for event in reversed(events):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .... import EffectNotice, Event, ModelMessage, ModelRequest, Question, ToolResult
 from .._facts import ROOT, Facts, as_json, without_ids
 from .._scenario import NO_ANSWER
-from ._expected import has_failed_step, in_effect_order
+from ._expected import in_effect_order
 
 # A stop disarms a timeout, and the tool may then still finish within the grace.
 _TIMING = ("CALL_INTERRUPTED", "TOOL_TIMEOUT")
@@ -70,7 +70,7 @@ def _depends_on_timing(facts: Facts) -> bool:
         or facts.branches_share_keys
         or any(key.startswith("temp:") for key in keys)
         or any(outcome.error_code in _TIMING for outcome in facts.outcomes.values())
-        or any(map(has_failed_step, facts.events.values()))
+        or bool(facts.failed_steps)
         or any(wait.end == "withdrawn" for wait in facts.waits.values())
         or _has_lost_an_effect(facts)
         or _has_missed_an_answer(facts)

@@ -61,7 +61,8 @@ def _reasons_to_undo(facts: Facts, row: Any) -> Iterator[_Verdict]:
     for run_id, maker in _links_above(facts, row):
         run, events = facts.rows[run_id], facts.events[run_id]
         ends = [event for event in events if isinstance(event, AgentEnded)]
-        if any(end.error and is_under(_path_of(facts, maker), end.path) for end in ends):
+        failed = (path for its_run, path in facts.failed_steps if its_run == run_id)
+        if any(is_under(_path_of(facts, maker), path) for path in failed):
             yield _Verdict("its step has failed")
         yield from _failure_of_call(facts, maker)
         if run.status == "rolled_back":
