@@ -73,6 +73,7 @@ def _build(program, ends_early, timed, hooks_end_turns):
         same_outcome=not timed,
         answer=_answer,
         resume_on=(Flaky, InvalidOutput),
+        tolerate=OSError,  # Some handlers raise it, and some overrun their time.
         state={"a": []},
         plain_cancel=policy,
         hooks=[hooks_of("runner", hook, builder.typed) for hook in program.hooks],
