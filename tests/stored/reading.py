@@ -6,7 +6,7 @@ from datetime import datetime
 
 import attrs
 
-from trioagent import Runner
+from trioagent import Answer, Question, Runner
 
 
 async def read(store):
@@ -27,6 +27,7 @@ def plain(value):
     """Return `value` as JSON data, in which "@" names the class of an object."""
     if attrs.has(type(value)):
         names = [field.name for field in attrs.fields(type(value)) if field.name[0] != "_"]
+        names += ["id"] * isinstance(value, Question | Answer)
         return {"@": type(value).__name__} | {name: plain(getattr(value, name)) for name in names}
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}

@@ -9,11 +9,15 @@ import attrs
 import pytest
 
 import trioagent
+from tests.stored import effect_agents
 from tests.stored.agents import AWKWARD, Ticket, World
 from tests.stored.reading import as_known, read
 from tests.support.servers import postgres
 from trioagent import (
     Abort,
+    BadAnswer,
+    EffectNotice,
+    EffectRecord,
     Event,
     Handover,
     ModelMessage,
@@ -27,7 +31,8 @@ from trioagent import (
 )
 from trioagent.testing import audit
 
-FOLDERS = sorted(path.parent for path in Path(__file__).parents[1].glob("stored/*/sqlite.json"))
+STORED = Path(__file__).parents[1] / "stored"
+FOLDERS = sorted(path.parent for path in STORED.glob("*/sqlite.json"))
 OVER = ("completed", "aborted", "rolled_back")
 ANSWERS = {"pay": True, "order": "shipped", "ask": "blue"}
 RESUMED = "note(a) note(b) hold(try 2 sees a)"
@@ -57,6 +62,32 @@ ENDINGS = {
     "handling": ("", "aborted"),
     "stopping": ("", "aborted"),
 }
+
+# For each root run with something left to do: the effects, checks and undos that must still be
+# entered, in order, and what it then answers.
+EFFECT_ENDINGS = {
+    "undo_due": ("undo stubborn", "do(TOOL_ERROR)"),
+    "aborted_elsewhere": ("undo b, undo a", "aborted"),
+    "cut_off": ("check lost, buy lost, buy b", "do(a@2030 lost@2030 b@2030)"),
+    "held_back": ("undo slow, undo a", "do(TOOL_ERROR)"),
+    "sleeping": ("buy b", "child(do(a@2030 b@2030))"),
+    "hibernating": ("undo a", "aborted"),
+    "asking": ("buy b", "do(a@2030 Decline(why='not yet') blue b@2030)"),
+    "answered": ("", "child(do(a@2030 True) pay(1 EUR))"),
+    "declined": ("", "do(Decline(why='too dear')) pay(DECLINED)"),
+    "expiring": ("undo ordered", "do(expired) pay(EXPIRED) order(EXPIRED)"),
+    "workflow": ("", ["own", "ModelError", "blue"]),
+    "crashed": ("check landed, buy b", "do(a@2030 landed@2030 b@2030)"),
+    "undoing": ("undo slow, undo a", "aborted"),
+    "step_undoing": ("undo slow", ["own", "ModelError", "blue"]),
+}
+# What a worker leaves unfinished, because it needs an answer, a resume, or most of a century.
+NOT_FOR_A_WORKER = {"cut_off", "held_back", "hibernating", "asking", "workflow", "step_undoing"}
+
+
+def made_in(name):
+    """Give a test only the stores of one folder, because it knows their runs."""
+    return pytest.mark.parametrize("folder", [STORED / name], ids=[name])
 
 
 @pytest.fixture(scope="module")
@@ -117,6 +148,7 @@ async def test_it_reads_as_it_did(store, known):
     assert await audit(store) == []
 
 
+@made_in("format-1")
 async def test_every_run_goes_on_to_its_end(store, known):
     world, recovered = World(), []
     async with Runner(None, store=store) as reader:
@@ -147,6 +179,7 @@ async def test_every_run_goes_on_to_its_end(store, known):
     await assert_sound(store, known)
 
 
+@made_in("format-1")
 async def test_every_run_can_be_aborted(store, known):
     world = World()
     async with Runner(None, store=store) as reader:
@@ -164,6 +197,7 @@ async def test_every_run_can_be_aborted(store, known):
     await assert_sound(store, known)
 
 
+@made_in("format-1")
 async def test_finished_sessions_go_on(store):
     world = World()
     async with world.runner("chat", store) as runner:
@@ -177,6 +211,89 @@ async def test_finished_sessions_go_on(store):
         session = await runner.session(AWKWARD, user=AWKWARD)
         assert (session.events, set(session.state)) == ((), {"app:plan", f"user:{AWKWARD}"})
     assert world.entered == []
+    assert await audit(store) == []
+
+
+async def effects_under(runner, run_id):
+    return [effect for record, _ in await runner.tree(run_id) for effect in record.effects]
+
+
+async def assert_keys_are_kept(reader, known):
+    """An effect that had begun is found under its key, and is not made again under another."""
+    before = {each["key"] for record in known for each in record.get("effects", ())}
+    records = await reader.runs(limit=None)
+    assert before <= {each.key for record in records for each in record.effects}
+    for record in records:
+        names = [(each.call_id, each.step, each.name, each.label) for each in record.effects]
+        assert len(names) == len(set(names))
+
+
+@made_in("format-1-effects")
+async def test_effects_and_waits_go_on_to_their_ends(store, known):
+    world = effect_agents.World()
+    async with Runner(None, store=store) as reader:
+        for question in (await reader.get("expiring")).questions:
+            with pytest.raises(BadAnswer, match="expired"):
+                await reader.answer("expiring", {question.id: True})
+        for app in effect_agents.AGENTS:
+            async with world.runner(app, reader.store) as runner:
+                assert await runner.check() == []
+                await runner.recover()
+        left = await unfinished(reader)
+        assert left.keys() == NOT_FOR_A_WORKER
+        for record in left.values():
+            async with world.runner(record.app, reader.store) as runner:
+                answers = {question.id: "blue" for question in record.questions}
+                async with runner.resume(record.id, answers=answers) as run:
+                    await run.wait()
+                if record.id == "hibernating":
+                    assert (run.record.status, run.record.wakes_at) == ("waiting", record.wakes_at)
+                    await runner.stop(record.id, Abort())
+
+        endings = {}
+        for run_id in EFFECT_ENDINGS:
+            keys = {each.key for each in await effects_under(reader, run_id)}
+            entered = [f"{role} {what}" for role, what, key in world.entered if key in keys]
+            world.entered = [each for each in world.entered if each[-1] not in keys]
+            record = await reader.get(run_id)
+            ending = record.output if record.status == "completed" else record.status
+            endings[run_id] = ", ".join(entered), ending
+        assert (endings, world.entered) == (EFFECT_ENDINGS, [])
+        assert await reader.runs(undo_due=True) == []
+        await assert_keys_are_kept(reader, known)
+    await assert_sound(store, known)
+
+
+@made_in("format-1-effects")
+async def test_an_abort_undoes_the_stored_effects(store, known):
+    world = effect_agents.World()
+    async with Runner(None, store=store) as reader:
+        for record in (await unfinished(reader)).values():
+            effects = await effects_under(reader, record.id)
+            standing = [each.key for each in effects if each.status != "undone"]
+            world.entered = []
+            async with world.runner(record.app, reader.store) as runner:
+                assert (await runner.stop(record.id, Abort())).status == "aborted"
+            assert [key for role, _, key in world.entered if role != "check"] == standing[::-1]
+            assert all(each.status == "undone" for each in await effects_under(reader, record.id))
+    await assert_sound(store, known)
+
+
+@made_in("format-1-effects")
+async def test_finished_sessions_keep_their_effects(store):
+    world = effect_agents.World()
+    async with world.runner("booked", store) as runner:
+        due = await runner.runs(undo_due=True)
+        apps = {"undo_due", "aborted_elsewhere", "held_back", "undoing", "step_undoing"}
+        assert {record.app for record in due} == apps
+        record = await runner.stop("booked", Rollback(), effects="undo")
+        assert [each.status for each in record.effects] == ["done", "undone", "done", "uncertain"]
+        assert [each[:2] for each in world.entered] == [("undo", "a")]
+    async with world.runner("told", store) as runner:
+        for session in ("told", "yet to be told"):
+            async with runner.start("And now?", session=session) as run:
+                [notice] = [event async for event in run if isinstance(event, EffectNotice)]
+            assert "were undone: buy" in notice.text
     assert await audit(store) == []
 
 
@@ -197,7 +314,8 @@ def test_the_stores_hold_some_of_everything(kind):
     """A new status or kind needs a new folder of stores, beside the old ones."""
     files = [json.loads((folder / f"{kind}.json").read_text()) for folder in FOLDERS]
     objects = list(objects_in(files))
-    for cls, field in [(RunRecord, "status"), (Receipt, "status"), (Question, "kind")]:
+    statuses = [(cls, "status") for cls in (RunRecord, Receipt, EffectRecord)]
+    for cls, field in [*statuses, (Question, "kind")]:
         assert {each[field] for each in objects if each["@"] == cls.__name__} == choices(cls, field)
 
     exports = [getattr(trioagent, name) for name in trioagent.__all__]
