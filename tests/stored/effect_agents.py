@@ -105,6 +105,11 @@ async def do(steps: list[str], ctx: ToolContext) -> str:
                     told.append(str(await ctx.ask({AWKWARD: [1]}, timeout, key=step)))
                 except Expired:
                     told.append("expired")
+            case "give up":
+                with trio.move_on_after(0.2):
+                    await buy.keyed(step)(ctx, "lost")
+                with trio.move_on_after(0.05):
+                    await ctx.ask("Anyone?", key=step)
             case _:
                 slip = await buy.keyed(step)(ctx, step)
                 told.append(f"{slip.what}@{slip.day.year}")
@@ -165,6 +170,7 @@ AGENTS = {
         parent("answered", scripted("child", [doing("a", "hurry"), call("pay", cents=1)])),
         scripted("declined", [doing("ask"), call("pay", cents=2)]),
         scripted("expiring", [doing("hurry"), call("pay", cents=3), call("order")]),
+        scripted("withdrawn", doing("give up", "ask")),
         workflow("workflow", "a"),
         scripted("crashed", doing("a", "landed", "b")),
         scripted("undoing", doing("a", "slow", "b", "ask")),

@@ -45,6 +45,9 @@ async def waiting(world, store, bare):
     for name in ("sleeping", "hibernating", "expiring", "workflow"):
         await rest(world, store, name)
 
+    await rest(world, store, "withdrawn")
+    world.stuck.acquire_nowait()  # This raises if the effect was given up before it was entered.
+
     [question] = (await rest(world, store, "asking")).questions
     answers = {question.id: Decline("not yet")}
     async with world.runner("asking", store) as runner:

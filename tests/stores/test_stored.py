@@ -76,13 +76,17 @@ EFFECT_ENDINGS = {
     "answered": ("", "child(do(a@2030 True) pay(1 EUR))"),
     "declined": ("", "do(Decline(why='too dear')) pay(DECLINED)"),
     "expiring": ("undo ordered", "do(expired) pay(EXPIRED) order(EXPIRED)"),
+    "withdrawn": ("check lost, undo lost", "do(blue)"),
     "workflow": ("", ["own", "ModelError", "blue"]),
     "crashed": ("check landed, buy b", "do(a@2030 landed@2030 b@2030)"),
     "undoing": ("undo slow, undo a", "aborted"),
     "step_undoing": ("undo slow", ["own", "ModelError", "blue"]),
 }
 # What a worker leaves unfinished, because it needs an answer, a resume, or most of a century.
-NOT_FOR_A_WORKER = {"cut_off", "held_back", "hibernating", "asking", "workflow", "step_undoing"}
+NOT_FOR_A_WORKER = {
+    *("asking", "withdrawn", "workflow", "step_undoing"),
+    *("cut_off", "held_back", "hibernating"),
+}
 
 
 def made_in(name):
