@@ -7,7 +7,7 @@ an asyncio loop, `into_trio` carries them the other way, and `loops` supplies th
 
 from .into_asyncio._blocks import AsyncioResource, hold_asyncio, stream_asyncio
 from .into_asyncio._crossing import call_asyncio
-from .into_asyncio._tool import asyncio_tool
+from .into_asyncio._tool import asyncio_effect, asyncio_tool
 from .into_trio._run import AsyncioRun
 from .into_trio._runner import AsyncioRunner
 from .loops._choice import choose_loop
@@ -16,6 +16,7 @@ __all__ = [
     "AsyncioResource",
     "AsyncioRun",
     "AsyncioRunner",
+    "asyncio_effect",
     "asyncio_tool",
     "call_asyncio",
     "choose_loop",

@@ -26,13 +26,15 @@ Ts = TypeVarTuple("Ts")
 class _Relay(AsyncIterator[T]):
     """A crossing whose task hands values to Trio, and after each waits to be told to go on."""
 
-    def __init__(self, loop: Loop, serve: Callable[[Self], Awaitable[Any]], name: str) -> None:
+    def __init__(
+        self, loop: Loop, serve: Callable[[Self], Awaitable[Any]], name: str, nursery: trio.Nursery
+    ) -> None:
         self._loop = loop
         self._values: list[T] = []
         self._paused = False
         # This is true if the task was cancelled while it waited for `go_on`.
         self.cut_off = False
-        self.crossing = Crossing(loop, lambda: serve(self), name)
+        self.crossing = Crossing(loop, lambda: serve(self), name, nursery)
 
     async def hand_over(self, value: T) -> None:
         """Give Trio a value, and wait on the loop for `go_on`. Raise the error that it passes."""
@@ -81,6 +83,26 @@ class _Relay(AsyncIterator[T]):
 
 
 @contextlib.asynccontextmanager
+async def _open_relay(
+    serve: Callable[[_Relay[T]], Awaitable[None]], name: str
+) -> AsyncIterator[_Relay[T]]:
+    loop, failure = await current_loop(), None
+    with StopScope():
+        async with trio.open_nursery() as nursery:
+            relay = _Relay(loop, serve, name, nursery)
+            try:
+                yield relay
+            except BaseException as error:  # The nursery would wrap it in a group.
+                failure = error
+            relay.crossing.close_nursery()
+        if failure is not None:
+            try:
+                raise failure
+            finally:
+                del failure
+
+
+@contextlib.asynccontextmanager
 async def hold_asyncio(
     make: Callable[[*Ts], AbstractAsyncContextManager[T]], /, *args: *Ts
 ) -> AsyncIterator[T]:
@@ -100,10 +122,7 @@ async def hold_asyncio(
             if not relay.cut_off:
                 raise
 
-    name = name_of(make)
-    loop = await current_loop()
-    with StopScope():
-        relay = _Relay(loop, serve, name)
+    async with _open_relay(serve, name_of(make)) as relay:
         try:
             value = await anext(relay)
         except BaseException:
@@ -142,10 +161,7 @@ async def stream_asyncio(
             if inspect.isroutine(close := getattr(items, "aclose", None)):
                 await close()
 
-    name = name_of(function)
-    loop = await current_loop()
-    with StopScope():
-        relay = _Relay(loop, serve, name)
+    async with _open_relay(serve, name_of(function)) as relay:
         try:
             yield relay
         finally:

@@ -20,10 +20,11 @@ from typing import Any, TypeVar, TypeVarTuple
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from trioagent import StopReason, StopScope, current_stop_reason, within_grace
+from trioagent import StopReason, StopScope, back_to_trio, current_stop_reason, within_grace
 
 from ..loops._choice import current_loop
 from ..loops._loop import Loop
+from ._way_back import run_job
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -51,11 +52,15 @@ class Crossing:
         loop: Loop,
         function: Callable[[], Any],
         name: str,
-        nursery: trio.Nursery | None = None,
+        nursery: trio.Nursery,
+        *,
+        nests_runs: bool = False,
     ) -> None:
         self.loop = loop
         # The task may start Trio code in this nursery, which is under the caller's cancel scopes.
-        self.nursery = nursery
+        self.nursery: trio.Nursery | None = nursery
+        # Whether that includes the runs of an `AsyncioRunner`, or only effects and waits.
+        self.nests_runs = nests_runs
         self.finished = False
         self._name = name
         self._value: Any = None
@@ -125,6 +130,12 @@ class Crossing:
         finally:
             self.cancel()
 
+    def close_nursery(self) -> None:
+        """Cancel the Trio code that the task has left running, and let it start no more."""
+        nursery, self.nursery = self.nursery, None
+        if nursery is not None and nursery.child_tasks:
+            nursery.cancel_scope.cancel()
+
     def result(self, interruption: BaseException | None = None) -> Any:
         """Return the task's value or raise its error. Return None if our cancel ended it."""
         error, self._error = self._error, None
@@ -141,7 +152,7 @@ class Crossing:
                 if _needs_trio(error):
                     raise RuntimeError(
                         f"{self._name} is Trio code, and was run on asyncio: "
-                        "use it without the bridge, as a plain tool or function"
+                        "use it without the bridge, as a plain tool, effect or function"
                     ) from error
                 raise error
             return self._value if self.finished else None
@@ -172,6 +183,7 @@ class Crossing:
 
     async def _main(self, function: Callable[[], Any]) -> None:
         current_crossing.set(self)
+        back_to_trio.set(functools.partial(run_job, self))
         try:
             if self._unwanted:
                 raise asyncio.CancelledError
@@ -227,11 +239,10 @@ async def call_asyncio(function: Callable[[*Ts], Awaitable[T]], /, *args: *Ts) -
     loop = await current_loop()
     with StopScope():
         async with trio.open_nursery() as nursery:
-            crossing = Crossing(loop, functools.partial(function, *args), name, nursery)
+            call = functools.partial(function, *args)
+            crossing = Crossing(loop, call, name, nursery, nests_runs=True)
             interruption = await crossing.join()
-            crossing.nursery = None
-            if nursery.child_tasks:
-                nursery.cancel_scope.cancel()
+            crossing.close_nursery()
         value: T = crossing.result(interruption)
     return value
 

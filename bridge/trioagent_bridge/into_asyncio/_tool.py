@@ -1,9 +1,9 @@
-"""This module makes tools of asyncio functions."""
+"""This module makes tools and effects of asyncio functions."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from trioagent import tool
+from trioagent import effect, tool
 
 from ._crossing import call_asyncio
 
@@ -22,4 +22,14 @@ def asyncio_tool(function: Callable[..., Any] | None = None, /, **options: Any) 
     The function and the cleanups that it adds run on the loop, each as under `call_asyncio`.
     """
     make = tool(via=call_asyncio, **options)
+    return make if function is None else make(function)
+
+
+@_typed_as(effect)
+def asyncio_effect(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Make an effect of an asyncio function, with the options of `effect`.
+
+    The function, its check and its undo run on the loop, each as under `call_asyncio`.
+    """
+    make = effect(via=call_asyncio, **options)
     return make if function is None else make(function)

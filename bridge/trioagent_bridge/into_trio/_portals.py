@@ -45,7 +45,12 @@ def find_portal(entered: Portal | None) -> Portal:
     if entered is not None and entered.loop.raw is not raw:
         raise RuntimeError("this runner was entered on another asyncio loop: make one for each")
     live = crossing is not None and crossing.nursery is not None and crossing.loop.raw is raw
-    if crossing and live and (entered is None or entered.loop.token is crossing.loop.token):
+    if (
+        crossing
+        and crossing.nests_runs
+        and live
+        and (entered is None or entered.loop.token is crossing.loop.token)
+    ):
         return _CallPortal(crossing)
     # A thread's portal is looked up again by its loop, because the one in `entered` may just have
     # been told to end.

@@ -75,8 +75,9 @@ class AsyncioRunner:
     """A `Runner`, with the same options and methods, for asyncio code.
 
     `task.cancel(reason)` stops a run with that reason, and any other cancel is a plain one. The
-    run is stored before `CancelledError` goes on. Bridged tools, `make_deps` and an async
-    `on_abort` run on the caller's loop, and the rest on Trio, in a thread.
+    run is stored before `CancelledError` goes on. Bridged tools and effects, `make_deps` and an
+    async `on_abort` run on the caller's loop, and the rest on Trio, in a thread. Keep `work`
+    running in a task to have runs woken, and due undos tried again.
     """
 
     def __init__(self, agent: BaseAgent | None, **options: Any) -> None:
@@ -117,9 +118,13 @@ class AsyncioRunner:
     start = _block(Runner.start)
     resume = _block(Runner.resume)
     run = _call(Runner.run)
+    answer = _call(Runner.answer)
     stop = _call(Runner.stop)
+    try_undos = _call(Runner.try_undos)
+    dismiss_undo = _call(Runner.dismiss_undo)
     drain = _call(Runner.drain)
     recover = _call(Runner.recover)
+    work = _call(Runner.work)
     check = _call(Runner.check)
     get = _read(Runner.get)
     runs = _read(Runner.runs)

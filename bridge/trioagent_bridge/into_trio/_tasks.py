@@ -9,7 +9,6 @@ The work runs in a Trio task, under these rules:
 import asyncio
 import contextlib
 import math
-import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Generic, Self, TypeVar
@@ -18,6 +17,7 @@ import trio
 
 from trioagent import RunnerClosed, StopReason, StopScope, StoreError
 
+from ..loops._loop import shield_from_anyio
 from ._portals import Portal, find_portal
 
 T = TypeVar("T")
@@ -91,9 +91,7 @@ class TrioTask(Generic[T]):
     async def cancel_and_wait(self, cancel: BaseException) -> BaseException:
         """Pass `cancel` and any more on, wait for the task's end, and return what to raise."""
         self.cancel(message := next(iter(cancel.args), None))
-        # Without its own shield, anyio would cancel this task again on every turn of the loop.
-        anyio = sys.modules.get("anyio")
-        with anyio.CancelScope(shield=True) if anyio else contextlib.nullcontext():
+        with shield_from_anyio():
             while not self._finished:
                 try:
                     await self._changed()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 from collections.abc import Callable, Set
 from typing import Any
 
@@ -40,6 +41,12 @@ class Loop:
         else:
             with contextlib.suppress(trio.RunFinishedError):
                 self.token.run_sync_soon(function, *args)
+
+
+def shield_from_anyio() -> contextlib.AbstractContextManager[object]:
+    """Keep anyio from cancelling a task that waits after a cancel again on every turn of a loop."""
+    anyio = sys.modules.get("anyio")
+    return anyio.CancelScope(shield=True) if anyio else contextlib.nullcontext()
 
 
 async def shut_down(left_behind: Set[asyncio.Task[Any]]) -> None:
