@@ -26,7 +26,7 @@ from .agents._conversion import Conversion, runs_an_agent, to_agent
 from .context._services import Services
 from .models._model import AdkModel
 from .tools._declarations import to_spec
-from .tools._tool import AdkTool, check_tool
+from .tools._tool import AdkTool, check_tool, may_ask
 from .tools._toolset import AdkToolset, OneTool, edits_requests
 
 if TYPE_CHECKING:
@@ -55,6 +55,7 @@ class Options(ServiceOptions, total=False):
     replay: bool | None
     background: bool | None
     confirm: bool | Callable[..., object] | None
+    confirm_timeout: float | None
 
 
 @overload
@@ -91,8 +92,8 @@ def from_adk(part: object, /, **options: Any) -> BaseAgent | Model | Tool | Tool
         tools: For a model, the tools that run inside its server, such as `google_search`.
         config: For a model, its `GenerateContentConfig`.
         artifact_service: With `memory_service` and `credential_service`, what ADK's contexts use.
-        name: With `timeout`, `replay`, `background` and `confirm`, as for `tool`. A toolset takes
-            no name, and gives the others to each of its tools.
+        name: With `timeout`, `replay`, `background`, `confirm` and `confirm_timeout`, as for
+            `tool`. A toolset takes no name, and gives the others to each of its tools.
     """
     if isinstance(part, AdkAgent | App):
         _check_names(options, ("plugins", *_SERVICES), "an agent")
@@ -121,7 +122,7 @@ def from_adk(part: object, /, **options: Any) -> BaseAgent | Model | Tool | Tool
             "use ADK's tool_name_prefix"
         )
     # Making a throwaway tool refuses bad options now, and not each time that the tools are listed.
-    tool(lambda: None, name="toolset", **options)
+    tool(lambda: None, name="toolset", **may_ask(options))
     return AdkToolset(part, services, options)
 
 

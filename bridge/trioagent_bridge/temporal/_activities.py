@@ -1,4 +1,4 @@
-"""This module has the activities, which run, resume, watch and abort a run.
+"""This module has the activities, which run, resume, watch, answer, abort and undo a run.
 
 Each reads the store before it acts, so any attempt may follow any other.
 """
@@ -6,6 +6,7 @@ Each reads the store before it acts, so any attempt may follow any other.
 import asyncio
 import dataclasses
 from contextlib import AbstractAsyncContextManager
+from datetime import UTC, datetime, timedelta
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
@@ -23,14 +24,18 @@ from trioagent import (
 
 from ..into_trio._run import AsyncioRun
 from ..into_trio._runner import AsyncioRunner
+from ._answers import to_value
 from ._attempts import CANCELLED, PAUSED, with_heartbeats
 from ._failures import check_lost_workers, count_setbacks, handed_over, logger, to_failure
 from ._parcels import run_id_of, to_target
 from ._payloads import (
     ABORT,
+    ANSWER,
     KEPT_TEXT,
+    LONGEST_PAUSE,
     RESUME,
     RUN,
+    UNDO,
     WATCH,
     AgentRequest,
     AgentResult,
@@ -39,6 +44,7 @@ from ._payloads import (
     Work,
     to_result,
 )
+from ._undos import due_undos, try_undos_on_time
 
 _BUSY_PAUSE = 0.2
 # A run that has lost its owner reads as "detached".
@@ -77,11 +83,30 @@ class Activities:
 
         Retries add nothing to a workflow's history, whereas timers would.
         """
-        record = await with_heartbeats(target.run_id, self._runner.get(target.run_id))
-        if record.updated_at.isoformat() == target.seen:
+        record = await with_heartbeats(target.run_id, self._look(target))
+        if not _has_changed(record, target):
             raise ApplicationError(
                 f"run {record.id} is still {record.status}",
                 type="Unchanged",
+                category=ApplicationErrorCategory.BENIGN,
+            )
+
+    @activity.defn(name=ANSWER)
+    async def answer(self, target: RunTarget) -> None:
+        """Put answers in the store, whether the run is live or at rest."""
+        await with_heartbeats(target.run_id, self._answer(target))
+
+    @activity.defn(name=UNDO)
+    async def undo(self, target: RunTarget) -> None:
+        """Fail for as long as an undo of the run stays due, so that Temporal retries."""
+        pause = await with_heartbeats(target.run_id, self._undo(target.run_id))
+        if pause is not None:
+            raise ApplicationError(
+                f"run {target.run_id} has undos that are still due: see its effects in the store",
+                type="UndoDue",
+                # It looks often enough to notice a dismissal. A time that has passed means that
+                # this worker lacks the effect, and Temporal's own pauses then apply.
+                next_retry_delay=min(pause, LONGEST_PAUSE) if pause > timedelta() else None,
                 category=ApplicationErrorCategory.BENIGN,
             )
 
@@ -89,11 +114,35 @@ class Activities:
     async def abort(self, work: Work) -> AgentResult | None:
         return await with_heartbeats(run_id_of(work), self._abort(work))
 
+    async def _look(self, target: RunTarget) -> RunRecord:
+        record = await self._runner.get(target.run_id)
+        if not _has_changed(record, target):
+            await try_undos_on_time(self._runner, record)
+        return record
+
+    async def _answer(self, target: RunTarget) -> None:
+        while answers := _answers(await self._runner.get(target.run_id), target):
+            try:
+                await self._runner.answer(target.run_id, answers)
+                return
+            except BadAnswer as error:
+                logger.warning("run %s was not answered: %s", target.run_id, error)
+                target = _without_refused(target, error)
+
+    async def _undo(self, run_id: str) -> timedelta | None:
+        try:
+            return await try_undos_on_time(self._runner, await self._runner.get(run_id))
+        except RunNotFound:  # A run can be deleted only once it has no due undo.
+            return None
+
+    async def _result(self, record: RunRecord) -> AgentResult:
+        return to_result(record, len(await due_undos(self._runner, record)))
+
     async def _abort(self, work: Work) -> AgentResult | None:
         target = await to_target(work)
         try:
             await self._find(target)
-            return to_result(await self._runner.stop(target.run_id, CANCELLED))
+            return await self._result(await self._runner.stop(target.run_id, CANCELLED))
         except (RunNotFound, RunConflict):
             return None
 
@@ -107,7 +156,7 @@ class Activities:
                 await self._wait_for_owner(target.run_id)
                 continue
             if record is not None and _stays_at_rest(record, target):
-                return to_result(record)
+                return await self._result(record)
             if record is not None and isinstance(record.reason, LeaseLost):
                 await check_lost_workers(self._runner, target.run_id)
             try:
@@ -120,7 +169,7 @@ class Activities:
             else:
                 if record.status == "detached" and isinstance(record.reason, Handover):
                     raise handed_over(target.run_id)
-                return to_result(record)
+                return await self._result(record)
 
     async def _wait_for_owner(self, run_id: str) -> None:
         """Return once the run's owner has let go, or the lease of a dead one has lapsed."""
@@ -136,7 +185,8 @@ class Activities:
             except Exception as error:
                 stored = run.record.status == "failed"
                 setbacks = await count_setbacks(self._runner, run.id) if stored else 0
-                failure = to_failure(error, run.id, setbacks)
+                due = stored and await due_undos(self._runner, run.record)
+                failure = to_failure(error, run.id, setbacks, has_due_undos=bool(due))
         raise failure
 
     def _block(
@@ -184,9 +234,9 @@ class Activities:
 
 def _answers(record: RunRecord, target: RunTarget) -> dict[str, object]:
     """Return the answers that neither an earlier attempt nor anyone else has given."""
-    still_open = {(question.call_id, question.attempt) for question in record.questions}
+    still_open = {(question.id, question.attempt) for question in record.questions}
     return {
-        reply.call_id: reply.value
+        reply.call_id: to_value(reply.value)
         for reply in reversed(target.replies)  # Of two answers to one question, the first holds.
         if (reply.call_id, reply.attempt) in still_open
     }
@@ -201,10 +251,16 @@ def _without_refused(target: RunTarget, error: BadAnswer) -> RunTarget:
     return dataclasses.replace(target, replies=kept)
 
 
+def _has_changed(record: RunRecord, target: RunTarget) -> bool:
+    is_answered = record.status == "waiting" and record._has_answers
+    return is_answered or record.updated_at.isoformat() != target.seen
+
+
 def _stays_at_rest(record: RunRecord, target: RunTarget) -> bool:
     """Whether the run waits for someone. A retry does not undo a Detach that came meanwhile."""
     if record.status == "waiting":
-        return not _answers(record, target)
+        is_due = record.wakes_at is not None and record.wakes_at <= datetime.now(UTC)
+        return not (is_due or record._has_answers or _answers(record, target))
     return (
         record.status == "detached"
         and not isinstance(record.reason, Handover)

@@ -2,34 +2,54 @@
 
 import json
 import logging
+from collections.abc import Iterable
+from datetime import datetime
 from typing import Any
 
-from ._payloads import KEPT_TEXT, Reply
+from trioagent import Decline
+
+from ._payloads import DECLINE, KEPT_TEXT, Reply
 
 # The store refuses a value that is nested more than 100 deep.
 _MAX_DEPTH = 150
 
 
 class OpenQuestions:
-    """The questions that have no answer yet, by call id."""
+    """The questions that have no answer yet, by id."""
 
     def __init__(self, questions: list[dict[str, Any]]) -> None:
-        self.by_id = {each["call_id"]: each for each in questions}
+        self.by_id = {id_of(each): each for each in questions}
 
-    def fault(self, answers: object) -> str | None:
-        """Return why `answers` cannot be accepted, if there is a reason."""
+    def unexpired(self, now: datetime) -> list[dict[str, Any]]:
+        return [each for each in self.by_id.values() if not _has_expired(each, now)]
+
+    def can_expire(self, ids: Iterable[str]) -> bool:
+        return any(self.by_id.get(each, {}).get("deadline") for each in ids)
+
+    def fault(self, answers: object, now: datetime | None = None) -> str | None:
+        """Return why `answers` cannot be accepted, if there is a reason.
+
+        Without `now`, it is left to the store to refuse one that is late.
+        """
         if not isinstance(answers, dict) or not answers:
-            return "answers must be a dict by call id, with one or more in it"
-        for call_id, value in answers.items():
-            if (question := self.by_id.get(call_id)) is None:
+            return "answers must be a dict by the question's id, with one or more in it"
+        for key, given in answers.items():
+            if (question := self.by_id.get(key)) is None:
                 ids = ", ".join(self.by_id)[:KEPT_TEXT]
                 still = f"the open ones are {ids}" if ids else "none is open"
+                return f"no open question is {key!r:.100}: it is unknown or answered, and {still}"
+            if now is not None and _has_expired(question, now):
                 return (
-                    f"no open question is {call_id!r:.100}: it is unknown or answered, and {still}"
+                    f"the question {key} of {question['tool']} expired at {question['deadline']}, "
+                    "so the run goes on without an answer: have it ask again"
                 )
-            if question["kind"] == "confirm" and not isinstance(value, bool):
+            try:
+                value = to_value(given)
+            except TypeError:
+                return f"the reason for declining {key} must be a string"
+            if question["kind"] == "confirm" and not isinstance(value, bool | Decline):
                 return (
-                    f"{question['tool']} waits to be confirmed: answer {call_id} with True or "
+                    f"{question['tool']} waits to be confirmed: answer {key} with True or "
                     f"False, not a {type(value).__name__}"
                 )
         return None
@@ -39,10 +59,30 @@ class OpenQuestions:
         if fault := self.fault(answers):
             log.warning("an answer was dropped: %s", fault)
             return []
-        return [
-            Reply(call_id, self.by_id.pop(call_id)["attempt"], value)
-            for call_id, value in answers.items()
-        ]
+        return [Reply(key, self.by_id.pop(key)["attempt"], value) for key, value in answers.items()]
+
+
+def id_of(question: dict[str, Any]) -> str:
+    """Return what a question is answered by. In the first release's histories it has no `id`."""
+    return str(question.get("id") or question["call_id"])
+
+
+def to_declines(reasons: Any) -> Any:
+    """Return the answers that decline some questions, given the reason for each."""
+    if not isinstance(reasons, dict):
+        return reasons
+    return {key: {DECLINE: why} for key, why in reasons.items()}
+
+
+def to_value(given: Any) -> Any:
+    """Return an answer as a runner takes it."""
+    is_decline = isinstance(given, dict) and given.keys() == {DECLINE}
+    return Decline(given[DECLINE]) if is_decline else given
+
+
+def _has_expired(question: dict[str, Any], now: datetime) -> bool:
+    deadline = question.get("deadline")
+    return deadline is not None and datetime.fromisoformat(deadline) <= now
 
 
 def limit_depth(answers: dict[str, Any]) -> dict[str, Any]:
@@ -51,8 +91,8 @@ def limit_depth(answers: dict[str, Any]) -> dict[str, Any]:
     Otherwise a `RecursionError` would fail the workflow.
     """
     return {
-        call_id: json.loads("[" * _MAX_DEPTH + "]" * _MAX_DEPTH) if _too_deep(value) else value
-        for call_id, value in answers.items()
+        key: json.loads("[" * _MAX_DEPTH + "]" * _MAX_DEPTH) if _too_deep(value) else value
+        for key, value in answers.items()
     }
 
 

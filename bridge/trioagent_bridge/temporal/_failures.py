@@ -23,7 +23,7 @@ from trioagent import (
 )
 
 from ..into_trio._runner import AsyncioRunner
-from ._payloads import KEPT_TEXT
+from ._payloads import KEPT_TEXT, UNDOS_DUE
 
 logger = logging.getLogger("trioagent")
 
@@ -48,7 +48,9 @@ def handed_over(run_id: str) -> ApplicationError:
     )
 
 
-def to_failure(error: Exception, run_id: str, setbacks: int = 0) -> ApplicationError:
+def to_failure(
+    error: Exception, run_id: str, setbacks: int = 0, *, has_due_undos: bool = False
+) -> ApplicationError:
     kind, message = type(error).__name__, str(error)
     if not isinstance(error, TrioAgentError):
         # The text of a foreign error, such as one from `make_deps`, may quote a secret.
@@ -56,6 +58,7 @@ def to_failure(error: Exception, run_id: str, setbacks: int = 0) -> ApplicationE
         message = f"run {run_id} failed with {kind}: see the worker's log"
     return ApplicationError(
         message[:KEPT_TEXT],
+        *[UNDOS_DUE] * has_due_undos,
         type=kind,
         non_retryable=_is_permanent(error) or setbacks >= _MAX_SETBACKS,
         next_retry_delay=timedelta(seconds=4 ** (setbacks - 1)) if setbacks else None,

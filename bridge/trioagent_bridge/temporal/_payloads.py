@@ -7,11 +7,13 @@ import dataclasses
 import itertools
 import json
 import math
+from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
 from pydantic_core import to_jsonable_python
+from temporalio.common import RetryPolicy
 
-from trioagent import RunRecord
+from trioagent import Question, RunRecord
 
 # Histories hold these names, so they are kept for good.
 WORKFLOW = "trioagent"
@@ -19,10 +21,22 @@ CONTINUED = "trioagent.continued"
 RUN = "trioagent.run"
 RESUME = "trioagent.resume"
 WATCH = "trioagent.watch"
+ANSWER = "trioagent.answer"
 ABORT = "trioagent.abort"
+UNDO = "trioagent.undo"
 READ_PARCEL = "trioagent.read_parcel"
+# JSON has no `Decline`, so a dict with this one key, whose value is the reason, stands for one.
+DECLINE = "trioagent.decline"
+# This is among the details of the failure of a run that has due undos.
+UNDOS_DUE = "undos_due"
 
 FINAL = ("completed", "aborted", "rolled_back")
+
+# Temporal requires a time limit. This one is never reached, because it is the heartbeat that finds
+# a dead worker.
+NO_LIMIT = timedelta(days=365)
+LONGEST_PAUSE = timedelta(seconds=60)
+RETRY = RetryPolicy(maximum_interval=LONGEST_PAUSE)
 
 # Temporal refuses a payload of 2 MiB. Our largest is a `Continuation`, which has one result, the
 # ids of its questions once more, and two values of `MAX_INLINE_SIZE`.
@@ -30,6 +44,7 @@ MAX_INLINE_SIZE = 256 * 1024
 KEPT_TEXT = 8192
 _KEPT_QUESTION_SIZE = 64 * 1024
 _MAX_QUESTIONS_SIZE = 768 * 1024
+_LARGE_FIELDS = "args", "full_args", "details"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +85,7 @@ class AgentResult:
     """A run at rest, in short. `reason` is the message of its stop, and `output` is JSON data.
 
     If it is `truncated`, `runner.get(run_id)` has the whole text, output and questions.
+    `undos_due` counts those of its nested runs too.
     """
 
     run_id: str
@@ -81,12 +97,15 @@ class AgentResult:
     questions: list[dict[str, Any]]
     updated_at: str
     truncated: bool = False
+    wakes_at: str | None = None
+    undos_due: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Reply:
     """An answer to a question. `attempt` keeps a retry from giving it to the call's next one."""
 
+    # The question's id. Histories hold this name, from when that was always the id of its call.
     call_id: str
     attempt: int
     value: Any
@@ -148,7 +167,7 @@ class Continuation:
     heartbeat_timeout: float
     work: Work
     latest: AgentResult | None
-    # The call ids of the open questions, and the attempts of those that the backlogs answer.
+    # The ids of the open questions, and the attempts of those that the backlogs answer.
     open: list[str]
     answered: dict[str, int]
     backlogs: list[Backlog | Parcel]
@@ -156,8 +175,7 @@ class Continuation:
     cancelled: bool
 
 
-def to_result(record: RunRecord) -> AgentResult:
-    fields = "call_id", "tool", "kind", "args", "details", "attempt"
+def to_result(record: RunRecord, undos_due: int) -> AgentResult:
     result = AgentResult(
         run_id=record.id,
         session_id=record.session_id,
@@ -165,14 +183,16 @@ def to_result(record: RunRecord) -> AgentResult:
         text=record.text,
         output=to_jsonable_python(record.output, inf_nan_mode="null", serialize_unknown=True),
         reason=None if record.reason is None else record.reason.message[:KEPT_TEXT],
-        questions=[{name: getattr(each, name) for name in fields} for each in record.questions],
+        questions=[_to_dict(each) for each in record.questions],
         updated_at=record.updated_at.isoformat(),
+        wakes_at=None if record.wakes_at is None else record.wakes_at.isoformat(),
+        undos_due=undos_due,
     )
     if len(to_json(result)) <= MAX_INLINE_SIZE:
         return result
     share = _KEPT_QUESTION_SIZE // max(1, len(result.questions))
     short = [
-        each if len(to_json(each)) <= share else each | {"args": None, "details": None}
+        each if len(to_json(each)) <= share else each | dict.fromkeys(_LARGE_FIELDS)
         for each in result.questions
     ]
     totals = itertools.accumulate(len(to_json(each)) for each in short)
@@ -183,6 +203,13 @@ def to_result(record: RunRecord) -> AgentResult:
         questions=short[: sum(total <= _MAX_QUESTIONS_SIZE for total in totals)],
         truncated=True,
     )
+
+
+def _to_dict(question: Question) -> dict[str, Any]:
+    names = "id", "call_id", "tool", "kind", *_LARGE_FIELDS, "attempt"
+    at = question.deadline
+    deadline = None if at is None else datetime.fromtimestamp(at, UTC).isoformat()
+    return {name: getattr(question, name) for name in names} | {"deadline": deadline}
 
 
 def to_json(value: object) -> str:

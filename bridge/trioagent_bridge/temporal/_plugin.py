@@ -14,6 +14,7 @@ from trioagent import Runner
 
 from ..into_trio._runner import AsyncioRunner, wrap_runner
 from ._activities import Activities
+from ._undos import UndoWorkflow
 from ._updates import guard_updates
 from ._workflow import AgentWorkflow, ContinuedWorkflow
 
@@ -44,8 +45,15 @@ class AgentPlugin(SimplePlugin):
         activities = Activities(self._runner, runner.agent.name)
         super().__init__(
             "trioagent",
-            workflows=[AgentWorkflow, ContinuedWorkflow],
-            activities=[activities.run, activities.resume, activities.watch, activities.abort],
+            workflows=[AgentWorkflow, ContinuedWorkflow, UndoWorkflow],
+            activities=[
+                activities.run,
+                activities.resume,
+                activities.watch,
+                activities.answer,
+                activities.abort,
+                activities.undo,
+            ],
             workflow_runner=_pass_through,
         )
 

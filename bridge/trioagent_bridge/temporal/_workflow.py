@@ -7,6 +7,7 @@ Temporal replays it from old histories, so any change to the commands that it is
 import asyncio
 import contextlib
 import dataclasses
+from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import Any, NoReturn, TypeVar
 
@@ -14,16 +15,21 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, FailureError
 
-from ._answers import OpenQuestions, limit_depth
+from ._answers import OpenQuestions, id_of, limit_depth, to_declines
 from ._history import History, may_continue, wait_until
 from ._parcels import Parcels
 from ._payloads import (
     ABORT,
+    ANSWER,
     CONTINUED,
     FINAL,
+    MAX_INLINE_SIZE,
+    NO_LIMIT,
     READ_PARCEL,
     RESUME,
+    RETRY,
     RUN,
+    UNDOS_DUE,
     WATCH,
     WORKFLOW,
     AgentRequest,
@@ -35,16 +41,19 @@ from ._payloads import (
     Reply,
     RunTarget,
     Work,
+    to_json,
 )
+from ._undos import leave_undos_to_a_child
 
 T = TypeVar("T")
 
-# Temporal requires a time limit. This one is never reached, because it is the heartbeat that finds
-# a dead worker.
-_NO_LIMIT = timedelta(days=365)
-_RETRY = RetryPolicy(maximum_interval=timedelta(seconds=60))
 # A local activity adds events to the history for as long as it runs.
 _LOCAL_LIMIT = timedelta(minutes=10)
+# The workflow does nothing else while it stores answers, and can also give them to a resume.
+_ANSWER_LIMIT = timedelta(seconds=5)
+# If a timer has fired and the run is not due, the store's clock is behind Temporal's.
+_PAUSE_FOR_THE_STORE = timedelta(seconds=1)
+_ONE_TRY = RetryPolicy(maximum_attempts=1)
 _RESULT: Any = AgentResult | None
 
 
@@ -66,6 +75,9 @@ class AgentWorkflow:
         self._early: list[dict[str, Any]] = []
         self._backlogs: list[Parcel] = []
         self._answered: dict[str, int] = {}  # The attempt of each question that has such an answer.
+        # Those of the replies that cannot wait for a resume, as the run is live or they may expire.
+        self._urgent: list[Reply] = []
+        self._is_resting = False
 
     @workflow.run
     async def run(self, request: AgentRequest) -> AgentResult:
@@ -74,7 +86,7 @@ class AgentWorkflow:
         # The first execution's id outlasts a retry of the workflow, but also spans a cron's runs.
         execution = info.run_id if info.cron_schedule else info.first_execution_run_id
         self._run_id = f"run_{execution}" if request.run_id is None else request.run_id
-        self._heartbeat_timeout = min(request.heartbeat_timeout, _NO_LIMIT.total_seconds())
+        self._heartbeat_timeout = min(request.heartbeat_timeout, NO_LIMIT.total_seconds())
         request = dataclasses.replace(request, run_id=self._run_id)
         self._work: Work = RunTarget(self._run_id, request)
         sent = self._parcels.wrap(self._run_id, self._work)
@@ -84,7 +96,7 @@ class AgentWorkflow:
     @workflow.query
     def questions(self) -> list[dict[str, Any]]:
         """Return the questions that wait for an answer."""
-        return list(self._open.by_id.values())
+        return self._open.unexpired(workflow.now())
 
     @workflow.query
     def latest(self) -> AgentResult | None:
@@ -97,21 +109,18 @@ class AgentWorkflow:
 
     @workflow.update
     def answer(self, answers: dict[str, Any]) -> None:
-        """Answer some or all questions, by call id. One bad answer has them all rejected."""
-        self._history.updates += 1
-        # Two updates that come together are both validated before either is handled.
-        self._validate(answers)
-        self._accept(limit_depth(answers))
+        """Answer some or all questions, by id. One bad answer has them all rejected."""
+        self._handle_update(answers)
 
     @answer.validator
     def _validate(self, answers: dict[str, Any]) -> None:
-        if fault := self._open.fault(answers):
+        if fault := self._open.fault(answers, workflow.now()):
             raise ApplicationError(fault, type="BadAnswer", non_retryable=True)
 
     @workflow.signal(name="answer")
     def send_answer(self, answers: Any = None, *_: Any) -> None:
         """Answer as the update does, but have a bad answer logged."""
-        known = {each["call_id"] for each in self._latest.questions} if self._latest else set()
+        known = set(map(id_of, self._latest.questions)) if self._latest else set()
         if not isinstance(answers, dict):
             self._accept(answers)
         elif answers.keys() - known:
@@ -120,10 +129,30 @@ class AgentWorkflow:
         else:
             self._accept(limit_depth(answers))
 
+    @workflow.update
+    def decline(self, reasons: dict[str, Any]) -> None:
+        """Say no to some or all questions, by id, each with a reason for the model."""
+        self._handle_update(to_declines(reasons))
+
+    @decline.validator
+    def _validate_reasons(self, reasons: dict[str, Any]) -> None:
+        self._validate(to_declines(reasons))
+
+    @workflow.signal(name="decline")
+    def send_decline(self, reasons: Any = None, *_: Any) -> None:
+        """Decline as the update does, but have a bad message logged."""
+        self.send_answer(to_declines(reasons))
+
     @workflow.signal
     def resume(self, *_: Any) -> None:
         """Continue a run that was detached through the store, or by its budget."""
         self._resume_asked = workflow.now()
+
+    def _handle_update(self, answers: dict[str, Any]) -> None:
+        self._history.updates += 1
+        # Two updates that come together are both validated before either is handled.
+        self._validate(answers)
+        self._accept(limit_depth(answers))
 
     async def _follow(self) -> AgentResult:
         """Take the run from the activity that has just been started to its end."""
@@ -131,19 +160,28 @@ class AgentWorkflow:
             while (result := await self._next_rest()).status not in FINAL:
                 await self._rest(result)
                 self._work = self._take_work(result)
+                await self._store_urgent_answers()
                 if self._history.is_long() and may_continue():
                     await self._continue_as_new()
                 self._start(RESUME, self._work)
+            await self._leave_undos()
             return result
         except asyncio.CancelledError:
             self._activity.cancel()
             return await self._end_cancelled(self._activity)
-        except ActivityError:
+        except ActivityError as error:
             self._open = OpenQuestions([])
+            details = error.cause.details if isinstance(error.cause, ApplicationError) else ()
+            await self._leave_undos(are_due=UNDOS_DUE in details)
             raise
 
     async def _next_rest(self) -> AgentResult:
-        result: AgentResult = await self._outcome(self._activity)
+        while not self._activity.done():
+            await self._wait_until(lambda: self._activity.done() or bool(self._urgent))
+            await self._store_urgent_answers()
+        result = self._activity.result()
+        assert result is not None
+        self._is_resting = True
         # A resume signal applies to a Detach that came before it, and not to a later one.
         stopped = datetime.fromisoformat(result.updated_at)
         if result.status != "detached" or (self._resume_asked or stopped) <= stopped:
@@ -153,7 +191,7 @@ class AgentWorkflow:
             [
                 each
                 for each in result.questions
-                if self._answered.get(each["call_id"]) != each["attempt"]
+                if self._answered.get(id_of(each)) != each["attempt"]
             ]
         )
         early, self._early = self._early, []
@@ -162,20 +200,45 @@ class AgentWorkflow:
         return result
 
     async def _rest(self, result: AgentResult) -> None:
-        """Wait for an answer or a resume, or for someone to change the run through the store."""
+        """Wait for an answer, a resume or a deadline, or for a change through the store."""
 
         def asked() -> bool:
             return bool(self._replies or self._early or self._backlogs or self._resume_asked)
 
         if not asked():
             self._start(WATCH, RunTarget(result.run_id, seen=result.updated_at))
-            await wait_until(lambda: asked() or self._activity.done(), unless=self._history.is_long)
-            self._activity.cancel()
+            ends: list[asyncio.Future[Any]] = [self._activity]
+            if result.status == "waiting" and result.wakes_at and workflow.patched("wake"):
+                ends.append(asyncio.create_task(_sleep_until(result.wakes_at)))
+            await wait_until(
+                lambda: asked() or any(each.done() for each in ends), unless=self._history.is_long
+            )
+            for each in ends:
+                each.cancel()
 
     def _accept(self, answers: Any) -> None:
+        can_expire = isinstance(answers, dict) and self._open.can_expire(answers)
         for reply in self._open.accept(answers, workflow.logger):
             self._replies.append(reply)
             self._answered[reply.call_id] = reply.attempt
+            if (can_expire or not self._is_resting) and workflow.patched("urgent-answers"):
+                self._urgent.append(reply)
+
+    async def _store_urgent_answers(self) -> None:
+        """Give those answers one try. Whatever comes of it, the next resume is given them too."""
+        target, self._urgent = RunTarget(self._run_id, replies=self._urgent), []
+        # A local activity needs none of the slots, which long runs may all have taken. It cannot
+        # read a parcel, because no query is answered while it runs.
+        if target.replies and len(to_json(target)) <= MAX_INLINE_SIZE:
+            local = workflow.start_local_activity(
+                ANSWER, target, start_to_close_timeout=_ANSWER_LIMIT, retry_policy=_ONE_TRY
+            )
+            local.add_done_callback(_retrieve_outcome)
+            await self._wait_for(local)
+
+    async def _leave_undos(self, *, are_due: bool = False) -> None:
+        if are_due or (self._latest is not None and self._latest.undos_due):
+            await leave_undos_to_a_child(self._run_id, self._heartbeat_timeout)
 
     def _take_work(self, rest: AgentResult) -> Work:
         """Move the answers that are ready into the argument of the next activity."""
@@ -183,6 +246,7 @@ class AgentWorkflow:
         target = RunTarget(self._run_id, replies=self._replies, seen=seen)
         work = Delivery(target, self._backlogs, rest) if self._backlogs else target
         self._replies, self._backlogs, self._answered = [], [], {}
+        self._is_resting = False
         return work
 
     async def _continue_as_new(self) -> NoReturn:
@@ -219,6 +283,7 @@ class AgentWorkflow:
         if result is None:  # No run was found, but the cancelled attempt may have stored it since.
             result = await self._abort()
         self._latest = result or self._latest
+        await self._leave_undos()
         if result is None or result.status != "completed":
             raise asyncio.CancelledError
         return result
@@ -236,7 +301,7 @@ class AgentWorkflow:
                     self._work,
                     result_type=_RESULT,
                     start_to_close_timeout=_LOCAL_LIMIT,
-                    retry_policy=RetryPolicy(maximum_attempts=1),
+                    retry_policy=_ONE_TRY,
                 )
                 return await self._outcome(local)
         return await self._outcome(self._start(ABORT, self._work))
@@ -247,27 +312,39 @@ class AgentWorkflow:
             name,
             self._parcels.wrap(self._run_id, argument),
             result_type=_RESULT,
-            start_to_close_timeout=_NO_LIMIT,
+            start_to_close_timeout=NO_LIMIT,
             heartbeat_timeout=timedelta(seconds=self._heartbeat_timeout),
-            retry_policy=_RETRY,
+            retry_policy=RETRY,
             cancellation_type=(
                 cancel.TRY_CANCEL if name == WATCH else cancel.WAIT_CANCELLATION_COMPLETED
             ),
         )
-        # Without this, asyncio would log that the outcome of a cancelled activity was never
-        # retrieved.
-        self._activity.add_done_callback(lambda done: done.cancelled() or done.exception())
+        self._activity.add_done_callback(_retrieve_outcome)
         return self._activity
 
     async def _wait_for(self, activity: workflow.ActivityHandle[Any]) -> None:
         # The activity is not awaited directly, because one that ends in spite of a cancel would
         # swallow that cancel.
-        if not await wait_until(activity.done, unless=self._history.is_full):
+        await self._wait_until(activity.done)
+
+    async def _wait_until(self, done: Callable[[], bool]) -> None:
+        if not await wait_until(done, unless=self._history.is_full):
             await self._continue_as_new()
 
     async def _outcome(self, activity: workflow.ActivityHandle[T]) -> T:
         await self._wait_for(activity)
         return activity.result()
+
+
+async def _sleep_until(moment: str) -> None:
+    left = datetime.fromisoformat(moment) - workflow.now()
+    await workflow.sleep(min(left, NO_LIMIT) if left > timedelta() else _PAUSE_FOR_THE_STORE)
+
+
+def _retrieve_outcome(activity: asyncio.Future[Any]) -> None:
+    """Keep asyncio from logging that the outcome of an activity was never retrieved."""
+    if not activity.cancelled():
+        activity.exception()
 
 
 @workflow.defn(name=CONTINUED)
@@ -284,8 +361,8 @@ class ContinuedWorkflow(AgentWorkflow):
         super().__init__()
         self._run_id, self._heartbeat_timeout = state.run_id, state.heartbeat_timeout
         self._work, self._latest = state.work, state.latest
-        asked = {each["call_id"]: each for each in state.latest.questions} if state.latest else {}
-        self._open = OpenQuestions([asked[call_id] for call_id in state.open])
+        asked = {id_of(each): each for each in state.latest.questions} if state.latest else {}
+        self._open = OpenQuestions([asked[key] for key in state.open])
         self._answered = state.answered
         for backlog in state.backlogs:
             if isinstance(backlog, Parcel):

@@ -11,7 +11,7 @@ from google.adk.agents.base_agent import BaseAgent
 from google.adk.events.event import Event
 from google.genai import types
 
-from trioagent import Hooks, ModelMessage, StepContext, ToolResult, UserMessage
+from trioagent import EffectNotice, Hooks, ModelMessage, StepContext, ToolResult, UserMessage
 
 from .._content import text_of
 from .._private_api import run_compaction_for_sliding_window_config
@@ -124,7 +124,8 @@ async def _answer_of(event: Event | None, invocation: Invocation, who: str) -> s
 
 
 def _has_begun(ctx: StepContext) -> bool:
-    return any(m.run_id == ctx.run_id and not isinstance(m, UserMessage) for m in ctx.messages)
+    told = UserMessage | EffectNotice
+    return any(m.run_id == ctx.run_id and not isinstance(m, told) for m in ctx.messages)
 
 
 def _has_transferred(ctx: StepContext) -> bool:

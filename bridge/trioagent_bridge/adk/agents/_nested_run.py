@@ -43,7 +43,7 @@ class AdkAgentTool(AdkTool, AgentTool):
 
         async def end() -> object:
             call.invocation.reload(ctx)
-            return await call.finish(value, failure)
+            return await call.finish(value, failure, self.confirm_timeout)
 
         (call, value), failure = await call_adk(self.name, begin), None
         if value is None:

@@ -50,12 +50,13 @@ def to_session(
 
 
 def user_event(ctx: RunContext) -> Event | None:
-    """Return the message that began the run, as an ADK event."""
-    for message in ctx.messages:
-        if isinstance(message, UserMessage) and message.run_id == ctx.run_id:
-            kept = _kept(ctx).get(_id_of(message))
-            return Event.model_validate_json(kept) if kept else _to_event(message, {}, None)
-    return None
+    """Return the latest message that a workflow gave a step, or else the one that began the run."""
+    said = [m for m in ctx.messages if isinstance(m, UserMessage) and m.run_id == ctx.run_id]
+    if not said:
+        return None
+    message = next((each for each in reversed(said) if each.author != "user"), said[0])
+    kept = _kept(ctx).get(_id_of(message))
+    return Event.model_validate_json(kept) if kept else _to_event(message, {}, None)
 
 
 def keep_event(ctx: StepContext, event: Event) -> None:

@@ -88,14 +88,17 @@ class AdkCall:
         self._started_a_job = self.tool.is_long_running and not failed
         return value
 
-    async def finish(self, value: object, error: Exception | None) -> object:
+    async def finish(
+        self, value: object, error: Exception | None, confirm_timeout: float | None
+    ) -> object:
         """Return the result as it is to be stored, or a `Deferred`."""
         if error is not None:
             value = await self._recover(error)
         value = await self._after(value)
         actions = self.context.actions
         if asked := actions.requested_tool_confirmations.pop(self._ctx.call_id, None):
-            return Deferred({"hint": asked.hint, "payload": asked.payload}, call_again=True)
+            details = {"hint": asked.hint, "payload": asked.payload}
+            return Deferred(details, call_again=True, timeout=confirm_timeout)
         if self._started_a_job:
             # On a long-running tool this flag is meant to keep the interim status from the model,
             # and must not apply to the final result.

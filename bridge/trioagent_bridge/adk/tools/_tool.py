@@ -26,6 +26,13 @@ def check_tool(tool: BaseTool, services: Services) -> None:
         raise TypeError(f"{tool.name} needs a service: pass one, as from_adk(part, {needed}=...)")
 
 
+def may_ask(options: Mapping[str, Any], *, requires: bool = False) -> Mapping[str, Any]:
+    """Return a tool's options, with a `confirm` that leaves it to ADK's tool if that may ask."""
+    if (requires or "confirm_timeout" in options) and not options.get("confirm"):
+        return {**options, "confirm": lambda: False}
+    return options
+
+
 class AdkTool(Tool):
     """An ADK tool as one of ours.
 
@@ -39,9 +46,7 @@ class AdkTool(Tool):
         # Only this flag is known in advance. Any other wish for a confirmation shows once the tool
         # is called.
         self._requires = bool(getattr(tool, "_require_confirmation", False))
-        if self._requires and not options.get("confirm"):
-            options["confirm"] = lambda: False
-        Tool.__init__(self, **options)
+        Tool.__init__(self, **may_ask(options, requires=self._requires))
         self.via = call_asyncio
         self._tool = tool
         self._spec = spec
@@ -85,7 +90,7 @@ class AdkTool(Tool):
                     if not call.has_callbacks_after or current_stop_reason() is not None:
                         raise
                     failure = error
-            ending = call.finish(value, failure)
+            ending = call.finish(value, failure, self.confirm_timeout)
             return await (finish_despite_stop(ending) if call.has_callbacks_after else ending)
 
         return await call_adk(self.name, make)
