@@ -559,6 +559,30 @@ async def test_the_first_of_two_waits_to_end_wins():
         assert (await results(runner, record.id))[0].value == "yes"
 
 
+@pytest.mark.parametrize("order", ["ab", "ba"])
+async def test_a_race_goes_to_the_earlier_answer_in_every_pass(order):
+    winners = []
+
+    async def work(ctx: ToolContext):
+        asked = [gather(ctx.ask("a", key="a")), in_group(gather(ctx.ask("b", key="b")))]
+        tasks = {asyncio.create_task(each): name for each, name in zip(asked, "ab", strict=True)}
+        done, others = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        winners.append([tasks[each] for each in done])
+        for each in others:
+            each.cancel()
+        await ctx.ask("c")
+
+    async with runner_of(work) as runner:
+        record = await runner.run("go")
+        ids = {each.details: each.id for each in record.questions}
+        for name in order:
+            await runner.answer(record.id, {ids[name]: True})
+        [record] = await runner.recover()
+        await runner.answer(record.id, {record.questions[0].id: True})
+        assert [each.status for each in await runner.recover()] == ["completed"]
+    assert winners == [[order[0]]] * 2
+
+
 # Other asyncio code
 
 
