@@ -179,8 +179,7 @@ class AgentWorkflow:
         while not self._activity.done():
             await self._wait_until(lambda: self._activity.done() or bool(self._urgent))
             await self._store_urgent_answers()
-        result = self._activity.result()
-        assert result is not None
+        result: AgentResult = self._activity.result()
         self._is_resting = True
         # A resume signal applies to a Detach that came before it, and not to a later one.
         stopped = datetime.fromisoformat(result.updated_at)
