@@ -324,6 +324,24 @@ async def test_a_live_run_takes_an_answer_at_once(kind, is_nested, store):
     assert len(gate.attempts) == 1
 
 
+async def test_many_questions_side_by_side_return_in_the_order_of_their_answers():
+    got = []
+
+    async def ask(ctx):
+        async def one(number):
+            got.append(await ctx.ask(number, key=str(number)))
+
+        async with trio.open_nursery() as nursery:
+            for number in range(300):
+                nursery.start_soon(one, number)
+
+    async with Runner(agent_of(ask)) as runner:
+        record = await runner.run("go")
+        answers = {question.id: number for number, question in enumerate(record.questions[::-1])}
+        await finish(runner, record.id, answers=answers)
+    assert got == list(range(300))
+
+
 async def test_an_answer_that_comes_while_the_call_unwinds_is_not_lost():
     async def ask(ctx):
         async def answer():

@@ -219,20 +219,19 @@ class Attempt(Work[ToolResult | ToolReport]):
 
     @property
     def is_busy(self) -> bool:
-        return (self._maker is not None and self._maker.is_busy) or any(
+        return (self._maker is not None and self._maker.activity.is_busy) or any(
             PHASES[child.phase].owned and not child.is_idle for child in self.unfinished_children
         )
 
     def rest_if_idle(self, without: LiveRun | None = None) -> None:
         """Unwind the tool, if it or a child waits, and all else that it has under way has ended."""
-        maker, others = (
-            self._maker,
-            (each for each in self.unfinished_children if each is not without),
-        )
-        if self.ending or (maker and maker.is_busy) or any(PHASES[o.phase].owned for o in others):
+        maker = self._maker
+        others = (each for each in self.unfinished_children if each is not without)
+        has_live_children = any(PHASES[other.phase].owned for other in others)
+        if self.ending or has_live_children or (maker and maker.activity.is_busy):
             return
         if maker is not None:
-            maker.rests_on = maker.waits
+            maker.rests_on = maker.activity.waits
         if self.children.questions or (maker and maker.rests_on):
             if maker is not None:
                 maker.store_withdrawals()
@@ -353,7 +352,7 @@ class Attempt(Work[ToolResult | ToolReport]):
 
     def _context(self, state: State) -> ToolContext:
         questions = self.run.journal.history.questions
-        asked, answer = questions.ended.get(self.key, (None, None))
+        asked, answer, _ = questions.ended.get(self.key, (None, None, 0))
         is_input = isinstance(asked, Question) and asked.kind == "input"
         return ToolContext(
             call_id=self.key,
@@ -619,7 +618,6 @@ class _CallMaker(Maker):
         self._attempt.rest_if_idle()
 
     def _something_ended(self) -> None:
-        super()._something_ended()
         # A child has waited for this. The tool is first given the chance to begin something else.
         if self._attempt.holds_waiting_children and not self._run.stopping:
             self._run.start_task(self._rest_soon, f"rest of {self._name}")

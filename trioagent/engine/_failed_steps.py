@@ -5,8 +5,9 @@ never takes the step again. Then its calls are stopped and sealed, and its effec
 comes its `AgentEnded`, with the error.
 """
 
-from ..records._calls import CallPhase, CallRow, seal
+from ..records._calls import CallPhase, CallRow
 from ..records._events import AgentEnded, AgentStarted, EffectNotice, is_under
+from ..records._lifecycle import last_word
 from ..records._makers import is_within
 from ..stopping._reasons import Abort
 from ..transactions._effects import GiveUp
@@ -75,7 +76,7 @@ def _seal_calls(workflow: Step) -> None:
         for call in reversed(conversation.unfinished_calls):
             phase: CallPhase = "open" if conversation.is_open(call.id) else "background"
             row = CallRow(journal.receipts[call.id], phase, conversation.speaker, branch)
-            journal.add(seal(run.id, row))
+            journal.add(last_word(journal.row, row))
             journal.put_call(row._replace(phase="closed"))
             if row.receipt.attempts:
                 ChildRuns(run, call.id, attempted=False).abort_unfinished()

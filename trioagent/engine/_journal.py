@@ -90,7 +90,7 @@ class Journal:
     _requests: int = 0
     # For each call whose children are to be aborted, whom to tell of each such child.
     _on_child_aborted: dict[str, Callable[[RunRow], None]] = attrs.Factory(dict)
-    # When `row` was taken in, on Trio's clock.
+    # When `row` was taken in, on Trio's clock. Only a run with waits or effects notes it.
     _absorbed_at: float = 0.0
     _waiters: ParkingLot = attrs.Factory(ParkingLot)
     _token: trio.lowlevel.TrioToken = attrs.Factory(trio.lowlevel.current_trio_token)
@@ -262,7 +262,9 @@ class Journal:
     ) -> None:
         """Take in what has been stored, and show it to the readers."""
         has_waits = self.row.questions or row.questions
-        self.row, self._absorbed_at = row, trio.current_time()
+        self.row = row
+        if has_waits or row.effects_in_tree:
+            self._absorbed_at = trio.current_time()
         for effect in effects:
             self.effects[effect.key] = effect
         for receipt in receipts:

@@ -3,13 +3,12 @@
 A `Maker` lasts for one pass through the user's code. It holds no progress, because each effect and
 wait has a key that is the same in every pass, and finds under that key what is stored of it.
 
-A long wait does not keep its task. Once the code has nothing else under way, it is unwound by a
-cancel, and runs again from its top when one of its waits has ended.
+A long wait does not keep its task. Once the code has nothing else under way (`_activity.py`), it is
+unwound by a cancel, and runs again from its top when one of its waits has ended.
 
 Each pass must go the same way as the one before, also where the code races its waits or gives up on
-an effect. Two rules see to that. Waits that have ended return in the order of their ends. And what
-the code has cancelled itself is stored as withdrawn, so that a later pass waits for that cancel
-again, and is not given an outcome that came too late the first time.
+an effect. So what the code has cancelled itself is stored as withdrawn. A later pass waits for that
+cancel again, and is not given an outcome that came too late the first time.
 """
 
 import logging
@@ -28,9 +27,9 @@ from ..records._limits import MAX_EFFECTS_PER_CALL
 from ..records._parts import ToolCall
 from ..records._questions import Decline, EndedWait
 from ..records._values import copy_json, dumps
-from ..stopping._tree import tasks_at_work
 from ..tools._effect import Effect
 from ..transactions._effects import EffectWrite, Keep
+from ._activity import Activity
 from ._effect_calls import inside_effect
 from ._effects import EffectWork
 from ._live_run import Work
@@ -40,9 +39,6 @@ logger = logging.getLogger("trioagent")
 
 # To rest and to be woken takes a few writes and another pass, which a short sleep is not worth.
 _LONGEST_SLEEP_IN_PLACE = 5.0
-# The code's other tasks may be on their way to an effect or a wait, and a rest would cancel them.
-# So they get this long after its last one. Nothing says when they end, hence the second number.
-_SECONDS_FOR_OTHER_TASKS, _LOOK_AT_THEM_EVERY = 5.0, 0.05
 # For how long a pass waits for its code to cancel again what it has withdrawn, with no deadline.
 _SECONDS_TO_CANCEL_AGAIN = 60.0
 
@@ -60,21 +56,12 @@ class Maker(ABC):
         # The effects that it has been given the results of, and those that may be uncertain.
         self._done: list[str] = []
         self.in_doubt: set[str] = set()
-        # The waits that its code is in, each with whether it stays in place.
-        self._waits: dict[str, bool] = {}
-        # Those that it was in when it was told to rest.
+        self.activity = Activity(work, self._rest_if_idle, self._something_ended)
+        # The waits that its code was in when it was told to rest.
         self.rests_on: tuple[str, ...] = ()
         # The keys of the effects and waits that its code has cancelled, until that is queued.
         self._cancelled: list[str] = []
-        self._tasks_in_waits: list[trio.lowlevel.Task] = []
-        self._moved_at = -math.inf
-        # Whether its code is on another event loop, whose tasks Trio does not know.
-        self.is_on_another_loop = False
         self._is_closed = False
-        # How many callers of `stay_awake` have yet to let it rest.
-        self._kept_awake = 0
-        # How many of those are code on another loop, which has yet to act on what it was given.
-        self._catching_up = 0
 
     # What differs between a call and a workflow.
 
@@ -93,55 +80,14 @@ class Maker(ABC):
     def _nested_so_far(self) -> tuple[Collection[str], Collection[str]]:
         """Return the ids of the runs, and the paths of the steps, that this pass has begun."""
 
+    @abstractmethod
     def _something_ended(self) -> None:
-        self._moved_at = trio.current_time()
-        for run in self._run.with_ancestors():  # Any of them may wait for that, to rest.
-            run.journal.wake()
+        """Hear that an effect or a wait has ended, or something else that kept it from resting."""
 
-    # What its owner asks.
-
-    @property
-    def is_busy(self) -> bool:
-        """Whether it must not rest: an effect is running, or a wait is short or about to return."""
-        open_waits = self._run.journal.history.questions.open
-        return bool(self._running or self._kept_awake or self._has_other_tasks) or any(
-            short or key not in open_waits for key, short in self._waits.items()
-        )
-
-    def stay_awake(self) -> Callable[[], None]:
-        """Count as busy until the function that this returns is called, once."""
-
-        def let_rest() -> None:
-            self._kept_awake -= 1
-            if not self._is_closed:
-                self._something_ended()
-
-        self._kept_awake += 1
-        return let_rest
+    # What its owner and its context ask.
 
     def wait_for_code(self) -> Callable[[], None]:
-        """Do as `stay_awake` does, and meanwhile let no wait return, as a race may be decided."""
-        let_rest = self.stay_awake()
-
-        def go_on() -> None:
-            self._catching_up -= 1
-            let_rest()
-
-        self._catching_up += 1
-        return go_on
-
-    @property
-    def _has_other_tasks(self) -> bool:
-        """Whether it is in a wait, and another task of its code is still to be given time."""
-        if not self._waits or self.is_on_another_loop:
-            return False
-        is_recent = trio.current_time() < self._moved_at + _SECONDS_FOR_OTHER_TASKS
-        others = (task not in self._tasks_in_waits for task in tasks_at_work(self._work.scope))
-        return is_recent and any(others)
-
-    @property
-    def waits(self) -> tuple[str, ...]:
-        return tuple(self._waits)
+        return self.activity.wait_for_code()
 
     def close(self) -> None:
         """Store nothing more, even if the code has left an effect running or keeps its context."""
@@ -195,13 +141,13 @@ class Maker(ABC):
         self._running[effect.key] = effect
         self.in_doubt.add(effect.key)
         try:
-            row = await effect.finish()
+            with self.activity.staying_awake():
+                row = await effect.finish()
         except trio.Cancelled:
             self._cancelled.append(effect.key)
             raise
         finally:
             del self._running[effect.key]
-            self._something_ended()
         self.in_doubt.discard(effect.key)
         return row
 
@@ -233,22 +179,16 @@ class Maker(ABC):
     @enable_ki_protection
     async def keep_effects(self) -> None:
         self._check_usable("ctx.keep_effects")
-        let_rest = self.stay_awake()  # A wait beside this must not unwind the code halfway.
-        try:
-            await self._keep_effects()
-        finally:
-            let_rest()
-
-    async def _keep_effects(self) -> None:
-        await trio.lowlevel.checkpoint()
-        if self._work.stopping:  # A stop that came before this point is not too late.
-            await leave_by_the_stop(self._work)
-        if self._run.may_have_effects:
-            self.store_withdrawals()
-            verdict = Keep(self._work.key, tuple(self._done), *self._nested_so_far())
-            self._run.journal.batch.verdicts += (verdict,)
-            if not await self._run.journal.committed():
+        with self.activity.staying_awake():  # A wait beside this must not unwind the code halfway.
+            await trio.lowlevel.checkpoint()
+            if self._work.stopping:  # A stop that came before this point is not too late.
                 await leave_by_the_stop(self._work)
+            if self._run.may_have_effects:
+                self.store_withdrawals()
+                verdict = Keep(self._work.key, tuple(self._done), *self._nested_so_far())
+                self._run.journal.batch.verdicts += (verdict,)
+                if not await self._run.journal.committed():
+                    await leave_by_the_stop(self._work)
 
     # Waits.
 
@@ -257,7 +197,7 @@ class Maker(ABC):
         key = self._new_wait("sleep", label)
         sleep = self._step.event(Sleep, call_id=self._work.key, id=key, timeout=seconds)
         stored = self._stored_wait(key) or sleep
-        await self._wait(sleep, in_place=(stored.timeout or 0) <= _LONGEST_SLEEP_IN_PLACE)
+        await self._wait(sleep, is_short=(stored.timeout or 0) <= _LONGEST_SLEEP_IN_PLACE)
 
     @enable_ki_protection
     async def ask(self, details: Any, timeout: float | None, label: str) -> Any:  # noqa: ASYNC109
@@ -279,7 +219,7 @@ class Maker(ABC):
             details=details,
             timeout=timeout,
         )
-        wait, answer = await self._wait(question, in_place=False)
+        wait, answer, _ = await self._wait(question, is_short=False)
         if answer is None:
             text = f"the question of {self._name} got no answer within {wait.timeout:g} s"
             raise Expired(text, run_id=self._run.id)
@@ -295,53 +235,26 @@ class Maker(ABC):
         questions = self._run.journal.history.questions
         return ended.wait if (ended := questions.ended.get(key)) else questions.open.get(key)
 
-    async def _wait(self, wait: Wait, *, in_place: bool) -> EndedWait:
+    async def _wait(self, wait: Wait, *, is_short: bool) -> EndedWait:
         journal, questions = self._run.journal, self._run.journal.history.questions
         if wait.id in questions.withdrawn:
             await self._wait_for_the_same_cancel()
         if self._work.stopping:
             await leave_by_the_stop(self._work)
-        # A rest would lose a deadline that the code has put around the wait.
-        self._waits[wait.id] = in_place or self._own_deadline() < math.inf
-        self._tasks_in_waits.append(task := trio.lowlevel.current_task())
-        self._moved_at = trio.current_time()
         try:
-            if self._stored_wait(wait.id) is None:
-                self.store_withdrawals()
-                journal.add(wait)
-                await journal.flush()
-            await self._rest_or_stay_until_ended(wait.id)
-            while self._catching_up or (len(self._waits) > 1 and self._first_to_end() != wait.id):
-                await (journal.changed() if self._catching_up else trio.lowlevel.checkpoint())
-            await trio.lowlevel.checkpoint_if_cancelled()  # That one may have won a race.
-            return questions.ended[wait.id]
+            with self.activity.in_wait(wait.id, is_short=is_short) as turn:
+                if self._stored_wait(wait.id) is None:
+                    self.store_withdrawals()
+                    journal.add(wait)
+                    await journal.flush()
+                await turn.wait()
+                await trio.lowlevel.checkpoint_if_cancelled()
         except trio.Cancelled:
             self._cancelled.append(wait.id)
             raise
-        finally:
-            del self._waits[wait.id]
-            self._tasks_in_waits.remove(task)
-            self._something_ended()
-
-    async def _rest_or_stay_until_ended(self, key: str) -> None:
-        journal = self._run.journal
-        while True:
-            # The code's other tasks get to their own waits, or leave those that it has cancelled.
-            await trio.lowlevel.checkpoint()
-            if key in journal.history.questions.ended:
-                return
-            if self._work.stopping:
-                await leave_by_the_stop(self._work)
-            self._rest_if_idle()
-            if self._has_other_tasks:
-                await trio.sleep(_LOOK_AT_THEM_EVERY)
-                journal.wake()  # A nested run or a paused step may wait for this as well.
-            else:
-                await journal.changed()
-
-    def _first_to_end(self) -> str | None:
-        ended = self._run.journal.history.questions.ended
-        return next((key for key in ended if key in self._waits), None)
+        if wait.id not in questions.ended:
+            await leave_by_the_stop(self._work)
+        return questions.ended[wait.id]
 
     # What the code cancels itself.
 
@@ -363,17 +276,9 @@ class Maker(ABC):
 
     async def _wait_for_the_same_cancel(self) -> None:
         """Stay in what an earlier pass has withdrawn. Return if the code no longer cancels it."""
-        let_rest = self.stay_awake()
-        try:
-            has_deadline = self._own_deadline() < math.inf
+        has_deadline = self.activity.has_own_deadline
+        with self.activity.staying_awake():
             await trio.sleep(math.inf if has_deadline else _SECONDS_TO_CANCEL_AGAIN)
-        finally:
-            let_rest()
-
-    def _own_deadline(self) -> float:
-        """Return the deadline that the code has set around the present task, if it has."""
-        deadline = trio.current_effective_deadline()
-        return deadline if deadline < self._run.outer_deadline else math.inf
 
     # The checks.
 

@@ -3,7 +3,7 @@
 To rest is to be unwound by a cancel, and to go on later from the top. That happens from the inside
 out, and at each level only when the cancel would cut off nothing that matters.
 
-1. A call or a workflow rests when its code has only waits under way (`_maker.py`).
+1. A call or a workflow rests when its code has only waits under way (`_activity.py`).
 2. A step pauses when each of its open calls has rested, and a `Parallel` when each branch has.
 3. A run rests when its root step has paused, and the conditions below are met.
 

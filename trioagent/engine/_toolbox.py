@@ -99,7 +99,7 @@ class Toolbox:
 
     def plan_stored(self, call: ToolCall, questions: Questions, run_id: str) -> Plan:
         """Plan a stored call that is unfinished, and waits for no answer."""
-        asked, answer = questions.ended.get(call.id, (None, None))
+        asked, answer, _ = questions.ended.get(call.id, (None, None, 0))
         if isinstance(asked, Question) and (skipped := _as_answered(asked, answer)):
             return skipped
         if isinstance(plan := self.plan(call), SkippedCall):

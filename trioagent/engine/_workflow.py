@@ -161,7 +161,7 @@ class _Replay(Work[Any]):
         self.position = "between_steps"
         self.steps_taken += 1
         self._show_state()
-        if self.maker.waits:  # They may rest now.
+        if self.maker.activity.waits:  # They may rest now.
             step.run.journal.wake()
         if answer.error is not None:
             return StepResult(text="", output=None, ends_loop=False, error=answer.error)
@@ -189,7 +189,11 @@ class _Replay(Work[Any]):
                     return await self._take_or_give_up(inner, opening, options.timeout)
                 return await self._take_in_time(inner, opening, options.timeout)
             except Paused:
-                while self.maker.is_busy and not self.stopping and questions.wakings == wakings:
+                while (
+                    self.maker.activity.is_busy
+                    and not self.stopping
+                    and questions.wakings == wakings
+                ):
                     await journal.changed()
                 if self.stopping or self.run.winding_down or questions.wakings == wakings:
                     raise
@@ -257,10 +261,13 @@ class _WorkflowMaker(Maker):
         self._replay = replay
 
     def _rest_if_idle(self) -> None:
-        if self._replay.position == "between_steps" and not self.is_busy:
+        if self._replay.position == "between_steps" and not self.activity.is_busy:
             self.store_withdrawals()
-            self.rests_on, self._replay.position = self.waits, "paused"
+            self.rests_on, self._replay.position = self.activity.waits, "paused"
             self._replay.scope.stop(WAITS_FOR_AN_ANSWER)
+
+    def _something_ended(self) -> None:
+        pass
 
     def _check_may_wait(self) -> None:
         pass

@@ -285,7 +285,7 @@ def conclude(
     events: list[Event] = []
     if rule.seals_calls:
         # Results come before reports, because a report waits for the round that it interrupts.
-        events += [_last_word(row, call) for call in sorted(calls, key=lambda c: c.phase != "open")]
+        events += [last_word(row, call) for call in sorted(calls, key=lambda c: c.phase != "open")]
         calls = [call._replace(phase="closed") for call in calls]
         row = row._replace(held_back=())
     if status != "stopping":
@@ -311,8 +311,8 @@ def conclude(
     return row, events, calls
 
 
-def _last_word(row: RunRow, call: CallRow) -> Event:
-    """Return what ends a call of an aborted run. One that has ended keeps its own outcome."""
+def last_word(row: RunRow, call: CallRow) -> Event:
+    """Return what ends a call that is given up. One that has ended keeps its own outcome."""
     held = row.held(call.receipt.call_id)
     if isinstance(held, ToolResult | ToolReport):
         return attrs.evolve(held)

@@ -50,6 +50,8 @@ class EndedWait(NamedTuple):
 
     wait: Wait
     answer: Answer | None
+    # It is higher for a wait that has ended later.
+    number: int
 
 
 @attrs.define(eq=False)
@@ -57,7 +59,7 @@ class Questions:
     """The fold of a run's waits and of what has ended them. Its keys are the ids of the waits."""
 
     open: dict[str, Wait] = attrs.Factory(dict)
-    # The latest wait with each id, once it has ended, in the order of their ends.
+    # The latest wait with each id, once it has ended.
     ended: dict[str, EndedWait] = attrs.Factory(dict)
     # The waits that their own code has cancelled, whether they had ended or not.
     withdrawn: set[str] = attrs.Factory(set)
@@ -82,7 +84,7 @@ class Questions:
                     self._wake(holder)
             case Answer() | TimeUp() if wait := self.open.pop(event.id, None):
                 answer = event if isinstance(event, Answer) else None
-                self.ended[wait.id] = EndedWait(wait, answer)
+                self.ended[wait.id] = EndedWait(wait, answer, self.wakings)
                 if (
                     isinstance(wait, Question)
                     and wait.kind == "confirm"

@@ -26,6 +26,7 @@ from ._events import (
     Usage,
     Wait,
     is_top_level,
+    is_under,
     maker_of,
     stamp,
 )
@@ -214,8 +215,10 @@ def with_events(row: RunRow, events: Sequence[Event], now: float, *, requests: i
         asked = {(wait.id, wait.attempt) for wait in waits}
         changes["answers"] = tuple(each for each in row.answers if (each.id, each.attempt) in asked)
     if row.held_back:
-        ended = {maker_of(event) for event in events if _is_final(event)}
-        changes["held_back"] = tuple(each for each in row.held_back if maker_of(each) not in ended)
+        ended = [maker_of(event) for event in events if _is_final(event)]
+        changes["held_back"] = tuple(
+            held for held in row.held_back if not any(is_under(maker_of(held), e) for e in ended)
+        )
     return row._replace(last_seq=seq, progress=progress, usage=usage, updated_at=now, **changes)
 
 

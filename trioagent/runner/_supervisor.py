@@ -28,6 +28,7 @@ transaction writes the ending, and the caller runs the abort handler.
 """
 
 import contextlib
+import contextvars
 import functools
 import logging
 import time
@@ -99,7 +100,8 @@ class Supervisor:
             parent.children.unfinished[run] = None
 
     def start(self, block: trio.Nursery) -> None:
-        self._block = block
+        # A late Abort is started from the task of whoever stops the run, with other variables.
+        self._block, self._context = block, contextvars.copy_context()
         block.start_soon(self._supervise, name=f"run {self.run.id}")
 
     @enable_ki_protection
@@ -171,7 +173,7 @@ class Supervisor:
         if run.late_abort_is_due and self._block is not None:
             # If the nursery has closed, the block is exiting, and is about to look for itself.
             with contextlib.suppress(RuntimeError):
-                self._block.start_soon(self.heed_late_abort)
+                self._context.run(functools.partial(self._block.start_soon, self.heed_late_abort))
         elif isinstance(reason, Abort) and self._a_stop_still_counts():
             if run.source_of(reason) is run:
                 run.journal.mark_stopping(reason)

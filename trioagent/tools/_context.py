@@ -218,8 +218,6 @@ class StepContext(RunContext):
 class Maker(Protocol):
     """What makes effects and waits for a context. It is the engine's, which sits above."""
 
-    is_on_another_loop: bool
-
     async def make_effect(self, effect: Any, label: str, args: Mapping[str, Any]) -> Any: ...
 
     async def keep_effects(self) -> None: ...
@@ -295,8 +293,7 @@ class DurableContext(StepContext):
                 "that it starts"
             )
         assert self._maker is not None
-        (maker := self._maker()).is_on_another_loop = True
-        return cast(T, await way_back(job, maker.wait_for_code, may_rest))
+        return cast(T, await way_back(job, self._maker().wait_for_code, may_rest))
 
 
 def check_seconds(seconds: float, what: str) -> float:

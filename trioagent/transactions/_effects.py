@@ -127,7 +127,10 @@ def _give_up(
 
 def keep(tx: Transaction, row: RunRow, wanted: Keep) -> None:
     """Keep the done effects that lie before a point of no return."""
-    events = tx.events(row.id)
+    # The events are needed only if some effect is in question that the maker has not made itself.
+    effects = _effects_in(tx, rows_with_effects(tx, [row]))
+    open_to_undo = {each.key for each in effects if each.status == "done" and not each.kept}
+    events = [] if open_to_undo <= set(wanted.keys) else tx.events(row.id)
     earlier = ended_makers(events, before=wanted.maker) | makers_under(events, wanted.steps)
     nested = _nested_under(tx, row, earlier.__contains__, wanted.children)
 

@@ -1,0 +1,157 @@
+"""What one pass through a tool or a workflow has under way, and so whether it may rest.
+
+The code may have several tasks, each in an effect, in a wait, or at work on something of its own.
+While any is in a wait, one task watches over them all. It lets the waits that have ended return,
+one at a time and in the order of their ends, so that a race between them has the same winner on
+every pass. When nothing is left but open waits, it has the code unwound.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from ..stopping._tree import tasks_at_work
+from ._live_run import Work
+
+# The code's other tasks may be on their way to an effect or a wait, and a rest would cancel them.
+# So they get this long after its last one. Nothing says when they end, hence the second number.
+_SECONDS_FOR_OTHER_TASKS, _LOOK_AT_THEM_EVERY = 5.0, 0.05
+
+
+class _InWait(NamedTuple):
+    """A task of the code that is in a wait."""
+
+    task: trio.lowlevel.Task
+    # Whether the wait keeps the code from resting.
+    stays_in_place: bool
+    # It is set when the wait may return, or when nobody watches over it any more.
+    turn: trio.Event
+
+
+class Activity:
+    """The waits that some code is in, and all else that keeps it from resting.
+
+    `rest_if_idle` is to unwind the code unless `is_busy`, or its owner knows of something more.
+    `on_end` is told whenever something that kept it busy has ended.
+    """
+
+    def __init__(
+        self, work: Work[Any], rest_if_idle: Callable[[], None], on_end: Callable[[], None]
+    ) -> None:
+        self._work, self._rest_if_idle, self._on_end = work, rest_if_idle, on_end
+        self._in_waits: dict[str, _InWait] = {}
+        # How many callers of `stay_awake`, and of `wait_for_code`, have yet to let go.
+        self._kept_awake = self._catching_up = 0
+        self._moved_at = -math.inf
+        self._is_watching = self._is_on_another_loop = False
+
+    @property
+    def waits(self) -> tuple[str, ...]:
+        return tuple(self._in_waits)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it must not rest: an effect is running, or a wait is short or about to return."""
+        open_waits = self._work.run.journal.history.questions.open
+        return (
+            self._kept_awake > 0
+            or any(w.stays_in_place or key not in open_waits for key, w in self._in_waits.items())
+            or self._has_other_tasks
+        )
+
+    @property
+    def _has_other_tasks(self) -> bool:
+        """Whether it is in a wait, and another task of its code is still to be given time."""
+        is_recent = trio.current_time() < self._moved_at + _SECONDS_FOR_OTHER_TASKS
+        if not (self._in_waits and is_recent) or self._is_on_another_loop:
+            return False
+        waiting = {each.task for each in self._in_waits.values()}
+        return not waiting.issuperset(tasks_at_work(self._work.scope))
+
+    @property
+    def has_own_deadline(self) -> bool:
+        """Whether the code has put a deadline around the present task, which a rest would lose."""
+        return trio.current_effective_deadline() < self._work.run.outer_deadline
+
+    @contextlib.contextmanager
+    def staying_awake(self) -> Iterator[None]:
+        self._kept_awake += 1
+        try:
+            yield
+        finally:
+            self._kept_awake -= 1
+            self._something_ended()
+
+    def wait_for_code(self) -> Callable[[], None]:
+        """Neither rest nor let a wait return, until the function that this returns is called.
+
+        It is for code on another event loop, whose tasks Trio does not know. Such code needs some
+        turns of its loop to act on what it was given.
+        """
+
+        def go_on() -> None:
+            self._kept_awake -= 1
+            self._catching_up -= 1
+            self._something_ended()
+
+        self._is_on_another_loop = True
+        self._kept_awake += 1
+        self._catching_up += 1
+        return go_on
+
+    @contextlib.contextmanager
+    def in_wait(self, key: str, *, is_short: bool) -> Iterator[trio.Event]:
+        """Count the present task as being in a wait. Give an event for when that may return."""
+        stays, run = is_short or self.has_own_deadline, self._work.run
+        entry = self._in_waits[key] = _InWait(trio.lowlevel.current_task(), stays, trio.Event())
+        self._moved_at = trio.current_time()
+        if not self._is_watching:
+            self._is_watching = True
+            run.start_task(self._watch, f"waits of {self._work.key}")
+        run.journal.wake()
+        try:
+            yield entry.turn
+        finally:
+            del self._in_waits[key]
+            self._something_ended()
+
+    def _something_ended(self) -> None:
+        self._moved_at = trio.current_time()
+        for run in self._work.run.with_ancestors():  # Any of them may wait for that, to rest.
+            run.journal.wake()
+        self._on_end()
+
+    @enable_ki_protection
+    async def _watch(self) -> None:
+        journal = self._work.run.journal
+        try:
+            while True:
+                # The code's tasks get to their next waits, or leave those that it has cancelled.
+                await trio.lowlevel.checkpoint()
+                if not (self._let_one_return() or self._work.stopping) and self._in_waits:
+                    self._rest_if_idle()
+                if self._work.stopping or not self._in_waits:
+                    return
+                with trio.move_on_after(self._seconds_to_next_look()) as look:
+                    await journal.changed()
+                if look.cancelled_caught:  # A nested run or a paused step may wait for that too.
+                    journal.wake()
+        finally:
+            self._is_watching = False
+            for entry in self._in_waits.values():  # A shield may keep the stop's cancel from it.
+                entry.turn.set()
+
+    def _seconds_to_next_look(self) -> float:
+        return _LOOK_AT_THEM_EVERY if self._has_other_tasks else math.inf
+
+    def _let_one_return(self) -> bool:
+        """Give its turn to the wait that has ended first, and return whether any has ended."""
+        ended = self._work.run.journal.history.questions.ended
+        keys = [key for key in self._in_waits if key in ended]
+        if keys and not self._catching_up:
+            self._in_waits[min(keys, key=lambda key: ended[key].number)].turn.set()
+        return bool(keys)
