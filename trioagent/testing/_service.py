@@ -2,7 +2,7 @@
 
 A request takes effect when it lands, whatever has become of its caller. The service has no task
 for that. It keeps the requests that are on their way, and lands those whose time has come whenever
-anybody looks. So it needs no nursery, and it adds no scheduler steps of its own.
+anybody looks. So it needs no nursery.
 """
 
 import math
@@ -159,6 +159,8 @@ class FakeService:
         request = _Request(_now() + delay, apply)
         if fault != "lose_request":
             self._on_their_way.append(request)
+        # A mock clock jumps over a sleep, so only this step lets a fault land before the request.
+        await trio.lowlevel.checkpoint()
         await trio.sleep(2 * self._latency)
         if fault == "delay_request":
             raise planned(TimeoutError(f"{self.name} has not replied to {operation} in time"))

@@ -45,14 +45,17 @@ class EffectObserver:
     def effect(
         self, effect: Any, role: str, ctx: EffectContext, call: Callable[[], Any]
     ) -> Callable[[], Any]:
-        facts, worker = self._facts, current_worker.get()
-        # Trio has no public way to ask from a thread, or from another loop, whether a task is
-        # cancelled.
-        status: Any = trio.lowlevel.current_task()._cancel_status
+        facts, worker, task = self._facts, current_worker.get(), trio.lowlevel.current_task()
+        # Trio has no public way to ask from a thread or another loop whether a task is cancelled.
+        status: Any = task._cancel_status
+
+        def is_cancelled() -> bool:
+            return bool(status.effectively_cancelled)
 
         def watched() -> Any:
-            entry = EffectEntry(worker, effect, role, ctx.key, ctx.run_id, facts.clock())
-            entry.was_left_behind = lambda: status.effectively_cancelled
+            entry = EffectEntry(
+                worker, effect, role, ctx.key, ctx.run_id, facts.clock(), task, is_cancelled
+            )
             self._enter(entry, ctx, call)
             try:
                 if role != "effect" and facts.strike(f"fail_{role}"):
@@ -152,11 +155,13 @@ class EffectObserver:
         if not is_new:
             await work
             return
-        # An effect of a tool's other task may be stored as done, and not yet have returned.
+        # An effect of the tool's other tasks may be stored as done, and not yet have returned.
+        task = trio.lowlevel.current_task() if trio.lowlevel.in_trio_task() else None
         done = {
             row.key
             for row in effects_before(facts, call_id)
-            if row.status == "done" and facts.done_at[row.key] < facts.step - 3
+            if row.status == "done"
+            and (row.maker != call_id or any(e.caller is task for e in facts.effects[row.key]))
         }
         try:
             await work

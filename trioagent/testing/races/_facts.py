@@ -101,13 +101,16 @@ class EffectEntry:
     key: str
     run_id: str
     began: float
+    # The task that awaits it, wherever it runs.
+    caller: trio.lowlevel.Task
+    # Whether that task has been cancelled, and may no longer wait for it.
+    was_left_behind: Callable[[], bool]
     # None while it runs, then "returned", "found nothing", "raised", "timed out" or "cancelled".
     end: str | None = None
     ended: float = math.inf
     value: str | None = None
+    # Whether it returned while its caller was sure to wait for it.
     is_in_time: bool = False
-    # Whether its caller has been cancelled, and may no longer wait for it.
-    was_left_behind: Callable[[], bool] = bool
 
     @property
     def counts(self) -> bool:
@@ -204,8 +207,7 @@ class Facts:
     # By key: each entry into an effect's functions, and its latest stored row, oldest effect first.
     effects: dict[str, list[EffectEntry]] = attrs.Factory(lambda: collections.defaultdict(list))
     effect_rows: dict[str, Any] = attrs.Factory(dict)
-    # By key: the step at which it was stored as done, and the commit that made its undo due.
-    done_at: dict[str, int] = attrs.Factory(dict)
+    # By key: the commit that made its undo due.
     due_since: dict[str, int] = attrs.Factory(dict)
     # The keys of the effects that `keep_effects` has surely kept, and of those that it may have.
     surely_kept: set[str] = attrs.Factory(set)

@@ -73,8 +73,11 @@ def _failure_in(record: logging.LogRecord) -> BaseException | None:
     if line in _WHOLE_LINES or (error and record.getMessage().startswith("the check of ")):
         return error or RuntimeError(record.getMessage())
     if "raised while it was stopping" in line:
+        # A run's line has only the text of its error, which is mostly the one being handled.
         error = error or sys.exception()
-        return error if error is not None and _broke_while_unwinding(error) else None
+        if not isinstance(error, Exception) or type(error).__name__ not in record.getMessage():
+            return None
+        return error if _broke_while_unwinding(error) else None
     for part, kind in _FAILURES.items():
         if part in line:
             return error or kind(record.getMessage())

@@ -100,9 +100,7 @@ def _note_effect(facts: Facts, effect: Any) -> None:
     before = facts.effect_rows.get(effect.key)
     facts.all_broken(effect.run_id, check_effect_row(facts, before, effect))
     facts.effect_rows[effect.key] = effect
-    if effect.status == "done":
-        facts.done_at.setdefault(effect.key, facts.step)
-    elif effect.status == "undo_due":
+    if effect.status == "undo_due":
         facts.due_since.setdefault(effect.key, facts.commits)
 
 

@@ -38,7 +38,7 @@ def check_undo_entry(facts: Facts, entry: EffectEntry, given: object) -> Broken:
         return
     if row.status != "undo_due":
         yield 12, f"{name} is {row.status}, and its undo was entered"
-    before = facts.effects[entry.key][-1:]
+    before = [each for each in facts.effects[entry.key] if each.worker is entry.worker][-1:]
     found = [each.value for each in before if each.role == "check" and each.end == "returned"]
     due = as_json(row.result) if row.has_result or not found else found[0]
     if None not in (due, as_json(given)) and as_json(given) != due:
@@ -61,10 +61,8 @@ def check_effect_row(facts: Facts, before: Any, row: Any) -> Broken:
         yield 11, f"{name} is stored with fewer attempts than it has had"
     if before is not None and before.has_result and row.status in ("running", "failed"):
         yield 11, f"{name} was done, and is {row.status} again"
-    if row.has_result and not (before and before.has_result):
-        values = [each.value for each in entries if each.role != "undo" and each.end == "returned"]
-        if not values:
-            yield 11, f"{name} is stored as done, and has given no result"
+    if row.has_result and not any(e.role != "undo" and e.end == "returned" for e in entries):
+        yield 11, f"{name} is stored as done, and has given no result"
     if row.status == (before and before.status):
         return
     if row.status == "failed" and (doubt := _doubt(facts, entries, "check")) is not None:
@@ -76,7 +74,6 @@ def check_effect_row(facts: Facts, before: Any, row: Any) -> Broken:
 def _doubt(facts: Facts, entries: Sequence[EffectEntry], role: str) -> str | None:
     """Say why no check that said `NOT_DONE`, or no undo, shows that the effect does not stand."""
     attempts = _in_role(entries, "effect")
-    # A worker that has lost its run may still ask a check, and nothing comes of that.
     since = entries[entries.index(attempts[-1]) + 1 :] if attempts else entries
     good_end = "found nothing" if role == "check" else "returned"
     witnesses = [each for each in _in_role(since, role) if each.end == good_end]
