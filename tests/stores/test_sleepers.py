@@ -222,3 +222,32 @@ async def test_an_abort_handler_that_is_due_hides_no_undo(autojump_clock):
     async with Runner(None, store=store, effects=shop.effects) as runner:
         await runner.recover()
     assert shop.log == ["hold", "undo hold"]
+
+
+async def test_suspects_that_wait_for_their_trials_leave_room_for_other_runs(autojump_clock):
+    gate, store = Gate(), MemoryStore()
+    agent = asker(lambda ctx: gate.tool(ctx) if ctx.run_id in suspects else trio.sleep(0))
+    await add_answered(store, agent, 6)
+
+    def kill_twice(tx):
+        for row in map(tx.run, suspects):
+            owner = {"owner": "dead.1", "lease": 3000.0, "seen_at": tx.now(), "started_at": 0.0}
+            deaths = {"recoveries": 1, "recovered_at": row.progress}
+            tx.put_run(row._replace(status="running", **owner, **deaths))
+
+    async with Runner(agent, store=store) as runner:
+        suspects = [record.id for record in await runner.runs()]
+    await trio.sleep(3000)  # Their last worker has lived so long, so each trial is as long.
+    async with opened(store) as db:
+        await db.write(kill_twice)
+    async with Runner(agent, store=store) as runner, trio.open_nursery() as nursery:
+        nursery.start_soon(functools.partial(runner.work, limit=4))
+        await trio.sleep(10)
+        record = await runner.run("go")
+        await runner.answer(record.id, {record.questions[0].id: True})
+        await trio.sleep(10)
+        assert ((await runner.get(record.id)).status, len(gate.attempts)) == ("completed", 1)
+        gate.open()
+        await trio.sleep(10)
+        assert len(await runner.runs(status="completed")) == 7
+        await runner.drain()

@@ -44,6 +44,13 @@ class Loop:
     has_room_again: trio.Event = attrs.Factory(trio.Event)
     # Whether another worker has taken a run that this one had found.
     has_lost_race: bool = False
+    # The suspects that wait for their trials. They take up room while they wait.
+    in_line: set[str] = attrs.Factory(set)
+
+    @property
+    def is_line_full(self) -> bool:
+        """Whether further suspects are to be left for later, so that other runs still get room."""
+        return 2 * len(self.in_line) >= self.limit
 
 
 async def recover(
@@ -188,17 +195,26 @@ class _Pickups:
                 continue
             if loop is not None and len(recovering) >= loop.limit:
                 return
+            if loop is not None and left.is_suspect:
+                if loop.is_line_full:
+                    continue
+                loop.in_line.add(left.row.id)
             recovering.add(left.row.id)
             try:
                 # A delay would make a woken run late. Loops share those by looking in turns.
                 was_taken = await self._take(left, 0 if loop and _is_woken(left) else spread)
             finally:
                 recovering.discard(left.row.id)
+                self._leave_line(left)
             if was_taken:
                 if loop is not None and self._leaves_due_runs:
                     loop.has_room_again.set()
                 return
             spread = 0  # A delay for each run that rivals have taken would add up to minutes.
+
+    def _leave_line(self, left: LeftRun) -> None:
+        if self._loop is not None:
+            self._loop.in_line.discard(left.row.id)
 
     async def _take_blocking_run(self, row: RunRow, waiter: Run) -> None:
         """Take the run that `waiter` is queued behind, or else leave both to other code."""
@@ -230,6 +246,7 @@ class _Pickups:
         )
         try:
             async with worker.trials.of(left) as trial:
+                self._leave_line(left)
                 if spread:
                     await trio.sleep(_jitter.uniform(0, spread))
                 async with RunBlock(lambda: worker, request) as run:

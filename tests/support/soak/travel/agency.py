@@ -30,6 +30,7 @@ SAFEGUARDS = "check", "undo", "timeout"
 # It is short, so that a dead worker's runs go on while its requests are still on their way.
 LEASE = 0.6
 _RUNS_AT_ONCE = 3
+_BACKLOG = 15
 
 
 class Setup(NamedTuple):
@@ -95,7 +96,11 @@ def make_runner(setup):
 async def _be_worker(setup):
     async def book_trips():
         while True:
-            await runner.run("book a trip")
+            # Runs that have gone down twice are tried one at a time, and would otherwise pile up.
+            if len(await runner.runs(status="detached", limit=_BACKLOG)) < _BACKLOG:
+                await runner.run("book a trip")
+            else:
+                await trio.sleep(0.25)
 
     async with make_runner(setup) as runner, trio.open_nursery() as nursery:
         nursery.start_soon(runner.work)

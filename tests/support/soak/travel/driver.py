@@ -19,6 +19,7 @@ import re
 import sys
 import tempfile
 import time
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import trio
@@ -120,20 +121,30 @@ async def _finish_all(setup, report):
                 return True
         return bool(await runner.runs(undo_due=True))
 
-    given_up = set()
+    async def step_in(start_soon):
+        """Do what an operator would, where the runtime rightly gives up or waits for long."""
+        for record in await runner.runs(status="failed"):
+            if "no progress" in record.error and record.id not in given_up:
+                given_up.add(record.id)
+                start_soon(resume, record.id)
+        soon = datetime.now(UTC) + timedelta(seconds=10)
+        for record in await runner.runs(undo_due=True):
+            is_far = any(each.undo_at and each.undo_at > soon for each in record.effects)
+            if is_far and record.id not in hurried:
+                hurried.add(record.id)
+                start_soon(runner.try_undos, record.id)
+
+    given_up, hurried = set(), set()
     async with make_runner(setup) as runner:
         with trio.move_on_after(3 * PATIENCE):
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(runner.work)
                 while await is_work_left() or await is_work_left():  # A run may change lists.
-                    # `recover` rightly gives up on a run whose workers died three times in a row.
-                    for record in await runner.runs(status="failed"):
-                        if "no progress" in record.error and record.id not in given_up:
-                            given_up.add(record.id)
-                            nursery.start_soon(resume, record.id)
+                    await step_in(nursery.start_soon)
                     await trio.sleep(0.25)
                 await runner.drain()
         report.counts["runs that recover gave up on, resumed at the end"] = len(given_up)
+        report.counts["runs whose undos were far off, tried at the end"] = len(hurried)
         return await runner.runs(limit=None)
 
 
