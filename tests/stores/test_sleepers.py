@@ -225,8 +225,11 @@ async def test_an_abort_handler_that_is_due_hides_no_undo(autojump_clock):
 
 
 async def test_suspects_that_wait_for_their_trials_leave_room_for_other_runs(autojump_clock):
-    gate, store = Gate(), MemoryStore()
-    agent = asker(lambda ctx: gate.tool(ctx) if ctx.run_id in suspects else trio.sleep(0))
+    async def hang_if_suspect(ctx):
+        if ctx.run_id in suspects:
+            await gate.tool(ctx)
+
+    gate, store, agent = Gate(), MemoryStore(), asker(hang_if_suspect)
     await add_answered(store, agent, 6)
 
     def kill_twice(tx):

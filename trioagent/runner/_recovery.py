@@ -201,8 +201,7 @@ class _Pickups:
                 loop.in_line.add(left.row.id)
             recovering.add(left.row.id)
             try:
-                # A delay would make a woken run late. Loops share those by looking in turns.
-                was_taken = await self._take(left, 0 if loop and _is_woken(left) else spread)
+                was_taken = await self._take(left, min(spread, self._longest_spread(left)))
             finally:
                 recovering.discard(left.row.id)
                 self._leave_line(left)
@@ -211,6 +210,12 @@ class _Pickups:
                     loop.has_room_again.set()
                 return
             spread = 0  # A delay for each run that rivals have taken would add up to minutes.
+
+    def _longest_spread(self, left: LeftRun) -> float:
+        """A delay makes a woken run late. Loops need none, as they share those by taking turns."""
+        if not _is_woken(left):
+            return _LONGEST_SPREAD
+        return _LONGEST_SPREAD / 2 if self._loop is None else 0.0
 
     def _leave_line(self, left: LeftRun) -> None:
         if self._loop is not None:
