@@ -507,7 +507,8 @@ class Attempt(Work[ToolResult | ToolReport]):
 
     def _end_call(self, ending: AttemptEnding, row: CallRow) -> None:
         outcome, children = self._outcome(ending, row), list(self.unfinished_children)
-        may_leave_children = bool(self.receipt.attempts or children)
+        has_lost_claim = self._children is not None and self._children.has_lost_claim
+        may_leave_children = bool(self.receipt.attempts or children or has_lost_claim)
         if may_leave_children:
             self.children.abort_unfinished()
         has_failed = not self._tool_has_returned

@@ -42,6 +42,8 @@ class ChildRuns:
     unfinished: dict[LiveRun, None] = attrs.Factory(dict)
     # The open waits of those that are at rest, which the call is to hold in their place.
     questions: list[Wait] = attrs.Factory(list)
+    # Whether a claim of one has come to nothing here, and so may be stored with no answer given.
+    has_lost_claim: bool = False
     _occurrences: collections.Counter[str] = attrs.Factory(collections.Counter)
 
     def next_id(self, message: UserMessage, *names: str | None) -> str:

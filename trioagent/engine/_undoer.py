@@ -33,6 +33,7 @@ from ..transactions._undos import (
     due_undos,
     end_try,
     give_back_lease,
+    note_next_tries,
     renew_lease,
     root_of,
     take_lease,
@@ -125,6 +126,8 @@ class Undoer:
     ) -> tuple[RunRow, list[DueUndo], UndoLease | None]:
         row = existing(tx, run_id)
         root, due = root_of(tx, row), due_undos(tx, row, which)
+        if not due and which == "on_time":  # An undoer has died before it could note them.
+            note_next_tries(tx, root)
         lease = UndoLease(root.id, owner, self.settings.lease)
         is_taken = any(self.can_undo(each.effect) for each in due) and take_lease(tx, lease)
         return root, due, lease if is_taken else None

@@ -213,7 +213,7 @@ class _Replay(Work[Any]):
     async def _take_in_time(
         self, inner: Step, opening: Opening, seconds: float | None
     ) -> StepAnswer:
-        with _time_limit(inner, seconds):
+        with _time_limit(inner, seconds, lambda: self._has_ended(inner.key)):
             async with resources_open(inner.agent, self.run.settings.grace):
                 return await self._take(inner, opening)
 
@@ -280,7 +280,7 @@ class _WorkflowMaker(Maker):
 
 
 @contextlib.contextmanager
-def _time_limit(step: Step, seconds: float | None) -> Iterator[None]:
+def _time_limit(step: Step, seconds: float | None, has_ended: Callable[[], bool]) -> Iterator[None]:
     """Have a step fail if it is still in this block after `seconds`."""
     if seconds is None:
         yield
@@ -290,7 +290,8 @@ def _time_limit(step: Step, seconds: float | None) -> Iterator[None]:
     async def wait() -> None:
         with timer:
             await trio.sleep(seconds)
-            if not timer.cancel_called:
+            await step.run.journal.stored()  # Its end may be on its way to the store.
+            if not (timer.cancel_called or has_ended()):
                 step.fail(TimeoutError(f"{step.agent.name} timed out after {seconds:g} s"))
 
     timer = trio.CancelScope()

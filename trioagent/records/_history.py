@@ -126,6 +126,10 @@ class History:
             case RunEnded(status="aborted"):
                 self._join_into("")
         self.conversations[event.branch].add(event)
+        if isinstance(event, UserMessage) and event.author != "user" and self.steps:
+            # A workflow stores its message right after the start of the step that it is for.
+            path, messages = next(reversed(self.steps)), self.conversations[event.branch].messages
+            self.steps[path] = self.steps[path]._replace(messages_before=messages)
 
     def latest_state(self, outer: str = "") -> dict[str, Any]:
         """Return the session's own keys, with the changes of open rounds and live branches."""

@@ -173,6 +173,7 @@ class _Admission:
                 supervisor.let_go()
                 if self._parent is not None:
                     del self._parent.children.unfinished[run]
+                    self._parent.children.has_lost_claim |= not claimed
         return supervisor if claimed else None
 
     async def _claim(

@@ -30,7 +30,7 @@ import attrs
 
 from ..records._values import to_count
 from ._context import DurableContext, check_label, check_seconds
-from ._tool import Via
+from ._tool import Tool, Via
 
 if TYPE_CHECKING:
     from ._effect_signature import EffectSignature
@@ -131,6 +131,8 @@ class Effect(Generic[P, R]):
 
         if not callable(function):
             raise TypeError(f"effect takes a function, not {function!r}: give options by keyword")
+        if isinstance(function, Tool):
+            raise TypeError("an effect cannot be made of a tool: write tool(effect(function), ...)")
         name = getattr(function, "__name__", "") if name is None else name
         if not (isinstance(name, str) and re.fullmatch(r"[\w.-]{1,64}", name)):
             raise ValueError(

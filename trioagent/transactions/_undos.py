@@ -84,9 +84,14 @@ def renew_lease(tx: Transaction, lease: UndoLease) -> None:
 
 
 def give_back_lease(tx: Transaction, lease: UndoLease) -> None:
-    """End an undoer's lease, and note in each run when its next undo may be tried."""
+    """End an undoer's lease, or raise `Fenced`."""
     renew_lease(tx, lease)
     tx.put_run(root := existing(tx, lease.root_id)._replace(undoer=None))
+    note_next_tries(tx, root)
+
+
+def note_next_tries(tx: Transaction, root: RunRow) -> None:
+    """Note in each run of a tree when its next undo may be tried."""
     rows = [row for row in rows_with_effects(tx, [root]) if row.undos_due]
     change_effects(tx, rows, lambda effect: effect)
 
