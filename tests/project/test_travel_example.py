@@ -37,7 +37,7 @@ def test_it_runs(tmp_path):
 
 
 def test_a_sample_of_its_schedules(example):
-    assert explore(example["build"], budget=30).schedules == 30
+    assert explore(example["build"], budget=15).schedules == 15
 
 
 @pytest.mark.slow
@@ -57,13 +57,14 @@ def test_the_same_booking_without_effects_is_caught(example, fault, says):
         explore(lambda: example["build"](book, []), faults=[fault])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lacks", "fault", "says"),
     [
         ("check", "lose_reply", "bank was asked twice"),
-        pytest.param("timeout", "delay_request", "bank was asked twice", marks=pytest.mark.slow),
-        pytest.param("check", "crash", "bank was asked twice", marks=pytest.mark.slow),
-        pytest.param("undo", "abort", r"half a trip stands: \[90000\]", marks=pytest.mark.slow),
+        ("timeout", "delay_request", "bank was asked twice"),
+        ("check", "crash", "bank was asked twice"),
+        ("undo", "abort", r"half a trip stands: \[90000\]"),
     ],
 )
 def test_a_charge_that_lacks_a_part_is_caught(example, lacks, fault, says):

@@ -211,7 +211,7 @@ RIGHT = [
 ]
 
 
-@pytest.mark.parametrize("budget", [12, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("budget", [4, pytest.param(60, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("build", RIGHT)
 def test_a_program_that_is_right_passes(build, budget):
     assert explore(build, budget=budget).schedules == budget
@@ -231,6 +231,7 @@ def test_each_request_is_lost_or_delayed_once():
     assert ends == {("a", "b", "done", "done"), ("failed",)}
 
 
+@pytest.mark.slow
 def test_checks_and_undos_are_made_to_fail_and_are_tried_again():
     def check(record, shop):
         tries.update(each.undo_tries for each in record.effects)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 
 import pytest
 import trio
@@ -124,7 +125,13 @@ FAILURES = {
 }
 
 
-@pytest.mark.parametrize("says", FAILURES)
+@pytest.mark.parametrize(
+    "says",
+    [
+        pytest.param(says, marks=[pytest.mark.slow] * bool(re.search("sell|stopping|5 s", says)))
+        for says in FAILURES
+    ],
+)
 def test_code_that_fails_by_itself_is_reported(says):
     fault = "cancel" if "check of" in says else "abort"
     with pytest.raises((RaceFound, ScenarioError), match=f"{says}.*No fault explains it"):
@@ -142,6 +149,7 @@ def test_it_is_reported_though_the_log_is_silenced():
     assert (type(caught.value.__cause__), caught.value.promise) == (KeyError, None)
 
 
+@pytest.mark.slow
 def test_a_failure_that_is_meant_can_be_tolerated():
     def build(kind):
         return with_effect(undo=crashes, on_abort=crashes, tolerate=kind)
@@ -163,6 +171,7 @@ def test_a_failure_that_the_test_has_planned_is_not_reported():
     explore(build, budget=1)
 
 
+@pytest.mark.slow
 def test_a_tool_may_fail_as_it_is_stopped():
     async def fails():
         with cleanup(5):

@@ -99,6 +99,8 @@ def _judge_commit(facts: Facts, writer: ProcessStore, commit: Commit) -> None:
 def _note_effect(facts: Facts, effect: Any) -> None:
     before = facts.effect_rows.get(effect.key)
     facts.all_broken(effect.run_id, check_effect_row(facts, before, effect))
+    if before is not None and not before.attempts:  # It was taken back, and only starts now.
+        del facts.effect_rows[effect.key]
     facts.effect_rows[effect.key] = effect
     if effect.status == "undo_due":
         facts.due_since.setdefault(effect.key, facts.commits)
