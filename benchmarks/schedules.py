@@ -1,12 +1,15 @@
-"""How many schedules the race kit tries in a second, for a two-tool agent, on one core."""
+"""How many schedules the race kit tries in a second, on one core.
+
+One agent has two plain tools. The other has one tool with three effects.
+"""
 
 import statistics
 import time
 
 import trio
 
-from trioagent import Agent, ToolContext
-from trioagent.testing import Scenario, ScriptedModel, call, explore
+from trioagent import NOT_DONE, Agent, EffectContext, NotDone, ToolContext, effect
+from trioagent.testing import FakeService, Scenario, ScriptedModel, call, explore
 
 
 def build():
@@ -28,11 +31,36 @@ def build():
     return Scenario(Agent("shop", model=model, tools=[charge, ship]), "buy", check=check)
 
 
-def main():
+def build_with_effects():
+    service = FakeService()
+
+    @effect(timeout=20)
+    async def hold(ctx: EffectContext, what: str) -> str:
+        return await service.create(what, key=ctx.key)
+
+    @hold.check
+    async def find(ctx: EffectContext, what: str) -> str | NotDone:
+        return await service.find(ctx.key) or NOT_DONE
+
+    @hold.undo
+    async def release(ctx: EffectContext, booking: str | None, what: str) -> None:
+        await service.cancel(ctx.key)
+
+    async def book(ctx: ToolContext) -> list[str]:
+        return [await hold.keyed(what)(ctx, what) for what in ("flight", "hotel", "car")]
+
+    def check(record):
+        assert service.standing in ([], ["flight", "hotel", "car"])
+
+    agent = Agent("travel", model=ScriptedModel([call("book"), "Done."]), tools=[book])
+    return Scenario(agent, "book", effects=[hold], check=check)
+
+
+def measure(build_scenario):
     rates = []
     for _ in range(5):
         began = time.perf_counter()
-        report = explore(build)
+        report = explore(build_scenario)
         rates.append(report.schedules / (time.perf_counter() - began))
     print(report)
     print(
@@ -41,4 +69,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    measure(build)
+    measure(build_with_effects)

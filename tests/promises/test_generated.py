@@ -1,4 +1,4 @@
-"""The ten promises, under generated programs and schedules; and proof that the kit can fail."""
+"""The promises, under generated programs and schedules; and proof that the kit can fail."""
 
 import itertools
 
@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 
 from tests.support.basics import scripted, stop_in
+from tests.support.effect_mutants import EFFECT_MUTANTS
 from tests.support.mutants import COMPOSED_MUTANTS, MUTANTS
 from tests.support.programs.builder import build_of
 from tests.support.programs.strategies import Group, Hook, Leaf, Nested, Program, Work, programs
@@ -225,4 +226,5 @@ def test_every_mutant_still_fits_the_code():
 
 
 def test_every_promise_has_a_mutant():
-    assert {mutant.promise for mutant in MUTANTS} == set(range(1, 11))
+    mutants = [*MUTANTS, *(case.mutant for case in EFFECT_MUTANTS)]
+    assert {mutant.promise for mutant in mutants} == set(range(1, 14))

@@ -20,6 +20,8 @@ import time
 import hypothesis
 
 from tests.support.programs.builder import build_of
+from tests.support.programs.effects import builder as effects_builder
+from tests.support.programs.effects import strategies as effects
 from tests.support.programs.strategies import (
     Group,
     Hook,
@@ -38,8 +40,18 @@ from trioagent_bridge import choose_loop
 
 SCHEDULES_A_PROGRAM = 100
 KINDS = {"plain": programs(), "composed": programs(composed=True), "bridged": bridged_programs()}
+KINDS["effects"] = effects.plans()
 FEATURES = ("asks", "cap", "confirm", "flaky", "hooks", "keep", "max_seconds", "max_tokens")
 FEATURES += ("misfits", "then")
+EFFECT_FEATURES = {
+    effects.Make: "effects",
+    effects.Nap: "sleeps",
+    effects.Ask: "asks",
+    effects.Together: "lanes side by side",
+    effects.Within: "a deadline of the tool's own",
+    effects.Race: "a race of waits",
+    effects.Take: "steps of a workflow",
+}
 BRIDGED = {Work: "tool", Hook: "hook", Nested: "runner", Leaf: "model"}
 
 
@@ -66,6 +78,9 @@ def drawer_of(kind):
 
 
 def features(program):
+    if isinstance(program, effects.Plan):
+        kinds = {type(part) for part in effects.parts_of(program)}
+        return {EFFECT_FEATURES[kind] for kind in kinds & EFFECT_FEATURES.keys()}
     parts = list(parts_of(program.step))
     found = {f"runs nested {max(depth for _, depth in parts)} deep"}
     parts = [program, *(part for part, _ in parts)]
@@ -82,11 +97,21 @@ def features(program):
     return found
 
 
+def build_and_faults(program, seed):
+    if not isinstance(program, effects.Plan):
+        return build_of(program), FAULTS
+    # No request can land late where the store's clock jumps, so a program has one or the other.
+    lands_late = random.Random(seed).random() < 0.7
+    faults = [fault for fault in FAULTS if not (lands_late and fault in ("freeze", "clock"))]
+    return effects_builder.build_of(program, lands_late=lands_late), faults
+
+
 def try_program(seed, kind):
     """Return a program as text, its counts, and how it failed if it did."""
     program = drawer_of(kind)(seed)
+    build, faults = build_and_faults(program, seed)
     try:
-        report = explore(build_of(program), faults=FAULTS, budget=SCHEDULES_A_PROGRAM, seeds=[seed])
+        report = explore(build, faults=faults, budget=SCHEDULES_A_PROGRAM, seeds=[seed])
     except (RaceFound, ScenarioError) as error:
         return repr(program), {}, f"seed {seed}, {kind}: {program}\n{error}"
     counts = {"schedules": report.schedules, "schedules with two faults": report.pairs}
@@ -139,7 +164,7 @@ def main():
     # Each worker of the soak imports this file, and would be killed before it had done any work.
     PROCESSES.set_forkserver_preload(["tests.support.soak.preload", "tests.support.campaign"])
     if "bridged" in args.programs and sys.version_info >= (3, 14):
-        parser.error("bridged programs need Python 3.13 or older: pass --programs plain composed")
+        parser.error("bridged programs need Python 3.13 or older: leave them out of --programs")
 
     broken = False
     soaks = [{"kills": args.kills}] * bool(args.kills)

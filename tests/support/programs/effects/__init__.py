@@ -1,0 +1,1 @@
+"""Generated programs with effects and waits, and what they must leave in the world outside."""
