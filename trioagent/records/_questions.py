@@ -138,10 +138,18 @@ def is_awaited(wait: Wait) -> bool:
 
 def still_open(before: Sequence[Wait], events: Sequence[Event]) -> tuple[Wait, ...]:
     """Return the open waits once `events` are stored, given those that were open `before`."""
+    # This runs at each write, so of thousands of open waits it folds only those that are named.
+    named = before
+    if not any(isinstance(event, (AgentEnded, RunEnded)) for event in events):
+        calls = {getattr(event, "call_id", "") for event in events}
+        named = [wait for wait in before if wait.call_id in calls or wait.under in calls]
     questions = Questions()
-    for event in (*before, *events):
+    for event in (*named, *events):
         questions.add(event)
-    return tuple(questions.open.values())
+    old = {id(wait) for wait in named}
+    ended = old - {id(wait) for wait in questions.open.values()}
+    kept = [wait for wait in before if id(wait) not in ended] if ended else before
+    return (*kept, *(wait for wait in questions.open.values() if id(wait) not in old))
 
 
 def earliest_deadline(waits: Iterable[Wait]) -> float | None:
@@ -161,7 +169,8 @@ def ends_of(waits: Iterable[Wait], answers: Iterable[Answer], now: float) -> lis
     """
     first = {(answer.id, answer.attempt): answer for answer in reversed(list(answers))}
     ends: list[Answer | TimeUp] = []
-    for wait in sorted(waits, key=lambda wait: wait.deadline or 0.0):
+    may_end = waits if first else [wait for wait in waits if wait.deadline is not None]
+    for wait in sorted(may_end, key=lambda wait: wait.deadline or 0.0):
         place: dict[str, Any] = {"run_id": wait.run_id, "branch": wait.branch}
         if answer := first.get((wait.id, wait.attempt)):
             ends.append(attrs.evolve(answer, seq=None, timestamp=None, **place))

@@ -49,6 +49,8 @@ def post(tx: Transaction, rows: Sequence[RunRow], answers: Sequence[Answer]) -> 
 
 
 def with_answers(row: RunRow, answers: Sequence[Answer]) -> RunRow:
+    if not answers:
+        return row
     asked = {(wait.id, wait.attempt) for wait in unanswered(row.questions, row.answers)}
     new = {answer.id: answer for answer in answers if (answer.id, answer.attempt) in asked}
     return row._replace(answers=(*row.answers, *new.values())) if new else row
