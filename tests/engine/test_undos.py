@@ -428,6 +428,30 @@ async def test_keep_effects_keeps_what_came_before_it_and_nothing_else(store):
     assert undos(shop) == ["after", "sibling", "above"]
 
 
+async def test_keep_effects_that_is_passed_again_keeps_no_later_effect_of_a_child(autojump_clock):
+    shop, gate = Shop(), Gate()
+
+    async def dawdle():
+        await trio.sleep(5)
+
+    async def both(ctx: ToolContext):
+        async with (
+            Runner(calling(dawdle, later, name="child")) as nested,
+            nested.start("go") as run,
+        ):
+            await ctx.keep_effects()
+            await run.wait()
+        await gate.tool(ctx)
+
+    later = shop.effect("later")
+    async with Runner(calling(both), effects=[later]) as runner:
+        record = await stop_in(runner, gate, Detach())
+        async with runner.resume(record.id) as run:
+            await gate.entered()
+            run.stop(Abort())
+    assert undos(shop) == ["later"]
+
+
 async def test_keep_effects_leaves_other_branches_alone():
     shop, gate = Shop(), Gate()
     before, left = shop.effect("before"), shop.effect("left")

@@ -61,6 +61,7 @@ class Maker(ABC):
         self.rests_on: tuple[str, ...] = ()
         # The keys of the effects and waits that its code has cancelled, until that is queued.
         self._cancelled: list[str] = []
+        self._keeps = 0
         self._is_closed = False
 
     # What differs between a call and a workflow.
@@ -183,12 +184,12 @@ class Maker(ABC):
             await trio.lowlevel.checkpoint()
             if self._work.stopping:  # A stop that came before this point is not too late.
                 await leave_by_the_stop(self._work)
-            if self._run.may_have_effects:
-                self.store_withdrawals()
-                verdict = Keep(self._work.key, tuple(self._done), *self._nested_so_far())
-                self._run.journal.batch.verdicts += (verdict,)
-                if not await self._run.journal.committed():
-                    await leave_by_the_stop(self._work)
+            self.store_withdrawals()
+            self._keeps += 1
+            verdict = Keep(self._work.key, self._keeps, tuple(self._done), *self._nested_so_far())
+            self._run.journal.batch.verdicts += (verdict,)
+            if not await self._run.journal.committed():
+                await leave_by_the_stop(self._work)
 
     # Waits.
 

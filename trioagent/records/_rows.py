@@ -122,6 +122,8 @@ class RunRow(NamedTuple):
     undoer: tuple[str, float, float] | None = None
     # The outcomes of failed calls and steps, which are stored once their undos have had one try.
     held_back: tuple[Outcome, ...] = ()
+    # For each unfinished call or workflow, how many points of no return it has passed.
+    keeps: Mapping[str, int] = {}
     # Whether its Abort came of a new message, and so leaves the effects of finished calls alone.
     is_interrupted: bool = False
     # What its model, or else that of the session's next run, is yet to be told of earlier effects.
@@ -214,6 +216,9 @@ def with_events(row: RunRow, events: Sequence[Event], now: float, *, requests: i
         waits = changes["questions"] = still_open(row.questions, events)
         asked = {(wait.id, wait.attempt) for wait in waits}
         changes["answers"] = tuple(each for each in row.answers if (each.id, each.attempt) in asked)
+    if row.keeps:
+        over = {maker_of(event) for event in events if isinstance(event, ToolResult | AgentEnded)}
+        changes["keeps"] = {maker: count for maker, count in row.keeps.items() if maker not in over}
     if row.held_back:
         ended = [maker_of(event) for event in events if _is_final(event)]
         changes["held_back"] = tuple(

@@ -43,6 +43,8 @@ class Keep(NamedTuple):
     """
 
     maker: str
+    # Which of its maker's points this is, from 1.
+    number: int
     keys: Collection[str]
     children: Collection[str] = ()
     steps: Collection[str] = ()
@@ -127,6 +129,11 @@ def _give_up(
 
 def keep(tx: Transaction, row: RunRow, wanted: Keep) -> None:
     """Keep the done effects that lie before a point of no return."""
+    if wanted.number <= (row := existing(tx, row.id)).keeps.get(wanted.maker, 0):
+        # It was passed before, and a nested run may have gone on since.
+        wanted = wanted._replace(children=())
+    else:
+        tx.put_run(row := row._replace(keeps={**row.keeps, wanted.maker: wanted.number}))
     # The events are needed only if some effect is in question that the maker has not made itself.
     effects = _effects_in(tx, rows_with_effects(tx, [row]))
     open_to_undo = {each.key for each in effects if each.status == "done" and not each.kept}
