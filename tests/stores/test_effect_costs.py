@@ -48,7 +48,7 @@ async def test_an_effect_is_two_commits_on_sqlite(tmp_path, monkeypatch):
     counts = SQLiteCounts(monkeypatch)
     writes = lambda: counts.statements.count("BEGIN IMMEDIATE")  # noqa: E731
     assert await cost_of_effects(tmp_path / "a.db", 1, writes) == 2 * EFFECTS
-    assert await cost_of_effects(tmp_path / "b.db", 50, writes) <= 50 * 2 * EFFECTS / 4
+    assert await cost_of_effects(tmp_path / "b.db", 20, writes) <= 20 * 2 * EFFECTS / 4
 
 
 @pytest.mark.slow

@@ -205,10 +205,14 @@ async def test_due_runs_that_a_worker_cannot_continue_hide_no_others(autojump_cl
     await add_answered(store, asker(gate.tool, name="gone"), 20)
     await add_answered(store, asker(gate.tool), 1)
     gate.open()
-    async with Runner(asker(gate.tool), store=store) as runner:
-        with trio.move_on_after(60):
+    tries = []
+    async with Runner(asker(gate.tool), store=store, make_deps=tries.append) as runner:
+        with trio.move_on_after(19):
             await runner.work(limit=1)
-        assert len(await runner.runs(status="completed")) == 1
+        [completed] = await runner.runs(status="completed")
+    # It has looked twice a second, and has tried each of the others only every ten seconds.
+    times = collections.Counter(record.id for record in tries if record.id != completed.id)
+    assert list(times.values()) == [2] * 20
     assert caplog.text.count("could not recover") == 20
 
 

@@ -30,6 +30,9 @@ logger = logging.getLogger("trioagent")
 # Workers that find the same runs share them, because each claims each run after a random delay.
 # The delays span this many seconds for each run beyond the first, and this many at most.
 _SPREAD_PER_RUN, _LONGEST_SPREAD = 0.02, 1.0
+# A loop leaves a run that it cannot continue alone for so long, unless the run changes. It does try
+# again, because a toolset may have got the missing tool back.
+_SET_ASIDE_FOR = 10.0
 _jitter = random.Random()
 
 
@@ -46,6 +49,14 @@ class Loop:
     has_lost_race: bool = False
     # The suspects that wait for their trials. They take up room while they wait.
     in_line: set[str] = attrs.Factory(set)
+    # By id, the due runs that this code could not continue: their rows then, and when that was.
+    set_aside: dict[str, tuple[RunRow, float]] = attrs.Factory(dict)
+
+    def without_set_aside(self, found: list[LeftRun]) -> list[LeftRun]:
+        since = trio.current_time() - _SET_ASIDE_FOR
+        self.set_aside = {key: each for key, each in self.set_aside.items() if each[1] > since}
+        rows = {key: row for key, (row, _) in self.set_aside.items()}
+        return [left for left in found if rows.get(left.row.id) != left.row]
 
     @property
     def is_line_full(self) -> bool:
@@ -75,8 +86,10 @@ async def pick_up(
 ) -> list[RunRecord]:
     """Do what `recover` does with what a look has found."""
     found = _in_order_of_taking(worker, look)
-    if loop is not None and keeper.has_rivals:  # Workers that are behind then take different runs.
-        _shuffle_woken(found)
+    if loop is not None:
+        found = loop.without_set_aside(found)
+        if keeper.has_rivals:  # Workers that are behind then take different runs.
+            _shuffle_woken(found)
     try:
         async with trio.open_nursery() as nursery:
             pickups = _Pickups(worker, keeper, nursery, look._replace(runs=found), limit, loop)
@@ -276,6 +289,8 @@ class _Pickups:
                 worker.incompatible[row.id] = (run._live.journal.row if run else row).progress
                 if run is not None:
                     worker.given_back[row.id] = worker.incompatible[row.id]
+                elif self._loop is not None and _is_woken(left):
+                    self._loop.set_aside[row.id] = row, trio.current_time()
                 return False
         if run is None or run.record.parent_id is not None:
             return False
