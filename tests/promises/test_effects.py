@@ -27,7 +27,7 @@ from tests.support.programs.effects.strategies import (
     Within,
     plans,
 )
-from trioagent import BadAnswer, Runner
+from trioagent import BadAnswer, RunBusy, Runner
 from trioagent.testing import (
     NO_ANSWER,
     Fault,
@@ -82,13 +82,21 @@ def test_a_schedule_replays_step_for_step():
 
 async def run_beside_a_worker(scenario, pause):
     """Run a scenario as a user would. Return its record and session, once it has ended."""
+
+    async def take(block):
+        with contextlib.suppress(RunBusy, scenario.resume_on):
+            async with block as run:
+                await run.wait()
+
     async with Runner(scenario.agent, **scenario.options) as runner, trio.open_nursery() as nursery:
         nursery.start_soon(runner.work)
-        nursery.start_soon(lambda: runner.run("go", run_id="run", session="s"))
+        nursery.start_soon(take, runner.start("go", run_id="run", session="s"))
         with trio.fail_after(3600):
             while True:
                 await trio.sleep(pause)
                 record = await runner.get("run")
+                if record.status == "failed":
+                    nursery.start_soon(take, runner.resume("run"))
                 for question in record.questions:
                     if (answer := scenario.answer(question)) is not NO_ANSWER:
                         with contextlib.suppress(BadAnswer):  # It has just expired.
@@ -121,6 +129,14 @@ FOUND = {
     "a step times out as its call undoes": (
         Plan(Flow([Take([[Deal(FAILS)]], timeout=0.5, on_error="return")]), undo_seconds=1),
         "handover",
+    ),
+    "a step times out as its end is being stored": (
+        Plan(Flow([Take([], timeout=4.5, on_error="return")])),
+        "outage",
+    ),
+    "a call times out as its child is being claimed": (
+        Plan([[Deal([Nap(1, stored=False), Child([])], timeout=4.5)]]),
+        "outage",
     ),
     "a Rollback comes as the run completes": (Plan(Flow([Make()])), "rollback"),
     "an answer wakes a branch": (

@@ -52,6 +52,10 @@ class Planned(Exception):
     """The error of a "fail" act."""
 
 
+class Stumbled(Exception):
+    """The error of a "stumble" act."""
+
+
 _PLANNED = (Planned, EffectFailed, Expired, TimeoutError)
 
 
@@ -80,6 +84,7 @@ def _build(plan, with_oracle, lands_late, is_timed):
         else None,
         same_outcome=not is_timed,
         answer=builder.answer,
+        resume_on=Stumbled,
         effects=[*world.effects.values(), _note_the_way],
         plain_cancel={"Detach": Detach, "Handover": Handover, "Abort": Abort}[plan.plain_cancel],
         max_parallel_calls=plan.cap,
@@ -101,7 +106,7 @@ def _is_timed(part):
             return True
         case Together():  # How far the other lanes get is a matter of chance.
             return "fail" in parts_of(part)
-    return False
+    return part == "stumble"  # It stops the other branches.
 
 
 class _Builder:
@@ -204,7 +209,7 @@ class _Builder:
                 return functools.partial(_run_child, act, agent, self._options, seen)
             case Take():
                 return functools.partial(_take, act, self.agent(f"{place}_s", act.step), seen)
-        return functools.partial(_keep, seen) if act == "keep" else _fail
+        return functools.partial({"keep": _keep, "fail": _fail, "stumble": _stumble}[act], seen)
 
 
 def _is_planned(error):
@@ -217,7 +222,7 @@ def _is_surprise(error):
     """Return whether an error is a bug, which would pass for that of a failing tool."""
     if isinstance(error, ExceptionGroup):
         return any(map(_is_surprise, error.exceptions))
-    return not isinstance(error, (*_PLANNED, StoreError, RunBusy))
+    return not isinstance(error, (*_PLANNED, Stumbled, StoreError, RunBusy))
 
 
 async def _make(made, place, seen, ctx):
@@ -297,5 +302,11 @@ async def _keep(seen, ctx):
     seen.add("passed")
 
 
-async def _fail(ctx):
+async def _fail(seen, ctx):
     raise Planned
+
+
+async def _stumble(seen, ctx):
+    if not seen:
+        seen.add("raised")
+        raise Stumbled

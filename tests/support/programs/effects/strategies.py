@@ -108,6 +108,8 @@ class Delegate(NamedTuple):
 
 
 class Flow(NamedTuple):
+    """A `Workflow`. In the root run it may also "stumble": fail that run once, to be resumed."""
+
     acts: list
 
 
@@ -196,6 +198,7 @@ def acts(draw, size, room):
         kinds += ["together"] * 4 * (size > 1 and not room.in_lane)
         kinds += ["nest"] * (2 + 8 * room.in_flow) * (room.may_nest and room.depth < 3)
         kinds += ["within", *["race"] * (size > 1)] * room.may_wait
+        kinds += ["stumble"] * (room.in_flow and not (room.may_fail or room.in_lane))
         kind = draw(st.sampled_from(kinds))
         least = {"together": 2, "race": 2, "nest": 1, "within": 1}.get(kind)
         used = draw(st.integers(least, size)) if least else 1
