@@ -207,7 +207,7 @@ def test_every_export_is_documented():
     docs = Path(__file__).parents[2] / "docs"
     manual = "".join(page.read_text() for page in docs.glob("*.md"))
     for name, export in EXPORTS.items():
-        assert export.__doc__, name
+        assert export.__doc__ or not callable(export), name  # A value cannot have a docstring.
         assert re.search(rf"\b{name.rpartition('.')[2]}\b", manual), name
 
 

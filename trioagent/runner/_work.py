@@ -58,18 +58,17 @@ async def work(worker: Worker, keeper: LeaseKeeper, app: str | None, limit: int)
     try:
         async with trio.open_nursery() as nursery:
             while not worker.draining:
-                began, changed, has_leftovers = trio.current_time(), keeper.next_change(), True
+                began, changed, look = trio.current_time(), keeper.next_change(), Look([], [])
                 try:
                     look = await look_for_work(worker, keeper, app, _most_due(worker, limit))
                 except StoreError as error:
                     failed(error)
                 else:
                     nursery.start_soon(take, look, max(0, limit - len(worker.recovering)))
-                    has_leftovers = bool(look.runs or look.undos)
                 if keeper.store._is_shared:
                     await _wait_for_turn(worker, loop, began)
                 else:
-                    await _wait_for_change(worker, keeper, app, changed, has_leftovers)
+                    await _wait_for_change(worker, keeper, app, changed, look)
     except BaseExceptionGroup as group:
         raise_together(leaves(group))
 
@@ -91,10 +90,11 @@ async def _wait_for_turn(worker: Worker, loop: Loop, began: float) -> None:
 
 
 async def _wait_for_change(
-    worker: Worker, keeper: LeaseKeeper, app: str | None, changed: trio.Event, has_leftovers: bool
+    worker: Worker, keeper: LeaseKeeper, app: str | None, changed: trio.Event, look: Look
 ) -> None:
     """Wait until a store in memory has `changed`, or its next deadline has come."""
-    seconds = await keeper.read(functools.partial(seconds_until_due, app=app))
+    seconds = await keeper.read(functools.partial(seconds_until_due, app=app, since=look.at))
+    has_leftovers = look.runs or look.undos
     # What a look has found may be for another runner, or have to wait for room.
     seconds = min(seconds + 1e-6, _LOOK_EVERY if has_leftovers else math.inf)
     await _wait_until(trio.current_time() + seconds, changed, worker.began_draining)

@@ -43,6 +43,8 @@ class Look(NamedTuple):
     undos: list[str]
     # Whether more runs may be due or answered than were asked for.
     is_cut_short: bool = False
+    # When it was taken, on the store's clock.
+    at: float = 0.0
 
 
 def left_behind(tx: Transaction, app: str | None, most_due: int | None = None) -> Look:
@@ -77,19 +79,21 @@ def left_behind(tx: Transaction, app: str | None, most_due: int | None = None) -
     # Progress matters only where there is a count to start again.
     nested = trees(tx, [row for row in rows if row.recoveries])
     runs = [LeftRun(row, _deaths(row, nested.get(row.id, ())), _lived(tx, row)) for row in rows]
-    return Look(runs, undos, len(to_wake) == most_due)
+    return Look(runs, undos, len(to_wake) == most_due, now)
 
 
-def seconds_until_due(tx: Transaction, app: str | None) -> float:
-    """Return in how many seconds the next run is to be woken, or the next undo tried."""
-    now = tx.now()
+def seconds_until_due(tx: Transaction, app: str | None, since: float) -> float:
+    """Return in how many seconds the next run is to be woken, or the next undo tried.
+
+    That is negative if its time has come `since` the last look.
+    """
     # A mark is coarser than a time, so a few that have come already may be among the first.
     soonest = tx.runs_of_each(
-        Query(app=its_app, marks_between=marks_between(kind, first=now), limit=100)
+        Query(app=its_app, marks_between=marks_between(kind, first=since), limit=100)
         for kind, its_app in ((TO_WAKE, app), (TO_UNDO, None))
     )
     times = (due_time(row) for rows in soonest for row in rows)
-    return min((at - now for at in times if at > now), default=math.inf)
+    return min((at - tx.now() for at in times if at > since), default=math.inf)
 
 
 def with_deaths_counted(tx: Transaction, row: RunRow) -> RunRow:
