@@ -159,9 +159,9 @@ def test_a_program_that_has_shown_a_fault(name):
     [
         [Within([Make(timeout=3, seconds=2), Nap(1)], 0.5), Nap(6)],
         [Race([Nap(2), Ask("never", 60, caught=True)]), Nap(6)],
-        [Together([[Child([[Deal([Nap(6), Make()])]])], [Make(seconds=2)]]), "fail"],
+        [Together([[Child([[Deal([Nap(6), Make()])]])], [Make(seconds=2), "keep"]]), "fail"],
     ],
-    ids=["a deadline of its own", "a race", "a nested run that rests"],
+    ids=["a deadline of its own", "a race", "a nested run beside a keep"],
 )
 def test_a_tool_that_rests_is_resumable_at_every_step(acts):
     assert explore(build_of(Plan([[Deal(acts)]])), faults=["crash"], pairs=False).every_step

@@ -14,6 +14,7 @@ from tests.support.programs.effects.strategies import (
     Nap,
     Plan,
     Take,
+    Together,
 )
 from trioagent.engine import _attempt, _failed_steps, _maker, _undoer, _undoing, _waker
 from trioagent.engine._effects import EffectWork
@@ -29,6 +30,7 @@ BOTH_FAIL = Plan([[Deal([Make(seconds=n / 2), "fail"]) for n in (0, 1)]], undo_s
 ON_ITS_WAY = Plan([[Deal([Make(timeout=3, seconds=2)])]])
 DOUBTS = Plan([[Deal([Make(check=False, troubles=("reply lost",), caught=True), Make()])]])
 KEEPS = Plan([[Deal([Make(), Nap(2, stored=False)]), Deal([Make(), Nap(1, stored=False), "keep"])]])
+BESIDE = Plan([[Deal([Together([[Child([[Deal([Nap(3), Make()])]])], [SLOW, "keep"]]), "fail"])]])
 TWO_CALLS = Plan([[Deal([Make()])], [Deal([SLOW])]])
 NESTED = Plan([[Deal([Child([[Deal([Make()])]]), "fail"])]])
 STEP = Plan(Flow([Take([[Deal([Make()])], [Deal([SLOW])]], timeout=1.5, on_error="return")]))
@@ -78,6 +80,8 @@ EFFECT_MUTANTS = [
          "if is_chosen else", "if True else")),
     Case(KEEPS, ["abort"], Mutant(12, "an Abort undoes what was kept", _rows.given_up,
          "effect.kept or", "")),
+    Case(BESIDE, ["detach"], Mutant(12, "keep_effects keeps more when it is passed again", _effects.keep,
+         "wanted._replace(children=())", "wanted")),
     Case(STEP, ["detach"], Mutant(12, "a failed step keeps its effects", _failed_steps.give_up,
          "also_done=True", "also_done=False")),
     Case(FAILS, ["detach"], Mutant(12, "undos go oldest first", _undos.due_undos,
