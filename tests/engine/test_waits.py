@@ -3,13 +3,14 @@
 import contextvars
 import datetime
 import math
+import typing
 import uuid
 
 import pydantic
 import pytest
 import trio
 
-from tests.support.basics import Gate, finish, receipts, results, scripted, until
+from tests.support.basics import Gate, finish, receipts, results, scripted, stop_in, until
 from tests.support.shop import Shop
 from trioagent import (
     Abort,
@@ -30,6 +31,7 @@ from trioagent import (
     ToolContext,
     Workflow,
     current_stop_reason,
+    effect,
     tool,
 )
 from trioagent.testing import call
@@ -484,6 +486,29 @@ async def test_a_confirmation_holds_for_the_defaults_inside_an_argument_too():
     assert record.questions[0].full_args == {"sums": [{"cents": 9, "currency": "JPY"}]}
 
 
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [({"kind": "bank"}, "EUR"), ({"number": 1}, "USD"), ({"number": 1, "iban": "x"}, None)],
+)
+async def test_a_confirmation_shows_the_defaults_of_a_unions_own_member(given, shown):
+    class Card(pydantic.BaseModel):
+        kind: typing.Literal["card"] = "card"
+        number: int
+        currency: str = "USD"
+
+    class Bank(pydantic.BaseModel):
+        kind: typing.Literal["bank"] = "bank"
+        iban: str
+        currency: str = "EUR"
+
+    async def pay(by: Card | Bank): ...
+
+    by = given | ({"number": 1, "iban": "x"} if "kind" in given else {})
+    async with Runner(scripted(call("pay", by=by), tools=[tool(pay, confirm=True)])) as runner:
+        [question] = (await runner.run("go")).questions
+    assert question.full_args["by"]["currency"] == (shown or {"one of": ["USD", "EUR"]})
+
+
 async def test_an_answer_that_comes_while_the_run_comes_to_rest_wakes_it(autojump_clock):
     async def linger(seconds: int):
         try:
@@ -616,6 +641,111 @@ async def test_an_effect_that_the_tool_has_given_up_on_stays_given_up(autojump_c
         record = await runner.run("go")
         await finish(runner, record.id, answers={record.questions[0].id: True})
     assert shop.log == ["card", "cash", "check card", "undo card"]
+
+
+async def test_an_effect_stays_given_up_if_a_nested_run_has_paid_in_its_place(autojump_clock):
+    shop, gate = Shop(), Gate()
+    card, bank = shop.effect("card"), shop.effect("bank")
+    shop.hang_in("card")
+    child = scripted(call("bank"), call("gate"), "paid", tools=[bank, gate.tool], name="child")
+
+    async def pay(ctx):
+        with trio.move_on_after(5):
+            return await card(ctx)
+        async with Runner(child) as inner:
+            return (await inner.run("go")).text
+
+    async with Runner(agent_of(pay), effects=shop.effects) as runner:
+        record = await stop_in(runner, gate, Handover())
+        gate.open()
+        await finish(runner, record.id)
+    assert list(shop.standing.values()) == ["bank-it"]
+
+
+async def test_an_effect_that_outlasts_its_cancel_does_so_on_every_pass(autojump_clock):
+    shop = Shop()
+    card, bank = shop.effect("card"), shop.effect("bank")
+
+    @effect
+    async def quote(ctx) -> int:
+        with trio.CancelScope(shield=True):
+            await trio.sleep(7)
+        return 900
+
+    async def pay(ctx):
+        with trio.move_on_after(5) as limit:
+            prices.append(await quote(ctx))
+            await card(ctx)
+        if limit.cancelled_caught:
+            await bank(ctx)
+        await ctx.ask("receipt?")
+
+    prices = []
+    async with Runner(agent_of(pay), effects=[quote, *shop.effects]) as runner:
+        record = await runner.run("go")
+        await finish(runner, record.id, answers={record.questions[0].id: True})
+    assert (shop.log, prices) == (["bank"], [900, 900])
+
+
+async def test_a_late_worker_lets_the_waits_return_in_the_order_of_their_ends(autojump_clock):
+    async def flow(ctx):
+        async def approve():
+            await ctx.ask("first?")
+            for number in range(3):
+                await ctx.run(scripted("ok", name=f"step{number}"))
+            await ctx.ask("second?", key="second")
+            winners.append("approved")
+            nursery.cancel_scope.cancel()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(approve)
+            await ctx.sleep(DAY)
+            winners.append("too late")
+            nursery.cancel_scope.cancel()
+
+    winners = []
+    async with Runner(Workflow("flow", flow)) as runner:
+        record = await runner.run("go")
+        record = await finish(runner, record.id, answers={record.questions[0].id: True})
+        await runner.answer(record.id, {record.questions[0].id: True})
+        await trio.sleep(2 * DAY)
+        assert (await finish(runner, record.id)).status == "completed"
+    assert winners == ["approved"]
+
+
+async def test_a_question_that_a_child_has_left_is_gone_from_its_parent_too(autojump_clock):
+    gate = Gate()
+
+    async def veto(ctx):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(ctx.ask, "veto?")
+            await ctx.sleep(DAY)
+            nursery.cancel_scope.cancel()
+        await ctx.sleep(0, key="goes on")
+        await gate.tool(ctx)
+        await ctx.sleep(DAY, key="again")
+
+    async with Runner(nested(agent_of(veto))) as runner:
+        record = await runner.run("go")
+        await trio.sleep(DAY + 1)
+        async with runner.resume(record.id) as run:
+            await gate.entered()
+            with pytest.raises(BadAnswer):
+                await runner.answer(record.id, {record.questions[0].id: True})
+            gate.open()
+            assert (await run.wait()).questions == ()
+
+
+async def test_a_tools_own_deadline_is_seen_behind_an_earlier_one_of_its_caller(autojump_clock):
+    async def impatient(ctx):
+        with trio.move_on_after(600):
+            await ctx.ask("ok?")
+
+    async with Runner(agent_of(impatient)) as runner:
+        with trio.move_on_after(300):
+            await runner.run("go", run_id="r")
+        assert (await runner.get("r")).status == "detached"
+        assert (await finish(runner, "r")).status == "completed"
 
 
 async def test_a_wait_that_an_error_has_cancelled_goes_on_after_a_resume():

@@ -51,7 +51,7 @@ class Case(NamedTuple):
 # fmt: off
 EFFECT_MUTANTS = [
     Case(UNCHECKED, ["detach"], Mutant(11, "a resume forgets the effects that are done", _maker.Maker.make_effect,
-         "if row.is_withdrawn:", 'if (row := row._replace(status="running")).is_withdrawn:')),
+         "is_withdrawn = key", 'row = row._replace(status="running"); is_withdrawn = key')),
     Case(PAIR, ["detach"], Mutant(11, "an effect that was cut off is repeated without its check", EffectWork._take_a_turn,
          "row.attempts and effect._check", "row.failures and effect._check")),
     Case(PAIR, ["detach"], Mutant(11, "what a check finds is ignored", EffectWork._take_a_turn,

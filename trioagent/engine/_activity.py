@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from ..stopping._tree import tasks_at_work
+from ..records._questions import EndedWait, is_awaited
+from ..stopping._tree import has_deadline_inside, tasks_at_work
 from ._live_run import Work
 
 # The code's other tasks may be on their way to an effect or a wait, and a rest would cancel them.
@@ -44,6 +45,7 @@ class Activity:
     ) -> None:
         self._work, self._rest_if_idle, self._on_end = work, rest_if_idle, on_end
         self._in_waits: dict[str, _InWait] = {}
+        self._reached: set[str] = set()
         # How many callers of `stay_awake`, and of `wait_for_code`, have yet to let go.
         self._kept_awake = self._catching_up = 0
         self._moved_at = -math.inf
@@ -75,7 +77,7 @@ class Activity:
     @property
     def has_own_deadline(self) -> bool:
         """Whether the code has put a deadline around the present task, which a rest would lose."""
-        return trio.current_effective_deadline() < self._work.run.outer_deadline
+        return has_deadline_inside(self._work.scope._scope)
 
     @contextlib.contextmanager
     def staying_awake(self) -> Iterator[None]:
@@ -108,6 +110,7 @@ class Activity:
         """Count the present task as being in a wait. Give an event for when that may return."""
         stays, run = is_short or self.has_own_deadline, self._work.run
         entry = self._in_waits[key] = _InWait(trio.lowlevel.current_task(), stays, trio.Event())
+        self._reached.add(key)
         self._moved_at = trio.current_time()
         if not self._is_watching:
             self._is_watching = True
@@ -153,5 +156,16 @@ class Activity:
         ended = self._work.run.journal.history.questions.ended
         keys = [key for key in self._in_waits if key in ended]
         if keys and not self._catching_up:
-            self._in_waits[min(keys, key=lambda key: ended[key].number)].turn.set()
+            first = min((ended[key] for key in keys), key=lambda each: each.number)
+            if not (self._has_other_tasks and self._is_ahead_of_its_turn(first)):
+                self._in_waits[first.wait.id].turn.set()
         return bool(keys)
+
+    def _is_ahead_of_its_turn(self, wanted: EndedWait) -> bool:
+        """Return whether the code has yet to come to a wait of its own that has ended earlier."""
+        questions = self._work.run.journal.history.questions
+        return any(
+            number < wanted.number and wait.call_id == self._work.key and is_awaited(wait)
+            for key, (wait, _, number) in questions.ended.items()
+            if not (key in self._reached or key in questions.withdrawn or wait.under)
+        )

@@ -44,6 +44,7 @@ from ..records._events import (
     ToolResult,
     ToolUpdate,
     Wait,
+    Withdrawn,
 )
 from ..records._lifecycle import PHASES, WAITS_FOR_AN_ANSWER, Waiting
 from ..records._limits import MAX_UPDATE_SIZE, UPDATES_FOR_THE_MODEL
@@ -215,6 +216,12 @@ class Attempt(Work[ToolResult | ToolReport]):
         if self._maker is not None or any(other.is_idle for other in others):
             self.run.journal.wake()
 
+    def store_withdrawals(self) -> bool:
+        """Queue what its tool has cancelled, before it goes on. Return whether there may be any."""
+        if self._maker is not None:
+            self._maker.store_withdrawals()
+        return self._maker is not None
+
     # Resting.
 
     @property
@@ -233,8 +240,7 @@ class Attempt(Work[ToolResult | ToolReport]):
         if maker is not None:
             maker.rests_on = maker.activity.waits
         if self.children.questions or (maker and maker.rests_on):
-            if maker is not None:
-                maker.store_withdrawals()
+            self.store_withdrawals()
             self.put_off(WAITS_FOR_AN_ANSWER)
 
     # What the tool calls, through its context.
@@ -485,6 +491,8 @@ class Attempt(Work[ToolResult | ToolReport]):
         self._end_with(ending)
         ending, journal = self.ending or ending, self.run.journal
         rule = ATTEMPT_ENDINGS[ending.kind]
+        if ending.kind == "deferred":  # Its tool may be called again.
+            self.store_withdrawals()
         if self._maker is not None:
             self._maker.close()
         if rule.writes == "outcome":
@@ -561,7 +569,11 @@ class Attempt(Work[ToolResult | ToolReport]):
         if ending.kind == "cut_off" or not (own or any(map(is_awaited, waits))):
             return [*waits]
         ids = (*own, *(wait.id for wait in waits))
-        return [*waits, self.step.event(Resting, call_id=self.key, waits=ids)]
+        # A child may have left a wait that had come up before.
+        held = self.run.journal.history.questions.open.values()
+        left = {wait.id for wait in held if wait.under == self.key and is_awaited(wait)} - set(ids)
+        gone = [self.step.event(Withdrawn, call_id=self.key, id=key) for key in sorted(left)]
+        return [*gone, *waits, self.step.event(Resting, call_id=self.key, waits=ids)]
 
     def _passed_up(self, wait: Wait) -> Wait:
         place: dict[str, Any] = {

@@ -55,7 +55,6 @@ async def _drive(run: LiveRun, wait_for_turn: Callable[[], Awaitable[None]]) -> 
         await wait_for_turn()
         if not run.stopping:
             _start_the_clock(run)
-            run.outer_deadline = trio.current_effective_deadline()
             run.context = contextvars.copy_context()
             run.waker.start()
             await _settle_earlier_effects(run)

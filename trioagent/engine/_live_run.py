@@ -135,8 +135,6 @@ class LiveRun:
     grace: trio.CancelScope | None = None
     # The strongest Abort that this process has dealt with since the ending was fixed.
     abort_heeded: StopReason | None = None
-    # The earliest deadline of the scopes around its tasks. An earlier one is the user's own.
-    outer_deadline: float = math.inf
     warned_of_no_usage: bool = False
     # Whether it or a nested run has begun an effect in this block, which its row may not show yet.
     has_begun_effects: bool = False

@@ -28,7 +28,7 @@ from ..records._parts import ToolCall
 from ..records._questions import Decline, EndedWait
 from ..records._values import copy_json, dumps
 from ..tools._effect import Effect
-from ..transactions._effects import EffectWrite, Keep
+from ..transactions._effects import Keep
 from ._activity import Activity
 from ._effect_calls import inside_effect
 from ._effects import EffectWork
@@ -116,10 +116,10 @@ class Maker(ABC):
                 )
         except TypeError as error:
             await self._fail_as_incompatible(f"has made {what} in another way ({error})", _SAME)
-        if row.is_withdrawn:
-            self.in_doubt.add(key)
-            await self._wait_for_the_same_cancel()
-        elif row.status == "running":
+        is_withdrawn = key in self._run.journal.history.questions.withdrawn
+        if is_withdrawn:
+            await self._cancel_again(row)
+        if row.status == "running" and not (is_withdrawn and row.attempts):
             row = row._replace(has_undo=row.has_undo or effect._undo is not None)
             row = await self._finish(EffectWork(self._work, effect, row))
         if row.status == "failed":
@@ -127,7 +127,7 @@ class Maker(ABC):
             raise EffectFailed(text, run_id=row.run_id, error_type=row.error_type)
         if row.status != "done":
             self.in_doubt.add(key)
-            text = f"{what} gave no result, and may have happened: {row.error}"
+            text = f"{what} gave no result, and may have happened: {row.error or 'it was cut off'}"
             raise EffectUncertain(text, run_id=row.run_id, error_type=row.error_type)
         self._done.append(key)
         try:
@@ -149,6 +149,8 @@ class Maker(ABC):
             raise
         finally:
             del self._running[effect.key]
+        if trio.current_effective_deadline() == -math.inf:  # It has ended within the grace.
+            self._cancelled.append(effect.key)
         self.in_doubt.discard(effect.key)
         return row
 
@@ -265,15 +267,19 @@ class Maker(ABC):
         Until then it has decided nothing. The cancel may have come of a stop, or of an error that
         fails the run, and the next pass then has to take those effects and waits up again.
         """
-        journal = self._run.journal
         while self._cancelled and not self._work.stopping:
             key = self._cancelled.pop(0)
-            if self._stored_wait(key) is not None:
-                journal.add(self._step.event(Withdrawn, call_id=self._work.key, id=key))
-            elif (row := journal.effects.get(key)) and row.attempts and row.status == "running":
-                error = "the code that awaited it has cancelled it"
-                row = row.with_status("uncertain", error=error, is_withdrawn=True)
-                journal.batch.effects += (EffectWrite(row),)
+            self._run.journal.add(self._step.event(Withdrawn, call_id=self._work.key, id=key))
+
+    async def _cancel_again(self, effect: EffectRow) -> None:
+        """Wait for the cancel of a withdrawn effect. One that has outlasted it does so again."""
+        if effect.status != "done":
+            self.in_doubt.add(effect.key)
+        try:
+            await self._wait_for_the_same_cancel()
+        except trio.Cancelled:
+            if effect.status != "done" or self._work.stopping:
+                raise
 
     async def _wait_for_the_same_cancel(self) -> None:
         """Stay in what an earlier pass has withdrawn. Return if the code no longer cancels it."""

@@ -67,8 +67,6 @@ class EffectRow(NamedTuple):
     error: str | None = None
     # The class of the exception that its own function last raised.
     error_type: str | None = None
-    # Whether its maker's own code has cancelled it, and has gone on without it.
-    is_withdrawn: bool = False
     # How often it may have been entered. A row with none stands for nothing, and is never shown.
     attempts: int = 0
     # How many of its `Retry`'s attempts are used up, and whether it is to be entered no more.

@@ -304,7 +304,7 @@ class TimeUp(Event):
 
 @attrs.frozen(kw_only=True)
 class Withdrawn(Event):
-    """The code that awaited the wait `id` has cancelled it, and has gone on without it."""
+    """The code that awaited the wait or the effect `id` has cancelled it, and has gone on."""
 
     call_id: str
     id: str

@@ -61,7 +61,7 @@ class Questions:
     open: dict[str, Wait] = attrs.Factory(dict)
     # The latest wait with each id, once it has ended.
     ended: dict[str, EndedWait] = attrs.Factory(dict)
-    # The waits that their own code has cancelled, whether they had ended or not.
+    # The waits and effects that their own code has cancelled, whether they had ended or not.
     withdrawn: set[str] = attrs.Factory(set)
     # For each call that has had a yes, what was asked. It still holds when they ask something else.
     confirmed: dict[str, Question] = attrs.Factory(dict)

@@ -77,6 +77,8 @@ async def admit(worker: Worker, request: Request) -> Supervisor:
     """Claim the run, and return its supervisor, which is yet to be started."""
     await trio.lowlevel.checkpoint_if_cancelled()
     parent = find_parent(to_start=True)
+    if parent is not None and parent.store_withdrawals():
+        await parent.run.journal.stored()  # A child may be what the tool does in their place.
     admission = _Admission(worker, request, parent)
     try:
         while (supervisor := await admission.try_once()) is None:

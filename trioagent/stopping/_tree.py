@@ -4,6 +4,7 @@ A context variable cannot do this. It follows who spawned whom, so it names the 
 a task that was started in another task's nursery.
 """
 
+import math
 from collections.abc import Iterator
 
 import sniffio
@@ -84,6 +85,20 @@ def has_shield_between(inner: CancelScope, outer: CancelScope) -> bool:
             return True
         status = status.parent
     return False
+
+
+def has_deadline_inside(outer: CancelScope) -> bool:
+    """Return whether a scope between the current task and `outer` has a deadline.
+
+    `current_effective_deadline` would not tell, because one outside may be earlier.
+    """
+    status, found = current_task()._cancel_status, False
+    while status._scope is not outer:
+        found = found or status._scope.deadline < math.inf
+        if status.parent is None:
+            return False
+        status = status.parent
+    return found
 
 
 def _outward(task: Task, found: list[Block], eventually: bool = False) -> list[Block]:

@@ -4,7 +4,7 @@ Whatever is in doubt in a `confirm` predicate raises, and the call then asks.
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 _JSON_TYPES: dict[str, tuple[type, ...]] = {
@@ -47,32 +47,57 @@ def as_declared(schema: Mapping[str, Any], args: Mapping[str, Any]) -> dict[str,
     }
 
 
-def with_defaults(value: Any, schema: Any, root: Mapping[str, Any]) -> Any:
-    """Return a JSON value with the defaults that its schema states, at every depth.
+def with_defaults(value: Any, schemas: Sequence[Any], root: Mapping[str, Any]) -> Any:
+    """Return a JSON value with the defaults that its schemas state, at every depth.
 
     A schema has no default that is made anew for each call, such as a time or an id. That is as it
     should be, because a call with one could never be confirmed.
     """
-    for part in _parts_of(schema, root, set()) if isinstance(value, Mapping | list) else ():
-        if isinstance(value, list):
-            value = [with_defaults(item, part.get("items"), root) for item in value]
-            continue
-        known, others = part.get("properties", {}), part.get("additionalProperties")
-        value = {name: with_defaults(value[name], known.get(name, others), root) for name in value}
-        for name, each in known.items():
-            if isinstance(each, Mapping) and "default" in each:
-                value.setdefault(name, each["default"])
-    return value
+    if not isinstance(value, Mapping | list):
+        return value
+    parts = [part for schema in schemas for part in _parts_of(schema, value, root, set())]
+    if isinstance(value, list):
+        return [with_defaults(item, [part.get("items") for part in parts], root) for item in value]
+    full: dict[str, Any] = {}
+    for name, item in value.items():
+        inner = [p.get("properties", {}).get(name, p.get("additionalProperties")) for p in parts]
+        full[name] = with_defaults(item, inner, root)
+    defaults: dict[str, list[Any]] = {}
+    for name, each in (pair for part in parts for pair in part.get("properties", {}).items()):
+        if name not in value and isinstance(each, Mapping) and "default" in each:
+            known = defaults.setdefault(name, [])
+            known += [each["default"]] * (each["default"] not in known)
+    # Where it fits several members of a union, only the tool can tell which it is.
+    return full | {
+        k: found[0] if len(found) == 1 else {"one of": found} for k, found in defaults.items()
+    }
 
 
-def _parts_of(schema: Any, root: Mapping[str, Any], seen: set[str]) -> Iterator[Mapping[str, Any]]:
-    """Yield a schema, and those that it refers to or is a union of."""
-    if not isinstance(schema, Mapping):
+def _parts_of(
+    schema: Any, value: Any, root: Mapping[str, Any], seen: set[str]
+) -> Iterator[Mapping[str, Any]]:
+    """Yield a schema, and those that it refers to or is a union of, as far as `value` may fit."""
+    if not isinstance(schema, Mapping) or (
+        isinstance(value, Mapping) and _rules_out(schema, value)
+    ):
         return
     yield schema
     if isinstance(name := schema.get("$ref"), str) and name not in seen:
         target = root.get("$defs", {}).get(name.removeprefix("#/$defs/"))
-        yield from _parts_of(target, root, seen | {name})
+        yield from _parts_of(target, value, root, seen | {name})
     for word in ("anyOf", "oneOf", "allOf"):
         for each in schema.get(word, ()):
-            yield from _parts_of(each, root, seen)
+            yield from _parts_of(each, value, root, seen)
+
+
+def _rules_out(schema: Mapping[str, Any], value: Mapping[str, Any]) -> bool:
+    """Return whether an object lacks a field that a schema needs, or has another tag."""
+    properties = schema.get("properties", {}).items()
+    tags = {
+        name: each["const"]
+        for name, each in properties
+        if isinstance(each, Mapping) and "const" in each
+    }
+    required = schema.get("required")
+    lacks_one = isinstance(required, list) and any(name not in value for name in required)
+    return lacks_one or any(value.get(name, tag) != tag for name, tag in tags.items())

@@ -122,7 +122,9 @@ class Tool(ABC):
     def _full_args(self, args: Mapping[str, Any]) -> dict[str, Any]:
         """Return the arguments that a confirmation holds for."""
         return dict(
-            to_json_value(with_defaults(args, self.parameters, self.parameters), "it", sys.maxsize)
+            to_json_value(
+                with_defaults(args, [self.parameters], self.parameters), "it", sys.maxsize
+            )
         )
 
     def __repr__(self) -> str:

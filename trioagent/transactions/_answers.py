@@ -14,7 +14,7 @@ from typing import Any
 from ..records._errors import BadAnswer
 from ..records._events import Answer, Event, Question, Sleep, set_deadline
 from ..records._lifecycle import FINAL
-from ..records._questions import Questions, ends_of, to_answers, unanswered
+from ..records._questions import Questions, ends_of, is_awaited, to_answers, unanswered
 from ..records._rows import RunRow
 from ..stores._store import Transaction
 from ._lookups import ancestors, children_of_calls, existing, tree
@@ -25,11 +25,15 @@ def accept_answers(tx: Transaction, run_id: str, given: Mapping[str, Any]) -> No
     row = existing(tx, run_id)
     if row.status in ("stopping", *FINAL):
         raise BadAnswer(f"run {run_id} is {row.status}, and takes no answers", run_id=run_id)
-    rows = [each for each in tree(tx, row) if each.questions and each.status != "stopping"]
+    whole = tree(tx, row)
+    rows = [each for each in whole if each.questions and each.status != "stopping"]
     accepted = [answer for each in rows for answer in each.answers]
     # A run comes before its children, so the original of a question takes the place of a copy.
     waits = {wait.id: wait for each in rows for wait in each.questions}
-    still_open = unanswered(waits.values(), accepted)
+    # A copy with no original is of a wait that its run has left, unless that is in another store.
+    calls = {each.parent_call_id for each in whole}
+    real = (w for w in waits.values() if not (w.under and w.under in calls and is_awaited(w)))
+    still_open = unanswered(real, accepted)
     # Only a yes that is given twice could be taken for a result, and only events tell of the first.
     questions = Questions()
     results = (wait for wait in still_open if isinstance(wait, Question) and wait.kind == "result")

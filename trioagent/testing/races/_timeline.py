@@ -68,7 +68,7 @@ def _in_words(event: Event) -> str | None:
         case TimeUp():
             return "that the time of a wait is up"
         case Withdrawn():
-            return "that a wait is withdrawn"
+            return "that a wait or an effect is withdrawn"
         case Resting():
             return "a rest"
         case ModelMessage(calls=()):
