@@ -202,6 +202,19 @@ def test_an_abort_without_the_app_leaves_undos_due_and_says_so(cli, refused):
         refused(words, 6, "RunNotFound")
 
 
+def test_the_undos_of_one_app_are_not_run_for_another(cli, refused):
+    start(cli, "nested book sleep")
+    child = shown(cli)["children"][0]["id"]
+    refused(["stop", "r", "--abort", "--with=app.py:other_app"], 8, "RunIncompatible", "'shop'")
+    assert shown(cli)["status"] == "waiting"
+    cli("stop", "r", "--abort")
+    for run_id in ("r", child):
+        refused(["try-undos", "app.py:other_app", run_id], 8, "RunIncompatible", "'other'")
+    assert not Path("refunds").exists()
+    assert cli("try-undos", "app.py", child)[0] == 0
+    assert Path("refunds").exists()
+
+
 def test_an_undo_that_fails_is_tried_again_and_dismissed(cli, refused):
     Path("bank is down").touch()
     code, _, err = start(cli, "fail")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from .. import EffectRecord, Runner, RunRecord
+from .. import EffectRecord, RunIncompatible, Runner, RunRecord
 from .._json import fields_of
 from ._text import arguments_of, brief, time_of, value_of
 
@@ -29,6 +29,26 @@ async def read_due(runner: Runner, run_id: str | None) -> list[DueUndo]:
     if run_id is None:
         return due_in(await runner.runs(undo_due=True, limit=None))
     return due_in(record for record, _ in await runner.tree(run_id))
+
+
+async def up_to_root(runner: Runner, record: RunRecord) -> list[RunRecord]:
+    """Return a run and those that it is nested in, with the root last."""
+    records = [record]
+    while (parent_id := records[-1].parent_id) is not None:
+        records.append(await runner.get(parent_id))
+    return records
+
+
+async def check_is_own(runner: Runner, run_id: str) -> None:
+    """Refuse another app's run, whose effects may have the names of ours and mean other things."""
+    own = (await runner.session("-")).app
+    apps = [record.app for record in await up_to_root(runner, await runner.get(run_id))]
+    if own not in apps:
+        raise RunIncompatible(
+            f"run {run_id} is of the app {apps[-1]!r}, and APP is {own!r}, whose undos must not be "
+            "run for it: name the app that the run is of",
+            run_id=run_id,
+        )
 
 
 def count_due(due: list[DueUndo]) -> str:

@@ -5,7 +5,7 @@ from argparse import Namespace
 from ... import Abort, Detach, Rollback, Runner, RunRecord, StopReason
 from .._app import App
 from .._console import Console
-from .._effects import DueUndo, count_due, read_due
+from .._effects import DueUndo, check_is_own, count_due, read_due
 from .._hints import command_for
 from .._outcomes import Exit, UsageError, checking_arguments
 from .._signals import StopRequests
@@ -32,6 +32,8 @@ def stop(args: Namespace, console: Console, stops: StopRequests) -> int:
         async with existing(runner):
             with checking_arguments():
                 await runner.get(args.run_id)
+            if args.app is not None:
+                await check_is_own(runner, args.run_id)
             record = await runner.stop(args.run_id, reason, effects=args.effects)
             return record, await read_due(runner, record.id) if isinstance(reason, Abort) else []
 

@@ -5,7 +5,7 @@ from argparse import Namespace
 from ... import Runner, RunRecord
 from .._app import App
 from .._console import Console
-from .._effects import DueUndo, count_due, name_of, read_due, undo_state
+from .._effects import DueUndo, check_is_own, count_due, name_of, read_due, undo_state, up_to_root
 from .._outcomes import Exit, checking_arguments
 from .._signals import StopRequests
 from .._stores import existing, with_store
@@ -27,6 +27,8 @@ def try_undos(args: Namespace, console: Console, stops: StopRequests) -> int:
     async def try_all() -> tuple[list[DueUndo], list[DueUndo]]:
         async with runner:
             with checking_arguments():
+                if args.run_id is not None:
+                    await check_is_own(runner, args.run_id)
                 run_ids = await _own_roots(runner) if args.run_id is None else [args.run_id]
                 before = [due for run_id in run_ids for due in await read_due(runner, run_id)]
             for run_id in run_ids:
@@ -63,9 +65,7 @@ async def _own_roots(runner: Runner) -> list[str]:
     app = (await runner.session("-")).app
     roots: dict[str, RunRecord] = {}
     for record in await runner.runs(undo_due=True, limit=None):
-        root = record
-        while root.parent_id is not None:
-            root = await runner.get(root.parent_id)
+        *_, root = await up_to_root(runner, record)
         roots[root.id] = root
     return [root.id for root in roots.values() if root.app == app]
 
