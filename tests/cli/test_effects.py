@@ -241,6 +241,16 @@ def test_a_rollback_needs_a_choice_for_effects_that_stand(cli, refused, choice, 
     assert Path("refunds").exists() == (choice == "undo")
 
 
+def test_a_stop_names_the_effects_that_it_leaves_standing(cli):
+    start(cli, "nested book")
+    assert "not undone" not in cli("stop", "r", "--abort")[2]
+    cli("stop", "r", "--rollback", "--effects=keep")
+    code, _, err = cli("stop", "r", "--rollback", "--effects=undo", "--with=app.py")
+    assert (code, err.startswith("These are not undone:\n  effect charge[leg 1](")) == (0, True)
+    assert "done, kept" in err
+    assert not Path("refunds").exists()
+
+
 def stored(shell, run_id, status, also=lambda record: True):
     async def reached():
         async with Runner(None, store=shell.folder / ".trioagent/runs.db") as runner:

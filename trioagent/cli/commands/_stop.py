@@ -5,7 +5,7 @@ from argparse import Namespace
 from ... import Abort, Detach, Rollback, Runner, RunRecord, StopReason
 from .._app import App
 from .._console import Console
-from .._effects import DueUndo, check_is_own, count_due, read_due
+from .._effects import check_is_own, count_due, due_in, effect_lines
 from .._hints import command_for
 from .._outcomes import Exit, UsageError, checking_arguments
 from .._signals import StopRequests
@@ -28,21 +28,24 @@ def stop(args: Namespace, console: Console, stops: StopRequests) -> int:
         with stops.interruptible():
             runner = app.load(args.store)
 
-    async def stop_and_look() -> tuple[RunRecord, list[DueUndo]]:
+    async def stop_and_look() -> tuple[RunRecord, list[RunRecord]]:
         async with existing(runner):
             with checking_arguments():
                 await runner.get(args.run_id)
             if args.app is not None:
                 await check_is_own(runner, args.run_id)
             record = await runner.stop(args.run_id, reason, effects=args.effects)
-            return record, await read_due(runner, record.id) if isinstance(reason, Abort) else []
+            tree = await runner.tree(record.id) if isinstance(reason, Abort) else []
+            return record, [each for each, _ in tree]
 
-    record, due = stops.run(stop_and_look)
+    record, tree = stops.run(stop_and_look)
     if console.json:
         console.send(record)
     else:
         console.say(f"Run {record.id} is {status_of(record)}.")
-    if due:
+    if record.status != "completed" and args.effects != "keep":
+        _list_what_stands(tree, console)
+    if due := due_in(tree):
         command = command_for("try-undos", args.app or "APP", record.id, store=args.store)
         why = (
             "" if args.app or due[0].effect.undo_tries else ", as this command lacks the app's code"
@@ -54,3 +57,13 @@ def stop(args: Namespace, console: Console, stops: StopRequests) -> int:
     elif record.status == "completed":
         console.note("It had already ended, so nothing has changed.")
     return Exit.OK
+
+
+def _list_what_stands(tree: list[RunRecord], console: Console) -> None:
+    """Name the effects that no undo will take back, as they are kept or have none."""
+    left = [each for run in tree for each in run.effects if each.status in ("done", "uncertain")]
+    if left:
+        console.note("These are not undone:")
+    for effect in left:
+        for line in effect_lines(effect, is_live=False):
+            console.note(f"  {line}")
