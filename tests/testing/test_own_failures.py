@@ -154,7 +154,8 @@ def test_a_failure_that_is_meant_can_be_tolerated():
     def build(kind):
         return with_effect(undo=crashes, on_abort=crashes, tolerate=kind)
 
-    assert not explore(lambda: build(KeyError), faults=["abort"], budget=15).caveats
+    report = explore(lambda: build(KeyError), faults=["abort"], budget=15)
+    assert not [each for each in report.caveats if each.endswith("never called")]
     with pytest.raises(RaceFound, match="KeyError"):
         explore(lambda: build(OSError), faults=["abort"], budget=15)
 
@@ -194,6 +195,29 @@ def test_the_report_names_what_no_schedule_has_reached():
         "the abort handler was never called",
         "the undo of sell was never called",
     )
+
+
+def test_the_report_names_an_undo_that_has_always_had_a_result():
+    def build():
+        bank = FakeService()
+
+        @effect(timeout=10)
+        async def charge(ctx, cents: int) -> str:
+            return await bank.create(cents, key=ctx.key)
+
+        @charge.undo
+        async def refund(ctx, receipt, cents):
+            await bank.cancel(ctx.key)
+
+        async def it(ctx: ToolContext):
+            await charge(ctx, 900)
+            raise LookupError("sold out")
+
+        return scenario(calling(it), effects=[charge], same_outcome=False)
+
+    caveat = "the undo of charge was never called with None"
+    assert caveat in explore(build, faults=["fail_undo"], pairs=False).caveats
+    assert caveat not in explore(build, faults=["lose_reply"], pairs=False).caveats
 
 
 def test_faults_that_cannot_land_are_no_pass():

@@ -42,9 +42,7 @@ class EffectObserver:
 
     # An effect's three functions.
 
-    def effect(
-        self, effect: Any, role: str, ctx: EffectContext, call: Callable[[], Any]
-    ) -> Callable[[], Any]:
+    def effect(self, effect: Any, role: str, ctx: EffectContext, call: Any) -> Callable[[], Any]:
         facts, worker, task = self._facts, current_worker.get(), trio.lowlevel.current_task()
         # Trio has no public way to ask from a thread or another loop whether a task is cancelled.
         status: Any = task._cancel_status
@@ -60,6 +58,7 @@ class EffectObserver:
             try:
                 if role != "effect" and facts.strike(f"fail_{role}"):
                     raise planned(ConnectionError(f"the race kit failed this {role}"))
+                entry.got_none = role == "undo" and call.args[1] is None
                 value = call()
             except BaseException as error:
                 self._raised(entry, error)

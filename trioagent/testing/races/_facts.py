@@ -111,6 +111,8 @@ class EffectEntry:
     value: str | None = None
     # Whether it returned while its caller was sure to wait for it.
     is_in_time: bool = False
+    # Whether it is an undo whose own code was called with no result.
+    got_none: bool = False
 
     @property
     def counts(self) -> bool:

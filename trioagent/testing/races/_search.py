@@ -15,6 +15,7 @@ from ._schedule import Fault, Schedule, has_trouble, to_token
 REALTIME_SUFFIX = ".real"
 _MAX_SHRINKS = 400
 _HANDLER = "the abort handler"
+_WITH_NONE = " with None"
 
 
 class Search:
@@ -75,7 +76,7 @@ class Search:
         ) from play.failure.cause
 
     def never_called(self) -> list[str]:
-        """Name the scenario's functions that no schedule has reached."""
+        """Say which of the scenario's functions no schedule has reached, or not in every way."""
         scenario = self.baseline.scenario
         names = [_HANDLER] * bool(scenario.options.get("on_abort"))
         for effect in scenario._known_effects():
@@ -84,7 +85,14 @@ class Search:
                 continue
             names += [f"the check of {effect.name}"] * (effect._check is not None)
             names += [f"the undo of {effect.name}"] * (effect._undo is not None)
-        return [name for name in names if name not in self._called]
+        missed = [f"{name} was never called" for name in names if name not in self._called]
+        # An undo that relies on the effect's result fails just when nobody knows what has happened.
+        undos = [f"the undo of {effect.name}" for effect in scenario._known_effects()]
+        return missed + [
+            f"{name} was never called with None"
+            for name in undos
+            if name in self._called and name + _WITH_NONE not in self._called
+        ]
 
     def report(
         self, singles: int, possible: int, pairs: int, never_called: Sequence[str] = ()
@@ -92,7 +100,7 @@ class Search:
         outcomes = self.baseline.facts.outcomes.values()
         caveats = [f"{o.name} gets {o.error_code} with no fault" for o in outcomes if o.error_code]
         caveats += [f"it reads {self._clock}"] * bool(self._clock)
-        caveats += [f"{name} was never called" for name in never_called]
+        caveats += never_called
         return Report(
             caveats=tuple(dict.fromkeys(caveats)),
             schedules=len(self.baselines) + singles + pairs,
@@ -123,7 +131,8 @@ class Search:
 
 
 def _called_in(play: Play) -> set[str]:
-    names = {str(entry) for entries in play.facts.effects.values() for entry in entries}
+    entries = [entry for each in play.facts.effects.values() for entry in each]
+    names = {*map(str, entries), *(f"{entry}{_WITH_NONE}" for entry in entries if entry.got_none)}
     return names | {_HANDLER} if play.facts.handler_calls else names
 
 
