@@ -55,6 +55,7 @@ CALLS = {
     "fail": call("book", fails=True),
     "choose": call("choose"),
     "hurry": call("choose", timeout=0.001),
+    "soon": call("choose", timeout=3600),
     "pay": call("pay", cents=900),
     "hang": call("hang"),
     "nap": call("nap", seconds=5.01),
@@ -164,6 +165,13 @@ def test_a_late_answer_is_refused_and_the_expiry_is_shown(cli, refused):
     refused(["answer", "r", f"{question['id']}=1"], 8, "BadAnswer", "expired")
     assert cli("resume", "app.py", "r")[0] == 11
     assert "expired: no answer within 0.001 s" in cli("show", "r")[1]
+
+
+def test_a_question_whose_time_is_over_does_not_look_open(cli, monkeypatch):
+    start(cli, "soon")
+    assert ("(expires " in cli("show", "r")[1], " question " in cli("runs")[1]) == (True, True)
+    monkeypatch.setattr("trioagent.cli._text.unix_time", lambda: time.time() + 7200)
+    assert ("(expired " in cli("show", "r")[1], " expired " in cli("runs")[1]) == (True, True)
 
 
 def test_a_sleeping_run_does_not_look_like_one_that_asks(cli):

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from time import time as unix_time
 
 from .. import Event, Question, RunRecord, ToolCall, ToolReport, ToolResult
 
@@ -45,6 +46,11 @@ def is_asleep(record: RunRecord) -> bool:
     return record.status == "waiting" and not record.questions
 
 
+def has_expired(question: Question) -> bool:
+    """Whether its time is over. It stays open in the store until a worker has seen that."""
+    return question.deadline is not None and question.deadline <= unix_time()
+
+
 def status_of(record: RunRecord) -> str:
     if record.wakes_at is not None and is_asleep(record):
         return f"waiting (asleep until {time_of(record.wakes_at)})"
@@ -69,7 +75,9 @@ def question_of(question: Question) -> str:
     if question.details is not None:
         text += f": {value_of(question.details)}"
     if question.deadline is not None:
-        text += f" (expires {time_of(question.deadline)})"
+        text += (
+            f" ({'expired' if has_expired(question) else 'expires'} {time_of(question.deadline)})"
+        )
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

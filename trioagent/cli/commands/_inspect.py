@@ -9,7 +9,7 @@ from .._effects import due_in
 from .._outcomes import Exit
 from .._signals import StopRequests
 from .._stores import with_store
-from .._text import as_line, is_asleep, time_of
+from .._text import as_line, has_expired, is_asleep, time_of
 from .._tree import read_tree, tree_fields, tree_lines
 
 
@@ -84,7 +84,7 @@ def _reason(record: RunRecord) -> str:
     if is_asleep(record):
         return "asleep" if record.wakes_at else "answered"
     if record.status == "waiting":
-        return "question"
+        return "expired" if all(map(has_expired, record.questions)) else "question"
     return type(record.reason).__name__ if record.reason else ""
 
 
