@@ -554,6 +554,17 @@ async def test_an_undo_cancels_by_key_and_stays_due_while_its_check_fails():
         assert statuses(await runner.try_undos(run.id)) == [("pay", "undone")]
 
 
+async def test_another_apps_undo_of_the_same_name_is_not_run(store):
+    ours, theirs, gate = Shop(), Shop(), Gate()
+    async with Runner(calling(ours.effect("pay"), gate.tool), store=store) as runner:
+        record = await stop_in(runner, gate, Detach())
+        async with Runner(calling(theirs.effect("pay"), name="other"), store=store) as other:
+            await other.stop(record.id, Abort())
+            assert statuses(await other.try_undos(record.id)) == [("pay", "undo_due")]
+        await runner.recover()
+    assert (ours.standing, theirs.log) == ({}, [])
+
+
 async def test_an_undo_is_bounded(autojump_clock):
     shop, gate = Shop(), Gate()
     shop.hang_in("undo b")

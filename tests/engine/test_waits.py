@@ -736,6 +736,14 @@ async def test_a_question_that_a_child_has_left_is_gone_from_its_parent_too(auto
             assert (await run.wait()).questions == ()
 
 
+async def test_a_parent_goes_on_when_the_child_that_asks_is_aborted(store):
+    async with Runner(nested(agent_of(lambda ctx: ctx.ask("ok?"))), store=store) as runner:
+        record = await runner.run("go")
+        await runner.stop((await runner.runs(parent=record.id))[0].id, Abort())
+        assert [each.status for each in await runner.recover()] == ["completed"]
+        assert await values(runner, record.id) == ["TOOL_ERROR"]
+
+
 async def test_a_tools_own_deadline_is_seen_behind_an_earlier_one_of_its_caller(autojump_clock):
     async def impatient(ctx):
         with trio.move_on_after(600):

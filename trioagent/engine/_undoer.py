@@ -56,8 +56,10 @@ _MAY_STILL_LAND = "an attempt that was cut off may still take effect, so it is t
 class Undoer:
     """Runs undos with the effects of one entered runner."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, app: str | None) -> None:
         self.settings = settings
+        # Whose undos it may run, or None for any app's. Two apps may give an effect one name.
+        self.apps = None if app is None else {app}
         # The keys of the due undos that it has said it lacks the code for.
         self._lacking: set[str] = set()
         self._leaves_at = math.inf
@@ -109,16 +111,16 @@ class Undoer:
                 root, due, lease = await keeper.write(take)
                 if lease is not None:
                     one_pass = _Pass(self.settings, keeper, lease, deps, tracer)
-                    if await one_pass.try_all([each for each in due if self.can_undo(each.effect)]):
+                    if await one_pass.try_all(self._own_among(root, due)):
                         break
             finally:
                 keeper.store._drop_claim(owner)
-            if which == "on_time" or not any(self.can_undo(each.effect) for each in due):
+            if which == "on_time" or not self._own_among(root, due):
                 break
             if changed is not None:
                 await keeper.wait_for_change(changed)
             changed = keeper.change_event(root.id)
-        self._say_what_is_left(due)
+        self._say_what_is_left(root, due)
         return await keeper.read(lambda tx: own_effects(tx, existing(tx, run_id)))
 
     def _take(
@@ -129,16 +131,21 @@ class Undoer:
         if not due and which == "on_time":  # An undoer has died before it could note them.
             note_next_tries(tx, root)
         lease = UndoLease(root.id, owner, self.settings.lease)
-        is_taken = any(self.can_undo(each.effect) for each in due) and take_lease(tx, lease)
+        is_taken = self._own_among(root, due) and take_lease(tx, lease)
         return root, due, lease if is_taken else None
 
-    def _say_what_is_left(self, due: list[DueUndo]) -> None:
+    def _own_among(self, root: RunRow, due: list[DueUndo]) -> list[DueUndo]:
+        is_own_app = self.apps is None or root.app in self.apps
+        return [each for each in due if is_own_app and self.can_undo(each.effect)]
+
+    def _say_what_is_left(self, root: RunRow, due: list[DueUndo]) -> None:
+        own = {each.effect.key for each in self._own_among(root, due)}
         for stored, run in due:
-            if not self.can_undo(stored) and stored.key not in self._lacking:
+            if stored.key not in own and stored.key not in self._lacking:
                 self._lacking.add(stored.key)
                 logger.warning(
                     "the undo of the effect %s (%s of run %s) is left due, because this runner "
-                    "lacks it: a worker that has it in effects= will pick it up",
+                    "lacks it: a worker of its app that has it in effects= will pick it up",
                     stored.name,
                     stored.key,
                     run.id,

@@ -148,6 +148,8 @@ class _Admission:
 
         await self._check_worker()
         self._check_parent(seen.row)
+        if self._parent is None and self._undoer.apps is not None:
+            self._undoer.apps.add(seen.row.app)  # This code is about to make effects for that app.
         scope = RunScope(self._worker)
         lease = keeper.hold(seen.row.id, settings.lease, scope)
         run = LiveRun(

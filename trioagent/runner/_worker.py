@@ -52,7 +52,7 @@ class Worker:
         # The roots of the trees whose undos `recover` is trying.
         self.undoing: set[str] = set()
         self.trials = Trials()
-        self.undoer = Undoer(settings)
+        self.undoer = Undoer(settings, app)
         # `recover` holds this lock while it looks. The looks are numbered, and the last is kept.
         self.looking = trio.Lock()
         self.looks_begun = 0

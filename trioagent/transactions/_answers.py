@@ -8,13 +8,14 @@ A nested run's question has a copy in each run above it that waits for it. An an
 them in one transaction.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..records._errors import BadAnswer
 from ..records._events import Answer, Event, Question, Sleep, set_deadline
 from ..records._lifecycle import FINAL
-from ..records._questions import Questions, ends_of, is_awaited, to_answers, unanswered
+from ..records._questions import Decline, Questions, ends_of, is_awaited, to_answers, unanswered
 from ..records._rows import RunRow
 from ..stores._store import Transaction
 from ._lookups import ancestors, children_of_calls, existing, tree
@@ -50,6 +51,16 @@ def post(tx: Transaction, rows: Sequence[RunRow], answers: Sequence[Answer]) -> 
     for row in rows:
         if (changed := with_answers(row, answers)) is not row:
             tx.put_run(changed)
+
+
+def decline_above(tx: Transaction, row: RunRow) -> None:
+    """Close the copies of what `ctx.ask` has asked in a run that is aborted by itself.
+
+    The runs above then go on. Otherwise they would wait for an answer that nobody can give.
+    """
+    asked = [wait for wait in row.questions if isinstance(wait, Question) and is_awaited(wait)]
+    given = {question.id: Decline("its run was aborted") for question in asked}
+    post(tx, list(ancestors(tx, row)), to_answers(row.id, asked, given, (), -math.inf))
 
 
 def with_answers(row: RunRow, answers: Sequence[Answer]) -> RunRow:

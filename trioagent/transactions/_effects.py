@@ -164,7 +164,7 @@ def choose_for_rollback(tx: Transaction, row: RunRow, choice: str | None, *, is_
     elif names := {each.name: None for each in _effects_in(tx, rows) if each.status == "done"}:
         raise RunConflict(
             f"run {row.id} has effects that stand ({', '.join(names)}): say what is to become of "
-            "them, by giving the Rollback the option effects, as 'undo' or 'keep'",
+            "them, by giving stop the option effects, as 'undo' or 'keep'",
             run_id=row.id,
         )
 

@@ -28,6 +28,7 @@ from ..records._rows import RunRow, with_events
 from ..records._state import is_shared
 from ..stopping._reasons import Abort, Rollback, StopReason, strength, stronger
 from ..stores._store import Transaction, holder_of
+from ._answers import decline_above
 from ._effects import choose_for_rollback, give_up_run, rows_with_effects
 from ._lookups import children, existing, is_owned, later_run
 
@@ -88,6 +89,8 @@ def request_stop(
     if row.status in LIVE:
         return end_without_owner(tx, row, reason, will_undo=will_undo)
     if isinstance(reason, Abort):
+        if will_undo and row.parent_id is not None:
+            decline_above(tx, row)
         return bring_to_rest(tx, row, LastWrite(Stopped(reason), will_undo=will_undo))[0]
     if row.status == "detached" and strength(reason) > strength(row.reason):
         # A Detach after a Handover keeps `recover` from picking the run up.
