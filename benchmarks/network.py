@@ -99,7 +99,7 @@ def cpu_of_a_step(cluster, module, at_once, steps):
 def effects(cluster, options):
     print("| Runs at once | CPU of | An effect | DBOS, threads | DBOS, asyncio | Ratio |")
     print("|---|---|--:|--:|--:|--:|")
-    for at_once, steps in (1, 1000), (10, 200), (AT_ONCE, 40):
+    for at_once, steps in (1, 400), (10, 100), (AT_ONCE, 20):
         samples = {module: [] for module in ("effects", "dbos_threads", "dbos_asyncio")}
         for _ in range(options.repeats):  # They take turns, as the machine's speed drifts.
             for module, taken in samples.items():
