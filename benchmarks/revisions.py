@@ -22,7 +22,7 @@ from trioagent import Agent, PostgresStore, Runner, SQLiteStore
 from trioagent.testing import ScriptedModel, call
 
 ROOT = Path(__file__).parents[1]
-ROUNDS = 400
+ROUNDS = 100
 
 
 async def add(a: int, b: int) -> int:
@@ -58,8 +58,8 @@ def count_statements():
 def measure_here(store):
     # The looks for stops come by the clock, and not with the rounds.
     SQLiteStore._poll_interval = PostgresStore._poll_interval = math.inf
-    trio.run(cpu_of_rounds, store, 50)
-    seconds = trio.run(cpu_of_rounds, store, ROUNDS)
+    # Other work on the machine only ever adds to a CPU time, so the least is the truest.
+    seconds = min(trio.run(cpu_of_rounds, store, ROUNDS) for _ in range(5 if store else 25))
     counts, totals = count_statements(), []
     for rounds in 1, 1 + ROUNDS:
         counts.clear()
