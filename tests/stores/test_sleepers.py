@@ -196,7 +196,7 @@ async def test_a_worker_that_is_behind_reads_only_a_part_of_the_backlog_and_does
         nursery.start_soon(functools.partial(runner.work, limit=3))
         await all_done.wait()
         await runner.drain()
-    assert (len(set(done)), max(sizes)) == (30, 12)
+    assert (len(set(done)), max(sizes)) == (30, 24)
     assert most_at_work <= 3
 
 

@@ -222,6 +222,8 @@ class _Pickups:
                 if loop is not None and self._leaves_due_runs:
                     loop.has_room_again.set()
                 return
+            if loop is not None and loop.has_lost_race and _is_woken(left):
+                return  # Rivals are at the same runs, and the next look costs less than more races.
             spread = 0  # A delay for each run that rivals have taken would add up to minutes.
 
     def _longest_spread(self, left: LeftRun) -> float:
@@ -277,7 +279,7 @@ class _Pickups:
             return True
         except Exception as error:
             why = describe_error(error)
-            if self._loop is not None and isinstance(error, RunBusy):
+            if self._loop is not None and self._keeper.has_rivals and isinstance(error, RunBusy):
                 self._loop.has_lost_race = True
             known = (
                 isinstance(error, RunBusy | RunnerClosed) or worker.unrecovered.get(row.id) == why

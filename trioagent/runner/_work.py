@@ -26,11 +26,12 @@ from ._worker import Worker
 logger = logging.getLogger("trioagent")
 
 _LOOK_EVERY = 0.5
-# A worker that is behind looks again as soon as it has room, but lets that gather for so long.
-_SHORTEST_PAUSE = 0.05
-# A look reads this many due runs for each that the worker has room for. That leaves it a choice
-# where rivals are quicker, and spares it reading a whole backlog again and again.
-_DUE_PER_PLACE = 4
+# A look reads this many due runs for each of the `limit`, which spares it a whole backlog. The
+# oldest are those that workers are just claiming, so with fewer it would lose most of its races.
+_DUE_PER_PLACE = 8
+# A worker that is behind looks again once it has room, and this many seconds times `limit` have
+# passed. So reading stays a small part of its work.
+_PAUSE_PER_PLACE = 0.0025
 _jitter = random.Random()
 # A run that a worker has picked up has no caller who would resume it after a Detach.
 _CANCELLED = Handover("its worker was cancelled")
@@ -75,17 +76,17 @@ async def work(worker: Worker, keeper: LeaseKeeper, app: str | None, limit: int)
 
 def _most_due(worker: Worker, limit: int) -> int:
     # The runs that it has had to leave stay due, and must not hide those behind them.
-    return _DUE_PER_PLACE * max(1, limit - len(worker.recovering)) + len(worker.unrecovered)
+    return _DUE_PER_PLACE * limit + len(worker.unrecovered)
 
 
 async def _wait_for_turn(worker: Worker, loop: Loop, began: float) -> None:
     """Wait until the next look at a shared store. The last one `began` at that time."""
     pause = _LOOK_EVERY
     if loop.has_lost_race:
-        loop.has_lost_race, pause = False, _jitter.uniform(_SHORTEST_PAUSE, _LOOK_EVERY)
+        loop.has_lost_race, pause = False, _jitter.uniform(pause / 2, pause)
     await _wait_until(began + pause, loop.has_room_again, worker.began_draining)
     if loop.has_room_again.is_set():
-        await _wait_until(began + _SHORTEST_PAUSE, worker.began_draining)
+        await _wait_until(began + min(pause, _PAUSE_PER_PLACE * loop.limit), worker.began_draining)
         loop.has_room_again = trio.Event()
 
 
