@@ -5,6 +5,7 @@ import datetime
 import decimal
 import itertools
 import threading
+import time
 
 import pydantic
 import pytest
@@ -189,6 +190,20 @@ async def test_not_done_counts_only_once_a_request_can_no_longer_land(autojump_c
             record = await run.wait()
     assert shop.log == ["check pay", "check pay"]
     assert record.effects[0].result == "landed late"
+
+
+async def test_a_step_of_the_stores_clock_does_not_make_not_done_count_early(tmp_path, monkeypatch):
+    shop, real = Shop(), time.time
+    pay = shop.effect("pay", timeout=600)
+    shop.hang_in("before pay")
+    shop.hang_in("check pay", 0)
+    async with runner_of(pay, [pay], store=tmp_path / "runs.db") as runner:
+        stopped = await cut_off(runner, shop)
+        monkeypatch.setattr(time, "time", lambda: real() + 3600)
+        async with runner.resume(stopped.id):
+            await shop.hung()
+            await trio.testing.wait_all_tasks_blocked(0.1)
+    assert shop.log == ["check pay"]
 
 
 class ReadTimeout(Exception):

@@ -91,7 +91,7 @@ EFFECT_MUTANTS = [
     Case(BOTH_FAIL, ["detach"], Mutant(12, "an undoer ignores another's lease", _undos.take_lease,
          "if has_undoer(", "if (lambda *_: False)(")),
     Case(ON_ITS_WAY, ["abort"], Mutant(12, "an undo counts while a request may be on its way", _undoer._Pass._undo,
-         "+ stored.settles_at - now", "")),
+         "+ seconds_until_landed(", "+ 0 * seconds_until_landed(")),
     Case(FAILS, ["detach"], Mutant(12, "the error that is held back is not stored", _undoing.end_call_with_effects,
          "journal.batch.held_back += (outcome,)", "pass")),
     Case(NAPS, ["detach"], Mutant(13, "a sleep ends early", _answers.set_deadlines,

@@ -32,6 +32,8 @@ Role: TypeAlias = Literal["effect", "check", "undo"]
 
 # How often to look whether a function that was left behind has ended.
 LOOK_AGAIN_AFTER = 0.05
+# The shortest step of the store's clock that counts. An outage of this length counts as one too.
+_SMALLEST_STEP = 1.0
 
 # The name of the effect whose function, check or undo the current code is in.
 inside_effect = ContextVar[str | None]("trioagent.inside_effect", default=None)
@@ -43,6 +45,19 @@ _running: set["EffectCall"] = set()
 def runs_here(key: str) -> bool:
     """Return whether an attempt at the effect with this key is running in this process."""
     return any(call.key == key for call in _running.copy())
+
+
+def seconds_until_landed(
+    keeper: LeaseKeeper, effect: Effect[..., Any], stored: EffectRow, now: float
+) -> float:
+    """Return for how long a request that was cut off may still land. `now` is the store's time.
+
+    If that clock has just been stepped, it tells nothing, and the whole timeout is waited again.
+    """
+    if not stored.settles_at:
+        return 0.0
+    since_step = keeper.store._disruptions.steady_for(_SMALLEST_STEP)
+    return max(0.0, stored.settles_at - now, (effect.timeout or 0.0) - since_step)
 
 
 def context_of(stored: EffectRow, run: RunRow, deps: Any, attempt: int) -> EffectContext:

@@ -32,6 +32,7 @@ from ._effect_calls import (
     Role,
     context_of,
     runs_here,
+    seconds_until_landed,
     tell_others_while_running,
 )
 from ._live_run import Work
@@ -184,7 +185,7 @@ class EffectWork(Work[Any]):
     async def _seconds_until_settled(self) -> float:
         """Return 0 if no attempt can still take effect, and else when it is worth asking again."""
         journal, row = self.run.journal, self._row
-        if (seconds := row.settles_at - journal.store_time) > 0:
+        if seconds := seconds_until_landed(journal.keeper, self._effect, row, journal.store_time):
             return max(seconds, 1e-6)
         if runs_here(self.key):
             return LOOK_AGAIN_AFTER

@@ -38,7 +38,7 @@ from ..transactions._undos import (
     root_of,
     take_lease,
 )
-from ._effect_calls import EffectCall, Role, context_of, runs_here
+from ._effect_calls import EffectCall, Role, context_of, runs_here, seconds_until_landed
 from ._lease_keeper import LeaseKeeper
 from ._settings import Settings
 from ._tracer import Tracer
@@ -213,7 +213,7 @@ class _Pass:
     async def _undo(self, due: DueUndo, now: float) -> bool:
         """Call an undo. Return whether that counts, because nothing can land after it."""
         stored, effect = due.effect, self._settings.known_effects[due.effect.name]
-        settled_at = trio.current_time() + stored.settles_at - now
+        settled_at = trio.current_time() + seconds_until_landed(self._keeper, effect, stored, now)
         may_wait = settled_at <= trio.current_time() + _LONGEST_WAIT_IN_PLACE
         await self._make_deps(effect)
         asks_check = effect._check is not None and not stored.has_result and stored.result is None
