@@ -202,7 +202,7 @@ async def test_a_step_of_the_stores_clock_does_not_make_not_done_count_early(tmp
         monkeypatch.setattr(time, "time", lambda: real() + 3600)
         async with runner.resume(stopped.id):
             await shop.hung()
-            await trio.testing.wait_all_tasks_blocked(0.1)
+            await trio.sleep(0.1)
     assert shop.log == ["check pay"]
 
 
