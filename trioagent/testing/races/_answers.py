@@ -75,10 +75,14 @@ class Answers:
             for wait in row.questions
             if isinstance(wait, Question)
             and (wait.id, wait.attempt) not in gone
-            and not self.is_late(wait)
+            and not self._is_late(wait)
         ]
 
-    def is_late(self, question: Question) -> bool:
+    def may_be_refused(self, question: Question) -> bool:
+        """Return whether another has answered it, a stop has sealed it, or it has expired."""
+        return not self._is_open(question) or self._is_late(question)
+
+    def _is_late(self, question: Question) -> bool:
         return question.deadline is not None and question.deadline <= self._facts.store_time()
 
     def _value(self, question: Question) -> Any:
@@ -122,7 +126,7 @@ class Answers:
                 if not sender.failed:
                     raise
             except BadAnswer:
-                if self._is_open(question) and not self.is_late(question):
+                if not self.may_be_refused(question):
                     raise
                 facts.note("the answer is refused")
                 return

@@ -40,10 +40,14 @@ async def recover_when_due(runner: Runner, process: ProcessStore, facts: Facts) 
     status = facts.rows[ROOT].status
     while (due := due_time(facts)) is not None and facts.rows[ROOT].status == status:
         was_due, commits = due <= facts.store_time(), facts.commits
+        had_undoer = _has_other_undoer(process, facts)
         await runner.recover()
         if process.has_written or process.impaired:
             return
         if facts.commits != commits:
+            continue
+        if had_undoer and status in OVER:
+            await _wait_for_undoer(process, facts)
             continue
         if was_due and due <= facts.store_time():
             if status == "waiting":
@@ -55,3 +59,19 @@ async def recover_when_due(runner: Runner, process: ProcessStore, facts: Facts) 
             await facts.wait_for_change(until=due + facts.waking_lag)
             if due_time(facts) == math.inf:  # An answer was lost, and the next worker brings it.
                 return
+
+
+def _has_other_undoer(process: ProcessStore, facts: Facts) -> bool:
+    """Return whether another living process has the lease of the undos."""
+    undoer = facts.rows[ROOT].undoer
+    others = (each for each in facts.processes if each is not process)
+    return undoer is not None and any(each.keeps_alive(undoer[0]) for each in others)
+
+
+async def _wait_for_undoer(process: ProcessStore, facts: Facts) -> None:
+    # An undoer whose store fails lets go without a commit, so this has to look now and then. The
+    # pauses grow, or a long undo would use up the play's steps.
+    pause = facts.poll_seconds
+    while _has_other_undoer(process, facts):
+        await facts.wait_for_change(until=facts.store_time() + pause)
+        pause *= 2

@@ -120,6 +120,10 @@ class ProcessStore(MemoryStore):
         dropped = self.failed and row.owner not in self._claims
         return self.owns(row) and not (self.may_lose_work or dropped)
 
+    def keeps_alive(self, claim: str) -> bool:
+        """Return whether a claim is its own, and it has neither died nor stalled."""
+        return claim in self._claims and not (self.crashed or self.unstalled is not None)
+
     def owns(self, row: Any) -> bool:
         return row.owner is not None and bool(row.owner.startswith(f"{self._holder}."))
 
@@ -248,10 +252,7 @@ class _RecordingTransaction:
         return self._process._is_shared and owner in self._process._claims
 
     def is_alive(self, owner: str) -> bool:
-        return any(
-            owner in p._claims and not (p.crashed or p.unstalled is not None)
-            for p in self._process._processes
-        )
+        return any(process.keeps_alive(owner) for process in self._process._processes)
 
     def put_run(self, row: Any) -> None:
         self.commit.rows.append(row)

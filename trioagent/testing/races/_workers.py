@@ -233,9 +233,7 @@ class Workers:
         if isinstance(error, RunBusy):
             return any(other.unstalled is not None for other in self.facts.processes)
         if isinstance(error, BadAnswer) and controls.question is not None:
-            # Another worker has answered it meanwhile, a stop has sealed it, or it has expired.
-            is_open = controls.question in self.facts.rows[ROOT].questions
-            return not is_open or self._answers.is_late(controls.question)
+            return self._answers.may_be_refused(controls.question)
         if isinstance(error, ExceptionGroup):
             return all(self._is_expected(each, controls) for each in error.exceptions)
         return isinstance(error, self._scenario.resume_on)

@@ -1,0 +1,124 @@
+"""Narrow races in which the runtime is right, and faults beside them that the kit must still see.
+
+Each fault is aimed by a line of the timeline, and each test checks that its race has come about.
+"""
+
+import contextlib
+
+import pytest
+import trio
+
+from tests.support.basics import scripted
+from tests.support.mutants import Mutant
+from tests.testing.test_effects import a, asks_for_a_day, asks_for_ever, calling, scenario
+from trioagent import AgentTool, Runner, ToolContext, Workflow
+from trioagent.records import _questions
+from trioagent.testing import Fault, RaceFound, Schedule, call, explore
+from trioagent.testing.races._play import Play
+from trioagent.transactions import _undos
+
+
+def timeline_of(build, *faults):
+    """Play some faults, which have to pass, and return what has happened."""
+    play = Play(build, Schedule(faults), None, realtime=False, verbose=True)
+    timeline = "\n".join(play.facts.timeline)
+    assert play.failure is None, timeline
+    return timeline
+
+
+def step_of(text, build, *faults):
+    """Return how many steps after the last of the faults the timeline first has a text."""
+    line = next(line for line in timeline_of(build, *faults).splitlines() if text in line)
+    return int(line.split()[0]) - sum(fault.step for fault in faults)
+
+
+def one_sale():
+    return scenario(scripted(call("a"), "done", tools=[a]))
+
+
+@pytest.mark.parametrize("via", ["run", "scope"])
+def test_a_rollback_may_be_refused_once_the_run_has_completed(via):
+    late = Fault("rollback", step_of("as completed", one_sale) + 1, via)
+    timeline = timeline_of(one_sale, late)
+    assert "rollback lands" in timeline
+    assert "undo" not in timeline
+
+
+def test_a_failed_step_is_undone_though_a_message_keeps_its_end_from_being_stored():
+    def build():
+        async def hangs():
+            await trio.sleep(100)
+
+        async def flow(ctx):
+            agent = scripted(call("a"), call("hangs"), "done", tools=[a, hangs])
+            await ctx.run(agent, "try", timeout=50, on_error="return")
+
+        return scenario(Workflow("flow", flow))
+
+    timeline = timeline_of(build, Fault("crash", step_of("a as undo_due", build), "message"))
+    assert "a as undone" in timeline
+    assert "the end of agent" not in timeline
+
+
+def test_a_runtime_that_takes_a_late_answer_is_caught():
+    def build():
+        return scenario(calling(asks_for_a_day), answer=lambda question: "yes")
+
+    late = Fault("expire", 0)
+    assert "the answer is refused" in timeline_of(build, late)
+    mutant = Mutant(13, "takes it", _questions.to_answers, "question.deadline <= now", "False")
+    with mutant.planted(), pytest.raises(RaceFound, match="had expired, and took an answer"):
+        explore(build, replay=Schedule([late]))
+
+
+def test_a_crash_as_a_nested_run_comes_to_rest_is_no_failure_of_the_users():
+    def build():
+        async def sleeps(ctx: ToolContext):
+            await ctx.sleep(3600)
+
+        tools = [AgentTool(calling(sleeps, "child"))]
+        return scenario(scripted(call("child", request="go"), "done", tools=tools))
+
+    crash = Fault("crash", step_of("child as waiting", build) - 2)
+    assert "log: run run raised while it was stopping" in timeline_of(build, crash)
+
+
+def test_a_stalled_worker_and_the_next_each_undo_what_their_own_check_has_found():
+    abort = Fault("abort", step_of("is sent create", one_sale))
+    stall = Fault("lease", step_of("the check of a is entered", one_sale, abort))
+    before_any_undo_has_ended = timeline_of(one_sale, abort, stall).split("has cancelled")[0]
+    assert before_any_undo_has_ended.count("the undo of a is entered") == 2
+
+
+def test_a_worker_may_find_that_another_process_has_just_sent_its_answer(monkeypatch):
+    def build():
+        return scenario(calling(asks_for_ever), answer=lambda question: "yes")
+
+    @contextlib.asynccontextmanager
+    async def resume_slowly(*args, resume=Runner.resume, **options):
+        await trio.sleep(1)
+        async with resume(*args, **options) as run:
+            yield run
+
+    monkeypatch.setattr(Runner, "resume", resume_slowly)
+    timeline = timeline_of(build, Fault("answer", step_of("worker 2 resumes", build) - 1))
+    assert "worker 3 answers" in timeline
+    assert "worker 4 stores the user's answer" in timeline
+
+
+def test_recover_leaves_an_undo_to_the_living_worker_that_is_in_it():
+    rollback = Fault("rollback", step_of("a as done", one_sale), "scope")
+    # The freeze comes as the worker asks for the lease of the undos, which it then gets.
+    freeze = Fault("freeze", step_of("as stopping", one_sale, rollback) + 6, "aborted")
+    timeline = timeline_of(one_sale, rollback, freeze)
+    assert timeline.index("looks for what is due") < timeline.index("worker 1 stores a as undone")
+
+
+def test_a_recover_that_leaves_an_undo_to_a_dead_worker_is_caught():
+    faults = [Fault("fail_undo", 0), Fault("abort", step_of("the result of a", one_sale))]
+    again = step_of("the undo of a is entered, attempt 2", one_sale, *faults)
+    faults.append(Fault("crash", again))
+    assert "a as undone" in timeline_of(one_sale, *faults)
+    mutant = Mutant(12, "waits", _undos.take_lease, "if has_undoer(", "if (lambda _, r: r.undoer)(")
+    with mutant.planted(), pytest.raises(RaceFound, match="`recover` does not try it"):
+        explore(one_sale, replay=Schedule(faults))
