@@ -167,6 +167,7 @@ def checkout(keyed):
     return Scenario(agent, "buy", check=lambda record: len(ledger) <= 1)
 
 
+@pytest.mark.slow
 def test_the_race_kit_passes_in_real_time_and_finds_a_double_charge(loop_kind):
     assert explore(lambda: checkout(keyed=True), realtime=True, budget=60).schedules == 60
     with pytest.raises(RaceFound, match="the check failed"):

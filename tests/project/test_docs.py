@@ -90,6 +90,7 @@ LAST_LINES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAST_LINES)
 def test_an_example(name, tmp_path):
     printed = run([sys.executable, ROOT / "examples" / f"{name}.py"], tmp_path, "one\ntwo\n")
@@ -102,6 +103,7 @@ def test_our_column_of_the_stop_table(tmp_path):
     assert re.findall(r"\*\*(\w+)\*\*", printed) == ["yes"] * 6
 
 
+@pytest.mark.slow
 def test_the_benchmarks_still_run(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     shares = runpy.run_path(ROOT / "benchmarks" / "shares.py")

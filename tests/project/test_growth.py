@@ -212,6 +212,7 @@ async def test_a_run_costs_the_same_however_many_are_live(work):
     assert not grown(await costs_of(10), await costs_of(100))
 
 
+@pytest.mark.slow
 async def test_a_runner_holds_nothing_of_the_runs_that_it_has_finished(tmp_path):
     entered, parks = trio.Semaphore(0), True
 

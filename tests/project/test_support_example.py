@@ -18,6 +18,7 @@ def example(monkeypatch):
     return runpy.run_path(FOLDER / "test_desk.py")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "answer", "cents"),
     [

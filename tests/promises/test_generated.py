@@ -54,17 +54,20 @@ FAMILY = Program([[Nested("by hand", [[Work("slow", 2)]]), Nested("left", [[Work
 MONITOR = Program([[Work("slow", 3, "a", background=True)], [Work("slow", 1, "a")], ["stop"]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [SIBLINGS, OVERDUE, FAMILY, MONITOR])
 def test_a_detach_or_a_crash_at_every_step(program):
     assert explore(build_of(program), faults=["cancel", "crash"], pairs=False).every_step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["crash", "write"])
 def test_the_store_fails_as_a_stray_childs_handler_is_due(fault):
     stray = Program([[Nested("left", [[Work("slow", 2)]]), Work("slow", 3)]], "refunds")
     assert explore(build_of(stray), faults=[fault], pairs=False).every_step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["crash", "lease", "write"])
 def test_a_child_is_not_sealed_before_its_parents_abort_is_stored(trouble):
     build = build_of(Program([[Nested("AgentTool", [[Work("slow", 2)]])]]))
@@ -73,6 +76,7 @@ def test_a_child_is_not_sealed_before_its_parents_abort_is_stored(trouble):
         assert "abort" in explore(build, replay=schedule).by_kind
 
 
+@pytest.mark.slow
 def test_a_rollback_lands_as_a_block_seals_a_late_abort():
     build = build_of(Program([[Work("quick", 0, asks="yes")]]))
     for step, gap in itertools.product(range(20, 36), range(4, 10)):
@@ -116,6 +120,7 @@ HINTS = {
 SLOW_TO_SHOW = {"a later Abort does not reach the children", "the first reason stays, however weak"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mutant",
     [

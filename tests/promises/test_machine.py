@@ -230,7 +230,13 @@ def cluster():
     yield from postgres.cluster_for_tests()
 
 
-@pytest.fixture(params=["memory", "sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
+@pytest.fixture(
+    params=[
+        "memory",
+        pytest.param("sqlite", marks=pytest.mark.slow),
+        pytest.param("postgres", marks=pytest.mark.slow),
+    ]
+)
 def place_in(request):
     """From a new folder to the place of a new store."""
     if request.param == "postgres":

@@ -335,6 +335,7 @@ async def test_a_childs_runner_that_leaves_first_hands_the_tree_over(store, gate
         assert {type(record.reason) for record in await runner.runs()} == {Handover}
 
 
+@pytest.mark.slow
 async def test_a_childs_store_failure_is_no_result(tmp_path, gate, child):
     store = SQLiteStore(tmp_path / "child.db", timeout=0)
     agent = parent_of(AgentTool(parent_of(by_hand(child, store=store), "middle")))

@@ -59,6 +59,7 @@ def workers(tmp_path):
             process.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("child_first", [False, True], ids=["parent first", "child first"])
 @pytest.mark.parametrize("child_store", ["runs.db", "child.db"])
 @pytest.mark.parametrize("how", ["detach", "kill"])
