@@ -28,6 +28,7 @@ from trioagent import (
     RunIncompatible,
     Runner,
     SessionBusy,
+    Tool,
     ToolContext,
     Workflow,
     current_stop_reason,
@@ -507,6 +508,63 @@ async def test_a_confirmation_shows_the_defaults_of_a_unions_own_member(given, s
     async with Runner(scripted(call("pay", by=by), tools=[tool(pay, confirm=True)])) as runner:
         [question] = (await runner.run("go")).questions
     assert question.full_args["by"]["currency"] == (shown or {"one of": ["USD", "EUR"]})
+
+
+@pytest.mark.parametrize(
+    ("schema", "shown"),
+    [
+        ({"properties": None}, {"to": {}}),
+        ({"properties": {"a": {"default": 1}}, "required": ["a"]}, {"to": {}, "a": 1}),
+        (
+            {
+                "properties": {"to": {"$ref": "#/definitions/To"}},
+                "definitions": {"To": {"properties": {"a": {"default": 1}}}},
+            },
+            {"to": {"a": 1}},
+        ),
+    ],
+)
+async def test_a_confirmation_shows_the_defaults_of_any_schema(schema, shown):
+    class Foreign(Tool):
+        description, parameters = "", {"type": "object", **schema}
+
+        def bind(self, args):
+            return confirmed
+
+    agent = scripted(call("send", to={}), tools=[Foreign("send", confirm=True)])
+    async with Runner(agent) as runner:
+        assert (await runner.run("go")).questions[0].full_args == shown
+
+
+async def test_a_tool_that_is_called_again_may_take_up_an_effect_that_it_gave_up(autojump_clock):
+    shop = Shop()
+    pay = shop.effect("pay")
+    shop.hang_in("pay")
+
+    async def try_to_pay(ctx):
+        with trio.move_on_after(5):
+            return await pay(ctx)
+        return Deferred("Try again?", call_again=True)
+
+    async with Runner(agent_of(try_to_pay), effects=[pay]) as runner:
+        record = await runner.run("go")
+        await finish(runner, record.id, answers={record.questions[0].id: "yes"})
+        assert await values(runner, record.id) == ["pay-it"]
+
+
+async def test_a_question_from_a_child_in_another_store_can_be_answered():
+    elsewhere = MemoryStore()
+
+    async def both(ctx):
+        async with Runner(scripted("helped", name="helper")) as helper:
+            await helper.run("go")
+        async with Runner(agent_of(ask_with_limit, name="asker"), store=elsewhere) as asker:
+            await asker.run("go")
+
+    async with Runner(agent_of(both)) as runner:
+        record = await runner.run("go")
+        await runner.answer(record.id, {record.questions[0].id: True})
+        assert [each.status for each in await runner.recover()] == ["completed"]
 
 
 async def test_an_answer_that_comes_while_the_run_comes_to_rest_wakes_it(autojump_clock):

@@ -135,11 +135,13 @@ class Activity:
             while True:
                 # The code's tasks get to their next waits, or leave those that it has cancelled.
                 await trio.lowlevel.checkpoint()
+                # This is read first, because the time of the other tasks may run out meanwhile.
+                pause = _LOOK_AT_THEM_EVERY if self._has_other_tasks else math.inf
                 if not (self._let_one_return() or self._work.stopping) and self._in_waits:
                     self._rest_if_idle()
                 if self._work.stopping or not self._in_waits:
                     return
-                with trio.move_on_after(self._seconds_to_next_look()) as look:
+                with trio.move_on_after(pause) as look:
                     await journal.changed()
                 if look.cancelled_caught:  # A nested run or a paused step may wait for that too.
                     journal.wake()
@@ -147,9 +149,6 @@ class Activity:
             self._is_watching = False
             for entry in self._in_waits.values():  # A shield may keep the stop's cancel from it.
                 entry.turn.set()
-
-    def _seconds_to_next_look(self) -> float:
-        return _LOOK_AT_THEM_EVERY if self._has_other_tasks else math.inf
 
     def _let_one_return(self) -> bool:
         """Give its turn to the wait that has ended first, and return whether any has ended."""

@@ -491,8 +491,6 @@ class Attempt(Work[ToolResult | ToolReport]):
         self._end_with(ending)
         ending, journal = self.ending or ending, self.run.journal
         rule = ATTEMPT_ENDINGS[ending.kind]
-        if ending.kind == "deferred":  # Its tool may be called again.
-            self.store_withdrawals()
         if self._maker is not None:
             self._maker.close()
         if rule.writes == "outcome":
@@ -566,14 +564,19 @@ class Attempt(Work[ToolResult | ToolReport]):
             return []  # It may have been in an effect, so a resume must go on with it.
         waits = list(map(self._passed_up, self.children.questions))
         own = self._maker.rests_on if self._maker else ()
-        if ending.kind == "cut_off" or not (own or any(map(is_awaited, waits))):
+        if ending.kind == "cut_off":
             return [*waits]
         ids = (*own, *(wait.id for wait in waits))
         # A child may have left a wait that had come up before.
         held = self.run.journal.history.questions.open.values()
         left = {wait.id for wait in held if wait.under == self.key and is_awaited(wait)} - set(ids)
-        gone = [self.step.event(Withdrawn, call_id=self.key, id=key) for key in sorted(left)]
-        return [*gone, *waits, self.step.event(Resting, call_id=self.key, waits=ids)]
+        events: list[Event] = [
+            *(self.step.event(Withdrawn, call_id=self.key, id=key) for key in sorted(left)),
+            *waits,
+        ]
+        if own or any(map(is_awaited, waits)):
+            events.append(self.step.event(Resting, call_id=self.key, waits=ids))
+        return events
 
     def _passed_up(self, wait: Wait) -> Wait:
         place: dict[str, Any] = {

@@ -32,8 +32,6 @@ Role: TypeAlias = Literal["effect", "check", "undo"]
 
 # How often to look whether a function that was left behind has ended.
 LOOK_AGAIN_AFTER = 0.05
-# The shortest step of the store's clock that counts. An outage of this length counts as one too.
-_SMALLEST_STEP = 1.0
 
 # The name of the effect whose function, check or undo the current code is in.
 inside_effect = ContextVar[str | None]("trioagent.inside_effect", default=None)
@@ -56,7 +54,7 @@ def seconds_until_landed(
     """
     if not stored.settles_at:
         return 0.0
-    since_step = keeper.store._disruptions.steady_for(_SMALLEST_STEP)
+    since_step = keeper.store._disruptions.since_clock_step()
     return max(0.0, stored.settles_at - now, (effect.timeout or 0.0) - since_step)
 
 

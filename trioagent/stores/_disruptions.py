@@ -17,6 +17,8 @@ from typing import NamedTuple
 # If nothing is asked for this long after a failure, the outage counts as over. Otherwise one failed
 # write in an idle process would hold every lease for ever.
 _LONGEST_PAUSE_BETWEEN_TRIES = 2.0
+# Two clocks drift apart between readings, so a smaller difference is not called a step.
+_SMALLEST_STEP = 1.0
 
 
 class _Disruption(NamedTuple):
@@ -38,12 +40,17 @@ class Disruptions:
         self._over_at = {False: math.inf, True: math.inf}
         # The bounds of how far the store's clock was ahead of ours, when it was last read.
         self._offset = -math.inf, math.inf
+        self._stepped_at = -math.inf
 
     def steady_for(self, at_least: float) -> float:
         """Return how many seconds have passed since a disruption of `at_least` seconds."""
         seen = (*self._past, self._outage(write=False), self._outage(write=True))
         ends = (each.ended_at for each in seen if each.seconds >= at_least)
         return self._now() - max(ends, default=-math.inf)
+
+    def since_clock_step(self) -> float:
+        """Return how many seconds have passed since the store's clock was seen to be stepped."""
+        return self._now() - self._stepped_at
 
     def asked(self, *, write: bool) -> None:
         """Take note that a transaction was asked for. An outage lasts until one is `served`."""
@@ -65,7 +72,10 @@ class Disruptions:
         """Take note of the store's time, which was read between `asked_at` on our clock and now."""
         least, most = store_time - self._now(), store_time - asked_at
         (least_before, most_before), self._offset = self._offset, (least, most)
-        self._add(_Disruption(max(least - most_before, least_before - most), self._now()))
+        step = _Disruption(max(least - most_before, least_before - most), self._now())
+        if step.seconds >= _SMALLEST_STEP:
+            self._stepped_at = step.ended_at
+        self._add(step)
 
     def _outage(self, *, write: bool) -> _Disruption:
         """Return the outage that is not known to be over. If there is none, it has no length."""

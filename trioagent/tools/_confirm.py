@@ -4,7 +4,7 @@ Whatever is in doubt in a `confirm` predicate raises, and the call then asks.
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 _JSON_TYPES: dict[str, tuple[type, ...]] = {
@@ -55,49 +55,53 @@ def with_defaults(value: Any, schemas: Sequence[Any], root: Mapping[str, Any]) -
     """
     if not isinstance(value, Mapping | list):
         return value
-    parts = [part for schema in schemas for part in _parts_of(schema, value, root, set())]
+    parts = [part for schema in schemas for part in _parts_of(schema, value, root)]
     if isinstance(value, list):
         return [with_defaults(item, [part.get("items") for part in parts], root) for item in value]
     full: dict[str, Any] = {}
     for name, item in value.items():
-        inner = [p.get("properties", {}).get(name, p.get("additionalProperties")) for p in parts]
+        inner = [_under(p, "properties").get(name, p.get("additionalProperties")) for p in parts]
         full[name] = with_defaults(item, inner, root)
     defaults: dict[str, list[Any]] = {}
-    for name, each in (pair for part in parts for pair in part.get("properties", {}).items()):
-        if name not in value and isinstance(each, Mapping) and "default" in each:
+    for name, each in (pair for part in parts for pair in _under(part, "properties").items()):
+        if name not in value and "default" in each:
             known = defaults.setdefault(name, [])
             known += [each["default"]] * (each["default"] not in known)
-    # Where it fits several members of a union, only the tool can tell which it is.
-    return full | {
-        k: found[0] if len(found) == 1 else {"one of": found} for k, found in defaults.items()
-    }
+    for name, known in defaults.items():
+        # Where the value fits several members of a union, only the tool can tell which it is.
+        full[name] = known[0] if len(known) == 1 else {"one of": known}
+    return full
 
 
 def _parts_of(
-    schema: Any, value: Any, root: Mapping[str, Any], seen: set[str]
-) -> Iterator[Mapping[str, Any]]:
-    """Yield a schema, and those that it refers to or is a union of, as far as `value` may fit."""
-    if not isinstance(schema, Mapping) or (
-        isinstance(value, Mapping) and _rules_out(schema, value)
-    ):
-        return
-    yield schema
+    schema: Any, value: Any, root: Mapping[str, Any], seen: frozenset[str] = frozenset()
+) -> list[Mapping[str, Any]]:
+    """Return a schema, those that it refers to, and the members of its unions that may fit."""
+    if not isinstance(schema, Mapping):
+        return []
+    parts = [schema]
     if isinstance(name := schema.get("$ref"), str) and name not in seen:
-        target = root.get("$defs", {}).get(name.removeprefix("#/$defs/"))
-        yield from _parts_of(target, value, root, seen | {name})
-    for word in ("anyOf", "oneOf", "allOf"):
-        for each in schema.get(word, ()):
-            yield from _parts_of(each, value, root, seen)
+        section, _, key = name.removeprefix("#/").partition("/")
+        parts += _parts_of(_under(root, section).get(key), value, root, seen | {name})
+    for word in ("allOf", "anyOf", "oneOf"):
+        for member in members if isinstance(members := schema.get(word), list) else ():
+            found = _parts_of(member, value, root, seen)
+            if word == "allOf" or not any(_rules_out(part, value) for part in found):
+                parts += found
+    return parts
 
 
-def _rules_out(schema: Mapping[str, Any], value: Mapping[str, Any]) -> bool:
+def _rules_out(schema: Mapping[str, Any], value: Any) -> bool:
     """Return whether an object lacks a field that a schema needs, or has another tag."""
-    properties = schema.get("properties", {}).items()
-    tags = {
-        name: each["const"]
-        for name, each in properties
-        if isinstance(each, Mapping) and "const" in each
-    }
-    required = schema.get("required")
+    if not isinstance(value, Mapping):
+        return False
+    properties, required = _under(schema, "properties"), schema.get("required")
     lacks_one = isinstance(required, list) and any(name not in value for name in required)
-    return lacks_one or any(value.get(name, tag) != tag for name, tag in tags.items())
+    tags = ((name, each["const"]) for name, each in properties.items() if "const" in each)
+    return lacks_one or any(value.get(name, tag) != tag for name, tag in tags)
+
+
+def _under(schema: Mapping[str, Any], word: str) -> dict[str, Mapping[str, Any]]:
+    """Return the named schemas under a keyword. A server may send anything there."""
+    named = found if isinstance(found := schema.get(word), Mapping) else {}
+    return {name: each for name, each in named.items() if isinstance(each, Mapping)}

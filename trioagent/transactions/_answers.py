@@ -14,7 +14,7 @@ from typing import Any
 
 from ..records._errors import BadAnswer
 from ..records._events import Answer, Event, Question, Sleep, set_deadline
-from ..records._lifecycle import FINAL
+from ..records._lifecycle import FINAL, LIVE
 from ..records._questions import Decline, Questions, ends_of, is_awaited, to_answers, unanswered
 from ..records._rows import RunRow
 from ..stores._store import Transaction
@@ -31,8 +31,8 @@ def accept_answers(tx: Transaction, run_id: str, given: Mapping[str, Any]) -> No
     accepted = [answer for each in rows for answer in each.answers]
     # A run comes before its children, so the original of a question takes the place of a copy.
     waits = {wait.id: wait for each in rows for wait in each.questions}
-    # A copy with no original is of a wait that its run has left, unless that is in another store.
-    calls = {each.parent_call_id for each in whole}
+    # A child that has gone on may have left a wait, whose copies are closed only when it rests.
+    calls = {each.parent_call_id for each in whole if each.status in LIVE}
     real = (w for w in waits.values() if not (w.under and w.under in calls and is_awaited(w)))
     still_open = unanswered(real, accepted)
     # Only a yes that is given twice could be taken for a result, and only events tell of the first.
