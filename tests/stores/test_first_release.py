@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -107,7 +108,11 @@ async def test_the_release_answers_a_confirmation_that_was_asked_again(store, ol
     assert await audit(store) == []
 
 
-async def test_the_release_passes_over_effects_and_asks_for_an_upgrade_at_a_sleep(store, old):
+async def test_the_release_passes_over_effects_and_asks_for_an_upgrade_at_a_sleep(
+    store, old, caplog
+):
+    # The undo's error has a lone surrogate, and pytest-xdist cannot send a log with one.
+    caplog.set_level(logging.CRITICAL, "trioagent")
     world = effect_agents.World(making=True)
     async with world.runner("undo_due", store) as runner:
         await runner.run("go")
