@@ -41,7 +41,7 @@ EXPORTS = {f"{m.__name__}.{name}": getattr(m, name) for m in MODULES for name in
 NAMES = {export: name for name, export in EXPORTS.items()}
 # Users are handed these, and never make one, so their constructors are not public.
 HANDED_OUT = """AbortContext App AsyncioRun DurableContext Effect EffectContext EffectRecord
-ImportReport MCPToolset ProcessResult RaceFound Report Run RunContext RunRecord StepContext
+ImportReport MCPToolset NotDone ProcessResult RaceFound Report Run RunContext RunRecord StepContext
 StepResult Store ToolContext Violation WorkflowContext"""
 PROTOCOLS = ("__aenter__", "__aiter__", "__call__", "__enter__", "__iter__")
 
