@@ -130,11 +130,13 @@ async def _finish_all(setup, report):
         soon = datetime.now(UTC) + timedelta(seconds=10)
         for record in await runner.runs(undo_due=True):
             is_far = any(each.undo_at and each.undo_at > soon for each in record.effects)
-            if is_far and record.id not in hurried:
-                hurried.add(record.id)
+            # The service may drop this try as it does any other, and it then needs another.
+            tries = sum(each.undo_tries for each in record.effects)
+            if is_far and hurried.get(record.id) != tries:
+                hurried[record.id] = tries
                 start_soon(runner.try_undos, record.id)
 
-    given_up, hurried = set(), set()
+    given_up, hurried = set(), {}
     async with make_runner(setup) as runner:
         with trio.move_on_after(3 * PATIENCE):
             async with trio.open_nursery() as nursery:
