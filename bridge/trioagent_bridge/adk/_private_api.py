@@ -2,9 +2,10 @@
 
 ADK's runner and flows do much for a tool or an agent that no public function does. The bridge calls
 the same private code, so that a converted agent behaves as it does under ADK. Any release of ADK
-may change these names, which is why the `adk` extra allows one minor version. Check this file
-before allowing another. A test keeps private imports out of the other files, and checks that the
-private attributes which they name are listed here.
+may change these names, which is why the `adk` extra has an upper bound. Check this file before
+raising it. What differs between the allowed releases is settled at the end of this file. A test
+keeps private imports out of the other files, and checks that the private attributes which they
+name are listed here.
 
 The bridge calls or reads these private attributes of ADK's objects:
 
@@ -37,6 +38,10 @@ It also depends on these internals, none of which has a public equivalent:
   connection that a cancel cut off.
 """
 
+from typing import TYPE_CHECKING, Any
+
+import pydantic
+
 # ADK's callback pipeline has to be told which kind of callback it runs.
 from google.adk.agents._callback_metadata import CallbackType
 
@@ -62,9 +67,6 @@ from google.adk.flows.llm_flows.core._function_call_postprocessor import get_age
 # ADK labels each request with the agent's name under this key.
 from google.adk.flows.llm_flows.core._model_call import ADK_AGENT_NAME_LABEL_KEY
 
-# This copies a request's config, so that one model of a fallback chain cannot change the next's.
-from google.adk.flows.llm_flows.core._utils import copy_request_scoped_fields
-
 # Its `response_processor` applies an agent's planner to a reply, and `response_rewriting_planner`
 # says whether that may change the reply.
 from google.adk.flows.llm_flows.extensions import _planning as planning
@@ -80,9 +82,8 @@ from google.adk.flows.llm_flows.tools._error_handler import run_on_tool_error_ca
 # This holds back a call that needs a confirmation and has not been given one.
 from google.adk.tools._confirmation_utils import apply_confirmation_gate
 
-# `NodeTool` makes a tool of a workflow node. `arg_validation_error` is what ADK tells a model whose
-# arguments do not fit an agent's input schema.
-from google.adk.tools._node_tool import NodeTool, arg_validation_error
+# This makes a tool of a workflow node.
+from google.adk.tools._node_tool import NodeTool
 
 # This finds the input schema of the agent behind an `AgentTool`.
 from google.adk.tools.agent_tool import _get_input_schema as get_input_schema
@@ -91,14 +92,12 @@ from google.adk.tools.agent_tool import _get_input_schema as get_input_schema
 from google.adk.utils._callback_pipeline import _run_callbacks as run_callbacks
 from google.adk.utils._callback_pipeline import _stop_on_non_none as stop_on_non_none
 
-# These dump, recognise and validate the values of an `output_schema` as ADK does.
-from google.adk.utils._schema_utils import dump_model, is_type_schema, validate_schema
-
-# This lets the bridge move sync tools and callbacks to a thread, where they cannot block the loop.
-from google.adk.utils._sync_runner import use_sync_callable_runner
+# This validates the values of an `output_schema` as ADK does.
+from google.adk.utils._schema_utils import validate_schema
 
 # A workflow node raises these when it fails, and when it waits for input.
 from google.adk.workflow._errors import DynamicNodeFailError, NodeInterruptedError
+from google.genai import types
 
 __all__ = [
     "ADK_AGENT_NAME_LABEL_KEY",
@@ -109,7 +108,6 @@ __all__ = [
     "apply_confirmation_gate",
     "arg_validation_error",
     "convert_tool_union_to_tools",
-    "copy_request_scoped_fields",
     "dump_model",
     "finalizer",
     "get_agent_to_run",
@@ -125,3 +123,36 @@ __all__ = [
     "use_sync_callable_runner",
     "validate_schema",
 ]
+
+
+def is_type_schema(schema: object) -> bool:
+    """Return whether an `output_schema` is a Python type, and not a schema written out as data."""
+    return not isinstance(schema, dict | types.Schema)
+
+
+# The rest differs between releases. Each fallback names the last release that needs it.
+
+# This lets the bridge move sync tools and callbacks to a thread, where they cannot block the loop.
+try:
+    from google.adk.utils._sync_runner import use_sync_callable_runner
+except ImportError:  # ADK 2.15
+    if not TYPE_CHECKING:
+        from google.adk.utils._sync_runner import (
+            _use_sync_callable_runner as use_sync_callable_runner,
+        )
+
+# This is what ADK tells a model whose arguments do not fit an agent's input schema.
+try:
+    from google.adk.tools._node_tool import arg_validation_error
+except ImportError:  # ADK 2.16
+    if not TYPE_CHECKING:
+        from google.adk.tools._node_tool import _arg_validation_error as arg_validation_error
+
+# This turns an agent's typed output into the value that its caller is given. Older releases leave
+# out every `None`, and newer ones only those that are a field's default.
+try:
+    from google.adk.utils._schema_utils import dump_model
+except ImportError:  # ADK 2.16
+
+    def dump_model(model: pydantic.BaseModel) -> Any:
+        return model.model_dump(exclude_none=True)

@@ -4,7 +4,9 @@ import copy
 import hashlib
 import re
 from collections.abc import Collection, Iterable, Sequence
+from typing import TypeVar
 
+import pydantic
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.tools.base_tool import BaseTool
@@ -13,12 +15,14 @@ from google.genai import types
 from trioagent import ModelMessage, ModelRequest
 
 from .._content import ANY_MODEL, Message, own_data, to_contents, to_model_content
-from .._private_api import copy_request_scoped_fields, is_id_pairing_model
+from .._private_api import is_id_pairing_model
 from .._refusals import adk_classes
 from ._options import apply_output_schema, apply_settings
 
 # This text stands between a tool's result and the user's next message, where a stop left no reply.
 NO_REPLY = "(No reply was given.)"
+
+_Options = TypeVar("_Options", bound=pydantic.BaseModel)
 
 _FAMILIES = {"Gemini": "gemini", "AnthropicLlm": "anthropic", "Claude": "anthropic"}
 
@@ -88,9 +92,23 @@ def adapt_request(
         update={
             "model": made.model if renamed else llm.model,
             "contents": [content for content in contents if content.parts],
-            "config": copy_request_scoped_fields(made.config),
+            "config": _own_copy(made.config),
         }
     )
+
+
+def _own_copy(config: _Options) -> _Options:
+    """Copy a config, so that one model of a fallback chain cannot change what the next is sent.
+
+    A deep copy would fail, because the HTTP options may hold a client or an SSL context.
+    """
+    fields: dict[str, object] = {}
+    for name, value in config:
+        if isinstance(value, list | dict):
+            fields[name] = value.copy()
+        elif isinstance(value, types.HttpOptions | types.HttpRetryOptions):
+            fields[name] = _own_copy(value)
+    return config.model_copy(update=fields)
 
 
 def _foreign_signatures(messages: Iterable[ModelMessage], origin: str) -> set[bytes]:
