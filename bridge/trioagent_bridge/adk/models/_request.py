@@ -22,7 +22,7 @@ from ._options import apply_output_schema, apply_settings
 # This text stands between a tool's result and the user's next message, where a stop left no reply.
 NO_REPLY = "(No reply was given.)"
 
-_Options = TypeVar("_Options", bound=pydantic.BaseModel)
+T = TypeVar("T", bound=pydantic.BaseModel)
 
 _FAMILIES = {"Gemini": "gemini", "AnthropicLlm": "anthropic", "Claude": "anthropic"}
 
@@ -97,7 +97,7 @@ def adapt_request(
     )
 
 
-def _own_copy(config: _Options) -> _Options:
+def _own_copy(config: T) -> T:
     """Copy a config, so that one model of a fallback chain cannot change what the next is sent.
 
     A deep copy would fail, because the HTTP options may hold a client or an SSL context.
