@@ -154,9 +154,17 @@ def _parser() -> _Parser:
     )
     prune.add_argument("--app", metavar="NAME", help="only this app's (default: every app's)")
 
-    copy = command("import-adk", "copy sessions from ADK's SQLite file, which is never changed")
-    copy.add_argument("source", metavar="SOURCE", help="the file, such as agent/.adk/session.db")
-    copy.add_argument("--app", metavar="NAME", help="only the sessions of this ADK app")
+    copy = command(
+        "import-adk", "copy sessions from ADK's file or database, which is never changed"
+    )
+    copy.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="a file, such as agent/.adk/session.db, or a URI as for adk --session_service_uri",
+    )
+    copy.add_argument(
+        "--app", metavar="NAME", help="only this ADK app's (needed for all but a file)"
+    )
 
     serve = command("serve", "serve an app over HTTP, with a web page", store=own_store)
     serve.epilog = (

@@ -1,1 +1,1 @@
-"""These modules copy the sessions of an ADK SQLite file into a store."""
+"""These modules copy ADK's sessions into a store, from a file, a database or a service."""

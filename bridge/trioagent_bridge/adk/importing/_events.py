@@ -35,7 +35,7 @@ from ._parts import (
     user_parts,
     without_credentials,
 )
-from ._tables import SessionKey
+from ._source import SessionKey
 
 _DECLINED = {"error": "This tool call is rejected."}
 

@@ -69,7 +69,7 @@ def without_credentials(state: Mapping[str, Any], lost: set[str]) -> dict[str, A
 def note_other_losses(event: Event, lost: set[str]) -> None:
     apart = event.author != "user" and (event.branch or event.isolation_scope) and said_in(event)
     for found, what in (
-        (event.actions.artifact_delta, "Left out artifacts, which are not in this file"),
+        (event.actions.artifact_delta, "Left out artifacts, which are not kept with the sessions"),
         (event.custom_metadata, "Left out the custom_metadata of events"),
         (event.grounding_metadata, "Left out the sources of grounded answers"),
         (event.output is not None and not event.content, "Left out the outputs of nodes"),

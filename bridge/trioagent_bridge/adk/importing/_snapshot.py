@@ -26,14 +26,10 @@ _TROUBLES = {
 }
 
 
-def find_source(source: str | os.PathLike[str], store: Path | None) -> Path:
+def find_source(name: str, store: Path | None) -> Path:
     """Return the file that a path or one of ADK's URLs names."""
-    name = os.fspath(source)
     if url := re.fullmatch(r"sqlite(?:\+\w+)?:///([^?]*).*", name):
         name = urllib.parse.unquote(url[1])
-    elif url := re.match(r"([A-Za-z][\w+.-]*)://", name):
-        # Only the scheme is quoted, since the rest may hold a password.
-        raise StoreError(f"this {url[1]}:// URL names no SQLite file: give the path of one")
     name = os.path.expanduser(name)
     if not os.path.isfile(name):
         raise StoreError(
