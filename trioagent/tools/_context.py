@@ -19,7 +19,15 @@ import trio
 
 from ..records._events import Seen
 from ..records._limits import MAX_KEYS_PER_CHANGE, MAX_NAME_LENGTH, MAX_WAIT
-from ..records._state import NO_ACTIONS, NO_CHANGE, Actions, Change, is_shared, shared_overflow
+from ..records._state import (
+    NO_ACTIONS,
+    NO_CHANGE,
+    Actions,
+    Change,
+    is_shared,
+    is_temp,
+    shared_overflow,
+)
 from ..records._values import copy_json, dumps, to_json_value, to_text
 from ._threads import call_origin
 
@@ -117,7 +125,7 @@ class State(MutableMapping[str, Any]):
             return NO_CHANGE if self.actions is NO_ACTIONS else Change(actions=self.actions)
         delta = {}
         for key, value in self._own.items():
-            plain = to_json_value(value, f"state[{key!r}]")
+            plain = _to_value(key, value)
             if key in self._assigned or dumps(plain) != dumps(self._original(key)):
                 delta[key] = plain
         change = Change(delta, tuple(self._removed), self.actions)
@@ -175,7 +183,18 @@ def _to_item(key: object, value: object) -> tuple[str, Any]:
     if not isinstance(key, str):
         raise TypeError(f"a state key must be a string, not {key!r}")
     key = to_text(key)
-    return key, to_json_value(value, f"state[{key!r}]")
+    return key, _to_value(key, value)
+
+
+def _to_value(key: str, value: object) -> Any:
+    """Return the JSON copy of a value that the state keeps, or a handle as it is.
+
+    A handle is a subclass of `str` that sets `__trioagent_handle__`. It is JSON to all who read it,
+    and a bridge hangs on it an object that is to last as long as a `temp:` key does.
+    """
+    if isinstance(value, str) and is_temp(key) and hasattr(value, "__trioagent_handle__"):
+        return value
+    return to_json_value(value, f"state[{key!r}]")
 
 
 def _check_count(values: Mapping[str, Any], what: str) -> None:

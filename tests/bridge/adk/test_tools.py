@@ -518,7 +518,7 @@ def action(name, value):
         (lambda c: c.load_credential(SIGN_IN), "from_adk(part, credential_service=...)"),
         (lambda c: {"a": [types.Part.from_bytes(data=b"x", mime_type="image/png")]}, "media"),
         (lambda c: object(), "have to be JSON"),
-        (lambda c: c.state.update({"temp:client": object()}), "temp:client"),
+        (lambda c: c.state.update({"client": object()}), "state['client']"),
     ],
 )
 async def test_what_a_call_cannot_have_is_a_loud_error(use, named, caplog):

@@ -1,7 +1,7 @@
 """This module builds the invocation context that ADK's code sees, and reads back what it changed.
 
 Each use gets a fresh context with a copy of the state, so nothing that ADK's code does reaches the
-run until it is applied.
+run until it is applied. Only the objects under `temp:` keys are shared.
 """
 
 import copy
@@ -39,10 +39,10 @@ class Invocation:
     def __init__(self, ctx: RunContext, services: Services, who: str) -> None:
         self._who = who
         self._in_a_tree = services.agent is not None
-        self._before = to_adk_state(ctx.state)
-        self._metadata = self._before.pop(_METADATA, {})
+        self._before = _session_state(ctx)
+        self._metadata = ctx.state.get(_METADATA, {})
         origin = ANY_MODEL if self._in_a_tree else None
-        self._session = to_session(ctx, copy.deepcopy(self._before), services.branches, origin)
+        self._session = to_session(ctx, _session_state(ctx), services.branches, origin)
         self._sessions = OneSession()
         asked = user_event(ctx)
         self.adk = InvocationContext(
@@ -90,7 +90,7 @@ class Invocation:
 
     def set_temporary(self, key: str, value: object) -> None:
         """Put a value in the state for this use alone."""
-        self._before[key], self._session.state[key] = copy.deepcopy(value), value
+        self._before[key] = self._session.state[key] = value
 
     def apply_actions(self, ctx: StepContext) -> None:
         """Carry out what was asked of the context, or raise `Unsupported` if it cannot be."""
@@ -124,11 +124,10 @@ class Invocation:
 
     def reload(self, ctx: StepContext) -> None:
         """See the state as it is now, after a `write` and the changes of others."""
-        self._before = to_adk_state(ctx.state)
-        self._before.pop(_METADATA, None)
+        self._before = _session_state(ctx)
         self.context.actions.state_delta.clear()
         self._session.state.clear()
-        self._session.state.update(copy.deepcopy(self._before))
+        self._session.state.update(_session_state(ctx))
 
     def check_unchanged(self) -> None:
         """Raise `Unsupported` if a use outside a call, where nothing is stored, asked for more."""
@@ -162,3 +161,9 @@ class Invocation:
         metadata.pop("http_debug_info", None)
         if metadata != self._metadata:
             state[_METADATA] = metadata
+
+
+def _session_state(ctx: RunContext) -> dict[str, Any]:
+    state = to_adk_state(ctx.state)
+    state.pop(_METADATA, None)
+    return state

@@ -2,6 +2,9 @@
 
 ADK's auth code caches tokens under keys that would be stored. Here they go under a `temp:` key, so
 they last for the run, and ADK still finds them where it put them.
+
+An object under a `temp:` key is never copied on the way in or out. So to see what ADK's code
+changes, call `to_adk_state` twice, and give `changed` both results: a `deepcopy` would copy it.
 """
 
 import copy
@@ -12,6 +15,7 @@ from typing import Any
 from google.adk.auth.auth_credential import AuthCredential, AuthCredentialTypes
 from pydantic import BaseModel
 
+from ._objects import HANDLE_PREFIX, is_object, objects_in, put_object, refresh_objects
 from ._session import KEPT_EVENT_PREFIX
 
 logger = logging.getLogger("trioagent")
@@ -23,23 +27,46 @@ _AUTH_TYPES = tuple(AuthCredentialTypes)
 
 
 def to_adk_state(state: Mapping[str, Any]) -> dict[str, Any]:
-    keys = (key for key in state if not key.startswith(KEPT_EVENT_PREFIX))
+    """Return our state as ADK's: the `temp:` objects themselves, and copies of all else."""
+    objects = objects_in(state)
+    keys = (key for key in state if not key.startswith((KEPT_EVENT_PREFIX, HANDLE_PREFIX)))
     hidden_last = sorted(keys, key=lambda key: key.startswith(_CREDENTIAL_PREFIX))
-    return {key.removeprefix(_CREDENTIAL_PREFIX): copy.deepcopy(state[key]) for key in hidden_last}
+    return {
+        key.removeprefix(_CREDENTIAL_PREFIX): objects[key]
+        if key in objects
+        else copy.deepcopy(state[key])
+        for key in hidden_last
+    }
 
 
 def changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, Any]:
-    # The values are compared inside lists, so that a NaN equals itself.
-    return {k: v for k, v in after.items() if k not in before or [before[k]] != [v]}
+    """Return the items of one of ADK's states that are new or different since an earlier one."""
+    return {k: v for k, v in after.items() if k not in before or _differs(k, before[k], v)}
 
 
 def apply_delta(delta: Mapping[str, Any], state: MutableMapping[str, Any]) -> None:
+    """Write ADK's changes to our state, or to a dict that is to be a new run's `state`."""
     for key, value in delta.items():
-        state[_key_for(key, value, state)] = value
+        if is_object(key, value):
+            put_object(state, key, value)
+        else:
+            state[_key_for(key, value, state)] = value
+            state.pop(HANDLE_PREFIX + key, None)
+    refresh_objects(state)
 
 
 def is_credential(key: str, value: object) -> bool:
     return key.endswith(_CREDENTIAL_KEYS) or _holds_secret(value)
+
+
+def _differs(key: str, before: object, after: object) -> bool:
+    if is_object(key, after) and type(after) not in (dict, list):
+        return before is not after
+    try:
+        # The values are compared inside lists, so that a NaN equals itself.
+        return [before] != [after]
+    except Exception:  # Arrays and data frames have no one answer.
+        return True
 
 
 def _key_for(key: str, value: object, state: Mapping[str, Any]) -> str:
