@@ -36,15 +36,17 @@ _SERVICES = {
     "artifact_service": BaseArtifactService,
     "memory_service": BaseMemoryService,
     "credential_service": BaseCredentialService,
+    "threads": bool,
 }
 
 
 class ServiceOptions(TypedDict, total=False):
-    """The options of `from_adk` that supply ADK's services."""
+    """The options of `from_adk` that say what ADK's code runs with."""
 
     artifact_service: BaseArtifactService | None
     memory_service: BaseMemoryService | None
     credential_service: BaseCredentialService | None
+    threads: bool | None
 
 
 class Options(ServiceOptions, total=False):
@@ -92,6 +94,8 @@ def from_adk(part: object, /, **options: Any) -> BaseAgent | Model | Tool | Tool
         tools: For a model, the tools that run inside its server, such as `google_search`.
         config: For a model, its `GenerateContentConfig`.
         artifact_service: With `memory_service` and `credential_service`, what ADK's contexts use.
+        threads: False runs sync tools on the asyncio loop, as ADK does, where they block all other
+            work. By default each call has a thread, unless `TRIOAGENT_ADK_THREADS` is 0.
         name: With `timeout`, `replay`, `background`, `confirm` and `confirm_timeout`, as for
             `tool`. A toolset takes no name, and gives the others to each of its tools.
     """

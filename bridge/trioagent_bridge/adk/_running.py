@@ -1,14 +1,17 @@
 """This module runs ADK's code on the asyncio loop.
 
-Sync callables are moved to threads so that they do not block the loop, and a cancel leaves no
-half-made MCP connection behind.
+Sync callables are moved to threads so that they do not block the loop, unless the app has chosen
+ADK's way. A cancel leaves no half-made MCP connection behind.
 """
 
 import asyncio
 import contextlib
 import contextvars
 import functools
+import logging
+import re
 import sys
+import threading
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
@@ -23,16 +26,47 @@ from ._private_api import use_sync_callable_runner
 
 T = TypeVar("T")
 
+logger = logging.getLogger("trioagent")
 
-async def call_adk(name: str, function: Callable[[], Awaitable[T]]) -> T:
-    """Do as `call_asyncio` does, with ADK's sync callables in threads. `name` is for logs."""
+THREADS_VARIABLE = "TRIOAGENT_ADK_THREADS"
+
+_SQLITE_THREADS = re.compile(r"was created in thread id (\d+) and this is thread id (\d+)\.$")
+_NO_LOOP = re.compile(r"(no running event loop|There is no current event loop in thread '.*'\.)$")
+_USE_THE_LOOP = (
+    "Sync tools run in threads here. To run them on the loop, as ADK does, pass "
+    f"from_adk(..., threads=False), or for a folder put {THREADS_VARIABLE}=0 in its .env."
+)
+_MOVE_THE_LOOP = (
+    "The asyncio loop is not on the thread that opened this connection: open it with "
+    "check_same_thread=False, or run the agent from that thread with AsyncioRunner or on the "
+    "trio-asyncio loop."
+)
+
+
+async def call_adk(name: str, function: Callable[[], Awaitable[T]], *, threads: bool = True) -> T:
+    """Do as `call_asyncio` does, with ADK's sync callables in `threads`. `name` is for logs."""
 
     async def guarded() -> T:
+        call, left_the_loop = asyncio.current_task(), False
+
+        async def in_thread(target: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+            nonlocal left_the_loop
+            left_the_loop = True
+            try:
+                return await _in_thread(call, target, arguments)
+            except Exception as error:
+                # An error callback or a node's retry may keep the error from getting further.
+                _explain_wrong_thread(error, name, left_the_loop=True)
+                raise
+
         try:
-            with use_sync_callable_runner(functools.partial(_in_thread, asyncio.current_task())):
+            with use_sync_callable_runner(in_thread) if threads else contextlib.nullcontext():
                 return await function()
         except asyncio.CancelledError as cancel:
             await _close_half_made_connection(cancel)
+            raise
+        except Exception as error:
+            _explain_wrong_thread(error, name, left_the_loop=left_the_loop)
             raise
 
     guarded.__qualname__ = name
@@ -105,6 +139,28 @@ async def _in_thread(
         call.uncancel()
         loop.call_soon(call.cancel, reason)
     return ended.result().unwrap()
+
+
+def _explain_wrong_thread(error: Exception, name: str, *, left_the_loop: bool) -> None:
+    """Add the remedy to an error that comes of the thread that code ran in, and log it.
+
+    The error itself is changed, because the app's error callbacks may go by its class.
+    """
+    if len(error.args) != 1 or not isinstance(text := error.args[0], str):
+        return
+    remedies = []
+    if found := _SQLITE_THREADS.search(text):
+        opened_on_loop, used_on_loop = (int(n) == threading.get_ident() for n in found.groups())
+        if left_the_loop and not used_on_loop:
+            remedies.append(_USE_THE_LOOP)
+        if (remedies or used_on_loop) and not opened_on_loop:
+            remedies.append(_MOVE_THE_LOOP)
+    elif left_the_loop and isinstance(error, RuntimeError) and _NO_LOOP.match(text):
+        remedies.append(_USE_THE_LOOP)
+    if remedies:
+        # Both patterns match only at the end of the text, so no error is explained twice.
+        error.args = (" ".join([f"{text.removesuffix('.')}.", *remedies]),)
+        logger.error("%s failed: %s", name, error)
 
 
 async def _close_half_made_connection(cancel: asyncio.CancelledError) -> None:

@@ -1,5 +1,6 @@
 """This module holds what an ADK runner would supply to the code that it runs."""
 
+import os
 from collections.abc import Mapping
 
 import attrs
@@ -11,11 +12,23 @@ from google.adk.memory.base_memory_service import BaseMemoryService
 from google.adk.plugins.plugin_manager import PluginManager
 from google.adk.workflow import BaseNode
 
+from .._running import THREADS_VARIABLE
+
+
+def _threads_by_default() -> bool:
+    given = os.environ.get(THREADS_VARIABLE, "").strip().lower()
+    if given not in ("", "1", "true", "0", "false"):
+        raise ValueError(
+            f"{THREADS_VARIABLE} must be 1, for sync tools in threads, or 0, for them on the loop"
+        )
+    return given not in ("0", "false")
+
 
 @attrs.frozen(kw_only=True, repr=False)
 class Services:
     """The services, plugins and place in the agent tree of one ADK component.
 
+    `threads` says whether sync tools leave the loop, and is to be given to `call_adk`.
     `credentials` are those of a tool's toolset, by key. A tool or toolset that was wrapped by
     itself has no `agent`, and none of the fields that follow it.
     """
@@ -23,6 +36,7 @@ class Services:
     artifact_service: BaseArtifactService | None = None
     memory_service: BaseMemoryService | None = None
     credential_service: BaseCredentialService | None = None
+    threads: bool = attrs.field(factory=_threads_by_default)
     credentials: Mapping[str, AuthCredential] = attrs.field(factory=dict)
     agent: BaseNode | None = None
     root: BaseNode | None = None

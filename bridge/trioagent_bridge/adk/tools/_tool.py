@@ -67,7 +67,8 @@ class AdkTool(Tool):
 
         if await super().needs_confirmation(args, ctx):
             return True
-        return self._requires and bool(await call_adk(f"{self.name}.require_confirmation", ask))
+        name, threads = f"{self.name}.require_confirmation", self._services.threads
+        return self._requires and bool(await call_adk(name, ask, threads=threads))
 
     def bind(self, args: Mapping[str, Any]) -> Callable[[ToolContext], Awaitable[Any]]:
         return functools.partial(self._logged, args)
@@ -93,4 +94,4 @@ class AdkTool(Tool):
             ending = call.finish(value, failure, self.confirm_timeout)
             return await (finish_despite_stop(ending) if call.has_callbacks_after else ending)
 
-        return await call_adk(self.name, make)
+        return await call_adk(self.name, make, threads=self._services.threads)

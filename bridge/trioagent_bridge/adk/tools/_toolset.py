@@ -90,7 +90,7 @@ class AdkToolset(Toolset):
             listing = self._listings[_key(ctx)] = await self._list(ctx)
             return [ours for tool in listing.tools if (ours := self._wrap(tool, listing))]
 
-        return await call_adk(f"{self._name}.get_tools", wrap)
+        return await call_adk(f"{self._name}.get_tools", wrap, threads=self._services.threads)
 
     async def prepare(self, request: ModelRequest, ctx: RunContext) -> ModelRequest:
         """Let the toolset and its tools edit the request. A cancel leaves nothing of that."""
@@ -109,7 +109,8 @@ class AdkToolset(Toolset):
             invocation.check_unchanged()
             return draft.edited()
 
-        return await call_adk(f"{self._name}.process_llm_request", edit)
+        name = f"{self._name}.process_llm_request"
+        return await call_adk(name, edit, threads=self._services.threads)
 
     async def _list(self, ctx: RunContext) -> _Listing:
         invocation = Invocation(ctx, self._services, self._name)
