@@ -24,6 +24,7 @@ from ._private_api import NodeTool
 from ._refusals import adk_classes, check_component
 from .agents._conversion import Conversion, runs_an_agent, to_agent
 from .context._services import Services
+from .generators._streaming import is_empty_stub
 from .models._model import AdkModel
 from .tools._declarations import to_spec
 from .tools._tool import AdkTool, check_tool, may_ask
@@ -97,7 +98,8 @@ def from_adk(part: object, /, **options: Any) -> BaseAgent | Model | Tool | Tool
         threads: False runs sync tools on the asyncio loop, as ADK does, where they block all other
             work. By default each call has a thread, unless `TRIOAGENT_ADK_THREADS` is 0.
         name: With `timeout`, `replay`, `background`, `confirm` and `confirm_timeout`, as for
-            `tool`. A toolset takes no name, and gives the others to each of its tools.
+            `tool`. A toolset takes no name, and gives the others to each of its tools. An async
+            generator whose code can yield more than one value is a background tool by default.
     """
     if isinstance(part, AdkAgent | App):
         _check_names(options, ("plugins", *_SERVICES), "an agent")
@@ -115,7 +117,8 @@ def from_adk(part: object, /, **options: Any) -> BaseAgent | Model | Tool | Tool
         return Conversion(services).agent_tool(part, services, options)
     if isinstance(part, BaseTool):
         check_tool(part, services)
-        if not edits_requests(part):
+        # As a toolset, which lists nothing, an empty `stop_streaming` leaves its name to ours.
+        if not (edits_requests(part) or (is_empty_stub(part) and "name" not in options)):
             if (declaration := part._get_declaration()) is None:
                 raise TypeError(f"{part.name} has no declaration: give it a _get_declaration")
             return AdkTool(part, to_spec(declaration), services, options)

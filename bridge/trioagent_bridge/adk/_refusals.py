@@ -25,6 +25,7 @@ NO_SIGN_IN = (
 NO_PAUSE = (
     "what ADK runs as one step cannot be paused halfway: ask in a tool of an LlmAgent outside it"
 )
+NO_INPUT_STREAM = "reads an input_stream, which only ADK's live mode has: remove that parameter"
 _NO_ENDING = "that cannot end a turn here: set actions.skip_summarization in a tool"
 _NO_WORKFLOW = "the call is no node of a workflow: return the value"
 _NO_SCREENSHOTS = "needs screenshots in results, which are JSON: wrap functions of your own"
@@ -86,6 +87,13 @@ def check_component(component: object, *, in_an_agent: bool = False) -> None:
         raise TypeError(f"{f'{name} ({kind})' if name else kind} {why}")
 
 
+def reads_input_stream(component: object) -> bool:
+    function = getattr(component, "func", None)
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
+        return False
+    return "input_stream" in inspect.signature(function).parameters
+
+
 def service_needed(tool: BaseTool) -> str | None:
     return next((_NEEDS[name] for name in adk_classes(tool) if name in _NEEDS), None)
 
@@ -100,10 +108,9 @@ def check_context(context: ToolContext, who: str) -> None:
 def _objections(component: object, in_an_agent: bool) -> Iterator[str]:
     table = _UNSUPPORTED if in_an_agent else _UNSUPPORTED | _ONLY_IN_AN_AGENT
     yield from (table[name] for name in adk_classes(component) if name in table)
-    function = getattr(component, "func", None)
-    is_plain = inspect.isfunction(function) or inspect.ismethod(function)
-    if is_plain and function and "input_stream" in inspect.signature(function).parameters:
-        yield "reads an input_stream, which only ADK's live mode has: remove that parameter"
+    # An agent with such a tool loads, for the sake of its other tools, and a call is refused.
+    if reads_input_stream(component) and not in_an_agent:
+        yield NO_INPUT_STREAM
     if getattr(component, "_defers_response", False):
         yield "leaves its result to ADK's runner: use LongRunningFunctionTool"
 

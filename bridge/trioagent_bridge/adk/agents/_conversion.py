@@ -38,6 +38,7 @@ from .._refusals import check_component
 from ..context._services import Services
 from ..tools._declarations import to_spec
 from ..tools._tool import AdkTool, check_tool
+from ..tools._toolset import yielding_to_stop_streaming
 from ._hooks import agent_hooks
 from ._model import AgentModel, before_model
 from ._nested_run import AdkAgentTool
@@ -145,6 +146,9 @@ class Conversion:
         )
 
     def _tools(self, agent: adk.LlmAgent, services: Services) -> Iterator[Tool | Toolset]:
+        return yielding_to_stop_streaming(list(self._each_tool(agent, services)))
+
+    def _each_tool(self, agent: adk.LlmAgent, services: Services) -> Iterator[Tool | Toolset]:
         components = [
             p if isinstance(p, BaseTool | BaseToolset) else FunctionTool(p) for p in agent.tools
         ]

@@ -16,11 +16,12 @@ from google.adk.agents.run_config import RunConfig
 from google.adk.events.event import Event
 from google.adk.events.event_actions import EventActions
 
-from trioagent import RunContext, StepContext, ToolContext
+from trioagent import DurableContext, RunContext, StepContext, ToolContext
 
 from .._content import ANY_MODEL, text_of
 from .._private_api import get_agent_to_run
 from .._refusals import Unsupported, check_context
+from ..generators._streaming import declaring_stop_streaming
 from ._services import Services
 from ._session import keep_event, to_session, user_event
 from ._stand_ins import Context, OneSession, take_node_events
@@ -44,7 +45,10 @@ class Invocation:
         origin = ANY_MODEL if self._in_a_tree else None
         self._session = to_session(ctx, _session_state(ctx), services.branches, origin)
         self._sessions = OneSession()
-        asked = user_event(ctx)
+        asked, plugins = user_event(ctx), services.plugins
+        # Inside a call or a step ADK makes the model's calls itself, with no background tools.
+        if self._in_a_tree and not isinstance(ctx, DurableContext):
+            plugins = declaring_stop_streaming(plugins)
         self.adk = InvocationContext(
             invocation_id=ctx.run_id,
             # The agent is made without validation, because ADK accepts only identifiers as names.
@@ -54,7 +58,7 @@ class Invocation:
             session=self._session,
             session_service=self._sessions,
             run_config=RunConfig(),
-            plugin_manager=services.plugins,
+            plugin_manager=plugins,
             events_compaction_config=services.compaction,
             artifact_service=services.artifact_service,
             memory_service=services.memory_service,

@@ -26,13 +26,17 @@ from .._private_api import (
     run_on_tool_error_callbacks,
     stop_on_non_none,
 )
-from .._refusals import NO_PAUSE, Unsupported
+from .._refusals import NO_INPUT_STREAM, NO_PAUSE, Unsupported, reads_input_stream
 from ..context._credentials import authorize_tool
 from ..context._invocation import Invocation
 from ..context._plugins import announce
 from ..context._services import Services
+from ..generators._streaming import sending_values
 
 logger = logging.getLogger("trioagent")
+
+# ADK's error for a node that gives a second value begins so.
+_SECOND_VALUE = "Output already set."
 
 
 class AdkCall:
@@ -74,16 +78,28 @@ class AdkCall:
             self._agent.canonical_before_tool_callbacks, CallbackType.BEFORE_TOOL
         )
 
-    async def run(self) -> object:
+    async def run(self, *, streaming: bool = False) -> object:
+        """Return the tool's value. If it is `streaming`, each value that it yields is emitted."""
+        if reads_input_stream(self.tool):
+            raise Unsupported(f"{self.tool.name} {NO_INPUT_STREAM}")
         if (held := await apply_confirmation_gate(self.tool, self.args, self.context)) is not None:
             return held
         await authorize_tool(self.tool, self.invocation)
+        tool = sending_values(self.tool, self._emit) if streaming else self.tool
         try:
-            value = await self.tool.run_async(args=self.args, tool_context=self.context)
+            value = await tool.run_async(args=self.args, tool_context=self.context)
         except NodeInterruptedError:
             raise Unsupported(
                 f"a node of {self.tool.name} is waiting for input, and {NO_PAUSE}"
             ) from None
+        except ValueError as error:
+            if not str(error).startswith(_SECOND_VALUE):
+                raise
+            raise ValueError(
+                f"{self.tool.name} yielded a second value, and a call has one result: yield "
+                "progress as Event(message=...). To stream values, make it an async generator that "
+                "needs no confirmation and yields no events, or pass from_adk(..., background=True)"
+            ) from error
         failed = isinstance(value, dict) and value.get("error")
         self._started_a_job = self.tool.is_long_running and not failed
         return value
@@ -116,6 +132,9 @@ class AdkCall:
         # A result that skips summarization becomes the agent's answer, so it is unwrapped. A model
         # is still shown it in ADK's wrapping.
         return unwrapped(result) if actions.skip_summarization else result
+
+    def _emit(self, value: object) -> None:
+        self._ctx.emit(_to_result({"value": value}, self.tool.name)["value"])
 
     async def _recover(self, error: Exception) -> object:
         if self._agent is not None and not isinstance(error, Unsupported):

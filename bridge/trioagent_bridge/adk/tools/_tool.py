@@ -15,6 +15,7 @@ from .._refusals import Unsupported, check_component, service_needed
 from .._running import call_adk, finish_despite_stop
 from ..context._invocation import Invocation
 from ..context._services import Services
+from ..generators._streaming import is_async_generator, streams
 from ._call import AdkCall
 
 logger = logging.getLogger("trioagent")
@@ -42,13 +43,15 @@ class AdkTool(Tool):
     def __init__(
         self, tool: BaseTool, spec: ToolSpec, services: Services, options: Mapping[str, Any]
     ) -> None:
-        options = {"name": spec.name, **options}
+        may_wait = options.get("confirm") or "confirm_timeout" in options
+        options = {"name": spec.name, "background": not may_wait and streams(tool), **options}
         # Only this flag is known in advance. Any other wish for a confirmation shows once the tool
         # is called.
         self._requires = bool(getattr(tool, "_require_confirmation", False))
         Tool.__init__(self, **may_ask(options, requires=self._requires))
         self.via = call_asyncio
         self._tool = tool
+        self._streaming = self.background and is_async_generator(tool)
         self._spec = spec
         self._services = services
 
@@ -86,7 +89,7 @@ class AdkTool(Tool):
             call, failure = AdkCall(self._tool, args, ctx, self._services), None
             if (value := await call.before()) is None:
                 try:
-                    value = await call.run()
+                    value = await call.run(streaming=self._streaming)
                 except Exception as error:
                     if not call.has_callbacks_after or current_stop_reason() is not None:
                         raise

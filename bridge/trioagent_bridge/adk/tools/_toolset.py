@@ -1,10 +1,11 @@
 """This module makes one of our toolsets of an ADK toolset."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import attrs
+import trio
 from google.adk.agents.readonly_context import ReadonlyContext
 from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.base_toolset import BaseToolset
@@ -16,6 +17,7 @@ from .._running import Closer, call_adk
 from ..context._credentials import authorize_toolset
 from ..context._invocation import Invocation
 from ..context._services import Services
+from ..generators._streaming import STOP_STREAMING, is_empty_stub
 from ._declarations import to_spec
 from ._request import RequestDraft
 from ._tool import AdkTool, check_tool
@@ -88,7 +90,10 @@ class AdkToolset(Toolset):
 
         async def wrap() -> list[Tool]:
             listing = self._listings[_key(ctx)] = await self._list(ctx)
-            return [ours for tool in listing.tools if (ours := self._wrap(tool, listing))]
+            # An agent that is not converted may have a background tool from elsewhere.
+            alone = self._services.agent is None
+            tools = [tool for tool in listing.tools if not (alone and is_empty_stub(tool))]
+            return _without_stub([ours for tool in tools if (ours := self._wrap(tool, listing))])
 
         return await call_adk(f"{self._name}.get_tools", wrap, threads=self._services.threads)
 
@@ -132,6 +137,46 @@ class AdkToolset(Toolset):
             ) from error
         ours.listing = listing
         return ours
+
+
+class _Merged(Toolset):
+    """A converted agent's toolsets and its `stop_streaming`, listed together to be compared.
+
+    Such toolsets hold nothing open, and edit no request.
+    """
+
+    def __init__(self, fixed: Sequence[Tool], toolsets: Sequence[Toolset]) -> None:
+        self._stubs = [tool for tool in fixed if tool.name == STOP_STREAMING]
+        self._background = any(tool.background for tool in fixed)
+        self._toolsets = toolsets
+
+    async def get_tools(self, ctx: RunContext) -> Sequence[Tool]:
+        tools = list(self._stubs)
+        for toolset in self._toolsets:
+            tools += [tool for tool in await toolset.get_tools(ctx) if isinstance(tool, Tool)]
+        return _without_stub(tools, background=self._background)
+
+    async def aclose(self) -> None:
+        await trio.lowlevel.checkpoint()
+
+
+def yielding_to_stop_streaming(parts: Sequence[Tool | Toolset]) -> Iterator[Tool | Toolset]:
+    """Yield a converted agent's tools, less its own `stop_streaming` whenever ours is on offer.
+
+    That is while it has a background tool. ADK still declares the app's own to the model.
+    """
+    fixed = [part for part in parts if isinstance(part, Tool)]
+    if toolsets := [part for part in parts if isinstance(part, Toolset)]:
+        yield from (tool for tool in fixed if tool.name != STOP_STREAMING)
+        yield _Merged(fixed, toolsets)
+    else:
+        yield from _without_stub(fixed)
+
+
+def _without_stub(tools: list[Tool], *, background: bool = False) -> list[Tool]:
+    if background or any(tool.background for tool in tools):
+        return [tool for tool in tools if tool.name != STOP_STREAMING]
+    return tools
 
 
 def _key(ctx: RunContext) -> object:
