@@ -17,7 +17,7 @@ from google import adk
 from google.adk.apps import App, ResumabilityConfig
 from google.adk.events import Event
 from google.adk.models import BaseLlm, LlmResponse
-from google.adk.sessions import BaseSessionService, BufferedSessionService, InMemorySessionService
+from google.adk.sessions import BaseSessionService, InMemorySessionService
 from google.adk.sessions.base_session_service import GetSessionConfig
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.genai import types
@@ -36,6 +36,9 @@ OPEN = {"outer": ["open"], "inner": ["open"]}
 SEALED = {"outer": ["sealed"], "inner": ["sealed"]}
 DONE = {"outer": ["found"], "inner": ["found"]}
 GO = types.UserContent("go")
+
+BufferedSessionService = getattr(adk.sessions, "BufferedSessionService", None)
+buffers = pytest.mark.skipif(not BufferedSessionService, reason="ADK 2.14 has no buffered service")
 
 
 class Relay(BaseLlm):
@@ -343,6 +346,7 @@ async def test_a_stop_waits_for_the_write_that_it_lands_in(tmp_path, loop_kind):
 
 
 @pytest.mark.slow
+@buffers
 async def test_a_buffered_seal_is_stored_when_the_run_ends(tmp_path, loop_kind):
     path = tmp_path / "adk.db"
     layers = Layers(path, BufferedSessionService(sqlite_sessions(path)))
@@ -396,10 +400,14 @@ async def test_a_held_runner_is_sealed_before_its_block_ends(layers):
 
 async def test_a_stop_that_lands_after_the_function_does_not_cut_the_sealing(tmp_path, loop_kind):
     class Slow(SqliteSessionService):
+        async def append_event(self, session, event):
+            if event.error_code == ABORTED:
+                outer.stop(Abort())
+                await asyncio.sleep(0.05)
+            return await super().append_event(session, event)
+
         async def append_events(self, session, events):
-            outer.stop(Abort())
-            await asyncio.sleep(0.05)
-            return await super().append_events(session, events)
+            return [await self.append_event(session, event) for event in events]
 
     async def leave_parked():
         while not (await anext(kept)).get_function_calls():
@@ -411,6 +419,7 @@ async def test_a_stop_that_lands_after_the_function_does_not_cut_the_sealing(tmp
     with StopScope() as stopped, cleanup(60), StopScope() as outer:
         stopped.stop(Abort())
         found = await call_asyncio(leave_parked)
+    assert outer.reason is not None
     assert (found, layers.calls()) == ("left", {"outer": ["sealed"]})
 
 
@@ -445,14 +454,21 @@ def test_no_method_is_left_to_adks_defaults():
 
 
 @pytest.mark.parametrize("run", [lambda f: asyncio.run(f()), lambda f: trio.run(call_asyncio, f)])
-def test_the_whole_interface_is_passed_on(tmp_path, run):
+@pytest.mark.parametrize("buffered", [False, pytest.param(True, marks=buffers)])
+def test_the_whole_interface_is_passed_on(tmp_path, run, buffered):
     plain, user = sqlite_sessions(tmp_path / "adk.db"), {"app_name": "a", "user_id": "u"}
-    where, buffered = {**user, "session_id": "s"}, BufferedSessionService(plain)
+    where = {**user, "session_id": "s"}
+    service = BufferedSessionService(plain) if buffered else plain
 
     async def main():
-        async with detachable(buffered) as sessions:
+        async with contextlib.AsyncExitStack() as stack:
+            sessions = detachable(service)
+            if buffered:
+                assert await stack.enter_async_context(sessions) is sessions
+                assert sessions.aclose == service.aclose
+            else:
+                assert sessions.close == service.close
             assert detachable(sessions) is sessions
-            assert sessions.aclose == buffered.aclose
             session = await sessions.create_session(**where, state={"user:k": 1})
             events = [Event(invocation_id="i", author=name) for name in "abc"]
             assert await sessions.append_events(session, events[:2]) == events[:2]

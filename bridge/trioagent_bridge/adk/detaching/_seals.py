@@ -6,6 +6,8 @@ from google.adk.events import Event
 from google.adk.sessions import BaseSessionService, Session
 from google.genai import types
 
+from .._releases import append_events, flush_session
+
 # These are the code and the words of ADK's own seals.
 SEALED = "INVOCATION_ABORTED"
 _WHY = "Invocation was aborted by client."
@@ -29,8 +31,8 @@ async def seal_invocation(
         invocation_id = spoken[-1].invocation_id if spoken else None
     events = events_of(session, invocation_id)
     if seals := seals_for(events):
-        await service.append_events(session, seals)
-    await service.flush_session(**address._asdict())
+        await append_events(service, session, seals)
+    await flush_session(service, **address._asdict())
     sealed = _answered([event for event in events + seals if event.error_code == SEALED])
     return [call for event in events for call in event.get_function_calls() if call.id in sealed]
 

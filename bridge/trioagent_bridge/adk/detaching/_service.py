@@ -19,6 +19,7 @@ from google.genai import types
 from trioagent import Abort, current_stop_reason
 
 from ...into_asyncio._crossing import Crossing, current_crossing
+from .._releases import append_events, flush_session
 from ._seals import SEALED, SessionAddress, events_of, invocation_of, seal_invocation, seals_for
 
 logger = logging.getLogger("trioagent")
@@ -74,7 +75,7 @@ class DetachableSessionService(BaseSessionService):
         use = self._current_use()
         admitted = [use is None or use.admits(session, event) for event in events]
         batch = [event for event, kept in zip(events, admitted, strict=True) if kept]
-        stored = iter(await self._shielded(self._service.append_events(session, batch)))
+        stored = iter(await self._shielded(append_events(self._service, session, batch)))
         return [next(stored) if kept else e for e, kept in zip(events, admitted, strict=True)]
 
     async def create_session(self, **arguments: Any) -> Session:
@@ -96,7 +97,7 @@ class DetachableSessionService(BaseSessionService):
         await self._shielded(self._service.flush())
 
     async def flush_session(self, **arguments: Any) -> None:
-        await self._shielded(self._service.flush_session(**arguments))
+        await self._shielded(flush_session(self._service, **arguments))
 
     async def __aenter__(self) -> Self:
         await cast(Any, self._service).__aenter__()

@@ -1,0 +1,24 @@
+"""This module stands in for public methods that the oldest allowed releases of ADK lack.
+
+Private names that differ between releases are in `_private_api.py`.
+"""
+
+from google.adk.events import Event
+from google.adk.sessions import BaseSessionService, Session
+
+
+async def append_events(
+    service: BaseSessionService, session: Session, events: list[Event]
+) -> list[Event]:
+    """Store events in one call, or one by one on ADK 2.14, whose services take no batches."""
+    if hasattr(service, "append_events"):
+        return await service.append_events(session, events)
+    return [await service.append_event(session=session, event=event) for event in events]
+
+
+async def flush_session(service: BaseSessionService, **address: str) -> None:
+    """Wait for a session's buffered writes, or for those of every session on ADK 2.14."""
+    if hasattr(service, "flush_session"):
+        await service.flush_session(**address)
+    else:
+        await service.flush()
