@@ -3,8 +3,8 @@
 ADK's runner and flows do much for a tool or an agent that no public function does. The bridge calls
 the same private code, so that a converted agent behaves as it does under ADK. Any release of ADK
 may change these names, which is why the `adk` extra has an upper bound. Check this file before
-raising it. What differs between the allowed releases is settled at the end of this file. A test
-keeps private imports out of the other files, and checks that the private attributes which they
+raising it. Names that differ between the allowed releases are settled at the end of this file. A
+test keeps private imports out of the other files, and checks that the private attributes which they
 name are listed here.
 
 The bridge calls or reads these private attributes of ADK's objects:

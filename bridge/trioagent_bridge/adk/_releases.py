@@ -1,10 +1,18 @@
-"""This module stands in for public methods that the oldest allowed releases of ADK lack.
+"""This module settles what differs in public between the allowed releases of ADK.
 
 Private names that differ between releases are in `_private_api.py`.
 """
 
+import pydantic
 from google.adk.events import Event
 from google.adk.sessions import BaseSessionService, Session
+from google.adk.version import __version__
+
+
+def dump_agent_input(value: pydantic.BaseModel) -> str:
+    """Return the text that an `AgentTool` gives its agent. Only ADK 2.14 lets it have aliases."""
+    by_alias = None if __version__.startswith("2.14.") else False
+    return value.model_dump_json(exclude_none=True, by_alias=by_alias)
 
 
 async def append_events(

@@ -11,6 +11,7 @@ from google.adk.tools import agent_tool
 from trioagent import AgentTool, BaseAgent, ToolContext, current_stop_reason
 
 from .._private_api import arg_validation_error, dump_model, get_input_schema
+from .._releases import dump_agent_input
 from .._running import call_adk
 from ..context._services import Services
 from ..context._session import drop_events_of_other_sessions
@@ -63,7 +64,7 @@ class AdkAgentTool(AdkTool, AgentTool):
                 checked = schema.model_validate(call.args)
             except pydantic.ValidationError as error:
                 return arg_validation_error(self._tool.name, error)
-            request = checked.model_dump_json(exclude_none=True, by_alias=False)
+            request = dump_agent_input(checked)
         elif not isinstance(request := call.args.get("request", ...), str):
             request = json.dumps(call.args, ensure_ascii=False, sort_keys=True)
         answer = _to_plain(await AgentTool.bind(self, {"request": request})(ctx))
