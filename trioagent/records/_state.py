@@ -35,13 +35,23 @@ def is_sessions_own(key: str) -> bool:
 
 @attrs.frozen(kw_only=True)
 class Actions:
-    """What a tool or hook has asked for, to take effect once the open calls have their results."""
+    """What a tool or hook has asked for, to take effect once the open calls have their results.
+
+    `artifacts` asks for nothing. It has the version of each file that the code saved elsewhere.
+    """
 
     transfer: str | None = None
     ends_turn: bool = False
     ends_loop: bool = False
+    artifacts: Mapping[str, int] = attrs.field(factory=dict, hash=False, repr=False)
+
+    def _with(self, more: "Actions") -> "Actions":
+        """Return the actions of one event, to which `more` is added."""
+        both, saved = self._then(more), {**self.artifacts, **more.artifacts}
+        return attrs.evolve(both, artifacts=saved) if saved else both
 
     def _then(self, later: "Actions") -> "Actions":
+        """Return what is asked for after two events. Artifacts stay with their own event."""
         return Actions(
             transfer=later.transfer or self.transfer,
             ends_turn=self.ends_turn or later.ends_turn,
@@ -72,7 +82,7 @@ class Change(NamedTuple):
         overruled = {*later.delta, *later.removed}
         kept = self.only(lambda key: key not in overruled)
         delta, removed = {**kept.delta, **later.delta}, kept.removed + later.removed
-        return Change(delta, removed, self.actions._then(later.actions))
+        return Change(delta, removed, self.actions._with(later.actions))
 
     def as_fields(self) -> dict[str, Any]:
         """Return it as the arguments of an event."""

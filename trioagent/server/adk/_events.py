@@ -234,11 +234,13 @@ def _actions(events: Iterable[Event], before: Json | None = None) -> Json:
     names = "stateDelta", "artifactDelta", "requestedAuthConfigs", "requestedToolConfirmations"
     actions: Json = dict(before or {name: {} for name in names})
     delta = actions["stateDelta"] = dict(actions["stateDelta"])
+    saved = actions["artifactDelta"] = dict(actions["artifactDelta"])
     for event in events:
         if not isinstance(event, _CHANGES):
             continue
         delta |= {**event.state_delta, **dict.fromkeys(event.removed_keys)}
-        if isinstance(event, AgentEnded):  # Its actions repeat those of its calls.
+        saved |= event.actions.artifacts
+        if isinstance(event, AgentEnded):  # Its other actions repeat those of its calls.
             continue
         asked = {
             "transferToAgent": event.actions.transfer,

@@ -29,19 +29,19 @@ class Fields:
     def __init__(self, value: object, *place: str | int) -> None:
         self.place = place or ("body",)
         if not isinstance(value, dict):
-            raise _invalid("dict_type", self.place, "Input should be a valid dictionary")
+            raise invalid("dict_type", self.place, "Input should be a valid dictionary")
         self.values = {camel(key): item for key, item in value.items() if item is not None}
 
     def get(self, name: str, kind: type) -> Any:
         value = self.values.get(name)
         if not (value is None or isinstance(value, kind)):
             what = _KINDS[kind]
-            raise _invalid(f"{what}_type", (*self.place, name), f"Input should be a valid {what}")
+            raise invalid(f"{what}_type", (*self.place, name), f"Input should be a valid {what}")
         return value
 
     def need(self, name: str, kind: type) -> Any:
         if name not in self.values:
-            raise _invalid("missing", (*self.place, name), "Field required")
+            raise invalid("missing", (*self.place, name), "Field required")
         return self.get(name, kind)
 
     def inner(self, name: str) -> "Fields":
@@ -69,6 +69,8 @@ class RunRequest:
     state: Json | None
     run_id: str | None
     streaming: bool
+    # Whether a stream has the artifacts of an event in a second event.
+    splits_artifacts: bool
 
 
 def to_run_request(body: object) -> RunRequest:
@@ -103,6 +105,7 @@ def to_run_request(body: object) -> RunRequest:
         state=state,
         run_id=run_id,
         streaming=bool(fields.get("streaming", bool)),
+        splits_artifacts=not fields.values.get("functionCallEventId"),
     )
 
 
@@ -179,8 +182,8 @@ def _bytes_of(blob: Fields) -> bytes:
         return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
     except ValueError:
         place = (*blob.place, "data")
-        raise _invalid("bytes_invalid_encoding", place, "Data should be valid base64") from None
+        raise invalid("bytes_invalid_encoding", place, "Data should be valid base64") from None
 
 
-def _invalid(kind: str, place: Sequence[str | int], message: str) -> Rejected:
+def invalid(kind: str, place: Sequence[str | int], message: str) -> Rejected:
     return Rejected(422, [{"type": kind, "loc": list(place), "msg": message}])

@@ -2,7 +2,6 @@
 
 import functools
 import uuid
-from collections.abc import Awaitable, Callable
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -13,6 +12,7 @@ from .._errors import checking_request, explain
 from .._http import json_response
 from .._inputs import flag
 from .._service import Service
+from ._artifacts import Handler, artifact_routes
 from ._events import to_session
 from ._parts import Json
 from ._requests import Fields, Rejected
@@ -24,12 +24,11 @@ _NOT_SERVED = {
     "/apps/{app}/app-info": "app-info",
     "/apps/{app}/users/{user}/memory": "memory",
     _SESSION + "/rewind": "rewind",
-    _SESSION + "/artifacts{rest:path}": "artifacts",
 }
 
 
 def routes(service: Service) -> list[Route]:
-    table: list[tuple[list[str], str, Callable[[Service, Request], Awaitable[Response]]]] = [
+    table: list[tuple[list[str], str, Handler]] = [
         (["GET"], "/list-apps", _list_apps),
         (["GET"], _SESSIONS, _list),
         (["POST"], _SESSIONS, _create),
@@ -40,6 +39,7 @@ def routes(service: Service) -> list[Route]:
         (["POST"], "/run", run_at_once),
         (["POST"], "/run_sse", run_streamed),
     ]
+    table += [([method], _SESSION + path, each) for method, path, each in artifact_routes(service)]
     for path, name in _NOT_SERVED.items():
         table.append((["GET", "POST", "PATCH", "DELETE"], path, functools.partial(_refuse, name)))
     return [
@@ -48,9 +48,7 @@ def routes(service: Service) -> list[Route]:
     ]
 
 
-async def _handle(
-    handler: Callable[[Service, Request], Awaitable[Response]], service: Service, request: Request
-) -> Response:
+async def _handle(handler: Handler, service: Service, request: Request) -> Response:
     try:
         return await handler(service, request)
     except Rejected as error:

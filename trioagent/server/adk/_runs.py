@@ -46,7 +46,8 @@ async def run_streamed(service: Service, request: Request) -> Response:
     run, past = await _begin(service, request, asked)
     if run is None:
         return Response(media_type="text/event-stream")
-    return service.stream(_events(service, run, past, deltas=asked.streaming), run, "abort")
+    events = _events(service, run, past, deltas=asked.streaming, split=asked.splits_artifacts)
+    return service.stream(events, run, "abort")
 
 
 def adk_user(service: Service, request: Request, app: str, user: str, state: Json | None) -> str:
@@ -100,7 +101,7 @@ async def _begin(
 
 
 async def _events(
-    service: Service, run: Run, past: list[Event], *, deltas: bool
+    service: Service, run: Run, past: list[Event], *, deltas: bool, split: bool = False
 ) -> AsyncGenerator[Json, None]:
     translator = Translator()
     for event in past:
@@ -112,13 +113,23 @@ async def _events(
                 if deltas or not isinstance(event, TextDelta | ReasoningDelta):
                     for each in translator.take(event):
                         if each["author"] != "user":
-                            yield _with_effects_of_calls(each, run)
+                            whole = _with_effects_of_calls(each, run)
+                            for piece in _artifacts_apart(whole) if split else [whole]:
+                                yield piece
         assert isinstance(event, RunEnded)
         for each in _ending(event, run.record):
             yield each
     except Exception as error:
         told = explain(error)
         yield _failure(told.kind, str(told))
+
+
+def _artifacts_apart(event: Json) -> list[Json]:
+    """Give an event's content and then its `artifactDelta`, or ADK's page shows each file twice."""
+    if not (event["actions"]["artifactDelta"] and event.get("content", {}).get("parts")):
+        return [event]
+    without_content = {key: value for key, value in event.items() if key != "content"}
+    return [event | {"actions": event["actions"] | {"artifactDelta": {}}}, without_content]
 
 
 def _with_effects_of_calls(event: Json, run: Run) -> Json:
