@@ -24,6 +24,7 @@ The bridge calls or reads these private attributes of ADK's objects:
 It sets or overrides these:
 
 - `InvocationContext._event_queue` is replaced, to receive the events of nodes and generator tools.
+- `LlmRequest._session_id` is set, for `LiteLlm` to name the session to a LiteLLM proxy.
 - `ToolContext._require_artifact_service`, `_require_credential_service` and
   `_require_memory_service` are overridden, so that the error names the option of `from_adk`.
 
@@ -78,6 +79,7 @@ from google.adk.flows.llm_flows.extensions._agent_transfer import (
 
 # This offers a tool's exception to the plugins and the agent's callbacks.
 from google.adk.flows.llm_flows.tools._error_handler import run_on_tool_error_callbacks
+from google.adk.models.llm_request import LlmRequest
 
 # This holds back a call that needs a confirmation and has not been given one.
 from google.adk.tools._confirmation_utils import apply_confirmation_gate
@@ -119,6 +121,7 @@ __all__ = [
     "run_callbacks",
     "run_compaction_for_sliding_window_config",
     "run_on_tool_error_callbacks",
+    "set_session_id",
     "stop_on_non_none",
     "use_sync_callable_runner",
     "validate_schema",
@@ -131,6 +134,13 @@ def is_type_schema(schema: object) -> bool:
 
 
 # The rest differs between releases. Each fallback names the last release that needs it.
+
+
+def set_session_id(request: LlmRequest, session_id: str) -> None:
+    """Name the session of a request. Requests have no place for it up to ADK 2.16."""
+    if hasattr(request, "_session_id"):
+        request._session_id = session_id
+
 
 # This lets the bridge move sync tools and callbacks to a thread, where they cannot block the loop.
 try:

@@ -10,7 +10,7 @@ import pydantic
 from google.adk.agents import LlmAgent
 from google.adk.tools import AgentTool
 
-from tests.bridge.adk.twins import ADKS_WARNINGS, on_both, same, use
+from tests.bridge.adk.twins import ADKS_WARNINGS, Script, on_both, same, use
 
 pytestmark = ADKS_WARNINGS
 
@@ -56,6 +56,18 @@ async def test_arguments_that_do_not_fit_a_nested_agent():
 async def test_aliases_in_the_input_of_a_nested_agent():
     ours = await same(asking_an_atlas({"cityName": "Rome"}, "Old.", input_schema=AliasedCity))
     assert result_of_atlas(ours) == {"result": "Old."}
+
+
+async def test_a_model_learns_the_session_where_litellm_looks_for_it():
+    def app(seen):
+        class Grouping(Script):
+            def generate_content_async(self, llm_request, stream=False):
+                seen.log.append(getattr(llm_request, "_session_id", "no such field"))
+                return super().generate_content_async(llm_request, stream)
+
+        return LlmAgent(name="guide", model=seen.model(Grouping, guide=["Done."]))
+
+    assert (await same(app)).log in (["s"], ["no such field"])
 
 
 async def test_a_sync_tool_leaves_the_thread_of_the_loop():

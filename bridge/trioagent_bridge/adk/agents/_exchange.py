@@ -34,6 +34,7 @@ from .._private_api import (
     finalizer,
     planning,
     run_callbacks,
+    set_session_id,
     stop_on_non_none,
     validate_schema,
 )
@@ -79,6 +80,7 @@ class ModelExchange:
         await self._build()
         request, event = self.llm_request, self.invocation.event()
         _withdraw(request, set(listed) - {spec.name for spec in self._request.tools})
+        set_session_id(request, self.invocation.adk.session.id)
         given = await finalizer.handle_before_model_callback(self.invocation.adk, request, event)
         if given:
             return await self._announce(await self._plan(given))
