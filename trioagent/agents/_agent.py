@@ -200,6 +200,6 @@ def transfer_tools(lineage: Lineage) -> list[Tool]:
 
 def keeps_the_conversation(lineage: Lineage) -> bool:
     """Return whether the session's next run begins with this agent: it must have a way back."""
-    return all(isinstance(agent, Agent) for agent in lineage) and all(
-        isinstance(agent, Agent) and agent.transfer_to_parent for agent in lineage[1:]
+    return isinstance(lineage[0], Agent) and all(
+        getattr(agent, "transfer_to_parent", False) for agent in lineage[1:]
     )

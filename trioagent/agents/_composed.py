@@ -138,6 +138,14 @@ class Workflow(BaseAgent):
         return self.agents
 
 
+@attrs.frozen(eq=False, repr=False)
+class Hosting(Workflow):
+    """A workflow whose function runs an agent of another framework as its guest."""
+
+    # Whether that agent can transfer back, so that the session's next run may begin with it.
+    transfer_to_parent: bool = attrs.field(default=False, kw_only=True)
+
+
 def agents_in_order(agent: BaseAgent) -> Iterator[BaseAgent]:
     """Give the agent of each step under `agent`, by the step's number, where no code chooses it."""
     if isinstance(agent, Loop):

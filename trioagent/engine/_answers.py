@@ -32,6 +32,11 @@ class StepAnswer(NamedTuple):
     needs_message: bool = False
     error: str | None = None
 
+    @classmethod
+    def of(cls, value: object) -> "StepAnswer":
+        """Return the answer of a step that has no `output_type`."""
+        return _of_value(None, value)
+
     @property
     def value(self) -> Any:
         """The answer as JSON data."""

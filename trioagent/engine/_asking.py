@@ -58,7 +58,9 @@ async def ask(step: Step, agent: Agent, toolbox: Toolbox) -> ModelMessage:
         request = await _prepared(toolset, request, step)
     fields: dict[str, Any] = {"asked_at": time.time()}
     if step.has_hooks:
-        reply = await _with_hooks(step, agent, request, reply_to, state := step.state())
+        reply = await ask_between_hooks(
+            step, agent.model, request, state := step.state(), agent.fallback, reply_to
+        )
         fields |= step.change_to_store(state).as_fields()
         if step.branch not in journal.awaiting_reply:  # A hook has replied, and no model was asked.
             fields["asked_at"] = None
@@ -87,9 +89,15 @@ async def compact(step: Step, agent: Agent, compaction: Compaction) -> None:
     await step.stored()
 
 
-async def _with_hooks(
-    step: Step, agent: Agent, request: ModelRequest, reply_to: int, state: State
+async def ask_between_hooks(
+    step: Step,
+    model: Model,
+    request: ModelRequest,
+    state: State,
+    fallback: Model | None = None,
+    reply_to: int | None = None,
 ) -> ModelReply:
+    """Get one reply, from a model or a hook. The hooks make their changes in `state`."""
     ctx, after = StepContext(**step.context_fields(state)), step.hooks("after_model")
     for hook in step.hooks("before_model"):
         if isinstance(value := await hook(ctx, request), ModelRequest):
@@ -100,7 +108,7 @@ async def _with_hooks(
     try:
         # A reply that a hook may yet take back is not streamed, so it is given no `reply_to`.
         streams_to = None if after else reply_to
-        reply = await _request(step, agent.model, agent.fallback, request, streams_to)
+        reply = await _request(step, model, fallback, request, streams_to)
     except ModelError as error:
         step.check_not_stopping()
         if (value := await first_of(step.hooks("on_model_error"), ctx, request, error)) is None:
@@ -172,7 +180,7 @@ async def _reserve_model_call(step: Step) -> None:
     """
     run, journal, history = step.run, step.run.journal, step.run.journal.history
     while history.model_calls < run.settings.max_model_calls:
-        if run.winding_down:  # A reservation that is never used would hold up other branches.
+        if step.winding_down:  # A reservation that is never used would hold up other branches.
             raise Paused
         if history.model_calls + len(journal.awaiting_reply) < run.settings.max_model_calls:
             journal.awaiting_reply.add(step.branch)

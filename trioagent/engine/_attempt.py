@@ -112,6 +112,8 @@ class Attempt(Work[ToolResult | ToolReport]):
         self.temp_change = NO_CHANGE
         # Whether a hook has given or changed the result, or has raised the error.
         self.from_hook = False
+        # Whether its tool runs a guest, whose own calls then take the room in its place.
+        self.is_host = False
 
         self._invoke, self._before = invoke, before
         self._thread = ThreadCall(tool.name) if tool._blocking else None
@@ -135,6 +137,11 @@ class Attempt(Work[ToolResult | ToolReport]):
     @property
     def settled(self) -> bool:
         return self.phase == "settled"
+
+    @property
+    def takes_room(self) -> bool:
+        """Whether it counts towards `max_parallel_calls`."""
+        return not (self.background or self.is_host)
 
     # What the agent's loop and the supervisor do to it.
 
@@ -541,7 +548,7 @@ class Attempt(Work[ToolResult | ToolReport]):
             outcome = attrs.evolve(outcome, updates=updates, skipped=skipped)
         return outcome
 
-    def _question(self, ending: AttemptEnding) -> Question:
+    def _question(self, ending: AttemptEnding) -> Event:
         """Return the question of a tool that has returned `Deferred`."""
         deferred: Deferred = ending.value
         earlier = self.run.journal.history.questions.ended.get(self.key)
@@ -632,6 +639,10 @@ class _CallMaker(Maker):
 
     def _rest_if_idle(self) -> None:
         self._attempt.rest_if_idle()
+
+    def rest_on(self, waits: tuple[str, ...]) -> None:
+        self.rests_on = waits
+        self._attempt.put_off(WAITS_FOR_AN_ANSWER)
 
     def _something_ended(self) -> None:
         # A child has waited for this. The tool is first given the chance to begin something else.

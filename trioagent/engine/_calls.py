@@ -164,7 +164,7 @@ def _room(step: Step) -> float:
     """Return how many more calls `max_parallel_calls` lets the run make at once."""
     if (most := step.run.settings.max_parallel_calls) is None:
         return math.inf
-    return most - sum(not attempt.background for attempt in attempts_in(step.run))
+    return most - sum(attempt.takes_room for attempt in attempts_in(step.run))
 
 
 def _row_before(step: Step, call: ToolCall) -> CallRow:

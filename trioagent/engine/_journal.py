@@ -28,7 +28,7 @@ from ..records._calls import CallRow, Receipt
 from ..records._checkpoint import to_checkpoint
 from ..records._effects import EffectRow
 from ..records._errors import StoreError
-from ..records._events import Event, ModelMessage, Summary, ToolUpdate
+from ..records._events import Event, ModelMessage, Note, Summary, ToolUpdate
 from ..records._history import History
 from ..records._lifecycle import LastWrite
 from ..records._limits import UPDATES_FOR_READERS
@@ -149,7 +149,14 @@ class Journal:
         """Count a request to a model, and show readers its reply as it comes, if there is one."""
         self._requests += 1
         if draft is not None:
-            self.drafts[draft.branch], draft.wake = draft, self.wake_readers
+            self.show_reply(draft)
+
+    def show_reply(self, draft: Draft) -> None:
+        self.drafts[draft.branch], draft.wake = draft, self.wake_readers
+
+    def take_back_request(self) -> None:
+        """Count one request less, because a guest's own callback has replied in a model's place."""
+        self._requests -= 1
 
     def cut_replies(self) -> None:
         """Take no more of the replies, and queue what has come of those that are not whole."""
@@ -282,7 +289,7 @@ class Journal:
             self.events.append(event)
             if isinstance(event, ModelMessage) and (draft := self.drafts.pop(event.branch, None)):
                 draft.wake = None
-            if isinstance(event, Summary) or (
+            if isinstance(event, (Summary, Note)) or (
                 isinstance(event, ModelMessage) and not event.interrupted
             ):
                 self.awaiting_reply.discard(event.branch)

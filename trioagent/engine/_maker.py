@@ -23,6 +23,7 @@ from trio.lowlevel import enable_ki_protection
 from ..records._effects import EffectRow, derive_key
 from ..records._errors import EffectFailed, EffectUncertain, Expired, RunIncompatible
 from ..records._events import Question, Sleep, Wait, Withdrawn
+from ..records._lifecycle import PHASES
 from ..records._limits import MAX_EFFECTS_PER_CALL
 from ..records._parts import ToolCall
 from ..records._questions import Decline, EndedWait
@@ -71,6 +72,10 @@ class Maker(ABC):
         """Unwind the code, if all that it has under way is waiting."""
 
     @abstractmethod
+    def rest_on(self, waits: tuple[str, ...]) -> None:
+        """Unwind the code now, until one of these waits has ended."""
+
+    @abstractmethod
     def _check_may_wait(self) -> None: ...
 
     @abstractmethod
@@ -86,6 +91,11 @@ class Maker(ABC):
         """Hear that an effect or a wait has ended, or something else that kept it from resting."""
 
     # What its owner and its context ask.
+
+    @property
+    def may_store(self) -> bool:
+        """Whether what its code has done can still be stored. Code may outlast its grace."""
+        return not self._is_closed and PHASES[self._run.phase].ending_is_open
 
     def wait_for_code(self) -> Callable[[], None]:
         return self.activity.wait_for_code()

@@ -82,6 +82,10 @@ class Step(Work[AgentEnded]):
     def stopping(self) -> bool:
         return self.run.stopping or (self.guard is not None and self.guard.has_failed)
 
+    @property
+    def winding_down(self) -> bool:
+        return self.run.winding_down
+
     def fail(self, error: Exception) -> None:
         """End the innermost guarded step with an error, or else the run.
 
@@ -130,7 +134,7 @@ class Step(Work[AgentEnded]):
 
     def check_may_begin_more(self) -> None:
         """Raise `Paused` also if the run is winding down. Work that is under way does not ask."""
-        if self.stopping or self.run.winding_down:
+        if self.stopping or self.winding_down:
             raise Paused
 
     async def stored(self) -> None:

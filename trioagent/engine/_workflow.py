@@ -30,7 +30,7 @@ from ..tools._threads import call_origin
 from ..transactions._effects import GiveUp
 from ._answers import StepAnswer
 from ._failed_steps import begin_to_give_up, give_up
-from ._live_run import Work
+from ._live_run import LEAVING, Work
 from ._maker import Maker
 from ._resources import resources_open
 from ._step import Guard, Paused, Step
@@ -81,6 +81,8 @@ async def run_workflow(step: Step, agent: Workflow, take: TakeStep) -> tuple[Ste
     if step.run.may_have_effects:
         await _undo_what_is_uncertain(step, replay.maker)
     change = step.change_to_store(replay.state)
+    if isinstance(value, StepAnswer):  # It is a guest's, and is in a message already.
+        return value, change
     return (replay.answer if value is None else replay.answer.replaced(agent, value)), change
 
 
@@ -263,8 +265,11 @@ class _WorkflowMaker(Maker):
     def _rest_if_idle(self) -> None:
         if self._replay.position == "between_steps" and not self.activity.is_busy:
             self.store_withdrawals()
-            self.rests_on, self._replay.position = self.activity.waits, "paused"
-            self._replay.scope.stop(WAITS_FOR_AN_ANSWER)
+            self.rest_on(self.activity.waits)
+
+    def rest_on(self, waits: tuple[str, ...]) -> None:
+        self.rests_on, self._replay.position = waits, "paused"
+        self._replay.scope.stop(WAITS_FOR_AN_ANSWER if waits else LEAVING)
 
     def _something_ended(self) -> None:
         pass

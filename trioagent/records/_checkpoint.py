@@ -11,6 +11,7 @@ outlives its event, whichever release deletes or rolls back the run. It is JSON 
 - `runs`: the ids of the runs that it points into. An event is named by a place in this list and
   its `seq`.
 - `messages`: the event of each message.
+- `notes`, if there are any: the events that guests are given.
 - `state`: for each key, the event that set it, and the key's place in that event's `state_delta`.
   The outcomes of `stop_streaming` are in no event, so they stand here as a key and its value.
 - `agent`, `speaker` and `tokens`, as the fold has them.
@@ -47,7 +48,7 @@ class Past(NamedTuple):
 def to_checkpoint(history: History, events: Sequence[Event]) -> dict[str, Any] | None:
     """Return a checkpoint of a history that was folded from `events`, if it is worth keeping."""
     main = history.main
-    if len(events) < _LEAST_SAVING + 2 * (len(main.placed) + len(main.state)):
+    if len(events) < _LEAST_SAVING + 2 * (len(main.placed) + len(main.notes) + len(main.state)):
         return None
     if not main.is_settled or len(history.conversations) > 1:
         return None
@@ -69,14 +70,24 @@ def to_checkpoint(history: History, events: Sequence[Event]) -> dict[str, Any] |
         [*pointer(sources[key][0]), sources[key][1]] if key in sources else [key, value]
         for key, value in main.state.items()
     ]
-    facts = {"agent": history.current_agent, "speaker": main.speaker, "tokens": main.tokens}
+    facts: dict[str, Any] = {
+        "agent": history.current_agent,
+        "speaker": main.speaker,
+        "tokens": main.tokens,
+    }
+    if main.notes:
+        facts["notes"] = [pointer(event) for event in main.notes]
     return {"runs": list(runs), "messages": messages, "state": state, **facts}
 
 
 def pointed_to(checkpoint: Mapping[str, Any]) -> dict[str, set[int]]:
     """Return the `seq` numbers of the events that a checkpoint needs, by run."""
     wanted: dict[str, set[int]] = {}
-    for run, seq, *_ in (*checkpoint["messages"], *checkpoint["state"]):
+    for run, seq, *_ in (
+        *checkpoint["messages"],
+        *checkpoint.get("notes", ()),
+        *checkpoint["state"],
+    ):
         if isinstance(run, int):
             wanted.setdefault(checkpoint["runs"][run], set()).add(seq)
     return wanted
@@ -92,6 +103,7 @@ def _restore(checkpoint: Mapping[str, Any], kept: Sequence[Event]) -> History:
 
     main = history.main
     main.placed = [events[runs[run], seq] for run, seq in checkpoint["messages"]]
+    main.notes = [events[runs[run], seq] for run, seq in checkpoint.get("notes", ())]
     main.state = dict(
         items(*entry[:2])[entry[2]] if isinstance(entry[0], int) else entry
         for entry in checkpoint["state"]

@@ -27,6 +27,7 @@ from ._events import (
     EffectNotice,
     Event,
     ModelMessage,
+    Note,
     Question,
     Resting,
     RunEnded,
@@ -51,7 +52,7 @@ _CLASSES: dict[str, type] = {
     for cls in (
         *(UserMessage, ModelMessage, ToolResult, ToolReport, RunEnded),
         *(AgentStarted, AgentEnded, Question, Answer, Correction, Summary),
-        *(Sleep, TimeUp, Withdrawn, Resting, EffectNotice),
+        *(Sleep, TimeUp, Withdrawn, Resting, EffectNotice, Note),
         *(Text, Image, File, Reasoning, ToolCall),
         *BUILT_IN_REASONS,
         *(Usage, Actions, Linger),
@@ -174,7 +175,7 @@ def _layout_of(kind: type) -> _Layout:
         ["type", *(field.alias for field in fields)],
         [None, *map(_default, fields)],
         operator.attrgetter("__class__.__name__", *(field.name for field in fields)),
-        [field.alias for field in fields if field.alias in _NOT_JSON],
+        [field.alias for field in fields if field.alias in _NOT_JSON and field.type is not Any],
     )
 
 

@@ -27,6 +27,7 @@ from ._events import (
     EffectNotice,
     Event,
     ModelMessage,
+    Note,
     RunEnded,
     Seen,
     StateEvent,
@@ -37,6 +38,7 @@ from ._events import (
     change_of,
     private_copy,
 )
+from ._makers import is_within
 from ._parts import ToolCall
 from ._state import NO_ACTIONS, Actions, is_sessions_own
 
@@ -52,10 +54,11 @@ class Messages(Sequence[Seen]):
     messages, and nobody else sees the change.
     """
 
-    __slots__ = ("_copies", "_inbox", "_length", "_placed")
+    __slots__ = ("_copies", "_inbox", "_length", "_note_count", "_notes", "_placed")
 
-    def __init__(self, placed: list[Seen], inbox: tuple[Seen, ...]) -> None:
+    def __init__(self, placed: list[Seen], inbox: tuple[Seen, ...], notes: list[Event]) -> None:
         self._placed, self._length, self._inbox = placed, len(placed), inbox
+        self._notes, self._note_count = notes, len(notes)
         self._copies: dict[int, Seen] = {}
 
     def __len__(self) -> int:
@@ -87,6 +90,11 @@ def uncopied(messages: Sequence[Seen]) -> Iterable[Seen]:
         return messages
     originals = [*messages._placed[: messages._length], *messages._inbox]
     return map(messages._copies.get, itertools.count(), originals)
+
+
+def notes_of(messages: Sequence[Seen]) -> list[Event]:
+    """Return the guests' notes that go with some messages, unless a hook has replaced those."""
+    return messages._notes[: messages._note_count] if isinstance(messages, Messages) else []
 
 
 @attrs.define(eq=False)
@@ -133,6 +141,9 @@ class Conversation:
 
     # The messages whose place is fixed. Only this class changes the list.
     placed: list[Seen] = attrs.Factory(list)
+    # What guests need of earlier steps: their notes of history, and of a run that was aborted the
+    # results of its inner calls and its end. Like `placed`, it is replaced but never shortened.
+    notes: list[Event] = attrs.Factory(list)
     # The session's own keys. While a round is open, they are as of its model message.
     state: dict[str, Any] = attrs.Factory(dict)
     round: OpenRound | None = None
@@ -150,6 +161,7 @@ class Conversation:
     _replies: dict[str, int] = attrs.Factory(dict)
     # In a branch: the messages that it has added and the keys that it has changed, for `join`.
     _added: list[Seen] | None = None
+    _notes_at_fork: int = 0
     _changed_keys: dict[str, None] = attrs.Factory(dict)
     # For the latest branches: how many messages were looked at, and those that the branch may see.
     _branch_views: dict[str, tuple[int, list[Seen]]] = attrs.Factory(dict)
@@ -185,6 +197,9 @@ class Conversation:
             case Summary():
                 self.placed = [event, *self.placed[event.replaces :]]
                 self.tokens, self._branch_views = None, {}
+                if self._added is None:
+                    runs = {each.run_id for each in self.placed}
+                    self.notes = [note for note in self.notes if note.run_id in runs]
             case AgentStarted():
                 self.progress = StepProgress()
                 self._apply(event)
@@ -196,12 +211,24 @@ class Conversation:
                 self._close()
                 self._apply(event)
 
+    def add_inner(self, event: Event, *, is_shown: bool) -> None:
+        """Take in an event of a guest. If a step is its host, other agents see what it says."""
+        if isinstance(event, Note):
+            self._change_state(event)
+            if event.is_history and is_shown:
+                self.notes.append(event)
+        elif (
+            isinstance(event, ModelMessage) and is_shown and not (event.calls or event.interrupted)
+        ):
+            self._empty_inbox()
+            self._append(event)
+
     # What the engine asks.
 
     @property
     def messages(self) -> Messages:
         """What a model that is asked now is shown."""
-        return Messages(self.placed, self._inbox)
+        return Messages(self.placed, self._inbox, self.notes)
 
     def replies_of(self, agent: str) -> int:
         """Return how many whole messages an agent has given since the user's last."""
@@ -255,16 +282,23 @@ class Conversation:
         self._empty_inbox()
         siblings, views = branch[: branch.rindex("/") + 1], self._branch_views
         looked_at, seen = views.pop(branch, (0, []))
-        seen += [
-            event
-            for event in self.placed[looked_at:]
-            if not event.branch.startswith(siblings) or f"{event.branch}/".startswith(f"{branch}/")
-        ]
+
+        def is_seen(event: Event) -> bool:
+            return not event.branch.startswith(siblings) or is_within(event.branch, branch)
+
+        seen += filter(is_seen, self.placed[looked_at:])
+        notes = list(filter(is_seen, self.notes))
         views[branch] = len(self.placed), seen
         if len(views) > _MOST_BRANCH_VIEWS:
             del views[next(iter(views))]
         return Conversation(
-            seen.copy(), dict(self.state), tokens=self.tokens, replies=dict(self._replies), added=[]
+            seen.copy(),
+            notes,
+            dict(self.state),
+            tokens=self.tokens,
+            replies=dict(self._replies),
+            added=[],
+            notes_at_fork=len(notes),
         )
 
     def join(self, branch: "Conversation") -> None:
@@ -275,6 +309,7 @@ class Conversation:
             # A steering message has no branch, and has come here too.
             if event.branch or not isinstance(event, UserMessage):
                 self._append(event)
+        self.notes += branch.notes[branch._notes_at_fork :]
         branch.apply_latest(self.state)
         self._note_changed(branch._changed_keys)
         for agent, count in branch._replies.items():
@@ -349,12 +384,15 @@ class Conversation:
         if self._added is not None:
             self._changed_keys.update(dict.fromkeys(keys))
 
+    def _change_state(self, event: StateEvent) -> None:
+        change = change_of(event).only(is_sessions_own)
+        change.apply_to(self.state)
+        self._note_changed((*change.delta, *change.removed))
+
     def _apply(self, event: StateEvent) -> None:
         """Let an event's state change and its actions take effect."""
         if event.state_delta or event.removed_keys:
-            change = change_of(event).only(is_sessions_own)
-            change.apply_to(self.state)
-            self._note_changed((*change.delta, *change.removed))
+            self._change_state(event)
         background, progress = self.background, self.progress
         if background.stop_requests and background.note_in_state(event, self.state):
             self._note_changed([OUTCOMES_KEY])

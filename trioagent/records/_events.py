@@ -54,7 +54,7 @@ NO_USAGE = Usage()
 class Event:
     """The base of all events. Storing one gives it `seq` and `timestamp` (Unix time).
 
-    `branch` is empty, except under a `Parallel`.
+    `branch` is empty, except under a `Parallel` and in an event that has a `host`.
     """
 
     run_id: str
@@ -62,6 +62,12 @@ class Event:
     branch: str = attrs.field(default="", repr=False)
     seq: int | None = None
     timestamp: float | None = attrs.field(default=None, eq=False, repr=False)
+
+    @property
+    def host(self) -> str | None:
+        """If another framework, such as ADK, has made it: the step's path or the call's id."""
+        _, found, lane = self.branch.partition("//")
+        return lane.partition("#")[0] if found else None
 
 
 def stamp(event: Event, seq: int, timestamp: float) -> None:
@@ -227,6 +233,19 @@ class EffectNotice(Event):
 
 
 @attrs.frozen(kw_only=True)
+class Note(StateEvent):
+    """What another framework has stored of its work, so that it need not repeat that.
+
+    `data` is JSON in the framework's own terms. With a `usage`, the note stands for a reply of a
+    model. One that `is_history` is given back to the framework in later steps and runs.
+    """
+
+    data: Any = attrs.field(default=None, repr=False)
+    usage: Usage | None = None
+    is_history: bool = attrs.field(default=False, repr=False)
+
+
+@attrs.frozen(kw_only=True)
 class Question(StateEvent):
     """A call waits for an answer: a "confirm" to run, its "result", or "input" for its tool.
 
@@ -249,6 +268,9 @@ class Question(StateEvent):
     timeout: float | None = attrs.field(default=None, repr=False)
     deadline: float | None = attrs.field(default=None, eq=False, repr=False)
     _id: str | None = attrs.field(default=None, repr=False)
+    # For a guest's question: its host, and whether the answer is to be stored encrypted.
+    _holder: str | None = attrs.field(default=None, repr=False)
+    _is_secret: bool = attrs.field(default=False, repr=False)
 
     @property
     def id(self) -> str:
@@ -282,6 +304,7 @@ class Sleep(Event):
     deadline: float | None = attrs.field(default=None, eq=False, repr=False)
     under: str | None = None
     attempt: ClassVar[int] = 0
+    _holder: ClassVar[None] = None
 
 
 Wait: TypeAlias = Question | Sleep

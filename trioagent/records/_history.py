@@ -17,6 +17,7 @@ from ._events import (
     AgentStarted,
     Event,
     ModelMessage,
+    Note,
     Question,
     RunEnded,
     Seen,
@@ -28,6 +29,7 @@ from ._events import (
     change_of,
     is_top_level,
 )
+from ._guests import Guests
 from ._questions import Questions
 from ._state import Change, is_shared
 
@@ -80,6 +82,7 @@ class History:
         """Reset what is known of the latest run alone."""
         self.steps: dict[str, StoredStep] = {}
         self.questions = Questions()
+        self.guests = Guests()
         # The count that `max_model_calls` limits: the whole replies of models.
         self.model_calls = 0
         # The messages that hooks and workflows have given in a model's place.
@@ -103,6 +106,9 @@ class History:
         """Take in the next stored event."""
         if self.questions.open or isinstance(event, (Question, Sleep, Withdrawn)):
             self.questions.add(event)
+        if event.branch and (host := event.host) is not None:
+            self._add_inner(host, event)
+            return
         match event:
             case ToolResult():
                 pass  # It is the commonest event, and need not be tried against the rest.
@@ -125,11 +131,20 @@ class History:
                 self._join_into(event.branch)
             case RunEnded(status="aborted"):
                 self._join_into("")
+                if self.guests.notes:  # A guest has to learn how its calls have come out.
+                    self.main.notes += [*self.guests.results.values(), event]
         self.conversations[event.branch].add(event)
         if isinstance(event, UserMessage) and event.author != "user" and self.steps:
             # A workflow stores its message right after the start of the step that it is for.
             path, messages = next(reversed(self.steps)), self.conversations[event.branch].messages
             self.steps[path] = self.steps[path]._replace(messages_before=messages)
+
+    def _add_inner(self, host: str, event: Event) -> None:
+        self.guests.add(host, event)
+        self.model_calls += isinstance(event, Note) and event.usage is not None
+        # The seals of an Abort, and late answers, may come after their branch has been joined.
+        if conversation := self.conversations.get(outer_branch(event.branch)):
+            conversation.add_inner(event, is_shown=host in self.steps)
 
     def latest_state(self, outer: str = "") -> dict[str, Any]:
         """Return the session's own keys, with the changes of open rounds and live branches."""
@@ -165,14 +180,19 @@ class History:
         It must not in the middle of a round, where a call that is resumed has to see what it saw
         the first time.
         """
-        results = 0
+        results = inner = 0
         for event in events:
-            if event.branch or isinstance(event, ModelMessage):
+            if event.branch and event.host is not None:
+                if isinstance(event, Note) and change_of(event).only(is_shared):
+                    return True
+                inner += 1
+            elif event.branch or isinstance(event, ModelMessage):
                 return True
-            results += isinstance(event, ToolResult)
+            else:
+                results += isinstance(event, ToolResult)
         round = self.main.round
         missing_results = len(round.calls) - len(round.results) if round else 0
-        return bool(events) and results == missing_results
+        return len(events) > inner and results == missing_results
 
     def _not_overruled(
         self, result: ToolResult, change: Change, last: dict[tuple[str, str], int]

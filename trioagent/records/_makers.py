@@ -49,7 +49,7 @@ def makers_under(events: Iterable[Event], paths: Iterable[str]) -> set[str]:
             if any(is_under(event.path, path) for path in wanted):
                 inside.add(event.branch)
                 makers.add(event.path)
-        elif isinstance(event, ModelMessage) and event.branch in inside:
+        elif isinstance(event, ModelMessage) and event.branch.partition("//")[0] in inside:
             makers.update(call.id for call in event.calls)
     return makers
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
+from .._sealing import seal
 from ._errors import BadAnswer
 from ._events import (
     AgentEnded,
@@ -71,6 +72,8 @@ class Questions:
     # It grows whenever a holder that could not go on may have become able to.
     wakings: int = 0
     _by_holder: dict[str, list[str]] = attrs.Factory(dict)
+    # Who rests on each wait. That is its holder, or the host of the inner call that holds it.
+    _resting: dict[str, str] = attrs.Factory(dict)
 
     def add(self, event: Event) -> None:
         """Take in the next stored event."""
@@ -80,6 +83,7 @@ class Questions:
             case Resting(call_id=holder, waits=waits):
                 if all(each in self.open for each in waits):
                     self.waiting.add(holder)
+                    self._resting.update(dict.fromkeys(waits, holder))
                 else:  # One of them has ended while the holder was unwinding.
                     self._wake(holder)
             case Answer() | TimeUp() if wait := self.open.pop(event.id, None):
@@ -93,6 +97,7 @@ class Questions:
                 ):
                     self.confirmed[wait.id] = wait
                 self._wake(holder_of_wait(wait))
+                self.waiting.discard(self._resting.pop(wait.id, ""))
             case Withdrawn():
                 self.open.pop(event.id, None)
                 self.withdrawn.add(event.id)
@@ -128,7 +133,7 @@ class Questions:
 
 
 def holder_of_wait(wait: Wait) -> str:
-    return wait.under or wait.call_id
+    return wait.under or wait._holder or wait.call_id
 
 
 def is_awaited(wait: Wait) -> bool:
@@ -142,7 +147,7 @@ def still_open(before: Sequence[Wait], events: Sequence[Event]) -> tuple[Wait, .
     named = before
     if not any(isinstance(event, (AgentEnded, RunEnded)) for event in events):
         calls = {getattr(event, "call_id", "") for event in events}
-        named = [wait for wait in before if wait.call_id in calls or wait.under in calls]
+        named = [wait for wait in before if wait.call_id in calls or holder_of_wait(wait) in calls]
     questions = Questions()
     for event in (*named, *events):
         questions.add(event)
@@ -231,6 +236,7 @@ def passed_down(waits: Sequence[Wait], parent: Questions) -> list[Answer]:
 
 def _answer(question: Question, value: Any) -> Answer:
     declined = to_text(value.why[:MAX_ERROR_LENGTH]) if isinstance(value, Decline) else None
+    value = to_json_value(value, f"the answer to {question.id}") if declined is None else False
     return Answer(
         run_id=question.run_id,
         author="user",
@@ -238,6 +244,6 @@ def _answer(question: Question, value: Any) -> Answer:
         call_id=question.call_id,
         id=question._id,
         attempt=question.attempt,
-        value=to_json_value(value, f"the answer to {question.id}") if declined is None else False,
+        value=seal(value) if question._is_secret and declined is None else value,
         declined=declined,
     )

@@ -16,6 +16,7 @@ from ._events import (
     EffectNotice,
     Event,
     ModelMessage,
+    Note,
     Outcome,
     Question,
     Sleep,
@@ -203,7 +204,11 @@ def with_events(row: RunRow, events: Sequence[Event], now: float, *, requests: i
         elif isinstance(event, ModelMessage):
             progress += not event.interrupted
             usage, requests = _add(usage, event.usage, requests), 0
-            changes["text"], changes["reasoning"] = event.text, event.reasoning
+            if not (event.branch and event.host and event.calls):
+                changes["text"], changes["reasoning"] = event.text, event.reasoning
+        elif isinstance(event, Note):
+            progress += not event.is_history  # Code that dies may first say something new.
+            usage = _add(usage, event.usage or NO_USAGE, 0)
         elif isinstance(event, Summary):
             usage = _add(usage, event.usage, 0)
         elif isinstance(event, AgentEnded) and is_top_level(event.path):
@@ -242,7 +247,7 @@ def with_shared(row: RunRow, events: Sequence[Event], shared: Mapping[str, Any])
     """
     pinned = row.pinned
     for event in events:
-        if event.branch and isinstance(event, ModelMessage):
+        if event.branch and isinstance(event, ModelMessage) and event.host is None:
             pinned = {branch: keys for branch, keys in pinned.items() if branch != event.branch}
             pinned |= {event.branch: shared} if event.calls else {}
     if shared or row.shared or pinned is not row.pinned:

@@ -81,8 +81,8 @@ def _keys(keys: tuple[str, ...], what: str) -> tuple[str, ...]:
     return tuple(keys)
 
 
-def _usage(usage: Usage, what: str) -> Usage:
-    if not all(isinstance(count, int | None) for count in attrs.astuple(usage)):
+def _usage(usage: Usage | None, what: str) -> Usage | None:
+    if usage and not all(isinstance(count, int | None) for count in attrs.astuple(usage)):
         raise TypeError(f"{what} must hold whole numbers")
     return usage
 
@@ -91,7 +91,7 @@ def _usage(usage: Usage, what: str) -> Usage:
 _TYPES: dict[object, Any] = {kind: kind for kind in (str, int, bool, Usage, str | None, int | None)}
 _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     **dict.fromkeys(("run_id", "author"), to_name),
-    **dict.fromkeys(("value", "updates", "details", "output", "shared"), to_json_value),
+    **dict.fromkeys(("value", "updates", "details", "output", "shared", "data"), to_json_value),
     **dict.fromkeys(("args", "full_args"), to_json_value),
     "call_id": _call_id,
     **dict.fromkeys(("timestamp", "deadline"), _timestamp),

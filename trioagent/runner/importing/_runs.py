@@ -19,6 +19,7 @@ from ...records._events import (
     AgentStarted,
     Event,
     ModelMessage,
+    Note,
     RunEnded,
     Session,
     StateEvent,
@@ -30,6 +31,7 @@ from ...records._events import (
 )
 from ...records._history import ROOT_PATH, History
 from ...records._lifecycle import RESUMABLE
+from ...records._makers import is_within
 from ...records._rows import RunRow, SessionKey, with_events
 from ...records._state import Change, is_sessions_own, is_shared
 from ...records._values import dumps, to_name
@@ -120,7 +122,7 @@ class _ImportedRun:
                 raise ValueError(f"no run of a session ends as {event.status!r}")
             self._ending = event
             return
-        if isinstance(event, ModelMessage | Summary | AgentEnded):
+        if isinstance(event, ModelMessage | Summary | AgentEnded) and event.host is None:
             self._seal(lambda call: call.phase == "open" and _in_line(call.branch, event.branch))
         if isinstance(event, Summary):
             self._check_summary(event)
@@ -180,7 +182,8 @@ class _ImportedRun:
     def _add(self, event: Event) -> None:
         self.calls.add(event)
         when = self.row.updated_at if event.timestamp is None else event.timestamp
-        requests = int(isinstance(event, ModelMessage))
+        is_reply = isinstance(event, ModelMessage) and event.host is None
+        requests = int(is_reply or (isinstance(event, Note) and event.usage is not None))
         event = copy.copy(event)  # The caller's own must keep its number.
         row = with_events(self.row, [event], when, requests=requests)
         self.row = row._replace(updated_at=max(when, self.row.updated_at))
@@ -205,7 +208,7 @@ class _ImportedRun:
 
 def _in_line(one: str, other: str) -> bool:
     """Whether two branches are the same, or one is under the other."""
-    return f"{one}/".startswith(f"{other}/") or f"{other}/".startswith(f"{one}/")
+    return is_within(one, other) or is_within(other, one)
 
 
 def _needed(now: Mapping[str, Any], ending: RunEnded, state: Change) -> Change:

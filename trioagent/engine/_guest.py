@@ -1,0 +1,395 @@
+"""What the runtime does for a guest: another framework's code, run by a call or a workflow.
+
+The guest keeps its own loop. It asks here for each reply and each call, so the runner's hooks,
+limits, receipts and spans hold for those as for an agent's own. It stores notes as it goes, and
+when its host is entered again it reads them to find what it need not repeat. Only the guest knows
+what a note means.
+
+The bridge is the one user of this module, which is not public. The async methods may be awaited
+from bridged code, as an effect may. A stop does not cut a write short.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Awaitable, Callable, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import attrs
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from ..agents._agent import BaseAgent
+from ..agents._composed import Hosting
+from ..agents._hooks import first_of
+from ..models._model import Model
+from ..models._reply import Draft
+from ..records._calls import CallRow, Receipt
+from ..records._conversation import notes_of
+from ..records._errors import ModelError
+from ..records._events import Event, ModelMessage, Note, Question, ToolResult, text_of
+from ..records._guests import inner_branch
+from ..records._parts import Reasoning, Text, ToolCall
+from ..records._questions import EndedWait, holder_of_wait
+from ..records._request import ModelRequest
+from ..records._state import NO_CHANGE
+from ..records._values import to_json_value, to_text
+from ..stopping._reasons import Abort, Detach
+from ..stopping._scope import current_stop_reason
+from ..tools._context import DurableContext, StepContext
+from ._answers import StepAnswer
+from ._asking import ask_between_hooks
+from ._attempt import Attempt, attempts_in
+from ._inner_calls import InnerAttempt, InnerTool, end_open_calls
+from ._maker import Maker
+from ._step import Paused, Step, leave_by_the_stop
+
+__all__ = ["Asked", "CallEnding", "Guest", "Hosting", "InnerTool", "Lane", "notes_of"]
+
+T = TypeVar("T")
+
+_CANCELLED = Detach("the code that made the call has cancelled it")
+
+
+class Lane(NamedTuple):
+    """One line of a guest's work, and the name of the agent that is at work in it."""
+
+    name: str
+    author: str
+
+
+class Asked(NamedTuple):
+    """A question of a guest's. The answer to a secret one is stored encrypted."""
+
+    id: str
+    author: str
+    tool: str
+    args: Mapping[str, Any]
+    kind: str
+    details: Any = None
+    is_secret: bool = False
+
+
+class CallEnding(NamedTuple):
+    """How an inner call has come out: with a note, and unless it is deferred with a result too.
+
+    With neither, a hook or a nested run of the call waits for one of `waits` to end.
+    """
+
+    note: Note | None
+    result: ToolResult | None
+    waits: tuple[str, ...] = ()
+
+
+class _InnerStep(Step):
+    """The position from which one lane's hooks are called, and its events made."""
+
+    __slots__ = ()
+
+    @property
+    def winding_down(self) -> bool:
+        return False  # Only the guest knows when all its lanes have come to a halt.
+
+
+class Guest:
+    """The runtime as one guest sees it, for one pass through its host. Make it on Trio."""
+
+    def __init__(self, ctx: DurableContext) -> None:
+        maker = ctx._maker_for("a guest")
+        assert isinstance(maker, Maker)
+        self._ctx, self._maker, self._host, self._step = ctx, maker, maker._work, maker._step
+        self._run, self._journal = self._host.run, self._host.run.journal
+        self._guests = self._journal.history.guests
+        # The path of the workflow's step, or the id of the call.
+        self.host = self._host.key
+        # A call's changes to the state are stored with its result, and a step's as they are made.
+        self.is_in_call = isinstance(self._host, Attempt)
+        if isinstance(self._host, Attempt):
+            self._host.is_host = True
+
+    # What it may read.
+
+    @property
+    def notes(self) -> Sequence[Note]:
+        """Its stored notes, in order. They must not be changed."""
+        return self._guests.notes.get(self.host, ())
+
+    @property
+    def winding_down(self) -> bool:
+        """Whether it is to begin nothing more, and to `hand_over` once nothing is under way."""
+        return self._run.winding_down and not self.is_in_call
+
+    def has_hooks(self, name: str) -> bool:
+        return any(getattr(hooks, name) is not None for hooks in self._run.settings.hooks)
+
+    def context(self) -> StepContext:
+        """Return a context with the state as it is now. What is done to it is not stored."""
+        return StepContext(**self._fields(self._step, self._step.state()))
+
+    def result_of(self, call_id: str) -> ToolResult | None:
+        return self._guests.results.get(call_id)
+
+    def end_of(self, question_id: str) -> EndedWait | None:
+        return self._journal.history.questions.ended.get(question_id)
+
+    # Storing.
+
+    async def store(
+        self,
+        lane: Lane,
+        data: Any,
+        *,
+        change: Callable[[MutableMapping[str, Any]], None] | None = None,
+        is_history: bool = False,
+        says: Sequence[Text | Reasoning] = (),
+        asks: Sequence[Asked] = (),
+    ) -> None:
+        """Store a note in one transaction with a change to the state, a message and questions.
+
+        A note that `is_history` is given to later steps and runs of the session, by `notes_of`.
+        """
+
+        def queue() -> None:
+            step, fields = self._step_in(lane), NO_CHANGE.as_fields()
+            if change is not None and not self.is_in_call:
+                change(state := step.state())
+                fields = step.change_to_store(state).as_fields()
+            plain = to_json_value(data, f"what {lane.author} has made")
+            questions = list(map(self._question, asks))
+            if says:
+                self._say(step, says)
+            for event in [
+                step.event(Note, data=plain, is_history=is_history, **fields),
+                *questions,
+            ]:
+                self._journal.add(event)
+
+        await self._on_trio(self._commit, queue)
+
+    async def show(self, lane: Lane, piece: Text | Reasoning) -> None:
+        """Show readers more of the next message of a lane."""
+
+        async def show() -> None:
+            step, drafts = self._step_in(lane), self._journal.drafts
+            if step.branch not in drafts and not self._host.stopping:
+                draft = Draft(self._run.id, lane.author, step.branch, self._journal.row.last_seq)
+                self._journal.show_reply(draft)
+            if step.branch in drafts:
+                drafts[step.branch].emit(piece)
+
+        await self._on_trio(show)
+
+    async def finish(self, lane: Lane, value: object) -> StepAnswer:
+        """Close what it has left open, and return `value` as a workflow's function is to."""
+        answer = StepAnswer() if self.is_in_call or value is None else StepAnswer.of(value)
+        await self._journal.stored()
+        self._step.check_not_stopping()
+        prefix = inner_branch(self._step.branch, self.host, "")
+        self._journal.drop_replies(lambda branch: branch.startswith(prefix))
+        end_open_calls(self._run, lambda message: message.host == self.host)
+        if answer.text and answer.text != self._guests.latest_texts.get(self.host):
+            self._say(self._step_in(lane), [Text(answer.text)])
+        await self._journal.committed()
+        return answer
+
+    # Replies, calls and hooks.
+
+    async def ask_model(
+        self, lane: Lane, request: ModelRequest, model: Model, describe: Callable[[Any], Any]
+    ) -> Note | ModelError:
+        """Get a reply within the run's limits and between its hooks, and store a note of it.
+
+        `describe(reply)` gives the note's data, and whether a model was really asked for it.
+        """
+
+        async def ask() -> Note | ModelError:
+            step, note = self._step_in(lane), None
+            try:
+                reply = await ask_between_hooks(step, model, request, state := step.state())
+                step.check_not_stopping()  # A model may have returned early because of the stop.
+                data, was_asked = describe(reply)
+                if not was_asked and step.branch in self._journal.awaiting_reply:
+                    self._journal.take_back_request()
+                note = step.event(
+                    Note,
+                    data=to_json_value(data, f"the reply of {lane.author}"),
+                    usage=reply.usage if was_asked else None,
+                    **step.change_to_store(state).as_fields(),
+                )
+            except ModelError as error:
+                step.check_not_stopping()
+                return error
+            finally:
+                if note is None or note.usage is None:
+                    self._journal.awaiting_reply.discard(step.branch)
+                    self._journal.wake()
+            await self._commit(functools.partial(self._journal.add, note))
+            return note
+
+        return await self._on_trio(self._failing_the_run, ask)
+
+    async def call(self, author: str, call: ToolCall, tool: InnerTool) -> CallEnding:
+        """Make a call, or take up one of that id that is open.
+
+        If its id is taken by another call, it gets that id with a number after it.
+        """
+        return await self._on_trio(self._failing_the_run, lambda: self._call(author, call, tool))
+
+    async def call_hooks(self, lane: Lane, name: str, *args: object) -> tuple[Any, Note]:
+        """Call the runner's agent hooks. Return their value, and their changes, not yet stored."""
+
+        async def call() -> tuple[Any, Note]:
+            step = self._step_in(lane)
+            step.check_not_stopping()
+            ctx = StepContext(**self._fields(step, state := step.state()))
+            value = await first_of(step.hooks(name), ctx, *args)
+            text = None if value is None else StepAnswer.of(value).text
+            return text, step.event(Note, **state.change().as_fields())
+
+        return await self._on_trio(self._failing_the_run, call)
+
+    # Leaving off.
+
+    async def rest(self, waits: Sequence[str]) -> None:
+        """Have the host unwound, and entered again once one of these waits has ended."""
+
+        async def rest() -> NoReturn:
+            if not self._host.stopping:
+                self._maker.rest_on(tuple(waits))
+            await leave_by_the_stop(self._host)
+
+        await self._on_trio(rest)
+
+    async def hand_over(self) -> None:
+        """Stop a run that is winding down, now that the guest has nothing under way."""
+
+        async def hand_over() -> NoReturn:
+            self._maker.rest_on(())
+            await leave_by_the_stop(self._host)
+
+        await self._on_trio(hand_over)
+
+    # These run on Trio.
+
+    def _on_trio(self, function: Callable[..., Awaitable[T]], *args: object) -> Awaitable[T]:
+        return self._ctx._on_trio("a guest's request", functools.partial(function, *args))
+
+    def _step_in(self, lane: Lane) -> Step:
+        host, branch = self._step, inner_branch(self._step.branch, self.host, lane.name)
+        return _InnerStep(
+            self._run, (*host.lineage, BaseAgent(lane.author)), host.key, branch, host.guard
+        )
+
+    def _fields(self, step: Step, state: MutableMapping[str, Any]) -> dict[str, Any]:
+        return {**step.context_fields(state), "messages": self._ctx.messages}
+
+    @enable_ki_protection
+    async def _commit(self, queue: Callable[[], None]) -> None:
+        if self._maker.may_store:
+            queue()
+            if await self._journal.committed():
+                return
+        await leave_by_the_stop(self._host)
+
+    @enable_ki_protection
+    async def _failing_the_run(self, function: Callable[[], Awaitable[T]]) -> T:
+        """Keep a limit or a hook's error from the guest, whose own code might catch it."""
+        try:
+            with contextlib.suppress(Paused):
+                return await function()
+        except Exception as error:
+            self._step.fail(error)
+        await leave_by_the_stop(self._host)
+
+    def _say(self, step: Step, parts: Sequence[Text | Reasoning]) -> None:
+        parts = tuple(type(part)(to_text(part.text)) for part in parts)
+        draft = self._journal.drafts.get(step.branch)
+        # The deltas before a message must add up to it, so any others get a message of their own.
+        if draft is not None and not (
+            text_of(parts).startswith(to_text("".join(draft.text)))
+            and text_of(parts, Reasoning).startswith(to_text("".join(draft.reasoning)))
+        ):
+            self._journal.drop_replies(lambda branch: branch == step.branch)
+        self._journal.add(
+            step.event(ModelMessage, parts=parts, reply_to=self._journal.row.last_seq)
+        )
+
+    def _question(self, asked: Asked) -> Event:
+        earlier = self.end_of(asked.id)
+        return self._step_in(Lane("", asked.author)).event(
+            Question,
+            call_id=to_text(asked.id),
+            tool=asked.tool,
+            args=to_json_value(asked.args, "what is asked"),
+            kind=asked.kind,
+            details=to_json_value(asked.details, "what is asked"),
+            attempt=earlier.wait.attempt + 1 if earlier else 0,
+            holder=self.host,
+            is_secret=asked.is_secret,
+        )
+
+    async def _call(self, author: str, call: ToolCall, tool: InnerTool) -> CallEnding:
+        journal, questions = self._journal, self._journal.history.questions
+        await trio.lowlevel.checkpoint()
+        while not self._has_room():
+            await journal.changed()
+        call = attrs.evolve(call, args=to_json_value(call.args, f"an argument of {call.name}"))
+        call = attrs.evolve(call, id=self._id_for(call))
+        step = self._step_in(Lane(call.id, author))
+        step.check_not_stopping()
+        if call.id not in questions.waiting:
+            if (receipt := journal.receipts.get(call.id)) is None:
+                receipt = Receipt(call_id=call.id, tool=call.name, status="not_started")
+                journal.add(step.event(ModelMessage, parts=(call,), reply_to=journal.row.last_seq))
+            attempt = InnerAttempt(step, call, tool, CallRow(receipt, "open", author, step.branch))
+            await self._see_through(attempt)
+            if attempt.note is not None:
+                return CallEnding(attempt.note, self.result_of(call.id))
+            if (result := self.result_of(call.id)) is not None:
+                return CallEnding(None, result)
+        waits = [key for key, wait in questions.open.items() if holder_of_wait(wait) == call.id]
+        if not waits:  # They have ended while the call was unwinding.
+            return await self._call(author, call, tool)
+        return CallEnding(None, None, tuple(waits))
+
+    async def _see_through(self, attempt: InnerAttempt) -> None:
+        journal, run = self._journal, self._run
+        await journal.committed()
+        attempt.start()  # Under a stop it finds that it must not enter its tool.
+        try:
+            while attempt.key in run.work or journal.row.held(attempt.key) or not journal.idle:
+                await journal.changed()
+        except trio.Cancelled:
+            if not run.stopping:
+                # The attempt's own timer gives it up after one grace, which bounds this shield.
+                with trio.CancelScope(shield=True):
+                    await self._cut_off(attempt)
+            raise
+        attempt.temp_change.apply_to(run.temp)
+
+    async def _cut_off(self, attempt: InnerAttempt) -> None:
+        """Stop a call whose caller alone has been cancelled, and wait until it has unwound."""
+        reason = current_stop_reason() or _CANCELLED
+        if isinstance(reason, Abort):
+            attempt.halt("TOOL_STOPPED", "The code that made the call was stopped")
+        else:
+            attempt.put_off(reason)
+        while attempt.key in self._run.work and not self._run.stopping:
+            await self._journal.changed()
+
+    def _has_room(self) -> bool:
+        most = self._run.settings.max_parallel_calls
+        return most is None or sum(each.takes_room for each in attempts_in(self._run)) < most
+
+    def _id_for(self, call: ToolCall) -> str:
+        """Return the first id that is free, or that an open call just like this one has."""
+        wanted = to_text(call.id)
+        ids = itertools.chain([wanted], (f"{wanted}.{number}" for number in itertools.count(2)))
+        return next(each for each in ids if self._may_take(attrs.evolve(call, id=each)))
+
+    def _may_take(self, call: ToolCall) -> bool:
+        if call.id in self._run.work:
+            return False
+        if (message := self._guests.open_calls.get(call.id)) is not None:
+            return message.host == self.host and message.calls == (call,)
+        return call.id not in self._journal.receipts
