@@ -197,7 +197,7 @@ async def _start(step: Step, opening: Opening) -> StepAnswer | None:
         await step.stored()
         return None
     answer = no_answer(step.agent) if value is None else StepAnswer().replaced(step.agent, value)
-    change = answer.change_for(step.agent)._replace(actions=change.actions)
+    change = answer.change_for(step.agent)._replace(actions=NO_ACTIONS._then(change.actions))
     return await _end(step, answer, change, started)
 
 

@@ -229,9 +229,15 @@ class StepContext(RunContext):
         """End the innermost `Loop` once this agent's turn is over."""
         self._act(Actions(ends_loop=True))
 
+    def note_artifact(self, name: str, version: int) -> None:
+        """Record in `actions.artifacts` that this code has saved a file's version elsewhere."""
+        if not (isinstance(name, str) and type(version) is int):
+            raise TypeError(f"an artifact has a name and a whole number, not {name!r}, {version!r}")
+        self._act(Actions(artifacts={to_text(name): version}))
+
     def _act(self, actions: Actions) -> None:
         state = cast(State, self.state)
-        state.actions = state.actions._then(actions)
+        state.actions = state.actions._with(actions)
 
 
 class Maker(Protocol):

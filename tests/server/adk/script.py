@@ -29,7 +29,7 @@ def plain(value):
 
     def walk(value):
         if isinstance(value, dict):
-            kept = sorted(value.keys() - {"timestamp", "lastUpdateTime", "nodeInfo"})
+            kept = sorted(value.keys() - {"timestamp", "lastUpdateTime", "createTime", "nodeInfo"})
             return {numbered(key): walk(value[key]) for key in kept}
         if isinstance(value, list):
             return list(map(walk, value))
@@ -120,4 +120,40 @@ async def converse(client):
         {"functionResponse": {"id": "x", "name": "export", "response": {}}},
         path="/run_sse",
     )
+
+    await begin("draw", "draw")
+    await ask("draw sse", "POST", "/run_sse", said("draw", "draw"))
+    await ask("draw whole", "POST", "/run_sse", said("draw", "draw", functionCallEventId="e"))
+    await ask("draw session", "GET", f"{SESSIONS}/draw")
+    files = f"{SESSIONS}/draw/artifacts"
+    blob = {"mime_type": "application/pdf", "data": "+/8=", "displayName": "é.pdf"}
+    for name, body in {
+        "text": {"filename": "notes/é 1.txt", "artifact": {"text": "one"}},
+        "again": {
+            "filename": "notes/é 1.txt",
+            "artifact": {"text": ""},
+            "customMetadata": {"k": 1},
+        },
+        "bytes": {"filename": "c.pdf", "artifact": {"inline_data": blob}, "custom_metadata": None},
+        "empty": {"filename": "d", "artifact": {}},
+        "reserved": {"filename": "metadata.json", "artifact": {"text": "x"}},
+        "outside": {"filename": "../x", "artifact": {"text": "x"}},
+        "nameless": {"artifact": {"text": "x"}},
+        "no part": {"filename": "d", "artifact": {"text": 1}},
+        "odd part": {"filename": "d", "artifact": {"colour": "red"}},
+    }.items():
+        await ask(f"save {name}", "POST", files, body)
+    await ask("artifacts", "GET", files)
+    await ask("artifacts of no session", "GET", f"{SESSIONS}/z/artifacts")
+    await ask("artifacts of another", "GET", "/apps/desk/users/bob/sessions/draw/artifacts")
+    for name in ("a.png", "user:b.png", "notes/é 1.txt", "c.pdf", "missing"):
+        for rest in (
+            *("", "?version=0", "?version=7", "/versions", "/versions/metadata"),
+            *(f"/versions/{v}{m}" for v in (0, 7, -1, "latest", "x") for m in ("", "/metadata")),
+        ):
+            await ask(f"load {name}{rest}", "GET", f"{files}/{name}{rest}")
+    await ask("load no number", "GET", f"{files}/a.png?version=x")
+    for name in ("notes/é 1.txt", "user:b.png", "missing"):
+        await ask(f"delete {name}", "DELETE", f"{files}/{name}")
+    await ask("artifacts left", "GET", files)
     return got

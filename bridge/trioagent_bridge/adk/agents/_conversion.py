@@ -64,7 +64,7 @@ class Conversion:
     """The conversion of one app, whose agents share their models and their resources."""
 
     def __init__(self, services: Services) -> None:
-        self._resources = AppResources(services.plugins)
+        self._resources = AppResources(services)
         self._models: dict[int, AgentModel] = {}
         self._open: list[BaseNode] = []
 

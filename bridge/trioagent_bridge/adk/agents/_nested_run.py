@@ -13,6 +13,7 @@ from trioagent import AgentTool, BaseAgent, ToolContext, current_stop_reason
 from .._private_api import arg_validation_error, dump_model, get_input_schema
 from .._releases import dump_agent_input
 from .._running import call_adk
+from ..context._forwarding import forwarding_artifacts
 from ..context._services import Services
 from ..context._session import drop_events_of_other_sessions
 from ..tools._call import AdkCall
@@ -49,7 +50,8 @@ class AdkAgentTool(AdkTool, AgentTool):
         (call, value), failure = await call_adk(self.name, begin), None
         if value is None:
             try:
-                value = await self._ask_child(call, ctx)
+                with forwarding_artifacts(call.invocation.adk, call.context.actions):
+                    value = await self._ask_child(call, ctx)
             except Exception as error:
                 if current_stop_reason() is not None:
                     raise

@@ -73,6 +73,7 @@ class _Step:
         if event.partial:
             return event
         await adk.session_service.append_event(adk.session, event)
+        self.invocation.context.actions.artifact_delta.update(event.actions.artifact_delta)
         if event.actions.escalate:
             self.invocation.context.actions.escalate = True
         text = text_of(event.content)

@@ -4,23 +4,25 @@ import asyncio
 from collections.abc import Callable
 from typing import NoReturn
 
-from google.adk.plugins.plugin_manager import PluginManager
 from google.adk.tools.base_toolset import BaseToolset
 
 from trioagent import Agent, ModelError, ModelRequest, Reasoning, RunContext, Text
 
+from .._artifacts import OffersArtifacts
 from .._running import Closer
+from ..context._services import Services
 from ..tools._toolset import AdkToolset
 from ._model import PreparedRequest
 
 
-class AppResources(Closer):
+class AppResources(Closer, OffersArtifacts):
     """A toolset with no tools, which closes an app's toolsets and plugins.
 
     Every agent of the app lists it, so they are closed once, by the last runner to leave.
     """
 
-    def __init__(self, plugins: PluginManager) -> None:
+    def __init__(self, services: Services) -> None:
+        self._services, plugins = services, services.plugins
         self._toolsets: dict[int, BaseToolset] = {}
 
         async def close() -> None:

@@ -22,6 +22,7 @@ from .._content import ANY_MODEL, text_of
 from .._private_api import get_agent_to_run
 from .._refusals import Unsupported, check_context
 from ..generators._streaming import declaring_stop_streaming
+from ._forwarding import artifact_service_of
 from ._services import Services
 from ._session import keep_event, to_session, user_event
 from ._stand_ins import Context, OneSession, take_node_events
@@ -60,7 +61,7 @@ class Invocation:
             run_config=RunConfig(),
             plugin_manager=plugins,
             events_compaction_config=services.compaction,
-            artifact_service=services.artifact_service,
+            artifact_service=artifact_service_of(services),
             memory_service=services.memory_service,
             credential_service=services.credential_service,
             credential_by_key=dict(services.credentials),
@@ -108,6 +109,8 @@ class Invocation:
             ctx.transfer(target)
         if actions.escalate:
             ctx.end_loop()
+        for name, version in actions.artifact_delta.items():
+            ctx.note_artifact(name, version)
         self.write(ctx)
         if isinstance(ctx, ToolContext):
             if actions.skip_summarization:

@@ -112,7 +112,9 @@ def _merge(results: Event, more: Event) -> None:
     results.content.parts = [*(results.content.parts or ()), *(more.content.parts or ())]
     results.timestamp = max(results.timestamp, more.timestamp)
     for field, value in more.actions:
-        if value:
+        if value and isinstance(value, dict):
+            getattr(results.actions, field).update(value)
+        elif value:
             setattr(results.actions, field, value)
 
 
@@ -127,6 +129,7 @@ def _to_event(message: Message, branches: Mapping[str, str], origin: str | None)
     if isinstance(message, ModelMessage | ToolResult):
         event.author, event.branch = message.author, branches.get(message.author)
         event.actions = EventActions(
+            artifact_delta=dict(message.actions.artifacts),
             transfer_to_agent=message.actions.transfer,
             escalate=message.actions.ends_loop or None,
             skip_summarization=message.actions.ends_turn or None,

@@ -11,6 +11,7 @@ from google.adk.tools.base_tool import BaseTool
 from trioagent import RunContext, Tool, ToolContext, ToolSpec, current_stop_reason
 
 from ...into_asyncio._crossing import call_asyncio
+from .._artifacts import OffersArtifacts
 from .._refusals import Unsupported, check_component, service_needed
 from .._running import call_adk, finish_despite_stop
 from ..context._invocation import Invocation
@@ -34,7 +35,7 @@ def may_ask(options: Mapping[str, Any], *, requires: bool = False) -> Mapping[st
     return options
 
 
-class AdkTool(Tool):
+class AdkTool(Tool, OffersArtifacts):
     """An ADK tool as one of ours.
 
     The arguments go to the tool unchecked, because ADK's tools answer bad ones themselves.

@@ -12,6 +12,7 @@ from google.adk.tools.base_toolset import BaseToolset
 
 from trioagent import ModelRequest, RunContext, Tool, Toolset
 
+from .._artifacts import OffersArtifacts
 from .._refusals import Unsupported
 from .._running import Closer, call_adk
 from ..context._credentials import authorize_toolset
@@ -58,7 +59,7 @@ class _Listed(AdkTool):
     listing: _Listing
 
 
-class AdkToolset(Toolset):
+class AdkToolset(Toolset, OffersArtifacts):
     """An ADK toolset as one of ours. `closes` says whether it closes the ADK toolset too."""
 
     closes = True

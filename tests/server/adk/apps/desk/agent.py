@@ -22,6 +22,7 @@ SCRIPT = {
     "discount": [calling("discount")],
     "export": [calling("export")],
     "callback": [calling("callback")],
+    "draw": [calling("draw", file="a.png"), calling("draw", file="user:b.png")],
     "mixed": [calling("read"), calling("export")],
 }
 
@@ -75,6 +76,12 @@ def discount(tool_context: ToolContext) -> dict:
     return given.payload
 
 
+async def draw(file: str, tool_context: ToolContext) -> dict:
+    """Draw a picture."""
+    picture = types.Part.from_bytes(data=b"\xfb\xff", mime_type="image/png")
+    return {"version": await tool_context.save_artifact(file, picture)}
+
+
 def export() -> dict:
     """Start an export."""
     return {"status": "pending"}
@@ -92,6 +99,7 @@ root_agent = LlmAgent(
         note,
         read,
         discount,
+        draw,
         FunctionTool(refund, require_confirmation=True),
         LongRunningFunctionTool(export),
         LongRunningFunctionTool(callback),
