@@ -142,10 +142,10 @@ class RunBlock:
     group and cancel the run with no reason.
     """
 
-    __slots__ = ("_nursery", "_request", "_run", "_worker")
+    __slots__ = ("_delegated", "_nursery", "_request", "_run", "_worker")
 
     def __init__(self, worker: Callable[[], Worker], request: Request) -> None:
-        self._worker = worker
+        self._worker, self._delegated = worker, request.delegated
         self._request: Request | None = request
 
     @enable_ki_protection
@@ -188,6 +188,8 @@ class RunBlock:
             except BaseException as error:
                 errors += leaves(error)
         supervisor.block_exited()
+        if not self._delegated:  # An `AgentTool` has yet to read them, and then drops the run.
+            live.temp.clear()
 
         if not self._run._failure_seen and (failure := supervisor.error) is not None:
             # A failure that is in the record gives way to what is already leaving the block. An

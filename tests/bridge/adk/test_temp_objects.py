@@ -110,8 +110,9 @@ async def test_an_object_is_not_stored_and_is_freed_with_its_run(tmp_path):
 
     agent = scripted(call("put"), call("alive"), "done", tools=[from_adk(put), alive])
     async with Runner(agent, store=tmp_path / "runs.db") as runner:
-        record = await runner.run("go")
-        assert (await results(runner, record.id))[1].value is True
+        async with runner.start("go") as run:
+            await run.wait()
+        assert (await results(runner, run.id))[1].value is True
         assert not alive()
     stored = b"".join(path.read_bytes() for path in tmp_path.glob("runs.db*") if path.is_file())
     assert b"alive" in stored
