@@ -29,10 +29,11 @@ from ..records._conversation import notes_of
 from ..records._errors import ModelError
 from ..records._events import Event, ModelMessage, Note, Question, ToolResult, text_of
 from ..records._guests import inner_branch
+from ..records._limits import MAX_MESSAGE_SIZE
 from ..records._parts import Reasoning, Text, ToolCall
 from ..records._questions import EndedWait, holder_of_wait
-from ..records._request import ModelRequest
-from ..records._state import NO_CHANGE
+from ..records._request import ModelReply, ModelRequest
+from ..records._state import Change
 from ..records._values import to_json_value, to_text
 from ..stopping._reasons import Abort, Detach
 from ..stopping._scope import current_stop_reason
@@ -40,14 +41,16 @@ from ..tools._context import DurableContext, StepContext
 from ._answers import StepAnswer
 from ._asking import ask_between_hooks
 from ._attempt import Attempt, attempts_in
-from ._inner_calls import InnerAttempt, InnerTool, end_open_calls
+from ._inner_calls import Edit, InnerAttempt, InnerTool, Report, end_open_calls
 from ._maker import Maker
 from ._step import Paused, Step, leave_by_the_stop
 
-__all__ = ["Asked", "CallEnding", "Guest", "Hosting", "InnerTool", "Lane", "notes_of"]
+__all__ = ["Asked", "Change", "Edit", "Guest", "Hosting", "InnerTool", "Lane", "Report", "notes_of"]
 
 T = TypeVar("T")
 
+# A note may hold a whole message, whose bytes take more room as JSON.
+_MAX_NOTE_SIZE = 2 * MAX_MESSAGE_SIZE
 _CANCELLED = Detach("the code that made the call has cancelled it")
 
 
@@ -68,17 +71,6 @@ class Asked(NamedTuple):
     kind: str
     details: Any = None
     is_secret: bool = False
-
-
-class CallEnding(NamedTuple):
-    """How an inner call has come out: with a note, and unless it is deferred with a result too.
-
-    With neither, a hook or a nested run of the call waits for one of `waits` to end.
-    """
-
-    note: Note | None
-    result: ToolResult | None
-    waits: tuple[str, ...] = ()
 
 
 class _InnerStep(Step):
@@ -126,8 +118,11 @@ class Guest:
         """Return a context with the state as it is now. What is done to it is not stored."""
         return StepContext(**self._fields(self._step, self._step.state()))
 
-    def result_of(self, call_id: str) -> ToolResult | None:
-        return self._guests.results.get(call_id)
+    def result_of(self, call_id: str) -> ToolResult:
+        """Return the result of a call whose note is stored, unless that call was deferred."""
+        result = self._guests.results.get(call_id) or self._journal.row.held(call_id)
+        assert isinstance(result, ToolResult)
+        return result
 
     def end_of(self, question_id: str) -> EndedWait | None:
         return self._journal.history.questions.ended.get(question_id)
@@ -137,31 +132,23 @@ class Guest:
     async def store(
         self,
         lane: Lane,
-        data: Any,
+        report: Report,
         *,
-        change: Callable[[MutableMapping[str, Any]], None] | None = None,
         is_history: bool = False,
         says: Sequence[Text | Reasoning] = (),
         asks: Sequence[Asked] = (),
     ) -> None:
-        """Store a note in one transaction with a change to the state, a message and questions.
+        """Store a note in one transaction with a message and with questions.
 
         A note that `is_history` is given to later steps and runs of the session, by `notes_of`.
         """
 
         def queue() -> None:
-            step, fields = self._step_in(lane), NO_CHANGE.as_fields()
-            if change is not None and not self.is_in_call:
-                change(state := step.state())
-                fields = step.change_to_store(state).as_fields()
-            plain = to_json_value(data, f"what {lane.author} has made")
-            questions = list(map(self._question, asks))
+            step = self._step_in(lane)
+            events = [self._note(step, report, is_history=is_history), *map(self._question, asks)]
             if says:
                 self._say(step, says)
-            for event in [
-                step.event(Note, data=plain, is_history=is_history, **fields),
-                *questions,
-            ]:
+            for event in events:
                 self._journal.add(event)
 
         await self._on_trio(self._commit, queue)
@@ -195,56 +182,57 @@ class Guest:
     # Replies, calls and hooks.
 
     async def ask_model(
-        self, lane: Lane, request: ModelRequest, model: Model, describe: Callable[[Any], Any]
-    ) -> Note | ModelError:
+        self,
+        lane: Lane,
+        request: ModelRequest,
+        model: Model,
+        report: Callable[[ModelReply | ModelError, Change], Report],
+        was_asked: Callable[[], bool],
+    ) -> Note:
         """Get a reply within the run's limits and between its hooks, and store a note of it.
 
-        `describe(reply)` gives the note's data, and whether a model was really asked for it.
+        `report` is also given what the hooks have asked for. `was_asked` says whether `model` has
+        really asked one, so that a reply of the guest's own callbacks does not count.
         """
 
-        async def ask() -> Note | ModelError:
-            step, note = self._step_in(lane), None
+        async def ask() -> Note:
+            step, journal = self._step_in(lane), self._journal
+            outcome: ModelReply | ModelError
             try:
-                reply = await ask_between_hooks(step, model, request, state := step.state())
+                try:
+                    outcome = await ask_between_hooks(step, model, request, state := step.state())
+                except ModelError as error:
+                    outcome = error
                 step.check_not_stopping()  # A model may have returned early because of the stop.
-                data, was_asked = describe(reply)
-                if not was_asked and step.branch in self._journal.awaiting_reply:
-                    self._journal.take_back_request()
-                note = step.event(
-                    Note,
-                    data=to_json_value(data, f"the reply of {lane.author}"),
-                    usage=reply.usage if was_asked else None,
-                    **step.change_to_store(state).as_fields(),
-                )
-            except ModelError as error:
-                step.check_not_stopping()
-                return error
+                if step.branch in journal.awaiting_reply and not was_asked():
+                    journal.take_back_request()
+                usage = outcome.usage if isinstance(outcome, ModelReply) and was_asked() else None
+                note = self._note(step, report(outcome, state.change()), usage=usage)
+                await self._commit(functools.partial(journal.add, note))
             finally:
-                if note is None or note.usage is None:
-                    self._journal.awaiting_reply.discard(step.branch)
-                    self._journal.wake()
-            await self._commit(functools.partial(self._journal.add, note))
+                journal.awaiting_reply.discard(step.branch)
+                journal.wake()
             return note
 
         return await self._on_trio(self._failing_the_run, ask)
 
-    async def call(self, author: str, call: ToolCall, tool: InnerTool) -> CallEnding:
-        """Make a call, or take up one of that id that is open.
+    async def call(self, author: str, call: ToolCall, tool: InnerTool) -> Note | Sequence[str]:
+        """Make a call, or take it up if it is open, and return its note.
 
-        If its id is taken by another call, it gets that id with a number after it.
+        If a hook or a nested run of the call has to wait, return the ids of those waits. If its id
+        is taken by another call, it gets that id with a number after it.
         """
         return await self._on_trio(self._failing_the_run, lambda: self._call(author, call, tool))
 
-    async def call_hooks(self, lane: Lane, name: str, *args: object) -> tuple[Any, Note]:
-        """Call the runner's agent hooks. Return their value, and their changes, not yet stored."""
+    async def call_hooks(self, lane: Lane, name: str, *args: object) -> tuple[str | None, Change]:
+        """Call the runner's agent hooks. Return their answer, and what they have asked for."""
 
-        async def call() -> tuple[Any, Note]:
+        async def call() -> tuple[str | None, Change]:
             step = self._step_in(lane)
             step.check_not_stopping()
             ctx = StepContext(**self._fields(step, state := step.state()))
             value = await first_of(step.hooks(name), ctx, *args)
-            text = None if value is None else StepAnswer.of(value).text
-            return text, step.event(Note, **state.change().as_fields())
+            return None if value is None else StepAnswer.of(value).text, state.change()
 
         return await self._on_trio(self._failing_the_run, call)
 
@@ -269,6 +257,15 @@ class Guest:
 
         await self._on_trio(hand_over)
 
+    async def fail(self, error: Exception) -> NoReturn:
+        """Fail the run by a cancel, so that the guest's own code cannot catch the error."""
+
+        async def fail() -> NoReturn:
+            raise error
+
+        await self._on_trio(self._failing_the_run, fail)
+        raise error
+
     # These run on Trio.
 
     def _on_trio(self, function: Callable[..., Awaitable[T]], *args: object) -> Awaitable[T]:
@@ -279,6 +276,13 @@ class Guest:
         return _InnerStep(
             self._run, (*host.lineage, BaseAgent(lane.author)), host.key, branch, host.guard
         )
+
+    def _note(self, step: Step, report: Report, **fields: Any) -> Note:
+        data = to_json_value(report.data, f"what {step.agent.name} has made", _MAX_NOTE_SIZE)
+        if report.edit is not None and not self.is_in_call:
+            report.edit(state := step.state())
+            fields |= step.change_to_store(state).as_fields()
+        return step.event(Note, data=data, **fields)
 
     def _fields(self, step: Step, state: MutableMapping[str, Any]) -> dict[str, Any]:
         return {**step.context_fields(state), "messages": self._ctx.messages}
@@ -299,7 +303,7 @@ class Guest:
                 return await function()
         except Exception as error:
             self._step.fail(error)
-        await leave_by_the_stop(self._host)
+        return await leave_by_the_stop(self._host)
 
     def _say(self, step: Step, parts: Sequence[Text | Reasoning]) -> None:
         parts = tuple(type(part)(to_text(part.text)) for part in parts)
@@ -328,7 +332,7 @@ class Guest:
             is_secret=asked.is_secret,
         )
 
-    async def _call(self, author: str, call: ToolCall, tool: InnerTool) -> CallEnding:
+    async def _call(self, author: str, call: ToolCall, tool: InnerTool) -> Note | Sequence[str]:
         journal, questions = self._journal, self._journal.history.questions
         await trio.lowlevel.checkpoint()
         while not self._has_room():
@@ -341,16 +345,14 @@ class Guest:
             if (receipt := journal.receipts.get(call.id)) is None:
                 receipt = Receipt(call_id=call.id, tool=call.name, status="not_started")
                 journal.add(step.event(ModelMessage, parts=(call,), reply_to=journal.row.last_seq))
-            attempt = InnerAttempt(step, call, tool, CallRow(receipt, "open", author, step.branch))
-            await self._see_through(attempt)
+            before = CallRow(receipt, "open", author, step.branch)
+            await self._see_through(attempt := InnerAttempt(step, call, tool, before, self._note))
             if attempt.note is not None:
-                return CallEnding(attempt.note, self.result_of(call.id))
-            if (result := self.result_of(call.id)) is not None:
-                return CallEnding(None, result)
+                return attempt.note
+            step.check_not_stopping()
         waits = [key for key, wait in questions.open.items() if holder_of_wait(wait) == call.id]
-        if not waits:  # They have ended while the call was unwinding.
-            return await self._call(author, call, tool)
-        return CallEnding(None, None, tuple(waits))
+        # They may have ended while the call was unwinding.
+        return waits or await self._call(author, call, tool)
 
     async def _see_through(self, attempt: InnerAttempt) -> None:
         journal, run = self._journal, self._run

@@ -4,8 +4,8 @@ An inner call is an ordinary one, with a receipt, hooks, a span and nested runs.
 nobody plans it from a model's message. The guest brings the tool each time that it makes the call.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, MutableMapping
+from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 
@@ -19,39 +19,61 @@ from ._live_run import LiveRun
 from ._step import Step
 from ._tool_hooks import HookedAttempt
 
+# A guest's change to the state, which it makes in the view that it is given.
+Edit: TypeAlias = Callable[[MutableMapping[str, Any]], None]
+
+
+class Report(NamedTuple):
+    """What a guest wants stored of a reply or a call: the data of a note, and its change."""
+
+    data: Any
+    edit: Edit | None = None
+
 
 class InnerTool(NamedTuple):
     """A tool that a guest brings, and what the guest wants to keep of an attempt at it."""
 
     tool: Tool
-    # It is asked as the call ends or is deferred, for the `data` of a note that goes with that.
-    describe: Callable[[], Any]
+    # As the call ends or is deferred, it is given the call's id, whether a hook has changed the
+    # result, and what hooks have asked for. Those requests are the guest's to carry out.
+    report: Callable[[str, bool, Change], Report]
     # Whether the call was deferred before the guest's own tool had been entered.
     was_held: Callable[[], bool]
 
 
 class InnerAttempt(HookedAttempt):
-    """An attempt that stores a note with its outcome, in which its hooks' changes go too.
+    """An attempt that stores a note in one transaction with its outcome.
 
     If its tool returns `Deferred`, the call stays open with no question, as the guest asks its own.
     """
 
-    def __init__(self, step: Step, call: ToolCall, inner: InnerTool, before: CallRow) -> None:
+    def __init__(
+        self,
+        step: Step,
+        call: ToolCall,
+        inner: InnerTool,
+        before: CallRow,
+        to_note: Callable[[Step, Report], Note],
+    ) -> None:
         super().__init__(step, call, inner.tool, inner.tool.bind(call.args), before)
-        self._inner = inner
+        self._inner, self._to_note = inner, to_note
         self.note: Note | None = None
 
     def _end_call(self, ending: AttemptEnding, row: CallRow) -> None:
         super()._end_call(ending._replace(change=NO_CHANGE), row)
-        if ending.kind == "finished":
-            self.run.journal.add(self._note(ending.change))
+        self.run.journal.add(self._note(ending))
 
     def _question(self, ending: AttemptEnding) -> Event:
         self._entered_on_trio = not self._inner.was_held()
-        return self._note(ending.change)
+        return self._note(ending)
 
-    def _note(self, change: Change) -> Note:
-        self.note = self.step.event(Note, data=self._inner.describe(), **change.as_fields())
+    def _note(self, ending: AttemptEnding) -> Note:
+        try:
+            report = self._inner.report(self.key, self.from_hook, ending.change)
+            self.note = self._to_note(self.step, report)
+        except Exception as error:  # The result is still stored.
+            self.step.fail(error)
+            return self.step.event(Note)
         return self.note
 
 

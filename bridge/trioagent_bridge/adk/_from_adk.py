@@ -20,13 +20,13 @@ from google.adk.workflow import BaseNode
 
 from trioagent import BaseAgent, Model, Tool, Toolset, tool
 
+from ._declarations import to_spec
 from ._private_api import NodeTool
 from ._refusals import adk_classes, check_component
 from .agents._conversion import Conversion, runs_an_agent, to_agent
 from .context._services import Services
 from .generators._streaming import is_empty_stub
 from .models._model import AdkModel
-from .tools._declarations import to_spec
 from .tools._tool import AdkTool, check_tool, may_ask
 from .tools._toolset import AdkToolset, OneTool, edits_requests
 
@@ -139,14 +139,15 @@ def _from_app(part: AdkAgent | App, plugins: Sequence[Any], given: dict[str, Any
     fields = {name: _service(name, value) for name, value in given.items() if value is not None}
     if isinstance(part, AdkAgent):
         return to_agent(part, Services(plugins=PluginManager(list(plugins)), **fields))
-    if part.context_cache_config is not None:
-        raise TypeError(
-            f"the app {part.name} has a context_cache_config, and no run keeps a cache's name: "
-            "leave it out, and each request carries the whole history"
-        )
     assert part.root_agent is not None
     manager = PluginManager([*part.plugins, *plugins])
-    services = Services(plugins=manager, compaction=part.events_compaction_config, **fields)
+    services = Services(
+        plugins=manager,
+        compaction=part.events_compaction_config,
+        resumability=part.resumability_config,
+        context_cache=part.context_cache_config,
+        **fields,
+    )
     return to_agent(part.root_agent, services)
 
 

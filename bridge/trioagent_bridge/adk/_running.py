@@ -13,7 +13,7 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 import trio
@@ -29,6 +29,8 @@ T = TypeVar("T")
 logger = logging.getLogger("trioagent")
 
 THREADS_VARIABLE = "TRIOAGENT_ADK_THREADS"
+
+_one_piece = contextvars.ContextVar[asyncio.Task[Any] | None]("trioagent.one_piece", default=None)
 
 _SQLITE_THREADS = re.compile(r"was created in thread id (\d+) and this is thread id (\d+)\.$")
 _NO_LOOP = re.compile(r"(no running event loop|There is no current event loop in thread '.*'\.)$")
@@ -102,6 +104,16 @@ async def finish_despite_stop(work: Coroutine[Any, Any, T]) -> T:
         return await task  # The crossing gives up on this wait when the grace ends.
 
 
+@contextlib.contextmanager
+def as_one_piece() -> Iterator[None]:
+    """Have a sync callable in this block keep its result under a stop, as a tool does."""
+    token = _one_piece.set(asyncio.current_task())
+    try:
+        yield
+    finally:
+        _one_piece.reset(token)
+
+
 async def _in_thread(
     call: asyncio.Task[Any] | None, function: Callable[..., Any], arguments: dict[str, Any]
 ) -> Any:
@@ -131,13 +143,13 @@ async def _in_thread(
         if (reason := current_stop_reason()) is None:
             raise
         await asyncio.shield(ended)  # The crossing gives up on this wait when the grace ends.
-        if call is None or call is not asyncio.current_task():
+        if (task := asyncio.current_task()) is None or task not in (call, _one_piece.get()):
             # The callable was one piece of a workflow or a generator, and no other piece may follow
             # it.
             raise
         # The cancel is put off, and lands only if the call has more to wait for.
-        call.uncancel()
-        loop.call_soon(call.cancel, reason)
+        task.uncancel()
+        loop.call_soon(task.cancel, reason)
     return ended.result().unwrap()
 
 

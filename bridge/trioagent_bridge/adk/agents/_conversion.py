@@ -1,7 +1,7 @@
 """This module converts an ADK agent tree into a tree of our agents.
 
 ADK's stock agents become our own kinds, so each of their calls is stored and can be resumed. Any
-other agent or node is run by ADK, as one step.
+other agent or node is run by ADK, as the guest of one step.
 """
 
 import functools
@@ -12,6 +12,7 @@ from typing import Any
 import attrs
 from google.adk import agents as adk
 from google.adk.agents.readonly_context import ReadonlyContext
+from google.adk.apps.app import App
 from google.adk.plugins.plugin_manager import PluginManager
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.base_tool import BaseTool
@@ -32,17 +33,18 @@ from trioagent import (
     Workflow,
     WorkflowContext,
 )
+from trioagent.engine._guest import Hosting
 
+from .._declarations import to_spec
 from .._private_api import convert_tool_union_to_tools, get_transfer_targets, is_type_schema
 from .._refusals import check_component
 from ..context._services import Services
-from ..tools._declarations import to_spec
+from ..hosting._hosts import HostedStep
 from ..tools._tool import AdkTool, check_tool
 from ..tools._toolset import yielding_to_stop_streaming
 from ._hooks import agent_hooks
 from ._model import AgentModel, before_model
 from ._nested_run import AdkAgentTool
-from ._one_step import run_as_one_step
 from ._resources import AgentToolset, AppResources
 
 _KINDS = (adk.LlmAgent, adk.SequentialAgent, adk.ParallelAgent, adk.LoopAgent)
@@ -75,17 +77,16 @@ class Conversion:
                 f"{root.name} has itself as a tool, by way of AgentTool: use a transfer, or a loop"
             )
         for each in _descendants(root):
-            if getattr(each, "mode", None) == "task":
-                raise TypeError(
-                    f"{each.name} has mode='task', which spans the user's turns inside one call: "
-                    "make it a plain sub-agent, or wrap it in AgentTool"
-                )
             for tool in getattr(each, "tools", ()):
                 if isinstance(tool, BaseToolset):
                     self._resources.add(tool)
         self._open.append(root)
         services = attrs.evolve(services, root=root, branches=dict(_branches(root, "")))
-        agent = self._agent(root, services, outermost=True)
+        services = attrs.evolve(services, agent=root)
+        if _needs_adks_runner(root, services):
+            agent: BaseAgent = self.whole_app(services)
+        else:
+            agent = self._agent(root, services, outermost=True)
         self._open.pop()
         return agent
 
@@ -100,7 +101,8 @@ class Conversion:
     def _agent(self, node: BaseNode, services: Services, *, outermost: bool) -> BaseAgent:
         services = attrs.evolve(services, agent=node)
         if not isinstance(node, adk.BaseAgent) or not _is_convertible(node):
-            return self._one_step(node, services, outermost=outermost)
+            hooks = agent_hooks(services, outermost=outermost, with_callbacks=False)
+            return self._hosted(node, HostedStep(services, None), [hooks])
         common: dict[str, Any] = {
             "description": node.description,
             "hooks": [agent_hooks(services, outermost=outermost)],
@@ -169,13 +171,27 @@ class Conversion:
             elif declaration := component._get_declaration():
                 yield AdkTool(component, to_spec(declaration), services, {})
 
-    def _one_step(self, node: BaseNode, services: Services, *, outermost: bool) -> Workflow:
-        return Workflow(
+    def whole_app(self, services: Services) -> Hosting:
+        """Return the agent that has ADK's own runner run the tree, its plugins and compaction."""
+        assert services.root is not None
+        app = App.model_construct(
+            name=services.root.name,
+            root_agent=services.root,
+            plugins=[],
+            events_compaction_config=services.compaction if services.compacts else None,
+            resumability_config=services.resumability,
+            context_cache_config=services.context_cache,
+        )
+        return self._hosted(services.root, HostedStep(services, app), [])
+
+    def _hosted(self, node: BaseNode, function: HostedStep, hooks: list[Hooks]) -> Hosting:
+        return Hosting(
             node.name,
-            functools.partial(run_as_one_step, node, services),
+            function,
             [self._resources.placeholder_agent(f"{node.name} (toolsets and plugins)")],
             description=node.description,
-            hooks=[agent_hooks(services, outermost=outermost, with_callbacks=False)],
+            hooks=hooks,
+            transfer_to_parent=not getattr(node, "disallow_transfer_to_parent", True),
         )
 
 
@@ -207,6 +223,16 @@ async def _repeat(steps: Sequence[BaseAgent], times: int | None, ctx: WorkflowCo
         for step in steps:
             if (await ctx.run(step)).ends_loop:
                 return
+
+
+def _needs_adks_runner(root: BaseNode, services: Services) -> bool:
+    """Return whether ADK is to run a whole tree, and not only some agents in it."""
+    # A task spans the user's turns, and a cache is found by the events of earlier ones.
+    modes = [getattr(each, "mode", None) for each in _descendants(root)]
+    if "task" in modes or (services.context_cache is not None and not services.nested):
+        return True
+    is_convertible = isinstance(root, adk.BaseAgent) and _is_convertible(root)
+    return not is_convertible and modes[0] != "single_turn"  # Its runner refuses such a root.
 
 
 def _is_convertible(agent: adk.BaseAgent) -> bool:

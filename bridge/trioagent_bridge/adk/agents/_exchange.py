@@ -41,9 +41,10 @@ from .._private_api import (
 from .._refusals import Unsupported
 from ..context._credentials import authorize_toolset
 from ..context._invocation import Invocation
-from ..context._plugins import announce, listens
+from ..context._plugins import announce, may_rewrite_replies
 from ..context._services import Services
 from ..models._options import apply_settings
+from ..models._request import declarations_of, withdraw_tools
 
 # These request processors of ADK's are removed, because our runtime does their work, or does not
 # keep what they need.
@@ -61,11 +62,7 @@ class ModelExchange:
         seen = attrs.evolve(ctx, messages=request.messages)
         self.invocation = Invocation(seen, services, f"a model callback of {agent.name}")
         # If a callback or a planner may still change the reply, it must not be shown as it streams.
-        self.held_back = bool(
-            agent.after_model_callback
-            or listens(services, "after_model_callback", "on_event_callback")
-            or planning.response_rewriting_planner(self.invocation.adk)
-        )
+        self.held_back = may_rewrite_replies(self.invocation.adk)
         self._agent = agent
         self._ctx = ctx
         self._request = request
@@ -79,12 +76,12 @@ class ModelExchange:
             return await self._announce(LlmResponse(content=types.ModelContent(answer)))
         await self._build()
         request, event = self.llm_request, self.invocation.event()
-        _withdraw(request, set(listed) - {spec.name for spec in self._request.tools})
+        withdraw_tools(request, set(listed) - {spec.name for spec in self._request.tools})
         set_session_id(request, self.invocation.adk.session.id)
         given = await finalizer.handle_before_model_callback(self.invocation.adk, request, event)
         if given:
             return await self._announce(await self._plan(given))
-        if unlisted := {str(each.name) for each in _declarations(request)} - set(listed):
+        if unlisted := {str(each.name) for each in declarations_of(request)} - set(listed):
             raise Unsupported(
                 f"{', '.join(sorted(unlisted))} was added to a request of {self._agent.name} only, "
                 "where a resumed run would not find it: return it from a toolset's get_tools"
@@ -195,22 +192,3 @@ class ModelExchange:
             ):
                 return
             yield message
-
-
-def _declarations(request: LlmRequest) -> Iterator[types.FunctionDeclaration]:
-    for tool in request.config.tools or ():
-        yield from getattr(tool, "function_declarations", None) or ()
-
-
-def _withdraw(request: LlmRequest, names: Collection[str]) -> None:
-    if not names:
-        return
-    tools = []
-    for tool in request.config.tools or ():
-        if isinstance(tool, types.Tool) and tool.function_declarations:
-            left = [each for each in tool.function_declarations if each.name not in names]
-            tool = tool.model_copy(update={"function_declarations": left or None})
-        if tool != types.Tool():
-            tools.append(tool)
-    request.config.tools = tools or None
-    request.tools_dict = {k: tool for k, tool in request.tools_dict.items() if k not in names}

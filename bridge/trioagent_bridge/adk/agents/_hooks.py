@@ -30,10 +30,16 @@ def agent_hooks(services: Services, *, outermost: bool, with_callbacks: bool = T
     reach.
     """
     agent = services.agent if with_callbacks and isinstance(services.agent, BaseAgent) else None
-    before = agent and (agent.before_agent_callback or listens(services, "before_agent_callback"))
-    after = agent and (agent.after_agent_callback or listens(services, "after_agent_callback"))
-    begins = outermost and listens(services, "on_user_message_callback", "before_run_callback")
-    ends = outermost and (services.compacts or listens(services, "after_run_callback"))
+    before = agent and (
+        agent.before_agent_callback or listens(services.plugins, "before_agent_callback")
+    )
+    after = agent and (
+        agent.after_agent_callback or listens(services.plugins, "after_agent_callback")
+    )
+    begins = outermost and listens(
+        services.plugins, "on_user_message_callback", "before_run_callback"
+    )
+    ends = outermost and (services.compacts or listens(services.plugins, "after_run_callback"))
     callbacks = _AgentCallbacks(services, agent, outermost)
     return Hooks(
         before_agent=callbacks.before if before or begins else None,

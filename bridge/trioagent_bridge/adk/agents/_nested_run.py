@@ -10,6 +10,7 @@ from google.adk.tools import agent_tool
 
 from trioagent import AgentTool, BaseAgent, ToolContext, current_stop_reason
 
+from .._declarations import to_spec
 from .._private_api import arg_validation_error, dump_model, get_input_schema
 from .._releases import dump_agent_input
 from .._running import call_adk
@@ -17,7 +18,6 @@ from ..context._forwarding import forwarding_artifacts
 from ..context._services import Services
 from ..context._session import drop_events_of_other_sessions
 from ..tools._call import AdkCall
-from ..tools._declarations import to_spec
 from ..tools._tool import AdkTool
 
 

@@ -5,7 +5,6 @@ run until it is applied. Only the objects under `temp:` keys are shared.
 """
 
 import copy
-import functools
 from collections.abc import MutableMapping
 from typing import Any
 
@@ -38,7 +37,9 @@ class Invocation:
     Make it and use it on the asyncio loop.
     """
 
-    def __init__(self, ctx: RunContext, services: Services, who: str) -> None:
+    def __init__(
+        self, ctx: RunContext, services: Services, who: str, *, is_hosted: bool = False
+    ) -> None:
         self._who = who
         self._in_a_tree = services.agent is not None
         self._before = _session_state(ctx)
@@ -47,8 +48,9 @@ class Invocation:
         self._session = to_session(ctx, _session_state(ctx), services.branches, origin)
         self._sessions = OneSession()
         asked, plugins = user_event(ctx), services.plugins
+        self.asked, self._ctx = asked, ctx
         # Inside a call or a step ADK makes the model's calls itself, with no background tools.
-        if self._in_a_tree and not isinstance(ctx, DurableContext):
+        if self._in_a_tree and not (is_hosted or isinstance(ctx, DurableContext)):
             plugins = declaring_stop_streaming(plugins)
         self.adk = InvocationContext(
             invocation_id=ctx.run_id,
@@ -60,6 +62,7 @@ class Invocation:
             session_service=self._sessions,
             run_config=RunConfig(),
             plugin_manager=plugins,
+            resumability_config=services.resumability if is_hosted else None,
             events_compaction_config=services.compaction,
             artifact_service=artifact_service_of(services),
             memory_service=services.memory_service,
@@ -68,7 +71,7 @@ class Invocation:
         )
         self.readonly = ReadonlyContext(self.adk)
         if isinstance(ctx, ToolContext):
-            take_node_events(self.adk, functools.partial(self._report, ctx))
+            take_node_events(self.adk, self._take)
             self.context = Context(
                 self.adk, function_call_id=ctx.call_id, attempt_count=ctx.attempt
             )
@@ -150,10 +153,14 @@ class Invocation:
         if asked := [k for k in _FOR_CALLS if getattr(self.context.actions, k)]:
             raise Unsupported(f"{self._who} set {', '.join(asked)} outside a call: do it in a tool")
 
-    async def _report(self, ctx: ToolContext, event: Event) -> None:
+    def report(self, event: Event) -> None:
+        """In a call, show readers what one of its nodes says."""
+        if isinstance(self._ctx, ToolContext) and (text := text_of(event.content)):
+            self._ctx.emit(text)
+
+    async def _take(self, event: Event) -> None:
         await self._sessions.append_event(self.adk.session, event)
-        if text := text_of(event.content):
-            ctx.emit(text)
+        self.report(event)
 
     def _delta(self) -> dict[str, Any]:
         delta = self.context.actions.state_delta

@@ -4,20 +4,31 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from google.adk.agents.base_agent import BaseAgent
+from google.adk.agents.invocation_context import InvocationContext
 from google.adk.agents.llm_agent import LlmAgent
 from google.adk.events.event import Event
 from google.adk.plugins.base_plugin import BasePlugin
+from google.adk.plugins.plugin_manager import PluginManager
 
+from .._private_api import planning
 from ._invocation import Invocation
-from ._services import Services
 
 
-def listens(services: Services, *callbacks: str) -> bool:
+def listens(plugins: PluginManager, *callbacks: str) -> bool:
     """Return whether any plugin overrides one of these callbacks."""
     return any(
         getattr(getattr(plugin, name), "__func__", None) is not getattr(BasePlugin, name)
-        for plugin in services.plugins.plugins
+        for plugin in plugins.plugins
         for name in callbacks
+    )
+
+
+def may_rewrite_replies(invocation: InvocationContext) -> bool:
+    """Return whether a callback, a plugin or a planner may take back what a model has said."""
+    return bool(
+        getattr(invocation.agent, "after_model_callback", None)
+        or listens(invocation.plugin_manager, "after_model_callback", "on_event_callback")
+        or planning.response_rewriting_planner(invocation)
     )
 
 

@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping
 
 import attrs
-from google.adk.apps.app import EventsCompactionConfig
+from google.adk.agents.context_cache_config import ContextCacheConfig
+from google.adk.apps.app import EventsCompactionConfig, ResumabilityConfig
 from google.adk.artifacts.base_artifact_service import BaseArtifactService
 from google.adk.auth.auth_credential import AuthCredential
 from google.adk.auth.credential_service.base_credential_service import BaseCredentialService
@@ -43,6 +44,8 @@ class Services:
     branches: Mapping[str, str] = attrs.field(factory=dict)
     plugins: PluginManager = attrs.field(factory=PluginManager)
     compaction: EventsCompactionConfig | None = None
+    resumability: ResumabilityConfig | None = None
+    context_cache: ContextCacheConfig | None = None
     nested: bool = False
 
     @property

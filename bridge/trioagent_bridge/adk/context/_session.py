@@ -6,20 +6,38 @@ their step.
 """
 
 import bisect
+import copy
 import functools
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
+import pydantic
 from google.adk.events.event import Event
 from google.adk.events.event_actions import EventActions
+from google.adk.sessions.base_session_service import GetSessionConfig
 from google.adk.sessions.session import Session
 from google.genai import types
 
-from trioagent import ModelMessage, RunContext, StepContext, ToolResult, UserMessage
+from trioagent import Event as StoredEvent
+from trioagent import (
+    ModelMessage,
+    Reasoning,
+    RunContext,
+    StateEvent,
+    StepContext,
+    ToolResult,
+    UserMessage,
+)
+from trioagent.engine._guest import notes_of
 
 from .._content import Message, to_content
+from ._history import in_order
 
 KEPT_EVENT_PREFIX = "_adk_event:"
+_SOURCES: dict[str, type[pydantic.BaseModel]] = {
+    "grounding_metadata": types.GroundingMetadata,
+    "citation_metadata": types.CitationMetadata,
+}
 
 
 class _LazySession(Session):
@@ -45,7 +63,9 @@ def to_session(
 ) -> Session:
     """Return the session. `branches` has ADK's branch for each agent under a `ParallelAgent`."""
     session = _LazySession(id=ctx.session_id, app_name=ctx.app, user_id=ctx.user, state=state)
-    session._make = functools.partial(_to_events, ctx.messages, _kept(ctx), branches, origin)
+    session._make = functools.partial(
+        to_events, ctx.messages, notes_of(ctx.messages), _kept(ctx), branches, origin
+    )
     return session
 
 
@@ -57,6 +77,15 @@ def user_event(ctx: RunContext) -> Event | None:
     message = next((each for each in reversed(said) if each.author != "user"), said[0])
     kept = _kept(ctx).get(_id_of(message))
     return Event.model_validate_json(kept) if kept else _to_event(message, {}, None)
+
+
+def recent_events(events: list[Event], config: GetSessionConfig | None) -> list[Event]:
+    """Return those of a session's events that ADK's config asks for."""
+    if config is not None and config.num_recent_events is not None:
+        events = events[max(0, len(events) - config.num_recent_events) :]
+    if config is not None and config.after_timestamp:
+        events = [event for event in events if event.timestamp >= config.after_timestamp]
+    return events
 
 
 def keep_event(ctx: StepContext, event: Event) -> None:
@@ -81,19 +110,22 @@ def _kept(ctx: RunContext) -> dict[str, str]:
     return {key.removeprefix(prefix): ctx.state[key] for key in ctx.state if key.startswith(prefix)}
 
 
-def _to_events(
+def to_events(
     messages: Sequence[Message],
+    notes: Sequence[StoredEvent],
     kept: Mapping[str, str],
     branches: Mapping[str, str],
     origin: str | None,
 ) -> list[Event]:
+    """Return ADK's events for our messages, with those that ADK has stored itself among them."""
     events: list[Event] = []
-    for message in messages:
-        event = _to_event(message, branches, origin)
-        if isinstance(message, ToolResult) and events and events[-1].get_function_responses():
-            _merge(events[-1], event)
+    for item in in_order(messages, notes) if notes else messages:
+        if isinstance(item, Event):
+            events.append(item)
+        elif isinstance(item, ToolResult) and events and events[-1].get_function_responses():
+            _merge(events[-1], _to_event(item, branches, origin))
         else:
-            events.append(event)
+            events.append(_to_event(item, branches, origin))
     places = {event.id: place for place, event in enumerate(events)}
     others = [Event.model_validate_json(text) for text in kept.values()]
     for other in others:
@@ -134,6 +166,15 @@ def _to_event(message: Message, branches: Mapping[str, str], origin: str | None)
             escalate=message.actions.ends_loop or None,
             skip_summarization=message.actions.ends_turn or None,
         )
+    if isinstance(message, StateEvent):
+        delta = message.state_delta.items()
+        stored = {k: v for k, v in delta if not k.startswith(KEPT_EVENT_PREFIX)}
+        event.actions.state_delta = copy.deepcopy(stored)
+    for part in message.parts if isinstance(message, ModelMessage) else ():
+        extra = part.extra if isinstance(part, Reasoning) else {}
+        for name, kind in _SOURCES.items():
+            if name in extra:
+                setattr(event, name, kind.model_validate(extra[name]))
     if isinstance(message, ModelMessage) and message.usage.input_tokens is not None:
         event.usage_metadata = types.GenerateContentResponseUsageMetadata(
             prompt_token_count=message.usage.input_tokens,

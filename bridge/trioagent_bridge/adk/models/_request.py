@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import pydantic
@@ -168,3 +168,22 @@ def _alternating(contents: Iterable[types.Content]) -> list[types.Content]:
             continue
         merged.append(types.Content(role=content.role, parts=parts))
     return merged
+
+
+def declarations_of(request: LlmRequest) -> Iterator[types.FunctionDeclaration]:
+    for tool in request.config.tools or ():
+        yield from getattr(tool, "function_declarations", None) or ()
+
+
+def withdraw_tools(request: LlmRequest, names: Collection[str]) -> None:
+    if not names:
+        return
+    tools = []
+    for tool in request.config.tools or ():
+        if isinstance(tool, types.Tool) and tool.function_declarations:
+            left = [each for each in tool.function_declarations if each.name not in names]
+            tool = tool.model_copy(update={"function_declarations": left or None})
+        if tool != types.Tool():
+            tools.append(tool)
+    request.config.tools = tools or None
+    request.tools_dict = {k: tool for k, tool in request.tools_dict.items() if k not in names}

@@ -19,19 +19,17 @@ from trioagent import Deferred, Refused, ToolContext
 
 from .._content import unwrapped, wrapped
 from .._private_api import (
-    CallbackType,
     NodeInterruptedError,
     apply_confirmation_gate,
-    run_callbacks,
-    run_on_tool_error_callbacks,
-    stop_on_non_none,
 )
 from .._refusals import NO_INPUT_STREAM, NO_PAUSE, Unsupported, reads_input_stream
+from ..context._callbacks import ToolCallbacks
 from ..context._credentials import authorize_tool
 from ..context._invocation import Invocation
 from ..context._plugins import announce
 from ..context._services import Services
 from ..generators._streaming import sending_values
+from ..hosting._recorder import unit_around
 
 logger = logging.getLogger("trioagent")
 
@@ -55,6 +53,7 @@ class AdkCall:
         self._ctx = ctx
         self._agent = services.agent if isinstance(services.agent, LlmAgent) else None
         self._plugins = services.plugins
+        self._callbacks = ToolCallbacks(tool, self.args, self.context, self._plugins, self._agent)
         self._started_a_job = False
 
     @property
@@ -67,16 +66,7 @@ class AdkCall:
 
     async def before(self) -> object:
         """Return what a callback gives in the tool's place, if one does."""
-        if self._agent is None:
-            return None
-        given = await self._plugins.run_before_tool_callback(
-            tool=self.tool, tool_args=self.args, tool_context=self.context
-        )
-        if given is not None:
-            return given
-        return await self._ask(
-            self._agent.canonical_before_tool_callbacks, CallbackType.BEFORE_TOOL
-        )
+        return await self._callbacks.before()
 
     async def run(self, *, streaming: bool = False) -> object:
         """Return the tool's value. If it is `streaming`, each value that it yields is emitted."""
@@ -89,6 +79,8 @@ class AdkCall:
         try:
             value = await tool.run_async(args=self.args, tool_context=self.context)
         except NodeInterruptedError:
+            if unit_around(self.invocation.adk) is not None:
+                raise
             raise Unsupported(
                 f"a node of {self.tool.name} is waiting for input, and {NO_PAUSE}"
             ) from None
@@ -108,9 +100,11 @@ class AdkCall:
         self, value: object, error: Exception | None, confirm_timeout: float | None
     ) -> object:
         """Return the result as it is to be stored, or a `Deferred`."""
+        if isinstance(error, Unsupported):
+            raise error
         if error is not None:
-            value = await self._recover(error)
-        value = await self._after(value)
+            value = await self._callbacks.recover(error)
+        value = await self._callbacks.after(value)
         actions = self.context.actions
         if asked := actions.requested_tool_confirmations.pop(self._ctx.call_id, None):
             details = {"hint": asked.hint, "payload": asked.payload}
@@ -135,42 +129,6 @@ class AdkCall:
 
     def _emit(self, value: object) -> None:
         self._ctx.emit(_to_result({"value": value}, self.tool.name)["value"])
-
-    async def _recover(self, error: Exception) -> object:
-        if self._agent is not None and not isinstance(error, Unsupported):
-            given = await run_on_tool_error_callbacks(
-                invocation_context=self.invocation.adk,
-                agent=self._agent,
-                tool=self.tool,
-                tool_args=self.args,
-                tool_context=self.context,
-                error=error,
-            )
-            if given is not None:
-                return given
-        raise error
-
-    async def _after(self, value: Any) -> object:
-        if self._agent is None:
-            return value
-        given = await self._plugins.run_after_tool_callback(
-            tool=self.tool, tool_args=self.args, tool_context=self.context, result=value
-        )
-        if given is None:
-            callbacks = self._agent.canonical_after_tool_callbacks
-            given = await self._ask(callbacks, CallbackType.AFTER_TOOL, tool_response=value)
-        return value if given is None else given
-
-    async def _ask(self, callbacks: list[Any], kind: CallbackType, **more: object) -> Any:
-        return await run_callbacks(
-            callbacks,
-            stop_on_non_none,
-            callback_type=kind,
-            tool=self.tool,
-            args=self.args,
-            tool_context=self.context,
-            **more,
-        )
 
     async def _announce(self, result: dict[str, Any]) -> dict[str, Any]:
         if not self._plugins.plugins:

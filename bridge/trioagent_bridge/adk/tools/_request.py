@@ -10,8 +10,8 @@ from google.genai import types
 from trioagent import ModelMessage, ModelRequest, Text, ToolResult, ToolSpec, UserMessage
 
 from .._content import Message, from_user_parts, to_contents
+from .._declarations import to_spec
 from .._refusals import IN_THE_MODEL, Unsupported
-from ._declarations import to_spec
 
 _CARRIED = {"contents", "config", "tools_dict"}
 _CARRIED_CONFIG = {"system_instruction", "tools"}

@@ -6,17 +6,21 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.base_tool import BaseTool
 
 from trioagent import RunContext, Tool, ToolContext, ToolSpec, current_stop_reason
+from trioagent.engine._guest import Guest
 
 from ...into_asyncio._crossing import call_asyncio
 from .._artifacts import OffersArtifacts
+from .._private_api import NodeTool
 from .._refusals import Unsupported, check_component, service_needed
 from .._running import call_adk, finish_despite_stop
 from ..context._invocation import Invocation
 from ..context._services import Services
 from ..generators._streaming import is_async_generator, streams
+from ..hosting._hosts import host_tool
 from ._call import AdkCall
 
 logger = logging.getLogger("trioagent")
@@ -26,6 +30,11 @@ def check_tool(tool: BaseTool, services: Services) -> None:
     check_component(tool, in_an_agent=services.agent is not None)
     if (needed := service_needed(tool)) and getattr(services, needed) is None:
         raise TypeError(f"{tool.name} needs a service: pass one, as from_adk(part, {needed}=...)")
+
+
+def runs_nodes(tool: BaseTool) -> bool:
+    """Return whether a tool has ADK run nodes or agents, whose work is stored as it goes."""
+    return isinstance(tool, NodeTool | AgentTool)
 
 
 def may_ask(options: Mapping[str, Any], *, requires: bool = False) -> Mapping[str, Any]:
@@ -86,11 +95,18 @@ class AdkTool(Tool, OffersArtifacts):
             raise
 
     async def _make(self, args: Mapping[str, Any], ctx: ToolContext) -> object:
+        guest = Guest(ctx) if runs_nodes(self._tool) and not self._streaming else None
+
         async def make() -> object:
             call, failure = AdkCall(self._tool, args, ctx, self._services), None
             if (value := await call.before()) is None:
                 try:
-                    value = await call.run(streaming=self._streaming)
+                    run = functools.partial(call.run, streaming=self._streaming)
+                    value = await (
+                        host_tool(guest, self._tool, self._services, call.invocation, run)
+                        if guest
+                        else run()
+                    )
                 except Exception as error:
                     if not call.has_callbacks_after or current_stop_reason() is not None:
                         raise

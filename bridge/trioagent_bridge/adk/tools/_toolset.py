@@ -13,13 +13,13 @@ from google.adk.tools.base_toolset import BaseToolset
 from trioagent import ModelRequest, RunContext, Tool, Toolset
 
 from .._artifacts import OffersArtifacts
+from .._declarations import to_spec
 from .._refusals import Unsupported
 from .._running import Closer, call_adk
 from ..context._credentials import authorize_toolset
 from ..context._invocation import Invocation
 from ..context._services import Services
 from ..generators._streaming import STOP_STREAMING, is_empty_stub
-from ._declarations import to_spec
 from ._request import RequestDraft
 from ._tool import AdkTool, check_tool
 

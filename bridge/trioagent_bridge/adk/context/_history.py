@@ -1,0 +1,99 @@
+"""This module puts the events that ADK has stored itself among our messages. It does no I/O.
+
+What ADK's code has said is stored twice: as a message, for readers and for our own agents, and as
+ADK's event in a note. ADK is shown only the second.
+"""
+
+import collections
+from collections.abc import Iterable, Iterator, Sequence
+
+from google.adk.events.event import Event
+from google.genai import types
+
+from trioagent import Event as StoredEvent
+from trioagent import Note, RunEnded, ToolResult
+
+from .._content import Message, to_content
+from ._notes import event_from_json, kept_events
+
+_ABORTED = "INVOCATION_ABORTED"
+
+
+def in_order(
+    messages: Iterable[Message], notes: Sequence[StoredEvent]
+) -> Iterator[Message | Event]:
+    """Yield the messages that ADK has no event of its own for, and its events where they belong.
+
+    `notes` are as `notes_of` gives them.
+    """
+    by_run = collections.defaultdict[str, list[StoredEvent]](list)
+    for note in notes:
+        by_run[note.run_id].append(note)
+    run_id, replaced = None, set[int]()
+    waiting = collections.deque[tuple[int, Event]]()
+    for message in messages:
+        if message.run_id != run_id:
+            yield from (event for _, event in waiting)
+            run_id = message.run_id
+            waiting, replaced = _events_of_run(by_run.pop(run_id, []))
+        if message.host is None and message.seq not in replaced:
+            # No event of another branch may come between a call and its result.
+            before = 0 if isinstance(message, ToolResult) else message.seq or 0
+            while waiting and waiting[0][0] < before:
+                yield waiting.popleft()[1]
+            yield message
+    yield from (event for _, event in waiting)
+
+
+def _events_of_run(
+    notes: Sequence[StoredEvent],
+) -> tuple[collections.deque[tuple[int, Event]], set[int]]:
+    """Return a run's events with their `seq`, and the `seq` of each message that one replaces."""
+    by_host = collections.defaultdict[str | None, list[Note]](list)
+    for note in notes:
+        if isinstance(note, Note):
+            by_host[note.host].append(note)
+    events, replaced = collections.deque[tuple[int, Event]](), set[int]()
+    for each in by_host.values():
+        for place, data in kept_events(each):
+            events.append((data.get("stands_for", place.seq), event_from_json(data["event"])))
+            if "stands_for" in data:
+                replaced.add(data["stands_for"])
+    if notes and isinstance(end := notes[-1], RunEnded):
+        results = {each.call_id: each for each in notes if isinstance(each, ToolResult)}
+        seals = list(_seals([event for _, event in events], results, end))
+        events += [(end.seq or 0, seal) for seal in seals]
+    return events, replaced
+
+
+def _seals(
+    events: Sequence[Event], results: dict[str, ToolResult], end: RunEnded
+) -> Iterator[Event]:
+    """Yield a response for each call that an aborted run has left without one.
+
+    ADK stores the results of one message together, so a call may have had its real result.
+    """
+    answered = {response.id for event in events for response in event.get_function_responses()}
+    for event in events:
+        parts: list[types.Part] = []
+        for call in event.get_function_calls():
+            if call.id in answered:
+                continue
+            if result := results.get(str(call.id)):
+                parts += to_content(result).parts or ()
+            else:
+                text = {"error": "Invocation was aborted by client."}
+                response = types.FunctionResponse(id=call.id, name=call.name, response=text)
+                parts.append(types.Part(function_response=response))
+        if parts:
+            yield Event(
+                id=f"{event.id}-sealed",
+                invocation_id=event.invocation_id,
+                author=event.author,
+                branch=event.branch,
+                isolation_scope=event.isolation_scope,
+                timestamp=end.timestamp or event.timestamp,
+                content=types.Content(role="user", parts=parts),
+                error_code=_ABORTED,
+                error_message="Invocation was aborted by client.",
+            )

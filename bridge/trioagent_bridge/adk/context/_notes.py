@@ -1,0 +1,117 @@
+"""This module is the stored form of what ADK has done by itself: the `data` of its notes.
+
+It is part of the store format. A note is a JSON object, of one of four kinds:
+
+- `event`: one of ADK's events, in ADK's JSON. `unit` has made it. With `stands_for`, it takes the
+  place of the user's message with that `seq`.
+- `done`: the key of a unit that has ended, with what came of it. `turn` orders those of a pass.
+- `begins`: the number of a pass, with the ids of the questions that it has `answered`.
+- `ends`: the same number, with the questions that it has `asked`. If the pass was run more than
+  once, `kept` has the ids of the events that count, in their order.
+
+Any of them may have `was`, the values that state keys had before the pass, each in a list that is
+empty if the key was missing. A note that holds a credential is stored without it, and has the whole
+of itself in `sealed`, encrypted.
+"""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import pydantic_core
+from google.adk.auth.auth_credential import AuthCredentialTypes
+from google.adk.events.event import Event
+
+from trioagent import Note
+from trioagent._sealing import seal, unseal
+
+logger = logging.getLogger("trioagent")
+
+SIGN_IN = "adk_request_credential"
+
+_AUTH_TYPES = tuple(kind.value for kind in AuthCredentialTypes)
+# The fields of an `AuthCredential`, at any depth, that a client needs to sign its user in.
+_PUBLIC_FIELDS = {
+    *("authtype", "oauth2", "clientid", "authuri", "state", "nonce", "redirecturi", "audience"),
+    *("tokenendpointauthmethod", "codechallengemethod", "prompt", "resourceref"),
+}
+
+
+def to_json(value: object) -> Any:
+    """Return ADK's JSON for a value. What has no such form is told by its class."""
+    return pydantic_core.to_jsonable_python(
+        value,
+        exclude_none=True,
+        bytes_mode="base64",
+        inf_nan_mode="null",
+        fallback=lambda unknown: f"<{type(unknown).__name__}>",
+    )
+
+
+def event_to_json(event: Event) -> dict[str, Any]:
+    """Return an event as it is stored, which is without the `temp:` keys that it sets."""
+    delta = {k: v for k, v in event.actions.state_delta.items() if not k.startswith("temp:")}
+    actions = event.actions.model_copy(update={"state_delta": delta})
+    data: dict[str, Any] = to_json(event.model_copy(update={"actions": actions}))
+    return data
+
+
+def event_from_json(data: Mapping[str, Any]) -> Event:
+    return Event.model_validate_json(pydantic_core.to_json(data))
+
+
+def protected(data: dict[str, Any], secret_keys: Iterable[str] = ()) -> dict[str, Any]:
+    """Return a note's data as it may be stored. `secret_keys` of the state hold credentials."""
+    harmless = without_secrets(data, frozenset(secret_keys))
+    return data if harmless == data else {**harmless, "sealed": seal(data)}
+
+
+def opened(note: Note) -> Mapping[str, Any]:
+    """Return a note's data, which still has `sealed` if this process cannot open that."""
+    data: Mapping[str, Any] = note.data or {}
+    if "sealed" in data:
+        try:
+            data = unseal(data["sealed"])
+        except LookupError as error:
+            logger.debug("a credential of run %s is left out, as %s", note.run_id, error)
+    return data
+
+
+def without_secrets(value: Any, secret_keys: frozenset[str] = frozenset()) -> Any:
+    """Return JSON data without the credentials that are in it."""
+    if isinstance(value, list):
+        return [without_secrets(item, secret_keys) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.get("authType", value.get("auth_type")) in _AUTH_TYPES:
+        return _public_part(value)
+    if value.get("name") == SIGN_IN and "response" in value:  # It may be a bare key.
+        return {**value, "response": {}}
+    return {k: without_secrets(v, secret_keys) for k, v in value.items() if k not in secret_keys}
+
+
+def kept_events(notes: Iterable[Note]) -> Iterator[tuple[Note, Mapping[str, Any]]]:
+    """Yield the events of one host that count, each as a note's data.
+
+    With each goes the note that is stored in its place, which is its own unless a pass has been
+    run more than once.
+    """
+    current: list[tuple[Note, Mapping[str, Any]]] = []
+    for note in notes:
+        data = opened(note)
+        if "event" in data:
+            current.append((note, data))
+        elif "ends" in data:
+            by_id = {each["event"]["id"]: each for _, each in current}
+            kept = [by_id[key] for key in data.get("kept", by_id)]
+            yield from zip((place for place, _ in current), kept, strict=False)
+            current = []
+    yield from current
+
+
+def _public_part(credential: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _public_part(value) if isinstance(value, dict) else value
+        for key, value in credential.items()
+        if value is None or key.replace("_", "").lower() in _PUBLIC_FIELDS
+    }

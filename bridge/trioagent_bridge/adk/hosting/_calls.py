@@ -1,0 +1,237 @@
+"""This module makes each call that ADK comes to into a call of our run, or gives back its result.
+
+ADK offers every call to its plugins first, and takes a value from them in the tool's place. So the
+plugin manager of a pass makes the whole call there, ADK's callbacks included. The tool thereby runs
+inside an attempt, where a stop's reason reaches it and the runs that it starts.
+"""
+
+import hashlib
+import weakref
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from google.adk.agents.invocation_context import InvocationContext
+from google.adk.agents.llm_agent import LlmAgent
+from google.adk.events.event import Event
+from google.adk.plugins.plugin_manager import PluginManager
+from google.adk.tools.agent_tool import AgentTool
+from google.adk.tools.base_tool import BaseTool
+from google.adk.tools.tool_context import ToolContext as AdkToolContext
+
+from trioagent import Deferred, Note, Tool, ToolCall, ToolContext, current_stop_reason
+from trioagent.engine._guest import Change, InnerTool, Report
+
+from ...into_asyncio._crossing import call_asyncio
+from .._content import wrapped
+from .._private_api import NodeInterruptedError, apply_confirmation_gate
+from .._refusals import adk_classes
+from .._running import call_adk, finish_despite_stop
+from ..context._callbacks import ToolCallbacks
+from ..context._notes import opened, to_json
+from ._actions import actions_to_json, ask_again, asked_by_hooks
+from ._recorder import Recorder, unit_around
+from ._units import Unit
+from ._values import pack, pack_error, unpack_error
+
+# To ADK, None from a plugin means that the tool is yet to run. A tool's node is given this instead.
+NO_RESULT = {"trioagent: the tool has returned None": True}
+
+
+def has_own_runner(tool: BaseTool) -> bool:
+    """Return whether ADK runs a tool's agent in a session of its own, which it throws away."""
+    return isinstance(tool, AgentTool) and "_SingleTurnAgentTool" not in adk_classes(tool)
+
+
+class PassPlugins(PluginManager):
+    """A plugin manager that makes the calls of a pass. All else is left to the app's plugins."""
+
+    def __init__(self, theirs: PluginManager) -> None:
+        vars(self).update(vars(theirs))
+        self._theirs = theirs
+        self._made = weakref.WeakSet[AdkToolContext]()
+
+    async def run_before_tool_callback(
+        self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: AdkToolContext
+    ) -> Any:
+        found = unit_around(tool_context._invocation_context)
+        # ADK stands a bare `BaseTool` in for one that it does not know, and answers that itself.
+        if found is None or type(tool) is BaseTool:
+            return await self._theirs.run_before_tool_callback(
+                tool=tool, tool_args=tool_args, tool_context=tool_context
+            )
+        self._made.add(tool_context)
+        return await _Call(*found, tool, tool_args, tool_context, self._theirs).give()
+
+    async def run_after_tool_callback(
+        self,
+        *,
+        tool: BaseTool,
+        tool_args: dict[str, Any],
+        tool_context: AdkToolContext,
+        result: dict[str, Any],
+    ) -> Any:
+        if tool_context in self._made:  # The callbacks have had it, and any value skips them.
+            return result
+        return await self._theirs.run_after_tool_callback(
+            tool=tool, tool_args=tool_args, tool_context=tool_context, result=result
+        )
+
+    async def run_on_event_callback(
+        self, *, invocation_context: InvocationContext, event: Event
+    ) -> Event | None:
+        if current_stop_reason() is not None:  # It is one of ADK's seals, which are not stored.
+            return None
+        return await self._theirs.run_on_event_callback(
+            invocation_context=invocation_context, event=event
+        )
+
+
+class _Call(Tool):
+    """One call that ADK has come to, and the tool that our attempt at it enters."""
+
+    via = staticmethod(call_asyncio)
+    description = ""
+    parameters: Mapping[str, Any] = {}
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        parent: Unit,
+        tool: BaseTool,
+        args: dict[str, Any],
+        context: AdkToolContext,
+        plugins: PluginManager,
+    ) -> None:
+        super().__init__("call")
+        self.name = tool.name  # ADK allows names that we would refuse.
+        self._recorder, self._parent, self._tool, self._args = recorder, parent, tool, args
+        self._context, self._is_a_node = context, parent.context is context
+        agent = None if self._is_a_node else context._invocation_context.agent
+        self._callbacks = ToolCallbacks(
+            tool, args, context, plugins, agent if isinstance(agent, LlmAgent) else None
+        )
+        # What the live tool has returned or raised. It goes back to ADK as the object that it is.
+        self._values: list[object] = []
+        self._error: BaseException | None = None
+        self._was_held = False
+
+    async def give(self) -> Any:
+        """Return what ADK is to take for the call's result, or raise its error."""
+        recorder, context = self._recorder, self._context
+        if self._is_a_node:  # ADK would give it a new id each time.
+            place = f"{context.invocation_id} {recorder.guest.host} {self._parent.key}"
+            context.function_call_id = f"adk-{hashlib.sha256(place.encode()).hexdigest()[:32]}"
+        name = f"{self.name}:{context.function_call_id}".replace("/", ".")
+        with recorder.unit(self._parent, name) as self._unit:
+            stored = recorder.stored_end(self._unit)
+            note = stored[0] if stored else await self._make()
+            data = opened(note)
+            async with recorder.turn(data["turn"]):
+                if stored:
+                    recorder.place_events_of(self._unit.key)
+                    delta = await recorder.restored(self._unit, data, "state")
+                    context.actions.state_delta.update(delta or {})
+                    ask_again(data["actions"], context.actions)
+                context.session.state.update(context.actions.state_delta)
+                value = await self._value(data, is_live=not stored)
+        if value is not None:
+            return value
+        return NO_RESULT if self._is_a_node else {} if self._tool.is_long_running else wrapped(None)
+
+    async def _make(self) -> Note:
+        recorder, unit, context = self._recorder, self._unit, self._context
+        await recorder.may_begin(unit)
+        if has_own_runner(self._tool):
+            unit.sessions = None
+        call = ToolCall(id=context.function_call_id or "", name=self.name, args=to_json(self._args))
+        self._call_args = call.args
+        with recorder.inside(unit):
+            ending = await recorder.guest.call(
+                unit.author, call, InnerTool(self, self._report, lambda: self._was_held)
+            )
+        if not isinstance(ending, Note):
+            await recorder.park(unit, ending)
+        if isinstance(self._error, NodeInterruptedError):
+            raise self._error
+        return ending
+
+    async def _value(self, data: Mapping[str, Any], *, is_live: bool) -> object:
+        if "error" in data:
+            error = self._error if isinstance(self._error, Exception) else None
+            self._recorder.note_failure(self._unit, error := error or unpack_error(data["error"]))
+            raise error
+        if "value" in data or "is_the_result" in data:
+            if is_live:
+                return self._values[0]
+            if "value" in data:
+                return await self._recorder.restored(self._unit, data, "value")
+        result = self._recorder.guest.result_of(data["call"])
+        return {"error": result.value} if result.error_code else to_json(result.value)
+
+    # These run on Trio.
+
+    def bind(self, args: Mapping[str, Any]) -> Callable[[ToolContext], Awaitable[Any]]:
+        async def invoke(ctx: ToolContext) -> object:
+            if args != self._call_args:  # A hook has changed them.
+                self._args.clear()
+                self._args.update(args)
+            return await call_adk(self.name, self._run, threads=self._recorder.services.threads)
+
+        return invoke
+
+    def _report(self, call_id: str, from_hook: bool, asked: Change) -> Report:
+        if isinstance(self._error, NodeInterruptedError):  # ADK is to come to it again.
+            return Report({})
+        actions, fields = self._context.actions, dict[str, Any](call=call_id)
+        asked_by_hooks(asked, actions)
+        if from_hook:
+            pass  # What the hook has replaced must not be stored.
+        elif isinstance(self._error, Exception):
+            fields["error"] = pack_error(self._error, str(self._error))
+        elif self._values:
+            value = pack(self._values[0])
+            is_the_result = isinstance(value, dict) and value == to_json(self._values[0])
+            fields |= (
+                {"is_the_result": True} if is_the_result and not self._asks else {"value": value}
+            )
+        fields["actions"] = actions_to_json(actions)
+        return self._recorder.report_end(self._unit, actions.state_delta, **fields)
+
+    # These run on the asyncio loop.
+
+    @property
+    def _asks(self) -> bool:
+        actions = self._context.actions
+        return bool(actions.requested_tool_confirmations or actions.requested_auth_configs)
+
+    async def _run(self) -> object:
+        try:
+            value, failure = await self._callbacks.before(), None
+            try:
+                value = await self._enter() if value is None else value
+            except Exception as error:
+                if current_stop_reason() is not None:
+                    raise
+                failure = error
+            self._values.append(await finish_despite_stop(self._finish(value, failure)))
+        except NodeInterruptedError as interruption:
+            self._error = interruption
+            return Deferred()
+        except Exception as error:
+            self._error = error
+            raise
+        return Deferred() if self._asks else to_json(wrapped(self._values[0]))
+
+    async def _enter(self) -> object:
+        context = self._context
+        if (held := await apply_confirmation_gate(self._tool, self._args, context)) is None:
+            return await self._tool.run_async(args=self._args, tool_context=context)
+        self._was_held = True
+        if context.tool_confirmation is None and not self._is_a_node:
+            context.actions.skip_summarization = True
+        return held
+
+    async def _finish(self, value: object, failure: Exception | None) -> object:
+        if failure is not None:
+            value = await self._callbacks.recover(failure)
+        return value if self._asks and self._is_a_node else await self._callbacks.after(value)

@@ -1,0 +1,182 @@
+"""This module runs one node of a graph as a unit, or gives back what it gave in an earlier try."""
+
+import asyncio
+import contextlib
+import inspect
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any
+
+from google.adk.agents.base_agent import BaseAgent
+from google.adk.agents.context import Context
+from google.adk.events.event import Event
+from google.adk.workflow import BaseNode, FunctionNode, Workflow
+
+from trioagent import current_stop_reason
+
+from .._private_api import DynamicNodeFailError
+from .._refusals import adk_classes
+from .._running import as_one_piece
+from ..context._notes import event_from_json, event_to_json
+from ._calls import NO_RESULT
+from ._recorder import Recorder
+from ._units import Unit
+from ._values import pack, pack_error, unpack_error
+
+Events = AsyncGenerator[Event, None]
+
+
+async def run_node(
+    recorder: Recorder, parent: Unit, node: BaseNode, ctx: Context, events: Events
+) -> Events:
+    """Yield what `events` does, which is ADK's run of the node, unless the node has finished."""
+    name = ctx.node_path.rpartition("/")[2]
+    if node.retry_config is not None:
+        recorder.pass_over_failed_tries(parent, name)
+    with recorder.unit(parent, name, node.name) as unit:
+        unit.context = ctx
+        recorder.note_node(ctx.node_path, unit)
+        if isinstance(node, BaseAgent | Workflow):  # Only ADK's code is between their own units.
+            given = _pass_through(recorder, unit, events)
+        elif stored := recorder.stored_end(unit):
+            given = _give_back(recorder, unit, ctx, stored[1])
+        elif unit.key in recorder.quiet_nodes:
+            return
+        else:
+            given = _LiveNode(recorder, unit, node, ctx, events).run()
+        async with contextlib.aclosing(events), contextlib.aclosing(given):
+            async for event in given:
+                yield event
+
+
+async def _pass_through(recorder: Recorder, unit: Unit, events: Events) -> Events:
+    while (event := await recorder.next_of(unit, events)) is not None:
+        yield event
+
+
+async def _give_back(
+    recorder: Recorder, unit: Unit, ctx: Context, data: Mapping[str, Any]
+) -> Events:
+    async with recorder.turn(data["turn"]):
+        outputs = await recorder.restored(unit, data, "outputs")
+        for each, output in zip(data["events"], outputs, strict=True):
+            event = event_from_json(each)
+            event.output = output
+            recorder.place_events_of(unit.key, before=event.id)
+            yield event
+        if "error" in data:
+            recorder.note_failure(unit, error := unpack_error(data["error"]))
+            raise error
+        recorder.place_events_of(unit.key, with_its_own=False)
+        # ADK makes one more event of what no event has carried.
+        delta = await recorder.restored(unit, data, "state") or {}
+        ctx.state.update({key: delta[key] for key in data.get("unsent", ()) if key in delta})
+        ctx.actions.artifact_delta.update(data.get("artifacts", {}))
+        if ctx.output is None:
+            ctx.output = await recorder.restored(unit, data, "output")
+        if ctx.route is None and "route" in data:
+            ctx.route = data["route"]
+
+
+class _LiveNode:
+    """A node that runs, with what it has yielded so far."""
+
+    def __init__(
+        self, recorder: Recorder, unit: Unit, node: BaseNode, ctx: Context, events: Events
+    ) -> None:
+        self._recorder, self._unit, self._node = recorder, unit, node
+        self._ctx, self._events = ctx, events
+        self._yielded: list[dict[str, Any]] = []
+        self._outputs: list[Any] = []
+        # The changes to the state that go with events that may not have been stored.
+        self._delta: dict[str, Any] = {}
+
+    async def run(self) -> Events:
+        await self._recorder.may_begin(self._unit)
+        last: list[Event] = []
+        try:
+            if _yields_once(self._node):
+                # Its end is stored before its event, so that no stop can come between the two.
+                with as_one_piece():
+                    while (event := await self._next()) is not None:
+                        last.append(event)
+            else:
+                while (event := await self._next()) is not None:
+                    try:
+                        yield event
+                    except GeneratorExit:
+                        await self._end_if_only_the_stop_is_left(event)
+                        raise
+                    self._delta.clear()
+        except Exception as error:
+            if not isinstance(error, DynamicNodeFailError) and current_stop_reason() is None:
+                self._recorder.note_failure(self._unit, error)
+                async with self._recorder.turn(
+                    await self._store(error=pack_error(error, str(error)))
+                ):
+                    raise
+            raise
+        if self._ctx.interrupt_ids - self._own_interrupts():  # A node under it has to wait.
+            for event in last:
+                yield event
+            return
+        async with self._recorder.turn(await self._store_success()):
+            for event in last:
+                yield event
+
+    async def _next(self) -> Event | None:
+        event = await self._recorder.next_of(self._unit, self._events)
+        if event is not None and not event.partial:
+            if isinstance(event.output, dict) and event.output.keys() == NO_RESULT.keys():
+                event.output = None
+            # ADK adds what the node has set through its context to the next event.
+            self._delta |= event.actions.state_delta | self._ctx.actions.state_delta
+            artifacts = event.actions.artifact_delta | self._ctx.actions.artifact_delta
+            update = {"state_delta": dict(self._delta), "artifact_delta": artifacts}
+            whole = {"actions": event.actions.model_copy(update=update), "output": None}
+            self._yielded.append(event_to_json(event.model_copy(update=whole)))
+            self._outputs.append(pack(event.output))
+        return event
+
+    async def _end_if_only_the_stop_is_left(self, event: Event) -> None:
+        """Count a node as finished if it has given its result, and ends with no further wait."""
+        if current_stop_reason() is None or (event.output is None and event.actions.route is None):
+            return
+        with contextlib.suppress(Exception):
+            async with asyncio.timeout(0):
+                has_ended = await self._next() is None
+            if has_ended:
+                self._recorder.turns.drop(await self._store_success())
+
+    async def _store_success(self) -> int:
+        ctx = self._ctx
+        fields: dict[str, Any] = {}
+        # A node may have made another's output its own.
+        output = getattr(ctx, "_delegated_output", None) if ctx.output is None else ctx.output
+        if output is not None and not any(each is not None for each in self._outputs):
+            fields["output"] = pack(output)
+        if ctx.route is not None:
+            fields["route"] = ctx.route
+        if not (_yields_once(self._node) and self._yielded):
+            fields["unsent"] = list(ctx.actions.state_delta)
+            fields["artifacts"] = dict(ctx.actions.artifact_delta)
+        has_result = fields.keys() & {"output", "route"} or self._outputs or ctx.interrupt_ids
+        if not (has_result or self._node.wait_for_output):
+            fields["is_quiet"] = True
+        return await self._store(**fields)
+
+    async def _store(self, **fields: Any) -> int:
+        delta = self._delta | self._ctx.actions.state_delta
+        return await self._recorder.store_end(
+            self._unit, delta, events=self._yielded, outputs=self._outputs, **fields
+        )
+
+    def _own_interrupts(self) -> set[str]:
+        return {key for event in self._yielded for key in event.get("longRunningToolIds", ())}
+
+
+def _yields_once(node: BaseNode) -> bool:
+    """Return whether a node has done all its work by the time that it yields."""
+    if isinstance(node, FunctionNode):
+        function = node._unwrapped_func
+        return not (inspect.isasyncgenfunction(function) or inspect.isgeneratorfunction(function))
+    return adk_classes(node)[0] in ("_ToolNode", "JoinNode", "_ParallelWorker")

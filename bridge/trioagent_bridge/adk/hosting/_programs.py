@@ -1,0 +1,181 @@
+"""This module has the three ways in which ADK does the work of a pass.
+
+A whole app is run by ADK's own `Runner`. An agent inside a converted tree, or a tool that runs
+nodes, is run directly, because the hooks of that tree do what a runner would.
+"""
+
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any
+
+import attrs
+from google.adk.agents.base_agent import BaseAgent
+from google.adk.agents.invocation_context import InvocationContext
+from google.adk.agents.run_config import RunConfig
+from google.adk.apps.app import App
+from google.adk.events.event import Event
+from google.adk.runners import Runner
+from google.adk.tools.base_tool import BaseTool
+from google.genai import types
+
+from .._private_api import NodeInterruptedError
+from ..context._invocation import Invocation
+from ..context._plugins import show_to_plugins
+from ..context._stand_ins import take_node_events
+from ._calls import PassPlugins, has_own_runner
+from ._recorder import Recorder
+
+
+@attrs.define(kw_only=True, eq=False, repr=False)
+class Caller:
+    """The caller of an `AdkRunner`, who speaks ADK's own terms, and is given its events."""
+
+    message: types.Content | None = None
+    state_delta: dict[str, Any] | None = None
+    run_config: RunConfig | None = None
+    wants_user_message: bool = False
+    take: Callable[[Event], Awaitable[None]]
+    # The error of ADK's own that has failed the run, or with which it has turned an answer down.
+    error: Exception | None = None
+
+
+class PassRunner(Runner):
+    """ADK's runner for one pass, whose new invocation has the id that it is given."""
+
+    invocation_id: str
+
+    def _new_invocation_context(self, session: Any, **options: Any) -> InvocationContext:
+        options["invocation_id"] = options.get("invocation_id") or self.invocation_id
+        return super()._new_invocation_context(session, **options)
+
+    @classmethod
+    def of(cls, app: App, recorder: Recorder, invocation: Invocation) -> "PassRunner":
+        adk, host = invocation.adk, recorder.guest.host
+        runner = cls(
+            app=app,
+            app_name=adk.app_name,
+            session_service=recorder.sessions,
+            artifact_service=adk.artifact_service,
+            memory_service=adk.memory_service,
+            credential_service=adk.credential_service,
+        )
+        runner.plugin_manager = PassPlugins(adk.plugin_manager)
+        # ADK knows finished nodes by their invocation, so each step of a run needs its own.
+        runner.invocation_id = adk.invocation_id + ("" if host == "0" else f".{host}")
+        return runner
+
+
+async def run_app(
+    app: App,
+    invocation: Invocation,
+    caller: Caller | None,
+    run_config: RunConfig,
+    recorder: Recorder,
+    responses: types.Content | None,
+) -> None:
+    runner, session = PassRunner.of(app, recorder, invocation), recorder.session
+    options: dict[str, Any] = {"new_message": responses}
+    if responses is None:
+        options = _first_message(runner, recorder, invocation, caller)
+    recorder.shows_replies = caller is None
+    events = runner.run_async(
+        user_id=session.user_id,
+        session_id=session.id,
+        run_config=run_config,
+        state_delta=caller.state_delta if caller else None,
+        yield_user_message=bool(caller and caller.wants_user_message),
+        **options,
+    )
+    await pass_on(events, recorder, caller)
+
+
+async def pass_on(
+    events: AsyncGenerator[Event, None], recorder: Recorder, caller: Caller | None
+) -> None:
+    """Read a runner's events. Readers are shown the partial ones, and the caller all new ones."""
+    async with contextlib.aclosing(events):
+        async for event in events:
+            if event.partial:
+                await recorder.show(event)
+            if caller is not None and (event.partial or not recorder.was_shown_before(event)):
+                await caller.take(event)
+
+
+def _first_message(
+    runner: PassRunner, recorder: Recorder, invocation: Invocation, caller: Caller | None
+) -> dict[str, Any]:
+    """Return the arguments that have ADK begin with the message of the run or of the step."""
+    events, asked = recorder.session.events, invocation.asked
+    assert asked is not None
+    message = caller.message if caller and caller.message else asked.content
+    place = next((at for at, event in enumerate(events) if event.id == asked.id), None)
+    if place is None or place == len(events) - 1:  # ADK adds it, as its plugins leave it.
+        del events[len(events) if place is None else place :]
+        recorder.message_to_replace = int(asked.id.rpartition("-")[2])
+        return {"new_message": message}
+    events[place].invocation_id = runner.invocation_id
+    return {"new_message": message, "invocation_id": runner.invocation_id}
+
+
+async def run_agent_directly(
+    agent: BaseAgent, invocation: Invocation, recorder: Recorder, responses: types.Content | None
+) -> None:
+    """Run an agent until it ends, or transfers to one that is not under it."""
+    take, first = await _take_over(invocation, recorder, responses), agent
+    adk = invocation.adk
+    if responses is not None and not adk.is_resumable:  # ADK goes straight to whoever has asked.
+        call = _call_answered_by(responses, recorder)
+        first = agent.find_agent(call.author) or agent
+        adk.branch = adk.branch if first is agent else call.branch
+    elif adk.is_resumable:
+        adk.populate_invocation_agent_states()
+    async with contextlib.aclosing(first.run_async(adk)) as events:
+        async for event in events:
+            target = (await take(event)).actions.transfer_to_agent
+            if target and event.author == agent.name and not agent.find_agent(target):
+                return
+
+
+async def run_tool(
+    tool: BaseTool,
+    run: Callable[[], Awaitable[object]],
+    values: list[object],
+    invocation: Invocation,
+    recorder: Recorder,
+    responses: types.Content | None,
+) -> None:
+    """Run a tool, and add its value to `values` unless one of its nodes has to wait."""
+    await _take_over(invocation, recorder, responses)
+    if has_own_runner(tool):
+        recorder.root.sessions = None
+    with contextlib.suppress(NodeInterruptedError):
+        values.append(await run())
+
+
+async def _take_over(
+    invocation: Invocation, recorder: Recorder, responses: types.Content | None
+) -> Callable[[Event], Awaitable[Event]]:
+    """Stand in for ADK's runner. Return the function that does with an event what that would."""
+    adk = invocation.adk
+
+    async def take(event: Event) -> Event:
+        event = await show_to_plugins(invocation, event)
+        await (recorder.show(event) if event.partial else recorder.take(event))
+        invocation.report(event)
+        return event
+
+    adk.session_service, adk.plugin_manager = recorder.sessions, PassPlugins(adk.plugin_manager)
+    take_node_events(adk, take)
+    if responses is not None:
+        call = _call_answered_by(responses, recorder)
+        place: dict[str, Any] = {"branch": call.branch, "isolation_scope": call.isolation_scope}
+        await recorder.take(
+            Event(invocation_id=adk.invocation_id, author="user", content=responses, **place)
+        )
+    return take
+
+
+def _call_answered_by(responses: types.Content, recorder: Recorder) -> Event:
+    ids = {part.function_response.id for part in responses.parts or () if part.function_response}
+    events = reversed(recorder.session.events)
+    return next(e for e in events if any(call.id in ids for call in e.get_function_calls()))

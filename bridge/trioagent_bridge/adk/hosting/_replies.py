@@ -1,0 +1,213 @@
+"""This module gets one reply for an agent that ADK runs, or gives back one that is stored.
+
+ADK's own code asks the model, between its own callbacks. To our run all of that is one model, which
+is asked within the run's limits and between the runner's hooks.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Mapping
+from typing import Any
+
+import pydantic_core
+from google.adk.agents.invocation_context import InvocationContext
+from google.adk.agents.llm_agent import LlmAgent
+from google.adk.agents.run_config import RunConfig
+from google.adk.events.event import Event
+from google.adk.models.llm_request import LlmRequest
+from google.adk.models.llm_response import LlmResponse
+
+from trioagent import ModelError, ModelReply, ModelRequest, Note, Reasoning, Text
+from trioagent.engine._guest import Change, Report
+
+from .._private_api import ADK_AGENT_NAME_LABEL_KEY
+from .._running import call_adk, finish_despite_stop
+from ..context._notes import event_from_json, event_to_json, opened, to_json
+from ..context._plugins import may_rewrite_replies
+from ..models._errors import to_model_error
+from ..models._reply import pieces_of
+from ._actions import actions_to_json, ask_again, asked_by_hooks
+from ._for_hooks import RequestView, reply_of, response_of, says_the_same
+from ._recorder import Recorder
+from ._units import Unit
+from ._values import pack_error, unpack_error
+
+_STREAMING = RunConfig.model_validate({"streaming_mode": "sse"}).streaming_mode
+
+Responses = AsyncGenerator[LlmResponse, None]
+
+
+class Reply:
+    """One request of an agent's. `ask(invocation)` is ADK's way of making it."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        agent: Unit,
+        invocation: InvocationContext,
+        request: LlmRequest,
+        event: Event,
+        ask: Callable[[InvocationContext], Responses],
+    ) -> None:
+        self._recorder, self._agent, self._invocation = recorder, agent, invocation
+        self._request, self._actions, self._ask = request, event.actions, ask
+        self._partials = asyncio.Queue[LlmResponse | None]()
+        self._responses: list[LlmResponse] = []
+        self._reply: ModelReply | None = None
+        self._error: Exception | None = None
+
+    async def give(self) -> Responses:
+        """Yield what ADK's way would, and the whole responses only once they are stored."""
+        recorder = self._recorder
+        with recorder.unit(self._agent, "reply") as self._unit:
+            if stored := recorder.stored_end(self._unit):
+                note = stored[0]
+            else:
+                await recorder.may_begin(self._unit)
+                asking = asyncio.create_task(self._get())
+                asking.add_done_callback(lambda _: self._partials.put_nowait(None))
+                try:
+                    while (partial := await self._partials.get()) is not None:
+                        yield partial
+                finally:
+                    asking.cancel()
+                    await asyncio.gather(asking, return_exceptions=True)
+                note = asking.result()
+            data = opened(note)
+            async with recorder.turn(data.get("turn", 0)):
+                await self._take_up(data, is_live=not stored)
+        for response in self._responses:
+            yield response
+
+    async def _get(self) -> Note:
+        self._view = RequestView(self._request, self._invocation, self._unit.author)
+        with self._recorder.inside(self._unit):
+            return await self._recorder.guest.ask_model(
+                self._unit.lane, self._view.ours, self, self._report, lambda: self._was_asked
+            )
+
+    async def _take_up(self, data: Mapping[str, Any], *, is_live: bool) -> None:
+        recorder = self._recorder
+        if "error" in data:
+            error = self._error if is_live and self._error else unpack_error(data["error"])
+            told = ModelError(data["error"]["text"]) if data["is_the_models"] else None
+            recorder.note_failure(self._unit, error, told)
+            raise error
+        if not is_live:
+            self._actions.state_delta.update(
+                await recorder.restored(self._unit, data, "state") or {}
+            )
+            ask_again(data["actions"], self._actions)
+            self._invocation.end_invocation |= data["ends_invocation"]
+            texts = map(pydantic_core.to_json, data["responses"])
+            self._responses = [LlmResponse.model_validate_json(text) for text in texts]
+        self._invocation.session.state.update(self._actions.state_delta)
+
+    # These run on Trio.
+
+    async def generate(
+        self, request: ModelRequest, emit: Callable[[Text | Reasoning], None]
+    ) -> ModelReply:
+        """Be the model that our run asks."""
+        self._view.take_changes(request)
+        threads = self._recorder.services.threads
+        try:
+            await call_adk(f"the model of {self._unit.author}", self._read, threads=threads)
+        except Exception as error:
+            self._error = error
+        else:
+            self._reply = reply_of(self._responses)
+            return self._reply
+        # This is raised outside the `except` block, because the error may show a key.
+        agent = self._invocation.agent
+        if self._is_the_models_error and isinstance(agent, LlmAgent):
+            raise to_model_error(self._error, agent.canonical_model, self._request.config)
+        raise ModelError(str(self._error))
+
+    def _report(self, outcome: ModelReply | ModelError, asked: Change) -> Report:
+        fields: dict[str, Any] = {}
+        asked_by_hooks(asked, self._actions)
+        if isinstance(outcome, ModelError):
+            fields["error"] = pack_error(self._error or outcome, str(outcome))
+            fields["is_the_models"] = self._is_the_models_error
+        else:
+            if self._reply is None or not says_the_same(outcome, self._reply):
+                self._responses = [response_of(outcome)]
+            if any(response.error_code for response in self._responses):
+                return Report({})  # A resume asks again.
+            for call in (call for each in self._responses for call in each.get_function_calls()):
+                call.id = call.id or f"adk-{Event.new_id()}"
+            fields["responses"] = to_json(self._responses)
+            fields["actions"] = actions_to_json(self._actions)
+            fields["ends_invocation"] = self._invocation.end_invocation
+        return self._recorder.report_end(self._unit, self._actions.state_delta, **fields)
+
+    @property
+    def _was_asked(self) -> bool:
+        # ADK labels a request once no callback has replied in the model's place.
+        return ADK_AGENT_NAME_LABEL_KEY in (self._request.config.labels or {})
+
+    @property
+    def _is_the_models_error(self) -> bool:
+        return self._was_asked and not self._responses
+
+    # This runs on the asyncio loop.
+
+    async def _read(self) -> None:
+        recorder, invocation = self._recorder, self._invocation
+        is_hidden = recorder.guest.has_hooks("after_model")  # That hook may take text back.
+        shows = recorder.shows_replies and not (is_hidden or may_rewrite_replies(invocation))
+        # The agent of an `AgentTool` has a runner of its own, which shows nothing.
+        if shows := shows and self._unit.sessions is recorder.sessions:
+            config = invocation.run_config or RunConfig()
+            config = config.model_copy(update={"streaming_mode": _STREAMING})
+            invocation = invocation.model_copy(update={"run_config": config})
+        async with contextlib.aclosing(self._ask(invocation)) as responses:
+            async for response in responses:
+                if not response.partial:
+                    self._responses.append(response)
+                elif shows:
+                    for piece in pieces_of(response):
+                        await recorder.guest.show(self._agent.lane, piece)
+                elif not is_hidden:
+                    self._partials.put_nowait(response)
+        self._invocation.end_invocation |= invocation.end_invocation
+        if shows:  # The agent has not asked for a stream, so it expects one response.
+            self._responses = _as_one(self._responses)
+
+
+def _as_one(responses: list[LlmResponse]) -> list[LlmResponse]:
+    if len(responses) < 2:
+        return responses
+    fields = {name: value for each in responses for name, value in each if value is not None}
+    if contents := [each.content for each in responses if each.content]:
+        parts = [part for content in contents for part in content.parts or ()]
+        fields["content"] = contents[0].model_copy(update={"parts": parts})
+    return [LlmResponse(**fields)]
+
+
+async def run_code(
+    recorder: Recorder, agent: Unit, response: LlmResponse, events: AsyncGenerator[Event, None]
+) -> AsyncGenerator[Event, None]:
+    """Yield what `events` does, in which ADK runs the code of a reply, unless that has been run."""
+
+    async def run() -> tuple[list[Event], int]:
+        made = [event async for event in events]
+        if not made:  # The reply has no code.
+            return made, 0
+        delta = {k: v for event in made for k, v in event.actions.state_delta.items()}
+        fields = {"events": list(map(event_to_json, made)), "response": to_json(response)}
+        return made, await recorder.store_end(unit, delta, **fields)
+
+    with recorder.unit(agent, "code") as unit:
+        if stored := recorder.stored_end(unit):
+            made, turn = list(map(event_from_json, stored[1]["events"])), stored[1]["turn"]
+            left = LlmResponse.model_validate_json(pydantic_core.to_json(stored[1]["response"]))
+            response.content = left.content
+        else:
+            await recorder.may_begin(unit)
+            made, turn = await finish_despite_stop(run())
+        async with recorder.turn(turn):
+            pass
+    for event in made:
+        yield event
