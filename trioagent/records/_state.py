@@ -6,7 +6,7 @@ are stored only as changes inside events, so a rollback takes them back just by 
 events out.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import attrs
@@ -33,21 +33,28 @@ def is_sessions_own(key: str) -> bool:
     return not key.startswith(("app:", "user:", "temp:"))
 
 
+def _to_pairs(versions: Mapping[str, int] | Iterable[Any]) -> tuple[tuple[str, int], ...]:
+    # Events share their actions, so those must hold nothing that a reader could change.
+    return tuple(dict(versions).items())
+
+
 @attrs.frozen(kw_only=True)
 class Actions:
     """What a tool or hook has asked for, to take effect once the open calls have their results.
 
-    `artifacts` asks for nothing. It has the version of each file that the code saved elsewhere.
+    `artifacts` asks for nothing. It has the name and version of each file saved elsewhere.
     """
 
     transfer: str | None = None
     ends_turn: bool = False
     ends_loop: bool = False
-    artifacts: Mapping[str, int] = attrs.field(factory=dict, hash=False, repr=False)
+    artifacts: tuple[tuple[str, int], ...] = attrs.field(
+        default=(), converter=_to_pairs, repr=False
+    )
 
     def _with(self, more: "Actions") -> "Actions":
         """Return the actions of one event, to which `more` is added."""
-        both, saved = self._then(more), {**self.artifacts, **more.artifacts}
+        both, saved = self._then(more), self.artifacts + more.artifacts
         return attrs.evolve(both, artifacts=saved) if saved else both
 
     def _then(self, later: "Actions") -> "Actions":

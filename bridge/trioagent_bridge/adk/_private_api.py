@@ -18,11 +18,17 @@ The bridge calls or reads these private attributes of ADK's objects:
 - `BaseTool._defers_response` marks a tool whose result only ADK's runner can supply.
 - A tool's `_require_confirmation` shows, before any call, that it may ask to be confirmed.
 - `ToolContext._invocation_context` leads to the services, the credentials and `end_invocation`.
+- `FunctionNode._unwrapped_func` shows whether a node is a generator, and whether it is sync.
+- `Context._delegated_output` is the output that a node has taken over from another.
+- `_ToolNode`, `_ParallelWorker` and `_SingleTurnAgentTool` are known by their names.
 - `BaseAgent._run_impl`, `_run_async_impl` and `_llm_flow` are compared with those of ADK's own
   classes, to find a subclass that runs in its own way.
 
 It sets or overrides these:
 
+- `BaseLlmFlow._call_llm_async` and `_postprocess_run_processors_async` are wrapped, with the public
+  `BaseNode.run` and `BaseAgent.run_async`. `hosting/_seams.py` says why.
+- `Runner._new_invocation_context` is overridden, to give an invocation the id of its run.
 - `InvocationContext._event_queue` is replaced, to receive the events of nodes and generator tools.
 - `LlmRequest._session_id` is set, for `LiteLlm` to name the session to a LiteLLM proxy.
 - `ToolContext._require_artifact_service`, `_require_credential_service` and
@@ -76,9 +82,6 @@ from google.adk.flows.llm_flows.extensions import _planning as planning
 from google.adk.flows.llm_flows.extensions._agent_transfer import (
     _get_transfer_targets as get_transfer_targets,
 )
-
-# This offers a tool's exception to the plugins and the agent's callbacks.
-from google.adk.flows.llm_flows.tools._error_handler import run_on_tool_error_callbacks
 from google.adk.models.llm_request import LlmRequest
 
 # This holds back a call that needs a confirmation and has not been given one.
@@ -120,7 +123,6 @@ __all__ = [
     "planning",
     "run_callbacks",
     "run_compaction_for_sliding_window_config",
-    "run_on_tool_error_callbacks",
     "set_session_id",
     "stop_on_non_none",
     "use_sync_callable_runner",

@@ -9,7 +9,6 @@ import pytest
 import trio
 import trio.testing
 from google.adk.agents import BaseAgent, LlmAgent, LoopAgent, ParallelAgent, SequentialAgent
-from google.adk.agents.context_cache_config import ContextCacheConfig
 from google.adk.apps import App
 from google.adk.events import Event, EventActions, RequestInput
 from google.adk.models import FallbackModel
@@ -172,7 +171,7 @@ async def test_a_question_under_an_agent_tool_is_answered_at_the_root():
     assert (result.value, seen.log) == ({"result": "Paid."}, ["paid"])
 
 
-async def test_a_custom_agent_is_one_step_that_a_resume_begins_again(loop_kind):
+async def test_a_custom_agent_runs_again_from_its_top_on_the_state_that_it_first_saw(loop_kind):
     seen, stops = Seen(), Stops()
 
     class Kit(BaseToolset):
@@ -194,13 +193,13 @@ async def test_a_custom_agent_is_one_step_that_a_resume_begins_again(loop_kind):
         async with runner.start("go", session="s") as run:
             await stops.reached()
             run.stop(Detach("later"))
-        assert (await runner.session("s")).state == {}
+        assert (await runner.session("s")).state == {"count": 1}
         assert (await finish(runner, run.id)).text == "Counted."
         assert (await runner.session("s")).state == {"count": 1}
     assert (seen.log, stops.heard) == ([1, 1, "closed"], {"counter": Detach("later")})
 
 
-async def test_a_step_that_adk_runs_cannot_wait_and_its_failure_fails_the_run():
+async def test_a_step_that_adk_runs_can_wait_and_its_failure_fails_the_run():
     seen = Seen()
 
     class Own(LlmAgent):
@@ -216,14 +215,19 @@ async def test_a_step_that_adk_runs_cannot_wait_and_its_failure_fails_the_run():
 
     model = seen.model(asks=[use("pay")], blocked=[LlmResponse(error_code="SAFETY")])
     tools = [FunctionTool(pay, require_confirmation=True)]
-    for part, named in [
-        (Own(name="asks", model=model, tools=tools), "asks waits for a person"),
-        (App(name="app", root_agent=Workflow(name="flow", edges=[(START, ask)])), "flow waits"),
-        (Own(name="blocked", model=model), "blocked ended with SAFETY"),
+    for part, tool in [
+        (Own(name="asks", model=model, tools=tools), "pay"),
+        (
+            App(name="app", root_agent=Workflow(name="flow", edges=[(START, ask)])),
+            "adk_request_input",
+        ),
     ]:
         async with Runner(from_adk(part)) as runner:
-            with pytest.raises(TrioAgentError, match=named):
-                await runner.run("go")
+            record = await runner.run("go")
+        assert (record.status, [each.tool for each in record.questions]) == ("waiting", [tool])
+    async with Runner(from_adk(Own(name="blocked", model=model))) as runner:
+        with pytest.raises(TrioAgentError, match="blocked ended with SAFETY"):
+            await runner.run("go")
     assert seen.log == []
 
 
@@ -327,11 +331,8 @@ def test_what_cannot_run_is_refused_by_name():
 
     circular = agent()
     circular.tools.append(AgentTool(circular))
-    cached = App(name="app", root_agent=agent(), context_cache_config=ContextCacheConfig())
     for part, options, named in [
-        (agent(sub_agents=[agent("aide", mode="task")]), {}, "aide has mode='task'"),
         (circular, {}, "a has itself as a tool"),
-        (cached, {}, "app has a context_cache_config"),
         (agent(tools=[load_memory]), {}, "memory_service="),
         (agent(), {"plugins": [BasePlugin]}, "list of ADK plugins"),
         (agent(), {"timeout": 1}, "an agent has no option 'timeout'"),

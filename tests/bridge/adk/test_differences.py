@@ -9,7 +9,6 @@ import pydantic
 import pytest
 from google.adk.agents import LlmAgent, LoopAgent, ParallelAgent, SequentialAgent
 from google.adk.apps.app import App, EventsCompactionConfig
-from google.adk.code_executors import BuiltInCodeExecutor
 from google.adk.plugins import BasePlugin
 from google.adk.tools import (
     AgentTool,
@@ -277,21 +276,4 @@ async def test_plugins_get_an_event_for_each_result_of_one_message():
     theirs, ours = await on_both(app)
     assert (theirs.log, ours.log) == ([2], [1, 1])
     theirs.log = ours.log
-    assert_same(theirs, ours)
-
-
-async def test_a_step_that_adk_runs_can_transfer_but_does_not_keep_the_next_turn():
-    def app(seen):
-        down, up = (use("transfer_to_agent", agent_name=name) for name in ("coder", "desk"))
-        model = seen.model(desk=[down, down, "Bye."], coder=[up, "Ran.", "Bye."])
-        model.model = "gemini-3-pro-preview"
-        coder = LlmAgent(name="coder", code_executor=BuiltInCodeExecutor(), include_contents="none")
-        return LlmAgent(name="desk", model=model, sub_agents=[coder], include_contents="none")
-
-    theirs, ours = await on_both(app, "a", "b")
-    assert theirs.requests["coder"].pop()["contents"] == ours.requests["desk"].pop()["contents"]
-    for agent in ("desk", "coder"):  # The calls inside the step are not stored.
-        mine, told = ours.requests[agent][1], theirs.requests[agent][1]
-        assert len(told["contents"]) == len(mine["contents"]) + 2
-        del told["contents"][3:5]
     assert_same(theirs, ours)

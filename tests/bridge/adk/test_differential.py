@@ -4,6 +4,7 @@ import pydantic
 import pytest
 from google.adk.agents import BaseAgent, LlmAgent, LoopAgent, ParallelAgent, SequentialAgent
 from google.adk.apps import App, ResumabilityConfig
+from google.adk.code_executors import BuiltInCodeExecutor
 from google.adk.events import Event, EventActions
 from google.adk.models import LlmCapabilities
 from google.adk.models.llm_response import LlmResponse
@@ -575,13 +576,7 @@ async def test_a_custom_agent_runs_its_own_agents_and_ends_a_loop():
         checker.before_agent_callback = lambda callback_context: seen.log.append("before")
         return LoopAgent(name="loop", sub_agents=[write, checker])
 
-    theirs, ours = await on_both(app)
-    # Of a step that ADK runs, later agents are told only the answer, as that step's own.
-    told = theirs.requests["write"][1]["contents"]
-    assert "[inner] called tool `weather`" in told[2]["parts"][1]["text"]
-    del told[2:4]
-    told[2]["parts"][1]["text"] = told[2]["parts"][1]["text"].replace("[inner]", "[checker]")
-    assert_same(theirs, ours)
+    ours = await same(app)
     assert (ours.state["rounds"], ours.answers) == (2, ["Two."])
 
 
@@ -625,3 +620,14 @@ async def test_adks_own_plugins_in_a_resumable_app():
 
     ours = await same(app, "a", "b", "c")
     assert len(ours.requests["a"][-1]["contents"]) == 3
+
+
+async def test_a_step_that_adk_runs_can_transfer_and_keeps_the_next_turn():
+    def app(seen):
+        down, up = (use("transfer_to_agent", agent_name=name) for name in ("coder", "desk"))
+        model = seen.model(desk=[down, down, "Bye."], coder=[up, "Ran.", "Bye."])
+        model.model = "gemini-3-pro-preview"
+        coder = LlmAgent(name="coder", code_executor=BuiltInCodeExecutor(), include_contents="none")
+        return LlmAgent(name="desk", model=model, sub_agents=[coder], include_contents="none")
+
+    await same(app, "a", "b")

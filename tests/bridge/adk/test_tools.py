@@ -44,16 +44,18 @@ from tests.bridge.adk.twins import ON_BOTH_LOOPS
 from tests.support.basics import finish, gist, receipts, results, scripted
 from trioagent import (
     Abort,
+    Agent,
     Detach,
     Image,
     Loop,
     Runner,
     Text,
+    ToolResult,
     ToolUpdate,
     TrioAgentError,
     current_stop_reason,
 )
-from trioagent.testing import call
+from trioagent.testing import ScriptedModel, call
 from trioagent_bridge import call_asyncio
 from trioagent_bridge.adk import from_adk
 
@@ -533,13 +535,18 @@ async def test_what_a_call_cannot_have_is_a_loud_error(use, named, caplog):
     assert "hush" not in result.value + caplog.text
 
 
-async def test_a_node_that_would_wait_for_a_person_is_refused():
-    @node
-    def ask():
-        yield RequestInput(message="sure?")
+async def test_a_node_that_waits_for_a_person_has_its_call_wait():
+    @node(rerun_on_resume=True)
+    def ask(ctx):
+        yield ctx.resume_inputs.get("sure") or RequestInput(interrupt_id="sure", message="sure?")
 
-    result, _ = await once(ask)
-    assert "a node of ask is waiting for input" in result.value
+    model = ScriptedModel([call("ask"), "Done."])
+    async with Runner(Agent("a", model=model, tools=[from_adk(ask)])) as runner:
+        [question] = (record := await runner.run("go")).questions
+        assert question.details["message"] == "sure?"
+        async with runner.resume(record.id, answers={question.id: "quite"}) as run:
+            [result] = [event async for event in run if isinstance(event, ToolResult)]
+    assert (result.value, run.record.text) == ({"result": "quite"}, "Done.")
 
 
 async def test_the_actions_transfer_and_end_a_turn_and_a_loop():

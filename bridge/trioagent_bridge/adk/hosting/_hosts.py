@@ -90,6 +90,5 @@ async def host_tool(
     values: list[object] = []
     passes = Passes(guest, services, invocation.adk.session, invocation.context.agent_name)
     await passes.go_on(functools.partial(run_tool, tool, run, values, invocation))
-    if not values:
-        raise RuntimeError("a node has ended its tool's call with no output and no question")
-    return values[0]
+    # ADK takes a graph that ends with no output for one that waits.
+    return values[0] if values else None

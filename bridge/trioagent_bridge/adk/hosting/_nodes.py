@@ -92,6 +92,14 @@ class _LiveNode:
 
     async def run(self) -> Events:
         await self._recorder.may_begin(self._unit)
+        # Under ADK sync functions end in the order in which they begin, and in threads they race.
+        is_sync = _yields_once(self._node) and _is_sync(self._node)
+        with self._recorder.turns.kept_for(self._unit) if is_sync else contextlib.nullcontext():
+            async with contextlib.aclosing(self._run()) as events:
+                async for event in events:
+                    yield event
+
+    async def _run(self) -> Events:
         last: list[Event] = []
         try:
             if _yields_once(self._node):
@@ -180,3 +188,7 @@ def _yields_once(node: BaseNode) -> bool:
         function = node._unwrapped_func
         return not (inspect.isasyncgenfunction(function) or inspect.isgeneratorfunction(function))
     return adk_classes(node)[0] in ("_ToolNode", "JoinNode", "_ParallelWorker")
+
+
+def _is_sync(node: BaseNode) -> bool:
+    return isinstance(node, FunctionNode) and not inspect.iscoroutinefunction(node._unwrapped_func)

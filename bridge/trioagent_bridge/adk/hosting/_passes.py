@@ -189,6 +189,7 @@ class Passes:
         notes, quiet = guest.notes[self._start :], frozenset(self._quiet_nodes)
         recorder = Recorder(guest, self._services, self._session, sessions, notes, quiet)
         sessions.recorder = recorder
+        recorder.events_before_guest = len(self._session.events) - len(self.events)
         message = types.Content(role="user", parts=responses) if responses else None
         failure: Exception | None
         try:

@@ -74,9 +74,9 @@ async def run_app(
     responses: types.Content | None,
 ) -> None:
     runner, session = PassRunner.of(app, recorder, invocation), recorder.session
-    options: dict[str, Any] = {"new_message": responses}
-    if responses is None:
-        options = _first_message(runner, recorder, invocation, caller)
+    message, is_in_the_session = _first_message(runner, recorder, invocation)
+    if responses is None and caller is not None and caller.message is not None:
+        message = caller.message
     recorder.shows_replies = caller is None
     events = runner.run_async(
         user_id=session.user_id,
@@ -84,7 +84,8 @@ async def run_app(
         run_config=run_config,
         state_delta=caller.state_delta if caller else None,
         yield_user_message=bool(caller and caller.wants_user_message),
-        **options,
+        new_message=responses or message,
+        invocation_id=runner.invocation_id if is_in_the_session else None,
     )
     await pass_on(events, recorder, caller)
 
@@ -102,19 +103,23 @@ async def pass_on(
 
 
 def _first_message(
-    runner: PassRunner, recorder: Recorder, invocation: Invocation, caller: Caller | None
-) -> dict[str, Any]:
-    """Return the arguments that have ADK begin with the message of the run or of the step."""
+    runner: PassRunner, recorder: Recorder, invocation: Invocation
+) -> tuple[types.Content | None, bool]:
+    """Return the message of the run or of the step, and whether it stays in the session.
+
+    If nothing has been said since, ADK puts it there itself, as its plugins leave it.
+    """
     events, asked = recorder.session.events, invocation.asked
     assert asked is not None
-    message = caller.message if caller and caller.message else asked.content
     place = next((at for at, event in enumerate(events) if event.id == asked.id), None)
-    if place is None or place == len(events) - 1:  # ADK adds it, as its plugins leave it.
-        del events[len(events) if place is None else place :]
+    if place is not None and place < recorder.events_before_guest - 1:
+        events[place].invocation_id = runner.invocation_id
+        return asked.content, True
+    if place is not None:
+        del events[place]
+    if len(events) < recorder.events_before_guest:
         recorder.message_to_replace = int(asked.id.rpartition("-")[2])
-        return {"new_message": message}
-    events[place].invocation_id = runner.invocation_id
-    return {"new_message": message, "invocation_id": runner.invocation_id}
+    return asked.content, False
 
 
 async def run_agent_directly(

@@ -71,6 +71,8 @@ class Recorder:
         # The events that this try has put in the session, and the ids of those that it has stored.
         self.events: list[Event] = []
         self.new_ids: set[str] = set()
+        # How many of the session's events are from before its host began.
+        self.events_before_guest = 0
         # The `seq` of the user's message that ADK is about to put in the session as its own event.
         self.message_to_replace: int | None = None
         # Whether ADK's models are to stream although its own code has not asked for that.
@@ -188,7 +190,7 @@ class Recorder:
     def report_end(self, unit: Unit, delta: Mapping[str, Any], **fields: Any) -> Report:
         """Return the note that ends a unit, with the changes that it has made."""
         stored = {key: value for key, value in delta.items() if not key.startswith("temp:")}
-        data = {"done": unit.key, "turn": self.turns.new(), **fields}
+        data = {"done": unit.key, "turn": self.turns.number_for(unit), **fields}
         data |= {"state": pack(stored)} if stored else {}
         # A value that cannot be stored fails the event that sets it, and must not cost the note.
         return self.changes.report(data, delta, is_strict=False)

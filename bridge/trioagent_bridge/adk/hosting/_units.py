@@ -8,7 +8,7 @@ import asyncio
 import collections
 import contextlib
 import itertools
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 
 import attrs
 
@@ -74,13 +74,24 @@ class Turns:
     def __init__(self, stored: Iterable[int], highest: int) -> None:
         self._waiting = {number: asyncio.Event() for number in sorted(stored)}
         self._numbers, self._given = itertools.count(highest + 1), 0
+        self._kept: dict[Unit, int] = {}
         self.has_given_any = highest > 0
         self._call_next()
 
-    def new(self) -> int:
-        """Return the next number. It is safe in any thread."""
+    def number_for(self, unit: Unit) -> int:
+        """Return the number of a unit's outcome. It is safe in any thread."""
         self.has_given_any = True
-        return next(self._numbers)
+        kept = self._kept.get(unit)
+        return kept if kept is not None and kept in self._waiting else next(self._numbers)
+
+    @contextlib.contextmanager
+    def kept_for(self, unit: Unit) -> Iterator[None]:
+        """Have later outcomes wait for that of a unit that is only beginning, for a while."""
+        self.line_up(self._kept.setdefault(unit, next(self._numbers)))
+        try:
+            yield
+        finally:
+            self.drop(self._kept.pop(unit))
 
     def line_up(self, number: int) -> None:
         self._waiting.setdefault(number, asyncio.Event())
