@@ -1,5 +1,11 @@
-"""This module checks a message of answers against the open questions, and makes replies of it."""
+"""This module checks a message of answers against the open questions, and makes replies of it.
 
+Temporal's sandbox replaces `isinstance` and `issubclass` with far slower functions, so the loops
+over an answer's values do without them.
+"""
+
+import gc
+import itertools
 import json
 import logging
 from collections.abc import Iterable
@@ -8,7 +14,7 @@ from typing import Any
 
 from trioagent import Decline
 
-from ._payloads import DECLINE, KEPT_TEXT, Reply
+from ._payloads import DECLINE, KEPT_TEXT, Encoded, Reply
 
 # The store refuses a value that is nested more than 100 deep.
 _MAX_DEPTH = 150
@@ -48,9 +54,10 @@ class OpenQuestions:
             except TypeError:
                 return f"the reason for declining {key} must be a string"
             if question["kind"] == "confirm" and not isinstance(value, bool | Decline):
+                kind = value.kind if isinstance(value, Encoded) else type(value)
                 return (
                     f"{question['tool']} waits to be confirmed: answer {key} with True or "
-                    f"False, not a {type(value).__name__}"
+                    f"False, not a {kind.__name__}"
                 )
         return None
 
@@ -76,8 +83,11 @@ def to_declines(reasons: Any) -> Any:
 
 def to_value(given: Any) -> Any:
     """Return an answer as a runner takes it."""
-    is_decline = isinstance(given, dict) and given.keys() == {DECLINE}
-    return Decline(given[DECLINE]) if is_decline else given
+    return Decline(given[DECLINE]) if _is_decline(given) else given
+
+
+def _is_decline(given: Any) -> bool:
+    return _nests(type(given)) and len(given) == 1 and DECLINE in given and isinstance(given, dict)
 
 
 def _has_expired(question: dict[str, Any], now: datetime) -> bool:
@@ -85,26 +95,32 @@ def _has_expired(question: dict[str, Any], now: datetime) -> bool:
     return deadline is not None and datetime.fromisoformat(deadline) <= now
 
 
-def limit_depth(answers: dict[str, Any]) -> dict[str, Any]:
-    """Replace each value that is too deep to encode with one that the store refuses just the same.
-
-    Otherwise a `RecursionError` would fail the workflow.
-    """
+def to_held(answers: dict[str, Any]) -> dict[str, Any]:
+    """Return answers as a workflow holds them, so that it never goes through their values again."""
     return {
-        key: json.loads("[" * _MAX_DEPTH + "]" * _MAX_DEPTH) if _too_deep(value) else value
-        for key, value in answers.items()
+        key: _to_held(value) if _nests(type(value)) else value for key, value in answers.items()
     }
 
 
-def _too_deep(value: object) -> bool:
+def _to_held(value: object) -> object:
+    if _is_too_deep(value):
+        # A `RecursionError` would fail the workflow. The store refuses this value just the same.
+        return Encoded(json.loads("[" * _MAX_DEPTH + "]" * _MAX_DEPTH))
+    return value if _is_decline(value) else Encoded(value)
+
+
+def _is_too_deep(value: object) -> bool:
     level = [value]
     for _ in range(_MAX_DEPTH):
-        level = [
-            item
-            for each in level
-            if isinstance(each, (dict, list))
-            for item in (each.values() if isinstance(each, dict) else each)
-        ]
-        if not level:
+        kinds = set(map(type, level))
+        if not (nesting := set(filter(_nests, kinds))):
             return False
-    return True
+        if nesting != kinds:
+            level = list(itertools.compress(level, map(nesting.__contains__, map(type, level))))
+        # This gives all the items of those lists and dicts, with no loop in Python.
+        level = gc.get_referents(*level)
+    return bool(level)
+
+
+def _nests(kind: type) -> bool:
+    return dict in kind.__mro__ or list in kind.__mro__

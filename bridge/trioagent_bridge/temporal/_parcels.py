@@ -11,7 +11,7 @@ import dataclasses
 import hashlib
 import json
 import zlib
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from temporalio import activity, workflow
 from temporalio.converter import value_to_type
@@ -28,6 +28,7 @@ from ._payloads import (
     Reply,
     RunTarget,
     Work,
+    decoded,
     to_json,
 )
 
@@ -47,7 +48,7 @@ class Parcels:
         """Return `value` if it is small, and otherwise a parcel of it."""
         data = to_json(value).encode()
         if len(data) <= MAX_INLINE_SIZE:
-            return value
+            return cast(T, decoded(value))
         digest = hashlib.sha256(data).hexdigest()
         self._held[digest] = data
         # An id that is too long is refused once the parcel is open.

@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import json
 import math
+import os
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
@@ -45,6 +46,8 @@ KEPT_TEXT = 8192
 _KEPT_QUESTION_SIZE = 64 * 1024
 _MAX_QUESTIONS_SIZE = 1024 * 1024
 _LARGE_FIELDS = "args", "full_args", "details"
+# This marks the place of an `Encoded` while JSON is written. No value can hold it by chance.
+_PLACEHOLDER = os.urandom(16).hex()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +102,17 @@ class AgentResult:
     truncated: bool = False
     wakes_at: str | None = None
     undos_due: int = 0
+
+
+class Encoded:
+    """An answer as a workflow holds it, so that passing it on costs no more than copying text.
+
+    It is never in a history. It is no dataclass, so that a converter cannot put it there as one.
+    """
+
+    def __init__(self, value: object) -> None:
+        self.kind = type(value)
+        self.text = to_json(value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -215,13 +229,37 @@ def _to_dict(question: Question) -> dict[str, Any]:
 def to_json(value: object) -> str:
     """Return `value` in ASCII, at the size that Temporal's default converter gives it.
 
-    That converter copies a dataclass item by item, which for a large answer takes longer than a
-    workflow may.
+    A replay must get the same text as earlier versions did, because its digest names a parcel.
     """
-    return json.dumps(value, separators=(",", ":"), default=_to_plain)
+    texts: list[str] = []
+
+    def to_plain(value: object) -> object:
+        if type(value) is Encoded:
+            texts.append(value.text)
+            return _PLACEHOLDER
+        if dataclasses.is_dataclass(value):
+            return vars(value)
+        return to_jsonable_python(value, serialize_unknown=True)
+
+    outline = json.dumps(value, separators=(",", ":"), default=to_plain, check_circular=False)
+    if not texts:
+        return outline
+    pairs = zip(outline.split(f'"{_PLACEHOLDER}"'), [*texts, ""], strict=True)
+    return "".join(itertools.chain.from_iterable(pairs))
 
 
-def _to_plain(value: object) -> object:
-    if dataclasses.is_dataclass(value):
-        return vars(value)
-    return to_jsonable_python(value, serialize_unknown=True)
+def decoded(value: Any) -> Any:
+    """Return an activity's argument or a backlog with plain answers, which any converter takes."""
+    match value:
+        case Encoded():
+            return json.loads(value.text)
+        case Reply():
+            return Reply(value.call_id, value.attempt, decoded(value.value))
+        case RunTarget():
+            return dataclasses.replace(value, replies=list(map(decoded, value.replies)))
+        case Delivery():
+            return dataclasses.replace(value, target=decoded(value.target))
+        case Backlog():
+            early = [{key: decoded(each) for key, each in sent.items()} for sent in value.early]
+            return Backlog(list(map(decoded, value.replies)), early)
+    return value

@@ -14,6 +14,8 @@ from trioagent import Runner
 
 from ..into_trio._runner import AsyncioRunner, wrap_runner
 from ._activities import Activities
+from ._conversion import convert_cheaply
+from ._instances import with_instances
 from ._undos import UndoWorkflow
 from ._updates import guard_updates
 from ._workflow import AgentWorkflow, ContinuedWorkflow
@@ -54,7 +56,7 @@ class AgentPlugin(SimplePlugin):
                 activities.abort,
                 activities.undo,
             ],
-            workflow_runner=_pass_through,
+            workflow_runner=lambda given: with_instances(_pass_through(given), convert_cheaply),
         )
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:

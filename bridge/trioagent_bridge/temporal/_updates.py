@@ -8,14 +8,12 @@ So a validator cannot help. What does help is to leave the update out of what th
 The server then rejects it as `UnprocessedUpdate`, and its sender can try again.
 """
 
-import copy
-
 from temporalio.bridge.proto.workflow_activation import WorkflowActivation
 from temporalio.bridge.proto.workflow_completion import WorkflowActivationCompletion
 from temporalio.worker import WorkflowInstance, WorkflowInstanceDetails, WorkflowRunner
 
 from ._failures import logger
-from ._payloads import CONTINUED, WORKFLOW
+from ._instances import Create, with_instances
 
 _MAX_SIZE = 2 * 1024 * 1024 - 16 * 1024
 # The rest of the 4 MiB is for the workflow's commands, and for the results of queries.
@@ -28,23 +26,18 @@ def guard_updates(runner: WorkflowRunner, *, encoded: bool) -> WorkflowRunner:
     If payloads are `encoded`, their size in Temporal is unknown, so a lone update always passes.
     """
 
-    # A subclass, because other plugins recognize the sandbox by its type, and then make copies.
-    class Guarded(type(runner)):  # type: ignore[misc]
-        def create_instance(self, det: WorkflowInstanceDetails) -> WorkflowInstance:
-            instance: WorkflowInstance = super().create_instance(det)
-            activate = instance.activate
+    def guard(create: Create, details: WorkflowInstanceDetails) -> WorkflowInstance:
+        instance = create(details)
+        activate = instance.activate
 
-            def guarded(act: WorkflowActivation) -> WorkflowActivationCompletion:
-                _drop_excess(act, det.info.workflow_id, encoded)
-                return activate(act)
+        def guarded(act: WorkflowActivation) -> WorkflowActivationCompletion:
+            _drop_excess(act, details.info.workflow_id, encoded)
+            return activate(act)
 
-            if det.defn.name in (WORKFLOW, CONTINUED):
-                instance.activate = guarded  # type: ignore[method-assign]
-            return instance
+        instance.activate = guarded  # type: ignore[method-assign]
+        return instance
 
-    guarded = copy.copy(runner)
-    object.__setattr__(guarded, "__class__", Guarded)  # The sandbox is a frozen dataclass.
-    return guarded
+    return with_instances(runner, guard)
 
 
 def _drop_excess(activation: WorkflowActivation, workflow_id: str, encoded: bool) -> None:

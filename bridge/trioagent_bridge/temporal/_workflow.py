@@ -15,7 +15,7 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, FailureError
 
-from ._answers import OpenQuestions, id_of, limit_depth, to_declines
+from ._answers import OpenQuestions, id_of, to_declines, to_held
 from ._history import History, may_continue, wait_until
 from ._parcels import Parcels
 from ._payloads import (
@@ -41,6 +41,7 @@ from ._payloads import (
     Reply,
     RunTarget,
     Work,
+    decoded,
     to_json,
 )
 from ._undos import leave_undos_to_a_child
@@ -66,6 +67,7 @@ class AgentWorkflow:
         self._history = History()
         self._parcels = Parcels()
         self._latest: AgentResult | None = None
+        self._known: set[str] = set()  # The ids of the questions in `_latest`.
         self._open = OpenQuestions([])
         self._resume_asked: datetime | None = None
         self._cancelled = False
@@ -120,14 +122,13 @@ class AgentWorkflow:
     @workflow.signal(name="answer")
     def send_answer(self, answers: Any = None, *_: Any) -> None:
         """Answer as the update does, but have a bad answer logged."""
-        known = set(map(id_of, self._latest.questions)) if self._latest else set()
         if not isinstance(answers, dict):
             self._accept(answers)
-        elif answers.keys() - known:
+        elif not self._known.issuperset(answers):
             # The sender may have seen the question in the store before this workflow has.
-            self._early.append(limit_depth(answers))
+            self._early.append(to_held(answers))
         else:
-            self._accept(limit_depth(answers))
+            self._accept(to_held(answers))
 
     @workflow.update
     def decline(self, reasons: dict[str, Any]) -> None:
@@ -152,7 +153,7 @@ class AgentWorkflow:
         self._history.updates += 1
         # Two updates that come together are both validated before either is handled.
         self._validate(answers)
-        self._accept(limit_depth(answers))
+        self._accept(to_held(answers))
 
     async def _follow(self) -> AgentResult:
         """Take the run from the activity that has just been started to its end."""
@@ -185,7 +186,7 @@ class AgentWorkflow:
         stopped = datetime.fromisoformat(result.updated_at)
         if result.status != "detached" or (self._resume_asked or stopped) <= stopped:
             self._resume_asked = None
-        self._latest = result
+        self._set_latest(result)
         self._open = OpenQuestions(
             [
                 each
@@ -197,6 +198,10 @@ class AgentWorkflow:
         for answers in early:
             self._accept(answers)
         return result
+
+    def _set_latest(self, result: AgentResult | None) -> None:
+        self._latest = result
+        self._known = set(map(id_of, result.questions)) if result else set()
 
     async def _rest(self, result: AgentResult) -> None:
         """Wait for an answer, a resume or a deadline, or for a change through the store."""
@@ -230,7 +235,7 @@ class AgentWorkflow:
         # read a parcel, because no query is answered while it runs.
         if target.replies and len(to_json(target)) <= MAX_INLINE_SIZE:
             local = workflow.start_local_activity(
-                ANSWER, target, start_to_close_timeout=_ANSWER_LIMIT, retry_policy=_ONE_TRY
+                ANSWER, decoded(target), start_to_close_timeout=_ANSWER_LIMIT, retry_policy=_ONE_TRY
             )
             local.add_done_callback(_retrieve_outcome)
             await self._wait_for(local)
@@ -281,7 +286,7 @@ class AgentWorkflow:
             await self._wait_for(cancelled)
         if result is None:  # No run was found, but the cancelled attempt may have stored it since.
             result = await self._abort()
-        self._latest = result or self._latest
+        self._set_latest(result or self._latest)
         await self._leave_undos()
         if result is None or result.status != "completed":
             raise asyncio.CancelledError
@@ -359,7 +364,8 @@ class ContinuedWorkflow(AgentWorkflow):
     def __init__(self, state: Continuation) -> None:
         super().__init__()
         self._run_id, self._heartbeat_timeout = state.run_id, state.heartbeat_timeout
-        self._work, self._latest = state.work, state.latest
+        self._work = state.work
+        self._set_latest(state.latest)
         asked = {id_of(each): each for each in state.latest.questions} if state.latest else {}
         self._open = OpenQuestions([asked[key] for key in state.open])
         self._answered = state.answered

@@ -18,11 +18,20 @@ from temporalio.worker import Replayer
 
 from tests.bridge.temporal.parent import Direct
 from tests.bridge.temporal.rig import PATIENCE, SHORT_HISTORIES, dev_server, eventually, on_asyncio
-from tests.bridge.temporal.worker import Hold, failure, latest, pending, questions, working
+from tests.bridge.temporal.worker import (
+    Hold,
+    failure,
+    job,
+    jobs,
+    latest,
+    pending,
+    questions,
+    stored_answers,
+    working,
+)
 from tests.support.basics import scripted
 from trioagent import (
     Agent,
-    Answer,
     Deferred,
     Detach,
     Handover,
@@ -56,29 +65,12 @@ def short(tmp_path_factory):
         yield address
 
 
-async def job() -> Deferred:
-    return Deferred()
-
-
-def jobs(count, hold=None):
-    """An agent that waits for `count` jobs, and that stays live until `hold` is let go."""
-    calls, tools = [call("job") for _ in range(count)], [job]
-    if hold:
-        calls, tools = [*calls, call("hold")], [job, *hold.agent.tools]
-    return scripted(calls, "done", tools=tools)
-
-
 async def stored_ids(rig, count):
     async def look():
         asked = (await rig.runner.get("r")).questions
         return len(asked) == count and [question.call_id for question in asked]
 
     return await eventually(look)
-
-
-async def stored_answers(rig):
-    events = rig.runner.events("r", follow=False)
-    return [(event.call_id, event.value) async for event in events if isinstance(event, Answer)]
 
 
 def in_utf8(value):
@@ -319,21 +311,25 @@ async def test_a_cancel_that_comes_with_the_signal_that_makes_it_continue_is_kep
 
 @on_asyncio
 async def test_a_live_run_outlasts_the_signals_that_an_execution_may_have(address):
-    async def flood():
-        for number in range(1010):
+    async def send():
+        for _ in range(20):
             await handle.signal("resume")
+
+    async def flood():
+        for _ in range(51):
+            await asyncio.gather(*(send() for _ in range(10)))
             # No workflow can outlast signals that come faster than its worker takes them. A query
-            # is answered only after those before it, and may time out on a busy machine.
-            if number % 20 == 0:
-                with contextlib.suppress(RPCError):
-                    await handle.query(AgentWorkflow.latest)
+            # is answered only after those before it, and may time out on a busy machine. Temporal
+            # refuses one that overlaps another, and the client then pauses before it tries again.
+            with contextlib.suppress(RPCError):
+                await handle.query(AgentWorkflow.latest)
 
     async with working(address, jobs(1, hold := Hold())) as rig:
         handle = await rig.begin()
         await hold.entered.get()
         [call_id] = await stored_ids(rig, 1)
         await handle.signal("answer", {call_id: "early"})
-        await asyncio.gather(*(flood() for _ in range(10)))
+        await flood()
         hold.go.set()
         assert (await handle.result()).text == "done"
         assert await stored_answers(rig) == [(call_id, "early")]

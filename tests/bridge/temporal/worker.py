@@ -16,6 +16,8 @@ from temporalio.worker import Replayer, Worker
 from tests.bridge.temporal.rig import eventually
 from tests.support.basics import scripted
 from trioagent import (
+    Answer,
+    Deferred,
     MemoryStore,
     ToolContext,
     current_stop_reason,
@@ -51,6 +53,18 @@ async def refund(cents: int) -> str:
 
 def asking():
     return scripted(call("refund", cents=5), "done", tools=[refund])
+
+
+async def job() -> Deferred:
+    return Deferred()
+
+
+def jobs(count, hold=None):
+    """An agent that waits for `count` jobs, and that stays live until `hold` is let go."""
+    calls, tools = [call("job") for _ in range(count)], [job]
+    if hold:
+        calls, tools = [*calls, call("hold")], [job, *hold.agent.tools]
+    return scripted(calls, "done", tools=tools)
 
 
 @dataclasses.dataclass
@@ -139,6 +153,11 @@ async def pending(handle, is_so):
         return [a for a in (await handle.describe()).raw_description.pending_activities if is_so(a)]
 
     return (await eventually(look))[0]
+
+
+async def stored_answers(rig):
+    events = rig.runner.events("r", follow=False)
+    return [(event.call_id, event.value) async for event in events if isinstance(event, Answer)]
 
 
 async def history(handle):

@@ -1,0 +1,112 @@
+"""This module makes it cheap for our workflows to decode and encode large payloads.
+
+Temporal fails a workflow's task after two seconds on the clock, however busy the machine is, and
+one payload can hold a million values. Left alone, the SDK copies a dataclass value by value before
+it encodes it, checks each key that it decodes, and decodes each update twice. Python's garbage
+collector can take ten times as long over the new lists as their parsing did. Nothing here changes
+a payload or a command.
+"""
+
+import contextlib
+import dataclasses
+import gc
+from collections.abc import Iterator
+from typing import Any
+
+from temporalio.api.common.v1 import Payload
+from temporalio.bridge.proto.workflow_activation import WorkflowActivation
+from temporalio.bridge.proto.workflow_completion import WorkflowActivationCompletion
+from temporalio.converter import (
+    AdvancedJSONEncoder,
+    CompositePayloadConverter,
+    DefaultPayloadConverter,
+    JSONPlainPayloadConverter,
+    JSONTypeConverter,
+    PayloadConverter,
+)
+from temporalio.worker import WorkflowInstance, WorkflowInstanceDetails
+
+from ._instances import Create
+from ._payloads import Reply
+
+_LARGE_SIZE = 64 * 1024
+_OBJECT = dict[str, Any]
+
+
+def convert_cheaply(create: Create, details: WorkflowInstanceDetails) -> WorkflowInstance:
+    """Return an instance of a workflow that does none of that needless work."""
+    json = _JSONConverter()
+    # The factory is a method of the client's `DataConverter`. A user's own converter is kept.
+    owner = getattr(details.payload_converter_factory, "__self__", None)
+    if getattr(owner, "payload_converter_class", None) is DefaultPayloadConverter:
+        details = dataclasses.replace(details, payload_converter_factory=json.among_the_defaults)
+    instance = create(details)
+    activate = instance.activate
+
+    def activate_cheaply(act: WorkflowActivation) -> WorkflowActivationCompletion:
+        with _collector_paused() if act.ByteSize() > _LARGE_SIZE else contextlib.nullcontext():
+            try:
+                return activate(act)
+            finally:
+                json.forget()
+
+    instance.activate = activate_cheaply  # type: ignore[method-assign]
+    return instance
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Put off garbage collection, until the decoded answers have been freed.
+
+    Only the thread that paused it resumes it, so tasks that overlap cannot put it off for ever.
+    """
+    was_enabled = gc.isenabled()
+    try:
+        if was_enabled:
+            gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class _Encoder(AdvancedJSONEncoder):
+    def default(self, o: Any) -> Any:
+        if dataclasses.is_dataclass(o) and not isinstance(o, type):
+            return {field.name: getattr(o, field.name) for field in dataclasses.fields(o)}
+        return super().default(o)
+
+
+class _Shortcuts(JSONTypeConverter):
+    """Takes the two types of which a payload can hold thousands, with no look at each field."""
+
+    def to_typed_value(self, hint: type, value: Any) -> Any:
+        if hint == _OBJECT and type(value) is dict:
+            return value
+        if hint is Reply:
+            return Reply(value["call_id"], value["attempt"], value["value"])
+        return JSONTypeConverter.Unhandled
+
+
+class _JSONConverter(JSONPlainPayloadConverter):
+    """Decodes a large update once, for its validator and its handler, as neither changes it."""
+
+    def __init__(self) -> None:
+        super().__init__(encoder=_Encoder, custom_type_converters=[_Shortcuts()])
+        self._update: tuple[bytes, Any] | None = None
+
+    def among_the_defaults(self) -> PayloadConverter:
+        defaults = DefaultPayloadConverter.default_encoding_payload_converters
+        return CompositePayloadConverter(
+            *(self if each.encoding == self.encoding else each for each in defaults)
+        )
+
+    def from_payload(self, payload: Payload, type_hint: type | None = None) -> Any:
+        if type_hint != _OBJECT or len(data := payload.data) <= _LARGE_SIZE:
+            return super().from_payload(payload, type_hint)
+        if self._update is None or self._update[0] != data:
+            self._update = data, super().from_payload(payload, type_hint)
+        return self._update[1]
+
+    def forget(self) -> None:
+        self._update = None
