@@ -185,6 +185,7 @@ def first_line_of_failure(case, build):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", EFFECT_MUTANTS, ids=lambda case: case.mutant.name)
+@pytest.mark.usefixtures("_first_failure")
 def test_the_kit_catches_a_planted_fault(case):
     build = build_of(case.plan, with_oracle=False)
     assert f"promise {case.mutant.promise} (" in first_line_of_failure(case, build)
@@ -204,6 +205,7 @@ SHOWS_OUTSIDE = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SHOWS_OUTSIDE)
+@pytest.mark.usefixtures("_first_failure")
 def test_the_oracle_catches_a_planted_fault_without_the_kits_checks(name, monkeypatch):
     monkeypatch.setattr(Facts, "broken", lambda *args: None)
     [case] = [case for case in EFFECT_MUTANTS if case.mutant.name == name]

@@ -117,18 +117,15 @@ HINTS = {
 }
 
 
-SLOW_TO_SHOW = {"a later Abort does not reach the children", "the first reason stays, however weak"}
+# Until its schedule has been shrunk, this one breaks another promise first.
+NEEDS_SHRINKING = "the first reason stays, however weak"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "mutant",
-    [
-        pytest.param(m, id=m.name, marks=[pytest.mark.slow] * (m.name in SLOW_TO_SHOW))
-        for m in MUTANTS
-    ],
-)
-def test_the_kit_catches_a_planted_fault(mutant):
+@pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: mutant.name)
+def test_the_kit_catches_a_planted_fault(mutant, request):
+    if mutant.name != NEEDS_SHRINKING:
+        request.getfixturevalue("_first_failure")
     program, faults = HINTS.get(mutant.name, (SIBLINGS, None))
     options = {"faults": faults, "budget": 1500} if faults else {"budget": 150}
     with mutant.planted(), pytest.raises((RaceFound, ScenarioError)) as caught:
@@ -215,6 +212,7 @@ SHOWS_IN = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mutant", COMPOSED_MUTANTS, ids=lambda mutant: mutant.name)
+@pytest.mark.usefixtures("_first_failure")
 def test_the_kit_catches_a_fault_planted_in_composition_or_questions(mutant):
     program = next((SHOWS_IN[word] for word in SHOWS_IN if word in mutant.name), QUESTIONS)
     with mutant.planted(), pytest.raises((RaceFound, ScenarioError)) as caught:
