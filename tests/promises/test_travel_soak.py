@@ -27,7 +27,7 @@ def test_the_books_balance_under_kills_and_aborts(tmp_path, store):
     if store == "postgres" and postgres.programs() is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(postgres.MISSING)
     status, counts, violations = soak(tmp_path, "--kills=25", f"--store={store}")
-    assert (status, violations) == (0, [])
+    assert (status, violations) == (0, []), "\n".join(violations)
     assert counts["SIGKILL"] == 25
     kills = [f"kills inside {where}" for where in driver.INSIDE.values()]
     for name in (*kills, "runs booked", "runs aborted", "bookings cancelled", "requests (late)"):
