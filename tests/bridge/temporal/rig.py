@@ -51,11 +51,11 @@ def dev_server(folder, *settings):
             server.kill()
 
 
-def on_asyncio(test):
+def on_asyncio(test, patience=PATIENCE):
     """Temporal needs a real asyncio loop, and pytest-trio would take an async test."""
 
     async def bounded(**fixtures):
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(patience):
             await test(**fixtures)
 
     def run(**fixtures):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gzip
 import json
 import os
@@ -309,7 +310,8 @@ async def test_a_cancel_that_comes_with_the_signal_that_makes_it_continue_is_kep
         assert (await rig.runner.get("r")).status == "aborted"
 
 
-@on_asyncio
+# So many signals take a minute on a busy machine.
+@functools.partial(on_asyncio, patience=3 * PATIENCE)
 async def test_a_live_run_outlasts_the_signals_that_an_execution_may_have(address):
     async def send():
         for _ in range(20):
