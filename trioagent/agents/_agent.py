@@ -57,6 +57,9 @@ class BaseAgent:
     hooks: tuple[Hooks, ...] = attrs.field(default=(), converter=to_hooks, kw_only=True)
     # By name, the way down to each agent under this one.
     _below: dict[str, Lineage] = attrs.field(init=False, factory=dict)
+    # Another framework's agent can be converted, or be run as a guest. This is the second form of
+    # one that has been converted, for the runs that were begun in that form.
+    _as_guest: "BaseAgent | None" = attrs.field(init=False, default=None)
 
     def __attrs_post_init__(self) -> None:
         to_name(self.name, "an agent's name")
@@ -78,6 +81,9 @@ class BaseAgent:
     @property
     def _children(self) -> tuple["BaseAgent", ...]:
         return ()
+
+    def _stands_in_for(self, hosting: "BaseAgent") -> None:
+        object.__setattr__(self, "_as_guest", hosting)
 
     def _find(self, name: str) -> Lineage | None:
         """Return the way down from this agent to the one of that name, if there is one."""

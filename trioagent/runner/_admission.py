@@ -44,7 +44,7 @@ from ..stopping._reasons import LeaseLost, StopReason
 from ..transactions._claims import Claim, ParentCall, check_free, claim
 from ..transactions._fence import Fenced
 from ..transactions._reads import Snapshot, read_snapshot, tokens_spent
-from ._compatibility import agent_of, check_handler, check_run
+from ._compatibility import agent_to_resume, check_handler, check_run
 from ._nesting import RunScope, check_open, depth_under, find_parent
 from ._queue import RecoverRun
 from ._supervisor import Supervisor
@@ -140,7 +140,7 @@ class _Admission:
         if seen.row.status not in FINAL:
             deps = await self._deps(seen)
             if found is not None:
-                agent = agent_of(agent, seen.row)
+                agent = agent_to_resume(agent, seen.row, history)
                 await check_run(settings, keeper, agent, seen, history, deps, self._undoer)
                 if settings.max_tokens is not None:
                     tokens = await keeper.read(functools.partial(tokens_spent, row=seen.row))

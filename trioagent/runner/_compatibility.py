@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import trio
 
 from ..agents._agent import Agent, BaseAgent, Lineage
-from ..agents._composed import Parallel, Workflow, agents_in_order
+from ..agents._composed import Hosting, Parallel, Workflow, agents_in_order
 from ..agents._family import Delegate, agents_under
 from ..engine._lease_keeper import LeaseKeeper
 from ..engine._resources import resources_open
@@ -25,7 +25,7 @@ from ..engine._toolbox import ReadyCall, Toolbox
 from ..engine._undoer import Undoer
 from ..records._effects import EffectRow
 from ..records._errors import RunIncompatible
-from ..records._events import Question
+from ..records._events import Question, is_under
 from ..records._history import ROOT_PATH, History, branch_of
 from ..records._lifecycle import FINAL, LIVE, RESUMABLE
 from ..records._rows import RunRow
@@ -56,6 +56,32 @@ def agent_of(root: BaseAgent, row: RunRow) -> BaseAgent:
     )
 
 
+def agent_to_resume(root: BaseAgent, row: RunRow, history: History) -> BaseAgent:
+    """Return the agent of a stored run, in the form that the run was begun with.
+
+    A guest knows finished work by its notes, and a converted agent by its messages. Either would
+    repeat the other's work.
+    """
+    agent, first = agent_of(root, row), history.steps.get(ROOT_PATH)
+    is_the_root = first is not None and first.author == agent.name
+    if is_the_root and ROOT_PATH in history.guests.notes:
+        return agent._as_guest or agent
+    # Of a root that is no `Workflow`, only a guest's start has the shared keys.
+    if is_the_root and first and first.started and first.started._shared is not None:
+        if not isinstance(agent, Workflow):
+            return agent._as_guest or agent
+        has_work = any(is_under(path, ROOT_PATH) for path in history.steps.keys() - {ROOT_PATH})
+    else:
+        has_work = first is not None or history.has_replies
+    if has_work and isinstance(agent, Hosting):
+        raise _differs(
+            row,
+            f"was begun with {agent.name} converted, and this code has ADK run it whole",
+            "resume it with Runner(from_adk(app)) or `trioagent resume`, or abort it",
+        )
+    return agent
+
+
 async def check_store(
     undoer: Undoer, keeper: LeaseKeeper, app: str, root: BaseAgent
 ) -> list[RunIncompatible]:
@@ -80,7 +106,8 @@ async def check_store(
                     check_handler(settings, root, seen.row)
                 elif seen.row.status not in FINAL:
                     deps = await settings.deps_for(seen.record) if needs_deps else None
-                    run = agent_of(root, seen.row), seen, seen.past.fold()
+                    history = seen.past.fold()
+                    run = agent_to_resume(root, seen.row, history), seen, history
                     await check_run(settings, keeper, *run, deps, undoer, ahead=True, nested=nested)
             except RunIncompatible as error:
                 errors.append(RunIncompatible(str(error), run_id=seen.row.id))

@@ -7,20 +7,30 @@ the state.
 
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from ..records._calls import CallRow
 from ..records._checkpoint import to_checkpoint
 from ..records._errors import RunConflict, SessionBusy
-from ..records._events import AgentEnded, Event, RunEnded, UserMessage
+from ..records._events import (
+    AgentEnded,
+    AgentStarted,
+    Event,
+    ModelMessage,
+    Note,
+    RunEnded,
+    UserMessage,
+)
+from ..records._guests import inner_branch
 from ..records._history import ROOT_PATH, History
-from ..records._lifecycle import FINAL
+from ..records._lifecycle import FINAL, RESUMABLE
+from ..records._parts import Reasoning, Text
 from ..records._rows import RunRow, SessionKey, with_events
-from ..records._state import Change, is_shared, is_stored
+from ..records._state import NO_CHANGE, Change, is_shared, is_stored
 from ..stores._store import Query, Transaction
 from ._effects import notice_after
-from ._lookups import has_session, recent_rows
+from ._lookups import has_session, is_owned, recent_rows
 from ._pasts import latest_checkpoint
 from ._room import check_room
 
@@ -33,6 +43,14 @@ class ImportedSession(NamedTuple):
     key: SessionKey
     runs: list[WholeRun]
     shared: Mapping[str, Any]
+
+
+class Entry(NamedTuple):
+    """The data of a guest's note that no run has made, and what it says to other agents."""
+
+    author: str
+    data: Any
+    says: Sequence[Text | Reasoning] = ()
 
 
 def as_one_session(runs: list[WholeRun]) -> list[WholeRun]:
@@ -90,10 +108,65 @@ def update_session(tx: Transaction, key: SessionKey, state: Change) -> bool:
     return True
 
 
-def _add_state_run(tx: Transaction, key: SessionKey, state: Change, recent: list[RunRow]) -> None:
-    """Store a completed run whose one step, the user's, changes the state and says nothing."""
+def add_entries(
+    tx: Transaction, key: SessionKey, run_id: str, entries: Sequence[Entry], state: Change
+) -> None:
+    """Store a guest's notes and a change of the state between runs, unless `run_id` is stored.
+
+    They get a finished run of their own. But no run may follow an unfinished one, so a guest's run
+    that is at rest takes them in.
+    """
+    if tx.run(run_id) is not None:
+        return
+    rows = recent_rows(tx, key)
+    host = next((row for row in rows if row.status not in FINAL), None)
+    if host is None:
+        _add_state_run(tx, key, state, rows, run_id, _step_of(run_id, 0, entries))
+        return
+    is_at_rest = host.turn and host.status in RESUMABLE and not is_owned(tx, host)
+    if not (is_at_rest and any(each.host == ROOT_PATH for each in tx.events(host.id))):
+        raise SessionBusy(
+            f"session {key.id!r} cannot be added to, as run {host.id} is unfinished: "
+            "wait for it, or finish or abort it",
+            run_id=host.id,
+        )
     check_room(tx, key, state)
-    run_id, now = f"run_{secrets.token_hex(10)}", time.time()
+    events = _step_of(host.id, host.last_seq, entries, state)
+    tx.put_run(with_events(host, events, time.time()))
+    tx.add_events(host.id, events)
+    tx.change_shared(key.app, key.user, state.only(is_shared))
+
+
+def _step_of(
+    run_id: str, number: int, entries: Sequence[Entry], state: Change = NO_CHANGE
+) -> list[Event]:
+    """Return a step of the user's that hosts some notes. Its path is under no agent's."""
+    if not (entries or state):
+        return []
+    path = f"1.{number}"
+    events: list[Event] = [AgentStarted(run_id=run_id, author="user", path=path)]
+    for entry in entries:
+        fields: Any = {"run_id": run_id, "author": entry.author}
+        fields["branch"] = inner_branch("", path, "")
+        # A guest finds a run's notes by its messages, so the first has one even if it is silent.
+        if entry.says or entry is entries[0]:
+            events.append(ModelMessage(parts=tuple(entry.says), reply_to=number, **fields))
+        events.append(Note(data=entry.data, is_history=True, **fields))
+    change = state.only(is_stored).as_fields()
+    return [*events, AgentEnded(run_id=run_id, author="user", path=path, **change)]
+
+
+def _add_state_run(
+    tx: Transaction,
+    key: SessionKey,
+    state: Change,
+    recent: list[RunRow],
+    run_id: str | None = None,
+    first: Sequence[Event] = (),
+) -> None:
+    """Store a completed run whose last step, the user's, changes the state and says nothing."""
+    check_room(tx, key, state)
+    run_id, now = run_id or f"run_{secrets.token_hex(10)}", time.time()
     delta = state.only(is_stored).delta
     step = AgentEnded(run_id=run_id, author="user", path=ROOT_PATH, state_delta=delta)
     end = RunEnded(run_id=run_id, author="user", status="completed")
@@ -101,7 +174,7 @@ def _add_state_run(tx: Transaction, key: SessionKey, state: Change, recent: list
     row = RunRow(run_id, *key, "user", now, now, turn=turn, status="completed")
     row = row._replace(overtaken=(), checkpoint_in=latest_checkpoint(recent))
     row = row._replace(notice=notice_after(tx, recent))
-    row = with_events(row, events := [step, end], now)
+    row = with_events(row, events := [*first, step, end], now)
     tx.put_run(row)
     tx.add_events(run_id, events)
     tx.change_shared(key.app, key.user, state.only(is_shared))

@@ -2,8 +2,8 @@
 
 `_from_adk.py` is the place to start. It hands an ADK component to `agents`, `models` or `tools`,
 and `context` supplies what ADK's runner would. `loading` loads an agent folder, `importing` copies
-ADK's stored sessions, and `detaching` lets ADK's own runners be detached. Everything private that
-the package uses of ADK is named in `_private_api.py`.
+ADK's stored sessions, and `detaching` lets ADK's own runners be detached. `runner` has the stand-in
+for ADK's `Runner`. Everything private that the package uses of ADK is named in `_private_api.py`.
 """
 
 from trioagent._extras import require_extra
@@ -14,5 +14,6 @@ from ._from_adk import from_adk
 from .detaching._service import detachable
 from .importing._copy import ImportReport, import_adk
 from .loading._folder import load_adk
+from .runner._runner import AdkRunner
 
-__all__ = ["ImportReport", "detachable", "from_adk", "import_adk", "load_adk"]
+__all__ = ["AdkRunner", "ImportReport", "detachable", "from_adk", "import_adk", "load_adk"]

@@ -112,7 +112,7 @@ def from_adk(part: object, /, **options: Any) -> BaseAgent | Model | Tool | Tool
         part = _to_tool(part)
     _check_names(options, tuple(Options.__annotations__), "a tool")
     options = {option: value for option, value in options.items() if value is not None}
-    services = Services(**{k: _service(k, options.pop(k)) for k in _SERVICES if k in options})
+    services = Services(**{k: check_service(k, options.pop(k)) for k in _SERVICES if k in options})
     if isinstance(part, AgentTool) and runs_an_agent(part):
         return Conversion(services).agent_tool(part, services, options)
     if isinstance(part, BaseTool):
@@ -136,7 +136,9 @@ def from_adk(part: object, /, **options: Any) -> BaseAgent | Model | Tool | Tool
 def _from_app(part: AdkAgent | App, plugins: Sequence[Any], given: dict[str, Any]) -> BaseAgent:
     if not (isinstance(plugins, Sequence) and all(isinstance(p, BasePlugin) for p in plugins)):
         raise TypeError("plugins takes a list of ADK plugins, such as [LoggingPlugin()]")
-    fields = {name: _service(name, value) for name, value in given.items() if value is not None}
+    fields = {
+        name: check_service(name, value) for name, value in given.items() if value is not None
+    }
     if isinstance(part, AdkAgent):
         return to_agent(part, Services(plugins=PluginManager(list(plugins)), **fields))
     assert part.root_agent is not None
@@ -174,7 +176,7 @@ def _check_names(options: dict[str, Any], known: Sequence[str], what: str) -> No
             raise TypeError(f"{what} has no option {option!r}: choose from {', '.join(known)}")
 
 
-def _service(name: str, service: Any) -> Any:
+def check_service(name: str, service: Any) -> Any:
     if not isinstance(service, _SERVICES[name]):
         raise TypeError(
             f"{name} must be a {_SERVICES[name].__name__}, not {type(service).__name__}"

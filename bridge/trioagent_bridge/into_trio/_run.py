@@ -7,7 +7,6 @@ from contextlib import AbstractAsyncContextManager
 
 from trioagent import Event, File, Image, Run, RunRecord, StopReason, Text
 
-from ._portals import find_portal
 from ._tasks import TrioBlock, TrioSide
 
 
@@ -58,7 +57,7 @@ class RunBlock(AbstractAsyncContextManager[AsyncioRun, None]):
         self._manager = manager
 
     async def __aenter__(self) -> AsyncioRun:
-        block = TrioBlock(find_portal(self._trio_side.portal), self._manager)
+        block = TrioBlock(await self._trio_side.find_portal(), self._manager)
         run = await block.enter()
         self._block = block
         return AsyncioRun(self._trio_side, run)

@@ -157,7 +157,7 @@ class _Following:
         self._side, self._make = side, make
 
     async def __aenter__(self) -> None:
-        self._block = TrioBlock(find_portal(self._side.portal), self._on_trio())
+        self._block = TrioBlock(await self._side.find_portal(), self._on_trio())
         await self._block.enter()
 
     async def __aexit__(self, kind: object, exc: BaseException | None, traceback: object) -> None:
@@ -174,6 +174,18 @@ def wrap_runner(runner: Runner) -> AsyncioRunner:
     made = AsyncioRunner(None)
     made._runner = runner
     return made
+
+
+async def call_on_trio(runner: AsyncioRunner, function: Callable[[Runner], Awaitable[T]]) -> T:
+    """Await `function` on Trio, with the `Runner` that does the work of `runner`."""
+    return await runner._trio_side.call(lambda: function(runner._runner))
+
+
+def unentered_copy(runner: AsyncioRunner) -> AsyncioRunner:
+    """Return a plain runner with the same settings, to be entered by itself."""
+    inner = copy.copy(runner._runner)
+    inner._worker = None
+    return wrap_runner(inner)
 
 
 def _handler_on_loop(handler: Callable[..., Any]) -> Callable[..., Any]:

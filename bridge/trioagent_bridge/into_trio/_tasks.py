@@ -189,5 +189,9 @@ class TrioSide:
     def __init__(self) -> None:
         self.portal: Portal | None = None
 
+    async def find_portal(self) -> Portal:
+        """Return the running task's portal, which is to be used before anything is awaited."""
+        return find_portal(self.portal)
+
     async def call(self, function: Callable[[], Awaitable[T]]) -> T:
-        return await TrioTask(find_portal(self.portal), function).start().result()
+        return await TrioTask(await self.find_portal(), function).start().result()

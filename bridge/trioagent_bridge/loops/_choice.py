@@ -28,6 +28,8 @@ _RUNNERS = {"trio-asyncio": run_trio_asyncio_loop, "thread": run_thread_loop}
 _chosen: str | None = None
 # The loop of the application that this Trio run serves, if any.
 host_loop = trio.lowlevel.RunVar[Loop | None]("trioagent_bridge.host_loop", default=None)
+# In a Trio run that serves several loops, this is the one whose code has started the task.
+callers_loop = contextvars.ContextVar[Loop | None]("trioagent_bridge.callers_loop", default=None)
 _own = trio.lowlevel.RunVar["_OwnLoop | None"]("trioagent_bridge.own_loop", default=None)
 
 
@@ -52,6 +54,8 @@ async def current_loop() -> Loop:
     await trio.lowlevel.checkpoint_if_cancelled()
     if (host := host_loop.get()) is not None:
         return host
+    if (caller := callers_loop.get()) and caller.token is trio.lowlevel.current_trio_token():
+        return caller
     if (own := _own.get()) is None:
         kind = _chosen or os.environ.get(_VARIABLE)
         if not kind and (running := asyncio._get_running_loop()) is not None:

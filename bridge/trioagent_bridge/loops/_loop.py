@@ -20,9 +20,15 @@ class Loop:
     Each way keeps the order of its calls. If the loop runs on Trio's thread, both call directly.
     """
 
-    def __init__(self, raw: asyncio.AbstractEventLoop, *, on_trios_thread: bool) -> None:
+    def __init__(
+        self,
+        raw: asyncio.AbstractEventLoop,
+        *,
+        on_trios_thread: bool,
+        token: trio.lowlevel.TrioToken | None = None,
+    ) -> None:
         self.raw = raw
-        self.token = trio.lowlevel.current_trio_token()
+        self.token = token or trio.lowlevel.current_trio_token()
         # asyncio holds its tasks weakly, so this set keeps those of the crossings alive.
         self.tasks: set[asyncio.Task[Any]] = set()
         # On Trio's thread, Trio itself holds the loop back after a freeze.

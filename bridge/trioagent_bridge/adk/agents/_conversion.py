@@ -57,6 +57,20 @@ def to_agent(root: BaseNode, services: Services) -> BaseAgent:
     return Conversion(services).tree(root, services)
 
 
+def step_for_whole_app(services: Services) -> HostedStep:
+    """Return the function that has ADK's own runner run the tree, its plugins and compaction."""
+    assert services.root is not None
+    app = App.model_construct(
+        name=services.root.name,
+        root_agent=services.root,
+        plugins=[],
+        events_compaction_config=services.compaction if services.compacts else None,
+        resumability_config=services.resumability,
+        context_cache_config=services.context_cache,
+    )
+    return HostedStep(services, app)
+
+
 def runs_an_agent(tool: object) -> bool:
     """Return whether `tool` is an `AgentTool` that does not override how it runs."""
     return isinstance(tool, AgentTool) and type(tool).run_async is AgentTool.run_async
@@ -87,6 +101,8 @@ class Conversion:
             agent: BaseAgent = self.whole_app(services)
         else:
             agent = self._agent(root, services, outermost=True)
+            if not services.nested:  # An `AdkRunner` may have begun one of its runs.
+                agent._stands_in_for(self.whole_app(services))
         self._open.pop()
         return agent
 
@@ -172,17 +188,9 @@ class Conversion:
                 yield AdkTool(component, to_spec(declaration), services, {})
 
     def whole_app(self, services: Services) -> Hosting:
-        """Return the agent that has ADK's own runner run the tree, its plugins and compaction."""
+        """Return the agent that has ADK's own runner run the tree."""
         assert services.root is not None
-        app = App.model_construct(
-            name=services.root.name,
-            root_agent=services.root,
-            plugins=[],
-            events_compaction_config=services.compaction if services.compacts else None,
-            resumability_config=services.resumability,
-            context_cache_config=services.context_cache,
-        )
-        return self._hosted(services.root, HostedStep(services, app), [])
+        return self._hosted(services.root, step_for_whole_app(services), [])
 
     def _hosted(self, node: BaseNode, function: HostedStep, hooks: list[Hooks]) -> Hosting:
         return Hosting(

@@ -10,7 +10,7 @@ from .._releases import append_events, flush_session
 
 # These are the code and the words of ADK's own seals.
 SEALED = "INVOCATION_ABORTED"
-_WHY = "Invocation was aborted by client."
+WHY = "Invocation was aborted by client."
 
 
 class SessionAddress(NamedTuple):
@@ -42,7 +42,7 @@ def seals_for(events: list[Event]) -> list[Event]:
     answered, seals = _answered(events), []
     for event in events:
         responses = [
-            types.FunctionResponse(id=call.id, name=call.name, response={"error": _WHY})
+            types.FunctionResponse(id=call.id, name=call.name, response={"error": WHY})
             for call in event.get_function_calls()
             if call.id and call.id not in answered
         ]
@@ -63,7 +63,7 @@ def _seal_for(event: Event, content: types.Content | None) -> Event:
         isolation_scope=event.isolation_scope if content else None,
         content=content,
         error_code=SEALED,
-        error_message=_WHY,
+        error_message=WHY,
     )
 
 

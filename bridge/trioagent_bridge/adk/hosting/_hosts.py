@@ -19,6 +19,7 @@ from ..context._invocation import Invocation
 from ..context._notes import to_json
 from ..context._plugins import reporting_errors
 from ..context._services import Services
+from ..context._state import is_credential
 from ._passes import Passes
 from ._programs import Caller, run_agent_directly, run_app, run_tool
 
@@ -69,14 +70,21 @@ class HostedStep:
             stored = pydantic_core.to_json(passes.settings.get("run_config", {}))
             config = RunConfig.model_validate_json(stored)
         given = config.model_dump(exclude_unset=True, exclude=_NOT_STORED)
-        program = functools.partial(run_app, app, invocation, caller, config)
+        settings = {"run_config": to_json(given)}
+        # A pass that is run again begins with the state from before its message.
+        earlier = passes.settings.get("state_delta", {}) if passes.cut_off else {}
+        delta = {**earlier, **((caller and caller.state_delta) or {})}
+        lasting = {
+            k: v for k, v in delta.items() if not (k.startswith("temp:") or is_credential(k, v))
+        }
+        if lasting:
+            settings["state_delta"] = to_json(lasting)
+        program = functools.partial(run_app, app, invocation, caller, config, delta or None)
         try:
-            await passes.go_on(
-                program, caller.message if caller else None, run_config=to_json(given)
-            )
+            await passes.go_on(program, caller.message if caller else None, **settings)
         finally:
             if caller is not None:
-                caller.error = passes.error
+                caller.error, caller.state_delta = passes.error, None
 
 
 async def host_tool(

@@ -15,6 +15,7 @@ from google.adk.agents.run_config import RunConfig
 from google.adk.apps.app import App
 from google.adk.events.event import Event
 from google.adk.runners import Runner
+from google.adk.sessions.session import Session
 from google.adk.tools.base_tool import BaseTool
 from google.genai import types
 
@@ -23,6 +24,7 @@ from ..context._invocation import Invocation
 from ..context._plugins import show_to_plugins
 from ..context._stand_ins import take_node_events
 from ._calls import PassPlugins, has_own_runner
+from ._messages import whole_message
 from ._recorder import Recorder
 
 
@@ -34,9 +36,17 @@ class Caller:
     state_delta: dict[str, Any] | None = None
     run_config: RunConfig | None = None
     wants_user_message: bool = False
+    # It may raise `CallerLeft`.
     take: Callable[[Event], Awaitable[None]]
+    # The id that ADK's code is to know the session by, and that session once a pass has begun.
+    session_id: str | None = None
+    session: Session | None = None
     # The error of ADK's own that has failed the run, or with which it has turned an answer down.
     error: Exception | None = None
+
+
+class CallerLeft(Exception):
+    """The caller has had its answer and wants no more events, so the pass ends where it is."""
 
 
 class PassRunner(Runner):
@@ -70,6 +80,7 @@ async def run_app(
     invocation: Invocation,
     caller: Caller | None,
     run_config: RunConfig,
+    state_delta: dict[str, Any] | None,
     recorder: Recorder,
     responses: types.Content | None,
 ) -> None:
@@ -78,11 +89,13 @@ async def run_app(
     if responses is None and caller is not None and caller.message is not None:
         message = caller.message
     recorder.shows_replies = caller is None
+    if caller is not None:
+        caller.session, session.id = session, caller.session_id or session.id
     events = runner.run_async(
         user_id=session.user_id,
         session_id=session.id,
         run_config=run_config,
-        state_delta=caller.state_delta if caller else None,
+        state_delta=state_delta,
         yield_user_message=bool(caller and caller.wants_user_message),
         new_message=responses or message,
         invocation_id=runner.invocation_id if is_in_the_session else None,
@@ -99,7 +112,10 @@ async def pass_on(
             if event.partial:
                 await recorder.show(event)
             if caller is not None and (event.partial or not recorder.was_shown_before(event)):
-                await caller.take(event)
+                try:
+                    await caller.take(event)
+                except CallerLeft:
+                    return
 
 
 def _first_message(
@@ -114,12 +130,12 @@ def _first_message(
     place = next((at for at, event in enumerate(events) if event.id == asked.id), None)
     if place is not None and place < recorder.events_before_guest - 1:
         events[place].invocation_id = runner.invocation_id
-        return asked.content, True
+        return whole_message(asked.content), True
     if place is not None:
         del events[place]
     if len(events) < recorder.events_before_guest:
         recorder.message_to_replace = int(asked.id.rpartition("-")[2])
-    return asked.content, False
+    return whole_message(asked.content), False
 
 
 async def run_agent_directly(

@@ -1,0 +1,327 @@
+"""This module finds or begins the run that a call of `run_async` means, and sees it to its end."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager
+from typing import Any, NamedTuple
+
+import attrs
+from google.adk.errors.already_exists_error import AlreadyExistsError
+from google.adk.errors.session_not_found_error import SessionNotFoundError
+from google.adk.events.event import Event
+
+from trioagent import (
+    Abort,
+    Note,
+    RunBusy,
+    RunConflict,
+    RunNotFound,
+    RunOver,
+    RunRecord,
+    SessionBusy,
+    StopReason,
+    StoreError,
+    current_stop_reason,
+)
+from trioagent.runner._guest_sessions import SessionKey
+
+from ...into_trio._run import AsyncioRun
+from ..context._notes import event_from_json, kept_events
+from ..detaching._seals import SEALED, WHY
+from ..hosting._hosts import HostedStep
+from ..hosting._messages import to_our_parts
+from ..hosting._passes import EndedWithAnError
+from ..hosting._programs import Caller, CallerLeft
+from ._answers import answers_to, calls_for_other_questions, responses_in
+from ._relay import Relay, hearing_stops
+from ._sessions import UNFINISHED, StoreSessions
+from ._store import Found, OpenStore, new_run_id, storable
+
+_LIVE = ("queued", "running", "stopping")
+_BY_SIGNAL = Abort("its abort_signal was set")
+_BY_MESSAGE = Abort("a new message came in its session")
+
+
+class _Plan(NamedTuple):
+    """The run that is meant. With `answers`, even none, it exists."""
+
+    run_id: str
+    answers: dict[str, Any] | None = None
+
+
+@attrs.define(kw_only=True, eq=False, repr=False)
+class Request:
+    """One call of `run_async`. `fields` are those of its `Caller`."""
+
+    sessions: StoreSessions
+    step: HostedStep
+    key: SessionKey
+    fields: dict[str, Any]
+    ends_it: Callable[[Event], bool]
+    invocation_id: str | None
+    abort_signal: asyncio.Event | None
+    makes_the_session: bool
+    # Whether the app has said what a message does in a busy session.
+    has_busy_policy: bool
+
+    _relay: Relay = attrs.field(init=False)
+    _caller: Caller = attrs.field(init=False)
+    # The session's key in the store, and the run once it has been begun or taken up.
+    _stored_as: SessionKey = attrs.field(init=False)
+    _run: AsyncioRun | None = attrs.field(init=False, default=None)
+
+    async def events(self) -> AsyncGenerator[Event, None]:
+        await self.sessions.relays.wait_for_leavers(self.key, is_moving_on=True)
+        self._relay, self._stored_as = Relay(self.ends_it), self.key
+        self._caller = Caller(take=self._take, session_id=self.key.id, **self.fields)
+        async with contextlib.aclosing(self._relay.events(self._work)) as events:
+            async for event in events:
+                yield event
+
+    async def _take(self, event: Event) -> None:
+        if self.sessions.mirror and self._caller.session and not event.partial:
+            self.sessions.mirror.follow(self.key, self._caller.session)
+        await self._relay.take(event)
+
+    async def _work(self) -> None:
+        async with self.sessions.access.open() as store:
+            plan = await self._plan(store)
+            with self.sessions.relays.holding(self._relay, self.key), self._calling(plan.run_id):
+                try:
+                    await self._see_through(store, plan)
+                except BaseException:
+                    if current_stop_reason() is None:  # Under a stop the store cannot be reached.
+                        await self._after_a_stop_or_failure(store)
+                    raise
+                await self._tell_the_end(store)
+
+    # Finding the run.
+
+    async def _plan(self, store: OpenStore) -> _Plan:
+        message, wanted = self._caller.message, self.invocation_id
+        parts, run_id = to_our_parts(message) if message else [], wanted
+        if store.call is not None and run_id is None:
+            # The tool may name the session at random, unless that outlasts the call.
+            session = None if store.is_borrowed else self.key.id
+            run_id = store.call.next_id(self.key.app, self.key.user, session, parts=parts)
+        if store.is_borrowed:
+            self._stored_as = self.key._replace(id=f"session_of_{run_id}")
+        found = await self._session(store)
+        latest = await store.runner.get(found.stored[-1].run_id)
+        if latest.status in UNFINISHED:
+            if (answers := answers_to(latest, found.stored, message)) is not None:
+                return _Plan(latest.id, answers)
+            # ADK carries an invocation on through several runs, for a task or a late response.
+            if not responses_in(message) and any(
+                event.invocation_id == wanted for event in _events_of(latest.id, found)
+            ):
+                run_id = latest.id
+        if responses := responses_in(message):
+            calls = {call.id for e in found.session.events for call in e.get_function_calls()}
+            if unknown := {response.id for response in responses} - calls:
+                raise ValueError(f"Function call not found for function response ids: {unknown}")
+            run_id = None if wanted else run_id
+        if run_id is not None and await self._exists(store, run_id):
+            if store.call is not None:  # The tool has begun again, and needs all the events again.
+                await self._repeat(run_id, found)
+            self._caller.message = None
+            return _Plan(run_id, {})
+        if message is None:
+            raise ValueError(
+                f"the session {self.key.id!r} has no invocation {wanted!r} to resume: check the "
+                "id, and that the runner has the store= that the invocation was begun with"
+            )
+        return _Plan(run_id or new_run_id())
+
+    async def _session(self, store: OpenStore) -> Found:
+        mirror, (app, user, name) = self.sessions.mirror, self.key
+        is_missing = store.is_borrowed and mirror and not mirror.has(self.key)
+        found = None if is_missing else await self._read(store)
+        if found is None and self.makes_the_session:
+            with contextlib.suppress(AlreadyExistsError):
+                await self.sessions.create(store, app, user, None, name)
+            found = await self._read(store)
+        if found is None:
+            raise SessionNotFoundError(f"Session not found: {name}")
+        return found
+
+    async def _read(self, store: OpenStore) -> Found | None:
+        if (mirror := self.sessions.mirror) is None:
+            return await store.read(self.key)
+        return await mirror.settle(store, self.key, self._stored_as if store.is_borrowed else None)
+
+    async def _exists(self, store: OpenStore, run_id: str) -> bool:
+        try:
+            run = await store.runner.get(run_id)
+        except RunNotFound:
+            return False
+        if (run.app, run.user, run.session_id) != self._stored_as:
+            raise RunConflict(
+                f"the invocation {run_id} belongs to another session: check its id, or choose a "
+                "new one",
+                run_id=run_id,
+            )
+        return True
+
+    async def _repeat(self, run_id: str, found: Found) -> None:
+        for event in _events_of(run_id, found):
+            if event.author != "user" or self._caller.wants_user_message:
+                with contextlib.suppress(CallerLeft):
+                    await self._relay.take(event)
+
+    # Running it.
+
+    @contextlib.contextmanager
+    def _calling(self, run_id: str) -> Iterator[None]:
+        if self.step.callers.setdefault(run_id, self._caller) is not self._caller:
+            raise RunBusy(f"the invocation {run_id} is running: wait for it", run_id=run_id)
+        try:
+            yield
+        finally:
+            del self.step.callers[run_id]
+
+    async def _see_through(self, store: OpenStore, plan: _Plan) -> None:
+        while self._run is None:
+            try:
+                async with self._block(store, plan) as self._run:
+                    await self._wait(self._run)
+            except SessionBusy as busy:
+                if self._run is not None or self.has_busy_policy or busy.run_id is None:
+                    raise
+                await self._make_way(store, busy)
+            except StoreError:
+                raise
+            except EndedWithAnError:
+                return  # The caller has had the event that says so.
+            except Exception:
+                if self._caller.error is None:
+                    raise
+        if self._caller.error is not None:
+            raise self._caller.error
+
+    def _block(self, store: OpenStore, plan: _Plan) -> AbstractAsyncContextManager[AsyncioRun]:
+        if plan.answers is not None:
+            return store.runner.resume(plan.run_id, answers=plan.answers or None)
+        assert self._caller.message is not None
+        return store.runner.start(
+            to_our_parts(self._caller.message),
+            session=self._stored_as.id,
+            user=self.key.user,
+            run_id=plan.run_id,
+            state=storable(self._caller.state_delta or {}),
+        )
+
+    async def _wait(self, run: AsyncioRun) -> None:
+        async def abort_at(signal: asyncio.Event) -> None:
+            await signal.wait()
+            run.stop(_BY_SIGNAL)
+
+        watcher = self.abort_signal and asyncio.create_task(abort_at(self.abort_signal))
+        try:
+            await run.wait()
+        finally:
+            if watcher is not None:
+                watcher.cancel()
+
+    async def _make_way(self, store: OpenStore, busy: SessionBusy) -> None:
+        """Wait for the session's live run, or end the one that rests, because ADK would go on."""
+        assert busy.run_id is not None
+        if (await store.runner.get(busy.run_id)).status not in _LIVE:
+            await store.runner.stop(busy.run_id, _BY_MESSAGE)
+        elif store.call is not None:  # It may be the very run that this one is nested in.
+            raise busy
+        else:
+            async for _ in store.runner.events(busy.run_id):
+                pass
+
+    # Its end.
+
+    async def _tell_the_end(self, store: OpenStore) -> None:
+        """Yield what ADK would after its last event, or raise if the run has not got that far."""
+        assert self._run is not None
+        run, has_run = self._run.record, self._caller.session is not None
+        is_aborted = run.status == "aborted" and (has_run or run.reason == _BY_SIGNAL)
+        if run.status == "completed" and self.sessions.mirror is None:
+            return
+        if (found := await self._read(store)) is None:
+            return
+        if is_aborted:
+            events = await self._seals(store, run, found)
+        else:
+            events = list(calls_for_other_questions(run, found.stored))
+        for event in events:
+            with contextlib.suppress(CallerLeft):
+                await self._relay.take(event)
+        if run.status == "detached":
+            raise RunOver(
+                f"the invocation {run.id} was stopped by {run.reason!r}: resume it by its id",
+                run_id=run.id,
+            )
+
+    async def _seals(self, store: OpenStore, run: RunRecord, found: Found) -> list[Event]:
+        """Return the events that end an aborted invocation. With no open call that is a mark."""
+        ours = {f"{event.id}-sealed" for event in _events_of(run.id, found)}
+        if seals := [event for event in found.session.events if event.id in ours]:
+            return seals
+        mark = Event(invocation_id=run.id, author=run.agent, error_code=SEALED, error_message=WHY)
+        with contextlib.suppress(SessionBusy):  # The next invocation has begun.
+            await store.add(self._stored_as, [mark], {}, is_new=False)
+            await self._read(store)
+        return [mark]
+
+    async def _after_a_stop_or_failure(self, store: OpenStore) -> None:
+        if self._run is None:
+            return
+        run = self._run.record
+        if self._relay.has_left and run.status == "detached" and store.call is None:
+            _abort_when_asked(store, run, self._relay.reader, self.abort_signal)
+        # The caller is to get the error or the cancel, and the next use reads the session again.
+        with contextlib.suppress(StoreError):
+            if run.status == "aborted" and (found := await self._read(store)):
+                await self._seals(store, run, found)
+            elif self.sessions.mirror is not None:
+                await self._read(store)
+
+
+def _events_of(run_id: str, found: Found) -> list[Event]:
+    notes = (e for e in found.stored if isinstance(e, Note) and e.run_id == run_id)
+    return [event_from_json(data["event"]) for _, data in kept_events(notes)]
+
+
+_watchers: set[asyncio.Task[None]] = set()
+
+
+def _abort_when_asked(
+    store: OpenStore, run: RunRecord, caller: asyncio.Task[Any] | None, signal: asyncio.Event | None
+) -> None:
+    """Let the task that has left an invocation's loop still abort it, until it is taken up."""
+    if caller is None or caller.done():
+        return
+    reasons: list[StopReason] = []
+    asked = asyncio.Event()
+
+    def hear(reason: StopReason) -> None:
+        if isinstance(reason, Abort):
+            reasons.append(reason)
+            asked.set()
+
+    async def watch() -> None:
+        waits = [asyncio.create_task(each.wait()) for each in (asked, signal) if each]
+        try:
+            # The end of `asyncio.run` may cancel this task just after the Abort has come.
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([caller, *waits], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            listening.close()
+            for wait in waits:
+                wait.cancel()
+        if reasons or (signal and signal.is_set()):
+            now = await store.runner.get(run.id)
+            if (now.status, now.started_at) == (run.status, run.started_at):
+                await store.runner.stop(run.id, reasons[0] if reasons else _BY_SIGNAL)
+
+    listening = contextlib.ExitStack()
+    listening.enter_context(hearing_stops(caller, hear))
+    _watchers.add(task := asyncio.create_task(watch()))
+    task.add_done_callback(_watchers.discard)

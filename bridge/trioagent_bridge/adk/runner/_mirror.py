@@ -1,0 +1,154 @@
+"""This module keeps an app's own `InMemorySessionService` in step with our store.
+
+An app makes its sessions in that service and reads their state from it, whichever runner it has. So
+what the app has done there is copied to the store whenever the session is used, and the service is
+given each event as it is yielded.
+"""
+
+import copy
+import hashlib
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+from google.adk.events.event import Event
+from google.adk.sessions.in_memory_session_service import InMemorySessionService
+from google.adk.sessions.session import Session
+
+from trioagent import MemoryStore, SessionBusy
+from trioagent.runner._guest_sessions import SessionKey
+
+from ..context._state import changed
+from ._relay import Relays
+from ._store import Found, OpenStore
+
+
+@attrs.define(eq=False, repr=False)
+class _Seen:
+    """What a service had of one session when it last agreed with the store."""
+
+    session: weakref.ref[Session]
+    event_ids: set[str]
+    state: dict[str, Any]
+
+
+@attrs.frozen(eq=False, repr=False)
+class _Shared:
+    """What all the runners of one service have in common. `memory` is for those with no store."""
+
+    seen: dict[SessionKey, _Seen] = attrs.Factory(dict)
+    relays: Relays = attrs.Factory(Relays)
+    memory: MemoryStore = attrs.Factory(MemoryStore)
+
+
+_shared = weakref.WeakKeyDictionary[InMemorySessionService, _Shared]()
+
+
+class Mirror:
+    """One service. A session has the same key there as in the store, unless it is `stored_as`."""
+
+    def __init__(self, service: InMemorySessionService) -> None:
+        self.service = service
+        shared = _shared.setdefault(service, _Shared())
+        self._seen, self.relays, self.memory = shared.seen, shared.relays, shared.memory
+
+    def keys(self, app: str, user: str | None) -> list[SessionKey]:
+        """Return the sessions that the service has, or has had."""
+        users = self.service.sessions.get(app, {})
+        present = [SessionKey(app, name, id) for name, ids in users.items() for id in ids]
+        found = dict.fromkeys([*self._seen, *present])
+        return [key for key in found if key.app == app and user in (None, key.user)]
+
+    def has(self, key: SessionKey) -> bool:
+        return self._session(key) is not None
+
+    async def settle(
+        self, store: OpenStore, key: SessionKey, stored_as: SessionKey | None = None
+    ) -> Found | None:
+        """Bring the service and the store to agree on a session, and return it."""
+        ours, theirs = stored_as or key, self._session(key)
+        seen = None if stored_as else self._seen.get(key)
+        if seen is not None and (theirs is None or seen.session() is not theirs):
+            await store.delete(ours)  # The app has deleted it, and may have made it anew.
+            self._seen.pop(key, None)
+            seen = None
+        found = await store.read(ours)
+        if theirs is not None:
+            events, state = self._news(theirs, found, seen)
+            if events or state or found is None:
+                # Two tasks may find the same events, and the id has them stored once.
+                ids = repr([ours, *(event.id for event in events)]).encode()
+                run_id = f"run_{hashlib.sha256(ids).hexdigest()[:20]}" if events else None
+                try:
+                    await store.add(ours, events, state, run_id=run_id)
+                except SessionBusy:
+                    return found  # They are copied once the run is over.
+                found = await store.read(ours)
+        if found is not None:
+            self._overwrite(key, found.session, is_lasting=stored_as is None)
+        return found
+
+    def follow(self, key: SessionKey, live: Session) -> None:
+        """Give the service the events and the state that a live invocation has come to."""
+        if (theirs := self._session(key)) is None:
+            return
+        seen, present = self._seen.get(key), {event.id for event in theirs.events}
+        for event in [each for each in live.events if each.id not in present]:
+            theirs.events.append(event.model_copy(deep=True))
+            theirs.last_update_time = event.timestamp
+            self._set_state(theirs, event.actions.state_delta)
+            if seen is not None:
+                seen.event_ids.add(event.id)
+                seen.state |= copy.deepcopy(event.actions.state_delta)
+
+    async def forget(self, key: SessionKey) -> None:
+        self._seen.pop(key, None)
+        await self.service.delete_session(app_name=key.app, user_id=key.user, session_id=key.id)
+
+    def _news(
+        self, theirs: Session, found: Found | None, seen: _Seen | None
+    ) -> tuple[list[Event], dict[str, Any]]:
+        """Return the events and the changes of state that the app has made in the service."""
+        state = self._state(theirs)
+        if found is None:
+            return list(theirs.events), state
+        known = {event.id for event in found.session.events} | (seen.event_ids if seen else set())
+        events = [event for event in theirs.events if event.id not in known]
+        if seen is not None:
+            return events, changed(found.session.state, changed(seen.state, state))
+        # The app has made the session again after a restart, so what is stored is newer.
+        set_since = {key for event in events for key in event.actions.state_delta}
+        stored = found.session.state
+        return events, {k: v for k, v in state.items() if k not in stored or k in set_since}
+
+    def _overwrite(self, key: SessionKey, ours: Session, *, is_lasting: bool) -> None:
+        sessions = self.service.sessions.setdefault(key.app, {}).setdefault(key.user, {})
+        theirs = sessions.setdefault(key.id, Session(app_name=key.app, user_id=key.user, id=key.id))
+        present = {event.id: event for event in theirs.events}
+        theirs.events = [present.get(e.id) or e.model_copy(deep=True) for e in ours.events]
+        theirs.last_update_time = ours.last_update_time
+        self._set_state(theirs, ours.state)
+        if is_lasting:
+            ids, state = {event.id for event in ours.events}, copy.deepcopy(self._state(theirs))
+            self._seen[key] = _Seen(weakref.ref(theirs), ids, state)
+
+    def _session(self, key: SessionKey) -> Session | None:
+        return self.service.sessions.get(key.app, {}).get(key.user, {}).get(key.id)
+
+    def _shared(self, session: Session) -> dict[str, dict[str, Any]]:
+        app, service = session.app_name, self.service
+        return {
+            "app:": service.app_state.setdefault(app, {}),
+            "user:": service.user_state.setdefault(app, {}).setdefault(session.user_id, {}),
+        }
+
+    def _state(self, session: Session) -> dict[str, Any]:
+        shared = self._shared(session).items()
+        return session.state | {prefix + k: v for prefix, keys in shared for k, v in keys.items()}
+
+    def _set_state(self, session: Session, delta: Mapping[str, Any]) -> None:
+        places = {**self._shared(session), "": session.state}
+        for key, value in delta.items():
+            prefix = next(each for each in places if key.startswith(each))
+            places[prefix][key.removeprefix(prefix)] = copy.deepcopy(value)

@@ -1,0 +1,197 @@
+"""This module stands between an invocation and the `async for` loop that reads it.
+
+The run's block is held by a task of its own, because a generator is told nothing of what happens to
+its caller between two events. That task is cancelled with the reason of each stop, wherever the
+caller is when the stop comes.
+"""
+
+import asyncio
+import contextlib
+import logging
+import weakref
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from typing import Any
+
+from google.adk.events.event import Event
+
+from trioagent import Detach, StopReason, StoreError, current_stop_reason
+from trioagent.runner._guest_sessions import SessionKey
+
+from ...loops._loop import shield_from_anyio
+from ..hosting._programs import CallerLeft
+
+logger = logging.getLogger("trioagent")
+
+_listeners = weakref.WeakKeyDictionary[asyncio.Task[Any], list[Callable[[StopReason], None]]]()
+
+
+class Relay:
+    """The events of one invocation on their way to its caller, who is the running task.
+
+    `ends_it` says whether an event is one after which the invocation has no more work.
+    """
+
+    def __init__(self, ends_it: Callable[[Event], bool]) -> None:
+        self._ends_it = ends_it
+        self.loop, self.reader = asyncio.get_running_loop(), asyncio.current_task()
+        self._events: list[Event] = []
+        self._changed = asyncio.Event()
+        # While an event is with the caller, this is done once the caller wants the next.
+        self._wanted: asyncio.Future[None] | None = None
+        self._is_parked = False
+        self._had_last_event = False
+        # Whether the caller reads no more, and whether the run has been told to stop.
+        self.has_left = False
+        self._is_stopping = False
+        self._reason: StopReason | None = None
+        self.task: asyncio.Task[None]
+
+    async def take(self, event: Event) -> None:
+        """Hand an event to the caller, and return once it asks for the next, as ADK's code does."""
+        if not self.has_left:
+            self._events.append(event)
+            self._wanted = self.loop.create_future()
+            self._changed.set()
+            await self._wanted
+        if self.has_left and self._had_last_event:
+            raise CallerLeft
+
+    async def events(self, work: Callable[[], Awaitable[None]]) -> AsyncGenerator[Event, None]:
+        """Run `work` in the task, yield what it gives to `take`, and raise its error."""
+
+        async def main() -> None:
+            with hearing_stops(self.reader, self.stop):
+                await work()
+
+        self.task = asyncio.create_task(main(), name="an AdkRunner's invocation")
+        self.task.add_done_callback(lambda _: self._changed.set())
+        try:
+            while self._events or not self.task.done():
+                if self._events:
+                    event, wanted = self._events.pop(0), self._wanted
+                    self._is_parked, self._had_last_event = True, self._ends_it(event)
+                    yield event
+                    self._is_parked = self._had_last_event = False
+                    if wanted is not None and not wanted.done():
+                        wanted.set_result(None)
+                else:
+                    self._changed.clear()
+                    await self._changed.wait()
+        except asyncio.CancelledError as cancel:
+            self.stop(_reason_in(next(iter(cancel.args), None)))
+            await self._wait_after_leaving()
+            raise
+        except BaseException:
+            self.leave()
+            await self._wait_after_leaving()
+            raise
+        self.task.result()
+
+    def stop(self, reason: StopReason | None) -> None:
+        """Stop the run. With no reason, it is as the runner's `plain_cancel` says."""
+        if not self._is_stopping or reason not in (None, self._reason):
+            self._is_stopping, self._reason, self._had_last_event = True, reason, False
+            self.task.cancel(reason)
+
+    def leave(self) -> None:
+        """Let the run end if the caller has had its last event, and else detach it."""
+        if self.has_left or self._is_stopping:
+            return
+        self.has_left = True
+        if not self._had_last_event:
+            self.stop(Detach("its caller has left the loop"))
+        elif self._wanted is not None and not self._wanted.done():
+            self._wanted.set_result(None)
+
+    def is_leaving(self, *, is_moving_on: bool) -> bool:
+        """Return whether the task is about to end without the caller's help.
+
+        A caller that `is_moving_on` to other work in the session will not come back for more.
+        """
+        if self._is_parked and (reader := self.reader) is not None:
+            is_here = reader is asyncio.current_task()
+            if reader.done() or (is_here and is_moving_on):
+                self.leave()
+        return self.has_left or self._is_stopping
+
+    async def _wait_after_leaving(self) -> None:
+        """Wait until the run is stored, in spite of cancels, and raise only the store's error."""
+        cancel: asyncio.CancelledError | None = None
+        with shield_from_anyio():
+            while not self.task.done():
+                try:
+                    await asyncio.wait([self.task])
+                except asyncio.CancelledError as another:
+                    cancel = another
+                    if (reason := _reason_in(next(iter(another.args), None))) is not None:
+                        self.stop(reason)
+        if not self.task.cancelled() and (error := self.task.exception()) is not None:
+            if isinstance(error, StoreError):
+                raise error
+            logger.error("an invocation failed after its caller had left: %r", error)
+        if cancel is not None:
+            raise cancel
+
+
+class Relays:
+    """The invocations that are under way in this process, in the sessions of one store."""
+
+    def __init__(self) -> None:
+        self._live: dict[Relay, SessionKey] = {}
+
+    @contextlib.contextmanager
+    def holding(self, relay: Relay, key: SessionKey) -> Iterator[None]:
+        self._live[relay] = key
+        try:
+            yield
+        finally:
+            del self._live[relay]
+
+    async def wait_for_leavers(self, key: SessionKey | None, *, is_moving_on: bool = False) -> None:
+        """Wait for those of a session, or of all, whose callers have left or been stopped."""
+        loop, here = asyncio.get_running_loop(), asyncio.current_task()
+        relays = [r for r, k in list(self._live.items()) if key in (None, k) and r.loop is loop]
+        # The loop takes two turns to close a generator that has been dropped.
+        for _ in range(3 if relays else 0):
+            await asyncio.sleep(0)
+        tasks = {r.task for r in relays if r.is_leaving(is_moving_on=is_moving_on)}
+        # A run's own tools and callbacks must not wait for its end.
+        if tasks and here not in tasks and current_stop_reason() is None:
+            await asyncio.wait(tasks)
+
+
+@contextlib.contextmanager
+def hearing_stops(
+    task: asyncio.Task[Any] | None, listener: Callable[[StopReason], None]
+) -> Iterator[None]:
+    """Call `listener` with the reason of each `task.cancel(reason)`, as well as cancelling it.
+
+    asyncio shows a cancel's message only to the code that the task is waiting in, so the task is
+    given a `cancel` of its own for as long as anyone listens.
+    """
+    if task is None:
+        yield
+        return
+    if not (listeners := _listeners.setdefault(task, [])):
+        plain = task.cancel
+
+        def cancel(msg: object = None) -> bool:
+            if (reason := _reason_in(msg)) is not None:
+                for each in list(listeners):
+                    each(reason)
+            return plain(msg)
+
+        task.cancel = cancel  # type: ignore[method-assign]
+    listeners.append(listener)
+    try:
+        yield
+    finally:
+        listeners.remove(listener)
+        if not listeners:
+            del task.cancel
+
+
+def _reason_in(message: object) -> StopReason | None:
+    if isinstance(message, type) and issubclass(message, StopReason):
+        return message()
+    return message if isinstance(message, StopReason) else None
