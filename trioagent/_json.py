@@ -10,9 +10,11 @@ from typing import Any
 
 import attrs
 
-from . import Answer, ModelMessage, Question, Receipt, Usage, UserMessage
+from . import Answer, Event, ModelMessage, Note, Question, Receipt, Usage, UserMessage
 
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
+# Every Fernet token begins so, and goes on with at least this much.
+_ENCRYPTED = re.compile(r"gAAAAA[\w=-]{90,}")
 
 
 def to_json(value: object) -> str:
@@ -27,7 +29,21 @@ def fields_of(value: Any) -> dict[str, Any]:
         fields["text"] = value.text
     elif isinstance(value, Question | Answer):
         fields["id"] = value.id
+        if isinstance(value, Answer) and is_secret(value):
+            fields["value"] = None
+    elif isinstance(value, Note):
+        del fields["data"]  # It is a guest's own bookkeeping, and may be large or hold a secret.
+    if isinstance(value, Event) and (host := value.host) is not None:
+        fields["host"] = host
     return fields if isinstance(value, Receipt | Usage) else {"type": type(value).__name__} | fields
+
+
+def is_secret(answer: Answer) -> bool:
+    """Return whether an answer is stored encrypted, as that to a sign-in is."""
+    match answer.value:
+        case {"sealed": str(token), **rest}:
+            return not rest and _ENCRYPTED.fullmatch(token) is not None
+    return False
 
 
 def _plain(value: object) -> object:

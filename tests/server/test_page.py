@@ -13,6 +13,7 @@ import attrs
 import pytest
 import trio
 
+from tests.support import graph_apps
 from tests.support.basics import Gate, Stalling, scripted
 from tests.support.shop import Shop
 from trioagent import (
@@ -456,3 +457,34 @@ def test_a_sleeping_run_and_its_effects_are_shown_and_undone(visit):
     served.do(shop.troubles.clear)
     expect(page.locator("#effects .badge")).to_have_text(["done", "undone"])
     assert list(shop.standing.values()) == ["hold-it"]
+
+
+def test_a_graph_shows_what_it_says_and_a_row_for_each_reply_and_call(visit):
+    page, _ = visit(graph_apps.load("shop"))
+    say(page, "order")
+    reaches(page, "completed")
+    expect(page.locator("#scroller .text")).to_have_text(
+        ["order", "Got [{'paid': 5}].", "All done."]
+    )
+    expect(page.locator("#timeline .name b")).to_have_text(["shop", "model", "pay", "model"])
+    expect(page.locator(".call .badge")).to_have_text("completed")
+
+    say(page, "key")
+    expect(page.locator(".question h3")).to_have_text("shop asks you to sign in")
+    page.locator(".question input[type=password]").fill("sesame")
+    press(page, "Answer")
+    expect(page.locator("#scroller .text").last).to_have_text("The key has 6 letters.")
+
+
+def test_a_graph_that_is_a_tool_asks_in_its_own_words(visit):
+    page, _ = visit(graph_apps.load("clerk"))
+    say(page)
+    expect(page.locator(".question h3")).to_have_text("paint asks for input")
+    expect(page.locator(".question .text")).to_have_text("Which colour?")
+    reaches(page, "waiting")
+    expect(row(page, "paint").locator(".bar")).to_have_attribute("data-state", "done")
+    page.get_by_label("Answer for paint").fill("red")
+    press(page, "Answer")
+    reaches(page, "completed")
+    expect(page.locator("#timeline .name b")).to_have_text(["clerk", "model", "paint", "model"])
+    expect(row(page, "paint").locator(".bar")).to_have_count(2)

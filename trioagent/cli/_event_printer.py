@@ -7,6 +7,7 @@ from .. import (
     EffectNotice,
     Event,
     ModelMessage,
+    Note,
     Question,
     RunRecord,
     Sleep,
@@ -31,8 +32,13 @@ class EventPrinter:
         self._console = console
         self._single_agent = isinstance(agent, Agent) and not agent.sub_agents
         self._streaming_branch: str | None = None
+        # Whether a note has come in that branch. A node may stream a text and never give it whole,
+        # which must not hold up the rest of its graph.
+        self._may_be_over = False
         self._held: list[Event] = []
         self._said: set[str] = set()
+        # By host, the latest text that its guest has said. A call passes that on as an update too.
+        self._latest_texts: dict[str | None, str] = {}
 
     def show(self, event: Event) -> None:
         if self._streaming_branch in (None, event.branch):
@@ -40,6 +46,9 @@ class EventPrinter:
             self._catch_up()
         else:
             self._held.append(event)
+            if self._may_be_over:
+                self._end_message()
+                self._catch_up()
 
     def finish(self, record: RunRecord) -> None:
         """Print what is still held back, and the run's answer if no message has shown it."""
@@ -64,18 +73,23 @@ class EventPrinter:
     def _tell(self, event: Event) -> None:
         match event:
             case TextDelta():
-                label = self._label(event.author) if self._streaming_branch is None else ""
+                label = self._label_of(event) if self._streaming_branch is None else ""
                 self._streaming_branch = event.branch
                 self._console.out.write(label + as_text(event.text))
             case ModelMessage():
                 self._end_message()
                 self._said |= _paragraphs(event.text)
+                self._latest_texts[event.host] = event.text
                 for call in event.calls:
                     self._note(event, f"-> {call_of(call)}")
+            case Note() if event.branch == self._streaming_branch:
+                self._may_be_over = True
             case ToolResult():
                 self._note(event, f"<- {event.name}: {result_of(event)}")
             case ToolReport() if has_ended(event):
                 self._note(event, f"<- {event.name}: {result_of(event)}")
+            case ToolUpdate(value=str(text)) if text == self._latest_texts.get(event.call_id):
+                pass
             case ToolUpdate():
                 self._note(event, f".. {event.name}: {brief(to_json(event.value))}")
             case Sleep(deadline=float(deadline)):
@@ -89,14 +103,17 @@ class EventPrinter:
                 self._note(event, f".. {event.replaces} earlier messages are now a summary")
 
     def _end_message(self) -> None:
-        self._streaming_branch = None
+        self._streaming_branch, self._may_be_over = None, False
         self._console.out.end_line()
 
     def _note(self, event: Event, line: str) -> None:
-        self._console.note(self._label(event.author) + line)
+        self._console.note(self._label_of(event) + line)
 
-    def _label(self, author: str) -> str:
-        return "" if self._single_agent else f"[{as_line(author)}] "
+    def _label_of(self, event: Event) -> str:
+        return self._label(event.author, is_guest=event.host is not None)
+
+    def _label(self, author: str, *, is_guest: bool = False) -> str:
+        return "" if self._single_agent and not is_guest else f"[{as_line(author)}] "
 
 
 def _paragraphs(text: str) -> set[str]:

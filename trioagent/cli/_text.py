@@ -16,6 +16,8 @@ from .. import Event, Question, RunRecord, ToolCall, ToolReport, ToolResult
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _BRIEF = 100
 _WANTS = {"confirm": "asks to run", "result": "needs the result of", "input": "needs input for"}
+# ADK asks a person by calling these, which are no tools.
+_REQUEST_INPUT, _SIGN_IN = "adk_request_input", "adk_request_credential"
 
 
 def as_text(text: str) -> str:
@@ -68,17 +70,37 @@ def call_of(call: ToolCall) -> str:
 
 def question_of(question: Question) -> str:
     """Return the question in full, with nothing invisible, as a person approves what they see."""
-    wants = _WANTS.get(question.kind, "needs an answer for")
-    # A confirmation holds for the defaults too, so they are part of what is approved.
-    args = question.args if question.full_args is None else question.full_args
-    text = f"{question.author} {wants} {question.tool}({arguments_of(args)})"
-    if question.details is not None:
-        text += f": {value_of(question.details)}"
+    text = f"{question.author} {adk_request_of(question) or _request_of(question)}"
     if question.deadline is not None:
         text += (
             f" ({'expired' if has_expired(question) else 'expires'} {time_of(question.deadline)})"
         )
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def _request_of(question: Question) -> str:
+    wants = _WANTS.get(question.kind, "needs an answer for")
+    # A confirmation holds for the defaults too, so they are part of what is approved.
+    args = question.args if question.full_args is None else question.full_args
+    text = f"{wants} {question.tool}({arguments_of(args)})"
+    return text if question.details is None else f"{text}: {value_of(question.details)}"
+
+
+def adk_request_of(question: Question) -> str | None:
+    """Word ADK's request for input or for a sign-in, or return None for any other question."""
+    if question.tool not in (_REQUEST_INPUT, _SIGN_IN) or not isinstance(question.details, dict):
+        return None
+    message, details = question.args.get("message"), question.details
+    if question.tool == _SIGN_IN:
+        oauth = (details.get("exchangedAuthCredential") or {}).get("oauth2") or {}
+        how = " ".join(str(each) for each in (message, oauth.get("authUri")) if each)
+        return f"asks you to sign in: {how or value_of(details)}"
+    text = f"asks: {message}" if message else "asks for input"
+    if details.get("payload") is not None:
+        text += f" {value_of(details['payload'])}"
+    if details.get("response_schema") is not None:
+        text += f" (the answer's schema is {value_of(details['response_schema'])})"
+    return text
 
 
 def arguments_of(args: Mapping[str, object]) -> str:

@@ -1,6 +1,6 @@
 """This module reads a run and its nested runs from the store, and draws them as a tree."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -27,9 +27,10 @@ from .. import (
     UserMessage,
     Withdrawn,
 )
-from .._json import fields_of
+from .._json import fields_of, is_secret
 from ._effects import effect_lines
 from ._text import (
+    adk_request_of,
     brief,
     call_of,
     has_ended,
@@ -116,6 +117,9 @@ def _steps(tree: Tree) -> _Step:
             by_path[event.path] = latest[event.author, event.branch] = step
         elif isinstance(event, AgentEnded):
             by_path.get(event.path, root).ended = event
+        elif event.host is not None:
+            if event.host in by_path:  # What a call's guest does is drawn under that call.
+                by_path[event.host].items.append(event)
         elif isinstance(event, UserMessage) and event.author != "user":
             step.items.append(event)  # A workflow's message is stored with the start of its step.
         else:
@@ -135,6 +139,9 @@ class _Drawing:
             e.call_id: e for e in tree.events if isinstance(e, ToolResult | ToolReport)
         }
         self._waits = _wait_lines(tree)
+        self._by_host: dict[str | None, list[Event | _Step]] = {}
+        for event in tree.events:
+            self._by_host.setdefault(event.host, []).append(event)
         # Effects and waits go by their call's id or their workflow's path. Each is taken out as it
         # is drawn.
         self._effects: dict[str | None, list[EffectRecord]] = {}
@@ -142,7 +149,7 @@ class _Drawing:
             self._effects.setdefault(effect.call_id or effect.step, []).append(effect)
 
     def all_lines(self) -> Iterator[str]:
-        yield from self._lines(_steps(self._tree))
+        yield from self._lines(_steps(self._tree).items)
         # What is left is the root's own, if that is a workflow.
         for maker in dict.fromkeys([*self._effects, *self._waits]):
             yield from self._effects_and_waits(maker)
@@ -152,19 +159,21 @@ class _Drawing:
             yield from effect_lines(effect, is_live=is_live(self._tree.record), terse=self._terse)
         yield from self._waits.pop(maker, ())
 
-    def _lines(self, step: _Step) -> Iterator[str]:
-        for item in step.items:
+    def _lines(self, items: Iterable[Event | _Step]) -> Iterator[str]:
+        for item in items:
             match item:
                 case _Step():
                     yield f"[{item.agent}] {_end_of(item.ended)}"
-                    yield from _indented(self._lines(item))
+                    yield from _indented(self._lines(item.items))
                     yield from _indented(self._effects_and_waits(item.path))
                 case UserMessage() if not self._terse:
                     yield f"message: {brief(item.text)}"
                 case ModelMessage():
+                    # A guest's agents are no steps, so each call names its own.
+                    label = "" if item.host is None else f"[{item.author}] "
                     for call in item.calls:
                         if call.id in self._receipts:
-                            yield from self._call(call, self._receipts[call.id])
+                            yield from self._call(call, self._receipts[call.id], label)
                 case Correction():
                     yield f"correction: {brief(item.text)}"
                 case EffectNotice() if not self._terse:
@@ -172,9 +181,9 @@ class _Drawing:
                 case Summary():
                     yield f"summary of {item.replaces} messages: {brief(item.text)}"
 
-    def _call(self, call: ToolCall, receipt: Receipt) -> Iterator[str]:
+    def _call(self, call: ToolCall, receipt: Receipt, label: str) -> Iterator[str]:
         result = self._results.get(call.id)
-        line = f"{call_of(call)}: {receipt.status}"
+        line = f"{label}{call_of(call)}: {receipt.status}"
         if receipt.attempts > 1:
             line += f", {receipt.attempts} attempts"
         if result is None or (call.kind == "background" and not has_ended(result)):
@@ -184,6 +193,7 @@ class _Drawing:
         else:
             line += f" -> {result_of(result)}"
         yield line
+        yield from _indented(self._lines(self._by_host.get(call.id, ())))
         yield from _indented(self._effects_and_waits(call.id))
         for child in self._tree.children:
             if child.record.parent_call_id == call.id:
@@ -203,6 +213,7 @@ def _wait_lines(tree: Tree) -> dict[str | None, list[str]]:
     lines: dict[str | None, list[str]] = {}
     waits: dict[str, Question | Sleep] = {}
     over = {event.id for event in tree.events if isinstance(event, TimeUp)}
+    calls = {receipt.call_id for receipt in tree.record.receipts}
     for event in tree.events:
         if isinstance(event, Question | Sleep):
             waits[event.id] = event
@@ -217,17 +228,23 @@ def _wait_lines(tree: Tree) -> dict[str | None, list[str]]:
                 line = f"{'slept' if event.id in over else 'sleep of'} {event.timeout:g} s{until}"
             case Question() if event.id != event.call_id:
                 line = f"asked: {brief(value_of(event.details))}"
+            case Question() if event in tree.record.questions:
+                continue  # It is drawn below, in full.
+            case Question() if request := adk_request_of(event):
+                line = f"[{event.author}] {brief(request)}"
             case Answer(declined=str(why)):
                 line = f"declined: {brief(why)}".removesuffix(": ")
             case Answer():
-                line = f"answered: {brief(value_of(event.value))}"
+                value = "(a secret)" if is_secret(event) else brief(value_of(event.value))
+                line = f"answered: {value}"
             case TimeUp() if isinstance(wait, Question):
                 line = f"expired: no answer within {wait.timeout:g} s"
             case Withdrawn():
                 line = f"withdrew that {'sleep' if isinstance(wait, Sleep) else 'question'}"
             case _:
                 continue
-        lines.setdefault(wait.call_id, []).append(line)
+        maker = wait.call_id if wait.call_id in calls else wait.host or wait.call_id
+        lines.setdefault(maker, []).append(line)
     return lines
 
 

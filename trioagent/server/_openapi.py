@@ -101,7 +101,8 @@ _SCHEMAS = {
     ),
     "Event": _object(
         dict.fromkeys(("type", "run_id", "author"), _STRING)
-        | {"seq": {"type": ["integer", "null"]}},
+        | {"seq": {"type": ["integer", "null"]}}
+        | {"host": _STRING | {"description": "Only if ADK has made it: its step or call."}},
         "type",
     ),
     "Session": _fields(Session, id=_STRING, events=_list_of(_named("Event")), state=_OBJECT),

@@ -31,12 +31,10 @@ export function questionsOf(watch) {
   const all = (watch?.tree ?? []).flatMap(({ record }) => record.questions);
   const disabled = watch?.record?.status === "stopping";
   return [...new Map(all.map((each) => [each.id, each])).values()].map((question) => {
-    const { id, kind, attempt, tool, details, deadline } = question;
-    // A confirmation holds for the tool's defaults too.
-    const args = question.full_args ?? question.args;
-    const title = { confirm: `Run ${tool}?`, result: `${tool} waits for its result` }[kind];
+    const { id, kind, attempt, deadline } = question;
+    const { tool, title, details, args, type } = adkRequestOf(question) ?? requestOf(question);
     const input = (name, label, placeholder, required) =>
-      h("input", { name, "aria-label": label, placeholder, autocomplete: "off", required });
+      h("input", { name, type, "aria-label": label, placeholder, autocomplete: "off", required });
     const decline = h("button", { name: "decline", formnovalidate: true, disabled }, "Decline");
     const controls = kind === "confirm"
       ? [h("button.primary", { disabled }, "Approve"), decline,
@@ -44,13 +42,31 @@ export function questionsOf(watch) {
       : [input("answer", `Answer for ${tool}`, "JSON or text, or a reason to decline", true),
          h("button.primary", { disabled }, "Answer"), decline];
     return h("form.question", { "data-key": `${id} ${kind} ${attempt}`, "data-id": id },
-      h("h3", {}, title ?? `${tool} asks for input`),
+      h("h3", {}, title),
       // Nothing is clipped here, as the user must see all that they approve.
       details != null && h("p.text", {}, typeof details === "string" ? details : JSON.stringify(details, null, 2)),
       Object.keys(args).length > 0 && h("pre", {}, JSON.stringify(args, null, 2)),
       deadline && h("small", {}, `It expires at ${timeOf(deadline)}.`),
       h("div.buttons", {}, controls));
   });
+}
+
+function requestOf({ kind, tool, details, args, full_args }) {
+  const title = { confirm: `Run ${tool}?`, result: `${tool} waits for its result` }[kind];
+  // A confirmation holds for the tool's defaults too.
+  return { tool, title: title ?? `${tool} asks for input`, details, args: full_args ?? args };
+}
+
+/** ADK asks a person by calling one of two functions, which are no tools. */
+function adkRequestOf({ author, tool, details, args }) {
+  if (tool === "adk_request_credential") {
+    const how = [args.message, details?.exchangedAuthCredential?.oauth2?.authUri].filter(Boolean).join("\n");
+    return { tool: author, title: `${author} asks you to sign in`, details: how || details, args: {}, type: "password" };
+  }
+  if (tool !== "adk_request_input") return null;
+  const { message, ...rest } = details ?? {};
+  const given = Object.entries(rest).filter(([, value]) => value !== null);
+  return { tool: author, title: `${author} asks for input`, details: message, args: Object.fromEntries(given) };
 }
 
 const endsCall = ({ type, status }) => type === "ToolResult" || (type === "ToolReport" && status !== "running");

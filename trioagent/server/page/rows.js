@@ -123,12 +123,26 @@ function modelRows(record, events, blocks) {
     }
   };
 
-  for (const event of events) {
+  // When each of the guests' agents was last heard of, since the run last had a new owner.
+  const latest = new Map();
+  for (const [place, event] of events.entries()) {
     const { type, branch, timestamp } = event;
     if (type === "RunEnded") {
+      latest.clear();
       const block = blocks.find(({ seq, state }) => seq === event.seq && state !== "done");
       const status = block?.state === "cut" ? "interrupted" : "failed";
       if (block) addSilent({ ...block, to: event.stopped_at ?? block.to }, status);
+      continue;
+    }
+    if (event.host !== undefined) {
+      // A guest stores a note for each reply. Its messages may be a node's, and are no replies.
+      const outer = lanes.get(branch.split("//")[0]);
+      if (outer) outer.due = false;
+      if (type === "Note" && event.usage) {
+        const from = event.asked_at ?? latest.get(event.author) ?? events[place - 1].timestamp;
+        add(event, { from, to: timestamp, state: "done" }, null, [["Usage", tokensOf(event.usage)]]);
+      }
+      latest.set(event.author, timestamp);
       continue;
     }
     const lane = lanes.get(branch) ?? { branch, author: record.agent, calls: new Set(), steps: 0 };
@@ -136,10 +150,9 @@ function modelRows(record, events, blocks) {
     if (type === "ModelMessage") {
       const { interrupted, text, usage } = event;
       const from = event.asked_at ?? lane.since ?? timestamp;
-      const tokens = (usage.input_tokens ?? 0) + (usage.output_tokens ?? 0);
       add(event, { from, to: timestamp, state: interrupted ? "cut" : "done" },
         interrupted ? "interrupted" : null,
-        [["Text", text || undefined], ["Usage", tokens ? count(tokens, "token") : undefined]]);
+        [["Text", text || undefined], ["Usage", tokensOf(usage)]]);
       for (const part of event.parts) if (part.type === "ToolCall") lane.calls.add(part.id);
     }
     if (type === "Summary") add(event, { from: lane.since ?? timestamp, to: timestamp, state: "done" }, "summary");
@@ -153,6 +166,11 @@ function modelRows(record, events, blocks) {
   return rows;
 }
 
+function tokensOf(usage) {
+  const tokens = (usage.input_tokens ?? 0) + (usage.output_tokens ?? 0);
+  return tokens ? count(tokens, "token") : undefined;
+}
+
 const isUnder = (lane, other) => lane !== other && lane.branch.startsWith(other.branch);
 
 function toolRow(call, message, record, events, blocks) {
@@ -162,7 +180,9 @@ function toolRow(call, message, record, events, blocks) {
     call.kind === "background"
       ? event.error_code || (event.type === "ToolReport" && event.status !== "running")
       : event.type === "ToolResult");
-  const questions = own.filter((event) => event.type === "Question" && !isAwaited(event));
+  // The questions of a call's guest hold it up as those of a nested run do.
+  const ofGuest = events.filter(({ host }) => host === call.id).map((event) => ({ ...event, under: call.id }));
+  const questions = [...own, ...ofGuest].filter((event) => event.type === "Question" && !isAwaited(event));
   const rests = own.filter((event) => event.type === "Resting");
 
   let bars = [];
