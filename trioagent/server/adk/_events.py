@@ -23,6 +23,7 @@ from ... import (
     ToolResult,
     UserMessage,
 )
+from ._guests import GuestEvents, as_kept, is_in_main_lane, is_told_by_notes
 from ._parts import (
     Json,
     answer_part,
@@ -67,8 +68,11 @@ class Translator:
         self._questions: dict[str, Question] = {}
         self._supplied: set[str] = set()
         self._in_background = False
+        self.guests = GuestEvents()
 
     def take(self, event: Event) -> list[Json]:
+        if is_told_by_notes(event):
+            return self._inner(event)
         branch = self._branches[event.branch]
         if branch.held and isinstance(event, AgentEnded | RunEnded):
             branch.said = {**branch.said, "actions": _actions([event], branch.said["actions"])}
@@ -79,6 +83,15 @@ class Translator:
         """Give all that is held back."""
         branches = self._branches.values()
         return [each for b in branches for each in (*self._release(b), *self._round(b))]
+
+    def _inner(self, event: Event) -> list[Json]:
+        if isinstance(event, TextDelta | ReasoningDelta):
+            # The main lane only words the guest's last output, which no whole message would follow.
+            is_shown = not is_in_main_lane(event)
+            return list(self._translate(event, self._branches[event.branch])) if is_shown else []
+        if isinstance(event, ModelMessage) and event.branch in self._branches:
+            self._branches[event.branch].replies += 1
+        return list(self.guests.take(event))
 
     def _translate(self, event: Event, branch: _Branch) -> Iterator[Json]:
         match event:
@@ -118,6 +131,9 @@ class Translator:
             case _:
                 if isinstance(event, RunEnded):
                     yield from self.rest()
+                    if event.status == "aborted":
+                        seals = self.guests.seals(event)
+                        yield from (seal | {"actions": _actions([])} for seal in seals)
                 if _only_sets_state(event) or _actions([event]) != _actions([]):
                     yield to_event(event, "", changes=[event])
 
@@ -191,8 +207,8 @@ def to_event(
     """
     place = name if name.startswith("reply") else f"{name} {event.seq}"
     json: Json = {} if parts is None else {"content": {"parts": list(parts), "role": role}}
-    if event.branch and event.author != "user":
-        json["branch"] = ".".join(event.branch.split("/")[1:])
+    if (branch := event.branch.partition("//")[0]) and event.author != "user":
+        json["branch"] = ".".join(branch.split("/")[1:])
     return json | {
         "id": str(uuid.uuid5(uuid.NAMESPACE_OID, f"{event.run_id} {event.branch} {place}")),
         "invocationId": event.run_id,
@@ -210,7 +226,7 @@ def to_session(session: Session, updated: float) -> Json:
     runs = itertools.groupby(session.events, lambda event: event.run_id)
     events: list[Json] = []
     for number, (_, run) in enumerate(runs):
-        translator, stored = Translator(), list(run)
+        translator, stored = Translator(), as_kept(list(run))
         # ADK has no event for the making of a session, so a first run that only did that is left
         # out.
         if number or not _only_sets_state(stored[0]):

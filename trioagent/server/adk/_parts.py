@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from ... import Answer, EffectRecord, File, Image, Question, Reasoning, Text, ToolCall, ToolResult
+from ..._json import is_secret
 
 Json: TypeAlias = dict[str, Any]
 
@@ -117,7 +118,7 @@ def question_part(question: Question) -> Json:
 
 
 def answer_part(question: Question, answer: Answer) -> Json:
-    value = answer.value
+    value = {} if is_secret(answer) else answer.value
     if answer.declined is not None:
         value = {"confirmed": False, "reason": answer.declined}
     if confirmation_of(question) is None:

@@ -1,7 +1,7 @@
 """This module checks and reads the bodies that ADK's clients send. It does no I/O."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -9,6 +9,7 @@ import attrs
 from ... import Decline, File, Image, Question, Text
 from .._http import MOST_VALUES, parse_object
 from .._inputs import check_part_count
+from ._guests import is_in_main_lane
 from ._parts import Json, camel, confirmation_of, id_of, is_awaited
 
 _KINDS = {str: "string", bool: "bool", dict: "dict", list: "list"}
@@ -109,9 +110,14 @@ def to_run_request(body: object) -> RunRequest:
     )
 
 
-def to_answers(responses: dict[str, Json], questions: Sequence[Question]) -> dict[str, Any]:
-    """Return function responses as the answers to a run's questions."""
-    waiting = {id_of(question): question for question in questions}
+def to_answers(
+    responses: dict[str, Json], questions: Sequence[Question], call_ids: Mapping[str, str]
+) -> dict[str, Any]:
+    """Return function responses as the answers to a run's questions.
+
+    `call_ids` has the id of ADK's own call for each question that ADK has asked.
+    """
+    waiting = {call_ids[q.id] if is_in_main_lane(q) else id_of(q): q for q in questions}
     if stray := responses.keys() - waiting.keys():
         raise Rejected(
             400,

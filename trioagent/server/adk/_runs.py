@@ -11,19 +11,30 @@ import trio
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ... import Abort, Event, ReasoningDelta, Run, RunBusy, RunEnded, RunRecord, TextDelta
+from ... import (
+    Abort,
+    Event,
+    ModelMessage,
+    ReasoningDelta,
+    Run,
+    RunBusy,
+    RunEnded,
+    RunRecord,
+    TextDelta,
+)
 from .._access import acting_user, check_may_answer, find_run
 from .._errors import checking_request, explain
 from .._event_sources import block_events
 from .._http import json_response, wait_for_disconnect
 from .._service import Service
 from ._events import Translator, latest_of_each, to_event
+from ._guests import as_kept
 from ._parts import Json, effect_of
 from ._requests import Rejected, RunRequest, to_answers, to_run_request
 
 
 async def run_at_once(service: Service, request: Request) -> Response:
-    run, past = await _begin(service, request, to_run_request(await service.body(request)))
+    run, translator = await _begin(service, request, to_run_request(await service.body(request)))
     if run is None:
         return json_response([])
 
@@ -33,7 +44,7 @@ async def run_at_once(service: Service, request: Request) -> Response:
 
     async with trio.open_nursery() as tasks:
         tasks.start_soon(watch)
-        async with contextlib.aclosing(_events(service, run, past, deltas=False)) as events:
+        async with contextlib.aclosing(_events(service, run, translator, deltas=False)) as events:
             found = [event async for event in events]
         tasks.cancel_scope.cancel()
     if found and "error" in found[-1]:
@@ -43,10 +54,10 @@ async def run_at_once(service: Service, request: Request) -> Response:
 
 async def run_streamed(service: Service, request: Request) -> Response:
     asked = to_run_request(await service.body(request))
-    run, past = await _begin(service, request, asked)
+    run, translator = await _begin(service, request, asked)
     if run is None:
         return Response(media_type="text/event-stream")
-    events = _events(service, run, past, deltas=asked.streaming, split=asked.splits_artifacts)
+    events = _events(service, run, translator, deltas=asked.streaming, split=asked.splits_artifacts)
     return service.stream(events, run, "abort")
 
 
@@ -68,50 +79,48 @@ async def latest_run(service: Service, user: str, session: str, missing: str = "
 
 async def _begin(
     service: Service, request: Request, asked: RunRequest
-) -> tuple[Run | None, list[Event]]:
-    """Return the run, and the events that it had before this request.
+) -> tuple[Run | None, Translator]:
+    """Return the run, and a translator that has had its events from before this request.
 
     There is no run for answers that a live one has taken. Its events stay in the stream it has.
     """
     runner, user = service.runner, adk_user(service, request, asked.app, asked.user, asked.state)
-    record = await latest_run(service, user, asked.session)
+    record, translator = await latest_run(service, user, asked.session), Translator()
     if asked.parts:
         # ADK lets a user pass over a question, and its clients have no other way to drop one.
         busy = "interrupt" if record.status == "waiting" and record.questions else None
         run = await service.start(
             asked.parts, session=asked.session, user=user, state=asked.state, busy=busy
         )
-        return run, []
+        return run, translator
     if asked.run_id is not None:
         record = await find_run(service, request, asked.run_id)
         if (record.app, record.user, record.session_id) != (asked.app, user, asked.session):
             raise Rejected(404, f"Invocation ID not found: {asked.run_id}")
     elif waiting := await runner.runs(session=asked.session, user=user, status="waiting"):
         record = waiting[0]
-    answers = to_answers(asked.responses, record.questions)
-    past = [event async for event in runner.events(record.id, follow=False)]
+    for event in as_kept([event async for event in runner.events(record.id, follow=False)]):
+        translator.take(event)
+    translator.rest()
+    answers = to_answers(asked.responses, record.questions, translator.guests.call_ids)
     try:
-        return await service.resume(record.id, answers), past
+        return await service.resume(record.id, answers), translator
     except RunBusy:
         if not answers:
             raise
     await check_may_answer(service, request, record)
     await runner.answer(record.id, answers)
-    return None, past
+    return None, translator
 
 
 async def _events(
-    service: Service, run: Run, past: list[Event], *, deltas: bool, split: bool = False
+    service: Service, run: Run, translator: Translator, *, deltas: bool, split: bool = False
 ) -> AsyncGenerator[Json, None]:
-    translator = Translator()
-    for event in past:
-        translator.take(event)
-    translator.rest()
     try:
         async with contextlib.aclosing(block_events(service.runner, run)) as events:
             async for event in events:
-                if deltas or not isinstance(event, TextDelta | ReasoningDelta):
-                    for each in translator.take(event):
+                for shown in [event] if deltas else _without_deltas(event):
+                    for each in translator.take(shown):
                         if each["author"] != "user":
                             whole = _with_effects_of_calls(each, run)
                             for piece in _artifacts_apart(whole) if split else [whole]:
@@ -122,6 +131,16 @@ async def _events(
     except Exception as error:
         told = explain(error)
         yield _failure(told.kind, str(told))
+
+
+def _without_deltas(event: Event) -> list[Event]:
+    """Leave out a delta, but for the text that a node has given only in pieces, as ADK does."""
+    if isinstance(event, ModelMessage) and event.host is not None and event.interrupted:
+        text = TextDelta(
+            run_id=event.run_id, author=event.author, branch=event.branch, text=event.text
+        )
+        return [text, event] if event.text else [event]
+    return [] if isinstance(event, TextDelta | ReasoningDelta) else [event]
 
 
 def _artifacts_apart(event: Json) -> list[Json]:
@@ -135,7 +154,7 @@ def _artifacts_apart(event: Json) -> list[Json]:
 def _with_effects_of_calls(event: Json, run: Run) -> Json:
     """Add to an event with the responses of calls what those calls have done."""
     parts = event.get("content", {}).get("parts", ())
-    calls = {part["functionResponse"]["id"] for part in parts if "functionResponse" in part}
+    calls = {part["functionResponse"].get("id") for part in parts if "functionResponse" in part}
     made = (
         [effect_of(each) for each in run.record.effects if each.call_id in calls] if calls else []
     )
@@ -144,7 +163,8 @@ def _with_effects_of_calls(event: Json, run: Run) -> Json:
 
 def _with_metadata(event: Json, ours: Json) -> Json:
     # ADK's clients refuse a field that they do not know, but for what is in this one.
-    return event | {"customMetadata": {"trioagent": ours}} if ours else event
+    theirs = event.get("customMetadata", {})
+    return event | {"customMetadata": theirs | {"trioagent": ours}} if ours else event
 
 
 def _ending(ended: RunEnded, record: RunRecord) -> list[Json]:
