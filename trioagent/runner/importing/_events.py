@@ -14,10 +14,11 @@ from ...models._reply import checked_reply
 from ...records._codec import decode_event, encode_event
 from ...records._errors import ModelError
 from ...records._events import Event, ModelMessage, Usage, UserMessage
+from ...records._limits import MAX_MESSAGE_SIZE
 from ...records._parts import ModelPart, ToolCall, to_parts
 from ...records._request import ModelReply
 from ...records._state import is_stored
-from ...records._values import to_json_value, to_name
+from ...records._values import to_json_value, to_name, to_text
 from ...tools._context import check_seconds, to_imported_change
 
 # The year 10000, which no `datetime` holds.
@@ -29,22 +30,25 @@ def checked_event(event: Event) -> Event:
     if not isinstance(event, Event):
         raise TypeError(f"it is a {type(event).__name__}, and no event")
     fields: dict[str, Any] = {}
+    checks = _INNER_CHECKS if isinstance(event.branch, str) and event.host is not None else _CHECKS
     for field in attrs.fields(type(event)):
         value = getattr(event, field.name)
         if not isinstance(value, _TYPES.get(field.type, object)):
             raise TypeError(f"its {field.name} cannot be a {type(value).__name__}")
-        if check := _CHECKS.get(field.name):
+        if check := checks.get(field.name):
             fields[field.name] = check(value, f"its {field.name}")
     if isinstance(event, UserMessage):
         fields["parts"] = to_parts(event.parts)
     elif isinstance(event, ModelMessage):
-        fields["parts"] = _model_parts(event)
+        fields["parts"] = _model_parts(event, checks["call_id"])
     with contextlib.suppress(KeyError):
         return decode_event(encode_event(attrs.evolve(event, **fields)))
     raise TypeError(f"no store holds such a {type(event).__name__}")
 
 
-def _model_parts(message: ModelMessage) -> tuple[ModelPart, ...]:
+def _model_parts(
+    message: ModelMessage, check_id: Callable[[str, str], str]
+) -> tuple[ModelPart, ...]:
     if message.interrupted and message.calls:
         raise ValueError("an interrupted message makes no calls")
     try:
@@ -52,7 +56,7 @@ def _model_parts(message: ModelMessage) -> tuple[ModelPart, ...]:
     except ModelError as error:
         raise ValueError(str(error)) from None
     return tuple(
-        attrs.evolve(part, id=_call_id(given.id, "the id of a call"), kind=given.kind)
+        attrs.evolve(part, id=check_id(given.id, "the id of a call"), kind=given.kind)
         if isinstance(part, ToolCall) and isinstance(given, ToolCall)
         else part
         for given, part in zip(message.parts, parts, strict=True)
@@ -91,7 +95,8 @@ def _usage(usage: Usage | None, what: str) -> Usage | None:
 _TYPES: dict[object, Any] = {kind: kind for kind in (str, int, bool, Usage, str | None, int | None)}
 _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     **dict.fromkeys(("run_id", "author"), to_name),
-    **dict.fromkeys(("value", "updates", "details", "output", "shared", "data"), to_json_value),
+    **dict.fromkeys(("value", "updates", "details", "output", "shared"), to_json_value),
+    "data": lambda data, what: to_json_value(data, what, 2 * MAX_MESSAGE_SIZE),
     **dict.fromkeys(("args", "full_args"), to_json_value),
     "call_id": _call_id,
     **dict.fromkeys(("timestamp", "deadline"), _timestamp),
@@ -100,3 +105,5 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     **dict.fromkeys(("removed_keys", "waits"), _keys),
     "usage": _usage,
 }
+# A guest's own code names its questions and calls, and no provider of ours is sent those names.
+_INNER_CHECKS = _CHECKS | {"call_id": lambda call_id, what: to_text(call_id)}

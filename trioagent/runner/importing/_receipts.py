@@ -50,7 +50,8 @@ class ImportedCalls:
 
     def _open(self, message: ModelMessage) -> None:
         for call in message.calls:
-            if call.id in self._taken:
+            # A guest's model gives the ids of its calls, which only one run keeps apart.
+            if call.id in (self._taken if message.host is None else self.rows):
                 raise ValueError(f"the call id {call.id} is taken: give each call its own")
             self._taken.add(call.id)
             if call.kind == "background":
@@ -62,12 +63,17 @@ class ImportedCalls:
         if not self._has_holder(question):
             raise ValueError("it asks about no open call")
         self._asked[question.id] = question
-        if question.kind == "confirm" and question.under is None:
+        if self._holds_a_call_back(question):
             self._put(self.unfinished[question.call_id], "not_started")
+
+    def _holds_a_call_back(self, question: Question) -> bool:
+        is_own = question.under is None and question.call_id in self.unfinished
+        return question.kind == "confirm" and is_own
 
     def _has_holder(self, question: Question) -> bool:
         may_be_a_workflows = is_awaited(question) and question.kind == "input"
-        return may_be_a_workflows or holder_of_wait(question) in self.unfinished
+        is_a_guests = question.host is not None and question.under is None
+        return may_be_a_workflows or is_a_guests or holder_of_wait(question) in self.unfinished
 
     def _answer(self, answer: Answer) -> None:
         question = self._asked.pop(answer.id, None)
@@ -75,7 +81,7 @@ class ImportedCalls:
             raise ValueError("it answers no open question")
         if answer.declined is not None:
             self._declined.add(answer.call_id)
-        if question.kind == "confirm" and question.under is None:
+        if self._holds_a_call_back(question):
             if answer.value is True:
                 self._put(self.unfinished[answer.call_id], "unknown")
             else:
@@ -99,7 +105,9 @@ class ImportedCalls:
             status = None if event.from_hook else _RECEIPTS.get(event.error_code)
             entered = status == "completed" or event.error_code == "CALL_INTERRUPTED"
             if entered and row.receipt.status == "not_started":
-                raise ValueError("its call was to be confirmed, and no Answer said yes")
+                if event.host is None:
+                    raise ValueError("its call was to be confirmed, and no Answer said yes")
+                status = None  # A guest gives its own result for a call that was declined.
             self._put(row._replace(phase="closed"), status or row.receipt.status)
 
     def _put(self, row: CallRow, status: ReceiptStatus) -> None:

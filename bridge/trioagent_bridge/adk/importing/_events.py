@@ -11,10 +11,12 @@ from google.adk.events.event import Event as AdkEvent
 
 from trioagent import (
     Abort,
+    AgentEnded,
     AgentStarted,
     Answer,
     Event,
     ModelMessage,
+    Note,
     Question,
     RunEnded,
     Session,
@@ -25,10 +27,12 @@ from trioagent import (
 )
 
 from .._content import unwrapped
+from ..context._notes import event_to_json, to_json, without_secrets
 from ..detaching._seals import SEALED
 from ..models._reply import usage_of
 from ._history import Compacted, Response, compactions, last_responses, without_rewound
 from ._parts import (
+    graph_of,
     model_parts,
     note_other_losses,
     said_in,
@@ -38,6 +42,8 @@ from ._parts import (
 from ._source import SessionKey
 
 _DECLINED = {"error": "This tool call is rejected."}
+# The branch of what ADK does by itself in the step "0". It is part of the store format.
+_INSIDE_THE_ROOT = "//0#"
 
 
 def to_session(
@@ -85,10 +91,16 @@ class _Conversation:
         events: list[Any] = []
         delta: dict[str, Any] = {}
         transfers = itertools.count(1)
+        graph = next(filter(None, (graph_of(self._source[index]) for index in indexes)), None)
         for index in indexes:
             event = self._source[index]
             common = _common(run_id, event.author or self._key.app, event)
             note_other_losses(event, self._lost)
+            is_begun = any(isinstance(each, ModelMessage | AgentStarted) for each in events)
+            if graph and not is_begun and event.author != "user":
+                # Only the notes of a step are given to later runs.
+                self._active_agent, is_begun = graph, True
+                events.append(AgentStarted(**_common(run_id, graph, event), path="0"))
             if event.author == "user":
                 if asked := user_parts(event, self._lost):
                     events.append(UserMessage(**common, parts=tuple(asked)))
@@ -96,11 +108,12 @@ class _Conversation:
             elif said := self._said(index, common):
                 # ADK does not always begin the next run with the agent that was last transferred
                 # to.
-                opens = not any(isinstance(e, ModelMessage | AgentStarted) for e in events)
-                if opens and self._active_agent not in (None, event.author):
+                if not is_begun and self._active_agent not in (None, event.author):
                     self._active_agent = event.author
                     events.append(AgentStarted(**common, path="0"))
                 events += said
+            elif graph_of(event):
+                events.append(_note_of(event, common))
             delta |= without_credentials(event.actions.state_delta, self._lost)
             if delta and events and not isinstance(events[-1], Question):
                 merged, delta = {**events[-1].state_delta, **delta}, {}
@@ -175,17 +188,33 @@ def _common(run_id: str, author: str, event: AdkEvent) -> dict[str, Any]:
     return {"run_id": run_id, "author": author, "timestamp": event.timestamp}
 
 
+def _note_of(output: AdkEvent, common: dict[str, Any]) -> Note:
+    """Return a node's output as a graph that is run here stores it, but for its state change."""
+    bare = output.model_copy(
+        update={"actions": output.actions.model_copy(update={"state_delta": {}})}
+    )
+    data = {"event": without_secrets(event_to_json(bare)), "unit": ""}
+    return Note(**common, branch=_INSIDE_THE_ROOT, data=data, is_history=True)
+
+
 def _agent_of(events: Sequence[AdkEvent]) -> str | None:
     return next((event.author for event in events if event.author not in ("", "user")), None)
 
 
-def _ending(run_id: str, events: Sequence[AdkEvent]) -> Iterator[RunEnded]:
+def _ending(run_id: str, events: Sequence[AdkEvent]) -> Iterator[AgentEnded | RunEnded]:
     """Say how a run ended, where its last message does not show it."""
-    last = next((e for e in reversed(events) if e.content or e.error_code), None)
+    last = next((e for e in reversed(events) if e.content or e.error_code or graph_of(e)), None)
     if last is None or (author := _agent_of(events)) is None:
         return
     if last.error_code and not said_in(last):
         reason = Abort(f"ADK ended it with {last.error_code}")
         yield RunEnded(**_common(run_id, author, last), status="aborted", reason=reason)
+    elif (graph := graph_of(last)) and any("/" not in p for p in last.node_info.output_for or ()):
+        common, output = _common(run_id, graph, last), without_secrets(to_json(last.output))
+        if isinstance(output, str):
+            yield AgentEnded(**common, path="0", text=output)
+        else:
+            yield AgentEnded(**common, path="0", text=json.dumps(output), output=output)
+        yield RunEnded(**common, status="completed")
     elif last.actions.skip_summarization:
         yield RunEnded(**_common(run_id, author, last), status="completed")

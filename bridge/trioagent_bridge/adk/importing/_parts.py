@@ -38,6 +38,17 @@ def responses_in(event: Event) -> list[types.FunctionResponse]:
     return [each for each in event.get_function_responses() if each.name not in _ADK_CLIENT_CALLS]
 
 
+def graph_of(event: Event) -> str | None:
+    """Return the app's root graph, if the event is nothing but the output of one of its nodes."""
+    # A graph that is a tool has the id of its call in place of a number.
+    name, _, number = event.node_info.path.partition("/")[0].rpartition("@")
+    return name if _is_an_output(event) and number.isdigit() else None
+
+
+def _is_an_output(event: Event) -> bool:
+    return event.output is not None and not event.content
+
+
 def user_parts(event: Event, lost: set[str]) -> list[UserPart]:
     parts: list[UserPart] = []
     for part in said_in(event):
@@ -72,7 +83,7 @@ def note_other_losses(event: Event, lost: set[str]) -> None:
         (event.actions.artifact_delta, "Left out artifacts, which are not kept with the sessions"),
         (event.custom_metadata, "Left out the custom_metadata of events"),
         (event.grounding_metadata, "Left out the sources of grounded answers"),
-        (event.output is not None and not event.content, "Left out the outputs of nodes"),
+        (_is_an_output(event) and not graph_of(event), "Left out the outputs of tools' nodes"),
         (event.input_transcription or event.output_transcription, "Left out transcriptions"),
         (apart, "Joined branches into one conversation, which every agent now sees"),
     ):
