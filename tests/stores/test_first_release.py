@@ -13,6 +13,7 @@ import trio
 
 from tests.stored import effect_agents, either_release
 from tests.stores import test_postgres_replicas
+from tests.support import graph_apps
 from trioagent import Runner
 from trioagent.testing import audit
 
@@ -123,3 +124,19 @@ async def test_the_release_passes_over_effects_and_asks_for_an_upgrade_at_a_slee
     refusal = await old("list", "chat")
     assert refusal.startswith("StoreError")
     assert "upgrade trioagent" in refusal
+
+
+async def test_the_release_lists_and_aborts_a_graph_and_asks_for_an_upgrade_to_go_on(store, old):
+    async with Runner(graph_apps.load("shop"), store=store, app="chat") as runner:
+        await runner.run("order", session="chat")
+        await runner.run("refund", run_id="cashier", session="cashier")
+        assert await old("list", "chat") == ["completed", "waiting"]
+        refusal = await old("start", "chat", "turn")
+        assert refusal.startswith("StoreError")
+        assert "upgrade trioagent" in refusal
+        assert (await old("abort", "cashier"))[0] == "aborted"
+        for session, last in (
+            ("chat", "shop All done."),
+            ("cashier", "returns adk_request_confirmation: error"),
+        ):
+            assert (await runner.run("recall", session=session)).output[-1] == last
