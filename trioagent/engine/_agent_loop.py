@@ -26,6 +26,7 @@ from ._calls import (
     mark_confirmations,
     plan_stored_calls,
 )
+from ._inner_calls import end_guests_of_ended_calls
 from ._step import Paused, Step
 from ._toolbox import Toolbox
 from ._undoing import resume_undoing, undoings_in
@@ -86,6 +87,9 @@ async def _wait_for_a_move(step: Step, conversation: Conversation) -> list[ToolC
         for attempt in live:
             attempt.report()
         await step.stored()
+        if journal.history.guests.notes:
+            end_guests_of_ended_calls(step)
+            await step.stored()
         if conversation.background.halted and halt_background_calls(step):
             continue
         if run.may_have_effects:

@@ -35,7 +35,6 @@ from ._agent_loop import converse
 from ._answers import StepAnswer, answer_of_agent, answer_of_branches, no_answer, stored_answer
 from ._asking import check_for_endless_loop
 from ._attempt import attempts_in
-from ._inner_calls import end_open_calls
 from ._live_run import LiveRun, Work
 from ._resting import stay_until_it_may_rest
 from ._step import Paused, Step
@@ -60,7 +59,6 @@ async def _drive(run: LiveRun, wait_for_turn: Callable[[], Awaitable[None]]) -> 
             run.waker.start()
             await _settle_earlier_effects(run)
             await _take_root(run)
-            end_open_calls(run)
             run.end_with(Answered())
     except Paused:
         if run.winding_down:

@@ -13,7 +13,7 @@ from ..stopping._reasons import Abort
 from ..transactions._effects import GiveUp
 from ._attempt import attempts_in
 from ._child_runs import ChildRuns
-from ._inner_calls import end_open_calls
+from ._inner_calls import end_guests
 from ._live_run import LiveRun
 from ._step import Step
 from ._undoing import undo_and_describe, undoings_in
@@ -70,7 +70,7 @@ def _has_work_under(run: LiveRun, path: str) -> bool:
 def _seal_calls(workflow: Step) -> None:
     """Queue an end for each call that is still open. The failed step has the branch to itself."""
     run, journal = workflow.run, workflow.run.journal
-    end_open_calls(run, lambda message: is_within(message.branch, workflow.branch))
+    end_guests(run, lambda branch: is_within(branch, workflow.branch))
     for branch, conversation in journal.history.conversations.items():
         if not is_within(branch, workflow.branch):
             continue

@@ -13,7 +13,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import attrs
 import trio
@@ -27,7 +27,7 @@ from ..models._reply import Draft
 from ..records._calls import CallRow, Receipt
 from ..records._conversation import notes_of
 from ..records._errors import ModelError
-from ..records._events import Event, ModelMessage, Note, Question, ToolResult, text_of
+from ..records._events import Event, ModelMessage, Note, Question, ToolResult, host_of, text_of
 from ..records._guests import inner_branch
 from ..records._limits import MAX_MESSAGE_SIZE
 from ..records._parts import Reasoning, Text, ToolCall
@@ -41,7 +41,7 @@ from ..tools._context import DurableContext, StepContext
 from ._answers import StepAnswer
 from ._asking import ask_between_hooks
 from ._attempt import Attempt, attempts_in
-from ._inner_calls import Edit, InnerAttempt, InnerTool, Report, end_open_calls
+from ._inner_calls import Edit, InnerAttempt, InnerTool, Report, end_guests
 from ._maker import Maker
 from ._step import Paused, Step, leave_by_the_stop
 
@@ -71,6 +71,21 @@ class Asked(NamedTuple):
     kind: str
     details: Any = None
     is_secret: bool = False
+
+
+class InnerModel(Model, Protocol):
+    """A guest's way of making one request."""
+
+    @property
+    def was_asked(self) -> bool:
+        """Whether it has really asked a model, and not had a reply from the guest's own code."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether its reply had ended before any stop, and so cannot have been cut short by one."""
+
+    def report(self, outcome: ModelReply | ModelError, asked: Change) -> Report:
+        """Return the note of the reply. What hooks have `asked` for is the guest's to carry out."""
 
 
 class _InnerStep(Step):
@@ -168,12 +183,10 @@ class Guest:
 
     async def finish(self, lane: Lane, value: object) -> StepAnswer:
         """Close what it has left open, and return `value` as a workflow's function is to."""
-        answer = StepAnswer() if self.is_in_call or value is None else StepAnswer.of(value)
+        answer = StepAnswer() if value is None else StepAnswer.of(value)
         await self._journal.stored()
         self._step.check_not_stopping()
-        prefix = inner_branch(self._step.branch, self.host, "")
-        self._journal.drop_replies(lambda branch: branch.startswith(prefix))
-        end_open_calls(self._run, lambda message: message.host == self.host)
+        end_guests(self._run, lambda branch: host_of(branch) == self.host)
         if answer.text and answer.text != self._guests.latest_texts.get(self.host):
             self._say(self._step_in(lane), [Text(answer.text)])
         await self._journal.committed()
@@ -181,19 +194,8 @@ class Guest:
 
     # Replies, calls and hooks.
 
-    async def ask_model(
-        self,
-        lane: Lane,
-        request: ModelRequest,
-        model: Model,
-        report: Callable[[ModelReply | ModelError, Change], Report],
-        was_asked: Callable[[], bool],
-    ) -> Note:
-        """Get a reply within the run's limits and between its hooks, and store a note of it.
-
-        `report` is also given what the hooks have asked for. `was_asked` says whether `model` has
-        really asked one, so that a reply of the guest's own callbacks does not count.
-        """
+    async def ask_model(self, lane: Lane, request: ModelRequest, model: InnerModel) -> Note:
+        """Get a reply within the run's limits and between its hooks, and store a note of it."""
 
         async def ask() -> Note:
             step, journal = self._step_in(lane), self._journal
@@ -203,11 +205,14 @@ class Guest:
                     outcome = await ask_between_hooks(step, model, request, state := step.state())
                 except ModelError as error:
                     outcome = error
-                step.check_not_stopping()  # A model may have returned early because of the stop.
-                if step.branch in journal.awaiting_reply and not was_asked():
+                if isinstance(outcome, ModelError) or not model.is_whole:
+                    step.check_not_stopping()
+                if step.branch in journal.awaiting_reply and not model.was_asked:
                     journal.take_back_request()
-                usage = outcome.usage if isinstance(outcome, ModelReply) and was_asked() else None
-                note = self._note(step, report(outcome, state.change()), usage=usage)
+                usage = (
+                    outcome.usage if isinstance(outcome, ModelReply) and model.was_asked else None
+                )
+                note = self._note(step, model.report(outcome, state.change()), usage=usage)
                 await self._commit(functools.partial(journal.add, note))
             finally:
                 journal.awaiting_reply.discard(step.branch)
@@ -328,7 +333,6 @@ class Guest:
             kind=asked.kind,
             details=to_json_value(asked.details, "what is asked"),
             attempt=earlier.wait.attempt + 1 if earlier else 0,
-            holder=self.host,
             is_secret=asked.is_secret,
         )
 

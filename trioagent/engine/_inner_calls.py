@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 import attrs
 
 from ..records._calls import AttemptEnding, CallRow, outcome_of, possible_effect
-from ..records._events import Event, Note
+from ..records._events import Event, Note, host_of
+from ..records._history import outer_branch
 from ..records._parts import ToolCall
 from ..records._state import NO_CHANGE, Change
 from ..tools._tool import Tool
@@ -37,7 +38,7 @@ class InnerTool(NamedTuple):
     # As the call ends or is deferred, it is given the call's id, whether a hook has changed the
     # result, and what hooks have asked for. Those requests are the guest's to carry out.
     report: Callable[[str, bool, Change], Report]
-    # Whether the call was deferred before the guest's own tool had been entered.
+    # Whether the guest has kept its own tool from being entered, for want of a yes.
     was_held: Callable[[], bool]
 
 
@@ -60,12 +61,17 @@ class InnerAttempt(HookedAttempt):
         self.note: Note | None = None
 
     def _end_call(self, ending: AttemptEnding, row: CallRow) -> None:
-        super()._end_call(ending._replace(change=NO_CHANGE), row)
+        stored = ending._replace(change=NO_CHANGE)
+        if self._inner.was_held() and not self.from_hook:
+            stored = stored._replace(value="The user declined this call.", code="DECLINED")
+        super()._end_call(stored, row)
         self.run.journal.add(self._note(ending))
 
     def _question(self, ending: AttemptEnding) -> Event:
-        self._entered_on_trio = not self._inner.was_held()
         return self._note(ending)
+
+    def _may_have_entered(self) -> bool:
+        return super()._may_have_entered() and not self._inner.was_held()
 
     def _note(self, ending: AttemptEnding) -> Note:
         try:
@@ -77,11 +83,12 @@ class InnerAttempt(HookedAttempt):
         return self.note
 
 
-def end_open_calls(run: LiveRun, is_chosen: Callable[[Event], bool] = lambda _: True) -> None:
-    """Queue a result for inner calls that no guest is going to make again."""
+def end_guests(run: LiveRun, is_over: Callable[[str], bool]) -> None:
+    """Queue an end for the calls and the replies that guests have left open in some branches."""
     journal, guests = run.journal, run.journal.history.guests
+    journal.drop_replies(lambda branch: host_of(branch) is not None and is_over(branch))
     for call_id, message in guests.open_calls.items():
-        if call_id in run.work or not is_chosen(message):
+        if call_id in run.work or not is_over(message.branch):
             continue
         row = guests.open_row(journal.receipts[call_id])
         text = f"The call was given up by the code that made it. {possible_effect(row.receipt)}"
@@ -90,3 +97,13 @@ def end_open_calls(run: LiveRun, is_chosen: Callable[[Event], bool] = lambda _: 
         journal.put_call(row._replace(phase="closed"))
         if row.receipt.attempts:
             ChildRuns(run, call_id, attempted=False).abort_unfinished()
+
+
+def end_guests_of_ended_calls(step: Step) -> None:
+    """Do so for the hosts among a step's calls that have ended, however they have."""
+    unfinished = {call.id for call in step.conversation.unfinished_calls}
+
+    def is_over(branch: str) -> bool:
+        return outer_branch(branch) == step.branch and host_of(branch) not in unfinished
+
+    end_guests(step.run, is_over)

@@ -66,8 +66,13 @@ class Event:
     @property
     def host(self) -> str | None:
         """If another framework, such as ADK, has made it: the step's path or the call's id."""
-        _, found, lane = self.branch.partition("//")
-        return lane.partition("#")[0] if found else None
+        return host_of(self.branch)
+
+
+def host_of(branch: str) -> str | None:
+    """Return the host that the branch of an inner event names, or None for any other branch."""
+    _, found, lane = branch.partition("//")
+    return lane.partition("#")[0] if found else None
 
 
 def stamp(event: Event, seq: int, timestamp: float) -> None:
@@ -268,8 +273,7 @@ class Question(StateEvent):
     timeout: float | None = attrs.field(default=None, repr=False)
     deadline: float | None = attrs.field(default=None, eq=False, repr=False)
     _id: str | None = attrs.field(default=None, repr=False)
-    # For a guest's question: its host, and whether the answer is to be stored encrypted.
-    _holder: str | None = attrs.field(default=None, repr=False)
+    # Whether its answer is to be stored encrypted.
     _is_secret: bool = attrs.field(default=False, repr=False)
 
     @property
@@ -304,7 +308,6 @@ class Sleep(Event):
     deadline: float | None = attrs.field(default=None, eq=False, repr=False)
     under: str | None = None
     attempt: ClassVar[int] = 0
-    _holder: ClassVar[None] = None
 
 
 Wait: TypeAlias = Question | Sleep

@@ -133,7 +133,8 @@ class Questions:
 
 
 def holder_of_wait(wait: Wait) -> str:
-    return wait.under or wait._holder or wait.call_id
+    """Return the call or the step that cannot go on without it. A guest's is held by its host."""
+    return wait.under or (not is_awaited(wait) and wait.host) or wait.call_id
 
 
 def is_awaited(wait: Wait) -> bool:

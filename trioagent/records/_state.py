@@ -42,7 +42,7 @@ def _to_pairs(versions: Mapping[str, int] | Iterable[Any]) -> tuple[tuple[str, i
 class Actions:
     """What a tool or hook has asked for, to take effect once the open calls have their results.
 
-    `artifacts` asks for nothing. It has the name and version of each file saved elsewhere.
+    `artifacts` asks for nothing. It names each file saved elsewhere, with its version.
     """
 
     transfer: str | None = None

@@ -83,6 +83,8 @@ class ToolEntry:
     value: str | None = None
     # If it returned `Deferred`: the kind of its question, and whether that is stored.
     asks: str | None = None
+    # Whether a guest has made the call. It keeps the state that its tools see by itself.
+    is_inner: bool = False
     asked: bool = False
     # Whether a cancel has reached it, shielded or not. Of a thread that is not known.
     is_cancelled: Callable[[], bool] | None = None
@@ -320,4 +322,5 @@ def own_keys(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def without_ids(text: str) -> str:
     """Blank out the runtime's random ids."""
+    text = re.sub(r"adk-[-0-9a-f]{32,36}", "adk-...", text)
     return re.sub(r"(call|run|session|effect|wait)_[0-9a-f]{20,}", r"\1_...", text)

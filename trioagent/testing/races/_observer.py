@@ -36,6 +36,7 @@ from ._facts import (
     strength,
 )
 from .checks._entries import check_entry, check_repeat, check_request, has_dangling_call
+from .checks._expected import is_inner
 from .checks._undos import check_all_tried, check_tool_after_undo
 
 
@@ -102,7 +103,10 @@ class Observer:
             except BaseException as error:
                 self.raised(entry, error)
                 raise
-            return self.returned(entry, ctx, value)
+            value = self.returned(entry, ctx, value)
+            if getattr(tool, "was_held", False):  # A guest has kept its own tool from the call.
+                self.facts.entries[ctx.call_id].remove(entry)
+            return value
 
         return in_thread if tool._blocking else in_trio
 
@@ -118,7 +122,7 @@ class Observer:
         if facts.verbose:
             facts.note(f"the model of {request.agent} is asked")
         self.check_start(worker, run_id, f"the model of {request.agent} was asked")
-        if has_dangling_call(request.messages):
+        if not is_inner(draft.branch) and has_dangling_call(request.messages):
             facts.broken(1, run_id, "a model was shown calls and results that do not pair up")
         if run_id in facts.rows and not worker.process.impaired:
             if run_id != NEXT_RUN:  # The undisturbed play has no such run to compare it with.
@@ -206,6 +210,8 @@ class Observer:
             before,
         )
         earlier = facts.entries[ctx.call_id]
+        message = facts.messages.get(ctx.call_id)
+        entry.is_inner = message is not None and message.host is not None
         found = list(check_repeat(entry, tool, earlier))
         if run_id in facts.rows and not worker.process.impaired:
             found += check_entry(facts, entry, tool, ctx.call_id)
@@ -221,6 +227,7 @@ class Observer:
         entry.value, entry.state_after = as_json(value), _as_texts(ctx.state)
         if isinstance(value, Deferred):
             entry.asks = "input" if value.call_again else "result"
+            entry.asked = entry.is_inner  # A guest asks its own questions.
         self._end(entry, "returned")
         return value
 

@@ -113,7 +113,7 @@ class _Call(Tool):
         # What the live tool has returned or raised. It goes back to ADK as the object that it is.
         self._values: list[object] = []
         self._error: BaseException | None = None
-        self._was_held = False
+        self.was_held = False
 
     async def give(self) -> Any:
         """Return what ADK is to take for the call's result, or raise its error."""
@@ -147,7 +147,7 @@ class _Call(Tool):
         self._call_args = call.args
         with recorder.inside(unit):
             ending = await recorder.guest.call(
-                unit.author, call, InnerTool(self, self._report, lambda: self._was_held)
+                unit.author, call, InnerTool(self, self._report, lambda: self.was_held)
             )
         if not isinstance(ending, Note):
             await recorder.park(unit, ending)
@@ -192,7 +192,9 @@ class _Call(Tool):
             value = pack(self._values[0])
             is_the_result = isinstance(value, dict) and value == to_json(self._values[0])
             fields |= (
-                {"is_the_result": True} if is_the_result and not self._asks else {"value": value}
+                {"is_the_result": True}
+                if is_the_result and not (self._asks or self.was_held)
+                else {"value": value}
             )
         fields["actions"] = actions_to_json(actions)
         return self._recorder.report_end(self._unit, actions.state_delta, **fields)
@@ -226,7 +228,7 @@ class _Call(Tool):
         context = self._context
         if (held := await apply_confirmation_gate(self._tool, self._args, context)) is None:
             return await self._tool.run_async(args=self._args, tool_context=context)
-        self._was_held = True
+        self.was_held = True
         if context.tool_confirmation is None and not self._is_a_node:
             context.actions.skip_summarization = True
         return held

@@ -17,7 +17,15 @@ from google.adk.events.event import Event
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 
-from trioagent import ModelError, ModelReply, ModelRequest, Note, Reasoning, Text
+from trioagent import (
+    ModelError,
+    ModelReply,
+    ModelRequest,
+    Note,
+    Reasoning,
+    Text,
+    current_stop_reason,
+)
 from trioagent.engine._guest import Change, Report
 
 from .._private_api import ADK_AGENT_NAME_LABEL_KEY
@@ -55,6 +63,7 @@ class Reply:
         self._responses: list[LlmResponse] = []
         self._reply: ModelReply | None = None
         self._error: Exception | None = None
+        self.is_whole = False
 
     async def give(self) -> Responses:
         """Yield what ADK's way would, and the whole responses only once they are stored."""
@@ -82,9 +91,7 @@ class Reply:
     async def _get(self) -> Note:
         self._view = RequestView(self._request, self._invocation, self._unit.author)
         with self._recorder.inside(self._unit):
-            return await self._recorder.guest.ask_model(
-                self._unit.lane, self._view.ours, self, self._report, lambda: self._was_asked
-            )
+            return await self._recorder.guest.ask_model(self._unit.lane, self._view.ours, self)
 
     async def _take_up(self, data: Mapping[str, Any], *, is_live: bool) -> None:
         recorder = self._recorder
@@ -124,7 +131,7 @@ class Reply:
             raise to_model_error(self._error, agent.canonical_model, self._request.config)
         raise ModelError(str(self._error))
 
-    def _report(self, outcome: ModelReply | ModelError, asked: Change) -> Report:
+    def report(self, outcome: ModelReply | ModelError, asked: Change) -> Report:
         fields: dict[str, Any] = {}
         asked_by_hooks(asked, self._actions)
         if isinstance(outcome, ModelError):
@@ -143,13 +150,13 @@ class Reply:
         return self._recorder.report_end(self._unit, self._actions.state_delta, **fields)
 
     @property
-    def _was_asked(self) -> bool:
+    def was_asked(self) -> bool:
         # ADK labels a request once no callback has replied in the model's place.
         return ADK_AGENT_NAME_LABEL_KEY in (self._request.config.labels or {})
 
     @property
     def _is_the_models_error(self) -> bool:
-        return self._was_asked and not self._responses
+        return self.was_asked and not self._responses
 
     # This runs on the asyncio loop.
 
@@ -171,6 +178,7 @@ class Reply:
                         await recorder.guest.show(self._agent.lane, piece)
                 elif not is_hidden:
                     self._partials.put_nowait(response)
+        self.is_whole = current_stop_reason() is None
         self._invocation.end_invocation |= invocation.end_invocation
         if shows:  # The agent has not asked for a stream, so it expects one response.
             self._responses = _as_one(self._responses)

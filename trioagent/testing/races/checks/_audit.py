@@ -30,7 +30,7 @@ from .... import (
     Withdrawn,
 )
 from .._promises import OVER, SEALED, Violation
-from ._expected import are_parallel, is_under
+from ._expected import are_parallel, is_inner, is_under
 
 # The receipts that can stand beside each kind of outcome.
 _UNFINISHED = ("not_started", "cancelled", "pending", "unknown")
@@ -150,7 +150,10 @@ def _check_calls(
     outcomes: dict[str, ToolResult | ToolReport | None] = {}
     for event in events:
         if isinstance(event, ModelMessage | Summary | AgentEnded):
-            if not all(are_parallel(branch, event.branch) for branch in unanswered.values()):
+            # A guest works while its host is open, and one in the background while others speak.
+            open_here = [] if event.host else [b for b in unanswered.values() if not is_inner(b)]
+            open_here += [b for b in unanswered.values() if b.startswith(_lanes_of(event))]
+            if not all(are_parallel(branch, event.branch) for branch in open_here):
                 what = "a step ended" if isinstance(event, AgentEnded) else "the model spoke"
                 yield 1, f"{what} in event {event.seq} with calls unanswered"
             for call in event.calls if isinstance(event, ModelMessage) else ():
@@ -174,6 +177,9 @@ def _check_calls(
         yield 10, "its receipts are not those of its calls"
     deferred = {e.call_id for e in events if isinstance(e, Question) and e.kind != "confirm"}
     deferred |= {event.call_id for event in events if isinstance(event, Resting)}
+    deferred |= {
+        call.id for e in events if isinstance(e, ModelMessage) and e.host for call in e.calls
+    }
     for receipt in record.receipts:
         unfinished = _UNFINISHED + ("deferred",) * (receipt.call_id in deferred)
         if (outcome := outcomes.get(receipt.call_id)) is not None:
@@ -194,6 +200,11 @@ def _check_calls(
     for child in children:
         if outcomes.get(child.parent_call_id or "") and child.status not in (*OVER, "stopping"):
             yield 6, f"its child {child.agent} is {child.status}, though the call has ended"
+
+
+def _lanes_of(event: Event) -> tuple[str, ...]:
+    """Return how the branches of a step's guest begin, if the event ends that step."""
+    return (f"{event.branch}//{event.path}#",) if isinstance(event, AgentEnded) else ()
 
 
 def _check_effects(record: RunRecord, events: Sequence[Event]) -> Iterator[tuple[int, str]]:
@@ -218,16 +229,19 @@ def _check_confirmations(record: RunRecord, events: Sequence[Event]) -> Iterator
     # What each call that asked to be confirmed was told, or None.
     told: dict[str, object] = {}
     declined: set[str] = set()
+    refusals = 0
     for event in events:
         if isinstance(event, Question) and event.kind == "confirm":
             told[event.call_id] = None
         elif isinstance(event, Answer):
+            refusals += event.value is not True
             if event.declined is not None:
                 declined.add(event.id)
             if told.get(event.id, True) is None:
                 told[event.id] = event.value
         elif isinstance(event, ToolResult):
             said_no = told.get(event.call_id) is False or event.call_id in declined
+            said_no |= event.host is not None and refusals > 0  # A guest names its own questions.
             if event.error_code == "DECLINED" and not said_no:
                 yield 10, f"{event.name} is declined, and nobody said no"
     for receipt in record.receipts:
@@ -254,12 +268,12 @@ def check_questions(
         elif isinstance(event, ToolResult) or (
             isinstance(event, ToolReport) and event.status != "running"
         ):
-            waits = {i: w for i, w in waits.items() if event.call_id != (w.under or w.call_id)}
+            waits = {i: w for i, w in waits.items() if event.call_id != _holder(w)}
         elif isinstance(event, Withdrawn):
             waits.pop(event.id, None)
         elif isinstance(event, AgentEnded):  # A workflow's waits go by the path of its step.
             waits = {
-                i: w for i, w in waits.items() if w.under or not is_under(w.call_id, event.path)
+                i: w for i, w in waits.items() if w.under or not is_under(_holder(w), event.path)
             }
         elif isinstance(event, RunEnded) and event.status in SEALED:
             waits = {}
@@ -268,3 +282,8 @@ def check_questions(
         yield 1, "its record's questions are not those that its events leave open"
     if status == "waiting" and not waits:
         yield 1, "it is waiting, and asks nothing"
+
+
+def _holder(wait: Question | Sleep) -> str:
+    is_a_guests = wait.host is not None and wait.id == wait.call_id
+    return wait.under or (wait.host if is_a_guests and wait.host else wait.call_id)

@@ -127,7 +127,8 @@ def _note_question(facts: Facts, event: Question | Answer) -> None:
     if isinstance(event, Answer):
         given = facts.answers_given.get((event.id, event.attempt), event.value)
         is_lost_no = isinstance(given, Decline) and event.declined is None
-        if is_lost_no or as_json(given) not in (None, as_json(event.value)):
+        is_sealed = isinstance(event.value, dict) and event.value.keys() == {"sealed"}
+        if is_lost_no or not (is_sealed or as_json(given) in (None, as_json(event.value))):
             facts.broken(
                 5, event.run_id, f"the answer was {given!r}, and {event.value!r} is stored"
             )
@@ -185,7 +186,11 @@ def _check_outcome(
     entries = [
         entry
         for entry in facts.entries[outcome.call_id]
-        if (entry.asked if deferred else entry.worker.process is writer and not entry.asks)
+        if (
+            entry.asked
+            if deferred and not entry.is_inner
+            else entry.worker.process is writer and not entry.asks
+        )
     ]
     if not entries or entries[-1].end != "returned":
         if not (outcome.from_hook or deferred):
@@ -195,7 +200,7 @@ def _check_outcome(
     _check_children(facts, entry, children)
     if entry.value not in (None, as_json(outcome.value)) and not outcome.from_hook:
         facts.broken(2, run_id, f"{name} returned {entry.value}, and {outcome.value!r} is stored")
-    for key in entry.state_before.keys() | entry.state_after.keys():
+    for key in () if entry.is_inner else entry.state_before.keys() | entry.state_after.keys():
         if key.startswith("temp:") or entry.state_before.get(key) == entry.state_after.get(key):
             continue
         lost = key not in outcome.state_delta and key not in outcome.removed_keys

@@ -5,7 +5,7 @@ from typing import Any
 
 from .... import Correction, Event, ModelMessage, ModelRequest, Summary, ToolReport, ToolResult
 from .._facts import ROOT, Facts, ToolEntry, as_json, own_keys
-from ._expected import are_parallel, has_ended, messages_in, state_in
+from ._expected import are_parallel, has_ended, is_inner, messages_in, state_in
 
 # Each broken promise, by its number, with a text that says how.
 Broken = Iterator[tuple[int, str]]
@@ -14,7 +14,8 @@ Broken = Iterator[tuple[int, str]]
 def check_request(facts: Facts, run_id: str, branch: str, request: ModelRequest) -> Broken:
     """Check a request against the stored run."""
     stored, agent = facts.events[run_id], request.agent
-    if has_ended(agent, branch, stored):
+    # A guest has no steps, and what it shows its models is its own business.
+    if not is_inner(branch) and has_ended(agent, branch, stored):
         yield 2, f"the model of {agent} was asked after its step had ended"
     if any(are_parallel(event.branch, branch) for event in request.messages):
         yield 5, f"the model of {agent} was shown a message of another branch"
@@ -64,8 +65,10 @@ def check_repeat(entry: ToolEntry, tool: Any, earlier: list[ToolEntry]) -> Broke
     """Check an entry against the `earlier` entries of the same call."""
     if earlier and not (tool.replay or earlier[-1].asks == "input"):
         yield 10, f"{tool.name} has replay=False, and was entered again"
-    if earlier and _stable_keys(earlier[0].state_given, tool) != _stable_keys(
-        entry.state_given, tool
+    if (
+        earlier
+        and not entry.is_inner
+        and _stable_keys(earlier[0].state_given, tool) != _stable_keys(entry.state_given, tool)
     ):
         yield 5, f"{tool.name} saw another state than on its first attempt"
 
@@ -77,7 +80,8 @@ def check_entry(facts: Facts, entry: ToolEntry, tool: Any, call_id: str) -> Brok
         yield promise, f"{tool.name} was entered after its call had ended"
     questions, answers = facts.questions[call_id], facts.answers[call_id]
     needs_a_yes = tool.confirm is True or (questions and questions[0].kind == "confirm")
-    if needs_a_yes and not (answers and answers[0] is True):
+    # A guest is given a no too, and keeps its own tool from the call.
+    if needs_a_yes and not (answers and (answers[0] is True or entry.is_inner)):
         yield 3, f"{tool.name} was entered {'after a no' if answers else 'before its yes'}"
     if questions and questions[-1].kind == "result":
         yield 2, f"{tool.name} was entered after it had deferred its result"
@@ -94,7 +98,7 @@ def check_entry(facts: Facts, entry: ToolEntry, tool: Any, call_id: str) -> Brok
         if len(live) + entry.counts_towards_cap > most:
             yield 3, f"{tool.name} was entered with {len(live)} calls live, and the cap is {most}"
     message = facts.messages.get(call_id)
-    if message and message.branch and facts.rows[entry.run_id].turn == 1:
+    if message and message.branch and not entry.is_inner and facts.rows[entry.run_id].turn == 1:
         state = state_in(message.branch, facts.events[entry.run_id][: message.seq])
         due, given = (
             own_keys({k: as_json(v) for k, v in state.items()}),

@@ -15,6 +15,7 @@ from .... import (
     Correction,
     Event,
     ModelMessage,
+    Note,
     RunEnded,
     Summary,
     ToolReport,
@@ -22,12 +23,17 @@ from .... import (
     UserMessage,
 )
 
-_STANDS_ALONE = UserMessage | ToolReport | RunEnded | AgentStarted | AgentEnded | Correction
+_STANDS_ALONE = UserMessage | ToolReport | RunEnded | AgentStarted | AgentEnded | Correction | Note
 
 
 def within(branch: str, outer: str) -> bool:
     """Return whether `branch` is `outer`, or is nested in it."""
     return f"{branch}/".startswith(f"{outer}/")
+
+
+def is_inner(branch: str) -> bool:
+    """Return whether a branch is a lane of a guest, such as an ADK graph."""
+    return "//" in branch
 
 
 def is_under(path: str, outer: str) -> bool:
@@ -84,11 +90,17 @@ def state_in(branch: str, events: Sequence[Event]) -> dict[str, Any]:
 
 def messages_in(branch: str, events: Sequence[Event]) -> list[Event]:
     """Return what a model in `branch` is due, but for reports and the session's earlier runs."""
+    steps = {event.path for event in events if isinstance(event, AgentStarted)}
     due: list[Event] = [
         event
         for event in in_effect_order(events)
         if isinstance(event, UserMessage | ModelMessage | ToolResult | Correction)
         and not are_parallel(event.branch, branch)
+        # Of a guest, only what it says as a step is shown.
+        and (
+            event.host is None
+            or (event.host in steps and isinstance(event, ModelMessage) and not event.calls)
+        )
     ]
     if (summary := _summary_in(branch, events)) is None:
         return due
@@ -120,7 +132,7 @@ def _by_step(events: Sequence[Event]) -> list[Event]:
     paths: dict[str, list[str]] = {}
     keys: dict[int | None, list[tuple[float, ...]]] = {}
     for event in events:
-        stack = paths.setdefault(event.branch, ["0"])
+        stack = paths.setdefault(event.branch.partition("//")[0], ["0"])
         if isinstance(event, AgentStarted):
             stack.append(event.path)
         while isinstance(event, AgentEnded) and event.path in stack[:-1] and event.error:

@@ -45,7 +45,9 @@ def _is_whole_run(shown: Sequence[Event], stored: Sequence[Event]) -> bool:
     if any(event not in stored for event in shown):
         return False
     # A reply that was cut off is kept if the model said nothing more in its branch.
-    last_replies = {e.branch: e for e in stored if isinstance(e, ModelMessage)}.values()
+    last_replies = {
+        e.branch: e for e in stored if isinstance(e, ModelMessage) and not e.host
+    }.values()
     required = [*messages_in("", stored)[:1], *(e for e in last_replies if e.interrupted)]
     whole = [e for e in shown if not (isinstance(e, ModelMessage) and e.interrupted)]
     return all(event in shown for event in required) and shows_stored_history(whole, "", stored)

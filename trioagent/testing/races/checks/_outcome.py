@@ -37,7 +37,10 @@ def outcome_of(facts: Facts, state: dict[str, Any]) -> Outcome | None:
     if _depends_on_timing(facts):
         return None
     root, events = facts.rows[ROOT], in_effect_order(facts.events[ROOT])
-    lines = [_in_words(event) for event in events if isinstance(event, ToolResult)]
+    results = [event for event in events if isinstance(event, ToolResult)]
+    lines = [_in_words(result) for result in results if result.host is None]
+    # A guest's branches race, so its results have no order.
+    lines += sorted(without_ids(_in_words(result)) for result in results if result.host)
     lines += [f"the state is {as_json(state)}", f"the answer is {root.text!r}"]
     lines += [f"the output is {as_json(root.output)}"]
     told: dict[object, str] = {}
