@@ -12,6 +12,7 @@ from bridged code, as an effect may. A stop does not cut a write short.
 import contextlib
 import functools
 import itertools
+import time
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
@@ -198,7 +199,7 @@ class Guest:
         """Get a reply within the run's limits and between its hooks, and store a note of it."""
 
         async def ask() -> Note:
-            step, journal = self._step_in(lane), self._journal
+            step, journal, began = self._step_in(lane), self._journal, time.time()
             outcome: ModelReply | ModelError
             try:
                 try:
@@ -212,7 +213,12 @@ class Guest:
                 usage = (
                     outcome.usage if isinstance(outcome, ModelReply) and model.was_asked else None
                 )
-                note = self._note(step, model.report(outcome, state.change()), usage=usage)
+                note = self._note(
+                    step,
+                    model.report(outcome, state.change()),
+                    usage=usage,
+                    asked_at=usage and began,
+                )
                 await self._commit(functools.partial(journal.add, note))
             finally:
                 journal.awaiting_reply.discard(step.branch)

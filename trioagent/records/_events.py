@@ -242,11 +242,13 @@ class Note(StateEvent):
     """What another framework has stored of its work, so that it need not repeat that.
 
     `data` is JSON in the framework's own terms. With a `usage`, the note stands for a reply of a
-    model. One that `is_history` is given back to the framework in later steps and runs.
+    model, which was asked at `asked_at`. One that `is_history` is given back to the framework in
+    later steps and runs.
     """
 
     data: Any = attrs.field(default=None, repr=False)
     usage: Usage | None = None
+    asked_at: float | None = attrs.field(default=None, eq=False, repr=False)
     is_history: bool = attrs.field(default=False, repr=False)
 
 

@@ -1,6 +1,5 @@
 """What ADK runs by itself, under the race kit."""
 
-import collections
 import os
 import sys
 
@@ -33,8 +32,14 @@ def explored(app, check, **options):
     def build():
         world = graphs.World(seconds=0.005 if realtime else 1)
         agent = from_adk(graphs.app_of(app(world)), threads=False)
+        # The branches of one race for the last word, and the other notes the time in its state.
+        same = app not in (graphs.race, graphs.code)
         return Scenario(
-            agent, "go", answer=graphs.answer, check=lambda record: check(record, world)
+            agent,
+            "go",
+            answer=graphs.answer,
+            same_outcome=same,
+            check=lambda record: check(record, world),
         )
 
     budget = BUDGET // 4 if realtime else BUDGET
@@ -46,11 +51,12 @@ def test_no_stop_repeats_or_loses_work(app):
     undisturbed = []
 
     def check(record, world):
-        undisturbed[:] = undisturbed or world.done
-        times = collections.Counter(world.done)
-        assert max(times.values(), default=1) == 1, times
+        # A model's last words may come just after a stop, where real time is at work.
+        done = [each for each in world.done if not (app in WITH_THREADS and "reply" in each)]
+        undisturbed[:] = undisturbed or done
+        assert len(set(done)) == len(done), done
         if record.status == "completed":
-            assert sorted(world.done) == sorted(undisturbed)
+            assert sorted(done) == sorted(undisturbed)
             assert len(set(world.call_ids)) == len({name for name, _ in world.call_ids})
 
     explored(app, check, faults=["detach", "handover", "abort", "cancel"])

@@ -42,7 +42,7 @@ async def run_agent(
 
 
 async def _give_back(recorder: Recorder, unit: Unit, data: Mapping[str, Any]) -> Events:
-    async with recorder.turn(data["turn"]):
+    async with recorder.giving(unit, data):
         for each in data["events"]:
             is_id = isinstance(each, str)
             if event := recorder.stored_event(each) if is_id else event_from_json(each):
@@ -72,7 +72,7 @@ async def _run(recorder: Recorder, unit: Unit, agent: BaseAgent, events: Events)
                 raise
     # One that has ended with an error is asked again, as is one whose code has swallowed a stop.
     if current_stop_reason() is None and not (yielded and yielded[-1].error_code):
-        async with recorder.turn(await store_end()):
+        async with recorder.turns.taking(await store_end()):
             pass
 
 

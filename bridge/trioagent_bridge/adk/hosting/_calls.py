@@ -126,7 +126,7 @@ class _Call(Tool):
             stored = recorder.stored_end(self._unit)
             note = stored[0] if stored else await self._make()
             data = opened(note)
-            async with recorder.turn(data["turn"]):
+            async with recorder.giving(self._unit, data):
                 if stored:
                     recorder.place_events_of(self._unit.key)
                     delta = await recorder.restored(self._unit, data, "state")

@@ -6,7 +6,7 @@ its start. The first note to change a key therefore also has what that key was b
 
 import contextlib
 import functools
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from typing import Any
 
 from trioagent.engine._guest import Edit, Report
@@ -31,7 +31,14 @@ class StateChanges:
         self._ahead = set(was)
 
     def apply(self, delta: Mapping[str, Any]) -> None:
+        """Make a change that is stored already."""
         self._state.update(delta)
+        self._told |= _lasting(delta)
+
+    def made_in_place(self, but: Collection[str]) -> dict[str, Any]:
+        """Return the keys that have changed with no event, as `session.state[key] = ...` does."""
+        now = _lasting({key: value for key, value in self._state.items() if key not in but})
+        return {key: self._state[key] for key in now if now[key] != self._told.get(key, ...)}
 
     def report(
         self, data: dict[str, Any], delta: Mapping[str, Any], *, is_strict: bool = True

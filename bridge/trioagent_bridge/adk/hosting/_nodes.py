@@ -56,7 +56,7 @@ async def _pass_through(recorder: Recorder, unit: Unit, events: Events) -> Event
 async def _give_back(
     recorder: Recorder, unit: Unit, ctx: Context, data: Mapping[str, Any]
 ) -> Events:
-    async with recorder.turn(data["turn"]):
+    async with recorder.giving(unit, data):
         outputs = await recorder.restored(unit, data, "outputs")
         for each, output in zip(data["events"], outputs, strict=True):
             event = event_from_json(each)
@@ -118,7 +118,7 @@ class _LiveNode:
         except Exception as error:
             if not isinstance(error, DynamicNodeFailError) and current_stop_reason() is None:
                 self._recorder.note_failure(self._unit, error)
-                async with self._recorder.turn(
+                async with self._recorder.turns.taking(
                     await self._store(error=pack_error(error, str(error)))
                 ):
                     raise
@@ -127,7 +127,7 @@ class _LiveNode:
             for event in last:
                 yield event
             return
-        async with self._recorder.turn(await self._store_success()):
+        async with self._recorder.turns.taking(await self._store_success()):
             for event in last:
                 yield event
 

@@ -8,8 +8,7 @@ import collections
 import contextlib
 import contextvars
 import json
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from google.adk.agents.invocation_context import InvocationContext
@@ -192,6 +191,9 @@ class Recorder:
         stored = {key: value for key, value in delta.items() if not key.startswith("temp:")}
         data = {"done": unit.key, "turn": self.turns.number_for(unit), **fields}
         data |= {"state": pack(stored)} if stored else {}
+        # A change in place is in no event, and is known to be this unit's only if it is alone.
+        if unit.is_alone and (in_place := self.changes.made_in_place(but=delta)):
+            data["in_place"], delta = pack(in_place), {**in_place, **delta}
         # A value that cannot be stored fails the event that sets it, and must not cost the note.
         return self.changes.report(data, delta, is_strict=False)
 
@@ -207,8 +209,13 @@ class Recorder:
             raise
         return turn
 
-    def turn(self, number: int) -> AbstractAsyncContextManager[None]:
-        return self.turns.taking(number)
+    @contextlib.asynccontextmanager
+    async def giving(self, unit: Unit, data: Mapping[str, Any]) -> AsyncIterator[None]:
+        """Wait for the turn of a unit's outcome, which `data` tells of, and keep it for a block."""
+        async with self.turns.taking(data.get("turn", 0)):
+            yield
+            if "in_place" in data and unit.key in self._done:
+                self.changes.apply(await self.restored(unit, data, "in_place"))
 
     async def restored(self, unit: Unit, data: Mapping[str, Any], field: str) -> Any:
         """Return a stored value of a unit, or fail the run if that cannot be had."""

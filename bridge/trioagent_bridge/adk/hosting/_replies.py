@@ -64,6 +64,9 @@ class Reply:
         self._reply: ModelReply | None = None
         self._error: Exception | None = None
         self.is_whole = False
+        # A span names the model by these.
+        self.name = request.model
+        self.provider = type(getattr(invocation.agent, "canonical_model", None)).__name__
 
     async def give(self) -> Responses:
         """Yield what ADK's way would, and the whole responses only once they are stored."""
@@ -83,7 +86,7 @@ class Reply:
                     await asyncio.gather(asking, return_exceptions=True)
                 note = asking.result()
             data = opened(note)
-            async with recorder.turn(data.get("turn", 0)):
+            async with recorder.giving(self._unit, data):
                 await self._take_up(data, is_live=not stored)
         for response in self._responses:
             yield response
@@ -209,13 +212,15 @@ async def run_code(
 
     with recorder.unit(agent, "code") as unit:
         if stored := recorder.stored_end(unit):
-            made, turn = list(map(event_from_json, stored[1]["events"])), stored[1]["turn"]
-            left = LlmResponse.model_validate_json(pydantic_core.to_json(stored[1]["response"]))
-            response.content = left.content
+            data = stored[1]
+            async with recorder.giving(unit, data):
+                made = list(map(event_from_json, data["events"]))
+                left = LlmResponse.model_validate_json(pydantic_core.to_json(data["response"]))
+                response.content = left.content
         else:
             await recorder.may_begin(unit)
             made, turn = await finish_despite_stop(run())
-        async with recorder.turn(turn):
-            pass
+            async with recorder.turns.taking(turn):
+                pass
     for event in made:
         yield event

@@ -44,6 +44,11 @@ class Unit:
         """Whether nothing at or under it is at work."""
         return self.is_parked or (bool(self.children) and all(c.is_idle for c in self.children))
 
+    @property
+    def is_alone(self) -> bool:
+        """Whether no other unit is under way, but those around it."""
+        return self.parent is None or (len(self.parent.children) == 1 and self.parent.is_alone)
+
     def next_key(self, name: str) -> str:
         self._begun[name] += 1
         return self.key_of(name, self._begun[name])

@@ -58,6 +58,8 @@ class AdkModel:
         config: types.GenerateContentConfig | None = None,
     ) -> None:
         self._llm = llm
+        # A span names the model by these.
+        self.name, self.provider = llm.model, type(llm).__name__
         self._tools = check_server_tools(tools)
         self._config = check_config(config)
         # Clients are bound to a loop, and each Trio run has its own.
