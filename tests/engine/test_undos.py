@@ -452,6 +452,30 @@ async def test_keep_effects_that_is_passed_again_keeps_no_later_effect_of_a_chil
     assert undos(shop) == ["later"]
 
 
+@pytest.mark.parametrize("background", [False, True])
+async def test_a_row_counts_points_of_no_return_only_until_the_call_ends(background):
+    store, gate = MemoryStore(), Gate()
+
+    @tool(background=background)
+    async def commit(ctx: ToolContext):
+        await ctx.keep_effects()
+        ctx.emit("kept")
+        await gate.tool(ctx)
+
+    async def counts():
+        row = await store._transact(lambda tx: tx.run(run.id), write=False)
+        return list(row.keeps.values())
+
+    agent = scripted(call("commit"), *["done"] * 3, tools=[commit])
+    async with Runner(agent, store=store) as runner, runner.start("go") as run:
+        await gate.entered()
+        await trio.testing.wait_all_tasks_blocked()
+        assert await counts() == [1]
+        gate.open()
+        await run.wait()
+        assert await counts() == []
+
+
 async def test_keep_effects_leaves_other_branches_alone():
     shop, gate = Shop(), Gate()
     before, left = shop.effect("before"), shop.effect("left")

@@ -222,7 +222,7 @@ def with_events(row: RunRow, events: Sequence[Event], now: float, *, requests: i
         asked = {(wait.id, wait.attempt) for wait in waits}
         changes["answers"] = tuple(each for each in row.answers if (each.id, each.attempt) in asked)
     if row.keeps:
-        over = {maker_of(event) for event in events if isinstance(event, ToolResult | AgentEnded)}
+        over = {maker_of(e) for e in events if isinstance(e, AgentEnded) or _is_final(e)}
         changes["keeps"] = {maker: count for maker, count in row.keeps.items() if maker not in over}
     if row.held_back:
         ended = [maker_of(event) for event in events if _is_final(event)]
