@@ -51,7 +51,7 @@ class EnclosingCall:
 
 async def enclosing_call() -> EnclosingCall | None:
     parent = find_parent()
-    return parent and EnclosingCall(parent.children)
+    return None if parent is None else EnclosingCall(parent.children)
 
 
 async def read(runner: Runner, key: SessionKey) -> StoredSession | None:

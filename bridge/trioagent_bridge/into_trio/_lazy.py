@@ -101,7 +101,7 @@ class _TrioThread:
             return thread
 
     def start(self, function: Callable[[], Awaitable[None]], context: contextvars.Context) -> None:
-        self.token.run_sync_soon(context.run, self._nursery.start_soon, self._run, function)
+        self.token.run_sync_soon(context.run, lambda: self._nursery.start_soon(self._run, function))
 
     async def _run(self, function: Callable[[], Awaitable[None]]) -> None:
         try:

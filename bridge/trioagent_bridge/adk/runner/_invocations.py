@@ -217,7 +217,7 @@ class Request:
             await signal.wait()
             run.stop(_BY_SIGNAL)
 
-        watcher = self.abort_signal and asyncio.create_task(abort_at(self.abort_signal))
+        watcher = asyncio.create_task(abort_at(self.abort_signal)) if self.abort_signal else None
         try:
             await run.wait()
         finally:

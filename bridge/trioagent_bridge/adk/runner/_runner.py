@@ -34,6 +34,7 @@ from .._from_adk import check_service
 from .._running import THREADS_VARIABLE
 from ..agents._conversion import step_for_whole_app
 from ..context._services import Services
+from ._agent import RunnerAgent
 from ._answers import responses_in
 from ._invocations import Request
 from ._mirror import Mirror
@@ -113,6 +114,10 @@ class AdkRunner(Runner):
     def trioagent(self) -> AsyncioRunner:
         """The runner that has the invocations as its runs: for `get`, `stop`, `work`, `drain`..."""
         return self._sessions.access.lazy
+
+    def as_agent(self) -> BaseAgent:
+        """Return an ADK agent that runs each turn on this runner, for ADK's evaluation to call."""
+        return RunnerAgent(name=self.agent.name, description=self.agent.description, runner=self)
 
     async def run_async(
         self,

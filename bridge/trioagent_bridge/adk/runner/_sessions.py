@@ -60,7 +60,7 @@ class StoreSessions(BaseSessionService):
             )
         session_id = (session_id or "").strip()
         # A call that is made again is given the session that it has made before.
-        run_id = store.call and store.call.next_id("a session", app, user, session_id)
+        run_id = store.call.next_id("a session", app, user, session_id) if store.call else None
         made_up = run_id.replace("run_", "session_") if run_id else str(uuid.uuid4())
         key = SessionKey(app, user, session_id or made_up)
         if self.mirror is not None:
