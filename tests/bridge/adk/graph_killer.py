@@ -17,7 +17,6 @@ import trio
 
 from trioagent import Runner
 from trioagent.testing import audit
-from trioagent_bridge.adk import from_adk
 
 from . import graphs
 
@@ -53,7 +52,7 @@ def read(log, kind):
 
 async def work(app, log, dies_in):
     world, store = Mortal(done=read(log, "done"), log=log, dies_in=dies_in), log.with_suffix(".db")
-    async with Runner(from_adk(graphs.app_of(app(world))), store=store) as runner:
+    async with Runner(graphs.agent_of(app(world)), store=store) as runner:
         record = await runner.run("go", run_id="r")
         while record.questions:
             answers = {each.id: graphs.answer(each) for each in record.questions}

@@ -8,6 +8,7 @@ import asyncio
 import attrs
 from google.adk.agents import BaseAgent, LlmAgent, SequentialAgent
 from google.adk.apps import App
+from google.adk.artifacts import InMemoryArtifactService
 from google.adk.code_executors import BaseCodeExecutor
 from google.adk.code_executors.code_execution_utils import CodeExecutionResult
 from google.adk.events import Event, EventActions, RequestInput
@@ -16,7 +17,8 @@ from google.adk.tools import FunctionTool
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.workflow import START, JoinNode, RetryConfig, Workflow, node
 from google.genai import types
-from pydantic import BaseModel
+
+from trioagent_bridge.adk import from_adk
 
 
 @attrs.define
@@ -89,13 +91,13 @@ def _is_asked(content):
     return content.role == "user" and bool(text) and "tool_output" not in text
 
 
-class Order(BaseModel):
-    item: str
-    photo: bytes
-
-
 def app_of(root):
     return App(name="shop", root_agent=root)
+
+
+def agent_of(root, **options):
+    # ADK 2.14 runs no code without an artifact service.
+    return from_adk(app_of(root), artifact_service=InMemoryArtifactService(), **options)
 
 
 def graph(*edges, name="flow", **options):

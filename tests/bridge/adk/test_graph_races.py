@@ -6,7 +6,6 @@ import sys
 import pytest
 
 from trioagent.testing import Scenario, explore
-from trioagent_bridge.adk import from_adk
 
 from . import graphs
 from .twins import ADKS_WARNINGS
@@ -31,7 +30,7 @@ def explored(app, check, **options):
 
     def build():
         world = graphs.World(seconds=0.005 if realtime else 1)
-        agent = from_adk(graphs.app_of(app(world)), threads=False)
+        agent = graphs.agent_of(app(world), threads=False)
         # The branches of one race for the last word, and the other notes the time in its state.
         same = app not in (graphs.race, graphs.code)
         return Scenario(

@@ -77,7 +77,7 @@ class Stopping(World):
 
 
 def runner_of(root, store=None, **options):
-    return Runner(from_adk(app_of(root)), store=store, **options)
+    return Runner(graphs.agent_of(root), store=store, **options)
 
 
 async def stopped(runner, world, reason, **options):
