@@ -206,6 +206,12 @@ def check_for_endless_loop(run: LiveRun, count: int, what: str) -> None:
         )
 
 
+def spend_and_check_tokens(run: LiveRun, usage: Usage) -> None:
+    """Count a reply that came unasked. No request follows to check the limit, so this does."""
+    _spend_tokens(run, usage)
+    _check_tokens(run)
+
+
 def _check_tokens(run: LiveRun) -> None:
     """Stop this run, or one that it is nested in, if that has used up its `max_tokens`."""
     if run.parent is not None:

@@ -25,10 +25,21 @@ from ..agents._composed import Hosting
 from ..agents._hooks import first_of
 from ..models._model import Model
 from ..models._reply import Draft
+from ..records._background import OUTCOMES_KEY
 from ..records._calls import CallRow, Receipt
 from ..records._conversation import notes_of
 from ..records._errors import ModelError
-from ..records._events import Event, ModelMessage, Note, Question, ToolResult, host_of, text_of
+from ..records._events import (
+    Event,
+    ModelMessage,
+    Note,
+    Question,
+    ToolResult,
+    Usage,
+    UserMessage,
+    host_of,
+    text_of,
+)
 from ..records._guests import inner_branch
 from ..records._limits import MAX_MESSAGE_SIZE
 from ..records._parts import Reasoning, Text, ToolCall
@@ -36,17 +47,28 @@ from ..records._questions import EndedWait, holder_of_wait
 from ..records._request import ModelReply, ModelRequest
 from ..records._state import Change
 from ..records._values import to_json_value, to_text
-from ..stopping._reasons import Abort, Detach
+from ..stopping._reasons import Detach
 from ..stopping._scope import current_stop_reason
 from ..tools._context import DurableContext, StepContext
 from ._answers import StepAnswer
-from ._asking import ask_between_hooks
+from ._asking import ask_between_hooks, spend_and_check_tokens
 from ._attempt import Attempt, attempts_in
 from ._inner_calls import Edit, InnerAttempt, InnerTool, Report, end_guests
 from ._maker import Maker
 from ._step import Paused, Step, leave_by_the_stop
 
-__all__ = ["Asked", "Change", "Edit", "Guest", "Hosting", "InnerTool", "Lane", "Report", "notes_of"]
+__all__ = [
+    "OUTCOMES_KEY",
+    "Asked",
+    "Change",
+    "Edit",
+    "Guest",
+    "Hosting",
+    "InnerTool",
+    "Lane",
+    "Report",
+    "notes_of",
+]
 
 T = TypeVar("T")
 
@@ -134,6 +156,11 @@ class Guest:
         """Return a context with the state as it is now. What is done to it is not stored."""
         return StepContext(**self._fields(self._step, self._step.state()))
 
+    @property
+    def results(self) -> Mapping[str, ToolResult]:
+        """The stored results of the run's inner calls, by their ids."""
+        return self._guests.results
+
     def result_of(self, call_id: str) -> ToolResult:
         """Return the result of a call whose note is stored, unless that call was deferred."""
         result = self._guests.results.get(call_id) or self._journal.row.held(call_id)
@@ -153,19 +180,29 @@ class Guest:
         is_history: bool = False,
         says: Sequence[Text | Reasoning] = (),
         asks: Sequence[Asked] = (),
+        heard: str = "",
+        usage: Usage | None = None,
     ) -> None:
         """Store a note in one transaction with a message and with questions.
 
         A note that `is_history` is given to later steps and runs of the session, by `notes_of`.
+        A guest with connections of its own tells here what it has `heard` the user say, and the
+        `usage` of a reply that it did not ask for here. That may use up `max_tokens`.
         """
 
         def queue() -> None:
             step = self._step_in(lane)
-            events = [self._note(step, report, is_history=is_history), *map(self._question, asks)]
+            note = self._note(step, report, is_history=is_history, usage=usage)
+            events = [note, *map(self._question, asks)]
+            if heard:
+                message = step.event(UserMessage, parts=(Text(to_text(heard)),))
+                events.insert(0, attrs.evolve(message, author="user"))
             if says:
                 self._say(step, says)
             for event in events:
                 self._journal.add(event)
+            if usage is not None:
+                spend_and_check_tokens(self._run, usage)
 
         await self._on_trio(self._commit, queue)
 
@@ -345,7 +382,7 @@ class Guest:
     async def _call(self, author: str, call: ToolCall, tool: InnerTool) -> Note | Sequence[str]:
         journal, questions = self._journal, self._journal.history.questions
         await trio.lowlevel.checkpoint()
-        while not self._has_room():
+        while not (tool.is_background or self._has_room()):
             await journal.changed()
         call = attrs.evolve(call, args=to_json_value(call.args, f"an argument of {call.name}"))
         call = attrs.evolve(call, id=self._id_for(call))
@@ -381,11 +418,7 @@ class Guest:
 
     async def _cut_off(self, attempt: InnerAttempt) -> None:
         """Stop a call whose caller alone has been cancelled, and wait until it has unwound."""
-        reason = current_stop_reason() or _CANCELLED
-        if isinstance(reason, Abort):
-            attempt.halt("TOOL_STOPPED", "The code that made the call was stopped")
-        else:
-            attempt.put_off(reason)
+        attempt.cut_off(current_stop_reason() or _CANCELLED)
         while attempt.key in self._run.work and not self._run.stopping:
             await self._journal.changed()
 

@@ -14,6 +14,7 @@ from ..records._events import Event, Note, host_of
 from ..records._history import outer_branch
 from ..records._parts import ToolCall
 from ..records._state import NO_CHANGE, Change
+from ..stopping._reasons import Abort, StopReason
 from ..tools._tool import Tool
 from ._child_runs import ChildRuns
 from ._live_run import LiveRun
@@ -40,6 +41,10 @@ class InnerTool(NamedTuple):
     report: Callable[[str, bool, Change], Report]
     # Whether the guest has kept its own tool from being entered, for want of a yes.
     was_held: Callable[[], bool]
+    # Whether the guest goes on while it runs, so that it does not count for `max_parallel_calls`.
+    is_background: bool = False
+    # For a guest that never makes a call twice: why it has cancelled this one, which then ends.
+    why_cancelled: Callable[[], str] | None = None
 
 
 class InnerAttempt(HookedAttempt):
@@ -59,6 +64,19 @@ class InnerAttempt(HookedAttempt):
         super().__init__(step, call, inner.tool, inner.tool.bind(call.args), before)
         self._inner, self._to_note = inner, to_note
         self.note: Note | None = None
+
+    @property
+    def takes_room(self) -> bool:
+        return super().takes_room and not self._inner.is_background
+
+    def cut_off(self, reason: StopReason) -> None:
+        """Stop it because the code that made the call has been cancelled."""
+        if self._inner.why_cancelled is not None:
+            self.halt("TOOL_STOPPED", self._inner.why_cancelled())
+        elif isinstance(reason, Abort):
+            self.halt("TOOL_STOPPED", "The code that made the call was stopped")
+        else:
+            self.put_off(reason)
 
     def _end_call(self, ending: AttemptEnding, row: CallRow) -> None:
         stored = ending._replace(change=NO_CHANGE)

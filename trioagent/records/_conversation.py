@@ -217,8 +217,9 @@ class Conversation:
             self._change_state(event)
             if event.is_history and is_shown:
                 self.notes.append(event)
-        elif (
-            isinstance(event, ModelMessage) and is_shown and not (event.calls or event.interrupted)
+        elif is_shown and (
+            isinstance(event, UserMessage)
+            or (isinstance(event, ModelMessage) and not (event.calls or event.interrupted))
         ):
             self._empty_inbox()
             self._append(event)
