@@ -26,6 +26,8 @@ The bridge calls or reads these private attributes of ADK's objects:
 
 It sets or overrides these:
 
+- `InvocationContext._active_background_tools` is given a live session's streaming tools, by
+  `_add_background_tool`. ADK feeds their `input_stream` and cancels them from there.
 - `BaseLlmFlow._call_llm_async` and `_postprocess_run_processors_async` are wrapped, with the public
   `BaseNode.run` and `BaseAgent.run_async`. `hosting/_seams.py` says why.
 - `Runner._new_invocation_context` is overridden, to give an invocation the id of its run.
@@ -33,6 +35,8 @@ It sets or overrides these:
 - `LlmRequest._session_id` is set, for `LiteLlm` to name the session to a LiteLLM proxy.
 - `ToolContext._require_artifact_service`, `_require_credential_service` and
   `_require_memory_service` are overridden, so that the error names the option of `from_adk`.
+
+`_stands_in_for`, which it calls on a converted agent, is the core's name and not ADK's.
 
 It also depends on these internals, none of which has a public equivalent:
 
@@ -82,6 +86,23 @@ from google.adk.flows.llm_flows.extensions import _planning as planning
 from google.adk.flows.llm_flows.extensions._agent_transfer import (
     _get_transfer_targets as get_transfer_targets,
 )
+
+# These make the response that a live model is sent for a value of a streaming tool, and give the
+# caller an event that such a tool has yielded.
+from google.adk.flows.llm_flows.tools._caller import (
+    _build_function_response_content as build_function_response_content,
+)
+from google.adk.flows.llm_flows.tools._live_caller import (
+    _emit_streaming_tool_event as emit_streaming_tool_event,
+)
+
+# This runs a live session's tool as `RunConfig.tool_thread_pool_config` asks.
+from google.adk.flows.llm_flows.tools._thread_pool import (
+    _call_tool_in_thread_pool as call_tool_in_thread_pool,
+)
+
+# This is ADK's entry for a call that is under way in a live session.
+from google.adk.live._active_background_tool import ActiveBackgroundTool
 from google.adk.models.llm_request import LlmRequest
 
 # This holds back a call that needs a confirmation and has not been given one.
@@ -106,14 +127,18 @@ from google.genai import types
 
 __all__ = [
     "ADK_AGENT_NAME_LABEL_KEY",
+    "ActiveBackgroundTool",
     "CallbackType",
     "DynamicNodeFailError",
     "NodeInterruptedError",
     "NodeTool",
     "apply_confirmation_gate",
     "arg_validation_error",
+    "build_function_response_content",
+    "call_tool_in_thread_pool",
     "convert_tool_union_to_tools",
     "dump_model",
+    "emit_streaming_tool_event",
     "finalizer",
     "get_agent_to_run",
     "get_input_schema",

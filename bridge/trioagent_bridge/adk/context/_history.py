@@ -14,6 +14,7 @@ from trioagent import Event as StoredEvent
 from trioagent import Note, RunEnded, ToolResult
 
 from .._content import Message, to_content
+from ._live_runs import is_a_result, is_a_seal, is_live_run, moved_to_their_calls
 from ._notes import event_from_json, kept_events
 
 _ABORTED = "INVOCATION_ABORTED"
@@ -36,6 +37,8 @@ def in_order(
             yield from (event for _, event in waiting)
             run_id = message.run_id
             waiting, replaced = _events_of_run(by_run.pop(run_id, []))
+            if is_live_run(run_id):  # Nobody has said the message that begins it.
+                replaced.add(1)
         if message.host is None and message.seq not in replaced:
             # No event of another branch may come between a call and its result.
             before = 0 if isinstance(message, ToolResult) else message.seq or 0
@@ -63,6 +66,9 @@ def _events_of_run(
         results = {each.call_id: each for each in notes if isinstance(each, ToolResult)}
         seals = list(_seals([event for _, event in events], results, end))
         events += [(end.seq or 0, seal) for seal in seals]
+    if notes and is_live_run(notes[0].run_id):
+        moved = moved_to_their_calls((event for _, event in events), is_a_seal)
+        events = collections.deque(zip([seq for seq, _ in events], moved, strict=True))
     return events, replaced
 
 
@@ -73,7 +79,8 @@ def _seals(
 
     ADK stores the results of one message together, so a call may have had its real result.
     """
-    answered = {response.id for event in events for response in event.get_function_responses()}
+    responses = (response for event in events for response in event.get_function_responses())
+    answered = {response.id for response in responses if is_a_result(response)}
     for event in events:
         parts: list[types.Part] = []
         for call in event.get_function_calls():

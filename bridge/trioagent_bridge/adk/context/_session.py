@@ -32,6 +32,7 @@ from trioagent.engine._guest import notes_of
 
 from .._content import Message, to_content
 from ._history import in_order
+from ._live_runs import is_live_run
 
 KEPT_EVENT_PREFIX = "_adk_event:"
 _SOURCES: dict[str, type[pydantic.BaseModel]] = {
@@ -119,7 +120,8 @@ def to_events(
 ) -> list[Event]:
     """Return ADK's events for our messages, with those that ADK has stored itself among them."""
     events: list[Event] = []
-    for item in in_order(messages, notes) if notes else messages:
+    has_guests = notes or any(is_live_run(message.run_id) for message in messages)
+    for item in in_order(messages, notes) if has_guests else messages:
         if isinstance(item, Event):
             events.append(item)
         elif isinstance(item, ToolResult) and events and events[-1].get_function_responses():
