@@ -31,7 +31,9 @@ class Clerk(BaseLlm):
         reply = types.Part.from_function_call(name=tools[0], args={}) if tools else "On its way."
         yield LlmResponse(
             content=types.ModelContent(reply),
-            usage_metadata=types.GenerateContentResponseUsageMetadata(total_token_count=1),
+            usage_metadata=types.GenerateContentResponseUsageMetadata(
+                prompt_token_count=1, candidates_token_count=1
+            ),
         )
 
 

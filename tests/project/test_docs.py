@@ -70,6 +70,7 @@ def test_links(page):
 
 
 LAST_LINES = {
+    "adk_runner": ["charged", "detached", "shipped", "On its way."],
     "nested": [
         "attempt 1 was stopped by Detach(message='lunch')",
         "[('editor', 'detached'), ('researcher', 'detached')]",

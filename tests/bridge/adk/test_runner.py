@@ -10,7 +10,7 @@ import pytest
 from google.adk.agents import BaseAgent, LlmAgent, SequentialAgent
 from google.adk.agents.run_config import RunConfig
 from google.adk.apps import App
-from google.adk.events import Event, EventActions
+from google.adk.events import Event, EventActions, RequestInput
 from google.adk.runners import Runner
 from google.adk.sessions import InMemorySessionService
 from google.adk.tools import FunctionTool, LongRunningFunctionTool
@@ -119,6 +119,25 @@ def ordering(seen):
     return LlmAgent(name="root", model=model, tools=[LongRunningFunctionTool(order)])
 
 
+def asking_graph(seen):
+    def ask():
+        seen.log.append("ask")
+        yield RequestInput(interrupt_id="why", message="Why?")
+
+    def tell(node_input):
+        yield Event(message=f"because {node_input}")
+
+    return Workflow(name="root", edges=[(START, ask, tell)])
+
+
+def with_a_task(seen):
+    model = seen.model(
+        root=[use("clerk", request="book"), "booked"],
+        clerk=["where to?", use("finish_task", result="Oslo")],
+    )
+    return LlmAgent(name="root", model=model, sub_agents=[LlmAgent(name="clerk", mode="task")])
+
+
 async def two_turns(runner):
     return [await turn(runner, "hi"), await turn(runner, "more")]
 
@@ -165,6 +184,11 @@ async def with_a_yes(runner):
     return [first, second, await turn(runner, "thanks")]
 
 
+async def with_an_input(runner):
+    first = await turn(runner, "hi")
+    return [first, await turn(runner, respond(asked_in(first)[0], result="so"))]
+
+
 async def with_late_responses(runner):
     first, second = await two_turns(runner)
     call = asked_in(first)[0]
@@ -191,6 +215,9 @@ async def set_state(service, **delta):
         (counter, with_a_rewind),
         (counter, leaving_at_the_answer),
         (confirming, with_a_yes),
+        (asking_graph, with_an_input),
+        (with_a_task, two_turns),
+        (steps, leaving_at_the_answer),
         (ordering, with_late_responses),
     ],
 )

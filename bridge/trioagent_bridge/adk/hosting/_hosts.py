@@ -81,7 +81,7 @@ class HostedStep:
             settings["state_delta"] = to_json(lasting)
         program = functools.partial(run_app, app, invocation, caller, config, delta or None)
         try:
-            await passes.go_on(program, caller.message if caller else None, **settings)
+            await passes.go_on(program, caller.responses if caller else None, **settings)
         finally:
             if caller is not None:
                 caller.error, caller.state_delta = passes.error, None

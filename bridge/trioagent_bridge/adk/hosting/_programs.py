@@ -32,7 +32,9 @@ from ._recorder import Recorder
 class Caller:
     """The caller of an `AdkRunner`, who speaks ADK's own terms, and is given its events."""
 
+    # The message that begins its run, or the one that answers that run's questions.
     message: types.Content | None = None
+    responses: types.Content | None = None
     state_delta: dict[str, Any] | None = None
     run_config: RunConfig | None = None
     wants_user_message: bool = False

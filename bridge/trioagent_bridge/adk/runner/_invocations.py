@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple
@@ -34,12 +35,11 @@ from ..hosting._messages import to_our_parts
 from ..hosting._passes import EndedWithAnError
 from ..hosting._programs import Caller, CallerLeft
 from ._answers import answers_to, calls_for_other_questions, responses_in
-from ._relay import Relay, hearing_stops
+from ._relay import BY_SIGNAL, Relay
 from ._sessions import UNFINISHED, StoreSessions
 from ._store import Found, OpenStore, new_run_id, storable
 
 _LIVE = ("queued", "running", "stopping")
-_BY_SIGNAL = Abort("its abort_signal was set")
 _BY_MESSAGE = Abort("a new message came in its session")
 
 
@@ -83,6 +83,11 @@ class Request:
         if self.sessions.mirror and self._caller.session and not event.partial:
             self.sessions.mirror.follow(self.key, self._caller.session)
         await self._relay.take(event)
+        self._heed_the_signal()
+
+    def _heed_the_signal(self) -> None:
+        if self._run is not None and self.abort_signal is not None and self.abort_signal.is_set():
+            self._run.stop(BY_SIGNAL)
 
     async def _work(self) -> None:
         async with self.sessions.access.open() as store:
@@ -111,6 +116,7 @@ class Request:
         latest = await store.runner.get(found.stored[-1].run_id)
         if latest.status in UNFINISHED:
             if (answers := answers_to(latest, found.stored, message)) is not None:
+                self._caller.message, self._caller.responses = None, message
                 return _Plan(latest.id, answers)
             # ADK carries an invocation on through several runs, for a task or a late response.
             if not responses_in(message) and any(
@@ -215,8 +221,9 @@ class Request:
     async def _wait(self, run: AsyncioRun) -> None:
         async def abort_at(signal: asyncio.Event) -> None:
             await signal.wait()
-            run.stop(_BY_SIGNAL)
+            self._heed_the_signal()
 
+        self._heed_the_signal()
         watcher = asyncio.create_task(abort_at(self.abort_signal)) if self.abort_signal else None
         try:
             await run.wait()
@@ -241,7 +248,7 @@ class Request:
         """Yield what ADK would after its last event, or raise if the run has not got that far."""
         assert self._run is not None
         run, has_run = self._run.record, self._caller.session is not None
-        is_aborted = run.status == "aborted" and (has_run or run.reason == _BY_SIGNAL)
+        is_aborted = run.status == "aborted" and (has_run or run.reason == BY_SIGNAL)
         if run.status == "completed" and self.sessions.mirror is None:
             return
         if (found := await self._read(store)) is None:
@@ -275,7 +282,8 @@ class Request:
             return
         run = self._run.record
         if self._relay.has_left and run.status == "detached" and store.call is None:
-            _abort_when_asked(store, run, self._relay.reader, self.abort_signal)
+            abort = functools.partial(_abort_if_left_alone, store, run)
+            self.sessions.relays.listen_on(self.key, self._relay.reader, self.abort_signal, abort)
         # The caller is to get the error or the cancel, and the next use reads the session again.
         with contextlib.suppress(StoreError):
             if run.status == "aborted" and (found := await self._read(store)):
@@ -289,39 +297,8 @@ def _events_of(run_id: str, found: Found) -> list[Event]:
     return [event_from_json(data["event"]) for _, data in kept_events(notes)]
 
 
-_watchers: set[asyncio.Task[None]] = set()
-
-
-def _abort_when_asked(
-    store: OpenStore, run: RunRecord, caller: asyncio.Task[Any] | None, signal: asyncio.Event | None
-) -> None:
-    """Let the task that has left an invocation's loop still abort it, until it is taken up."""
-    if caller is None or caller.done():
-        return
-    reasons: list[StopReason] = []
-    asked = asyncio.Event()
-
-    def hear(reason: StopReason) -> None:
-        if isinstance(reason, Abort):
-            reasons.append(reason)
-            asked.set()
-
-    async def watch() -> None:
-        waits = [asyncio.create_task(each.wait()) for each in (asked, signal) if each]
-        try:
-            # The end of `asyncio.run` may cancel this task just after the Abort has come.
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait([caller, *waits], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            listening.close()
-            for wait in waits:
-                wait.cancel()
-        if reasons or (signal and signal.is_set()):
-            now = await store.runner.get(run.id)
-            if (now.status, now.started_at) == (run.status, run.started_at):
-                await store.runner.stop(run.id, reasons[0] if reasons else _BY_SIGNAL)
-
-    listening = contextlib.ExitStack()
-    listening.enter_context(hearing_stops(caller, hear))
-    _watchers.add(task := asyncio.create_task(watch()))
-    task.add_done_callback(_watchers.discard)
+async def _abort_if_left_alone(store: OpenStore, left: RunRecord, reason: StopReason) -> None:
+    """Abort a run that was detached, unless someone has taken it up since."""
+    now = await store.runner.get(left.id)
+    if (now.status, now.started_at) == (left.status, left.started_at):
+        await store.runner.stop(left.id, reason)

@@ -29,6 +29,7 @@ class _Seen:
     """What a service had of one session when it last agreed with the store."""
 
     session: weakref.ref[Session]
+    store: object
     event_ids: set[str]
     state: dict[str, Any]
 
@@ -74,6 +75,9 @@ class Mirror:
             self._seen.pop(key, None)
             seen = None
         found = await store.read(ours)
+        if found is None and seen is not None and seen.store is store.runner.store:
+            await self.forget(key)  # It has been deleted in the store.
+            return None
         if theirs is not None:
             events, state = self._news(theirs, found, seen)
             if events or state or found is None:
@@ -86,7 +90,10 @@ class Mirror:
                     return found  # They are copied once the run is over.
                 found = await store.read(ours)
         if found is not None:
-            self._overwrite(key, found.session, is_lasting=stored_as is None)
+            theirs = self._overwrite(key, found.session)
+            if stored_as is None:
+                known, state = {e.id for e in theirs.events}, copy.deepcopy(self._state(theirs))
+                self._seen[key] = _Seen(weakref.ref(theirs), store.runner.store, known, state)
         return found
 
     def follow(self, key: SessionKey, live: Session) -> None:
@@ -122,16 +129,14 @@ class Mirror:
         stored = found.session.state
         return events, {k: v for k, v in state.items() if k not in stored or k in set_since}
 
-    def _overwrite(self, key: SessionKey, ours: Session, *, is_lasting: bool) -> None:
+    def _overwrite(self, key: SessionKey, ours: Session) -> Session:
         sessions = self.service.sessions.setdefault(key.app, {}).setdefault(key.user, {})
         theirs = sessions.setdefault(key.id, Session(app_name=key.app, user_id=key.user, id=key.id))
         present = {event.id: event for event in theirs.events}
         theirs.events = [present.get(e.id) or e.model_copy(deep=True) for e in ours.events]
         theirs.last_update_time = ours.last_update_time
         self._set_state(theirs, ours.state)
-        if is_lasting:
-            ids, state = {event.id for event in ours.events}, copy.deepcopy(self._state(theirs))
-            self._seen[key] = _Seen(weakref.ref(theirs), ids, state)
+        return theirs
 
     def _session(self, key: SessionKey) -> Session | None:
         return self.service.sessions.get(key.app, {}).get(key.user, {}).get(key.id)

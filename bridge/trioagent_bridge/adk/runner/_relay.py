@@ -7,6 +7,7 @@ caller is when the stop comes.
 
 import asyncio
 import contextlib
+import contextvars
 import logging
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
@@ -14,7 +15,7 @@ from typing import Any
 
 from google.adk.events.event import Event
 
-from trioagent import Detach, StopReason, StoreError, current_stop_reason
+from trioagent import Abort, Detach, StopReason, StoreError
 from trioagent.runner._guest_sessions import SessionKey
 
 from ...loops._loop import shield_from_anyio
@@ -22,6 +23,10 @@ from ..hosting._programs import CallerLeft
 
 logger = logging.getLogger("trioagent")
 
+BY_SIGNAL = Abort("its abort_signal was set")
+
+# The invocations that the running code is a part of.
+_around = contextvars.ContextVar[tuple["Relay", ...]]("trioagent.relays", default=())
 _listeners = weakref.WeakKeyDictionary[asyncio.Task[Any], list[Callable[[StopReason], None]]]()
 
 
@@ -60,6 +65,7 @@ class Relay:
         """Run `work` in the task, yield what it gives to `take`, and raise its error."""
 
         async def main() -> None:
+            _around.set((*_around.get(), self))
             with hearing_stops(self.reader, self.stop):
                 await work()
 
@@ -138,6 +144,9 @@ class Relays:
 
     def __init__(self) -> None:
         self._live: dict[Relay, SessionKey] = {}
+        # For those that were detached as their callers left: what listens, and the late Aborts.
+        self._listening: dict[SessionKey, contextlib.ExitStack] = {}
+        self._aborts: dict[asyncio.Task[None], SessionKey] = {}
 
     @contextlib.contextmanager
     def holding(self, relay: Relay, key: SessionKey) -> Iterator[None]:
@@ -147,17 +156,64 @@ class Relays:
         finally:
             del self._live[relay]
 
+    def listen_on(
+        self,
+        key: SessionKey,
+        caller: asyncio.Task[Any] | None,
+        signal: asyncio.Event | None,
+        abort: Callable[[StopReason], Awaitable[None]],
+    ) -> None:
+        """Let a task that has left an invocation's loop still abort it, for as long as it lasts."""
+        if caller is None or caller.done():
+            return
+
+        async def abort_in_spite_of_a_cancel(reason: StopReason) -> None:
+            try:
+                await abort(reason)
+            except asyncio.CancelledError:  # `asyncio.run` is ending, and waits for this task.
+                await abort(reason)
+
+        def hear(reason: StopReason) -> None:
+            if isinstance(reason, Abort):
+                task = asyncio.create_task(abort_in_spite_of_a_cancel(reason))
+                self._aborts[task] = key
+                task.add_done_callback(self._aborts.pop)
+
+        def finish(_: object) -> None:
+            if self._listening.get(key) is stack:
+                del self._listening[key]
+            stack.close()
+
+        def let_go_of(waiter: asyncio.Task[Any], signal: asyncio.Event) -> None:
+            waiter.cancel()
+            if signal.is_set():
+                hear(BY_SIGNAL)
+
+        stack = self._listening[key] = contextlib.ExitStack()
+        stack.enter_context(hearing_stops(caller, hear))
+        caller.add_done_callback(finish)
+        stack.callback(caller.remove_done_callback, finish)
+        if signal is not None:
+            waiter = asyncio.create_task(signal.wait())
+            waiter.add_done_callback(finish)
+            stack.callback(let_go_of, waiter, signal)
+
     async def wait_for_leavers(self, key: SessionKey | None, *, is_moving_on: bool = False) -> None:
         """Wait for those of a session, or of all, whose callers have left or been stopped."""
-        loop, here = asyncio.get_running_loop(), asyncio.current_task()
+        loop = asyncio.get_running_loop()
         relays = [r for r, k in list(self._live.items()) if key in (None, k) and r.loop is loop]
+        # A run's own tools and callbacks must not wait for its end.
+        relays = [relay for relay in relays if relay not in _around.get()]
         # The loop takes two turns to close a generator that has been dropped.
-        for _ in range(3 if relays else 0):
+        for _ in range(3 if relays or self._listening else 0):
             await asyncio.sleep(0)
         tasks = {r.task for r in relays if r.is_leaving(is_moving_on=is_moving_on)}
-        # A run's own tools and callbacks must not wait for its end.
-        if tasks and here not in tasks and current_stop_reason() is None:
+        aborts = list(self._aborts.items())
+        tasks |= {task for task, k in aborts if key in (None, k) and task.get_loop() is loop}
+        if tasks:
             await asyncio.wait(tasks)
+        if key is not None and is_moving_on and (stack := self._listening.pop(key, None)):
+            stack.close()
 
 
 @contextlib.contextmanager
