@@ -4,10 +4,13 @@
 # ruff: noqa: F811
 
 import json
+import shutil
 
 import pytest
 
+from tests.cli.test_commands import VALUE, at_a_terminal, finish, reply_to, shell  # noqa: F401
 from tests.cli.test_input import cli, folder, write  # noqa: F401
+from tests.support.graph_apps import APPS
 
 pytestmark = pytest.mark.slow
 
@@ -44,6 +47,14 @@ def test_a_graph_that_is_a_tool_asks_in_its_own_words(cli):
         "    [paint] asks: Which colour?",
         '    answered: "red"',
     ]
+
+
+def test_a_request_for_input_is_answered_at_the_prompt(shell):
+    shutil.copytree(APPS / "shop", shell.folder / "shop")
+    with at_a_terminal(shell, "run", "shop", "ask") as (terminal, process):
+        assert '? shop asks: Which colour? ["red", "blue"]' in reply_to(terminal, VALUE, b"red\n")
+        reply_to(terminal, '[shop] {"wrapped": "red"}', b"")
+        assert finish(process)[0] == 0
 
 
 def test_nothing_of_a_sign_in_is_shown(cli):

@@ -1,5 +1,6 @@
 """ADK's routes for what ADK runs by itself, which give ADK's own events."""
 
+import asyncio
 import shutil
 
 import pytest
@@ -8,7 +9,7 @@ import trio
 from tests.server.adk.script import answer_to, body_of, plain
 from tests.server.adk.test_compared import adk_server
 from tests.server.serving import serving
-from tests.support.graph_apps import APPS, load, until_shipping
+from tests.support.graph_apps import APPS, load, module_of, until_shipping
 from trioagent import Abort, Detach, Hooks, Runner
 
 pytestmark = pytest.mark.slow
@@ -177,3 +178,32 @@ async def test_an_answer_that_does_not_fit_is_asked_for_again_and_is_not_kept():
         stored = (await Talk(client).session())["events"]
     assert event["output"] == 4
     assert [each["response"] for each in parts_in(stored, "functionResponse")] == [{"result": 2}]
+
+
+async def test_a_session_of_an_adk_runner_has_the_events_that_it_has_there(tmp_path):
+    from google.adk.events import Event
+    from google.genai import types
+
+    from trioagent_bridge.adk import AdkRunner
+
+    store, place = tmp_path / "runs.db", {"user_id": "ann", "session_id": "s"}
+
+    async def converse():
+        async with AdkRunner(
+            node=module_of("shop").root_agent, app_name="shop", store=store
+        ) as adk:
+            sessions = adk.session_service
+            session = await sessions.create_session(app_name="shop", **place)
+            await sessions.append_event(
+                session, Event(author="bell", message="Ding.", state={"n": 1})
+            )
+            async for _ in adk.run_async(**place, new_message=types.UserContent("ask")):
+                pass
+            return await sessions.get_session(app_name="shop", **place)
+
+    theirs = await trio.to_thread.run_sync(asyncio.run, converse())
+    async with serving(Runner(load("shop"), app="shop", store=store)) as client:
+        events = (await Talk(client).session())["events"]
+        assert [each["id"] for each in events] == [each.id for each in theirs.events]
+        [event] = await Talk(client).send(answer_to(events, {"result": "red"}))
+    assert event["output"] == {"wrapped": "red"}

@@ -68,6 +68,7 @@ class Translator:
         self._questions: dict[str, Question] = {}
         self._supplied: set[str] = set()
         self._in_background = False
+        self._has_appended_events = False
         self.guests = GuestEvents()
 
     def take(self, event: Event) -> list[Json]:
@@ -128,6 +129,10 @@ class Translator:
                 if question.kind == "result":
                     self._supplied.add(event.call_id)
                 yield to_event(event, "", [answer_part(question, event)], "user")
+            case AgentStarted(author="user"):
+                self._has_appended_events = True
+            case AgentEnded(author="user") if self._has_appended_events:
+                pass  # The events that an `AdkRunner` has appended have this change of the state.
             case _:
                 if isinstance(event, RunEnded):
                     yield from self.rest()
