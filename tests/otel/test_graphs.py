@@ -14,8 +14,7 @@ async def test_the_replies_and_calls_of_a_graph_are_in_its_runs_trace(provider):
     async with Runner(load("shop"), tracing=Tracing(provider, content=True)) as runner:
         await runner.run("order")
     *inner, step, run = provider.spans()
-    assert [span.name.split()[0] for span in inner] == ["chat", "execute_tool", "chat"]
-    assert inner[1].name == "execute_tool pay"
+    assert [span.name for span in inner] == ["chat caller-1", "execute_tool pay", "chat caller-1"]
     assert {span.parent.span_id for span in inner} == {step.context.span_id}
     assert (step.name, step.parent.span_id) == ("invoke_agent shop", run.context.span_id)
     assert inner[0].attributes["gen_ai.agent.name"] == "cashier"

@@ -123,12 +123,9 @@ function modelRows(record, events, blocks) {
     }
   };
 
-  // When each of the guests' agents was last heard of, since the run last had a new owner.
-  const latest = new Map();
-  for (const [place, event] of events.entries()) {
+  for (const event of events) {
     const { type, branch, timestamp } = event;
     if (type === "RunEnded") {
-      latest.clear();
       const block = blocks.find(({ seq, state }) => seq === event.seq && state !== "done");
       const status = block?.state === "cut" ? "interrupted" : "failed";
       if (block) addSilent({ ...block, to: event.stopped_at ?? block.to }, status);
@@ -139,10 +136,9 @@ function modelRows(record, events, blocks) {
       const outer = lanes.get(branch.split("//")[0]);
       if (outer) outer.due = false;
       if (type === "Note" && event.usage) {
-        const from = event.asked_at ?? latest.get(event.author) ?? events[place - 1].timestamp;
+        const from = event.asked_at ?? timestamp;
         add(event, { from, to: timestamp, state: "done" }, null, [["Usage", tokensOf(event.usage)]]);
       }
-      latest.set(event.author, timestamp);
       continue;
     }
     const lane = lanes.get(branch) ?? { branch, author: record.agent, calls: new Set(), steps: 0 };
