@@ -9,9 +9,10 @@ import attrs
 import pytest
 
 import trioagent
-from tests.stored import effect_agents
+from tests.stored import effect_agents, graph_scenes
 from tests.stored.agents import AWKWARD, Ticket, World
 from tests.stored.reading import as_known, read
+from tests.support import graph_apps
 from tests.support.servers import postgres
 from trioagent import (
     Abort,
@@ -86,6 +87,15 @@ EFFECT_ENDINGS = {
 NOT_FOR_A_WORKER = {
     *("asking", "withdrawn", "workflow", "step_undoing"),
     *("cut_off", "held_back", "hibernating"),
+}
+
+# For each unfinished run of a graph: its answer, what must still be entered, and what it then says.
+GRAPH_ENDINGS = {
+    "ask": ("red", ["wrap"], '{"wrapped": "red"}'),
+    "refund": (True, ["refund", "model"], "Got [{'refunded': 5}]."),
+    "key": (None, [], "The key has 6 letters."),
+    "as_a_tool": ("red", [], "Got {'painted': 'red'}."),
+    "killed": (None, ["ship", "model"], "Got [{'paid': 5}, {'shipped': True}]."),
 }
 
 
@@ -299,6 +309,40 @@ async def test_finished_sessions_keep_their_effects(store):
                 [notice] = [event async for event in run if isinstance(event, EffectNotice)]
             assert "were undone: buy" in notice.text
     assert await audit(store) == []
+
+
+@pytest.mark.slow
+@made_in("format-1-graphs")
+async def test_graphs_go_on_to_their_ends(store, known, monkeypatch):
+    monkeypatch.setenv("TRIOAGENT_SECRET_KEY", graph_scenes.SECRET_KEY)
+    async with Runner(None, store=store) as reader:
+        left = await unfinished(reader)
+    assert left.keys() == GRAPH_ENDINGS.keys()
+    for record in left.values():
+        answer, *ending = GRAPH_ENDINGS[record.id]
+        answers = {question.id: answer for question in record.questions}
+        async with Runner(graph_apps.load(record.app), store=store) as runner:
+            async with runner.resume(record.id, answers=answers) as run:
+                ended = await run.wait()
+        assert [graph_apps.work(), ended.text] == ending
+        assert [r.call_id for r in ended.receipts] == [r.call_id for r in record.receipts]
+    await assert_sound(store, known)
+
+
+@pytest.mark.slow
+@made_in("format-1-graphs")
+async def test_graphs_can_be_aborted_and_their_sessions_go_on(store, known):
+    async with Runner(graph_apps.load("shop"), store=store) as runner:
+        for run_id in await unfinished(runner):
+            await runner.stop(run_id, Abort())
+        await assert_sound(store, known)
+        for session, last in (
+            ("order", "shop All done."),
+            ("ask", "shop adk_request_input: error"),
+            ("aborted", "packer pay: {'paid': 5} ship: error"),
+            ("killed", "packer pay: {'paid': 5} ship: error"),
+        ):
+            assert (await runner.run("recall", session=session)).output[-1] == last
 
 
 def objects_in(data):
