@@ -30,6 +30,8 @@ It sets or overrides these:
   `_add_background_tool`. ADK feeds their `input_stream` and cancels them from there.
 - `BaseLlmFlow._call_llm_async` and `_postprocess_run_processors_async` are wrapped, with the public
   `BaseNode.run` and `BaseAgent.run_async`. `hosting/_seams.py` says why.
+- `OAuth2CredentialExchanger._exchange_sync` is wrapped, with its public `exchange`.
+  `hosting/_codes.py` says why.
 - `Runner._new_invocation_context` is overridden, to give an invocation the id of its run.
 - `InvocationContext._event_queue` is replaced, to receive the events of nodes and generator tools.
 - `LlmRequest._session_id` is set, for `LiteLlm` to name the session to a LiteLLM proxy.
@@ -150,6 +152,7 @@ __all__ = [
     "run_compaction_for_sliding_window_config",
     "set_session_id",
     "stop_on_non_none",
+    "store_auth_response",
     "use_sync_callable_runner",
     "validate_schema",
 ]
@@ -158,6 +161,14 @@ __all__ = [
 def is_type_schema(schema: object) -> bool:
     """Return whether an `output_schema` is a Python type, and not a schema written out as data."""
     return not isinstance(schema, dict | types.Schema)
+
+
+async def store_auth_response(**arguments: Any) -> bool:
+    """Check the answer to a sign-in against its request, and put it in a state if it fits."""
+    # This is imported late because it loads authlib.
+    from google.adk.auth import _auth_resume
+
+    return await _auth_resume.store_auth_response(**arguments) is not None
 
 
 # The rest differs between releases. Each fallback names the last release that needs it.
