@@ -26,13 +26,15 @@ def seal(value: Any) -> dict[str, str]:
     return {"sealed": _cipher().encrypt(json.dumps(value).encode()).decode()}
 
 
-def unseal(sealed: dict[str, str]) -> Any:
+def unseal(sealed: object) -> Any:
     """Return what `seal` was given. Raises `LookupError` if it was sealed with another key."""
     cipher = _cipher()
     from cryptography.fernet import InvalidToken
 
+    if not (isinstance(sealed, dict) and isinstance(sealed.get("sealed"), str)):
+        raise LookupError("it is not an encrypted value")
     try:
-        return json.loads(cipher.decrypt(sealed["sealed"]))
+        return json.loads(cipher.decrypt(sealed["sealed"].encode(errors="replace")))
     except InvalidToken:
         raise LookupError(
             f"it was encrypted with another key: give every process the same {KEY_VARIABLE}"

@@ -18,10 +18,6 @@ class Unsupported(TrioAgentError):
 
 
 IN_THE_MODEL = "runs inside the model's server: give it to the model, as from_adk(llm, tools=[...])"
-NO_SIGN_IN = (
-    "a run cannot wait for a sign-in: configure a ready credential, or put one in the "
-    "credential_service that you pass to from_adk"
-)
 NO_PAUSE = (
     "what ADK runs as one step cannot be paused halfway: ask in a tool of an LlmAgent outside it"
 )
@@ -65,7 +61,7 @@ _HONOURED = {
 }
 _ACTIONS = {
     "end_of_agent": _NO_ENDING,
-    "requested_auth_configs": NO_SIGN_IN,
+    "requested_auth_configs": "only a call can wait for a sign-in: ask in its tool",
     "requested_tool_confirmations": "only a call can be confirmed: ask in its tool",
     "route": _NO_WORKFLOW,
     "set_model_response": _NO_ENDING,

@@ -511,7 +511,6 @@ def action(name, value):
     ("use", "named"),
     [
         (action("rewind_before_invocation_id", "i"), "actions.rewind_before_invocation_id"),
-        (lambda c: c.request_credential(SIGN_IN), "cannot wait for a sign-in"),
         (lambda c: setattr(c, "route", "left"), "tool_context.route"),
         (lambda c: setattr(c._invocation_context, "end_invocation", True), "end_invocation"),
         (lambda c: c._invocation_context.session_service.list_sessions(), "session service"),

@@ -135,8 +135,9 @@ async def test_a_toolsets_credential_is_fetched_for_each_user():
     async with Runner(agent) as runner:
         record = await runner.run("go", user="ann", state={"temp:files": "of-ann"})
         assert (await results(runner, record.id))[0].value == {"result": "OF-ANN"}
-        with pytest.raises(TrioAgentError, match=r"Locked has no credential.*sign-in"):
-            await runner.run("go", user="bob")
+        [result] = await results(runner, (await runner.run("go", user="bob")).id)
+        assert result.error_code == "UNKNOWN_TOOL"
+        assert "The tools are: adk_sign_in_" in result.value
 
 
 @pytest.fixture
@@ -199,8 +200,8 @@ async def test_openapi_uses_a_token_that_is_never_stored(api, tmp_path, caplog):
     async with Runner(agent, store=tmp_path / "runs.db") as runner:
         record = await runner.run("go", session="s", state={"temp:pets": "hush-token"})
         assert [r.value for r in await results(runner, record.id)] == [{"name": "Tom"}] * 2
-        without, _ = await results(runner, (await runner.run("again", session="s")).id)
-    assert "cannot wait for a sign-in" in without.value
+        [question] = (await runner.run("again", session="s")).questions
+    assert question.tool == "adk_request_credential"
     assert api.seen == [("/7", "Bearer hush-token")] * 2
     [spec] = agent.model.requests[0].tools
     assert spec.parameters["properties"]["pet_id"]["type"] == "integer"

@@ -1,5 +1,6 @@
 """This module is the `answer` command, which stores answers and runs nothing."""
 
+import os
 from argparse import Namespace
 
 from ... import Runner, RunRecord
@@ -12,13 +13,23 @@ from .._stores import with_store
 from .._text import question_of
 from .._tree import open_questions, read_tree
 
+_SIGN_IN, _KEY_VARIABLE = "adk_request_credential", "TRIOAGENT_SECRET_KEY"
+
 
 def answer(args: Namespace, console: Console, stops: StopRequests) -> int:
     if not (given := split_answers(args.answers, args.decline, "an answer")):
         raise UsageError("give an ID=VALUE or a --decline ID=WHY: `trioagent show` lists the ids")
 
     async def store(runner: Runner) -> RunRecord:
-        questions = open_questions(await read_tree(runner, args.run_id))
+        questions = list(open_questions(await read_tree(runner, args.run_id)))
+        for question in questions:
+            is_sign_in = question.tool == _SIGN_IN and isinstance(given.get(question.id), str)
+            if is_sign_in and not os.environ.get(_KEY_VARIABLE, "").strip():
+                raise UsageError(
+                    f"{question.id} is a sign-in, whose answer is stored encrypted, and no other "
+                    f"process could read it: give this command and the workers the same "
+                    f"{_KEY_VARIABLE}, which `openssl rand -hex 32` makes"
+                )
         return await runner.answer(args.run_id, read_answers(given, questions, args.run_id))
 
     record = with_store(args.store, stops, store)

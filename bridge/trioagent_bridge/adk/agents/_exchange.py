@@ -43,12 +43,14 @@ from ..context._credentials import authorize_toolset
 from ..context._invocation import Invocation
 from ..context._plugins import announce, may_rewrite_replies
 from ..context._services import Services
+from ..context._session import SIGN_IN_TOOL_PREFIX
 from ..models._options import apply_settings
 from ..models._request import declarations_of, withdraw_tools
 
 # These request processors of ADK's are removed, because our runtime does their work, or does not
 # keep what they need.
 _LEFT_OUT = ("auth", "request_confirmation", "toolset_auth", "interactions", "context_cache")
+_NOT_SIGNED_IN = "Some of your tools are missing, because the user has not signed in to use them."
 
 
 class ModelExchange:
@@ -66,6 +68,8 @@ class ModelExchange:
         self._agent = agent
         self._ctx = ctx
         self._request = request
+        # The tool that is called in place of the model, for a toolset that needs a sign-in.
+        self._sign_in: str | None = None
 
     async def begin(self, listed: Collection[str]) -> LlmResponse | None:
         """Make the request, and return the response that stands in for the model's, if any.
@@ -74,8 +78,16 @@ class ModelExchange:
         """
         if (answer := self._answer_by_tool()) is not None:
             return await self._announce(LlmResponse(content=types.ModelContent(answer)))
+        sign_ins = {name for name in listed if name.startswith(SIGN_IN_TOOL_PREFIX)}
+        if wanted := sorted(sign_ins - self._failed_calls()):
+            self._sign_in = wanted[0]
+            call = types.Part.from_function_call(name=self._sign_in, args={})
+            return LlmResponse(content=types.ModelContent(call))
         await self._build()
         request, event = self.llm_request, self.invocation.event()
+        if sign_ins:
+            withdraw_tools(request, request.tools_dict.keys() - set(listed))
+            request.append_instructions([_NOT_SIGNED_IN])
         withdraw_tools(request, set(listed) - {spec.name for spec in self._request.tools})
         set_session_id(request, self.invocation.adk.session.id)
         given = await finalizer.handle_before_model_callback(self.invocation.adk, request, event)
@@ -115,6 +127,8 @@ class ModelExchange:
 
     def finish(self, reply: ModelReply) -> ModelReply:
         """Apply what the callbacks asked for, and fail the calls of tools that they withdrew."""
+        if self._sign_in is not None:
+            return reply
         if self._agent.output_key:
             self._save_output(self._agent.output_key, reply)
         self.invocation.apply_actions(self._ctx)
@@ -140,6 +154,17 @@ class ModelExchange:
         if self._request.instruction:
             request.append_instructions([self._request.instruction])
         apply_settings(self._request.settings, request.config)
+        # ADK puts this on each result of such a tool, and we store only a result's value.
+        for part in (part for content in request.contents for part in content.parts or ()):
+            if (result := part.function_response) and result.name in request.tools_dict:
+                scheduling = request.tools_dict[result.name].response_scheduling
+                if scheduling is not None and result.scheduling is None:
+                    part.function_response = result.model_copy(update={"scheduling": scheduling})
+
+    def _failed_calls(self) -> set[str]:
+        """Return the names of the tools that have given an error in this run."""
+        results = (each for each in self._ctx.messages if isinstance(each, ToolResult))
+        return {r.name for r in results if r.error_code and r.run_id == self._ctx.run_id}
 
     async def _plan(self, response: LlmResponse) -> LlmResponse:
         async for event in planning.response_processor.run_async(self.invocation.adk, response):

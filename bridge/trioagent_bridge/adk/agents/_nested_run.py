@@ -18,6 +18,7 @@ from ..context._forwarding import forwarding_artifacts
 from ..context._services import Services
 from ..context._session import drop_events_of_other_sessions
 from ..tools._call import AdkCall
+from ..tools._sign_in import SignIns
 from ..tools._tool import AdkTool
 
 
@@ -36,10 +37,11 @@ class AdkAgentTool(AdkTool, AgentTool):
         AdkTool.__init__(self, tool, to_spec(tool._get_declaration()), services, options)
         self.agent = agent
 
-    async def _make(self, args: Mapping[str, Any], ctx: ToolContext) -> object:
+    async def _make(self, args: Mapping[str, Any], ctx: ToolContext, sign_ins: SignIns) -> object:
         async def begin() -> tuple[AdkCall, object]:
             call = AdkCall(self._tool, args, ctx, self._services)
-            given = await call.before()
+            async with sign_ins.given_to(call.invocation):
+                given = await call.before()
             call.invocation.write(ctx)
             return call, given
 

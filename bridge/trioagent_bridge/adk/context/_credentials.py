@@ -1,5 +1,6 @@
 """This module fetches the credentials that ADK's runner would have ready for a tool or toolset."""
 
+import asyncio
 from typing import Any
 
 from google.adk.auth.auth_credential import AuthCredential
@@ -7,17 +8,18 @@ from google.adk.auth.auth_tool import AuthConfig
 from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.base_toolset import BaseToolset
 
-from .._refusals import NO_SIGN_IN, Unsupported, adk_classes
+from .._refusals import adk_classes
 from ._invocation import Invocation
 
 
 async def authorize_toolset(
     toolset: BaseToolset, invocation: Invocation
-) -> dict[str, AuthCredential]:
+) -> dict[str, AuthCredential] | None:
+    """Return a toolset's credentials by key, or None if its user has yet to sign in."""
     if (config := toolset.get_auth_config()) is None:
         return {}
     if (credential := await _fetch(config, invocation)) is None:
-        raise Unsupported(f"{type(toolset).__name__} has no credential, and {NO_SIGN_IN}")
+        return None
     found = {str(config.credential_key): credential}
     invocation.context._invocation_context.credential_by_key.update(found)
     return found
@@ -37,8 +39,18 @@ async def authorize_tool(tool: BaseTool, invocation: Invocation) -> None:
     config = AuthConfig(
         auth_scheme=rest.auth_scheme, raw_auth_credential=given, credential_key=rest.credential_key
     )
-    if (credential := await _fetch(config, invocation)) is not None:
-        invocation.set_temporary(f"temp:{config.credential_key}", credential)
+    context, key = invocation.context, f"temp:{config.credential_key}"
+    if key not in context.actions.state_delta:
+        if (credential := await _fetch(config, invocation)) is not None:
+            invocation.set_temporary(key, credential)
+        return
+    # The call has had a sign-in, which may be because the service's token is no good any more.
+    credential = await asyncio.to_thread(context.get_auth_response, config)
+    if not (credential and credential.oauth2 and credential.oauth2.access_token):
+        context.state[key] = None  # The code was refused, so the tool is to ask again.
+    elif invocation.adk.credential_service is not None:
+        config.exchanged_auth_credential = credential
+        await context.save_credential(config)
 
 
 async def _fetch(config: AuthConfig, invocation: Invocation) -> AuthCredential | None:

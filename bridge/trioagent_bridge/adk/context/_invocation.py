@@ -4,6 +4,8 @@ Each use gets a fresh context with a copy of the state, so nothing that ADK's co
 run until it is applied. Only the objects under `temp:` keys are shared.
 """
 
+import asyncio
+import contextvars
 import copy
 from collections.abc import MutableMapping
 from typing import Any
@@ -22,6 +24,7 @@ from .._private_api import get_agent_to_run
 from .._refusals import Unsupported, check_context
 from ..generators._streaming import declaring_stop_streaming
 from ._forwarding import artifact_service_of
+from ._sealed import credentials_in, opened_credentials, seal_credentials
 from ._services import Services
 from ._session import keep_event, to_session, user_event
 from ._stand_ins import Context, OneSession, take_node_events
@@ -29,6 +32,11 @@ from ._state import apply_delta, changed, to_adk_state
 
 _METADATA = "temp:adk-custom-metadata"
 _FOR_CALLS = ("escalate", "render_ui_widgets", "skip_summarization", "transfer_to_agent")
+
+# The loop that ADK's code was begun on, for the threads of its sync tools to find.
+loop_of_adk = contextvars.ContextVar[asyncio.AbstractEventLoop | None](
+    "trioagent.loop_of_adk", default=None
+)
 
 
 class Invocation:
@@ -40,13 +48,21 @@ class Invocation:
     def __init__(
         self, ctx: RunContext, services: Services, who: str, *, is_hosted: bool = False
     ) -> None:
+        loop_of_adk.set(asyncio.get_running_loop())
         self._who = who
+        # Whether this use has had a sign-in, whose credentials are then kept encrypted.
+        self.has_signed_in = False
         self._in_a_tree = services.agent is not None
         self._before = _session_state(ctx)
         self._metadata = ctx.state.get(_METADATA, {})
         origin = ANY_MODEL if self._in_a_tree else None
         self._session = to_session(ctx, _session_state(ctx), services.branches, origin)
-        self._sessions = OneSession()
+        for key, value in credentials_in(self._session.events if is_hosted else ()).items():
+            if key not in self._before:
+                self.set_temporary(key, value)
+        self._sessions = OneSession(
+            lambda: to_session(ctx, _stored_state(ctx), services.branches, origin)
+        )
         asked, plugins = user_event(ctx), services.plugins
         self.asked, self._ctx = asked, ctx
         # Inside a call or a step ADK makes the model's calls itself, with no background tools.
@@ -123,6 +139,7 @@ class Invocation:
 
     def write(self, ctx: StepContext) -> None:
         """Apply the changes to the state, but none of the other actions."""
+        seal_credentials(ctx, self.delta(), has_signed_in=self.has_signed_in)
         try:
             self._write(ctx.state)
         except (TypeError, ValueError) as error:
@@ -143,7 +160,7 @@ class Invocation:
         """Raise `Unsupported` if a use outside a call, where nothing is stored, asked for more."""
         check_context(self.context, self._who)
         written: dict[str, Any] = {}
-        apply_delta(self._delta(), written)
+        apply_delta(self.delta(), written)
         # Tokens and other `temp:` values have served this use, and are made again for the next.
         if keys := [key for key in written if not key.startswith("temp:")]:
             raise Unsupported(
@@ -162,14 +179,15 @@ class Invocation:
         await self._sessions.append_event(self.adk.session, event)
         self.report(event)
 
-    def _delta(self) -> dict[str, Any]:
+    def delta(self) -> dict[str, Any]:
+        """Return the changes that this use has made to the state."""
         delta = self.context.actions.state_delta
         return {**changed(self._before, self._session.state), **delta}
 
     def _write(self, state: MutableMapping[str, Any]) -> None:
         for key in self._before.keys() - self._session.state.keys():
             state.pop(key, None)
-        apply_delta(self._delta(), state)
+        apply_delta(self.delta(), state)
         metadata = dict(self.context.custom_metadata)
         # ADK puts MCP's HTTP traffic here when it logs at DEBUG, and that is not kept.
         metadata.pop("http_debug_info", None)
@@ -178,6 +196,10 @@ class Invocation:
 
 
 def _session_state(ctx: RunContext) -> dict[str, Any]:
-    state = to_adk_state(ctx.state)
+    state = opened_credentials(ctx) | to_adk_state(ctx.state)
     state.pop(_METADATA, None)
     return state
+
+
+def _stored_state(ctx: RunContext) -> dict[str, Any]:
+    return {k: v for k, v in _session_state(ctx).items() if not k.startswith("temp:")}

@@ -1,6 +1,6 @@
 """This module is the stored form of what ADK has done by itself: the `data` of its notes.
 
-It is part of the store format. A note is a JSON object, of one of four kinds:
+It is part of the store format. A note is a JSON object, of one of these kinds:
 
 - `event`: one of ADK's events, in ADK's JSON. `unit` has made it. With `stands_for`, it takes the
   place of the user's message with that `seq`.
@@ -8,6 +8,9 @@ It is part of the store format. A note is a JSON object, of one of four kinds:
 - `begins`: the number of a pass, with the ids of the questions that it has `answered`.
 - `ends`: the same number, with the questions that it has `asked`. If the pass was run more than
   once, `kept` has the ids of the events that count, in their order.
+- `exchanged`: the code of a sign-in, with the `tokens` that it has had. All of it is in `sealed`.
+- `sign_in`: the id of a question of a converted call, with the `request` that its tool has made,
+  and the changes to the `state` that it had made by then.
 
 Any of them may have `was`, the values that state keys had before the pass, each in a list that is
 empty if the key was missing. A note that holds a credential is stored without it, and has the whole

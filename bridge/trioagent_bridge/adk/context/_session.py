@@ -35,6 +35,10 @@ from ._history import in_order
 from ._live_runs import is_live_run
 
 KEPT_EVENT_PREFIX = "_adk_event:"
+# The encrypted credentials of sign-ins are hidden from ADK's code under the same prefix.
+SEALED_PREFIX = f"{KEPT_EVENT_PREFIX}:sealed:"
+# The tool that stands in for a toolset until its user has signed in has a name that begins so.
+SIGN_IN_TOOL_PREFIX = "adk_sign_in_"
 _SOURCES: dict[str, type[pydantic.BaseModel]] = {
     "grounding_metadata": types.GroundingMetadata,
     "citation_metadata": types.CitationMetadata,
@@ -98,7 +102,7 @@ def drop_events_of_other_sessions(ctx: StepContext) -> None:
     """Remove the kept events that came back with a nested run's state."""
     state: MutableMapping[str, Any] = ctx.state
     for key in [key for key in state if key.startswith(KEPT_EVENT_PREFIX)]:
-        if not key.startswith(_prefix_of(ctx)):
+        if not key.startswith((_prefix_of(ctx), SEALED_PREFIX)):
             del state[key]
 
 
@@ -124,6 +128,8 @@ def to_events(
     for item in in_order(messages, notes) if has_guests else messages:
         if isinstance(item, Event):
             events.append(item)
+        elif _is_about_a_sign_in(item):
+            continue
         elif isinstance(item, ToolResult) and events and events[-1].get_function_responses():
             _merge(events[-1], _to_event(item, branches, origin))
         else:
@@ -137,6 +143,15 @@ def to_events(
         if other.actions.compaction:
             bisect.insort(events, other, key=lambda event: event.timestamp)
     return events
+
+
+def _is_about_a_sign_in(message: Message) -> bool:
+    """Return whether a message is only a toolset's sign-in, which ADK shows no model either."""
+    if isinstance(message, ModelMessage):
+        names = [call.name for call in message.calls]
+    else:
+        names = [message.name] if isinstance(message, ToolResult) else []
+    return bool(names) and all(name.startswith(SIGN_IN_TOOL_PREFIX) for name in names)
 
 
 def _merge(results: Event, more: Event) -> None:

@@ -10,13 +10,14 @@ from google.adk.artifacts.base_artifact_service import BaseArtifactService
 from google.adk.auth.credential_service.base_credential_service import BaseCredentialService
 from google.adk.events.event import Event
 from google.adk.memory.base_memory_service import BaseMemoryService
-from google.adk.sessions.base_session_service import BaseSessionService
+from google.adk.sessions.base_session_service import BaseSessionService, GetSessionConfig
 from google.adk.sessions.session import Session
 from google.adk.tools.tool_context import ToolContext as AdkToolContext
 
 from trioagent import Abort, current_stop_reason
 
 from .._refusals import Unsupported
+from ._session import recent_events
 
 T = TypeVar("T")
 
@@ -54,9 +55,13 @@ def _require(service: T | None, name: str) -> T:
 
 
 class OneSession(BaseSessionService):
-    """A session service that appends to the session it is handed, and stores no sessions."""
+    """A session service that appends to the session it is handed, and stores no sessions.
 
-    def __init__(self) -> None:
+    `stored` returns that session without the changes of the code that is running.
+    """
+
+    def __init__(self, stored: Callable[[], Session]) -> None:
+        self._stored = stored
         self.compactions: list[Event] = []
 
     async def append_event(self, session: Session, event: Event) -> Event:
@@ -64,13 +69,27 @@ class OneSession(BaseSessionService):
             self.compactions.append(event)
         return await super().append_event(session, event)
 
+    async def get_session(
+        self,
+        *,
+        app_name: str,
+        user_id: str,
+        session_id: str,
+        config: GetSessionConfig | None = None,
+    ) -> Session:
+        ours = self._stored()
+        if (app_name, user_id, session_id) != (ours.app_name, ours.user_id, ours.id):
+            await self._refuse()
+        ours.events[:] = recent_events(ours.events, config)
+        return ours
+
     async def _refuse(self, **arguments: Any) -> NoReturn:
         raise Unsupported(
-            "the tool used ADK's session service, and sessions are in trioagent's store: "
-            "read tool_context.session, or call runner.session(...)"
+            "the tool used ADK's session service for more than to read its own session, and "
+            "sessions are in trioagent's store: call runner.session(...)"
         )
 
-    create_session = get_session = list_sessions = delete_session = get_user_state = _refuse
+    create_session = list_sessions = delete_session = get_user_state = _refuse
 
 
 def take_node_events(

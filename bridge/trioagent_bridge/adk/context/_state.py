@@ -16,7 +16,7 @@ from google.adk.auth.auth_credential import AuthCredential, AuthCredentialTypes
 from pydantic import BaseModel
 
 from ._objects import HANDLE_PREFIX, is_object, objects_in, put_object, refresh_objects
-from ._session import KEPT_EVENT_PREFIX
+from ._session import KEPT_EVENT_PREFIX, SEALED_PREFIX
 
 logger = logging.getLogger("trioagent")
 
@@ -72,7 +72,8 @@ def _differs(key: str, before: object, after: object) -> bool:
 def _key_for(key: str, value: object, state: Mapping[str, Any]) -> str:
     if key.startswith("temp:"):
         return key
-    if key.endswith(_CREDENTIAL_KEYS) or _CREDENTIAL_PREFIX + key in state:
+    is_known = _CREDENTIAL_PREFIX + key in state or SEALED_PREFIX + key in state
+    if key.endswith(_CREDENTIAL_KEYS) or is_known:
         return _CREDENTIAL_PREFIX + key
     if _holds_secret(value):
         logger.warning(

@@ -16,6 +16,7 @@ from trioagent.engine._guest import Asked
 
 from .._content import wrapped
 from ..context._notes import SIGN_IN, to_json, without_secrets
+from ._codes import wrap_exchanger
 
 CONFIRMATION, INPUT = "adk_request_confirmation", "adk_request_input"
 # ADK asks to confirm a node as it asks for input, under an id that begins so.
@@ -35,6 +36,12 @@ def questions_in(events: Sequence[Event]) -> Iterator[tuple[Asked, dict[str, str
                 yield asked, {"id": str(call.id), "name": str(call.name)}
 
 
+def sign_in_question(question_id: str, author: str, args: Mapping[str, Any]) -> Asked:
+    args = without_secrets(args)
+    details = args.get("authConfig")
+    return Asked(question_id, author, SIGN_IN, args, "result", details, is_secret=True)
+
+
 def asked_again(question: Question) -> Asked:
     fields = question.author, question.tool, question.args, question.kind, question.details
     return Asked(question.id, *fields, is_secret=question.tool == SIGN_IN)
@@ -42,6 +49,7 @@ def asked_again(question: Question) -> Asked:
 
 def response_to(call: Mapping[str, str], question: Question, answer: Answer) -> types.Part:
     """Return an answer as ADK's. Raises `LookupError` for a sign-in that cannot be read here."""
+    wrap_exchanger()  # With any answer, ADK gives a node its earlier ones again, codes included.
     if answer.declined is not None and question.kind == "result":
         response = {"confirmed": False, "reason": answer.declined}
     elif question.tool == SIGN_IN:
@@ -90,6 +98,5 @@ def _question(author: str, call: types.FunctionCall, result: Any) -> Asked:
         details = {key: args.get(key) for key in ("message", "payload", "response_schema")}
         return Asked(call_id, author, name, args, "result", details)
     if name == SIGN_IN:
-        args = without_secrets(args)
-        return Asked(call_id, author, name, args, "result", args.get("authConfig"), is_secret=True)
+        return sign_in_question(call_id, author, args)
     return Asked(call_id, author, name, args, "result", result)

@@ -30,6 +30,7 @@ from ..context._plugins import announce
 from ..context._services import Services
 from ..generators._streaming import sending_values
 from ..hosting._recorder import unit_around
+from ._sign_in import SignInWanted
 
 logger = logging.getLogger("trioagent")
 
@@ -99,13 +100,15 @@ class AdkCall:
     async def finish(
         self, value: object, error: Exception | None, confirm_timeout: float | None
     ) -> object:
-        """Return the result as it is to be stored, or a `Deferred`."""
+        """Return the result as it is to be stored, a `Deferred`, or a `SignInWanted`."""
         if isinstance(error, Unsupported):
             raise error
         if error is not None:
             value = await self._callbacks.recover(error)
         value = await self._callbacks.after(value)
         actions = self.context.actions
+        if config := actions.requested_auth_configs.pop(self._ctx.call_id, None):
+            return SignInWanted(config, self.invocation.delta())
         if asked := actions.requested_tool_confirmations.pop(self._ctx.call_id, None):
             details = {"hint": asked.hint, "payload": asked.payload}
             return Deferred(details, call_again=True, timeout=confirm_timeout)

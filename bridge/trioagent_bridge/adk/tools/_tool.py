@@ -22,6 +22,7 @@ from ..context._services import Services
 from ..generators._streaming import is_async_generator, streams
 from ..hosting._hosts import host_tool
 from ._call import AdkCall
+from ._sign_in import SignIns
 
 logger = logging.getLogger("trioagent")
 
@@ -88,17 +89,23 @@ class AdkTool(Tool, OffersArtifacts):
 
     async def _logged(self, args: Mapping[str, Any], ctx: ToolContext) -> object:
         try:
-            return await self._make(args, ctx)
+            sign_ins = SignIns(ctx)
+            return await sign_ins.wait_if_wanted(await self._make(args, ctx, sign_ins))
         except Unsupported as error:
             # The model is told too, but only the program's author can mend it.
             logger.error("call %s of run %s failed: %s", ctx.call_id, ctx.run_id, error)
             raise
 
-    async def _make(self, args: Mapping[str, Any], ctx: ToolContext) -> object:
+    async def _make(self, args: Mapping[str, Any], ctx: ToolContext, sign_ins: SignIns) -> object:
         guest = Guest(ctx) if runs_nodes(self._tool) and not self._streaming else None
 
         async def make() -> object:
-            call, failure = AdkCall(self._tool, args, ctx, self._services), None
+            call = AdkCall(self._tool, args, ctx, self._services)
+            async with sign_ins.given_to(call.invocation):
+                return await see_through(call)
+
+        async def see_through(call: AdkCall) -> object:
+            failure = None
             if (value := await call.before()) is None:
                 try:
                     run = functools.partial(call.run, streaming=self._streaming)

@@ -7,6 +7,7 @@ from typing import Any, Self
 import attrs
 import trio
 from google.adk.agents.readonly_context import ReadonlyContext
+from google.adk.plugins.plugin_manager import PluginManager
 from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.base_toolset import BaseToolset
 
@@ -19,8 +20,10 @@ from .._running import Closer, call_adk
 from ..context._credentials import authorize_toolset
 from ..context._invocation import Invocation
 from ..context._services import Services
+from ..context._session import SIGN_IN_TOOL_PREFIX
 from ..generators._streaming import STOP_STREAMING, is_empty_stub
 from ._request import RequestDraft
+from ._sign_in import SignInTool
 from ._tool import AdkTool, check_tool
 
 
@@ -121,16 +124,26 @@ class AdkToolset(Toolset, OffersArtifacts):
     async def _list(self, ctx: RunContext) -> _Listing:
         invocation = Invocation(ctx, self._services, self._name)
         credentials = await authorize_toolset(self._toolset, invocation)
+        sign_in = SignInTool.of(self._toolset)
+        if credentials is None:
+            assert sign_in is not None
+            return _Listing(OneTool(sign_in), [sign_in], self._services)
         tools = await self._toolset.get_tools_with_prefix(invocation.readonly)
         invocation.check_unchanged()
+        # The user may have signed in elsewhere while the call was waiting.
+        if sign_in is not None and sign_in.has_open_call(ctx):
+            tools = [*tools, sign_in]
         return _Listing(self._toolset, tools, attrs.evolve(self._services, credentials=credentials))
 
     def _wrap(self, tool: BaseTool, listing: _Listing) -> Tool | None:
+        services, options = listing.services, self._options
+        if isinstance(tool, SignInTool):  # The app's callbacks and options are for its own tools.
+            services, options = attrs.evolve(services, agent=None, plugins=PluginManager()), {}
         try:
             check_tool(tool, self._services)
             if (declaration := tool._get_declaration()) is None:
                 return None
-            ours = _Listed(tool, to_spec(declaration), listing.services, self._options)
+            ours = _Listed(tool, to_spec(declaration), services, options)
         except (TypeError, ValueError) as error:
             raise Unsupported(
                 f"{self._name} offers {tool.name}, which has to be left out with tool_filter "
@@ -155,6 +168,9 @@ class _Merged(Toolset):
         tools = list(self._stubs)
         for toolset in self._toolsets:
             tools += [tool for tool in await toolset.get_tools(ctx) if isinstance(tool, Tool)]
+        # Toolsets that have the same credential need only one sign-in.
+        sign_ins = {t.name: t for t in tools if t.name.startswith(SIGN_IN_TOOL_PREFIX)}
+        tools = [tool for tool in tools if sign_ins.get(tool.name, tool) is tool]
         return _without_stub(tools, background=self._background)
 
     async def aclose(self) -> None:
