@@ -40,6 +40,7 @@ from .._private_api import convert_tool_union_to_tools, get_transfer_targets, is
 from .._refusals import check_component
 from ..context._services import Services
 from ..hosting._hosts import HostedStep
+from ..live._step import AppStep
 from ..tools._tool import AdkTool, check_tool
 from ..tools._toolset import yielding_to_stop_streaming
 from ._hooks import agent_hooks
@@ -68,7 +69,7 @@ def step_for_whole_app(services: Services) -> HostedStep:
         resumability_config=services.resumability,
         context_cache_config=services.context_cache,
     )
-    return HostedStep(services, app)
+    return AppStep(services, app)
 
 
 def runs_an_agent(tool: object) -> bool:

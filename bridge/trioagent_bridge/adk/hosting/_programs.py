@@ -11,6 +11,7 @@ from typing import Any
 import attrs
 from google.adk.agents.base_agent import BaseAgent
 from google.adk.agents.invocation_context import InvocationContext
+from google.adk.agents.live_request_queue import LiveRequestQueue
 from google.adk.agents.run_config import RunConfig
 from google.adk.apps.app import App
 from google.adk.events.event import Event
@@ -38,6 +39,8 @@ class Caller:
     state_delta: dict[str, Any] | None = None
     run_config: RunConfig | None = None
     wants_user_message: bool = False
+    # For a live session, the queue that it speaks through.
+    requests: LiveRequestQueue | None = None
     # It may raise `CallerLeft`.
     take: Callable[[Event], Awaitable[None]]
     # The id that ADK's code is to know the session by, and that session once a pass has begun.

@@ -28,12 +28,14 @@ from trioagent import (
 from trioagent.runner._guest_sessions import SessionKey
 
 from ...into_trio._run import AsyncioRun
+from ..context._live_runs import is_live_run, new_live_run_id
 from ..context._notes import event_from_json, kept_events
 from ..detaching._seals import SEALED, WHY
 from ..hosting._hosts import HostedStep
 from ..hosting._messages import to_our_parts
 from ..hosting._passes import EndedWithAnError
 from ..hosting._programs import Caller, CallerLeft
+from ..live._ending import end_if_cut_off
 from ._answers import answers_to, calls_for_other_questions, responses_in
 from ._relay import BY_SIGNAL, Relay
 from ._sessions import UNFINISHED, StoreSessions
@@ -106,7 +108,9 @@ class Request:
     async def _plan(self, store: OpenStore) -> _Plan:
         message, wanted = self._caller.message, self.invocation_id
         parts, run_id = to_our_parts(message) if message else [], wanted
-        if store.call is not None and run_id is None:
+        if self._caller.requests is not None:
+            run_id = new_live_run_id()
+        elif store.call is not None and run_id is None:
             # The tool may name the session at random, unless that outlasts the call.
             session = None if store.is_borrowed else self.key.id
             run_id = store.call.next_id(self.key.app, self.key.user, session, parts=parts)
@@ -114,7 +118,9 @@ class Request:
             self._stored_as = self.key._replace(id=f"session_of_{run_id}")
         found = await self._session(store)
         latest = await store.runner.get(found.stored[-1].run_id)
-        if latest.status in UNFINISHED:
+        if is_live_run(latest.id) and latest.id != wanted:
+            await end_if_cut_off(store.runner, latest.id)
+        elif latest.status in UNFINISHED:
             if (answers := answers_to(latest, found.stored, message)) is not None:
                 self._caller.message, self._caller.responses = None, message
                 return _Plan(latest.id, answers)
@@ -234,6 +240,7 @@ class Request:
     async def _make_way(self, store: OpenStore, busy: SessionBusy) -> None:
         """Wait for the session's live run, or end the one that rests, because ADK would go on."""
         assert busy.run_id is not None
+        await end_if_cut_off(store.runner, busy.run_id)
         if (await store.runner.get(busy.run_id)).status not in _LIVE:
             await store.runner.stop(busy.run_id, _BY_MESSAGE)
         elif store.call is not None:  # It may be the very run that this one is nested in.
@@ -241,6 +248,7 @@ class Request:
         else:
             async for _ in store.runner.events(busy.run_id):
                 pass
+            await end_if_cut_off(store.runner, busy.run_id)
 
     # Its end.
 

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-import functools
 import os
 import sys
 from collections.abc import AsyncGenerator
 from typing import Any
 
 from google.adk.agents.base_agent import BaseAgent
+from google.adk.agents.live_request_queue import LiveRequestQueue
 from google.adk.agents.llm_agent import LlmAgent
 from google.adk.agents.run_config import RunConfig
 from google.adk.agents.sequential_agent import SequentialAgent
@@ -21,6 +21,7 @@ from google.adk.plugins.base_plugin import BasePlugin
 from google.adk.runners import Runner
 from google.adk.sessions.base_session_service import BaseSessionService
 from google.adk.sessions.in_memory_session_service import InMemorySessionService
+from google.adk.sessions.session import Session
 from google.adk.workflow import BaseNode, Workflow
 from google.genai import types
 
@@ -33,6 +34,7 @@ from ...into_trio._runner import AsyncioRunner
 from .._from_adk import check_service
 from .._running import THREADS_VARIABLE
 from ..agents._conversion import step_for_whole_app
+from ..context._live_runs import LIVE_MESSAGE
 from ..context._services import Services
 from ._agent import RunnerAgent
 from ._answers import responses_in
@@ -151,6 +153,36 @@ class AdkRunner(Runner):
             async for event in events:
                 yield event
 
+    async def run_live(
+        self,
+        *,
+        user_id: str | None = None,
+        session_id: str | None = None,
+        live_request_queue: LiveRequestQueue,
+        run_config: RunConfig | None = None,
+        session: Session | None = None,
+    ) -> AsyncGenerator[Event, None]:
+        """Run a live session, which is stored as it goes but for its audio, and yield its events.
+
+        Leaving the loop ends it. After a Detach or a kill, the next one goes on from its history.
+        """
+        if session is not None:
+            user_id, session_id = session.user_id, session.id
+        if user_id is None or session_id is None:
+            raise ValueError("run_live needs a user_id and a session_id")
+        if live_request_queue is None:
+            raise ValueError("run_live needs a live_request_queue: pass a LiveRequestQueue()")
+        events = self._invoke(
+            user_id,
+            session_id,
+            message=LIVE_MESSAGE,
+            requests=live_request_queue,
+            run_config=run_config,
+        )
+        async with contextlib.aclosing(events):
+            async for event in events:
+                yield event
+
     async def close(self) -> None:
         """Hand over the live invocations, and close the store, the toolsets and the plugins."""
         try:
@@ -169,12 +201,13 @@ class AdkRunner(Runner):
         **fields: Any,
     ) -> AsyncGenerator[Event, None]:
         """Yield the events of a run whose `Caller` has these `fields`."""
+        is_live = "requests" in fields  # Its caller may hang up after any event.
         return Request(
             sessions=self._sessions,
             step=self._step,
             key=SessionKey(self.app_name, user_id, session_id),
             fields=fields,
-            ends_it=functools.partial(_is_the_last, self.agent),
+            ends_it=lambda event: is_live or _is_the_last(self.agent, event),
             invocation_id=invocation_id or None,
             abort_signal=abort_signal,
             makes_the_session=self.auto_create_session,
