@@ -112,7 +112,7 @@ class Attempt(Work[ToolResult | ToolReport]):
         self.temp_change = NO_CHANGE
         # Whether a hook has given or changed the result, or has raised the error.
         self.from_hook = False
-        # Whether its tool runs a guest, whose own calls then take the room in its place.
+        # Whether its tool's guest makes calls, which then take the room in its place.
         self.is_host = False
 
         self._invoke, self._before = invoke, before

@@ -134,8 +134,6 @@ class Guest:
         self.host = self._host.key
         # A call's changes to the state are stored with its result, and a step's as they are made.
         self.is_in_call = isinstance(self._host, Attempt)
-        if isinstance(self._host, Attempt):
-            self._host.is_host = True
 
     # What it may read.
 
@@ -382,6 +380,8 @@ class Guest:
     async def _call(self, author: str, call: ToolCall, tool: InnerTool) -> Note | Sequence[str]:
         journal, questions = self._journal, self._journal.history.questions
         await trio.lowlevel.checkpoint()
+        if isinstance(self._host, Attempt):
+            self._host.is_host = True
         while not (tool.is_background or self._has_room()):
             await journal.changed()
         call = attrs.evolve(call, args=to_json_value(call.args, f"an argument of {call.name}"))

@@ -19,6 +19,8 @@ from ._payloads import DECLINE, KEPT_TEXT, Encoded, Reply
 # The store refuses a value that is nested more than 100 deep.
 _MAX_DEPTH = 150
 
+_SIGN_IN = "adk_request_credential"
+
 
 class OpenQuestions:
     """The questions that have no answer yet, by id."""
@@ -53,6 +55,12 @@ class OpenQuestions:
                 value = to_value(given)
             except TypeError:
                 return f"the reason for declining {key} must be a string"
+            # Temporal keeps no update that is refused. A signal is in its history already.
+            if now and question["tool"] == _SIGN_IN and not isinstance(value, Decline):
+                return (
+                    f"{key} is a sign-in, whose answer Temporal's history would keep in the clear: "
+                    "give it with runner.answer, or `trioagent answer`"
+                )
             if question["kind"] == "confirm" and not isinstance(value, bool | Decline):
                 kind = value.kind if isinstance(value, Encoded) else type(value)
                 return (

@@ -227,8 +227,10 @@ async def test_an_answer_with_another_state_is_asked_for_again(desk):
 
 
 @pytest.mark.parametrize("answer", ["hush", {"authType": ["hush"]}, [{"token": "hush"}]])
-async def test_a_malformed_answer_is_asked_for_again(desk, answer):
-    await desk.start(desk.mail.agent("converted", "managed"))
+@pytest.mark.parametrize("way", ["converted", "node"])
+async def test_a_malformed_answer_is_asked_for_again(desk, way, answer):
+    mail = desk.mail
+    await desk.start(mail.node_that_asks_twice() if way == "node" else mail.agent(way, "managed"))
     [again] = (await desk.resume(answer)).questions
     assert (again.tool, desk.provider.posts) == ("adk_request_credential", [])
     await desk.resume(desk.signed_in())

@@ -419,3 +419,20 @@ def test_what_is_refused_before_temporal_hears_of_it():
         AgentPlugin(Runner(scripted("done")))
     with pytest.raises(TypeError, match="has an agent"):
         AgentPlugin(scripted("done"))
+
+
+@on_asyncio
+async def test_a_sign_in_is_kept_out_of_the_history(address):
+    async def adk_request_credential():
+        return Deferred()
+
+    agent = scripted(call("adk_request_credential"), "done", tools=[adk_request_credential])
+    async with working(address, agent) as rig:
+        [question] = await questions(handle := await rig.begin())
+        with pytest.raises(WorkflowUpdateFailedError) as caught:
+            await handle.execute_update("answer", {question["call_id"]: "a-one-time-code"})
+        assert "runner.answer" in caught.value.cause.message
+        await rig.runner.answer("r", {question["call_id"]: "a-one-time-code"})
+        assert (await handle.result()).text == "done"
+        events = (await handle.fetch_history()).events
+        assert not any(b"a-one-time-code" in event.SerializeToString() for event in events)

@@ -24,8 +24,7 @@ from trioagent.engine._guest import Guest, Lane, Report
 from .._running import finish_despite_stop
 from ..context._invocation import loop_of_adk
 from ..context._notes import opened
-from ._recorder import _current as current_pass
-from ._recorder import check_not_stopping
+from ._recorder import check_not_stopping, current_unit
 
 _TOKEN_FIELDS = {"access_token", "refresh_token", "id_token", "expires_at", "expires_in"}
 
@@ -101,7 +100,7 @@ def _code_of(credential: AuthCredential) -> list[str | None]:
 
 
 def _exchanges_here() -> _Exchanges | None:
-    found = current_pass.get()
+    found = current_unit.get()
     return _of_the_call.get() or (_Exchanges(found[0].guest, found[1].author) if found else None)
 
 

@@ -29,12 +29,14 @@ from ._values import Unstorable, pack, unpack
 
 T = TypeVar("T")
 
-_current = contextvars.ContextVar["tuple[Recorder, Unit] | None"]("trioagent.unit", default=None)
+current_unit = contextvars.ContextVar["tuple[Recorder, Unit] | None"](
+    "trioagent.unit", default=None
+)
 
 
 def unit_around(invocation: InvocationContext) -> "tuple[Recorder, Unit] | None":
     """Return the pass and the unit that some of ADK's code is running in, if any."""
-    if (found := _current.get()) is None:
+    if (found := current_unit.get()) is None:
         return None
     unit = found[1]
     unit.sessions = unit.sessions or invocation.session_service
@@ -102,6 +104,7 @@ class Recorder:
             for key in data.get("forgets", ()):
                 self._done.pop(key, None)
         self._stored_ids = set(self._unplaced)
+        self._has_finished_work = any("error" not in data for _, data in self._done.values())
         keys = [*self._done, *(data["unit"] for data in self._unplaced.values())]
         self._keys_with_work = {outer for key in keys for outer in keys_around(f"{key}/")}
         outermost = [
@@ -117,7 +120,8 @@ class Recorder:
 
     @property
     def has_finished_work(self) -> bool:
-        return self.turns.has_given_any
+        """Whether a unit has ended in this pass with anything but an error."""
+        return self._has_finished_work
 
     # Units.
 
@@ -135,11 +139,11 @@ class Recorder:
     @contextlib.contextmanager
     def inside(self, unit: Unit) -> Iterator[None]:
         """Have the ADK code in this block, and the tasks that it starts, belong to a unit."""
-        token = _current.set((self, unit))
+        token = current_unit.set((self, unit))
         try:
             yield
         finally:
-            _current.reset(token)
+            current_unit.reset(token)
 
     async def next_of(self, unit: Unit, items: AsyncGenerator[T, None]) -> T | None:
         """Return the next item of a unit's own generator, or None at its end."""
@@ -189,6 +193,8 @@ class Recorder:
     def report_end(self, unit: Unit, delta: Mapping[str, Any], **fields: Any) -> Report:
         """Return the note that ends a unit, with the changes that it has made."""
         stored = {key: value for key, value in delta.items() if not key.startswith("temp:")}
+        if "error" not in fields:
+            self._has_finished_work = True
         data = {"done": unit.key, "turn": self.turns.number_for(unit), **fields}
         data |= {"state": pack(stored)} if stored else {}
         # A change in place is in no event, and is known to be this unit's only if it is alone.

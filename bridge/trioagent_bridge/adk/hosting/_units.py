@@ -80,12 +80,10 @@ class Turns:
         self._waiting = {number: asyncio.Event() for number in sorted(stored)}
         self._numbers, self._given = itertools.count(highest + 1), 0
         self._kept: dict[Unit, int] = {}
-        self.has_given_any = highest > 0
         self._call_next()
 
     def number_for(self, unit: Unit) -> int:
         """Return the number of a unit's outcome. It is safe in any thread."""
-        self.has_given_any = True
         kept = self._kept.get(unit)
         return kept if kept is not None and kept in self._waiting else next(self._numbers)
 

@@ -42,22 +42,12 @@ class SignInWanted(NamedTuple):
     delta: Mapping[str, Any]
 
 
-class _NoteKeeper(Guest):
-    """A guest that makes no calls of its own, so its host counts towards `max_parallel_calls`."""
-
-    _host: Any
-
-    def __init__(self, ctx: ToolContext) -> None:
-        super().__init__(ctx)
-        self._host.is_host = False
-
-
 class SignIns:
     """The sign-ins of one call, for one attempt at it. Make it on Trio."""
 
     def __init__(self, ctx: ToolContext) -> None:
         self._ctx, self._lane = ctx, Lane("", ctx.agent)
-        self._guest = _NoteKeeper(ctx) if ctx.attempt > 1 else None
+        self._guest = Guest(ctx) if ctx.attempt > 1 else None
         notes = map(opened, self._guest.notes if self._guest else ())
         self._asked = [data for data in notes if "sign_in" in data]
 
@@ -88,7 +78,7 @@ class SignIns:
         data = {"sign_in": key, "request": request, "state": to_json(lasting)}
         report = Report(protected(data, (k for k, v in lasting.items() if is_credential(k, v))))
         args = {"functionCallId": ctx.call_id, "authConfig": request}
-        guest = self._guest or _NoteKeeper(ctx)
+        guest = self._guest or Guest(ctx)
         await guest.store(self._lane, report, asks=[sign_in_question(key, ctx.agent, args)])
         await guest.rest([key])
         raise AssertionError("a call that rests is unwound")
