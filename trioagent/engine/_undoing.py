@@ -76,12 +76,16 @@ async def try_due_undos(run: LiveRun) -> None:
         journal.effects.update((each.key, each) for each in effects if each.undo_tries)
 
 
+async def _undo_once_stored(run: LiveRun) -> None:
+    await run.journal.stored()
+    if not run.stopping:
+        await try_due_undos(run)
+
+
 async def undo_and_describe(run: LiveRun, given_up: GiveUp) -> str:
     """Try the undos that a queued verdict makes due, and return what the model is to be told."""
     journal = run.journal
-    await journal.stored()
-    if not run.stopping:
-        await try_due_undos(run)
+    await _undo_once_stored(run)
     try:
         if not run.stopping:
             effects = await journal.keeper.read(lambda tx: effects_of_maker(tx, run.id, given_up))
@@ -117,8 +121,11 @@ class Undoing(Work[ToolResult | ToolReport]):
         run = self.run
         try:
             await self._wait_until_unwound()
+            if self._held is None:  # Its result is stored, so there is nothing to tell the model.
+                await _undo_once_stored(run)
+                return
             note = await undo_and_describe(run, GiveUp(self._call_id, also_done=False))
-            if self._held is not None and not run.stopping:
+            if not run.stopping:
                 self._store_result(self._held, note)
                 await run.journal.flush()
         except Exception as error:

@@ -5,7 +5,7 @@ a whole tree of runs at once, and in the transaction that stores the cause. So n
 between a failure or an Abort and the undos that it calls for.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..records._effects import EffectRow, describe_effects, given_up
@@ -117,7 +117,8 @@ def _give_up(
 ) -> None:
     # A nested run that still has an owner has yet to unwind. It has been told to abort, and makes
     # its own undos due as it comes to rest.
-    nested = [each for each in _nested_under(tx, row, is_chosen) if not is_owned(tx, each)]
+    under = _nested_under(rows_with_effects(tx, [row]), is_chosen)
+    nested = [each for each in under if not is_owned(tx, each)]
 
     def change(effect: EffectRow) -> EffectRow:
         if effect.run_id == row.id and not is_chosen(effect.maker):
@@ -134,18 +135,19 @@ def keep(tx: Transaction, row: RunRow, wanted: Keep) -> None:
         wanted = wanted._replace(children=())
     else:
         tx.put_run(row := row._replace(keeps={**row.keeps, wanted.maker: wanted.number}))
+    by_run = read_effects(tx, whole := rows_with_effects(tx, [row]))
     # The events are needed only if some effect is in question that the maker has not made itself.
-    effects = _effects_in(tx, rows_with_effects(tx, [row]))
+    effects = (effect for own in by_run.values() for effect in own)
     open_to_undo = {each.key for each in effects if each.status == "done" and not each.kept}
     events = [] if open_to_undo <= set(wanted.keys) else tx.events(row.id)
     earlier = ended_makers(events, before=wanted.maker) | makers_under(events, wanted.steps)
-    nested = _nested_under(tx, row, earlier.__contains__, wanted.children)
+    nested = _nested_under(whole, earlier.__contains__, wanted.children)
 
     def change(effect: EffectRow) -> EffectRow:
         is_chosen = effect.run_id != row.id or effect.maker in earlier or effect.key in wanted.keys
         return _kept(effect) if is_chosen else effect
 
-    change_effects(tx, [row, *nested], change)
+    _store_changes(tx, {each.id: by_run.get(each.id, []) for each in (row, *nested)}, change)
 
 
 def choose_for_rollback(tx: Transaction, row: RunRow, choice: str | None, *, is_over: bool) -> None:
@@ -177,7 +179,13 @@ def change_effects(
     tx: Transaction, rows: Sequence[RunRow], change: Callable[[EffectRow], EffectRow]
 ) -> None:
     """Pass each effect of some runs through `change`, and bring their rows up to date."""
-    for run_id, before in tx.effects_of([row.id for row in rows]).items():
+    _store_changes(tx, tx.effects_of([row.id for row in rows]), change)
+
+
+def _store_changes(
+    tx: Transaction, by_run: Mapping[str, list[EffectRow]], change: Callable[[EffectRow], EffectRow]
+) -> None:
+    for run_id, before in by_run.items():
         after = list(map(change, before))
         tx.put_effects(new for new, old in zip(after, before, strict=True) if new != old)
         due = [effect.undo_at for effect in after if effect.status == "undo_due"]
@@ -203,7 +211,8 @@ def read_effects(tx: Transaction, rows: Iterable[RunRow]) -> dict[str, list[Effe
 def effects_of_maker(tx: Transaction, run_id: str, wanted: GiveUp) -> list[EffectRow]:
     """Return the effects of a call or a step, with those of the runs that are nested under it."""
     makers = _makers_of(tx, row := existing(tx, run_id), wanted)
-    effects = _effects_in(tx, [row, *_nested_under(tx, row, makers.__contains__)])
+    nested = _nested_under(rows_with_effects(tx, [row]), makers.__contains__)
+    effects = _effects_in(tx, [row, *nested])
     return [effect for effect in effects if effect.run_id != run_id or effect.maker in makers]
 
 
@@ -238,12 +247,12 @@ def _makers_of(tx: Transaction, row: RunRow, wanted: GiveUp) -> set[str]:
 
 
 def _nested_under(
-    tx: Transaction, row: RunRow, is_chosen: Callable[[str], bool], also: Collection[str] = ()
+    whole: Sequence[RunRow], is_chosen: Callable[[str], bool], also: Collection[str] = ()
 ) -> list[RunRow]:
-    """Return the runs with effects under some of a run's calls, and under the children `also`."""
+    """Return the runs of a tree under some of its root's calls, and under the children `also`."""
     inside: dict[str, RunRow] = {}
-    for each in rows_with_effects(tx, [row])[1:]:  # Each comes before its own children.
-        is_chosen_child = each.parent_id == row.id and is_chosen(each.parent_call_id or "")
+    for each in whole[1:]:  # Each comes before its own children.
+        is_chosen_child = each.parent_id == whole[0].id and is_chosen(each.parent_call_id or "")
         if is_chosen_child or each.id in also or each.parent_id in inside:
             inside[each.id] = each
     return list(inside.values())
