@@ -25,11 +25,13 @@ from trioagent import (
     RunConflict,
     Runner,
     SessionBusy,
+    StoreError,
     ToolContext,
     Workflow,
     effect,
     tool,
 )
+from trioagent.engine import _undoer
 from trioagent.testing import call
 
 
@@ -529,6 +531,38 @@ async def test_a_failing_undo_holds_nothing_up_and_is_tried_at_growing_intervals
     pauses = [later - earlier for earlier, later in itertools.pairwise(times)]
     assert len(pauses) == 5
     assert pauses == sorted(set(pauses))
+
+
+async def test_a_failed_undo_is_tried_again_though_its_lease_was_never_given_back(
+    autojump_clock, monkeypatch
+):
+    def fail_to_give_back(tx, lease):
+        raise StoreError("the database is away")
+
+    shop = Shop()
+    shop.fail_in("undo b")
+    async with Runner(calling(booking(shop, fail)), effects=shop.effects) as runner:
+        with monkeypatch.context() as patch:
+            patch.setattr(_undoer, "give_back_lease", fail_to_give_back)
+            record = await runner.run("go")
+        assert statuses(record) == [("a", "undone"), ("b", "undo_due")]
+        with trio.move_on_after(2):
+            await runner.work()
+    assert (undos(shop), shop.standing) == (["b", "a", "b"], {})
+
+
+async def test_a_due_undo_does_not_wait_for_a_handed_over_run_to_be_picked_up(autojump_clock):
+    shop, gate, store = Shop(), Gate(), MemoryStore()
+    shop.fail_in("undo b")
+    agent = calling(booking(shop, fail), gate.tool)
+    async with Runner(agent, store=store, effects=shop.effects) as runner:
+        record = await stop_in(runner, gate, Handover())
+        assert [each.id for each in await runner.runs(undo_due=True)] == [record.id]
+    async with Runner(None, store=store, effects=shop.effects) as undoer:
+        with trio.move_on_after(2):
+            await undoer.work()
+        assert (await undoer.get(record.id)).status == "detached"
+    assert (undos(shop), shop.standing) == (["b", "a", "b"], {})
 
 
 async def test_an_operator_tries_an_undo_now_or_dismisses_it(store):

@@ -167,6 +167,14 @@ def test_a_tool_that_rests_is_resumable_at_every_step(acts):
     assert explore(build_of(Plan([[Deal(acts)]])), faults=["crash"], pairs=False).every_step
 
 
+@pytest.mark.slow
+def test_an_undo_that_has_failed_is_tried_again_wherever_its_undoer_dies():
+    build = build_of(Plan([[Deal([Make(), Make(), "fail"])]]))
+    fails = Fault("fail_undo", 0)
+    for step in range(explore(build, replay=Schedule([fails])).steps):
+        assert explore(build, replay=Schedule([fails, Fault("crash", step)])).schedules == 1
+
+
 def test_every_mutant_still_fits_the_code():
     for case in EFFECT_MUTANTS:
         with case.mutant.planted():

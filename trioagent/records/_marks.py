@@ -8,6 +8,10 @@ store therefore indexes its runs by this word, which follows from the row. It is
 - "1" and a time, for a root run that is to be woken then.
 - "2" and a time, for a run with due undos. The time is that of its next try, or of its waking.
 
+A run has only one mark, so another may hide its due undos: a stop or an answer of a live run, or a
+Handover. Whoever looks for undos must therefore also look at the live runs and at those that are
+`HANDED_OVER`.
+
 A time is a fixed number of digits, so that it sorts alike in any collation, and before any name.
 Marks are part of the store format.
 """
@@ -21,6 +25,7 @@ from ._questions import earliest_deadline
 from ._rows import RunRow
 
 ANSWERED = "Answered"
+HANDED_OVER = "Handover", "LeaseLost"
 
 MarkKind: TypeAlias = Literal["1", "2"]
 TO_WAKE: MarkKind = "1"
@@ -34,7 +39,7 @@ def mark_of(row: RunRow) -> str | None:
     name = None if row.reason is None else type(row.reason).__name__
     if not (row.questions or row.undos_due):
         return name
-    # A stop and a handover go first. Either is soon dealt with, and the other mark then comes back.
+    # A stop and a handover go first. Once that is dealt with, the other mark comes back.
     is_handed_over = isinstance(row.reason, Handover) and row.parent_id is None
     if is_handed_over or (name and row.status in LIVE):
         return name

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..records._lifecycle import LIVE
 from ..records._limits import MAX_IDLE_RECOVERIES
-from ..records._marks import TO_UNDO, TO_WAKE, due_time, marks_between, wake_time
+from ..records._marks import HANDED_OVER, TO_UNDO, TO_WAKE, due_time, marks_between, wake_time
 from ..records._record import is_handed_over
 from ..records._rows import RENEWALS_PER_LEASE, RunRow
 from ..stores._store import Query, Transaction
@@ -58,7 +58,7 @@ def left_behind(tx: Transaction, app: str | None, most_due: int | None = None) -
     unowned, handed_over, to_wake, to_undo = tx.runs_of_each(
         [
             Query(ids=[each.id for each in live if not is_owned(tx, each)]),
-            Query(app=app, statuses=("detached",), marks=("Handover", "LeaseLost")),
+            Query(app=app, statuses=("detached",), marks=HANDED_OVER),
             Query(app=app, marks_between=marks_between(TO_WAKE, last=now), limit=most_due),
             # A nested run may have another app than its root, whose workers have its effects.
             Query(marks_between=marks_between(TO_UNDO, last=now)),
@@ -72,9 +72,9 @@ def left_behind(tx: Transaction, app: str | None, most_due: int | None = None) -
     ]
     rows += [row for row in to_wake + to_undo if wake_time(row) <= now and app in (None, row.app)]
     rows.sort(key=lambda row: row.created_at)
-    # An Abort's mark hides its undos, which must not wait for a worker with its abort handler.
-    to_undo += [row for row in rows if row.status == "stopping"]
-    roots = (root_of(tx, row) for row in to_undo if row.undo_at is not None and row.undo_at <= now)
+    # Undos must not wait for a worker that can continue their run, whatever mark that has.
+    seen = to_undo + unowned + handed_over
+    roots = (root_of(tx, row) for row in seen if row.undo_at is not None and row.undo_at <= now)
     undos = list({root.id: None for root in roots if app in (None, root.app)})
     # Progress matters only where there is a count to start again.
     nested = trees(tx, [row for row in rows if row.recoveries])

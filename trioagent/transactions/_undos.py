@@ -3,6 +3,10 @@
 A tree has one undoer at a time, whose lease is kept in the row of its root. That lease is apart
 from the run's own, because an undo may be tried long after its run has ended, and must then keep
 neither the run nor its session busy.
+
+Workers find an undo by the `undo_at` of its run's row. An undoer may die after any transaction, so
+each leaves that time no later than those of the run's effects. It may be too early, which costs a
+worker one look, and it is made exact when the lease is given back.
 """
 
 from typing import Literal, NamedTuple, TypeAlias
@@ -11,7 +15,7 @@ from ..records._effects import EffectRow, dismissed, pause_after
 from ..records._errors import RunConflict
 from ..records._lifecycle import LIVE
 from ..records._limits import MAX_IDLE_RECOVERIES
-from ..records._marks import TO_UNDO, marks_between
+from ..records._marks import HANDED_OVER, TO_UNDO, marks_between
 from ..records._rows import Ownership, RunRow
 from ..stores._store import Query, Transaction
 from ._effects import change_effects, read_effects, rows_with_effects
@@ -77,17 +81,20 @@ def take_lease(tx: Transaction, lease: UndoLease) -> bool:
 
 def renew_lease(tx: Transaction, lease: UndoLease) -> None:
     """Extend an undoer's lease, or raise `Fenced` if another has taken its place."""
-    root = tx.run(lease.root_id)
-    if root is None or root.undoer is None or root.undoer[0] != lease.owner:
-        raise Fenced
-    tx.put_run(root._replace(undoer=(lease.owner, lease.seconds, tx.now())))
+    tx.put_run(_leased_root(tx, lease)._replace(undoer=(lease.owner, lease.seconds, tx.now())))
 
 
 def give_back_lease(tx: Transaction, lease: UndoLease) -> None:
     """End an undoer's lease, or raise `Fenced`."""
-    renew_lease(tx, lease)
-    tx.put_run(root := existing(tx, lease.root_id)._replace(undoer=None))
+    tx.put_run(root := _leased_root(tx, lease)._replace(undoer=None))
     note_next_tries(tx, root)
+
+
+def _leased_root(tx: Transaction, lease: UndoLease) -> RunRow:
+    root = tx.run(lease.root_id)
+    if root is None or root.undoer is None or root.undoer[0] != lease.owner:
+        raise Fenced
+    return root
 
 
 def note_next_tries(tx: Transaction, root: RunRow) -> None:
@@ -131,7 +138,11 @@ def end_try(
 
 
 def _put_off(tx: Transaction, effect: EffectRow, error: str, not_before: float = 0.0) -> EffectRow:
+    """Return an effect with the time of its next try, and see that a worker will look by then."""
     at = max(tx.now() + pause_after(effect.undo_tries), not_before)
+    # The row of a failed call's run has no time yet, because the first tries are its owner's.
+    if (row := existing(tx, effect.run_id)).undo_at is None or at < row.undo_at:
+        tx.put_run(row._replace(undo_at=at))
     return effect._replace(undo_error=error, undo_at=at)
 
 
@@ -155,10 +166,10 @@ def dismiss(tx: Transaction, run_id: str, key: str) -> None:
 
 
 def ids_with_due_undos(tx: Transaction) -> list[str]:
-    """Return every run that has a due undo. That of a few is hidden behind another mark."""
+    """Return every run that has a due undo, under any of the marks that such a run can have."""
     queries = [
         Query(marks_between=marks_between(TO_UNDO)),
         Query(statuses=LIVE),
-        Query(statuses=("detached",), marks=("Handover", "LeaseLost")),
+        Query(statuses=("detached",), marks=HANDED_OVER),
     ]
     return [row.id for rows in tx.runs_of_each(queries) for row in rows if row.undos_due]

@@ -32,8 +32,10 @@ def _check_run(record, bookings):
         yield f"{record.id} is booked, and has only {list(standing)}"
     elif outcome != "booked" and standing:
         yield f"{record.id} is {outcome}, and has left {list(standing)} standing"
-    if unsettled := [each.name for each in record.effects if each.status == "undo_due"]:
-        yield f"{record.id} still has undos due: {unsettled}"
+    for each in record.effects:
+        if each.status == "undo_due":
+            tries = f"{each.undo_tries} tries, the next from {each.undo_at}: {each.undo_error}"
+            yield f"{record.id} still has the undo of its {each.name} due, after {tries}"
     told = {each.name: each.result for each in record.effects if each.status == "done"}
     if told != standing:
         yield f"the record of {record.id} has {told} done, and the service has {standing}"
