@@ -201,6 +201,9 @@ def test_a_runner_that_is_dropped_leaves_no_thread(tmp_path):
     asyncio.run(turn(runner, "hi"))
     [*_, thread] = [each for each in threading.enumerate() if each.name == "trio"]
     del runner
-    gc.collect()
-    thread.join(30)
+    for _ in range(50):  # Trio's thread lets go of its last task only after the caller has woken.
+        gc.collect()
+        thread.join(0.2)
+        if not thread.is_alive():
+            break
     assert not thread.is_alive()

@@ -257,7 +257,10 @@ class Request:
         assert self._run is not None
         run, has_run = self._run.record, self._caller.session is not None
         is_aborted = run.status == "aborted" and (has_run or run.reason == BY_SIGNAL)
-        if run.status == "completed" and self.sessions.mirror is None:
+        mirror, live = self.sessions.mirror, self._caller.session
+        if run.status == "completed" and self._caller.requests is None:
+            if mirror is not None and live is not None:
+                mirror.follow(self.key, live)
             return
         if (found := await self._read(store)) is None:
             return

@@ -25,8 +25,9 @@ logger = logging.getLogger("trioagent")
 
 BY_SIGNAL = Abort("its abort_signal was set")
 
-# The invocations that the running code is a part of.
-_around = contextvars.ContextVar[tuple["Relay", ...]]("trioagent.relays", default=())
+# The invocations that the running code is a part of. A context may outlive them, and must not keep
+# their runner open.
+_around = contextvars.ContextVar[tuple[weakref.ref["Relay"], ...]]("trioagent.relays", default=())
 _listeners = weakref.WeakKeyDictionary[asyncio.Task[Any], list[Callable[[StopReason], None]]]()
 
 
@@ -65,7 +66,7 @@ class Relay:
         """Run `work` in the task, yield what it gives to `take`, and raise its error."""
 
         async def main() -> None:
-            _around.set((*_around.get(), self))
+            _around.set((*_around.get(), weakref.ref(self)))
             with hearing_stops(self.reader, self.stop):
                 await work()
 
@@ -203,7 +204,7 @@ class Relays:
         loop = asyncio.get_running_loop()
         relays = [r for r, k in list(self._live.items()) if key in (None, k) and r.loop is loop]
         # A run's own tools and callbacks must not wait for its end.
-        relays = [relay for relay in relays if relay not in _around.get()]
+        relays = [relay for relay in relays if weakref.ref(relay) not in _around.get()]
         # The loop takes two turns to close a generator that has been dropped.
         for _ in range(3 if relays or self._listening else 0):
             await asyncio.sleep(0)

@@ -8,13 +8,12 @@ import contextlib
 import functools
 import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 from google.adk.events.event import Event
 from google.adk.sessions.session import Session
 
-from trioagent import Event as StoredEvent
 from trioagent.engine._guest import notes_of
 from trioagent.runner import _guest_sessions as core
 from trioagent.runner._guest_sessions import EnclosingCall, Entry, SessionKey
@@ -30,11 +29,21 @@ from ..context._state import apply_delta, is_credential, to_adk_state
 from ..models._reply import pieces_of
 
 
-class Found(NamedTuple):
-    """A stored session in ADK's terms, and our own events of it."""
+class Found:
+    """A session of the store. `stored` are our own events of it."""
 
-    session: Session
-    stored: Sequence[StoredEvent]
+    def __init__(self, key: SessionKey, read: core.StoredSession) -> None:
+        self._key, self._read, self.stored = key, read, read.events
+
+    @functools.cached_property
+    def session(self) -> Session:
+        """The session in ADK's terms, which take time to make."""
+        key, state, messages = self._key, self._read.state, self._read.messages
+        prefix = f"{KEPT_EVENT_PREFIX}{key.id}:"
+        kept = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+        session = _to_session(key, state, self.stored[-1].timestamp or 0.0)
+        session.events = to_events(messages, notes_of(messages), kept, {}, ANY_MODEL)
+        return session
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -47,13 +56,8 @@ class OpenStore:
     is_borrowed: bool = False
 
     async def read(self, key: SessionKey) -> Found | None:
-        if (stored := await call_on_trio(self.runner, lambda r: core.read(r, key))) is None:
-            return None
-        prefix = f"{KEPT_EVENT_PREFIX}{key.id}:"
-        kept = {k.removeprefix(prefix): v for k, v in stored.state.items() if k.startswith(prefix)}
-        session = _to_session(key, stored.state, stored.events[-1].timestamp or 0.0)
-        session.events = to_events(stored.messages, notes_of(stored.messages), kept, {}, ANY_MODEL)
-        return Found(session, stored.events)
+        stored = await call_on_trio(self.runner, lambda r: core.read(r, key))
+        return None if stored is None else Found(key, stored)
 
     async def sessions(self, app: str, user: str | None) -> list[Session]:
         found = await call_on_trio(self.runner, lambda r: core.list_states(r, app, user))
