@@ -85,9 +85,10 @@ class StoreSessions(BaseSessionService):
                     app_name=app_name, user_id=user_id, session_id=session_id, config=config
                 )
             found = await self.find(store, SessionKey(app_name, user_id, session_id))
-        if found is not None:
-            found.session.events = recent_events(found.session.events, config)
-        return found and found.session
+        if found is None:
+            return None
+        found.session.events = recent_events(found.session.events, config)
+        return found.session
 
     async def list_sessions(
         self, *, app_name: str, user_id: str | None = None
