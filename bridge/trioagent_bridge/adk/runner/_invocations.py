@@ -119,6 +119,10 @@ class Request:
         found = await self._session(store)
         latest = await store.runner.get(found.stored[-1].run_id)
         if is_live_run(latest.id) and latest.id != wanted:
+            # If it were detached between this look and the start, the start would abort it.
+            if latest.status in _LIVE and not self.has_busy_policy and store.call is None:
+                async for _ in store.runner.events(latest.id):
+                    pass
             await end_if_cut_off(store.runner, latest.id)
         elif latest.status in UNFINISHED:
             if (answers := answers_to(latest, found.stored, message)) is not None:
