@@ -207,3 +207,25 @@ def test_a_runner_that_is_dropped_leaves_no_thread(tmp_path):
         if not thread.is_alive():
             break
     assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("has_a_file", [False, True])
+@on_asyncio
+async def test_a_tool_uses_other_sessions_through_its_context(has_a_file, tmp_path):
+    other = {**KEY, "session_id": "other"}
+
+    async def note(tool_context):
+        service = tool_context._invocation_context.session_service
+        session = await service.get_session(**other)
+        await service.append_event(session, Event(author="root", message="noted"))
+        return session.state["n"]
+
+    agent = LlmAgent(name="root", model=Seen().model(root=[use("note"), "ok"]), tools=[note])
+    store = tmp_path / "runs.db" if has_a_file else None
+    async with AdkRunner(agent=agent, app_name="app", store=store) as runner:
+        await runner.session_service.create_session(**KEY)
+        await runner.session_service.create_session(**other, state={"n": 4})
+        events = await turn(runner, "hi")
+        assert events[1].get_function_responses()[0].response == {"result": 4}
+        assert said((await runner.session_service.get_session(**other)).events) == "noted"
+        assert len((await runner.session_service.get_session(**KEY)).events) == 4

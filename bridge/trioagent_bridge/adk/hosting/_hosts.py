@@ -1,7 +1,8 @@
 """This module makes a step of our run, or one of its calls, the host of ADK's code."""
 
 import functools
-from collections.abc import Awaitable, Callable
+import weakref
+from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any, cast
 
 import attrs
@@ -9,6 +10,7 @@ import pydantic_core
 from google.adk.agents.base_agent import BaseAgent
 from google.adk.agents.run_config import RunConfig
 from google.adk.apps.app import App
+from google.adk.sessions.base_session_service import BaseSessionService
 from google.adk.tools.base_tool import BaseTool
 
 from trioagent import StepContext, WorkflowContext
@@ -37,6 +39,10 @@ class HostedStep:
     _services: Services
     _app: App | None
     callers: dict[str, Caller] = attrs.field(factory=dict)
+    # That runner's service, by the app's name. It is held weakly, so that a dropped runner closes.
+    session_services: MutableMapping[str, BaseSessionService] = attrs.field(
+        factory=weakref.WeakValueDictionary
+    )
 
     async def __call__(self, ctx: WorkflowContext) -> object:
         guest, services = Guest(ctx), self._services
@@ -49,6 +55,7 @@ class HostedStep:
         invocation = Invocation(seen, self._services, ctx.agent, is_hosted=True)
         passes = Passes(guest, self._services, invocation.adk.session, ctx.agent)
         if self._app is not None:
+            passes.other_sessions = self.session_services.get(invocation.adk.app_name)
             await self._run_app(self._app, passes, invocation, self.callers.get(ctx.run_id))
         else:
             assert isinstance(agent, BaseAgent)

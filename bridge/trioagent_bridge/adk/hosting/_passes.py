@@ -6,11 +6,15 @@ that, the host rests until one has been answered, and is then entered again.
 
 import logging
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import pydantic_core
 from google.adk.events.event import Event
-from google.adk.sessions.base_session_service import BaseSessionService, GetSessionConfig
+from google.adk.sessions.base_session_service import (
+    BaseSessionService,
+    GetSessionConfig,
+    ListSessionsResponse,
+)
 from google.adk.sessions.session import Session
 from google.genai import types
 
@@ -38,11 +42,19 @@ class EndedWithAnError(ModelError):
 
 
 class PassSessions(BaseSessionService):
-    """The session service of a pass. It has one session, and gives its events to the recorder."""
+    """The session service of a pass, which gives the events of its session to the recorder.
+
+    Under an `AdkRunner`, all other sessions are left to that runner's service.
+    """
 
     recorder: Recorder
 
+    def __init__(self, others: BaseSessionService | None = None) -> None:
+        self._service = others
+
     async def append_event(self, session: Session, event: Event) -> Event:
+        if self._service and not self._is_ours(session.app_name, session.user_id, session.id):
+            return await self._service.append_event(session, event)
         if not event.partial:
             await self.recorder.take(event)
         return event
@@ -54,20 +66,38 @@ class PassSessions(BaseSessionService):
         user_id: str,
         session_id: str,
         config: GetSessionConfig | None = None,
-    ) -> Session:
+    ) -> Session | None:
+        if not self._is_ours(app_name, user_id, session_id):
+            return await self._others().get_session(
+                app_name=app_name, user_id=user_id, session_id=session_id, config=config
+            )
         ours = self.recorder.session
-        if (app_name, user_id, session_id) != (ours.app_name, ours.user_id, ours.id):
-            await self._refuse()
         ours.events[:] = recent_events(ours.events, config)
         return ours
 
-    async def _refuse(self, **arguments: Any) -> NoReturn:
-        raise Unsupported(
-            "an agent asked its invocation's session service for another session, and those are in "
-            "trioagent's store: call runner.session(...), or use an AdkRunner's session_service"
-        )
+    async def create_session(self, **arguments: Any) -> Session:
+        return await self._others().create_session(**arguments)
 
-    create_session = list_sessions = delete_session = get_user_state = _refuse
+    async def list_sessions(self, **arguments: Any) -> ListSessionsResponse:
+        return await self._others().list_sessions(**arguments)
+
+    async def delete_session(self, **arguments: Any) -> None:
+        await self._others().delete_session(**arguments)
+
+    async def get_user_state(self, **arguments: Any) -> dict[str, Any]:
+        return await self._others().get_user_state(**arguments)
+
+    def _is_ours(self, *names: str) -> bool:
+        ours = self.recorder.session
+        return names == (ours.app_name, ours.user_id, ours.id)
+
+    def _others(self) -> BaseSessionService:
+        if self._service is None:
+            raise Unsupported(
+                "an agent asked its invocation's session service for another session, and those "
+                "are in trioagent's store: call runner.session(...), or run the app on an AdkRunner"
+            )
+        return self._service
 
 
 class Passes:
@@ -86,6 +116,8 @@ class Passes:
         self.settings: Mapping[str, Any] = {}
         # The error of ADK's own that has failed this pass, or has turned its answers down.
         self.error: Exception | None = None
+        # The service that has the sessions besides this one, if any does.
+        self.other_sessions: BaseSessionService | None = None
         self._number = 0
         # The note that began a pass that was cut off, and the place of the notes that follow it.
         self.cut_off: Mapping[str, Any] | None = None
@@ -185,7 +217,7 @@ class Passes:
         self, program: Program, responses: list[types.Part], answered: Sequence[str]
     ) -> None:
         open_seams()
-        guest, sessions = self._guest, PassSessions()
+        guest, sessions = self._guest, PassSessions(self.other_sessions)
         notes, quiet = guest.notes[self._start :], frozenset(self._quiet_nodes)
         recorder = Recorder(guest, self._services, self._session, sessions, notes, quiet)
         sessions.recorder = recorder

@@ -110,7 +110,7 @@ class AdkRunner(Runner):
         options = {"max_model_calls": sys.maxsize, "app": self.app_name, **options}
         root = Hosting(self.agent.name, self._step, description=self.agent.description)
         self._sessions = _to_sessions(root, options, store, session_service)
-        self.session_service = self._sessions
+        self.session_service = self._step.session_services[self.app_name] = self._sessions
 
     @property
     def trioagent(self) -> AsyncioRunner:
