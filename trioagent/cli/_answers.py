@@ -10,6 +10,7 @@ from .. import BadAnswer, Decline, Question
 from ._console import Console
 from ._input import Input, decode
 from ._outcomes import UsageError
+from ._sign_in import is_sign_in, prompt_for, to_sign_in
 from ._text import question_of
 
 _WORDS = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
@@ -39,7 +40,11 @@ def read_answers(
         key: _to_value(each) if isinstance(each, str) else each for key, each in given.items()
     }
     for question in questions:
-        if question.kind == "confirm" and isinstance(text := given.get(question.id), str):
+        if not isinstance(text := given.get(question.id), str):
+            continue
+        if is_sign_in(question):
+            answers[question.id] = to_sign_in(question, text, answers[question.id])
+        elif question.kind == "confirm":
             answers[question.id] = _to_choice(text)
             if answers[question.id] is None:
                 raise BadAnswer(
@@ -52,14 +57,19 @@ def read_answers(
 async def ask(question: Question, console: Console, typed: Input) -> tuple[Question, Any] | None:
     """Return the question and its answer, or None if it is put off. Raises `EOFError`."""
     console.note(f"? {question_of(question)}")
-    confirming = question.kind == "confirm"
-    prompt = "Run it? (yes/no, or Enter for later) "
+    confirming, is_secret = question.kind == "confirm", is_sign_in(question)
+    if confirming:
+        prompt = "Run it? (yes/no, or Enter for later) "
+    else:
+        prompt = f"{prompt_for(question) if is_secret else 'JSON or text'} (or Enter for later): "
     while True:
-        line = await typed.line(prompt if confirming else "JSON or text (or Enter for later): ")
+        line = await typed.line(prompt, is_secret=is_secret)
         if line is None:
             raise EOFError
         if not line.strip():
             return None
+        if is_secret:
+            return question, to_sign_in(question, line, _to_value(line))
         if not confirming:
             return question, _to_value(line)
         if (choice := _to_choice(line)) is not None:

@@ -1,8 +1,10 @@
 """This module reads what the user types, or pipes in."""
 
+import contextlib
 import functools
 import os
 import sys
+from collections.abc import Iterator
 from typing import BinaryIO
 
 import trio
@@ -23,21 +25,42 @@ class Input:
         # reading.
         return open(0, "rb", closefd=False)
 
-    async def line(self, prompt: str) -> str | None:
+    async def line(self, prompt: str, *, is_secret: bool = False) -> str | None:
         """Return the next line, or None at the end. After a cancel, no more may be read."""
         err = self._console.err
         # The earlier output is written out first, so that no more input is taken while nobody reads
         # the results.
         await trio.to_thread.run_sync(self._console.out.wait, abandon_on_cancel=True)
         await trio.lowlevel.checkpoint()
-        err.write(prompt * self.is_terminal)
-        line = await trio.to_thread.run_sync(self._stdin.readline, abandon_on_cancel=True)
+        with _without_echo() if is_secret and self.is_terminal else contextlib.nullcontext():
+            err.write(prompt * self.is_terminal)
+            line = await trio.to_thread.run_sync(self._stdin.readline, abandon_on_cancel=True)
         if not line:
             err.end_line()
             return None
         if self.is_terminal:
             err.mid_line = not line.endswith(b"\n")
         return decode(line).rstrip("\r\n")
+
+
+@contextlib.contextmanager
+def _without_echo() -> Iterator[None]:
+    """Have the terminal show nothing of what is typed but the end of the line."""
+    if sys.platform == "win32":
+        yield
+        return
+    import termios
+
+    before, hidden = termios.tcgetattr(0), termios.tcgetattr(0)
+    hidden[3] = hidden[3] & ~termios.ECHO | termios.ECHONL  # These are the local modes.
+    termios.tcsetattr(0, termios.TCSANOW, hidden)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(termios.error):  # The terminal has been closed.
+            # Half a secret must not be left for the shell to read, and to show.
+            termios.tcflush(0, termios.TCIFLUSH)
+            termios.tcsetattr(0, termios.TCSANOW, before)
 
 
 def decode(data: bytes) -> str:

@@ -10,14 +10,15 @@ from datetime import UTC, datetime
 from time import time as unix_time
 
 from .. import Event, Question, RunRecord, ToolCall, ToolReport, ToolResult
+from ._sign_in import SIGN_IN, oauth_of
 
 # These are the control characters other than tab and newline, line separators, bidi overrides and
 # isolates, and surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _BRIEF = 100
 _WANTS = {"confirm": "asks to run", "result": "needs the result of", "input": "needs input for"}
-# ADK asks a person by calling these, which are no tools.
-_REQUEST_INPUT, _SIGN_IN = "adk_request_input", "adk_request_credential"
+# ADK asks a person by calling this, which is no tool.
+_REQUEST_INPUT = "adk_request_input"
 
 
 def as_text(text: str) -> str:
@@ -88,12 +89,11 @@ def _request_of(question: Question) -> str:
 
 def adk_request_of(question: Question) -> str | None:
     """Word ADK's request for input or for a sign-in, or return None for any other question."""
-    if question.tool not in (_REQUEST_INPUT, _SIGN_IN) or not isinstance(question.details, dict):
+    if question.tool not in (_REQUEST_INPUT, SIGN_IN) or not isinstance(question.details, dict):
         return None
     message, details = question.args.get("message"), question.details
-    if question.tool == _SIGN_IN:
-        oauth = (details.get("exchangedAuthCredential") or {}).get("oauth2") or {}
-        how = " ".join(str(each) for each in (message, oauth.get("authUri")) if each)
+    if question.tool == SIGN_IN:
+        how = " ".join(str(each) for each in (message, oauth_of(question).get("authUri")) if each)
         return f"asks you to sign in: {how or value_of(details)}"
     text = f"asks: {message}" if message else "asks for input"
     if details.get("payload") is not None:

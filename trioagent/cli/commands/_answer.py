@@ -8,12 +8,13 @@ from .._answers import read_answers, split_answers
 from .._console import Console
 from .._hints import command_for
 from .._outcomes import Exit, UsageError
+from .._sign_in import is_sign_in
 from .._signals import StopRequests
 from .._stores import with_store
 from .._text import question_of
 from .._tree import open_questions, read_tree
 
-_SIGN_IN, _KEY_VARIABLE = "adk_request_credential", "TRIOAGENT_SECRET_KEY"
+_KEY_VARIABLE = "TRIOAGENT_SECRET_KEY"
 
 
 def answer(args: Namespace, console: Console, stops: StopRequests) -> int:
@@ -23,8 +24,8 @@ def answer(args: Namespace, console: Console, stops: StopRequests) -> int:
     async def store(runner: Runner) -> RunRecord:
         questions = list(open_questions(await read_tree(runner, args.run_id)))
         for question in questions:
-            is_sign_in = question.tool == _SIGN_IN and isinstance(given.get(question.id), str)
-            if is_sign_in and not os.environ.get(_KEY_VARIABLE, "").strip():
+            is_secret = is_sign_in(question) and isinstance(given.get(question.id), str)
+            if is_secret and not os.environ.get(_KEY_VARIABLE, "").strip():
                 raise UsageError(
                     f"{question.id} is a sign-in, whose answer is stored encrypted, and no other "
                     f"process could read it: give this command and the workers the same "
