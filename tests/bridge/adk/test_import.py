@@ -435,3 +435,19 @@ async def test_the_source_is_not_the_store_nor_a_server(written, source):
     with pytest.raises(StoreError, match="postgresql:// URL") as caught:
         await import_adk("postgresql://ann:hunter2@db.invalid/adk", MemoryStore())
     assert "hunter2" not in str(caught.value)
+
+
+async def test_an_agent_finds_the_sources_of_an_imported_answer(source):
+    web = types.GroundingChunk(web=types.GroundingChunkWeb(uri="https://a.example", title="A"))
+    sources, found = types.GroundingMetadata(grounding_chunks=[web]), []
+    desk = Desk(source, llm("clerk"))
+    desk.append(author="user", content=types.UserContent("Tea?"))
+    desk.append(author="clerk", content=types.ModelContent("Tea."), grounding_metadata=sources)
+
+    def collect(callback_context):
+        found.extend(event.grounding_metadata for event in callback_context.session.events)
+
+    clerk = llm("clerk", before_agent_callback=collect)
+    async with imported(source, from_adk(clerk)) as (runner, notes):
+        await runner.run("next", session="s", user="ann")
+    assert (found, notes) == ([None, sources, None], "")

@@ -39,7 +39,8 @@ KEPT_EVENT_PREFIX = "_adk_event:"
 SEALED_PREFIX = f"{KEPT_EVENT_PREFIX}:sealed:"
 # The tool that stands in for a toolset until its user has signed in has a name that begins so.
 SIGN_IN_TOOL_PREFIX = "adk_sign_in_"
-_SOURCES: dict[str, type[pydantic.BaseModel]] = {
+# The fields of a reply that are kept in the `extra` of its last part.
+SOURCES: dict[str, type[pydantic.BaseModel]] = {
     "grounding_metadata": types.GroundingMetadata,
     "citation_metadata": types.CitationMetadata,
 }
@@ -189,7 +190,7 @@ def _to_event(message: Message, branches: Mapping[str, str], origin: str | None)
         event.actions.state_delta = copy.deepcopy(stored)
     for part in message.parts if isinstance(message, ModelMessage) else ():
         extra = part.extra if isinstance(part, Reasoning) else {}
-        for name, kind in _SOURCES.items():
+        for name, kind in SOURCES.items():
             if name in extra:
                 setattr(event, name, kind.model_validate(extra[name]))
     if isinstance(message, ModelMessage) and message.usage.input_tokens is not None:

@@ -9,9 +9,10 @@ from typing import Any
 from google.adk.events.event import Event
 from google.genai import types
 
-from trioagent import Text
+from trioagent import Reasoning, Text
 
 from .._content import ModelPart, UserPart, from_model_parts, from_user_parts
+from ..context._session import SOURCES
 from ..context._state import is_credential
 
 # ADK addresses these calls to its client, and not to a tool. Its model never sees them, and they
@@ -68,6 +69,9 @@ def model_parts(event: Event, lost: set[str]) -> list[ModelPart]:
         except ValueError:
             lost.add("Put a line of text in place of media in a model's reply")
             parts.append(_in_place_of(part))
+    sources = event.model_dump(mode="json", include=set(SOURCES), exclude_none=True)
+    if parts and sources:
+        parts.append(Reasoning("", extra={"origin": _origin_of(event), **sources}))
     return parts
 
 
@@ -82,7 +86,7 @@ def note_other_losses(event: Event, lost: set[str]) -> None:
     for found, what in (
         (event.actions.artifact_delta, "Left out artifacts, which are not kept with the sessions"),
         (event.custom_metadata, "Left out the custom_metadata of events"),
-        (event.grounding_metadata, "Left out the sources of grounded answers"),
+        (event.grounding_metadata and not said_in(event), "Left out sources that have no answer"),
         (_is_an_output(event) and not graph_of(event), "Left out the outputs of tools' nodes"),
         (event.input_transcription or event.output_transcription, "Left out transcriptions"),
         (apart, "Joined branches into one conversation, which every agent now sees"),
