@@ -77,6 +77,8 @@ async def _call(method: Callable[..., Awaitable[T]], place: Place, **more: objec
         return await call_asyncio(use_artifact_service)
     except InputValidationError as error:
         raise ValueError(str(error)) from None
+    except UnicodeEncodeError:
+        raise ValueError("a text has a lone surrogate, which this service cannot keep") from None
     except ValueError as error:
         raise RuntimeError("the artifact service failed") from error
 

@@ -3,7 +3,7 @@
 import pytest
 import trio
 from google.adk import agents as adk
-from google.adk.artifacts import InMemoryArtifactService
+from google.adk.artifacts import FileArtifactService, InMemoryArtifactService
 from google.adk.events import Event, EventActions
 from google.adk.tools import AgentTool as AdkAgentTool
 from google.adk.tools import FunctionTool
@@ -200,6 +200,14 @@ async def test_what_could_be_a_path_elsewhere_never_reaches_the_service():
             link = {"file_uri": f"artifact://apps/desk/users/{user}/artifacts/user:a/versions/0"}
             response = await client.post(FILES, json=NOTE | {"artifact": {"file_data": link}})
             assert (response.status_code, "a link" in response.text) == (400, True)
+
+
+async def test_a_text_that_no_file_can_hold_is_the_clients_fault(tmp_path):
+    async with serving(desk(service=FileArtifactService(tmp_path))) as client:
+        lone = b'{"filename": "a.txt", "artifact": {"text": "\\ud800"}}'
+        response = await client.post(FILES, content=lone)
+        assert (response.status_code, "lone surrogate" in response.text) == (400, True)
+        assert (await client.get(FILES + "/a.txt")).status_code == 404
 
 
 async def test_a_failure_of_the_service_goes_only_to_the_log(caplog):
