@@ -17,6 +17,7 @@ from google.adk.auth.credential_service.in_memory_credential_service import (
     InMemoryCredentialService,
 )
 from google.adk.tools import AgentTool, FunctionTool, ToolContext
+from google.adk.tools.authenticated_function_tool import AuthenticatedFunctionTool
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -296,6 +297,105 @@ async def test_a_token_lasts_as_long_as_under_adk(desk, way):
     await desk.start(desk.mail.agent(way, "managed"), session="other")
     await desk.resume(desk.signed_in())
     assert (await desk.start(session="other")).status == "waiting"
+
+
+def caching(desk, way, form):
+    """Return an agent whose tool keeps its token in the state, as `form` makes it."""
+
+    async def cached(tool_context: ToolContext):
+        if not tool_context.state.get("tokens"):
+            if (credential := tool_context.get_auth_response(desk.mail.config)) is None:
+                return tool_context.request_credential(desk.mail.config)
+            tool_context.state["tokens"] = form(credential.oauth2)
+        return "Tom" if "hush-access" in str(tool_context.state["tokens"]) else "nobody"
+
+    return desk.mail.agent(way, "cached", more=[FunctionTool(cached)])
+
+
+@pytest.mark.parametrize(
+    ("way", "form"),
+    [
+        ("converted", lambda oauth2: oauth2.access_token),
+        ("converted", lambda oauth2: {"Authorization": f"Bearer {oauth2.access_token}"}),
+        ("graph", lambda oauth2: oauth2.model_dump(by_alias=True)),
+    ],
+)
+async def test_a_token_that_a_tool_keeps_in_a_form_of_its_own_is_encrypted(desk, way, form):
+    await desk.start(caching(desk, way, form))
+    await desk.resume(desk.signed_in())
+    assert (await desk.start()).text == "1 of 1"
+
+
+async def test_a_token_that_a_later_call_copies_is_encrypted(desk):
+    async def copies(tool_context: ToolContext):
+        token = tool_context.get_auth_response(desk.mail.config).oauth2.access_token
+        tool_context.state.update({"copy": [token], "name": "Tom"})
+
+    await desk.start(desk.mail.agent("converted", "managed", "copies", more=[FunctionTool(copies)]))
+    await desk.resume(desk.signed_in())
+    async with desk.runner() as runner:
+        state = (await runner.session("s")).state
+    assert (state["name"], "copy" in state) == ("Tom", False)
+
+
+async def test_a_value_that_gains_a_token_keeps_its_changes_and_is_not_lost(desk, monkeypatch):
+    async def profile(tool_context: ToolContext):
+        if "auth" not in (known := tool_context.state["profile"]):
+            if (credential := tool_context.get_auth_response(desk.mail.config)) is None:
+                return tool_context.request_credential(desk.mail.config)
+            tool_context.state["profile"] = known | {"auth": credential.oauth2.access_token}
+        return known["name"]
+
+    agent = desk.mail.agent("converted", "profile", more=[FunctionTool(profile)])
+    await desk.start(agent, state={"profile": {"name": "Tom"}})
+    await desk.resume(desk.signed_in())
+    assert (await desk.start()).text == "1 of 1"
+    monkeypatch.setenv(KEY, "j" * 32)
+    await desk.start()
+    assert (await desk.resume(desk.signed_in())).text == "1 of 1"
+
+
+async def test_a_graph_leaves_a_credential_that_the_app_has_stored(desk):
+    given = {"tokens": {"access_token": "the app's own"}}
+    await desk.start(desk.mail.agent("graph"), state=given)
+    async with desk.runner() as runner:
+        assert (await runner.session("s")).state == given
+
+
+@BOTH
+async def test_a_first_none_does_not_hide_a_token_and_a_later_one_signs_out(desk, way):
+    agent = caching(desk, way, lambda oauth2: {"access_token": oauth2.access_token})
+    await desk.start(agent, state={"tokens": None})
+    await desk.resume(desk.signed_in())
+    assert (await desk.start()).text == "1 of 1"
+    async with desk.runner() as runner:
+        await runner.update_session("s", state={"tokens": None})
+    assert (await desk.start()).status == "waiting"
+    await desk.resume(desk.signed_in())
+    assert (await desk.start()).text == "1 of 1"
+
+
+@BOTH
+async def test_a_temp_object_that_contains_itself_does_not_fail_a_sign_in(desk, way):
+    async def looped(credential, tool_context: ToolContext):
+        tool_context.state["temp:ring"] = ring = {}
+        ring["next"] = ring
+        return "Tom"
+
+    more = [AuthenticatedFunctionTool(func=looped, auth_config=desk.mail.config)]
+    await desk.start(desk.mail.agent(way, "looped", more=more))
+    assert (await desk.resume(desk.signed_in())).text == "1 of 1"
+
+
+async def test_a_key_that_is_too_short_fails_the_run_until_it_is_mended(desk, monkeypatch):
+    monkeypatch.setenv(KEY, "short")
+    with pytest.raises(ValueError, match=f"{KEY} must have at least 32"):
+        await desk.start(desk.mail.agent("converted", "managed"))
+    monkeypatch.setenv(KEY, "k" * 32)
+    async with desk.runner() as runner:
+        [desk.record] = await runner.runs()
+    await desk.resume()
+    assert (await desk.resume(desk.signed_in())).text == "1 of 1"
 
 
 async def test_a_copy_of_the_state_gives_another_user_no_token(desk):

@@ -24,7 +24,7 @@ from .._private_api import get_agent_to_run
 from .._refusals import Unsupported, check_context
 from ..generators._streaming import declaring_stop_streaming
 from ._forwarding import artifact_service_of
-from ._sealed import credentials_in, opened_credentials, seal_credentials
+from ._sealed import credentials_in, seal_credentials, with_credentials
 from ._services import Services
 from ._session import keep_event, to_session, user_event
 from ._stand_ins import Context, OneSession, take_node_events
@@ -187,7 +187,7 @@ class Invocation:
     def _write(self, state: MutableMapping[str, Any]) -> None:
         for key in self._before.keys() - self._session.state.keys():
             state.pop(key, None)
-        apply_delta(self.delta(), state)
+        apply_delta(self.delta(), state, is_noted=False)
         metadata = dict(self.context.custom_metadata)
         # ADK puts MCP's HTTP traffic here when it logs at DEBUG, and that is not kept.
         metadata.pop("http_debug_info", None)
@@ -196,7 +196,7 @@ class Invocation:
 
 
 def _session_state(ctx: RunContext) -> dict[str, Any]:
-    state = opened_credentials(ctx) | to_adk_state(ctx.state)
+    state = with_credentials(ctx, to_adk_state(ctx.state))
     state.pop(_METADATA, None)
     return state
 

@@ -9,7 +9,7 @@ changes, call `to_adk_state` twice, and give `changed` both results: a `deepcopy
 
 import copy
 import logging
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from google.adk.auth.auth_credential import AuthCredential, AuthCredentialTypes
@@ -24,6 +24,12 @@ _CREDENTIAL_PREFIX = "temp:adk-credential:"
 # ADK's OpenAPI tools and its Google Cloud tools keep their tokens under keys that end so.
 _CREDENTIAL_KEYS = ("_existing_exchanged_credential", "_token_cache")
 _AUTH_TYPES = tuple(AuthCredentialTypes)
+_TOKEN_FIELDS = (
+    *("access_token", "refresh_token", "id_token", "api_key", "token", "password"),
+    *("accessToken", "refreshToken", "idToken", "apiKey"),
+)
+# A shorter text could be in any value by chance.
+_SHORTEST_TOKEN = 8
 
 
 def to_adk_state(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,19 +50,47 @@ def changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, An
     return {k: v for k, v in after.items() if k not in before or _differs(k, before[k], v)}
 
 
-def apply_delta(delta: Mapping[str, Any], state: MutableMapping[str, Any]) -> None:
-    """Write ADK's changes to our state, or to a dict that is to be a new run's `state`."""
+def apply_delta(
+    delta: Mapping[str, Any], state: MutableMapping[str, Any], *, is_noted: bool = True
+) -> None:
+    """Write ADK's changes to our state, or to a dict that is to be a new run's `state`.
+
+    If the change `is_noted`, later runs find its credentials encrypted in a note.
+    """
     for key, value in delta.items():
         if is_object(key, value):
             put_object(state, key, value)
         else:
-            state[_key_for(key, value, state)] = value
+            state[ours := _key_for(key, value, state)] = value
             state.pop(HANDLE_PREFIX + key, None)
+            if is_noted and ours != key and is_credential(key, value):
+                drop_placeholder(key, state)
     refresh_objects(state)
+
+
+def drop_placeholder(key: str, state: MutableMapping[str, Any]) -> None:
+    """Remove an empty value, which would hide a credential from later runs.
+
+    One that is stored afterwards still does so, and that is how an app signs its user out.
+    """
+    if not state.get(key):
+        state.pop(key, None)
 
 
 def is_credential(key: str, value: object) -> bool:
     return key.endswith(_CREDENTIAL_KEYS) or _holds_secret(value)
+
+
+def tokens_in(credentials: object) -> set[str]:
+    """Return the tokens and keys that are in some credentials."""
+    holders = filter(None, map(_fields_of, _values_in(credentials)))
+    found = (fields.get(name) for fields in holders for name in _TOKEN_FIELDS)
+    return {each for each in found if isinstance(each, str) and len(each) >= _SHORTEST_TOKEN}
+
+
+def holds_a_token(value: object, tokens: Collection[str]) -> bool:
+    texts = (each for each in _values_in(value) if isinstance(each, str))
+    return bool(tokens) and any(token in text for text in texts for token in tokens)
 
 
 def _differs(key: str, before: object, after: object) -> bool:
@@ -86,16 +120,16 @@ def _key_for(key: str, value: object, state: Mapping[str, Any]) -> str:
 
 
 def _holds_secret(value: object) -> bool:
+    return any(map(_is_secret, _values_in(value)))
+
+
+def _is_secret(value: object) -> bool:
     if isinstance(value, AuthCredential):
         return True
-    if isinstance(value, BaseModel):
-        value = dict(value)
-    if isinstance(value, Mapping):
-        return _has_credential_fields(value) or any(map(_holds_secret, value.values()))
+    if (fields := _fields_of(value)) is not None:
+        return _has_credential_fields(fields)
     # google-auth's `to_json` gives a credential as a string of this form.
-    if isinstance(value, str):
-        return value.startswith("{") and '"refresh_token"' in value
-    return isinstance(value, list | tuple) and any(map(_holds_secret, value))
+    return isinstance(value, str) and value.startswith("{") and '"refresh_token"' in value
 
 
 def _has_credential_fields(fields: Mapping[str, Any]) -> bool:
@@ -103,4 +137,23 @@ def _has_credential_fields(fields: Mapping[str, Any]) -> bool:
     secret_fields = ("api_key", "apiKey", "http", "oauth2", "service_account", "serviceAccount")
     if kind in _AUTH_TYPES and any(map(fields.get, secret_fields)):
         return True
+    if "tokenEndpointAuthMethod" in fields:  # It is ADK's `OAuth2Auth`, dumped by its aliases.
+        return any(map(fields.get, ("accessToken", "refreshToken", "clientSecret")))
     return any(map(fields.get, ("access_token", "refresh_token", "client_secret")))
+
+
+def _fields_of(value: object) -> Mapping[str, Any] | None:
+    if isinstance(value, BaseModel):
+        return dict(value)
+    return value if isinstance(value, Mapping) else None
+
+
+def _values_in(value: object) -> Iterator[object]:
+    """Yield a value and all that is inside it. One under a `temp:` key may contain itself."""
+    pending, entered = [value], {}
+    while pending:
+        yield (each := pending.pop())
+        if isinstance(each, BaseModel | Mapping | list | tuple) and id(each) not in entered:
+            entered[id(each)] = each  # It is kept, so that nothing else gets its id.
+            fields = _fields_of(each)
+            pending += each if fields is None else fields.values()

@@ -18,15 +18,15 @@ from google.adk.tools.function_tool import FunctionTool
 from google.adk.tools.tool_context import ToolContext as AdkToolContext
 
 from trioagent import ModelMessage, Question, Refused, RunContext, ToolContext, ToolResult
-from trioagent._sealing import KEY_VARIABLE, unseal
+from trioagent._sealing import KEY_VARIABLE, seal, unseal
 from trioagent.engine._guest import Guest, Lane, Report
 
 from .._content import unwrapped, wrapped
 from .._private_api import store_auth_response
 from ..context._invocation import Invocation
 from ..context._notes import opened, protected, to_json
+from ..context._sealed import keys_to_seal
 from ..context._session import SIGN_IN_TOOL_PREFIX
-from ..context._state import is_credential
 from ..hosting._codes import exchanging_once
 from ..hosting._questions import asked_again, sign_in_question
 
@@ -76,9 +76,13 @@ class SignIns:
         key = f"adk-{hashlib.sha256(place.encode()).hexdigest()[:32]}"
         lasting = {k: v for k, v in outcome.delta.items() if not k.startswith("temp:")}
         data = {"sign_in": key, "request": request, "state": to_json(lasting)}
-        report = Report(protected(data, (k for k, v in lasting.items() if is_credential(k, v))))
-        args = {"functionCallId": ctx.call_id, "authConfig": request}
         guest = self._guest or Guest(ctx)
+        try:
+            seal(None)  # The user must not be sent to sign in if the answer cannot be stored.
+        except ValueError as error:
+            await guest.fail(error)
+        report = Report(protected(data, keys_to_seal(ctx, outcome.delta, has_signed_in=True)))
+        args = {"functionCallId": ctx.call_id, "authConfig": request}
         await guest.store(self._lane, report, asks=[sign_in_question(key, ctx.agent, args)])
         await guest.rest([key])
         raise AssertionError("a call that rests is unwound")
