@@ -482,7 +482,8 @@ async def test_a_call_that_needs_a_yes_is_not_made_and_a_long_running_one_is_lef
         line.call("wipe")
         assert "confirmation" in (await line.response())["error"]
         run = await client.hang_up()
-        assert (run.status, [each.attempts for each in run.receipts]) == ("completed", [1, 0])
+        attempts = {each.tool: each.attempts for each in run.receipts}  # The two calls race.
+        assert (run.status, attempts) == ("completed", {"order": 1, "wipe": 0})
         events = (await desk.session()).events
         assert [each.name for event in events for each in event.get_function_responses()] == [
             "wipe"
