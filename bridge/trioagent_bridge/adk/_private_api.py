@@ -120,6 +120,9 @@ from google.adk.tools.agent_tool import _get_input_schema as get_input_schema
 from google.adk.utils._callback_pipeline import _run_callbacks as run_callbacks
 from google.adk.utils._callback_pipeline import _stop_on_non_none as stop_on_non_none
 
+# ADK's sync `Runner.run` cancels its task with this message when its caller has left the loop.
+from google.adk.utils._runner_utils import _CALLER_CLOSED_EARLY_MSG as CALLER_CLOSED_EARLY
+
 # This validates the values of an `output_schema` as ADK does.
 from google.adk.utils._schema_utils import validate_schema
 
@@ -129,6 +132,7 @@ from google.genai import types
 
 __all__ = [
     "ADK_AGENT_NAME_LABEL_KEY",
+    "CALLER_CLOSED_EARLY",
     "ActiveBackgroundTool",
     "CallbackType",
     "DynamicNodeFailError",

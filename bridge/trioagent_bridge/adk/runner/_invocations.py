@@ -37,7 +37,7 @@ from ..hosting._passes import EndedWithAnError
 from ..hosting._programs import Caller, CallerLeft
 from ..live._ending import end_if_cut_off
 from ._answers import answers_to, calls_for_other_questions, responses_in
-from ._relay import BY_SIGNAL, Relay
+from ._relay import BY_SIGNAL, Cancelled, Relay
 from ._sessions import UNFINISHED, StoreSessions
 from ._store import Found, OpenStore, new_run_id, storable
 
@@ -60,7 +60,7 @@ class Request:
     step: HostedStep
     key: SessionKey
     fields: dict[str, Any]
-    ends_it: Callable[[Event], bool]
+    is_the_last: Callable[[Event], bool] | None
     invocation_id: str | None
     abort_signal: asyncio.Event | None
     makes_the_session: bool
@@ -75,11 +75,14 @@ class Request:
 
     async def events(self) -> AsyncGenerator[Event, None]:
         await self.sessions.relays.wait_for_leavers(self.key, is_moving_on=True)
-        self._relay, self._stored_as = Relay(self.ends_it), self.key
+        self._relay, self._stored_as = Relay(self.is_the_last), self.key
         self._caller = Caller(take=self._take, session_id=self.key.id, **self.fields)
-        async with contextlib.aclosing(self._relay.events(self._work)) as events:
-            async for event in events:
-                yield event
+        try:
+            async with contextlib.aclosing(self._relay.events(self._work)) as events:
+                async for event in events:
+                    yield event
+        except Cancelled as cancelled:
+            raise self._stopped_by(cancelled.args[0] or "a cancel") from None
 
     async def _take(self, event: Event) -> None:
         if self.sessions.mirror and self._caller.session and not event.partial:
@@ -93,6 +96,7 @@ class Request:
 
     async def _work(self) -> None:
         async with self.sessions.access.open() as store:
+            self._relay.holds_the_answer = store.call is not None
             plan = await self._plan(store)
             with self.sessions.relays.holding(self._relay, self.key), self._calling(plan.run_id):
                 try:
@@ -276,10 +280,12 @@ class Request:
             with contextlib.suppress(CallerLeft):
                 await self._relay.take(event)
         if run.status == "detached":
-            raise RunOver(
-                f"the invocation {run.id} was stopped by {run.reason!r}: resume it by its id",
-                run_id=run.id,
-            )
+            raise self._stopped_by(run.reason)
+
+    def _stopped_by(self, reason: object) -> RunOver:
+        run_id = self._run.id if self._run else self.invocation_id
+        remedy = "" if isinstance(reason, Abort) else ": resume it by its id"
+        return RunOver(f"the invocation {run_id} was stopped by {reason!r}{remedy}", run_id=run_id)
 
     async def _seals(self, store: OpenStore, run: RunRecord, found: Found) -> list[Event]:
         """Return the events that end an aborted invocation. With no open call that is a mark."""

@@ -8,6 +8,7 @@ caller is when the stop comes.
 import asyncio
 import contextlib
 import contextvars
+import functools
 import logging
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
@@ -15,10 +16,11 @@ from typing import Any
 
 from google.adk.events.event import Event
 
-from trioagent import Abort, Detach, StopReason, StoreError
+from trioagent import Abort, Detach, StopReason, StoreError, current_stop_reason
 from trioagent.runner._guest_sessions import SessionKey
 
 from ...loops._loop import shield_from_anyio
+from .._private_api import CALLER_CLOSED_EARLY
 from ..hosting._programs import CallerLeft
 
 logger = logging.getLogger("trioagent")
@@ -31,21 +33,33 @@ _around = contextvars.ContextVar[tuple[weakref.ref["Relay"], ...]]("trioagent.re
 _listeners = weakref.WeakKeyDictionary[asyncio.Task[Any], list[Callable[[StopReason], None]]]()
 
 
+class Cancelled(Exception):
+    """An invocation's task was cancelled, and the task that reads its events was not."""
+
+
 class Relay:
     """The events of one invocation on their way to its caller, who is the running task.
 
-    `ends_it` says whether an event is one after which the invocation has no more work.
+    `is_the_last` says whether an event is an answer or a question after which the invocation has no
+    more work. With none it is a live session, whose caller may hang up after any event.
     """
 
-    def __init__(self, ends_it: Callable[[Event], bool]) -> None:
-        self._ends_it = ends_it
+    def __init__(self, is_the_last: Callable[[Event], bool] | None) -> None:
+        self._is_the_last = is_the_last
         self.loop, self.reader = asyncio.get_running_loop(), asyncio.current_task()
+        self._hearing = contextlib.ExitStack()
         self._events: list[Event] = []
         self._changed = asyncio.Event()
         # While an event is with the caller, this is done once the caller wants the next.
         self._wanted: asyncio.Future[None] | None = None
         self._is_parked = False
-        self._had_last_event = False
+        # Whether the caller has had the last event, and whether that is an answer.
+        self._had_last_event = self._had_the_answer = False
+        # Whether the answer is yielded only once the run has ended. A tool that returns as soon as
+        # it has the answer would otherwise end its call first, and that aborts the run.
+        self.holds_the_answer = False
+        # Whether the run goes on to its end without waiting for the caller.
+        self._runs_ahead = False
         # Whether the caller reads no more, and whether the run has been told to stop.
         self.has_left = False
         self._is_stopping = False
@@ -56,9 +70,13 @@ class Relay:
         """Hand an event to the caller, and return once it asks for the next, as ADK's code does."""
         if not self.has_left:
             self._events.append(event)
-            self._wanted = self.loop.create_future()
-            self._changed.set()
-            await self._wanted
+            self._runs_ahead |= self.holds_the_answer and self._is_the_answer(event)
+            if not self._runs_ahead:
+                self._wanted = self.loop.create_future()
+                self._changed.set()
+                if self._is_the_last is not None and self._is_the_last(event):
+                    self._end_in_spite_of_the_loops_end()
+                await self._wanted
         if self.has_left and self._had_last_event:
             raise CallerLeft
 
@@ -67,31 +85,40 @@ class Relay:
 
         async def main() -> None:
             _around.set((*_around.get(), weakref.ref(self)))
-            with hearing_stops(self.reader, self.stop):
-                await work()
+            await work()
 
         self.task = asyncio.create_task(main(), name="an AdkRunner's invocation")
+        self.task.add_done_callback(lambda _: self._hearing.close())
         self.task.add_done_callback(lambda _: self._changed.set())
+        self._hear_the_reader()
         try:
             while self._events or not self.task.done():
-                if self._events:
+                if self._events and (self.task.done() or not self._runs_ahead):
                     event, wanted = self._events.pop(0), self._wanted
-                    self._is_parked, self._had_last_event = True, self._ends_it(event)
+                    self._note_what_it_has_had(event)
+                    self._is_parked = True
                     yield event
-                    self._is_parked = self._had_last_event = False
+                    self._is_parked = False
+                    self._hear_the_reader()
                     if wanted is not None and not wanted.done():
                         wanted.set_result(None)
                 else:
                     self._changed.clear()
                     await self._changed.wait()
         except asyncio.CancelledError as cancel:
-            self.stop(_reason_in(next(iter(cancel.args), None)))
+            # ADK's sync `run` cancels its task with this message when its own caller has left.
+            if (message := next(iter(cancel.args), None)) == CALLER_CLOSED_EARLY:
+                self.leave()
+            else:  # ADK cancels its nodes with no message, so their runners look the reason up.
+                self.stop(_reason_in(message) or current_stop_reason())
             await self._wait_after_leaving()
             raise
         except BaseException:
             self.leave()
             await self._wait_after_leaving()
             raise
+        if self.task.cancelled() and current_stop_reason() is None:
+            raise Cancelled(self._reason)
         self.task.result()
 
     def stop(self, reason: StopReason | None) -> None:
@@ -105,21 +132,69 @@ class Relay:
         if self.has_left or self._is_stopping:
             return
         self.has_left = True
-        if not self._had_last_event:
+        if self._had_last_event:
+            self._let_it_go_on()
+        else:
             self.stop(Detach("its caller has left the loop"))
-        elif self._wanted is not None and not self._wanted.done():
-            self._wanted.set_result(None)
+
+    def run_ahead(self) -> None:
+        """Have the run go on to its end, if the caller is busy with its answer."""
+        if self._is_parked and self._had_the_answer:
+            self._runs_ahead = True
+            self._let_it_go_on()
 
     def is_leaving(self, *, is_moving_on: bool) -> bool:
         """Return whether the task is about to end without the caller's help.
 
-        A caller that `is_moving_on` to other work in the session will not come back for more.
+        A caller that `is_moving_on` to other work in the session will not come back for more. That
+        its task has returned is not enough, because each event may be read in a task of its own.
         """
         if self._is_parked and (reader := self.reader) is not None:
-            is_here = reader is asyncio.current_task()
-            if reader.done() or (is_here and is_moving_on):
+            is_free = reader.done() or reader is asyncio.current_task()
+            if reader.cancelled() or (is_free and is_moving_on):
                 self.leave()
-        return self.has_left or self._is_stopping
+        return self.has_left or self._is_stopping or self._runs_ahead
+
+    def _is_the_answer(self, event: Event) -> bool:
+        return bool(
+            self._is_the_last and self._is_the_last(event) and not event.long_running_tool_ids
+        )
+
+    def _note_what_it_has_had(self, event: Event) -> None:
+        # An event that says nothing, such as a callback's change of the state, may follow the last.
+        if self._is_the_last is None or event.content or event.output is not None:
+            self._had_last_event = self._had_the_answer = False
+        self._had_last_event |= self._is_the_last is None or self._is_the_last(event)
+        self._had_the_answer |= self._is_the_answer(event)
+
+    def _let_it_go_on(self) -> None:
+        if self._wanted is not None and not self._wanted.done():
+            self._wanted.set_result(None)
+
+    def _hear_the_reader(self) -> None:
+        """Take the running task for the caller, who may have passed the generator on."""
+        self.reader = asyncio.current_task()
+        self._hearing.close()
+        if not self.task.done():
+            self._hearing.enter_context(hearing_stops(self.reader, self.stop))
+
+    def _end_in_spite_of_the_loops_end(self) -> None:
+        """Let the run end, should the caller return from `asyncio.run` with its last event.
+
+        `asyncio.run` then cancels all tasks, while its loop stands still, and waits for them. The
+        relay's task and the running one, which is ADK's, take that for the caller's leaving.
+        """
+
+        def cancel(task: asyncio.Task[Any], msg: object = None) -> bool:
+            relay = this()
+            if relay is None or relay.loop.is_running() or not relay._had_last_event:
+                return type(task).cancel(task, msg)
+            relay.leave()
+            return True
+
+        this = weakref.ref(self)
+        for task in filter(None, (self.task, asyncio.current_task())):
+            task.cancel = functools.partial(cancel, task)  # type: ignore[method-assign]
 
     async def _wait_after_leaving(self) -> None:
         """Wait until the run is stored, in spite of cancels, and raise only the store's error."""
@@ -199,8 +274,17 @@ class Relays:
             waiter.add_done_callback(finish)
             stack.callback(let_go_of, waiter, signal)
 
-    async def wait_for_leavers(self, key: SessionKey | None, *, is_moving_on: bool = False) -> None:
-        """Wait for those of a session, or of all, whose callers have left or been stopped."""
+    def is_inside(self, key: SessionKey) -> bool:
+        """Return whether the running code is a part of a session's live invocation."""
+        return any(self._live.get(relay) == key for ref in _around.get() if (relay := ref()))
+
+    async def wait_for_leavers(
+        self, key: SessionKey | None, *, is_moving_on: bool = False, is_writing: bool = False
+    ) -> None:
+        """Wait for those of a session, or of all, whose callers have left or been stopped.
+
+        One who `is_writing` to the session also waits for those that have given their answer.
+        """
         loop = asyncio.get_running_loop()
         relays = [r for r, k in list(self._live.items()) if key in (None, k) and r.loop is loop]
         # A run's own tools and callbacks must not wait for its end.
@@ -208,6 +292,8 @@ class Relays:
         # The loop takes two turns to close a generator that has been dropped.
         for _ in range(3 if relays or self._listening else 0):
             await asyncio.sleep(0)
+        for relay in relays if is_writing else ():
+            relay.run_ahead()
         tasks = {r.task for r in relays if r.is_leaving(is_moving_on=is_moving_on)}
         aborts = list(self._aborts.items())
         tasks |= {task for task, k in aborts if key in (None, k) and task.get_loop() is loop}

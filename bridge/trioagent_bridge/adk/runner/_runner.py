@@ -5,6 +5,7 @@ import contextlib
 import os
 import sys
 from collections.abc import AsyncGenerator
+from functools import partial
 from typing import Any
 
 from google.adk.agents.base_agent import BaseAgent
@@ -201,13 +202,12 @@ class AdkRunner(Runner):
         **fields: Any,
     ) -> AsyncGenerator[Event, None]:
         """Yield the events of a run whose `Caller` has these `fields`."""
-        is_live = "requests" in fields  # Its caller may hang up after any event.
         return Request(
             sessions=self._sessions,
             step=self._step,
             key=SessionKey(self.app_name, user_id, session_id),
             fields=fields,
-            ends_it=lambda event: is_live or _is_the_last(self.agent, event),
+            is_the_last=None if "requests" in fields else partial(_is_the_last, self.agent),
             invocation_id=invocation_id or None,
             abort_signal=abort_signal,
             makes_the_session=self.auto_create_session,

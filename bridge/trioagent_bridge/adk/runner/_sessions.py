@@ -139,7 +139,7 @@ class StoreSessions(BaseSessionService):
         return await (self.mirror.settle(store, key) if self.mirror else store.read(key))
 
     async def _add(self, store: OpenStore, key: SessionKey, events: list[Event]) -> None:
-        await self.relays.wait_for_leavers(key)
+        await self.relays.wait_for_leavers(key, is_writing=True)
         if self.mirror is not None:
             await self.mirror.settle(store, key)
         if any(event.actions.rewind_before_invocation_id for event in events):
