@@ -9,7 +9,7 @@ from google.adk.apps import App
 from google.adk.plugins import BasePlugin
 from google.genai import types
 
-from trioagent import Abort, RunOver
+from trioagent import Abort, RunOver, SessionBusy
 from trioagent_bridge.adk import AdkRunner
 
 from .runner_app import Shop
@@ -28,6 +28,7 @@ async def first_answer(runner, **request):
     async for event in runner.run_async(**{**BUY, **request}):
         if event.is_final_response():
             return said([event])
+    return None
 
 
 @pytest.mark.parametrize("how", ["at once", "a little later", "the sync run"])
@@ -127,3 +128,25 @@ async def test_the_loop_appends_an_event_when_it_has_the_answer(tmp_path):
         state = (await runner.session_service.get_session(**KEY)).state
         assert (state["rating"], state["signed"], await status(runner)) == (5, True, "completed")
     assert seen[-1].actions.state_delta == {"signed": True}
+
+
+@on_asyncio
+async def test_the_abort_signal_ends_the_wait_for_a_busy_session(tmp_path):
+    async with (shop := Shop(tmp_path)).runner() as runner:
+        first = asyncio.create_task(turn(runner, "buy", invocation_id="one"))
+        await shop.shipping.wait()
+        (signal := asyncio.Event()).set()
+        [mark] = await turn(runner, "well?", abort_signal=signal)
+        assert (mark.error_code, await status(runner)) == ("INVOCATION_ABORTED", "running")
+        await stop(first, Abort())
+
+
+@on_asyncio
+async def test_a_callback_that_runs_a_turn_in_its_own_session_is_told_why_it_cannot():
+    async def ask_again(callback_context):
+        await turn(runner, "again")
+
+    agent = LlmAgent(name="root", model=Seen().model(), before_agent_callback=ask_again)
+    async with runner_of(agent) as runner:
+        with pytest.raises(SessionBusy, match="a session of its own"):
+            await turn(runner, "hi")

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import gc
 import sqlite3
 import threading
@@ -229,3 +230,61 @@ async def test_a_tool_uses_other_sessions_through_its_context(has_a_file, tmp_pa
         assert events[1].get_function_responses()[0].response == {"result": 4}
         assert said((await runner.session_service.get_session(**other)).events) == "noted"
         assert len((await runner.session_service.get_session(**KEY)).events) == 4
+
+
+@on_asyncio
+async def test_a_services_old_copy_of_a_shared_key_does_not_overwrite_the_stores(tmp_path):
+    def add(tool_context):
+        tool_context.state["user:n"] = tool_context.state.get("user:n", 0) + 1
+        return tool_context.state["user:n"]
+
+    def process():
+        agent = LlmAgent(name="root", model=Seen().model(root=[use("add"), "ok"] * 4), tools=[add])
+        runner = AdkRunner(
+            agent=agent,
+            app_name="app",
+            session_service=(service := InMemorySessionService()),
+            store=tmp_path / "runs.db",
+        )
+        services[runner] = service
+        return runner
+
+    services, counts = {}, []
+    async with process() as one, process() as other:
+        for runner, name in zip([one, one, other, one, other, one], "abcacd", strict=True):
+            key = {"user_id": "u", "session_id": name}
+            with contextlib.suppress(AlreadyExistsError):
+                await services[runner].create_session(app_name="app", **key)
+            events = [e async for e in runner.run_async(**key, new_message=types.UserContent("+"))]
+            counts.append(events[1].get_function_responses()[0].response["result"])
+    assert counts == [1, 2, 3, 4, 5, 6]
+
+
+@on_asyncio
+async def test_a_turn_in_a_tool_stays_in_a_session_that_is_also_used_outside_it():
+    async def delegate():
+        return said(await turn(inner, "in a tool"))
+
+    agent = LlmAgent(name="top", model=Seen().model(top=[use("delegate"), "ok"]), tools=[delegate])
+    async with (
+        counting(auto_create_session=True) as inner,
+        AdkRunner(agent=agent, app_name="outer", auto_create_session=True) as outer,
+    ):
+        await turn(inner, "before")
+        await turn(outer, "go")
+        assert said(await turn(inner, "after")) == "5"
+
+
+@on_asyncio
+async def test_a_new_message_under_the_id_of_a_finished_invocation_is_not_lost_in_silence():
+    async with counting(auto_create_session=True) as runner:
+        await turn(runner, "hi", invocation_id="one")
+        assert await turn(runner, "hi", invocation_id="one") == []
+        with pytest.raises(RunConflict, match="leave out invocation_id"):
+            await turn(runner, "something else", invocation_id="one")
+
+
+@pytest.mark.parametrize("name", ["agent", "session_service", "memory_service"])
+def test_what_the_runner_was_made_with_cannot_be_replaced(name):
+    with pytest.raises(AttributeError, match=f"{name} cannot be replaced"):
+        setattr(counting(), name, object())

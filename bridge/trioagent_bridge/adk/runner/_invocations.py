@@ -11,6 +11,8 @@ import attrs
 from google.adk.errors.already_exists_error import AlreadyExistsError
 from google.adk.errors.session_not_found_error import SessionNotFoundError
 from google.adk.events.event import Event
+from google.adk.sessions.session import Session
+from google.genai import types
 
 from trioagent import (
     Abort,
@@ -23,11 +25,13 @@ from trioagent import (
     SessionBusy,
     StopReason,
     StoreError,
+    UserMessage,
     current_stop_reason,
 )
 from trioagent.runner._guest_sessions import SessionKey
 
 from ...into_trio._run import AsyncioRun
+from .._content import text_of, to_content
 from ..context._live_runs import is_live_run, new_live_run_id
 from ..context._notes import event_from_json, kept_events
 from ..detaching._seals import SEALED, WHY
@@ -45,6 +49,10 @@ _LIVE = ("queued", "running", "stopping")
 _BY_MESSAGE = Abort("a new message came in its session")
 
 
+class _NeverBegun(Exception):
+    """The `abort_signal` was set while the request was waiting for its session."""
+
+
 class _Plan(NamedTuple):
     """The run that is meant. With `answers`, even none, it exists."""
 
@@ -58,6 +66,7 @@ class Request:
 
     sessions: StoreSessions
     step: HostedStep
+    agent_name: str
     key: SessionKey
     fields: dict[str, Any]
     is_the_last: Callable[[Event], bool] | None
@@ -83,12 +92,18 @@ class Request:
                     yield event
         except Cancelled as cancelled:
             raise self._stopped_by(cancelled.args[0] or "a cancel") from None
+        except _NeverBegun:
+            yield _abort_mark(self.invocation_id or new_run_id(), self.agent_name)
 
     async def _take(self, event: Event) -> None:
-        if self.sessions.mirror and self._caller.session and not event.partial:
-            self.sessions.mirror.follow(self.key, self._caller.session)
+        if not event.partial:
+            self._tell_the_mirror(self._caller.session)
         await self._relay.take(event)
         self._heed_the_signal()
+
+    def _tell_the_mirror(self, live: Session | None) -> None:
+        if self.sessions.mirror is not None and live is not None:
+            self.sessions.mirror.follow(self.key, live, is_stored=self._stored_as == self.key)
 
     def _heed_the_signal(self) -> None:
         if self._run is not None and self.abort_signal is not None and self.abort_signal.is_set():
@@ -125,8 +140,7 @@ class Request:
         if is_live_run(latest.id) and latest.id != wanted:
             # If it were detached between this look and the start, the start would abort it.
             if latest.status in _LIVE and not self.has_busy_policy and store.call is None:
-                async for _ in store.runner.events(latest.id):
-                    pass
+                await self._wait_for(store, latest.id)
             await end_if_cut_off(store.runner, latest.id)
         elif latest.status in UNFINISHED:
             if (answers := answers_to(latest, found.stored, message)) is not None:
@@ -142,7 +156,9 @@ class Request:
             if unknown := {response.id for response in responses} - calls:
                 raise ValueError(f"Function call not found for function response ids: {unknown}")
             run_id = None if wanted else run_id
-        if run_id is not None and await self._exists(store, run_id):
+        if run_id is not None and (run := await self._stored_run(store, run_id)):
+            if wanted:
+                _check_is_a_retry(run, message, found)
             if store.call is not None:  # The tool has begun again, and needs all the events again.
                 await self._repeat(run_id, found)
             self._caller.message = None
@@ -171,18 +187,18 @@ class Request:
             return await store.read(self.key)
         return await mirror.settle(store, self.key, self._stored_as if store.is_borrowed else None)
 
-    async def _exists(self, store: OpenStore, run_id: str) -> bool:
+    async def _stored_run(self, store: OpenStore, run_id: str) -> RunRecord | None:
         try:
             run = await store.runner.get(run_id)
         except RunNotFound:
-            return False
+            return None
         if (run.app, run.user, run.session_id) != self._stored_as:
             raise RunConflict(
                 f"the invocation {run_id} belongs to another session: check its id, or choose a "
                 "new one",
                 run_id=run_id,
             )
-        return True
+        return run
 
     async def _repeat(self, run_id: str, found: Found) -> None:
         for event in _events_of(run_id, found):
@@ -254,9 +270,33 @@ class Request:
         elif store.call is not None:  # It may be the very run that this one is nested in.
             raise busy
         else:
-            async for _ in store.runner.events(busy.run_id):
-                pass
+            await self._wait_for(store, busy.run_id)
             await end_if_cut_off(store.runner, busy.run_id)
+
+    async def _wait_for(self, store: OpenStore, run_id: str) -> None:
+        """Wait for a live run of the session, unless the `abort_signal` comes first."""
+
+        async def follow() -> None:
+            async for _ in store.runner.events(run_id):
+                pass
+
+        if self.sessions.relays.is_inside(self.key, but=self._relay):
+            raise SessionBusy(
+                f"the invocation {run_id} has begun another in its own session, which would wait "
+                "for it for ever: give the second one a session of its own",
+                run_id=run_id,
+            )
+        signal = self.abort_signal or asyncio.Event()
+        tasks = following, _ = asyncio.create_task(follow()), asyncio.create_task(signal.wait())
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        if signal.is_set():
+            raise _NeverBegun
+        following.result()
 
     # Its end.
 
@@ -265,10 +305,8 @@ class Request:
         assert self._run is not None
         run, has_run = self._run.record, self._caller.session is not None
         is_aborted = run.status == "aborted" and (has_run or run.reason == BY_SIGNAL)
-        mirror, live = self.sessions.mirror, self._caller.session
         if run.status == "completed" and self._caller.requests is None:
-            if mirror is not None and live is not None:
-                mirror.follow(self.key, live)
+            self._tell_the_mirror(self._caller.session)
             return
         if (found := await self._read(store)) is None:
             return
@@ -292,7 +330,7 @@ class Request:
         ours = {f"{event.id}-sealed" for event in _events_of(run.id, found)}
         if seals := [event for event in found.session.events if event.id in ours]:
             return seals
-        mark = Event(invocation_id=run.id, author=run.agent, error_code=SEALED, error_message=WHY)
+        mark = _abort_mark(run.id, run.agent)
         with contextlib.suppress(SessionBusy):  # The next invocation has begun.
             await store.add(self._stored_as, [mark], {}, is_new=False)
             await self._read(store)
@@ -311,6 +349,25 @@ class Request:
                 await self._seals(store, run, found)
             elif self.sessions.mirror is not None:
                 await self._read(store)
+
+
+def _abort_mark(invocation_id: str, author: str) -> Event:
+    return Event(invocation_id=invocation_id, author=author, error_code=SEALED, error_message=WHY)
+
+
+def _check_is_a_retry(run: RunRecord, message: types.Content | None, found: Found) -> None:
+    """Refuse a new message for an invocation that will not run, because it would be lost."""
+    if run.status not in ("completed", "aborted", "waiting") or not (text := text_of(message)):
+        return
+    ours = (e for e in found.stored if isinstance(e, UserMessage) and e.run_id == run.id)
+    theirs = (e for e in found.session.events if (e.invocation_id, e.author) == (run.id, "user"))
+    said = [*(text_of(to_content(e)) for e in ours), *(text_of(e.content) for e in theirs)]
+    if text not in said:
+        raise RunConflict(
+            f"the invocation {run.id} is {run.status}, and was begun with another message: leave "
+            "out invocation_id to send a new one",
+            run_id=run.id,
+        )
 
 
 def _events_of(run_id: str, found: Found) -> list[Event]:

@@ -26,7 +26,10 @@ from ._store import Found, OpenStore
 
 @attrs.define(eq=False, repr=False)
 class _Seen:
-    """What a service had of one session when it last agreed with the store."""
+    """What a service had of one session when it last agreed with the store.
+
+    `state` has only the session's own keys.
+    """
 
     session: weakref.ref[Session]
     store: object
@@ -39,6 +42,9 @@ class _Shared:
     """What all the runners of one service have in common. `memory` is for those with no store."""
 
     seen: dict[SessionKey, _Seen] = attrs.Factory(dict)
+    # The `app:` keys by store and app, and the `user:` keys by user too, as the service had them
+    # when it last agreed with that store. A turn of any session may have been the last to set them.
+    seen_keys: dict[tuple[object, ...], dict[str, Any]] = attrs.Factory(dict)
     relays: Relays = attrs.Factory(Relays)
     memory: MemoryStore = attrs.Factory(MemoryStore)
 
@@ -53,6 +59,7 @@ class Mirror:
         self.service = service
         shared = _shared.setdefault(service, _Shared())
         self._seen, self.relays, self.memory = shared.seen, shared.relays, shared.memory
+        self._seen_keys = shared.seen_keys
 
     def keys(self, app: str, user: str | None) -> list[SessionKey]:
         """Return the sessions that the service has, or has had."""
@@ -79,7 +86,7 @@ class Mirror:
             await self.forget(key)  # It has been deleted in the store.
             return None
         if theirs is not None:
-            events, state = self._news(theirs, found, seen)
+            events, state = self._news(theirs, found, seen, store.runner.store)
             if events or state or found is None:
                 # Two tasks may find the same events, and the id has them stored once.
                 ids = repr([ours, *(event.id for event in events)]).encode()
@@ -92,12 +99,16 @@ class Mirror:
         if found is not None:
             theirs = self._overwrite(key, found.session)
             if stored_as is None:
-                known, state = {e.id for e in theirs.events}, copy.deepcopy(self._state(theirs))
-                self._seen[key] = _Seen(weakref.ref(theirs), store.runner.store, known, state)
+                known = {event.id for event in theirs.events}
+                self._seen[key] = _Seen(weakref.ref(theirs), store.runner.store, known, {})
+                self._see(key, self._state(theirs))
         return found
 
-    def follow(self, key: SessionKey, live: Session) -> None:
-        """Give the service the events and the state that a live invocation has come to."""
+    def follow(self, key: SessionKey, live: Session, *, is_stored: bool) -> None:
+        """Give the service the events and the state that a live invocation has come to.
+
+        Unless it `is_stored` under this key, they are news that the store has yet to be told.
+        """
         if (theirs := self._session(key)) is None:
             return
         seen, present = self._seen.get(key), {event.id for event in theirs.events}
@@ -105,19 +116,21 @@ class Mirror:
             theirs.events.append(event.model_copy(deep=True))
             theirs.last_update_time = event.timestamp
             self._set_state(theirs, event.actions.state_delta)
-            if seen is not None:
+            if seen is not None and is_stored:
                 seen.event_ids.add(event.id)
-                seen.state |= copy.deepcopy(event.actions.state_delta)
+                self._see(key, event.actions.state_delta)
 
     async def forget(self, key: SessionKey) -> None:
         self._seen.pop(key, None)
         await self.service.delete_session(app_name=key.app, user_id=key.user, session_id=key.id)
 
     def _news(
-        self, theirs: Session, found: Found | None, seen: _Seen | None
+        self, theirs: Session, found: Found | None, seen: _Seen | None, store: object
     ) -> tuple[list[Event], dict[str, Any]]:
         """Return the events and the changes of state that the app has made in the service."""
-        state = self._state(theirs)
+        whose = (store, theirs.app_name), (store, theirs.app_name, theirs.user_id)
+        agreed = {k: v for each in whose for k, v in self._seen_keys.get(each, {}).items()}
+        state = changed(agreed, self._state(theirs))
         if found is None:
             return list(theirs.events), state
         known = {event.id for event in found.session.events} | (seen.event_ids if seen else set())
@@ -128,6 +141,17 @@ class Mirror:
         set_since = {key for event in events for key in event.actions.state_delta}
         stored = found.session.state
         return events, {k: v for k, v in state.items() if k not in stored or k in set_since}
+
+    def _see(self, key: SessionKey, state: Mapping[str, Any]) -> None:
+        """Note that the service and the store agree on these keys."""
+        seen = self._seen[key]
+        places = {
+            "app:": self._seen_keys.setdefault((seen.store, key.app), {}),
+            "user:": self._seen_keys.setdefault((seen.store, key.app, key.user), {}),
+            "": seen.state,
+        }
+        for name, value in state.items():
+            places[next(filter(name.startswith, places))][name] = copy.deepcopy(value)
 
     def _overwrite(self, key: SessionKey, ours: Session) -> Session:
         sessions = self.service.sessions.setdefault(key.app, {}).setdefault(key.user, {})

@@ -274,9 +274,10 @@ class Relays:
             waiter.add_done_callback(finish)
             stack.callback(let_go_of, waiter, signal)
 
-    def is_inside(self, key: SessionKey) -> bool:
-        """Return whether the running code is a part of a session's live invocation."""
-        return any(self._live.get(relay) == key for ref in _around.get() if (relay := ref()))
+    def is_inside(self, key: SessionKey, *, but: Relay) -> bool:
+        """Return whether the running code is a part of another live invocation of a session."""
+        around = (relay for ref in _around.get() if (relay := ref()) and relay is not but)
+        return any(self._live.get(relay) == key for relay in around)
 
     async def wait_for_leavers(
         self, key: SessionKey | None, *, is_moving_on: bool = False, is_writing: bool = False

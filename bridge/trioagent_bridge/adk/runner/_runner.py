@@ -45,6 +45,10 @@ from ._relay import Relays
 from ._sessions import StoreSessions
 from ._store import StoreAccess
 
+_FIXED = {"agent", "app", "app_name", "plugin_manager", "context_cache_config"}
+_FIXED |= {"session_service", "artifact_service", "memory_service", "credential_service"}
+_FIXED |= {"resumability_config"}
+
 
 class AdkRunner(Runner):
     """ADK's `Runner`, whose invocations are stored as they go, and can be stopped and resumed.
@@ -60,6 +64,8 @@ class AdkRunner(Runner):
         threads: True gives each call of a sync tool a thread, so that a stop need not wait for the
             loop. By default they run on it, as under ADK, unless `TRIOAGENT_ADK_THREADS` is 1.
     """
+
+    _is_made = False
 
     def __init__(
         self,
@@ -112,6 +118,15 @@ class AdkRunner(Runner):
         root = Hosting(self.agent.name, self._step, description=self.agent.description)
         self._sessions = _to_sessions(root, options, store, session_service)
         self.session_service = self._step.session_services[self.app_name] = self._sessions
+        self._is_made = True
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # ADK reads these for each invocation. Here they went into the step, which would not see it.
+        if name in _FIXED and self._is_made and value is not getattr(self, name):
+            raise AttributeError(
+                f"an AdkRunner's {name} cannot be replaced: pass it when the runner is made"
+            )
+        super().__setattr__(name, value)
 
     @property
     def trioagent(self) -> AsyncioRunner:
@@ -205,6 +220,7 @@ class AdkRunner(Runner):
         return Request(
             sessions=self._sessions,
             step=self._step,
+            agent_name=self.agent.name,
             key=SessionKey(self.app_name, user_id, session_id),
             fields=fields,
             is_the_last=None if "requests" in fields else partial(_is_the_last, self.agent),
