@@ -19,6 +19,7 @@ from trioagent import (
     Note,
     RunBusy,
     RunConflict,
+    RunnerClosed,
     RunNotFound,
     RunOver,
     RunRecord,
@@ -41,12 +42,17 @@ from ..hosting._passes import EndedWithAnError
 from ..hosting._programs import Caller, CallerLeft
 from ..live._ending import end_if_cut_off
 from ._answers import answers_to, calls_for_other_questions, responses_in
+from ._nodes import Node, node_around
 from ._relay import BY_SIGNAL, Cancelled, Relay
 from ._sessions import UNFINISHED, StoreSessions
-from ._store import Found, OpenStore, new_run_id, storable
+from ._store import Found, OpenStore, live_crossing, new_run_id, storable
 
 _LIVE = ("queued", "running", "stopping")
 _BY_MESSAGE = Abort("a new message came in its session")
+_OUTLIVED = (
+    "the tool or the node that began this invocation has returned, which ends it: await it there, "
+    "or start it with asyncio.create_task(..., context=contextvars.Context())"
+)
 
 
 class _NeverBegun(Exception):
@@ -90,8 +96,13 @@ class Request:
             async with contextlib.aclosing(self._relay.events(self._work)) as events:
                 async for event in events:
                     yield event
-        except Cancelled as cancelled:
-            raise self._stopped_by(cancelled.args[0] or "a cancel") from None
+        except (Cancelled, RunnerClosed, RuntimeError) as error:
+            is_cut_off = isinstance(error, Cancelled) or self._run is None
+            if is_cut_off and self._relay.is_nested and live_crossing() is None:
+                raise RunOver(_OUTLIVED) from None
+            if isinstance(error, Cancelled):
+                raise self._stopped_by(error.args[0] or "a cancel") from None
+            raise
         except _NeverBegun:
             yield _abort_mark(self.invocation_id or new_run_id(), self.agent_name)
 
@@ -103,15 +114,42 @@ class Request:
 
     def _tell_the_mirror(self, live: Session | None) -> None:
         if self.sessions.mirror is not None and live is not None:
-            self.sessions.mirror.follow(self.key, live, is_stored=self._stored_as == self.key)
+            self.sessions.mirror.follow(
+                self.key, live.events, is_stored=self._stored_as == self.key
+            )
 
     def _heed_the_signal(self) -> None:
         if self._run is not None and self.abort_signal is not None and self.abort_signal.is_set():
             self._run.stop(BY_SIGNAL)
 
     async def _work(self) -> None:
+        if self._caller.requests is None and (node := await node_around()):
+            await self._work_under(node)
+        else:
+            await self._work_in_the_store()
+
+    async def _work_under(self, node: Node) -> None:
+        self._relay.is_nested, (app, user, name) = True, self.key
+        if (given := await node.invoke(app, user, self._caller.message, self._in_a_call)) is None:
+            return
+        # With no store of its own, its session has lasted only as long as the process.
+        if (mirror := self.sessions.mirror) and self.sessions.access.for_calls.store is None:
+            if not mirror.has(self.key):
+                await mirror.service.create_session(app_name=app, user_id=user, session_id=name)
+            mirror.follow(self.key, given, is_stored=False)
+        await self._repeat(given)
+
+    async def _in_a_call(self) -> list[Event]:
+        """Do the work, and return the invocation's events."""
+        await self._work_in_the_store()
+        assert self._run is not None
         async with self.sessions.access.open() as store:
-            self._relay.holds_the_answer = store.call is not None
+            found = await store.read(self._stored_as)
+        return _events_of(self._run.id, found) if found else []
+
+    async def _work_in_the_store(self) -> None:
+        async with self.sessions.access.open() as store:
+            self._relay.is_nested = store.call is not None
             plan = await self._plan(store)
             with self.sessions.relays.holding(self._relay, self.key), self._calling(plan.run_id):
                 try:
@@ -160,7 +198,7 @@ class Request:
             if wanted:
                 _check_is_a_retry(run, message, found)
             if store.call is not None:  # The tool has begun again, and needs all the events again.
-                await self._repeat(run_id, found)
+                await self._repeat(_events_of(run_id, found))
             self._caller.message = None
             return _Plan(run_id, {})
         if message is None:
@@ -200,8 +238,8 @@ class Request:
             )
         return run
 
-    async def _repeat(self, run_id: str, found: Found) -> None:
-        for event in _events_of(run_id, found):
+    async def _repeat(self, events: list[Event]) -> None:
+        for event in events:
             if event.author != "user" or self._caller.wants_user_message:
                 with contextlib.suppress(CallerLeft):
                     await self._relay.take(event)

@@ -8,7 +8,7 @@ given each event as it is yielded.
 import copy
 import hashlib
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -104,7 +104,7 @@ class Mirror:
                 self._see(key, self._state(theirs))
         return found
 
-    def follow(self, key: SessionKey, live: Session, *, is_stored: bool) -> None:
+    def follow(self, key: SessionKey, events: Sequence[Event], *, is_stored: bool) -> None:
         """Give the service the events and the state that a live invocation has come to.
 
         Unless it `is_stored` under this key, they are news that the store has yet to be told.
@@ -112,7 +112,7 @@ class Mirror:
         if (theirs := self._session(key)) is None:
             return
         seen, present = self._seen.get(key), {event.id for event in theirs.events}
-        for event in [each for each in live.events if each.id not in present]:
+        for event in [each for each in events if each.id not in present]:
             theirs.events.append(event.model_copy(deep=True))
             theirs.last_update_time = event.timestamp
             self._set_state(theirs, event.actions.state_delta)

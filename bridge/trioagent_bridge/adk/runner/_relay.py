@@ -55,9 +55,9 @@ class Relay:
         self._is_parked = False
         # Whether the caller has had the last event, and whether that is an answer.
         self._had_last_event = self._had_the_answer = False
-        # Whether the answer is yielded only once the run has ended. A tool that returns as soon as
-        # it has the answer would otherwise end its call first, and that aborts the run.
-        self.holds_the_answer = False
+        # A nested run's answer is yielded only once the run has ended. A tool that returns as soon
+        # as it has the answer would otherwise end its call first, and that aborts the run.
+        self.is_nested = False
         # Whether the run goes on to its end without waiting for the caller.
         self._runs_ahead = False
         # Whether the caller reads no more, and whether the run has been told to stop.
@@ -70,7 +70,7 @@ class Relay:
         """Hand an event to the caller, and return once it asks for the next, as ADK's code does."""
         if not self.has_left:
             self._events.append(event)
-            self._runs_ahead |= self.holds_the_answer and self._is_the_answer(event)
+            self._runs_ahead |= self.is_nested and self._is_the_answer(event)
             if not self._runs_ahead:
                 self._wanted = self.loop.create_future()
                 self._changed.set()

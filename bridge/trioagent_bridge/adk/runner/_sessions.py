@@ -19,6 +19,7 @@ from trioagent.runner._guest_sessions import SessionKey
 from .._releases import append_events
 from ..context._session import recent_events
 from ._mirror import Mirror
+from ._nodes import node_around
 from ._relay import Relays
 from ._store import Found, OpenStore, StoreAccess
 
@@ -43,6 +44,13 @@ class StoreSessions(BaseSessionService):
         state: dict[str, Any] | None = None,
         session_id: str | None = None,
     ) -> Session:
+        if (node := await node_around()) is not None:
+            chosen = (session_id or "").strip() or str(uuid.uuid4())
+            earlier = await node.session_id(chosen)
+            session_id = session_id or earlier or chosen
+            names = {"app_name": app_name, "user_id": user_id, "session_id": session_id}
+            if session_id == earlier and (made := await self.get_session(**names, config=None)):
+                return made
         async with self.access.open() as store:
             return await self.create(store, app_name, user_id, state, session_id)
 

@@ -4,6 +4,7 @@ In a tool call it goes through a runner that is entered under that call. Runs th
 then the call's children, which stop with it and are found again when it is resumed.
 """
 
+import asyncio
 import contextlib
 import functools
 import secrets
@@ -14,11 +15,12 @@ import attrs
 from google.adk.events.event import Event
 from google.adk.sessions.session import Session
 
+from trioagent import RunnerClosed, current_stop_reason
 from trioagent.engine._guest import notes_of
 from trioagent.runner import _guest_sessions as core
 from trioagent.runner._guest_sessions import EnclosingCall, Entry, SessionKey
 
-from ...into_asyncio._crossing import current_crossing
+from ...into_asyncio._crossing import Crossing, current_crossing
 from ...into_trio._lazy import LazyRunner, is_their_trio_run
 from ...into_trio._runner import AsyncioRunner, call_on_trio, unentered_copy
 from ...into_trio._tasks import TrioSide
@@ -102,10 +104,7 @@ class StoreAccess:
 
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[OpenStore]:
-        crossing, call = current_crossing.get(), None
-        if crossing is not None and crossing.nursery is not None:
-            call = await TrioSide().call(core.enclosing_call)
-        if crossing is None or call is None:
+        if (crossing := live_crossing()) is None or (call := await call_around()) is None:
             yield OpenStore(self.lazy, None)
             return
         is_borrowed = self.for_calls.store is None
@@ -113,6 +112,27 @@ class StoreAccess:
         shares = is_their_trio_run(crossing.loop) and not is_borrowed
         async with unentered_copy(self.lazy if shares else self.for_calls) as runner:
             yield OpenStore(runner, call, is_borrowed)
+
+
+def live_crossing() -> Crossing | None:
+    """Return the crossing that the running code was called by, unless that is over."""
+    crossing = current_crossing.get()
+    if crossing is None or crossing.nursery is None:
+        return None
+    return crossing if crossing.loop.raw is asyncio.get_running_loop() else None
+
+
+async def call_around() -> EnclosingCall | None:
+    """Return the tool call that the running code is a part of."""
+    task = asyncio.current_task()
+    try:
+        call = await TrioSide().call(core.enclosing_call)
+    except (asyncio.CancelledError, RunnerClosed):
+        # The crossing may end at any time under a task that its code has left behind.
+        if live_crossing() or current_stop_reason() or (task and task.cancelling()):
+            raise
+        return None
+    return call if live_crossing() else None
 
 
 def new_run_id() -> str:
