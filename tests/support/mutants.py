@@ -160,7 +160,7 @@ COMPOSED_MUTANTS = [
     Mutant(2, "a finished step is taken again", _driver._take,
            "if step.outcome is not None:", "step.outcome = None\n    if False:"),
     Mutant(5, "a branch is shown what its siblings said before", Conversation.fork,
-           "if not event.branch.startswith(siblings) or", "if True or"),
+           "return not event.branch.startswith(siblings) or", "return True or"),
     Mutant(5, "branches share their state", Conversation.fork,
            "dict(self.state)", "self.state"),
     Mutant(5, "branches join in the order in which they began", _history.History._directly_under,
