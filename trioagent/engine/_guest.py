@@ -11,9 +11,18 @@ from bridged code, as an effect may. A stop does not cut a write short.
 
 import contextlib
 import functools
+import hashlib
 import itertools
 import time
-from collections.abc import Awaitable, Callable, Mapping, MutableMapping, Sequence
+from collections.abc import (
+    Awaitable,
+    Callable,
+    Collection,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import attrs
@@ -38,6 +47,7 @@ from ..records._events import (
     Usage,
     UserMessage,
     host_of,
+    is_under,
     text_of,
 )
 from ..records._guests import inner_branch
@@ -67,6 +77,7 @@ __all__ = [
     "InnerTool",
     "Lane",
     "Report",
+    "is_under",
     "notes_of",
 ]
 
@@ -204,6 +215,22 @@ class Guest:
 
         await self._on_trio(self._commit, queue)
 
+    async def id_for_question(self, wanted: str, taken: Collection[str]) -> str:
+        """Return `wanted`, with a number after it if it is `taken` or is another guest's.
+
+        The questions of nested runs meet on their root's record, so each also has a run's mark.
+        """
+        if self._journal.row.parent_id is not None:
+            wanted += "@" + hashlib.sha256(self._run.id.encode()).hexdigest()[:8]
+
+        async def choose() -> str:
+            askers, waits = self._guests.askers, self._journal.history.questions.open
+            free = (each for each in _numbered(wanted) if each not in taken and each not in waits)
+            # Another guest may come here before the question is stored, so the id is set aside.
+            return next(each for each in free if askers.setdefault(each, self.host) == self.host)
+
+        return await self._on_trio(choose)
+
     async def show(self, lane: Lane, piece: Text | Reasoning) -> None:
         """Show readers more of the next message of a lane."""
 
@@ -313,6 +340,12 @@ class Guest:
         raise error
 
     # These run on Trio.
+
+    def set_aside_call_id(self, call_id: str) -> bool:
+        """Keep an id for a call that a reply asks for. Return whether no other call has it."""
+        is_free = call_id not in self._guests.promised_ids and call_id not in self._journal.receipts
+        self._guests.promised_ids.add(call_id)
+        return is_free
 
     def _on_trio(self, function: Callable[..., Awaitable[T]], *args: object) -> Awaitable[T]:
         return self._ctx._on_trio("a guest's request", functools.partial(function, *args))
@@ -428,8 +461,7 @@ class Guest:
 
     def _id_for(self, call: ToolCall) -> str:
         """Return the first id that is free, or that an open call just like this one has."""
-        wanted = to_text(call.id)
-        ids = itertools.chain([wanted], (f"{wanted}.{number}" for number in itertools.count(2)))
+        ids = _numbered(call.id)
         return next(each for each in ids if self._may_take(attrs.evolve(call, id=each)))
 
     def _may_take(self, call: ToolCall) -> bool:
@@ -438,3 +470,9 @@ class Guest:
         if (message := self._guests.open_calls.get(call.id)) is not None:
             return message.host == self.host and message.calls == (call,)
         return call.id not in self._journal.receipts
+
+
+def _numbered(wanted: str) -> Iterator[str]:
+    """Yield an id, and then that id with each number after it."""
+    yield (wanted := to_text(wanted))
+    yield from (f"{wanted}.{number}" for number in itertools.count(2))

@@ -74,7 +74,7 @@ class InnerAttempt(HookedAttempt):
         if self._inner.why_cancelled is not None:
             self.halt("TOOL_STOPPED", self._inner.why_cancelled())
         elif isinstance(reason, Abort):
-            self.halt("TOOL_STOPPED", "The code that made the call was stopped")
+            self.halt("TOOL_STOPPED", reason.message or "The code that made the call was stopped")
         else:
             self.put_off(reason)
 

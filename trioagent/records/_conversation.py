@@ -141,8 +141,8 @@ class Conversation:
 
     # The messages whose place is fixed. Only this class changes the list.
     placed: list[Seen] = attrs.Factory(list)
-    # What guests need of earlier steps: their notes of history, and of a run that was aborted the
-    # results of its inner calls and its end. Like `placed`, it is replaced but never shortened.
+    # What guests need of earlier steps: their notes of history, and of an aborted run or a failed
+    # step the results of its inner calls and its end. Like `placed`, it only grows or is replaced.
     notes: list[Event] = attrs.Factory(list)
     # The session's own keys. While a round is open, they are as of its model message.
     state: dict[str, Any] = attrs.Factory(dict)

@@ -11,7 +11,7 @@ import urllib.parse
 import attrs
 
 from ._calls import CallRow, Receipt
-from ._events import Event, ModelMessage, Note, ToolResult
+from ._events import Event, ModelMessage, Note, Question, ToolResult
 
 
 def inner_branch(outer: str, host: str, lane: str) -> str:
@@ -29,12 +29,18 @@ class Guests:
     # By the id of the call. Each call has a message to itself.
     open_calls: dict[str, ModelMessage] = attrs.Factory(dict)
     results: dict[str, ToolResult] = attrs.Factory(dict)
+    # The ids of the calls that replies have asked for while this process has had the run.
+    promised_ids: set[str] = attrs.Factory(set)
+    # By the id of a question, the host whose guest has asked it or is about to.
+    askers: dict[str, str] = attrs.Factory(dict)
 
     def add(self, host: str, event: Event) -> None:
         """Take in the next stored event of a host's guest."""
         match event:
             case Note():
                 self.notes.setdefault(host, []).append(event)
+            case Question():
+                self.askers[event.id] = host
             case ModelMessage(calls=[call]):
                 self.open_calls[call.id] = event
             case ModelMessage(interrupted=False):

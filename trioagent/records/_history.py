@@ -19,6 +19,7 @@ from ._events import (
     ModelMessage,
     Note,
     Question,
+    Resting,
     RunEnded,
     Seen,
     Sleep,
@@ -28,6 +29,7 @@ from ._events import (
     Withdrawn,
     change_of,
     is_top_level,
+    is_under,
 )
 from ._guests import Guests
 from ._questions import Questions
@@ -104,7 +106,7 @@ class History:
 
     def add(self, event: Event) -> None:
         """Take in the next stored event."""
-        if self.questions.open or isinstance(event, (Question, Sleep, Withdrawn)):
+        if self.questions.open or isinstance(event, (Question, Sleep, Withdrawn, Resting)):
             self.questions.add(event)
         if event.branch and (host := event.host) is not None:
             self._add_inner(host, event)
@@ -129,6 +131,10 @@ class History:
                 step = self.steps.get(event.path) or StoredStep(event.author)
                 self.steps[event.path] = step._replace(ended=event)
                 self._join_into(event.branch)
+                if event.error and any(is_under(host, event.path) for host in self.guests.notes):
+                    results = self.guests.results.values()
+                    ours = (each for each in results if is_under(each.host or "", event.path))
+                    self.conversations[event.branch].notes += [*ours, event]
             case RunEnded(status="aborted"):
                 self._join_into("")
                 if self.guests.notes:  # A guest has to learn how its calls have come out.

@@ -29,7 +29,12 @@ It sets or overrides these:
 - `InvocationContext._active_background_tools` is given a live session's streaming tools, by
   `_add_background_tool`. ADK feeds their `input_stream` and cancels them from there.
 - `BaseLlmFlow._call_llm_async` and `_postprocess_run_processors_async` are wrapped, with the public
-  `BaseNode.run` and `BaseAgent.run_async`. `hosting/_seams.py` says why.
+  `BaseNode.run` and `BaseAgent.run_async`, and with `_handle_before_agent_callback`.
+  `hosting/_seams.py` says why.
+- `DynamicNodeScheduler._execute_step` is wrapped to choose a node's number, and the counters in the
+  `_state` of a context's `_workflow_scheduler` are moved on. `hosting/_numbering.py` says why.
+- `NodeRunner._run_node_loop_with_timeout` is wrapped to call `_run_node_loop` with no timer, and
+  `_attempt_retry`, which reads `_node` and `_parent_ctx`, to skip the delays of stored failures.
 - `OAuth2CredentialExchanger._exchange_sync` is wrapped, with its public `exchange`.
   `hosting/_codes.py` says why.
 - `Runner._new_invocation_context` is overridden, to give an invocation the id of its run.
@@ -57,6 +62,7 @@ import pydantic
 
 # ADK's callback pipeline has to be told which kind of callback it runs.
 from google.adk.agents._callback_metadata import CallbackType
+from google.adk.agents.context import Context
 
 # This chooses what replaces a search tool that a model cannot have beside other tools.
 from google.adk.agents.llm_agent import _convert_tool_union_to_tools as convert_tool_union_to_tools
@@ -126,8 +132,14 @@ from google.adk.utils._runner_utils import _CALLER_CLOSED_EARLY_MSG as CALLER_CL
 # This validates the values of an `output_schema` as ADK does.
 from google.adk.utils._schema_utils import validate_schema
 
+# This numbers the nodes that code runs, and finds those that have finished in earlier passes.
+from google.adk.workflow._dynamic_node_scheduler import DynamicNodeScheduler
+
 # A workflow node raises these when it fails, and when it waits for input.
 from google.adk.workflow._errors import DynamicNodeFailError, NodeInterruptedError
+
+# This runs one node, with its timeout and its retries.
+from google.adk.workflow._node_runner import NodeRunner
 from google.genai import types
 
 __all__ = [
@@ -136,7 +148,9 @@ __all__ = [
     "ActiveBackgroundTool",
     "CallbackType",
     "DynamicNodeFailError",
+    "DynamicNodeScheduler",
     "NodeInterruptedError",
+    "NodeRunner",
     "NodeTool",
     "apply_confirmation_gate",
     "arg_validation_error",
@@ -151,7 +165,9 @@ __all__ = [
     "get_transfer_targets",
     "is_id_pairing_model",
     "is_type_schema",
+    "next_run_id",
     "planning",
+    "reserve_run_id",
     "run_callbacks",
     "run_compaction_for_sliding_window_config",
     "set_session_id",
@@ -165,6 +181,18 @@ __all__ = [
 def is_type_schema(schema: object) -> bool:
     """Return whether an `output_schema` is a Python type, and not a schema written out as data."""
     return not isinstance(schema, dict | types.Schema)
+
+
+def next_run_id(ctx: Context, name: str) -> int:
+    """Return the number that ADK would give the next node of some name that `ctx` runs."""
+    assert isinstance(ctx._workflow_scheduler, DynamicNodeScheduler)
+    return ctx._workflow_scheduler._state.run_counters.get(ctx.node_path, {}).get(name, 0) + 1
+
+
+def reserve_run_id(ctx: Context | None, path: str) -> None:
+    """Have ADK count on from the node with some path, as if `ctx` or one under it had run that."""
+    if ctx is not None and isinstance(ctx._workflow_scheduler, DynamicNodeScheduler):
+        ctx._workflow_scheduler._state.reserve_run_ids(path)
 
 
 async def store_auth_response(**arguments: Any) -> bool:

@@ -10,8 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from google.adk.events.event import Event
 from google.genai import types
 
+from trioagent import AgentEnded, Note, RunEnded, ToolResult
 from trioagent import Event as StoredEvent
-from trioagent import Note, RunEnded, ToolResult
+from trioagent.engine._guest import is_under
 
 from .._content import Message, to_content
 from ._live_runs import is_a_result, is_a_seal, is_live_run, moved_to_their_calls
@@ -56,26 +57,33 @@ def _events_of_run(
     for note in notes:
         if isinstance(note, Note):
             by_host[note.host].append(note)
+    results = {each.call_id: each for each in notes if isinstance(each, ToolResult)}
+    ends = [each for each in notes if isinstance(each, AgentEnded | RunEnded)]
     events, replaced = collections.deque[tuple[int, Event]](), set[int]()
-    for each in by_host.values():
+    for host, each in by_host.items():
+        own: list[tuple[int, Event]] = []
         for place, data in kept_events(each):
-            events.append((data.get("stands_for", place.seq), event_from_json(data["event"])))
+            own.append((data.get("stands_for", place.seq), event_from_json(data["event"])))
             if "stands_for" in data:
                 replaced.add(data["stands_for"])
-    if notes and isinstance(end := notes[-1], RunEnded):
-        results = {each.call_id: each for each in notes if isinstance(each, ToolResult)}
-        seals = list(_seals([event for _, event in events], results, end))
-        events += [(end.seq or 0, seal) for seal in seals]
+        events += own
+        if end := next((end for end in ends if _has_ended(host or "", end)), None):
+            seals = _seals([event for _, event in own], results, end)
+            events += [(end.seq or 0, seal) for seal in seals]
     if notes and is_live_run(notes[0].run_id):
         moved = moved_to_their_calls((event for _, event in events), is_a_seal)
         events = collections.deque(zip([seq for seq, _ in events], moved, strict=True))
     return events, replaced
 
 
+def _has_ended(host: str, end: AgentEnded | RunEnded) -> bool:
+    return isinstance(end, RunEnded) or is_under(host, end.path)
+
+
 def _seals(
-    events: Sequence[Event], results: dict[str, ToolResult], end: RunEnded
+    events: Sequence[Event], results: dict[str, ToolResult], end: AgentEnded | RunEnded
 ) -> Iterator[Event]:
-    """Yield a response for each call that an aborted run has left without one.
+    """Yield a response for each call that an aborted run or a failed step has left without one.
 
     ADK stores the results of one message together, so a call may have had its real result.
     """

@@ -5,22 +5,31 @@ It is part of the store format. A note is a JSON object, of one of these kinds:
 - `event`: one of ADK's events, in ADK's JSON. `unit` has made it. With `stands_for`, it takes the
   place of the user's message with that `seq`.
 - `done`: the key of a unit that has ended, with what came of it. `turn` orders those of a pass.
+  A node that has given ADK nothing to know it by has its path in `quiet`.
+- `runs`: ADK's path for a node that `unit` is about to run, with a digest of its `input`.
+- `forgets`: the keys of units whose `done` no longer counts, because they are to be tried again.
 - `begins`: the number of a pass, with the ids of the questions that it has `answered`.
-- `ends`: the same number, with the questions that it has `asked`. If the pass was run more than
-  once, `kept` has the ids of the events that count, in their order.
+- `ends`: the same number, with the questions that it has `asked`, each with the `id`, the `name`
+  and the `branch` of ADK's call. If the pass was run more than once, `kept` has the ids of the
+  events that count, in their order.
 - `exchanged`: the code of a sign-in, with the `tokens` that it has had. All of it is in `sealed`.
 - `sign_in`: the id of a question of a converted call, with the `request` that its tool has made,
   and the changes to the `state` that it had made by then.
+
+A note that only goes with a call's result or with some usage may be empty.
 
 Any of them may have `was`, the values that state keys had before the pass, each in a list that is
 empty if the key was missing. A note that holds a credential is stored without it, and has the whole
 of itself in `sealed`, encrypted.
 """
 
+import collections
+import dataclasses
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import pydantic
 import pydantic_core
 from google.adk.auth.auth_credential import AuthCredentialTypes
 from google.adk.events.event import Event
@@ -51,11 +60,42 @@ def to_json(value: object) -> Any:
     )
 
 
+def readable(value: object) -> object:
+    """Return a value, or only its class if making JSON of it would use it up or never end."""
+    return value if _is_readable(value, set()) else f"<{type(value).__name__}>"
+
+
+def _is_readable(value: object, around: set[int]) -> bool:
+    if value is None or isinstance(value, str | int | float | bytes):
+        return True
+    if isinstance(value, Iterator) or id(value) in around:
+        return False
+    around.add(id(value))
+    try:
+        return all(_is_readable(part, around) for part in parts_of(value))
+    finally:
+        around.remove(id(value))
+
+
+def parts_of(value: object) -> Iterable[object]:
+    """Return the values inside one that pydantic goes through as it makes JSON of that."""
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list | tuple | set | frozenset | collections.deque):
+        return value
+    if isinstance(value, pydantic.BaseModel):
+        return (item for _, item in value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return (getattr(value, field.name, None) for field in dataclasses.fields(value))
+    return ()
+
+
 def event_to_json(event: Event) -> dict[str, Any]:
     """Return an event as it is stored, which is without the `temp:` keys that it sets."""
     delta = {k: v for k, v in event.actions.state_delta.items() if not k.startswith("temp:")}
     actions = event.actions.model_copy(update={"state_delta": delta})
-    data: dict[str, Any] = to_json(event.model_copy(update={"actions": actions}))
+    update = {"actions": actions, "output": readable(event.output)}
+    data: dict[str, Any] = to_json(event.model_copy(update=update))
     return data
 
 

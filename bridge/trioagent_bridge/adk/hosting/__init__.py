@@ -8,6 +8,7 @@ pass that was cut off. Such a pass is run again from its start, on the session a
 each **unit** of it that has finished gives what is stored in place of running. A unit is a node,
 an agent, a model's reply, a call or a run of code. So a resumed pass takes a fresh one's way.
 
-`_passes.py` is the place to start. `_recorder.py` keeps the books of one pass, `_seams.py` is how
-ADK's code comes to it, and `_nodes.py`, `_agents.py`, `_replies.py` and `_calls.py` are the units.
+`_passes.py` is the place to start. `_recorder.py` keeps the books of one pass, from what
+`_earlier.py` reads. `_seams.py` is how ADK's code comes to it, and `_nodes.py`, `_agents.py`,
+`_replies.py` and `_calls.py` are the units.
 """

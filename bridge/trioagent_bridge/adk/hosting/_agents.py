@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from typing import Any
 
 from google.adk.agents.base_agent import BaseAgent
 from google.adk.agents.invocation_context import InvocationContext
+from google.adk.agents.llm_agent import LlmAgent
 from google.adk.events.event import Event
 from google.adk.events.event_actions import EventActions
 from google.genai import types
@@ -15,6 +16,7 @@ from trioagent import current_stop_reason
 
 from .._content import text_of
 from .._refusals import adk_classes
+from .._running import as_one_piece
 from ..context._notes import event_from_json, event_to_json
 from ._actions import asked_by_hooks
 from ._recorder import Recorder
@@ -30,8 +32,9 @@ async def run_agent(
     # One agent may run in several branches at once.
     name = f"{agent.name}@{around.branch}" if around.branch else agent.name
     with recorder.unit(parent, name.replace("/", "."), agent.name) as unit:
+        unit.runs_own_code = not isinstance(agent, LlmAgent)
         if stored := recorder.stored_end(unit):
-            given = _give_back(recorder, unit, stored[1])
+            given = _give_back(recorder, unit, stored.data)
         elif recorder.services.agent is not None and agent.name == recorder.services.agent.name:
             given = _run(recorder, unit, agent, events)  # Its step has had the runner's hooks.
         else:
@@ -39,6 +42,8 @@ async def run_agent(
         async with contextlib.aclosing(events), contextlib.aclosing(given):
             async for event in given:
                 yield event
+    if stored and parent.runs_own_code:
+        await recorder.catch_up(parent)
 
 
 async def _give_back(recorder: Recorder, unit: Unit, data: Mapping[str, Any]) -> Events:
@@ -46,9 +51,9 @@ async def _give_back(recorder: Recorder, unit: Unit, data: Mapping[str, Any]) ->
         for each in data["events"]:
             is_id = isinstance(each, str)
             if event := recorder.stored_event(each) if is_id else event_from_json(each):
-                recorder.place_events_of(unit.key, before=event.id)
+                recorder.give_back_inside(unit, before=event.id)
                 yield event
-        recorder.place_events_of(unit.key)
+        recorder.give_back_inside(unit)
 
 
 async def _run(recorder: Recorder, unit: Unit, agent: BaseAgent, events: Events) -> Events:
@@ -70,9 +75,11 @@ async def _run(recorder: Recorder, unit: Unit, agent: BaseAgent, events: Events)
                 if await _has_had_its_answer(recorder, unit, agent, events):
                     recorder.turns.drop(await store_end())
                 raise
+            if unit.runs_own_code:
+                await recorder.catch_up(unit)
     # One that has ended with an error is asked again, as is one whose code has swallowed a stop.
     if current_stop_reason() is None and not (yielded and yielded[-1].error_code):
-        async with recorder.turns.taking(await store_end()):
+        async with recorder.turns.taking(unit, await store_end()):
             pass
 
 
@@ -85,6 +92,32 @@ async def _has_had_its_answer(
             async with asyncio.timeout(0):
                 return await recorder.next_of(unit, events) is None
     return False
+
+
+async def call_back_before(
+    recorder: Recorder,
+    agent: Unit,
+    invocation: InvocationContext,
+    call: Callable[[], Awaitable[Event | None]],
+) -> Event | None:
+    """Return what `call` does, which runs an agent's first callbacks, unless those have run."""
+    with recorder.unit(agent, "before") as unit:
+        if stored := recorder.stored_end(unit):
+            async with recorder.giving(unit, stored.data):
+                invocation.end_invocation |= stored.data["ends_invocation"]
+                return next(map(event_from_json, stored.data["events"]), None)
+        with as_one_piece():
+            event = await call()
+        delta = event.actions.state_delta if event else {}
+        # A resume has no `temp:` keys, so callbacks that set any have to run again.
+        if not any(key.startswith("temp:") for key in delta):
+            events = [event_to_json(event)] if event else []
+            turn = await recorder.store_end(
+                unit, delta, events=events, ends_invocation=invocation.end_invocation
+            )
+            async with recorder.turns.taking(unit, turn):
+                pass
+        return event
 
 
 async def _between_hooks(

@@ -27,7 +27,7 @@ from .._private_api import NodeInterruptedError, apply_confirmation_gate
 from .._refusals import adk_classes
 from .._running import call_adk, finish_despite_stop
 from ..context._callbacks import ToolCallbacks
-from ..context._notes import opened, to_json
+from ..context._notes import opened, readable, to_json
 from ._actions import actions_to_json, ask_again, asked_by_hooks
 from ._recorder import Recorder, unit_around
 from ._units import Unit
@@ -124,15 +124,16 @@ class _Call(Tool):
         name = f"{self.name}:{context.function_call_id}".replace("/", ".")
         with recorder.unit(self._parent, name) as self._unit:
             stored = recorder.stored_end(self._unit)
-            note = stored[0] if stored else await self._make()
+            note = stored.note if stored else await self._make()
             data = opened(note)
             async with recorder.giving(self._unit, data):
                 if stored:
-                    recorder.place_events_of(self._unit.key)
+                    recorder.give_back_inside(self._unit)
                     delta = await recorder.restored(self._unit, data, "state")
                     context.actions.state_delta.update(delta or {})
                     ask_again(data["actions"], context.actions)
-                context.session.state.update(context.actions.state_delta)
+                else:
+                    context.session.state.update(context.actions.state_delta)
                 value = await self._value(data, is_live=not stored)
         if value is not None:
             return value
@@ -158,7 +159,9 @@ class _Call(Tool):
     async def _value(self, data: Mapping[str, Any], *, is_live: bool) -> object:
         if "error" in data:
             error = self._error if isinstance(self._error, Exception) else None
-            self._recorder.note_failure(self._unit, error := error or unpack_error(data["error"]))
+            self._recorder.failures.add(
+                self._unit.key, error := error or unpack_error(data["error"])
+            )
             raise error
         if "value" in data or "is_the_result" in data:
             if is_live:
@@ -190,7 +193,7 @@ class _Call(Tool):
             fields["error"] = pack_error(self._error, str(self._error))
         elif self._values:
             value = pack(self._values[0])
-            is_the_result = isinstance(value, dict) and value == to_json(self._values[0])
+            is_the_result = isinstance(value, dict) and value == to_json(readable(self._values[0]))
             fields |= (
                 {"is_the_result": True}
                 if is_the_result and not (self._asks or self.was_held)
@@ -221,8 +224,12 @@ class _Call(Tool):
             return Deferred()
         except Exception as error:
             self._error = error
-            raise
-        return Deferred() if self._asks else to_json(wrapped(self._values[0]))
+        failures = self._recorder.failures
+        if isinstance(self._error, Exception):  # What is raised here is stored.
+            raise failures.told(self._error)
+        if self._asks:
+            return Deferred()
+        return failures.without_keys(to_json(wrapped(readable(self._values[0]))))
 
     async def _enter(self) -> object:
         context = self._context

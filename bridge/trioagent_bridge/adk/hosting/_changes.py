@@ -1,12 +1,17 @@
 """This module keeps the state of a pass in step with the stored one.
 
 Each change is stored as it is made, so the stored state is ahead of a pass that is run again from
-its start. The first note to change a key therefore also has what that key was before.
+its start. The first note to change a key therefore also has what that key was before, and such a
+pass begins with those values. It then makes the stored changes again as it comes to them.
+
+A change reaches the store in one of three ways. Most are in the note of the unit that has made
+them, and again in ADK's event. One that was made in place, with no event, goes with the next unit
+to end while no other branch is at work. `the_rest` is stored as the pass ends.
 """
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterable, Mapping, MutableMapping
+from collections.abc import Collection, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from trioagent.engine._guest import Edit, Report
@@ -14,69 +19,116 @@ from trioagent.engine._guest import Edit, Report
 from .._refusals import Unsupported
 from ..context._notes import protected, to_json
 from ..context._state import apply_delta, is_credential
+from ._earlier import Entry
+
+_MISSING: Any = object()
 
 
 class StateChanges:
-    """The changes that one pass makes to `state`, which it takes back to how the pass found it."""
+    """The changes that one pass makes to `state`, which it takes back to how the pass found it.
 
-    def __init__(self, state: dict[str, Any], earlier_tries: Iterable[Mapping[str, Any]]) -> None:
+    The values that it compares with are copies in JSON, as code may change the real ones in place.
+    """
+
+    def __init__(self, state: dict[str, Any], earlier_tries: Sequence[Entry]) -> None:
         self._state = state
-        was = {k: v for data in reversed([*earlier_tries]) for k, v in data.get("was", {}).items()}
+        self._in_the_store = _lasting(state)
+        was = {k: v for e in reversed(earlier_tries) for k, v in e.data.get("was", {}).items()}
+        written = {k: v for e in earlier_tries for k, v in e.note.state_delta.items()}
+        # The keys that another session has changed since the stop, with what this pass had written.
+        self._overtaken = {
+            key: written[key]
+            for key in was.keys() & written.keys() & self._in_the_store.keys()
+            if key.startswith(("app:", "user:")) and written[key] != self._in_the_store[key]
+        }
         for key, values in was.items():
             state.pop(key, None)
             state.update((key, to_json(value)) for value in values)
-        self._at_start = _lasting(state)
-        # What the store has been told in this try, and the keys that only earlier ones changed.
-        self._told = dict(self._at_start)
-        self._ahead = set(was)
+        self._has_a_was = set(was)
+        # The state as the changes that this try has stored, or has made again, leave it.
+        self._known = {k: v for k, v in self._in_the_store.items() if k not in was}
+        self._known |= {key: value for key, values in was.items() for value in values}
+        # For each key, the place of the latest note that this try has had a value from, and that.
+        self._latest: dict[str, tuple[float, Any]] = {}
 
-    def apply(self, delta: Mapping[str, Any]) -> None:
-        """Make a change that is stored already."""
-        self._state.update(delta)
-        self._told |= _lasting(delta)
+    def apply(self, delta: Mapping[str, Any], place: float) -> None:
+        """Make a change that is stored already, in the note at some place. A new one is last.
 
-    def made_in_place(self, but: Collection[str]) -> dict[str, Any]:
+        Finished units are given back whole, so their changes may come in another order than they
+        were made in. The one that was stored last stands.
+        """
+        for key, value in delta.items():
+            if self._is_overtaken(key, value):
+                value = to_json(self._in_the_store[key])
+            if place >= self._latest.get(key, (0, None))[0]:
+                self._latest[key] = place, value
+            self._state[key] = self._latest[key][1]
+        self._known |= _lasting({key: self._state[key] for key in delta})
+
+    def made_in_place(self, but: Collection[str] = ()) -> dict[str, Any]:
         """Return the keys that have changed with no event, as `session.state[key] = ...` does."""
-        now = _lasting({key: value for key, value in self._state.items() if key not in but})
-        return {key: self._state[key] for key in now if now[key] != self._told.get(key, ...)}
+        return {
+            key: value
+            for key, value in list(self._state.items())
+            if key not in but and _differs(key, value, self._known)
+        }
 
     def report(
         self, data: dict[str, Any], delta: Mapping[str, Any], *, is_strict: bool = True
     ) -> Report:
         """Return a note that makes a change. Unless `is_strict`, it skips what is not JSON."""
         secrets = [key for key, value in delta.items() if is_credential(key, value)]
+        delta = {key: value for key, value in delta.items() if not self._is_overtaken(key, value)}
+        lasting = _lasting(delta)
         was = {
-            key: [self._at_start[key]] if key in self._at_start else []
-            for key in delta
-            if not (key.startswith("temp:") or key in secrets or key in self._ahead)
-            and self._told.get(key, ...) == self._at_start.get(key, ...)
+            key: [self._in_the_store[key]] if key in self._in_the_store else []
+            for key in lasting
+            if key not in self._has_a_was
         }
-        self._told |= _lasting(delta)
-        self._ahead -= delta.keys()
-        edit = functools.partial(_write if is_strict else _write_what_fits, dict(delta))
+        self._has_a_was |= was.keys()
+        self._known |= lasting
+        self._in_the_store |= lasting
+        for key in lasting:
+            self._overtaken.pop(key, None)
+        edit = functools.partial(_write if is_strict else _write_what_fits, delta)
         return Report(
             protected({**data, "was": was} if was else data, secrets), edit if delta else None
         )
 
     def the_rest(self) -> Edit:
         """Return what leaves our state as the pass has left its own, even by changes in place."""
-        now = _lasting(self._state)
+        # What another session has written stands, unless this try has changed that in its turn.
+        theirs = self._overtaken.keys() - self.made_in_place().keys()
         delta = {
             key: value
             for key, value in self._state.items()
-            if key not in now or key in self._ahead or now[key] != self._told.get(key, ...)
+            if key not in theirs
+            and (not _lasts(key, value) or _differs(key, value, self._in_the_store))
         }
-        gone = [key for key in (*self._told, *self._ahead) if key not in self._state]
-        return functools.partial(_write, delta, gone=gone)
+        gone = self._in_the_store.keys() - self._state.keys() - theirs
+        return functools.partial(_write, delta, gone=sorted(gone))
+
+    def _is_overtaken(self, key: str, value: object) -> bool:
+        return key in self._overtaken and to_json(value) == self._overtaken[key]
+
+
+def _lasts(key: str, value: object) -> bool:
+    return not (key.startswith("temp:") or is_credential(key, value))
 
 
 def _lasting(state: Mapping[str, Any]) -> dict[str, Any]:
     """Return copies of the values that are stored."""
-    return {
-        key: to_json(value)
-        for key, value in state.items()
-        if not (key.startswith("temp:") or is_credential(key, value))
-    }
+    return {key: to_json(value) for key, value in state.items() if _lasts(key, value)}
+
+
+def _differs(key: str, value: object, copies: Mapping[str, Any]) -> bool:
+    """Return whether a value is to be stored, and is not what `copies` has for its key."""
+    copy = copies.get(key, _MISSING)
+    # Most values are plain JSON and unchanged, and this finds that out without copying them.
+    with contextlib.suppress(ValueError):  # An array has no one answer.
+        if copy is not _MISSING and value == copy:
+            return False
+    return _lasts(key, value) and to_json(value) != copy
 
 
 def _write_what_fits(delta: Mapping[str, Any], state: MutableMapping[str, Any]) -> None:

@@ -8,17 +8,21 @@ from typing import Any
 
 from google.adk.agents.base_agent import BaseAgent
 from google.adk.agents.context import Context
+from google.adk.agents.llm_agent import LlmAgent
 from google.adk.events.event import Event
 from google.adk.workflow import BaseNode, FunctionNode, Workflow
 
-from trioagent import current_stop_reason
+from trioagent import RunIncompatible, current_stop_reason
+from trioagent.engine._guest import Report
 
-from .._private_api import DynamicNodeFailError
+from .._private_api import DynamicNodeFailError, next_run_id, reserve_run_id
 from .._refusals import adk_classes
 from .._running import as_one_piece
 from ..context._notes import event_from_json, event_to_json
 from ._calls import NO_RESULT
+from ._numbering import digest_of
 from ._recorder import Recorder
+from ._timers import Timer
 from ._units import Unit
 from ._values import pack, pack_error, unpack_error
 
@@ -29,28 +33,69 @@ async def run_node(
     recorder: Recorder, parent: Unit, node: BaseNode, ctx: Context, events: Events
 ) -> Events:
     """Yield what `events` does, which is ADK's run of the node, unless the node has finished."""
-    name = ctx.node_path.rpartition("/")[2]
-    if node.retry_config is not None:
-        recorder.pass_over_failed_tries(parent, name)
-    with recorder.unit(parent, name, node.name) as unit:
-        unit.context = ctx
+    is_a_container = isinstance(node, BaseAgent | Workflow)
+    with recorder.unit(parent, ctx.node_path.rpartition("/")[2], node.name) as unit:
+        unit.context, unit.runs_own_code = ctx, not is_a_container
         recorder.note_node(ctx.node_path, unit)
-        if isinstance(node, BaseAgent | Workflow):  # Only ADK's code is between their own units.
-            given = _pass_through(recorder, unit, events)
-        elif stored := recorder.stored_end(unit):
-            given = _give_back(recorder, unit, ctx, stored[1])
-        elif unit.key in recorder.quiet_nodes:
+        if node.timeout is not None:
+            unit.timer = Timer(node.name, node.timeout)
+            events = unit.timer.limit(events)
+        if stored := recorder.stored_end(unit):
+            given = _give_back(recorder, unit, ctx, stored.data)
+        elif is_a_container:
+            given = _pass_through(recorder, unit, node, events)
+        elif unit.sessions is recorder.sessions and recorder.earlier_passes.take_quiet(
+            ctx.node_path
+        ):
             return
         else:
             given = _LiveNode(recorder, unit, node, ctx, events).run()
         async with contextlib.aclosing(events), contextlib.aclosing(given):
             async for event in given:
                 yield event
+    if stored and parent.runs_own_code:
+        await recorder.catch_up(parent)
 
 
-async def _pass_through(recorder: Recorder, unit: Unit, events: Events) -> Events:
-    while (event := await recorder.next_of(unit, events)) is not None:
-        yield event
+async def number_for(
+    recorder: Recorder, parent: Unit, ctx: Context, name: str, node_input: object
+) -> str:
+    """Return ADK's `run_id` for a node that the code with some context is about to run."""
+    stem, digest = f"{ctx.node_path}/{name}", digest_of(node_input)
+    stored = recorder.numbers[parent.key, stem]
+    path: str | None = f"{stem}@{next_run_id(ctx, name)}"
+    is_new = False
+    if path not in recorder.earlier_passes.numbered and not (path := stored.claim(digest)):
+        try:
+            with recorder.turns.held(), parent.kept_waiting():
+                path = await stored.claim_a_leftover(name, digest)
+        except RunIncompatible as error:
+            await recorder.guest.fail(error)
+        if is_new := path is None:
+            await recorder.catch_up(parent)  # The finished units take their numbers first.
+            path = stored.first_free(stem, next_run_id(ctx, name))
+    assert path is not None
+    reserve_run_id(ctx, path)
+    if is_new:
+        note = {"runs": path, "unit": parent.key, "input": digest}
+        await recorder.guest.store(parent.lane, Report(note))
+    return path.rpartition("@")[2]
+
+
+async def _pass_through(recorder: Recorder, unit: Unit, node: BaseNode, events: Events) -> Events:
+    """Run a graph or an agent, which has no outcome of its own to store but a timeout."""
+    try:
+        while (event := await recorder.next_of(unit, events)) is not None:
+            yield event
+    except Exception as error:
+        if unit.timer and error is unit.timer.error and current_stop_reason() is None:
+            recorder.failures.add(unit.key, error)
+            fields = {"events": [], "outputs": [], "error": pack_error(error, str(error))}
+            async with recorder.turns.taking(unit, await recorder.store_end(unit, {}, **fields)):
+                raise
+        if isinstance(node, LlmAgent) and node.output_schema and isinstance(error, ValueError):
+            recorder.failures.add(unit.key, error, blames_the_reply=True)
+        raise
 
 
 async def _give_back(
@@ -61,12 +106,12 @@ async def _give_back(
         for each, output in zip(data["events"], outputs, strict=True):
             event = event_from_json(each)
             event.output = output
-            recorder.place_events_of(unit.key, before=event.id)
+            recorder.give_back_inside(unit, before=event.id)
             yield event
         if "error" in data:
-            recorder.note_failure(unit, error := unpack_error(data["error"]))
+            recorder.failures.add(unit.key, error := unpack_error(data["error"]))
             raise error
-        recorder.place_events_of(unit.key, with_its_own=False)
+        recorder.give_back_inside(unit, with_its_events=False)
         # ADK makes one more event of what no event has carried.
         delta = await recorder.restored(unit, data, "state") or {}
         ctx.state.update({key: delta[key] for key in data.get("unsent", ()) if key in delta})
@@ -87,6 +132,7 @@ class _LiveNode:
         self._ctx, self._events = ctx, events
         self._yielded: list[dict[str, Any]] = []
         self._outputs: list[Any] = []
+        self._has_given_a_result = False
         # The changes to the state that go with events that may not have been stored.
         self._delta: dict[str, Any] = {}
 
@@ -115,19 +161,19 @@ class _LiveNode:
                         await self._end_if_only_the_stop_is_left(event)
                         raise
                     self._delta.clear()
+                    await self._recorder.catch_up(self._unit)
         except Exception as error:
             if not isinstance(error, DynamicNodeFailError) and current_stop_reason() is None:
-                self._recorder.note_failure(self._unit, error)
-                async with self._recorder.turns.taking(
-                    await self._store(error=pack_error(error, str(error)))
-                ):
+                self._recorder.failures.add(self._unit.key, error)
+                turn = await self._store(error=pack_error(error, str(error)))
+                async with self._recorder.turns.taking(self._unit, turn):
                     raise
             raise
         if self._ctx.interrupt_ids - self._own_interrupts():  # A node under it has to wait.
             for event in last:
                 yield event
             return
-        async with self._recorder.turns.taking(await self._store_success()):
+        async with self._recorder.turns.taking(self._unit, await self._store_success()):
             for event in last:
                 yield event
 
@@ -143,6 +189,7 @@ class _LiveNode:
             whole = {"actions": event.actions.model_copy(update=update), "output": None}
             self._yielded.append(event_to_json(event.model_copy(update=whole)))
             self._outputs.append(pack(event.output))
+            self._has_given_a_result |= _is_a_result(event)
         return event
 
     async def _end_if_only_the_stop_is_left(self, event: Event) -> None:
@@ -167,10 +214,15 @@ class _LiveNode:
         if not (_yields_once(self._node) and self._yielded):
             fields["unsent"] = list(ctx.actions.state_delta)
             fields["artifacts"] = dict(ctx.actions.artifact_delta)
-        has_result = fields.keys() & {"output", "route"} or self._outputs or ctx.interrupt_ids
-        if not (has_result or self._node.wait_for_output):
-            fields["is_quiet"] = True
+        if self._is_quiet() and not fields.keys() & {"output", "route"}:
+            fields["quiet"] = ctx.node_path
         return await self._store(**fields)
+
+    def _is_quiet(self) -> bool:
+        """Return whether no event tells ADK that the node has finished."""
+        has_result = self._has_given_a_result or self._ctx.interrupt_ids
+        is_in_our_session = self._unit.sessions is self._recorder.sessions
+        return is_in_our_session and not (has_result or self._node.wait_for_output)
 
     async def _store(self, **fields: Any) -> int:
         delta = self._delta | self._ctx.actions.state_delta
@@ -180,6 +232,13 @@ class _LiveNode:
 
     def _own_interrupts(self) -> set[str]:
         return {key for event in self._yielded for key in event.get("longRunningToolIds", ())}
+
+
+def _is_a_result(event: Event) -> bool:
+    actions = event.actions
+    if event.output is not None or actions.route is not None or actions.transfer_to_agent:
+        return True
+    return bool(event.long_running_tool_ids or event.node_info.message_as_output)
 
 
 def _yields_once(node: BaseNode) -> bool:

@@ -5,7 +5,7 @@ that, the host rests until one has been answered, and is then entered again.
 """
 
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import pydantic_core
@@ -27,7 +27,7 @@ from ..context._notes import event_from_json, kept_events, opened, protected, to
 from ..context._services import Services
 from ..context._session import recent_events
 from ..context._state import is_credential
-from ._questions import asked_again, questions_in, response_to
+from ._questions import asked_again, for_one_message, questions_in, response_to
 from ._recorder import Recorder, check_not_stopping
 from ._seams import open_seams
 
@@ -122,11 +122,10 @@ class Passes:
         # The note that began a pass that was cut off, and the place of the notes that follow it.
         self.cut_off: Mapping[str, Any] | None = None
         self._start = 0
-        self._quiet_nodes: set[str] = set()
         self._read()
 
     def _read(self) -> None:
-        notes, ended, quiet = self._guest.notes, 0, set[str]()
+        notes, ended = self._guest.notes, 0
         for place, note in enumerate(notes, 1):
             data = opened(note)
             if "begins" in data:
@@ -134,9 +133,7 @@ class Passes:
                 self.settings = data
             elif "ends" in data:
                 self._close(data["answered"], data["asked"])
-                self.cut_off, ended, self._quiet_nodes = None, place, set(quiet)
-            elif data.get("is_quiet"):
-                quiet.add(data["done"])
+                self.cut_off, ended = None, place
         for _, data in kept_events(notes[:ended]):
             event = event_from_json(data["event"])
             self.events.append(event)
@@ -178,7 +175,7 @@ class Passes:
     def _answered(self) -> list[str]:
         if self.cut_off is not None:
             return list(self.cut_off["answered"])
-        return [key for key in self.open_calls if self._guest.end_of(key)]
+        return for_one_message({k: v for k, v in self.open_calls.items() if self._guest.end_of(k)})
 
     def _is_awaited(self, key: str) -> bool:
         # Answers that have come since a pass began must not wake a host that cannot finish it.
@@ -218,8 +215,8 @@ class Passes:
     ) -> None:
         open_seams()
         guest, sessions = self._guest, PassSessions(self.other_sessions)
-        notes, quiet = guest.notes[self._start :], frozenset(self._quiet_nodes)
-        recorder = Recorder(guest, self._services, self._session, sessions, notes, quiet)
+        notes, before = guest.notes[self._start :], guest.notes[: self._start]
+        recorder = Recorder(guest, self._services, self._session, sessions, notes, before)
         sessions.recorder = recorder
         recorder.events_before_guest = len(self._session.events) - len(self.events)
         message = types.Content(role="user", parts=responses) if responses else None
@@ -247,14 +244,18 @@ class Passes:
 
     async def _end(self, recorder: Recorder, answered: Sequence[str]) -> None:
         still_open = self.open_calls.keys() - set(answered)
-        found = {
-            a.id: (a, call) for a, call in questions_in(recorder.events) if a.id not in still_open
-        }
-        calls = {key: call for key, (_, call) in found.items()}
+        waited_on = {self.open_calls[key]["id"] for key in still_open}
+        asks: list[Asked] = []
+        calls: dict[str, Mapping[str, str]] = {}
+        for asked, call in questions_in(recorder.events):
+            if call["id"] not in waited_on:
+                waited_on.add(call["id"])
+                key = await self._guest.id_for_question(asked.id, taken={*still_open, *calls})
+                asks.append(asked._replace(id=key))
+                calls[key] = call
         data: dict[str, Any] = {"ends": self._number, "answered": answered, "asked": calls}
         if recorder.is_a_replay:
             data["kept"] = [event.id for event in recorder.events]
-        asks = [asked for asked, _ in found.values()]
         # A tool's value is in no note, so a call that is cut off just here has to come to it again.
         if calls or still_open or not self._guest.is_in_call:
             await self._store_end(data, recorder, asks)
@@ -279,12 +280,16 @@ class Passes:
         self.cut_off = None
 
     async def _forget_failures(self, recorder: Recorder, error: Exception) -> Exception:
-        """Have a resume try the units whose error has ended the pass. Return what to raise."""
-        causes = list(_with_causes(error))
-        failed = [each for each in recorder.failures if any(each[1] is one for one in causes)]
-        if failed:
-            await self._guest.store(self._lane, Report({"forgets": [key for key, _, _ in failed]}))
-        return next((told for _, one, told in failed if one is error), error)
+        """Have a resume try again the units that have failed the pass. Return what to raise."""
+        notes = [opened(note) for note in self._guest.notes[self._start :]]
+        if keys := recorder.failures.to_forget(error, notes):
+            await self._guest.store(self._lane, Report({"forgets": keys}))
+        if isinstance(error, KeyError) and "temp:" in str(error) and recorder.earlier.entries:
+            error.add_note(
+                "A resumed run does not have the temp: keys that finished work has set. "
+                "Keep this value under a key without that prefix."
+            )
+        return recorder.failures.told(error)
 
     def _close(self, answered: Sequence[str], asked: Mapping[str, Mapping[str, str]]) -> None:
         self.open_calls = {k: v for k, v in self.open_calls.items() if k not in answered}
@@ -310,14 +315,3 @@ def _last_error(recorder: Recorder) -> Exception | None:
                 f"{event.author} ended with {event.error_code}: resume the run to try again"
             )
     return None
-
-
-def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
-    seen: set[int] = set()
-    pending = [error]
-    while pending:
-        if (each := pending.pop()) is not None and id(each) not in seen:
-            seen.add(id(each))
-            yield each
-            inner = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-            pending += [each.__cause__, each.__context__, *inner]

@@ -26,14 +26,27 @@ _DEFAULT_HINT = "Please approve or reject the tool call "
 
 
 def questions_in(events: Sequence[Event]) -> Iterator[tuple[Asked, dict[str, str]]]:
-    """Yield what the events of a pass leave open, each with the id and the name of ADK's call."""
+    """Yield what the events of a pass leave open, each with ADK's call and its branch."""
     results = {each.id: each.response or {} for e in events for each in e.get_function_responses()}
     for event in events:
         for call in event.get_function_calls():
             has_failed = bool(results.get(call.id, {}).get("error"))
             if call.id in (event.long_running_tool_ids or ()) and not has_failed:
                 asked = _question(event.author, call, to_json(results.get(call.id)))
-                yield asked, {"id": str(call.id), "name": str(call.name)}
+                branch = event.branch or ""
+                yield asked, {"id": str(call.id), "name": str(call.name), "branch": branch}
+
+
+def for_one_message(answered: Mapping[str, Mapping[str, str]]) -> list[str]:
+    """Return those of some answered questions, given with their calls, that ADK can take at once.
+
+    A message is in one branch, and an agent in another would go on without its answer: a tool that
+    has been approved would never run. Only a node finds its input in any branch.
+    """
+    for_agents = [call["branch"] for call in answered.values() if call["name"] != INPUT]
+    if not for_agents:
+        return list(answered)
+    return [key for key, call in answered.items() if call["branch"] == for_agents[0]]
 
 
 def sign_in_question(question_id: str, author: str, args: Mapping[str, Any]) -> Asked:
@@ -71,9 +84,8 @@ def answer_in(response: types.FunctionResponse, question: Question) -> Any:
     if question.kind != "confirm":
         return given
     if given.keys() == {"response"} and isinstance(given["response"], str):
-        return '"confirmed":true' in "".join(
-            given["response"].split()
-        )  # As ADK's web page sends it.
+        # ADK's web page sends it so, as JSON in a string.
+        return '"confirmed":true' in "".join(given["response"].split())
     return given.get("confirmed") is True
 
 

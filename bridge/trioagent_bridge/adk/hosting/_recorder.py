@@ -1,13 +1,12 @@
 """This module keeps the books of one pass: it stores what ADK does, and gives back what is stored.
 
-All of this code runs on the asyncio loop.
+It runs on the asyncio loop. Only `report_end` is also called on Trio, while its unit waits.
 """
 
 import asyncio
-import collections
 import contextlib
 import contextvars
-import json
+import math
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -20,11 +19,15 @@ from trioagent import Note, RunIncompatible, current_stop_reason
 from trioagent._sealing import KEY_VARIABLE
 from trioagent.engine._guest import Guest, Lane, Report
 
-from ..context._notes import event_from_json, event_to_json, opened
+from .._private_api import reserve_run_id
+from ..context._notes import event_from_json, event_to_json
 from ..context._services import Services
 from ..models._reply import pieces_of
 from ._changes import StateChanges
-from ._units import Turns, Unit, is_at_or_under, keys_around
+from ._earlier import EarlierPasses, EarlierTries, Entry
+from ._failures import Failures
+from ._numbering import StoredNumbers
+from ._units import Turns, Unit
 from ._values import Unstorable, pack, unpack
 
 T = TypeVar("T")
@@ -51,10 +54,7 @@ async def check_not_stopping() -> None:
 
 
 class Recorder:
-    """One pass. `notes` are those of earlier tries at it, and `session` is as it was before them.
-
-    `quiet_nodes` are those that have ended in earlier passes with nothing for ADK to know them by.
-    """
+    """One try at a pass. `notes` are those of earlier tries, and `session` is from before them."""
 
     def __init__(
         self,
@@ -62,13 +62,20 @@ class Recorder:
         services: Services,
         session: Session,
         sessions: BaseSessionService,
-        notes: Sequence[Note],
-        quiet_nodes: frozenset[str],
+        notes: Sequence[Note] = (),
+        earlier_passes: Sequence[Note] = (),
     ) -> None:
         self.guest, self.services = guest, services
         self.session, self.sessions = session, sessions
         self.root = Unit("", services.agent.name if services.agent else "adk", sessions=sessions)
-        self.quiet_nodes = quiet_nodes
+        self.earlier = EarlierTries(notes)
+        self.earlier_passes = EarlierPasses(earlier_passes)
+        self.changes = StateChanges(session.state, self.earlier.entries)
+        self.turns = Turns(self.earlier.turns, self.earlier.highest_turn)
+        self.numbers = StoredNumbers.read(entry.data for entry in self.earlier.entries)
+        self.failures = Failures()
+        # Whether a unit has ended in this pass with anything but an error.
+        self.has_finished_work = any("error" not in e.data for e in self.earlier.ends.values())
         # The events that this try has put in the session, and the ids of those that it has stored.
         self.events: list[Event] = []
         self.new_ids: set[str] = set()
@@ -78,50 +85,17 @@ class Recorder:
         self.message_to_replace: int | None = None
         # Whether ADK's models are to stream although its own code has not asked for that.
         self.shows_replies = True
-        # The errors that units have raised, each with its unit, and with what to raise for it.
-        self.failures: list[tuple[str, Exception, Exception]] = []
 
         self._units_of_events: dict[str, Unit] = {}
         self._units_of_nodes: dict[str, Unit] = {}
         self._waits: dict[str, None] = {}
         self._is_leaving = False
         self._changed = asyncio.Event()
-        self._read(notes)
-
-    def _read(self, notes: Sequence[Note]) -> None:
-        entries = [(note, opened(note)) for note in notes]
-        self.changes = StateChanges(self.session.state, [data for _, data in entries])
-        self._done: dict[str, tuple[Note, Mapping[str, Any]]] = {}
-        # The events of earlier tries that this one has yet to come to, by id and by what they say.
-        self._unplaced: dict[str, Mapping[str, Any]] = {}
-        self._alike = collections.defaultdict[str, list[str]](list)
-        for note, data in entries:
-            if "done" in data:
-                self._done[data["done"]] = note, data
-            elif "event" in data:
-                self._unplaced[data["event"]["id"]] = data
-                self._alike[_what_it_says(data["event"])].append(data["event"]["id"])
-            for key in data.get("forgets", ()):
-                self._done.pop(key, None)
-        self._stored_ids = set(self._unplaced)
-        self._has_finished_work = any("error" not in data for _, data in self._done.values())
-        keys = [*self._done, *(data["unit"] for data in self._unplaced.values())]
-        self._keys_with_work = {outer for key in keys for outer in keys_around(f"{key}/")}
-        outermost = [
-            data["turn"]
-            for key, (_, data) in self._done.items()
-            if not any(outer in self._done for outer in keys_around(key))
-        ]
-        self.turns = Turns(outermost, max((d.get("turn", 0) for _, d in entries), default=0))
+        self._stored_ids = set(self.earlier.events)
 
     @property
     def is_a_replay(self) -> bool:
         return bool(self._stored_ids - self.new_ids)
-
-    @property
-    def has_finished_work(self) -> bool:
-        """Whether a unit has ended in this pass with anything but an error."""
-        return self._has_finished_work
 
     # Units.
 
@@ -130,9 +104,14 @@ class Recorder:
         """Count a new unit as under way."""
         unit = Unit(parent.next_key(name), author or parent.author, parent, parent.sessions)
         parent.children.add(unit)
+        failures_before = len(self.failures)
         try:
             yield unit
+        except Exception:
+            failures_before = 0
+            raise
         finally:
+            self.failures.note_work_after(failures_before)
             parent.children.remove(unit)
             self._changed.set()
 
@@ -156,17 +135,18 @@ class Recorder:
     def note_node(self, path: str, unit: Unit) -> None:
         self._units_of_nodes[path] = unit
 
-    def pass_over_failed_tries(self, parent: Unit, name: str) -> None:
-        """Go straight to the last try at a node that ADK has retried."""
-        keys = [parent.key_of(name, parent.begun(name) + more) for more in range(1, 100)]
-        last = max((at for at, key in enumerate(keys) if key in self._keys_with_work), default=0)
-        for _ in range(last):
-            self.place_events_of(key := parent.next_key(name))
-            for each in [d for k, (_, d) in self._done.items() if is_at_or_under(k, key)]:
-                self.turns.drop(each["turn"])
+    async def catch_up(self, unit: Unit) -> None:
+        """If a unit is about to go further than it has before, wait for all the stored outcomes.
+
+        Its code would otherwise see the state without the changes of other branches that have
+        finished, and write over those.
+        """
+        if not self.earlier.has_more_of(unit.key):
+            await self.turns.catch_up(unit)
 
     async def may_begin(self, unit: Unit) -> None:
         """Return unless the run is stopping, or is to be handed over before more begins."""
+        await self.catch_up(unit)
         await check_not_stopping()
         if self._is_leaving or self.guest.winding_down:
             await self.park(unit)
@@ -182,19 +162,21 @@ class Recorder:
                 winds_down = self.guest.winding_down
                 await (self.guest.hand_over() if winds_down else self.guest.rest([*self._waits]))
             self._changed.clear()
-            await self._changed.wait()
+            with unit.kept_waiting(only_if_idle=True):
+                await self._changed.wait()
 
     # What units have come to.
 
-    def stored_end(self, unit: Unit) -> tuple[Note, Mapping[str, Any]] | None:
-        """Return the note of a unit that has ended in an earlier try, with its data."""
-        return self._done.get(unit.key)
+    def stored_end(self, unit: Unit) -> Entry | None:
+        """Return the note of a unit that has ended in an earlier try."""
+        return self.earlier.ends.get(unit.key)
 
     def report_end(self, unit: Unit, delta: Mapping[str, Any], **fields: Any) -> Report:
         """Return the note that ends a unit, with the changes that it has made."""
         stored = {key: value for key, value in delta.items() if not key.startswith("temp:")}
         if "error" not in fields:
-            self._has_finished_work = True
+            self.has_finished_work = True
+        fields = self.failures.without_keys(fields)
         data = {"done": unit.key, "turn": self.turns.number_for(unit), **fields}
         data |= {"state": pack(stored)} if stored else {}
         # A change in place is in no event, and is known to be this unit's only if it is alone.
@@ -218,10 +200,33 @@ class Recorder:
     @contextlib.asynccontextmanager
     async def giving(self, unit: Unit, data: Mapping[str, Any]) -> AsyncIterator[None]:
         """Wait for the turn of a unit's outcome, which `data` tells of, and keep it for a block."""
-        async with self.turns.taking(data.get("turn", 0)):
-            yield
-            if "in_place" in data and unit.key in self._done:
-                self.changes.apply(await self.restored(unit, data, "in_place"))
+        async with self.turns.taking(unit, data.get("turn", 0)):
+            try:
+                yield
+            finally:
+                if self.stored_end(unit):
+                    self.give_back_inside(unit, with_its_events=False)
+                    self.earlier.note_given(unit.key)
+
+    def give_back_inside(
+        self, unit: Unit, *, before: str | None = None, with_its_events: bool = True
+    ) -> None:
+        """Do again to the session what was done under a finished unit, up to some event's id."""
+        context = next((each.context for each in unit.lineage if each.context), None)
+        for entry in self.earlier.take_inside(unit.key, before=before):
+            data = entry.data
+            if "done" in data:
+                for field in "in_place", "state":
+                    with contextlib.suppress(Unstorable):  # The store has not had it either.
+                        self.changes.apply(unpack(data.get(field, {})), entry.place)
+            elif "runs" in data:
+                reserve_run_id(context, data["runs"])
+            elif entry.event_id in self.earlier.events and (
+                with_its_events or entry.unit != unit.key
+            ):
+                self.earlier.take_event(data["event"])
+                event = event_from_json(data["event"])
+                self._place(event, event.actions.state_delta, entry.place)
 
     async def restored(self, unit: Unit, data: Mapping[str, Any], field: str) -> Any:
         """Return a stored value of a unit, or fail the run if that cannot be had."""
@@ -235,9 +240,6 @@ class Recorder:
         text = f"{name} has finished and is not run again, but what it gave {problem}"
         return await self.guest.fail(RunIncompatible(text))
 
-    def note_failure(self, unit: Unit, error: Exception, told: Exception | None = None) -> None:
-        self.failures.append((unit.key, error, told or error))
-
     # Events.
 
     async def take(self, event: Event) -> None:
@@ -245,17 +247,18 @@ class Recorder:
         if current_stop_reason() is not None:
             await asyncio.sleep(0)
             return  # ADK seals what a cancel has cut off, and only an Abort may do that here.
-        delta, data = dict(event.actions.state_delta), self._to_json(event)
-        alike = (key for key in self._alike.get(_what_it_says(data), ()) if key in self._unplaced)
-        if (key := event.id if event.id in self._unplaced else next(alike, None)) is not None:
-            stored = event_from_json(self._unplaced.pop(key)["event"])
+        delta = dict(event.actions.state_delta)
+        data = self.failures.without_keys(event_to_json(event))
+        if (entry := self.earlier.take_event(data)) is not None:
+            stored = event_from_json(entry.data["event"])
+            if unit := self._units_of_events.get(event.id):
+                self._units_of_events[stored.id] = unit
             event.id, event.timestamp = stored.id, stored.timestamp
-            self._units_of_events.setdefault(event.id, self.root)
         else:
             if event.id in self._stored_ids:  # It has been given twice.
                 event.id = data["id"] = Event.new_id()
             await self._store(event, data, delta)
-        self._place(event, delta)
+        self._place(event, delta, entry.place if entry else math.inf)
 
     async def show(self, event: Event) -> None:
         """Show readers the text of a partial event."""
@@ -273,24 +276,11 @@ class Recorder:
         return event.id in self._units_of_events
 
     def stored_event(self, event_id: str) -> Event | None:
-        data = self._unplaced.get(event_id)
-        return None if data is None else event_from_json(data["event"])
+        entry = self.earlier.events.get(event_id)
+        return entry and event_from_json(entry.data["event"])
 
-    def place_events_of(
-        self, key: str, *, before: str | None = None, with_its_own: bool = True
-    ) -> None:
-        """Put in the session the stored events of a unit that is not run, up to the id `before`."""
-        if before is not None and before not in self._unplaced:
-            return
-        for event_id, data in list(self._unplaced.items()):
-            if event_id == before:
-                return
-            if is_at_or_under(data["unit"], key) and (with_its_own or data["unit"] != key):
-                event = event_from_json(self._unplaced.pop(event_id)["event"])
-                self._place(event, event.actions.state_delta)
-
-    def _place(self, event: Event, delta: Mapping[str, Any]) -> None:
-        self.changes.apply(delta)
+    def _place(self, event: Event, delta: Mapping[str, Any], place: float) -> None:
+        self.changes.apply(delta, place)
         event.actions.state_delta = {k: v for k, v in delta.items() if not k.startswith("temp:")}
         self.session.events.append(event)
         self.events.append(event)
@@ -311,18 +301,6 @@ class Recorder:
         self._stored_ids.add(event.id)
         self.new_ids.add(event.id)
 
-    def _to_json(self, event: Event) -> dict[str, Any]:
-        data = event_to_json(event)
-        for _, error, told in self.failures if event.error_message else ():
-            if told is not error and event.error_message == str(error):
-                data["errorMessage"] = str(told)  # A model's own error may show its key.
-        return data
-
     def _lane_of(self, event: Event) -> Lane:
         unit = self._units_of_events.get(event.id) or self._units_of_nodes.get(event.node_info.path)
         return Lane((unit or self.root).key, event.author or self.root.author)
-
-
-def _what_it_says(event: Mapping[str, Any]) -> str:
-    """Return all of an event's JSON that is the same when the same code makes it again."""
-    return json.dumps({k: v for k, v in event.items() if k not in ("id", "timestamp")})

@@ -73,7 +73,7 @@ class Reply:
         recorder = self._recorder
         with recorder.unit(self._agent, "reply") as self._unit:
             if stored := recorder.stored_end(self._unit):
-                note = stored[0]
+                note = stored.note
             else:
                 await recorder.may_begin(self._unit)
                 asking = asyncio.create_task(self._get())
@@ -101,7 +101,7 @@ class Reply:
         if "error" in data:
             error = self._error if is_live and self._error else unpack_error(data["error"])
             told = ModelError(data["error"]["text"]) if data["is_the_models"] else None
-            recorder.note_failure(self._unit, error, told)
+            recorder.failures.add(self._unit.key, error, told)
             raise error
         if not is_live:
             self._actions.state_delta.update(
@@ -146,7 +146,9 @@ class Reply:
             if any(response.error_code for response in self._responses):
                 return Report({})  # A resume asks again.
             for call in (call for each in self._responses for call in each.get_function_calls()):
-                call.id = call.id or f"adk-{Event.new_id()}"
+                # Some models use one id again and again, and ADK would mix up those calls.
+                if not (call.id and self._recorder.guest.set_aside_call_id(call.id)):
+                    call.id = f"adk-{Event.new_id()}"
             fields["responses"] = to_json(self._responses)
             fields["actions"] = actions_to_json(self._actions)
             fields["ends_invocation"] = self._invocation.end_invocation
@@ -212,15 +214,15 @@ async def run_code(
 
     with recorder.unit(agent, "code") as unit:
         if stored := recorder.stored_end(unit):
-            data = stored[1]
+            data = stored.data
             async with recorder.giving(unit, data):
                 made = list(map(event_from_json, data["events"]))
                 left = LlmResponse.model_validate_json(pydantic_core.to_json(data["response"]))
                 response.content = left.content
         else:
-            await recorder.may_begin(unit)
+            await recorder.may_begin(agent)  # A reply with no code leaves no note to go by.
             made, turn = await finish_despite_stop(run())
-            async with recorder.turns.taking(turn):
+            async with recorder.turns.taking(unit, turn):
                 pass
     for event in made:
         yield event

@@ -2,12 +2,13 @@
 
 ADK's plugins hear nothing of a node or of a run of code, and cannot give back the events of an
 agent or the several responses of a model. Nor can the objects be wrapped one by one, because code
-makes new ones as it runs. So four of ADK's methods are wrapped, once, when the first pass begins.
-Outside a pass each wrapper returns ADK's own generator, untouched.
+makes new ones as it runs. So some of ADK's methods are wrapped, once, when the first pass begins.
+Outside a pass each wrapper returns ADK's own generator or coroutine, untouched.
 """
 
+import copy
 import functools
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any
 
 from google.adk.agents.base_agent import BaseAgent
@@ -19,29 +20,36 @@ from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 from google.adk.workflow import BaseNode
 
-from ._agents import run_agent
+from .._private_api import DynamicNodeScheduler, NodeRunner
+from .._refusals import adk_classes
+from ._agents import call_back_before, run_agent
 from ._calls import PassPlugins
-from ._nodes import run_node
+from ._nodes import number_for, run_node
 from ._recorder import unit_around
 from ._replies import Reply, run_code
 
 Method = Callable[..., AsyncGenerator[Any, None]]
+AsyncMethod = Callable[..., Awaitable[Any]]
 
 
 @functools.cache
 def open_seams() -> None:
-    """Wrap the four methods, unless that has been done."""
+    """Wrap the methods, unless that has been done."""
     _wrap(BaseNode, "run", _node)
     _wrap(BaseAgent, "run_async", _agent)
     _wrap(BaseLlmFlow, "_call_llm_async", _reply)
     _wrap(BaseLlmFlow, "_postprocess_run_processors_async", _code)
+    _wrap(BaseAgent, "_handle_before_agent_callback", _first_callbacks)
+    _wrap(DynamicNodeScheduler, "_execute_step", _numbered_node)
+    _wrap(NodeRunner, "_run_node_loop_with_timeout", _timed_node)
+    _wrap(NodeRunner, "_attempt_retry", _retry)
 
 
-def _wrap(owner: type, name: str, wrapper: Method) -> None:
+def _wrap(owner: type, name: str, wrapper: Method | AsyncMethod) -> None:
     original = getattr(owner, name)
 
     @functools.wraps(original)
-    def method(self: object, /, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
+    def method(self: object, /, *args: Any, **kwargs: Any) -> object:
         return wrapper(functools.partial(original, self), self, *args, **kwargs)
 
     setattr(owner, name, method)
@@ -95,6 +103,54 @@ def _code(
     if not runs_code or (found := unit_around(invocation_context)) is None:
         return events
     return run_code(*found, llm_response, events)
+
+
+def _first_callbacks(call: AsyncMethod, agent: BaseAgent, ctx: InvocationContext) -> Awaitable[Any]:
+    if not agent.before_agent_callback or (found := unit_around(ctx)) is None:
+        return call(ctx)
+    return call_back_before(*found, ctx, functools.partial(call, ctx))
+
+
+def _numbered_node(
+    run: AsyncMethod,
+    scheduler: DynamicNodeScheduler,
+    ctx: Context,
+    node: BaseNode,
+    node_input: Any,
+    **options: Any,
+) -> Awaitable[Any]:
+    is_counted = ctx.node_path and scheduler is ctx._workflow_scheduler and not options["run_id"]
+    # ADK's own code asks for the nodes of a graph or a parallel worker, always in the same order.
+    is_adks = ctx.node is None or adk_classes(ctx.node)[0] in ("Workflow", "_ParallelWorker")
+    if is_adks or not is_counted or (found := unit_around(ctx._invocation_context)) is None:
+        return run(ctx, node, node_input, **options)
+
+    async def run_numbered() -> Any:
+        run_id = await number_for(*found, ctx, options["node_name"] or node.name, node_input)
+        return await run(ctx, node, node_input, **{**options, "run_id": run_id})
+
+    return run_numbered()
+
+
+def _timed_node(
+    run: AsyncMethod, runner: NodeRunner, ctx: Context, node_input: Any, timeout: float
+) -> Awaitable[Any]:
+    if unit_around(ctx._invocation_context) is None:
+        return run(ctx, node_input, timeout)
+    return runner._run_node_loop(ctx, node_input)  # The node's unit has a timer of its own.
+
+
+def _retry(
+    attempt: "functools.partial[Awaitable[bool]]", runner: NodeRunner, error: Exception, count: int
+) -> Awaitable[Any]:
+    found, config = unit_around(runner._parent_ctx._invocation_context), runner._node.retry_config
+    if found is None or config is None or found[0].turns.has_caught_up:
+        return attempt(error, count)
+    # The delay after a failure that is being given back has been waited for already.
+    hasty = copy.copy(runner)
+    at_once = config.model_copy(update={"initial_delay": 0.0})
+    hasty._node = runner._node.model_copy(update={"retry_config": at_once})
+    return attempt.func(hasty, error, count)
 
 
 def _take_calls(invocation: InvocationContext) -> None:

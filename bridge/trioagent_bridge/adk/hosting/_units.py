@@ -1,7 +1,8 @@
 """This module has the tree of the units under way in one pass, and the order of their ends.
 
 A unit's key is its parent's, its name, and how many of that name the parent has begun. So the same
-code finds the same keys each time that it is run, however its tasks are scheduled.
+code finds the same keys each time that it is run. A node's name has ADK's number for that run of
+it, which `_numbering.py` keeps the same.
 """
 
 import asyncio
@@ -11,8 +12,11 @@ import itertools
 from collections.abc import AsyncIterator, Iterable, Iterator
 
 import attrs
+from google.adk.agents.context import Context
 
 from trioagent.engine._guest import Lane
+
+from ._timers import Timer
 
 # For how long the end of a unit waits for one that had come before it, and does not come again.
 _SECONDS_FOR_AN_EARLIER_END = 2.0
@@ -28,8 +32,11 @@ class Unit:
     # The session service that tells the ADK code of this pass from that of a runner inside a tool.
     # Under an `AgentTool` it is None, until the runner that ADK makes for that has shown its own.
     sessions: object = None
-    # For a node, ADK's context of it.
-    context: object = None
+    # For a node, ADK's context of it, and what holds it to its `timeout`.
+    context: Context | None = None
+    timer: Timer | None = None
+    # Whether the user's own code is between the units under it, and not only ADK's.
+    runs_own_code: bool = False
     # Whether it can go on only in a later pass through its host.
     is_parked: bool = False
     children: set["Unit"] = attrs.Factory(set)
@@ -49,15 +56,25 @@ class Unit:
         """Whether no other unit is under way, but those around it."""
         return self.parent is None or (len(self.parent.children) == 1 and self.parent.is_alone)
 
+    @property
+    def lineage(self) -> Iterator["Unit"]:
+        """It, and then the units around it."""
+        yield self
+        if self.parent is not None:
+            yield from self.parent.lineage
+
     def next_key(self, name: str) -> str:
         self._begun[name] += 1
-        return self.key_of(name, self._begun[name])
+        return f"{self.key}/{name}#{self._begun[name]}"
 
-    def key_of(self, name: str, number: int) -> str:
-        return f"{self.key}/{name}#{number}"
-
-    def begun(self, name: str) -> int:
-        return self._begun[name]
+    @contextlib.contextmanager
+    def kept_waiting(self, *, only_if_idle: bool = False) -> Iterator[None]:
+        """Keep a wait of our making from counting against it and the nodes around it."""
+        with contextlib.ExitStack() as stack:
+            for unit in self.lineage:
+                if unit.timer is not None and (unit.is_idle or not only_if_idle):
+                    stack.enter_context(unit.timer.paused())
+            yield
 
 
 def is_at_or_under(key: str, outer: str) -> bool:
@@ -80,7 +97,29 @@ class Turns:
         self._waiting = {number: asyncio.Event() for number in sorted(stored)}
         self._numbers, self._given = itertools.count(highest + 1), 0
         self._kept: dict[Unit, int] = {}
+        self._stored, self._caught_up = set(self._waiting), asyncio.Event()
+        self._holds = 0
         self._call_next()
+
+    @property
+    def has_caught_up(self) -> bool:
+        """Whether all the outcomes that earlier tries have stored have been given."""
+        return self._caught_up.is_set()
+
+    async def catch_up(self, unit: Unit) -> None:
+        """Wait until that is so, or until it seems that the rest will not be asked for."""
+        if not await self._wait(unit, self._caught_up):
+            self._caught_up.set()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Pass over no outcome during a wait of our making, which may be what holds that up."""
+        self._holds += 1
+        try:
+            yield
+        finally:
+            self._holds -= 1
+            self._given += 1
 
     def number_for(self, unit: Unit) -> int:
         """Return the number of a unit's outcome. It is safe in any thread."""
@@ -103,23 +142,30 @@ class Turns:
     def drop(self, number: int) -> None:
         if self._waiting.pop(number, None) is not None:
             self._given += 1
+            self._stored.discard(number)
             self._call_next()
 
     @contextlib.asynccontextmanager
-    async def taking(self, number: int) -> AsyncIterator[None]:
-        """Wait for the turn of an outcome, and keep it until the block is left."""
+    async def taking(self, unit: Unit, number: int) -> AsyncIterator[None]:
+        """Wait for the turn of a unit's outcome, and keep it until the block is left."""
         self.line_up(number)
         try:
-            while (called := self._waiting.get(number)) and not called.is_set():
-                given = self._given
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_SECONDS_FOR_AN_EARLIER_END):
-                        await called.wait()
-                if self._given == given and not called.is_set():
-                    self._pass_over_before(number)
+            if not await self._wait(unit, self._waiting[number]):
+                self._pass_over_before(number)
             yield
         finally:
             self.drop(number)
+
+    async def _wait(self, unit: Unit, event: asyncio.Event) -> bool:
+        """Wait for an event for as long as outcomes are being given. Return whether it has come."""
+        while not event.is_set():
+            given = self._given
+            with unit.kept_waiting(), contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_SECONDS_FOR_AN_EARLIER_END):
+                    await event.wait()
+            if self._given == given and not self._holds:
+                break
+        return event.is_set()
 
     def _pass_over_before(self, number: int) -> None:
         for earlier in list(itertools.takewhile(lambda each: each != number, self._waiting)):
@@ -127,5 +173,7 @@ class Turns:
             self.drop(earlier)
 
     def _call_next(self) -> None:
+        if not self._stored:
+            self._caught_up.set()
         if (first := next(iter(self._waiting.values()), None)) is not None:
             first.set()

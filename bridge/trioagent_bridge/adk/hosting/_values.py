@@ -5,15 +5,22 @@ stored with the name of its class, and pydantic makes it again. No module is imp
 code that is given the value has its class already.
 """
 
+import collections
 import functools
+import json
 import sys
 from typing import Any
 
 import pydantic
 import pydantic_core
 
+from ..context._notes import parts_of, readable
+
 _CLASS = "$class"
 _BYTES = pydantic.ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+_CONTAINERS: dict[str, Any] = {"dict": dict, "tuple": tuple, "set": set, "frozenset": frozenset}
+_CONTAINERS["OrderedDict"] = collections.OrderedDict
+_CONTAINERS["Counter"] = lambda items: collections.Counter(dict(items))
 
 
 class Unstorable(Exception):
@@ -22,24 +29,55 @@ class Unstorable(Exception):
 
 def pack(value: object) -> Any:
     """Return JSON data for `unpack`, which raises if a part of `value` has no JSON form."""
+    return _pack(value) if readable(value) is value else {_CLASS: _name_of(type(value))}
+
+
+def _pack(value: Any) -> Any:
     kind: Any = type(value)
     if value is None or kind in (str, int, bool):
         return value
     if isinstance(value, float):
         return value if value - value == 0 else {_CLASS: "float", "value": repr(value)}
     if isinstance(value, list):
-        return list(map(pack, value))
+        return list(map(_pack, value))
     if isinstance(value, dict):
-        if _CLASS not in value and all(type(key) is str for key in value):
-            return {key: pack(item) for key, item in value.items()}
-        return {_CLASS: "dict", "value": [[pack(k), pack(v)] for k, v in value.items()]}
-    if kind in (tuple, set, frozenset):
-        return {_CLASS: kind.__name__, "value": list(map(pack, value))}  # type: ignore[call-overload]
+        return _pack_dict(value)
+    if kind is tuple:
+        return {_CLASS: "tuple", "value": list(map(_pack, value))}
+    if kind in (set, frozenset):  # They are sorted, because each process has an order of its own.
+        return {_CLASS: kind.__name__, "value": sorted(map(_pack, value), key=json.dumps)}
+    if _hides_a_part(value):
+        return {_CLASS: _name_of(kind)}
     try:
         data = _adapter(kind).dump_python(value, mode="json", round_trip=True, by_alias=True)
     except (TypeError, ValueError, pydantic.PydanticUserError):
         return {_CLASS: _name_of(kind)}
     return {_CLASS: _name_of(kind), "value": data}
+
+
+def _pack_dict(value: dict[Any, Any]) -> Any:
+    name = type(value).__name__
+    if isinstance(value, collections.defaultdict):
+        factory = value.default_factory
+        if not isinstance(factory, type):
+            return {_CLASS: _name_of(type(value))}
+        return {_CLASS: "defaultdict", "value": _pack_dict(dict(value)), "of": _name_of(factory)}
+    if name not in ("OrderedDict", "Counter"):
+        name = "dict"
+        if _CLASS not in value and all(type(key) is str for key in value):
+            return {key: _pack(item) for key, item in value.items()}
+    return {_CLASS: name, "value": [[_pack(key), _pack(item)] for key, item in value.items()]}
+
+
+def _hides_a_part(value: object) -> bool:
+    """Return whether pydantic would leave out a part of a value, or store stars in its place."""
+    if isinstance(value, pydantic.Secret | pydantic.SecretStr | pydantic.SecretBytes):
+        return True
+    if isinstance(value, pydantic.BaseModel):
+        fields = type(value).model_fields.items()
+        if any(field.exclude and getattr(value, name) != field.default for name, field in fields):
+            return True
+    return any(map(_hides_a_part, parts_of(value)))
 
 
 def unpack(data: Any) -> Any:
@@ -54,7 +92,9 @@ def unpack(data: Any) -> Any:
         raise Unstorable(name.rpartition(":")[2])
     if name == "float":
         return float(data["value"])
-    if container := {"dict": dict, "tuple": tuple, "set": set, "frozenset": frozenset}.get(name):
+    if name == "defaultdict":
+        return collections.defaultdict(_class_named(data["of"]), unpack(data["value"]))
+    if container := _CONTAINERS.get(name):
         return container(map(unpack, data["value"]))
     if (kind := _class_named(name)) is None:
         # It was defined in a function, or has moved. ADK gives a node the type that it asks for.

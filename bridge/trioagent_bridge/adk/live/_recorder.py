@@ -66,9 +66,9 @@ class LiveRecorder(Recorder):
         )
         self._stored_ids.add(event.id)
 
-    def _place(self, event: Event, delta: Mapping[str, Any]) -> None:
+    def _place(self, event: Event, delta: Mapping[str, Any], place: float) -> None:
         outcomes = self.session.state.get(OUTCOMES_KEY)
-        super()._place(event, delta)
+        super()._place(event, delta, place)
         if outcomes is not None:
             self.session.state[OUTCOMES_KEY] = outcomes
 

@@ -78,7 +78,7 @@ class AppStep(HostedStep):
         session, sessions = invocation.adk.session, PassSessions()
         caller.session, session.id = session, caller.session_id or session.id
         session.events[:] = moved_to_their_calls(session.events, _is_a_response)
-        recorder = LiveRecorder(guest, self._services, session, sessions, (), frozenset())
+        recorder = LiveRecorder(guest, self._services, session, sessions)
         sessions.recorder, requests = recorder, Requests(caller.requests)
         runner = PassRunner.of(self._app, recorder, invocation)
         plugins = _LivePlugins(invocation.adk.plugin_manager, recorder, requests)

@@ -1,0 +1,116 @@
+"""This module reads what earlier passes, and earlier tries at this pass, have stored.
+
+It does no I/O. Work that has finished is skipped in one of three ways:
+
+- If it has finished in an earlier pass, ADK knows it by its events, and does not come to us.
+- But a node with no output has no such event, so we skip those. They are called quiet.
+- If it has finished in an earlier try at this pass, we give back its stored outcome.
+"""
+
+import collections
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from trioagent import Note
+
+from ..context._notes import opened
+from ._units import keys_around
+
+
+class Entry(NamedTuple):
+    """A note, with its data opened. `place` counts the notes of the pass."""
+
+    place: int
+    note: Note
+    data: Mapping[str, Any]
+
+    @property
+    def unit(self) -> str | None:
+        """The key of the unit that it is of, if it is of any."""
+        key: str | None = self.data.get("done", self.data.get("unit"))
+        return key
+
+    @property
+    def event_id(self) -> str | None:
+        return self.data["event"]["id"] if "event" in self.data else None
+
+
+class EarlierPasses:
+    """What the passes that have ended tell of their nodes, which are known by ADK's paths."""
+
+    def __init__(self, notes: Sequence[Note]) -> None:
+        notes_data = [note.data or {} for note in notes]
+        # The nodes that code has run with `run_node`.
+        self.numbered = {data["runs"] for data in notes_data if "runs" in data}
+        self._quiet = collections.Counter(data["quiet"] for data in notes_data if "quiet" in data)
+
+    def take_quiet(self, path: str) -> bool:
+        """Return whether a node has ended quietly. That holds once for each time that it has."""
+        self._quiet[path] -= 1
+        return self._quiet[path] >= 0
+
+
+class EarlierTries:
+    """The notes of one pass, as they were when this try began.
+
+    The recorder takes from here each thing that it comes to, so what is left is what this try has
+    yet to catch up with.
+    """
+
+    def __init__(self, notes: Sequence[Note]) -> None:
+        self.entries = [Entry(place, note, opened(note)) for place, note in enumerate(notes)]
+        # The units that have ended, by their keys.
+        self.ends: dict[str, Entry] = {}
+        # The events that this try has yet to come to, by their ids.
+        self.events: dict[str, Entry] = {}
+        self._ids_by_text = collections.defaultdict[str, list[str]](list)
+        for entry in self.entries:
+            if "done" in entry.data:
+                self.ends[entry.data["done"]] = entry
+            elif entry.event_id is not None:
+                self.events[entry.event_id] = entry
+                self._ids_by_text[_what_it_says(entry.data["event"])].append(entry.event_id)
+            for key in entry.data.get("forgets", ()):
+                self.ends.pop(key, None)
+        # A finished unit is given back whole, so only the outermost ones are ever asked for.
+        self._inside = collections.defaultdict[str, collections.deque[Entry]](collections.deque)
+        for entry in self.entries:
+            around = keys_around(f"{entry.unit or ''}/")
+            if outermost := next((key for key in around if key in self.ends), None):
+                self._inside[outermost].append(entry)
+        self.turns: list[int] = [self.ends[key].data["turn"] for key in self._inside]
+        self.highest_turn: int = max((each.data.get("turn", 0) for each in self.entries), default=0)
+        # For each unit, how many finished units at or under it are yet to be given back.
+        self._left = collections.Counter(k for key in self._inside for k in keys_around(f"{key}/"))
+        self._own_events = collections.Counter(each.unit for each in self.events.values())
+
+    def has_more_of(self, key: str) -> bool:
+        """Return whether an earlier try has got further with a unit than this one has."""
+        return bool(self._left[key] or self._own_events[key])
+
+    def take_event(self, event: Mapping[str, Any]) -> Entry | None:
+        """Return the note of an event that has this id, or else of one that says the same."""
+        if not self.events:
+            return None
+        ids = [event["id"], *self._ids_by_text.get(_what_it_says(event), ())]
+        entry = next((self.events.pop(each) for each in ids if each in self.events), None)
+        if entry is not None:
+            self._own_events[entry.unit] -= 1
+        return entry
+
+    def take_inside(self, key: str, *, before: str | None = None) -> Iterator[Entry]:
+        """Yield the notes at and under a finished unit in order, up to the event with some id."""
+        inside = self._inside[key]
+        if before is None or before in self.events:
+            while inside and not (before and inside[0].event_id == before):
+                yield inside.popleft()
+
+    def note_given(self, key: str) -> None:
+        """Count a finished unit as given back."""
+        self._left.subtract(keys_around(f"{key}/"))
+
+
+def _what_it_says(event: Mapping[str, Any]) -> str:
+    """Return all of an event's JSON that is the same when the same code makes it again."""
+    return json.dumps({k: v for k, v in event.items() if k not in ("id", "timestamp")})
