@@ -288,3 +288,17 @@ async def test_a_new_message_under_the_id_of_a_finished_invocation_is_not_lost_i
 def test_what_the_runner_was_made_with_cannot_be_replaced(name):
     with pytest.raises(AttributeError, match=f"{name} cannot be replaced"):
         setattr(counting(), name, object())
+
+
+@on_asyncio
+async def test_an_event_that_the_app_appends_while_its_service_is_copied_is_kept(tmp_path):
+    service = InMemorySessionService()
+    session = await service.create_session(**KEY)
+    async with counting(session_service=service, store=tmp_path / "runs.db") as runner:
+        await runner.session_service.get_session(**KEY)
+        reading = asyncio.create_task(runner.session_service.get_session(**KEY))
+        for _ in range(40):
+            await service.append_event(session, Event(author="system"))
+            await asyncio.wait([reading], timeout=0.001)
+        await reading
+        assert len((await runner.session_service.get_session(**KEY)).events) == 40

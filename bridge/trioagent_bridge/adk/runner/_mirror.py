@@ -85,7 +85,10 @@ class Mirror:
         if found is None and seen is not None and seen.store is store.runner.store:
             await self.forget(key)  # It has been deleted in the store.
             return None
-        if theirs is not None:
+        copied = None
+        # The app may append more while the store is written to, and that must not be overwritten.
+        while theirs is not None and copied != len(theirs.events):
+            copied = len(theirs.events)
             events, state = self._news(theirs, found, seen, store.runner.store)
             if events or state or found is None:
                 # Two tasks may find the same events, and the id has them stored once.
