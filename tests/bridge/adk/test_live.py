@@ -21,6 +21,7 @@ from google.adk.tools import AgentTool, FunctionTool, LongRunningFunctionTool, T
 from google.genai import types
 
 from tests.bridge.adk.live_kit import AUDIO, SOUND, Client, LiveModel, gist, on_asyncio
+from tests.bridge.adk.twins import Seen, use
 from trioagent import (
     Abort,
     Detach,
@@ -542,6 +543,26 @@ async def test_an_agent_as_a_tool_answers_and_its_request_meets_the_hooks():
         line.call("helper", request="help")
         assert await line.response() == {"result": "in writing"}
         assert (receipts(await client.hang_up()), asked) == ({"helper": "completed"}, ["helper"])
+
+
+@pytest.mark.filterwarnings("ignore:The `plugins` argument is deprecated")
+@on_asyncio
+async def test_no_audio_of_an_agent_as_a_tool_is_stored(tmp_path):
+    def play():
+        return {"clip": types.Part(inline_data=AUDIO), "title": "a clip"}
+
+    seen = Seen()
+    model = seen.model(helper=[use("play"), [types.Part(inline_data=AUDIO), "Played."]])
+    helper = AgentTool(Agent(name="helper", model=model, tools=[play]))
+    async with Desk(helper, store=tmp_path / "runs.db") as desk:
+        client, line = await desk.connect()
+        line.call("helper", request="help")
+        assert await line.response() == {"result": "Played."}
+        await client.hang_up()
+    assert base64.urlsafe_b64encode(SOUND).decode() in str(seen.requests["helper"][-1])
+    stored = b"".join(path.read_bytes() for path in tmp_path.glob("runs.db*") if path.is_file())
+    assert b"a clip" in stored
+    assert not any(f(SOUND) in stored for f in (bytes, base64.b64encode, base64.urlsafe_b64encode))
 
 
 @pytest.mark.parametrize("budget", [{"max_tokens": 20}, {"max_seconds": 2}])

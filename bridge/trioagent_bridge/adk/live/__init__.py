@@ -6,4 +6,5 @@ and the next session is a new run that begins with the stored history.
 
 `_step.py` is the place to start. `_recorder.py` stores the events, `_calls.py` makes the calls,
 `_streams.py` has those that go on in the background, and `_seals.py` closes what is left open.
+`_guest.py` takes the audio out of all that is stored.
 """

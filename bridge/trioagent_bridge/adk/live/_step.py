@@ -31,6 +31,7 @@ from ..hosting._recorder import check_not_stopping
 from ..hosting._seams import open_seams
 from ..models._errors import to_model_error
 from ._calls import LiveCall
+from ._guest import LiveGuest
 from ._recorder import LiveRecorder, said_in
 from ._seals import seals_for
 from ._streams import Requests, StopStreaming, Stream
@@ -44,7 +45,7 @@ class AppStep(HostedStep):
     async def __call__(self, ctx: WorkflowContext) -> object:
         if not is_live_run(ctx.run_id):
             return await super().__call__(ctx)
-        guest, lane = Guest(ctx), Lane("", ctx.agent)
+        guest, lane = LiveGuest(ctx), Lane("", ctx.agent)
         failure = None
         # With no caller there is nobody to talk to, so all that is left is to end the run.
         if (caller := self.callers.get(ctx.run_id)) and caller.requests is not None:
