@@ -42,9 +42,11 @@ class Node:
         recorder = self._recorder
         with recorder.unit(self._unit, "a session") as unit:
             if stored := recorder.stored_end(unit):
-                async with recorder.giving(unit, stored[1]):
-                    return str(stored[1]["value"])
-            async with recorder.turns.taking(await recorder.store_end(unit, {}, value=chosen)):
+                async with recorder.giving(unit, stored.data):
+                    return str(stored.data["value"])
+            async with recorder.turns.taking(
+                unit, await recorder.store_end(unit, {}, value=chosen)
+            ):
                 return None
 
     async def invoke(
@@ -54,8 +56,8 @@ class Node:
         recorder = self._recorder
         with recorder.unit(self._unit, _digest(app, user, to_json(message))) as unit:
             if stored := recorder.stored_end(unit):
-                async with recorder.giving(unit, stored[1]):
-                    return list(map(event_from_json, stored[1]["events"]))
+                async with recorder.giving(unit, stored.data):
+                    return list(map(event_from_json, stored.data["events"]))
             await recorder.may_begin(unit)
             call_id = f"adk-{_digest(recorder.guest.host, unit.key)}"
             call = ToolCall(id=call_id, name=app, args={"message": text_of(message)})
