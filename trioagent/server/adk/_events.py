@@ -25,6 +25,7 @@ from ... import (
 )
 from ._guests import GuestEvents, as_kept, is_in_main_lane, is_told_by_notes
 from ._parts import (
+    SIGN_IN,
     Json,
     answer_part,
     confirmation_of,
@@ -90,6 +91,13 @@ class Translator:
             # The main lane only words the guest's last output, which no whole message would follow.
             is_shown = not is_in_main_lane(event)
             return list(self._translate(event, self._branches[event.branch])) if is_shown else []
+        if isinstance(event, Question) and event.id not in self.guests.call_ids:
+            # The sign-in of a converted call has no event of ADK's.
+            self._questions[event.id] = event
+            asks = to_event(event, "asks", [question_part(event)], "model")
+            return [{**asks, "longRunningToolIds": [event.id]}]
+        if isinstance(event, Answer) and event.id not in self.guests.call_ids:
+            return [to_event(event, "", [answer_part(self._questions[event.id], event)], "user")]
         if isinstance(event, ModelMessage) and event.branch in self._branches:
             self._branches[event.branch].replies += 1
         return list(self.guests.take(event))
@@ -193,6 +201,8 @@ class Translator:
 
     def _response(self, outcome: ToolResult | Question) -> Json | None:
         if isinstance(outcome, Question):
+            if outcome.tool == SIGN_IN:  # Its details are the request, and no interim result.
+                return None
             value = _UNCONFIRMED if confirmation_of(outcome) else outcome.details
             return None if value is None else response_part(outcome.call_id, outcome.tool, value)
         news = outcome.error_code or outcome.from_hook or _actions([outcome]) != _actions([])

@@ -12,6 +12,7 @@ Json: TypeAlias = dict[str, Any]
 
 CONFIRMATION = "adk_request_confirmation"
 REQUEST_INPUT = "adk_request_input"
+SIGN_IN = "adk_request_credential"
 
 
 def camel(name: str) -> str:

@@ -117,7 +117,7 @@ def to_answers(
 
     `call_ids` has the id of ADK's own call for each question that ADK has asked.
     """
-    waiting = {call_ids[q.id] if is_in_main_lane(q) else id_of(q): q for q in questions}
+    waiting = {call_ids.get(q.id, q.id) if is_in_main_lane(q) else id_of(q): q for q in questions}
     if stray := responses.keys() - waiting.keys():
         raise Rejected(
             400,
