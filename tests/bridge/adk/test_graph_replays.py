@@ -19,7 +19,7 @@ import trioagent
 from trioagent import Abort, Agent, Detach, Hooks, ModelError, RunIncompatible, Runner
 from trioagent.testing import ScriptedModel, audit, call
 from trioagent_bridge.adk import from_adk
-from trioagent_bridge.adk.hosting import _numbering
+from trioagent_bridge.adk.hosting import _numbering, _units
 
 from .graphs import Caller, World, app_of, graph, line
 from .test_graphs import Stopping, on_both_loops, resumed, runner_of, stopped
@@ -56,27 +56,132 @@ class InTurn(BaseAgent):
 # The state.
 
 
-@on_both_loops
-@pytest.mark.parametrize("has_a_child", [False, True])
-async def test_a_cut_off_node_sees_what_other_branches_have_finished(has_a_child):
-    world, has_added = Stopping(where="slow"), threading.Event()
+def adding_ten(first_try_ends):
+    """Return a branch that adds ten, and a function that waits for that in the first try only."""
+    has_added, may_add = threading.Event(), threading.Event()
+
+    async def wait():
+        await asyncio.to_thread(may_add.wait, 30)
 
     async def add_ten(ctx):
         ctx.state["total"] += 10
         has_added.set()
 
+    async def let_it_add():
+        if not may_add.is_set():
+            may_add.set()
+            await asyncio.to_thread(has_added.wait, 30)
+            await first_try_ends()
+
+    return (START, wait, *(World().step(f"step_{n}") for n in range(8)), add_ten), let_it_add
+
+
+def sold_out(_):
+    raise LookupError
+
+
+CHILDREN = {
+    "none": lambda: None,
+    "node": lambda: World().step("child"),
+    "failure": lambda: World().step("child", sold_out),
+    "agent": lambda: LlmAgent(name="child", model=World().model()),
+    "graph": lambda: graph((START, World().step("inner")), name="child"),
+}
+
+
+@on_both_loops
+@pytest.mark.parametrize("child", CHILDREN)
+async def test_a_cut_off_node_sees_what_other_branches_have_finished(child):
+    world = Stopping(where="slow")
+    branch, let_it_add = adding_ten(lambda: world.work("slow"))
+
     @node(rerun_on_resume=True)
     async def add_one(ctx):
-        if has_a_child:
-            await ctx.run_node(world.step("child"))
-        await asyncio.to_thread(has_added.wait, 30)
-        if not world.is_there.is_set():
-            await world.work("slow")
+        if each := CHILDREN[child]():
+            await asyncio.gather(ctx.run_node(each, "go"), return_exceptions=True)
+        await let_it_add()
         ctx.state["total"] += 1
 
-    root = graph((START, world.step("a"), world.step("b"), add_ten), (START, add_one))
-    _, state = await through_a_detach(root, world, state={"total": 0})
+    _, state = await through_a_detach(graph(branch, (START, add_one)), world, state={"total": 0})
     assert state == {"total": 11}
+
+
+async def test_so_does_one_that_says_something_else_each_time():
+    world = Stopping(where="slow")
+    branch, let_it_add = adding_ten(lambda: world.work("slow"))
+
+    async def add_one(ctx):
+        yield Event(message=f"Begun at {time.time()}.")
+        await let_it_add()
+        ctx.state["total"] += 1
+
+    _, state = await through_a_detach(graph(branch, (START, add_one)), world, state={"total": 0})
+    assert state == {"total": 11}
+
+
+async def test_so_does_one_that_has_failed_the_run():
+    async def fail():
+        await asyncio.sleep(0.05)
+        raise ConnectionError
+
+    branch, let_it_add = adding_ten(fail)
+
+    async def add_one(ctx):
+        await let_it_add()
+        ctx.state["total"] += 1
+
+    async with runner_of(graph(branch, (START, add_one))) as runner:
+        with pytest.raises(ConnectionError):
+            await runner.run("go", run_id="r", session="s", state={"total": 0})
+        await resumed(runner, await runner.get("r"))
+        assert (await runner.session("s")).state == {"total": 11}
+
+
+@pytest.mark.parametrize("child_asks", [False, True])
+async def test_a_node_that_its_child_has_ended_does_not_wait_for_what_followed(
+    child_asks, monkeypatch
+):
+    monkeypatch.setattr(_units, "_SECONDS_FOR_AN_EARLIER_END", 3600)
+    world = Stopping(where="end")
+
+    async def child():
+        world.did("child")
+        if len(world.done) == 1 and not child_asks:
+            raise ConnectionError
+        return RequestInput() if child_asks else None
+
+    @node(rerun_on_resume=True, retry_config=AT_ONCE)
+    async def plan(ctx):
+        await ctx.run_node(node(child))
+
+    root = graph((START, plan), (START, world.step("next"), world.step("end")), max_concurrency=1)
+    async with runner_of(root) as runner:
+        record = await stopped(runner, world, Detach("later"))
+        with trio.fail_after(30):
+            await resumed(runner, record)
+    assert world.done == [*["child"] * (1 if child_asks else 2), "next", "end"]
+
+
+@pytest.mark.parametrize("in_an_event", [False, True])
+async def test_new_work_may_set_again_what_another_session_has_changed(in_an_event):
+    world, store = Stopping(where="gate"), trioagent.MemoryStore()
+
+    def setting(value, name):
+        async def directly(ctx):
+            ctx.state["user:status"] = value
+
+        async def by_an_event():
+            yield Event(state={"user:status": value})
+
+        return node(by_an_event if in_an_event else directly, name=name)
+
+    root = graph((START, setting("busy", "first"), world.step("gate"), setting("busy", "again")))
+    freeing = graph((START, setting("idle", "free")))
+    async with runner_of(root, store) as runner, runner_of(freeing, store) as other:
+        record = await stopped(runner, world, Detach("later"), user="u")
+        await other.run("go", session="t", user="u")
+        await resumed(runner, record)
+        assert (await other.session("t", user="u")).state == {"user:status": "busy"}
 
 
 @pytest.mark.parametrize(("spends_again", "left"), [(False, 109), (True, 108)])
@@ -213,6 +318,69 @@ async def test_an_output_that_has_gone_to_the_wrong_run_fails_the_run(monkeypatc
     with pytest.raises(RunIncompatible, match=r"another order .* a run_id"):
         await through_a_detach(graph((START, plan)), world)
     assert world.done.count("pay ann") == 1
+
+
+async def test_a_tool_that_asks_for_its_nodes_in_another_order_pays_each_once():
+    world, got = Stopping(where="pay bob"), {}
+
+    async def pay_all(tool_context):
+        async def one(name, is_late):
+            await asyncio.sleep(0.02 if is_late else 0)
+            got[name] = await tool_context.run_node(paying(world), name)
+
+        is_a_resume = world.is_there.is_set()
+        await asyncio.gather(one("ann", is_a_resume), one("bob", not is_a_resume))
+
+    clerk = LlmAgent(name="clerk", model=world.model(("pay_all",)), tools=[pay_all])
+    await through_a_detach(graph((START, clerk)), world)
+    assert got == {"ann": "receipt of ann", "bob": "receipt of bob"}
+    assert [each for each in world.done if "pay" in each] == ["pay ann", "pay bob"]
+
+
+@pytest.mark.parametrize("is_the_same", [False, True])
+async def test_after_a_question_a_node_with_no_output_runs_only_for_another_input(is_the_same):
+    world = World()
+
+    async def notify(node_input):
+        world.did(node_input[0])
+
+    @node(rerun_on_resume=True)
+    async def plan(ctx, node_input):
+        is_approved = "q" in ctx.resume_inputs
+        said = "approved" if is_approved and not is_the_same else "asking"
+        await ctx.run_node(node(notify), [said, node_input])
+        return "done" if is_approved else RequestInput(interrupt_id="q")
+
+    async with runner_of(graph((START, world.step("first", lambda _: (1, 2)), plan))) as runner:
+        await answered_at_once(runner, lambda _: 1)
+    assert world.done[1:] == (["asking"] if is_the_same else ["asking", "approved"])
+
+
+async def test_a_later_call_runs_a_node_that_gave_an_earlier_call_nothing():
+    world = World()
+
+    async def send(tool_context):
+        await tool_context.run_node(world.step("mail"))
+
+    tools = [send, world.tool("pay", require_confirmation=True)]
+    clerk = LlmAgent(name="clerk", model=world.model(("send",), ("pay",), ("send",)), tools=tools)
+    async with runner_of(graph((START, clerk))) as runner:
+        await answered_at_once(runner, lambda _: True)
+    assert [each for each in world.done if "reply" not in each] == ["mail", "pay", "mail"]
+
+
+async def test_a_call_that_has_had_to_wait_does_not_run_its_finished_nodes_again():
+    world = World()
+
+    async def send(tool_context):
+        await tool_context.run_node(world.step("mail"))
+        if tool_context.tool_confirmation is None:
+            tool_context.request_confirmation(hint="Was it right?")
+
+    clerk = LlmAgent(name="clerk", model=world.model(("send",)), tools=[send])
+    async with runner_of(graph((START, clerk))) as runner:
+        _, record = await answered_at_once(runner, lambda _: True)
+    assert (record.status, world.done.count("mail")) == ("completed", 1)
 
 
 async def test_a_sub_agent_that_is_called_twice_is_not_given_its_first_answer_again():

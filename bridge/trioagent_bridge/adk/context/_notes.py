@@ -5,8 +5,10 @@ It is part of the store format. A note is a JSON object, of one of these kinds:
 - `event`: one of ADK's events, in ADK's JSON. `unit` has made it. With `stands_for`, it takes the
   place of the user's message with that `seq`.
 - `done`: the key of a unit that has ended, with what came of it. `turn` orders those of a pass.
-  A node that has given ADK nothing to know it by has its path in `quiet`.
+  A node that has given ADK nothing to know it by has its path in `quiet`, followed by the ids
+  of the calls and the digests of the inputs that have led to it.
 - `runs`: ADK's path for a node that `unit` is about to run, with a digest of its `input`.
+  Where ADK does not number such nodes, the path is only the name and our own number.
 - `forgets`: the keys of units whose `done` no longer counts, because they are to be tried again.
 - `begins`: the number of a pass, with the ids of the questions that it has `answered`.
 - `ends`: the same number, with the questions that it has `asked`, each with the `id`, the `name`

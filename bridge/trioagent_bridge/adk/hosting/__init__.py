@@ -10,5 +10,5 @@ an agent, a model's reply, a call or a run of code. So a resumed pass takes a fr
 
 `_passes.py` is the place to start. `_recorder.py` keeps the books of one pass, from what
 `_earlier.py` reads. `_seams.py` is how ADK's code comes to it, and `_nodes.py`, `_agents.py`,
-`_replies.py` and `_calls.py` are the units.
+`_replies.py` and `_calls.py` are the units. `_children.py` is around a node that code runs.
 """

@@ -23,7 +23,7 @@ from trioagent.engine._guest import Change, InnerTool, Report
 
 from ...into_asyncio._crossing import call_asyncio
 from .._content import wrapped
-from .._private_api import NodeInterruptedError, apply_confirmation_gate
+from .._private_api import NodeInterruptedError, NodeTool, apply_confirmation_gate
 from .._refusals import adk_classes
 from .._running import call_adk, finish_despite_stop
 from ..context._callbacks import ToolCallbacks
@@ -123,6 +123,9 @@ class _Call(Tool):
             context.function_call_id = f"adk-{hashlib.sha256(place.encode()).hexdigest()[:32]}"
         name = f"{self.name}:{context.function_call_id}".replace("/", ".")
         with recorder.unit(self._parent, name) as self._unit:
+            self._unit.runs_own_code = not isinstance(self._tool, AgentTool | NodeTool)
+            if not self._is_a_node:
+                self._unit.reason += f" {context.function_call_id}"
             stored = recorder.stored_end(self._unit)
             note = stored.note if stored else await self._make()
             data = opened(note)

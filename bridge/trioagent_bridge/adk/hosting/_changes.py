@@ -65,6 +65,11 @@ class StateChanges:
             self._state[key] = self._latest[key][1]
         self._known |= _lasting({key: self._state[key] for key in delta})
 
+    def note_new_work(self, delta: Mapping[str, Any]) -> None:
+        """Have a change stored even if it sets what this pass had set before another session."""
+        for key in delta:
+            self._overtaken.pop(key, None)
+
     def made_in_place(self, but: Collection[str] = ()) -> dict[str, Any]:
         """Return the keys that have changed with no event, as `session.state[key] = ...` does."""
         return {

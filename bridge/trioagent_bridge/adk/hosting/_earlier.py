@@ -45,10 +45,10 @@ class EarlierPasses:
         self.numbered = {data["runs"] for data in notes_data if "runs" in data}
         self._quiet = collections.Counter(data["quiet"] for data in notes_data if "quiet" in data)
 
-    def take_quiet(self, path: str) -> bool:
+    def take_quiet(self, name: str) -> bool:
         """Return whether a node has ended quietly. That holds once for each time that it has."""
-        self._quiet[path] -= 1
-        return self._quiet[path] >= 0
+        self._quiet[name] -= 1
+        return self._quiet[name] >= 0
 
 
 class EarlierTries:
@@ -83,11 +83,25 @@ class EarlierTries:
         self.highest_turn: int = max((each.data.get("turn", 0) for each in self.entries), default=0)
         # For each unit, how many finished units at or under it are yet to be given back.
         self._left = collections.Counter(k for key in self._inside for k in keys_around(f"{key}/"))
-        self._own_events = collections.Counter(each.unit for each in self.events.values())
+        # And how many events of its own. ADK makes one of an error, which the unit has not reached.
+        self._own_events = collections.Counter(
+            each.unit for each in self.events.values() if "errorCode" not in each.data["event"]
+        )
+        self._begun = {k for each in self.entries for k in keys_around(f"{each.unit or ''}/")}
+
+    def has_anything_of(self, key: str) -> bool:
+        """Return whether an earlier try has stored anything at or under a unit."""
+        return key in self._begun
 
     def has_more_of(self, key: str) -> bool:
         """Return whether an earlier try has got further with a unit than this one has."""
-        return bool(self._left[key] or self._own_events[key])
+        name, _, count = key.rpartition("#")
+        was_retried = bool(name) and self._left[f"{name}#{int(count) + 1}"] > 0
+        return was_retried or self._left[key] > 0 or self._own_events[key] > 0
+
+    def note_new_event(self, key: str) -> None:
+        """Count a unit's event that matches none, as one with the time in it never does."""
+        self._own_events[key] -= 1
 
     def take_event(self, event: Mapping[str, Any]) -> Entry | None:
         """Return the note of an event that has this id, or else of one that says the same."""

@@ -12,10 +12,9 @@ from google.adk.agents.llm_agent import LlmAgent
 from google.adk.events.event import Event
 from google.adk.workflow import BaseNode, FunctionNode, Workflow
 
-from trioagent import RunIncompatible, current_stop_reason
-from trioagent.engine._guest import Report
+from trioagent import current_stop_reason
 
-from .._private_api import DynamicNodeFailError, next_run_id, reserve_run_id
+from .._private_api import DynamicNodeFailError
 from .._refusals import adk_classes
 from .._running import as_one_piece
 from ..context._notes import event_from_json, event_to_json
@@ -30,12 +29,19 @@ Events = AsyncGenerator[Event, None]
 
 
 async def run_node(
-    recorder: Recorder, parent: Unit, node: BaseNode, ctx: Context, events: Events
+    recorder: Recorder,
+    parent: Unit,
+    node: BaseNode,
+    ctx: Context,
+    node_input: object,
+    events: Events,
 ) -> Events:
     """Yield what `events` does, which is ADK's run of the node, unless the node has finished."""
     is_a_container = isinstance(node, BaseAgent | Workflow)
     with recorder.unit(parent, ctx.node_path.rpartition("/")[2], node.name) as unit:
         unit.context, unit.runs_own_code = ctx, not is_a_container
+        if parent.runs_own_code:
+            unit.reason += f" {digest_of(node_input)}"
         recorder.note_node(ctx.node_path, unit)
         if node.timeout is not None:
             unit.timer = Timer(node.name, node.timeout)
@@ -45,7 +51,7 @@ async def run_node(
         elif is_a_container:
             given = _pass_through(recorder, unit, node, events)
         elif unit.sessions is recorder.sessions and recorder.earlier_passes.take_quiet(
-            ctx.node_path
+            ctx.node_path + unit.reason
         ):
             return
         else:
@@ -53,33 +59,6 @@ async def run_node(
         async with contextlib.aclosing(events), contextlib.aclosing(given):
             async for event in given:
                 yield event
-    if stored and parent.runs_own_code:
-        await recorder.catch_up(parent)
-
-
-async def number_for(
-    recorder: Recorder, parent: Unit, ctx: Context, name: str, node_input: object
-) -> str:
-    """Return ADK's `run_id` for a node that the code with some context is about to run."""
-    stem, digest = f"{ctx.node_path}/{name}", digest_of(node_input)
-    stored = recorder.numbers[parent.key, stem]
-    path: str | None = f"{stem}@{next_run_id(ctx, name)}"
-    is_new = False
-    if path not in recorder.earlier_passes.numbered and not (path := stored.claim(digest)):
-        try:
-            with recorder.turns.held(), parent.kept_waiting():
-                path = await stored.claim_a_leftover(name, digest)
-        except RunIncompatible as error:
-            await recorder.guest.fail(error)
-        if is_new := path is None:
-            await recorder.catch_up(parent)  # The finished units take their numbers first.
-            path = stored.first_free(stem, next_run_id(ctx, name))
-    assert path is not None
-    reserve_run_id(ctx, path)
-    if is_new:
-        note = {"runs": path, "unit": parent.key, "input": digest}
-        await recorder.guest.store(parent.lane, Report(note))
-    return path.rpartition("@")[2]
 
 
 async def _pass_through(recorder: Recorder, unit: Unit, node: BaseNode, events: Events) -> Events:
@@ -215,7 +194,7 @@ class _LiveNode:
             fields["unsent"] = list(ctx.actions.state_delta)
             fields["artifacts"] = dict(ctx.actions.artifact_delta)
         if self._is_quiet() and not fields.keys() & {"output", "route"}:
-            fields["quiet"] = ctx.node_path
+            fields["quiet"] = ctx.node_path + self._unit.reason
         return await self._store(**fields)
 
     def _is_quiet(self) -> bool:

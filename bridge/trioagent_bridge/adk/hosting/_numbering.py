@@ -5,6 +5,9 @@ two runs of one node apart. But code that runs again may ask in another order, a
 a set, or gathers tasks that first look something up. One run would then get the other's output, and
 be paid for twice. So a note with a digest of its input is stored before such a node begins.
 
+Under a tool ADK gives them all the number 1. There the number is only ours, and the note's path has
+no parent.
+
 An input may also differ in each try, as a time does. Such a run takes the first number that is left
 over, once no other run has come for that number in a while.
 """
@@ -20,7 +23,7 @@ from typing import Any
 
 from trioagent import RunIncompatible
 
-from ._values import pack
+from ._values import pack, without_types
 
 logger = logging.getLogger("trioagent")
 
@@ -28,12 +31,13 @@ SECONDS_FOR_THE_SAME_INPUT = 10.0
 
 
 def digest_of(node_input: object) -> str:
-    text = json.dumps(pack(node_input), sort_keys=True)
+    # An input may have come through the state or one of ADK's events, which keep no types.
+    text = json.dumps(without_types(pack(node_input)), sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 class StoredNumbers:
-    """The runs that one unit has begun of one node in earlier tries, by ADK's paths."""
+    """The runs that one unit has begun of one node, by ADK's paths."""
 
     def __init__(self) -> None:
         self.digests: dict[str, str] = {}
@@ -79,11 +83,12 @@ class StoredNumbers:
         self._given_away.add(its_digest)
         return self._take(path)
 
-    def first_free(self, stem: str, number: int) -> str:
-        """Return the first path from some number on that no stored run has."""
+    def add(self, stem: str, number: int, digest: str) -> str:
+        """Give a new run the first path from some number on that no other has."""
         while f"{stem}@{number}" in self.digests:
             number += 1
-        return f"{stem}@{number}"
+        self.digests[path := f"{stem}@{number}"] = digest
+        return path
 
     def _take(self, path: str) -> str:
         del self._unclaimed[path]

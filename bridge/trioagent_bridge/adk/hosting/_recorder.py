@@ -103,6 +103,7 @@ class Recorder:
     def unit(self, parent: Unit, name: str, author: str | None = None) -> Iterator[Unit]:
         """Count a new unit as under way."""
         unit = Unit(parent.next_key(name), author or parent.author, parent, parent.sessions)
+        unit.reason = parent.reason
         parent.children.add(unit)
         failures_before = len(self.failures)
         try:
@@ -176,6 +177,8 @@ class Recorder:
         stored = {key: value for key, value in delta.items() if not key.startswith("temp:")}
         if "error" not in fields:
             self.has_finished_work = True
+        if not self.earlier.has_anything_of(unit.key):
+            self.changes.note_new_work(delta)
         fields = self.failures.without_keys(fields)
         data = {"done": unit.key, "turn": self.turns.number_for(unit), **fields}
         data |= {"state": pack(stored)} if stored else {}
@@ -220,7 +223,8 @@ class Recorder:
                     with contextlib.suppress(Unstorable):  # The store has not had it either.
                         self.changes.apply(unpack(data.get(field, {})), entry.place)
             elif "runs" in data:
-                reserve_run_id(context, data["runs"])
+                if "/" in data["runs"]:  # The others have a number that ADK does not know of.
+                    reserve_run_id(context, data["runs"])
             elif entry.event_id in self.earlier.events and (
                 with_its_events or entry.unit != unit.key
             ):
@@ -292,6 +296,9 @@ class Recorder:
         entry: dict[str, Any] = {"event": data, "unit": lane.name}
         if not is_said and self.message_to_replace is not None:
             entry["stands_for"] = self.message_to_replace
+        self.earlier.note_new_event(lane.name)
+        if lane.name and not self.earlier.has_anything_of(lane.name):
+            self.changes.note_new_work(delta)
         await self.guest.store(
             lane,
             self.changes.report(entry, delta),

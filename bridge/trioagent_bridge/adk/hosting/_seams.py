@@ -24,7 +24,8 @@ from .._private_api import DynamicNodeScheduler, NodeRunner
 from .._refusals import adk_classes
 from ._agents import call_back_before, run_agent
 from ._calls import PassPlugins
-from ._nodes import number_for, run_node
+from ._children import run_child
+from ._nodes import run_node
 from ._recorder import unit_around
 from ._replies import Reply, run_code
 
@@ -40,7 +41,7 @@ def open_seams() -> None:
     _wrap(BaseLlmFlow, "_call_llm_async", _reply)
     _wrap(BaseLlmFlow, "_postprocess_run_processors_async", _code)
     _wrap(BaseAgent, "_handle_before_agent_callback", _first_callbacks)
-    _wrap(DynamicNodeScheduler, "_execute_step", _numbered_node)
+    _wrap(DynamicNodeScheduler, "_execute_step", _child)
     _wrap(NodeRunner, "_run_node_loop_with_timeout", _timed_node)
     _wrap(NodeRunner, "_attempt_retry", _retry)
 
@@ -62,7 +63,7 @@ def _node(
     if (found := unit_around(ctx._invocation_context)) is None:
         return events
     _take_calls(ctx._invocation_context)
-    return run_node(*found, node, ctx, events)
+    return run_node(*found, node, ctx, node_input, events)
 
 
 def _agent(
@@ -111,7 +112,7 @@ def _first_callbacks(call: AsyncMethod, agent: BaseAgent, ctx: InvocationContext
     return call_back_before(*found, ctx, functools.partial(call, ctx))
 
 
-def _numbered_node(
+def _child(
     run: AsyncMethod,
     scheduler: DynamicNodeScheduler,
     ctx: Context,
@@ -119,17 +120,21 @@ def _numbered_node(
     node_input: Any,
     **options: Any,
 ) -> Awaitable[Any]:
-    is_counted = ctx.node_path and scheduler is ctx._workflow_scheduler and not options["run_id"]
+    step = functools.partial(run, ctx, node, node_input, **options)
+    if (found := unit_around(ctx._invocation_context)) is None:
+        return step()
     # ADK's own code asks for the nodes of a graph or a parallel worker, always in the same order.
-    is_adks = ctx.node is None or adk_classes(ctx.node)[0] in ("Workflow", "_ParallelWorker")
-    if is_adks or not is_counted or (found := unit_around(ctx._invocation_context)) is None:
-        return run(ctx, node, node_input, **options)
-
-    async def run_numbered() -> Any:
-        run_id = await number_for(*found, ctx, options["node_name"] or node.name, node_input)
-        return await run(ctx, node, node_input, **{**options, "run_id": run_id})
-
-    return run_numbered()
+    if ctx.node and adk_classes(ctx.node)[0] in ("Workflow", "_ParallelWorker"):
+        return step()
+    return run_child(
+        *found,
+        ctx,
+        options["node_name"] or node.name,
+        node_input,
+        step,
+        has_a_run_id=bool(options["run_id"]),
+        is_counted=ctx.node is not None and scheduler is ctx._workflow_scheduler,
+    )
 
 
 def _timed_node(

@@ -37,6 +37,8 @@ class Unit:
     timer: Timer | None = None
     # Whether the user's own code is between the units under it, and not only ADK's.
     runs_own_code: bool = False
+    # The ids of the calls and the digests of the inputs that lead to it, which no path has.
+    reason: str = ""
     # Whether it can go on only in a later pass through its host.
     is_parked: bool = False
     children: set["Unit"] = attrs.Factory(set)

@@ -32,6 +32,13 @@ def pack(value: object) -> Any:
     return _pack(value) if readable(value) is value else {_CLASS: _name_of(type(value))}
 
 
+def without_types(packed: Any) -> Any:
+    """Return packed data that is the same for a value and for what JSON makes of that."""
+    return json.loads(
+        json.dumps(packed), object_hook=lambda d: d.get("value", d) if _CLASS in d else d
+    )
+
+
 def _pack(value: Any) -> Any:
     kind: Any = type(value)
     if value is None or kind in (str, int, bool):
