@@ -50,7 +50,10 @@ async def test_a_resume_repeats_neither_a_finished_invocation_nor_the_work_of_an
 
     async def ask():
         greeter = runner_of(LlmAgent(name="greeter", model=Greeter()), store=store)
-        buyer = runner_of(shop.flat(), store=store)
+        async with greeter, runner_of(shop.flat(), store=store) as buyer:
+            return await talk(greeter, buyer)
+
+    async def talk(greeter, buyer):
         hall, till = [
             await each.session_service.create_session(app_name="app", user_id="x")
             for each in (greeter, buyer)

@@ -201,11 +201,10 @@ class AdkRunner(Runner):
 
     async def close(self) -> None:
         """Hand over the live invocations, and close the store, the toolsets and the plugins."""
-        try:
+        async with contextlib.AsyncExitStack() as stack:  # A cancel must not leave either open.
+            stack.push_async_callback(super().close)
+            stack.push_async_callback(self._sessions.access.lazy.close)
             await self._sessions.relays.wait_for_leavers(None, is_moving_on=True)
-            await self._sessions.access.lazy.close()
-        finally:
-            await super().close()
 
     def _invoke(
         self,
