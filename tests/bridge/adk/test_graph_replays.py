@@ -468,6 +468,81 @@ async def test_a_timeout_that_code_has_caught_is_not_tried_again(is_an_agent):
     assert world.done[world.done.index("invoice") :] == ["invoice", "tried", "tried", "end"]
 
 
+@pytest.mark.parametrize("is_a_graph", [False, True])
+async def test_a_node_that_code_has_given_up_on_waits_for_that_again(is_a_graph, monkeypatch):
+    # Nothing else may hold the node back, as that would not do for a longer timeout.
+    monkeypatch.setattr(_units.Turns, "catch_up", lambda *_: asyncio.sleep(0))
+    world = Stopping(where="end")
+
+    async def card():
+        world.did("card")
+        await asyncio.Event().wait()
+
+    @node(rerun_on_resume=True)
+    async def plan(ctx):
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(ctx.run_node(slow), 0.3)
+        await ctx.run_node(world.step("invoice"))
+        await world.work("end")
+
+    slow = graph((START, card), name="inner") if is_a_graph else node(card)
+    await through_a_detach(graph((START, plan)), world)
+    assert world.done[world.done.index("invoice") :] == ["invoice", "end"]
+
+
+async def test_a_node_that_is_not_given_up_on_again_runs(monkeypatch):
+    monkeypatch.setattr(_units, "_SECONDS_FOR_AN_EARLIER_END", 0.05)
+    world, has_begun = Stopping(where="end"), asyncio.Event()
+
+    async def card():
+        has_begun.set()
+        if not world.is_there.is_set():
+            await asyncio.Event().wait()
+        world.did("card")
+
+    @node(rerun_on_resume=True)
+    async def plan(ctx):
+        paying = asyncio.create_task(ctx.run_node(node(card)))
+        if not world.is_there.is_set():
+            await has_begun.wait()
+            paying.cancel()
+        await asyncio.wait([paying])
+        await ctx.run_node(world.step("invoice"))
+        await world.work("end")
+
+    await through_a_detach(graph((START, plan)), world)
+    assert world.done == ["invoice", "card", "end"]
+
+
+async def test_a_node_that_a_failure_has_cancelled_waits_for_nothing(monkeypatch):
+    monkeypatch.setattr(_units, "_SECONDS_FOR_AN_EARLIER_END", 3600)
+    world, has_begun, is_down = Stopping(where="second"), asyncio.Event(), True
+
+    async def first():
+        has_begun.set()
+        if is_down:
+            await asyncio.Event().wait()
+
+    async def other():
+        if is_down:
+            await has_begun.wait()
+            raise ConnectionError
+
+    @node(rerun_on_resume=True)
+    async def plan(ctx):
+        await ctx.run_node(graph((START, first, world.step("second")), name="inner"))
+
+    async with runner_of(graph((START, plan), (START, other))) as runner:
+        with pytest.raises(ConnectionError):
+            await runner.run("go", run_id="r")
+        is_down = False
+        async with runner.resume("r") as run:
+            await world.reached()
+            run.stop(Detach("later"))
+        with trio.fail_after(30):
+            assert (await resumed(runner, run.record)).status == "completed"
+
+
 async def test_a_node_that_waits_for_its_turn_does_not_time_out():
     world = World()
 

@@ -9,7 +9,8 @@ It is part of the store format. A note is a JSON object, of one of these kinds:
   of the calls and the digests of the inputs that have led to it.
 - `runs`: ADK's path for a node that `unit` is about to run, with a digest of its `input`.
   Where ADK does not number such nodes, the path is only the name and our own number.
-- `forgets`: the keys of units whose `done` no longer counts, because they are to be tried again.
+- `cancels`: the key of a node that `unit` has cancelled after some `seconds`, with a `turn`.
+- `forgets`: the keys of units whose `done` or `cancels` no longer counts, as they are tried again.
 - `begins`: the number of a pass, with the ids of the questions that it has `answered`.
 - `ends`: the same number, with the questions that it has `asked`, each with the `id`, the `name`
   and the `branch` of ADK's call. If the pass was run more than once, `kept` has the ids of the

@@ -64,15 +64,20 @@ class EarlierTries:
         self.ends: dict[str, Entry] = {}
         # The events that this try has yet to come to, by their ids.
         self.events: dict[str, Entry] = {}
+        # The notes of the nodes that code has cancelled, by their keys.
+        self.cancels: dict[str, Mapping[str, Any]] = {}
         self._ids_by_text = collections.defaultdict[str, list[str]](list)
         for entry in self.entries:
             if "done" in entry.data:
                 self.ends[entry.data["done"]] = entry
+            elif "cancels" in entry.data:
+                self.cancels[entry.data["cancels"]] = entry.data
             elif entry.event_id is not None:
                 self.events[entry.event_id] = entry
                 self._ids_by_text[_what_it_says(entry.data["event"])].append(entry.event_id)
             for key in entry.data.get("forgets", ()):
                 self.ends.pop(key, None)
+                self.cancels.pop(key, None)
         # A finished unit is given back whole, so only the outermost ones are ever asked for.
         self._inside = collections.defaultdict[str, collections.deque[Entry]](collections.deque)
         for entry in self.entries:
@@ -88,6 +93,14 @@ class EarlierTries:
             each.unit for each in self.events.values() if "errorCode" not in each.data["event"]
         )
         self._begun = {k for each in self.entries for k in keys_around(f"{each.unit or ''}/")}
+
+    def seconds_until_cancelled(self, key: str) -> float | None:
+        """Return after how long code has cancelled a node, if other work of its has ended since."""
+        if (cancel := self.cancels.get(key)) is None or key in self.ends:
+            return None
+        beside = (end for k, end in self.ends.items() if k.startswith(f"{cancel['unit']}/"))
+        has_gone_on = any(end.data["turn"] > cancel["turn"] for end in beside)
+        return cancel["seconds"] if has_gone_on else None
 
     def has_anything_of(self, key: str) -> bool:
         """Return whether an earlier try has stored anything at or under a unit."""

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import inspect
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Any
 
 from google.adk.agents.base_agent import BaseAgent
@@ -13,6 +13,7 @@ from google.adk.events.event import Event
 from google.adk.workflow import BaseNode, FunctionNode, Workflow
 
 from trioagent import current_stop_reason
+from trioagent.engine._guest import Report
 
 from .._private_api import DynamicNodeFailError
 from .._refusals import adk_classes
@@ -56,9 +57,40 @@ async def run_node(
             return
         else:
             given = _LiveNode(recorder, unit, node, ctx, events).run()
-        async with contextlib.aclosing(events), contextlib.aclosing(given):
+        async with (
+            _noting_a_cancel(recorder, parent, unit),
+            contextlib.aclosing(events),
+            contextlib.aclosing(given),
+        ):
             async for event in given:
                 yield event
+
+
+@contextlib.asynccontextmanager
+async def _noting_a_cancel(recorder: Recorder, parent: Unit, unit: Unit) -> AsyncIterator[None]:
+    """Store that code has given up on a node, as `asyncio.wait_for` does.
+
+    That code may then pay in another way. When it runs again, the node waits to be given up on
+    again, because it might now finish in time.
+    """
+    now = asyncio.get_running_loop().time
+    began = now()
+    if (seconds := recorder.earlier.seconds_until_cancelled(unit.key)) is not None:
+        unit.cancel_is_due = began + seconds
+    elif unit.key in recorder.earlier.cancels and not recorder.stored_end(unit):
+        # It runs again, so what ends from now on has not followed that cancel.
+        await recorder.guest.store(parent.lane, Report({"forgets": [unit.key]}))
+    try:
+        yield
+    except asyncio.CancelledError:
+        is_by_code = parent.runs_own_code and parent.is_under_way and current_stop_reason() is None
+        if is_by_code and seconds is None:
+            # Under a tool, the parent is only there to give the node its number.
+            code = parent if parent.context else parent.parent or parent
+            note = {"cancels": unit.key, "unit": code.key, "seconds": now() - began}
+            note["turn"] = recorder.turns.number_for(unit)
+            await recorder.guest.store(parent.lane, Report(note))
+        raise
 
 
 async def _pass_through(recorder: Recorder, unit: Unit, node: BaseNode, events: Events) -> Events:

@@ -143,6 +143,7 @@ class Recorder:
         finished, and write over those.
         """
         if not self.earlier.has_more_of(unit.key):
+            await self.turns.wait_for_a_cancel(unit)
             await self.turns.catch_up(unit)
 
     async def may_begin(self, unit: Unit) -> None:

@@ -39,6 +39,8 @@ class Unit:
     runs_own_code: bool = False
     # The ids of the calls and the digests of the inputs that lead to it, which no path has.
     reason: str = ""
+    # If the code around it has cancelled it before and gone on, by when that will have come again.
+    cancel_is_due: float = 0
     # Whether it can go on only in a later pass through its host.
     is_parked: bool = False
     children: set["Unit"] = attrs.Factory(set)
@@ -57,6 +59,10 @@ class Unit:
     def is_alone(self) -> bool:
         """Whether no other unit is under way, but those around it."""
         return self.parent is None or (len(self.parent.children) == 1 and self.parent.is_alone)
+
+    @property
+    def is_under_way(self) -> bool:
+        return self.parent is None or (self in self.parent.children and self.parent.is_under_way)
 
     @property
     def lineage(self) -> Iterator["Unit"]:
@@ -122,6 +128,14 @@ class Turns:
         finally:
             self._holds -= 1
             self._given += 1
+
+    async def wait_for_a_cancel(self, unit: Unit) -> None:
+        """Keep a unit from doing more for as long as a cancel is due to it or to one around it."""
+        due = max(each.cancel_is_due for each in unit.lineage)
+        seconds = due + _SECONDS_FOR_AN_EARLIER_END - asyncio.get_running_loop().time()
+        if due and seconds > 0:
+            with self.held(), unit.kept_waiting():
+                await asyncio.sleep(seconds)
 
     def number_for(self, unit: Unit) -> int:
         """Return the number of a unit's outcome. It is safe in any thread."""
