@@ -207,6 +207,8 @@ class StopStreaming(LiveCall):
         if hit:
             await asyncio.wait([each.task for each in hit], timeout=_SECONDS_TO_UNWIND)
         is_pending = any(each.is_in_tool for each in hit)
+        if is_pending:  # A stop of the run ends those tasks at once, and cuts this call off too.
+            await check_not_stopping()
         status = "pending" if is_pending else "cancelled" if hit else "not_found"
         self._outcome = name, status
         return {"status": status}
