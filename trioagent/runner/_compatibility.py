@@ -72,7 +72,8 @@ def agent_to_resume(root: BaseAgent, row: RunRow, history: History) -> BaseAgent
             return agent._as_guest or agent
         has_work = any(is_under(path, ROOT_PATH) for path in history.steps.keys() - {ROOT_PATH})
     else:
-        has_work = first is not None or history.has_replies
+        # A guest that was stopped before its first note has stored only its start.
+        has_work = history.has_replies or len(history.steps) > (1 if is_the_root else 0)
     if has_work and isinstance(agent, Hosting):
         raise _differs(
             row,
