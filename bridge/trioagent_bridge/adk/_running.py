@@ -45,34 +45,50 @@ _MOVE_THE_LOOP = (
 )
 
 
-async def call_adk(name: str, function: Callable[[], Awaitable[T]], *, threads: bool = True) -> T:
-    """Do as `call_asyncio` does, with ADK's sync callables in `threads`. `name` is for logs."""
+async def call_adk(
+    name: str,
+    function: Callable[[], Awaitable[T]],
+    *,
+    threads: bool = True,
+    pool: asyncio.Semaphore | None = None,
+) -> T:
+    """Do as `call_asyncio` does, with ADK's sync callables in `threads`. `name` is for logs.
+
+    With a `pool` they are in threads in any case, and each takes one of its places.
+    """
 
     async def guarded() -> T:
-        call, left_the_loop = asyncio.current_task(), False
-
-        async def in_thread(target: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-            nonlocal left_the_loop
-            left_the_loop = True
-            try:
-                return await _in_thread(call, target, arguments)
-            except Exception as error:
-                # An error callback or a node's retry may keep the error from getting further.
-                _explain_wrong_thread(error, name, left_the_loop=True)
-                raise
-
+        runner = SyncRunner(name, pool)
         try:
-            with use_sync_callable_runner(in_thread) if threads else contextlib.nullcontext():
+            with use_sync_callable_runner(runner) if threads or pool else contextlib.nullcontext():
                 return await function()
         except asyncio.CancelledError as cancel:
             await _close_half_made_connection(cancel)
             raise
         except Exception as error:
-            _explain_wrong_thread(error, name, left_the_loop=left_the_loop)
+            _explain_wrong_thread(error, name, left_the_loop=runner.has_run)
             raise
 
     guarded.__qualname__ = name
     return await call_asyncio(guarded)
+
+
+class SyncRunner:
+    """What ADK is to run sync callables with, for the task that makes it."""
+
+    def __init__(self, name: str, pool: asyncio.Semaphore | None) -> None:
+        self._name, self._pool, self._call = name, pool, asyncio.current_task()
+        self.has_run = False
+
+    async def __call__(self, target: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        self.has_run = True
+        try:
+            async with self._pool or contextlib.nullcontext():
+                return await _in_thread(self._call, target, arguments)
+        except Exception as error:
+            # An error callback or a node's retry may keep the error from getting further.
+            _explain_wrong_thread(error, self._name, left_the_loop=True)
+            raise
 
 
 class Closer(AsyncioResource[None]):

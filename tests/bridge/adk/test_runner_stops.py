@@ -4,17 +4,21 @@ import asyncio
 import contextlib
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
 from google.adk.agents import LlmAgent
+from google.adk.agents.run_config import RunConfig, ToolThreadPoolConfig
 from google.adk.apps import App
 from google.adk.plugins import BasePlugin
 from google.adk.sessions import InMemorySessionService
 from google.adk.tools import LongRunningFunctionTool
+from google.adk.workflow import START, Workflow
 from google.genai import types
 
-from trioagent import Abort, Detach, RunIncompatible, RunOver
+from trioagent import Abort, Detach, RunIncompatible, RunOver, current_stop_reason
 from trioagent_bridge import AsyncioRunner
 from trioagent_bridge.adk import AdkRunner, from_adk
 
@@ -377,3 +381,52 @@ async def test_a_plugin_reads_the_session_after_the_caller_has_left():
         async for _ in runner.run_async(**BUY):
             break
     assert counts == [2]
+
+
+@pytest.mark.parametrize("is_a_node", [False, True])
+@on_asyncio
+async def test_what_runs_in_the_configs_thread_pool_keeps_its_result(is_a_node):
+    entered, paid = threading.Event(), []
+
+    def pay():
+        entered.set()
+        while current_stop_reason() is None and not paid:
+            time.sleep(0.001)
+        paid.append(threading.current_thread())
+        return "paid"
+
+    agent = LlmAgent(name="root", model=Seen().model(root=[use("pay"), "ok"]), tools=[pay])
+    root = Workflow(name="root", edges=[(START, pay)]) if is_a_node else agent
+    config = RunConfig(tool_thread_pool_config=ToolThreadPoolConfig(max_workers=1))
+
+    async def read(**arguments):
+        return [event async for event in runner.run_async(run_config=config, **arguments)]
+
+    async with AdkRunner(app=App(name="app", root_agent=root), auto_create_session=True) as runner:
+        task = asyncio.create_task(read(**BUY))
+        await asyncio.to_thread(entered.wait, 30)
+        task.cancel(Detach())
+        await asyncio.wait([task])
+        await read(invocation_id="one", **HERE)
+        assert (await runner.trioagent.get("one")).status == "completed"
+    assert len(paid) == 1
+    assert paid[0] is not threading.current_thread()
+
+
+@on_asyncio
+async def test_a_tools_context_tells_of_an_abort():
+    signal, seen = asyncio.Event(), []
+
+    async def work(tool_context):
+        try:
+            seen.append(tool_context.is_aborted)
+            signal.set()
+            await asyncio.Event().wait()
+        finally:
+            seen.append(tool_context.is_aborted)
+
+    agent = LlmAgent(name="root", model=Seen().model(root=[use("work")]), tools=[work])
+    async with AdkRunner(app_name="app", agent=agent, auto_create_session=True) as runner:
+        async for _ in runner.run_async(abort_signal=signal, **BUY):
+            pass
+    assert seen == [False, True]

@@ -181,7 +181,8 @@ class _Call(Tool):
             if args != self._call_args:  # A hook has changed them.
                 self._args.clear()
                 self._args.update(args)
-            return await call_adk(self.name, self._run, threads=self._recorder.services.threads)
+            threads, pool = self._recorder.services.threads, self._recorder.pool
+            return await call_adk(self.name, self._run, threads=threads, pool=pool)
 
         return invoke
 

@@ -4,6 +4,7 @@ A whole app is run by ADK's own `Runner`. An agent inside a converted tree, or a
 nodes, is run directly, because the hooks of that tree do what a runner would.
 """
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Any
@@ -20,7 +21,8 @@ from google.adk.sessions.session import Session
 from google.adk.tools.base_tool import BaseTool
 from google.genai import types
 
-from .._private_api import NodeInterruptedError
+from .._private_api import NodeInterruptedError, use_sync_callable_runner
+from .._running import SyncRunner
 from ..context._invocation import Invocation
 from ..context._plugins import show_to_plugins
 from ..context._stand_ins import take_node_events
@@ -105,7 +107,12 @@ async def run_app(
         new_message=responses or message,
         invocation_id=runner.invocation_id if is_in_the_session else None,
     )
-    await pass_on(events, recorder, caller)
+    with contextlib.ExitStack() as stack:
+        # No stop waits for a thread of ADK's own pool, so what ran there would be run again.
+        if (config := run_config.tool_thread_pool_config) is not None:
+            recorder.pool = asyncio.Semaphore(config.max_workers)
+            stack.enter_context(use_sync_callable_runner(SyncRunner(app.name, recorder.pool)))
+        await pass_on(events, recorder, caller)
 
 
 async def pass_on(

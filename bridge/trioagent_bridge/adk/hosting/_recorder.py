@@ -85,6 +85,8 @@ class Recorder:
         self.message_to_replace: int | None = None
         # Whether ADK's models are to stream although its own code has not asked for that.
         self.shows_replies = True
+        # The places for sync tools and nodes, if the run's config limits those.
+        self.pool: asyncio.Semaphore | None = None
 
         self._units_of_events: dict[str, Unit] = {}
         self._units_of_nodes: dict[str, Unit] = {}

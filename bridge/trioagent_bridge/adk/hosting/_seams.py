@@ -3,7 +3,7 @@
 ADK's plugins hear nothing of a node or of a run of code, and cannot give back the events of an
 agent or the several responses of a model. Nor can the objects be wrapped one by one, because code
 makes new ones as it runs. So some of ADK's methods are wrapped, once, when the first pass begins.
-Outside a pass each wrapper returns ADK's own generator or coroutine, untouched.
+Outside a pass each wrapper returns what ADK's own method does, untouched.
 """
 
 import copy
@@ -14,11 +14,14 @@ from typing import Any
 from google.adk.agents.base_agent import BaseAgent
 from google.adk.agents.context import Context
 from google.adk.agents.invocation_context import InvocationContext
+from google.adk.agents.readonly_context import ReadonlyContext
 from google.adk.events.event import Event
 from google.adk.flows.llm_flows.base_llm_flow import BaseLlmFlow
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 from google.adk.workflow import BaseNode
+
+from trioagent import Abort, current_stop_reason
 
 from .._private_api import DynamicNodeScheduler, NodeRunner
 from .._refusals import adk_classes
@@ -26,7 +29,7 @@ from ._agents import call_back_before, run_agent
 from ._calls import PassPlugins
 from ._children import run_child
 from ._nodes import run_node
-from ._recorder import unit_around
+from ._recorder import current_unit, unit_around
 from ._replies import Reply, run_code
 
 Method = Callable[..., AsyncGenerator[Any, None]]
@@ -44,6 +47,7 @@ def open_seams() -> None:
     _wrap(DynamicNodeScheduler, "_execute_step", _child)
     _wrap(NodeRunner, "_run_node_loop_with_timeout", _timed_node)
     _wrap(NodeRunner, "_attempt_retry", _retry)
+    setattr(ReadonlyContext, "is_aborted", property(_is_aborted))  # noqa: B010
 
 
 def _wrap(owner: type, name: str, wrapper: Method | AsyncMethod) -> None:
@@ -156,6 +160,12 @@ def _retry(
     at_once = config.model_copy(update={"initial_delay": 0.0})
     hasty._node = runner._node.model_copy(update={"retry_config": at_once})
     return attempt.func(hasty, error, count)
+
+
+def _is_aborted(ctx: ReadonlyContext) -> bool:
+    # An Abort reaches a pass as a cancel, because ADK's own signal would have ADK seal the calls.
+    is_ours = current_unit.get() is not None and isinstance(current_stop_reason(), Abort)
+    return is_ours or ctx._invocation_context.is_aborted
 
 
 def _take_calls(invocation: InvocationContext) -> None:
