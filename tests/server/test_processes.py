@@ -174,6 +174,7 @@ async def test_the_runs_of_a_replica_that_leaves_are_spread_over_the_others(fold
     async with start() as (process, one), start() as (second, _), start() as (third, _):
         for _ in range(100):
             await one.post("/runs", json={"message": "go", "stream": False})
+        await charged(folder, 100)
         process.terminate()
         await charged(folder, 200)
     lines = (folder / "charges").read_text().splitlines()

@@ -65,7 +65,7 @@ async def stalled(client, path, body=None):
         async def read_on():
             async for piece in pieces:
                 data.extend(piece)
-            return data.decode()
+            return data.decode().replace(": keep-alive\n\n", "")  # A slow machine is sent these.
 
         try:
             yield read_on
@@ -90,7 +90,7 @@ async def test_stalled_readers_keep_little_memory_and_lose_nothing(path, tmp_pat
     runner = desk(call("big"), call("big"), store=tmp_path / "runs.db")
     async with serving(runner) as client, contextlib.AsyncExitStack() as stack:
         await begin(client)
-        whole = (await client.get(path)).text
+        whole = (await client.get(path)).text.replace(": keep-alive\n\n", "")
         with memory_kept() as kept:
             readers = [await stack.enter_async_context(stalled(client, path)) for _ in range(10)]
             assert kept() < 48 * MIB

@@ -174,7 +174,7 @@ COMPOSED_MUTANTS = [
     Mutant(5, "a summary stands for a message that it has not seen", Conversation.add,
            "self.placed[event.replaces :]", "self.placed[event.replaces + 2 :]"),
     Mutant(3, "the cap counts the calls of one branch only", _calls._room,
-           "not attempt.background for", "attempt.step.branch == step.branch for"),
+           "attempt.takes_room for", "attempt.step.branch == step.branch for"),
     Mutant(3, "a resume forgets the tokens that were used", _admission._Admission.try_once,
            "tokens_spent=tokens", "tokens_spent=0"),
     Mutant(2, "a stop in a hook loses the tool's result", Attempt._settle_unfinished,

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import datetime
 import functools
 import gzip
 import json
@@ -46,7 +47,7 @@ from trioagent import (
 )
 from trioagent.testing import ScriptedModel, call
 from trioagent_bridge import AsyncioRunner, asyncio_tool
-from trioagent_bridge.temporal import AgentPlugin, AgentWorkflow
+from trioagent_bridge.temporal import AgentPlugin, AgentRequest, AgentWorkflow
 
 pytestmark = pytest.mark.slow
 
@@ -327,7 +328,10 @@ async def test_a_live_run_outlasts_the_signals_that_an_execution_may_have(addres
                 await handle.query(AgentWorkflow.latest)
 
     async with working(address, jobs(1, hold := Hold())) as rig:
-        handle = await rig.begin()
+        # A task that times out makes the worker replay 9,000 events, which a busy machine cannot do
+        # within Temporal's 10 s either.
+        request = AgentRequest("go", run_id="r")
+        handle = await rig.begin_raw(request, task_timeout=datetime.timedelta(minutes=2))
         await hold.entered.get()
         [call_id] = await stored_ids(rig, 1)
         await handle.signal("answer", {call_id: "early"})

@@ -79,10 +79,10 @@ class Rig:
         request = AgentRequest(message, **{"run_id": "r", **options})
         return await self.begin_raw(request)
 
-    async def begin_raw(self, *args):
+    async def begin_raw(self, *args, **options):
         self.handles.append(
             await self.client.start_workflow(
-                AgentWorkflow.run, args=args, id=uuid.uuid4().hex, task_queue=self.queue
+                AgentWorkflow.run, args=args, id=uuid.uuid4().hex, task_queue=self.queue, **options
             )
         )
         return self.handles[-1]
