@@ -3,6 +3,7 @@
 Each step has a new runner, and every test ends with a search of the store, the log and the spans.
 """
 
+import asyncio
 import json
 import logging
 import os
@@ -13,11 +14,14 @@ import pytest
 import trio
 from google.adk import __version__ as adk_version
 from google.adk.agents import LlmAgent
+from google.adk.apps import App
 from google.adk.auth.credential_service.in_memory_credential_service import (
     InMemoryCredentialService,
 )
+from google.adk.events import RequestInput
 from google.adk.tools import AgentTool, FunctionTool, ToolContext
 from google.adk.tools.authenticated_function_tool import AuthenticatedFunctionTool
+from google.adk.workflow import FunctionNode, Workflow
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -312,12 +316,13 @@ def caching(desk, way, form):
     return desk.mail.agent(way, "cached", more=[FunctionTool(cached)])
 
 
+@BOTH
 @pytest.mark.parametrize(
-    ("way", "form"),
+    "form",
     [
-        ("converted", lambda oauth2: oauth2.access_token),
-        ("converted", lambda oauth2: {"Authorization": f"Bearer {oauth2.access_token}"}),
-        ("graph", lambda oauth2: oauth2.model_dump(by_alias=True)),
+        lambda oauth2: oauth2.access_token,
+        lambda oauth2: {"Authorization": f"Bearer {oauth2.access_token}"},
+        lambda oauth2: oauth2.model_dump(by_alias=True),
     ],
 )
 async def test_a_token_that_a_tool_keeps_in_a_form_of_its_own_is_encrypted(desk, way, form):
@@ -338,7 +343,74 @@ async def test_a_token_that_a_later_call_copies_is_encrypted(desk):
     assert (state["name"], "copy" in state) == ("Tom", False)
 
 
-async def test_a_value_that_gains_a_token_keeps_its_changes_and_is_not_lost(desk, monkeypatch):
+@pytest.mark.parametrize("in_place", [False, True])
+async def test_a_nodes_bare_token_outlasts_a_detach_a_question_and_the_turn(desk, in_place):
+    seen, mail = [], desk.mail
+
+    async def sign_in(ctx):
+        token = ctx.get_auth_response(mail.config).oauth2.access_token
+        (ctx.session.state if in_place else ctx.state)["token"] = token
+        return {"Authorization": f"Bearer {token}"}
+
+    async def stall(ctx, node_input):
+        if not mail.stalled.is_set():
+            mail.stalled.set()
+            await asyncio.Event().wait()
+        seen.extend([ctx.state["token"], node_input["Authorization"]])
+        yield RequestInput(message="Sure?")
+
+    async def copy(ctx):
+        seen.append(ctx.state["token"])
+        ctx.state.update({"header": f"Bearer {ctx.state['token']} {len(seen)}", "name": "Tom"})
+        return ctx.state["header"]
+
+    async def sign_out(ctx):
+        seen.append(ctx.state["header"])
+        ctx.state["token"] = None
+
+    async def look(ctx):
+        seen.append(ctx.state["token"])
+
+    def graph(*nodes):
+        flow = Workflow(name="flow", edges=[("START", *nodes)])
+        return from_adk(App(name="app", root_agent=flow))
+
+    def done():
+        return "Done."
+
+    first = FunctionNode(func=sign_in, auth_config=mail.config, rerun_on_resume=True)
+    await desk.start(graph(first, stall, copy, done))
+    assert (await desk.resume(desk.signed_in(), detach=True)).status == "detached"
+    assert (await desk.resume()).status == "waiting"
+    assert (await desk.resume("yes")).text == "Done."
+    await desk.start(graph(copy, sign_out, done))
+    await desk.start(graph(look))
+    [token] = desk.provider.tokens
+    assert seen == [token, f"Bearer {token}", token, token, f"Bearer {token} 4", None]
+    async with desk.runner() as runner:
+        assert (await runner.session("s")).state["name"] == "Tom"
+
+
+@BOTH
+async def test_an_api_key_that_a_tool_keeps_bare_is_encrypted(desk, way):
+    async def keeps(tool_context: ToolContext):
+        if "key" not in tool_context.state:
+            if (credential := tool_context.get_auth_response(desk.mail.key_config)) is None:
+                return tool_context.request_credential(desk.mail.key_config)
+            tool_context.state["key"] = credential.api_key
+        else:
+            tool_context.state["copy"] = [tool_context.state["key"]]
+        return tool_context.state["key"] == API_KEY and "Tom"
+
+    agent = desk.mail.agent(way, "keeps", more=[FunctionTool(keeps)])
+    [question] = (await desk.start(agent)).questions
+    key = {"exchangedAuthCredential": {"authType": "apiKey", "apiKey": API_KEY}}
+    await desk.resume(question.details | key)
+    assert (await desk.start()).text == "1 of 1"
+
+
+@BOTH
+async def test_a_value_that_gains_a_token_keeps_its_changes_and_is_not_lost(desk, monkeypatch, way):
     async def profile(tool_context: ToolContext):
         if "auth" not in (known := tool_context.state["profile"]):
             if (credential := tool_context.get_auth_response(desk.mail.config)) is None:
@@ -346,7 +418,7 @@ async def test_a_value_that_gains_a_token_keeps_its_changes_and_is_not_lost(desk
             tool_context.state["profile"] = known | {"auth": credential.oauth2.access_token}
         return known["name"]
 
-    agent = desk.mail.agent("converted", "profile", more=[FunctionTool(profile)])
+    agent = desk.mail.agent(way, "profile", more=[FunctionTool(profile)])
     await desk.start(agent, state={"profile": {"name": "Tom"}})
     await desk.resume(desk.signed_in())
     assert (await desk.start()).text == "1 of 1"

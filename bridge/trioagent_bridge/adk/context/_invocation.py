@@ -28,7 +28,7 @@ from ._sealed import credentials_in, seal_credentials, with_credentials
 from ._services import Services
 from ._session import keep_event, to_session, user_event
 from ._stand_ins import Context, OneSession, take_node_events
-from ._state import apply_delta, changed, to_adk_state
+from ._state import apply_delta, changed, remove_key, to_adk_state
 
 _METADATA = "temp:adk-custom-metadata"
 _FOR_CALLS = ("escalate", "render_ui_widgets", "skip_summarization", "transfer_to_agent")
@@ -186,7 +186,7 @@ class Invocation:
 
     def _write(self, state: MutableMapping[str, Any]) -> None:
         for key in self._before.keys() - self._session.state.keys():
-            state.pop(key, None)
+            remove_key(key, state)
         apply_delta(self.delta(), state, is_noted=False)
         metadata = dict(self.context.custom_metadata)
         # ADK puts MCP's HTTP traffic here when it logs at DEBUG, and that is not kept.

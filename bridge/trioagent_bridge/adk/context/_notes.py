@@ -22,14 +22,14 @@ It is part of the store format. A note is a JSON object, of one of these kinds:
 A note that only goes with a call's result or with some usage may be empty.
 
 Any of them may have `was`, the values that state keys had before the pass, each in a list that is
-empty if the key was missing. A note that holds a credential is stored without it, and has the whole
-of itself in `sealed`, encrypted.
+empty if the key was missing. A note that holds a credential or a token is stored without it, and
+has the whole of itself in `sealed`, encrypted.
 """
 
 import collections
 import dataclasses
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pydantic
@@ -44,6 +44,7 @@ logger = logging.getLogger("trioagent")
 
 SIGN_IN = "adk_request_credential"
 
+_STATE_FIELDS = ("state", "was", "in_place", "state_delta", "stateDelta")
 _AUTH_TYPES = tuple(kind.value for kind in AuthCredentialTypes)
 # The fields of an `AuthCredential`, at any depth, that a client needs to sign its user in.
 _PUBLIC_FIELDS = {
@@ -106,9 +107,16 @@ def event_from_json(data: Mapping[str, Any]) -> Event:
     return Event.model_validate_json(pydantic_core.to_json(data))
 
 
-def protected(data: dict[str, Any], secret_keys: Iterable[str] = ()) -> dict[str, Any]:
-    """Return a note's data as it may be stored. `secret_keys` of the state hold credentials."""
+def protected(
+    data: dict[str, Any], secret_keys: Iterable[str] = (), tokens: Collection[str] = ()
+) -> dict[str, Any]:
+    """Return a note's data as it may be stored.
+
+    `secret_keys` of the state hold credentials, and `tokens` may be anywhere in it.
+    """
     harmless = without_secrets(data, frozenset(secret_keys))
+    if tokens:
+        harmless = _without_tokens(harmless, sorted(tokens, key=len, reverse=True))
     return data if harmless == data else {**harmless, "sealed": seal(data)}
 
 
@@ -153,6 +161,27 @@ def kept_events(notes: Iterable[Note]) -> Iterator[tuple[Note, Mapping[str, Any]
             yield from zip((place for place, _ in current), kept, strict=False)
             current = []
     yield from current
+
+
+def _without_tokens(value: Any, tokens: Sequence[str], *, is_state: bool = False) -> Any:
+    """Return JSON data with a mark in the place of each token.
+
+    A key of the state is left out instead, so that a process that cannot open the note does not
+    take the mark for a token.
+    """
+    if isinstance(value, str):
+        for token in tokens:
+            value = value.replace(token, "<token>")
+    elif isinstance(value, list):
+        return [_without_tokens(item, tokens) for item in value]
+    elif isinstance(value, dict):
+        return {
+            _without_tokens(key, tokens): harmless
+            for key, item in value.items()
+            if (harmless := _without_tokens(item, tokens, is_state=key in _STATE_FIELDS)) == item
+            or not is_state
+        }
+    return value
 
 
 def _public_part(credential: dict[str, Any]) -> dict[str, Any]:

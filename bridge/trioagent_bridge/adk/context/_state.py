@@ -77,6 +77,12 @@ def drop_placeholder(key: str, state: MutableMapping[str, Any]) -> None:
         state.pop(key, None)
 
 
+def remove_key(key: str, state: MutableMapping[str, Any]) -> None:
+    """Remove one of ADK's keys from our state, in whichever form it is kept."""
+    for prefix in "", _CREDENTIAL_PREFIX, SEALED_PREFIX:
+        state.pop(prefix + key, None)
+
+
 def is_credential(key: str, value: object) -> bool:
     return key.endswith(_CREDENTIAL_KEYS) or _holds_secret(value)
 
@@ -86,6 +92,16 @@ def tokens_in(credentials: object) -> set[str]:
     holders = filter(None, map(_fields_of, _values_in(credentials)))
     found = (fields.get(name) for fields in holders for name in _TOKEN_FIELDS)
     return {each for each in found if isinstance(each, str) and len(each) >= _SHORTEST_TOKEN}
+
+
+def tokens_of_credentials(state: Mapping[str, Any]) -> set[str]:
+    """Return the tokens and keys of those values of ADK's state that are credentials."""
+    return tokens_in([value for key, value in state.items() if is_credential(key, value)])
+
+
+def is_adks_credential(key: str, value: object) -> bool:
+    """Return whether a value is a credential as ADK keeps one. It does not look deep inside."""
+    return key.endswith(_CREDENTIAL_KEYS) or (key.startswith("temp:") and _is_secret(value))
 
 
 def holds_a_token(value: object, tokens: Collection[str]) -> bool:

@@ -17,9 +17,10 @@ from typing import Any
 from trioagent.engine._guest import Edit, Report
 
 from .._refusals import Unsupported
-from ..context._notes import protected, to_json
-from ..context._state import apply_delta, is_credential
+from ..context._notes import to_json
+from ..context._state import apply_delta, is_credential, remove_key
 from ._earlier import Entry
+from ._tokens import Tokens
 
 _MISSING: Any = object()
 
@@ -30,8 +31,10 @@ class StateChanges:
     The values that it compares with are copies in JSON, as code may change the real ones in place.
     """
 
-    def __init__(self, state: dict[str, Any], earlier_tries: Sequence[Entry]) -> None:
-        self._state = state
+    def __init__(
+        self, state: dict[str, Any], earlier_tries: Sequence[Entry], tokens: Tokens
+    ) -> None:
+        self._state, self._tokens = state, tokens
         self._in_the_store = _lasting(state)
         was = {k: v for e in reversed(earlier_tries) for k, v in e.data.get("was", {}).items()}
         written = {k: v for e in earlier_tries for k, v in e.note.state_delta.items()}
@@ -95,10 +98,9 @@ class StateChanges:
         self._in_the_store |= lasting
         for key in lasting:
             self._overtaken.pop(key, None)
-        edit = functools.partial(_write if is_strict else _write_what_fits, delta)
-        return Report(
-            protected({**data, "was": was} if was else data, secrets), edit if delta else None
-        )
+        edit = functools.partial(self._write if is_strict else self._write_what_fits, delta)
+        data = self._tokens.protected({**data, "was": was} if was else data, delta, secrets)
+        return Report(data, edit if delta else None)
 
     def the_rest(self) -> Edit:
         """Return what leaves our state as the pass has left its own, even by changes in place."""
@@ -111,7 +113,25 @@ class StateChanges:
             and (not _lasts(key, value) or _differs(key, value, self._in_the_store))
         }
         gone = self._in_the_store.keys() - self._state.keys() - theirs
-        return functools.partial(_write, delta, gone=sorted(gone))
+        return functools.partial(self._write, delta, gone=sorted(gone))
+
+    def _write_what_fits(self, delta: Mapping[str, Any], state: MutableMapping[str, Any]) -> None:
+        for key, value in delta.items():
+            with contextlib.suppress(Unsupported):
+                self._write({key: value}, state)
+
+    def _write(
+        self, delta: Mapping[str, Any], state: MutableMapping[str, Any], gone: Iterable[str] = ()
+    ) -> None:
+        for key in gone:
+            remove_key(key, state)
+        self._tokens.seal(delta, state)
+        try:
+            apply_delta(delta, state)
+        except (TypeError, ValueError) as error:
+            raise Unsupported(
+                f"ADK's code ran, but the state's values have to be JSON: {error}"
+            ) from error
 
     def _is_overtaken(self, key: str, value: object) -> bool:
         return key in self._overtaken and to_json(value) == self._overtaken[key]
@@ -134,22 +154,3 @@ def _differs(key: str, value: object, copies: Mapping[str, Any]) -> bool:
         if copy is not _MISSING and value == copy:
             return False
     return _lasts(key, value) and to_json(value) != copy
-
-
-def _write_what_fits(delta: Mapping[str, Any], state: MutableMapping[str, Any]) -> None:
-    for key, value in delta.items():
-        with contextlib.suppress(Unsupported):
-            _write({key: value}, state)
-
-
-def _write(
-    delta: Mapping[str, Any], state: MutableMapping[str, Any], gone: Iterable[str] = ()
-) -> None:
-    for key in gone:
-        state.pop(key, None)
-    try:
-        apply_delta(delta, state)
-    except (TypeError, ValueError) as error:
-        raise Unsupported(
-            f"ADK's code ran, but the state's values have to be JSON: {error}"
-        ) from error

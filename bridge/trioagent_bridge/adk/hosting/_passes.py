@@ -23,13 +23,14 @@ from trioagent.engine._guest import Asked, Guest, Lane, Report
 
 from .._content import text_of
 from .._refusals import Unsupported, adk_classes
-from ..context._notes import event_from_json, kept_events, opened, protected, to_json
+from ..context._notes import event_from_json, kept_events, opened, to_json
 from ..context._services import Services
 from ..context._session import recent_events
 from ..context._state import is_credential
 from ._questions import asked_again, for_one_message, questions_in, response_to
 from ._recorder import Recorder, check_not_stopping
 from ._seams import open_seams
+from ._tokens import Tokens
 
 logger = logging.getLogger("trioagent")
 
@@ -207,7 +208,8 @@ class Passes:
         self.cut_off = {"begins": self._number, "answered": answered, **settings}
         if given is not None:
             self.cut_off = {**self.cut_off, "message": to_json(given)}
-        await self._guest.store(self._lane, Report(protected(dict(self.cut_off))))
+        data = Tokens(self._guest, self._session.state).protected(dict(self.cut_off), {})
+        await self._guest.store(self._lane, Report(data))
         self._start = len(self._guest.notes)
 
     async def _make(

@@ -27,6 +27,7 @@ from ._changes import StateChanges
 from ._earlier import EarlierPasses, EarlierTries, Entry
 from ._failures import Failures
 from ._numbering import StoredNumbers
+from ._tokens import Tokens
 from ._units import Turns, Unit
 from ._values import Unstorable, pack, unpack
 
@@ -70,7 +71,9 @@ class Recorder:
         self.root = Unit("", services.agent.name if services.agent else "adk", sessions=sessions)
         self.earlier = EarlierTries(notes)
         self.earlier_passes = EarlierPasses(earlier_passes)
-        self.changes = StateChanges(session.state, self.earlier.entries)
+        self.changes = StateChanges(
+            session.state, self.earlier.entries, Tokens(guest, session.state)
+        )
         self.turns = Turns(self.earlier.turns, self.earlier.highest_turn)
         self.numbers = StoredNumbers.read(entry.data for entry in self.earlier.entries)
         self.failures = Failures()
