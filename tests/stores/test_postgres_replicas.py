@@ -64,10 +64,14 @@ def test_writes_are_serialised_beside_the_released_version(url, release):
 
 async def test_the_runs_of_different_replicas_do_not_conflict(cluster):
     async def tool():
-        # Starts search an index, whose pages can conflict, so the count begins when they are over.
+        # Starts and endings search an index, whose pages can conflict, so those are not counted.
         if not started.is_set():
             entered.release()
             await started.wait()
+
+    async def last():
+        entered.release()
+        await counted.wait()
 
     def rollbacks():
         """A failed commit leaves the number of its transaction behind, as aborted."""
@@ -76,7 +80,8 @@ async def test_the_runs_of_different_replicas_do_not_conflict(cluster):
         return sql(url, f"SELECT count(*) FROM {among}")[0][0]
 
     url, entered, started = cluster.new_database(), trio.Semaphore(0), trio.Event()
-    agent = scripted(*[call("tool")] * 10, "done", tools=[tool])
+    counted = trio.Event()
+    agent = scripted(*[call("tool")] * 10, call("last"), "done", tools=[tool, last])
     async with replicas(3, agent, url) as runners, trio.open_nursery() as nursery:
         for runner in runners * 20:
             nursery.start_soon(runner.run, "go")
@@ -84,7 +89,10 @@ async def test_the_runs_of_different_replicas_do_not_conflict(cluster):
             await entered.acquire()
         [(first,)] = sql(url, "SELECT txid_current()")
         started.set()
-    assert rollbacks() == 0
+        for _ in range(60):
+            await entered.acquire()
+        assert rollbacks() == 0
+        counted.set()
     assert await audit(url) == []
 
 
