@@ -97,6 +97,15 @@ def notes_of(messages: Sequence[Seen]) -> list[Event]:
     return messages._notes[: messages._note_count] if isinstance(messages, Messages) else []
 
 
+def _has_a_hooks_change(end: AgentEnded) -> bool:
+    """Return whether an agent's step has set more in the state than its answer.
+
+    If an `output_key` counted, a plain agent would keep one more event for each turn.
+    """
+    values = [*end.state_delta.values()]
+    return bool(values) and end.author != "user" and values not in ([end.text], [end.output])
+
+
 @attrs.define(eq=False)
 class StepProgress:
     """What the agent that is speaking has done since its step began."""
@@ -141,8 +150,9 @@ class Conversation:
 
     # The messages whose place is fixed. Only this class changes the list.
     placed: list[Seen] = attrs.Factory(list)
-    # What guests need of earlier steps: their notes of history, and of an aborted run or a failed
-    # step the results of its inner calls and its end. Like `placed`, it only grows or is replaced.
+    # What guests need of earlier steps: their notes of history, a start or an end with a change,
+    # and of an aborted run or a failed step the results of its inner calls and its end. Like
+    # `placed`, it only grows or is replaced.
     notes: list[Event] = attrs.Factory(list)
     # The session's own keys. While a round is open, they are as of its model message.
     state: dict[str, Any] = attrs.Factory(dict)
@@ -203,8 +213,12 @@ class Conversation:
             case AgentStarted():
                 self.progress = StepProgress()
                 self._apply(event)
+                if event.state_delta or event.actions.artifacts:
+                    self.notes.append(event)
             case AgentEnded():
                 self._apply(event)
+                if event.actions.artifacts or _has_a_hooks_change(event):
+                    self.notes.append(event)
             case RunEnded(status="failed"):
                 self.progress.corrections = 0  # A resume has all of its tries again.
             case RunEnded(status="aborted" | "completed"):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import trio
-from google.adk.agents import LlmAgent, SequentialAgent
+from google.adk.agents import LlmAgent, ParallelAgent, SequentialAgent
 from google.adk.agents.context_cache_config import ContextCacheConfig
 from google.adk.apps import App
 from google.adk.models import LlmResponse
@@ -48,6 +48,42 @@ async def test_sources_and_state_changes_are_in_the_sessions_events():
     log = (await same(make, "go", "again")).log
     assert log[0] == log[-1] == [sources]
     assert log[-2] == [{"a": "Tea."}, {"noted": True}, {"a": "Jam."}]
+
+
+@pytest.mark.parametrize("kind", [SequentialAgent, ParallelAgent])
+async def test_the_changes_of_agent_callbacks_are_in_the_sessions_events(kind):
+    def make(seen):
+        def before(callback_context):
+            callback_context.state["turn"] = callback_context.state.get("turn", 0) + 1
+
+        async def after(callback_context):
+            await callback_context.save_artifact("a.txt", types.Part(text="Tea."))
+
+        def count(callback_context):
+            callback_context.state["done"] = callback_context.state["turn"]
+
+        def look(callback_context):
+            seen.log.append(
+                [
+                    (e.author, e.branch, bool(e.content), e.actions.state_delta, artifacts)
+                    for e in callback_context.session.events
+                    for artifacts in [e.actions.artifact_delta]
+                ]
+            )
+
+        model = seen.model(a=["Tea.", "Jam."], b=["Done."] * 2)
+        a = LlmAgent(
+            name="a", model=model, before_agent_callback=before, after_agent_callback=after
+        )
+        inner = kind(name="inner", sub_agents=[a], after_agent_callback=count)
+        b = LlmAgent(name="b", model=model, before_agent_callback=look)
+        return SequentialAgent(name="all", sub_agents=[inner, b])
+
+    log = (await same(make, "go", "again")).log
+    assert [each[3] or each[4] for each in log[-1] if not each[2]] == [
+        *({"turn": 1}, {"a.txt": 0}, {"done": 1}),
+        *({"turn": 2}, {"a.txt": 1}, {"done": 2}),
+    ]
 
 
 async def test_a_callback_reads_its_stored_session_from_the_service():

@@ -5,12 +5,14 @@ ADK's event in a note. ADK is shown only the second.
 """
 
 import collections
+import heapq
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeGuard
 
 from google.adk.events.event import Event
 from google.genai import types
 
-from trioagent import AgentEnded, Note, RunEnded, ToolResult
+from trioagent import AgentEnded, AgentStarted, Note, RunEnded, ToolResult
 from trioagent import Event as StoredEvent
 from trioagent.engine._guest import is_under
 
@@ -20,24 +22,30 @@ from ._notes import event_from_json, kept_events
 
 _ABORTED = "INVOCATION_ABORTED"
 
+# The changes of an agent's callbacks are stored with these.
+StepEdge = AgentStarted | AgentEnded
+
 
 def in_order(
     messages: Iterable[Message], notes: Sequence[StoredEvent]
-) -> Iterator[Message | Event]:
+) -> Iterator[Message | StepEdge | Event]:
     """Yield the messages that ADK has no event of its own for, and its events where they belong.
 
-    `notes` are as `notes_of` gives them.
+    Among them are the starts and ends of steps that make a change. `notes` are as `notes_of` gives
+    them.
     """
     by_run = collections.defaultdict[str, list[StoredEvent]](list)
     for note in notes:
         by_run[note.run_id].append(note)
     run_id, replaced = None, set[int]()
-    waiting = collections.deque[tuple[int, Event]]()
+    waiting = collections.deque[tuple[int, StepEdge | Event]]()
     for message in messages:
         if message.run_id != run_id:
             yield from (event for _, event in waiting)
             run_id = message.run_id
-            waiting, replaced = _events_of_run(by_run.pop(run_id, []))
+            events, replaced = _events_of_run(of_the_run := by_run.pop(run_id, []))
+            edges = [(each.seq or 0, each) for each in of_the_run if _is_a_change(each)]
+            waiting = collections.deque(heapq.merge(edges, events, key=lambda each: each[0]))
             if is_live_run(run_id):  # Nobody has said the message that begins it.
                 replaced.add(1)
         if message.host is None and message.seq not in replaced:
@@ -47,6 +55,10 @@ def in_order(
                 yield waiting.popleft()[1]
             yield message
     yield from (event for _, event in waiting)
+
+
+def _is_a_change(note: StoredEvent) -> TypeGuard[StepEdge]:
+    return isinstance(note, StepEdge) and bool(note.state_delta or note.actions.artifacts)
 
 
 def _events_of_run(
@@ -77,7 +89,7 @@ def _events_of_run(
 
 
 def _has_ended(host: str, end: AgentEnded | RunEnded) -> bool:
-    return isinstance(end, RunEnded) or is_under(host, end.path)
+    return isinstance(end, RunEnded) or (end.error is not None and is_under(host, end.path))
 
 
 def _seals(

@@ -31,7 +31,7 @@ from trioagent import (
 from trioagent.engine._guest import notes_of
 
 from .._content import Message, to_content
-from ._history import in_order
+from ._history import StepEdge, in_order
 from ._live_runs import is_live_run
 
 KEPT_EVENT_PREFIX = "_adk_event:"
@@ -129,6 +129,8 @@ def to_events(
     for item in in_order(messages, notes) if has_guests else messages:
         if isinstance(item, Event):
             events.append(item)
+        elif isinstance(item, StepEdge):
+            events += _changes_of(item, branches)
         elif _is_about_a_sign_in(item):
             continue
         elif isinstance(item, ToolResult) and events and events[-1].get_function_responses():
@@ -144,6 +146,25 @@ def to_events(
         if other.actions.compaction:
             bisect.insort(events, other, key=lambda event: event.timestamp)
     return events
+
+
+def _changes_of(edge: StepEdge, branches: Mapping[str, str]) -> list[Event]:
+    """Return the event for what an agent's callback has changed, if ADK's code may see any."""
+    delta, artifacts = _delta_of(edge), dict(edge.actions.artifacts)
+    event = Event(
+        id=_id_of(edge),
+        invocation_id=edge.run_id,
+        author=edge.author,
+        branch=branches.get(edge.author),
+        timestamp=edge.timestamp or 0.0,
+        actions=EventActions(state_delta=delta, artifact_delta=artifacts),
+    )
+    return [event] if delta or artifacts else []
+
+
+def _delta_of(event: StateEvent) -> dict[str, Any]:
+    delta = event.state_delta.items()
+    return copy.deepcopy({k: v for k, v in delta if not k.startswith(KEPT_EVENT_PREFIX)})
 
 
 def _is_about_a_sign_in(message: Message) -> bool:
@@ -185,9 +206,7 @@ def _to_event(message: Message, branches: Mapping[str, str], origin: str | None)
             skip_summarization=message.actions.ends_turn or None,
         )
     if isinstance(message, StateEvent):
-        delta = message.state_delta.items()
-        stored = {k: v for k, v in delta if not k.startswith(KEPT_EVENT_PREFIX)}
-        event.actions.state_delta = copy.deepcopy(stored)
+        event.actions.state_delta = _delta_of(message)
     for part in message.parts if isinstance(message, ModelMessage) else ():
         extra = part.extra if isinstance(part, Reasoning) else {}
         for name, kind in SOURCES.items():
@@ -201,5 +220,5 @@ def _to_event(message: Message, branches: Mapping[str, str], origin: str | None)
     return event
 
 
-def _id_of(message: Message) -> str:
+def _id_of(message: StoredEvent) -> str:
     return f"{message.run_id}-{message.seq}"
