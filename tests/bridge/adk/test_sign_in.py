@@ -13,15 +13,16 @@ from pathlib import Path
 import pytest
 import trio
 from google.adk import __version__ as adk_version
-from google.adk.agents import LlmAgent
+from google.adk.agents import BaseAgent, LlmAgent
 from google.adk.apps import App
 from google.adk.auth.credential_service.in_memory_credential_service import (
     InMemoryCredentialService,
 )
-from google.adk.events import RequestInput
+from google.adk.events import Event, EventActions, RequestInput
 from google.adk.tools import AgentTool, FunctionTool, ToolContext
 from google.adk.tools.authenticated_function_tool import AuthenticatedFunctionTool
 from google.adk.workflow import FunctionNode, Workflow
+from google.genai import types
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
@@ -33,7 +34,7 @@ from tests.bridge.adk.twins import ADKS_WARNINGS, Seen, use
 from tests.support.basics import results
 from trioagent import Decline, Detach, Runner
 from trioagent.otel import Tracing
-from trioagent_bridge.adk import from_adk
+from trioagent_bridge.adk import AdkRunner, from_adk
 
 pytestmark = [
     *ADKS_WARNINGS,
@@ -389,6 +390,28 @@ async def test_a_nodes_bare_token_outlasts_a_detach_a_question_and_the_turn(desk
     assert seen == [token, f"Bearer {token}", token, token, f"Bearer {token} 4", None]
     async with desk.runner() as runner:
         assert (await runner.session("s")).state["name"] == "Tom"
+
+
+async def test_an_adk_runners_custom_agent_has_a_bare_token_in_the_next_turn(desk):
+    await desk.start(caching(desk, "graph", lambda oauth2: oauth2.access_token))
+    await desk.resume(desk.signed_in())
+
+    class Copies(BaseAgent):
+        async def _run_async_impl(self, ctx):
+            state = ctx.session.state
+            said = types.ModelContent(str("hush-access" in state.get("header", "")))
+            actions = EventActions(state_delta={"header": f"Bearer {state['tokens']}"})
+            yield Event(author=self.name, content=said, actions=actions)
+
+    async def turn():
+        runner = AdkRunner(agent=Copies(name="a"), app_name=desk.record.app, store=desk.store)
+        async with runner:
+            where = {"user_id": desk.record.user, "session_id": "s"}
+            events = runner.run_async(**where, new_message=types.UserContent("go"))
+            return [event.content.parts[0].text async for event in events]
+
+    for expected in "False", "True":
+        assert await trio.to_thread.run_sync(asyncio.run, turn()) == [expected]
 
 
 @BOTH
