@@ -107,6 +107,7 @@ async def test_a_subprocess_is_run_and_is_ended_in_a_finally_block(loop_kind):
     assert codes == [0, -9]
 
 
+@pytest.mark.slow
 async def test_a_thousand_cancelled_calls_leave_nothing(loop_kind, caplog):
     async def work(port):
         _, writer = await asyncio.open_connection("127.0.0.1", port)

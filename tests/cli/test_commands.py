@@ -197,6 +197,7 @@ def test_run_puts_the_answer_on_stdout_and_the_rest_on_stderr(shell):
     assert again == (0, "It is paid.\n", "")
 
 
+@pytest.mark.slow
 def test_ctrl_c_detaches_a_tree_and_the_printed_command_resumes_it(shell):
     process = shell.start("run", "app.py", "nested", "--run-id=-r 1", "--store", "my\truns é.db")
     read_until(process.stderr, "waiting\n")
@@ -379,6 +380,7 @@ def test_a_chat_at_a_terminal_asks_each_question_and_goes_on(shell):
         assert finish(process)[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("typed", [b"\x03", b"\x04"], ids=["Ctrl-C", "Ctrl-D"])
 def test_leaving_a_question_keeps_the_run_waiting_and_the_earlier_answers(shell, typed):
     with at_a_terminal(shell, "run", "app.py:asking", "go") as (terminal, process):

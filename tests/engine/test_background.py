@@ -65,6 +65,7 @@ async def test_an_update_reaches_a_reader_while_the_tool_waits():
         assert (await until(run, ToolUpdate)).value == "begun"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize(("count", "size"), [(20_000, 1000), (100, 500_000)])
 async def test_a_fast_emitter_does_not_grow_memory(background, count, size):

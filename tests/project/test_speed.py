@@ -25,6 +25,7 @@ def rig(monkeypatch):
     return rig
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ours", "floor"])
 async def test_each_measure_gives_a_figure(rig, name):
     runtime = getattr(rig, name), rig.script

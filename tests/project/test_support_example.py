@@ -37,6 +37,7 @@ def test_it_runs_against_its_mcp_server(tmp_path, options, answer, cents):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("approve", [True, False])
 def test_a_sample_of_its_schedules(example, approve):
     assert explore(lambda: example["build"](approve), budget=30).schedules == 30

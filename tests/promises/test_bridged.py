@@ -77,6 +77,7 @@ def never_wait(unwind):
     return planted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("promise", "method", "plant"),
     [

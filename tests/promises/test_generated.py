@@ -84,6 +84,7 @@ def test_a_rollback_lands_as_a_block_seals_a_late_abort():
         assert "abort" in explore(build, replay=schedule).by_kind
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [None, "abort", "rollback"])
 def test_a_crash_and_then_a_new_message(stop):
     build = build_of(Program([[Work("slow", 1, "a"), Work("quick", 0, "user:a")]], "refunds"))

@@ -42,6 +42,7 @@ def payment(seconds=5, **options):
     return build
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["write", "outage", pytest.param("clock", marks=pytest.mark.slow)])
 def test_a_payment_is_made_once_with_the_fault_at_any_step(kind):
     report = explore(payment(), faults=[kind], pairs=False)

@@ -35,6 +35,7 @@ async def test_a_lease_is_renewed_while_a_tool_waits(autojump_clock, gate, agent
             await finish(runner, run.id)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("last_act", ["return", "abort", "wait"])
 def test_a_worker_that_lost_its_lease_cannot_write(tmp_path, nested, last_act):

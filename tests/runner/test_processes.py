@@ -96,6 +96,7 @@ async def test_a_second_process_finishes_parent_and_child(workers, how, child_st
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["by its owner", "live", "after a detach", "after a kill"])
 async def test_an_abort_seals_parent_and_child(workers, how):
     first = workers.start()
@@ -137,6 +138,7 @@ async def test_a_live_run_is_followed_and_detached_from_another_process(workers)
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("toucher", ["stop", "resume", "resume-child", "recover", "message"])
 async def test_an_abort_survives_its_owners_death(workers, toucher):
     first = workers.start()
@@ -165,6 +167,7 @@ async def test_an_abort_survives_its_owners_death(workers, toucher):
             assert record.status == "aborted"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("busy", "first"), [("queue", "aborted"), ("interrupt", "aborted"), ("rollback", "rolled_back")]
 )
@@ -201,6 +204,7 @@ async def test_a_kill_between_the_seal_and_the_handlers_update(tmp_path):
     assert (after.events[:-1], after.state) == (session.events, {"refunds": 1})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("moment", "stored"),
     [

@@ -141,6 +141,7 @@ async def test_runs_that_wait_together_share_a_commit(path, statements):
     assert statements[results[0] : results[-1]].count("COMMIT") <= 1
 
 
+@pytest.mark.slow
 def test_many_processes_create_and_share_one_file(path):
     program = """
         async def count(ctx: ToolContext):

@@ -118,6 +118,7 @@ def test_the_report_says_what_was_covered():
     assert explore(build, budget=20, pairs=False).pairs == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["detach", "handover", "cancel", "leave", "lease", "crash"])
 def test_each_fault_that_leaves_a_run_resumable_finds_the_double_charge(kind):
     with pytest.raises(RaceFound, match="charged twice") as caught:
@@ -162,6 +163,7 @@ def test_a_new_message_ends_the_run_and_is_kept_from_the_scenario():
     assert report.by_kind == {"crash": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "sends"),
     [
@@ -194,6 +196,7 @@ def test_drawn_schedules_have_new_messages_on_the_same_terms(options, sends):
     assert ("message" in vias) == sends
 
 
+@pytest.mark.slow
 def test_some_races_take_two_faults():
     def build():
         async def flaky(ctx: ToolContext):
@@ -433,6 +436,7 @@ async def rolls_dice():
     await trio.sleep(random.SystemRandom().uniform(1, 1000))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "says"),
     [
@@ -452,6 +456,7 @@ def test_what_cannot_be_replayed_is_named(function, says):
         explore(around(function))
 
 
+@pytest.mark.slow
 def test_real_time_takes_threads():
     def build(keyed):
         def charge(ctx: ToolContext):

@@ -279,6 +279,7 @@ async def test_runs_that_are_gathered_in_another_order_keep_their_outputs():
     assert world.done == ["pay ann", "pay bob"]
 
 
+@pytest.mark.slow
 async def test_a_loop_in_another_order_pays_each_once():
     world = Stopping(where="pay bob")
 

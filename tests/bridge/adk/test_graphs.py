@@ -667,6 +667,7 @@ async def test_a_graph_that_is_a_tool_repeats_nothing_and_may_end_with_no_output
     assert (record.text, result.error_code, world.done) == ("Done.", None, ["pay", "tell"])
 
 
+@pytest.mark.slow
 async def test_a_long_loop_is_resumed_near_its_end():
     world = Stopping(where="lap 300")
 

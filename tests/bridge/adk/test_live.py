@@ -320,6 +320,7 @@ asyncio.run(main())
 """
 
 
+@pytest.mark.slow
 @on_asyncio
 async def test_a_session_goes_on_after_a_kill(tmp_path):
     command = [sys.executable, "-c", KILLED, tmp_path / "runs.db"]
@@ -646,6 +647,7 @@ async def test_live_agents_in_sequence_take_turns():
         assert (run.text, receipts(run)) == ("Second here.", {"task_completed": "completed"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reason", [Detach(), Abort()])
 @on_asyncio
 async def test_a_stop_after_any_stored_event_leaves_a_true_history(reason):

@@ -68,6 +68,7 @@ def said(events):
     return events[-1].content.parts[0].text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["flat", "nested", "nested_with_a_store", "nested_with_a_named_session"]
 )
@@ -324,6 +325,7 @@ async def test_a_resume_without_the_caller_has_the_whole_message():
     assert sent["parts"] == [video.model_dump(exclude_none=True)]
 
 
+@pytest.mark.slow
 def test_a_killed_invocation_is_resumed_with_its_nested_one(shop):
     async def resume():
         async with shop.runner("nested") as runner:
