@@ -15,6 +15,7 @@ from trioagent import (
     Agent,
     AgentTool,
     Compaction,
+    Deferred,
     Detach,
     MemoryStore,
     ModelMessage,
@@ -259,3 +260,17 @@ async def test_calls_of_one_message_that_each_set_a_shared_key(work):
         return costs
 
     assert not grown(await costs_of(50), await costs_of(500))
+
+
+async def test_a_deferred_call_costs_the_same_however_many_wait_already(work):
+    async def job():
+        return Deferred()
+
+    async def costs(calls):
+        model, costs = ScriptedModel([[call("job")] * calls]), {}
+        async with Runner(Agent("agent", model=model, tools=[job])) as runner:
+            with work.noted(costs, "a call", calls):
+                assert len((await runner.run("go")).questions) == calls
+        return costs
+
+    assert not grown(await costs(40), await costs(400))

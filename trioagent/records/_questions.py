@@ -148,7 +148,13 @@ def still_open(before: Sequence[Wait], events: Sequence[Event]) -> tuple[Wait, .
     named = before
     if not any(isinstance(event, (AgentEnded, RunEnded)) for event in events):
         calls = {getattr(event, "call_id", "") for event in events}
-        named = [wait for wait in before if wait.call_id in calls or holder_of_wait(wait) in calls]
+        named = [
+            wait
+            for wait in before
+            if wait.call_id in calls
+            or wait.under in calls
+            or ("//" in wait.branch and wait.host in calls)  # The first test is the cheaper.
+        ]
     questions = Questions()
     for event in (*named, *events):
         questions.add(event)

@@ -219,7 +219,7 @@ def with_events(row: RunRow, events: Sequence[Event], now: float, *, requests: i
         usage = _add(usage, NO_USAGE, requests)
     if row.questions or not _WAITS.isdisjoint(map(type, events)):
         waits = changes["questions"] = still_open(row.questions, events)
-        asked = {(wait.id, wait.attempt) for wait in waits}
+        asked = {(wait.id, wait.attempt) for wait in waits} if row.answers else ()
         changes["answers"] = tuple(each for each in row.answers if (each.id, each.attempt) in asked)
     if row.keeps:
         over = {maker_of(e) for e in events if isinstance(e, AgentEnded) or _is_final(e)}
