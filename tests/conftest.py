@@ -41,6 +41,23 @@ def _no_real_model(monkeypatch):
     monkeypatch.setenv("no_proxy", f"127.0.0.1,localhost,{os.environ.get('no_proxy', '')}")
 
 
+@pytest.fixture(autouse=True)
+def _own_imports(monkeypatch, tmp_path_factory):
+    """Forget the apps and examples that a test imports, as others have the same names."""
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    before = set(sys.modules)
+    yield
+    folders = (str(tmp_path_factory.getbasetemp()), str(Path(__file__).parents[1] / "examples"))
+
+    def is_an_app(module):
+        spec = getattr(module, "__spec__", None)
+        places = [spec.origin or "", *(spec.submodule_search_locations or ())] if spec else []
+        return any(place.startswith(folders) for place in places)
+
+    for name in [name for name in set(sys.modules) - before if is_an_app(sys.modules[name])]:
+        del sys.modules[name]
+
+
 @pytest.fixture(params=["memory", "sqlite"])
 def store(request, tmp_path):
     return MemoryStore() if request.param == "memory" else SQLiteStore(tmp_path / "my runs.db")

@@ -55,7 +55,6 @@ SECRET = "s3cr3t-value"
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setenv("ADK_FORCE_LOCAL_STORAGE", "1")
     monkeypatch.delenv("GOOGLE_CLOUD_AGENT_ENGINE_ID", raising=False)
@@ -63,8 +62,6 @@ def _isolated(tmp_path, monkeypatch):
     yield
     for name in [name for name in os.environ if name.startswith("SHOP_")]:
         del os.environ[name]
-    for name in [n for n in sys.modules if n.partition(".")[0] in ("shop", "my-shop", "model")]:
-        del sys.modules[name]
 
 
 def make(files: dict[str, str | bytes], name: str = "shop") -> Path:

@@ -117,7 +117,6 @@ async def test_our_answers_are_adks_but_for_the_documented_differences(tmp_path,
     from trioagent_bridge.adk import load_adk
 
     monkeypatch.setenv("TRIOAGENT_ASYNCIO_LOOP", "thread")
-    monkeypatch.setattr(sys, "path", list(sys.path))
     apps = shutil.copytree(Path(__file__).with_name("apps"), tmp_path / "apps")
     async with adk_server(apps) as client:
         real = await converse(client)
