@@ -12,10 +12,12 @@ from .records._calls import Receipt
 from .records._effects import EffectRecord
 from .records._errors import (
     BadAnswer,
+    ContextOverflow,
     EffectFailed,
     EffectUncertain,
     Expired,
     InvalidOutput,
+    MediaRefused,
     ModelCallLimit,
     ModelError,
     Refused,
@@ -56,7 +58,7 @@ from .records._events import (
     Withdrawn,
 )
 from .records._linger import Linger
-from .records._parts import File, Image, Reasoning, Text, ToolCall
+from .records._parts import Citation, File, Image, Reasoning, Text, ToolCall
 from .records._questions import Decline
 from .records._record import RunRecord
 from .records._request import ModelReply, ModelRequest, ToolSpec
@@ -92,7 +94,9 @@ __all__ = [
     "Answer",
     "BadAnswer",
     "BaseAgent",
+    "Citation",
     "Compaction",
+    "ContextOverflow",
     "Correction",
     "Decline",
     "Deferred",
@@ -115,6 +119,7 @@ __all__ = [
     "LeaseLost",
     "Linger",
     "Loop",
+    "MediaRefused",
     "MemoryStore",
     "Model",
     "ModelCallLimit",

@@ -5,7 +5,9 @@ from importlib.util import find_spec
 # A package comes before its submodules, as looking for one of those imports it.
 _MODULES = {
     "adk": ("google", "google.adk"),
+    "anthropic": ("anthropic",),
     "mcp": ("mcp", "mcp_types"),  # Versions of mcp before 2 come without the second.
+    "openai": ("openai",),
     "otel": ("opentelemetry", "opentelemetry.trace"),
     "postgres": ("psycopg",),
     "server": ("starlette", "hypercorn"),

@@ -69,7 +69,14 @@ async def ask(step: Step, agent: Agent, toolbox: Toolbox) -> ModelMessage:
     # A model may return early because of a stop, so after one its reply cannot count as whole.
     step.check_not_stopping()
     return step.event(
-        ModelMessage, parts=reply.parts, usage=reply.usage, reply_to=reply_to, **fields
+        ModelMessage,
+        parts=reply.parts,
+        usage=reply.usage,
+        model=reply.model,
+        finish=reply.finish,
+        citations=reply.citations,
+        reply_to=reply_to,
+        **fields,
     )
 
 
@@ -117,7 +124,8 @@ async def ask_between_hooks(
     for hook in after:
         step.check_not_stopping()
         if (value := await hook(ctx, request, reply)) is not None:
-            reply = attrs.evolve(_to_reply(value, "after_model"), usage=reply.usage)
+            paid: dict[str, Any] = {"usage": reply.usage, "model": reply.model}
+            reply = attrs.evolve(_to_reply(value, "after_model"), **paid)
     return _checked_again(reply) if after else reply
 
 

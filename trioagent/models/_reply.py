@@ -9,22 +9,26 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Sequence
+from typing import get_args
 
 import attrs
 from trio.lowlevel import enable_ki_protection
 
 from ..records._errors import ModelError
-from ..records._events import NO_USAGE, ModelMessage, Usage, text_of
+from ..records._events import NO_USAGE, Finish, ModelMessage, Usage, text_of
 from ..records._limits import (
     MAX_CALLS_PER_MESSAGE,
+    MAX_ERROR_LENGTH,
     MAX_MESSAGE_SIZE,
     MAX_NAME_LENGTH,
     MAX_PARTS_PER_MESSAGE,
     MIB,
 )
-from ..records._parts import ModelPart, Reasoning, Text, ToolCall
+from ..records._parts import Citation, ModelPart, Reasoning, Text, ToolCall
 from ..records._request import ModelReply
 from ..records._values import measured_json, to_text
+
+_FINISHES = (None, *get_args(Finish))
 
 
 @attrs.define(eq=False, repr=False)
@@ -87,9 +91,33 @@ def checked_reply(reply: ModelReply) -> ModelReply:
     usage = reply.usage
     if usage is not NO_USAGE:
         usage = Usage(
-            input_tokens=_count(usage.input_tokens), output_tokens=_count(usage.output_tokens)
+            input_tokens=_count(usage.input_tokens),
+            output_tokens=_count(usage.output_tokens),
+            cache_read_tokens=_count(usage.cache_read_tokens),
+            cache_write_tokens=_count(usage.cache_write_tokens),
+            reasoning_tokens=_count(usage.reasoning_tokens),
         )
-    return ModelReply(tuple(parts), usage=usage)
+    if reply.finish not in _FINISHES:
+        raise TypeError(f"the finish of a reply is one of {get_args(Finish)}, not {reply.finish!r}")
+    return ModelReply(
+        tuple(parts),
+        usage=usage,
+        model=reply.model and to_text(reply.model[:MAX_NAME_LENGTH]),
+        finish=reply.finish,
+        finish_detail=reply.finish_detail and to_text(reply.finish_detail[:MAX_ERROR_LENGTH]),
+        citations=_checked_citations(reply.citations, size) if reply.citations else (),
+    )
+
+
+def _checked_citations(citations: Sequence[Citation], size: int) -> tuple[Citation, ...]:
+    checked = []
+    for each in citations[:MAX_PARTS_PER_MESSAGE]:
+        if not isinstance(each, Citation):
+            raise TypeError(f"the citations of a reply are Citations, not {type(each).__name__}")
+        url, title, quote = (text and to_text(text) for text in (each.url, each.title, each.quote))
+        _check_size(size := size + sum(map(len, filter(None, (url, title, quote)))))
+        checked.append(attrs.evolve(each, url=url, title=title, quote=quote))
+    return tuple(checked)
 
 
 def _few_enough(parts: Sequence[ModelPart]) -> Sequence[ModelPart]:

@@ -42,7 +42,7 @@ from ._events import (
 )
 from ._lifecycle import BUILT_IN_REASONS
 from ._linger import Linger
-from ._parts import File, Image, Reasoning, Text, ToolCall
+from ._parts import Citation, File, Image, Reasoning, Text, ToolCall
 from ._rows import Ownership, RunRow
 from ._state import Actions
 from ._values import dumps, loads
@@ -53,7 +53,7 @@ _CLASSES: dict[str, type] = {
         *(UserMessage, ModelMessage, ToolResult, ToolReport, RunEnded),
         *(AgentStarted, AgentEnded, Question, Answer, Correction, Summary),
         *(Sleep, TimeUp, Withdrawn, Resting, EffectNotice, Note),
-        *(Text, Image, File, Reasoning, ToolCall),
+        *(Text, Image, File, Reasoning, ToolCall, Citation),
         *BUILT_IN_REASONS,
         *(Usage, Actions, Linger),
     )
@@ -187,6 +187,7 @@ def _default(field: "attrs.Attribute[Any]") -> object:
 # By field name, how to pack and unpack the values that are not JSON as they stand.
 _NOT_JSON: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     "parts": (_pack_all, _unpack_all),
+    "citations": (_pack_all, _unpack_all),
     "questions": (_pack_all, _unpack_all),
     "answers": (_pack_all, _unpack_all),
     "held_back": (_pack_all, _unpack_all),

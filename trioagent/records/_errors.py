@@ -44,6 +44,14 @@ class ModelError(TrioAgentError):
     """The model could not be reached, or gave no usable reply."""
 
 
+class ContextOverflow(ModelError):
+    """A request is more than the model, or its server, can take."""
+
+
+class MediaRefused(ModelError):
+    """A server has turned a request down, and a picture or a file in it may be why."""
+
+
 class InvalidOutput(ModelError):
     """The model's answers did not fit the agent's `output_type`, however often it was told."""
 

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Literal, TypeAlias, TypeVar, cast
 import attrs
 
 from ..stopping._reasons import StopReason
-from ._parts import ModelPart, Reasoning, Text, ToolCall, UserPart
+from ._parts import Citation, ModelPart, Reasoning, Text, ToolCall, UserPart
 from ._state import NO_ACTIONS, Actions, Change
 from ._values import copy_json, to_readable
 
@@ -33,13 +33,43 @@ ReceiptStatus: TypeAlias = Literal[
 ]
 
 
-@attrs.frozen(kw_only=True)
+Finish: TypeAlias = Literal[
+    "stop", "tool_calls", "length", "refusal", "content_filter", "context_overflow", "error"
+]
+_BREAKDOWN = ("cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
+
+
+@attrs.frozen(kw_only=True, repr=False)
 class Usage:
-    """What a model was used for. A token count is None where the server reported none."""
+    """What a model was used for. A token count is None where the server reported none.
+
+    `input_tokens` includes those read from and written to a cache, and `output_tokens` includes
+    the reasoning. Those three only break the totals down, so `==` leaves them out.
+    """
 
     input_tokens: int | None = None
     output_tokens: int | None = None
     model_calls: int = 0
+    cache_read_tokens: int | None = attrs.field(default=None, eq=False)
+    cache_write_tokens: int | None = attrs.field(default=None, eq=False)
+    reasoning_tokens: int | None = attrs.field(default=None, eq=False)
+
+    def __add__(self, other: "Usage") -> "Usage":
+        if not isinstance(other, Usage):
+            return NotImplemented
+        return Usage(
+            input_tokens=_sum(self.input_tokens, other.input_tokens),
+            output_tokens=_sum(self.output_tokens, other.output_tokens),
+            model_calls=self.model_calls + other.model_calls,
+            cache_read_tokens=_sum(self.cache_read_tokens, other.cache_read_tokens),
+            cache_write_tokens=_sum(self.cache_write_tokens, other.cache_write_tokens),
+            reasoning_tokens=_sum(self.reasoning_tokens, other.reasoning_tokens),
+        )
+
+    def __repr__(self) -> str:
+        fields = attrs.asdict(self).items()
+        shown = (f"{k}={v!r}" for k, v in fields if v is not None or k not in _BREAKDOWN)
+        return f"Usage({', '.join(shown)})"
 
     @property
     def tokens(self) -> int:
@@ -48,6 +78,10 @@ class Usage:
 
 
 NO_USAGE = Usage()
+
+
+def _sum(total: int | None, more: int | None) -> int | None:
+    return total if more is None else (total or 0) + more
 
 
 @attrs.frozen(kw_only=True)
@@ -131,7 +165,8 @@ class ModelMessage(StateEvent):
     """What the model said: all of it, or if `interrupted`, as much as had come.
 
     `asked_at` is when the model was asked, or None if the user's code gave the message in its
-    place. `reply_to` is the `seq` of the last event by then.
+    place. `reply_to` is the `seq` of the last event by then. `model`, `finish` and `citations` are
+    as in its `ModelReply`.
     """
 
     parts: tuple[ModelPart, ...]
@@ -139,6 +174,9 @@ class ModelMessage(StateEvent):
     reply_to: int = attrs.field(default=0, eq=False, repr=False)
     asked_at: float | None = attrs.field(default=None, eq=False, repr=False)
     usage: Usage = attrs.field(default=NO_USAGE)
+    model: str | None = attrs.field(default=None, eq=False, repr=False)
+    finish: Finish | None = attrs.field(default=None, eq=False, repr=False)
+    citations: tuple[Citation, ...] = attrs.field(default=(), eq=False, repr=False)
 
     @property
     def text(self) -> str:

@@ -68,6 +68,20 @@ class ToolCall:
     extra: Mapping[str, Any] = attrs.field(factory=dict)
 
 
+@attrs.frozen(kw_only=True)
+class Citation:
+    """A source that a reply names. `quote` is what the source says, if the server gives that.
+
+    `start` and `end` are the characters of the message's `text` that it backs, if that is known.
+    """
+
+    url: str | None = attrs.field(default=None, validator=optional(instance_of(str)))
+    title: str | None = attrs.field(default=None, validator=optional(instance_of(str)))
+    quote: str | None = attrs.field(default=None, validator=optional(instance_of(str)))
+    start: int | None = attrs.field(default=None, validator=optional(instance_of(int)))
+    end: int | None = attrs.field(default=None, validator=optional(instance_of(int)))
+
+
 UserPart: TypeAlias = Text | Image | File
 ModelPart: TypeAlias = Text | Reasoning | ToolCall
 Message: TypeAlias = str | Sequence[str | UserPart]

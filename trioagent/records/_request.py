@@ -8,8 +8,8 @@ from typing import Any
 
 import attrs
 
-from ._events import NO_USAGE, ModelMessage, Seen, ToolResult, Usage, UserMessage
-from ._parts import ModelPart
+from ._events import NO_USAGE, Finish, ModelMessage, Seen, ToolResult, Usage, UserMessage
+from ._parts import Citation, ModelPart
 from ._settings import ModelSettings
 from ._transcript import as_told_to
 
@@ -50,7 +50,16 @@ class ModelRequest:
 
 @attrs.frozen
 class ModelReply:
-    """A model's whole reply."""
+    """All that a model has sent for one request.
+
+    `model` is the name that the server gives for what has answered. `finish` says how the reply
+    ended, and `finish_detail` has the server's own words for a bad ending. The runtime takes no
+    reply for whole that ends with "content_filter", "context_overflow" or "error".
+    """
 
     parts: Sequence[ModelPart]
     usage: Usage = attrs.field(default=NO_USAGE, kw_only=True)
+    model: str | None = attrs.field(default=None, kw_only=True, eq=False, repr=False)
+    finish: Finish | None = attrs.field(default=None, kw_only=True, eq=False, repr=False)
+    finish_detail: str = attrs.field(default="", kw_only=True, eq=False, repr=False)
+    citations: Sequence[Citation] = attrs.field(default=(), kw_only=True, eq=False, repr=False)

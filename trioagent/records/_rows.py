@@ -8,6 +8,8 @@ its status, and a summary of its events. Every transaction that adds events pass
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeGuard
 
+import attrs
+
 from ..stopping._reasons import StopReason
 from ._events import (
     NO_USAGE,
@@ -262,12 +264,6 @@ def in_order(rows: Iterable[RunRow]) -> list[RunRow]:
 
 
 def _add(total: Usage, more: Usage, requests: int) -> Usage:
-    return Usage(
-        input_tokens=_sum(total.input_tokens, more.input_tokens),
-        output_tokens=_sum(total.output_tokens, more.output_tokens),
-        model_calls=total.model_calls + requests,
-    )
-
-
-def _sum(total: int | None, more: int | None) -> int | None:
-    return total if more is None else (total or 0) + more
+    if more is not NO_USAGE:
+        total += attrs.evolve(more, model_calls=0) if more.model_calls else more
+    return attrs.evolve(total, model_calls=total.model_calls + requests) if requests else total
