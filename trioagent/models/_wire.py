@@ -1,0 +1,101 @@
+"""This module has what every model does to a history, so that even strict servers accept it."""
+
+import base64
+import hashlib
+import json
+import re
+from collections.abc import Collection
+from typing import Any
+
+from ..records._conversation import uncopied
+from ..records._events import ToolResult, UserMessage
+from ..records._parts import File, Image, Text, ToolCall
+from ..records._request import ModelRequest
+from ..records._transcript import as_told_to
+from ..records._values import to_readable
+
+# This stands between a tool's result and the user's next message, where a stop left no reply.
+NO_REPLY = "(No reply was given.)"
+
+Json = dict[str, Any]
+
+_dumps_finite = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=dict).encode
+
+
+def wire_id(call: ToolCall, origin: str, taken: Collection[str]) -> str:
+    """Return an id that is not `taken`, and is the same in every later request.
+
+    It is the server's own, from `extra["id"]`, if the call came from `origin`.
+    """
+    chosen: str = call.extra.get("id", "") if call.extra.get("origin") == origin else ""
+    attempt = 0
+    while not chosen or chosen in taken:
+        # Nine letters and digits is the one form that every server takes.
+        chosen = hashlib.sha256(f"{call.id!a} {attempt}".encode()).hexdigest()[:9]
+        attempt += 1
+    return chosen
+
+
+def wire_name(call: ToolCall, tools: Collection[str]) -> str:
+    """Return a call's name. A model can make up one that its own server refuses to read back."""
+    if call.name in tools:
+        return call.name
+    return re.sub(r"[^a-zA-Z0-9_-]", "_", call.name)[:64] or "unnamed"
+
+
+def result_text(result: ToolResult) -> str:
+    value = result.value
+    if result.error_code:
+        value = {"error": value, "error_code": result.error_code}
+    # Some servers refuse empty content, so an empty string goes in its quotes.
+    return value if isinstance(value, str) and value else to_readable(value)
+
+
+def is_text(file: File) -> bool:
+    """Whether a file goes as `file_text`. Servers take few kinds of file, and all take text."""
+    return file.media_type.startswith(("text/", "application/json"))
+
+
+def file_text(file: File) -> str:
+    return f"{file.name}:\n{file.data.decode(errors='replace')}"
+
+
+def to_base64(part: Image | File) -> str:
+    return base64.b64encode(part.data or b"").decode()
+
+
+def data_url(part: Image | File) -> str:
+    return f"data:{part.media_type};base64,{to_base64(part)}"
+
+
+def has_media(request: ModelRequest) -> bool:
+    """Whether a request has a picture, audio, or a file that does not go as text."""
+    return any(
+        not (isinstance(part, Text) or (isinstance(part, File) and is_text(part)))
+        for event in as_told_to(request.agent, uncopied(request.messages))
+        if isinstance(event, UserMessage)
+        for part in event.parts
+    )
+
+
+def strict_json(value: object) -> str:
+    """Write JSON in which NaN and the infinities are null."""
+    try:
+        return _dumps_finite(value)
+    except ValueError:
+        finite = json.loads(json.dumps(value, default=dict), parse_constant=lambda _: None)
+        return to_readable(finite)
+
+
+def to_bytes(value: object) -> bytes:
+    """Write strict JSON as UTF-8. Most servers refuse a lone surrogate, so it becomes U+FFFD."""
+    text = strict_json(value)
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace").encode()
+
+
+def token_count(value: object) -> int | None:
+    """Return a count that a server has reported, if it is a possible one."""
+    return value if type(value) is int and 0 <= value < 2**32 else None
