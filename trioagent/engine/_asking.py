@@ -92,7 +92,8 @@ async def compact(step: Step, agent: Agent, compaction: Compaction) -> None:
     step.check_not_stopping()
     if not (text := text_of(reply.parts)).strip():
         raise ModelError(f"the model of {agent.name} gave an empty summary: resume to ask again")
-    step.run.journal.add(step.event(Summary, text=text, replaces=cut, usage=reply.usage))
+    summary = step.event(Summary, text=text, replaces=cut, usage=reply.usage, model=reply.model)
+    step.run.journal.add(summary)
     await step.stored()
 
 

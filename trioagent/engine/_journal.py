@@ -28,7 +28,7 @@ from ..records._calls import CallRow, Receipt
 from ..records._checkpoint import to_checkpoint
 from ..records._effects import EffectRow
 from ..records._errors import StoreError
-from ..records._events import Event, ModelMessage, Note, Summary, ToolUpdate
+from ..records._events import Event, ModelMessage, Note, Summary, ToolUpdate, Usage
 from ..records._history import History
 from ..records._lifecycle import LastWrite
 from ..records._limits import UPDATES_FOR_READERS
@@ -56,6 +56,10 @@ class Journal:
     lease: Lease
     row: RunRow
     history: History
+    # That of the run that this one is nested in.
+    parent: "Journal | None" = None
+    # What each run that is nested in this one, at any depth, has stored as its usage.
+    nested_usage: dict[str, Usage] = attrs.Factory(dict)
     receipts: dict[str, Receipt] = attrs.Factory(dict)
     effects: dict[str, EffectRow] = attrs.Factory(dict)
     # What kept the run from its turn, when it last asked.
@@ -99,7 +103,7 @@ class Journal:
     def record(self) -> RunRecord:
         """The run as this journal last stored it."""
         receipts, effects = self.receipts.values(), self.effects.values()
-        return to_record(self.row, receipts, effects, owned=self.failure is None)
+        return to_record(self.row, receipts, effects, self.nested_usage, owned=self.failure is None)
 
     @property
     def store_time(self) -> float:
@@ -269,7 +273,9 @@ class Journal:
     ) -> None:
         """Take in what has been stored, and show it to the readers."""
         has_waits = self.row.questions or row.questions
-        self.row = row
+        self.row, above = row, self.parent
+        while above is not None:
+            above.nested_usage[row.id], above = row.usage, above.parent
         if has_waits or row.effects_in_tree:
             self._absorbed_at = trio.current_time()
         for effect in effects:

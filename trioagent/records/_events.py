@@ -257,11 +257,15 @@ class Correction(Event):
 
 @attrs.frozen(kw_only=True)
 class Summary(Event):
-    """Stands, for the model, in place of the first `replaces` messages that it was being shown."""
+    """Stands, for the model, in place of the first `replaces` messages that it was being shown.
+
+    `usage` and `model` are those of the reply that it came from.
+    """
 
     text: str
     replaces: int
     usage: Usage = attrs.field(default=NO_USAGE)
+    model: str | None = attrs.field(default=None, eq=False, repr=False)
 
 
 @attrs.frozen(kw_only=True)

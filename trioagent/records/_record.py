@@ -5,7 +5,7 @@ row also finds out whether it is `owned`: whether its owner is alive and within 
 never changes the store.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -24,8 +24,9 @@ from ._values import copy_json
 class RunRecord:
     """A run, as the store tells it.
 
-    `effects` are its own, oldest first. `wakes_at` is the earliest deadline of its open waits,
-    with those of the nested runs that it waits for.
+    `usage` is its own, and `total_usage` adds that of every run nested in it, however that has
+    ended. `effects` are its own, oldest first. `wakes_at` is the earliest deadline of its open
+    waits, with those of the nested runs that it waits for.
     """
 
     id: str
@@ -45,6 +46,9 @@ class RunRecord:
     receipts: tuple[Receipt, ...]
     questions: tuple[Question, ...]
     usage: Usage
+    total_usage: Usage = attrs.field(
+        default=attrs.Factory(lambda self: self.usage, takes_self=True), eq=False, repr=False
+    )
     created_at: datetime
     started_at: datetime
     updated_at: datetime
@@ -70,7 +74,12 @@ def is_handed_over(row: RunRow, *, owned: bool) -> bool:
 
 
 def to_record(
-    row: RunRow, receipts: Iterable[Receipt], effects: Iterable[EffectRow], *, owned: bool
+    row: RunRow,
+    receipts: Iterable[Receipt],
+    effects: Iterable[EffectRow],
+    nested_usage: Mapping[str, Usage],
+    *,
+    owned: bool,
 ) -> RunRecord:
     """Return the record of a row. It shares nothing with the row that its reader could change."""
     row = as_read(row, owned=owned)
@@ -96,6 +105,7 @@ def to_record(
         abort_handler=row.handler,
         receipts=tuple(receipts if owned else map(without_owner, receipts)),
         usage=row.usage,
+        total_usage=sum(nested_usage.values(), row.usage),
         created_at=datetime.fromtimestamp(row.created_at, UTC),
         started_at=datetime.fromtimestamp(row.started_at or row.created_at, UTC),
         updated_at=datetime.fromtimestamp(row.updated_at, UTC),

@@ -80,6 +80,9 @@ class RunRow(NamedTuple):
     parent_id: str | None = None
     parent_call_id: str | None = None
     depth: int = 0
+    # Its `started_at`, for as long as it has no child. This is no flag, because an older release
+    # starts children without noting it. Its claim changes `started_at`, and so voids this.
+    childless_at: float | None = None
     # Its turn in its session, from 1. It is 0 while the run waits for one, as `busy` says.
     turn: int = 0
     # When it was last resumed without a turn, on the store's clock.
@@ -163,6 +166,10 @@ class RunRow(NamedTuple):
     @property
     def session(self) -> SessionKey:
         return SessionKey(self.app, self.user, self.session_id)
+
+    @property
+    def may_have_children(self) -> bool:
+        return self.childless_at != self.started_at
 
     def held(self, maker: str) -> Outcome | None:
         """Return the outcome that is held back for a call or a step, if one is."""

@@ -43,7 +43,7 @@ from ..records._state import NO_CHANGE, Change, is_stored, is_temp
 from ..stopping._reasons import LeaseLost, StopReason
 from ..transactions._claims import Claim, ParentCall, check_free, claim
 from ..transactions._fence import Fenced
-from ..transactions._reads import Snapshot, read_snapshot, tokens_spent
+from ..transactions._reads import Snapshot, read_snapshot
 from ._compatibility import agent_to_resume, check_handler, check_run
 from ._nesting import RunScope, check_open, depth_under, find_parent
 from ._queue import RecoverRun
@@ -136,14 +136,12 @@ class _Admission:
         ends = self._ends_of_waits(seen, answers)
         for end in ends:  # They count already, because a declined call needs no code.
             history.add(end)
-        agent, deps, tokens = request.agent, None, 0
+        agent, deps = request.agent, None
         if seen.row.status not in FINAL:
             deps = await self._deps(seen)
             if found is not None:
                 agent = agent_to_resume(agent, seen.row, history)
                 await check_run(settings, keeper, agent, seen, history, deps, self._undoer)
-                if settings.max_tokens is not None:
-                    tokens = await keeper.read(functools.partial(tokens_spent, row=seen.row))
                 await self._wait_for_silent_owner(seen)
 
         await self._check_worker()
@@ -152,15 +150,17 @@ class _Admission:
             self._undoer.apps.add(seen.row.app)  # This code is about to make effects for that app.
         scope = RunScope(self._worker)
         lease = keeper.hold(seen.row.id, settings.lease, scope)
+        above = self._parent.run.journal if self._parent else None
+        journal = Journal(keeper, lease, seen.row, history, above, dict(seen.nested_usage))
         run = LiveRun(
             id=seen.row.id,
             agent=agent,
             settings=settings,
             scope=scope,
-            journal=Journal(keeper, lease, seen.row, history),
+            journal=journal,
             deps=deps,
             temp=dict(request.state.only(is_temp).delta),
-            tokens_spent=tokens,
+            tokens_spent=sum(seen.nested_usage.values(), seen.row.usage).tokens,
             parent_call=self._parent,
             was_handed_over=is_handed_over(seen.row, owned=seen.owned) or bool(request.recover_run),
             plain_cancel=request.plain_cancel or settings.plain_cancel,

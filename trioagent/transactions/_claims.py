@@ -127,7 +127,9 @@ def _create(tx: Transaction, wanted: Claim) -> Claimed:
     assert wanted.message is not None
     check_room(tx, wanted.row.session, change_of(wanted.message))
     events: list[Event] = [wanted.message]
-    row = with_events(wanted.row, events, time.time())
+    row = with_events(wanted.row._replace(childless_at=wanted.row.started_at), events, time.time())
+    if row.parent_id and (parent := tx.run(row.parent_id)) and not parent.may_have_children:
+        tx.put_run(parent._replace(childless_at=None))
     tx.add_events(row.id, events)
     row, turn = take_turn(tx, _owned(tx, row, wanted), events, wanted.has_handler)
     # A run that was not rejected at once waits for what is still ahead, such as an abort handler.
@@ -183,5 +185,6 @@ def _owned(tx: Transaction, row: RunRow, wanted: Claim) -> RunRow:
         lease=wanted.lease,
         seen_at=tx.now(),
         started_at=(now := time.time()),
+        childless_at=None if row.may_have_children else now,
         updated_at=now,
     )

@@ -5,13 +5,13 @@ until someone stops or resumes it.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..records._calls import Receipt
 from ..records._checkpoint import Past
 from ..records._effects import EffectRow
-from ..records._events import Event, Session, Status
+from ..records._events import Event, Session, Status, Usage
 from ..records._history import History
 from ..records._lifecycle import BUILT_IN_REASONS, LIVE, RESUMABLE
 from ..records._marks import ANSWERED
@@ -39,10 +39,12 @@ class Snapshot(NamedTuple):
     effects: Sequence[EffectRow] = ()
     # The store's time at the reading, if the run has waits.
     read_at: float = 0.0
+    # What each run that is nested in it has used, by id.
+    nested_usage: Mapping[str, Usage] = {}
 
     @property
     def record(self) -> RunRecord:
-        return to_record(self.row, self.receipts, self.effects, owned=self.owned)
+        return to_record(self.row, self.receipts, self.effects, self.nested_usage, owned=self.owned)
 
 
 def read_snapshot(tx: Transaction, run_id: str) -> Snapshot:
@@ -59,6 +61,7 @@ def read_snapshots(tx: Transaction, rows: Sequence[RunRow]) -> list[Snapshot]:
     }
     firsts |= tx.events_of({row.id: [1] for row in rows if row.id not in firsts})
     calls, effects = tx.calls_of([row.id for row in rows]), read_effects(tx, rows)
+    nested = _nested_usage(tx, (row for row in rows if calls[row.id]))
     return [
         Snapshot(
             row,
@@ -69,6 +72,7 @@ def read_snapshots(tx: Transaction, rows: Sequence[RunRow]) -> list[Snapshot]:
             is_silent(tx, row),
             effects.get(row.id, ()),
             tx.now() if row.questions else 0.0,
+            nested.get(row.id, {}),
         )
         for row in rows
     ]
@@ -84,16 +88,20 @@ def read_unfinished_under(tx: Transaction, rows: Sequence[RunRow]) -> dict[str, 
 
 
 def read_record(tx: Transaction, row: RunRow) -> RunRecord:
-    return to_record(row, read_receipts(tx, row), own_effects(tx, row), owned=is_owned(tx, row))
+    receipts = read_receipts(tx, row)
+    nested = _nested_usage(tx, [row] if receipts else ()).get(row.id, {})
+    return to_record(row, receipts, own_effects(tx, row), nested, owned=is_owned(tx, row))
 
 
 def records_of(tx: Transaction, rows: Sequence[RunRow]) -> list[RunRecord]:
     calls, effects = tx.calls_of([row.id for row in rows]), read_effects(tx, rows)
+    nested = _nested_usage(tx, (row for row in rows if calls[row.id]))
     return [
         to_record(
             row,
             [call.receipt for call in calls[row.id]],
             effects.get(row.id, ()),
+            nested.get(row.id, {}),
             owned=is_owned(tx, row),
         )
         for row in rows
@@ -161,9 +169,10 @@ def read_states(
     }
 
 
-def tokens_spent(tx: Transaction, row: RunRow) -> int:
-    """Return the tokens that a run and those nested in it have used."""
-    return sum(each.usage.tokens for each in tree(tx, row))
+def _nested_usage(tx: Transaction, rows: Iterable[RunRow]) -> dict[str, dict[str, Usage]]:
+    """Return what each run under these has used. Only a run that has made a call need be given."""
+    found = trees(tx, [row for row in rows if row.may_have_children])
+    return {key: {each.id: each.usage for each in whole[1:]} for key, whole in found.items()}
 
 
 def stop_requests(tx: Transaction) -> list[RunRow]:
