@@ -194,12 +194,10 @@ class Exchange:
                 if work >= BYTES_PER_CHECKPOINT:
                     work = 0
                     await trio.lowlevel.checkpoint()
-        if _parse(last := parser.end()):
+        for last in filter(_parse, parser.end()):
             self._add(last, reply)
         # A server can send one JSON body in place of a stream, or a bare error in the middle.
         if not reply.complete and (body := parser.other.strip()):
-            if body.startswith("error:"):
-                raise self._error(body.removeprefix("error:").strip())
             self._add(body, reply)
             if not reply.complete:
                 raise not_a_reply(body, self.expected, self.server)
