@@ -27,13 +27,15 @@ class Complaint:
     """What an error says. All of it is foreign text, which may hold a secret.
 
     `labels` are its codes and types in lower case, `param` is the field of the request that it
-    blames, and `wait` is the seconds after which it says to try again.
+    blames, and `wait` is the seconds after which it says to try again. `generation` is what the
+    model wrote, if that is what the server has rejected.
     """
 
     sentences: list[str] = attrs.Factory(list)
     labels: list[str] = attrs.Factory(list)
     param: str = ""
     wait: float = 0.0
+    generation: str = ""
 
     @property
     def words(self) -> str:
@@ -83,6 +85,8 @@ def _note_labels(error: dict[str, Any], complaint: Complaint) -> None:
     complaint.labels += [str(label).lower() for label in labels if isinstance(label, str | int)]
     if isinstance(param := error.get("param"), str):
         complaint.param = param
+    if isinstance(generation := error.get("failed_generation"), str):
+        complaint.generation = generation
     if delay := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)s", str(error.get("retryDelay"))):
         complaint.wait = float(delay[1])
 

@@ -19,6 +19,7 @@ from ._complaints import Complaint, read_complaint
 from ._server import Server
 
 TRY_LATER = "try again later"
+SEND_LESS = "the request is too long, so send less, or give the agent a Compaction"
 # As a failure's `retries`, this leaves the limit to the model's `max_retries`.
 UNLIMITED_RETRIES = 1_000_000
 CONNECT_TIMEOUT = 10.0
@@ -48,6 +49,7 @@ _OVERFLOW = (
     "|(prompt|input|conversation)( is)?.too.(long|large)|request.too.large|string_above_max_length"
     "|(input|prompt) (token count|tokens|length).{0,40}exceed|prompt exceeds max"
     "|reduce the length of the (messages|prompt)|exceeded model token limit|too many total text"
+    "|tokens exceed the configured limit|prompt_tokens_exceeded|maximum allowed input length"
     "|range of input length|`inputs` (tokens|must have less)|longer than the maximum model length"
 )
 _MEDIA = (
@@ -72,8 +74,8 @@ class Failure(Exception):
     """One failed attempt. `cause` completes "the model server ...".
 
     `detail` is foreign text, which may hold a secret. `retries` is the most that are worth making.
-    `status` is the response's, or the one that an error in a stream stands for. `param` is the
-    field of the request that the server blames, and `kind` is what is raised in the end.
+    `status` is the response's, or the one that an error in a stream stands for. `kind` is what
+    is raised in the end. `is_vague` is for a refusal of the request that gives no known cause.
     """
 
     cause: str
@@ -82,8 +84,9 @@ class Failure(Exception):
     retries: int = 0
     status: int | None = None
     retry_after: float = 0.0
-    param: str = attrs.field(default="", repr=False)
     kind: type[ModelError] = ModelError
+    complaint: Complaint = attrs.field(factory=Complaint, repr=False)
+    is_vague: bool = False
 
     def describe(self, server: Server) -> str:
         detail = server.quote(self.detail)
@@ -94,7 +97,7 @@ class Failure(Exception):
         """Whether the server has turned the request down as malformed, and names this field."""
         if self.status not in (400, 422) or self.kind is ContextOverflow:
             return False
-        return bool(re.search(rf"\b{re.escape(field)}\b", f"{self.param} {self.detail}"))
+        return bool(re.search(rf"\b{re.escape(field)}\b", f"{self.complaint.param} {self.detail}"))
 
 
 def bad_status(
@@ -160,10 +163,12 @@ def _judge(
     cause: str, status: int | None, complaint: Complaint, server: Server, has_media: bool
 ) -> Failure:
     failure = Failure(
-        cause, "correct what it names", complaint.words, status=status, param=complaint.param
+        cause, "correct what it names", complaint.words, status=status, complaint=complaint
     )
     remedies = server.remedies
     said = " ".join([*complaint.labels, complaint.param, complaint.words[:4000]]).lower()
+    known = "|".join([_NO_CREDIT, _OVERFLOW, _MEDIA, _FILTERED, _NOT_MEDIA])
+    failure.is_vague = status in (400, 422) and not (complaint.param or re.search(known, said))
     if status == 401:
         failure.remedy = remedies.check_key if server.has_key else remedies.set_key
     elif status == 402 or re.search(_NO_CREDIT, said):
@@ -171,8 +176,7 @@ def _judge(
     # Gateways pass an overflow on under any status. OpenAI's is a 429 if the request alone is over
     # the limit for a minute, and then no wait helps.
     elif status == 413 or re.search(_OVERFLOW, said):
-        failure.kind = ContextOverflow
-        failure.remedy = "the request is too long, so send less, or give the agent a Compaction"
+        failure.kind, failure.remedy = ContextOverflow, SEND_LESS
     elif has_media and _may_be_media(status, said, complaint.param):
         failure.kind = MediaRefused
         failure.remedy = "correct what it names, or leave out the picture, audio or file"

@@ -29,7 +29,7 @@ from tests.support.servers.openai_chat import (
     whole,
 )
 from trioagent import ModelError, ModelRequest, OpenAIChat, Text, UserMessage
-from trioagent.models.openai_chat import _endpoint, _http, _model
+from trioagent.models.openai_chat import _endpoint, _http
 
 KEY = "sk-test/0123456789"
 REQUEST = ModelRequest(messages=[UserMessage(run_id="r", author="user", parts=(Text("hi"),))])
@@ -38,7 +38,6 @@ REQUEST = ModelRequest(messages=[UserMessage(run_id="r", author="user", parts=(T
 @pytest.fixture(autouse=True)
 def _isolate(monkeypatch):
     monkeypatch.setattr(_endpoint, "DEFAULT_BASE_URL", "no default in tests")
-    monkeypatch.setattr(_model, "FIRST_BACKOFF", 0.001)
 
 
 def connect(url, **options):

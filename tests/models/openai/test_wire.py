@@ -506,11 +506,12 @@ async def test_results(value, code, content):
 
 async def test_what_a_strict_server_could_not_read_is_made_readable():
     call = ToolCall(id="c", name="no such.tool", args={"a": math.nan})
-    tools = [ToolSpec(name="f", description="", parameters={"maximum": math.inf})]
+    schema = {"type": "object", "properties": {}, "maximum": math.inf}
+    tools = [ToolSpec(name="f", description="", parameters=schema)]
     body = await sent(user("a"), said(call), result("c"), tools=tools)
     [wire] = wire_calls(body["messages"])
     assert wire["function"] == {"name": "no_such_tool", "arguments": '{"a": null}'}
-    assert body["tools"][0]["function"]["parameters"] == {"maximum": None}
+    assert body["tools"][0]["function"]["parameters"] == schema | {"maximum": None}
 
 
 MEGABYTE = "x" * 2**20

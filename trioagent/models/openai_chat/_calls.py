@@ -4,6 +4,8 @@ Servers differ in which of the index, the id and the name they repeat, so none i
 """
 
 import json
+import re
+from collections.abc import Collection
 from typing import Any
 
 import attrs
@@ -11,7 +13,11 @@ import attrs
 from ...records._limits import MAX_CALLS_PER_MESSAGE
 from ...records._parts import ToolCall
 from ...records._values import to_json_value
-from ._failures import too_much
+from .._failures import too_much
+from ._fields import field
+
+_NOT_BLANK = re.compile(r"\S")
+_decode = json.JSONDecoder(strict=False).raw_decode  # Models put raw line breaks in strings.
 
 
 @attrs.define(eq=False, repr=False)
@@ -25,9 +31,10 @@ class _PartialCall:
 
 
 class Calls:
-    """The tool calls of one reply so far."""
+    """The tool calls of one reply so far. `tools` are the names that the model was given."""
 
-    def __init__(self) -> None:
+    def __init__(self, tools: Collection[str]) -> None:
+        self._tools = tools
         self._calls: list[_PartialCall] = []
         self._by_index: dict[int | None, _PartialCall] = {}
 
@@ -45,7 +52,8 @@ class Calls:
             return 0
 
         call = self._by_index.get(index)
-        if call is None or _begins_another(call, id, name, piece):
+        longer = self._longer_name(call, id, name) if name and call and call.name else ""
+        if call is None or (not longer and _begins_another(call, id, name, piece)):
             if len(self._calls) == MAX_CALLS_PER_MESSAGE:
                 raise too_much(f"{MAX_CALLS_PER_MESSAGE:,} tool calls in one reply")
             self._calls.append(call := _PartialCall())
@@ -54,7 +62,7 @@ class Calls:
 
         before = len(call.id) + len(call.name)
         call.id = call.id or id
-        call.name = call.name or name
+        call.name = longer or call.name or name
         if piece:
             call.pieces.append(piece)
         added = len(call.id) + len(call.name) - before + len(piece)
@@ -69,11 +77,18 @@ class Calls:
             for call in self._calls
         ]
 
-
-def field(container: dict[str, Any], key: str, kind: type[Any]) -> Any:
-    """Return a value if it has the expected type. Servers put null almost anywhere."""
-    value = container.get(key)
-    return value if type(value) is kind else None
+    def _longer_name(self, call: _PartialCall, id: str, name: str) -> str:
+        """Return the call's name with `name` in it, or "" if that is no further piece of it."""
+        if call.name in self._tools and name in self._tools:
+            return ""
+        joined = call.name + name
+        if any(tool.startswith(joined) for tool in self._tools):
+            return joined
+        if name == call.name or call.pieces or (id and call.id and id != call.id):
+            return ""
+        if name.startswith(call.name):  # The server sends all of the name so far each time.
+            return name
+        return "" if call.name in self._tools or name in self._tools else joined
 
 
 def _begins_another(call: _PartialCall, id: str, name: str, piece: str) -> bool:
@@ -112,23 +127,44 @@ def _arguments(pieces: list[str], *, cut: bool) -> dict[str, Any]:
         raise ValueError("the arguments were cut off at the reply's token limit")
     if text.strip() in ("", "null"):
         return {}
+    if objects := _objects_in_a_row(text):
+        # Some servers send `{}` first, or the whole value again at the end.
+        distinct = {json.dumps(each, sort_keys=True): each for each in objects if each}
+        if len(distinct) > 1:
+            raise ValueError(
+                f"the arguments are {len(distinct)} different JSON objects, so nothing ran: "
+                "make a call of its own for each"
+            )
+        return next(iter(distinct.values()), {})
     if (args := _parse(pieces[-1])) is not None and _is_repeat(pieces):
         return args
     raise ValueError("the arguments were cut off, or are not a JSON object")
 
 
+def _objects_in_a_row(text: str) -> list[dict[str, Any]]:
+    """Return the objects that a text is made of, or none if it holds anything else."""
+    objects, end = [], 0
+    while start := _NOT_BLANK.search(text, end):
+        try:
+            value, end = _decode(text, start.start())
+        except (ValueError, RecursionError):
+            return []
+        if not isinstance(value, dict):
+            return []
+        objects.append(value)
+    return objects
+
+
 def _is_repeat(pieces: list[str]) -> bool:
     """Whether the last piece is the whole value again, and not an inner object of a cut one."""
     earlier = "".join(pieces[:-1])
-    if _parse(earlier) is not None:
-        return True
     last = "".join(pieces[-1].split())
     return last.startswith("".join(earlier.split())) or all(map(pieces[-1].startswith, pieces))
 
 
 def _parse(text: str) -> dict[str, Any] | None:
     try:
-        value = json.loads(text, strict=False)  # Models put raw line breaks in strings.
+        value = json.loads(text, strict=False)
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None

@@ -1,49 +1,44 @@
-"""This module works out where requests go, and keeps their secrets out of all other text."""
+"""This module works out where requests go, and with which headers."""
 
-import base64
-import re
 from collections.abc import Mapping
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from urllib.parse import urlsplit
 
 import attrs
 
 from ...records._errors import ModelError
+from .._server import Remedies, Server, basic_token, is_url, to_server
 
 DEFAULT_BASE_URL = "https://api.openai.com/v1"
 CHECK_URL = "check base_url or OPENAI_BASE_URL"
 
 _PATH = "/chat/completions"
-_MAX_QUOTE = 500
-# A shorter secret, such as the key "x", also occurs inside ordinary words, so it is hidden only as
-# a whole word.
-_DISTINCTIVE = 8
+_REMEDIES = Remedies(
+    set_key="it needs an API key, so set OPENAI_API_KEY or pass api_key",
+    check_key="check api_key or OPENAI_API_KEY, and that the key may use this model",
+    check_url=CHECK_URL,
+    check_path=f"{CHECK_URL}, which mostly ends in /v1",
+)
+_REMEDIES_WITH_HEADERS = attrs.evolve(
+    _REMEDIES,
+    check_key="check headers, api_key or OPENAI_API_KEY, and that the key may use this model",
+)
 
 
 @attrs.frozen
 class Endpoint:
-    """A server. `name` is its base URL with no credentials and no query, so it is safe to store."""
+    """Where one request goes. Only `server` is safe to show."""
 
-    name: str
+    server: Server
     url: str = attrs.field(repr=False)
     headers: Mapping[str, str] = attrs.field(repr=False)
-    secrets: tuple[str, ...] = attrs.field(repr=False)
-
-    def quote(self, text: str) -> str:
-        """Return foreign text as one short, printable line that holds no secret."""
-        for secret in self.secrets:
-            pattern = re.escape(secret)
-            if len(secret) < _DISTINCTIVE:
-                pattern = rf"(?<![^\W_]){pattern}(?![^\W_])"
-            text = re.sub(pattern, "***", text)
-        line = " ".join(text.split())
-        line = line if len(line) <= _MAX_QUOTE else line[:_MAX_QUOTE] + "..."
-        return "".join([char if char.isprintable() else "?" for char in line])
 
 
-def to_endpoint(base_url: str, api_key: str, extra_headers: Mapping[str, str]) -> Endpoint:
+def to_endpoint(
+    base_url: str, api_key: str, own_headers: Mapping[str, str], extra_headers: Mapping[str, str]
+) -> Endpoint:
     """Check the settings. An empty `base_url` is OpenAI's, and an empty `api_key` is none."""
     base_url, api_key = base_url.strip() or DEFAULT_BASE_URL, api_key.strip()
-    if not _is_url(base_url):
+    if not is_url(base_url):
         # The URL is not quoted, because there is no telling which part of it is a password.
         raise ModelError(
             "the model's base URL is malformed: set base_url or OPENAI_BASE_URL to the likes of "
@@ -55,44 +50,20 @@ def to_endpoint(base_url: str, api_key: str, extra_headers: Mapping[str, str]) -
             "copy it again into api_key or OPENAI_API_KEY"
         )
 
+    remedies = _REMEDIES_WITH_HEADERS if own_headers else _REMEDIES
+    server = to_server(base_url, remedies, keys=[api_key], headers=[own_headers, extra_headers])
+    if server.name.endswith(_PATH):
+        server = attrs.evolve(server, name=server.name.removesuffix(_PATH))
     parts = urlsplit(base_url)
-    login, _, host = parts.netloc.rpartition("@")
-    name = f"{parts.scheme}://{host}{parts.path.rstrip('/').removesuffix(_PATH)}"
-    authorization = f"Bearer {api_key}" if api_key else None
-    secrets = [api_key, parts.query]
-    secrets += [value for _, value in parse_qsl(parts.query) if len(value) >= _DISTINCTIVE]
-    if login:
-        user, _, password = login.partition(":")
-        token = base64.b64encode(f"{unquote(user)}:{unquote(password)}".encode()).decode()
-        authorization = f"Basic {token}"
-        secrets += [user, password, unquote(user), unquote(password), token]
-    headers = {"authorization": authorization} if authorization else {}
-    for header, value in extra_headers.items():
+    headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+    if login := parts.netloc.rpartition("@")[0]:
+        headers["authorization"] = f"Basic {basic_token(login)}"
+    for header, value in (*own_headers.items(), *extra_headers.items()):
         headers[header.lower()] = value
-        secrets += [word for word in value.split() if len(word) >= _DISTINCTIVE]
-    if name == DEFAULT_BASE_URL and "authorization" not in headers:
+    if server.name == DEFAULT_BASE_URL and "authorization" not in headers:
         raise ModelError(
-            f"no API key for {name}: set OPENAI_API_KEY or pass api_key, "
+            f"no API key for {server.name}: set OPENAI_API_KEY or pass api_key, "
             "or name another server with OPENAI_BASE_URL or base_url"
         )
-
-    forms = {form for secret in secrets if secret for form in (secret, quote(secret, safe=""))}
-    url = name + _PATH + (f"?{parts.query}" if parts.query else "")
-    return Endpoint(name, url, headers, tuple(sorted(forms, key=len, reverse=True)))
-
-
-def _is_url(text: str) -> bool:
-    try:
-        parts = urlsplit(text)
-        (parts.hostname or "").encode("idna")
-        return (
-            parts.scheme in ("http", "https")
-            and bool(parts.hostname)
-            and parts.port != 0
-            and text.isprintable()
-            and " " not in text
-            # A bare "/", "?" or "#" in a password makes its first half read as the host.
-            and "@" not in parts.path + parts.query + parts.fragment
-        )
-    except ValueError:
-        return False
+    url = server.name + _PATH + (f"?{parts.query}" if parts.query else "")
+    return Endpoint(server, url, headers)

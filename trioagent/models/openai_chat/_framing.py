@@ -2,12 +2,16 @@
 
 httpx2's own parser goes by the Content-Type, and drops whatever is not an event. Servers mislabel
 their streams, and answer a request for a stream with plain JSON or HTML, which is kept here.
+
+A server can mark an error by the event's name or by the field's, and not in the data. Either comes
+out as the JSON of an error, so the reader has one form to know.
 """
 
 import codecs
+import json
 
 from ...records._limits import MAX_MESSAGE_SIZE, MIB
-from ._failures import too_much
+from .._failures import too_much
 
 MAX_EVENT_SIZE = 2 * MAX_MESSAGE_SIZE
 
@@ -20,6 +24,7 @@ class EventParser:
         self._data = bytearray()
         self._other = bytearray()
         self._after_cr = False
+        self._is_error = False
 
     @property
     def other(self) -> str:
@@ -43,19 +48,30 @@ class EventParser:
             raise too_much(f"{MAX_EVENT_SIZE // MIB} MiB in one event")
         return events
 
-    def end(self) -> str:
+    def end(self) -> list[str]:
         """Return the data of a last event that no blank line followed. It may be cut short."""
-        return "".join(self._events_in([bytes(self._line), b""]))
+        return self._events_in([bytes(self._line), b""])
 
     def _events_in(self, lines: list[bytes]) -> list[str]:
         events = []
         for line in lines:
             if not (line := line.removeprefix(codecs.BOM_UTF8)):
-                if event := self._data.decode("utf-8", "replace").strip():
+                if self._is_error:
+                    self._is_error = False
+                    events.append(_as_error(self._data))
+                elif event := self._data.decode("utf-8", "replace").strip():
                     events.append(event)
                 self._data.clear()
             elif line.startswith(b"data:"):
                 self._data += line[5:] + b"\n"
-            elif not line.startswith((b":", b"event:", b"id:", b"retry:")):
+            elif line.startswith(b"event:"):
+                self._is_error = line[6:].strip() == b"error"
+            elif line.startswith(b"error:"):
+                events.append(_as_error(line[6:]))
+            elif not line.startswith((b":", b"id:", b"retry:")):
                 self._other += line + b"\n"
         return events
+
+
+def _as_error(data: bytes | bytearray) -> str:
+    return json.dumps({"error": data.decode("utf-8", "replace").strip() or "it gave no cause"})

@@ -4,23 +4,20 @@ It imports httpx2 only when a model is first asked, so that `import trioagent` s
 """
 
 import contextlib
-import socket
 import ssl
-import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
 import trio
 
 from ...records._request import ModelReply
+from .._failures import CONNECT_TIMEOUT, TRY_LATER, Failure, cut_off, silent, unreachable
 from ._endpoint import CHECK_URL, Endpoint
-from ._failures import TRY_LATER, UNLIMITED_RETRIES, Failure, bad_status
 from ._reply import Reply
 
 if TYPE_CHECKING:
     import httpx2
 
-CONNECT_TIMEOUT = 10.0
 # How long to read on: for the usage after a finish reason, for the body of an error, and for the
 # end of the body after [DONE], without which the connection cannot be used again.
 TRAILER_WAIT = 2.0
@@ -30,12 +27,6 @@ MAX_ERROR_SIZE = 64 * 1024
 # this many bytes, or this many pieces: a millisecond or two of work.
 BYTES_PER_CHECKPOINT = 16 * 1024
 PIECES_PER_CHECKPOINT = 64
-
-_CONNECT_ERRORS = [
-    (socket.gaierror, "its host name is unknown"),
-    (ConnectionRefusedError, "the connection was refused"),
-    (trio.TooSlowError, f"no connection within {CONNECT_TIMEOUT:g} s"),
-]
 
 
 class Pool:
@@ -98,22 +89,21 @@ async def exchange(
                 chunks = response.aiter_bytes()
                 try:
                     if not response.is_success:
-                        raise await _read_failure(response, chunks, endpoint)
+                        text = await _read_error(chunks)
+                        raise reply.turned_down(response.status_code, response.headers, text)
                     await _read_reply(chunks, reply, idle, idle_timeout)
                 finally:
                     await _unwind(chunks)
     except (httpx2.InvalidURL, UnicodeError) as error:
         raise Failure("has a malformed URL", CHECK_URL, str(error)) from None
     except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
-        raise _unreachable(error) from None
+        raise unreachable(error, endpoint.server) from None
     except (httpx2.HTTPError, ssl.SSLError) as error:
         if not reply.complete:
             remedy = TRY_LATER if reply.events else f"{TRY_LATER}, or {CHECK_URL}"
-            raise Failure(
-                "cut its reply off", remedy, str(error), retries=UNLIMITED_RETRIES
-            ) from None
+            raise cut_off(str(error), remedy) from None
     if idle.cancelled_caught and not reply.complete:
-        raise Failure(f"sent nothing for {idle_timeout:g} s", f"{TRY_LATER}, or raise idle_timeout")
+        raise silent(idle_timeout)
     return reply.end()
 
 
@@ -135,16 +125,14 @@ async def _read_reply(
 def _move_deadline(reply: Reply, idle: trio.CancelScope, idle_timeout: float) -> None:
     if reply.done:
         idle.relative_deadline = BODY_END_WAIT
-    elif reply.finish_reason:
+    elif reply.ending:
         idle.relative_deadline = min(TRAILER_WAIT, idle_timeout)
     elif (due := trio.current_time() + idle_timeout) > idle.deadline:
         # Moving a deadline costs as much as parsing an event, so it moves a little further.
         idle.deadline = due + idle_timeout / 1000
 
 
-async def _read_failure(
-    response: "httpx2.Response", chunks: AsyncIterator[bytes], endpoint: Endpoint
-) -> Failure:
+async def _read_error(chunks: AsyncIterator[bytes]) -> str:
     import httpx2
 
     body = b""
@@ -153,13 +141,7 @@ async def _read_failure(
             body += data
             if len(body) > MAX_ERROR_SIZE:
                 break
-    return bad_status(
-        response.status_code,
-        response.headers,
-        body.decode(errors="replace"),
-        has_key="authorization" in endpoint.headers,
-        now=time.time(),
-    )
+    return body.decode(errors="replace")
 
 
 async def _unwind(chunks: AsyncIterator[bytes]) -> None:
@@ -173,24 +155,3 @@ async def _unwind(chunks: AsyncIterator[bytes]) -> None:
         scope.cancel()
         async for _ in chunks:
             pass
-
-
-def _unreachable(error: Exception) -> Failure:
-    detail = str(error)
-    for cause in _causes(error):
-        if isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError):
-            remedy = f"{CHECK_URL} for http or https, or name a private CA in SSL_CERT_FILE"
-            return Failure("failed the TLS handshake", remedy, str(cause))
-        if known := [words for kind, words in _CONNECT_ERRORS if isinstance(cause, kind)]:
-            detail = known[0]
-            break
-    # One retry rides out a blip, and a wrong URL still fails within a second.
-    return Failure("cannot be reached", f"start it, or {CHECK_URL}", detail, retries=1)
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        # httpcore2 re-raises `from None`, which leaves only the context.
-        group = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-        error = group[0] if group else error.__cause__ or error.__context__

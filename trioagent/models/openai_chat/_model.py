@@ -1,12 +1,6 @@
-"""This module has `OpenAIChat`, which asks a Chat Completions server and decides on retries.
+"""This module has `OpenAIChat`, which asks a Chat Completions server."""
 
-A request is never made again once any of its reply has been shown, because readers would see the
-text twice. No error or log line holds a secret.
-"""
-
-import logging
 import os
-import random
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,17 +11,14 @@ from ...records._errors import ModelError
 from ...records._parts import Reasoning, Text
 from ...records._request import ModelReply, ModelRequest
 from ...records._values import to_json_value, to_name
-from ._endpoint import to_endpoint
-from ._failures import Failure
+from .._failures import Failure
+from .._retries import check_patience, with_retries
+from ._dialect import Dialect, Negotiation
+from ._endpoint import Endpoint, to_endpoint
+from ._headers import Headers, checked_headers, current_headers
 from ._http import Pool, exchange
-from ._reply import REASONING_FIELDS, Reply
-from ._request import encode, to_body, to_settings
-
-logger = logging.getLogger("trioagent")
-
-FIRST_BACKOFF = 0.5
-MAX_BACKOFF = 8.0
-MAX_RETRY_AFTER = 60.0
+from ._reply import Reply
+from ._request import to_body, to_settings
 
 _OWN_FIELDS = {"model", "messages", "tools", "stream", "n"}
 
@@ -39,6 +30,9 @@ class OpenAIChat:
     in either is raised as `ModelError` when the model is first asked. `extra_body` adds fields,
     such as `temperature`, to every request. A request fails once the server has sent no event for
     `idle_timeout` seconds, and one that may succeed later is made up to `max_retries` more times.
+
+    `headers` go with every request of this model, and to no other. For a token that expires, pass
+    a function that returns them, sync or async. It is called before each request.
     """
 
     provider = "openai"
@@ -49,6 +43,7 @@ class OpenAIChat:
         *,
         base_url: str | None = None,
         api_key: str | None = None,
+        headers: Headers | None = None,
         extra_body: Mapping[str, Any] | None = None,
         idle_timeout: float = 300.0,
         max_retries: int = 3,
@@ -56,19 +51,17 @@ class OpenAIChat:
         self._model = to_name(model, "the model's name")
         self._base_url = _setting(base_url, "base_url", "OPENAI_BASE_URL")
         self._api_key = _setting(api_key, "api_key", "OPENAI_API_KEY")
+        self._is_key_given = api_key is not None
+        self._headers = checked_headers(headers)
         if not isinstance(extra_body, Mapping | None):
             raise TypeError(f"extra_body must be a dict, not {type(extra_body).__name__}")
         self._extra_body = to_json_value(extra_body or {}, "extra_body")
         _check_extra_body(self._extra_body, ValueError)
-        if not (isinstance(idle_timeout, int | float) and idle_timeout > 0):
-            raise ValueError(f"idle_timeout must be over 0 seconds, or math.inf: {idle_timeout!r}")
-        if not (isinstance(max_retries, int) and max_retries >= 0):
-            raise ValueError(f"max_retries must be a whole number, 0 or more: {max_retries!r}")
+        check_patience(idle_timeout, max_retries)
         self._idle_timeout = idle_timeout
         self._max_retries = max_retries
 
-        # The optional fields that the server turned down, once a request has succeeded.
-        self._refused: set[str] | None = None
+        self._dialect = Dialect()
         # Threads that each call `trio.run` can share a model, but not a connection.
         self._pools = weakref.WeakKeyDictionary[trio.lowlevel.TrioToken, Pool]()
 
@@ -84,45 +77,47 @@ class OpenAIChat:
         self, request: ModelRequest, emit: Callable[[Text | Reasoning], None]
     ) -> ModelReply:
         """Stream one reply, or raise `ModelError`. A cancel closes the connection at once."""
-        endpoint = to_endpoint(self._base_url, self._api_key, request.settings.extra_headers)
+        endpoint = await self._endpoint(request)
         pool = self._pools.setdefault(trio.lowlevel.current_trio_token(), Pool())
-        origin = f"{self._model} at {endpoint.name}"
-        body = self._body(request, origin)
-        without = set(self._refused or ())
-        retries = 0
-        while True:
-            reply = Reply(origin, emit)
-            try:
-                whole = await exchange(
-                    pool, endpoint, encode(body, without), reply, self._idle_timeout
-                )
-            except Failure as caught:
-                failure = caught
-            else:
-                self._refused = without.union(self._refused or ())
-                return whole
+        origin = f"{self._model} at {endpoint.server.name}"
+        chosen = {**self._extra_body, **request.settings.extra_body}
+        negotiation = Negotiation(self._dialect, self._body(request, origin), chosen)
+        reply: Reply | None = None
 
-            if dropped := self._fields_to_drop(failure, body, without):
-                without |= dropped
-                continue
-            if (
-                reply.shown
-                or retries >= min(failure.retries, self._max_retries)
-                or failure.retry_after > MAX_RETRY_AFTER
-            ):
-                # This is raised outside `except`, because a context could hold a secret.
-                raise ModelError(failure.describe(endpoint))
-            backoff = min(FIRST_BACKOFF * 2 ** min(retries, 10), MAX_BACKOFF)
-            delay = failure.retry_after + backoff * random.uniform(0.5, 1)
-            logger.info("retrying in %.1f s: %s", delay, failure.describe(endpoint))
-            await trio.sleep(delay)
-            retries += 1
+        async def attempt() -> ModelReply:
+            nonlocal endpoint, reply
+            if reply is not None:  # A token can expire in the wait before a retry.
+                endpoint = await self._endpoint(request)
+            reply = Reply(request, endpoint.server, origin, emit)
+            body = negotiation.encode()
+            try:
+                whole = await exchange(pool, endpoint, body, reply, self._idle_timeout)
+            except Failure as failure:
+                if failure.status == 401 and callable(self._headers):
+                    failure.retries = 1  # The token may have expired on its way.
+                return reply.after_rejection(failure)
+            negotiation.succeed()
+            return whole
+
+        return await with_retries(
+            attempt,
+            server=lambda: endpoint.server,
+            shown=lambda: reply is not None and reply.shown,
+            max_retries=self._max_retries,
+            adapt=negotiation.adapt,
+        )
 
     async def aclose(self) -> None:
         """Close the connections, even when cancelled. The next request opens new ones."""
         if pool := self._pools.get(trio.lowlevel.current_trio_token()):
             await pool.aclose()
         await trio.lowlevel.checkpoint()
+
+    async def _endpoint(self, request: ModelRequest) -> Endpoint:
+        headers = await current_headers(self._headers, self._idle_timeout)
+        # The key in the environment is for another server than one that takes Azure's header.
+        api_key = "" if "api-key" in headers and not self._is_key_given else self._api_key
+        return to_endpoint(self._base_url, api_key, headers, request.settings.extra_headers)
 
     def _body(self, request: ModelRequest, origin: str) -> dict[str, Any]:
         _check_extra_body(request.settings.extra_body, ModelError)
@@ -134,18 +129,6 @@ class OpenAIChat:
             **self._extra_body,
             **to_settings(request, origin),
         }
-
-    def _fields_to_drop(
-        self, failure: Failure, body: dict[str, Any], without: set[str]
-    ) -> set[str]:
-        """Return the optional fields that may be why the server turned the request down."""
-        if failure.status not in (400, 422):
-            return set()
-        sent = {key for key in REASONING_FIELDS for message in body["messages"] if key in message}
-        sent |= body.keys() & {"response_format"}  # The instruction names the format too.
-        named = {key for key in {"stream_options", *sent} - without if key in failure.detail}
-        # Not every server names the field that it does not know.
-        return named or ({"stream_options"} - without if self._refused is None else set())
 
 
 def _check_extra_body(extra_body: Mapping[str, Any], error: type[Exception]) -> None:

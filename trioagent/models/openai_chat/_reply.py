@@ -1,20 +1,42 @@
 """This module puts a reply together from the bytes of a response. It does no I/O."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...records._events import Usage
+from ...records._errors import ContextOverflow, ModelError
+from ...records._events import Finish
 from ...records._limits import MAX_MESSAGE_SIZE, MIB
-from ...records._parts import ModelPart, Reasoning, Text
-from ...records._request import ModelReply
+from ...records._parts import ModelPart, Reasoning, Text, ToolCall
+from ...records._request import ModelReply, ModelRequest
 from ...records._values import to_text
-from ._calls import Calls, field
-from ._failures import TRY_LATER, UNLIMITED_RETRIES, Failure, error_in_reply, not_a_reply, too_much
+from .._failures import (
+    SEND_LESS,
+    TRY_LATER,
+    UNLIMITED_RETRIES,
+    Failure,
+    bad_status,
+    cut_off,
+    error_in_reply,
+    not_a_reply,
+    out_of_tokens,
+    too_much,
+)
+from .._server import Server
+from .._wire import has_media
+from ._calls import Calls
+from ._citations import Sources
+from ._endings import Ending, read_ending
+from ._fields import field, objects
 from ._framing import EventParser
+from ._rejections import call_to_correct, is_rejection
+from ._think_tags import ThinkTags
+from ._usage import to_usage
 
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning")
 REASONING_FIELDS = frozenset({*_THOUGHT_FIELDS, "reasoning_details"})
+# Most deltas have none of these, which one test shows.
+_RARER_FIELDS = frozenset({"refusal", "tool_calls", "annotations", "context"})
 
 # `json.loads` spends a third of its time on the blanks around an event.
 _decode = json.JSONDecoder().raw_decode
@@ -23,50 +45,83 @@ _decode = json.JSONDecoder().raw_decode
 class Reply:
     """A reply so far. Its methods raise `Failure`."""
 
-    def __init__(self, origin: str, emit: Callable[[Text | Reasoning], None]) -> None:
+    def __init__(
+        self,
+        request: ModelRequest,
+        server: Server,
+        origin: str,
+        emit: Callable[[Text | Reasoning], None],
+    ) -> None:
         self.events = 0
         self.shown = False
-        self.finish_reason = ""
+        self.ending: Ending | None = None
         self.done = False
         self._size = 0
+        self._request = request
+        self._server = server
         self._origin = origin
         self._emit = emit
         self._parser = EventParser()
         self._pieces: dict[type[Text | Reasoning], list[str]] = {Text: [], Reasoning: []}
+        self._tags = ThinkTags()
         self._reasoning_fields: set[str] = set()
         self._details: list[dict[str, Any]] = []
-        self._calls = Calls()
-        self._usage = Usage()
+        self._calls = Calls({tool.name for tool in request.tools})
+        self._sources = Sources()
+        self._has_refusal = False
+        self._model: str | None = None
+        self._usage: dict[str, Any] = {}
 
     @property
     def complete(self) -> bool:
-        return self.done or bool(self.finish_reason)
+        return self.done or self.ending is not None
 
     def feed(self, data: bytes) -> bool:
         """Take more bytes, and return whether they took the reply any further."""
         if self.done:
             return False
-        had_finished, size = self.finish_reason, self._size
+        ending, size = self.ending, self._size
         for event in (events := self._parser.feed(data)):
             self._add_event(event)
         # Some servers put a finish reason after each of several calls.
-        return (self.done or self._size > size) if had_finished else bool(events)
+        return (self.done or self._size > size) if ending else bool(events)
 
     def end(self) -> ModelReply:
         """Return the whole reply, now that the response has no more bytes."""
-        if (last := self._parser.end()) == "[DONE]" or _parse(last):
-            self._add_event(last)
+        for last in self._parser.end():
+            if last == "[DONE]" or _parse(last):
+                self._add_event(last)
         # A server can send one JSON body in place of a stream, or a bare error in the middle.
-        if not self.complete and (body := self._parser.other):
-            if chunk := _parse(body):
+        if body := self._parser.other:
+            if (chunk := _parse(body)) and (not self.complete or chunk.get("error")):
                 self._add_chunk(chunk)
             if not self.events:
                 if not (chunk and chunk.get("choices")):
-                    raise not_a_reply(body)
+                    raise not_a_reply(body, "a chat completion", self._server)
                 self.done = True
         if not self.complete:
-            raise Failure("cut its reply off", TRY_LATER, retries=UNLIMITED_RETRIES)
-        return ModelReply(self._parts(), usage=self._usage)
+            raise cut_off()
+        self._show_split(self._tags.end())
+
+        finish, detail = self.ending or ("stop", "")
+        calls = self._calls.finish(self._origin, out_of_tokens=finish == "length")
+        self._check_ending(finish, detail, has_answer=bool(calls or self._pieces[Text]))
+        if finish == "stop":
+            finish = "tool_calls" if calls else "refusal" if self._has_refusal else "stop"
+        return self._whole(calls, finish, detail)
+
+    def turned_down(self, status: int, headers: Mapping[str, str], body: str) -> Failure:
+        """Return the failure of a response that has a bad status."""
+        return bad_status(status, headers, body, self._server, has_media=has_media(self._request))
+
+    def after_rejection(self, failure: Failure) -> ModelReply:
+        """Return the reply with a call that tells the model its mistake, or raise `failure`."""
+        if is_rejection(failure):
+            if call := call_to_correct(failure, self._request, self._server, self._origin):
+                return self._whole([call], "tool_calls", "")
+            failure.retries, failure.remedy = UNLIMITED_RETRIES, "try again, or use another model"
+            failure.is_vague = False
+        raise failure
 
     def _add_event(self, event: str) -> None:
         if self.done:
@@ -77,37 +132,73 @@ class Reply:
         elif (chunk := _parse(event)) is not None:
             self._add_chunk(chunk)
         elif event != "null":
-            raise not_a_reply(event)
+            raise not_a_reply(event, "a chat completion", self._server)
 
     def _add_chunk(self, chunk: dict[str, Any]) -> None:
-        if chunk.get("error") or "error" in (chunk.get("object"), chunk.get("type")):
-            raise error_in_reply(chunk.get("error") or chunk)
-        if "usage" in chunk and (usage := field(chunk, "usage", dict)):
-            self._usage = Usage(
-                input_tokens=_count(usage, "prompt_tokens"),
-                output_tokens=_count(usage, "completion_tokens"),
-            )
+        if "usage" in chunk or "x_groq" in chunk:
+            self._add_usage(chunk)
+        if not self._model:  # Azure's first chunk has an empty name.
+            self._model = field(chunk, "model", str)
+        if "citations" in chunk or "search_results" in chunk:
+            self._sources.add_lists(chunk)
+        error = chunk.get("error")
+        if not error and "error" in (chunk.get("object"), chunk.get("type")):
+            error = chunk
         for choice in field(chunk, "choices", list) or ():
             if isinstance(choice, dict):
-                self._add_choice(choice)
+                error = error or choice.get("error")
+                if self.shown or not error:  # Text beside a first error would rule out a retry.
+                    self._add_choice(choice)
                 break
+        if error:
+            self._add_error(error)
+
+    def _add_usage(self, holder: dict[str, Any]) -> None:
+        usage = holder.get("usage") or (field(holder, "x_groq", dict) or {}).get("usage")
+        if usage and isinstance(usage, dict):
+            self._usage = usage
+
+    def _add_error(self, error: object) -> None:
+        media = not self.shown and has_media(self._request)
+        failure = error_in_reply(error, self._server, has_media=media)
+        if self.shown:
+            if self.ending and self.ending.finish == "error" and not is_rejection(failure):
+                # The server has ended the reply in form, so its usage may be known.
+                self.ending = Ending("error", failure.detail)
+                return
+            failure.kind = ModelError  # The request was taken, so a shorter one is not called for.
+        raise failure
 
     def _add_choice(self, choice: dict[str, Any]) -> None:
         delta = field(choice, "delta", dict) or field(choice, "message", dict) or {}
         if not REASONING_FIELDS.isdisjoint(delta):
             self._add_reasoning(delta)
         if isinstance(content := delta.get("content"), str):
-            self._show(Text, content)
+            if self._tags.are_past:
+                self._show(Text, content)
+            else:
+                self._show_split(self._tags.feed(content))
         elif content:
-            self._add_content(_objects(delta, "content"))
-        if "refusal" in delta:
-            self._show(Text, field(delta, "refusal", str))
-        if "tool_calls" in delta:
-            for fragment in _objects(delta, "tool_calls"):
-                self._grow(self._calls.add(fragment))
-        self.finish_reason = field(choice, "finish_reason", str) or self.finish_reason
-        if choice.get("error") or self.finish_reason == "error":
-            raise error_in_reply(choice.get("error") or "")
+            self._add_content(objects(delta, "content"))
+        if not _RARER_FIELDS.isdisjoint(delta):
+            self._add_rarer_fields(delta)
+        if choice.get("finish_reason") and (ending := read_ending(choice)):
+            self._add_usage(choice)
+            # A gateway can close with a "stop" of its own, after the provider's true reason.
+            if self.ending is None or self.ending.finish == "stop":
+                self.ending = ending
+
+    def _add_rarer_fields(self, delta: dict[str, Any]) -> None:
+        self._add_refusal(delta)
+        for fragment in objects(delta, "tool_calls"):
+            self._grow(self._calls.add(fragment))
+        if "annotations" in delta or "context" in delta:
+            self._grow(self._sources.add_annotations(delta))
+
+    def _add_refusal(self, holder: dict[str, Any]) -> None:
+        if refusal := field(holder, "refusal", str):
+            self._has_refusal = True
+            self._show(Text, refusal)
 
     def _add_reasoning(self, delta: dict[str, Any]) -> None:
         # Some servers send the same thought under several names.
@@ -116,7 +207,7 @@ class Reply:
             if isinstance(text := delta.get(name), str):
                 self._reasoning_fields.add(name)
                 thought = thought or text
-        if details := _objects(delta, "reasoning_details"):
+        if details := objects(delta, "reasoning_details"):
             self._grow(len(json.dumps(details)))
             self._details += details
             thought = thought or "".join([detail.get(_text_key(detail), "") for detail in details])
@@ -126,10 +217,15 @@ class Reply:
         for part in parts:
             if part.get("type") == "thinking":
                 self._show(Reasoning, field(part, "thinking", str))
-                for inner in _objects(part, "thinking"):
+                for inner in objects(part, "thinking"):
                     self._show(Reasoning, field(inner, "text", str))
             else:
-                self._show(Text, field(part, "text", str))
+                self._add_refusal(part)
+                self._show_split(self._tags.feed(field(part, "text", str) or ""))
+
+    def _show_split(self, split: tuple[str, str]) -> None:
+        self._show(Reasoning, split[0])
+        self._show(Text, split[1])
 
     def _show(self, kind: type[Text | Reasoning], text: str | None) -> None:
         if text:
@@ -143,18 +239,21 @@ class Reply:
         if self._size > MAX_MESSAGE_SIZE:
             raise too_much(f"{MAX_MESSAGE_SIZE // MIB} MiB in one reply")
 
-    def _parts(self) -> list[ModelPart]:
-        text, thought = (to_text("".join(self._pieces[kind])) for kind in (Text, Reasoning))
-        calls = self._calls.finish(self._origin, out_of_tokens=self.finish_reason == "length")
-        if not (text or calls):
-            if self.finish_reason == "length":
-                raise Failure(
-                    "ran out of tokens before it answered",
-                    "raise max_tokens in extra_body, or shorten the conversation",
-                )
-            if self.finish_reason == "content_filter":
-                raise Failure("withheld the reply by its content filter", "reword the message")
+    def _check_ending(self, finish: Finish, detail: str, *, has_answer: bool) -> None:
+        """Raise for a bad ending that leaves nothing to keep, or that another request can mend."""
+        if finish == "error":
+            failure = Failure("broke its reply off", TRY_LATER, detail, retries=UNLIMITED_RETRIES)
+            if not self.shown or is_rejection(failure):
+                raise failure
+        elif finish == "context_overflow" and not self.shown:
+            raise Failure("ran out of context", SEND_LESS, detail, kind=ContextOverflow)
+        elif finish == "length" and not has_answer:
+            raise out_of_tokens()
+        elif finish == "content_filter" and not has_answer:
+            raise Failure("withheld the reply by its content filter", "reword the message", detail)
 
+    def _whole(self, calls: list[ToolCall], finish: Finish, detail: str) -> ModelReply:
+        text, thought = (to_text("".join(self._pieces[kind])) for kind in (Text, Reasoning))
         parts: list[ModelPart] = []
         # An empty thought is kept beside calls, because DeepSeek wants even that one back.
         if thought or self._details or (calls and self._reasoning_fields):
@@ -164,10 +263,19 @@ class Reply:
             }
             if self._details:
                 extra["details"] = _join_details(self._details)
+            if self._tags.has_thought:
+                extra["tagged"] = True
             parts.append(Reasoning(thought, extra=extra))
         if text:
             parts.append(Text(text))
-        return [*parts, *calls]
+        return ModelReply(
+            [*parts, *calls],
+            usage=to_usage(self._usage),
+            model=self._model or None,
+            finish=finish,
+            finish_detail=detail and self._server.quote(detail),
+            citations=self._sources.citations(self._tags.taken, len(text)),
+        )
 
 
 def _join_details(fragments: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -195,15 +303,6 @@ def _continues(block: dict[str, Any], fragment: dict[str, Any]) -> bool:
 
 def _text_key(detail: dict[str, Any]) -> str:
     return next((key for key in ("text", "summary") if isinstance(detail.get(key), str)), "")
-
-
-def _count(usage: dict[str, Any], key: str) -> int | None:
-    count = field(usage, key, int)
-    return count if count is not None and 0 <= count < 2**32 else None
-
-
-def _objects(container: dict[str, Any], key: str) -> list[dict[str, Any]]:
-    return [item for item in field(container, key, list) or () if isinstance(item, dict)]
 
 
 def _parse(text: str) -> dict[str, Any] | None:

@@ -1,0 +1,50 @@
+"""This module reads how a reply has ended. Each provider has finish reasons of its own.
+
+A reason that is not known here counts as a normal end, because servers have many words for that.
+"""
+
+import re
+from typing import Any, NamedTuple
+
+from ...records._events import Finish
+from ._fields import field
+
+_REASONS: dict[Finish, str] = {
+    # A gateway passes on Claude's "refusal", which is a classifier's cut and not the model's words.
+    "content_filter": (
+        "content_filter.*|sensitive|refusal|(image_)?(safety|recitation|prohibited_content)"
+        "|blocklist|spii|language|model_armor|guardrail_intervened|error_toxic"
+    ),
+    "context_overflow": "model_length|error_limit|.*context_(window|length).*",
+    "length": "length|max_(output_|completion_)?tokens|token_limit",
+    "error": (
+        "(.*_)?error|insufficient_system_resource|abort(ed)?|cancell?ed|timeout|time_limit"
+        "|repetition|function_call_filter.*|malformed_.*|unexpected_tool_call|too_many_tool_calls"
+    ),
+}
+
+
+class Ending(NamedTuple):
+    """A reply's end, where "stop" is any normal one. `detail` is the server's words for another."""
+
+    finish: Finish
+    detail: str
+
+
+def read_ending(choice: dict[str, Any]) -> Ending | None:
+    if not (reason := field(choice, "finish_reason", str)):
+        return None
+    # OpenRouter gives its own word, and beside it the provider's, which says more.
+    reasons = [field(choice, "native_finish_reason", str), reason]
+    for each in filter(None, reasons):
+        if each not in ("stop", "tool_calls"):
+            for finish, pattern in _REASONS.items():
+                if re.fullmatch(pattern, each[:100].lower()):
+                    return Ending(finish, ": ".join([each, *_filtered_for(choice)]))
+    return Ending("stop", "")
+
+
+def _filtered_for(choice: dict[str, Any]) -> list[str]:
+    """Return the categories that Azure's filter has cut the reply for."""
+    results = field(choice, "content_filter_results", dict) or {}
+    return [name for name, each in results.items() if type(each) is dict and each.get("filtered")]
