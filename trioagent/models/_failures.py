@@ -19,7 +19,7 @@ from ._complaints import Complaint, read_complaint
 from ._server import Server
 
 TRY_LATER = "try again later"
-SEND_LESS = "the request is too long, so send less, or give the agent a Compaction"
+SEND_LESS = "the request is too long, so send less"
 # As a failure's `retries`, this leaves the limit to the model's `max_retries`.
 UNLIMITED_RETRIES = 1_000_000
 CONNECT_TIMEOUT = 10.0
