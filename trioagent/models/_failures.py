@@ -45,13 +45,16 @@ _NO_CREDIT = (
 )
 _OVERFLOW = (
     "context.(length|window|size|limit).{0,20}(exceed|overflow)|maximum (context|prompt) length"
-    "|(exceed|greater than|longer than|larger than|overflows).{0,40}context"
+    "|(exceed|greater than|longer than|larger than|overflows).{0,40}context(?! deadline| cancel)"
     "|(prompt|input|conversation)( is)?.too.(long|large)|request.too.large|string_above_max_length"
     "|(input|prompt) (token count|tokens|length).{0,40}exceed|prompt exceeds max"
     "|reduce the length of the (messages|prompt)|exceeded model token limit|too many total text"
     "|tokens exceed the configured limit|prompt_tokens_exceeded|maximum allowed input length"
     "|range of input length|`inputs` (tokens|must have less)|longer than the maximum model length"
 )
+# A rate limit also speaks of tokens that exceed a limit. OpenAI says "too large" only if the request
+# alone is over the limit for a minute, and then no wait helps.
+_OVERFLOW_AS_429 = "request.too.large|context_length_exceeded|maximum context length"
 _MEDIA = (
     r"(?<![a-z])(images?|pictures?|audio|video|pdf|documents?|vision|multi-?modal|media|mime)"
     r"(?![a-z])|file_data|input_file|(unsupported|invalid).file|file (type|content|input)"
@@ -173,9 +176,8 @@ def _judge(
         failure.remedy = remedies.check_key if server.has_key else remedies.set_key
     elif status == 402 or re.search(_NO_CREDIT, said):
         failure.remedy = "check the account's credit"
-    # Gateways pass an overflow on under any status. OpenAI's is a 429 if the request alone is over
-    # the limit for a minute, and then no wait helps.
-    elif status == 413 or re.search(_OVERFLOW, said):
+    # Gateways pass an overflow on under any status.
+    elif status == 413 or re.search(_OVERFLOW_AS_429 if status == 429 else _OVERFLOW, said):
         failure.kind, failure.remedy = ContextOverflow, SEND_LESS
     elif has_media and _may_be_media(status, said, complaint.param):
         failure.kind = MediaRefused

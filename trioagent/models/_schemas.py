@@ -4,9 +4,9 @@ One schema that a provider dislikes makes it refuse every request. OpenAI wants 
 array and `properties` at the root. It and Anthropic want a plain object at the root, with no union
 there, and Anthropic refuses what only drafts before 2020-12 allow.
 
-The new form accepts all that the old one did, under the same names, so arguments need no
-translating back. What it can no longer enforce is told to the model in a description, and the tool
-still checks its arguments against the original.
+The new form has the same fields under the same names, so arguments need no translating back. What
+it can no longer enforce is told to the model in a description, and the tool still checks its
+arguments against the original.
 """
 
 from collections.abc import Iterable, Mapping
@@ -33,7 +33,7 @@ def portable_schema(schema: Mapping[str, Any]) -> Json:
     if not _REFUSED_AT_ROOT.isdisjoint(root):
         root = _flatten(root, schema, frozenset())
     root = rewriter.rewrite(root | {"type": "object"})
-    root.setdefault("properties", {})
+    root["properties"] = _named(root, "properties")
     if rewriter.moved:
         root["$defs"] = {**_named(root, "$defs"), **rewriter.moved}
     return root
@@ -48,7 +48,7 @@ class _Rewriter:
         self.moved: Json = {}
 
     def rewrite(self, schema: Any) -> Any:
-        if not isinstance(schema, dict | Mapping):
+        if not (type(schema) is dict or isinstance(schema, Mapping)):
             return schema
         new = dict(schema)
         for word, value in schema.items():
@@ -111,7 +111,7 @@ def _flatten(schema: Any, root: Mapping[str, Any], seen: frozenset[str]) -> Json
         parts.append(_flatten(_resolve(pointer, root), root, seen | {pointer}))
     for word in _UNIONS:
         members = [_flatten(member, root, seen) for member in _listed(schema, word)]
-        if members := [each for each in members if "object" in each.get("type", "object")]:
+        if members := [each for each in members if "object" in str(each.get("type") or "object")]:
             parts.append(_merge_union(members, "exactly" if word == "oneOf" else "at least"))
     for part in parts:
         properties = dict(_named(flat, "properties"))

@@ -76,6 +76,8 @@ async def test_the_server_says_whether_and_when_to_try_again():
             fails(409),
             fails(498),
             fails(429, "Too many tokens, please wait before trying again."),
+            fails(429, "Limit of 8 input tokens per minute exceeded"),
+            fails(504, "code = DeadlineExceeded desc = context deadline exceeded"),
         ]:
             assert (await chat.ask(script, "ok")).parts == OK
         assert "503" in str(await chat.ask(fails(503, headers={"x-should-retry": "false"}), "ok"))

@@ -29,6 +29,8 @@ PETS = {
 # Each schema comes with arguments that fit it, and with some that must still not fit.
 CASES = [
     ({}, [{}], [[]]),
+    ({"properties": None, "required": None}, [{}], []),
+    ({"anyOf": [{"type": None}, True, {"$ref": "#/none"}]}, [{}], []),
     (array(), [{"a": [1, "x"]}], [{"a": 1}]),
     (shape(a={"anyOf": [{"type": ["array", "null"]}]}), [{"a": None}, {"a": [1]}], [{"a": 1}]),
     (array(prefixItems=[INT, INT], maxItems=2), [{"a": [1, 2]}], [{"a": [1, "x"]}]),

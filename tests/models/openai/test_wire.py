@@ -517,6 +517,7 @@ async def test_what_a_strict_server_could_not_read_is_made_readable():
 MEGABYTE = "x" * 2**20
 FLOODS = {
     "text": (delta(MEGABYTE), 33, "32 MiB in one reply"),
+    "blanks": (delta(" " * 2**20), 33, "32 MiB in one reply"),
     "arguments": (fragment("f", MEGABYTE), 33, "32 MiB in one reply"),
     "details": (delta(reasoning_details=[{"data": MEGABYTE}]), 33, "32 MiB in one reply"),
     "one line": (MEGABYTE.encode(), 65, "64 MiB in one event"),

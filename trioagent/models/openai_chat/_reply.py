@@ -177,7 +177,7 @@ class Reply:
             if self._tags.are_past:
                 self._show(Text, content)
             else:
-                self._show_split(self._tags.feed(content))
+                self._add_text(content)
         elif content:
             self._add_content(objects(delta, "content"))
         if not _RARER_FIELDS.isdisjoint(delta):
@@ -221,7 +221,13 @@ class Reply:
                     self._show(Reasoning, field(inner, "text", str))
             else:
                 self._add_refusal(part)
-                self._show_split(self._tags.feed(field(part, "text", str) or ""))
+                self._add_text(field(part, "text", str) or "")
+
+    def _add_text(self, text: str) -> None:
+        thought, answer = split = self._tags.feed(text)
+        if not (thought or answer):  # Blanks are held back, and a model can send them without end.
+            self._grow(len(text))
+        self._show_split(split)
 
     def _show_split(self, split: tuple[str, str]) -> None:
         self._show(Reasoning, split[0])
