@@ -11,7 +11,6 @@ from typing import NamedTuple
 from trioagent.agents import _compaction
 from trioagent.engine import (
     _abort_handler,
-    _asking,
     _attempt,
     _calls,
     _child_runs,
@@ -19,6 +18,7 @@ from trioagent.engine import (
     _journal,
     _live_run,
     _resources,
+    _sending,
     _toolbox,
     _workflow,
 )
@@ -81,7 +81,7 @@ MUTANTS = [
            "if self.settled:", "if self.settled or self.run.stopping:"),
     Mutant(3, "a tool is entered without a look for a stop", Attempt._call_tool,
            "if not self.stopping:", "if True:"),
-    Mutant(3, "the model is asked without a look for a stop", _asking._generate,
+    Mutant(3, "the model is asked without a look for a stop", _sending.Sender.send,
            "step.check_may_begin_more()", "await __import__('trio').lowlevel.cancel_shielded_checkpoint()"),
     Mutant(4, "a stored Abort loses to the owner's ending", _lifecycle.conclude,
            "ending = weigh_stored_stop(row, write.ending)", 'ending, row = (weigh_stored_stop(row, write.ending), row) if row.handler else (write.ending, row._replace(status="running" if row.status == "stopping" else row.status))'),

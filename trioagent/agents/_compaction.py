@@ -1,29 +1,47 @@
-"""When a long history is summarised, and where it is cut.
+"""When a long history is summarised, where it is cut, and what its summary is made from.
 
 The cut depends only on the stored messages, so a resumed run cuts where an unstopped one would.
 It never parts a call from its result, because providers refuse such a history.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import attrs
 
 from ..models._model import Model
-from ..records._conversation import Conversation
-from ..records._events import Seen, Summary, ToolResult, UserMessage
-from ..records._parts import Text
-from ..records._request import ModelRequest
+from ..records._conversation import Conversation, latest_first
+from ..records._events import ModelMessage, Seen, Summary, ToolResult
+from ..records._limits import MIN_SHOWN_CHARS
+from ..records._settings import ModelSettings
+from ..records._stand_ins import shorten
 from ..records._transcript import retell
 
 _CHARACTERS_A_TOKEN = 4
+# A small `after_tokens` is there to save money, and says little about what a model can take.
+_LEAST_ROOM = 16_000
+
+# The fields of `extra_body` that a server refuses without tools, or that shape an agent's answer.
+_NOT_FOR_A_SUMMARY = frozenset(
+    {
+        *("tools", "tool_choice", "parallel_tool_calls", "max_tool_calls", "mcp_servers"),
+        *("functions", "function_call", "tool_config", "toolConfig", "web_search_options"),
+        *("response_format", "text.format", "output_format", "output_config.format"),
+        *("response_schema", "response_json_schema", "response_mime_type", "structured_outputs"),
+        *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+        *("grammar", "json_schema", "stop", "stop_sequences"),
+    }
+)
 
 
 @attrs.frozen(kw_only=True)
 class Compaction:
     """Has a model summarise all but the last `keep` messages, once there are too many.
 
-    That is when there are over `after_messages`, or they come to over `after_tokens`. `model` is
-    by default the agent's.
+    That is when there are over `after_messages`, or they come to over `after_tokens`, or the model
+    refuses them as too long. `model` is by default the agent's, and is then asked with the agent's
+    settings. Those may hold a key, so another model gets none of them. `settings` replaces them.
     """
 
     after_messages: int | None = None
@@ -34,6 +52,7 @@ class Compaction:
         "Summarise this conversation for the agent that goes on with it. Keep what the user wants, "
         "what was decided, what has been done and with what result, and every name and number."
     )
+    settings: ModelSettings | None = None
 
     def __attrs_post_init__(self) -> None:
         limits = [limit for limit in (self.after_messages, self.after_tokens) if limit is not None]
@@ -46,29 +65,96 @@ class Compaction:
             raise ValueError(f"keep is {self.keep}, and must be less than after_messages")
         if not (self.model is None or callable(getattr(self.model, "generate", None))):
             raise TypeError("the model of a Compaction must be a model object")
+        if not isinstance(self.settings, ModelSettings | None):
+            raise TypeError("the settings of a Compaction must be a ModelSettings(...)")
+
+    @property
+    def _room(self) -> int | None:
+        """How many characters a model is known to be meant to take."""
+        return self.after_tokens and max(self.after_tokens * _CHARACTERS_A_TOKEN, _LEAST_ROOM)
+
+    def _settings_beside(self, agents_model: Model, agents: ModelSettings) -> ModelSettings:
+        """Return the settings of a request for a summary, given the agent's model and settings."""
+        if self.settings is not None:
+            return self.settings
+        if self.model is not None and self.model is not agents_model:
+            return ModelSettings()
+        body = _without(agents.extra_body, _NOT_FOR_A_SUMMARY)
+        return attrs.evolve(agents, tool_choice=None, extra_body=body)
 
 
-def cut_of(compaction: Compaction, conversation: Conversation) -> int:
-    """Return how many messages are to be summarised now. A result stays with its call."""
-    messages, most = conversation.placed, compaction.after_messages
-    too_many = most is not None and len(messages) > most
+def cut_of(compaction: Compaction, conversation: Conversation, agent: str) -> int:
+    """Return how many messages are to be summarised before `agent` is asked."""
+    most = compaction.after_messages
+    too_many = most is not None and len(conversation.placed) > most
     most = compaction.after_tokens
-    if not (too_many or (most is not None and _tokens(conversation) > most)):
-        return 0
+    if too_many or (most is not None and _tokens(conversation, agent) > most):
+        return possible_cut(compaction, conversation.placed)
+    return 0
+
+
+def possible_cut(compaction: Compaction, messages: Sequence[Seen]) -> int:
+    """Return how many messages a summary could replace now. A result stays with its call."""
     cut = max(0, len(messages) - compaction.keep)
     while isinstance(messages[cut], ToolResult):
         cut -= 1
     return 0 if cut == 1 and isinstance(messages[0], Summary) else cut
 
 
-def request_for(compaction: Compaction, agent: str, messages: Sequence[Seen]) -> ModelRequest:
-    """Return the request that asks a model to summarise `messages`, retold as one text."""
-    text = Text("\n".join(filter(None, map(retell, messages))))
-    message = UserMessage(run_id=messages[-1].run_id, author="user", parts=(text,))
-    return ModelRequest(agent=agent, instruction=compaction.instruction, messages=[message])
+def retold(compaction: Compaction, messages: Sequence[Seen], room: int | None) -> tuple[str, int]:
+    """Return as one text as many of `messages` as fit in `room` characters, and how many those are.
+
+    They are never too few to make headway, so they may have to be shortened.
+    """
+    lines = list(map(retell, messages))
+    if most := (room // 2 if room else compaction._room):
+        lines = [shorten(line, most) for line in lines]
+    if room is not None:
+        ends = [end for end in range(1, len(lines)) if not isinstance(messages[end], ToolResult)]
+        ends = [end for end in ends if end > isinstance(messages[0], Summary)] + [len(lines)]
+        sizes = list(itertools.accumulate(map(len, lines)))
+        lines = lines[: max((end for end in ends if sizes[end - 1] <= room), default=ends[0])]
+        most = cap_to_fit(list(map(len, lines)), room)
+        lines = [shorten(line, most) for line in lines]
+    text = "\n".join(filter(None, lines))
+    return text if room is None else shorten(text, room + len(lines)), len(lines)
 
 
-def _tokens(conversation: Conversation) -> int:
-    if conversation.tokens is not None:
-        return conversation.tokens
-    return sum(len(retell(event)) for event in conversation.placed) // _CHARACTERS_A_TOKEN
+def room_after_overflow(size: int, overflows: int) -> int:
+    """Return how many characters to try, when `size` has been too many.
+
+    Most requests are only a little too long. If half is still too much, far less may be needed.
+    """
+    return max(size // (2 if overflows == 1 else 4), MIN_SHOWN_CHARS)
+
+
+def cap_to_fit(sizes: Sequence[int], room: int) -> int:
+    """Return the size to which the largest items have to be cut, for all to fit in `room`."""
+    for done, size in enumerate(sorted(sizes)):
+        if size > (share := room // (len(sizes) - done)):
+            return max(share, MIN_SHOWN_CHARS)
+        room -= size
+    return max(*sizes, MIN_SHOWN_CHARS)
+
+
+def _tokens(conversation: Conversation, agent: str) -> int:
+    """Return the size that the latest usage gave, plus an estimate of what was added since."""
+    characters = 0
+    for message in latest_first(conversation.shown_to(agent)):
+        if isinstance(message, ModelMessage) and message.usage.tokens == conversation.tokens:
+            return conversation.tokens + characters // _CHARACTERS_A_TOKEN
+        characters += len(retell(message))
+    return max(conversation.tokens or 0, characters // _CHARACTERS_A_TOKEN)
+
+
+def _without(body: Mapping[str, Any], fields: Collection[str], within: str = "") -> dict[str, Any]:
+    kept = {}
+    for name, value in body.items():
+        if (path := within + name) in fields:
+            continue
+        if isinstance(value, dict) and value and not within:
+            if value := _without(value, fields, f"{path}."):
+                kept[name] = value
+        else:
+            kept[name] = value
+    return kept

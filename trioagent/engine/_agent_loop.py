@@ -17,7 +17,8 @@ from ..records._conversation import Conversation
 from ..records._errors import InvalidOutput
 from ..records._events import Correction
 from ..records._parts import ToolCall
-from ._asking import ask, compact
+from ..records._stand_ins import shorten
+from ._asking import ask
 from ._attempt import attempts_in
 from ._calls import (
     calls_to_make,
@@ -30,6 +31,8 @@ from ._inner_calls import end_guests_of_ended_calls
 from ._step import Paused, Step
 from ._toolbox import Toolbox
 from ._undoing import resume_undoing, undoings_in
+
+_MOST_QUOTED = 2000
 
 
 async def converse(step: Step, agent: Agent, *, may_leave_queued: bool) -> bool:
@@ -54,8 +57,6 @@ async def converse(step: Step, agent: Agent, *, may_leave_queued: bool) -> bool:
             await make_calls(step, toolbox, calls, await plan_stored_calls(step, toolbox, calls))
             continue
 
-        if agent.compaction is not None:
-            await compact(step, agent, agent.compaction)
         message = await ask(step, agent, toolbox)
         if calls := message.calls:
             plans = list(map(toolbox.plan, calls))
@@ -124,6 +125,12 @@ def _check_answer(step: Step, agent: Agent) -> bool:
     except Misfit as misfit:
         text = f"Your answer does not fit the schema: {misfit}. Give it again, as JSON alone."
         step.run.journal.add(step.event(Correction, text=text))
+        if progress.answer.finish == "refusal":  # To insist would only be paid for.
+            raise InvalidOutput(
+                f"the model of {agent.name} declined to answer "
+                f"({shorten(progress.answer.text, _MOST_QUOTED)!r}): reword the message, or resume "
+                "the run to ask again"
+            ) from None
         # After a hook's `end_turn` the model is not asked again, so this was its last try.
         actions = progress.actions
         ended_by_hook = actions.ends_turn and not (progress.ended_by or actions.transfer)

@@ -1,71 +1,80 @@
-"""Getting a model's next reply: within the run's limits, between its hooks, with its fallback.
+"""Getting an agent's next message: making the request, and passing it between the hooks.
 
-Every request to a model passes through `_request`. That is where the limits are checked, and where
-a known stop keeps the request from being sent, so nothing is billed after a stop.
-
-A reply that is cut off is stored as interrupted, and never counts as whole. A resume asks again.
+A request that is refused for its size or its media is made anew with less in it, so `before_model`
+sees each one that is sent. `on_model_error` is told only once nothing more can be tried. Otherwise
+a hook that answers every error would leave the session with a history that no model takes.
 """
 
+import functools
 import inspect
 import logging
 import time
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
 
 import attrs
 import trio
 from trio.lowlevel import disable_ki_protection
 
 from ..agents._agent import Agent
-from ..agents._compaction import Compaction, cut_of, request_for
+from ..agents._compaction import cut_of
 from ..agents._hooks import first_of
-from ..models._model import Model
-from ..models._reply import Draft, checked_reply
-from ..records._errors import ModelCallLimit, ModelError
-from ..records._events import ModelMessage, Summary, Usage, text_of
-from ..records._limits import STEPS_A_MODEL_CALL
+from ..models._reply import checked_reply
+from ..records._errors import ContextOverflow, MediaRefused, ModelError
+from ..records._events import ModelMessage, ToolResult, Trim
 from ..records._parts import Text, ToolCall
 from ..records._request import ModelReply, ModelRequest
-from ..records._values import describe_error
-from ..stopping._reasons import OverBudget
 from ..tools._context import State, StepContext
 from ..tools._tool import Toolset
-from ._live_run import LiveRun
-from ._probe import probe
-from ._step import Paused, Step
+from ._budgets import check_for_endless_loop
+from ._fitting import Fitting
+from ._sending import Sender
+from ._step import Step
+from ._summarising import summarise
 from ._toolbox import Toolbox
-from ._tracer import NO_SPAN
 
 logger = logging.getLogger("trioagent")
+
+# Gets the reply to a request, and streams it if it is given a `reply_to`.
+Send: TypeAlias = Callable[[ModelRequest, int | None], Awaitable[ModelReply]]
+
+
+class _AskAgain(Exception):
+    """A request is to be made anew. This is no `ModelError`, so no hook is told of it."""
 
 
 async def ask(step: Step, agent: Agent, toolbox: Toolbox) -> ModelMessage:
     """Return the agent's next message, which the caller is to queue."""
-    journal, conversation = step.run.journal, step.conversation
-    instruction = await _instruction(step, agent)
-    settings, reply_to = agent.settings, journal.row.last_seq
-    if conversation.progress.has_called and settings.tool_choice not in (None, "auto", "none"):
-        settings = attrs.evolve(settings, tool_choice=None)  # Or it could never answer.
-    request = ModelRequest(
-        agent=agent.name,
-        instruction=instruction,
-        messages=conversation.messages,
-        tools=toolbox.specs,
-        step=conversation.replies_of(agent.name),
-        settings=settings,
-        output_schema=agent._output.schema if agent._output else None,
-    )
-    for toolset in agent._toolsets:
-        request = await _prepared(toolset, request, step)
-    fields: dict[str, Any] = {"asked_at": time.time()}
-    if step.has_hooks:
-        reply = await ask_between_hooks(
-            step, agent.model, request, state := step.state(), agent.fallback, reply_to
-        )
-        fields |= step.change_to_store(state).as_fields()
-        if step.branch not in journal.awaiting_reply:  # A hook has replied, and no model was asked.
-            fields["asked_at"] = None
-    else:
-        reply = await _request(step, agent.model, agent.fallback, request, reply_to)
+    journal, fitting = step.run.journal, Fitting(step, agent)
+    if agent.compaction is not None:
+        fitting.cut = cut_of(agent.compaction, step.conversation, agent.name)
+    while True:
+        if fitting.cut and agent.compaction is not None:
+            await summarise(step, agent, agent.compaction, fitting.cut)
+            fitting.cut = 0
+        instruction = await _instruction(step, agent)
+        reply_to, request = journal.row.last_seq, _request(step, instruction, toolbox, fitting.trim)
+        for toolset in agent._toolsets:
+            request = await _prepared(toolset, request, step)
+        fields: dict[str, Any] = {"asked_at": time.time(), "reply_to": reply_to}
+        try:
+            if step.has_hooks:
+                send, state = functools.partial(_send, step, agent, fitting), step.state()
+                reply = await ask_between_hooks(step, send, request, state, reply_to)
+                fields |= step.change_to_store(state).as_fields()
+                if step.branch not in journal.awaiting_reply:  # No model was asked.
+                    fields["asked_at"] = None
+            else:
+                reply = await _send(step, agent, fitting, request, reply_to)
+            break
+        except _AskAgain:
+            await trio.lowlevel.checkpoint()  # A model that refuses at once need not have one.
+        except (ContextOverflow, MediaRefused):
+            if fitting.trim is not None and not step.stopping:
+                refusal = {"parts": (), "interrupted": True, "trim": fitting.trim}
+                journal.add(step.event(ModelMessage, **refusal, **fields))
+                await step.stored()
+            raise
     # A model may return early because of a stop, so after one its reply cannot count as whole.
     step.check_not_stopping()
     return step.event(
@@ -75,37 +84,68 @@ async def ask(step: Step, agent: Agent, toolbox: Toolbox) -> ModelMessage:
         model=reply.model,
         finish=reply.finish,
         citations=reply.citations,
-        reply_to=reply_to,
+        trim=fitting.trim,
         **fields,
     )
 
 
-async def compact(step: Step, agent: Agent, compaction: Compaction) -> None:
-    """Have the conversation's older messages summarised, if there are too many."""
-    if not (cut := cut_of(compaction, step.conversation)):
-        return
-    request = request_for(compaction, agent.name, step.conversation.placed[:cut])
-    if compaction.model is None:
-        reply = await _request(step, agent.model, agent.fallback, request, None)
-    else:
-        reply = await _request(step, compaction.model, None, request, None)
-    step.check_not_stopping()
-    if not (text := text_of(reply.parts)).strip():
-        raise ModelError(f"the model of {agent.name} gave an empty summary: resume to ask again")
-    summary = step.event(Summary, text=text, replaces=cut, usage=reply.usage, model=reply.model)
-    step.run.journal.add(summary)
-    await step.stored()
+def _request(step: Step, instruction: str, toolbox: Toolbox, trim: Trim | None) -> ModelRequest:
+    agent, conversation = step.agent, step.conversation
+    assert isinstance(agent, Agent)
+    settings = agent.settings
+    if conversation.progress.has_called and settings.tool_choice not in (None, "auto", "none"):
+        settings = attrs.evolve(settings, tool_choice=None)  # Or it could never answer.
+    return ModelRequest(
+        agent=agent.name,
+        instruction=instruction,
+        messages=conversation.shown_to(agent.name, trim),
+        tools=toolbox.specs,
+        step=conversation.replies_of(agent.name),
+        settings=settings,
+        output_schema=agent._output.schema if agent._output else None,
+    )
+
+
+async def _send(
+    step: Step, agent: Agent, fitting: Fitting, request: ModelRequest, reply_to: int | None
+) -> ModelReply:
+    """Get a whole reply. One that says nothing to a tool's result is asked for once more."""
+    sender = Sender(step, request, reply_to)
+    try:
+        reply = await sender.whole_reply(agent.model, agent.fallback)
+        while _ignores_a_result(reply, request):
+            if step.conversation.progress.has_had_empty_reply:
+                logger.warning(
+                    "the model of %s has twice said nothing after a tool's result, so its answer "
+                    "in run %s is empty",
+                    agent.name,
+                    step.run.id,
+                )
+                break
+            await sender.set_aside(attrs.evolve(reply, finish="stop"))
+            reply = await sender.whole_reply(agent.model, agent.fallback)
+    except (ContextOverflow, MediaRefused) as error:
+        step.check_not_stopping()
+        fitting.plan_next_try(error)
+        raise _AskAgain from None
+    except ModelError:
+        fitting.trim = None  # Nothing has shown that it helps, so a hook's reply must not keep it.
+        raise
+    return reply
+
+
+def _ignores_a_result(reply: ModelReply, request: ModelRequest) -> bool:
+    for part in reply.parts:
+        if isinstance(part, ToolCall) or (isinstance(part, Text) and part.text.strip()):
+            return False
+    last = request.messages[-1] if request.messages else None
+    return isinstance(last, ToolResult) and reply.finish not in ("length", "refusal")
 
 
 async def ask_between_hooks(
-    step: Step,
-    model: Model,
-    request: ModelRequest,
-    state: State,
-    fallback: Model | None = None,
-    reply_to: int | None = None,
+    step: Step, send: Send, request: ModelRequest, state: State, reply_to: int | None = None
 ) -> ModelReply:
-    """Get one reply, from a model or a hook. The hooks make their changes in `state`."""
+    """Get one reply, from `send` or a hook. The hooks make their changes in `state`."""
     ctx, after = StepContext(**step.context_fields(state)), step.hooks("after_model")
     for hook in step.hooks("before_model"):
         if isinstance(value := await hook(ctx, request), ModelRequest):
@@ -115,8 +155,7 @@ async def ask_between_hooks(
             return _to_reply(value, "before_model")
     try:
         # A reply that a hook may yet take back is not streamed, so it is given no `reply_to`.
-        streams_to = None if after else reply_to
-        reply = await _request(step, model, fallback, request, streams_to)
+        reply = await send(request, None if after else reply_to)
     except ModelError as error:
         step.check_not_stopping()
         if (value := await first_of(step.hooks("on_model_error"), ctx, request, error)) is None:
@@ -138,117 +177,7 @@ def _checked_again(reply: ModelReply) -> ModelReply:
     return attrs.evolve(reply, parts=tuple(parts))
 
 
-async def _request(
-    step: Step, model: Model, fallback: Model | None, request: ModelRequest, reply_to: int | None
-) -> ModelReply:
-    """Get one reply, from `model` or else its fallback. With no `reply_to`, nothing is streamed."""
-    await _reserve_model_call(step)
-    try:
-        return await _generate(step, model, request, reply_to)
-    except ModelError as error:
-        if fallback is None:
-            raise
-        name = step.agent.name
-        logger.warning("the model of %s failed, so its fallback is asked: %s", name, error)
-    return await _generate(step, fallback, request, reply_to)
-
-
-async def _generate(
-    step: Step, model: Model, request: ModelRequest, reply_to: int | None
-) -> ModelReply:
-    run, journal = step.run, step.run.journal
-    _check_tokens(run)
-    step.check_may_begin_more()
-    draft = Draft(run.id, step.agent.name, step.branch, reply_to or 0)
-    journal.begin_request(None if reply_to is None else draft)
-    replies: list[ModelReply] = []  # The span looks in here as it ends.
-    try:
-        with run.tracer._model(model, request, replies) if run.tracer else NO_SPAN:
-            replies.append(checked_reply(await _call(model, request, draft)))
-    except Exception as error:
-        # Readers have seen this much, so it is stored. Under a stop, the supervisor does that.
-        if not run.stopping and reply_to is not None and (partial := draft.cut()):
-            journal.add(partial)
-            await journal.stored()
-        if isinstance(error, ModelError):
-            raise
-        raise ModelError(f"the model of {request.agent} failed: {describe_error(error)}") from error
-    _spend_tokens(run, replies[0].usage)
-    return replies[0]
-
-
-# The limits.
-
-
-async def _reserve_model_call(step: Step) -> None:
-    """Take one of the run's `max_model_calls`, or raise `ModelCallLimit` if none is left.
-
-    Replies that are on their way count too, or every branch of a `Parallel` would take the same
-    last one. A reservation lasts until its reply is stored. If none comes, the run is ending.
-    A summary needs one too, so that none is paid for at the limit, and gives it back.
-    """
-    run, journal, history = step.run, step.run.journal, step.run.journal.history
-    while history.model_calls < run.settings.max_model_calls:
-        if step.winding_down:  # A reservation that is never used would hold up other branches.
-            raise Paused
-        if history.model_calls + len(journal.awaiting_reply) < run.settings.max_model_calls:
-            journal.awaiting_reply.add(step.branch)
-            return
-        await journal.changed()
-    # Failing at once would cut off the calls of the last replies just as they start. The wait has
-    # an end, because a tool may be waiting for something that this branch was to do.
-    with trio.move_on_after(run.settings.grace):
-        while history.has_calls_to_finish:
-            await journal.changed()
-    raise ModelCallLimit(
-        f"run {run.id} has had {history.model_calls} model calls, which is its limit: "
-        "raise max_model_calls and resume it, or abort it"
-    )
-
-
-def check_for_endless_loop(run: LiveRun, count: int, what: str) -> None:
-    """Raise `ModelCallLimit` if a run has taken too many steps or replies that need no model."""
-    if count >= STEPS_A_MODEL_CALL * run.settings.max_model_calls:
-        raise ModelCallLimit(
-            f"run {run.id} has taken {count:,} {what}, which is the limit for its "
-            "max_model_calls: check whether a loop never ends"
-        )
-
-
-def spend_and_check_tokens(run: LiveRun, usage: Usage) -> None:
-    """Count a reply that came unasked. No request follows to check the limit, so this does."""
-    _spend_tokens(run, usage)
-    _check_tokens(run)
-
-
-def _check_tokens(run: LiveRun) -> None:
-    """Stop this run, or one that it is nested in, if that has used up its `max_tokens`."""
-    if run.parent is not None:
-        _check_tokens(run.parent)
-    limit = run.settings.max_tokens
-    if limit is not None and run.has_own_budget and run.tokens_spent >= limit:
-        run.scope.stop(OverBudget(f"it has used {run.tokens_spent:,} of {limit:,} tokens"))
-
-
-def _spend_tokens(run: LiveRun, usage: Usage) -> None:
-    """Count a reply's tokens for this run, and for each one that it is nested in."""
-    run.tokens_spent += usage.tokens
-    if run.settings.max_tokens is not None and run.has_own_budget and not run.warned_of_no_usage:
-        run.warned_of_no_usage = usage.input_tokens is None and usage.output_tokens is None
-        if run.warned_of_no_usage:
-            logger.warning("a model has reported no usage, so max_tokens cannot count its reply")
-    if run.parent is not None:
-        _spend_tokens(run.parent, usage)
-
-
 # The user's code, in which Ctrl-C may be raised.
-
-
-@disable_ki_protection
-async def _call(model: Model, request: ModelRequest, draft: Draft) -> ModelReply:
-    if (listener := probe.get()) is not None:
-        return await listener.model(draft, request, lambda: model.generate(request, draft.emit))
-    return await model.generate(request, draft.emit)
 
 
 @disable_ki_protection

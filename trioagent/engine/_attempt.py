@@ -50,6 +50,7 @@ from ..records._lifecycle import PHASES, WAITS_FOR_AN_ANSWER, Waiting
 from ..records._limits import MAX_UPDATE_SIZE, UPDATES_FOR_THE_MODEL
 from ..records._parts import ToolCall
 from ..records._questions import is_awaited
+from ..records._stand_ins import with_cap
 from ..records._state import NO_CHANGE, is_stored, is_temp
 from ..records._values import copy_json, describe_error, measured_json, to_json_value
 from ..stopping._cleanup import Cleanup
@@ -181,7 +182,8 @@ class Attempt(Work[ToolResult | ToolReport]):
         """Queue for the model what a background tool has emitted since the last report."""
         if self._updates is not None and self.has_updates:
             updates, skipped = self._updates.take()
-            self.run.journal.add(self._event(ToolReport, updates=updates, skipped=skipped))
+            report = self._event(ToolReport, updates=updates, skipped=skipped)
+            self.run.journal.add(with_cap(report, self.tool.max_result_chars))
 
     # Its nested runs.
 
@@ -546,7 +548,7 @@ class Attempt(Work[ToolResult | ToolReport]):
         if self._updates is not None and isinstance(outcome, ToolReport):
             updates, skipped = self._updates.take()
             outcome = attrs.evolve(outcome, updates=updates, skipped=skipped)
-        return outcome
+        return with_cap(outcome, self.tool.max_result_chars)
 
     def _question(self, ending: AttemptEnding) -> Event:
         """Return the question of a tool that has returned `Deferred`."""

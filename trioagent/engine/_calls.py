@@ -15,6 +15,7 @@ import trio
 from ..records._calls import CallRow, Receipt, may_have_started, outcome_of, possible_effect
 from ..records._events import Question
 from ..records._parts import ToolCall
+from ..records._stand_ins import with_cap
 from ..records._state import NO_CHANGE
 from ..tools._tool import Tool
 from ._attempt import Attempt, Invoke, attempts_in
@@ -212,7 +213,7 @@ def _skip(step: Step, row: CallRow, plan: SkippedCall) -> None:
     run = step.run
     if plan.code is None:  # The answer to a `Deferred` completes its call.
         row = row._replace(receipt=attrs.evolve(row.receipt, status="completed"))
-    outcome = outcome_of(run.id, row, *plan)
+    outcome = with_cap(outcome_of(run.id, row, plan.value, plan.code, plan.change), plan.max_chars)
     if run.may_have_effects and row.receipt.call_id in run.journal.receipts:
         end_call_with_effects(step, row, outcome, has_failed=plan.code is not None)
     else:

@@ -33,8 +33,8 @@ from ..stopping._scope import stop_at
 from ..tools._context import StepContext
 from ._agent_loop import converse
 from ._answers import StepAnswer, answer_of_agent, answer_of_branches, no_answer, stored_answer
-from ._asking import check_for_endless_loop
 from ._attempt import attempts_in
+from ._budgets import check_for_endless_loop
 from ._live_run import LiveRun, Work
 from ._resting import stay_until_it_may_rest
 from ._step import Paused, Step

@@ -61,10 +61,12 @@ from ..stopping._reasons import Detach
 from ..stopping._scope import current_stop_reason
 from ..tools._context import DurableContext, StepContext
 from ._answers import StepAnswer
-from ._asking import ask_between_hooks, spend_and_check_tokens
+from ._asking import ask_between_hooks
 from ._attempt import Attempt, attempts_in
+from ._budgets import spend_and_check_tokens
 from ._inner_calls import Edit, InnerAttempt, InnerTool, Report, end_guests
 from ._maker import Maker
+from ._sending import Sender
 from ._step import Paused, Step, leave_by_the_stop
 
 __all__ = [
@@ -258,14 +260,21 @@ class Guest:
     # Replies, calls and hooks.
 
     async def ask_model(self, lane: Lane, request: ModelRequest, model: InnerModel) -> Note:
-        """Get a reply within the run's limits and between its hooks, and store a note of it."""
+        """Get a reply within the run's limits and between its hooks, and store a note of it.
+
+        How the reply has ended is for the guest to judge, and so is what to do about an error.
+        """
 
         async def ask() -> Note:
             step, journal, began = self._step_in(lane), self._journal, time.time()
             outcome: ModelReply | ModelError
+
+            def send(request: ModelRequest, reply_to: int | None) -> Awaitable[ModelReply]:
+                return Sender(step, request, reply_to).send(model)
+
             try:
                 try:
-                    outcome = await ask_between_hooks(step, model, request, state := step.state())
+                    outcome = await ask_between_hooks(step, send, request, state := step.state())
                 except ModelError as error:
                     outcome = error
                 if isinstance(outcome, ModelError) or not model.is_whole:

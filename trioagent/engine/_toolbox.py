@@ -47,6 +47,7 @@ class SkippedCall(NamedTuple):
     value: Any
     code: ErrorCode | None
     change: Change = NO_CHANGE
+    max_chars: int | None = None
 
 
 Plan: TypeAlias = ReadyCall | SkippedCall
@@ -101,7 +102,8 @@ class Toolbox:
         """Plan a stored call that is unfinished, and waits for no answer."""
         asked, answer, _ = questions.ended.get(call.id, (None, None, 0))
         if isinstance(asked, Question) and (skipped := _as_answered(asked, answer)):
-            return skipped
+            tool = self._tools.get(call.name)
+            return skipped._replace(max_chars=tool.max_result_chars) if tool else skipped
         if isinstance(plan := self.plan(call), SkippedCall):
             raise RunIncompatible(
                 f"run {run_id} has an open call to {call.name} that this code cannot make "

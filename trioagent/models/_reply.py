@@ -67,7 +67,17 @@ class Draft:
         was_open, self._open = self._open, False
         if not (was_open and (self.reasoning or self.text)):
             return None
-        reasoning, text = to_text("".join(self.reasoning)), to_text("".join(self.text))
+        return self._interrupted("".join(self.reasoning), "".join(self.text))
+
+    def cut_at_end(self, reply: ModelReply) -> ModelMessage:
+        """Take no more, and return what is kept of a reply that has ended and is not to be used."""
+        self._open = False
+        reasoning = text_of(reply.parts, Reasoning) or "".join(self.reasoning)
+        message = self._interrupted(reasoning, text_of(reply.parts) or "".join(self.text))
+        return attrs.evolve(message, usage=reply.usage, model=reply.model, finish=reply.finish)
+
+    def _interrupted(self, reasoning: str, text: str) -> ModelMessage:
+        reasoning, text = to_text(reasoning), to_text(text)
         return ModelMessage(
             run_id=self.run_id,
             author=self.author,

@@ -12,6 +12,7 @@ outlives its event, whichever release deletes or rolls back the run. It is JSON 
   its `seq`.
 - `messages`: the event of each message.
 - `notes`, if there are any: the events that guests are given.
+- `stand_ins`, if there are any: which messages an agent's model is shown only in part.
 - `state`: for each key, the event that set it, and the key's place in that event's `state_delta`.
   The outcomes of `stop_streaming` are in no event, so they stand here as a key and its value.
 - `agent`, `speaker` and `tokens`, as the fold has them.
@@ -77,6 +78,8 @@ def to_checkpoint(history: History, events: Sequence[Event]) -> dict[str, Any] |
     }
     if main.notes:
         facts["notes"] = [pointer(event) for event in main.notes]
+    if stand_ins := main.stand_ins.to_entries(main.placed):
+        facts["stand_ins"] = stand_ins
     return {"runs": list(runs), "messages": messages, "state": state, **facts}
 
 
@@ -104,6 +107,7 @@ def _restore(checkpoint: Mapping[str, Any], kept: Sequence[Event]) -> History:
     main = history.main
     main.placed = [events[runs[run], seq] for run, seq in checkpoint["messages"]]
     main.notes = [events[runs[run], seq] for run, seq in checkpoint.get("notes", ())]
+    main.stand_ins.restore(main.placed, checkpoint.get("stand_ins", ()))
     main.state = dict(
         items(*entry[:2])[entry[2]] if isinstance(entry[0], int) else entry
         for entry in checkpoint["state"]

@@ -36,6 +36,7 @@ from ._events import (
     TimeUp,
     ToolReport,
     ToolResult,
+    Trim,
     Usage,
     UserMessage,
     Withdrawn,
@@ -55,7 +56,7 @@ _CLASSES: dict[str, type] = {
         *(Sleep, TimeUp, Withdrawn, Resting, EffectNotice, Note),
         *(Text, Image, File, Reasoning, ToolCall, Citation),
         *BUILT_IN_REASONS,
-        *(Usage, Actions, Linger),
+        *(Usage, Actions, Linger, Trim),
     )
 }
 
@@ -195,6 +196,7 @@ _NOT_JSON: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     "data": (lambda data: base64.b64encode(data).decode("ascii"), base64.b64decode),
     "reason": (_pack, _unpack),
     "linger": (_pack, _unpack),
+    "trim": (_pack, _unpack),
     "usage": (_pack, _unpack),
     "removed_keys": (list, tuple),
     "updates": (list, tuple),

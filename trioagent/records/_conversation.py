@@ -14,7 +14,7 @@ differ from one that was never stopped. Two rules see to that.
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, overload
 
 import attrs
@@ -34,12 +34,14 @@ from ._events import (
     Summary,
     ToolReport,
     ToolResult,
+    Trim,
     UserMessage,
     change_of,
     private_copy,
 )
 from ._makers import is_within
 from ._parts import ToolCall
+from ._stand_ins import Key, StandIn, StandIns, key_of, trimmed
 from ._state import NO_ACTIONS, Actions, is_sessions_own
 
 # How many branches keep their filtered messages for the next time that they are forked.
@@ -54,11 +56,18 @@ class Messages(Sequence[Seen]):
     messages, and nobody else sees the change.
     """
 
-    __slots__ = ("_copies", "_inbox", "_length", "_note_count", "_notes", "_placed")
+    __slots__ = ("_copies", "_inbox", "_length", "_note_count", "_notes", "_placed", "_stand_ins")
 
-    def __init__(self, placed: list[Seen], inbox: tuple[Seen, ...], notes: list[Event]) -> None:
+    def __init__(
+        self,
+        placed: list[Seen],
+        inbox: tuple[Seen, ...],
+        notes: list[Event],
+        stand_ins: Mapping[Key, StandIn] | None = None,
+    ) -> None:
         self._placed, self._length, self._inbox = placed, len(placed), inbox
         self._notes, self._note_count = notes, len(notes)
+        self._stand_ins = stand_ins
         self._copies: dict[int, Seen] = {}
 
     def __len__(self) -> int:
@@ -74,8 +83,12 @@ class Messages(Sequence[Seen]):
         if (index := range(len(self))[index]) not in self._copies:
             beyond = index - self._length
             original = self._placed[index] if beyond < 0 else self._inbox[beyond]
-            self._copies[index] = private_copy(original)
+            self._copies[index] = private_copy(self._shown(original))
         return self._copies[index]
+
+    def _shown(self, original: Seen) -> Seen:
+        stand_in = self._stand_ins.get(key_of(original)) if self._stand_ins else None
+        return original if stand_in is None else stand_in.message
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)
@@ -89,7 +102,14 @@ def uncopied(messages: Sequence[Seen]) -> Iterable[Seen]:
     if not isinstance(messages, Messages):
         return messages
     originals = [*messages._placed[: messages._length], *messages._inbox]
-    return map(messages._copies.get, itertools.count(), originals)
+    shown = map(messages._shown, originals) if messages._stand_ins else originals
+    return map(messages._copies.get, itertools.count(), shown)
+
+
+def latest_first(messages: Messages) -> Iterable[Seen]:
+    """Go back over messages without copying them, at a cost that grows only with those read."""
+    placed = map(messages._placed.__getitem__, reversed(range(messages._length)))
+    return map(messages._shown, itertools.chain(reversed(messages._inbox), placed))
 
 
 def notes_of(messages: Sequence[Seen]) -> list[Event]:
@@ -115,6 +135,8 @@ class StepProgress:
     answer: ModelMessage | None = None
     has_called: bool = False
     corrections: int = 0
+    # Whether its model has been asked again, since its latest message, for having said nothing.
+    has_had_empty_reply: bool = False
     # The outcome of the call that ended the step with `end_turn`, if one did.
     ended_by: ToolResult | ToolReport | None = None
 
@@ -163,6 +185,7 @@ class Conversation:
     speaker: str = ""
     # The size of the conversation, as that message's usage gave it.
     tokens: int | None = None
+    stand_ins: StandIns = attrs.Factory(StandIns)
 
     _inbox: tuple[UserMessage | ToolReport, ...] = ()
     # A reply that was cut off. It is shown only if the run ends before the model is asked again.
@@ -182,7 +205,9 @@ class Conversation:
             case ToolResult():
                 self._add_result(event)
             case ModelMessage(interrupted=True):
-                self._partial = event
+                if event.parts or event._trim:
+                    self._partial = event
+                self.progress.has_had_empty_reply |= event.finish == "stop"
             case ModelMessage():
                 self._add_message(event)
             case UserMessage(seq=1):  # A new run begins.
@@ -208,6 +233,7 @@ class Conversation:
                 self.placed = [event, *self.placed[event.replaces :]]
                 self.tokens, self._branch_views = None, {}
                 if self._added is None:
+                    self.stand_ins.keep_only([*self.placed, *self._inbox])
                     runs = {each.run_id for each in self.placed}
                     self.notes = [note for note in self.notes if note.run_id in runs]
             case AgentStarted():
@@ -242,8 +268,15 @@ class Conversation:
 
     @property
     def messages(self) -> Messages:
-        """What a model that is asked now is shown."""
+        """The messages so far, each of them whole."""
         return Messages(self.placed, self._inbox, self.notes)
+
+    def shown_to(self, agent: str, trim: Trim | None = None) -> Messages:
+        """Return what an agent's model is shown if it is asked now, with `trim` if one is given."""
+        stand_ins = self.stand_ins.of(agent) if self.stand_ins.by_agent else None
+        if trim is not None:
+            stand_ins = trimmed(stand_ins or {}, [*self.placed, *self._inbox], trim)
+        return Messages(self.placed, self._inbox, self.notes, stand_ins)
 
     def replies_of(self, agent: str) -> int:
         """Return how many whole messages an agent has given since the user's last."""
@@ -311,6 +344,7 @@ class Conversation:
             notes,
             dict(self.state),
             tokens=self.tokens,
+            stand_ins=self.stand_ins.copy(),
             replies=dict(self._replies),
             added=[],
             notes_at_fork=len(notes),
@@ -325,6 +359,7 @@ class Conversation:
             if event.branch or not isinstance(event, UserMessage):
                 self._append(event)
         self.notes += branch.notes[branch._notes_at_fork :]
+        self.stand_ins.join(branch.stand_ins)
         branch.apply_latest(self.state)
         self._note_changed(branch._changed_keys)
         for agent, count in branch._replies.items():
@@ -344,6 +379,7 @@ class Conversation:
         self._replies[message.author] = self._replies.get(message.author, 0) + 1
         self.progress.answer = None if calls else message
         self.progress.has_called |= bool(calls)
+        self.progress.has_had_empty_reply = False
         if message.usage.input_tokens is not None:
             self.tokens = message.usage.tokens
 
@@ -351,6 +387,8 @@ class Conversation:
         if (round := self.round) is None:
             raise ValueError(f"the result of {result.call_id} follows no call")
         round.results[result.call_id] = result
+        if result._max_chars:
+            self.stand_ins.cap(result)
         if len(round.results) < len(round.calls):
             position, last = round.positions[result.call_id], round.last_to_change
             for key in (*result.state_delta, *result.removed_keys):
@@ -365,6 +403,8 @@ class Conversation:
     def _add_report(self, report: ToolReport) -> None:
         if self.background.add_report(report):
             self._inbox += (report,)
+            if report._max_chars:
+                self.stand_ins.cap(report)
         if self.round is not None:
             self.round.reports.append(report)
         else:
@@ -381,7 +421,10 @@ class Conversation:
         """Append a model's message, after those messages of the inbox that it had seen."""
         if self._inbox:
             self._empty_inbox(through=message.reply_to)
-        self._append(message)
+        if message._trim is not None:
+            self.stand_ins.trim(message.author, self.placed, message._trim)
+        if message.parts or not message.interrupted:
+            self._append(message)
 
     def _empty_inbox(self, through: float = math.inf) -> None:
         while self._inbox and (self._inbox[0].seq or 0) <= through:

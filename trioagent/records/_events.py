@@ -161,12 +161,23 @@ class ReasoningDelta(Event):
 
 
 @attrs.frozen(kw_only=True)
+class Trim:
+    """What was left out of the messages of a request, so that its model would take it."""
+
+    # The most characters of any one message.
+    max_chars: int | None = None
+    # How many messages went without their media, counting back over those that still had any.
+    media: int = 0
+
+
+@attrs.frozen(kw_only=True)
 class ModelMessage(StateEvent):
     """What the model said: all of it, or if `interrupted`, as much as had come.
 
     `asked_at` is when the model was asked, or None if the user's code gave the message in its
     place. `reply_to` is the `seq` of the last event by then. `model`, `finish` and `citations` are
-    as in its `ModelReply`.
+    as in its `ModelReply`. One that is `interrupted` may have no parts, and only tell of a request
+    that has led to nothing.
     """
 
     parts: tuple[ModelPart, ...]
@@ -177,6 +188,7 @@ class ModelMessage(StateEvent):
     model: str | None = attrs.field(default=None, eq=False, repr=False)
     finish: Finish | None = attrs.field(default=None, eq=False, repr=False)
     citations: tuple[Citation, ...] = attrs.field(default=(), eq=False, repr=False)
+    _trim: Trim | None = attrs.field(default=None, eq=False, repr=False)
 
     @property
     def text(self) -> str:
@@ -206,6 +218,8 @@ class ToolResult(StateEvent):
     value: Any = None
     error_code: str | None = None
     from_hook: bool = attrs.field(default=False, repr=False)
+    # The `max_result_chars` of its tool, if it is over that.
+    _max_chars: int | None = attrs.field(default=None, eq=False, repr=False)
 
 
 @attrs.frozen(kw_only=True)
@@ -233,6 +247,7 @@ class ToolReport(StateEvent):
     value: Any = None
     error_code: str | None = None
     from_hook: bool = attrs.field(default=False, repr=False)
+    _max_chars: int | None = attrs.field(default=None, eq=False, repr=False)
 
     @property
     def text(self) -> str:

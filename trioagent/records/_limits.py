@@ -10,6 +10,7 @@ MAX_EFFECTS_PER_CALL = 1000  # With its waits. The same holds for one step of a 
 MAX_WAIT = 100 * 366 * 86400.0  # Seconds of one sleep, or of one question's timeout.
 MAX_VALUE_DEPTH = 100
 MAX_ERROR_LENGTH = 16_384  # Characters of an exception's text that are kept.
+MIN_SHOWN_CHARS = 100  # No text is shortened to less for a model.
 MAX_CALLS_PER_MESSAGE = 4096
 # A small item costs far more time than its bytes do, so counts are limited as well as sizes.
 MAX_PARTS_PER_MESSAGE = 10_000
@@ -23,6 +24,7 @@ MAX_NESTING_DEPTH = 32  # Of runs, and of the steps in one run.
 # take this many steps, and get this many replies from hooks.
 STEPS_A_MODEL_CALL = 64
 MAX_NAME_LENGTH = 512  # Ids of runs and sessions; names of users, apps and agents.
+MAX_SMALLER_REQUESTS = 8  # For one reply or one summary, after a request that was refused.
 MAX_IDLE_RECOVERIES = 3  # In a row, with no reply and no result stored in between.
 
 # How many of the latest updates are kept, and how many bytes of them.

@@ -213,7 +213,8 @@ def with_events(row: RunRow, events: Sequence[Event], now: float, *, requests: i
         elif isinstance(event, ModelMessage):
             progress += not event.interrupted
             usage, requests = _add(usage, event.usage, requests), 0
-            if not (event.branch and event.host and event.calls):
+            is_said = event.parts or not event.interrupted
+            if is_said and not (event.branch and event.host and event.calls):
                 changes["text"], changes["reasoning"] = event.text, event.reasoning
         elif isinstance(event, Note):
             progress += not event.is_history  # Code that dies may first say something new.

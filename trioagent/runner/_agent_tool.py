@@ -44,6 +44,7 @@ class AgentTool(Delegate):
         background: bool = False,
         confirm: Confirm = False,
         confirm_timeout: float | None = None,
+        max_result_chars: int | None = None,
     ):
         if not isinstance(agent, BaseAgent):
             raise TypeError(f"AgentTool takes an Agent, not {type(agent).__name__}")
@@ -53,6 +54,7 @@ class AgentTool(Delegate):
             background=background,
             confirm=confirm,
             confirm_timeout=confirm_timeout,
+            max_result_chars=max_result_chars,
         )
         self.agent = agent
 

@@ -26,6 +26,7 @@ class Options(TypedDict, total=False):
     background: bool | None
     confirm: Confirm | None
     confirm_timeout: float | None
+    max_result_chars: int | None
     via: Via | None
 
 
@@ -127,6 +128,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[Option
             end, reach the model as later messages.
         confirm: With True, or a predicate on the arguments, a call waits for a person's yes.
         confirm_timeout: Seconds after which a call with no answer gets the error EXPIRED.
+        max_result_chars: A model sees only the start and the end of a longer result. The store,
+            readers and hooks get all of it.
         via: `await via(function)` calls the tool and its cleanups somewhere else than on Trio.
     """
     for option in options:

@@ -11,6 +11,7 @@ import attrs
 import trio
 
 from ..records._errors import TrioAgentError
+from ..records._limits import MIN_SHOWN_CHARS
 from ..records._request import ModelRequest
 from ..records._values import to_json_value
 from ._confirm import as_declared, ask_predicate, with_defaults
@@ -54,6 +55,7 @@ class Tool(ABC):
     # What the tool's own code, and so its cleanups, are called through.
     via: Via | None = None
     confirm_timeout: float | None = None
+    max_result_chars: int | None = None
 
     def __init__(
         self,
@@ -64,6 +66,7 @@ class Tool(ABC):
         background: bool = False,
         confirm: Confirm = False,
         confirm_timeout: float | None = None,
+        max_result_chars: int | None = None,
     ) -> None:
         if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name)):
             raise ValueError(
@@ -83,6 +86,13 @@ class Tool(ABC):
             check_seconds(confirm_timeout, f"the confirm_timeout of {name}")
             if confirm is False:
                 raise ValueError(f"{name} has a confirm_timeout and never asks: add confirm=True")
+        if max_result_chars is not None:
+            if not (type(max_result_chars) is int and max_result_chars >= MIN_SHOWN_CHARS):
+                raise ValueError(
+                    f"the max_result_chars of {name} must be a whole number, {MIN_SHOWN_CHARS} or "
+                    f"more, not {max_result_chars!r}"
+                )
+            self.max_result_chars = max_result_chars
         self.name = name
         self.confirm_timeout = confirm_timeout
         self.confirm = confirm

@@ -103,7 +103,7 @@ def _unstored_replies(facts: Facts) -> Iterator[WholeReply]:
     for reply in facts.replies:
         if reply.run_id in facts.rows and not any(
             isinstance(event, ModelMessage)
-            and not event.interrupted
+            and (not event.interrupted or event.finish is not None)
             and (event.branch, event.reply_to) == (reply.branch, reply.reply_to)
             for event in facts.events[reply.run_id]
         ):

@@ -42,12 +42,19 @@ def check_state(facts: Facts, state: Mapping[str, Any]) -> Broken:
 
 def _is_whole_run(shown: Sequence[Event], stored: Sequence[Event]) -> bool:
     """Return whether `shown` is the conversation of an ended run, with nothing else in it."""
-    if any(event not in stored for event in shown):
+    if not all(event in stored or _stands_in(event, stored) for event in shown):
         return False
     # A reply that was cut off is kept if the model said nothing more in its branch.
     last_replies = {
         e.branch: e for e in stored if isinstance(e, ModelMessage) and not e.host
     }.values()
-    required = [*messages_in("", stored)[:1], *(e for e in last_replies if e.interrupted)]
+    required = messages_in("", stored)[:1] + [e for e in last_replies if e.interrupted and e.parts]
     whole = [e for e in shown if not (isinstance(e, ModelMessage) and e.interrupted)]
-    return all(event in shown for event in required) and shows_stored_history(whole, "", stored)
+    has_required = {event.seq for event in required} <= {event.seq for event in shown}
+    return has_required and shows_stored_history(whole, "", stored)
+
+
+def _stands_in(shown: Event, stored: Sequence[Event]) -> bool:
+    """Return whether `shown` is a stored message that has had something left out, and says so."""
+    is_stored = any((type(e), e.seq) == (type(shown), shown.seq) for e in stored)
+    return is_stored and "left out" in repr(shown).lower()

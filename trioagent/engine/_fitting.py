@@ -1,0 +1,145 @@
+"""Finding a request that a model takes, after it has refused one for its size or its media.
+
+Nothing is given up on a guess. A `Trim` is stored only with the reply that it has led to, so a
+refusal that has quite another cause costs the history nothing. A stop in between only means that
+the resume makes the same tries again.
+
+The media in a run's own messages is what it was asked about, so the run fails before it goes on
+without that. A resume sends it again, perhaps to another model. Later runs leave it out.
+"""
+
+import logging
+from collections.abc import Sequence
+
+import attrs
+
+from ..agents._agent import Agent
+from ..agents._compaction import cap_to_fit, possible_cut, room_after_overflow
+from ..records._errors import ContextOverflow, MediaRefused, ModelError
+from ..records._events import ModelMessage, Seen, ToolReport, ToolResult, Trim, UserMessage
+from ..records._limits import MAX_SMALLER_REQUESTS, MIN_SHOWN_CHARS
+from ..records._stand_ins import describe_media, media_in
+from ..records._transcript import retell
+from ._step import Step
+
+logger = logging.getLogger("trioagent")
+
+
+@attrs.define(eq=False, repr=False)
+class Fitting:
+    """The tries at getting one reply of an agent, and what the next is to do differently."""
+
+    _step: Step
+    _agent: Agent
+    trim: Trim | None = None
+    # How many messages are to be summarised before the next try.
+    cut: int = 0
+    _tries: int = 0
+    _shortenings: int = 0
+
+    def plan_next_try(self, error: ContextOverflow | MediaRefused) -> None:
+        """Choose how to send less, or raise the error with which to give up."""
+        self._tries += 1
+        shown = self._step.conversation.shown_to(self._agent.name, self.trim)[:]
+        sizes = [len(retell(message)) for message in shown]
+        if isinstance(error, MediaRefused):
+            change = self._leave_out_media(shown)
+        else:
+            change = self._make_room(shown, sizes)
+        if change is not None and self._tries <= MAX_SMALLER_REQUESTS:
+            logger.warning("%s is asked again %s, after: %s", self._agent.name, change, error)
+            return
+        self.trim, self.cut = None, 0
+        raise self._give_up(error) from error
+
+    # Each of these makes one change and returns the words for it, or else returns None.
+
+    def _make_room(self, shown: Sequence[Seen], sizes: Sequence[int]) -> str | None:
+        """Go for whatever takes most of the room: the older messages, media, or a long text."""
+        compaction, media = self._agent.compaction, list(map(_bytes_of_media, shown))
+        cut = possible_cut(compaction, self._step.conversation.placed) if compaction else 0
+        if cut and 2 * sum([*sizes[:cut], *media[:cut]]) >= sum([*sizes, *media]):
+            return self._summarise(cut)
+        if sum(media) > sum(sizes) and (change := self._leave_out_media(shown)):
+            return change
+        if compaction is None:
+            return None
+        return self._shorten(sizes) or self._summarise(cut) or self._leave_out_media(shown)
+
+    def _summarise(self, cut: int) -> str | None:
+        if not cut:
+            return None
+        # The tries begin afresh, as they would in a run that is resumed after the summary.
+        self.cut, self.trim, self._shortenings = cut, None, 0
+        return "with a summary of its older messages"
+
+    def _shorten(self, sizes: Sequence[int]) -> str | None:
+        assert self._agent.compaction is not None
+        trim, room = self.trim or Trim(), room_after_overflow(sum(sizes), self._shortenings + 1)
+        cap = cap_to_fit(sizes, min(room, self._agent.compaction._room or room))
+        if cap == trim.max_chars or max(sizes) <= cap + MIN_SHOWN_CHARS:
+            return None
+        self.trim, self._shortenings = attrs.evolve(trim, max_chars=cap), self._shortenings + 1
+        return f"with each message shortened to {cap:,} characters"
+
+    def _leave_out_media(self, shown: Sequence[Seen]) -> str | None:
+        """Leave out the latest media, which is the likeliest to be at fault, and then all."""
+        with_media, trim = list(filter(media_in, shown)), self.trim or Trim()
+        if not with_media or with_media[-1].run_id == self._step.run.id:
+            return None
+        self.trim = attrs.evolve(trim, media=trim.media + len(with_media) if trim.media else 1)
+        return "without the media of earlier turns"
+
+    def _give_up(self, error: ContextOverflow | MediaRefused) -> ModelError:
+        """Return the error to raise, and leave in `trim` what later runs are to do without."""
+        name, shown = self._agent.name, self._step.conversation.shown_to(self._agent.name)[:]
+        own = [each for each in shown if each.run_id == self._step.run.id and media_in(each)]
+        is_medias_fault = isinstance(error, MediaRefused) or (
+            sum(map(_bytes_of_media, own)) > sum(len(retell(message)) for message in shown)
+        )
+        if own and is_medias_fault:
+            self.trim = Trim(media=len(own))
+            parts = [describe_media(part) for message in own for part in media_in(message)]
+            listed = ", ".join(parts[:3]) + " and more" * (len(parts) > 3)
+            kind = MediaRefused if isinstance(error, MediaRefused) else ContextOverflow
+            how = "refused" if kind is MediaRefused else "has no room for"
+            return kind(
+                f"the model of {name} {how} a request with {listed}: send that in a form that it "
+                "takes, or resume with another model. A new message works, and goes without it. "
+                f"The model's error was: {error}"
+            )
+        if isinstance(error, MediaRefused):
+            return MediaRefused(
+                f"the model of {name} refused a request, and it did not help to leave out what "
+                f"media the conversation has: {error}"
+            )
+        largest = max(shown, key=lambda message: len(retell(message)) + _bytes_of_media(message))
+        if self._agent.compaction is not None:
+            remedy = "Making it shorter has not helped: check its instruction, tools and max_tokens"
+        elif isinstance(largest, ToolResult | ToolReport):
+            remedy = "Give the agent a Compaction and resume, and the tool a max_result_chars"
+        else:
+            remedy = "Give the agent a Compaction and resume, or begin a new session"
+        return ContextOverflow(
+            f"the conversation overflows the context of the model of {name}. The largest of its "
+            f"{len(shown):,} messages is {_describe(largest)}. {remedy}. The model's error was: "
+            f"{error}"
+        )
+
+
+def _bytes_of_media(message: Seen) -> int:
+    return sum(len(part.data or b"") for part in media_in(message))
+
+
+def _describe(message: Seen) -> str:
+    match message:
+        case ToolResult() | ToolReport():
+            what = f"a result of the tool {message.name}"
+        case UserMessage():
+            what = "a message of the user"
+        case ModelMessage():
+            what = f"a message of {message.author}"
+        case _:
+            what = f"a {type(message).__name__}"
+    media = f" and {size:,} bytes of media" if (size := _bytes_of_media(message)) else ""
+    return f"{what} in run {message.run_id}, with about {len(retell(message)):,} characters{media}"
