@@ -12,6 +12,7 @@ import pytest
 import trio
 
 from tests.support.servers.openai_chat import says, serve_in_thread
+from tests.support.servers.openai_responses import responds
 from trioagent.testing import explore
 
 ROOT = Path(__file__).parents[2]
@@ -33,12 +34,18 @@ def run(command, folder, typed="", **variables):
     return done.stdout
 
 
+def answer(request):
+    if request.target.endswith("/responses"):
+        return responds("Yes, it is.")
+    return says("Yes, ", "it is.")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page(page, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     printed = None
-    with serve_in_thread(lambda request: says("Yes, ", "it is.")) as server:
+    with serve_in_thread(answer) as server:
         variables = {
             "OPENAI_BASE_URL": server.url,
             # The README's test command must not run this test again.

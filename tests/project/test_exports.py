@@ -17,6 +17,7 @@ import attrs
 
 import trioagent
 import trioagent.mcp
+import trioagent.openai
 import trioagent.otel
 import trioagent.server
 import trioagent.testing
@@ -30,6 +31,7 @@ PINNED = Path(__file__).parents[1] / "public_api.txt"
 MODULES = (
     trioagent,
     trioagent.mcp,
+    trioagent.openai,
     trioagent.otel,
     trioagent.server,
     trioagent.testing,

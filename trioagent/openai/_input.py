@@ -1,0 +1,177 @@
+"""This module turns a history into the `input` of a request. It does no I/O.
+
+The API ties the items of a reply together by their ids. It refuses reasoning without the item that
+followed it, and a call or a message without the reasoning that led to it. A stop, a hook or a
+filter can leave any part of a reply, so each reply goes back in one of two forms:
+
+- whole: all its items with their ids, which takes that this server gave it and none is missing;
+- plain: its text and its calls with no ids, which every server takes from every model.
+
+To tell which, each stored item has its `place` in the reply, as `[index, count]`.
+"""
+
+from collections.abc import Collection, Container, Sequence
+from mimetypes import guess_extension
+
+import attrs
+
+from ..models._wire import (
+    NO_REPLY,
+    Json,
+    data_url,
+    file_text,
+    is_text,
+    result_text,
+    strict_json,
+    wire_id,
+    wire_name,
+)
+from ..records._conversation import uncopied
+from ..records._events import ModelMessage, ToolResult, UserMessage
+from ..records._parts import File, Image, Text, ToolCall, UserPart
+from ..records._request import ModelRequest
+from ..records._transcript import as_told_to
+from ._output import GAP
+
+
+@attrs.define(eq=False, repr=False)
+class Input:
+    """The `items` of one request. `replayed` has the ids of those that are in the whole form."""
+
+    _origin: str
+    _tools: Collection[str]
+    _stale: Container[str]
+    items: list[Json] = attrs.Factory(list)
+    replayed: set[str] = attrs.Factory(set)
+    has_media: bool = False
+    _wire_ids: dict[str, str] = attrs.Factory(dict)
+    _taken: set[str] = attrs.Factory(set)
+
+    def add_user(self, message: UserMessage) -> None:
+        # OpenAI takes roles in any order, but the chat templates of other servers do not.
+        last = self.items[-1] if self.items else {}
+        if last.get("type") == "function_call_output":
+            self.items.append(_assistant(NO_REPLY))
+        if last.get("role") != "user":
+            self.items.append({"type": "message", "role": "user", "content": []})
+        content = [_user_part(part) for part in message.parts]
+        self.items[-1]["content"] += content
+        self.has_media |= any(part["type"] != "input_text" for part in content)
+
+    def add_result(self, result: ToolResult) -> None:
+        call_id = self._wire_ids.get(result.call_id, result.call_id)
+        output = result_text(result)
+        self.items.append({"type": "function_call_output", "call_id": call_id, "output": output})
+
+    def add_reply(self, message: ModelMessage) -> None:
+        pieces = _pieces(message, self._origin)
+        if not any(piece.text.strip() or piece.call or piece.is_server_tool for piece in pieces):
+            return
+        if self._is_whole(pieces):
+            self.replayed.update(piece.item["id"] for piece in pieces)
+            self.items += map(self._whole, pieces)
+            return
+        # Some servers take a call for unanswered if text stands between it and the next call.
+        for piece in pieces:
+            if piece.text.strip():
+                self.items.append(_assistant(piece.text, piece.item.get("phase")))
+        self.items += [self._call(piece.call) for piece in pieces if piece.call]
+
+    def _is_whole(self, pieces: Sequence["_Piece"]) -> bool:
+        return all(
+            piece.place == [index, len(pieces)]
+            and piece.item["id"] not in self.replayed
+            and piece.item["id"] not in self._stale
+            for index, piece in enumerate(pieces)
+        )
+
+    def _whole(self, piece: "_Piece") -> Json:
+        if piece.call:
+            return piece.item | self._call(piece.call)
+        if piece.item["type"] == "message":
+            content = [{"type": "output_text", "text": piece.text, "annotations": []}]
+            return piece.item | {"role": "assistant", "status": "completed", "content": content}
+        return piece.item
+
+    def _call(self, call: ToolCall) -> Json:
+        self._wire_ids[call.id] = call_id = wire_id(call, self._origin, self._taken)
+        self._taken.add(call_id)
+        return {
+            "type": "function_call",
+            "call_id": call_id,
+            "name": wire_name(call, self._tools),
+            "arguments": strict_json(call.args),
+        }
+
+
+def to_input(request: ModelRequest, origin: str, stale: Container[str]) -> Input:
+    """Convert the history. A reply with an item whose id is `stale` goes in the plain form."""
+    converted = Input(origin, {tool.name for tool in request.tools}, stale)
+    for event in as_told_to(request.agent, uncopied(request.messages)):
+        if isinstance(event, UserMessage):
+            converted.add_user(event)
+        elif isinstance(event, ToolResult):
+            converted.add_result(event)
+        else:
+            converted.add_reply(event)
+    return converted
+
+
+@attrs.define(eq=False, repr=False)
+class _Piece:
+    """One item of a stored reply: what was kept of it, and the text or the call that it holds."""
+
+    item: Json
+    place: Sequence[int] | None = None
+    text: str = ""
+    call: ToolCall | None = None
+
+    @property
+    def is_server_tool(self) -> bool:
+        return self.item.get("type") not in (None, "message", "reasoning", "function_call")
+
+
+def _pieces(message: ModelMessage, origin: str) -> list[_Piece]:
+    pieces: list[_Piece] = []
+    for part in message.parts:
+        if isinstance(part, Text):
+            # `Text` has no `extra`, so a message's id and phase are in the part before it.
+            if not (pieces and pieces[-1].item.get("type") == "message"):
+                pieces.append(_Piece({"type": "message"}))
+            pieces[-1].text += part.text
+            continue
+        extra = part.extra if part.extra.get("origin") == origin else {}
+        piece = _Piece(extra.get("item", {}), extra.get("place"))
+        if isinstance(part, ToolCall):
+            piece.call = part
+        elif not piece.item:
+            continue
+        elif piece.item.get("type") == "message":
+            piece.text = part.text
+        pieces.append(piece)
+    for piece in [piece for piece in pieces if piece.text][1:]:
+        piece.text = piece.text.removeprefix(GAP)
+    return pieces
+
+
+def _assistant(text: str, phase: str | None = None) -> Json:
+    message = {"type": "message", "role": "assistant", "content": text}
+    return message | {"phase": phase} if phase else message
+
+
+def _user_part(part: UserPart) -> Json:
+    if isinstance(part, Text):
+        return {"type": "input_text", "text": part.text}
+    if isinstance(part, Image) or part.media_type.startswith("image/"):
+        url = part.url if isinstance(part, Image) else None
+        return {"type": "input_image", "image_url": url or data_url(part), "detail": "auto"}
+    if part.media_type.startswith("audio/"):
+        return {"type": "input_audio", "audio_url": data_url(part)}
+    if is_text(part):
+        return {"type": "input_text", "text": file_text(part)}
+    return {"type": "input_file", "filename": _filename(part), "file_data": data_url(part)}
+
+
+def _filename(file: File) -> str:
+    """Return a name with an extension, because the server goes by that to read the file."""
+    return file.name if "." in file.name else file.name + (guess_extension(file.media_type) or "")

@@ -1,0 +1,201 @@
+"""This module has `OpenAIResponses`, and the attempts that it makes at one reply."""
+
+import logging
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from ..models._failures import Failure
+from ..models._retries import check_patience, with_retries
+from ..models._sdk import Exchange
+from ..models._wire import Json
+from ..models.openai_chat._headers import Headers, checked_headers, current_headers
+from ..models.openai_chat._rejections import call_to_correct
+from ..records._parts import Reasoning, Text
+from ..records._request import ModelReply, ModelRequest
+from ..records._values import to_json_value, to_name
+from ._body import check_extra_body, to_body
+from ._connection import Connection, Route
+from ._input import to_input
+from ._refusals import to_give_up
+from ._reply import to_reply
+from ._stream import Stream
+from ._tools import to_server_tools
+
+logger = logging.getLogger("trioagent")
+
+# Past this many, what the server has refused is forgotten, and costs one request to learn again.
+MAX_REFUSED = 50_000
+
+
+class OpenAIResponses:
+    """A model on OpenAI's Responses API.
+
+    `base_url` and `api_key` default to OPENAI_BASE_URL and OPENAI_API_KEY as they are now. In their
+    place, `client` is an async client of the `openai` package, such as the one for Azure, which
+    stays the caller's to close.
+
+    `reasoning` is the API's dict, such as `{"effort": "high", "summary": "auto"}`. `server_tools`
+    are its dicts for tools that the server runs. `headers`, `extra_body`, `idle_timeout` and
+    `max_retries` are as in `OpenAIChat`.
+    """
+
+    provider = "openai"
+
+    def __init__(
+        self,
+        model: str,
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        client: Any = None,
+        headers: Headers | None = None,
+        reasoning: Mapping[str, Any] | None = None,
+        server_tools: Sequence[Mapping[str, Any]] = (),
+        extra_body: Mapping[str, Any] | None = None,
+        idle_timeout: float = 300.0,
+        max_retries: int = 3,
+    ) -> None:
+        check_patience(idle_timeout, max_retries)
+        name = to_name(model, "the model's name")
+        tools = to_server_tools(server_tools)
+        self._options = _Options(
+            fields=_own_fields(reasoning, extra_body) | {"model": name},
+            server_tools=tools,
+            headers=checked_headers(headers),
+            idle_timeout=idle_timeout,
+            max_retries=max_retries,
+            connection=Connection(base_url, api_key, client, tools),
+        )
+        self._name = name
+
+    @property
+    def name(self) -> str:
+        """The model's name on the server."""
+        return self._name
+
+    def __repr__(self) -> str:
+        return f"OpenAIResponses({self._name!r})"
+
+    async def generate(
+        self, request: ModelRequest, emit: Callable[[Text | Reasoning], None]
+    ) -> ModelReply:
+        """Stream one reply, or raise `ModelError`. A cancel closes the connection at once."""
+        route = await self._options.route(request)
+        return await _Attempts(self._options, request, emit, route).reply()
+
+    async def aclose(self) -> None:
+        """Close the connections, unless they are the caller's. The next request opens new ones."""
+        await self._options.connection.clients.aclose()
+
+
+def _own_fields(reasoning: object, extra_body: object) -> Json:
+    if not isinstance(extra_body, Mapping | None):
+        raise TypeError(f"extra_body must be a dict, not {type(extra_body).__name__}")
+    fields: Json = to_json_value(extra_body or {}, "extra_body")
+    check_extra_body(fields, ValueError)
+    if reasoning is None:
+        return fields
+    if not isinstance(reasoning, Mapping):
+        raise TypeError(f"reasoning must be a dict, such as {{'effort': 'high'}}: {reasoning!r}")
+    if "reasoning" in fields:
+        raise ValueError("reasoning is also in extra_body: give it once")
+    return fields | {"reasoning": to_json_value(reasoning, "reasoning")}
+
+
+@attrs.frozen(kw_only=True, eq=False, repr=False)
+class _Options:
+    """What all requests of a model share. The keys of `refused` are what they leave out."""
+
+    fields: Json
+    server_tools: Sequence[Json]
+    headers: Headers
+    idle_timeout: float
+    max_retries: int
+    connection: Connection
+    refused: dict[str, None] = attrs.Factory(dict)
+
+    async def route(self, request: ModelRequest) -> Route:
+        headers = await current_headers(self.headers, self.idle_timeout)
+        return self.connection.route(headers, request.settings.extra_headers)
+
+
+class _Attempts:
+    """The requests for one reply."""
+
+    def __init__(
+        self,
+        options: _Options,
+        request: ModelRequest,
+        emit: Callable[[Text | Reasoning], None],
+        route: Route,
+    ) -> None:
+        self._options = options
+        self._request = request
+        self._emit = emit
+        self._route = route
+        # The path keeps this apart from the origin of an `OpenAIChat` on the same server.
+        self._origin = f"{options.fields['model']} at {route.server.name}/responses"
+        self._given_up: dict[str, None] = {}
+        self._refused = ChainMap(self._given_up, options.refused)
+        self._stream: Stream | None = None
+        self._convert()
+        self._exchange = Exchange(
+            route.server,
+            expected="a response of the Responses API",
+            idle_timeout=options.idle_timeout,
+            has_media=self._input.has_media,
+        )
+
+    async def reply(self) -> ModelReply:
+        reply = await with_retries(
+            self._attempt,
+            server=lambda: self._exchange.server,
+            shown=lambda: self._stream is not None and self._stream.is_unrepeatable,
+            max_retries=self._options.max_retries,
+            adapt=self._adapt,
+        )
+        # Only now is it known that what was given up was the cause.
+        if len(self._options.refused) > MAX_REFUSED:
+            self._options.refused.clear()
+        self._options.refused.update(self._given_up)
+        return reply
+
+    def _convert(self) -> None:
+        options, request = self._options, self._request
+        self._input = to_input(request, self._origin, self._refused)
+        self._body = to_body(request, options.server_tools, options.fields, self._refused)
+        self._body["input"] = self._input.items
+
+    async def _attempt(self) -> ModelReply:
+        options, exchange = self._options, self._exchange
+        if self._stream is not None:  # A token can expire in the wait before a retry.
+            self._route = await options.route(self._request)
+            exchange.server = self._route.server
+        self._stream = stream = Stream(self._emit, is_typed=self._request.output_schema is not None)
+        client = await options.connection.clients.get()
+        try:
+            await exchange.run(
+                lambda: options.connection.send(client, self._body, self._route), stream
+            )
+            limit, has_media = self._body.get("max_output_tokens"), self._input.has_media
+            return to_reply(stream, exchange.server, self._origin, limit=limit, has_media=has_media)
+        except Failure as failure:
+            if failure.status == 401 and callable(options.headers):
+                failure.retries = 1  # The token may have expired on its way.
+            if call := call_to_correct(failure, self._request, exchange.server, self._origin):
+                return ModelReply([call], finish="tool_calls")
+            raise
+
+    def _adapt(self, failure: Failure) -> bool:
+        if not (blamed := to_give_up(failure, self._request, self._input)):
+            return False
+        self._given_up.update(dict.fromkeys(blamed))
+        sent = self._body
+        self._convert()
+        if is_changed := self._body != sent:
+            why = failure.describe(self._exchange.server)
+            logger.info("asking again without what was refused: %s", why)
+        return is_changed
