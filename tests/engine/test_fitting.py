@@ -362,8 +362,9 @@ async def test_refused_media_fails_its_own_run_alone(store):
     agent = reader(model := Server())
     await talk(agent, store, ["first", GOOD])
     await fail_on(agent, store, ["second", BAD])
+    refused = len(model.refused)
     events = await talk(agent, store, "plain", ["third", GOOD])
-    assert len(model.refused) == 1
+    assert len(model.refused) == refused
     assert media(model.taken[-1]) == [GOOD, GOOD]
     assert "did not take it: an image (image/tiff)" in model.taken[-1].messages[2].text
     assert each_extends_the_last(model.taken)
@@ -387,6 +388,18 @@ async def test_media_that_another_model_has_taken_is_left_out(store, said, left)
     refused = len(model.refused)
     await talk(agent, store, "again")
     assert (media(model.taken[-1]), len(model.refused)) == (left, refused)
+
+
+async def test_pictures_that_add_up_to_too_much_make_room_for_the_new_one():
+    pictures = [Image(bytes([number]) * 20_000) for number in range(4)]
+    await talk(reader(model := Server()), MemoryStore(), *(["see", each] for each in pictures))
+    assert list(map(media, model.taken)) == [
+        pictures[:1],
+        pictures[:2],
+        pictures[2:3],
+        pictures[2:],
+    ]
+    assert len(model.refused) == 1
 
 
 async def test_a_refusal_with_another_cause_costs_no_media(store):

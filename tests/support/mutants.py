@@ -169,7 +169,7 @@ COMPOSED_MUTANTS = [
            "stored.state_before,", "own,"),
     Mutant(5, "a resume forgets the corrections", Conversation.add,
            'case RunEnded(status="failed"):', 'case RunEnded(status="detached"):\n            self.placed = [m for m in self.placed if not isinstance(m, Correction)]\n        case RunEnded(status="failed"):'),
-    Mutant(1, "a summary parts a call from its result", _compaction.cut_of,
+    Mutant(1, "a summary parts a call from its result", _compaction.possible_cut,
            "while isinstance(messages[cut], ToolResult):", "while False:"),
     Mutant(5, "a summary stands for a message that it has not seen", Conversation.add,
            "self.placed[event.replaces :]", "self.placed[event.replaces + 2 :]"),

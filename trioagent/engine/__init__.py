@@ -5,5 +5,5 @@ The engine does not end a run. It says what the ending is, and the supervisor in
 rest.
 
 Read `_live_run.py` first. Then follow a round: `_driver.py`, `_agent_loop.py`, `_asking.py`,
-`_calls.py`, `_attempt.py` and `_journal.py`.
+`_sending.py`, `_calls.py`, `_attempt.py` and `_journal.py`.
 """

@@ -43,7 +43,7 @@ class Fitting:
         shown = self._step.conversation.shown_to(self._agent.name, self.trim)[:]
         sizes = [len(retell(message)) for message in shown]
         if isinstance(error, MediaRefused):
-            change = self._leave_out_media(shown)
+            change = self._leave_out_media(shown, is_refused=True)
         else:
             change = self._make_room(shown, sizes)
         if change is not None and self._tries <= MAX_SMALLER_REQUESTS:
@@ -82,13 +82,15 @@ class Fitting:
         self.trim, self._shortenings = attrs.evolve(trim, max_chars=cap), self._shortenings + 1
         return f"with each message shortened to {cap:,} characters"
 
-    def _leave_out_media(self, shown: Sequence[Seen]) -> str | None:
-        """Leave out the latest media, which is the likeliest to be at fault, and then all."""
+    def _leave_out_media(self, shown: Sequence[Seen], *, is_refused: bool = False) -> str | None:
+        """Leave out the media of earlier runs. After a refusal, the latest is suspected first."""
         with_media, trim = list(filter(media_in, shown)), self.trim or Trim()
-        if not with_media or with_media[-1].run_id == self._step.run.id:
+        own = sum(message.run_id == self._step.run.id for message in with_media)
+        if not (earlier := len(with_media) - own):
             return None
-        self.trim = attrs.evolve(trim, media=trim.media + len(with_media) if trim.media else 1)
-        return "without the media of earlier turns"
+        more = 1 if is_refused and not (own or trim.media) else earlier
+        self.trim = attrs.evolve(trim, media_kept=own, media=trim.media + more)
+        return "without media of earlier turns"
 
     def _give_up(self, error: ContextOverflow | MediaRefused) -> ModelError:
         """Return the error to raise, and leave in `trim` what later runs are to do without."""

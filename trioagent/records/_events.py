@@ -166,7 +166,9 @@ class Trim:
 
     # The most characters of any one message.
     max_chars: int | None = None
-    # How many messages went without their media, counting back over those that still had any.
+    # Counting back over the messages that still had media: how many kept it, and then how many
+    # went without.
+    media_kept: int = 0
     media: int = 0
 
 

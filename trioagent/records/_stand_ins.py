@@ -100,11 +100,12 @@ def trimmed(
     stand_ins: Mapping[Key, StandIn], messages: Sequence[Seen], trim: Trim
 ) -> dict[Key, StandIn]:
     """Return the stand-ins that hold once `trim` is applied on top of those that there are."""
-    result, media_to_go = dict(stand_ins), trim.media
+    result, with_media = dict(stand_ins), 0
     for message in reversed(messages):
         shown, max_chars, without_media = stand_ins.get(key_of(message), (message, None, False))
-        if media_to_go and media_in(shown):
-            media_to_go, without_media = media_to_go - 1, True
+        if media_in(shown):
+            with_media += 1
+            without_media = 0 < with_media - trim.media_kept <= trim.media
         if trim.max_chars and trim.max_chars < (max_chars or math.inf):
             max_chars = trim.max_chars if _shortened(shown, trim.max_chars) != shown else max_chars
         if max_chars or without_media:
