@@ -1,7 +1,7 @@
 """This module has the OpenTelemetry instruments, and says what each measurement is labelled with.
 
-A label is a name from the user's code or one of a few fixed words. An id or a message would make a
-new series for each run.
+A label is a name from the user's code, a model's name or one of a few fixed words. An id or a
+message would make a new series for each run.
 """
 
 import contextlib
@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 
 from opentelemetry import metrics
 
-from ..records._events import Usage
 from ..records._record import RunRecord
+from ..records._request import ModelReply
 
 # The default buckets are meant for milliseconds.
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -51,6 +51,16 @@ class Metrics:
             "{token}",
             "The tokens of one reply.",
             explicit_bucket_boundaries_advisory=_TOKENS,
+        )
+        # These are parts of the counts above. As more types of token they would be summed twice.
+        self._token_parts = meter.create_histogram(
+            "trioagent.token.usage.breakdown",
+            "{token}",
+            "The tokens of one reply that were read from a cache, written to one, or reasoning.",
+            explicit_bucket_boundaries_advisory=_TOKENS,
+        )
+        self._replies = meter.create_counter(
+            "trioagent.model.replies", "{reply}", "Replies of models, by how they ended."
         )
         self._effects = meter.create_histogram(
             "trioagent.effect.duration",
@@ -116,15 +126,26 @@ class Metrics:
     def committed(self, seconds: float) -> None:
         self._commits.record(seconds)
 
-    def replied(self, usage: Usage, model: str, provider: str) -> None:
+    def replied(self, reply: ModelReply, ending: str, model: str, provider: str) -> None:
         labels = {
             "gen_ai.operation.name": "chat",
             "gen_ai.provider.name": printable(provider),
             "gen_ai.request.model": printable(model),
         }
+        if reply.model:
+            labels["gen_ai.response.model"] = printable(reply.model)
+        self._replies.add(1, labels | {"gen_ai.response.finish_reasons": ending})
+        usage = reply.usage
         for kind, tokens in (("input", usage.input_tokens), ("output", usage.output_tokens)):
             if tokens is not None:
                 self._tokens.record(tokens, labels | {"gen_ai.token.type": kind})
+        for kind, tokens in (
+            ("cache_read", usage.cache_read_tokens),
+            ("cache_creation", usage.cache_write_tokens),
+            ("reasoning", usage.reasoning_tokens),
+        ):
+            if tokens is not None:
+                self._token_parts.record(tokens, labels | {"gen_ai.token.type": kind})
 
 
 def printable(text: str) -> str:

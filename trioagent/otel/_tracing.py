@@ -104,18 +104,31 @@ class Tracing(Tracer):
                 attributes["gen_ai.input.messages"] = dumps(
                     list(map(_message, request.transcript()))
                 )
-            yield
-            [reply] = replies
-            self._metrics.replied(reply.usage, name, provider)
-            calls = any(isinstance(part, ToolCall) for part in reply.parts)
-            attributes["gen_ai.response.finish_reasons"] = [
-                ending := "tool_call" if calls else "stop"
-            ]
-            attributes["gen_ai.usage.input_tokens"] = reply.usage.input_tokens
-            attributes["gen_ai.usage.output_tokens"] = reply.usage.output_tokens
-            if self._content:
-                said = {"role": "assistant", "parts": list(map(_part, reply.parts))}
-                attributes["gen_ai.output.messages"] = dumps([said | {"finish_reason": ending}])
+            try:
+                yield
+            finally:
+                # A reply that has ended badly fails the span, and was paid for all the same.
+                for reply in replies:
+                    self._metrics.replied(reply, _finish_reason(reply), name, provider)
+                    attributes |= self._reply_attributes(reply)
+
+    def _reply_attributes(self, reply: ModelReply) -> dict[str, Any]:
+        usage, ending = reply.usage, _finish_reason(reply)
+        attributes: dict[str, Any] = {
+            "gen_ai.response.model": reply.model,
+            "gen_ai.response.finish_reasons": [ending],
+            "gen_ai.usage.input_tokens": usage.input_tokens,
+            "gen_ai.usage.output_tokens": usage.output_tokens,
+            "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,
+            "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
+            "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
+        }
+        if reply.finish in ("content_filter", "context_overflow", "error"):
+            attributes["error.type"] = "ModelError"
+        if self._content:
+            said = {"role": "assistant", "parts": list(map(_part, reply.parts))}
+            attributes["gen_ai.output.messages"] = dumps([said | {"finish_reason": ending}])
+        return attributes
 
     @contextlib.contextmanager
     def _tool(
@@ -215,6 +228,13 @@ def _as_json(result: object) -> str | None:
         return dumps(pydantic_core.to_jsonable_python(result))
     except Exception:  # An error from here would turn an effect that has worked into a failure.
         return None
+
+
+def _finish_reason(reply: ModelReply) -> str:
+    """Return the convention's word for an ending, which is ours but for that of a call."""
+    if reply.finish not in (None, "stop", "tool_calls"):
+        return str(reply.finish)
+    return "tool_call" if any(isinstance(part, ToolCall) for part in reply.parts) else "stop"
 
 
 def _stop_attributes(reason: StopReason | None) -> dict[str, Any]:
