@@ -18,6 +18,7 @@ The bridge calls or reads these private attributes of ADK's objects:
 - `BaseTool._defers_response` marks a tool whose result only ADK's runner can supply.
 - A tool's `_require_confirmation` shows, before any call, that it may ask to be confirmed.
 - `ToolContext._invocation_context` leads to the services, the credentials and `end_invocation`.
+- `LiteLlm._additional_args` and `ApigeeLlm._api_type` show which settings those would leave out.
 - `FunctionNode._unwrapped_func` shows whether a node is a generator, and whether it is sync.
 - `Context._delegated_output` is the output that a node has taken over from another.
 - `_ToolNode`, `_ParallelWorker` and `_SingleTurnAgentTool` are known by their names.
@@ -156,6 +157,7 @@ __all__ = [
     "arg_validation_error",
     "build_function_response_content",
     "call_tool_in_thread_pool",
+    "claude_drops_sampling",
     "convert_tool_union_to_tools",
     "dump_model",
     "emit_streaming_tool_event",
@@ -210,6 +212,18 @@ def set_session_id(request: LlmRequest, session_id: str) -> None:
     """Name the session of a request. Requests have no place for it up to ADK 2.16."""
     if hasattr(request, "_session_id"):
         request._session_id = session_id
+
+
+def claude_drops_sampling(llm: Any) -> bool:
+    """Return whether ADK leaves `temperature` and `top_p` out of every request of this Claude.
+
+    ADK 2.14 does not, and lets Anthropic's SDK refuse them.
+    """
+    # This is imported late because it loads Anthropic's SDK.
+    from google.adk.models import anthropic_llm
+
+    rejects = getattr(anthropic_llm, "_client_rejects_sampling", None)
+    return rejects is not None and bool(rejects(llm.client))
 
 
 # This lets the bridge move sync tools and callbacks to a thread, where they cannot block the loop.

@@ -6,6 +6,7 @@ import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
+import attrs
 import pytest
 from google import adk
 from google.adk.agents import LlmAgent, ParallelAgent
@@ -20,7 +21,17 @@ from google.genai import types
 
 from tests.bridge.adk.sqlite_service import sqlite_sessions
 from tests.support.basics import gist, receipts, scripted
-from trioagent import Agent, File, Image, MemoryStore, Rollback, Runner, StoreError, Summary
+from trioagent import (
+    Agent,
+    Citation,
+    File,
+    Image,
+    MemoryStore,
+    Rollback,
+    Runner,
+    StoreError,
+    Summary,
+)
 from trioagent.testing import audit
 from trioagent_bridge.adk import ImportReport, from_adk, import_adk
 
@@ -451,3 +462,25 @@ async def test_an_agent_finds_the_sources_of_an_imported_answer(source):
     async with imported(source, from_adk(clerk)) as (runner, notes):
         await runner.run("next", session="s", user="ann")
     assert (found, notes) == ([None, sources, None], "")
+
+
+async def test_a_reply_keeps_its_model_its_ending_its_sources_and_its_usage(source):
+    class Cut(Gemini):
+        async def generate_content_async(self, llm_request, stream=False):
+            counts = {"prompt_token_count": 9, "cached_content_token_count": 4}
+            yield LlmResponse(
+                content=types.ModelContent("So far"),
+                model_version="gemini-3-pro-001",
+                finish_reason="MAX_TOKENS",
+                citation_metadata={"citations": [{"uri": "https://a.example", "end_index": 2}]},
+                usage_metadata=counts | {"candidates_token_count": 2, "thoughts_token_count": 3},
+                cache_creation_token_count=5,
+            )
+
+    Desk(source, LlmAgent(name="clerk", model=Cut())).say("go")
+    async with imported(source) as (runner, _):
+        reply = (await runner.session("s", user="ann")).events[1]
+        [record] = await runner.runs()
+    assert (reply.model, reply.finish) == ("gemini-3-pro-001", "length")
+    assert reply.citations == (Citation(url="https://a.example", start=0, end=2),)
+    assert attrs.astuple(record.usage) == (9, 5, 1, 4, 5, 3)

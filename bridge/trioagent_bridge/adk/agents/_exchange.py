@@ -44,8 +44,8 @@ from ..context._invocation import Invocation
 from ..context._plugins import announce, may_rewrite_replies
 from ..context._services import Services
 from ..context._session import SIGN_IN_TOOL_PREFIX
-from ..models._options import apply_settings
-from ..models._request import declarations_of, withdraw_tools
+from ..models._settings import apply_settings
+from ..models._tools import declarations_of, withdraw_tools
 
 # These request processors of ADK's are removed, because our runtime does their work, or does not
 # keep what they need.

@@ -16,6 +16,7 @@ from ..context._plugins import reporting_errors
 from ..context._services import Services
 from ..models._clients import ReadyModel
 from ..models._model import AdkModel, ModelOutcome, reply_or_raise
+from ..models._reply import BAD_FINISHES, bill_of
 from ..models._request import adapt_request
 from ._exchange import ModelExchange
 
@@ -46,7 +47,13 @@ async def before_model(
         exchange = ModelExchange(agent, services, ctx, request)
         async with reporting_errors(exchange.invocation):
             if (given := await exchange.begin(request.listed)) is not None:
-                return exchange.finish(reply_or_raise(ModelOutcome(llm, [given], None), None))
+                reply = reply_or_raise(ModelOutcome(llm, [given], None), None)
+                if reply.finish in BAD_FINISHES:
+                    raise ModelError(
+                        f"a callback of {agent.name} ended its reply with {reply.finish_detail}: "
+                        "try again, or change what it is asked"
+                    )
+                return exchange.finish(reply)
         text = exchange.llm_request.config.system_instruction
         instruction = text if isinstance(text, str) else ""
         return attrs.evolve(request, instruction=instruction, exchange=exchange)
@@ -69,12 +76,15 @@ class AgentModel(AdkModel):
             outcome = await self._ask_with_fallback(
                 models, request, None if exchange.held_back else show
             )
+            # A callback that replaces a reply does not undo what that has cost.
+            bill = bill_of(outcome.responses) if outcome.responses else {}
             if outcome.error is not None and (given := await exchange.recover(outcome.error)):
                 outcome = ModelOutcome(outcome.llm, [given], None)
             if outcome.error is None:
                 reviewed = [await exchange.review(response) for response in outcome.responses]
                 outcome = outcome._replace(responses=reviewed)
-            return exchange.finish(reply_or_raise(outcome, exchange.llm_request.config))
+            reply = attrs.evolve(reply_or_raise(outcome, exchange.llm_request.config), **bill)
+            return reply if reply.finish in BAD_FINISHES else exchange.finish(reply)
 
     async def _to_llm_request(self, request: ModelRequest, llm: BaseLlm) -> LlmRequest:
         made = _exchange_of(request).llm_request

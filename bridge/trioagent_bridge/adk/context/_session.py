@@ -31,6 +31,8 @@ from trioagent import (
 from trioagent.engine._guest import notes_of
 
 from .._content import Message, to_content
+from ..models._citations import to_citation_metadata
+from ..models._usage import to_usage_metadata
 from ._history import StepEdge, in_order
 from ._live_runs import is_live_run
 
@@ -43,6 +45,12 @@ SIGN_IN_TOOL_PREFIX = "adk_sign_in_"
 SOURCES: dict[str, type[pydantic.BaseModel]] = {
     "grounding_metadata": types.GroundingMetadata,
     "citation_metadata": types.CitationMetadata,
+}
+_FINISH_REASONS = {
+    **dict.fromkeys(("stop", "tool_calls", "refusal"), "STOP"),
+    **dict.fromkeys(("length", "context_overflow"), "MAX_TOKENS"),
+    "content_filter": "SAFETY",
+    "error": "OTHER",
 }
 
 
@@ -207,17 +215,25 @@ def _to_event(message: Message, branches: Mapping[str, str], origin: str | None)
         )
     if isinstance(message, StateEvent):
         event.actions.state_delta = _delta_of(message)
-    for part in message.parts if isinstance(message, ModelMessage) else ():
+    if isinstance(message, ModelMessage):
+        _describe(event, message)
+    return event
+
+
+def _describe(event: Event, message: ModelMessage) -> None:
+    """Give a reply's event its model, ending, sources and usage."""
+    event.model_version = message.model
+    event.finish_reason = message.finish and types.FinishReason(_FINISH_REASONS[message.finish])
+    for part in message.parts:
         extra = part.extra if isinstance(part, Reasoning) else {}
         for name, kind in SOURCES.items():
             if name in extra:
                 setattr(event, name, kind.model_validate(extra[name]))
-    if isinstance(message, ModelMessage) and message.usage.input_tokens is not None:
-        event.usage_metadata = types.GenerateContentResponseUsageMetadata(
-            prompt_token_count=message.usage.input_tokens,
-            candidates_token_count=message.usage.output_tokens,
-        )
-    return event
+    if message.citations and not (event.grounding_metadata or event.citation_metadata):
+        event.citation_metadata = to_citation_metadata(message.citations, message.text)
+    if message.usage.input_tokens is not None:
+        event.usage_metadata = to_usage_metadata(message.usage)
+        event.cache_creation_token_count = message.usage.cache_write_tokens
 
 
 def _id_of(message: StoredEvent) -> str:

@@ -25,9 +25,9 @@ from .._content import (
 )
 from .._declarations import to_spec
 from ..context._notes import to_json
-from ..models._options import apply_settings
-from ..models._reply import usage_of
-from ..models._request import declarations_of, withdraw_tools
+from ..models._reply import described
+from ..models._settings import apply_settings
+from ..models._tools import declarations_of, withdraw_tools
 
 
 class RequestView:
@@ -81,7 +81,7 @@ class RequestView:
 
 def reply_of(responses: Sequence[LlmResponse]) -> ModelReply:
     parts = [part for each in responses if each.content for part in each.content.parts or ()]
-    return ModelReply(list(_model_parts(parts)), usage=usage_of(responses))
+    return described(list(_model_parts(parts)), responses)
 
 
 def response_of(reply: ModelReply) -> LlmResponse:

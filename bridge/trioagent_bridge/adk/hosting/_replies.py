@@ -11,9 +11,9 @@ from typing import Any
 
 import pydantic_core
 from google.adk.agents.invocation_context import InvocationContext
-from google.adk.agents.llm_agent import LlmAgent
 from google.adk.agents.run_config import RunConfig
 from google.adk.events.event import Event
+from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 
@@ -29,11 +29,15 @@ from trioagent import (
 from trioagent.engine._guest import Change, Report
 
 from .._private_api import ADK_AGENT_NAME_LABEL_KEY
+from .._refusals import adk_classes
 from .._running import call_adk, finish_despite_stop
 from ..context._notes import event_from_json, event_to_json, opened, to_json
 from ..context._plugins import may_rewrite_replies
-from ..models._errors import to_model_error
-from ..models._reply import pieces_of
+from ..models._errors import Explained, to_model_error
+from ..models._kinds import origin_of, provider_of
+from ..models._reply import BAD_FINISHES, pieces_of
+from ..models._settings import honour_settings
+from ..models._signatures import with_skip_signatures, without_foreign_data
 from ._actions import actions_to_json, ask_again, asked_by_hooks
 from ._for_hooks import RequestView, reply_of, response_of, says_the_same
 from ._recorder import Recorder
@@ -64,9 +68,10 @@ class Reply:
         self._reply: ModelReply | None = None
         self._error: Exception | None = None
         self.is_whole = False
+        request.config.labels = request.config.labels or {}  # See `was_asked`.
+        self._llm: BaseLlm | None = getattr(invocation.agent, "canonical_model", None)
         # A span names the model by these.
-        self.name = request.model
-        self.provider = type(getattr(invocation.agent, "canonical_model", None)).__name__
+        self.name, self.provider = request.model, self._llm and provider_of(self._llm)
 
     async def give(self) -> Responses:
         """Yield what ADK's way would, and the whole responses only once they are stored."""
@@ -120,6 +125,8 @@ class Reply:
     ) -> ModelReply:
         """Be the model that our run asks."""
         self._view.take_changes(request)
+        if self._llm is not None:
+            self._fit_to(self._llm, request)
         threads = self._recorder.services.threads
         try:
             await call_adk(f"the model of {self._unit.author}", self._read, threads=threads)
@@ -129,14 +136,30 @@ class Reply:
             self._reply = reply_of(self._responses)
             return self._reply
         # This is raised outside the `except` block, because the error may show a key.
-        agent = self._invocation.agent
-        if self._is_the_models_error and isinstance(agent, LlmAgent):
-            raise to_model_error(self._error, agent.canonical_model, self._request.config)
+        if self._is_the_models_error and self._llm is not None:
+            raise to_model_error(self._error, self._llm, self._request.config)
         raise ModelError(str(self._error))
+
+    def _fit_to(self, llm: BaseLlm, ours: ModelRequest) -> None:
+        """Make ADK's request one that `llm` reads and obeys, whatever models were asked before."""
+        theirs, is_a_chain = self._request, "FallbackModel" in adk_classes(llm)
+        try:
+            for each in vars(llm)["models"] if is_a_chain else [llm]:
+                if isinstance(each, BaseLlm):
+                    honour_settings(ours.settings, each, theirs)
+        except Explained as error:
+            raise to_model_error(error, each, theirs.config) from None
+        # ADK gives all the models of a chain the same request.
+        if not is_a_chain:
+            messages = self._recorder.guest.context().messages
+            contents = without_foreign_data(theirs.contents, messages, origin_of(llm))
+            theirs.contents = with_skip_signatures(contents, llm, theirs.model)
 
     def report(self, outcome: ModelReply | ModelError, asked: Change) -> Report:
         fields: dict[str, Any] = {}
         asked_by_hooks(asked, self._actions)
+        if isinstance(outcome, ModelReply) and (error := self._error_in(outcome)):
+            outcome = self._error = error
         if isinstance(outcome, ModelError):
             fields["error"] = pack_error(self._error or outcome, str(outcome))
             fields["is_the_models"] = self._is_the_models_error
@@ -154,10 +177,28 @@ class Reply:
             fields["ends_invocation"] = self._invocation.end_invocation
         return self._recorder.report_end(self._unit, self._actions.state_delta, **fields)
 
+    def _error_in(self, reply: ModelReply) -> ModelError | None:
+        """Return an error for a reply that was broken off, as ADK would pass its text on as whole.
+
+        One that says nothing stays an event with an error code. So does any under an `AdkRunner`,
+        whose caller reads the events.
+        """
+        if (
+            reply.finish not in BAD_FINISHES
+            or all(isinstance(part, Reasoning) for part in reply.parts)
+            or not self._recorder.shows_replies
+            or self._llm is None
+        ):
+            return None
+        broken = Explained(f"ended with {reply.finish_detail}: try again, or reword the request")
+        return to_model_error(broken, self._llm, self._request.config)
+
     @property
     def was_asked(self) -> bool:
-        # ADK labels a request once no callback has replied in the model's place.
-        return ADK_AGENT_NAME_LABEL_KEY in (self._request.config.labels or {})
+        # ADK labels a request once no callback has replied in the model's place. A `Gemini` with an
+        # API key then sets the labels to None, which they therefore must not be before.
+        labels = self._request.config.labels
+        return labels is None or ADK_AGENT_NAME_LABEL_KEY in labels
 
     @property
     def _is_the_models_error(self) -> bool:

@@ -29,7 +29,7 @@ from trioagent import (
 from .._content import unwrapped
 from ..context._notes import event_to_json, to_json, without_secrets
 from ..detaching._seals import SEALED
-from ..models._reply import usage_of
+from ..models._reply import described
 from ._history import Compacted, Response, compactions, last_responses, without_rewound
 from ._parts import (
     graph_of,
@@ -134,7 +134,15 @@ class _Conversation:
                 place = index, next(numbers)
                 parts[position] = call = attrs.evolve(part, id=self._id("call", *place))
                 outcomes += self._outcome(call, self._responses.get(place), common)
-        message = ModelMessage(**common, parts=tuple(parts), usage=usage_of([event]))
+        reply = described(parts, [event])
+        message = ModelMessage(
+            **common,
+            parts=tuple(parts),
+            usage=reply.usage,
+            model=reply.model,
+            finish=reply.finish,
+            citations=tuple(reply.citations),
+        )
         times = [each.timestamp or 0.0 for each in (message, *outcomes)]
         self._shown.append((times, 1 + len(message.calls)))
         return [message, *outcomes]

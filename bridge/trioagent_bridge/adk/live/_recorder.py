@@ -14,7 +14,8 @@ from trioagent.engine._guest import OUTCOMES_KEY, Lane, Report
 from .._refusals import Unsupported
 from ..hosting._recorder import Recorder
 from ..hosting._units import Unit
-from ..models._reply import pieces_of, usage_of
+from ..models._reply import pieces_of
+from ..models._usage import usage_of
 from ._media import without_media
 
 # An event that has lost its media, and has no more than these, is not worth storing.

@@ -4,13 +4,11 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from google.adk.models.base_llm import BaseLlm
 
-from trioagent import ModelError
-
-from ._reply import BadReply
+from trioagent import ContextOverflow, MediaRefused, ModelError
 
 _SECRET_NAME = re.compile(r"key|token|secret|password|authorization|credential", re.IGNORECASE)
 _SECRET_IN_URL = re.compile(r"(?<=://)[^/\s@]+(?=@)|(?<=[?&]key=)[^&\s'\"]+")
@@ -19,14 +17,76 @@ _SHORTEST_SECRET = 8
 _SEARCH_DEPTH = 6
 _MAX_QUOTE = 1000
 
+# These are the words of Gemini, Anthropic and OpenAI, and LiteLLM's class for those of the rest.
+_TOO_LONG = re.compile(
+    r"input token count.{0,40}exceeds|payload size exceeds|(prompt|input) is too long"
+    r"|exceeds? (the )?(available )?context|context.length.exceeded|maximum context length"
+    r"|request.too.large|ContextWindowExceeded",
+    re.IGNORECASE,
+)
+# A refusal that names one of these has a cause other than a picture or a file.
+_OTHER_CAUSES = re.compile(
+    r"api.?key|credit balance|temperature|top_[pk]|max_\w*tokens|tool_choice|tool_use|schema"
+    r"|thinking|signature|FAILED_PRECONDITION",
+    re.IGNORECASE,
+)
+_REMEDIES: dict[type[ModelError], str] = {
+    ContextOverflow: "send it less",
+    MediaRefused: "leave out the pictures, audio or files that it cannot take",
+}
+
+
+class Explained(Exception):
+    """A failure whose text completes "the model ...", and may quote the server."""
+
+    def __init__(self, text: str, kind: type[ModelError] = ModelError) -> None:
+        super().__init__(text)
+        self.kind = kind
+
 
 def status_of(error: BaseException) -> int | None:
     statuses = [getattr(error, name, None) for name in ("status_code", "code")]
     return next((status for status in statuses if isinstance(status, int)), None)
 
 
-def to_model_error(error: Exception, llm: BaseLlm, config: object) -> ModelError:
+def to_model_error(
+    error: Exception, llm: BaseLlm, config: object, *, has_media: bool = False
+) -> ModelError:
     """Describe `error`, which stays as the cause unless a traceback of it would show a secret."""
+    hide = _hider(llm, config)
+    quote = _as_line(hide(str(error)))
+    if isinstance(error, Explained):
+        return error.kind(f"the model {llm.model} {quote}")
+    name, kind = type(error).__name__.lstrip("_"), _kind_of(error, has_media)
+    remedy = _REMEDIES.get(kind) or _remedy(error)
+    described = kind(f"the model {llm.model} failed ({name}: {quote}): {remedy}")
+    if hide(printed := "".join(traceback.format_exception(error))) == printed:
+        described.__cause__ = error
+    return described
+
+
+def quoted(text: str, llm: BaseLlm, config: object) -> str:
+    """Return a server's words as one line that shows no key of the model or of `config`."""
+    return _as_line(_hider(llm, config)(text))
+
+
+def _kind_of(error: Exception, has_media: bool) -> type[ModelError]:
+    for kind in _REMEDIES:
+        if isinstance(error, kind):  # A user's own model may raise ours.
+            return kind
+    status, words = status_of(error), f"{type(error).__name__}: {error}"
+    if status == 413 or (status != 429 and _TOO_LONG.search(words)):
+        return ContextOverflow
+    # ADK raises these two errors, before any request, for a part that it cannot convert.
+    if has_media and type(error) is NotImplementedError:
+        return MediaRefused
+    is_refusal = status in (400, 415, 422) or type(error) is ValueError
+    if has_media and is_refusal and not _OTHER_CAUSES.search(words):
+        return MediaRefused
+    return ModelError
+
+
+def _hider(llm: BaseLlm, config: object) -> Callable[[str], str]:
     litellm = getattr(sys.modules.get("litellm"), "__dict__", {})
     in_litellm = {name: value for name, value in list(litellm.items()) if isinstance(value, str)}
     found = _secrets([os.environ, in_litellm, llm, config], "", _SEARCH_DEPTH, set())
@@ -37,16 +97,13 @@ def to_model_error(error: Exception, llm: BaseLlm, config: object) -> ModelError
             text = text.replace(secret, "***")
         return _SECRET_IN_URL.sub("***", text)
 
-    quote = " ".join(hide(str(error)).split())
-    quote = quote if len(quote) <= _MAX_QUOTE else quote[:_MAX_QUOTE] + "..."
-    quote = "".join([char if char.isprintable() else "?" for char in quote])
-    if isinstance(error, BadReply):
-        return ModelError(f"the model {llm.model} {quote}")
-    name = type(error).__name__.lstrip("_")
-    described = ModelError(f"the model {llm.model} failed ({name}: {quote}): {_remedy(error)}")
-    if hide(printed := "".join(traceback.format_exception(error))) == printed:
-        described.__cause__ = error
-    return described
+    return hide
+
+
+def _as_line(text: str) -> str:
+    line = " ".join(text.split())
+    line = line if len(line) <= _MAX_QUOTE else line[:_MAX_QUOTE] + "..."
+    return "".join([char if char.isprintable() else "?" for char in line])
 
 
 def _remedy(error: Exception) -> str:

@@ -19,10 +19,12 @@ from trioagent import ModelReply, ModelRequest, Reasoning, Text, cleanup, curren
 from ...into_asyncio._blocks import stream_asyncio
 from ...into_asyncio._crossing import call_asyncio
 from ._clients import ReadyModel, close_clients, make_ready
-from ._errors import status_of, to_model_error
+from ._errors import quoted, status_of, to_model_error
+from ._kinds import origin_of, provider_of
 from ._options import add_server_tools, check_config, check_server_tools
 from ._reply import pieces_of, to_reply
-from ._request import origin_of, to_llm_request
+from ._request import check_audio, media_types_in, to_llm_request
+from ._settings import honour_settings
 
 _CLOSE_SECONDS = 5.0
 
@@ -36,11 +38,12 @@ class _ReadyModels:
 
 
 class ModelOutcome(NamedTuple):
-    """The model that was asked last, what it yielded, and what it raised."""
+    """The model that was asked last, what it yielded and raised, and whether it was sent media."""
 
     llm: BaseLlm
     responses: list[LlmResponse]
     error: Exception | None
+    has_media: bool = False
 
 
 class AdkModel:
@@ -59,7 +62,7 @@ class AdkModel:
     ) -> None:
         self._llm = llm
         # A span names the model by these.
-        self.name, self.provider = llm.model, type(llm).__name__
+        self.name, self.provider = llm.model, provider_of(llm)
         self._tools = check_server_tools(tools)
         self._config = check_config(config)
         # Clients are bound to a loop, and each Trio run has its own.
@@ -136,11 +139,16 @@ class AdkModel:
         """Ask each model until one answers or may not fall back. With no `show`, none streams."""
         for llm, falls_back_on, _ in models:
             responses: list[LlmResponse] = []
+            has_media = False
             try:
-                await _ask(llm, await self._to_llm_request(request, llm), responses, show)
+                made = await self._to_llm_request(request, llm)
+                honour_settings(request.settings, llm, made)
+                check_audio(made, llm)
+                has_media = bool(media_types_in(made))
+                await _ask(llm, made, responses, show)
                 return ModelOutcome(llm, responses, None)
             except Exception as error:
-                outcome = ModelOutcome(llm, responses, error)
+                outcome = ModelOutcome(llm, responses, error, has_media)
                 if responses or status_of(error) not in falls_back_on:
                     break
         return outcome
@@ -155,10 +163,13 @@ def reply_or_raise(outcome: ModelOutcome, config: object) -> ModelReply:
     """Return the reply, or raise a `ModelError` that shows no key of the model or of `config`."""
     if (failure := outcome.error) is None:
         try:
-            return to_reply(outcome.responses, origin_of(outcome.llm))
+            reply = to_reply(outcome.responses, origin_of(outcome.llm))
         except Exception as error:
             failure = error
-    raise to_model_error(failure, outcome.llm, config)
+        else:
+            detail = reply.finish_detail and quoted(reply.finish_detail, outcome.llm, config)
+            return attrs.evolve(reply, finish_detail=detail)
+    raise to_model_error(failure, outcome.llm, config, has_media=outcome.has_media)
 
 
 async def _ask(

@@ -1,4 +1,4 @@
-"""This module checks and applies an ADK model's settings, and the tools that run in its server."""
+"""This module checks and applies an ADK model's config, and the tools that run in its server."""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ from google.adk.tools.function_tool import FunctionTool
 from google.adk.tools.tool_context import ToolContext
 from google.genai import types
 
-from trioagent import ModelRequest, ModelSettings
+from trioagent import ModelRequest
 
 from .._refusals import adk_classes
 
@@ -24,8 +24,6 @@ _REFUSED = {
     "image_config": _ONLY_TEXT,
     "speech_config": _ONLY_TEXT,
 }
-_SETTINGS = {"temperature": "temperature", "top_p": "top_p", "max_tokens": "max_output_tokens"}
-_MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 
 
 def check_config(config: types.GenerateContentConfig | None) -> types.GenerateContentConfig | None:
@@ -42,27 +40,6 @@ def check_config(config: types.GenerateContentConfig | None) -> types.GenerateCo
     if (config.candidate_count or 1) > 1:
         raise ValueError("config cannot set candidate_count over 1: a run goes on from one reply")
     return config.model_copy(deep=True)
-
-
-def apply_settings(settings: ModelSettings, config: types.GenerateContentConfig) -> None:
-    """Write an agent's settings over those of `config`, whose tools are already declared."""
-    for ours, theirs in _SETTINGS.items():
-        if (value := getattr(settings, ours)) is not None:
-            setattr(config, theirs, value)
-    if (choice := settings.tool_choice) is not None and config.tools:
-        calling = types.FunctionCallingConfig(
-            mode=types.FunctionCallingConfigMode(_MODES.get(choice, "ANY")),
-            allowed_function_names=None if choice in _MODES else [choice],
-        )
-        tool_config = config.tool_config or types.ToolConfig()
-        config.tool_config = tool_config.model_copy(update={"function_calling_config": calling})
-    if settings.extra_headers or settings.extra_body:
-        http = config.http_options or types.HttpOptions()
-        headers = {**(http.headers or {}), **settings.extra_headers}
-        body = {**(http.extra_body or {}), **copy.deepcopy(dict(settings.extra_body))}
-        config.http_options = http.model_copy(
-            update={"headers": headers or None, "extra_body": body or None}
-        )
 
 
 def apply_output_schema(

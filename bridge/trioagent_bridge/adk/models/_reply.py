@@ -1,25 +1,33 @@
 """This module puts a reply together from ADK's `LlmResponse`s. It does no I/O."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import attrs
 from google.adk.models.llm_response import LlmResponse
 from google.genai import types
 
-from trioagent import ModelReply, Reasoning, Text, ToolCall, Usage
+from trioagent import ModelReply, Reasoning, Text, ToolCall
 
 from .._content import ModelPart, from_model_parts
+from ._citations import citations_of
+from ._errors import Explained
+from ._usage import usage_of
+
+# The runtime takes no reply for whole that has ended in one of these ways.
+BAD_FINISHES = "content_filter", "context_overflow", "error"
 
 _OUT_OF_TOKENS = "MAX_TOKENS"
 _NO_FAULT = (None, "STOP", "FINISH_REASON_UNSPECIFIED", _OUT_OF_TOKENS)
+# These are the reasons for which a reply or its prompt is blocked.
+_FILTERS = {
+    *("SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII"),
+    *("IMAGE_SAFETY", "IMAGE_PROHIBITED_CONTENT", "IMAGE_RECITATION", "MODEL_ARMOR", "JAILBREAK"),
+}
 # ADK's classes for these models pass on a stream that was cut short as if it were whole, so only
 # the missing finish reason shows it.
 _ALWAYS_GIVE_A_FINISH_REASON = ("adk gemini", "adk anthropic")
 _SOURCES = {"grounding_metadata", "citation_metadata"}
-
-
-class BadReply(Exception):
-    """A reply that cannot be used. Its text completes "the model ...", and may quote the server."""
 
 
 def pieces_of(response: LlmResponse) -> Iterator[Text | Reasoning]:
@@ -29,43 +37,94 @@ def pieces_of(response: LlmResponse) -> Iterator[Text | Reasoning]:
 
 
 def to_reply(responses: Sequence[LlmResponse], origin: str) -> ModelReply:
-    """Convert all that a model yielded for one request, or raise `BadReply`."""
-    _check_faults(responses)
+    """Convert all that a model yielded for one request, or raise `Explained`.
+
+    Its `finish_detail` is in the server's words, which may hold a secret.
+    """
     wholes = [response for response in responses if not response.partial]
+    if _fault_in(responses):
+        return _unfinished(responses)
     try:
         parts = from_model_parts([part for whole in wholes for part in _parts_of(whole)], origin)
     except ValueError as error:
-        raise BadReply(f"sent what cannot be kept ({error}): have a tool ask for it") from None
+        return _unfinished(responses, f"{error}, so have a tool ask for that")
 
-    endings = {ending for response in responses for ending in _endings(response)} - {None}
+    endings = _all_endings(responses)
     streamed = len(wholes) < len(responses)
     if not wholes or (
         origin in _ALWAYS_GIVE_A_FINISH_REASON and not endings and (streamed or not parts)
     ):
-        raise BadReply("was cut off before the end of its reply: try again")
-    if _OUT_OF_TOKENS in endings:
-        parts = _at_the_limit(parts, responses)
+        raise Explained("was cut off before the end of its reply: try again")
+    if _OUT_OF_TOKENS in endings and not (parts := _at_the_limit(parts, responses)):
+        why = "it ran out of tokens before it had an answer or a whole call"
+        return _unfinished(responses, f"{why}, so raise max_output_tokens")
     for whole in wholes:
         if sources := whole.model_dump(mode="json", include=_SOURCES, exclude_none=True):
             parts.append(Reasoning("", extra={"origin": origin, **sources}))
-    return ModelReply(parts, usage=usage_of(responses))
+    return described(parts, responses)
+
+
+def described(parts: Sequence[ModelPart], responses: Sequence[LlmResponse]) -> ModelReply:
+    """Return a reply of `parts`, with all else that the responses say about it."""
+    text = "".join(part.text for part in parts if isinstance(part, Text))
+    return ModelReply(
+        parts,
+        citations=citations_of(responses, text),
+        **bill_of(responses),
+        **_ending_of(parts, responses),
+    )
+
+
+def bill_of(responses: Sequence[LlmResponse]) -> dict[str, Any]:
+    """Return the fields of a reply that say what it has cost."""
+    model = next((each.model_version for each in reversed(responses) if each.model_version), None)
+    return {"usage": usage_of(responses), "model": model}
+
+
+def _fault_in(responses: Sequence[LlmResponse]) -> tuple[str, str | None] | None:
+    """Return the code and the message of a bad ending, if there is one."""
+    for response in reversed(responses):
+        faults = [ending for ending in _endings(response) if ending not in _NO_FAULT]
+        if faults or (response.error_message and not any(_endings(response))):
+            return str(faults[0]) if faults else "an error", response.error_message
+    return None
+
+
+def _ending_of(parts: Sequence[ModelPart], responses: Sequence[LlmResponse]) -> dict[str, Any]:
+    if fault := _fault_in(responses):
+        code, message = fault
+        finish = "content_filter" if code in _FILTERS else "error"
+        return {"finish": finish, "finish_detail": f"{code} ({message})" if message else code}
+    if _OUT_OF_TOKENS in (endings := _all_endings(responses)):
+        return {"finish": "length"}
+    if "STOP" not in endings:
+        return {}
+    return {"finish": "tool_calls" if any(isinstance(p, ToolCall) for p in parts) else "stop"}
 
 
 def _parts_of(response: LlmResponse) -> list[types.Part]:
     return (response.content and response.content.parts) or []
 
 
+def _unfinished(responses: Sequence[LlmResponse], error: str = "") -> ModelReply:
+    """Return a reply that is of no use. Raising an error for it would leave its cost uncounted."""
+    # It may have no whole response, or one without the text that had come.
+    pieces = [piece for each in responses if each.partial for piece in pieces_of(each)]
+    pieces = pieces or [piece for each in responses for piece in pieces_of(each)]
+    joined = (
+        kind("".join(piece.text for piece in pieces if isinstance(piece, kind)))
+        for kind in (Reasoning, Text)
+    )
+    reply = described([part for part in joined if part.text], responses)
+    return attrs.evolve(reply, finish="error", finish_detail=error) if error else reply
+
+
 def _endings(response: LlmResponse) -> list[str | None]:
     return [getattr(code, "value", code) for code in (response.error_code, response.finish_reason)]
 
 
-def _check_faults(responses: Sequence[LlmResponse]) -> None:
-    for response in reversed(responses):
-        faults = [ending for ending in _endings(response) if ending not in _NO_FAULT]
-        if faults or (response.error_message and not any(_endings(response))):
-            detail = f" ({response.error_message})" if response.error_message else ""
-            fault = faults[0] if faults else "an error"
-            raise BadReply(f"ended with {fault}{detail}: try again, or change what it is asked")
+def _all_endings(responses: Sequence[LlmResponse]) -> set[str]:
+    return {ending for response in responses for ending in _endings(response) if ending}
 
 
 def _at_the_limit(parts: list[ModelPart], responses: Sequence[LlmResponse]) -> list[ModelPart]:
@@ -73,27 +132,8 @@ def _at_the_limit(parts: list[ModelPart], responses: Sequence[LlmResponse]) -> l
     begun = {call.id for r in responses if r.partial for call in r.get_function_calls()} - {None}
     calls = sum(isinstance(part, ToolCall) for part in parts)
     if calls < len(begun) or all(isinstance(part, Reasoning) for part in parts):
-        raise BadReply(
-            "ran out of tokens before it had an answer or a whole call: raise max_output_tokens"
-        )
+        return []
     if isinstance(last := parts[-1], ToolCall):
         error = "the arguments were cut off at the reply's token limit"
         return [*parts[:-1], attrs.evolve(last, args={}, error=error)]
     return parts
-
-
-def usage_of(responses: Sequence[LlmResponse]) -> Usage:
-    counts = next((r.usage_metadata for r in reversed(responses) if r.usage_metadata), None)
-    if counts is None:
-        return Usage()
-    read = _sum(counts.prompt_token_count, counts.tool_use_prompt_token_count)
-    written = _sum(counts.candidates_token_count, counts.thoughts_token_count)
-    # Some of ADK's models count the thoughts among the candidates' tokens too.
-    if read is not None and (counts.total_token_count or 0) > read:
-        written = (counts.total_token_count or 0) - read
-    return Usage(input_tokens=read, output_tokens=written)
-
-
-def _sum(*counts: int | None) -> int | None:
-    known = [count for count in counts if count is not None]
-    return sum(known) if known else None

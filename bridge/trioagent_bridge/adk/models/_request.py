@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TypeVar
 
 import pydantic
@@ -12,24 +12,21 @@ from google.adk.models.llm_request import LlmRequest
 from google.adk.tools.base_tool import BaseTool
 from google.genai import types
 
-from trioagent import ModelMessage, ModelRequest
+from trioagent import MediaRefused, ModelMessage, ModelRequest
 
-from .._content import ANY_MODEL, Message, own_data, to_contents, to_model_content
+from .._content import Message, own_data, to_contents
 from .._private_api import is_id_pairing_model
 from .._refusals import adk_classes
-from ._options import apply_output_schema, apply_settings
+from ._errors import Explained
+from ._kinds import is_litellm_on_anthropics_wire, origin_of, uses_interactions
+from ._options import apply_output_schema
+from ._settings import apply_settings
+from ._signatures import with_skip_signatures, without_foreign_data
 
 # This text stands between a tool's result and the user's next message, where a stop left no reply.
 NO_REPLY = "(No reply was given.)"
 
 T = TypeVar("T", bound=pydantic.BaseModel)
-
-_FAMILIES = {"Gemini": "gemini", "AnthropicLlm": "anthropic", "Claude": "anthropic"}
-
-
-def origin_of(llm: BaseLlm) -> str:
-    """Name the kind of model that can read the signatures of this one."""
-    return f"adk {_FAMILIES.get(adk_classes(llm)[0], llm.model)}"
 
 
 def to_llm_request(
@@ -55,15 +52,14 @@ def to_llm_request(
     tools = {t.name: BaseTool(name=t.name, description=t.description) for t in request.tools}
 
     # Gemini pairs calls with results by their order, and Vertex AI refuses ids it did not make.
-    by_order = "Gemini" in adk_classes(llm) and not getattr(llm, "use_interactions_api", False)
+    by_order = "Gemini" in adk_classes(llm) and not uses_interactions(llm)
     messages = request.transcript()
     ids = _wire_ids(messages, origin, make_up=not by_order)
     contents = to_contents(messages, origin)
     for content in contents:
         content.parts = [_make_acceptable(part, ids, tools) for part in content.parts or ()]
-    return LlmRequest(
-        model=llm.model, contents=_alternating(contents), config=config, tools_dict=tools
-    )
+    contents = with_skip_signatures(_alternating(contents), llm, llm.model)
+    return LlmRequest(model=llm.model, contents=contents, config=config, tools_dict=tools)
 
 
 def adapt_request(
@@ -74,27 +70,33 @@ def adapt_request(
     It is `renamed` if a callback has chosen the model's name.
     """
     origin = origin_of(llm)
-    pairs_by_id = is_id_pairing_model(llm) or getattr(llm, "use_interactions_api", False)
+    pairs_by_id = is_id_pairing_model(llm) or uses_interactions(llm)
     said = [message for message in messages if isinstance(message, ModelMessage)]
     ours = {call.id for message in said for call in message.calls}
     ids = _wire_ids(said, origin, make_up=pairs_by_id)
-    foreign = _foreign_signatures(said, origin)
     contents = copy.deepcopy(made.contents)
-    for content in contents:
-        parts = content.parts or ()
-        content.parts = [p for p in parts if not (p.thought and p.thought_signature in foreign)]
-        for part in content.parts:
-            if part.thought_signature in foreign:
-                part.thought_signature = None
-            if (named := part.function_call or part.function_response) and named.id in ours:
-                named.id = ids.get(named.id or "")
+    for part in (part for content in contents for part in content.parts or ()):
+        if (named := part.function_call or part.function_response) and named.id in ours:
+            named.id = ids.get(named.id or "")
+    name = made.model if renamed else llm.model
+    contents = with_skip_signatures(without_foreign_data(contents, said, origin), llm, name)
     return made.model_copy(
-        update={
-            "model": made.model if renamed else llm.model,
-            "contents": [content for content in contents if content.parts],
-            "config": _own_copy(made.config),
-        }
+        update={"model": name, "contents": contents, "config": _own_copy(made.config)}
     )
+
+
+def media_types_in(request: LlmRequest) -> list[str]:
+    parts = (part for content in request.contents for part in content.parts or ())
+    return [
+        media.mime_type or "" for part in parts if (media := part.inline_data or part.file_data)
+    ]
+
+
+def check_audio(request: LlmRequest, llm: BaseLlm) -> None:
+    """Refuse audio that the model cannot be sent, which LiteLLM would leave out in silence."""
+    takes_none = "AnthropicLlm" in adk_classes(llm) or is_litellm_on_anthropics_wire(llm)
+    if takes_none and any(kind.startswith("audio/") for kind in media_types_in(request)):
+        raise Explained("cannot be sent audio: send a transcript instead", MediaRefused)
 
 
 def _own_copy(config: T) -> T:
@@ -109,16 +111,6 @@ def _own_copy(config: T) -> T:
         elif isinstance(value, types.HttpOptions | types.HttpRetryOptions):
             fields[name] = _own_copy(value)
     return config.model_copy(update=fields)
-
-
-def _foreign_signatures(messages: Iterable[ModelMessage], origin: str) -> set[bytes]:
-    return {
-        part.thought_signature
-        for message in messages
-        if any(getattr(part, "extra", {}).get("origin", origin) != origin for part in message.parts)
-        for part in to_model_content(message.parts, ANY_MODEL).parts or ()
-        if part.thought_signature
-    }
 
 
 def _wire_ids(messages: Iterable[Message], origin: str, *, make_up: bool) -> dict[str, str]:
@@ -168,22 +160,3 @@ def _alternating(contents: Iterable[types.Content]) -> list[types.Content]:
             continue
         merged.append(types.Content(role=content.role, parts=parts))
     return merged
-
-
-def declarations_of(request: LlmRequest) -> Iterator[types.FunctionDeclaration]:
-    for tool in request.config.tools or ():
-        yield from getattr(tool, "function_declarations", None) or ()
-
-
-def withdraw_tools(request: LlmRequest, names: Collection[str]) -> None:
-    if not names:
-        return
-    tools = []
-    for tool in request.config.tools or ():
-        if isinstance(tool, types.Tool) and tool.function_declarations:
-            left = [each for each in tool.function_declarations if each.name not in names]
-            tool = tool.model_copy(update={"function_declarations": left or None})
-        if tool != types.Tool():
-            tools.append(tool)
-    request.config.tools = tools or None
-    request.tools_dict = {k: tool for k, tool in request.tools_dict.items() if k not in names}
