@@ -15,6 +15,7 @@ import trio
 
 from tests.support import graph_apps
 from tests.support.basics import Gate, Stalling, scripted
+from tests.support.cited import cited_agent
 from tests.support.shop import Shop
 from trioagent import (
     Abort,
@@ -488,3 +489,22 @@ def test_a_graph_that_is_a_tool_asks_in_its_own_words(visit):
     reaches(page, "completed")
     expect(page.locator("#timeline .name b")).to_have_text(["clerk", "model", "paint", "model"])
     expect(row(page, "paint").locator(".bar")).to_have_count(2)
+
+
+def test_a_cut_reply_is_marked_and_only_a_web_address_is_a_link(visit):
+    page, _ = visit(cited_agent())
+    say(page)
+    reaches(page, "completed")
+    answer = page.locator("#messages article").last
+    expect(answer.locator(".badge")).to_have_text("cut off")
+    expect(answer.locator(".model")).to_have_text("desk-v1")
+    expect(answer).to_contain_text("Cut off at the token limit.")
+    expect(answer.get_by_role("listitem")).to_have_text(
+        ["Coffee example.com", re.compile(r"<b>Milk</b>.* javascript:alert\(1\)")]
+    )
+    expect(answer.locator("a")).to_have_attribute("href", "https://example.com/coffee")
+    expect(page.locator("#facts")).to_have_text(
+        "2 runs · 3 model calls · 360 tokens (180 read from a cache, 90 written to a cache, "
+        "45 reasoning)"
+    )
+    expect(page.locator('.row.model .bar[data-state="cut"]')).to_have_count(1)

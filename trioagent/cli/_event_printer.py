@@ -19,6 +19,7 @@ from .. import (
 )
 from .._json import to_json
 from ._console import Console
+from ._replies import ending_of, sources_of
 from ._text import as_line, as_text, brief, call_of, has_ended, result_of, time_of
 
 
@@ -80,6 +81,10 @@ class EventPrinter:
                 self._end_message()
                 self._said |= _paragraphs(event.text)
                 self._latest_texts[event.host] = event.text
+                if ending := ending_of(event):
+                    self._note(event, f"!! {ending}")
+                for source in sources_of(event):
+                    self._note(event, f".. {source}")
                 for call in event.calls:
                     self._note(event, f"-> {call_of(call)}")
             case Note() if event.branch == self._streaming_branch:

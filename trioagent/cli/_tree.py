@@ -29,6 +29,7 @@ from .. import (
 )
 from .._json import fields_of, is_secret
 from ._effects import effect_lines
+from ._replies import ending_of, sources_of
 from ._text import (
     adk_request_of,
     brief,
@@ -171,6 +172,10 @@ class _Drawing:
                 case ModelMessage():
                     # A guest's agents are no steps, so each call names its own.
                     label = "" if item.host is None else f"[{item.author}] "
+                    if ending := ending_of(item):
+                        yield f"{label}{ending}"
+                    if not self._terse:
+                        yield from sources_of(item)
                     for call in item.calls:
                         if call.id in self._receipts:
                             yield from self._call(call, self._receipts[call.id], label)

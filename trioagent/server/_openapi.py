@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from .. import EffectRecord, RunRecord, Session
+from .. import Citation, EffectRecord, RunRecord, Session, Usage
 from ._inputs import MAX_LINGER
 
 _ABOUT_ADK = (
@@ -81,6 +81,9 @@ _ANSWERS = {
     | {"additionalProperties": _STRING, "description": "A reason, by the `id` of its question."},
 }
 _TIME_OR_NULL = {"type": ["string", "null"], "format": "date-time"}
+_STRING_OR_NULL = {"type": ["string", "null"]}
+_COUNT_OR_NULL = {"type": ["integer", "null"]}
+_FINISHES = "stop", "tool_calls", "length", "refusal", "content_filter", "context_overflow", "error"
 _SCHEMAS = {
     "RunRecord": _fields(
         RunRecord,
@@ -91,6 +94,26 @@ _SCHEMAS = {
         questions=_list_of(_named("Event")),
         effects=_list_of(_named("EffectRecord")),
         wakes_at=_TIME_OR_NULL,
+        usage=_named("Usage") | {"description": "Of this run alone."},
+        total_usage=_named("Usage") | {"description": "Of this run and all those nested in it."},
+    ),
+    "Usage": _fields(
+        Usage,
+        model_calls={"type": "integer"},
+        **dict.fromkeys(("input_tokens", "output_tokens"), _COUNT_OR_NULL),
+        **dict.fromkeys(
+            ("cache_read_tokens", "cache_write_tokens"),
+            _COUNT_OR_NULL | {"description": "A part of `input_tokens`."},
+        ),
+        reasoning_tokens=_COUNT_OR_NULL | {"description": "A part of `output_tokens`."},
+    ),
+    "Citation": _fields(
+        Citation,
+        url=_STRING_OR_NULL | {"description": "A model's text: link to it only if it is http(s)."},
+        **dict.fromkeys(("title", "quote"), _STRING_OR_NULL),
+        **dict.fromkeys(
+            ("start", "end"), _COUNT_OR_NULL | {"description": "In code points of the `text`."}
+        ),
     ),
     "EffectRecord": _fields(
         EffectRecord,
@@ -102,7 +125,13 @@ _SCHEMAS = {
     "Event": _object(
         dict.fromkeys(("type", "run_id", "author"), _STRING)
         | {"seq": {"type": ["integer", "null"]}}
-        | {"host": _STRING | {"description": "Only if ADK has made it: its step or call."}},
+        | {"host": _STRING | {"description": "Only if ADK has made it: its step or call."}}
+        | {
+            "usage": {"anyOf": [_named("Usage"), {"type": "null"}]},
+            "model": _STRING_OR_NULL | {"description": "What has answered, in its server's words."},
+            "finish": {"enum": [*_FINISHES, None], "description": "How a ModelMessage has ended."},
+            "citations": _list_of(_named("Citation")),
+        },
         "type",
     ),
     "Session": _fields(Session, id=_STRING, events=_list_of(_named("Event")), state=_OBJECT),

@@ -3,14 +3,15 @@
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 
-from ... import RunRecord
+from ... import ModelMessage, RunRecord, Summary
 from .._console import Console
 from .._effects import due_in
 from .._outcomes import Exit
+from .._replies import usage_of
 from .._signals import StopRequests
 from .._stores import with_store
 from .._text import as_line, has_expired, is_asleep, time_of
-from .._tree import read_tree, tree_fields, tree_lines
+from .._tree import Tree, read_tree, tree_fields, tree_lines
 
 
 def runs(args: Namespace, console: Console, stops: StopRequests) -> int:
@@ -52,11 +53,21 @@ def show(args: Namespace, console: Console, stops: StopRequests) -> int:
         ("parent", record.parent_id),
         ("started", time_of(record.created_at)),
         ("wakes", record.wakes_at and time_of(record.wakes_at)),
-        ("usage", _usage(record)),
+        ("models", ", ".join(dict.fromkeys(_models(tree)))),
+        ("usage", usage_of(record.usage)),
+        ("total", tree.children and usage_of(record.total_usage)),
     ):
         if value:
             console.say(f"{label:9}{value}")
     return Exit.OK
+
+
+def _models(tree: Tree) -> Iterator[str]:
+    for event in tree.events:
+        if isinstance(event, ModelMessage | Summary) and event.model:
+            yield event.model
+    for child in tree.children:
+        yield from _models(child)
 
 
 def _table(records: list[RunRecord]) -> Iterator[str]:
@@ -86,13 +97,3 @@ def _reason(record: RunRecord) -> str:
     if record.status == "waiting":
         return "expired" if all(map(has_expired, record.questions)) else "question"
     return type(record.reason).__name__ if record.reason else ""
-
-
-def _usage(record: RunRecord) -> str:
-    usage = record.usage
-    counts = {
-        "model calls": usage.model_calls,
-        "input tokens": usage.input_tokens,
-        "output tokens": usage.output_tokens,
-    }
-    return ", ".join(f"{what}: {count}" for what, count in counts.items() if count is not None)

@@ -37,6 +37,7 @@ from ._parts import (
     result_part,
     user_part,
 )
+from ._replies import about_reply
 
 _CHANGES = (UserMessage, ModelMessage, ToolResult, ToolReport, AgentStarted, AgentEnded, RunEnded)
 _UNCONFIRMED = {"error": "This tool call requires confirmation, please approve or reject."}
@@ -113,6 +114,11 @@ class Translator:
                 }
             case UserMessage():
                 yield to_event(event, "", map(user_part, event.parts), "user", [event])
+            case ModelMessage(interrupted=True, parts=()):
+                # This request has led to nothing, and a client may want to know only its cost.
+                yield from self._round(branch)
+                if about := about_reply(event):
+                    yield to_event(event, "") | about | {"interrupted": True}
             case ModelMessage():
                 yield from self._round(branch)
                 yield from self._reply(event, branch)
@@ -153,12 +159,7 @@ class Translator:
     def _reply(self, message: ModelMessage, branch: _Branch) -> Iterator[Json]:
         parts = model_parts(message.parts)
         said = to_event(message, f"reply {branch.replies}", parts, "model", [message])
-        if message.usage.input_tokens is not None:
-            said["usageMetadata"] = {
-                "promptTokenCount": message.usage.input_tokens,
-                "candidatesTokenCount": message.usage.output_tokens or 0,
-                "totalTokenCount": message.usage.tokens,
-            }
+        said |= about_reply(message)
         if message.interrupted:
             said["interrupted"] = True
         if message.calls:

@@ -1,6 +1,7 @@
 // Drawing a session's conversation, and the questions that a run waits on.
 
 import { h } from "./dom.js";
+import { cutOf, flawOf, sourcesOf } from "./replies.js";
 import { argumentsOf, badge, clip, facts, hint, pretty, timeOf, why } from "./text.js";
 
 const ENDS = { INVOCATION_ABORTED: "aborted", DECLINED: "declined", TOOL_STOPPED: "cancelled", EXPIRED: "expired" };
@@ -81,10 +82,15 @@ function itemOf(event, ends, watch) {
     }
     case "ModelMessage": {
       const thought = event.parts.filter((part) => part.type === "Reasoning").map((part) => part.text).join("");
+      const flaw = flawOf(event), cut = cutOf(event);
+      // One that only tells of a request that has led to nothing is left to the timeline.
+      if (event.interrupted && !event.parts.length && !cut) return null;
       return h("article.said", key,
-        h("h3", {}, event.author, event.interrupted && badge("interrupted")),
+        h("h3", {}, event.author, event.model && h("small.model", {}, event.model), flaw && badge(flaw)),
         thought && h("details", {}, h("summary", {}, "Reasoning"), h("p.thought", {}, thought)),
         event.text && h("p.text", {}, event.text),
+        cut && h("p.cut-off", {}, cut),
+        sourcesOf(event),
         event.parts.filter((part) => part.type === "ToolCall").map((call) => callOf(call, ends.get(call.id), watch)));
     }
     case "Correction":

@@ -5,6 +5,7 @@ import { json, now } from "./api.js";
 import { draftsOf, messagesOf, questionsOf } from "./chat.js";
 import { byId, show } from "./dom.js";
 import { effectsOf, isDue } from "./effects.js";
+import { tokensOf } from "./replies.js";
 import { rowsOf } from "./rows.js";
 import { linkTo, loadRuns, showRuns } from "./runs.js";
 import { badge, count, facts, hint, statusOf } from "./text.js";
@@ -68,7 +69,7 @@ function draw() {
   show(byId("session"), record?.session_id);
   const state = Object.entries(watch?.session?.state ?? {});
   show(byId("state"), state.length ? facts(state) : hint("Nothing is stored."));
-  show(byId("facts"), record && usageOf(watch.tree));
+  show(byId("facts"), record && usageOf(watch));
   showRuns(record);
   drawTimeline();
   if (focused.disabled || !focused.isConnected) keepFocus(focused);
@@ -80,11 +81,8 @@ function keepFocus(from) {
   byId(next && !byId(next).disabled ? next : "message").focus({ preventScroll: true });
 }
 
-function usageOf(tree) {
-  const sum = (field) => tree.reduce((total, { record }) => total + (record.usage[field] ?? 0), 0);
-  const tokens = sum("input_tokens") + sum("output_tokens");
-  const parts = [count(tree.length, "run"), count(sum("model_calls"), "model call")];
-  return [...parts, ...(tokens ? [count(tokens, "token")] : [])].join(" · ");
+function usageOf({ tree, record: { total_usage: total } }) {
+  return [count(tree.length, "run"), count(total.model_calls, "model call"), tokensOf(total)].filter(Boolean).join(" · ");
 }
 
 function drawTimeline() {

@@ -1,7 +1,8 @@
 // What a tree of runs did, and when: the timeline's rows, worked out from records and events.
 // A row has a `kind` (run, model, tool or stop) and `bars`, each with `from`, `to` and `state`.
 
-import { count, statusOf, timeOf, why } from "./text.js";
+import { cutOf, flawOf, tokensOf } from "./replies.js";
+import { statusOf, timeOf, why } from "./text.js";
 import { isLive } from "./watch.js";
 
 // A shorter silence before a stop is taken for the runtime's own work, and not a model's.
@@ -144,14 +145,17 @@ function modelRows(record, events, blocks) {
     const lane = lanes.get(branch) ?? { branch, author: record.agent, calls: new Set(), steps: 0 };
     lanes.set(branch, lane);
     if (type === "ModelMessage") {
-      const { interrupted, text, usage } = event;
+      const { interrupted, text, usage, model, finish } = event;
       const from = event.asked_at ?? lane.since ?? timestamp;
-      add(event, { from, to: timestamp, state: interrupted ? "cut" : "done" },
-        interrupted ? "interrupted" : null,
-        [["Text", text || undefined], ["Usage", tokensOf(usage)]]);
+      add(event, { from, to: timestamp, state: interrupted || cutOf(event) ? "cut" : "done" },
+        flawOf(event),
+        [["Text", text || undefined], ["Model", model ?? undefined], ["Finish", finish ?? undefined], ["Usage", tokensOf(usage)]]);
       for (const part of event.parts) if (part.type === "ToolCall") lane.calls.add(part.id);
     }
-    if (type === "Summary") add(event, { from: lane.since ?? timestamp, to: timestamp, state: "done" }, "summary");
+    if (type === "Summary") {
+      add(event, { from: lane.since ?? timestamp, to: timestamp, state: "done" }, "summary",
+        [["Model", event.model ?? undefined], ["Usage", tokensOf(event.usage)]]);
+    }
     if (type === "ToolResult") lane.calls.delete(event.call_id);
     if (type === "AgentStarted") Object.assign(lane, { author: event.author, steps: lane.steps + 1 });
     if (type === "AgentEnded") lane.steps -= 1;
@@ -160,11 +164,6 @@ function modelRows(record, events, blocks) {
   const block = blocks.at(-1);
   if (record.status === "running" && block?.state === "live") addSilent(block, "running");
   return rows;
-}
-
-function tokensOf(usage) {
-  const tokens = (usage.input_tokens ?? 0) + (usage.output_tokens ?? 0);
-  return tokens ? count(tokens, "token") : undefined;
 }
 
 const isUnder = (lane, other) => lane !== other && lane.branch.startsWith(other.branch);
