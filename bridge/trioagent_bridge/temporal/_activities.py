@@ -15,6 +15,7 @@ from trioagent import (
     BadAnswer,
     Handover,
     LeaseLost,
+    ModelMessage,
     RunBusy,
     RunConflict,
     RunNotFound,
@@ -31,6 +32,7 @@ from ._parcels import run_id_of, to_target
 from ._payloads import (
     ABORT,
     ANSWER,
+    FINAL,
     KEPT_TEXT,
     LONGEST_PAUSE,
     RESUME,
@@ -136,7 +138,21 @@ class Activities:
             return None
 
     async def _result(self, record: RunRecord) -> AgentResult:
-        return to_result(record, len(await due_undos(self._runner, record)))
+        undos_due = len(await due_undos(self._runner, record))
+        return to_result(record, undos_due, await self._replies_in(record))
+
+    async def _replies_in(self, record: RunRecord) -> list[ModelMessage]:
+        """Return the replies that an ended run's text is made of, which are the last of a branch.
+
+        A run may rest thousands of times, so its events are not read before its end.
+        """
+        latest: dict[str, ModelMessage] = {}
+        if record.status in FINAL:
+            async for event in self._runner.events(record.id, follow=False):
+                if isinstance(event, ModelMessage) and event.text:
+                    latest.pop(event.branch, None)
+                    latest[event.branch] = event
+        return [each for each in latest.values() if each.text in record.text]
 
     async def _abort(self, work: Work) -> AgentResult | None:
         target = await to_target(work)

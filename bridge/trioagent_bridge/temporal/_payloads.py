@@ -8,13 +8,15 @@ import itertools
 import json
 import math
 import os
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
+import attrs
 from pydantic_core import to_jsonable_python
 from temporalio.common import RetryPolicy
 
-from trioagent import Question, RunRecord
+from trioagent import ModelMessage, Question, RunRecord
 
 # Histories hold these names, so they are kept for good.
 WORKFLOW = "trioagent"
@@ -46,6 +48,9 @@ KEPT_TEXT = 8192
 _KEPT_QUESTION_SIZE = 64 * 1024
 _MAX_QUESTIONS_SIZE = 1024 * 1024
 _LARGE_FIELDS = "args", "full_args", "details"
+# Older workers do not know these fields of a result, and so leave them out of a parcel.
+_DETAILS = "usage", "total_usage", "model", "finish", "citations"
+_MAX_CITATIONS_SIZE = 64 * 1024
 # This marks the place of an `Encoded` while JSON is written. No value can hold it by chance.
 _PLACEHOLDER = os.urandom(16).hex()
 
@@ -88,7 +93,8 @@ class AgentResult:
     """A run at rest, in short. `reason` is the message of its stop, and `output` is JSON data.
 
     If it is `truncated`, `runner.get(run_id)` has the whole text, output and questions.
-    `undos_due` counts those of its nested runs too.
+    `undos_due` counts those of its nested runs too. `usage` and `total_usage` have the fields of a
+    `Usage`. Once the run has ended, `model`, `finish` and `citations` say where `text` is from.
     """
 
     run_id: str
@@ -102,6 +108,11 @@ class AgentResult:
     truncated: bool = False
     wakes_at: str | None = None
     undos_due: int = 0
+    usage: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
+    total_usage: dict[str, Any] | None = dataclasses.field(default=None, compare=False)
+    model: str | None = dataclasses.field(default=None, compare=False)
+    finish: str | None = dataclasses.field(default=None, compare=False)
+    citations: list[dict[str, Any]] | None = dataclasses.field(default=None, compare=False)
 
 
 class Encoded:
@@ -189,7 +200,14 @@ class Continuation:
     cancelled: bool
 
 
-def to_result(record: RunRecord, undos_due: int) -> AgentResult:
+def to_result(record: RunRecord, undos_due: int, replies: Sequence[ModelMessage]) -> AgentResult:
+    """Return the result of a record, whose text is that of `replies`."""
+    # One branch that was cut short makes the whole of a `Parallel`'s text so.
+    main = next((each for each in replies if each.finish == "length"), None)
+    main = main or (replies[-1] if replies else None)
+    citations = [each for reply in replies for each in _citations_of(reply, record.text)]
+    sizes = itertools.accumulate(len(to_json(each)) for each in citations)
+    kept = sum(size <= _MAX_CITATIONS_SIZE for size in sizes)
     result = AgentResult(
         run_id=record.id,
         session_id=record.session_id,
@@ -201,6 +219,11 @@ def to_result(record: RunRecord, undos_due: int) -> AgentResult:
         updated_at=record.updated_at.isoformat(),
         wakes_at=None if record.wakes_at is None else record.wakes_at.isoformat(),
         undos_due=undos_due,
+        usage=attrs.asdict(record.usage),
+        total_usage=attrs.asdict(record.total_usage),
+        model=main.model if main else None,
+        finish=main.finish if main else None,
+        citations=citations[:kept],
     )
     if len(to_json(result)) <= MAX_INLINE_SIZE:
         return result
@@ -219,6 +242,14 @@ def to_result(record: RunRecord, undos_due: int) -> AgentResult:
     )
 
 
+def _citations_of(reply: ModelMessage, text: str) -> Iterator[dict[str, Any]]:
+    """Yield a reply's citations, with their places in a `text` that the reply is a part of."""
+    offset = text.find(reply.text)
+    for citation in reply.citations:
+        places = {"start": citation.start, "end": citation.end}.items()
+        yield attrs.asdict(citation) | {k: offset + at for k, at in places if at is not None}
+
+
 def _to_dict(question: Question) -> dict[str, Any]:
     names = "id", "call_id", "tool", "kind", *_LARGE_FIELDS, "attempt"
     at = question.deadline
@@ -229,7 +260,8 @@ def _to_dict(question: Question) -> dict[str, Any]:
 def to_json(value: object) -> str:
     """Return `value` in ASCII, at the size that Temporal's default converter gives it.
 
-    A replay must get the same text as earlier versions did, because its digest names a parcel.
+    A replay must get the same text as earlier versions did, because its digest names a parcel. So
+    a result's `_DETAILS` are left out. They have a size limit of their own.
     """
     texts: list[str] = []
 
@@ -237,6 +269,8 @@ def to_json(value: object) -> str:
         if type(value) is Encoded:
             texts.append(value.text)
             return _PLACEHOLDER
+        if type(value) is AgentResult:
+            return {name: each for name, each in vars(value).items() if name not in _DETAILS}
         if dataclasses.is_dataclass(value):
             return vars(value)
         return to_jsonable_python(value, serialize_unknown=True)

@@ -26,6 +26,7 @@ from tests.bridge.temporal.worker import (
     working,
 )
 from tests.support.basics import receipts, scripted
+from tests.support.cited import ANSWER, Billed, cited_agent
 from trioagent import (
     Abort,
     Agent,
@@ -35,6 +36,7 @@ from trioagent import (
     LeaseLost,
     MemoryStore,
     ModelError,
+    Parallel,
     Runner,
     StoreError,
     ToolContext,
@@ -436,3 +438,17 @@ async def test_a_sign_in_is_kept_out_of_the_history(address):
         assert (await handle.result()).text == "done"
         events = (await handle.fetch_history()).events
         assert not any(b"a-one-time-code" in event.SerializeToString() for event in events)
+
+
+@on_asyncio
+async def test_a_result_says_what_its_text_is_from_and_what_it_has_cost(address):
+    both = Parallel("both", [Agent("first", model=Billed(["Tea."])), cited_agent()])
+    async with working(address, both) as rig:
+        result = await (await rig.begin()).result()
+    assert (result.text, result.model, result.finish) == (f"Tea.\n\n{ANSWER}", "desk-v1", "length")
+    cited = result.citations[1]
+    assert (cited["title"], result.text[cited["start"] : cited["end"]]) == ("Coffee", "au lait")
+    assert (result.usage["cache_read_tokens"], result.total_usage["cache_read_tokens"]) == (
+        180,
+        240,
+    )
