@@ -80,14 +80,20 @@ class Connection:
         fields = json.loads(to_bytes(body))
         if self._tool_secrets:
             fields["tools"] = self._unlogged(fields["tools"])
-        # As arguments, the fields would be walked by their types, which takes long for a history.
-        return await client.responses.create(
-            model=fields.pop("model"),
-            stream=fields.pop("stream"),
-            extra_body=fields,
-            extra_headers=headers,
-            timeout=request_timeout(openai),
-        )
+        try:
+            # As arguments, the fields would be walked by their types, which is slow for a history.
+            return await client.responses.create(
+                model=fields.pop("model"),
+                stream=fields.pop("stream"),
+                extra_body=fields,
+                extra_headers=headers,
+                timeout=request_timeout(openai),
+            )
+        except openai.APIStatusError as error:
+            # Since version 3, the error's request has no credentials. The server may have echoed
+            # them, and only the request as it was sent tells which token the client had fetched.
+            error.request = getattr(error.__context__, "request", error.request)
+            raise
 
     def _unlogged(self, value: Any) -> Any:
         if isinstance(value, dict):
