@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import trio
 
+from tests.support.servers import anthropic_messages
 from tests.support.servers.openai_chat import says, serve_in_thread
 from tests.support.servers.openai_responses import responds
 from trioagent.testing import explore
@@ -35,6 +36,8 @@ def run(command, folder, typed="", **variables):
 
 
 def answer(request):
+    if request.target.endswith("/messages"):
+        return anthropic_messages.says("Yes, it is.")
     if request.target.endswith("/responses"):
         return responds("Yes, it is.")
     return says("Yes, ", "it is.")
@@ -48,6 +51,7 @@ def test_a_page(page, tmp_path):
     with serve_in_thread(answer) as server:
         variables = {
             "OPENAI_BASE_URL": server.url,
+            "ANTHROPIC_BASE_URL": server.url,
             # The README's test command must not run this test again.
             "PYTEST_ADDOPTS": f"-n0 --collect-only '{ROOT / 'tests/project/test_exports.py'}'",
         }

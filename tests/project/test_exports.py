@@ -16,6 +16,7 @@ from pathlib import Path
 import attrs
 
 import trioagent
+import trioagent.anthropic
 import trioagent.mcp
 import trioagent.openai
 import trioagent.otel
@@ -30,6 +31,7 @@ from trioagent.cli._outcomes import Exit
 PINNED = Path(__file__).parents[1] / "public_api.txt"
 MODULES = (
     trioagent,
+    trioagent.anthropic,
     trioagent.mcp,
     trioagent.openai,
     trioagent.otel,

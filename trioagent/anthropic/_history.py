@@ -1,0 +1,309 @@
+"""This module turns a conversation into messages that the Messages API accepts. It does no I/O.
+
+A prompt is cached by its prefix, and newer models refuse a thinking block if anything before it has
+changed. So each request must begin with the one before it, in whichever process it is made: all
+that is sent follows from the stored events.
+
+A reply keeps what the server needs back in the `extra` of `Reasoning` parts, under its origin:
+
+- `block` is a block as it came, less the text of thinking, which is the part's own text.
+- `citations` are those of the `Text` part that comes next.
+- `left_out` and `new_turn` say what had to be done to the history to get this reply. They are done
+  again in every later request.
+- `container` is the sandbox in which the server ran code.
+"""
+
+import base64
+import re
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, Literal, TypeAlias
+from urllib.parse import unquote_to_bytes
+
+import attrs
+
+from ..models._wire import (
+    NO_REPLY,
+    Json,
+    file_text,
+    is_text,
+    result_text,
+    to_base64,
+    wire_id,
+    wire_name,
+)
+from ..records._conversation import uncopied
+from ..records._errors import MediaRefused
+from ..records._events import ModelMessage, ToolResult, UserMessage
+from ..records._parts import File, Image, ModelPart, Reasoning, Text, ToolCall, UserPart
+from ..records._request import ModelRequest
+from ..records._transcript import as_told_to
+
+# The user says these where the API needs a message and there is none, or one with nothing in it.
+GO_ON = "(Go on.)"
+EMPTY = "(An empty message.)"
+
+# What is not sent back: nothing, the thinking, or the blocks of the server's tools as well.
+LeftOut: TypeAlias = Literal["", "thinking", "all"]
+
+_THINKING = ("thinking", "redacted_thinking")
+_IMAGE_SIGNATURES = {
+    "image/png": rb"\x89PNG",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8",
+    "image/webp": rb"RIFF....WEBP",
+}
+
+
+@attrs.frozen
+class History:
+    """The messages of a request, and the notes that its reply is to keep."""
+
+    messages: list[Json]
+    notes: Json
+    container: Json | None
+
+
+def to_history(
+    request: ModelRequest, origin: str, *, left_out: LeftOut, must_think: bool, cite_files: bool
+) -> History:
+    """Return the conversation as messages, which begin and end with the user's.
+
+    With `must_think`, the server takes only a turn that has begun with thinking.
+    """
+    events = as_told_to(request.agent, uncopied(request.messages))
+    all_notes = [_notes(event, origin) for event in events]
+    tools = {tool.name for tool in request.tools}
+    messages: list[Json] = []
+    wire_ids: dict[str, str] = {}
+    taken: set[str] = set()
+    container = None
+
+    for event, notes, without in zip(
+        events, all_notes, _left_out_of_each(all_notes, left_out), strict=True
+    ):
+        if isinstance(event, UserMessage):
+            blocks = [_user_block(part, cite_files) for part in event.parts if not _is_blank(part)]
+            _add_to_user(messages, blocks or [_text(EMPTY)])
+        elif isinstance(event, ToolResult):
+            _add_to_user(messages, [_result(event, wire_ids.get(event.call_id, event.call_id))])
+        else:
+            container = notes.get("container", container)
+            if notes.get("new_turn"):
+                _begin_new_turn(messages)
+            for call in event.calls:
+                wire_ids[call.id] = chosen = wire_id(call, origin, taken)
+                taken.add(chosen)
+            _end_with_user(messages)
+            if blocks := reply_blocks(event.parts, origin, without, wire_ids, tools):
+                messages.append({"role": "assistant", "content": blocks})
+
+    _end_with_user(messages)
+    notes = {"left_out": left_out} if left_out else {}
+    if must_think and not _turn_began_with_thinking(messages):
+        _begin_new_turn(messages)
+        notes["new_turn"] = True
+    return History(_without_unpaired(messages), notes, container)
+
+
+def reply_blocks(
+    parts: Iterable[ModelPart],
+    origin: str,
+    without: LeftOut = "",
+    wire_ids: Json | None = None,
+    tools: Collection[str] = (),
+) -> list[Json]:
+    """Return the blocks of a model's message. There may be none."""
+    blocks: list[Json] = []
+    cited: Json = {}
+    for part in parts:
+        if isinstance(part, ToolCall):
+            id, name = (wire_ids or {})[part.id], wire_name(part, tools)
+            blocks.append({"type": "tool_use", "id": id, "name": name, "input": part.args})
+        elif isinstance(part, Text):
+            # The server refuses a block of blanks, although it writes them between cited ones.
+            if part.text.strip():
+                blocks.append(_text(part.text) | cited)
+            elif blocks and blocks[-1]["type"] == "text":
+                blocks[-1]["text"] += part.text
+            cited = {}
+        elif part.extra.get("origin") == origin and without != "all":
+            if "citations" in part.extra:
+                cited = {"citations": part.extra["citations"]}
+            elif (block := part.extra.get("block")) and not (without and _is_thinking(block)):
+                thought = {"thinking": part.text} if block["type"] == "thinking" else {}
+                blocks.append({**block, **thought})
+    return _without_last_thoughts(blocks)
+
+
+def is_result(block: Json) -> bool:
+    return bool(block["type"] == "tool_result")
+
+
+def _notes(event: object, origin: str) -> Json:
+    notes: Json = {}
+    for part in event.parts if isinstance(event, ModelMessage) else ():
+        if isinstance(part, Reasoning) and part.extra.get("origin") == origin:
+            notes |= part.extra
+    return notes
+
+
+def _left_out_of_each(all_notes: Sequence[Json], left_out: LeftOut) -> list[LeftOut]:
+    """Return what each event goes without: all that any later request has left out of it."""
+    each = []
+    for notes in reversed(all_notes):
+        each.append(left_out)
+        if left_out != "all":
+            left_out = notes.get("left_out", left_out)
+    return each[::-1]
+
+
+# The order of roles.
+
+
+def _add_to_user(messages: list[Json], blocks: list[Json]) -> None:
+    if not messages or messages[-1]["role"] != "user":
+        messages.append({"role": "user", "content": []})
+    messages[-1]["content"] += blocks
+
+
+def _end_with_user(messages: list[Json]) -> None:
+    """Newer models refuse to go on from a message of their own, and older ones would extend it."""
+    if not messages or messages[-1]["role"] != "user":
+        _add_to_user(messages, [_text(GO_ON)])
+
+
+def _turn_began_with_thinking(messages: Sequence[Json]) -> bool:
+    """Whether it did, or has not begun. A turn goes on for as long as the user gives results."""
+    index = len(messages) - 1
+    while index > 0 and is_result(messages[index]["content"][0]):
+        index -= 2
+    return index == len(messages) - 1 or _is_thinking(messages[index + 1]["content"][0])
+
+
+def _begin_new_turn(messages: list[Json]) -> None:
+    """End the turn after its results. Thinking cannot be made up for another model's calls."""
+    blocks = messages[-1]["content"] if messages else []
+    if results := [block for block in blocks if is_result(block)]:
+        messages[-1]["content"] = results
+        messages.append({"role": "assistant", "content": [_text(NO_REPLY)]})
+        _add_to_user(messages, blocks[len(results) :] or [_text(GO_ON)])
+
+
+# The server's own tools.
+
+
+def _without_unpaired(messages: list[Json]) -> list[Json]:
+    """Leave out each use of a server's tool that has no result in its turn, and the reverse.
+
+    The server runs a tool that was called beside one of ours only once it has our results, so its
+    own result opens its next message. A stop, a fallback or a summary can come between the two.
+    """
+    turns: list[list[Json]] = [[]]
+    for message in messages:
+        if message["role"] == "assistant":
+            turns[-1].append(message)
+        elif not all(map(is_result, message["content"])):
+            turns.append([])
+    for turn in turns:
+        blocks = [block for message in turn for block in message["content"]]
+        ended = {block["tool_use_id"] for block in blocks if "tool_use_id" in block}
+        if turn and turn is turns[-1]:  # The server has yet to run these.
+            ended |= {block.get("id") for block in turn[-1]["content"]}
+        kept: set[object] = set()
+        for message in turn:
+            paired = [block for block in message["content"] if _is_paired(block, ended, kept)]
+            if len(paired) < len(message["content"]):
+                message["content"] = _without_last_thoughts(paired) or [_text(NO_REPLY)]
+    return messages
+
+
+def _is_paired(block: Json, ended: set[Any], kept: set[object]) -> bool:
+    """Whether to send a block. The uses that are sent are added to `kept`."""
+    if "tool_use_id" in block:
+        return block["tool_use_id"] in kept
+    if not block["type"].endswith("_tool_use"):
+        return True
+    caller = (block.get("caller") or {}).get("tool_id")  # Code that the server runs can call tools.
+    if block.get("id") in ended and (caller is None or caller in kept):
+        kept.add(block.get("id"))
+    return block.get("id") in kept
+
+
+# Blocks.
+
+
+def _text(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def _is_blank(part: UserPart) -> bool:
+    return isinstance(part, Text) and not part.text.strip()
+
+
+def _is_thinking(block: Json) -> bool:
+    return block["type"] in _THINKING
+
+
+def _without_last_thoughts(blocks: list[Json]) -> list[Json]:
+    """The server refuses a message that ends with thinking."""
+    while blocks and _is_thinking(blocks[-1]):
+        blocks.pop()
+    return blocks
+
+
+def _result(result: ToolResult, id: str) -> Json:
+    text = result_text(result)
+    block = {"type": "tool_result", "tool_use_id": id, "content": text.strip() and text}
+    return block | ({"is_error": True} if result.error_code else {})
+
+
+def _user_block(part: UserPart, cite_files: bool) -> Json:
+    if isinstance(part, Text):
+        return _text(part.text)
+    if isinstance(part, Image) and part.url is not None:
+        if not part.url.startswith("data:"):
+            return {"type": "image", "source": {"type": "url", "url": part.url}}
+        part = _from_data_url(part.url)
+    if isinstance(part, Image) or part.media_type.startswith("image/"):
+        return {"type": "image", "source": _base64(part, _image_type(part))}
+    if is_text(part):
+        text = part.data.decode(errors="replace")
+        # Some servers skip a document in silence, so text is one only if it is to be cited.
+        if not (cite_files and text.strip()):
+            return _text(file_text(part))
+        source = {"type": "text", "media_type": "text/plain", "data": text}
+    elif part.media_type == "application/pdf":
+        source = _base64(part, part.media_type)
+    else:
+        raise MediaRefused(
+            f"Claude cannot read a file of type {part.media_type[:100]!r}: "
+            "send a picture, a PDF or text"
+        )
+    document = {"type": "document", "source": source, "title": part.name[:500] or "file"}
+    return document | ({"citations": {"enabled": True}} if cite_files else {})
+
+
+def _base64(part: Image | File, media_type: str) -> Json:
+    return {"type": "base64", "media_type": media_type, "data": to_base64(part)}
+
+
+def _image_type(image: Image | File) -> str:
+    """Go by the bytes, because the server refuses a JPEG that has the default type of PNG."""
+    for media_type, signature in _IMAGE_SIGNATURES.items():
+        if re.match(signature, image.data or b"", re.DOTALL):
+            return media_type
+    if image.media_type not in _IMAGE_SIGNATURES:
+        raise MediaRefused(
+            f"Claude cannot read a picture of type {image.media_type[:100]!r}: "
+            "send PNG, JPEG, GIF or WebP"
+        )
+    return image.media_type
+
+
+def _from_data_url(url: str) -> Image:
+    head, _, body = url.removeprefix("data:").partition(",")
+    try:
+        data = unquote_to_bytes(body)
+        return Image(base64.b64decode(data) if ";base64" in head else data, head.partition(";")[0])
+    except ValueError:
+        raise MediaRefused("a picture's data URL is malformed: give Image its bytes") from None
