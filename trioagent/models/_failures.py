@@ -52,8 +52,8 @@ _OVERFLOW = (
     "|tokens exceed the configured limit|prompt_tokens_exceeded|maximum allowed input length"
     "|range of input length|`inputs` (tokens|must have less)|longer than the maximum model length"
 )
-# A rate limit also speaks of tokens that exceed a limit. OpenAI says "too large" only if the request
-# alone is over the limit for a minute, and then no wait helps.
+# A rate limit also speaks of tokens that exceed a limit. OpenAI says "too large" only if the
+# request alone is over the limit for a minute, and then no wait helps.
 _OVERFLOW_AS_429 = "request.too.large|context_length_exceeded|maximum context length"
 _MEDIA = (
     r"(?<![a-z])(images?|pictures?|audio|video|pdf|documents?|vision|multi-?modal|media|mime)"
