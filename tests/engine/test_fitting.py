@@ -133,9 +133,10 @@ async def test_many_small_messages_are_summarised_in_pieces_and_none_is_lost():
     model = Server(room=4000)
     await talk(reader(model, compaction=Compaction(after_messages=1000, keep=1)), store, "so?")
     texts = [request.messages[0].text for request in model.summaries]
+    assert len(texts) > 1
+    texts.append(" ".join(message.text for message in model.taken[0].messages))
     assert all(sum(fact in text for text in texts) == 1 for fact in said)
     assert all("the gist" in text for text in texts[1:])
-    assert [message.text for message in model.taken[0].messages] == ["the gist", "so?"]
 
 
 async def test_without_compaction_the_error_names_the_item_and_its_remedy_works(store):
@@ -429,8 +430,8 @@ async def test_media_that_a_hook_has_answered_for_is_not_sent_again(store):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("keep", "cap"), [(2, None), (6, None), (6, 500)])
-def test_races_around_a_huge_result(keep, cap):
+@pytest.mark.parametrize("is_parallel", [False, True])
+def test_races_around_a_huge_result(is_parallel):
     def reply(request):
         if sum(map(len, lines(request))) > 2000:
             return ContextOverflow("too long")
@@ -440,11 +441,13 @@ def test_races_around_a_huge_result(keep, cap):
         return "x" * 5000
 
     def build():
-        tools, compaction = (
-            [tool(read, max_result_chars=cap)],
-            Compaction(after_messages=99, keep=keep),
-        )
-        return Scenario(reader(ScriptedModel(reply), tools, compaction=compaction), "go")
+        model, compaction = ScriptedModel(reply), Compaction(after_messages=99, keep=2)
+        agent = reader(model, [read], compaction=compaction)
+        if is_parallel:
+            capped = reader(model, [tool(read, max_result_chars=200)], name="capped")
+            last = reader(model, [], name="last", compaction=compaction)
+            agent = Sequential("all", [Parallel("both", [agent, capped]), last])
+        return Scenario(agent, "go")
 
     explore(build, budget=100)
 

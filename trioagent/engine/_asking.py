@@ -45,13 +45,14 @@ class _AskAgain(Exception):
 
 async def ask(step: Step, agent: Agent, toolbox: Toolbox) -> ModelMessage:
     """Return the agent's next message, which the caller is to queue."""
-    journal, fitting = step.run.journal, Fitting(step, agent)
-    if agent.compaction is not None:
-        fitting.cut = cut_of(agent.compaction, step.conversation, agent.name)
+    journal, compaction, fitting = step.run.journal, agent.compaction, Fitting(step, agent)
     while True:
-        if fitting.cut and agent.compaction is not None:
-            await summarise(step, agent, agent.compaction, fitting.cut)
-            fitting.cut = 0
+        if compaction and (cut := fitting.cut or cut_of(compaction, step.conversation, agent.name)):
+            await summarise(step, agent, compaction, cut)
+            # The tries begin afresh, as they would in a run that is resumed here. That has an end,
+            # because each summary leaves fewer messages to summarise.
+            fitting = Fitting(step, agent)
+            continue
         instruction = await _instruction(step, agent)
         reply_to, request = journal.row.last_seq, _request(step, instruction, toolbox, fitting.trim)
         for toolset in agent._toolsets:

@@ -67,11 +67,8 @@ class Fitting:
         return self._shorten(sizes) or self._summarise(cut) or self._leave_out_media(shown)
 
     def _summarise(self, cut: int) -> str | None:
-        if not cut:
-            return None
-        # The tries begin afresh, as they would in a run that is resumed after the summary.
-        self.cut, self.trim, self._shortenings = cut, None, 0
-        return "with a summary of its older messages"
+        self.cut = cut
+        return "with a summary of its older messages" if cut else None
 
     def _shorten(self, sizes: Sequence[int]) -> str | None:
         assert self._agent.compaction is not None

@@ -1,9 +1,10 @@
 """Having a model summarise the first messages of a conversation.
 
-The request for a summary has to fit too. If it does not, huge messages are shortened, and the rest
-is summarised in pieces, each of which begins with the summary of those before it.
+The request for a summary has to fit too. If it does not, huge messages are shortened, and only
+the first messages are summarised. The next summary, if one is still needed, begins with that one.
 """
 
+import itertools
 import logging
 
 import attrs
@@ -30,34 +31,34 @@ _NO_SUMMARY: dict[str | None, str] = {
 
 
 async def summarise(step: Step, agent: Agent, compaction: Compaction, cut: int) -> None:
-    """Store a summary in place of the conversation's first `cut` messages."""
-    conversation, overflows = step.conversation, 0
+    """Store a summary in place of the first `cut` messages, or of as many as its model takes."""
+    messages = step.conversation.shown_to(agent.name)[:cut]
+    settings = compaction._settings_beside(agent.model, agent.settings)
     room: int | None = None
-    while cut:
+    for tries in itertools.count(1):
         await trio.lowlevel.checkpoint()  # Neither a model nor a write need have one.
-        text, count = retold(compaction, conversation.shown_to(agent.name)[:cut], room)
+        text, count = retold(compaction, messages, room)
         request = ModelRequest(
             agent=agent.name,
             instruction=compaction.instruction,
             messages=[UserMessage(run_id=step.run.id, author="user", parts=(Text(text),))],
-            settings=compaction._settings_beside(agent.model, agent.settings),
+            settings=settings,
         )
         try:
             reply = await _whole_summary(step, agent, compaction, request)
+            break
         except ContextOverflow as error:
-            if (overflows := overflows + 1) > MAX_SMALLER_REQUESTS:
+            if tries > MAX_SMALLER_REQUESTS:
                 raise ContextOverflow(
                     f"the request for a summary of {agent.name}'s conversation is too long, "
                     "however much is left out: give its Compaction a model with more room, and "
                     f"resume. The last error was: {error}"
                 ) from error
             logger.warning("a request for a summary was too long, so less is sent: %s", error)
-            room = room_after_overflow(len(text), overflows)
-            continue
-        fields = {"text": text_of(reply.parts), "usage": reply.usage, "model": reply.model}
-        step.run.journal.add(step.event(Summary, replaces=count, **fields))
-        await step.stored()
-        cut = 0 if count == cut else cut - count + 1
+            room = room_after_overflow(len(text), tries)
+    fields = {"text": text_of(reply.parts), "usage": reply.usage, "model": reply.model}
+    step.run.journal.add(step.event(Summary, replaces=count, **fields))
+    await step.stored()
 
 
 async def _whole_summary(
