@@ -45,7 +45,8 @@ def install_and_run_demo(folder: Path, *requirements: str | Path) -> None:
     bridged = "trio.run(trioagent_bridge.call_asyncio, asyncio.sleep, 0.001)"
     succeed(folder, *python, f"import asyncio, trio, trioagent_bridge; {bridged}")
     bridged_extras = "trioagent_bridge.adk", "trioagent_bridge.temporal"
-    for module in (*bridged_extras, "trioagent.mcp", "trioagent.otel", "trioagent.server"):
+    extras = (f"trioagent.{name}" for name in ("anthropic", "mcp", "openai", "otel", "server"))
+    for module in (*bridged_extras, *extras):
         missing = run(folder, *python, f"import {module}").stderr.splitlines()[-1]
         assert f"trioagent[{module.partition('.')[2]}]" in missing
 

@@ -11,13 +11,15 @@ from urllib.parse import parse_qsl, urlsplit
 
 import attrs
 
-from ..models._sdk import Clients, http_options, keys_of, request_timeout
+from ..models._sdk import Clients, Unlogged, http_options, keys_of, request_timeout
 from ..models._server import Remedies, Server, basic_token, is_url, to_server
 from ..models._wire import Json
+from ..models.openai_chat._fields import field, objects
 from ..records._errors import ModelError
 
 DEFAULT_BASE_URL = "https://api.anthropic.com"
 
+_TOKEN = "authorization_token"
 _REMEDIES = Remedies(
     set_key="it needs an API key, so set ANTHROPIC_API_KEY or pass api_key",
     check_key="check api_key or ANTHROPIC_API_KEY, and that the key may use this model",
@@ -47,11 +49,13 @@ class Connection:
         make = self._new_client if client is None else self._adapted_client
         self.clients = Clients[Any](make, owned=client is None)
 
-    def server(self, headers: Mapping[str, str]) -> Server:
-        """Describe the server of a request with these headers, or raise `ModelError`."""
+    def server(self, headers: Mapping[str, str], *extra_bodies: Mapping[str, Any]) -> Server:
+        """Describe the server of a request, or raise `ModelError`."""
+        tokens = [each[_TOKEN] for body in extra_bodies for each in _mcp_servers_with_tokens(body)]
         if (client := self._given) is not None:
             url = str(client.base_url)
-            return to_server(url, _CLIENTS_REMEDIES, keys=keys_of(client), headers=[headers])
+            keys = [*keys_of(client), *tokens]
+            return to_server(url, _CLIENTS_REMEDIES, keys=keys, headers=[headers])
         if not is_url(self._base_url):
             # The URL is not quoted, because there is no telling which part of it is a password.
             raise ModelError(
@@ -63,7 +67,8 @@ class Connection:
                 "the API key holds a line break or a character that is not ASCII: "
                 "copy it again into api_key or ANTHROPIC_API_KEY"
             )
-        server = to_server(self._base_url, _REMEDIES, keys=[self._api_key], headers=[headers])
+        keys = [self._api_key, *tokens]
+        server = to_server(self._base_url, _REMEDIES, keys=keys, headers=[headers])
         server = attrs.evolve(server, name=_without_api_path(server.name))
         if server.name == DEFAULT_BASE_URL and not server.has_key:
             raise ModelError(
@@ -72,15 +77,18 @@ class Connection:
         return server
 
     async def send(self, client: Any, body: Json, headers: Mapping[str, str]) -> Any:
-        """Make one request, and return the SDK's stream."""
+        """Make one request, and return the SDK's stream. It changes `body`."""
         import anthropic
 
+        for mcp_server in _mcp_servers_with_tokens(body):
+            mcp_server[_TOKEN] = Unlogged(mcp_server[_TOKEN])
+        unlogged = {name: Unlogged(value) for name, value in headers.items()}
         own = {name: body.pop(name) for name in ("model", "max_tokens", "messages")}
         return await client.messages.create(
             **own,
             stream=True,
             extra_body=body,
-            extra_headers={**self._authorization(headers, anthropic.omit), **headers},
+            extra_headers={**self._authorization(headers, anthropic.omit), **unlogged},
             timeout=request_timeout(anthropic),
         )
 
@@ -126,6 +134,10 @@ def _warmed(client: Any) -> Any:
     """Have the SDK import now, in this thread, what it would at the first request."""
     client.messages  # noqa: B018
     return client
+
+
+def _mcp_servers_with_tokens(body: Mapping[str, Any]) -> list[Json]:
+    return [server for server in objects(dict(body), "mcp_servers") if field(server, _TOKEN, str)]
 
 
 def _without_api_path(url: str) -> str:

@@ -112,7 +112,9 @@ class _Asking:
         self._emit = emit
         self._headers: Mapping[str, str] | None = headers
         self._exchange = Exchange(
-            model._connection.server(headers),
+            model._connection.server(
+                headers, model._options.extra_body, request.settings.extra_body
+            ),
             expected="a message of Anthropic's API",
             idle_timeout=model._idle_timeout,
             has_media=has_media(request),

@@ -5,12 +5,12 @@ One reply can take several responses, because the server pauses a long run of it
 
 import json
 from collections.abc import Callable
-from typing import Any
 
 import attrs
 
 from ..models._failures import too_much
 from ..models._wire import Json, token_count
+from ..models.openai_chat._fields import field, objects
 from ..models.openai_chat._think_tags import ThinkTags
 from ..records._events import NO_USAGE, Finish, Usage
 from ..records._limits import MAX_MESSAGE_SIZE, MAX_PARTS_PER_MESSAGE, MIB
@@ -85,25 +85,25 @@ class Response:
 
     @property
     def usage(self) -> Usage:
-        steps = _objects(self._usage, "iterations")
+        steps = objects(self._usage, "iterations")
         more = (_to_usage(step) for step in steps if step.get("type") in _UNCOUNTED_STEPS)
         return sum(more, _to_usage(self._usage))
 
     def add(self, event: Json) -> None:
-        index = _field(event, "index", int)
+        index = field(event, "index", int)
         match event.get("type"):
             case "content_block_delta":
-                self._add_delta(index, _field(event, "delta", dict) or {})
+                self._add_delta(index, field(event, "delta", dict) or {})
             case "content_block_start":
-                self._begin(index, _field(event, "content_block", dict) or {})
+                self._begin(index, field(event, "content_block", dict) or {})
             case "content_block_stop" if block := self._by_index.get(index):
                 block.ended, block.cut = True, event.get("incomplete") is True
                 if block.cut and block.kind.endswith("tool_use"):
                     block.pieces.clear()
             case "message_start":
-                self._add_message(_field(event, "message", dict) or {})
+                self._add_message(field(event, "message", dict) or {})
             case "message_delta":
-                self._add_ending(_field(event, "delta", dict) or {}, _field(event, "usage", dict))
+                self._add_ending(field(event, "delta", dict) or {}, field(event, "usage", dict))
             case "message_stop":
                 self.end()
             case "message":  # The server has sent one JSON body in place of a stream.
@@ -120,18 +120,18 @@ class Response:
             self.blocks[-1].cut = True
 
     def _add_message(self, message: Json) -> None:
-        self.model = _field(message, "model", str)
-        for index, fields in enumerate(_objects(message, "content")):
+        self.model = field(message, "model", str)
+        for index, fields in enumerate(objects(message, "content")):
             self._begin(index, fields)
-        self._add_ending(message, _field(message, "usage", dict))
+        self._add_ending(message, field(message, "usage", dict))
 
     def _add_ending(self, fields: Json, usage: Json | None) -> None:
-        self.stop_reason = _field(fields, "stop_reason", str) or self.stop_reason
-        if details := _field(fields, "stop_details", dict):
-            words = (_field(details, key, str) for key in ("category", "explanation"))
+        self.stop_reason = field(fields, "stop_reason", str) or self.stop_reason
+        if details := field(fields, "stop_details", dict):
+            words = (field(details, key, str) for key in ("category", "explanation"))
             self.stop_details = ": ".join(filter(None, words))
-        if (container := _field(fields, "container", dict)) and _field(container, "id", str):
-            self.container = {key: _field(container, key, str) for key in ("id", "expires_at")}
+        if (container := field(fields, "container", dict)) and field(container, "id", str):
+            self.container = {key: field(container, key, str) for key in ("id", "expires_at")}
         # The counts are totals so far. Gateways fill those that they do not repeat with zero.
         for key, value in (usage or {}).items():
             if value or self._usage.get(key) is None:
@@ -141,20 +141,20 @@ class Response:
         if len(self.blocks) == MAX_PARTS_PER_MESSAGE:
             raise too_much(f"{MAX_PARTS_PER_MESSAGE:,} blocks in one reply")
         self._end_tags()
-        self._by_index[index] = block = _Block(fields | {"type": _field(fields, "type", str) or ""})
+        self._by_index[index] = block = _Block(fields | {"type": field(fields, "type", str) or ""})
         if block.kind == "text" and not (self.blocks and self.blocks[-1].kind == "text"):
             block.gap = "\n\n" if self._last_character.strip() else ""
         self.blocks.append(block)
         if block.kind in ("text", "thinking"):
-            self._add_piece(block, _field(block.fields, block.kind, str))
+            self._add_piece(block, field(block.fields, block.kind, str))
             block.fields.pop(block.kind, None)
         elif block.kind == "fallback":  # Another model takes over.
-            self.model = _field(_field(fields, "to", dict) or {}, "model", str) or self.model
+            self.model = field(field(fields, "to", dict) or {}, "model", str) or self.model
         self._grow(len(json.dumps(block.fields)))
         return block
 
     def _add_delta(self, index: int | None, delta: Json) -> None:
-        kind, key = _PIECES.get(_field(delta, "type", str), ("", ""))
+        kind, key = _PIECES.get(field(delta, "type", str), ("", ""))
         block = self._by_index.get(index)
         if kind and (block is None or block.kind != kind):  # Some gateways announce no block.
             block = self._begin(index, {"type": kind})
@@ -162,11 +162,11 @@ class Response:
             return
         if key:
             if kind or block.kind not in ("text", "thinking"):
-                self._add_piece(block, _field(delta, key, str))
+                self._add_piece(block, field(delta, key, str))
             return
         self._grow(len(json.dumps(delta)))
-        if citation := _field(delta, "citation", dict):
-            block.fields["citations"] = [*_objects(block.fields, "citations"), citation]
+        if citation := field(delta, "citation", dict):
+            block.fields["citations"] = [*objects(block.fields, "citations"), citation]
         else:  # A signature, or a summary, comes whole.
             block.fields |= {key: value for key, value in delta.items() if key != "type"}
 
@@ -223,7 +223,7 @@ def to_reply(responses: list[Response], origin: str, notes: Json) -> ModelReply:
             parts += [Text(block.gap)] if block.gap else []
             start = length + len(block.gap)
             length = start + len(text)
-            if cited := _objects(block.fields, "citations"):
+            if cited := objects(block.fields, "citations"):
                 citations += [_to_citation(each, start, length) for each in cited]
                 # The server gives a `file_id`, but does not take it back.
                 cited = [{k: v for k, v in each.items() if k != "file_id"} for each in cited]
@@ -249,7 +249,7 @@ def to_reply(responses: list[Response], origin: str, notes: Json) -> ModelReply:
 
 
 def _to_call(block: _Block, text: str, origin: str) -> ToolCall:
-    name, id = _field(block.fields, "name", str) or "", _field(block.fields, "id", str) or ""
+    name, id = field(block.fields, "name", str) or "", field(block.fields, "id", str) or ""
     extra = {"origin": origin}
     if id.isascii() and id.replace("_", "").replace("-", "").isalnum():
         extra["id"] = id
@@ -296,9 +296,9 @@ def _to_reasoning(block: _Block, text: str, origin: str) -> list[Reasoning]:
 
 def _to_citation(fields: Json, start: int, end: int) -> Citation:
     return Citation(
-        url=_field(fields, "url", str) or _field(fields, "source", str),
-        title=_field(fields, "title", str) or _field(fields, "document_title", str),
-        quote=_field(fields, "cited_text", str),
+        url=field(fields, "url", str) or field(fields, "source", str),
+        title=field(fields, "title", str) or field(fields, "document_title", str),
+        quote=field(fields, "cited_text", str),
         start=start,
         end=end,
     )
@@ -309,7 +309,7 @@ def _to_usage(counts: Json) -> Usage:
     read = token_count(counts.get("cache_read_input_tokens"))
     written = token_count(counts.get("cache_creation_input_tokens"))
     inputs = [n for n in (token_count(counts.get("input_tokens")), read, written) if n is not None]
-    details = _field(counts, "output_tokens_details", dict) or {}
+    details = field(counts, "output_tokens_details", dict) or {}
     return Usage(
         input_tokens=sum(inputs) if inputs else None,
         output_tokens=token_count(counts.get("output_tokens")),
@@ -317,13 +317,3 @@ def _to_usage(counts: Json) -> Usage:
         cache_write_tokens=written,
         reasoning_tokens=token_count(details.get("thinking_tokens")),
     )
-
-
-def _field(container: Json, key: str, kind: type[Any]) -> Any:
-    """Return a value if it has the expected type. Servers put null almost anywhere."""
-    value = container.get(key)
-    return value if type(value) is kind else None
-
-
-def _objects(container: Json, key: str) -> list[Json]:
-    return [item for item in _field(container, key, list) or () if isinstance(item, dict)]

@@ -141,6 +141,13 @@ def request_timeout(sdk: Any) -> Any:
     return sdk.Timeout(None, connect=CONNECT_TIMEOUT)
 
 
+class Unlogged(str):
+    """A secret that stays out of an SDK's debug log, which has the `repr` of each request."""
+
+    def __repr__(self) -> str:
+        return "'***'"
+
+
 def keys_of(client: object) -> list[str]:
     """Return the secrets that a caller's client holds."""
     values = (getattr(client, name, None) for name in _SECRET_ATTRIBUTES)

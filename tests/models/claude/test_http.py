@@ -151,26 +151,30 @@ async def test_a_silent_server_and_one_that_is_not_there():
 @pytest.mark.parametrize("status", [200, 500])
 async def test_no_secret_is_in_an_error_or_a_log(way, status, caplog):
     caplog.set_level(logging.DEBUG, "trioagent")
+    if way == "key":  # The SDK logs a URL's query, and its client for Foundry other headers.
+        caplog.set_level(logging.DEBUG, "anthropic")
 
     def echo(request):
         seen = [request.target, *map(request.headers.get, ["authorization", "x-tenant"])]
+        seen += request.json["mcp_servers"]
         return whole({"error": {"type": "api_error", "message": str(seen)}}, status=status)
 
     async with serve(echo) as server:
-        tenant = {"x-tenant": "t-0123456789"}
-        client = anthropic.AsyncAnthropic(
-            base_url=server.url, auth_token=KEY, default_headers=tenant
+        client = anthropic.AsyncAnthropicFoundry(
+            base_url=server.url, azure_ad_token_provider=lambda: KEY
         )
         url = server.url.replace("//", "//me:p0123456789@") + "?key=q0123456789"
         options = {
-            "key": {"base_url": server.url, "api_key": KEY, "headers": tenant},
+            "key": {"base_url": server.url, "api_key": KEY},
             "url": {"base_url": url},
             "client": {"client": client},
         }[way]
+        options["headers"] = {"x-tenant": "t-0123456789"}
+        options["extra_body"] = {"mcp_servers": [{"authorization_token": "m-0123456789"}]}
         async with client, aclosing(Claude("m", max_retries=1, **options)) as model:
             with pytest.raises(ModelError) as caught:
                 await ask(model)
-    assert "0123456789" in str(server.requests[0])
+    assert str(server.requests[0]).count("0123456789") == 3
     assert caught.value.__context__ is None
     everything = "".join([*traceback.format_exception(caught.value), caplog.text, repr(model)])
     assert "***" in caplog.text
