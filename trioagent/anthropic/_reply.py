@@ -34,6 +34,7 @@ _PIECES = {
     "thinking_delta": ("thinking", "thinking"),
     "input_json_delta": ("", "partial_json"),
 }
+_INPUTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 # The server leaves these steps out of a response's totals, but they are paid for.
 _UNCOUNTED_STEPS = ("compaction", "advisor_message")
 
@@ -132,10 +133,11 @@ class Response:
             self.stop_details = ": ".join(filter(None, words))
         if (container := field(fields, "container", dict)) and field(container, "id", str):
             self.container = {key: field(container, key, str) for key in ("id", "expires_at")}
-        # The counts are totals so far. Gateways fill those that they do not repeat with zero.
-        for key, value in (usage or {}).items():
-            if value or self._usage.get(key) is None:
-                self._usage[key] = value
+        counts = {key: value for key, value in (usage or {}).items() if value is not None}
+        # The counts are totals so far. A gateway that does not repeat the input's gives zeros.
+        if not any(map(counts.get, _INPUTS)):
+            counts |= {key: self._usage[key] for key in _INPUTS if key in self._usage}
+        self._usage |= counts
 
     def _begin(self, index: int | None, fields: Json) -> _Block:
         if len(self.blocks) == MAX_PARTS_PER_MESSAGE:
@@ -306,9 +308,8 @@ def _to_citation(fields: Json, start: int, end: int) -> Citation:
 
 def _to_usage(counts: Json) -> Usage:
     """The server's `input_tokens` leaves out those of the cache, and ours includes them."""
-    read = token_count(counts.get("cache_read_input_tokens"))
-    written = token_count(counts.get("cache_creation_input_tokens"))
-    inputs = [n for n in (token_count(counts.get("input_tokens")), read, written) if n is not None]
+    fresh, read, written = (token_count(counts.get(key)) for key in _INPUTS)
+    inputs = [count for count in (fresh, read, written) if count is not None]
     details = field(counts, "output_tokens_details", dict) or {}
     return Usage(
         input_tokens=sum(inputs) if inputs else None,

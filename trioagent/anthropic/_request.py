@@ -68,7 +68,7 @@ class Question:
 
     def body(self, paused: Sequence[ModelPart], container: Json | None) -> Json:
         """Return the body. `paused` is the reply so far, if the server is to go on with it."""
-        body = self._fields | {"messages": list(self._history.messages)}
+        body: Json = self._fields | {"messages": list(self._history.messages)}
         self._format = _output_format(self._request, self._options, self._fields)
         if self._format and strict_json(self._format) in self._refused_formats:
             self._format = None

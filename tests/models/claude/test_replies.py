@@ -59,6 +59,12 @@ async def test_usage_includes_the_cache_and_what_the_server_leaves_out_of_its_to
     assert attrs.astuple(reply.usage) == (1123, 250, 0, 100, 20, 40)
     assert (reply.parts, reply.finish) == ([], "stop")
 
+    # After the server has compacted, the first counts are those of that step.
+    last = {"input_tokens": 7, "cache_read_input_tokens": 0, "cache_creation_input_tokens": 0}
+    ending = event("message_delta", delta={"stop_reason": "end_turn"}, usage=last)
+    reply, _ = await exchange(Reply(start(**counts), ending, event("message_stop")))
+    assert reply.usage.input_tokens == 7
+
 
 @pytest.mark.parametrize(
     ("stop", "finish"),
