@@ -29,7 +29,7 @@ def portable_schema(schema: Mapping[str, Any]) -> Json:
     The same schema always gives the same JSON, so a cached prompt stays valid.
     """
     rewriter = _Rewriter(schema)
-    root = dict(schema)
+    root: Json = dict(schema)
     if not _REFUSED_AT_ROOT.isdisjoint(root):
         root = _flatten(root, schema, frozenset())
     root = rewriter.rewrite(root | {"type": "object"})

@@ -15,6 +15,9 @@ import trio
 from trioagent import (
     Abort,
     Agent,
+    ContextOverflow,
+    Image,
+    MediaRefused,
     ModelMessage,
     OpenAIChat,
     Runner,
@@ -136,3 +139,22 @@ async def test_the_server_stops_generating_at_a_stop(llama):
                 await trio.sleep(0.02)
     [progress] = state["next_token"]
     assert 0 < progress["n_decoded"] < CONTEXT // 2
+
+
+@pytest.mark.slow
+async def test_the_servers_own_refusals_and_endings_are_understood(llama):
+    async def mark(place: tuple[int, str], notes: list) -> None:
+        """Mark a place."""
+
+    model = connect(llama, max_tokens=2, ignore_eos=True)
+    async with Runner(Agent("a", model=model)) as runner:
+        with pytest.raises(ContextOverflow):
+            await runner.run("word " * 2 * CONTEXT)
+        with pytest.raises(MediaRefused):
+            await runner.run(["What is this?", Image(b"img")], session="s")
+        record = await runner.run("Tell a story.", session="s")
+        [message] = [e async for e in runner.events(record.id) if isinstance(e, ModelMessage)]
+    assert (message.finish, message.usage.output_tokens) == ("length", 2)
+    assert message.model
+    async with Runner(Agent("a", model=model, tools=[mark])) as runner:
+        assert (await runner.run("Say hello.")).status == "completed"

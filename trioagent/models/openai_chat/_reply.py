@@ -135,7 +135,7 @@ class Reply:
             raise not_a_reply(event, "a chat completion", self._server)
 
     def _add_chunk(self, chunk: dict[str, Any]) -> None:
-        if "usage" in chunk or "x_groq" in chunk:
+        if chunk.get("usage") or "x_groq" in chunk:
             self._add_usage(chunk)
         if not self._model:  # Azure's first chunk has an empty name.
             self._model = field(chunk, "model", str)
@@ -144,7 +144,8 @@ class Reply:
         error = chunk.get("error")
         if not error and "error" in (chunk.get("object"), chunk.get("type")):
             error = chunk
-        for choice in field(chunk, "choices", list) or ():
+        choices = chunk.get("choices")
+        for choice in choices if isinstance(choices, list) else ():
             if isinstance(choice, dict):
                 error = error or choice.get("error")
                 if self.shown or not error:  # Text beside a first error would rule out a retry.
@@ -170,7 +171,8 @@ class Reply:
         raise failure
 
     def _add_choice(self, choice: dict[str, Any]) -> None:
-        delta = field(choice, "delta", dict) or field(choice, "message", dict) or {}
+        if not (isinstance(delta := choice.get("delta"), dict) and delta):
+            delta = field(choice, "message", dict) or {}
         if not REASONING_FIELDS.isdisjoint(delta):
             self._add_reasoning(delta)
         if isinstance(content := delta.get("content"), str):
