@@ -69,7 +69,7 @@ def _failed(failure: Failure, stream: Stream, usage: Usage) -> tuple[Finish, str
 def _ending(response: Json, *, at_limit: bool) -> tuple[Finish, str]:
     status = field(response, "status", str) or "completed"
     reason = field(field(response, "incomplete_details", dict) or {}, "reason", str)
-    if status == "completed" and not reason:
+    if status in ("completed", "complete") and not reason:
         # llama.cpp calls a reply completed that its token limit has cut.
         return "length" if at_limit else "stop", ""
     ending = read_ending({"finish_reason": reason})

@@ -87,6 +87,8 @@ async def test_endings():
     refusal = says("", content=[{"type": "refusal", "refusal": "I can't."}])
     approval = item("mcp_approval_request", "mcpr")
     cases = [
+        (whole(response(says("A"), status="complete")), "stop", "A", ""),
+        (whole(response(status="queued")), "error", "", "queued"),
         (responds(refusal), "refusal", "I can't.", ""),
         (responds("1, 2", **cut("max_output_tokens")), "length", "1, 2", ""),
         (responds("Take 1", **cut("content_filter")), "content_filter", "Take 1", "content_filter"),
