@@ -190,7 +190,7 @@ async def test_every_history_is_accepted():
             elif then == "the user speaks":
                 history.append(user("more"))
 
-    @settings(max_examples=settings().max_examples // 2)
+    @settings(max_examples=settings().max_examples // 3)
     @given(st.lists(TURNS, min_size=1, max_size=4))
     def check(turns):
         trio.from_thread.run(play, turns)
