@@ -29,10 +29,10 @@ def portable_schema(schema: Mapping[str, Any]) -> Json:
     The same schema always gives the same JSON, so a cached prompt stays valid.
     """
     rewriter = _Rewriter(schema)
-    root: Json = dict(schema)
+    root = dict(schema)
     if not _REFUSED_AT_ROOT.isdisjoint(root):
         root = _flatten(root, schema, frozenset())
-    root = rewriter.rewrite(root | {"type": "object"})
+    root = dict(rewriter.rewrite(root | {"type": "object"}))
     root["properties"] = _named(root, "properties")
     if rewriter.moved:
         root["$defs"] = {**_named(root, "$defs"), **rewriter.moved}
