@@ -176,7 +176,7 @@ COMPOSED_MUTANTS = [
     Mutant(3, "the cap counts the calls of one branch only", _calls._room,
            "attempt.takes_room for", "attempt.step.branch == step.branch for"),
     Mutant(3, "a resume forgets the tokens that were used", _admission._Admission.try_once,
-           "tokens_spent=tokens", "tokens_spent=0"),
+           "tokens_spent=sum", "tokens_spent=0 * sum"),
     Mutant(2, "a stop in a hook loses the tool's result", Attempt._settle_unfinished,
            'if self.phase == "after_hooks":', "if False:"),
 ]
