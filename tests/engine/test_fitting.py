@@ -110,6 +110,7 @@ async def test_a_huge_result_is_shortened_once_and_for_all(store):
     assert [event.value for event in events if isinstance(event, ToolResult)] == [HUGE]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [1, 2, 6])
 @pytest.mark.parametrize("after_tokens", [5_000, 1_000_000])
 async def test_a_session_goes_on_past_huge_results(keep, after_tokens):
