@@ -166,6 +166,7 @@ class _Asking:
             if not response.stop_reason:  # After that, nothing of the reply is missing.
                 raise
             response.end()
+        self._question.succeed()
         reply = self._reply()
         is_answer = any(not isinstance(part, Reasoning) for part in reply.parts)
         if reply.finish == "length" and not is_answer:

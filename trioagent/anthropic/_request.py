@@ -57,6 +57,7 @@ class Question:
         self._refused_formats = refused_formats
         self._fields = _fields(request, options)
         self._format: Json | None = None
+        self._suspected_format = ""
         self._left_out: LeftOut = ""
         self._history = self._to_history("")
         self._container = _live_id(self._history.container) if options.server_tools else None
@@ -70,7 +71,7 @@ class Question:
         """Return the body. `paused` is the reply so far, if the server is to go on with it."""
         body: Json = self._fields | {"messages": list(self._history.messages)}
         self._format = _output_format(self._request, self._options, self._fields)
-        if self._format and strict_json(self._format) in self._refused_formats:
+        if self._suspected_format or strict_json(self._format) in self._refused_formats:
             self._format = None
         if self._format:
             body["output_config"] = {**body.get("output_config", {}), "format": self._format}
@@ -93,7 +94,7 @@ class Question:
         if self._options.cache_control and re.search("cache_control|prompt caching", said):
             failure.remedy = "if it has no prompt cache, pass cache=False"
         if self._format and re.search(_FORMAT, said, re.IGNORECASE):
-            self._refused_formats.add(strict_json(self._format))
+            self._suspected_format = strict_json(self._format)
             logger.info("Claude's server refused an output schema, so only the instruction has it")
             return True
         if self._container and "container" in said.lower():
@@ -105,6 +106,11 @@ class Question:
         if re.search(_THINKING, said) and not self._left_out:
             return self._leave_out("thinking", "the thinking")
         return False
+
+    def succeed(self) -> None:
+        """Give a format up for later requests too, now that it has proved to be the cause."""
+        if self._suspected_format:
+            self._refused_formats.add(self._suspected_format)
 
     def _leave_out(self, left_out: LeftOut, what: str) -> bool:
         history = self._to_history(left_out)
@@ -157,6 +163,8 @@ def _fields(request: ModelRequest, options: Options) -> Json:
     if tools and choice is not None:
         kind = {"auto": "auto", "none": "none", "required": "any"}.get(choice)
         fields["tool_choice"] = {"type": kind} if kind else {"type": "tool", "name": choice}
+    if not tools:  # The model's own choice would fail each request for a summary.
+        fields.pop("tool_choice", None)
     fields |= settings.extra_body
     # Thinking counts towards the limit, so a large budget must leave room for an answer.
     fields.setdefault("max_tokens", max(DEFAULT_MAX_TOKENS, _budget(fields) + 8000))

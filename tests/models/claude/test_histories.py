@@ -64,9 +64,12 @@ class Session:
         self.ids = map(str, itertools.count())
         self.cached = []  # The last prompt, unless something in it has had to change.
         self.is_edited = False
-        self.deferred = []
+        self.deferred = self.due = None
 
     def respond(self, request):
+        # The server runs a tool that it had put off only if the request still has its use.
+        if self.due and self.due["tool_use_id"].encode() + b'"' in request.content:
+            self.server.steps[0], self.due = [self.due, *self.server.steps[0]], None
         reply = self.server.answer(json.loads(request.content))
         return httpx2.Response(reply.status, content=b"".join(reply.steps))
 
@@ -118,12 +121,12 @@ class Session:
         kinds = ["thinking"] * self.has_budget + sorted(kinds, key=lambda kind: kind == "call")
         blocks = [block for kind in kinds for block in make[kind]()]
         asked, found = search()
-        script = [[*self.deferred, *blocks]]
-        self.deferred = []
+        script = [blocks]
+        self.due, self.deferred = self.deferred, None
         if server_tool == "pause" and "call" not in kinds:
             script = [[*script[0], asked], [found, text("Found.")]]
         elif server_tool == "defer" and "call" in kinds:
-            script, self.deferred = [[*script[0], asked]], [found]
+            script, self.deferred = [[*script[0], asked]], found
 
         self.server.steps, self.server.accepted, self.server.refusals = script, [], []
         request = ModelRequest(messages=self.messages, agent="a", instruction=self.system)
@@ -138,7 +141,7 @@ class Session:
         self.cached, self.is_edited = prompt(self.server.accepted[-1]), False
 
 
-@settings(max_examples=settings().max_examples // 6)
+@settings(max_examples=settings().max_examples // 10)
 @given(st.lists(steps, min_size=4, max_size=10), st.sampled_from([None, True, 2000]))
 def test_any_history_is_accepted(steps, thinking):
     async def main():

@@ -10,7 +10,7 @@ import pytest
 from tests.models.claude.common import SEARCH, ask, connect, exchange, failure, said, user
 from tests.support.servers.anthropic_messages import Strict, fails, says, search, text, unmarked
 from tests.support.servers.openai_chat import serve
-from trioagent import File, Image, MediaRefused, ModelSettings, Text, ToolSpec
+from trioagent import File, Image, MediaRefused, ModelError, ModelSettings, Text, ToolSpec
 from trioagent.anthropic import Claude
 
 JPEG = b"\xff\xd8\xff\xe0"
@@ -39,6 +39,9 @@ async def test_an_agents_settings_go_over_the_models():
     }
     body = await sent(settings=ModelSettings(tool_choice="add"), tools=[ADD])
     assert body["tool_choice"] == {"type": "tool", "name": "add"}
+    serial = {"tool_choice": {"type": "auto", "disable_parallel_tool_use": True}}
+    assert "tool_choice" in await sent(options={"extra_body": serial}, tools=[ADD])
+    assert "tool_choice" not in await sent(options={"extra_body": serial})
 
 
 async def test_a_setting_that_the_server_refuses_is_not_dropped():
@@ -143,11 +146,14 @@ class Rating(pydantic.BaseModel):
 async def test_an_answer_is_held_to_its_schema_until_the_server_refuses_that():
     schema, effort = Rating.model_json_schema(), {"effort": "low"}
     refusal = fails(400, "output_config.format.schema: too complex")
-    async with serve(refusal, says("{}")) as server:
+    unrelated = fails(400, "output_config.task_budget: not today")
+    async with serve(unrelated, unrelated, refusal, says("{}")) as server:
         async with connect(server.url, extra_body={"output_config": effort}) as model:
+            with pytest.raises(ModelError, match="not today"):
+                await ask(model, output_schema=schema)
             await ask(model, output_schema=schema)
             await ask(model, output_schema=schema)
-    first, *later = [request.json["output_config"] for request in server.requests]
+    first, *later = [request.json["output_config"] for request in server.requests[2:]]
     assert first["effort"] == "low"
     assert first["format"]["schema"]["additionalProperties"] is False
     assert "minimum" not in first["format"]["schema"]["properties"]["stars"]
