@@ -64,12 +64,13 @@ class Session:
         self.ids = map(str, itertools.count())
         self.cached = []  # The last prompt, unless something in it has had to change.
         self.is_edited = False
-        self.deferred = self.due = None
+        self.deferred = self.due = self.first = None
 
     def respond(self, request):
         # The server runs a tool that it had put off only if the request still has its use.
-        if self.due and self.due["tool_use_id"].encode() + b'"' in request.content:
-            self.server.steps[0], self.due = [self.due, *self.server.steps[0]], None
+        if not self.server.accepted:
+            is_due = self.due and self.due["tool_use_id"].encode() + b'"' in request.content
+            self.server.steps[0] = [self.due, *self.first] if is_due else self.first
         reply = self.server.answer(json.loads(request.content))
         return httpx2.Response(reply.status, content=b"".join(reply.steps))
 
@@ -128,6 +129,7 @@ class Session:
         elif server_tool == "defer" and "call" in kinds:
             script, self.deferred = [[*script[0], asked]], found
 
+        self.first = script[0]
         self.server.steps, self.server.accepted, self.server.refusals = script, [], []
         request = ModelRequest(messages=self.messages, agent="a", instruction=self.system)
         reply = await self.model.generate(request, lambda part: None)
