@@ -5,6 +5,7 @@ import json
 
 import pytest
 from google.adk.agents import LlmAgent
+from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_response import LlmResponse
 from google.adk.tools.tool_context import ToolContext
 from google.genai import types
@@ -155,9 +156,14 @@ async def test_a_reply_that_a_callback_replaces_is_still_paid_for():
 
 
 async def test_the_detail_of_a_bad_ending_holds_no_key():
-    ending = parts(finish="MALFORMED_FUNCTION_CALL", finishMessage=f"Bad call\nfor {KEY}")
-    async with serve(Reply(ending)) as server:
-        reply = await generate(GEMINI.llm(server, None))
+    class Own(BaseLlm):
+        api_key: str = KEY
+
+        async def generate_content_async(self, llm_request, stream=False):
+            message = f"Bad call\nfor {self.api_key}"
+            yield LlmResponse(error_code="MALFORMED_FUNCTION_CALL", error_message=message)
+
+    reply = await generate(Own(model="own"))
     assert reply.finish == "error"
     assert reply.finish_detail == "MALFORMED_FUNCTION_CALL (Bad call for ***)"
 
