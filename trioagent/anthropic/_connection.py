@@ -11,10 +11,10 @@ from urllib.parse import parse_qsl, urlsplit
 
 import attrs
 
-from ..models._sdk import Clients, Unlogged, http_options, keys_of, request_timeout
-from ..models._server import Remedies, Server, basic_token, is_url, to_server
-from ..models._wire import Json
-from ..models.openai_chat._fields import field, objects
+from ..models.wire._fields import field, objects
+from ..models.wire._forms import Json
+from ..models.wire._sdk import Clients, Unlogged, http_options, keys_of, request_timeout
+from ..models.wire._server import Remedies, Server, basic_token, is_url, to_server
 from ..records._errors import ModelError
 
 DEFAULT_BASE_URL = "https://api.anthropic.com"

@@ -21,7 +21,7 @@ from urllib.parse import unquote_to_bytes
 
 import attrs
 
-from ..models._wire import (
+from ..models.wire._forms import (
     NO_REPLY,
     Json,
     file_text,

@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import attrs
 
-from ..models._failures import Failure, out_of_tokens
-from ..models._retries import check_patience, with_retries
-from ..models._sdk import Exchange
-from ..models._wire import Json, has_media, to_bytes
-from ..models.openai_chat._headers import Headers, checked_headers, current_headers
+from ..models.wire._failures import Failure, out_of_tokens
+from ..models.wire._forms import Json, has_media, to_bytes
+from ..models.wire._headers import Headers, checked_headers, current_headers
+from ..models.wire._retries import check_patience, with_retries
+from ..models.wire._sdk import Exchange
 from ..records._errors import ContextOverflow, ModelError
 from ..records._events import Finish
 from ..records._parts import Reasoning, Text

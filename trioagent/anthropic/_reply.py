@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 import attrs
 
-from ..models._failures import too_much
-from ..models._wire import Json, token_count
-from ..models.openai_chat._fields import field, objects
-from ..models.openai_chat._think_tags import ThinkTags
+from ..models.wire._failures import too_much
+from ..models.wire._fields import field, objects
+from ..models.wire._forms import Json, token_count
+from ..models.wire._think_tags import ThinkTags
 from ..records._events import NO_USAGE, Finish, Usage
 from ..records._limits import MAX_MESSAGE_SIZE, MAX_PARTS_PER_MESSAGE, MIB
 from ..records._parts import Citation, ModelPart, Reasoning, Text, ToolCall

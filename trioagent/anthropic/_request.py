@@ -13,9 +13,9 @@ from typing import Any
 
 import attrs
 
-from ..models._failures import Failure
-from ..models._schemas import portable_schema
-from ..models._wire import Json, strict_json
+from ..models.wire._failures import Failure
+from ..models.wire._forms import Json, strict_json
+from ..models.wire._schemas import portable_schema
 from ..records._errors import ContextOverflow
 from ..records._parts import ModelPart
 from ..records._request import ModelRequest

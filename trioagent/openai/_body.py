@@ -3,8 +3,8 @@
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-from ..models._schemas import portable_schema
-from ..models._wire import Json, strict_json
+from ..models.wire._forms import Json, strict_json
+from ..models.wire._schemas import portable_schema
 from ..records._errors import ModelError
 from ..records._request import ModelRequest, ToolSpec
 from ._tools import results_to_include

@@ -13,10 +13,10 @@ from urllib.parse import parse_qsl, urlsplit
 
 import attrs
 
-from ..models._sdk import Clients, http_options, keys_of, request_timeout
-from ..models._server import Remedies, Server, to_server
-from ..models._wire import Json, to_bytes
-from ..models.openai_chat._endpoint import DEFAULT_BASE_URL, to_endpoint
+from ..models.wire._endpoint import DEFAULT_BASE_URL, to_endpoint
+from ..models.wire._forms import Json, to_bytes
+from ..models.wire._sdk import Clients, http_options, keys_of, request_timeout
+from ..models.wire._server import Remedies, Server, to_server
 from ._tools import secrets_of
 
 _CLIENT_REMEDIES = Remedies(

@@ -15,7 +15,7 @@ from mimetypes import guess_extension
 
 import attrs
 
-from ..models._wire import (
+from ..models.wire._forms import (
     NO_REPLY,
     Json,
     data_url,

@@ -7,12 +7,12 @@ from typing import Any
 
 import attrs
 
-from ..models._failures import Failure
-from ..models._retries import check_patience, with_retries
-from ..models._sdk import Exchange
-from ..models._wire import Json
-from ..models.openai_chat._headers import Headers, checked_headers, current_headers
-from ..models.openai_chat._rejections import call_to_correct
+from ..models.wire._failures import Failure
+from ..models.wire._forms import Json
+from ..models.wire._headers import Headers, checked_headers, current_headers
+from ..models.wire._rejections import call_to_correct
+from ..models.wire._retries import check_patience, with_retries
+from ..models.wire._sdk import Exchange
 from ..records._parts import Reasoning, Text
 from ..records._request import ModelReply, ModelRequest
 from ..records._values import to_json_value, to_name

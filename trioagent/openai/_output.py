@@ -14,10 +14,10 @@ from collections.abc import Iterator, Sequence
 
 import attrs
 
-from ..models._wire import Json
-from ..models.openai_chat._calls import Calls
-from ..models.openai_chat._fields import field, objects
-from ..models.openai_chat._think_tags import ThinkTags
+from ..models.wire._calls import Calls
+from ..models.wire._fields import field, objects
+from ..models.wire._forms import Json
+from ..models.wire._think_tags import ThinkTags
 from ..records._parts import Citation, ModelPart, Reasoning, Text
 
 # This stands between two messages of one reply, and between two thoughts.

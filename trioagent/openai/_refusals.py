@@ -9,7 +9,7 @@ otherwise fail every later turn of the session.
 import re
 from collections.abc import Collection
 
-from ..models._failures import Failure
+from ..models.wire._failures import Failure
 from ..records._errors import ContextOverflow
 from ..records._request import ModelRequest
 from ._body import ENCRYPTED_REASONING, format_key

@@ -2,12 +2,12 @@
 
 import re
 
-from ..models._failures import Failure, error_in_reply, out_of_tokens
-from ..models._server import Server
-from ..models._wire import Json
-from ..models.openai_chat._endings import read_ending
-from ..models.openai_chat._fields import field
-from ..models.openai_chat._usage import to_usage
+from ..models.wire._endings import read_ending
+from ..models.wire._failures import Failure, error_in_reply, out_of_tokens
+from ..models.wire._fields import field
+from ..models.wire._forms import Json
+from ..models.wire._server import Server
+from ..models.wire._usage import to_usage
 from ..records._errors import ContextOverflow, ModelError
 from ..records._events import Finish, Usage
 from ..records._parts import Text, ToolCall

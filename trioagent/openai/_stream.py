@@ -10,10 +10,10 @@ from typing import Any
 
 import attrs
 
-from ..models._failures import too_much
-from ..models._wire import Json
-from ..models.openai_chat._fields import field, objects
-from ..models.openai_chat._think_tags import ThinkTags
+from ..models.wire._failures import too_much
+from ..models.wire._fields import field, objects
+from ..models.wire._forms import Json
+from ..models.wire._think_tags import ThinkTags
 from ..records._limits import MAX_MESSAGE_SIZE, MAX_PARTS_PER_MESSAGE, MIB
 from ..records._parts import Reasoning, Text
 from ._output import GAP, is_aside

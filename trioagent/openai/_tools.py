@@ -7,7 +7,7 @@ here would answer such a call, so they are refused before any money is spent on 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ..models._wire import Json
+from ..models.wire._forms import Json
 from ..records._values import to_json_value
 
 _CLIENT_TOOLS = (

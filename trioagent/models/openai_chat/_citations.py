@@ -5,7 +5,7 @@ from typing import Any
 import attrs
 
 from ...records._parts import Citation
-from ._fields import field, objects
+from ..wire._fields import field, objects
 
 
 class Sources:

@@ -8,8 +8,8 @@ import re
 
 import attrs
 
-from .._failures import Failure
-from .._wire import Json, to_bytes
+from ..wire._failures import Failure
+from ..wire._forms import Json, to_bytes
 from ._reply import REASONING_FIELDS
 
 _LIMITS = ("max_tokens", "max_completion_tokens")

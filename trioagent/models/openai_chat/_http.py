@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import trio
 
 from ...records._request import ModelReply
-from .._failures import CONNECT_TIMEOUT, TRY_LATER, Failure, cut_off, silent, unreachable
-from ._endpoint import CHECK_URL, Endpoint
+from ..wire._endpoint import CHECK_URL, Endpoint
+from ..wire._failures import CONNECT_TIMEOUT, TRY_LATER, Failure, cut_off, silent, unreachable
 from ._reply import Reply
 
 if TYPE_CHECKING:

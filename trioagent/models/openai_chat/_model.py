@@ -11,11 +11,11 @@ from ...records._errors import ModelError
 from ...records._parts import Reasoning, Text
 from ...records._request import ModelReply, ModelRequest
 from ...records._values import to_json_value, to_name
-from .._failures import Failure
-from .._retries import check_patience, with_retries
+from ..wire._endpoint import Endpoint, to_endpoint
+from ..wire._failures import Failure
+from ..wire._headers import Headers, checked_headers, current_headers
+from ..wire._retries import check_patience, with_retries
 from ._dialect import Dialect, Negotiation
-from ._endpoint import Endpoint, to_endpoint
-from ._headers import Headers, checked_headers, current_headers
 from ._http import Pool, exchange
 from ._reply import Reply
 from ._request import to_body, to_settings

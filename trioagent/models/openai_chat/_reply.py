@@ -10,7 +10,9 @@ from ...records._limits import MAX_MESSAGE_SIZE, MIB
 from ...records._parts import ModelPart, Reasoning, Text, ToolCall
 from ...records._request import ModelReply, ModelRequest
 from ...records._values import to_text
-from .._failures import (
+from ..wire._calls import Calls
+from ..wire._endings import Ending, read_ending
+from ..wire._failures import (
     SEND_LESS,
     TRY_LATER,
     UNLIMITED_RETRIES,
@@ -22,16 +24,14 @@ from .._failures import (
     out_of_tokens,
     too_much,
 )
-from .._server import Server
-from .._wire import has_media
-from ._calls import Calls
+from ..wire._fields import field, objects
+from ..wire._forms import has_media
+from ..wire._framing import EventParser
+from ..wire._rejections import call_to_correct, is_rejection
+from ..wire._server import Server
+from ..wire._think_tags import ThinkTags
+from ..wire._usage import to_usage
 from ._citations import Sources
-from ._endings import Ending, read_ending
-from ._fields import field, objects
-from ._framing import EventParser
-from ._rejections import call_to_correct, is_rejection
-from ._think_tags import ThinkTags
-from ._usage import to_usage
 
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning")
 REASONING_FIELDS = frozenset({*_THOUGHT_FIELDS, "reasoning_details"})

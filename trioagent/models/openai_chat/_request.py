@@ -7,8 +7,7 @@ from ...records._events import ModelMessage, ToolResult, UserMessage
 from ...records._parts import Image, Reasoning, Text, ToolCall, UserPart
 from ...records._request import ModelRequest
 from ...records._transcript import as_told_to
-from .._schemas import portable_schema
-from .._wire import (
+from ..wire._forms import (
     NO_REPLY,
     Json,
     data_url,
@@ -20,7 +19,8 @@ from .._wire import (
     wire_id,
     wire_name,
 )
-from ._think_tags import CLOSE, OPEN
+from ..wire._schemas import portable_schema
+from ..wire._think_tags import CLOSE, OPEN
 
 # The format of any other audio is named by its media type's second half.
 _AUDIO_FORMATS = {"mpeg": "mp3", "mpeg3": "mp3", "wave": "wav", "vnd.wave": "wav", "mp4": "m4a"}

@@ -28,9 +28,9 @@ from ._failures import (
     silent,
     unreachable,
 )
+from ._forms import Json
+from ._framing import EventParser
 from ._server import Server, to_server
-from ._wire import Json
-from .openai_chat._framing import EventParser
 
 # How long to read on after a whole reply. Without the body's end, the connection is of no more use.
 BODY_END_WAIT = 0.1

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from ._wire import Json, strict_json
+from ._forms import Json, strict_json
 
 _UNIONS = ("anyOf", "oneOf")
 _REFUSED_AT_ROOT = frozenset({*_UNIONS, "allOf", "$ref", "not", "enum", "const"})

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
-from ..records._request import ModelReply
+from ...records._request import ModelReply
 from ._failures import Failure
 from ._server import Server
 

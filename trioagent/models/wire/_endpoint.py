@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import attrs
 
 from ...records._errors import ModelError
-from .._server import Remedies, Server, basic_token, is_url, to_server
+from ._server import Remedies, Server, basic_token, is_url, to_server
 
 DEFAULT_BASE_URL = "https://api.openai.com/v1"
 CHECK_URL = "check base_url or OPENAI_BASE_URL"

@@ -11,7 +11,7 @@ import codecs
 import json
 
 from ...records._limits import MAX_MESSAGE_SIZE, MIB
-from .._failures import too_much
+from ._failures import too_much
 
 MAX_EVENT_SIZE = 2 * MAX_MESSAGE_SIZE
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 import attrs
 import trio
 
-from ..records._errors import ContextOverflow, MediaRefused, ModelError
+from ...records._errors import ContextOverflow, MediaRefused, ModelError
 from ._complaints import Complaint, read_complaint
 from ._server import Server
 

@@ -11,8 +11,8 @@ from ...records._conversation import uncopied
 from ...records._events import ModelMessage, UserMessage
 from ...records._parts import ToolCall
 from ...records._request import ModelRequest
-from .._failures import Failure
-from .._server import Server
+from ._failures import Failure
+from ._server import Server
 
 # The server reports no usage for these, so no budget would end a model that never gets it right.
 MAX_REJECTIONS_IN_A_ROW = 3

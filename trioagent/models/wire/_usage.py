@@ -3,8 +3,8 @@
 from typing import Any
 
 from ...records._events import Usage
-from .._wire import token_count
 from ._fields import field
+from ._forms import token_count
 
 _READ = (
     "cached_tokens",

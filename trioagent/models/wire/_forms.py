@@ -7,12 +7,12 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from ..records._conversation import uncopied
-from ..records._events import ToolResult, UserMessage
-from ..records._parts import File, Image, Text, ToolCall
-from ..records._request import ModelRequest
-from ..records._transcript import as_told_to
-from ..records._values import to_readable
+from ...records._conversation import uncopied
+from ...records._events import ToolResult, UserMessage
+from ...records._parts import File, Image, Text, ToolCall
+from ...records._request import ModelRequest
+from ...records._transcript import as_told_to
+from ...records._values import to_readable
 
 # This stands between a tool's result and the user's next message, where a stop left no reply.
 NO_REPLY = "(No reply was given.)"

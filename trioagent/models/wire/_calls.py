@@ -13,7 +13,7 @@ import attrs
 from ...records._limits import MAX_CALLS_PER_MESSAGE
 from ...records._parts import ToolCall
 from ...records._values import to_json_value
-from .._failures import too_much
+from ._failures import too_much
 from ._fields import field
 
 _NOT_BLANK = re.compile(r"\S")

@@ -1,0 +1,1 @@
+"""What the clients of all three APIs share: addresses, streams, schemas, failures and retries."""
