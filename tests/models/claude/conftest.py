@@ -1,7 +1,7 @@
 import pytest
 
 from trioagent.anthropic import _connection
-from trioagent.models import _retries
+from trioagent.models.wire import _retries
 
 
 @pytest.fixture(autouse=True)
