@@ -1,5 +1,8 @@
 """Replies that end badly, say nothing, or decline, and summaries that are cut short."""
 
+import re
+
+import attrs
 import pytest
 
 from tests.support.basics import finish, gist
@@ -15,6 +18,7 @@ from trioagent import (
     ModelReply,
     ModelSettings,
     OverBudget,
+    Reasoning,
     Runner,
     Summary,
     Text,
@@ -91,6 +95,20 @@ async def test_a_bad_ending_counts_for_the_budget_also_after_a_resume():
     assert (len(agent.model.requests), agent.fallback.requests) == (1, [])
 
 
+@pytest.mark.parametrize(
+    ("how", "words"), [("length", "ran out of tokens.*max_tokens"), ("content_filter", "filter")]
+)
+async def test_a_reply_that_ends_before_any_answer_fails_and_is_paid_for(how, words):
+    model = in_turn(ending(how, Reasoning("Let me see"), "\n"))
+    async with Runner(Agent("a", model=model), max_tokens=100) as runner:
+        with pytest.raises(ModelError, match=words):
+            await runner.run("go", session="s", run_id="r")
+        [cut] = await stored(runner, ModelMessage)
+        assert (cut.reasoning, cut.interrupted, cut.finish) == ("Let me see", True, how)
+        assert isinstance((await finish(runner, "r")).reason, OverBudget)
+    assert len(model.requests) == 1
+
+
 async def test_a_hook_replies_to_a_bad_ending_and_text_that_no_hook_has_passed_is_not_stored():
     hooks = Hooks(on_model_error=lambda ctx, request, error: "Sorry", after_model=lambda *_: None)
     agent = Agent("a", model=in_turn(ending("content_filter", "a secret")), hooks=hooks)
@@ -109,6 +127,15 @@ async def test_nothing_after_a_result_is_asked_for_once_more(caplog, second, is_
     assert record.usage == Usage(input_tokens=180, output_tokens=20, model_calls=3)
     assert model.requests[1] == model.requests[2]
     assert ("twice said nothing" in caplog.text) == is_logged
+
+
+@pytest.mark.parametrize("how", ["stop", "length"])
+async def test_what_the_servers_own_tool_has_made_is_an_answer(how):
+    picture = Reasoning("", extra={"picture": "iVBOR"})
+    model = in_turn(call("look"), attrs.evolve(ending(how, picture), has_server_output=True))
+    async with Runner(Agent("a", model=model, tools=[look])) as runner:
+        assert (await runner.run("draw it", session="s")).usage.model_calls == 2
+        assert (await stored(runner, ModelMessage))[-1].parts == (picture,)
 
 
 async def test_a_resume_remembers_the_first_empty_reply(store):
@@ -136,6 +163,14 @@ async def test_a_refusal_to_a_typed_agent_is_one_request():
         assert (await finish(runner, "r")).output == 7
 
 
+async def test_a_typed_answer_that_is_cut_names_the_token_limit():
+    model = in_turn(ending("length", "[1, 2"))
+    async with Runner(Agent("a", model=model, output_type=list[int])) as runner:
+        with pytest.raises(InvalidOutput, match="cut off at the limit of max_tokens"):
+            await runner.run("go")
+    assert "cut off" in model.requests[1].messages[-1].text
+
+
 @pytest.mark.parametrize("how", ["refusal", "length"])
 async def test_a_plain_agents_answer_stands_and_says_how_it_ended(how):
     async with Runner(Agent("a", model=in_turn(ending(how, "I")))) as runner:
@@ -143,7 +178,7 @@ async def test_a_plain_agents_answer_stands_and_says_how_it_ended(how):
         assert [message.finish for message in await stored(runner, ModelMessage)] == [how]
 
 
-@pytest.mark.parametrize(("how", "paid"), [("length", 200), ("refusal", 100), ("error", 100)])
+@pytest.mark.parametrize(("how", "paid"), [("length", 300), ("refusal", 100), ("error", 100)])
 async def test_what_is_no_whole_summary_never_replaces_a_history(how, paid):
     compaction = Compaction(after_messages=2, keep=1, model=in_turn(ending(how, "They tal")))
     model, store = in_turn("hi"), MemoryStore()
@@ -157,8 +192,9 @@ async def test_what_is_no_whole_summary_never_replaces_a_history(how, paid):
     assert [each.text for each in model.requests[-1].messages] == ["one", "hi", "two", "three"]
 
 
-async def test_a_summary_that_is_cut_by_the_agents_limit_is_asked_for_without_that():
-    model = in_turn("hi", ending("length", "They tal"), ending("stop", "They talked."), "hi")
+@pytest.mark.parametrize("cut", ["They tal", Reasoning("Let me see")])
+async def test_a_summary_that_is_cut_by_the_agents_limit_is_asked_for_without_that(cut):
+    model = in_turn("hi", ending("length", cut), ending("stop", "They talked."), "hi")
     compaction, settings = Compaction(after_messages=2, keep=1), ModelSettings(max_tokens=2)
     async with Runner(Agent("a", model=model, compaction=compaction, settings=settings)) as runner:
         await runner.run("one", session="s")
@@ -166,6 +202,21 @@ async def test_a_summary_that_is_cut_by_the_agents_limit_is_asked_for_without_th
         [summary] = await stored(runner, Summary)
     assert (summary.text, summary.model, summary.usage) == ("They talked.", "m-1", COST)
     assert [request.settings.max_tokens for request in model.requests] == [2, 2, None, 2]
+    assert [request.is_summary for request in model.requests] == [False, True, True, False]
+
+
+async def test_a_summary_that_its_own_request_leaves_no_room_for_is_made_of_fewer_messages():
+    def write(request):
+        text = request.messages[0].text
+        return ending("length", "They") if len(text) > 3000 else " ".join(re.findall(r"#\d", text))
+
+    compaction = Compaction(after_messages=8, keep=1, model=ScriptedModel(write))
+    async with Runner(Agent("a", model=(model := in_turn("ok")), compaction=compaction)) as runner:
+        for number in range(5):
+            await runner.run(f"#{number} " + "y" * 800, session="s")
+    shown = " ".join(message.text for message in model.requests[-1].messages)
+    assert isinstance(model.requests[-1].messages[0], Summary)
+    assert re.findall(r"#(\d)", shown) == list("01234")
 
 
 @pytest.mark.slow

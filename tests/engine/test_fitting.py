@@ -127,6 +127,12 @@ async def test_what_was_added_since_the_last_usage_counts():
     assert isinstance(model.taken[1].messages[0], Summary)
 
 
+async def test_a_summary_is_made_of_whole_messages_if_its_model_takes_them():
+    agent = reader(Server(room=10**9), compaction=Compaction(after_tokens=5000, keep=1))
+    await talk(agent, MemoryStore(), "read", "hi")
+    assert HUGE in agent.model.summaries[-1].messages[0].text
+
+
 async def test_many_small_messages_are_summarised_in_pieces_and_none_is_lost():
     store = MemoryStore()
     said = [f"fact {number} " + "y" * 500 for number in range(30)]

@@ -101,15 +101,14 @@ def possible_cut(compaction: Compaction, messages: Sequence[Seen]) -> int:
     return 0 if cut == 1 and isinstance(messages[0], Summary) else cut
 
 
-def retold(compaction: Compaction, messages: Sequence[Seen], room: int | None) -> tuple[str, int]:
+def retold(messages: Sequence[Seen], room: int | None) -> tuple[str, int]:
     """Return as one text as many of `messages` as fit in `room` characters, and how many those are.
 
     They are never too few to make headway, so they may have to be shortened.
     """
     lines = list(map(retell, messages))
-    if most := (room // 2 if room else compaction._room):
-        lines = [shorten(line, most) for line in lines]
     if room is not None:
+        lines = [shorten(line, room // 2) for line in lines]
         ends = [end for end in range(1, len(lines)) if not isinstance(messages[end], ToolResult)]
         ends = [end for end in ends if end > isinstance(messages[0], Summary)] + [len(lines)]
         sizes = list(itertools.accumulate(map(len, lines)))

@@ -123,7 +123,9 @@ def _check_answer(step: Step, agent: Agent) -> bool:
     try:
         agent._output.parse(progress.answer.text)
     except Misfit as misfit:
-        text = f"Your answer does not fit the schema: {misfit}. Give it again, as JSON alone."
+        is_cut = progress.answer.finish == "length"
+        why = "it was cut off at the limit of max_tokens" if is_cut else misfit
+        text = f"Your answer does not fit the schema: {why}. Give it again, as JSON alone."
         step.run.journal.add(step.event(Correction, text=text))
         if progress.answer.finish == "refusal":  # To insist would only be paid for.
             raise InvalidOutput(
@@ -138,7 +140,7 @@ def _check_answer(step: Step, agent: Agent) -> bool:
             tries = "before a hook called end_turn()"
             tries = tries if ended_by_hook else f"in {progress.corrections + 1} tries"
             raise InvalidOutput(
-                f"the answer of {agent.name} did not fit its output_type {tries} ({misfit}): "
+                f"the answer of {agent.name} did not fit its output_type {tries} ({why}): "
                 "resume the run to ask again"
             ) from None
         return False

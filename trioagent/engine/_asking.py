@@ -19,7 +19,7 @@ from trio.lowlevel import disable_ki_protection
 from ..agents._agent import Agent
 from ..agents._compaction import cut_of
 from ..agents._hooks import first_of
-from ..models._reply import checked_reply
+from ..models._reply import checked_reply, is_empty
 from ..records._errors import ContextOverflow, MediaRefused, ModelError
 from ..records._events import ModelMessage, ToolResult, Trim
 from ..records._parts import Text, ToolCall
@@ -136,11 +136,9 @@ async def _send(
 
 
 def _ignores_a_result(reply: ModelReply, request: ModelRequest) -> bool:
-    for part in reply.parts:
-        if isinstance(part, ToolCall) or (isinstance(part, Text) and part.text.strip()):
-            return False
-    last = request.messages[-1] if request.messages else None
-    return isinstance(last, ToolResult) and reply.finish not in ("length", "refusal")
+    if not is_empty(reply) or reply.finish == "refusal":
+        return False
+    return bool(request.messages) and isinstance(request.messages[-1], ToolResult)
 
 
 async def ask_between_hooks(

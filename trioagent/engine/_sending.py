@@ -13,7 +13,7 @@ import attrs
 from trio.lowlevel import disable_ki_protection
 
 from ..models._model import Model
-from ..models._reply import Draft, checked_reply
+from ..models._reply import Draft, checked_reply, is_empty
 from ..records._errors import ContextOverflow, MediaRefused, ModelError
 from ..records._request import ModelReply, ModelRequest
 from ..records._values import describe_error
@@ -26,6 +26,11 @@ logger = logging.getLogger("trioagent")
 
 # For each ending that leaves a reply unfinished: its error, the cause, and the remedy.
 _BAD_ENDINGS: dict[str | None, tuple[type[ModelError], str, str]] = {
+    "length": (
+        ModelError,
+        "ran out of tokens before it answered",
+        "raise max_tokens, or shorten the conversation",
+    ),
     "content_filter": (
         ModelError,
         "was stopped by a content filter",
@@ -60,7 +65,7 @@ class Sender:
         """
         name = self._step.agent.name
         try:
-            if (reply := await self.send(model)).finish in _BAD_ENDINGS:
+            if self._has_ended_badly(reply := await self.send(model)):
                 raise await self._error_for(reply)
             return reply
         except ModelError as error:
@@ -113,6 +118,11 @@ class Sender:
             message = attrs.evolve(message, parts=(), reply_to=journal.row.last_seq)
         journal.add(message)
         await step.stored()
+
+    def _has_ended_badly(self, reply: ModelReply) -> bool:
+        if reply.finish == "length":  # A cut answer stands, and a cut summary has another try.
+            return is_empty(reply) and not self._request.is_summary
+        return reply.finish in _BAD_ENDINGS
 
     async def _error_for(self, reply: ModelReply) -> ModelError:
         await self.set_aside(reply)

@@ -116,7 +116,16 @@ def checked_reply(reply: ModelReply) -> ModelReply:
         finish=reply.finish,
         finish_detail=reply.finish_detail and to_text(reply.finish_detail[:MAX_ERROR_LENGTH]),
         citations=_checked_citations(reply.citations, size) if reply.citations else (),
+        has_server_output=bool(reply.has_server_output),
     )
+
+
+def is_empty(reply: ModelReply) -> bool:
+    """Return whether a reply has nothing but thoughts and blanks."""
+    for part in reply.parts:
+        if isinstance(part, ToolCall) or (isinstance(part, Text) and part.text.strip()):
+            return False
+    return not reply.has_server_output
 
 
 def _checked_citations(citations: Sequence[Citation], size: int) -> tuple[Citation, ...]:

@@ -29,7 +29,8 @@ class ModelRequest:
 
     In `messages`, every call is followed by its result, in call order. `step` counts the whole
     model messages of this `agent` since the last user message. With an `output_schema`, the
-    instruction already asks for an answer that fits it.
+    instruction already asks for an answer that fits it. `is_summary` marks the request of a
+    `Compaction`, for which a model is to offer none of its server's own tools.
     """
 
     instruction: str = ""
@@ -39,6 +40,7 @@ class ModelRequest:
     agent: str = ""
     settings: ModelSettings = attrs.field(default=ModelSettings())
     output_schema: Mapping[str, Any] | None = None
+    is_summary: bool = attrs.field(default=False, eq=False, repr=False)
 
     def transcript(self) -> list[UserMessage | ModelMessage | ToolResult]:
         """Return `messages` in the three roles that providers have.
@@ -55,6 +57,9 @@ class ModelReply:
     `model` is the name that the server gives for what has answered. `finish` says how the reply
     ended, and `finish_detail` has the server's own words for a bad ending. The runtime takes no
     reply for whole that ends with "content_filter", "context_overflow" or "error".
+
+    `has_server_output` says that one of the server's own tools has made or done something, such as
+    a picture. Such a reply is not empty even with no text, so it is never asked for again.
     """
 
     parts: Sequence[ModelPart]
@@ -63,3 +68,4 @@ class ModelReply:
     finish: Finish | None = attrs.field(default=None, kw_only=True, eq=False, repr=False)
     finish_detail: str = attrs.field(default="", kw_only=True, eq=False, repr=False)
     citations: Sequence[Citation] = attrs.field(default=(), kw_only=True, eq=False, repr=False)
+    has_server_output: bool = attrs.field(default=False, kw_only=True, eq=False, repr=False)
