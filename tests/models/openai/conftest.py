@@ -1,6 +1,6 @@
 import pytest
 
-from trioagent.models import _retries
+from trioagent.models.wire import _retries
 
 
 @pytest.fixture(autouse=True)

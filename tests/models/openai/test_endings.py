@@ -1,14 +1,17 @@
 """How OpenAIChat's replies end, what they cost, what they cite, and where their thinking goes."""
 
 import attrs
+import pytest
 
 from tests.support.servers.openai_chat import DONE, Reply, delta, fragment, says
 from trioagent import (
+    Agent,
     Citation,
     ContextOverflow,
     ModelError,
     ModelMessage,
     Reasoning,
+    Runner,
     Text,
     ToolCall,
     ToolSpec,
@@ -19,11 +22,11 @@ from .scripted import scripted, user
 STOP = delta(finish="stop")
 USAGE = {"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 2}}
 FINISHES = {
-    "stop": ["stop", "eos", "end_turn", "tool_calls"],
-    "length": ["length", "MAX_TOKENS"],
-    "content_filter": ["content_filter", "content_filter: RECITATION", "sensitive", "SAFETY"],
+    "stop": ["stop", "eos", "end_turn", "tool_calls", "other"],
+    "length": ["length", "MAX_TOKENS", "max_length"],
+    "content_filter": ["content-filter", "content_filter: RECITATION", "sensitive", "SAFETY"],
     "context_overflow": ["model_context_window_exceeded", "model_length"],
-    "error": ["error", "network_error", "insufficient_system_resource", "abort"],
+    "error": ["error", "network_error", "insufficient_system_resource", "abort", "OTHER"],
 }
 
 
@@ -69,6 +72,16 @@ async def test_a_bad_ending_before_any_text_is_one_that_can_be_mended():
         assert type(error) is ContextOverflow
         error = await chat.ask(Reply(delta("a"), {"error": "prompt is too long"}))
         assert type(error) is ModelError
+
+
+async def test_a_reply_with_no_answer_fails_its_run_and_is_paid_for():
+    async with scripted() as chat:
+        for reason, words in ("length", "raise max_tokens"), ("content_filter", "content filter"):
+            await chat.ask(Reply(delta(reasoning="hm"), delta("\n"), ending(reason), USAGE, DONE))
+            async with Runner(Agent("a", model=chat.model)) as runner:
+                with pytest.raises(ModelError, match=words):
+                    await runner.run("go", run_id="r")
+                assert (await runner.get("r")).usage.tokens == 9
 
 
 def counts(prompt, completion, total=None, **more):

@@ -39,10 +39,15 @@ async def test_an_error_in_a_stream_is_raised_however_it_is_marked():
             b'event: error\ndata: {"message": "it broke"}\n\n',
             b"data: it broke\nevent: error\n\n",
             b'{"error": {"message": "it broke"}}\n\n',
+            {"code": 400, "message": "it broke"},
+            {"choices": None, "base_resp": {"status_code": 1013, "status_msg": "it broke"}},
         ]:
             for before in ([], [delta("a")]):
                 assert "(it broke)" in str(await chat.ask(Reply(*before, marked, DONE)))
         assert "no cause" in str(await chat.ask(Reply(b"event: error\n\n", DONE)))
+        remark = {"message": "queued"}
+        assert (await chat.ask(Reply(remark, delta("ok"), DONE))).parts == OK
+        assert (await chat.ask(Reply(delta("ok", finish="stop"), remark, DONE))).parts == OK
 
 
 async def test_a_passing_error_in_a_stream_is_retried_until_text_is_shown():
@@ -67,6 +72,8 @@ async def test_the_server_says_whether_and_when_to_try_again():
             fails(429, headers={"retry-after-ms": "90000", "retry-after": "1"}),
             fails(429, headers={"x-ms-retry-after-ms": "90000"}),
             fails(429, "Please retry after 90 seconds."),
+            fails(429, "Rate limit is exceeded. Try again in 90 seconds."),
+            fails(429, "Please try again in 1m30.2s."),
             error(429, "quota", details=[{"retryDelay": "90s"}]),
         ]:
             assert "try again in 90 s" in str(await chat.ask(script, "ok"))
@@ -107,6 +114,10 @@ OVERFLOWS = [
     error(400, "The input token count (9) exceeds the maximum number of tokens allowed (8)."),
     error(400, "'max_tokens' is too large: 9. This model's maximum context length is 8 tokens"),
     error(429, "Request too large for m on tokens per min (TPM): Limit 8, Requested 9."),
+    error(400, "Request payload size exceeds the limit: 20971520 bytes."),
+    error(400, "Invalid 'messages': array too long. Expected an array with maximum length 2048"),
+    error(400, "too many tokens: total number of tokens in the prompt cannot exceed 8"),
+    error(400, "max_tokens must be at least 1, got -9."),
     error(500, "Input is too long for requested model."),
     whole("<title>Request Entity Too Large</title>", status=413),
     Reply(b'error: {"code": 400, "type": "exceed_context_size_error"}\n\n', DONE),
@@ -201,7 +212,8 @@ async def test_the_limit_goes_under_the_name_that_the_server_takes():
             await chat.ask(script, settings=settings)
             return [{k: v for k, v in r.json.items() if k in (old, new)} for r in chat.requests]
 
-        assert await limits(refusing(old, f"{old} is too large: 9")) == [{old: 9}]
+        for fault in ("is too large: 9", "must be between 1 and 8", "is above the maximum of 8"):
+            assert await limits(refusing(old, f"{old} {fault}")) == [{old: 9}]
         assert await limits(fails(400, f"no {old}, and no {new}")) == [{old: 9}, {new: 9}]
         azure = refusing(old, f"'{old}' is not supported with this model. Use '{new}' instead.")
         assert await limits(azure) == [{old: 9}, {new: 9}]

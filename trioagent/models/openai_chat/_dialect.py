@@ -15,7 +15,10 @@ from ._reply import REASONING_FIELDS
 _LIMITS = ("max_tokens", "max_completion_tokens")
 # With these words the limit's value is at fault. Under a name that it does not know, the server
 # might take the request and ignore the limit.
-_BAD_VALUE = "too (large|high|big|small|low)|less than|greater|at (most|least)|range|exceed|[<>]"
+_BAD_VALUE = (
+    "too (large|high|big|small|low)|(less|more|larger|higher|smaller) than|greater|at (most|least)"
+    "|range|between|exceed|maximum|minimum|positive|[<>]|(above|below|over|up to|limit of) [0-9]"
+)
 _MISSING = "missing|must be passed|required"
 # Gemini 3 takes this in place of a signature, on a call that another model has made.
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}

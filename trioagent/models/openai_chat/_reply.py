@@ -71,6 +71,7 @@ class Reply:
         self._has_refusal = False
         self._model: str | None = None
         self._usage: dict[str, Any] = {}
+        self._last_remark: dict[str, Any] | None = None
 
     @property
     def complete(self) -> bool:
@@ -99,15 +100,19 @@ class Reply:
                 if not (chunk and chunk.get("choices")):
                     raise not_a_reply(body, "a chat completion", self._server)
                 self.done = True
+        if self._last_remark and self.ending is None:
+            self._add_error(self._last_remark)
         if not self.complete:
             raise cut_off()
         self._show_split(self._tags.end())
 
         finish, detail = self.ending or ("stop", "")
         calls = self._calls.finish(self._origin, out_of_tokens=finish == "length")
-        self._check_ending(finish, detail, has_answer=bool(calls or self._pieces[Text]))
+        self._raise_if_mendable(finish, detail)
         if finish == "stop":
             finish = "tool_calls" if calls else "refusal" if self._has_refusal else "stop"
+        elif not (calls or any(map(str.strip, self._pieces[Text]))):
+            return self._without_answer(finish, detail)
         return self._whole(calls, finish, detail)
 
     def turned_down(self, status: int, headers: Mapping[str, str], body: str) -> Failure:
@@ -145,6 +150,11 @@ class Reply:
         if not error and "error" in (chunk.get("object"), chunk.get("type")):
             error = chunk
         choices = chunk.get("choices")
+        if choices:
+            self._last_remark = None
+        elif _has_words(chunk):
+            # Some servers do not mark an error as one. It is one if the reply goes no further.
+            self._last_remark = chunk
         for choice in choices if isinstance(choices, list) else ():
             if isinstance(choice, dict):
                 error = error or choice.get("error")
@@ -247,18 +257,27 @@ class Reply:
         if self._size > MAX_MESSAGE_SIZE:
             raise too_much(f"{MAX_MESSAGE_SIZE // MIB} MiB in one reply")
 
-    def _check_ending(self, finish: Finish, detail: str, *, has_answer: bool) -> None:
-        """Raise for a bad ending that leaves nothing to keep, or that another request can mend."""
+    def _raise_if_mendable(self, finish: Finish, detail: str) -> None:
+        """Raise for a bad ending that another request can mend."""
         if finish == "error":
             failure = Failure("broke its reply off", TRY_LATER, detail, retries=UNLIMITED_RETRIES)
             if not self.shown or is_rejection(failure):
                 raise failure
         elif finish == "context_overflow" and not self.shown:
             raise Failure("ran out of context", SEND_LESS, detail, kind=ContextOverflow)
-        elif finish == "length" and not has_answer:
-            raise out_of_tokens()
-        elif finish == "content_filter" and not has_answer:
+
+    def _without_answer(self, finish: Finish, detail: str) -> ModelReply:
+        """Raise for a reply that was prevented, unless it has a cost, which only a reply can tell.
+
+        The run fails either way. Thinking that uses up the token limit is the dearest such case.
+        """
+        if finish == "length":
+            if not self._usage:
+                raise out_of_tokens()
+            finish, detail = "error", out_of_tokens().describe(self._server)
+        elif finish == "content_filter" and not self._usage:
             raise Failure("withheld the reply by its content filter", "reword the message", detail)
+        return self._whole([], finish, detail)
 
     def _whole(self, calls: list[ToolCall], finish: Finish, detail: str) -> ModelReply:
         text, thought = (to_text("".join(self._pieces[kind])) for kind in (Text, Reasoning))
@@ -284,6 +303,13 @@ class Reply:
             finish_detail=detail and self._server.quote(detail),
             citations=self._sources.citations(self._tags.taken, len(text)),
         )
+
+
+def _has_words(chunk: dict[str, Any]) -> bool:
+    # MiniMax has `base_resp` on every chunk, with the code 0 if all is well.
+    if (field(chunk, "base_resp", dict) or {}).get("status_code"):
+        return True
+    return any(map(chunk.get, ("message", "msg", "detail", "errors", "error_msg")))
 
 
 def _join_details(fragments: list[dict[str, Any]]) -> list[dict[str, Any]]:

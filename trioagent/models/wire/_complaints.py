@@ -15,9 +15,11 @@ import attrs
 _EXPLAINING = (
     *("message", "Message", "msg", "error", "errors", "error_description", "detail", "details"),
     *("innererror", "inner_error", "metadata", "raw", "reasons", "cause", "fieldViolations"),
-    *("description", "originalMessage", "error_msg", "status_msg"),
+    *("description", "originalMessage", "error_msg", "base_resp", "status_msg"),
 )
 _LABELS = ("code", "type", "status", "status_code", "statusCode", "http_status_code", "error_type")
+_SECONDS = {"ms": 0.001, "milli": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
+_DURATION = rf"([0-9]{{1,9}}(?:\.[0-9]+)?) ?({'|'.join(_SECONDS)})"
 _MAX_DEPTH = 12
 _MAX_ITEMS = 8
 
@@ -53,11 +55,15 @@ def read_complaint(error: object) -> Complaint:
     if error and not complaint.sentences:
         whole = error if isinstance(error, str) else json.dumps(error, ensure_ascii=False)
         complaint.sentences.append(whole)
-    if wait := re.search(
-        r"(?:try again|retry) (?:in|after) ([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|s)", complaint.words
-    ):
-        complaint.wait = complaint.wait or float(wait[1]) / (1000 if wait[2] == "ms" else 1)
+    complaint.wait = complaint.wait or _wait_in(complaint.words.lower())
     return complaint
+
+
+def _wait_in(words: str) -> float:
+    """Return the seconds in the likes of "try again in 7m12.5s" and "retry after 2 minutes"."""
+    found = re.search(rf"(?:try again|retry) (?:in|after) ((?:{_DURATION}){{1,3}})", words)
+    terms = re.findall(_DURATION, found[1]) if found else []
+    return sum(float(number) * _SECONDS[unit] for number, unit in terms)
 
 
 def _gather(error: object, complaint: Complaint, depth: int) -> None:

@@ -12,14 +12,16 @@ from ._fields import field
 _REASONS: dict[Finish, str] = {
     # A gateway passes on Claude's "refusal", which is a classifier's cut and not the model's words.
     "content_filter": (
-        "content_filter.*|sensitive|refusal|(image_)?(safety|recitation|prohibited_content)"
+        "content.filter.*|sensitive|refusal|(image_)?(safety|recitation|prohibited_content)"
         "|blocklist|spii|language|model_armor|guardrail_intervened|error_toxic"
     ),
     "context_overflow": "model_length|error_limit|.*context_(window|length).*",
-    "length": "length|max_(output_|completion_)?tokens|token_limit",
+    "length": "(max_)?length|max_(output_|completion_)?tokens|token_limit",
     "error": (
         "(.*_)?error|insufficient_system_resource|abort(ed)?|cancell?ed|timeout|time_limit"
         "|repetition|function_call_filter.*|malformed_.*|unexpected_tool_call|too_many_tool_calls"
+        # In capitals this is Gemini's word for a cut. In lower case it only means "not known".
+        "|(?-i:OTHER)|missing_thought_signature|failed|incomplete|(.*_)?(interrupted|overloaded)"
     ),
 }
 
@@ -39,7 +41,7 @@ def read_ending(choice: dict[str, Any]) -> Ending | None:
     for each in filter(None, reasons):
         if each not in ("stop", "tool_calls"):
             for finish, pattern in _REASONS.items():
-                if re.fullmatch(pattern, each[:100].lower()):
+                if re.fullmatch(pattern, each[:100], re.IGNORECASE):
                     return Ending(finish, ": ".join([each, *_filtered_for(choice)]))
     return Ending("stop", "")
 

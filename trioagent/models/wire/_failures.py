@@ -51,6 +51,8 @@ _OVERFLOW = (
     "|reduce the length of the (messages|prompt)|exceeded model token limit|too many total text"
     "|tokens exceed the configured limit|prompt_tokens_exceeded|maximum allowed input length"
     "|range of input length|`inputs` (tokens|must have less)|longer than the maximum model length"
+    "|payload (size exceeds|too large)|tokens in the prompt cannot exceed|context the overflows"
+    "|'(messages|input)': array too long|max_tokens must be at least 1, got -"
 )
 # A rate limit also speaks of tokens that exceed a limit. OpenAI says "too large" only if the
 # request alone is over the limit for a minute, and then no wait helps.
