@@ -7,8 +7,10 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from trioagent import (
+    ContextOverflow,
     InvalidOutput,
     LeaseLost,
+    MediaRefused,
     ModelCallLimit,
     ModelMessage,
     Refused,
@@ -28,7 +30,9 @@ from ._payloads import KEPT_TEXT, UNDOS_DUE
 logger = logging.getLogger("trioagent")
 
 _PERMANENT = (
+    ContextOverflow,
     InvalidOutput,
+    MediaRefused,
     ModelCallLimit,
     Refused,
     RunConflict,

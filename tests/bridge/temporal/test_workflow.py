@@ -30,10 +30,12 @@ from tests.support.cited import ANSWER, Billed, cited_agent
 from trioagent import (
     Abort,
     Agent,
+    ContextOverflow,
     Deferred,
     Detach,
     Handover,
     LeaseLost,
+    MediaRefused,
     MemoryStore,
     ModelError,
     Parallel,
@@ -378,6 +380,26 @@ async def test_a_run_that_keeps_failing_is_given_up():
     await plugin.run_worker(None, attempts)
     assert [error.non_retryable for error in errors] == [False] * 4 + [True]
     assert [error.next_retry_delay.seconds for error in errors[:4]] == [1, 4, 16, 64]
+
+
+@on_asyncio
+async def test_a_request_that_the_model_will_never_take_is_not_retried():
+    class Refuses:
+        async def generate(self, request, emit):
+            raise kinds[request.messages[0].text]("no")
+
+    kinds = {kind.__name__: kind for kind in (ContextOverflow, MediaRefused)}
+    plugin = AgentPlugin(Runner(Agent("agent", model=Refuses()), store=MemoryStore()))
+
+    async def attempts(worker):
+        for kind in kinds:
+            with pytest.raises(ApplicationError) as caught:
+                await ActivityEnvironment().run(
+                    plugin.activities[0], AgentRequest(kind, run_id=kind)
+                )
+            assert (caught.value.type, caught.value.non_retryable) == (kind, True)
+
+    await plugin.run_worker(None, attempts)
 
 
 @on_asyncio
