@@ -123,8 +123,10 @@ class Tracing(Tracer):
             "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
             "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
         }
-        if reply.finish in ("content_filter", "context_overflow", "error"):
+        if reply.finish in ("content_filter", "error"):
             attributes["error.type"] = "ModelError"
+        elif reply.finish == "context_overflow":
+            attributes["error.type"] = "ContextOverflow"
         if self._content:
             said = {"role": "assistant", "parts": list(map(_part, reply.parts))}
             attributes["gen_ai.output.messages"] = dumps([said | {"finish_reason": ending}])
