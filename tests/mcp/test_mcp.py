@@ -14,7 +14,7 @@ import pytest
 import trio
 
 from tests.support.basics import finish, receipts, results, scripted
-from trioagent import Abort, Agent, Detach, Runner, ToolUpdate
+from trioagent import Abort, Agent, Detach, Runner, ToolResult, ToolUpdate
 from trioagent.testing import ScriptedModel, call
 
 PROGRAM = [sys.executable, Path(__file__).parents[1] / "support/servers/mcp_programs.py"]
@@ -545,3 +545,15 @@ def test_the_package_is_an_extra():
     command = [sys.executable, "-c", f"{program}; import trioagent.mcp"]
     errors = subprocess.run(command, capture_output=True, text=True).stderr
     assert errors.endswith("trioagent.mcp needs the mcp extra: pip install 'trioagent[mcp]'\n")
+
+
+async def test_a_model_sees_only_max_result_chars_and_the_store_keeps_all(site):
+    asked = call("answer", result={"content": [{"type": "text", "text": "x" * 5000}]})
+    model = ScriptedModel(lambda request: request.messages[-1].value if request.step else asked)
+    agent = Agent("agent", model=model, tools=[site.plain(max_result_chars=200)])
+    async with Runner(agent) as runner:
+        record = await runner.run("go")
+        [(_, events)] = await runner.tree(record.id)
+    assert len(record.text) <= 200
+    assert "characters are left out" in record.text
+    assert [event.value for event in events if isinstance(event, ToolResult)] == ["x" * 5000]

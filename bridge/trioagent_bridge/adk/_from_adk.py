@@ -59,6 +59,7 @@ class Options(ServiceOptions, total=False):
     background: bool | None
     confirm: bool | Callable[..., object] | None
     confirm_timeout: float | None
+    max_result_chars: int | None
 
 
 @overload
@@ -97,9 +98,10 @@ def from_adk(part: object, /, **options: Any) -> BaseAgent | Model | Tool | Tool
         artifact_service: With `memory_service` and `credential_service`, what ADK's contexts use.
         threads: False runs sync tools on the asyncio loop, as ADK does, where they block all other
             work. By default each call has a thread, unless `TRIOAGENT_ADK_THREADS` is 0.
-        name: With `timeout`, `replay`, `background`, `confirm` and `confirm_timeout`, as for
-            `tool`. A toolset takes no name, and gives the others to each of its tools. An async
-            generator whose code can yield more than one value is a background tool by default.
+        name: With `timeout`, `replay`, `background`, `confirm`, `confirm_timeout` and
+            `max_result_chars`, as for `tool`. A toolset takes no name, and gives the others to each
+            of its tools. An async generator whose code can yield more than one value is a
+            background tool by default.
     """
     if isinstance(part, AdkAgent | App):
         _check_names(options, ("plugins", *_SERVICES), "an agent")
