@@ -9,7 +9,17 @@ import pytest
 
 from tests.stores.counting import SQLiteCounts
 from tests.support.basics import finish, scripted, stop_in
-from trioagent import Abort, Agent, AgentTool, Detach, ModelError, Runner, Usage
+from trioagent import (
+    Abort,
+    Agent,
+    AgentTool,
+    Detach,
+    MemoryStore,
+    ModelError,
+    OverBudget,
+    Runner,
+    Usage,
+)
 from trioagent.testing import ScriptedModel, call
 
 
@@ -63,6 +73,27 @@ async def test_a_child_that_has_failed(store):
         with pytest.raises(ModelError):
             await runner.run("go", run_id="r")
         assert (await runner.get("r")).total_usage == of(2, failed=2)
+
+
+async def test_children_in_another_store_count_across_a_resume(store, gate):
+    middle, elsewhere = three_deep(gate).tools[0].agent, MemoryStore()
+
+    async def ask():
+        async with Runner(middle, store=elsewhere) as runner:
+            return (await runner.run("go")).text
+
+    root = billed(call("ask"), "root", name="root", tools=[ask])
+    async with Runner(root, store=store, max_tokens=55) as runner:
+        record = await stop_in(runner, gate, Detach())
+        assert (await runner.get(record.id)).total_usage == of(3)
+        gate.open()
+        assert isinstance((await finish(runner, record.id)).reason, OverBudget)
+    async with Runner(root, store=store, max_tokens=55) as runner:
+        assert isinstance((await finish(runner, record.id)).reason, OverBudget)
+    async with Runner(root, store=store) as runner:
+        assert (await finish(runner, record.id)).total_usage == of(6)
+        [listed] = await runner.runs()
+        assert (listed.total_usage, listed.total_usage.cache_read_tokens) == (of(6), 24)
 
 
 @pytest.mark.parametrize("left", [{}, {"childless_at": 1.0}], ids=["begun", "resumed"])

@@ -92,6 +92,8 @@ class Journal:
     _unstored: list[Batch] = attrs.Factory(list)
     # How often a model has been asked since the last write.
     _requests: int = 0
+    # The changes to `nested_usage` since then that this run's store cannot see for itself.
+    _usage_elsewhere: dict[str, Usage] | None = None
     # For each call whose children are to be aborted, whom to tell of each such child.
     _on_child_aborted: dict[str, Callable[[RunRow], None]] = attrs.Factory(dict)
     # When `row` was taken in, on Trio's clock. Only a run with waits or effects notes it.
@@ -208,6 +210,7 @@ class Journal:
             self._queued, self.writing = None, True
             batch.ends_waits = self.ends_waits and batch.last_write is None
             batch.requests, self._requests = self._requests, 0
+            batch.usage_elsewhere, self._usage_elsewhere = self._usage_elsewhere, None
             batch.ended_calls = on_aborted = self._on_child_aborted
             self._on_child_aborted = {}
             if self.failure is not None or not await self._write(batch, on_aborted):
@@ -273,9 +276,9 @@ class Journal:
     ) -> None:
         """Take in what has been stored, and show it to the readers."""
         has_waits = self.row.questions or row.questions
-        self.row, above = row, self.parent
-        while above is not None:
-            above.nested_usage[row.id], above = row.usage, above.parent
+        self.row = row
+        if self.parent is not None:
+            self._pass_usage_up()
         if has_waits or row.effects_in_tree:
             self._absorbed_at = trio.current_time()
         for effect in effects:
@@ -302,6 +305,16 @@ class Journal:
         if has_waits and self.on_waits is not None:
             self.on_waits()
         self.wake_readers()
+
+    def _pass_usage_up(self) -> None:
+        """Tell the runs above what this one has used, and at its claim what those under it have."""
+        used = {self.row.id: self.row.usage} | ({} if self.commits else self.nested_usage)
+        below = self
+        while (above := below.parent) is not None:
+            above.nested_usage |= used
+            if above.keeper.store is not below.keeper.store:
+                above._usage_elsewhere = (above._usage_elsewhere or {}) | used
+            below = above
 
     async def take_in_past(self) -> None:
         """Put the session's earlier runs in the history, if the run has just got its turn.

@@ -198,6 +198,10 @@ _NOT_JSON: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     "linger": (_pack, _unpack),
     "trim": (_pack, _unpack),
     "usage": (_pack, _unpack),
+    "usage_elsewhere": (
+        lambda usages: {run_id: _pack(usage) for run_id, usage in usages.items()},
+        lambda data: {run_id: _unpack(usage) for run_id, usage in data.items()},
+    ),
     "removed_keys": (list, tuple),
     "updates": (list, tuple),
     "overtaken": (list, tuple),

@@ -111,6 +111,8 @@ class RunRow(NamedTuple):
     answers: tuple[Answer, ...] = ()
     # What the run may be billed for. It counts failed and cut-off requests, which no event shows.
     usage: Usage = NO_USAGE
+    # By id, that of the runs in its tree that are in another store, as of its owner's last write.
+    usage_elsewhere: Mapping[str, Usage] = {}
     # For how long it has run, over all its owners.
     seconds: float = 0.0
     last_seq: int = 0

@@ -13,7 +13,7 @@ import attrs
 
 from ..records._calls import CallRow
 from ..records._effects import EffectRow
-from ..records._events import Event, Outcome, maker_of
+from ..records._events import Event, Outcome, Usage, maker_of
 from ..records._history import History
 from ..records._lifecycle import LastWrite, with_stop_request
 from ..records._rows import RENEWALS_PER_LEASE, RunRow, with_events, with_shared
@@ -46,6 +46,8 @@ class Batch:
     held_back: tuple[Outcome, ...] = ()
     # How often a model was asked since the last batch.
     requests: int = 0
+    # What nested runs in another store have used, for those that have written since then.
+    usage_elsewhere: Mapping[str, Usage] | None = None
     shared_changes: Sequence[Change] = ()
     needs_shared_refresh: bool = False
     # An Abort that has reached the owner. It is stored before the tools have unwound.
@@ -108,6 +110,8 @@ def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
         row = with_stop_request(row, batch.abort)
     if batch.is_acquitted:
         row = row._replace(recoveries=0)
+    if batch.usage_elsewhere:
+        row = row._replace(usage_elsewhere={**row.usage_elsewhere, **batch.usage_elsewhere})
 
     # This goes with the results, so no child stays resumable once its parent's call has one.
     aborted = []

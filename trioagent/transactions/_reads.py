@@ -5,7 +5,7 @@ until someone stops or resumes it.
 """
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..records._calls import Receipt
@@ -61,7 +61,7 @@ def read_snapshots(tx: Transaction, rows: Sequence[RunRow]) -> list[Snapshot]:
     }
     firsts |= tx.events_of({row.id: [1] for row in rows if row.id not in firsts})
     calls, effects = tx.calls_of([row.id for row in rows]), read_effects(tx, rows)
-    nested = _nested_usage(tx, (row for row in rows if calls[row.id]))
+    nested = _nested_usage(tx, [row for row in rows if calls[row.id]])
     return [
         Snapshot(
             row,
@@ -95,7 +95,7 @@ def read_record(tx: Transaction, row: RunRow) -> RunRecord:
 
 def records_of(tx: Transaction, rows: Sequence[RunRow]) -> list[RunRecord]:
     calls, effects = tx.calls_of([row.id for row in rows]), read_effects(tx, rows)
-    nested = _nested_usage(tx, (row for row in rows if calls[row.id]))
+    nested = _nested_usage(tx, [row for row in rows if calls[row.id]])
     return [
         to_record(
             row,
@@ -169,10 +169,15 @@ def read_states(
     }
 
 
-def _nested_usage(tx: Transaction, rows: Iterable[RunRow]) -> dict[str, dict[str, Usage]]:
+def _nested_usage(tx: Transaction, rows: Sequence[RunRow]) -> dict[str, dict[str, Usage]]:
     """Return what each run under these has used. Only a run that has made a call need be given."""
     found = trees(tx, [row for row in rows if row.may_have_children])
-    return {key: {each.id: each.usage for each in whole[1:]} for key, whole in found.items()}
+    nested = {}
+    for row in rows:
+        whole = found.get(row.id, [row])
+        usages = {key: usage for each in whole for key, usage in each.usage_elsewhere.items()}
+        nested[row.id] = usages | {each.id: each.usage for each in whole[1:]}
+    return nested
 
 
 def stop_requests(tx: Transaction) -> list[RunRow]:
