@@ -178,6 +178,15 @@ async def test_a_plain_agents_answer_stands_and_says_how_it_ended(how):
         assert [message.finish for message in await stored(runner, ModelMessage)] == [how]
 
 
+async def test_a_reply_that_a_hook_rewrites_is_still_known_to_be_cut():
+    hooks = Hooks(after_model=lambda ctx, request, reply: "The dose is *")
+    model = in_turn(ending("length", "The dose is 1"))
+    async with Runner(Agent("a", model=model, hooks=hooks)) as runner:
+        await runner.run("go", session="s")
+        [message] = await stored(runner, ModelMessage)
+    assert (message.text, message.finish, message.model) == ("The dose is *", "length", "m-1")
+
+
 @pytest.mark.parametrize(("how", "paid"), [("length", 300), ("refusal", 100), ("error", 100)])
 async def test_what_is_no_whole_summary_never_replaces_a_history(how, paid):
     compaction = Compaction(after_messages=2, keep=1, model=in_turn(ending(how, "They tal")))

@@ -158,6 +158,28 @@ async def test_without_compaction_the_error_names_the_item_and_its_remedy_works(
         assert (await finish(runner, "r")).text == "ok"
 
 
+@pytest.mark.parametrize("message", ["read", HUGE], ids=["result", "message"])
+async def test_without_compaction_a_huge_item_fails_its_own_run_alone(message):
+    agent, store = reader(model := Server()), MemoryStore()
+    await talk(agent, store, "y" * 5000)
+    for _ in range(2):
+        await fail_on(agent, store, message, ContextOverflow, "600,0.*new message")
+        await talk(agent, store, "and now?")
+    refused = len(model.refused)
+    await talk(agent, store, "and then?")
+    assert len(model.refused) == refused == 4
+    assert each_extends_the_last(model.taken)
+    assert "".join(lines(model.taken[-1])).count("characters are left out") == 2
+
+
+async def test_without_compaction_a_session_that_is_simply_full_is_not_shortened():
+    agent, store = reader(model := Server()), MemoryStore()
+    await talk(agent, store, *("y" * size for size in (20_000, 12_000, 8000, 4000, 3000)))
+    for _ in range(2):
+        await fail_on(agent, store, "z" * 4000, ContextOverflow, "or begin a new session")
+    assert len(model.refused) == 2
+
+
 async def test_an_overflow_with_another_cause_is_bounded_and_costs_the_history_nothing(store):
     await talk(reader(Server(10**9)), store, "read")
     agent = reader(model := Server(room=0), compaction=Compaction(after_messages=99))
@@ -177,6 +199,19 @@ async def test_a_summary_that_never_fits_is_given_up():
         with pytest.raises(ContextOverflow, match="a model with more room"):
             await runner.run("hi", session="s")
     assert len(compaction.model.refused) == 9
+
+
+async def test_a_message_of_many_calls_that_is_within_the_cap_stays_whole():
+    def reply(request):
+        model.requests.append(request)
+        if sum(map(len, lines(request))) > 50_000:
+            return ContextOverflow("too long")
+        return "ok" if request.step else ["y" * 5000, call("read"), *[call("other")] * 9]
+
+    model = ScriptedModel(reply)
+    model.requests = []
+    await talk(reader(model, compaction=Compaction(after_messages=99)), MemoryStore(), "go")
+    assert model.requests[-1].messages[1].text == "y" * 5000
 
 
 async def test_huge_arguments_are_shortened_too():
@@ -396,6 +431,21 @@ async def test_media_that_another_model_has_taken_is_left_out(store, said, left)
     refused = len(model.refused)
     await talk(agent, store, "again")
     assert (media(model.taken[-1]), len(model.refused)) == (left, refused)
+
+
+async def test_media_that_steers_a_run_between_two_tries_is_its_own_too():
+    store, model, second = MemoryStore(), Server(), Image(b"second")
+    await talk(reader(ScriptedModel(["ok"])), store, ["see", BAD])
+
+    async def instruction(ctx):
+        if len(model.refused) == 1 and len(ctx.messages) == 3:
+            await run.send(["and", second])
+        return ""
+
+    async with Runner(reader(model, instruction=instruction), store=store) as runner:
+        async with runner.start(["see", GOOD], session="s") as run:
+            await run.wait()
+    assert (media(model.taken[-1]), len(model.refused)) == ([GOOD, second], 1)
 
 
 async def test_pictures_that_add_up_to_too_much_make_room_for_the_new_one():

@@ -21,7 +21,7 @@ from ..agents._compaction import cut_of
 from ..agents._hooks import first_of
 from ..models._reply import checked_reply, is_empty
 from ..records._errors import ContextOverflow, MediaRefused, ModelError
-from ..records._events import ModelMessage, ToolResult, Trim
+from ..records._events import ModelMessage, ToolResult
 from ..records._parts import Text, ToolCall
 from ..records._request import ModelReply, ModelRequest
 from ..tools._context import State, StepContext
@@ -54,7 +54,7 @@ async def ask(step: Step, agent: Agent, toolbox: Toolbox) -> ModelMessage:
             fitting = Fitting(step, agent)
             continue
         instruction = await _instruction(step, agent)
-        reply_to, request = journal.row.last_seq, _request(step, instruction, toolbox, fitting.trim)
+        reply_to, request = journal.row.last_seq, _request(step, instruction, toolbox, fitting)
         for toolset in agent._toolsets:
             request = await _prepared(toolset, request, step)
         fields: dict[str, Any] = {"asked_at": time.time(), "reply_to": reply_to}
@@ -90,7 +90,7 @@ async def ask(step: Step, agent: Agent, toolbox: Toolbox) -> ModelMessage:
     )
 
 
-def _request(step: Step, instruction: str, toolbox: Toolbox, trim: Trim | None) -> ModelRequest:
+def _request(step: Step, instruction: str, toolbox: Toolbox, fitting: Fitting) -> ModelRequest:
     agent, conversation = step.agent, step.conversation
     assert isinstance(agent, Agent)
     settings = agent.settings
@@ -99,7 +99,7 @@ def _request(step: Step, instruction: str, toolbox: Toolbox, trim: Trim | None) 
     return ModelRequest(
         agent=agent.name,
         instruction=instruction,
-        messages=conversation.shown_to(agent.name, trim),
+        messages=fitting.messages(),
         tools=toolbox.specs,
         step=conversation.replies_of(agent.name),
         settings=settings,
@@ -163,9 +163,14 @@ async def ask_between_hooks(
     for hook in after:
         step.check_not_stopping()
         if (value := await hook(ctx, request, reply)) is not None:
-            paid: dict[str, Any] = {"usage": reply.usage, "model": reply.model}
-            reply = attrs.evolve(_to_reply(value, "after_model"), **paid)
+            reply = _replaced(reply, _to_reply(value, "after_model"))
     return _checked_again(reply) if after else reply
+
+
+def _replaced(reply: ModelReply, other: ModelReply) -> ModelReply:
+    """Return a hook's reply with what the model's has cost, and whether it was cut or declined."""
+    finish = other.finish or (reply.finish if reply.finish in ("length", "refusal") else None)
+    return attrs.evolve(other, usage=reply.usage, model=reply.model, finish=finish)
 
 
 def _checked_again(reply: ModelReply) -> ModelReply:

@@ -5,9 +5,11 @@ refusal that has quite another cause costs the history nothing. A stop in betwee
 the resume makes the same tries again.
 
 The media in a run's own messages is what it was asked about, so the run fails before it goes on
-without that. A resume sends it again, perhaps to another model. Later runs leave it out.
+without that. A resume sends it again, perhaps to another model. Later runs leave it out. With no
+`Compaction`, the same goes for a huge text, which later runs shorten.
 """
 
+import itertools
 import logging
 from collections.abc import Sequence
 
@@ -15,6 +17,7 @@ import attrs
 
 from ..agents._agent import Agent
 from ..agents._compaction import cap_to_fit, possible_cut, room_after_overflow
+from ..records._conversation import Messages
 from ..records._errors import ContextOverflow, MediaRefused, ModelError
 from ..records._events import ModelMessage, Seen, ToolReport, ToolResult, Trim, UserMessage
 from ..records._limits import MAX_SMALLER_REQUESTS, MIN_SHOWN_CHARS
@@ -23,6 +26,10 @@ from ..records._transcript import retell
 from ._step import Step
 
 logger = logging.getLogger("trioagent")
+
+# A message is huge if it is this many times as long as every ordinary one, and as `_ORDINARY_SIZE`.
+_HUGE_FACTOR = 4
+_ORDINARY_SIZE = 2000
 
 
 @attrs.define(eq=False, repr=False)
@@ -37,10 +44,18 @@ class Fitting:
     _tries: int = 0
     _shortenings: int = 0
 
+    def messages(self) -> Messages:
+        """Return what the next try shows the model."""
+        conversation, name = self._step.conversation, self._agent.name
+        if self.trim is not None and self.trim.media:  # A steering message may have brought more.
+            own = self._own_with_media(conversation.shown_to(name))
+            self.trim = attrs.evolve(self.trim, media_kept=len(own))
+        return conversation.shown_to(name, self.trim)
+
     def plan_next_try(self, error: ContextOverflow | MediaRefused) -> None:
         """Choose how to send less, or raise the error with which to give up."""
         self._tries += 1
-        shown = self._step.conversation.shown_to(self._agent.name, self.trim)[:]
+        shown = self.messages()[:]
         sizes = [len(retell(message)) for message in shown]
         if isinstance(error, MediaRefused):
             change = self._leave_out_media(shown, is_refused=True)
@@ -63,17 +78,23 @@ class Fitting:
         if sum(media) > sum(sizes) and (change := self._leave_out_media(shown)):
             return change
         if compaction is None:
-            return None
-        return self._shorten(sizes) or self._summarise(cut) or self._leave_out_media(shown)
+            return self._shorten_huge_items(shown, sizes)
+        room = room_after_overflow(sum(sizes), self._shortenings + 1)
+        cap = cap_to_fit(sizes, min(room, compaction._room or room))
+        return self._shorten(sizes, cap) or self._summarise(cut) or self._leave_out_media(shown)
 
     def _summarise(self, cut: int) -> str | None:
         self.cut = cut
         return "with a summary of its older messages" if cut else None
 
-    def _shorten(self, sizes: Sequence[int]) -> str | None:
-        assert self._agent.compaction is not None
-        trim, room = self.trim or Trim(), room_after_overflow(sum(sizes), self._shortenings + 1)
-        cap = cap_to_fit(sizes, min(room, self._agent.compaction._room or room))
+    def _shorten_huge_items(self, shown: Sequence[Seen], sizes: Sequence[int]) -> str | None:
+        """Shorten the few messages that dwarf the rest, unless one of them is this run's own."""
+        cap, run_id = _size_without_huge_items(sizes), self._step.run.id
+        own = (size for size, each in zip(sizes, shown, strict=True) if each.run_id == run_id)
+        return None if cap is None or max(own, default=0) > cap else self._shorten(sizes, cap)
+
+    def _shorten(self, sizes: Sequence[int], cap: int) -> str | None:
+        trim = self.trim or Trim()
         if cap == trim.max_chars or max(sizes) <= cap + MIN_SHOWN_CHARS:
             return None
         self.trim, self._shortenings = attrs.evolve(trim, max_chars=cap), self._shortenings + 1
@@ -81,20 +102,22 @@ class Fitting:
 
     def _leave_out_media(self, shown: Sequence[Seen], *, is_refused: bool = False) -> str | None:
         """Leave out the media of earlier runs. After a refusal, the latest is suspected first."""
-        with_media, trim = list(filter(media_in, shown)), self.trim or Trim()
-        own = sum(message.run_id == self._step.run.id for message in with_media)
-        if not (earlier := len(with_media) - own):
+        trim, own = self.trim or Trim(), self._own_with_media(shown)
+        if not (earlier := len(list(filter(media_in, shown))) - len(own)):
             return None
         more = 1 if is_refused and not (own or trim.media) else earlier
-        self.trim = attrs.evolve(trim, media_kept=own, media=trim.media + more)
+        self.trim = attrs.evolve(trim, media=trim.media + more)
         return "without media of earlier turns"
+
+    def _own_with_media(self, shown: Sequence[Seen]) -> list[Seen]:
+        return [each for each in shown if each.run_id == self._step.run.id and media_in(each)]
 
     def _give_up(self, error: ContextOverflow | MediaRefused) -> ModelError:
         """Return the error to raise, and leave in `trim` what later runs are to do without."""
         name, shown = self._agent.name, self._step.conversation.shown_to(self._agent.name)[:]
-        own = [each for each in shown if each.run_id == self._step.run.id and media_in(each)]
+        own, sizes = self._own_with_media(shown), [len(retell(message)) for message in shown]
         is_medias_fault = isinstance(error, MediaRefused) or (
-            sum(map(_bytes_of_media, own)) > sum(len(retell(message)) for message in shown)
+            sum(map(_bytes_of_media, own)) > sum(sizes)
         )
         if own and is_medias_fault:
             self.trim = Trim(media=len(own))
@@ -115,15 +138,32 @@ class Fitting:
         largest = max(shown, key=lambda message: len(retell(message)) + _bytes_of_media(message))
         if self._agent.compaction is not None:
             remedy = "Making it shorter has not helped: check its instruction, tools and max_tokens"
-        elif isinstance(largest, ToolResult | ToolReport):
-            remedy = "Give the agent a Compaction and resume, and the tool a max_result_chars"
         else:
-            remedy = "Give the agent a Compaction and resume, or begin a new session"
+            remedy = "Give the agent a Compaction and resume"
+            if isinstance(largest, ToolResult | ToolReport):
+                remedy += ", and the tool a max_result_chars"
+            if largest.run_id == self._step.run.id and _size_without_huge_items(sizes):
+                remedy += ". A new message goes with only the start and the end of that"
+            else:
+                remedy += ", or begin a new session"
         return ContextOverflow(
             f"the conversation overflows the context of the model of {name}. The largest of its "
             f"{len(shown):,} messages is {_describe(largest)}. {remedy}. The model's error was: "
             f"{error}"
         )
+
+
+def _size_without_huge_items(sizes: Sequence[int]) -> int | None:
+    """Return the size of the largest ordinary message, if huge ones take much of the room.
+
+    A conversation that has simply grown too long has none, and only a summary can save that.
+    """
+    huge, total = 0, sum(sizes)
+    for size, next_size in itertools.pairwise([*sorted(sizes, reverse=True), 0]):
+        huge, ordinary = huge + size, max(next_size, _ORDINARY_SIZE)
+        if size >= _HUGE_FACTOR * ordinary and 4 * huge >= total:
+            return ordinary
+    return None
 
 
 def _bytes_of_media(message: Seen) -> int:

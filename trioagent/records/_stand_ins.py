@@ -17,6 +17,7 @@ import attrs
 from ._events import ModelMessage, Seen, ToolReport, ToolResult, Trim, UserMessage
 from ._limits import MAX_NAME_LENGTH, MIN_SHOWN_CHARS
 from ._parts import File, Image, ModelPart, Text, ToolCall, UserPart
+from ._transcript import retell
 from ._values import to_readable
 
 Key: TypeAlias = tuple[str, int | None]
@@ -171,6 +172,8 @@ def _shortened(message: Seen, max_chars: int) -> Seen:
             parts = (Text(shorten(text, max_chars)), *media_in(message))
             return attrs.evolve(message, parts=parts) if len(text) > max_chars else message
         case ModelMessage():
+            if len(retell(message)) <= max_chars:
+                return message
             return attrs.evolve(message, parts=tuple(_shorten_parts(message.parts, max_chars)))
     return attrs.evolve(message, text=shorten(message.text, max_chars))
 
