@@ -6,7 +6,7 @@ that is sent follows from the stored events.
 
 A reply keeps what the server needs back in the `extra` of `Reasoning` parts, under its origin:
 
-- `block` is a block as it came, less the text of thinking, which is the part's own text.
+- `block` is a block as it came, less the text of thinking or an aside, which is the part's own.
 - `citations` are those of the `Text` part that comes next.
 - `left_out` and `new_turn` say what had to be done to the history to get this reply. They are done
   again in every later request.
@@ -15,7 +15,7 @@ A reply keeps what the server needs back in the `extra` of `Reasoning` parts, un
 
 import base64
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 from urllib.parse import unquote_to_bytes
 
@@ -29,7 +29,6 @@ from ..models.wire._forms import (
     result_text,
     to_base64,
     wire_id,
-    wire_name,
 )
 from ..records._conversation import uncopied
 from ..records._errors import MediaRefused
@@ -37,6 +36,7 @@ from ..records._events import ModelMessage, ToolResult, UserMessage
 from ..records._parts import File, Image, ModelPart, Reasoning, Text, ToolCall, UserPart
 from ..records._request import ModelRequest
 from ..records._transcript import as_told_to
+from ._tools import Tools
 
 # The user says these where the API needs a message and there is none, or one with nothing in it.
 GO_ON = "(Go on.)"
@@ -64,7 +64,13 @@ class History:
 
 
 def to_history(
-    request: ModelRequest, origin: str, *, left_out: LeftOut, must_think: bool, cite_files: bool
+    request: ModelRequest,
+    origin: str,
+    tools: Tools,
+    *,
+    left_out: LeftOut,
+    must_think: bool,
+    cite_files: bool,
 ) -> History:
     """Return the conversation as messages, which begin and end with the user's.
 
@@ -72,7 +78,6 @@ def to_history(
     """
     events = as_told_to(request.agent, uncopied(request.messages))
     all_notes = [_notes(event, origin) for event in events]
-    tools = {tool.name for tool in request.tools}
     messages: list[Json] = []
     wire_ids: dict[str, str] = {}
     taken: set[str] = set()
@@ -94,7 +99,7 @@ def to_history(
                 wire_ids[call.id] = chosen = wire_id(call, origin, taken)
                 taken.add(chosen)
             _end_with_user(messages)
-            if blocks := reply_blocks(event.parts, origin, without, wire_ids, tools):
+            if blocks := reply_blocks(event.parts, origin, tools, without, wire_ids):
                 messages.append({"role": "assistant", "content": blocks})
 
     _end_with_user(messages)
@@ -108,17 +113,16 @@ def to_history(
 def reply_blocks(
     parts: Iterable[ModelPart],
     origin: str,
+    tools: Tools,
     without: LeftOut = "",
     wire_ids: Json | None = None,
-    tools: Collection[str] = (),
 ) -> list[Json]:
     """Return the blocks of a model's message. There may be none."""
     blocks: list[Json] = []
     cited: Json = {}
     for part in parts:
         if isinstance(part, ToolCall):
-            id, name = (wire_ids or {})[part.id], wire_name(part, tools)
-            blocks.append({"type": "tool_use", "id": id, "name": name, "input": part.args})
+            blocks.append(tools.to_block(part, (wire_ids or {})[part.id]))
         elif isinstance(part, Text):
             # The server refuses a block of blanks, although it writes them between cited ones.
             if part.text.strip():
@@ -130,8 +134,8 @@ def reply_blocks(
             if "citations" in part.extra:
                 cited = {"citations": part.extra["citations"]}
             elif (block := part.extra.get("block")) and not (without and _is_thinking(block)):
-                thought = {"thinking": part.text} if block["type"] == "thinking" else {}
-                blocks.append({**block, **thought})
+                kind = block["type"]
+                blocks.append({**block, kind: part.text} if kind in ("thinking", "text") else block)
     return _without_last_thoughts(blocks)
 
 

@@ -1,24 +1,25 @@
 """This module has `Claude`, which asks the Messages API until a reply has ended."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
 
 from ..models.wire._failures import Failure, out_of_tokens
-from ..models.wire._forms import Json, has_media, to_bytes
-from ..models.wire._headers import Headers, checked_headers, current_headers
-from ..models.wire._retries import check_patience, with_retries
+from ..models.wire._forms import Json
+from ..models.wire._headers import Headers
+from ..models.wire._retries import with_retries
 from ..models.wire._sdk import Exchange
+from ..models.wire._sdk_connection import Connection
 from ..records._errors import ContextOverflow, ModelError
-from ..records._events import Finish
-from ..records._parts import Reasoning, Text
+from ..records._events import Finish, text_of
+from ..records._parts import Reasoning, Text, ToolCall
 from ..records._request import ModelReply, ModelRequest
 from ..records._values import to_json_value, to_name
-from ._connection import Connection
+from ._api import MESSAGES
 from ._reply import Response, to_reply
 from ._request import Options, Question, check_extra_body
+from ._tools import to_server_tools
 
 # Each continuation sends the whole conversation again, and a run's limits cannot see it.
 MAX_PAUSES = 10
@@ -61,7 +62,7 @@ class Claude:
         self._options = Options(
             model=to_name(model, "the model's name"),
             thinking=_to_thinking(thinking),
-            server_tools=_to_server_tools(server_tools),
+            server_tools=to_server_tools(server_tools),
             cache_control=_to_cache_control(cache),
             cite_files=bool(cite_files),
             extra_body=to_json_value(extra_body or {}, "extra_body"),
@@ -69,11 +70,15 @@ class Claude:
         check_extra_body(self._options.extra_body, ValueError)
         if thinking is not None and "thinking" in self._options.extra_body:
             raise ValueError("thinking is also in extra_body: give it once")
-        check_patience(idle_timeout, max_retries)
-        self._idle_timeout = idle_timeout
-        self._max_retries = max_retries
-        self._headers = checked_headers(headers)
-        self._connection = Connection(base_url, api_key, client)
+        self._connection = Connection(
+            MESSAGES,
+            base_url=base_url,
+            api_key=api_key,
+            client=client,
+            headers=headers,
+            idle_timeout=idle_timeout,
+            max_retries=max_retries,
+        )
         self._refused_formats: set[str] = set()
 
     @property
@@ -89,49 +94,36 @@ class Claude:
     ) -> ModelReply:
         """Stream one reply, or raise `ModelError`. A cancel closes the connection at once."""
         check_extra_body(request.settings.extra_body, ModelError)
-        asking = _Asking(self, request, emit, await _headers_for(self, request))
-        return await asking.until_ended()
+        exchange = await Exchange.begin(self._connection, request)
+        origin = f"{self.name} at {exchange.server.name}/v1/messages"
+        question = Question(request, self._options, origin, self._refused_formats)
+        return await _Asking(question, exchange, emit).until_ended(self._connection.max_retries)
 
     async def aclose(self) -> None:
         """Close the connections, unless they are the caller's. The next request opens new ones."""
-        await self._connection.clients.aclose()
+        await self._connection.aclose()
 
 
 class _Asking:
     """The requests for one reply: its retries, and its continuations after the server's pauses."""
 
     def __init__(
-        self,
-        model: Claude,
-        request: ModelRequest,
-        emit: Callable[[Text | Reasoning], None],
-        headers: Mapping[str, str],
+        self, question: Question, exchange: Exchange, emit: Callable[[Text | Reasoning], None]
     ) -> None:
-        self._model = model
-        self._request = request
+        self._question = question
+        self._exchange = exchange
         self._emit = emit
-        self._headers: Mapping[str, str] | None = headers
-        self._exchange = Exchange(
-            model._connection.server(
-                headers, model._options.extra_body, request.settings.extra_body
-            ),
-            expected="a message of Anthropic's API",
-            idle_timeout=model._idle_timeout,
-            has_media=has_media(request),
-        )
-        self._origin = f"{model.name} at {self._exchange.server.name}/v1/messages"
-        self._question = Question(request, model._options, self._origin, model._refused_formats)
         self._paused: list[Response] = []
-        self._response = Response(emit, [])
+        self._response = Response(self._show, [])
 
-    async def until_ended(self) -> ModelReply:
+    async def until_ended(self, max_retries: int) -> ModelReply:
         while True:
             try:
                 reply = await with_retries(
                     self._attempt,
                     server=lambda: self._exchange.server,
                     shown=lambda: self._response.is_under_way,
-                    max_retries=self._model._max_retries,
+                    max_retries=max_retries,
                     adapt=lambda failure: not self._paused and self._question.adapt(failure),
                 )
             except ModelError as error:
@@ -141,28 +133,28 @@ class _Asking:
                 is_overflow = isinstance(error, ContextOverflow)
                 return self._reply("context_overflow" if is_overflow else "error", str(error))
             if not self._response.paused:
+                if self._question.has_asides and (answer := text_of(reply.parts)):
+                    self._emit(Text(answer))
                 return reply
             if len(self._paused) == MAX_PAUSES:
                 cause = f"the server's own tools were not done after {MAX_PAUSES + 1} requests"
                 return self._reply("error", f"{cause}: limit their max_uses, or ask for less")
             self._paused.append(self._response)
-            self._response = Response(self._emit, self._paused)
+            self._response = Response(self._show, self._paused)
+
+    def _show(self, part: Text | Reasoning) -> None:
+        # Whether a text is an aside or the answer is known only at the end.
+        if not (self._question.has_asides and isinstance(part, Text)):
+            self._emit(part)
 
     async def _attempt(self) -> ModelReply:
-        connection = self._model._connection
-        response = self._response = Response(self._emit, self._paused)
-        # A token can expire between two attempts, so the headers serve only one.
-        headers, self._headers = self._headers, None
-        if headers is None:
-            headers = await _headers_for(self._model, self._request)
-        client = await connection.clients.get()
-        so_far = to_reply(self._paused, self._origin, {}).parts if self._paused else ()
-        body = json.loads(to_bytes(self._question.body(so_far, response.container)))
+        response = self._response = Response(self._show, self._paused)
+        so_far = self._read(self._paused, {}).parts if self._paused else ()
         try:
-            await self._exchange.run(lambda: connection.send(client, body, headers), response)
-        except Failure as failure:
-            if failure.status == 401 and (callable(self._model._headers) or connection.renews):
-                failure.retries = 1  # The token may have expired on its way.
+            await self._exchange.run(
+                lambda: self._question.body(so_far, response.container), response
+            )
+        except Failure:
             if not response.stop_reason:  # After that, nothing of the reply is missing.
                 raise
             response.end()
@@ -174,14 +166,18 @@ class _Asking:
         return reply
 
     def _reply(self, finish: Finish | None = None, detail: str = "") -> ModelReply:
-        reply = to_reply([*self._paused, self._response], self._origin, self._question.notes)
-        detail = detail or self._exchange.server.quote(reply.finish_detail)
-        return attrs.evolve(reply, finish=finish or reply.finish, finish_detail=detail)
+        reply = self._read([*self._paused, self._response], self._question.notes)
+        tools = self._question.tools
+        return attrs.evolve(
+            reply,
+            parts=[tools.without_aliases(p) if type(p) is ToolCall else p for p in reply.parts],
+            finish=finish or reply.finish,
+            finish_detail=detail or self._exchange.server.quote(reply.finish_detail),
+        )
 
-
-async def _headers_for(model: Claude, request: ModelRequest) -> Mapping[str, str]:
-    agents = {name.lower(): value for name, value in request.settings.extra_headers.items()}
-    return {**await current_headers(model._headers, model._idle_timeout), **agents}
+    def _read(self, responses: list[Response], notes: Json) -> ModelReply:
+        question = self._question
+        return to_reply(responses, question.origin, notes, has_asides=question.has_asides)
 
 
 def _to_thinking(thinking: object) -> Json | None:
@@ -197,18 +193,6 @@ def _to_thinking(thinking: object) -> Json | None:
             f"thinking must be True, False, a number of tokens or a dict, not {thinking!r}"
         )
     return None if thinking is None else dict(to_json_value(thinking, "thinking"))
-
-
-def _to_server_tools(tools: object) -> list[Json]:
-    if not (
-        isinstance(tools, list | tuple)
-        and all(isinstance(tool, Mapping) and "type" in tool for tool in tools)
-    ):
-        raise TypeError(
-            "server_tools must be a list of dicts that each have a type, such as "
-            '{"type": "web_search_20250305", "name": "web_search"}: give functions to the agent'
-        )
-    return list(to_json_value(tools, "server_tools"))
 
 
 def _to_cache_control(cache: object) -> Json | None:

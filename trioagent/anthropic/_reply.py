@@ -4,7 +4,7 @@ One reply can take several responses, because the server pauses a long run of it
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import attrs
 
@@ -35,8 +35,8 @@ _PIECES = {
     "input_json_delta": ("", "partial_json"),
 }
 _INPUTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
-# The server leaves these steps out of a response's totals, but they are paid for.
-_UNCOUNTED_STEPS = ("compaction", "advisor_message")
+# Once a model has declined, its calls must not run, and the server refuses its thinking.
+_WITHDRAWN = ("tool_use", "thinking", "redacted_thinking", "connector_text")
 
 
 @attrs.define(eq=False, repr=False)
@@ -51,10 +51,16 @@ class _Block:
     thoughts: list[str] = attrs.Factory(list)
     ended: bool = False
     cut: bool = False
+    # Whether it is from a model that the server has replaced by another.
+    withdrawn: bool = False
 
     @property
     def kind(self) -> str:
         return str(self.fields["type"])
+
+    @property
+    def is_call(self) -> bool:
+        return self.kind == "tool_use" and not self.withdrawn
 
 
 class Response:
@@ -77,7 +83,7 @@ class Response:
 
     @property
     def paused(self) -> bool:
-        return self.stop_reason in _PAUSES and all(b.kind != "tool_use" for b in self.blocks)
+        return self.stop_reason in _PAUSES and not any(block.is_call for block in self.blocks)
 
     @property
     def is_under_way(self) -> bool:
@@ -86,9 +92,8 @@ class Response:
 
     @property
     def usage(self) -> Usage:
-        steps = objects(self._usage, "iterations")
-        more = (_to_usage(step) for step in steps if step.get("type") in _UNCOUNTED_STEPS)
-        return sum(more, _to_usage(self._usage))
+        steps = _uncounted(objects(self._usage, "iterations"))
+        return sum(map(_to_usage, steps), _to_usage(self._usage))
 
     def add(self, event: Json) -> None:
         index = field(event, "index", int)
@@ -150,7 +155,9 @@ class Response:
         if block.kind in ("text", "thinking"):
             self._add_piece(block, field(block.fields, block.kind, str))
             block.fields.pop(block.kind, None)
-        elif block.kind == "fallback":  # Another model takes over.
+        elif block.kind == "fallback":  # The model has declined, and another takes over.
+            for earlier in self.blocks:
+                earlier.withdrawn = earlier.kind in _WITHDRAWN
             self.model = field(field(fields, "to", dict) or {}, "model", str) or self.model
         self._grow(len(json.dumps(block.fields)))
         return block
@@ -208,28 +215,35 @@ class Response:
             raise too_much(f"{MAX_MESSAGE_SIZE // MIB} MiB in one reply")
 
 
-def to_reply(responses: list[Response], origin: str, notes: Json) -> ModelReply:
+def to_reply(
+    responses: list[Response], origin: str, notes: Json, *, has_asides: bool
+) -> ModelReply:
     """Return all that has come. Its `finish_detail` is foreign text, which may hold a secret."""
     parts: list[ModelPart] = []
     citations: list[Citation] = []
     length = 0
-    for block in (block for response in responses for block in response.blocks):
+    blocks = [block for response in responses for block in response.blocks]
+    uses = [index for index, block in enumerate(blocks) if block.kind.endswith("_tool_use")]
+    asides = set(blocks[: uses[-1]] if has_asides and uses else ())
+    for block in blocks:
         text = to_text("".join(block.pieces))
         if block.thoughts:
             parts.append(Reasoning(to_text("".join(block.thoughts))))
-        if block.kind == "tool_use":
+        if block.is_call:
             parts.append(_to_call(block, text, origin))
         elif block.kind != "text":
             parts += _to_reasoning(block, text, origin)
+        elif block in asides:
+            extra = {"origin": origin, "block": {"type": "text"} | _cited_again(block)}
+            parts += [Reasoning(text, extra=extra)] if text.strip() else []
         elif text:
-            parts += [Text(block.gap)] if block.gap else []
-            start = length + len(block.gap)
+            gap = block.gap if length else ""
+            parts += [Text(gap)] if gap else []
+            start = length + len(gap)
             length = start + len(text)
-            if cited := objects(block.fields, "citations"):
-                citations += [_to_citation(each, start, length) for each in cited]
-                # The server gives a `file_id`, but does not take it back.
-                cited = [{k: v for k, v in each.items() if k != "file_id"} for each in cited]
-                parts.append(Reasoning("", extra={"origin": origin, "citations": cited}))
+            if cited := _cited_again(block):
+                citations += [_to_citation(each, start, length) for each in cited["citations"]]
+                parts.append(Reasoning("", extra={"origin": origin, **cited}))
             parts.append(Text(text))
 
     last = responses[-1]
@@ -284,7 +298,7 @@ def _to_reasoning(block: _Block, text: str, origin: str) -> list[Reasoning]:
     """Keep a block that is neither text nor a call, to be sent back if it is whole."""
     fields = block.fields
     if block.kind == "thinking":
-        if not block.ended or (block.cut and not fields.get("signature")):
+        if block.withdrawn or not block.ended or (block.cut and not fields.get("signature")):
             return [Reasoning(text)]
         return [Reasoning(text, extra={"origin": origin, "block": {"signature": ""} | fields})]
     if block.kind.endswith("_tool_use"):
@@ -292,8 +306,15 @@ def _to_reasoning(block: _Block, text: str, origin: str) -> list[Reasoning]:
             fields = fields | {"input": _input(block, text)}
         except ValueError:
             return []
-    is_whole = block.kind and block.ended
+    is_whole = block.kind and block.ended and not block.withdrawn
     return [Reasoning("", extra={"origin": origin, "block": fields})] if is_whole else []
+
+
+def _cited_again(block: _Block) -> Json:
+    """Return a text's citations as the server takes them back, which is without their `file_id`."""
+    cited = objects(block.fields, "citations")
+    cited = [{key: value for key, value in each.items() if key != "file_id"} for each in cited]
+    return {"citations": cited} if cited else {}
 
 
 def _to_citation(fields: Json, start: int, end: int) -> Citation:
@@ -304,6 +325,18 @@ def _to_citation(fields: Json, start: int, end: int) -> Citation:
         start=start,
         end=end,
     )
+
+
+def _uncounted(steps: list[Json]) -> Iterator[Json]:
+    """Yield the steps that are paid for, and that the server leaves out of a response's totals."""
+    took_over = [step.get("model") for step in steps if step.get("type") == "fallback_message"]
+    for step in steps:
+        kind = step.get("type")
+        has_declined = kind == "message" and took_over and step.get("model") not in took_over
+        if kind in ("compaction", "advisor_message") or (
+            has_declined and step.get("output_tokens")
+        ):
+            yield step
 
 
 def _to_usage(counts: Json) -> Usage:

@@ -15,11 +15,12 @@ import attrs
 
 from ..models.wire._failures import Failure
 from ..models.wire._forms import Json, strict_json
-from ..models.wire._schemas import portable_schema
+from ..models.wire._tool_choice import settle_tool_choice
 from ..records._errors import ContextOverflow
 from ..records._parts import ModelPart
 from ..records._request import ModelRequest
 from ._history import History, LeftOut, reply_blocks, to_history
+from ._tools import Tools
 
 logger = logging.getLogger("trioagent")
 
@@ -46,16 +47,22 @@ class Options:
 
 
 class Question:
-    """One question, in the form in which the server is next to be asked it."""
+    """One question, in the form in which the server is next to be asked it.
+
+    With `has_asides`, the answer must be JSON, so what the model says before it uses one of the
+    server's tools counts as reasoning.
+    """
 
     def __init__(
         self, request: ModelRequest, options: Options, origin: str, refused_formats: set[str]
     ) -> None:
+        self.origin = origin
+        self.tools = Tools(request.tools)
+        self.has_asides = request.output_schema is not None and bool(options.server_tools)
         self._request = request
         self._options = options
-        self._origin = origin
         self._refused_formats = refused_formats
-        self._fields = _fields(request, options)
+        self._fields = _fields(request, options, self.tools)
         self._format: Json | None = None
         self._suspected_format = ""
         self._left_out: LeftOut = ""
@@ -80,7 +87,7 @@ class Question:
             body["container"] = {"id": id, **given} if isinstance(given, dict) else given or id
         if self._options.cache_control:
             _mark_for_cache(body, self._options.cache_control)
-        if blocks := reply_blocks(paused, self._origin):
+        if blocks := reply_blocks(paused, self.origin, self.tools):
             if blocks[-1]["type"] == "text":  # The server refuses to go on from a blank.
                 blocks[-1]["text"] = blocks[-1]["text"].rstrip()
             body["messages"].append({"role": "assistant", "content": blocks})
@@ -123,7 +130,8 @@ class Question:
     def _to_history(self, left_out: LeftOut) -> History:
         return to_history(
             self._request,
-            self._origin,
+            self.origin,
+            self.tools,
             left_out=left_out,
             must_think=_budget(self._fields) > 0,
             cite_files=self._options.cite_files,
@@ -138,34 +146,25 @@ def check_extra_body(extra_body: Mapping[str, Any], error: type[Exception]) -> N
         raise error("the output_config in extra_body must be a dict")
 
 
-def _fields(request: ModelRequest, options: Options) -> Json:
+def _fields(request: ModelRequest, options: Options, tools: Tools) -> Json:
     """Return all of the body but the messages."""
     settings, choice = request.settings, request.settings.tool_choice
     fields: Json = {"model": options.model}
     if request.instruction.strip():
         fields["system"] = [{"type": "text", "text": request.instruction}]
-    tools = [
-        {
-            "name": tool.name,
-            "description": tool.description,
-            "input_schema": portable_schema(tool.parameters),
-        }
-        for tool in request.tools
-    ]
-    if tools := [*options.server_tools, *tools]:
-        fields["tools"] = tools
+    if definitions := [*options.server_tools, *tools.definitions]:
+        fields["tools"] = definitions
     if options.thinking is not None:
         fields["thinking"] = options.thinking
     fields |= options.extra_body
     for name in ("temperature", "top_p", "max_tokens"):
         if (value := getattr(settings, name)) is not None:
             fields[name] = value
-    if tools and choice is not None:
+    if choice is not None:
         kind = {"auto": "auto", "none": "none", "required": "any"}.get(choice)
         fields["tool_choice"] = {"type": kind} if kind else {"type": "tool", "name": choice}
-    if not tools:  # The model's own choice would fail each request for a summary.
-        fields.pop("tool_choice", None)
     fields |= settings.extra_body
+    settle_tool_choice(fields, settings)
     # Thinking counts towards the limit, so a large budget must leave room for an answer.
     fields.setdefault("max_tokens", max(DEFAULT_MAX_TOKENS, _budget(fields) + 8000))
     return fields

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..models.wire._forms import Json, strict_json
 from ..models.wire._schemas import portable_schema
+from ..models.wire._tool_choice import settle_tool_choice
 from ..records._errors import ModelError
 from ..records._request import ModelRequest, ToolSpec
 from ._tools import results_to_include
@@ -36,7 +37,6 @@ def to_body(
     check_extra_body(settings.extra_body, ModelError)
     include = [ENCRYPTED_REASONING] if ENCRYPTED_REASONING not in refused else []
     body = {
-        "stream": True,
         "store": False,
         "instructions": request.instruction or None,
         "include": [*include, *results_to_include(server_tools)] or None,
@@ -53,6 +53,7 @@ def to_body(
     for fields in (own_fields, _given(chosen), settings.extra_body):
         for name, value in fields.items():
             merged[name] = _merge(name, merged.get(name), value)
+    settle_tool_choice(merged, settings)
     return merged
 
 
@@ -98,9 +99,7 @@ def _format(request: ModelRequest, refused: Container[str]) -> Json | None:
 
 def _tool_choice(request: ModelRequest, server_tools: Sequence[Json]) -> Json | str | None:
     choice = request.settings.tool_choice
-    if choice is None or not (request.tools or server_tools):
-        return None
-    if choice in ("auto", "none", "required"):
+    if choice in (None, "auto", "none", "required"):
         return choice
     is_function = any(tool.name == choice for tool in request.tools)
     if not is_function and any(tool["type"] == choice for tool in server_tools):

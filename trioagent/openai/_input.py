@@ -43,7 +43,6 @@ class Input:
     _stale: Container[str]
     items: list[Json] = attrs.Factory(list)
     replayed: set[str] = attrs.Factory(set)
-    has_media: bool = False
     _wire_ids: dict[str, str] = attrs.Factory(dict)
     _taken: set[str] = attrs.Factory(set)
 
@@ -54,9 +53,7 @@ class Input:
             self.items.append(_assistant(NO_REPLY))
         if last.get("role") != "user":
             self.items.append({"type": "message", "role": "user", "content": []})
-        content = [_user_part(part) for part in message.parts]
-        self.items[-1]["content"] += content
-        self.has_media |= any(part["type"] != "input_text" for part in content)
+        self.items[-1]["content"] += map(_user_part, message.parts)
 
     def add_result(self, result: ToolResult) -> None:
         call_id = self._wire_ids.get(result.call_id, result.call_id)

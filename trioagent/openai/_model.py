@@ -9,15 +9,16 @@ import attrs
 
 from ..models.wire._failures import Failure
 from ..models.wire._forms import Json
-from ..models.wire._headers import Headers, checked_headers, current_headers
+from ..models.wire._headers import Headers
 from ..models.wire._rejections import call_to_correct
-from ..models.wire._retries import check_patience, with_retries
+from ..models.wire._retries import with_retries
 from ..models.wire._sdk import Exchange
+from ..models.wire._sdk_connection import Connection
 from ..records._parts import Reasoning, Text
 from ..records._request import ModelReply, ModelRequest
 from ..records._values import to_json_value, to_name
+from ._api import RESPONSES
 from ._body import check_extra_body, to_body
-from ._connection import Connection, Route
 from ._input import to_input
 from ._refusals import to_give_up
 from ._reply import to_reply
@@ -58,18 +59,18 @@ class OpenAIResponses:
         idle_timeout: float = 300.0,
         max_retries: int = 3,
     ) -> None:
-        check_patience(idle_timeout, max_retries)
-        name = to_name(model, "the model's name")
-        tools = to_server_tools(server_tools)
-        self._options = _Options(
-            fields=_own_fields(reasoning, extra_body) | {"model": name},
-            server_tools=tools,
-            headers=checked_headers(headers),
+        self._name = to_name(model, "the model's name")
+        connection = Connection(
+            RESPONSES,
+            base_url=base_url,
+            api_key=api_key,
+            client=client,
+            headers=headers,
             idle_timeout=idle_timeout,
             max_retries=max_retries,
-            connection=Connection(base_url, api_key, client, tools),
         )
-        self._name = name
+        fields = _own_fields(reasoning, extra_body) | {"model": self._name}
+        self._options = _Options(connection, fields, to_server_tools(server_tools))
 
     @property
     def name(self) -> str:
@@ -83,12 +84,12 @@ class OpenAIResponses:
         self, request: ModelRequest, emit: Callable[[Text | Reasoning], None]
     ) -> ModelReply:
         """Stream one reply, or raise `ModelError`. A cancel closes the connection at once."""
-        route = await self._options.route(request)
-        return await _Attempts(self._options, request, emit, route).reply()
+        exchange = await Exchange.begin(self._options.connection, request)
+        return await _Attempts(self._options, request, emit, exchange).reply()
 
     async def aclose(self) -> None:
         """Close the connections, unless they are the caller's. The next request opens new ones."""
-        await self._options.connection.clients.aclose()
+        await self._options.connection.aclose()
 
 
 def _own_fields(reasoning: object, extra_body: object) -> Json:
@@ -105,21 +106,14 @@ def _own_fields(reasoning: object, extra_body: object) -> Json:
     return fields | {"reasoning": to_json_value(reasoning, "reasoning")}
 
 
-@attrs.frozen(kw_only=True, eq=False, repr=False)
+@attrs.frozen(eq=False, repr=False)
 class _Options:
     """What all requests of a model share. The keys of `refused` are what they leave out."""
 
+    connection: Connection
     fields: Json
     server_tools: Sequence[Json]
-    headers: Headers
-    idle_timeout: float
-    max_retries: int
-    connection: Connection
     refused: dict[str, None] = attrs.Factory(dict)
-
-    async def route(self, request: ModelRequest) -> Route:
-        headers = await current_headers(self.headers, self.idle_timeout)
-        return self.connection.route(headers, request.settings.extra_headers)
 
 
 class _Attempts:
@@ -130,31 +124,25 @@ class _Attempts:
         options: _Options,
         request: ModelRequest,
         emit: Callable[[Text | Reasoning], None],
-        route: Route,
+        exchange: Exchange,
     ) -> None:
         self._options = options
         self._request = request
         self._emit = emit
-        self._route = route
+        self._exchange = exchange
         # The path keeps this apart from the origin of an `OpenAIChat` on the same server.
-        self._origin = f"{options.fields['model']} at {route.server.name}/responses"
+        self._origin = f"{options.fields['model']} at {exchange.server.name}/responses"
         self._given_up: dict[str, None] = {}
         self._refused = ChainMap(self._given_up, options.refused)
         self._stream: Stream | None = None
         self._convert()
-        self._exchange = Exchange(
-            route.server,
-            expected="a response of the Responses API",
-            idle_timeout=options.idle_timeout,
-            has_media=self._input.has_media,
-        )
 
     async def reply(self) -> ModelReply:
         reply = await with_retries(
             self._attempt,
             server=lambda: self._exchange.server,
             shown=lambda: self._stream is not None and self._stream.is_unrepeatable,
-            max_retries=self._options.max_retries,
+            max_retries=self._options.connection.max_retries,
             adapt=self._adapt,
         )
         # Only now is it known that what was given up was the cause.
@@ -170,21 +158,13 @@ class _Attempts:
         self._body["input"] = self._input.items
 
     async def _attempt(self) -> ModelReply:
-        options, exchange = self._options, self._exchange
-        if self._stream is not None:  # A token can expire in the wait before a retry.
-            self._route = await options.route(self._request)
-            exchange.server = self._route.server
+        exchange = self._exchange
         self._stream = stream = Stream(self._emit, is_typed=self._request.output_schema is not None)
-        client = await options.connection.clients.get()
         try:
-            await exchange.run(
-                lambda: options.connection.send(client, self._body, self._route), stream
-            )
-            limit, has_media = self._body.get("max_output_tokens"), self._input.has_media
+            await exchange.run(lambda: self._body, stream)
+            limit, has_media = self._body.get("max_output_tokens"), exchange.has_media
             return to_reply(stream, exchange.server, self._origin, limit=limit, has_media=has_media)
         except Failure as failure:
-            if failure.status == 401 and callable(options.headers):
-                failure.retries = 1  # The token may have expired on its way.
             if call := call_to_correct(failure, self._request, exchange.server, self._origin):
                 return ModelReply([call], finish="tool_calls")
             raise

@@ -42,7 +42,8 @@ def to_reply(
     output = Output(items, origin, is_typed=stream.is_typed, is_cut=finish == "length")
     kinds = set(map(type, output.parts))
     if finish == "length" and kinds.isdisjoint({Text, ToolCall}):
-        raise out_of_tokens()
+        # The thinking is paid for, and only a reply can say so.
+        finish, detail = "error", out_of_tokens().describe(server)
     if finish == "stop":
         finish = "tool_calls" if ToolCall in kinds else "refusal" if output.has_refusal else "stop"
     return ModelReply(

@@ -4,7 +4,7 @@ The API also has tools that the model calls and the client has to run, such as `
 here would answer such a call, so they are refused before any money is spent on one.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..models.wire._forms import Json
@@ -68,12 +68,3 @@ def awaits_client(item: Json) -> bool:
 
 def results_to_include(tools: Sequence[Json]) -> list[str]:
     return [_RESULTS[tool["type"]] for tool in tools if tool["type"] in _RESULTS]
-
-
-def secrets_of(tools: Sequence[Json]) -> Iterator[str]:
-    """Yield what the server is given to reach other servers with. Its errors may quote them."""
-    for tool in tools:
-        headers = tool.get("headers")
-        values = [tool.get("authorization"), tool.get("server_url")]
-        values += headers.values() if isinstance(headers, dict) else ()
-        yield from (value for value in values if isinstance(value, str))

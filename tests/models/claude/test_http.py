@@ -41,7 +41,7 @@ async def test_the_server_and_key_come_from_the_environment(monkeypatch):
 async def test_anthropics_own_server_needs_a_key(monkeypatch):
     async with serve(HELLO) as server:
         url = server.url.removesuffix("/v1")
-        monkeypatch.setattr("trioagent.anthropic._connection.DEFAULT_BASE_URL", url)
+        monkeypatch.setattr("trioagent.anthropic._api.DEFAULT_BASE_URL", url)
         with pytest.raises(ModelError, match=r"no API key .* set ANTHROPIC_API_KEY"):
             await ask(Claude("m"))
 
@@ -169,12 +169,16 @@ async def test_no_secret_is_in_an_error_or_a_log(way, status, caplog):
             "url": {"base_url": url},
             "client": {"client": client},
         }[way]
+        mcp_server = {
+            "url": "https://a.example/u-0123456789",
+            "authorization_token": "m-0123456789",
+        }
         options["headers"] = {"x-tenant": "t-0123456789"}
-        options["extra_body"] = {"mcp_servers": [{"authorization_token": "m-0123456789"}]}
+        options["extra_body"] = {"mcp_servers": [mcp_server]}
         async with client, aclosing(Claude("m", max_retries=1, **options)) as model:
             with pytest.raises(ModelError) as caught:
                 await ask(model)
-    assert str(server.requests[0]).count("0123456789") == 3
+    assert str(server.requests[0]).count("0123456789") == 4
     assert caught.value.__context__ is None
     everything = "".join([*traceback.format_exception(caught.value), caplog.text, repr(model)])
     assert "***" in caplog.text

@@ -195,3 +195,19 @@ async def test_a_reply_cannot_grow_without_end(monkeypatch):
     monkeypatch.setattr("trioagent.anthropic._reply.MAX_MESSAGE_SIZE", 200)
     with pytest.raises(ModelError, match="sent over"):
         await exchange(says(use("add", a="x" * 200)))
+
+
+async def test_the_calls_of_a_model_that_the_server_has_replaced_never_run():
+    handover = {"type": "fallback", "from": {"model": "m"}, "to": {"model": "other"}}
+    blocks = [thinking("Hm."), text("So"), use("rm"), handover, thinking("Ah."), use("ls")]
+    steps = [
+        {"type": "message", "model": "m", "input_tokens": 100, "output_tokens": 20},
+        {"type": "fallback_message", "model": "other", "input_tokens": 10, "output_tokens": 5},
+    ]
+    async with serve(says(*blocks, usage={"iterations": steps})) as server:
+        async with connect(server.url) as model:
+            reply = await ask(model)
+            await ask(model, user("hi"), said(*reply.parts))
+    assert (calls(reply), reply.model) == ([("ls", {})], "other")
+    assert reply.usage == Usage(input_tokens=110, output_tokens=25)
+    assert server.requests[1].json["messages"][1]["content"] == [blocks[1], *blocks[3:]]

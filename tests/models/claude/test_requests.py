@@ -8,9 +8,26 @@ import pydantic
 import pytest
 
 from tests.models.claude.common import SEARCH, ask, connect, exchange, failure, said, user
-from tests.support.servers.anthropic_messages import Strict, fails, says, search, text, unmarked
+from tests.support.servers.anthropic_messages import (
+    Strict,
+    fails,
+    says,
+    search,
+    text,
+    unmarked,
+    use,
+)
 from tests.support.servers.openai_chat import serve
-from trioagent import File, Image, MediaRefused, ModelError, ModelSettings, Text, ToolSpec
+from trioagent import (
+    File,
+    Image,
+    MediaRefused,
+    ModelError,
+    ModelSettings,
+    Text,
+    ToolResult,
+    ToolSpec,
+)
 from trioagent.anthropic import Claude
 
 JPEG = b"\xff\xd8\xff\xe0"
@@ -50,6 +67,8 @@ async def test_a_setting_that_the_server_refuses_is_not_dropped():
     assert ("temperature" in str(error), count) == (True, 1)
     error, count = await failure(says("Hi."), settings=ModelSettings(extra_body={"tools": []}))
     assert ("server_tools" in str(error), count) == (True, 0)
+    error, count = await failure(says("Hi."), settings=ModelSettings(tool_choice="required"))
+    assert ("tool_choice" in str(error), count) == (True, 0)
     error, _ = await failure(fails(400, "system.0.cache_control: Extra inputs are not permitted"))
     assert "cache=False" in str(error)
 
@@ -75,6 +94,7 @@ async def test_thinking(thinking, expected, limit):
         ({"thinking": "high"}, "thinking must be"),
         ({"thinking": True, "extra_body": {"thinking": {}}}, "give it once"),
         ({"server_tools": [print]}, "give functions to the agent"),
+        ({"server_tools": [{"type": "bash_20250124", "name": "bash"}]}, "does not run"),
         ({"cache": "2h"}, "cache must be"),
         ({"extra_body": {"system": "x"}}, "cannot set 'system'"),
         ({"headers": {"a": "b\nc"}}, "one line"),
@@ -137,6 +157,27 @@ async def test_a_schema_is_put_in_a_form_that_the_server_takes():
     union = {"anyOf": [{"type": "object", "properties": {name: field}} for name in "ab"]}
     body = await sent(tools=[ToolSpec(name="t", description="\ud800", parameters=union)])
     assert list(body["tools"][0]["input_schema"]["properties"]) == ["a", "b"]
+
+
+async def test_parameters_go_under_names_that_the_server_takes():
+    names = ["$top", "_top", "größe", "x" * 70, ""]
+    schema = {"type": "object", "properties": dict.fromkeys(names, {}), "required": names}  # noqa: RUF024
+    tools = [ToolSpec(name="t", description="", parameters=schema)]
+
+    def call_with_all(request):
+        [tool] = request.json["tools"]
+        assert list(tool["input_schema"]["properties"]) == tool["input_schema"]["required"]
+        given.append(use("t", **{n: i for i, n in enumerate(tool["input_schema"]["required"])}))
+        return Strict(given[-1:])(request)
+
+    given = []
+    async with serve(call_with_all) as server, connect(server.url) as model:
+        [call] = (await ask(model, tools=tools)).parts
+        result = ToolResult(run_id="r", author="a", call_id=call.id, name="t", value="ok")
+        await ask(model, user("hi"), said(call), result, tools=tools)
+    assert call.args == {name: index for index, name in enumerate(names)}
+    assert given[0]["input"]["_top"] == 1
+    assert server.requests[1].json["messages"][1]["content"] == given[:1]
 
 
 class Rating(pydantic.BaseModel):

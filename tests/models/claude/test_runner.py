@@ -5,6 +5,7 @@ import sys
 import pytest
 import trio
 
+from tests.models.claude.common import SEARCH
 from tests.support.servers import openai_chat
 from tests.support.servers.anthropic_messages import (
     Strict,
@@ -132,3 +133,17 @@ async def test_audio_does_not_kill_a_session():
         with pytest.raises(ModelError, match="audio/wav"):
             await runner.run(["Listen.", File(b"RIFF", "audio/wav")], session="s")
         assert (await runner.run("Never mind.", session="s")).text == "Yes."
+
+
+async def test_a_typed_answer_is_what_follows_the_last_search():
+    blocks = [text("I will look."), *search(), text("Once more."), *search(), text("[1]")]
+    script = Strict(blocks)
+    async with serve(script) as server:
+        model = Claude("m", base_url=server.url, server_tools=[SEARCH])
+        async with Runner(Agent("a", model=model, output_type=list[int])) as runner:
+            async with runner.start("Count.", session="s") as run:
+                shown = "".join([each.text async for each in run if isinstance(each, TextDelta)])
+            assert (run.record.output, run.record.text, shown) == ([1], "[1]", "[1]")
+            assert run.record.reasoning == "I will look.Once more."
+            await runner.run("Again.", session="s")
+    assert script.accepted[1]["messages"][1]["content"] == blocks

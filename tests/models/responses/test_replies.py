@@ -104,6 +104,7 @@ async def test_endings():
             "Big",
         ),
         (responds(**failed("other", "Paid for.")), "error", "", "Paid for."),
+        (responds(thinks("Hm."), **cut("max_output_tokens")), "error", "", "raise max_tokens"),
         (responds(approval), "error", "", "mcp_approval_request"),
     ]
     async with scripted() as api:
@@ -117,8 +118,6 @@ async def test_endings():
         for limit, finish in [(2, "length"), (3, "stop")]:
             reply = await api.ask(responds("1, 2"), settings=ModelSettings(max_tokens=limit))
             assert reply.finish == finish
-        error = await api.ask(responds(thinks("Hm."), **cut("max_output_tokens")))
-        assert "ran out of tokens before it answered" in str(error)
 
 
 async def test_a_text_that_was_never_done_is_kept():

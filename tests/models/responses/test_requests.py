@@ -161,9 +161,20 @@ async def test_a_bad_client():
 
 async def test_a_setting_that_cannot_be_honoured_sends_nothing():
     async with scripted() as api:
-        error = await api.ask(OK, settings=ModelSettings(extra_body={"conversation": "c"}))
-    assert isinstance(error, ModelError)
-    assert ("conversation" in str(error), api.requests) == (True, [])
+        for words, settings in [
+            ("conversation", ModelSettings(extra_body={"conversation": "c"})),
+            ("tool_choice", ModelSettings(tool_choice="required")),
+        ]:
+            error = await api.ask(OK, settings=settings)
+            assert isinstance(error, ModelError)
+            assert (words in str(error), api.requests) == (True, [])
+
+
+async def test_the_models_own_tool_choice_does_not_fail_a_request_for_a_summary():
+    async with scripted(extra_body={"tool_choice": "required"}) as api:
+        for tools in ([TOOL], []):
+            await api.ask(OK, tools=tools)
+            assert api.had("tool_choice") == [bool(tools)]
 
 
 @pytest.mark.slow

@@ -198,6 +198,9 @@ def _problems(body):
     for tool in body.get("tools", ()):
         if {"anyOf", "oneOf", "allOf"} & tool.get("input_schema", {}).keys():
             yield "input_schema does not support oneOf, allOf, or anyOf at the top level"
+        names = tool.get("input_schema", {}).get("properties", ())
+        if not all(re.fullmatch("[a-zA-Z0-9_.-]{1,64}", name) for name in names):
+            yield "input_schema.properties: Property keys should match pattern"
     yield from _problems_with_calls(messages)
     yield from _problems_with_server_tools(messages)
     yield from _problems_with_thinking(body)

@@ -1,4 +1,4 @@
-"""This module has what the models that stand on a provider's SDK share. It imports no SDK.
+"""This module makes the attempts at one request by way of a provider's SDK. It imports no SDK.
 
 The SDK finds the credentials, signs the request and sends it. The response's bytes are read here,
 because the SDKs' own readers have no limit on size, never yield to other tasks while they have
@@ -11,15 +11,15 @@ An SDK may be built on httpx or on httpx2, so the errors of both are known by th
 import contextlib
 import json
 import re
-import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, Generic, Protocol, TypeVar
+import traceback
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import Any, Protocol, Self
 
 import attrs
 import trio
 
+from ...records._request import ModelRequest
 from ._failures import (
-    CONNECT_TIMEOUT,
     Failure,
     bad_status,
     cut_off,
@@ -28,9 +28,10 @@ from ._failures import (
     silent,
     unreachable,
 )
-from ._forms import Json
+from ._forms import Json, has_media
 from ._framing import EventParser
-from ._server import Server, to_server
+from ._sdk_connection import Connection, Route, secrets_in
+from ._server import to_server
 
 # How long to read on after a whole reply. Without the body's end, the connection is of no more use.
 BODY_END_WAIT = 0.1
@@ -42,14 +43,6 @@ PIECES_PER_CHECKPOINT = 64
 _PLAIN_HEADER = re.compile(
     "host|accept.*|connection|content-.*|user-agent|x-stainless-.*|(anthropic|openai)-(version|beta)"
 )
-_SECRET_ATTRIBUTES = (
-    *("api_key", "auth_token", "access_token"),
-    *("aws_access_key", "aws_secret_key", "aws_session_token"),
-)
-
-
-class _Client(Protocol):
-    async def close(self) -> None: ...
 
 
 class _Stream(Protocol):
@@ -72,107 +65,48 @@ class _Reply(Protocol):
         """Take one event, or the JSON that came in place of a stream. It may raise `Failure`."""
 
 
-ClientT = TypeVar("ClientT", bound=_Client)
-
-
-@attrs.define(eq=False)
-class _Slot(Generic[ClientT]):
-    client: ClientT | None = None
-    opening: trio.Lock = attrs.Factory(trio.Lock)
-
-
-class Clients(Generic[ClientT]):
-    """A client for each Trio loop, because threads can share a model but not a connection.
-
-    `make` is called in a thread, so it may import the SDK. If it only adapts the caller's client,
-    `owned` is false, and nothing is ever closed.
-    """
-
-    def __init__(self, make: Callable[[], ClientT], *, owned: bool) -> None:
-        self._make = make
-        self._owned = owned
-        self._slots = weakref.WeakKeyDictionary[trio.lowlevel.TrioToken, _Slot[ClientT]]()
-
-    async def get(self) -> ClientT:
-        """Return this loop's client, or raise `Failure`."""
-        slot = self._slots.setdefault(trio.lowlevel.current_trio_token(), _Slot())
-        if slot.client is not None:
-            return slot.client
-        async with slot.opening:
-            if slot.client is None:
-                # Importing an SDK and loading certificates would stall every other task. A client
-                # that a cancel abandons holds no socket.
-                slot.client = await trio.to_thread.run_sync(self._new, abandon_on_cancel=True)
-            return slot.client
-
-    async def aclose(self) -> None:
-        """Close this loop's connections, even when cancelled. The next request opens new ones."""
-        slot = self._slots.get(trio.lowlevel.current_trio_token())
-        if self._owned and slot is not None and slot.client is not None:
-            client, slot.client = slot.client, None
-            await client.close()
-        await trio.lowlevel.checkpoint()
-
-    def _new(self) -> ClientT:
-        try:
-            return self._make()
-        except Exception as error:
-            # The text of any other error can hold a proxy's password.
-            detail = str(error) if isinstance(error, OSError | ImportError) else ""
-            raise Failure(
-                "cannot be reached with this environment",
-                "check SSL_CERT_FILE, HTTP_PROXY, HTTPS_PROXY and ALL_PROXY",
-                detail or type(error).__name__,
-            ) from None
-
-
-def http_options(sdk: Any) -> dict[str, Any]:
-    """Return the arguments for the `DefaultAsyncHttpxClient` of an SDK's module."""
-    limits = type(sdk.DEFAULT_CONNECTION_LIMITS)
-    return {
-        "limits": limits(max_connections=None, max_keepalive_connections=100),
-        "follow_redirects": False,  # A key in a header would go along to the other host.
-        "headers": {"Accept-Encoding": "identity"},  # A compressor holds small events back.
-    }
-
-
-def request_timeout(sdk: Any) -> Any:
-    """Return the `timeout` for each request, which leaves the waiting to `idle_timeout`."""
-    return sdk.Timeout(None, connect=CONNECT_TIMEOUT)
-
-
-class Unlogged(str):
-    """A secret that stays out of an SDK's debug log, which has the `repr` of each request."""
-
-    def __repr__(self) -> str:
-        return "'***'"
-
-
-def keys_of(client: object) -> list[str]:
-    """Return the secrets that a caller's client holds."""
-    values = (getattr(client, name, None) for name in _SECRET_ATTRIBUTES)
-    return [value for value in values if value and isinstance(value, str)]
-
-
-@attrs.define(eq=False, repr=False)
 class Exchange:
-    """The attempts at one request. `expected` completes "sent something that is not ...".
+    """The attempts at one request.
 
     `server` gains the secrets of each request as it was sent, because a caller's client can fetch
     tokens that nobody else knows of.
     """
 
-    server: Server
-    expected: str = attrs.field(kw_only=True)
-    idle_timeout: float = attrs.field(kw_only=True)
-    has_media: bool = attrs.field(kw_only=True)
+    def __init__(self, connection: Connection, request: ModelRequest, route: Route) -> None:
+        self.server = route.server
+        self.has_media = has_media(request)
+        self._connection = connection
+        self._extra_headers = request.settings.extra_headers
+        self._idle_timeout = connection.idle_timeout
+        self._expected = connection.api.expected
+        self._unused_route: Route | None = route
 
-    async def run(self, send: Callable[[], Awaitable[_Stream]], reply: _Reply) -> None:
-        """Call `send` once, and read events until `reply` is complete, or raise `Failure`.
+    @classmethod
+    async def begin(cls, connection: Connection, request: ModelRequest) -> Self:
+        return cls(connection, request, await connection.route(request.settings.extra_headers))
 
-        A cancel closes the connection at once. What `reply.add` raises is passed on.
+    async def run(self, make_body: Callable[[], Json], reply: _Reply) -> None:
+        """Ask once, and read events until `reply` is complete, or raise `Failure`.
+
+        The SDK is loaded before `make_body` is called. A cancel closes the connection at once. What
+        `reply.add` raises is passed on.
         """
-        with trio.move_on_after(self.idle_timeout) as idle:
+        connection = self._connection
+        # A token can expire in the wait before a retry, so a route serves only one attempt.
+        route = self._unused_route or await connection.route(self._extra_headers)
+        self._unused_route = None
+        client = await connection.client(route)
+        body = make_body()
+        self._hide([*route.server.secrets, *secrets_in(body)])
+        try:
+            await self._ask(lambda: connection.send(client, body, route), reply)
+        except Failure as failure:
+            if failure.status == 401 and connection.renews_tokens:
+                failure.retries = 1  # The token may have expired on its way.
+            raise
+
+    async def _ask(self, send: Callable[[], Awaitable[_Stream]], reply: _Reply) -> None:
+        with trio.move_on_after(self._idle_timeout) as idle:
             try:
                 stream = await send()
             except Exception as error:
@@ -184,7 +118,7 @@ class Exchange:
             finally:
                 await _close(stream, chunks)
         if not reply.complete:
-            raise silent(self.idle_timeout) if idle.cancelled_caught else cut_off()
+            raise silent(self._idle_timeout) if idle.cancelled_caught else cut_off()
 
     async def _read(
         self, chunks: AsyncIterator[bytes], reply: _Reply, idle: trio.CancelScope
@@ -207,13 +141,13 @@ class Exchange:
         if not reply.complete and (body := parser.other.strip()):
             self._add(body, reply)
             if not reply.complete:
-                raise not_a_reply(body, self.expected, self.server)
+                raise not_a_reply(body, self._expected, self.server)
 
     def _add(self, text: str, reply: _Reply) -> None:
         if reply.complete or text in ("[DONE]", "null"):
             return
         if (event := _parse(text)) is None:
-            raise not_a_reply(text, self.expected, self.server)
+            raise not_a_reply(text, self._expected, self.server)
         if _is_error(event):
             raise self._error(event)
         reply.add(event)
@@ -221,16 +155,19 @@ class Exchange:
     def _move_deadline(self, idle: trio.CancelScope, reply: _Reply) -> None:
         if reply.complete:
             idle.relative_deadline = BODY_END_WAIT
-        elif (due := trio.current_time() + self.idle_timeout) > idle.deadline:
+        elif (due := trio.current_time() + self._idle_timeout) > idle.deadline:
             # Moving a deadline costs as much as parsing an event, so it moves a little further.
-            idle.deadline = due + self.idle_timeout / 1000
+            idle.deadline = due + self._idle_timeout / 1000
 
     def _error(self, error: object) -> Failure:
         return error_in_reply(error, self.server, has_media=self.has_media)
 
     def _failure_to_send(self, error: Exception) -> Failure:
-        if _is_a(error, "APIError"):
-            self._learn_secrets(error.request)  # type: ignore[attr-defined]
+        # Since version 3, OpenAI's SDK takes the credentials out of its error's request. The server
+        # may have echoed them, and the error before it has the request as it was sent.
+        for each in (error, error.__context__):
+            if each is not None and _is_a(each, "APIError", "HTTPStatusError"):
+                self._learn_secrets(each.request)  # type: ignore[attr-defined]
         if _is_a(error, "APIStatusError"):
             response = error.response  # type: ignore[attr-defined]
             status, headers, body = response.status_code, response.headers, response.text
@@ -240,19 +177,35 @@ class Exchange:
             return unreachable(cause, self.server)
         if _is_a(cause, "NetworkError", "RemoteProtocolError", "SSLError"):
             return cut_off(str(cause))
-        # The text of a local protocol error quotes the header that it refuses.
-        detail = "" if _is_a(cause, "LocalProtocolError") else str(cause)
         return Failure(
             "could not be asked",
-            "check the client's settings and credentials",
-            f"{type(cause).__name__}: {detail}".removesuffix(": "),
+            "check the client's settings and credentials, or use it by itself to see why",
+            f"{type(cause).__name__}: {_safe_words(cause)}".removesuffix(": "),
         )
 
     def _learn_secrets(self, request: Any) -> None:
         headers = {k: v for k, v in request.headers.items() if not _PLAIN_HEADER.fullmatch(k)}
         sent = to_server(str(request.url), self.server.remedies, headers=[headers])
-        secrets = sorted({*self.server.secrets, *sent.secrets}, key=len, reverse=True)
-        self.server = attrs.evolve(self.server, has_key=sent.has_key, secrets=tuple(secrets))
+        self.server = attrs.evolve(self.server, has_key=sent.has_key)
+        self._hide(sent.secrets)
+
+    def _hide(self, secrets: Iterable[str]) -> None:
+        longest_first = sorted({*self.server.secrets, *secrets}, key=len, reverse=True)
+        self.server = attrs.evolve(self.server, secrets=tuple(longest_first))
+
+
+def _safe_words(error: BaseException) -> str:
+    """Return the text of an error from before a request was sent, unless it may quote a secret.
+
+    It can come from whatever finds the credentials, and nothing here knows those yet. The SDKs keep
+    them out of their own classes of error, and a text that stands whole in the code quotes nothing.
+    """
+    text = str(error)
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    is_literal = any(text in frame.f_code.co_consts for frame in frames)
+    return (
+        text if is_literal or _is_a(error, "ImportError", "AnthropicError", "OpenAIError") else ""
+    )
 
 
 async def _next_chunk(chunks: AsyncIterator[bytes], reply: _Reply) -> bytes | None:

@@ -1,0 +1,235 @@
+"""This module works out where a model's requests go, and has its provider's SDK send them.
+
+Both SDKs have one shape, so an `Api` holds all that differs. An SDK is imported only when a model
+is first asked, and in a thread, because that takes a second.
+"""
+
+import importlib
+import inspect
+import json
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+import attrs
+import trio
+
+from ._failures import CONNECT_TIMEOUT, Failure
+from ._fields import field, objects
+from ._forms import Json, to_bytes
+from ._headers import Headers, checked_headers, current_headers
+from ._retries import check_patience
+from ._server import Remedies, Server, to_server
+
+_CLIENT_REMEDIES = Remedies(
+    set_key="give the client credentials",
+    check_key="check the client's credentials, and that they may use this model",
+    check_url="check the client's base URL or region",
+    check_path="check the client's base URL, region or api_version",
+)
+_SECRET_ATTRIBUTES = (
+    *("api_key", "auth_token", "access_token"),
+    *("aws_access_key", "aws_secret_key", "aws_session_token"),
+)
+# A provider is given these to reach an MCP server with, and its errors may quote them.
+_SECRET_FIELDS = ("authorization", "authorization_token", "server_url", "url")
+
+
+@attrs.frozen
+class Route:
+    """Where one request goes. Only `server` is safe to show."""
+
+    server: Server
+    headers: Mapping[str, str] = attrs.field(repr=False)
+
+
+@attrs.frozen(kw_only=True)
+class Api:
+    """One provider's API, as its SDK offers it.
+
+    A request is `client.<resource>.create`, which must have the fields in `arguments` by name.
+    `to_route` takes a base URL, a key, and the model's and the agent's headers. A request with one
+    of the `key_headers` goes without the environment's key, which is for another server.
+    """
+
+    package: str
+    client_class: str
+    cloud_client_class: str
+    resource: str
+    arguments: tuple[str, ...]
+    # This completes "sent something that is not ...".
+    expected: str
+    url_variable: str
+    key_variables: tuple[str, ...]
+    key_headers: tuple[str, ...]
+    to_route: Callable[[str, str, Mapping[str, str], Mapping[str, str]], Route]
+    client_options: Json = attrs.Factory(dict)
+    adapt_client: Callable[[Any], Any] = lambda client: client
+
+
+@attrs.define(eq=False)
+class _Slot:
+    client: Any = None
+    opening: trio.Lock = attrs.Factory(trio.Lock)
+
+
+class Connection:
+    """The way to one server: through the caller's `client`, or else through clients of our own."""
+
+    def __init__(
+        self,
+        api: Api,
+        *,
+        base_url: str | None,
+        api_key: str | None,
+        client: Any,
+        headers: Headers | None,
+        idle_timeout: float,
+        max_retries: int,
+    ) -> None:
+        check_patience(idle_timeout, max_retries)
+        if client is not None:
+            _check_client(api, client, base_url, api_key)
+        self.api = api
+        self.idle_timeout = idle_timeout
+        self.max_retries = max_retries
+        # Whether a request that is made again after a 401 has a new token.
+        self.renews_tokens = callable(headers) or getattr(client, "credentials", None) is not None
+        self._given = client
+        self._headers = checked_headers(headers)
+        self._base_url = _setting(base_url, "base_url", api.url_variable)
+        self._api_key = _setting(api_key, "api_key", *api.key_variables)
+        self._is_key_given = api_key is not None
+        # Threads that each call `trio.run` can share a model, but not a connection.
+        self._slots = weakref.WeakKeyDictionary[trio.lowlevel.TrioToken, _Slot]()
+
+    async def route(self, extra_headers: Mapping[str, str]) -> Route:
+        """Return the route of a request with an agent's headers, or raise `ModelError`."""
+        own = await current_headers(self._headers, self.idle_timeout)
+        extra = {name.lower(): value for name, value in extra_headers.items()}
+        headers = {**own, **extra}
+        if (client := self._given) is not None:
+            values = (getattr(client, name, None) for name in _SECRET_ATTRIBUTES)
+            keys = [value for value in values if isinstance(value, str)]
+            url = str(client.base_url)
+            return Route(to_server(url, _CLIENT_REMEDIES, keys=keys, headers=[own, extra]), headers)
+        is_replaced = not self._is_key_given and not headers.keys().isdisjoint(self.api.key_headers)
+        return self.api.to_route(self._base_url, "" if is_replaced else self._api_key, own, extra)
+
+    async def client(self, route: Route) -> Any:
+        """Return this Trio loop's client, or raise `Failure`."""
+        slot = self._slots.setdefault(trio.lowlevel.current_trio_token(), _Slot())
+        if slot.client is not None:
+            return slot.client
+        async with slot.opening:
+            if slot.client is None:
+                # Importing an SDK and loading certificates would stall every other task. A client
+                # that a cancel abandons holds no socket.
+                slot.client = await trio.to_thread.run_sync(
+                    self._open, route.server.name, abandon_on_cancel=True
+                )
+            return slot.client
+
+    async def send(self, client: Any, body: Json, route: Route) -> Any:
+        """Make one request, and return the SDK's stream."""
+        sdk = importlib.import_module(self.api.package)
+        # OpenAI's SDK tells headers apart by their case, and would send both spellings.
+        spellings = {name.lower(): name for name in ("Authorization", *client.default_headers)}
+        headers: Json = {"Authorization": sdk.omit} if self._given is None else {}
+        headers |= {spellings.get(k, k): _Unlogged(v) for k, v in route.headers.items()}
+        # The SDKs' encoders fail at a NaN or a lone surrogate, and ours replaces them.
+        fields = json.loads(to_bytes(body))
+        for holder, key in _places_of_secrets(fields):
+            holder[key] = _Unlogged(holder[key])
+        return await getattr(client, self.api.resource).create(
+            **{name: fields.pop(name) for name in self.api.arguments},
+            stream=True,
+            # As arguments, the fields would be walked by their types, which is slow for a history.
+            extra_body=fields,
+            extra_headers=headers,
+            timeout=sdk.Timeout(None, connect=CONNECT_TIMEOUT),
+        )
+
+    async def aclose(self) -> None:
+        """Close this loop's connections, even when cancelled, unless they are the caller's."""
+        slot = self._slots.get(trio.lowlevel.current_trio_token())
+        if self._given is None and slot is not None and slot.client is not None:
+            client, slot.client = slot.client, None
+            await client.close()
+        await trio.lowlevel.checkpoint()
+
+    def _open(self, base_url: str) -> Any:
+        try:
+            if self._given is None:
+                client = self._new_client(base_url)
+            else:  # The copy shares the caller's connections.
+                client = self.api.adapt_client(self._given.with_options(max_retries=0))
+            getattr(client, self.api.resource)  # An SDK imports most of itself at this first use.
+        except Exception as error:
+            # The text of any other error can hold a proxy's password.
+            detail = str(error) if isinstance(error, OSError | ImportError) else ""
+            raise Failure(
+                "cannot be reached with this environment",
+                "check SSL_CERT_FILE, HTTP_PROXY, HTTPS_PROXY and ALL_PROXY",
+                detail or type(error).__name__,
+            ) from None
+        return client
+
+    def _new_client(self, base_url: str) -> Any:
+        sdk = importlib.import_module(self.api.package)
+        limits = type(sdk.DEFAULT_CONNECTION_LIMITS)
+        return getattr(sdk, self.api.client_class)(
+            base_url=base_url,
+            # Each request has its own Authorization header, or none. With no key at all, an SDK
+            # would look for other credentials, and send them to any server.
+            api_key="never sent",
+            default_query=dict(parse_qsl(urlsplit(self._base_url).query, keep_blank_values=True)),
+            max_retries=0,
+            http_client=sdk.DefaultAsyncHttpxClient(
+                limits=limits(max_connections=None, max_keepalive_connections=100),
+                follow_redirects=False,  # A key in a header would go along to the other host.
+                headers={"Accept-Encoding": "identity"},  # A compressor holds small events back.
+            ),
+            **self.api.client_options,
+        )
+
+
+def secrets_in(body: Json) -> Iterator[str]:
+    for holder, key in _places_of_secrets(body):
+        yield holder[key]
+        yield from holder[key].split()[-1:]  # Of "Bearer abc", a server may quote "abc" alone.
+
+
+def _places_of_secrets(body: Json) -> Iterator[tuple[Json, str]]:
+    for tool in (*objects(body, "tools"), *objects(body, "mcp_servers")):
+        headers = field(tool, "headers", dict) or {}
+        for holder, keys in ((tool, _SECRET_FIELDS), (headers, headers)):
+            yield from ((holder, key) for key in keys if field(holder, key, str))
+
+
+class _Unlogged(str):
+    """A secret that stays out of an SDK's debug log, which has the `repr` of each request."""
+
+    def __repr__(self) -> str:
+        return "'***'"
+
+
+def _check_client(api: Api, client: Any, base_url: str | None, api_key: str | None) -> None:
+    is_async = inspect.iscoroutinefunction(getattr(client, "close", None))
+    if not (is_async and {api.resource, "with_options"} <= set(dir(client))):
+        raise TypeError(
+            f"client must be an async client of the {api.package} package, such as "
+            f"{api.client_class} or {api.cloud_client_class}, not {type(client).__name__}"
+        )
+    if base_url is not None or api_key is not None:
+        raise ValueError("with client=..., give the base URL and the key to the client")
+
+
+def _setting(value: object, name: str, *variables: str) -> str:
+    if value is None:
+        value = next(filter(None, map(os.environ.get, variables)), "")
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+    return value.strip()
