@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import attrs
 
-from ..models.wire._failures import Failure, out_of_tokens
+from ..models.wire._failures import Failure
 from ..models.wire._forms import Json
 from ..models.wire._headers import Headers
 from ..models.wire._retries import with_retries
@@ -96,7 +96,8 @@ class Claude:
         check_extra_body(request.settings.extra_body, ModelError)
         exchange = await Exchange.begin(self._connection, request)
         origin = f"{self.name} at {exchange.server.name}/v1/messages"
-        question = Question(request, self._options, origin, self._refused_formats)
+        options = self._options.for_summary() if request.is_summary else self._options
+        question = Question(request, options, origin, self._refused_formats)
         return await _Asking(question, exchange, emit).until_ended(self._connection.max_retries)
 
     async def aclose(self) -> None:
@@ -159,11 +160,7 @@ class _Asking:
                 raise
             response.end()
         self._question.succeed()
-        reply = self._reply()
-        is_answer = any(not isinstance(part, Reasoning) for part in reply.parts)
-        if reply.finish == "length" and not is_answer:
-            return self._reply("error", out_of_tokens().describe(self._exchange.server))
-        return reply
+        return self._reply()
 
     def _reply(self, finish: Finish | None = None, detail: str = "") -> ModelReply:
         reply = self._read([*self._paused, self._response], self._question.notes)

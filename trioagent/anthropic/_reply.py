@@ -59,6 +59,11 @@ class _Block:
         return str(self.fields["type"])
 
     @property
+    def acts(self) -> bool:
+        """Whether it is the use of a server's tool that does more than look something up."""
+        return self.kind == "mcp_tool_use" or "code_execution_tool_result" in self.kind
+
+    @property
     def is_call(self) -> bool:
         return self.kind == "tool_use" and not self.withdrawn
 
@@ -261,6 +266,7 @@ def to_reply(
         finish=finish,
         finish_detail=detail,
         citations=citations,
+        has_server_output=finish == "stop" and any(block.acts for block in blocks),
     )
 
 

@@ -45,6 +45,11 @@ class Options:
     cite_files: bool
     extra_body: Json
 
+    def for_summary(self) -> "Options":
+        """A summary needs no tool, and no later request would read its prompt from the cache."""
+        body = {k: v for k, v in self.extra_body.items() if k not in ("mcp_servers", "container")}
+        return attrs.evolve(self, server_tools=(), cache_control=None, extra_body=body)
+
 
 class Question:
     """One question, in the form in which the server is next to be asked it.

@@ -35,6 +35,7 @@ def to_body(
     """
     settings = request.settings
     check_extra_body(settings.extra_body, ModelError)
+    server_tools = () if request.is_summary else server_tools
     include = [ENCRYPTED_REASONING] if ENCRYPTED_REASONING not in refused else []
     body = {
         "store": False,

@@ -3,20 +3,22 @@
 import re
 
 from ..models.wire._endings import read_ending
-from ..models.wire._failures import Failure, error_in_reply, out_of_tokens
+from ..models.wire._failures import Failure, error_in_reply
 from ..models.wire._fields import field
 from ..models.wire._forms import Json
 from ..models.wire._server import Server
 from ..models.wire._usage import to_usage
 from ..records._errors import ContextOverflow, ModelError
 from ..records._events import Finish, Usage
-from ..records._parts import Text, ToolCall
+from ..records._parts import ToolCall
 from ..records._request import ModelReply
 from ._output import Output
 from ._stream import Stream
 from ._tools import awaits_client
 
 _FILTERED = "content_?filter|policy|invalid_prompt"
+# These of the server's tools do more than look something up.
+_MAKING = ("code_interpreter_call", "image_generation_call", "mcp_call", "shell_call")
 
 
 def to_reply(
@@ -40,12 +42,10 @@ def to_reply(
         )
 
     output = Output(items, origin, is_typed=stream.is_typed, is_cut=finish == "length")
-    kinds = set(map(type, output.parts))
-    if finish == "length" and kinds.isdisjoint({Text, ToolCall}):
-        # The thinking is paid for, and only a reply can say so.
-        finish, detail = "error", out_of_tokens().describe(server)
-    if finish == "stop":
-        finish = "tool_calls" if ToolCall in kinds else "refusal" if output.has_refusal else "stop"
+    if finish == "stop" and any(isinstance(part, ToolCall) for part in output.parts):
+        finish = "tool_calls"
+    elif finish == "stop" and output.has_refusal:
+        finish = "refusal"
     return ModelReply(
         output.parts,
         usage=usage,
@@ -53,6 +53,7 @@ def to_reply(
         finish=finish,
         finish_detail=server.quote(detail),
         citations=output.citations,
+        has_server_output=finish == "stop" and any(item.get("type") in _MAKING for item in items),
     )
 
 

@@ -88,12 +88,6 @@ async def test_how_a_reply_ends(stop, finish):
     assert reply.finish_detail == ("" if finish in ("stop", "length") else f"{stop}: bio: No, ***.")
 
 
-async def test_thinking_that_uses_every_token_is_an_error_that_is_paid_for():
-    reply, _ = await exchange(says(thinking("Hmm"), stop="max_tokens"))
-    assert (reply.finish, reply.usage.output_tokens) == ("error", 5)
-    assert "raise max_tokens" in reply.finish_detail
-
-
 @pytest.mark.parametrize(
     ("raw", "stop", "error"),
     [
@@ -189,6 +183,9 @@ async def test_a_call_to_an_mcp_server_is_not_made_twice():
     call = {"type": "mcp_tool_use", "id": "mcptoolu_1", "name": "pay", "input": {}}
     reply, bodies = await exchange(Reply(start(), *block_events(0, call), CUT))
     assert (reply.finish, len(bodies)) == ("error", 1)
+    # Nor does the runtime take the reply for empty, and ask again.
+    reply, _ = await exchange(says(call))
+    assert reply.has_server_output
 
 
 async def test_a_reply_cannot_grow_without_end(monkeypatch):

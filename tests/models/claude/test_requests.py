@@ -119,6 +119,13 @@ async def test_the_cache_is_marked_where_the_last_request_ended_too():
     assert "cache_control" not in json.dumps(await sent(tools=[ADD], options={"cache": False}))
 
 
+async def test_a_summary_is_asked_for_without_tools_and_is_not_cached():
+    extra_body = {"mcp_servers": [], "tool_choice": {"type": "any"}, "service_tier": "auto"}
+    body = await sent(options={"server_tools": [SEARCH], "extra_body": extra_body}, is_summary=True)
+    assert body.keys() == {"model", "stream", "messages", "max_tokens", "service_tier"}
+    assert body == unmarked(body)
+
+
 async def test_pictures_and_files():
     data = base64.b64encode(JPEG).decode()
     jpeg = {"type": "image", "source": {"type": "base64", "media_type": "image/jpeg", "data": data}}

@@ -147,3 +147,12 @@ async def test_a_typed_answer_is_what_follows_the_last_search():
             assert run.record.reasoning == "I will look.Once more."
             await runner.run("Again.", session="s")
     assert script.accepted[1]["messages"][1]["content"] == blocks
+
+
+async def test_thinking_that_uses_every_token_fails_the_run_and_is_paid_for():
+    async with serve(says(thinking("Hm."), *search(), stop="max_tokens")) as server:
+        async with Runner(agent_at(server.url)) as runner:
+            with pytest.raises(ModelError, match="raise max_tokens"):
+                await runner.run("Well?", run_id="r")
+            [(record, _)] = await runner.tree("r")
+    assert record.usage.output_tokens == 5

@@ -104,7 +104,7 @@ async def test_endings():
             "Big",
         ),
         (responds(**failed("other", "Paid for.")), "error", "", "Paid for."),
-        (responds(thinks("Hm."), **cut("max_output_tokens")), "error", "", "raise max_tokens"),
+        (responds(thinks("Hm."), **cut("max_output_tokens")), "length", "", ""),
         (responds(approval), "error", "", "mcp_approval_request"),
     ]
     async with scripted() as api:
@@ -172,3 +172,10 @@ async def test_citations_point_into_the_whole_text():
         Citation(title="a.pdf", start=13, end=13),
     ]
     assert said(*reply.parts).text[13:18] == "sunny"
+
+
+async def test_a_picture_is_an_answer_and_a_search_is_none():
+    picture = item("image_generation_call", "ig", result="cG5n")
+    async with scripted() as api:
+        assert (await api.ask(responds(picture))).has_server_output
+        assert not (await api.ask(responds(searches()))).has_server_output

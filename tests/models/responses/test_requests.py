@@ -170,11 +170,12 @@ async def test_a_setting_that_cannot_be_honoured_sends_nothing():
             assert (words in str(error), api.requests) == (True, [])
 
 
-async def test_the_models_own_tool_choice_does_not_fail_a_request_for_a_summary():
-    async with scripted(extra_body={"tool_choice": "required"}) as api:
-        for tools in ([TOOL], []):
-            await api.ask(OK, tools=tools)
-            assert api.had("tool_choice") == [bool(tools)]
+async def test_a_summary_is_asked_for_without_tools():
+    options = {"server_tools": [{"type": "web_search"}], "extra_body": {"tool_choice": "required"}}
+    async with scripted(**options) as api:
+        for is_summary in (False, True):
+            await api.ask(OK, is_summary=is_summary)
+            assert api.had("tools") == api.had("tool_choice") == [not is_summary]
 
 
 @pytest.mark.slow
