@@ -12,7 +12,17 @@ from google.adk.workflow import START, Workflow
 from tests.bridge.adk import provider_servers
 from tests.bridge.adk.provider_servers import KEY, SIGNATURE, parts
 from tests.support.servers.openai_chat import Reply, calls, fails, serve
-from trioagent import Agent, MemoryStore, ModelError, ModelMessage, OpenAIChat, Runner
+from trioagent import (
+    Agent,
+    ContextOverflow,
+    Image,
+    MediaRefused,
+    MemoryStore,
+    ModelError,
+    ModelMessage,
+    OpenAIChat,
+    Runner,
+)
 from trioagent_bridge.adk import from_adk
 
 pytestmark = provider_servers.THEIR_WARNINGS
@@ -98,6 +108,33 @@ async def test_in_a_graph_a_blocked_reply_is_paid_for_and_is_no_answer():
     assert said == [("The safe dose is 1", True), ("Ask a doctor.", False)]
     assert (record.usage.model_calls, record.usage.tokens) == (2, 36)
     assert record.usage.reasoning_tokens == 6
+
+
+@pytest.mark.parametrize(
+    ("broken", "words"),
+    [
+        (Reply(*GEMINI.begins("The safe dose is 1")), "a stream that was cut off"),
+        (Reply(parts({"text": "Hm", "thought": True})), "a stream that was cut off"),
+        (GEMINI.cuts_a_call("look"), "a call that max_output_tokens has cut off"),
+    ],
+    ids=["text", "thought", "call"],
+)
+async def test_in_a_graph_what_is_cut_off_is_neither_an_answer_nor_a_call(broken, words):
+    async with serve(broken, GEMINI.says("Whole.")) as server:
+        async with Runner(graph(GEMINI.llm(server, None))) as runner:
+            with pytest.raises(ModelError, match=words):
+                await runner.run("go", run_id="r")
+            assert (await runner.run("go", run_id="r")).text == "Whole."
+    assert server.requests[1].json["contents"] == server.requests[0].json["contents"]
+
+
+async def test_in_a_graph_a_request_that_is_turned_down_is_classified():
+    too_long = fails(400, "The input token count (9) exceeds the maximum")
+    async with serve(too_long, fails(400, "Unable to process input image.")) as server:
+        async with Runner(graph(GEMINI.llm(server, None))) as runner:
+            for kind in (ContextOverflow, MediaRefused):
+                with pytest.raises(kind):
+                    await runner.run(["See.", Image(b"picture!!")])
 
 
 async def test_in_a_graph_geminis_error_holds_no_key():

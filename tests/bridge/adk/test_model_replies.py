@@ -5,9 +5,11 @@ import json
 
 import pytest
 from google.adk.agents import LlmAgent
+from google.adk.apps import App
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_response import LlmResponse
 from google.adk.tools.tool_context import ToolContext
+from google.adk.workflow import START, Workflow
 from google.genai import types
 
 from tests.bridge.adk import provider_servers
@@ -15,7 +17,7 @@ from tests.bridge.adk.provider_servers import KEY, event, parts
 from tests.bridge.adk.test_models import HELLO
 from tests.otel.conftest import provider as tracer_provider  # noqa: F401
 from tests.support.cited import cited_agent
-from tests.support.servers.openai_chat import DONE, Reply, delta, fails, serve
+from tests.support.servers.openai_chat import DONE, Reply, delta, fails, serve, whole
 from trioagent import (
     Agent,
     Citation,
@@ -232,6 +234,7 @@ async def test_a_request_that_is_turned_down_is_classified(provider, monkeypatch
         (fails(400, too_long), [picture], ContextOverflow),
         (fails(413, "request_too_large"), [], ContextOverflow),
         (fails(400, "Unable to process that."), [picture], MediaRefused),
+        (fails(404, "No endpoints found that support image input"), [picture], MediaRefused),
         (fails(400, "Unable to process that."), [], ModelError),
         (fails(400, "API key not valid."), [picture], ModelError),
         (fails(403, "Not for you."), [picture], ModelError),
@@ -281,3 +284,72 @@ async def test_thinking_that_used_up_the_token_limit_is_counted():
             with pytest.raises(ModelError, match="raise max_output_tokens"):
                 await runner.run("go", run_id="r")
             assert (await runner.get("r")).usage.reasoning_tokens == 3
+
+
+@on("LiteLlm")
+async def test_an_ending_that_litellm_calls_a_stop_is_told(provider, monkeypatch):
+    cases = [
+        (provider.says("1", ending="network_error"), "error", "network_error"),
+        (provider.says("1", ending="model_context_window_exceeded"), "context_overflow", "model_"),
+        (Reply(b"error: it broke\n\n", DONE), "error", "no reply"),
+        (provider.says("1", ending="eos"), "stop", ""),
+        (provider.says(), "stop", ""),
+    ]
+    async with serve(*(reply for reply, _, _ in cases)) as server:
+        for _, finish, words in cases:
+            reply = await generate(provider.llm(server, monkeypatch))
+            assert reply.finish == finish
+            assert words in reply.finish_detail
+
+
+SOURCE = {"url": "https://a.example", "title": "A"}
+ANNOTATION = {"type": "url_citation", "url_citation": SOURCE | {"start_index": 3, "end_index": 5}}
+
+
+@on("LiteLlm", "LiteLlmToAnthropic")
+async def test_the_sources_that_litellm_has_are_citations(provider, monkeypatch):
+    cited, place = delta(annotations=[ANNOTATION]), {"start": 3, "end": 5}
+    if isinstance(provider, provider_servers.Anthropic):
+        citation = {"type": "web_search_result_location", "cited_text": "So."} | SOURCE
+        piece = {"type": "citations_delta", "citation": citation}
+        cited, place = event("content_block_delta", index=0, delta=piece), {}
+    async with serve(Reply(*provider.begins("Café."), cited, *provider.ends("stop"))) as server:
+        reply = await generate(provider.llm(server, monkeypatch))
+    assert reply.citations == (Citation(**SOURCE, **place),)
+
+
+@on("LiteLlm")
+async def test_so_it_is_when_litellm_does_not_stream(provider, monkeypatch):
+    message = {"role": "assistant", "content": "Café.", "annotations": [ANNOTATION]}
+    replies = (
+        whole({"choices": [{"index": 0, "message": message, "finish_reason": reason}]})
+        for reason in ("stop", "network_error")
+    )
+    async with serve(*replies) as server:
+        llm = provider.llm(server, monkeypatch)
+        agent = LlmAgent(name="a", model=llm, after_model_callback=lambda **given: None)
+        async with Runner(from_adk(agent)) as runner:
+            [reply] = await replies_in(runner, (await runner.run("go", session="s")).id)
+            assert reply.citations == (Citation(**SOURCE, start=3, end=5),)
+            with pytest.raises(ModelError, match="network_error"):
+                await runner.run("go", session="s")
+    assert server.requests[1].json["messages"][-2] == {"role": "assistant", "content": "Café."}
+
+
+@on("LiteLlm", "Anthropic")
+async def test_a_schema_is_sent_in_a_form_that_the_provider_takes(provider, monkeypatch):
+    async def move(to: tuple[int, int]):
+        pass
+
+    # In a graph the clients are ADK's own, which it never closes.
+    async with serve(Reply(*provider.says("Hi").steps, headers={"connection": "close"})) as server:
+        llm = provider.llm(server, monkeypatch)
+        theirs = LlmAgent(name="a", model=llm, tools=[move])
+        graph = App(name="app", root_agent=Workflow(name="graph", edges=[(START, theirs)]))
+        ours = Agent("a", model=from_adk(llm), tools=[move])
+        for agent in (ours, from_adk(theirs), from_adk(graph)):
+            async with Runner(agent) as runner:
+                await runner.run("go")
+            [sent] = server.requests[-1].json["tools"]
+            to = (sent.get("input_schema") or sent["function"]["parameters"])["properties"]["to"]
+            assert (to["items"], to.get("prefixItems")) == ({"type": "integer"}, None)

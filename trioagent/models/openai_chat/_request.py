@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from ..._schemas import portable_schema
 from ...records._conversation import uncopied
 from ...records._events import ModelMessage, ToolResult, UserMessage
 from ...records._parts import Image, Reasoning, Text, ToolCall, UserPart
@@ -19,7 +20,6 @@ from ..wire._forms import (
     wire_id,
     wire_name,
 )
-from ..wire._schemas import portable_schema
 from ..wire._think_tags import CLOSE, OPEN
 
 # The format of any other audio is named by its media type's second half.

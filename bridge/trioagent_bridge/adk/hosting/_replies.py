@@ -9,6 +9,7 @@ import contextlib
 from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import Any
 
+import attrs
 import pydantic_core
 from google.adk.agents.invocation_context import InvocationContext
 from google.adk.agents.run_config import RunConfig
@@ -18,6 +19,8 @@ from google.adk.models.llm_request import LlmRequest
 from google.adk.models.llm_response import LlmResponse
 
 from trioagent import (
+    ContextOverflow,
+    MediaRefused,
     ModelError,
     ModelReply,
     ModelRequest,
@@ -35,9 +38,11 @@ from ..context._notes import event_from_json, event_to_json, opened, to_json
 from ..context._plugins import may_rewrite_replies
 from ..models._errors import Explained, to_model_error
 from ..models._kinds import origin_of, provider_of
-from ..models._reply import BAD_FINISHES, pieces_of
+from ..models._reply import BAD_FINISHES, hidden_fault, pieces_of
+from ..models._request import media_types_in
 from ..models._settings import honour_settings
 from ..models._signatures import with_skip_signatures, without_foreign_data
+from ..models._tools import make_schemas_portable
 from ._actions import actions_to_json, ask_again, asked_by_hooks
 from ._for_hooks import RequestView, reply_of, response_of, says_the_same
 from ._recorder import Recorder
@@ -45,6 +50,7 @@ from ._units import Unit
 from ._values import pack_error, unpack_error
 
 _STREAMING = RunConfig.model_validate({"streaming_mode": "sse"}).streaming_mode
+_KINDS = {kind.__name__: kind for kind in (ContextOverflow, MediaRefused)}
 
 Responses = AsyncGenerator[LlmResponse, None]
 
@@ -67,6 +73,7 @@ class Reply:
         self._responses: list[LlmResponse] = []
         self._reply: ModelReply | None = None
         self._error: Exception | None = None
+        self._fault: str | None = None
         self.is_whole = False
         request.config.labels = request.config.labels or {}  # See `was_asked`.
         self._llm: BaseLlm | None = getattr(invocation.agent, "canonical_model", None)
@@ -105,7 +112,8 @@ class Reply:
         recorder = self._recorder
         if "error" in data:
             error = self._error if is_live and self._error else unpack_error(data["error"])
-            told = ModelError(data["error"]["text"]) if data["is_the_models"] else None
+            kind = _KINDS.get(data.get("kind", ""), ModelError)
+            told = kind(data["error"]["text"]) if data["is_the_models"] else None
             recorder.failures.add(self._unit.key, error, told)
             raise error
         if not is_live:
@@ -134,10 +142,13 @@ class Reply:
             self._error = error
         else:
             self._reply = reply_of(self._responses)
+            if self._fault:
+                self._reply = attrs.evolve(self._reply, finish="error", finish_detail=self._fault)
             return self._reply
         # This is raised outside the `except` block, because the error may show a key.
         if self._is_the_models_error and self._llm is not None:
-            raise to_model_error(self._error, self._llm, self._request.config)
+            has_media = bool(media_types_in(self._request))
+            raise to_model_error(self._error, self._llm, self._request.config, has_media=has_media)
         raise ModelError(str(self._error))
 
     def _fit_to(self, llm: BaseLlm, ours: ModelRequest) -> None:
@@ -147,6 +158,7 @@ class Reply:
             for each in vars(llm)["models"] if is_a_chain else [llm]:
                 if isinstance(each, BaseLlm):
                     honour_settings(ours.settings, each, theirs)
+                    make_schemas_portable(theirs, each)
         except Explained as error:
             raise to_model_error(error, each, theirs.config) from None
         # ADK gives all the models of a chain the same request.
@@ -163,6 +175,8 @@ class Reply:
         if isinstance(outcome, ModelError):
             fields["error"] = pack_error(self._error or outcome, str(outcome))
             fields["is_the_models"] = self._is_the_models_error
+            if (kind := type(outcome).__name__) in _KINDS:
+                fields["kind"] = kind
         else:
             if self._reply is None or not says_the_same(outcome, self._reply):
                 self._responses = [response_of(outcome)]
@@ -185,7 +199,7 @@ class Reply:
         """
         if (
             reply.finish not in BAD_FINISHES
-            or all(isinstance(part, Reasoning) for part in reply.parts)
+            or (not self._fault and all(isinstance(part, Reasoning) for part in reply.parts))
             or not self._recorder.shows_replies
             or self._llm is None
         ):
@@ -215,18 +229,23 @@ class Reply:
             config = invocation.run_config or RunConfig()
             config = config.model_copy(update={"streaming_mode": _STREAMING})
             invocation = invocation.model_copy(update={"run_config": config})
+        last_partial: LlmResponse | None = None
         async with contextlib.aclosing(self._ask(invocation)) as responses:
             async for response in responses:
                 if not response.partial:
                     self._responses.append(response)
                 elif shows:
+                    last_partial = response
                     for piece in pieces_of(response):
                         await recorder.guest.show(self._agent.lane, piece)
                 elif not is_hidden:
                     self._partials.put_nowait(response)
         self.is_whole = current_stop_reason() is None
         self._invocation.end_invocation |= invocation.end_invocation
-        if shows:  # The agent has not asked for a stream, so it expects one response.
+        if shows:  # The agent has not asked for a stream, so it expects one whole response.
+            if last_partial and self._llm is not None:
+                came = [last_partial, *self._responses]
+                self._fault = hidden_fault(came, origin_of(self._llm))
             self._responses = _as_one(self._responses)
 
 

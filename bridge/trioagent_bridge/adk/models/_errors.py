@@ -21,13 +21,20 @@ _MAX_QUOTE = 1000
 _TOO_LONG = re.compile(
     r"input token count.{0,40}exceeds|payload size exceeds|(prompt|input) is too long"
     r"|exceeds? (the )?(available )?context|context.length.exceeded|maximum context length"
-    r"|request.too.large|ContextWindowExceeded",
+    r"|request.too.large|ContextWindowExceeded|maximum prompt length|prompt exceeds max"
+    r"|context window exceeds|exceeded model token limit|(longer|greater) than.{0,20}context",
     re.IGNORECASE,
 )
 # A refusal that names one of these has a cause other than a picture or a file.
 _OTHER_CAUSES = re.compile(
     r"api.?key|credit balance|temperature|top_[pk]|max_\w*tokens|tool_choice|tool_use|schema"
     r"|thinking|signature|FAILED_PRECONDITION",
+    re.IGNORECASE,
+)
+# llama.cpp answers 500 to a picture that its model cannot see, and OpenRouter 404.
+_TAKES_NO_MEDIA = re.compile(
+    r"(image|audio|file) input is not supported|support.{0,20}(image|audio|file) input"
+    r"|failed to (load|decode|process) (the )?(image|audio)",
     re.IGNORECASE,
 )
 _REMEDIES: dict[type[ModelError], str] = {
@@ -77,8 +84,8 @@ def _kind_of(error: Exception, has_media: bool) -> type[ModelError]:
     status, words = status_of(error), f"{type(error).__name__}: {error}"
     if status == 413 or (status != 429 and _TOO_LONG.search(words)):
         return ContextOverflow
-    # ADK raises these two errors, before any request, for a part that it cannot convert.
-    if has_media and type(error) is NotImplementedError:
+    # For a part that it cannot convert, ADK raises NotImplementedError or ValueError.
+    if has_media and (type(error) is NotImplementedError or _TAKES_NO_MEDIA.search(words)):
         return MediaRefused
     is_refusal = status in (400, 415, 422) or type(error) is ValueError
     if has_media and is_refusal and not _OTHER_CAUSES.search(words):

@@ -21,10 +21,12 @@ from ...into_asyncio._crossing import call_asyncio
 from ._clients import ReadyModel, close_clients, make_ready
 from ._errors import quoted, status_of, to_model_error
 from ._kinds import origin_of, provider_of
+from ._litellm import Witness
 from ._options import add_server_tools, check_config, check_server_tools
 from ._reply import pieces_of, to_reply
 from ._request import check_audio, media_types_in, to_llm_request
 from ._settings import honour_settings
+from ._tools import make_schemas_portable
 
 _CLOSE_SECONDS = 5.0
 
@@ -143,6 +145,7 @@ class AdkModel:
             try:
                 made = await self._to_llm_request(request, llm)
                 honour_settings(request.settings, llm, made)
+                make_schemas_portable(made, llm)
                 check_audio(made, llm)
                 has_media = bool(media_types_in(made))
                 await _ask(llm, made, responses, show)
@@ -179,6 +182,8 @@ async def _ask(
     show: Callable[[Text | Reasoning], None] | None,
 ) -> None:
     streams = False
+    if witness := Witness.of(llm):
+        llm = llm.model_copy(update={"llm_client": witness})
     async with aclosing(llm.generate_content_async(request, stream=show is not None)) as stream:
         async for response in stream:
             responses.append(response)
@@ -187,3 +192,5 @@ async def _ask(
             if show is not None and (response.partial or not streams):
                 for piece in pieces_of(response):
                     show(piece)
+    if witness:
+        witness.complete(responses)

@@ -16,6 +16,8 @@ from ._usage import usage_of
 
 # The runtime takes no reply for whole that has ended in one of these ways.
 BAD_FINISHES = "content_filter", "context_overflow", "error"
+# ADK has no code for a reply that has filled the model's context, so this one is ours.
+OUT_OF_CONTEXT = "CONTEXT_WINDOW_EXCEEDED"
 
 _OUT_OF_TOKENS = "MAX_TOKENS"
 _NO_FAULT = (None, "STOP", "FINISH_REASON_UNSPECIFIED", _OUT_OF_TOKENS)
@@ -49,19 +51,36 @@ def to_reply(responses: Sequence[LlmResponse], origin: str) -> ModelReply:
     except ValueError as error:
         return _unfinished(responses, f"{error}, so have a tool ask for that")
 
-    endings = _all_endings(responses)
-    streamed = len(wholes) < len(responses)
-    if not wholes or (
-        origin in _ALWAYS_GIVE_A_FINISH_REASON and not endings and (streamed or not parts)
-    ):
+    if _ends_early(responses, origin):
         raise Explained("was cut off before the end of its reply: try again")
-    if _OUT_OF_TOKENS in endings and not (parts := _at_the_limit(parts, responses)):
+    if _OUT_OF_TOKENS in _all_endings(responses) and not (parts := _at_the_limit(parts, responses)):
         why = "it ran out of tokens before it had an answer or a whole call"
         return _unfinished(responses, f"{why}, so raise max_output_tokens")
     for whole in wholes:
         if sources := whole.model_dump(mode="json", include=_SOURCES, exclude_none=True):
             parts.append(Reasoning("", extra={"origin": origin, **sources}))
     return described(parts, responses)
+
+
+def hidden_fault(responses: Sequence[LlmResponse], origin: str) -> str | None:
+    """Say what is wrong with a streamed reply that ADK would act on as if it were whole."""
+    if _ends_early(responses, origin):
+        return "a stream that was cut off"
+    # ADK's Gemini and Claude make a call of as much of its arguments as has come.
+    parts = [part for each in responses if not each.partial for part in _parts_of(each)]
+    if _OUT_OF_TOKENS in _all_endings(responses) and parts and parts[-1].function_call:
+        return "a call that max_output_tokens has cut off"
+    return None
+
+
+def _ends_early(responses: Sequence[LlmResponse], origin: str) -> bool:
+    if all(each.partial for each in responses):
+        return True
+    return (
+        origin in _ALWAYS_GIVE_A_FINISH_REASON
+        and not _all_endings(responses)
+        and (any(each.partial for each in responses) or not any(map(_parts_of, responses)))
+    )
 
 
 def described(parts: Sequence[ModelPart], responses: Sequence[LlmResponse]) -> ModelReply:
@@ -93,7 +112,8 @@ def _fault_in(responses: Sequence[LlmResponse]) -> tuple[str, str | None] | None
 def _ending_of(parts: Sequence[ModelPart], responses: Sequence[LlmResponse]) -> dict[str, Any]:
     if fault := _fault_in(responses):
         code, message = fault
-        finish = "content_filter" if code in _FILTERS else "error"
+        finish = "context_overflow" if code == OUT_OF_CONTEXT else "error"
+        finish = "content_filter" if code in _FILTERS else finish
         return {"finish": finish, "finish_detail": f"{code} ({message})" if message else code}
     if _OUT_OF_TOKENS in (endings := _all_endings(responses)):
         return {"finish": "length"}
