@@ -29,7 +29,8 @@ from tests.support.servers.openai_chat import (
     whole,
 )
 from trioagent import ModelError, ModelRequest, OpenAIChat, Text, UserMessage
-from trioagent.models.openai_chat import _endpoint, _http
+from trioagent.models.openai_chat import _http
+from trioagent.models.wire import _endpoint
 
 KEY = "sk-test/0123456789"
 REQUEST = ModelRequest(messages=[UserMessage(run_id="r", author="user", parts=(Text("hi"),))])
