@@ -1,7 +1,6 @@
 """OpenAIResponses and its connection: failures, retries, secrets, stops and a caller's client."""
 
 import logging
-import re
 import traceback
 
 import openai
@@ -183,17 +182,17 @@ async def test_a_callers_client_is_used_and_left_open():
 
 async def test_the_words_of_a_clients_own_error_are_kept_only_if_they_hold_no_value():
     def whole_token():
-        return {"token": "SECRET-token"}  # The SDK wants a string, and quotes what it got.
+        return {"token": "SECRET-token"}  # The SDK wants a string, and version 2 quotes this.
 
     def signed_out():
         raise RuntimeError("Sign in first.")
 
     async with serve(OK) as server:
-        for provider, words in [(whole_token, "(ValueError)"), (signed_out, "Sign in first.")]:
+        for provider, words in [(whole_token, "ValueError"), (signed_out, "Sign in first.")]:
             async with openai.AsyncAzureOpenAI(
                 base_url=server.url, api_version="1", azure_ad_token_provider=provider
             ) as client:
                 async with Runner(Agent("a", model=OpenAIResponses("m", client=client))) as runner:
-                    with pytest.raises(ModelError, match=re.escape(words)):
+                    with pytest.raises(ModelError, match=words):
                         await runner.run("hi", run_id="r")
                     assert "SECRET" not in repr(await runner.tree("r"))
