@@ -137,6 +137,26 @@ async def test_in_a_graph_a_request_that_is_turned_down_is_classified():
                     await runner.run(["See.", Image(b"picture!!")])
 
 
+async def test_in_a_graph_a_refused_picture_fails_only_the_run_that_brought_it():
+    good, bad = Image(b"a good one"), Image(b"a bad one")
+
+    def sent(request):
+        said = [part for content in request.json["contents"] for part in content["parts"]]
+        return [base64.b64decode(p["inlineData"]["data"]) for p in said if "inlineData" in p]
+
+    def answer(request):
+        return fails(400, "Bad image.") if bad.data in sent(request) else GEMINI.says("Hi.")
+
+    async with serve(answer) as server, Runner(graph(GEMINI.llm(server, None))) as runner:
+        await runner.run(["See.", good], session="s")
+        for _ in ("run", "resume"):
+            with pytest.raises(MediaRefused):
+                await runner.run(["See.", bad], session="s", run_id="r")
+        assert (await runner.run("Hello?", session="s")).text == "Hi."
+    assert sent(server.requests[-1]) == [good.data]
+    assert "Left out here" in json.dumps(server.requests[-1].json)
+
+
 async def test_in_a_graph_geminis_error_holds_no_key():
     async with serve(fails(401, f"We do not know {KEY}")) as server:
         async with Runner(graph(GEMINI.llm(server, None))) as runner:

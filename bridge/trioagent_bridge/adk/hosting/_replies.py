@@ -46,6 +46,7 @@ from ..models._tools import make_schemas_portable
 from ._actions import actions_to_json, ask_again, asked_by_hooks
 from ._for_hooks import RequestView, reply_of, response_of, says_the_same
 from ._recorder import Recorder
+from ._refused_media import without_refused_media
 from ._units import Unit
 from ._values import pack_error, unpack_error
 
@@ -105,8 +106,14 @@ class Reply:
 
     async def _get(self) -> Note:
         self._view = RequestView(self._request, self._invocation, self._unit.author)
-        with self._recorder.inside(self._unit):
-            return await self._recorder.guest.ask_model(self._unit.lane, self._view.ours, self)
+        recorder, unit = self._recorder, self._unit
+        with recorder.inside(unit):
+            note = await recorder.guest.ask_model(unit.lane, self._view.ours, self)
+        # Later runs are not given that note. Under an `AdkRunner` they send what ADK would.
+        if opened(note).get("kind") == MediaRefused.__name__ and recorder.shows_replies:
+            refusal = Report({"refused_media": unit.author})
+            await recorder.guest.store(unit.lane, refusal, is_history=True)
+        return note
 
     async def _take_up(self, data: Mapping[str, Any], *, is_live: bool) -> None:
         recorder = self._recorder
@@ -161,10 +168,11 @@ class Reply:
                     make_schemas_portable(theirs, each)
         except Explained as error:
             raise to_model_error(error, each, theirs.config) from None
+        ctx = self._recorder.guest.context()
+        theirs.contents = without_refused_media(theirs.contents, ctx)
         # ADK gives all the models of a chain the same request.
         if not is_a_chain:
-            messages = self._recorder.guest.context().messages
-            contents = without_foreign_data(theirs.contents, messages, origin_of(llm))
+            contents = without_foreign_data(theirs.contents, ctx.messages, origin_of(llm))
             theirs.contents = with_skip_signatures(contents, llm, theirs.model)
 
     def report(self, outcome: ModelReply | ModelError, asked: Change) -> Report:
