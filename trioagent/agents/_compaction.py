@@ -14,7 +14,7 @@ from ..models._model import Model
 from ..records._conversation import Conversation, latest_first
 from ..records._events import ModelMessage, Seen, Summary, ToolResult
 from ..records._limits import MIN_SHOWN_CHARS
-from ..records._settings import ModelSettings
+from ..records._settings import TOOL_FIELDS, ModelSettings
 from ..records._stand_ins import shorten
 from ..records._transcript import retell
 
@@ -25,8 +25,7 @@ _LEAST_ROOM = 16_000
 # The fields of `extra_body` that a server refuses without tools, or that shape an agent's answer.
 _NOT_FOR_A_SUMMARY = frozenset(
     {
-        *("tools", "tool_choice", "parallel_tool_calls", "max_tool_calls", "mcp_servers"),
-        *("functions", "function_call", "tool_config", "toolConfig", "web_search_options"),
+        *TOOL_FIELDS,
         *("response_format", "text.format", "output_format", "output_config.format"),
         *("response_schema", "response_json_schema", "response_mime_type", "structured_outputs"),
         *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),

@@ -19,6 +19,7 @@ from ..models.wire._tool_choice import settle_tool_choice
 from ..records._errors import ContextOverflow
 from ..records._parts import ModelPart
 from ..records._request import ModelRequest
+from ..records._settings import without_tools
 from ._history import History, LeftOut, reply_blocks, to_history
 from ._tools import Tools
 
@@ -47,7 +48,7 @@ class Options:
 
     def for_summary(self) -> "Options":
         """A summary needs no tool, and no later request would read its prompt from the cache."""
-        body = {k: v for k, v in self.extra_body.items() if k not in ("mcp_servers", "container")}
+        body = without_tools(self.extra_body)
         return attrs.evolve(self, server_tools=(), cache_control=None, extra_body=body)
 
 

@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 import attrs
 
+from .._schemas import portable_schema
 from ..models.wire._forms import Json, wire_name
-from ..models.wire._schemas import portable_schema
 from ..records._parts import ToolCall
 from ..records._request import ToolSpec
 from ..records._values import to_json_value

@@ -3,11 +3,12 @@
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
+from .._schemas import portable_schema
 from ..models.wire._forms import Json, strict_json
-from ..models.wire._schemas import portable_schema
 from ..models.wire._tool_choice import settle_tool_choice
 from ..records._errors import ModelError
 from ..records._request import ModelRequest, ToolSpec
+from ..records._settings import without_tools
 from ._tools import results_to_include
 
 ENCRYPTED_REASONING = "reasoning.encrypted_content"
@@ -35,7 +36,8 @@ def to_body(
     """
     settings = request.settings
     check_extra_body(settings.extra_body, ModelError)
-    server_tools = () if request.is_summary else server_tools
+    if request.is_summary:
+        server_tools, own_fields = (), without_tools(own_fields)
     include = [ENCRYPTED_REASONING] if ENCRYPTED_REASONING not in refused else []
     body = {
         "store": False,

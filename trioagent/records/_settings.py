@@ -11,6 +11,20 @@ import attrs
 
 from ._values import to_json_value
 
+# The fields of an `extra_body` that give a model tools, or that a server refuses without any.
+TOOL_FIELDS = frozenset(
+    {
+        *("tools", "tool_choice", "parallel_tool_calls", "max_tool_calls", "mcp_servers"),
+        *("functions", "function_call", "tool_config", "toolConfig", "web_search_options"),
+        "container",
+    }
+)
+
+
+def without_tools(extra_body: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a request for a summary takes of a model's own `extra_body`."""
+    return {name: value for name, value in extra_body.items() if name not in TOOL_FIELDS}
+
 
 def _to_body(body: Mapping[str, Any]) -> Mapping[str, Any]:
     if not isinstance(body, Mapping):

@@ -8,6 +8,7 @@ from google.adk.agents import LlmAgent
 from google.adk.apps import App
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_response import LlmResponse
+from google.adk.tools.google_search_tool import google_search
 from google.adk.tools.tool_context import ToolContext
 from google.adk.workflow import START, Workflow
 from google.genai import types
@@ -21,6 +22,7 @@ from tests.support.servers.openai_chat import DONE, Reply, delta, fails, serve, 
 from trioagent import (
     Agent,
     Citation,
+    Compaction,
     ContextOverflow,
     File,
     Image,
@@ -284,6 +286,18 @@ async def test_thinking_that_used_up_the_token_limit_is_counted():
             with pytest.raises(ModelError, match="raise max_output_tokens"):
                 await runner.run("go", run_id="r")
             assert (await runner.get("r")).usage.reasoning_tokens == 3
+
+
+async def test_a_summary_that_is_all_thinking_has_another_try_and_none_has_a_search():
+    cut = Reply(parts({"text": "Hm", "thought": True}), *GEMINI.ends("length"))
+    hi = GEMINI.says("hi")
+    async with serve(hi, cut, GEMINI.says("They talked."), hi) as server:
+        model = from_adk(GEMINI.llm(server, None), tools=[google_search])
+        agent = Agent("a", model=model, compaction=Compaction(after_messages=2, keep=1))
+        async with Runner(agent) as runner:
+            for message in "one", "two":
+                assert (await runner.run(message, session="s")).text == "hi"
+    assert ["tools" in each.json for each in server.requests] == [True, False, False, True]
 
 
 @on("LiteLlm")

@@ -3,13 +3,15 @@
 import attrs
 import pytest
 
-from tests.support.servers.openai_chat import DONE, Reply, delta, fragment, says
+from tests.support.servers.openai_chat import DONE, Reply, delta, fragment, says, serve
 from trioagent import (
     Agent,
     Citation,
+    Compaction,
     ContextOverflow,
     ModelError,
     ModelMessage,
+    OpenAIChat,
     Reasoning,
     Runner,
     Text,
@@ -82,6 +84,19 @@ async def test_a_reply_with_no_answer_fails_its_run_and_is_paid_for():
                 with pytest.raises(ModelError, match=words):
                     await runner.run("go", run_id="r")
                 assert (await runner.get("r")).usage.tokens == 9
+
+
+@pytest.mark.parametrize("usage", [[], [USAGE]])
+async def test_a_summary_that_is_all_thinking_has_another_try_and_none_has_tool_fields(usage):
+    cut = Reply(delta(reasoning="hm"), ending("length"), *usage, DONE)
+    async with serve(says("hi"), cut, says("They talked."), says("hi")) as server:
+        model = OpenAIChat("m", base_url=server.url, extra_body={"parallel_tool_calls": False})
+        agent = Agent("a", model=model, compaction=Compaction(after_messages=2, keep=1))
+        async with Runner(agent) as runner:
+            for message in "one", "two":
+                assert (await runner.run(message, session="s")).text == "hi"
+    sent = ["parallel_tool_calls" in each.json for each in server.requests]
+    assert sent == [True, False, False, True]
 
 
 def counts(prompt, completion, total=None, **more):

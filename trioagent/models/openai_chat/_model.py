@@ -1,6 +1,5 @@
 """This module has `OpenAIChat`, which asks a Chat Completions server."""
 
-import os
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,10 +9,12 @@ import trio
 from ...records._errors import ModelError
 from ...records._parts import Reasoning, Text
 from ...records._request import ModelReply, ModelRequest
+from ...records._settings import without_tools
 from ...records._values import to_json_value, to_name
 from ..wire._endpoint import Endpoint, to_endpoint
 from ..wire._failures import Failure
 from ..wire._headers import Headers, checked_headers, current_headers
+from ..wire._options import option_or_variable
 from ..wire._retries import check_patience, with_retries
 from ._dialect import Dialect, Negotiation
 from ._http import Pool, exchange
@@ -49,8 +50,8 @@ class OpenAIChat:
         max_retries: int = 3,
     ) -> None:
         self._model = to_name(model, "the model's name")
-        self._base_url = _setting(base_url, "base_url", "OPENAI_BASE_URL")
-        self._api_key = _setting(api_key, "api_key", "OPENAI_API_KEY")
+        self._base_url = option_or_variable(base_url, "base_url", "OPENAI_BASE_URL")
+        self._api_key = option_or_variable(api_key, "api_key", "OPENAI_API_KEY")
         self._is_key_given = api_key is not None
         self._headers = checked_headers(headers)
         if not isinstance(extra_body, Mapping | None):
@@ -126,7 +127,7 @@ class OpenAIChat:
             "stream": True,
             "stream_options": {"include_usage": True},
             **to_body(request, origin),
-            **self._extra_body,
+            **(without_tools(self._extra_body) if request.is_summary else self._extra_body),
             **to_settings(request, origin),
         }
 
@@ -134,11 +135,3 @@ class OpenAIChat:
 def _check_extra_body(extra_body: Mapping[str, Any], error: type[Exception]) -> None:
     if own := sorted(_OWN_FIELDS & extra_body.keys()):
         raise error(f"extra_body cannot set {own[0]!r}, which OpenAIChat decides")
-
-
-def _setting(value: object, name: str, variable: str) -> str:
-    if value is None:
-        return os.environ.get(variable, "")
-    if not isinstance(value, str):
-        raise TypeError(f"{name} must be a string, not {type(value).__name__}")
-    return value

@@ -269,13 +269,11 @@ class Reply:
     def _without_answer(self, finish: Finish, detail: str) -> ModelReply:
         """Raise for a reply that was prevented, unless it has a cost, which only a reply can tell.
 
-        The run fails either way. Thinking that uses up the token limit is the dearest such case.
+        The run fails either way, but a summary that is cut off has another try.
         """
-        if finish == "length":
-            if not self._usage:
-                raise out_of_tokens()
-            finish, detail = "error", out_of_tokens().describe(self._server)
-        elif finish == "content_filter" and not self._usage:
+        if finish == "length" and not (self._usage or self._request.is_summary):
+            raise out_of_tokens()
+        if finish == "content_filter" and not self._usage:
             raise Failure("withheld the reply by its content filter", "reword the message", detail)
         return self._whole([], finish, detail)
 

@@ -185,7 +185,10 @@ def _judge(
         failure.kind = MediaRefused
         failure.remedy = "correct what it names, or leave out the picture, audio or file"
     elif re.search(_FILTERED, said) or (status == 403 and "flagged" in said):
-        failure.remedy = "its content filter has refused the request, so reword the message"
+        failure.remedy = (
+            "its content filter has refused the request, so reword the message. Stop its run with "
+            "Rollback() first, or later turns send it again"
+        )
     elif status == 403:
         failure.remedy = remedies.check_key
     elif status in (404, 405):

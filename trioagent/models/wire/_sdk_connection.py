@@ -7,7 +7,6 @@ is first asked, and in a thread, because that takes a second.
 import importlib
 import inspect
 import json
-import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -20,6 +19,7 @@ from ._failures import CONNECT_TIMEOUT, Failure
 from ._fields import field, objects
 from ._forms import Json, to_bytes
 from ._headers import Headers, checked_headers, current_headers
+from ._options import option_or_variable
 from ._retries import check_patience
 from ._server import Remedies, Server, to_server
 
@@ -99,8 +99,8 @@ class Connection:
         self.renews_tokens = callable(headers) or getattr(client, "credentials", None) is not None
         self._given = client
         self._headers = checked_headers(headers)
-        self._base_url = _setting(base_url, "base_url", api.url_variable)
-        self._api_key = _setting(api_key, "api_key", *api.key_variables)
+        self._base_url = option_or_variable(base_url, "base_url", api.url_variable)
+        self._api_key = option_or_variable(api_key, "api_key", *api.key_variables)
         self._is_key_given = api_key is not None
         # Threads that each call `trio.run` can share a model, but not a connection.
         self._slots = weakref.WeakKeyDictionary[trio.lowlevel.TrioToken, _Slot]()
@@ -225,11 +225,3 @@ def _check_client(api: Api, client: Any, base_url: str | None, api_key: str | No
         )
     if base_url is not None or api_key is not None:
         raise ValueError("with client=..., give the base URL and the key to the client")
-
-
-def _setting(value: object, name: str, *variables: str) -> str:
-    if value is None:
-        value = next(filter(None, map(os.environ.get, variables)), "")
-    if not isinstance(value, str):
-        raise TypeError(f"{name} must be a string, not {type(value).__name__}")
-    return value.strip()

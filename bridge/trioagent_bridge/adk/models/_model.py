@@ -23,7 +23,7 @@ from ._errors import quoted, status_of, to_model_error
 from ._kinds import origin_of, provider_of
 from ._litellm import Witness
 from ._options import add_server_tools, check_config, check_server_tools
-from ._reply import pieces_of, to_reply
+from ._reply import has_run_out_of_tokens, pieces_of, to_reply
 from ._request import check_audio, media_types_in, to_llm_request
 from ._settings import honour_settings
 from ._tools import make_schemas_portable
@@ -130,7 +130,10 @@ class AdkModel:
         show: Callable[[Text | Reasoning], None],
     ) -> ModelReply:
         outcome = await self._ask_with_fallback(models, request, show)
-        return reply_or_raise(outcome, [self._config, request.settings.extra_headers])
+        reply = reply_or_raise(outcome, [self._config, request.settings.extra_headers])
+        if request.is_summary and has_run_out_of_tokens(outcome.responses):
+            return attrs.evolve(reply, finish="length")  # It then has another try.
+        return reply
 
     async def _ask_with_fallback(
         self,
@@ -158,7 +161,8 @@ class AdkModel:
 
     async def _to_llm_request(self, request: ModelRequest, llm: BaseLlm) -> LlmRequest:
         llm_request = to_llm_request(request, llm, self._config)
-        await add_server_tools(self._tools, llm_request)
+        if not request.is_summary:
+            await add_server_tools(self._tools, llm_request)
         return llm_request
 
 

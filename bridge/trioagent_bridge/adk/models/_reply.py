@@ -53,7 +53,7 @@ def to_reply(responses: Sequence[LlmResponse], origin: str) -> ModelReply:
 
     if _ends_early(responses, origin):
         raise Explained("was cut off before the end of its reply: try again")
-    if _OUT_OF_TOKENS in _all_endings(responses) and not (parts := _at_the_limit(parts, responses)):
+    if has_run_out_of_tokens(responses) and not (parts := _at_the_limit(parts, responses)):
         why = "it ran out of tokens before it had an answer or a whole call"
         return _unfinished(responses, f"{why}, so raise max_output_tokens")
     for whole in wholes:
@@ -68,9 +68,13 @@ def hidden_fault(responses: Sequence[LlmResponse], origin: str) -> str | None:
         return "a stream that was cut off"
     # ADK's Gemini and Claude make a call of as much of its arguments as has come.
     parts = [part for each in responses if not each.partial for part in _parts_of(each)]
-    if _OUT_OF_TOKENS in _all_endings(responses) and parts and parts[-1].function_call:
+    if has_run_out_of_tokens(responses) and parts and parts[-1].function_call:
         return "a call that max_output_tokens has cut off"
     return None
+
+
+def has_run_out_of_tokens(responses: Sequence[LlmResponse]) -> bool:
+    return _OUT_OF_TOKENS in _all_endings(responses)
 
 
 def _ends_early(responses: Sequence[LlmResponse], origin: str) -> bool:
