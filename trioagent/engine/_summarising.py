@@ -64,13 +64,15 @@ async def summarise(step: Step, agent: Agent, compaction: Compaction, cut: int) 
         if reply.finish not in _NO_SUMMARY and (summary := text_of(reply.parts)).strip():
             break
         await sender.set_aside(reply)
-        if reply.finish != "length" or (cut_replies := cut_replies + 1) > 2:
+        if reply.finish != "length" or ((cut_replies := cut_replies + 1) > 2 and fallback is None):
             raise _no_summary(agent, reply)
         logger.warning("a summary for %s was cut off, so it is asked for again", agent.name)
         if cut_replies == 1:
             # An agent's `max_tokens` is chosen for its answers, which may be far shorter than this.
             settings = compaction.settings or attrs.evolve(settings, max_tokens=None)
             instruction = f"{instruction}\n\n{_BE_BRIEF}"
+        elif cut_replies > 2 and fallback is not None:
+            model, fallback = fallback, None
         else:  # A local server also says "length" when the request has all but filled its context.
             room = room_after_overflow(len(text), 1)
     fields = {"text": summary, "usage": reply.usage, "model": reply.model}
