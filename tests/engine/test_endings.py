@@ -1,5 +1,6 @@
 """Replies that end badly, say nothing, or decline, and summaries that are cut short."""
 
+import contextlib
 import re
 
 import attrs
@@ -109,6 +110,14 @@ async def test_a_reply_that_ends_before_any_answer_fails_and_is_paid_for(how, wo
     assert len(model.requests) == 1
 
 
+@pytest.mark.parametrize("hook", ["before_model", "on_model_error"])
+async def test_a_bad_ending_that_a_hook_hands_on_is_no_answer(hook):
+    hooks = Hooks(**{hook: lambda *_: ending("content_filter", "The safe dose is 1")})
+    async with Runner(Agent("a", model=in_turn(ModelError("away")), hooks=hooks)) as runner:
+        with pytest.raises(ModelError, match=f"{hook} returned was stopped by a content filter"):
+            await runner.run("go")
+
+
 async def test_a_hook_replies_to_a_bad_ending_and_text_that_no_hook_has_passed_is_not_stored():
     hooks = Hooks(on_model_error=lambda ctx, request, error: "Sorry", after_model=lambda *_: None)
     agent = Agent("a", model=in_turn(ending("content_filter", "a secret")), hooks=hooks)
@@ -212,6 +221,22 @@ async def test_a_summary_that_is_cut_by_the_agents_limit_is_asked_for_without_th
     assert (summary.text, summary.model, summary.usage) == ("They talked.", "m-1", COST)
     assert [request.settings.max_tokens for request in model.requests] == [2, 2, None, 2]
     assert [request.is_summary for request in model.requests] == [False, True, True, False]
+
+
+@pytest.mark.parametrize(("last", "is_stored"), [("stop", True), ("length", False)])
+async def test_a_summary_that_is_always_cut_is_asked_of_the_fallback_once(last, is_stored):
+    cut = ending("length", Reasoning("Let me see"))
+    model = in_turn("hi", cut, cut, cut, "hi")
+    fallback, compaction = (
+        in_turn(ending(last, "They talked.")),
+        Compaction(after_messages=2, keep=1),
+    )
+    async with Runner(Agent("a", model=model, fallback=fallback, compaction=compaction)) as runner:
+        await runner.run("one", session="s")
+        with contextlib.nullcontext() if is_stored else pytest.raises(ModelError, match="limit"):
+            await runner.run("two", session="s")
+        assert len(await stored(runner, Summary)) == is_stored
+    assert (sum(each.is_summary for each in model.requests), len(fallback.requests)) == (3, 1)
 
 
 async def test_a_summary_that_its_own_request_leaves_no_room_for_is_made_of_fewer_messages():

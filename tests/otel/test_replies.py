@@ -11,12 +11,12 @@ from trioagent import Agent, ModelError, ModelReply, Runner, Text
 from trioagent.otel import Tracing
 
 
-async def run(finish, tracing):
+async def run(finish, tracing, text="So far"):
     class Model:
         name, provider = "small", "acme"
 
         async def generate(self, request, emit):
-            return ModelReply([Text("So far")], usage=USAGE, model="small-v1", finish=finish)
+            return ModelReply([Text(text)], usage=USAGE, model="small-v1", finish=finish)
 
     async with Runner(Agent("a", model=Model()), tracing=tracing) as runner:
         with contextlib.suppress(ModelError):
@@ -40,6 +40,20 @@ async def test_a_span_has_the_model_the_ending_and_the_breakdown(provider, finis
         "gen_ai.usage.reasoning.output_tokens": 15,
     }
     assert span.status.status_code is status
+
+
+@pytest.mark.parametrize(
+    ("finish", "text", "error"),
+    [
+        ("context_overflow", "So far", "ContextOverflow"),
+        ("error", "So far", "ModelError"),
+        ("length", "", "ModelError"),
+    ],
+)
+async def test_a_span_names_the_error_of_a_bad_ending(provider, finish, text, error):
+    await run(finish, Tracing(provider), text)
+    span = provider.spans()[0]
+    assert (span.name, span.attributes["error.type"]) == ("chat small", error)
 
 
 async def test_the_metrics_count_a_filtered_reply_and_no_token_twice():

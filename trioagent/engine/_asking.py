@@ -19,6 +19,7 @@ from trio.lowlevel import disable_ki_protection
 from ..agents._agent import Agent
 from ..agents._compaction import cut_of
 from ..agents._hooks import first_of
+from ..models._bad_endings import error_for, has_ended_badly
 from ..models._reply import checked_reply, is_empty
 from ..records._errors import ContextOverflow, MediaRefused, ModelError
 from ..records._events import ModelMessage, ToolResult
@@ -208,4 +209,7 @@ def _to_reply(value: object, hook: str) -> ModelReply:
         value = ModelReply([Text(value) if isinstance(value, str) else value])
     if not isinstance(value, ModelReply):
         raise TypeError(f"{hook} may return a string or a ModelReply, not {type(value).__name__}")
-    return checked_reply(value)
+    # A hook may hand on the reply of a model that it has asked itself.
+    if has_ended_badly(reply := checked_reply(value)) and hook != "after_model":
+        raise error_for(reply, f"the model whose reply {hook} returned")
+    return reply

@@ -32,6 +32,7 @@ from trio.lowlevel import enable_ki_protection
 from ..agents._agent import BaseAgent
 from ..agents._composed import Hosting
 from ..agents._hooks import first_of
+from ..models._bad_endings import billed_error_for, has_ended_badly
 from ..models._model import Model
 from ..models._reply import Draft
 from ..records._background import OUTCOMES_KEY
@@ -485,3 +486,9 @@ def _numbered(wanted: str) -> Iterator[str]:
     """Yield an id, and then that id with each number after it."""
     yield (wanted := to_text(wanted))
     yield from (f"{wanted}.{number}" for number in itertools.count(2))
+
+
+def check_ending(reply: ModelReply, whose: str) -> None:
+    """Raise for a reply that has ended badly, in such a way that its tokens still count."""
+    if has_ended_badly(reply):
+        raise billed_error_for(reply, whose)

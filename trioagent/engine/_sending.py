@@ -12,8 +12,9 @@ import logging
 import attrs
 from trio.lowlevel import disable_ki_protection
 
+from ..models._bad_endings import bill_in, error_for, has_ended_badly
 from ..models._model import Model
-from ..models._reply import Draft, checked_reply, is_empty
+from ..models._reply import Draft, checked_reply
 from ..records._errors import ContextOverflow, MediaRefused, ModelError
 from ..records._request import ModelReply, ModelRequest
 from ..records._values import describe_error
@@ -23,30 +24,6 @@ from ._step import Step
 from ._tracer import NO_SPAN
 
 logger = logging.getLogger("trioagent")
-
-# For each ending that leaves a reply unfinished: its error, the cause, and the remedy.
-_BAD_ENDINGS: dict[str | None, tuple[type[ModelError], str, str]] = {
-    "length": (
-        ModelError,
-        "ran out of tokens before it answered",
-        "raise max_tokens, or shorten the conversation",
-    ),
-    "content_filter": (
-        ModelError,
-        "was stopped by a content filter",
-        "reword the message, or give the agent a fallback",
-    ),
-    "context_overflow": (
-        ContextOverflow,
-        "ran out of room in its context window",
-        "send it less",
-    ),
-    "error": (
-        ModelError,
-        "broke off its reply with an error",
-        "resume the run to ask again, or give the agent a fallback",
-    ),
-}
 
 
 class Sender:
@@ -65,8 +42,11 @@ class Sender:
         """
         name = self._step.agent.name
         try:
-            if self._has_ended_badly(reply := await self.send(model)):
-                raise await self._error_for(reply)
+            reply = await self.send(model)
+            has_another_try = self._request.is_summary and reply.finish == "length"
+            if has_ended_badly(reply) and not has_another_try:
+                await self.set_aside(reply)
+                raise error_for(reply, f"the model of {self._request.agent}")
             return reply
         except ModelError as error:
             if fallback is None:
@@ -119,20 +99,14 @@ class Sender:
         journal.add(message)
         await step.stored()
 
-    def _has_ended_badly(self, reply: ModelReply) -> bool:
-        if reply.finish == "length":  # A cut answer stands, and a cut summary has another try.
-            return is_empty(reply) and not self._request.is_summary
-        return reply.finish in _BAD_ENDINGS
-
-    async def _error_for(self, reply: ModelReply) -> ModelError:
-        await self.set_aside(reply)
-        kind, cause, remedy = _BAD_ENDINGS[reply.finish]
-        detail = f" ({reply.finish_detail})" if reply.finish_detail else ""
-        return kind(f"the model of {self._request.agent} {cause}{detail}: {remedy}")
-
 
 @disable_ki_protection
 async def _call(model: Model, request: ModelRequest, draft: Draft) -> ModelReply:
-    if (listener := probe.get()) is not None:
-        return await listener.model(draft, request, lambda: model.generate(request, draft.emit))
-    return await model.generate(request, draft.emit)
+    try:
+        if (listener := probe.get()) is not None:
+            return await listener.model(draft, request, lambda: model.generate(request, draft.emit))
+        return await model.generate(request, draft.emit)
+    except ModelError as error:
+        if (reply := bill_in(error)) is None:
+            raise
+        return reply

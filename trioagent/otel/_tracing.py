@@ -12,6 +12,7 @@ from typing import Any
 from opentelemetry import metrics, trace
 
 from ..engine._tracer import Tracer
+from ..models._bad_endings import error_for, has_ended_badly
 from ..records._calls import Receipt
 from ..records._events import Event, ModelMessage, ToolReport, ToolResult, UserMessage
 from ..records._parts import Reasoning, Text, ToolCall
@@ -123,10 +124,8 @@ class Tracing(Tracer):
             "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens,
             "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens,
         }
-        if reply.finish in ("content_filter", "error"):
-            attributes["error.type"] = "ModelError"
-        elif reply.finish == "context_overflow":
-            attributes["error.type"] = "ContextOverflow"
+        if has_ended_badly(reply):
+            attributes["error.type"] = type(error_for(reply, "the model")).__name__
         if self._content:
             said = {"role": "assistant", "parts": list(map(_part, reply.parts))}
             attributes["gen_ai.output.messages"] = dumps([said | {"finish_reason": ending}])

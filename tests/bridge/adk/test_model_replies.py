@@ -129,10 +129,13 @@ async def test_each_ending_is_told(provider, monkeypatch):
     )
     async with serve(*replies) as server:
         llm = provider.llm(server, monkeypatch)
-        called, cut, blocked = [await generate(llm) for _ in replies]
+        called, cut = await generate(llm), await generate(llm)
+        async with Runner(Agent("a", model=from_adk(llm))) as runner:
+            with pytest.raises(ModelError, match="SAFETY"):
+                await runner.run("go", run_id="r")
+            [blocked] = await replies_in(runner, "r")
     assert [called.finish, cut.finish, blocked.finish] == ["tool_calls", "length", "content_filter"]
     assert (blocked.parts[0].text, blocked.usage.tokens) == ("The safe dose is 1", 18)
-    assert "SAFETY" in blocked.finish_detail
 
 
 async def test_a_converted_agent_pays_for_a_blocked_reply_and_saves_none_of_it():
@@ -167,9 +170,9 @@ async def test_the_detail_of_a_bad_ending_holds_no_key():
             message = f"Bad call\nfor {self.api_key}"
             yield LlmResponse(error_code="MALFORMED_FUNCTION_CALL", error_message=message)
 
-    reply = await generate(Own(model="own"))
-    assert reply.finish == "error"
-    assert reply.finish_detail == "MALFORMED_FUNCTION_CALL (Bad call for ***)"
+    with pytest.raises(ModelError) as caught:
+        await generate(Own(model="own"))
+    assert "an error (MALFORMED_FUNCTION_CALL (Bad call for ***))" in str(caught.value)
 
 
 async def test_geminis_sources_are_citations_that_count_characters():
@@ -302,18 +305,18 @@ async def test_a_summary_that_is_all_thinking_has_another_try_and_none_has_a_sea
 
 @on("LiteLlm")
 async def test_an_ending_that_litellm_calls_a_stop_is_told(provider, monkeypatch):
-    cases = [
-        (provider.says("1", ending="network_error"), "error", "network_error"),
-        (provider.says("1", ending="model_context_window_exceeded"), "context_overflow", "model_"),
-        (Reply(b"error: it broke\n\n", DONE), "error", "no reply"),
-        (provider.says("1", ending="eos"), "stop", ""),
-        (provider.says(), "stop", ""),
+    bad = [
+        (provider.says("1", ending="network_error"), ModelError, "an error.*network_error"),
+        (provider.says("1", ending="model_context_window_exceeded"), ContextOverflow, "model_"),
+        (Reply(b"error: it broke\n\n", DONE), ModelError, "an error.*no reply"),
     ]
-    async with serve(*(reply for reply, _, _ in cases)) as server:
-        for _, finish, words in cases:
-            reply = await generate(provider.llm(server, monkeypatch))
-            assert reply.finish == finish
-            assert words in reply.finish_detail
+    good = [provider.says("1", ending="eos"), provider.says()]
+    async with serve(*(reply for reply, _, _ in bad), *good) as server:
+        for _, kind, words in bad:
+            with pytest.raises(kind, match=words):
+                await generate(provider.llm(server, monkeypatch))
+        for _ in good:
+            assert (await generate(provider.llm(server, monkeypatch))).finish == "stop"
 
 
 SOURCE = {"url": "https://a.example", "title": "A"}

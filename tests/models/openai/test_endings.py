@@ -59,12 +59,13 @@ async def test_a_bad_ending_has_the_servers_words_and_no_secret():
             "content_filter",
             "content_filter: violence",
         ),
-        (ending("error") | {"error": {"message": "lost sk-secret"}}, "error", "lost ***"),
     ]
     async with scripted(api_key="sk-secret") as chat:
         for chunk, *expected in cases:
             reply = await chat.ask(Reply(delta("a"), chunk, USAGE, DONE))
             assert [reply.finish, reply.finish_detail, reply.usage.tokens] == [*expected, 9]
+        lost = ending("error") | {"error": {"message": "lost sk-secret"}}
+        assert "an error (lost ***)" in str(await chat.ask(Reply(delta("a"), lost, USAGE, DONE)))
 
 
 async def test_a_bad_ending_before_any_text_is_one_that_can_be_mended():

@@ -11,6 +11,8 @@ from ...records._parts import Reasoning, Text
 from ...records._request import ModelReply, ModelRequest
 from ...records._settings import without_tools
 from ...records._values import to_json_value, to_name
+from .._bad_endings import billed_error_for, has_ended_badly
+from .._reply import is_empty
 from ..wire._endpoint import Endpoint, to_endpoint
 from ..wire._failures import Failure
 from ..wire._headers import Headers, checked_headers, current_headers
@@ -98,6 +100,8 @@ class OpenAIChat:
                     failure.retries = 1  # The token may have expired on its way.
                 return reply.after_rejection(failure)
             negotiation.succeed()
+            if has_ended_badly(whole) and (reply.has_error or is_empty(whole)):
+                raise billed_error_for(whole, f"the model server at {endpoint.server.name}")
             return whole
 
         return await with_retries(

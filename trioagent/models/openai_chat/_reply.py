@@ -21,7 +21,6 @@ from ..wire._failures import (
     cut_off,
     error_in_reply,
     not_a_reply,
-    out_of_tokens,
     too_much,
 )
 from ..wire._fields import field, objects
@@ -56,6 +55,8 @@ class Reply:
         self.shown = False
         self.ending: Ending | None = None
         self.done = False
+        # Whether the server has sent an error beside a finish reason.
+        self.has_error = False
         self._size = 0
         self._request = request
         self._server = server
@@ -111,8 +112,6 @@ class Reply:
         self._raise_if_mendable(finish, detail)
         if finish == "stop":
             finish = "tool_calls" if calls else "refusal" if self._has_refusal else "stop"
-        elif not (calls or any(map(str.strip, self._pieces[Text]))):
-            return self._without_answer(finish, detail)
         return self._whole(calls, finish, detail)
 
     def turned_down(self, status: int, headers: Mapping[str, str], body: str) -> Failure:
@@ -175,7 +174,7 @@ class Reply:
         if self.shown:
             if self.ending and self.ending.finish == "error" and not is_rejection(failure):
                 # The server has ended the reply in form, so its usage may be known.
-                self.ending = Ending("error", failure.detail)
+                self.ending, self.has_error = Ending("error", failure.detail), True
                 return
             failure.kind = ModelError  # The request was taken, so a shorter one is not called for.
         raise failure
@@ -265,17 +264,6 @@ class Reply:
                 raise failure
         elif finish == "context_overflow" and not self.shown:
             raise Failure("ran out of context", SEND_LESS, detail, kind=ContextOverflow)
-
-    def _without_answer(self, finish: Finish, detail: str) -> ModelReply:
-        """Raise for a reply that was prevented, unless it has a cost, which only a reply can tell.
-
-        The run fails either way, but a summary that is cut off has another try.
-        """
-        if finish == "length" and not (self._usage or self._request.is_summary):
-            raise out_of_tokens()
-        if finish == "content_filter" and not self._usage:
-            raise Failure("withheld the reply by its content filter", "reword the message", detail)
-        return self._whole([], finish, detail)
 
     def _whole(self, calls: list[ToolCall], finish: Finish, detail: str) -> ModelReply:
         text, thought = (to_text("".join(self._pieces[kind])) for kind in (Text, Reasoning))

@@ -145,11 +145,6 @@ def too_much(what: str) -> Failure:
     return Failure(f"sent over {what}", "limit the reply with max_tokens")
 
 
-def out_of_tokens() -> Failure:
-    remedy = "raise max_tokens, or shorten the conversation"
-    return Failure("ran out of tokens before it answered", remedy)
-
-
 def unreachable(error: BaseException, server: Server) -> Failure:
     """Judge the error of a connection that could not be made."""
     detail, check_url = str(error), server.remedies.check_url

@@ -15,6 +15,7 @@ from google.adk.tools.base_tool import BaseTool
 from google.genai import types
 
 from trioagent import ModelReply, ModelRequest, Reasoning, Text, cleanup, current_stop_reason
+from trioagent.engine._guest import check_ending
 
 from ...into_asyncio._blocks import stream_asyncio
 from ...into_asyncio._crossing import call_asyncio
@@ -80,6 +81,7 @@ class AdkModel:
         async with stream_asyncio(self._stream, await self._ready_models(), request) as stream:
             while not isinstance(item := await anext(stream), ModelReply):
                 emit(item)
+        check_ending(item, f"the model {self.name}")
         return item
 
     async def aclose(self) -> None:
