@@ -44,6 +44,7 @@ def test_a_sample_of_its_schedules(example, approve):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_its_own_tests(example, capsys):
     example["test_an_approved_refund_is_paid_once"]()
     example["test_a_declined_refund_is_never_paid"]()

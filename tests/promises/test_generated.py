@@ -182,9 +182,16 @@ COMPOSED = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", COMPOSED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.long] * (name == "deep")) for name in COMPOSED]
+)
 def test_a_composed_program_is_resumable_at_every_step(name):
     assert explore(build_of(COMPOSED[name]), faults=["cancel", "crash"], pairs=False).every_step
+
+
+@pytest.mark.slow
+def test_a_sample_of_the_steps_of_the_deepest():
+    assert explore(build_of(DEEP), faults=["cancel", "crash"], budget=100).schedules == 100
 
 
 def test_the_error_of_a_hook_is_told_from_that_of_its_tool():

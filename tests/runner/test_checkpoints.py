@@ -140,7 +140,7 @@ class Story:
             "model": self,
             "instruction": lambda ctx: repr(dict(ctx.state)),
             "tools": [change, stall, package.tool(stall, name="stream", background=True)],
-            "compaction": package.Compaction(after_tokens=50, keep=2, instruction="sum up"),
+            "compaction": package.Compaction(after_tokens=55_000, keep=2, instruction="sum up"),
         }
         if self.act == "parallel":
             return package.Parallel("both", [package.Agent(name, **options) for name in "xy"])
@@ -163,7 +163,8 @@ class Story:
             parts = [call("stall")]
         elif self.act == "stream" and request.step < 2:
             parts = [[call("stream"), call("stop_streaming", function_name="stream")][request.step]]
-        usage = package.Usage(input_tokens=10 * len(request.messages))
+        # The steps are coarse, as the release does not count the messages since the last reply.
+        usage = package.Usage(input_tokens=10_000 * len(request.messages))
         return package.ModelReply(parts, usage=usage)
 
 
