@@ -135,9 +135,13 @@ def resolved_hint(function: Callable[..., Any], annotation: Any, name: str, what
 
 
 def _is_context(hint: Any) -> bool:
-    if typing.get_origin(hint) in (typing.Union, types.UnionType):
+    origin = typing.get_origin(hint)
+    if origin in (typing.Union, types.UnionType):
         return any(map(_is_context, typing.get_args(hint)))
-    return any(hint is each for each in (ToolContext, DurableContext, StepContext, RunContext))
+    if origin is Annotated:
+        return _is_context(typing.get_args(hint)[0])
+    kind = origin or hint
+    return any(kind is each for each in (ToolContext, DurableContext, StepContext, RunContext))
 
 
 class _WithoutTitles(GenerateJsonSchema):
