@@ -47,7 +47,8 @@ from ..records._events import (
     Withdrawn,
 )
 from ..records._lifecycle import PHASES, WAITS_FOR_AN_ANSWER, Waiting
-from ..records._limits import MAX_UPDATE_SIZE, UPDATES_FOR_THE_MODEL
+from ..records._limits import MAX_MESSAGE_SIZE, MAX_UPDATE_SIZE, UPDATES_FOR_THE_MODEL
+from ..records._media import Split, size_of, split_media
 from ..records._parts import ToolCall
 from ..records._questions import is_awaited
 from ..records._stand_ins import with_cap
@@ -126,7 +127,7 @@ class Attempt(Work[ToolResult | ToolReport]):
         # Each with whether it is to run in a thread. It is None once they have all run.
         self._cleanups: list[tuple[Callable[[], object], bool]] | None = []
         # What a background tool has emitted since the model was last told.
-        self._updates = Latest[Any](*UPDATES_FOR_THE_MODEL) if self.background else None
+        self._updates = Latest[Split](*UPDATES_FOR_THE_MODEL) if self.background else None
         self._children: ChildRuns | None = None
         self._maker: _CallMaker | None = None
         # Whether the tool itself has returned. If the call ends without that, it is undone.
@@ -181,9 +182,15 @@ class Attempt(Work[ToolResult | ToolReport]):
     def report(self) -> None:
         """Queue for the model what a background tool has emitted since the last report."""
         if self._updates is not None and self.has_updates:
-            updates, skipped = self._updates.take()
-            report = self._event(ToolReport, updates=updates, skipped=skipped)
+            report = self._with_updates(self._event(ToolReport))
             self.run.journal.add(with_cap(report, self.tool.max_result_chars))
+
+    def _with_updates(self, report: ToolReport) -> ToolReport:
+        assert self._updates is not None
+        taken, skipped = self._updates.take()
+        parts = (*(part for each in taken for part in each.parts), *report.parts)
+        updates = tuple(each.value for each in taken)
+        return attrs.evolve(report, updates=updates, skipped=skipped, parts=parts)
 
     # Its nested runs.
 
@@ -263,7 +270,10 @@ class Attempt(Work[ToolResult | ToolReport]):
 
     @enable_ki_protection
     def _emit(self, value: object) -> None:
+        value, parts, _ = self._split(value, MAX_UPDATE_SIZE)
         value, size = measured_json(value, "an update", MAX_UPDATE_SIZE)
+        if parts:  # An update that is within both limits must not be dropped for its size.
+            size = max(size, sum(map(size_of, parts)))
         in_thread = self._thread is not None and not trio.lowlevel.in_trio_run()
         if in_thread and (self.settled or self.background):
             # Nothing else would end a thread that only polls and emits. The `RuntimeError` comes
@@ -273,8 +283,8 @@ class Attempt(Work[ToolResult | ToolReport]):
         if self.settled:
             return
         if self._updates is not None:
-            self._updates.add(value, size)
-        self.run.journal.show(self._event(ToolUpdate, value=value), size)
+            self._updates.add(Split(value, parts), size)
+        self.run.journal.show(self._event(ToolUpdate, value=value, parts=parts), size)
 
     @enable_ki_protection
     def _add_cleanup(self, function: Callable[[], object]) -> None:
@@ -450,7 +460,8 @@ class Attempt(Work[ToolResult | ToolReport]):
             return
         deferred = value if isinstance(value, Deferred) else None
         try:
-            value = to_json_value(deferred.details if deferred else value, "its result")
+            split = Split(deferred.details) if deferred else self._split(value, MAX_MESSAGE_SIZE)
+            value = to_json_value(split.value, "its result")
             change = state.change()
         except Exception as error:
             logger.error("the tool %s (call %s of run %s) ran, but %s", *self._names(), error)
@@ -461,11 +472,17 @@ class Attempt(Work[ToolResult | ToolReport]):
             if self.background:  # It belongs to no round.
                 self.temp_change.apply_to(self.run.temp)
         if deferred is None:
-            self._settle(AttemptEnding("finished", value, None, change))
+            self._settle(AttemptEnding("finished", value, None, change, split.parts))
         else:
             self._settle(
                 AttemptEnding("deferred", attrs.evolve(deferred, details=value), None, change)
             )
+
+    def _split(self, value: object, limit: int) -> Split:
+        split = split_media(value, limit)
+        for remark in split.remarks:
+            logger.warning("the tool %s (call %s of run %s) gave %s", *self._names(), remark)
+        return split
 
     def _raised(self, error: Exception) -> None:
         # An error that comes of a stop is no result. One from a hook after the tool has ended is.
@@ -539,15 +556,14 @@ class Attempt(Work[ToolResult | ToolReport]):
             self.run.journal.put_call(CallRow(row.receipt, "closed", row.author, row.branch))
 
     def _outcome(self, ending: AttemptEnding, row: CallRow) -> ToolResult | ToolReport:
-        kind, value, code, change = ending
+        kind, value, code, change, parts = ending
         if kind == "halted":
             value = f"{value}. {possible_effect(row.receipt)}"
         outcome = outcome_of(self.run.id, row, value, code, change)
-        if self.from_hook:
-            outcome = attrs.evolve(outcome, from_hook=True)
+        if self.from_hook or parts:
+            outcome = attrs.evolve(outcome, from_hook=self.from_hook, parts=parts)
         if self._updates is not None and isinstance(outcome, ToolReport):
-            updates, skipped = self._updates.take()
-            outcome = attrs.evolve(outcome, updates=updates, skipped=skipped)
+            outcome = self._with_updates(outcome)
         return with_cap(outcome, self.tool.max_result_chars)
 
     def _question(self, ending: AttemptEnding) -> Event:

@@ -81,7 +81,7 @@ class InnerAttempt(HookedAttempt):
     def _end_call(self, ending: AttemptEnding, row: CallRow) -> None:
         stored = ending._replace(change=NO_CHANGE)
         if self._inner.was_held() and not self.from_hook:
-            stored = stored._replace(value="The user declined this call.", code="DECLINED")
+            stored = AttemptEnding(stored.kind, "The user declined this call.", "DECLINED")
         super()._end_call(stored, row)
         self.run.journal.add(self._note(ending))
 

@@ -20,6 +20,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import attrs
 
 from ._events import Event, ReceiptStatus, ToolReport, ToolResult
+from ._parts import Media
 from ._state import NO_CHANGE, Change
 from ._values import to_text
 
@@ -100,6 +101,7 @@ class AttemptEnding(NamedTuple):
     value: Any = None
     code: ErrorCode | None = None
     change: Change = NO_CHANGE
+    parts: tuple[Media, ...] = ()
 
 
 class AttemptRule(NamedTuple):

@@ -212,7 +212,9 @@ class ModelMessage(StateEvent):
 class ToolResult(StateEvent):
     """A call's one result. With an `error_code`, `value` is text that explains it.
 
-    `from_hook` says that a hook gave or changed the value, or raised the error.
+    `parts` are the images and files that the tool returned, and `value` has a label in the place
+    of each. In a request, a `Text` stands for one that the model is not sent. `from_hook` says that
+    a hook gave or changed the value, or raised the error.
     """
 
     call_id: str
@@ -220,17 +222,22 @@ class ToolResult(StateEvent):
     value: Any = None
     error_code: str | None = None
     from_hook: bool = attrs.field(default=False, repr=False)
+    parts: tuple[UserPart, ...] = attrs.field(default=(), repr=False)
     # The `max_result_chars` of its tool, if it is over that.
     _max_chars: int | None = attrs.field(default=None, eq=False, repr=False)
 
 
 @attrs.frozen(kw_only=True)
 class ToolUpdate(Event):
-    """A value that a tool has passed to `ctx.emit`. Like a delta, it is never stored."""
+    """A value that a tool has passed to `ctx.emit`, with `parts` as in a result.
+
+    Like a delta, it is never stored.
+    """
 
     call_id: str
     name: str
     value: Any = None
+    parts: tuple[UserPart, ...] = attrs.field(default=(), repr=False)
 
 
 @attrs.frozen(kw_only=True)
@@ -239,6 +246,7 @@ class ToolReport(StateEvent):
 
     `skipped` counts earlier updates that were dropped. `status` is that of the call's receipt.
     Once it is not "running", the call has ended, with `value` and `error_code` as in a result.
+    `parts` are the images and files of the updates, and then those of the value.
     """
 
     call_id: str
@@ -249,6 +257,7 @@ class ToolReport(StateEvent):
     value: Any = None
     error_code: str | None = None
     from_hook: bool = attrs.field(default=False, repr=False)
+    parts: tuple[UserPart, ...] = attrs.field(default=(), repr=False)
     _max_chars: int | None = attrs.field(default=None, eq=False, repr=False)
 
     @property

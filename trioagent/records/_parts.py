@@ -1,6 +1,7 @@
 """The parts that messages are made of, and the check of what a user sends.
 
-A user's message holds text, images and files. A model's holds text, reasoning and tool calls.
+A user's message holds text, images and files. A model's holds text, reasoning and tool calls. A
+tool's result may have images and files beside its value.
 """
 
 from collections.abc import Mapping, Sequence
@@ -82,6 +83,7 @@ class Citation:
     end: int | None = attrs.field(default=None, validator=optional(instance_of(int)))
 
 
+Media: TypeAlias = Image | File
 UserPart: TypeAlias = Text | Image | File
 ModelPart: TypeAlias = Text | Reasoning | ToolCall
 Message: TypeAlias = str | Sequence[str | UserPart]

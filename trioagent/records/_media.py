@@ -1,0 +1,159 @@
+"""Taking the pictures and files out of what a tool gives, and the words that stand for them.
+
+A result is stored as a JSON `value` and its media `parts`. The value has a label in the place of
+each part. So whatever reads only the value still says what was there: a terminal, a span, a
+summary, a model of the user's own, and a worker of the first release.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+
+from ._limits import MAX_MESSAGE_SIZE, MAX_NAME_LENGTH, MAX_PARTS_PER_MESSAGE, MAX_VALUE_DEPTH, MIB
+from ._parts import File, Image, Media, Text
+from ._values import to_readable, to_text
+
+# Plain bytes are stored as a file of this type. Nothing says what they are, so no model gets them.
+UNKNOWN_TYPE = "application/octet-stream"
+
+_LONGEST_URL_SHOWN = 2000
+_SCALARS = frozenset({type(None), bool, int, float, str})
+_BYTES = (bytes, bytearray, memoryview)
+_MEDIA = (Image, File, *_BYTES)
+
+
+class Split(NamedTuple):
+    """A value with labels in the places of its `parts`. `remarks` are for the tool's author."""
+
+    value: Any
+    parts: tuple[Media, ...] = ()
+    remarks: Sequence[str] = ()
+
+
+def split_media(value: object, limit: int = MAX_MESSAGE_SIZE) -> Split:
+    """Take the media out of a value. What does not fit in `limit` bytes is only named."""
+    try:
+        if not _holds_media(value, MAX_VALUE_DEPTH):
+            return Split(value)
+        splitter = _Splitter(limit)
+        rest = splitter.without_media(value, MAX_VALUE_DEPTH)
+    except _TooDeep:  # Turning it into JSON gives the error.
+        return Split(value)
+    return Split(rest, tuple(splitter.parts), list(splitter.remarks))
+
+
+def describe_media(part: Media) -> str:
+    kind = part.media_type[:MAX_NAME_LENGTH]
+    if isinstance(part, File):
+        return f"the file {part.name[:MAX_NAME_LENGTH]!r} ({kind})"
+    return "an image given by its URL" if part.url else f"an image ({kind})"
+
+
+def label_of(part: Media) -> str:
+    """Return what stands for a part in a value. Stored values have it, so it must not change."""
+    about = f"{part.media_type[:MAX_NAME_LENGTH]}, {len(part.data or b''):,} bytes"
+    if isinstance(part, File):
+        return f"[File {part.name[:MAX_NAME_LENGTH]}: {about}]"
+    if part.url is None:
+        return f"[Image: {about}]"
+    is_shown = len(part.url) <= _LONGEST_URL_SHOWN and not part.url.startswith("data:")
+    return f"[Image at {part.url if is_shown else 'a URL'}]"
+
+
+def left_out(part: Media, why: str) -> Text:
+    """Return what a model is told in place of a part."""
+    return Text(f"[Left out here, because {why}: {describe_media(part)}]")
+
+
+def size_of(part: Media) -> int:
+    return len(part.data or b"") + len(getattr(part, "url", None) or "")
+
+
+def in_reading_order(value: Any, parts: Sequence[Text | Media]) -> Iterator[Text | Media]:
+    """Yield a value as text, with its parts. In a list, each part follows its own label."""
+    waiting = list(reversed(parts))
+    for item in value if isinstance(value, list) else [value]:
+        if (text := item if isinstance(item, str) else to_readable(item)).strip():
+            yield Text(text)
+        if waiting and not isinstance(waiting[-1], Text) and item == label_of(waiting[-1]):
+            yield waiting.pop()
+    yield from reversed(waiting)
+
+
+class _TooDeep(Exception):
+    """A value contains itself, or is nested too deeply to be stored."""
+
+
+def _holds_media(value: object, depth: int) -> bool:
+    if type(value) in _SCALARS:
+        return False
+    if depth < 0:
+        raise _TooDeep
+    if isinstance(value, _MEDIA):
+        return True
+    if isinstance(value, (list, tuple)):
+        items: Any = value
+    elif (fields := _fields_of(value)) is not None:
+        items = fields.values()
+    else:
+        return False
+    for item in items:  # noqa: SIM110 (A generator would cost every result half as much again.)
+        if type(item) not in _SCALARS and _holds_media(item, depth - 1):
+            return True
+    return False
+
+
+def _fields_of(value: Any) -> dict[Any, Any] | None:
+    """Return what a dict or a plain record holds. What is pydantic's has rules of its own."""
+    if isinstance(value, dict):
+        return value
+    if dataclasses.is_dataclass(kind := type(value)) and not hasattr(kind, "__pydantic_fields__"):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return attrs.asdict(value, recurse=False) if attrs.has(kind) else None
+
+
+@attrs.define
+class _Splitter:
+    _limit: int
+    _size: int = 0
+    parts: list[Media] = attrs.Factory(list)
+    remarks: dict[str, None] = attrs.Factory(dict)
+
+    def without_media(self, value: Any, depth: int) -> Any:
+        if isinstance(value, Text):
+            return value.text
+        if isinstance(value, _MEDIA):
+            return self._take(value)
+        if not _holds_media(value, depth):
+            return value
+        if (fields := _fields_of(value)) is not None:
+            return {key: self.without_media(item, depth - 1) for key, item in fields.items()}
+        return [self.without_media(item, depth - 1) for item in value]
+
+    def _take(self, given: Media | bytes | bytearray | memoryview) -> str:
+        part: Media
+        # Each is made anew, because the store knows no subclass.
+        if isinstance(given, Image):
+            url = given.url and to_text(given.url)
+            part = Image(given.data, to_text(given.media_type), url=url)
+        elif isinstance(given, File):
+            part = File(given.data, to_text(given.media_type), name=to_text(given.name))
+        else:
+            part = File(bytes(given), UNKNOWN_TYPE, name="bytes")
+            remark = (
+                "plain bytes, which no model is shown: decode them, or return "
+                "Image(data, media_type) or File(data, media_type)"
+            )
+            self.remarks[remark] = None
+        if len(self.parts) >= MAX_PARTS_PER_MESSAGE:
+            over = f"{MAX_PARTS_PER_MESSAGE:,} pictures and files"
+        elif self._size + size_of(part) > self._limit:
+            over = f"{self._limit // MIB} MiB of media"
+        else:
+            self._size += size_of(part)
+            self.parts.append(part)
+            return label_of(part)
+        self.remarks[f"over {over}, so the model is only told of the rest: give less"] = None
+        return left_out(part, f"its {size_of(part):,} bytes go over the limit of {over}").text
