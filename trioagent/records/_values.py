@@ -3,19 +3,22 @@
 A value is normalised once, on its way in, so that a fresh run and a resumed one see the same.
 """
 
+import collections
 import dataclasses
 import datetime
 import decimal
 import enum
+import functools
 import json
 import pathlib
 import sys
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MappingView
 from typing import Any
 
 import attrs
 
+from ._array_values import from_arrays
 from ._limits import MAX_ERROR_LENGTH, MAX_NAME_LENGTH, MAX_VALUE_DEPTH, MAX_VALUE_SIZE, MIB
 
 
@@ -60,6 +63,14 @@ def measured_json(value: object, what: str, limit: int = MAX_VALUE_SIZE) -> tupl
             "keep the data elsewhere and pass a reference to it"
         )
     return plain, size
+
+
+def with_every_field(value: object, what: str) -> Any:
+    """Return a JSON copy in which no dataclass has had pydantic's serializers.
+
+    Stores hold values of this form, so it serves to compare with them. It is never to be stored.
+    """
+    return _convert(value, what, MAX_VALUE_DEPTH, every_field=True)
 
 
 def copy_json(value: Any) -> Any:
@@ -114,7 +125,7 @@ def describe_error(error: BaseException) -> str:
     return to_text(text[:MAX_ERROR_LENGTH])
 
 
-def _convert(value: object, what: str, depth: int) -> Any:
+def _convert(value: object, what: str, depth: int, every_field: bool = False) -> Any:
     if type(value) in _SCALARS:
         return value
     if type(value) is str:
@@ -123,13 +134,14 @@ def _convert(value: object, what: str, depth: int) -> Any:
         raise ValueError(
             f"{what} contains itself, or is nested over {MAX_VALUE_DEPTH} levels deep: flatten it"
         )
+    depth -= 1
     if isinstance(value, (list, tuple)):
-        return [v if type(v) in _SCALARS else _convert(v, what, depth - 1) for v in value]
+        return [v if type(v) in _SCALARS else _convert(v, what, depth, every_field) for v in value]
     if type(value) is dict or isinstance(value, Mapping):
-        return {_key(k, what): _convert(v, what, depth - 1) for k, v in value.items()}
+        return {_key(k, what): _convert(v, what, depth, every_field) for k, v in value.items()}
     if isinstance(value, set | frozenset):
-        return sorted((_convert(item, what, depth - 1) for item in value), key=dumps)
-    return _convert(_simplify(value, what), what, depth - 1)
+        return sorted((_convert(item, what, depth, every_field) for item in value), key=dumps)
+    return _convert(_simplify(value, what, depth, every_field), what, depth, every_field)
 
 
 def _key(key: object, what: str) -> str:
@@ -139,7 +151,7 @@ def _key(key: object, what: str) -> str:
     return plain if isinstance(plain, str) else dumps(plain)
 
 
-def _simplify(value: Any, what: str) -> object:
+def _simplify(value: Any, what: str, depth: int, every_field: bool) -> object:
     """Take one step from a value that is not JSON towards one that is."""
     if isinstance(value, enum.Enum):
         return value.value
@@ -147,21 +159,40 @@ def _simplify(value: Any, what: str) -> object:
         return str.__str__(value)
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
+    if (plain := from_arrays(value, what)) is not value:
+        return plain
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     if isinstance(value, datetime.timedelta):
         return value.total_seconds()
     if isinstance(value, decimal.Decimal | uuid.UUID | pathlib.PurePath):
         return str(value)
-    if dataclasses.is_dataclass(type(value)):
+    if isinstance(value, collections.deque | MappingView):
+        return list(value)  # type: ignore[call-overload]
+    is_dataclass = dataclasses.is_dataclass(type(value))
+    # A dataclass can have declared nothing for pydantic if that has not been loaded.
+    if is_dataclass and (every_field or "pydantic" not in sys.modules):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if attrs.has(type(value)):
+    if not is_dataclass and attrs.has(type(value)):
         return attrs.asdict(value, recurse=False)
-    if (pydantic := sys.modules.get("pydantic")) and isinstance(value, pydantic.BaseModel):
-        try:
-            return value.model_dump(mode="json")
-        except ValueError:  # pydantic's JSON mode refuses lone surrogates.
-            return value.model_dump()
+    return _simplify_with_pydantic(value, what, depth)
+
+
+def _simplify_with_pydantic(value: Any, what: str, depth: int) -> object:
+    import pydantic
+
+    from . import _pydantic_values
+
+    if _pydantic_values.is_secret(value) and depth == MAX_VALUE_DEPTH - 1:
+        # Inside a value a secret is masked. Here nothing but the mask would be left.
+        raise TypeError(f"{what} is a secret, which is never stored: pass it through ctx.deps")
+    fallback = functools.partial(_convert, what=what, depth=depth)
+    if isinstance(value, pydantic.BaseModel):
+        return _pydantic_values.dump_model(value, fallback)
+    if dataclasses.is_dataclass(type(value)):
+        return _pydantic_values.dump_dataclass(value, fallback)
+    if (plain := _pydantic_values.dump_other(value)) is not None:
+        return plain
     raise TypeError(
         f"{what} is not JSON, because it holds a value of type {type(value).__name__}: use dicts, "
         "lists, strings, numbers, dates, dataclasses or pydantic models"
