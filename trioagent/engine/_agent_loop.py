@@ -58,9 +58,9 @@ async def converse(step: Step, agent: Agent, *, may_leave_queued: bool) -> bool:
             continue
 
         message = await ask(step, agent, toolbox)
-        if calls := message.calls:
-            plans = list(map(toolbox.plan, calls))
-            await mark_confirmations(step, calls, plans)
+        if message.calls:
+            message, plans = toolbox.plan_new(message)
+            await mark_confirmations(step, message.calls, plans)
             journal.add(message := toolbox.classify(message, plans))
             await make_calls(step, toolbox, message.calls, plans)
             continue

@@ -20,9 +20,10 @@ from ..records._events import Answer, ModelMessage, Question, change_of
 from ..records._parts import ToolCall
 from ..records._questions import Questions
 from ..records._state import NO_CHANGE, Change
-from ..records._values import copy_json, describe_error
+from ..records._values import copy_json, describe_error, dumps
 from ..tools._context import RunContext
 from ..tools._function import to_tool
+from ..tools._slips import without_slips
 from ..tools._tool import InvalidArguments, Tool
 from ._attempt import Invoke
 from ._resources import revive
@@ -82,8 +83,33 @@ class Toolbox:
                 tools.append(known if known is not None and known == tool else tool)
         return Toolbox(self._lineage, tools)
 
+    def plan_new(self, message: ModelMessage) -> tuple[ModelMessage, list[Plan]]:
+        """Plan the calls that a model has just made, and return its message as it is to be stored.
+
+        A slip of form is corrected in the message itself. So hooks, a person who confirms the call
+        and a later worker all see the arguments that the tool gets.
+        """
+        plans = list(map(self.plan, message.calls))
+        if SkippedCall not in map(type, plans):
+            return message, plans
+        planned = list(map(self._corrected, message.calls, plans))
+        calls = (call for call, _ in planned)
+        parts = tuple(next(calls) if isinstance(p, ToolCall) else p for p in message.parts)
+        return attrs.evolve(message, parts=parts), [plan for _, plan in planned]
+
+    def _corrected(self, call: ToolCall, plan: Plan) -> tuple[ToolCall, Plan]:
+        tool = self._tools.get(call.name)
+        if isinstance(plan, ReadyCall) or tool is None or call.error is not None:
+            return call, plan
+        corrected = attrs.evolve(call, args=without_slips(call.args, tool.parameters))
+        if dumps(corrected.args) == dumps(dict(call.args)):
+            return call, plan
+        # If that is refused too, the model is told only of what is still wrong.
+        plan = self.plan(corrected)
+        return corrected if isinstance(plan, ReadyCall) else call, plan
+
     def plan(self, call: ToolCall) -> Plan:
-        """Plan a call that a model has just made."""
+        """Plan a call with its arguments as they stand."""
         # A stored request to stop is carried out even if no background tool is left on offer.
         tool = _STOP_TOOL if call.kind == "stop" else self._tools.get(call.name)
         if tool is None:

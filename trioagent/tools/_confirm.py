@@ -7,6 +7,8 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ._annotations import read_signature
+
 _JSON_TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),
     "boolean": (bool,),
@@ -22,7 +24,7 @@ async def ask_predicate(
 ) -> bool:
     offered = {"args": args, "arguments": args, "ctx": ctx, **args}
     given: dict[str, Any] = {}
-    for name, parameter in inspect.signature(predicate).parameters.items():
+    for name, parameter in read_signature(predicate).parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
             given |= args
         elif name in offered:

@@ -5,6 +5,7 @@ fresh run and a resumed one see the same. This module imports pydantic, so it is
 effect is declared.
 """
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -12,12 +13,14 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import attrs
 import pydantic
 
 from ..records._limits import MAX_EFFECT_SIZE
-from ..records._values import copy_json, dumps, to_json_value
+from ..records._pydantic_values import is_secret
+from ..records._values import copy_json, dumps, to_json_value, with_every_field
+from ._annotations import outer_classes, read_signature, resolved_hint
 from ._context import ToolContext
-from ._signature import resolved_hint
 from ._threads import innermost
 from ._validation import explain_misfit
 
@@ -25,17 +28,22 @@ _Parameter = inspect.Parameter
 _BY_POSITION = _Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD
 # What pydantic writes in the place of a secret.
 _MASK = '"**********"'
+_IS_SECRET = "holds a secret, which is never stored: pass it through ctx.deps"
 
 
 def check_effect_function(function: Callable[..., Any], name: str) -> None:
     """Raise for a function that can be no effect, as far as that shows without its annotations."""
     _check_callable(function, f"the effect {name}")
-    parameters = list(inspect.signature(function).parameters.values())
+    parameters = list(read_signature(function).parameters.values())
     if not parameters or parameters[0].kind not in _BY_POSITION:
         raise TypeError(f"the effect {name} must take ctx: EffectContext as its first parameter")
-    # This module cannot import the class, and the annotation may be a string that names it.
+    # This module cannot import the class, so it goes by the name.
     first = parameters[0].annotation
-    if first not in (_Parameter.empty, Any, object, "Any") and "EffectContext" not in str(first):
+    classes = [first, *outer_classes(function, first)]
+    if not any(
+        each in (_Parameter.empty, Any, object, "Any") or "EffectContext" in str(each)
+        for each in classes
+    ):
         raise TypeError(
             f"the effect {name} must take ctx: EffectContext as its first parameter, and takes "
             f"{parameters[0]} there"
@@ -57,7 +65,7 @@ def how_to_call(
     It is given them by name if it has those names, so that their order plays no part.
     """
     _check_callable(function, f"the {role} of {name}")
-    signature, first = inspect.signature(function), ["ctx", "result"][: 1 + (role == "undo")]
+    signature, first = read_signature(function), ["ctx", "result"][: 1 + (role == "undo")]
     parameters = _own_parameters(effect)
     names = [parameter.name for parameter in parameters]
     for positional in ((), tuple(each.name for each in parameters if each.kind in _BY_POSITION)):
@@ -78,14 +86,15 @@ class EffectSignature:
     """The types of one effect's parameters and of its result."""
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
-        whole, parameters = inspect.signature(function), _own_parameters(function)
+        whole, parameters = read_signature(function), _own_parameters(function)
         self._name, self._signature = name, inspect.Signature(parameters)
         self.context_name = next(iter(whole.parameters))
         self.positional = [each.name for each in parameters if each.kind is each.POSITIONAL_ONLY]
         what = f"the effect {name} cannot be stored"
         hints = {p.name: resolved_hint(function, p.annotation, p.name, what) for p in parameters}
         self._types = {
-            each: _Type(hint, f"the argument {each} of {name}") for each, hint in hints.items()
+            p.name: _Type(hints[p.name], f"the argument {p.name} of {name}", p.default is None)
+            for p in parameters
         }
         returns = resolved_hint(function, whole.return_annotation, "return", what)
         self._result = _Type(returns, f"the result of {name}")
@@ -103,7 +112,15 @@ class EffectSignature:
         bound.apply_defaults()
         stored = {name: self._types[name].to_stored(each) for name, each in bound.arguments.items()}
         what = f"what the effect {self._name} is given"
-        return dict(to_json_value(stored, what, MAX_EFFECT_SIZE))
+        stored = to_json_value(stored, what, MAX_EFFECT_SIZE)
+        in_full = dict(stored)
+        for name, each in bound.arguments.items():
+            if not self._types[name].is_annotated and isinstance(stored[name], dict | list):
+                with contextlib.suppress(TypeError, ValueError):
+                    in_full[name] = with_every_field(each, what)
+                if _MASK in dumps(stored[name]) and _holds_a_secret(each):
+                    raise TypeError(f"the argument {name} of {self._name} {_IS_SECRET}")
+        return stored if in_full == stored else _WithOtherForm(stored, in_full)
 
     def from_stored_args(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """Return stored arguments as their types, or raise `TypeError` if they no longer fit."""
@@ -116,6 +133,8 @@ class EffectSignature:
 
     def are_same_args(self, stored: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
         """Return whether two calls agree. As JSON, one set can have its items in any order."""
+        if isinstance(new, _WithOtherForm) and stored == new.other_form:
+            return True
         return stored == new or self.from_stored_args(stored) == self.from_stored_args(new)
 
     def bind(
@@ -137,11 +156,20 @@ class EffectSignature:
         return self._result.from_stored(stored)
 
 
+class _WithOtherForm(dict[str, Any]):
+    """Arguments that a store may hold in another form, with every field of each dataclass."""
+
+    def __init__(self, args: Mapping[str, Any], other_form: Mapping[str, Any]) -> None:
+        super().__init__(args)
+        self.other_form = other_form
+
+
 class _Type:
     """One annotation. Errors call a value of it `what`."""
 
-    def __init__(self, hint: Any, what: str) -> None:
+    def __init__(self, hint: Any, what: str, defaults_to_none: bool = False) -> None:
         self._hint, self._what, self.is_annotated = hint, what, hint not in (Any, object)
+        self._defaults_to_none = defaults_to_none
         try:
             self._adapter = pydantic.TypeAdapter[Any](hint) if self.is_annotated else None
         except pydantic.PydanticUserError:
@@ -152,20 +180,22 @@ class _Type:
             ) from None
 
     def to_stored(self, value: object) -> Any:
+        convert = functools.partial(to_json_value, what=self._what, limit=MAX_EFFECT_SIZE)
         if self._adapter is None or self._is_plain(value):
-            return to_json_value(value, self._what, MAX_EFFECT_SIZE)
+            return convert(value)
         try:
             checked = self._adapter.validate_python(value)
-            plain = self._adapter.dump_python(checked, mode="json", by_alias=True, round_trip=True)
+            plain = self._adapter.dump_python(
+                checked, mode="json", by_alias=True, round_trip=True, fallback=convert
+            )
         except Exception as error:
             raise self._misfit(error) from None
-        stored = to_json_value(plain, self._what, MAX_EFFECT_SIZE)
-        if (back := self.from_stored(stored)) == checked:
-            return stored
+        back = self.from_stored(stored := convert(plain))
+        with contextlib.suppress(ValueError, TypeError):  # An array compares item by item.
+            if back == checked:
+                return stored
         if _MASK in dumps(stored):
-            raise TypeError(
-                f"{self._what} holds a secret, which is never stored: pass it through ctx.deps"
-            )
+            raise TypeError(f"{self._what} {_IS_SECRET}")
         if changed := _changed_class(checked, back):
             raise TypeError(
                 f"{self._what} holds a {changed[0].__name__}, which would come back from JSON as a "
@@ -183,6 +213,8 @@ class _Type:
 
     def _is_plain(self, value: object) -> bool:
         """pydantic's JSON refuses lone surrogates, and a plain value does not need it."""
+        if value is None and self._defaults_to_none:  # As in `note: str = None`.
+            return True
         return type(value) is self._hint and self._hint in (str, int, bool, type(None))
 
     def _misfit(self, error: Exception) -> TypeError:
@@ -190,6 +222,18 @@ class _Type:
             f"{self._what} is not JSON of its annotated type ({explain_misfit(error)}): "
             "correct the value or the annotation"
         )
+
+
+def _holds_a_secret(value: Any) -> bool:
+    """Return whether an effect would be given a mask for a secret that stands in no model."""
+    if dataclasses.is_dataclass(type(value)) or attrs.has(type(value)):
+        fields = getattr(value, "__attrs_attrs__", None) or dataclasses.fields(value)
+        value = [getattr(value, field.name) for field in fields]
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple | set | frozenset):
+        return any(map(_holds_a_secret, value))
+    return is_secret(value)
 
 
 def _changed_class(given: Any, back: Any) -> tuple[type, type] | None:
@@ -212,7 +256,7 @@ def _changed_class(given: Any, back: Any) -> tuple[type, type] | None:
 def _own_parameters(effect: Callable[..., Any]) -> list[inspect.Parameter]:
     """Return an effect's parameters after its context. What a partial has filled in is not one."""
     fixed = getattr(effect, "keywords", None) or ()
-    parameters = list(inspect.signature(effect).parameters.values())[1:]
+    parameters = list(read_signature(effect).parameters.values())[1:]
     return [parameter for parameter in parameters if parameter.name not in fixed]
 
 

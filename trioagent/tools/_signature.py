@@ -5,15 +5,16 @@ This module imports pydantic, so it is loaded only when a tool is made.
 
 import functools
 import inspect
-import types
-import typing
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import pydantic
-from pydantic.json_schema import GenerateJsonSchema
 
+from ..records._values import dumps
+from ._annotations import outer_classes, read_signature, resolved_hint
 from ._context import DurableContext, RunContext, StepContext, ToolContext
+from ._descriptions import WithWords, describe
+from ._docstrings import read_docstring
 from ._threads import innermost
 from ._tool import InvalidArguments
 from ._validation import explain_misfit
@@ -45,7 +46,7 @@ class Signature:
     """What a model is told of a function, and how its arguments reach that function."""
 
     def __init__(self, name: str, docstring: str, parameters: _Parameters) -> None:
-        self.description, notes = _read_docstring(docstring)
+        self.description, notes = read_docstring(docstring)
         self._contexts: list[str] = []
         self._positional: list[str] = []
         # Fields are numbered, since a parameter may have a name that pydantic keeps for itself.
@@ -54,18 +55,18 @@ class Signature:
         for parameter, hint in parameters:
             if parameter.kind is parameter.POSITIONAL_ONLY:
                 self._positional.append(parameter.name)
-            if _is_context(hint):
+            if hint is ToolContext:
                 self._contexts.append(parameter.name)
                 continue
             key = self._fields[parameter.name] = f"field_{len(fields)}"
-            if note := notes.get(parameter.name):
-                hint = Annotated[hint, pydantic.Field(description=note)]
             default = ... if parameter.default is parameter.empty else parameter.default
             fields[key] = (Annotated[hint, pydantic.Field(alias=parameter.name)], default)
         try:
             self._model, self.schema = _build(name, fields)
         except pydantic.PydanticUserError:
             raise _blame(name, {p: fields[key] for p, key in self._fields.items()}) from None
+        for each, schema in self.schema["properties"].items():
+            describe(schema, [notes.get(each)])
 
     def bind(
         self, function: Callable[..., Any], args: Mapping[str, Any]
@@ -74,10 +75,24 @@ class Signature:
 
     def values(self, args: Mapping[str, Any]) -> dict[str, Any]:
         try:
-            checked = self._model.model_validate(dict(args))
+            checked = self._validate(dict(args))
         except Exception as error:
             raise InvalidArguments(explain_misfit(error)) from error
         return {name: getattr(checked, key) for name, key in self._fields.items()}
+
+    def _validate(self, args: dict[str, Any]) -> pydantic.BaseModel:
+        try:
+            return self._model.model_validate(args)
+        except pydantic.ValidationError as error:
+            refusal = error
+        # A strict type takes a date, a tuple or an enum's value only from JSON text. That is the
+        # second try, because pydantic's parser refuses lone surrogates and very deep values.
+        try:
+            return self._model.model_validate_json(dumps(args))
+        except pydantic.ValidationError as error:
+            raise refusal if error.errors()[0]["type"] == "json_invalid" else error from None
+        except TypeError:  # A hook has put something in them that is not JSON.
+            raise refusal from None
 
     def _call(self, function: Callable[..., Any], values: dict[str, Any], ctx: ToolContext) -> Any:
         for name in self._contexts:
@@ -86,20 +101,9 @@ class Signature:
         return function(*positional, **values)
 
 
-def _read_docstring(docstring: str) -> tuple[str, dict[str, str | None]]:
-    """Return the description, and what is said of each parameter."""
-    # Every style marks a section with a colon or a second line, and the parser is slow to load.
-    if ":" not in docstring and "\n" not in docstring:
-        return docstring.strip(), {}
-    import docstring_parser
-
-    doc = docstring_parser.parse(docstring)
-    return (doc.description or "").strip(), {p.arg_name: p.description for p in doc.params}
-
-
 def _parameters(function: Callable[..., Any], name: str) -> list[tuple[inspect.Parameter, Any]]:
     try:
-        parameters = dict(inspect.signature(function).parameters)
+        parameters = dict(read_signature(function).parameters)
     except ValueError:
         raise TypeError(f"the tool {name} has no signature: wrap it in a function") from None
     # What a partial has filled in is the application's business, and may be a secret.
@@ -111,40 +115,24 @@ def _parameters(function: Callable[..., Any], name: str) -> list[tuple[inspect.P
             raise TypeError(
                 f"the tool {name} has no schema, because it takes {parameter}: name each parameter"
             )
+        if _is_context(function, parameter.annotation):
+            found.append((parameter.replace(annotation=ToolContext), ToolContext))
+            continue
         what = f"the tool {name} has no schema"
         hint = resolved_hint(function, parameter.annotation, parameter.name, what)
         found.append((parameter, hint))
     return found
 
 
-def resolved_hint(function: Callable[..., Any], annotation: Any, name: str, what: str) -> Any:
-    """Return one of a function's annotations as a type. An error begins with `what`."""
-    if annotation is inspect.Parameter.empty:
-        return Any
-    if type(annotation) is type:
-        return annotation
-    namespace = getattr(inspect.unwrap(innermost(function)), "__globals__", {})
-    holder = types.SimpleNamespace(__annotations__={"hint": annotation})
-    try:
-        return typing.get_type_hints(holder, namespace, include_extras=True)["hint"]
-    except (NameError, AttributeError, SyntaxError) as error:
-        raise TypeError(
-            f"{what}, because the annotation of {name!r} cannot be resolved ({error}): "
-            "define or import that name at module level"
-        ) from None
+def _is_context(function: Callable[..., Any], annotation: Any) -> bool:
+    return any(
+        each is context or (isinstance(each, str) and each == context.__name__)
+        for each in outer_classes(function, annotation)
+        for context in (ToolContext, DurableContext, StepContext, RunContext)
+    )
 
 
-def _is_context(hint: Any) -> bool:
-    origin = typing.get_origin(hint)
-    if origin in (typing.Union, types.UnionType):
-        return any(map(_is_context, typing.get_args(hint)))
-    if origin is Annotated:
-        return _is_context(typing.get_args(hint)[0])
-    kind = origin or hint
-    return any(kind is each for each in (ToolContext, DurableContext, StepContext, RunContext))
-
-
-class _WithoutTitles(GenerateJsonSchema):
+class _WithoutTitles(WithWords):
     """Leaves out the titles of fields, which cost tokens and only repeat their names."""
 
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
@@ -165,7 +153,13 @@ def _blame(name: str, fields: dict[str, Any]) -> TypeError:
     for parameter, field in fields.items():
         try:
             _build(name, {"field": field})
-        except pydantic.PydanticUserError:
+        except pydantic.PydanticUserError as error:
+            if error.code == "class-not-fully-defined":
+                return TypeError(
+                    f"the tool {name} has no schema, because a field in the type of {parameter!r} "
+                    "names a class that is not defined as the program runs: import that outside "
+                    "of `if TYPE_CHECKING:`"
+                )
             culprit = f"its parameter {parameter!r}"
             break
     return TypeError(

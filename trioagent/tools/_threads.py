@@ -11,6 +11,8 @@ from typing import Any
 
 import trio
 
+from ..records._values import describe_error
+from ..stopping._exits import leaves
 from ._grace import within_grace
 
 MAX_THREADS_PER_TOOL = 256
@@ -71,7 +73,7 @@ class ThreadCall:
         if stopped() or not self._future.set_running_or_notify_cancel():
             return
         try:
-            self._future.set_result(function())
+            self._future.set_result(_without_exit(function))
         except BaseException as error:
             self._future.set_exception(error)
         with contextlib.suppress(trio.RunFinishedError):
@@ -92,7 +94,7 @@ async def call_anywhere(function: Callable[[], Any], in_thread: bool) -> Any:
 
         def work() -> list[Any]:  # In a list, as Trio refuses a thread that returns a coroutine.
             call_origin.set(None)
-            return [function()]
+            return [_without_exit(function)]
 
         # With a limiter of its own, it waits for nobody else's threads.
         limiter = trio.CapacityLimiter(1)
@@ -100,6 +102,25 @@ async def call_anywhere(function: Callable[[], Any], in_thread: bool) -> Any:
     else:
         value = function()
     return await value if inspect.isawaitable(value) else value
+
+
+def _without_exit(function: Callable[[], Any]) -> Any:
+    """Call a function in its thread, where `sys.exit` is an error of that call alone.
+
+    argparse and click end in it. On Trio's own thread it may come from a signal handler, which does
+    mean the process, so it is left alone there.
+    """
+    try:
+        return function()
+    except BaseException as error:
+        if not all(isinstance(leaf, SystemExit | Exception) for leaf in leaves(error)):
+            raise
+        exit = next((leaf for leaf in leaves(error) if isinstance(leaf, SystemExit)), None)
+        if exit is None:
+            raise
+        # argparse prints its complaint, and exits while it handles the error that has the words.
+        why = f" after {describe_error(exit.__context__)}" if exit.__context__ else ""
+        raise RuntimeError(f"it called sys.exit({exit.code!r}){why}") from error
 
 
 def innermost(function: Callable[..., Any]) -> Callable[..., Any]:
