@@ -94,12 +94,14 @@ def answer_of_branches(answers: Mapping[str, StepAnswer]) -> StepAnswer:
 
 
 def _of_value(agent: BaseAgent | None, value: object) -> StepAnswer:
-    plain = to_json_value(value, "the answer")
-    text = plain if isinstance(plain, str) else to_readable(plain)
-    if not (isinstance(agent, Agent) and agent._output is not None):
-        return StepAnswer(text, None if isinstance(plain, str) else plain)
+    if not (isinstance(agent, Agent) and (kind := agent._output) is not None):
+        plain = to_json_value(value, "the answer")
+        return (
+            StepAnswer(plain) if isinstance(plain, str) else StepAnswer(to_readable(plain), plain)
+        )
     try:
-        return StepAnswer(text, to_json_value(agent._output.parse(text), "it"), agent.name)
+        text = kind.to_text(value)
+        return StepAnswer(text, kind.to_data(kind.parse(text)), agent.name)
     except Misfit as misfit:
         raise InvalidOutput(
             f"a hook gave {agent.name} an answer that does not fit its output_type: {misfit}"
