@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..records._errors import Refused
 from ..tools._context import ToolContext
 from ..tools._tool import InvalidArguments, Tool, string_parameter
 
@@ -38,6 +39,13 @@ class TransferToAgent(Tool):
 async def _transfer(name: str, ctx: ToolContext) -> dict[str, str]:
     ctx.transfer(name)
     return {"transferred_to": name}
+
+
+async def refuse_transfer(target: str, ctx: ToolContext) -> None:
+    """Stand in for a transfer that does not count."""
+    raise Refused(
+        f"This transfer was not made, because a later call of the message transferred to {target}."
+    )
 
 
 async def exit_loop(ctx: ToolContext) -> None:

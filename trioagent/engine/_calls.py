@@ -2,16 +2,18 @@
 
 Each call gets an attempt, a question, or a result at once, as its plan says. All of that is queued
 with no `await` in between, so it is one transaction with the model's message. Only then are the
-attempts started. A call that has to wait for room, or for the next worker, is stored as
-"not_started".
+attempts started. A call that has to wait for room, for the calls after it, or for the next worker,
+is stored as "not_started".
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
 import attrs
 import trio
 
+from ..agents._transfer import TransferToAgent, refuse_transfer
 from ..records._calls import CallRow, Receipt, may_have_started, outcome_of, possible_effect
 from ..records._events import Question
 from ..records._parts import ToolCall
@@ -20,6 +22,7 @@ from ..records._state import NO_CHANGE
 from ..tools._tool import Tool
 from ._attempt import Attempt, Invoke, attempts_in
 from ._child_runs import ChildRuns
+from ._lost_writes import log_lost_writes
 from ._step import Step
 from ._tool_hooks import HookedAttempt
 from ._toolbox import Plan, ReadyCall, SkippedCall, Toolbox, needs_confirmation
@@ -79,8 +82,10 @@ async def make_calls(
     while woken := await _wait_for_results(step, calls):
         attempts += await _start_calls(step, woken, await plan_stored_calls(step, toolbox, woken))
         calls = list({call.id: call for call in (*calls, *woken)}.values())
-    for attempt in attempts:
-        if attempt.temp_change is not NO_CHANGE and not attempt.background:
+    if writers := [a for a in attempts if a.temp_change is not NO_CHANGE and not a.background]:
+        named = ((f"the tool {a.call.name} (call {a.key})", a.temp_change) for a in writers)
+        log_lost_writes(step.run.id, named)
+        for attempt in writers:
             attempt.temp_change.apply_to(step.run.temp)
 
 
@@ -90,12 +95,16 @@ async def _start_calls(
     journal, kind = step.run.journal, HookedAttempt if step.has_hooks else Attempt
     attempts: list[Attempt] = []
     without_room: list[tuple[ToolCall, Tool, Invoke, CallRow]] = []
+    transfers: list[tuple[ToolCall, Tool, Invoke, CallRow]] = []
     room = _room(step)
     for call, plan in zip(calls, plans, strict=True):
         row = _row_before(step, call)
         if (ready := _ready_or_dealt_with(step, call, plan, row)) is None:
             continue
-        if (room > 0 or row.phase == "background") and not step.run.winding_down:
+        if type(ready.tool) is TransferToAgent and _may_be_overruled(step, call, calls):
+            journal.put_call(row)
+            transfers.append((call, ready.tool, ready.invoke, row))
+        elif (room > 0 or row.phase == "background") and not step.run.winding_down:
             attempts.append(kind(step, call, ready.tool, ready.invoke, row))
             room -= row.phase != "background"
         else:
@@ -103,15 +112,51 @@ async def _start_calls(
             without_room.append((call, ready.tool, ready.invoke, row))
     await _store_and_start(step, attempts)
 
-    while without_room and not step.run.winding_down:
+    while (without_room or transfers) and not step.run.winding_down:
         step.check_not_stopping()
-        if (count := int(min(_room(step), len(without_room)))) > 0:
+        if not without_room and journal.idle and not _has_later_work(step, transfers[-1][0]):
+            call, tool, invoke, row = transfers.pop()
+            if (target := _later_transfer(step, call)) is not None:
+                invoke = functools.partial(refuse_transfer, target)
+            without_room.append((call, tool, invoke, row))
+        elif (count := int(min(_room(step), len(without_room)))) > 0:
             attempts += (more := [kind(step, *each) for each in without_room[:count]])
             del without_room[:count]
             await _store_and_start(step, more)
         else:
             await journal.changed()
     return attempts
+
+
+def _may_be_overruled(step: Step, transfer: ToolCall, calls: Sequence[ToolCall]) -> bool:
+    """Return whether a transfer is not the last call of its message.
+
+    The last transfer of a message is the one that counts. Any tool can make one, and a hook can
+    refuse it. So an earlier one waits for the calls after it, to tell the model the truth.
+    """
+    round = step.conversation.round  # A new message is not stored yet, and `calls` are all of it.
+    return transfer.id != (calls if round is None else round.calls)[-1].id
+
+
+def _later_calls(step: Step, call: ToolCall) -> Sequence[ToolCall]:
+    round = step.conversation.round
+    return round.calls[round.positions[call.id] + 1 :] if round else ()
+
+
+def _has_later_work(step: Step, call: ToolCall) -> bool:
+    """Return whether a later call of the message is under way. One that waits is not."""
+    return any(
+        step.conversation.is_open(each.id)
+        and (each.id in step.run.work or is_undoing(step.run, each.id))
+        for each in _later_calls(step, call)
+    )
+
+
+def _later_transfer(step: Step, call: ToolCall) -> str | None:
+    """Return the agent that the later calls of the message have transferred to, if they have."""
+    results = round.results if (round := step.conversation.round) else {}
+    later = (results[each.id] for each in reversed(_later_calls(step, call)) if each.id in results)
+    return next((each.actions.transfer for each in later if each.actions.transfer), None)
 
 
 def halt_background_calls(step: Step) -> bool:

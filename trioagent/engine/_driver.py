@@ -36,6 +36,7 @@ from ._answers import StepAnswer, answer_of_agent, answer_of_branches, no_answer
 from ._attempt import attempts_in
 from ._budgets import check_for_endless_loop
 from ._live_run import LiveRun, Work
+from ._lost_writes import check_branches
 from ._resting import stay_until_it_may_rest
 from ._step import Paused, Step
 from ._tracer import NO_SPAN
@@ -333,4 +334,9 @@ async def _side_by_side(step: Step, parallel: Parallel) -> StepAnswer:
                 nursery.start_soon(run_branch, agent, number, name=f"agent {agent.name}")
     if len(answers) < len(parallel.agents):
         raise Paused
+    live = step.run.journal.history.conversations
+    names = {
+        each.name: branch_of(step.branch, parallel.name, each.name) for each in parallel.agents
+    }
+    check_branches(step.run.id, {name: live[each] for name, each in names.items() if each in live})
     return answer_of_branches({agent.name: answers[agent.name] for agent in parallel.agents})

@@ -28,7 +28,16 @@ from ..records._calls import CallRow, Receipt
 from ..records._checkpoint import to_checkpoint
 from ..records._effects import EffectRow
 from ..records._errors import StoreError
-from ..records._events import Event, ModelMessage, Note, Summary, ToolUpdate, Usage
+from ..records._events import (
+    Event,
+    ModelMessage,
+    Note,
+    Summary,
+    ToolReport,
+    ToolResult,
+    ToolUpdate,
+    Usage,
+)
 from ..records._history import History
 from ..records._lifecycle import LastWrite
 from ..records._limits import UPDATES_FOR_READERS
@@ -42,7 +51,10 @@ from ..transactions._reads import abort_since
 from ..transactions._turns import BlockingRun, TurnGrant
 from ._kept_writes import KeptRun
 from ._lease_keeper import Lease, LeaseKeeper
+from ._lost_writes import check_outcome
 from ._updates import Latest
+
+_OUTCOMES = ToolResult, ToolReport
 
 # Two threads may each bring a run's first update.
 _first_update_lock = threading.Lock()
@@ -294,6 +306,8 @@ class Journal:
             self._ahead_of_past += events
         for event in events:
             if turn is None:
+                if isinstance(event, _OUTCOMES) and (event.state_delta or event.removed_keys):
+                    self._check_for_lost_writes(event)
                 self.history.add(event)
             self.events.append(event)
             if isinstance(event, ModelMessage) and (draft := self.drafts.pop(event.branch, None)):
@@ -305,6 +319,11 @@ class Journal:
         if has_waits and self.on_waits is not None:
             self.on_waits()
         self.wake_readers()
+
+    def _check_for_lost_writes(self, outcome: ToolResult | ToolReport) -> None:
+        # The calls of a guest have no conversation, and share their state as they go.
+        if (conversation := self.history.conversations.get(outcome.branch)) is not None:
+            check_outcome(conversation, outcome)
 
     def _pass_usage_up(self) -> None:
         """Tell the runs above what this one has used, and at its claim what those under it have."""
