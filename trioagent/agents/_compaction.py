@@ -12,13 +12,16 @@ import attrs
 
 from ..models._model import Model
 from ..records._conversation import Conversation, latest_first
-from ..records._events import ModelMessage, Seen, Summary, ToolResult
+from ..records._events import ModelMessage, Seen, Summary, ToolReport, ToolResult
 from ..records._limits import MIN_SHOWN_CHARS
+from ..records._media import media_in
 from ..records._settings import TOOL_FIELDS, ModelSettings
 from ..records._stand_ins import shorten
 from ..records._transcript import retell
 
 _CHARACTERS_A_TOKEN = 4
+# Providers count about 1,500 tokens for a screenshot, or for a page of a PDF.
+_CHARACTERS_A_PICTURE = 1500 * _CHARACTERS_A_TOKEN
 # A small `after_tokens` is there to save money, and says little about what a model can take.
 _LEAST_ROOM = 16_000
 
@@ -142,6 +145,8 @@ def _tokens(conversation: Conversation, agent: str) -> int:
         if isinstance(message, ModelMessage) and message.usage.tokens == conversation.tokens:
             return conversation.tokens + characters // _CHARACTERS_A_TOKEN
         characters += len(retell(message))
+        if isinstance(message, ToolResult | ToolReport):
+            characters += _CHARACTERS_A_PICTURE * len(media_in(message))
     return max(conversation.tokens or 0, characters // _CHARACTERS_A_TOKEN)
 
 

@@ -62,6 +62,7 @@ MESSAGES = Api(
     client_class="AsyncAnthropic",
     cloud_client_class="AsyncAnthropicBedrock",
     resource="messages",
+    path="/v1/messages",
     arguments=("model", "max_tokens", "messages"),
     expected="a message of Anthropic's API",
     url_variable="ANTHROPIC_BASE_URL",

@@ -15,24 +15,27 @@ A reply keeps what the server needs back in the `extra` of `Reasoning` parts, un
 
 import base64
 import re
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 from urllib.parse import unquote_to_bytes
 
 import attrs
 
+from ..models.wire._content import Encoded
 from ..models.wire._forms import (
     NO_REPLY,
     Json,
     file_text,
     is_text,
+    result_parts,
     result_text,
-    to_base64,
     wire_id,
 )
 from ..records._conversation import uncopied
 from ..records._errors import MediaRefused
 from ..records._events import ModelMessage, ToolResult, UserMessage
+from ..records._media import left_out as told_instead
 from ..records._parts import File, Image, ModelPart, Reasoning, Text, ToolCall, UserPart
 from ..records._request import ModelRequest
 from ..records._transcript import as_told_to
@@ -52,6 +55,8 @@ _IMAGE_SIGNATURES = {
     "image/gif": rb"GIF8",
     "image/webp": rb"RIFF....WEBP",
 }
+# The bytes of each image that is given by a data URL, so that no later request decodes it again.
+_decoded = weakref.WeakKeyDictionary[Image, Image]()
 
 
 @attrs.frozen
@@ -90,7 +95,8 @@ def to_history(
             blocks = [_user_block(part, cite_files) for part in event.parts if not _is_blank(part)]
             _add_to_user(messages, blocks or [_text(EMPTY)])
         elif isinstance(event, ToolResult):
-            _add_to_user(messages, [_result(event, wire_ids.get(event.call_id, event.call_id))])
+            id = wire_ids.get(event.call_id, event.call_id)
+            _add_to_user(messages, [_result(event, id, cite_files)])
         else:
             container = notes.get("container", container)
             if notes.get("new_turn"):
@@ -255,10 +261,23 @@ def _without_last_thoughts(blocks: list[Json]) -> list[Json]:
     return blocks
 
 
-def _result(result: ToolResult, id: str) -> Json:
-    text = result_text(result)
-    block = {"type": "tool_result", "tool_use_id": id, "content": text.strip() and text}
+def _result(result: ToolResult, id: str, cite_files: bool) -> Json:
+    block: Json = {"type": "tool_result", "tool_use_id": id}
+    if result.parts:
+        block["content"] = [_block_of_result(part, cite_files) for part in result_parts(result)]
+    else:
+        text = result_text(result)
+        block["content"] = text.strip() and text
     return block | ({"is_error": True} if result.error_code else {})
+
+
+def _block_of_result(part: UserPart, cite_files: bool) -> Json:
+    # The server wants citations on all of a request's documents or on none.
+    try:
+        return _user_block(part, cite_files)
+    except MediaRefused:
+        assert not isinstance(part, Text)
+        return _text(told_instead(part, "you can read only PNG, JPEG, GIF, WebP and PDF").text)
 
 
 def _user_block(part: UserPart, cite_files: bool) -> Json:
@@ -267,7 +286,7 @@ def _user_block(part: UserPart, cite_files: bool) -> Json:
     if isinstance(part, Image) and part.url is not None:
         if not part.url.startswith("data:"):
             return {"type": "image", "source": {"type": "url", "url": part.url}}
-        part = _from_data_url(part.url)
+        part = _decoded.get(part) or _decoded.setdefault(part, _from_data_url(part.url))
     if isinstance(part, Image) or part.media_type.startswith("image/"):
         return {"type": "image", "source": _base64(part, _image_type(part))}
     if is_text(part):
@@ -288,7 +307,7 @@ def _user_block(part: UserPart, cite_files: bool) -> Json:
 
 
 def _base64(part: Image | File, media_type: str) -> Json:
-    return {"type": "base64", "media_type": media_type, "data": to_base64(part)}
+    return {"type": "base64", "media_type": media_type, "data": Encoded(part)}
 
 
 def _image_type(image: Image | File) -> str:

@@ -13,8 +13,9 @@ from typing import Any
 
 import attrs
 
+from ..models.wire._content import strict_json
 from ..models.wire._failures import Failure
-from ..models.wire._forms import Json, strict_json
+from ..models.wire._forms import Json
 from ..models.wire._tool_choice import settle_tool_choice
 from ..records._errors import ContextOverflow
 from ..records._parts import ModelPart

@@ -7,11 +7,14 @@ the resume makes the same tries again.
 The media in a run's own messages is what it was asked about, so the run fails before it goes on
 without that. A resume sends it again, perhaps to another model. Later runs leave it out. With no
 `Compaction`, the same goes for a huge text, which later runs shorten.
+
+What a tool has given is another matter. The user cannot send it in another form, and the model can
+do without it or call the tool again. So the run goes on, and the model is told what is left out.
 """
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import attrs
 
@@ -21,7 +24,8 @@ from ..records._conversation import Messages
 from ..records._errors import ContextOverflow, MediaRefused, ModelError
 from ..records._events import ModelMessage, Seen, ToolReport, ToolResult, Trim, UserMessage
 from ..records._limits import MAX_SMALLER_REQUESTS, MIN_SHOWN_CHARS
-from ..records._stand_ins import describe_media, media_in
+from ..records._media import describe_media, media_in, size_of
+from ..records._stand_ins import key_of, results_with_media
 from ..records._transcript import retell
 from ._step import Step
 
@@ -43,6 +47,8 @@ class Fitting:
     cut: int = 0
     _tries: int = 0
     _shortenings: int = 0
+    # What is yet to be tried after a refusal for media, each in place of the one before.
+    _suspects: list[Trim] | None = None
 
     def messages(self) -> Messages:
         """Return what the next try shows the model."""
@@ -58,9 +64,9 @@ class Fitting:
         shown = self.messages()[:]
         sizes = [len(retell(message)) for message in shown]
         if isinstance(error, MediaRefused):
-            change = self._leave_out_media(shown, is_refused=True)
+            change = self._leave_out_a_suspect(shown)
         else:
-            change = self._make_room(shown, sizes)
+            change, self._suspects = self._make_room(shown, sizes), None
         if change is not None and self._tries <= MAX_SMALLER_REQUESTS:
             logger.warning("%s is asked again %s, after: %s", self._agent.name, change, error)
             return
@@ -78,7 +84,7 @@ class Fitting:
         if sum(media) > sum(sizes) and (change := self._leave_out_media(shown)):
             return change
         if compaction is None:
-            return self._shorten_huge_items(shown, sizes)
+            return self._shorten_huge_items(shown, sizes) or self._thin_out_results(shown)
         room = room_after_overflow(sum(sizes), self._shortenings + 1)
         cap = cap_to_fit(sizes, min(room, compaction._room or room))
         return self._shorten(sizes, cap) or self._summarise(cut) or self._leave_out_media(shown)
@@ -100,17 +106,82 @@ class Fitting:
         self.trim, self._shortenings = attrs.evolve(trim, max_chars=cap), self._shortenings + 1
         return f"with each message shortened to {cap:,} characters"
 
-    def _leave_out_media(self, shown: Sequence[Seen], *, is_refused: bool = False) -> str | None:
-        """Leave out the media of earlier runs. After a refusal, the latest is suspected first."""
-        trim, own = self.trim or Trim(), self._own_with_media(shown)
-        if not (earlier := len(list(filter(media_in, shown))) - len(own)):
-            return None
-        more = 1 if is_refused and not (own or trim.media) else earlier
-        self.trim = attrs.evolve(trim, media=trim.media + more)
+    def _leave_out_media(self, shown: Sequence[Seen]) -> str | None:
+        """Make room. What the model has yet to see goes last, unless it dwarfs all the rest."""
+        older, fresh = self._results(shown)
+        earlier = self._earlier_with_media(shown)
+        of_users = sum(map(_bytes_of_media, earlier))
+        if sum(fresh.values()) > _HUGE_FACTOR * (sum(older.values()) + of_users):
+            return self._leave_out_results(fresh)
+        if not earlier or sum(older.values()) > of_users:
+            return self._thin_out_results(shown)
+        trim = self.trim or Trim()
+        self.trim = attrs.evolve(trim, media=trim.media + len(earlier))
         return "without media of earlier turns"
 
+    def _thin_out_results(self, shown: Sequence[Seen]) -> str | None:
+        """Leave out the older half of the media that tools have given, and next time more."""
+        older, fresh = self._results(shown)
+        kept = len(older) // (4 if self.trim and self.trim.results else 2)
+        return self._leave_out_results([*older][: len(older) - kept] or fresh)
+
+    def _leave_out_results(self, numbers: Collection[int]) -> str | None:
+        if not numbers:
+            return None
+        trim = self.trim or Trim()
+        self.trim = attrs.evolve(trim, results=(*trim.results, *numbers))
+        return f"without the media of {len(numbers):,} of its tools' results"
+
+    def _leave_out_a_suspect(self, shown: Sequence[Seen]) -> str | None:
+        if self._suspects is None:
+            self._suspects = self._list_suspects(shown)
+        if not self._suspects:
+            return None
+        self.trim = trim = self._suspects.pop(0)
+        whose = ["earlier turns"] * bool(trim.media) + ["tools' results"] * bool(trim.results)
+        return f"without media of {' and of '.join(whose)}"
+
+    def _list_suspects(self, shown: Sequence[Seen]) -> list[Trim]:
+        """Return the ways to leave media out, so that the first that helps loses the least.
+
+        New results are kept at first, because a server may only have had too many pictures. If the
+        newest went then, the model would never see another. Of the user's, the latest goes first.
+        """
+        trim, earlier = self.trim or Trim(), len(self._earlier_with_media(shown))
+        older, fresh = map(tuple, self._results(shown))
+        latest = 0 if self._own_with_media(shown) or trim.media else min(earlier, 1)
+        ways = [
+            *([(0, older), (0, fresh)] if fresh else []),
+            *[(latest, ()), (earlier, ()), (0, older + fresh), (earlier, older + fresh)],
+        ]
+        return [
+            attrs.evolve(trim, media=trim.media + messages, results=trim.results + results)
+            for messages, results in dict.fromkeys(ways)
+            if messages or results
+        ]
+
+    def _results(self, shown: Sequence[Seen]) -> tuple[dict[int, int], dict[int, int]]:
+        """Return the results in `shown` with media: those that the model has had, and the rest.
+
+        Each is given as its number for a `Trim`, with its bytes of media.
+        """
+        name = self._agent.name
+        unseen = itertools.takewhile(
+            lambda each: not (isinstance(each, ModelMessage) and each.author == name),
+            reversed(shown),
+        )
+        fresh_keys, left = set(map(key_of, unseen)), set(map(key_of, results_with_media(shown)))
+        older, fresh = dict[int, int](), dict[int, int]()
+        for number, each in enumerate(results_with_media(self._step.conversation.shown_to(name))):
+            if key_of(each) in left:
+                (fresh if key_of(each) in fresh_keys else older)[number] = _bytes_of_media(each)
+        return older, fresh
+
     def _own_with_media(self, shown: Sequence[Seen]) -> list[Seen]:
-        return [each for each in shown if each.run_id == self._step.run.id and media_in(each)]
+        return [each for each in _users_with_media(shown) if each.run_id == self._step.run.id]
+
+    def _earlier_with_media(self, shown: Sequence[Seen]) -> list[Seen]:
+        return [each for each in _users_with_media(shown) if each.run_id != self._step.run.id]
 
     def _give_up(self, error: ContextOverflow | MediaRefused) -> ModelError:
         """Return the error to raise, and leave in `trim` what later runs are to do without."""
@@ -166,8 +237,12 @@ def _size_without_huge_items(sizes: Sequence[int]) -> int | None:
     return None
 
 
+def _users_with_media(shown: Sequence[Seen]) -> list[Seen]:
+    return [each for each in shown if isinstance(each, UserMessage) and media_in(each)]
+
+
 def _bytes_of_media(message: Seen) -> int:
-    return sum(len(part.data or b"") for part in media_in(message))
+    return sum(map(size_of, media_in(message)))
 
 
 def _describe(message: Seen) -> str:

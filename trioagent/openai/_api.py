@@ -20,6 +20,7 @@ RESPONSES = Api(
     client_class="AsyncOpenAI",
     cloud_client_class="AsyncAzureOpenAI",
     resource="responses",
+    path="/responses",
     arguments=("model",),
     expected="a response of the Responses API",
     url_variable="OPENAI_BASE_URL",

@@ -4,7 +4,8 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from .._schemas import portable_schema
-from ..models.wire._forms import Json, strict_json
+from ..models.wire._content import strict_json
+from ..models.wire._forms import Json
 from ..models.wire._tool_choice import settle_tool_choice
 from ..records._errors import ModelError
 from ..records._request import ModelRequest, ToolSpec

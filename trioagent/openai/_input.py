@@ -15,20 +15,23 @@ from mimetypes import guess_extension
 
 import attrs
 
+from ..models.wire._content import strict_json
 from ..models.wire._forms import (
     NO_REPLY,
     Json,
-    data_url,
     file_text,
+    is_picture,
     is_text,
+    result_parts,
     result_text,
-    strict_json,
+    url_of,
     wire_id,
     wire_name,
 )
 from ..records._conversation import uncopied
 from ..records._events import ModelMessage, ToolResult, UserMessage
-from ..records._parts import File, Image, Text, ToolCall, UserPart
+from ..records._media import left_out
+from ..records._parts import File, Text, ToolCall, UserPart
 from ..records._request import ModelRequest
 from ..records._transcript import as_told_to
 from ._output import GAP
@@ -57,7 +60,7 @@ class Input:
 
     def add_result(self, result: ToolResult) -> None:
         call_id = self._wire_ids.get(result.call_id, result.call_id)
-        output = result_text(result)
+        output = _output(result) if result.parts else result_text(result)
         self.items.append({"type": "function_call_output", "call_id": call_id, "output": output})
 
     def add_reply(self, message: ModelMessage) -> None:
@@ -156,17 +159,29 @@ def _assistant(text: str, phase: str | None = None) -> Json:
     return message | {"phase": phase} if phase else message
 
 
+def _output(result: ToolResult) -> str | list[Json]:
+    """Return a result that has parts. The API takes pictures and files there, but no audio."""
+    parts = [
+        left_out(part, "you cannot be sent audio in a result")
+        if isinstance(part, File) and part.media_type.startswith("audio/")
+        else part
+        for part in result_parts(result)
+    ]
+    texts = [part.text for part in parts if isinstance(part, Text)]
+    # Servers of text-only models refuse a list.
+    return "\n".join(texts) if len(texts) == len(parts) else list(map(_user_part, parts))
+
+
 def _user_part(part: UserPart) -> Json:
     if isinstance(part, Text):
         return {"type": "input_text", "text": part.text}
-    if isinstance(part, Image) or part.media_type.startswith("image/"):
-        url = part.url if isinstance(part, Image) else None
-        return {"type": "input_image", "image_url": url or data_url(part), "detail": "auto"}
+    if not isinstance(part, File) or is_picture(part):
+        return {"type": "input_image", "image_url": url_of(part), "detail": "auto"}
     if part.media_type.startswith("audio/"):
-        return {"type": "input_audio", "audio_url": data_url(part)}
+        return {"type": "input_audio", "audio_url": url_of(part)}
     if is_text(part):
         return {"type": "input_text", "text": file_text(part)}
-    return {"type": "input_file", "filename": _filename(part), "file_data": data_url(part)}
+    return {"type": "input_file", "filename": _filename(part), "file_data": url_of(part)}
 
 
 def _filename(file: File) -> str:

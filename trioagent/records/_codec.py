@@ -43,6 +43,7 @@ from ._events import (
 )
 from ._lifecycle import BUILT_IN_REASONS
 from ._linger import Linger
+from ._media import media_in, size_of
 from ._parts import Citation, File, Image, Reasoning, Text, ToolCall
 from ._rows import Ownership, RunRow
 from ._state import Actions
@@ -87,6 +88,15 @@ def encode_event(event: Event) -> str:
 def decode_event(text: str) -> Event:
     event: Event = _unpack(loads(text))
     return event
+
+
+def stored_size(event: Event) -> int:
+    """Return about how long an event's stored text is, without encoding its media."""
+    if not (isinstance(event, UserMessage | ToolResult | ToolReport) and media_in(event)):
+        return len(encode_event(event))
+    texts = tuple(part for part in event.parts if isinstance(part, Text))
+    media = sum(map(size_of, media_in(event))) * 4 // 3
+    return media + len(encode_event(attrs.evolve(event, parts=texts)))
 
 
 def encode_row(row: RunRow) -> str:
@@ -203,6 +213,7 @@ _NOT_JSON: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
         lambda data: {run_id: _unpack(usage) for run_id, usage in data.items()},
     ),
     "removed_keys": (list, tuple),
+    "results": (list, tuple),
     "updates": (list, tuple),
     "overtaken": (list, tuple),
     "undoer": (list, tuple),

@@ -166,10 +166,12 @@ class Trim:
 
     # The most characters of any one message.
     max_chars: int | None = None
-    # Counting back over the messages that still had media: how many kept it, and then how many
-    # went without.
+    # Counting back over the user's messages that still had media: how many kept it, and then how
+    # many went without.
     media_kept: int = 0
     media: int = 0
+    # Of the results and reports that still had media, numbered from 0: those that went without.
+    results: tuple[int, ...] = ()
 
 
 @attrs.frozen(kw_only=True)

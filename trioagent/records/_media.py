@@ -5,18 +5,21 @@ each part. So whatever reads only the value still says what was there: a termina
 summary, a model of the user's own, and a worker of the first release.
 """
 
+import base64
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import attrs
 
+from ._events import Event, ToolReport, ToolResult, UserMessage
 from ._limits import MAX_MESSAGE_SIZE, MAX_NAME_LENGTH, MAX_PARTS_PER_MESSAGE, MAX_VALUE_DEPTH, MIB
-from ._parts import File, Image, Media, Text
+from ._parts import File, Image, Media, Text, UserPart
 from ._values import to_readable, to_text
 
 # Plain bytes are stored as a file of this type. Nothing says what they are, so no model gets them.
-UNKNOWN_TYPE = "application/octet-stream"
+_UNKNOWN_TYPE = "application/octet-stream"
 
 _LONGEST_URL_SHOWN = 2000
 _SCALARS = frozenset({type(None), bool, int, float, str})
@@ -44,6 +47,11 @@ def split_media(value: object, limit: int = MAX_MESSAGE_SIZE) -> Split:
     return Split(rest, tuple(splitter.parts), list(splitter.remarks))
 
 
+def media_in(message: Event) -> list[Media]:
+    parts = message.parts if isinstance(message, (UserMessage, ToolResult, ToolReport)) else ()
+    return [part for part in parts if not isinstance(part, Text)]
+
+
 def describe_media(part: Media) -> str:
     kind = part.media_type[:MAX_NAME_LENGTH]
     if isinstance(part, File):
@@ -67,19 +75,30 @@ def left_out(part: Media, why: str) -> Text:
     return Text(f"[Left out here, because {why}: {describe_media(part)}]")
 
 
+def without_plain_bytes(parts: Sequence[UserPart]) -> tuple[UserPart, ...]:
+    """Return a result's parts as any model is to be sent them."""
+    return tuple(
+        left_out(part, "its type is unknown")
+        if isinstance(part, File) and part.media_type == _UNKNOWN_TYPE
+        else part
+        for part in parts
+    )
+
+
 def size_of(part: Media) -> int:
     return len(part.data or b"") + len(getattr(part, "url", None) or "")
 
 
-def in_reading_order(value: Any, parts: Sequence[Text | Media]) -> Iterator[Text | Media]:
+def in_reading_order(value: Any, parts: Sequence[UserPart]) -> Iterator[UserPart]:
     """Yield a value as text, with its parts. In a list, each part follows its own label."""
-    waiting = list(reversed(parts))
+    waiting = [part for part in reversed(parts) if not isinstance(part, Text)]
     for item in value if isinstance(value, list) else [value]:
         if (text := item if isinstance(item, str) else to_readable(item)).strip():
             yield Text(text)
-        if waiting and not isinstance(waiting[-1], Text) and item == label_of(waiting[-1]):
+        if waiting and item == label_of(waiting[-1]):
             yield waiting.pop()
     yield from reversed(waiting)
+    yield from (part for part in parts if isinstance(part, Text))
 
 
 class _TooDeep(Exception):
@@ -114,6 +133,15 @@ def _fields_of(value: Any) -> dict[Any, Any] | None:
     return attrs.asdict(value, recurse=False) if attrs.has(kind) else None
 
 
+def _with_its_bytes(image: Image) -> Image:
+    """Decode a data URL, so that its picture is stored, sent and served as any other is."""
+    head, found, body = (image.url or "").partition(";base64,")
+    if found and head.startswith("data:"):
+        with contextlib.suppress(ValueError):
+            return Image(base64.b64decode(body), head.removeprefix("data:"))
+    return image
+
+
 @attrs.define
 class _Splitter:
     _limit: int
@@ -137,11 +165,11 @@ class _Splitter:
         # Each is made anew, because the store knows no subclass.
         if isinstance(given, Image):
             url = given.url and to_text(given.url)
-            part = Image(given.data, to_text(given.media_type), url=url)
+            part = _with_its_bytes(Image(given.data, to_text(given.media_type), url=url))
         elif isinstance(given, File):
             part = File(given.data, to_text(given.media_type), name=to_text(given.name))
         else:
-            part = File(bytes(given), UNKNOWN_TYPE, name="bytes")
+            part = File(bytes(given), _UNKNOWN_TYPE, name="bytes")
             remark = (
                 "plain bytes, which no model is shown: decode them, or return "
                 "Image(data, media_type) or File(data, media_type)"

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple, TypeAlias
 import attrs
 
 from ._events import ModelMessage, Seen, ToolReport, ToolResult, Trim, UserMessage
-from ._limits import MAX_NAME_LENGTH, MIN_SHOWN_CHARS
-from ._parts import File, Image, ModelPart, Text, ToolCall, UserPart
+from ._limits import MIN_SHOWN_CHARS
+from ._media import left_out, media_in
+from ._parts import ModelPart, Text, ToolCall, UserPart
 from ._transcript import retell
 from ._values import to_readable
 
@@ -102,9 +103,13 @@ def trimmed(
 ) -> dict[Key, StandIn]:
     """Return the stand-ins that hold once `trim` is applied on top of those that there are."""
     result, with_media = dict(stand_ins), 0
+    results = results_with_media(stand_ins.get(key_of(each), (each,))[0] for each in messages)
+    bare = {key_of(results[number]) for number in trim.results if number < len(results)}
     for message in reversed(messages):
         shown, max_chars, without_media = stand_ins.get(key_of(message), (message, None, False))
-        if media_in(shown):
+        if key_of(message) in bare:
+            without_media = True
+        elif isinstance(shown, UserMessage) and media_in(shown):
             with_media += 1
             without_media = 0 < with_media - trim.media_kept <= trim.media
         if trim.max_chars and trim.max_chars < (max_chars or math.inf):
@@ -114,16 +119,11 @@ def trimmed(
     return result
 
 
-def media_in(message: Seen) -> list[Image | File]:
-    parts = message.parts if isinstance(message, UserMessage) else ()
-    return [part for part in parts if not isinstance(part, Text)]
-
-
-def describe_media(part: Image | File) -> str:
-    kind = part.media_type[:MAX_NAME_LENGTH]
-    if isinstance(part, File):
-        return f"the file {part.name[:MAX_NAME_LENGTH]!r} ({kind})"
-    return "an image given by its URL" if part.url else f"an image ({kind})"
+def results_with_media(messages: Iterable[Seen]) -> list[ToolResult | ToolReport]:
+    """Return what the numbers in `Trim.results` stand for."""
+    return [
+        each for each in messages if isinstance(each, ToolResult | ToolReport) and media_in(each)
+    ]
 
 
 def with_cap(outcome: ToolResult | ToolReport, max_chars: int | None) -> ToolResult | ToolReport:
@@ -148,15 +148,13 @@ def _strictness(stand_in: StandIn) -> tuple[bool, float]:
 def _stand_in(message: Seen, max_chars: int | None, *, without_media: bool) -> StandIn:
     if max_chars is not None:
         message = _shortened(message, max_chars)
-    if without_media and isinstance(message, UserMessage):
+    if without_media and isinstance(message, UserMessage | ToolResult | ToolReport):
         message = attrs.evolve(message, parts=tuple(map(_as_text, message.parts)))
     return StandIn(message, max_chars, without_media)
 
 
 def _as_text(part: UserPart) -> Text:
-    if isinstance(part, Text):
-        return part
-    return Text(f"[Left out here, because your server did not take it: {describe_media(part)}]")
+    return part if isinstance(part, Text) else left_out(part, "your server did not take it")
 
 
 def _shortened(message: Seen, max_chars: int) -> Seen:

@@ -2,12 +2,15 @@
 
 An agent's own messages and results keep their roles. All else is told as the user's text, with a
 label in brackets that says whose it is, so a model does not take another agent's words for its
-own.
+own. A result that is told so keeps its pictures and files, as the user's.
 """
 
 from collections.abc import Iterable
 
-from ._events import ModelMessage, Seen, Summary, ToolResult, UserMessage
+import attrs
+
+from ._events import ModelMessage, Seen, Summary, ToolReport, ToolResult, UserMessage
+from ._media import without_plain_bytes
 from ._parts import Text
 from ._values import to_readable
 
@@ -18,12 +21,15 @@ def as_told_to(
     """Return the messages as the model of `agent` is to be sent them."""
     told: list[UserMessage | ModelMessage | ToolResult] = []
     for event in messages:
+        if isinstance(event, (ToolResult, ToolReport)) and event.parts:
+            event = attrs.evolve(event, parts=without_plain_bytes(event.parts))
         if isinstance(event, UserMessage) or (
             isinstance(event, ModelMessage | ToolResult) and agent in ("", event.author)
         ):
             told.append(event)
         elif text := retell(event):
-            told.append(UserMessage(run_id=event.run_id, author=event.author, parts=(Text(text),)))
+            parts = Text(text), *(event.parts if isinstance(event, ToolResult | ToolReport) else ())
+            told.append(UserMessage(run_id=event.run_id, author=event.author, parts=parts))
     return told
 
 

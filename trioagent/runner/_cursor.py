@@ -15,7 +15,7 @@ from trio.lowlevel import enable_ki_protection
 from ..engine._journal import Journal
 from ..engine._lease_keeper import LeaseKeeper
 from ..models._reply import Draft
-from ..records._codec import encode_event
+from ..records._codec import stored_size
 from ..records._events import Event, ModelMessage, ReasoningDelta, TextDelta, private_copy
 from ..stores._store import Transaction
 from ..transactions._lookups import existing, is_owned
@@ -107,7 +107,7 @@ class StoreCursor(EventCursor):
         owned = is_owned(tx, existing(tx, self._run_id))
         events, size = tx.events(self._run_id, self._after, self._events_to_read), 0
         for index, event in enumerate(events):
-            if (size := size + len(encode_event(event))) > _PAGE_SIZE:
+            if (size := size + stored_size(event)) > _PAGE_SIZE:
                 return events[:index], owned, True
         return events, owned, False
 

@@ -23,6 +23,7 @@ from ..records._marks import mark_of
 from ..records._rows import Ownership, RunRow
 from ..records._state import Change
 from ..records._values import dumps, loads
+from ._kept_media import Apart
 from ._store import Query, Store, T, Transaction, owner_of_key
 
 # A field of a run and a value of it. Every run is also listed under `_ALL`.
@@ -82,6 +83,10 @@ class MemoryStore(Store):
         return result
 
 
+def _to_event(stored: str | Apart) -> Event:
+    return decode_event(stored) if isinstance(stored, str) else stored.event()
+
+
 class _MemoryTransaction:
     """A `Transaction` that changes the tables in place, and notes how to undo each change."""
 
@@ -136,7 +141,7 @@ class _MemoryTransaction:
 
     def events(self, run_id: str, after: int = 0, limit: int | None = None) -> list[Event]:
         end = None if limit is None else after + limit
-        return [decode_event(text) for text in self._tables.events.get(run_id, [])[after:end]]
+        return list(map(_to_event, self._tables.events.get(run_id, [])[after:end]))
 
     def events_of(self, wanted: Mapping[str, Collection[int] | None]) -> dict[str, list[Event]]:
         found = {}
@@ -144,13 +149,13 @@ class _MemoryTransaction:
             texts = self._tables.events.get(run_id, [])
             if seqs is not None:
                 texts = [texts[seq - 1] for seq in sorted(seqs) if seq <= len(texts)]
-            found[run_id] = list(map(decode_event, texts))
+            found[run_id] = list(map(_to_event, texts))
         return found
 
     def add_events(self, run_id: str, events: Sequence[Event]) -> None:
         stored = self._tables.events.setdefault(run_id, [])
         self.undo.append((operator.delitem, stored, slice(len(stored), None)))
-        stored.extend(map(encode_event, events))
+        stored += [Apart.of(event) or encode_event(event) for event in events]
 
     def calls(self, run_id: str) -> list[CallRow]:
         return list(self._tables.calls.get(run_id, {}).values())
@@ -206,7 +211,7 @@ class _Tables:
         self.runs = _IndexedRuns()
         # Events and values are kept as text, so that nobody who holds one can change what is
         # stored.
-        self.events: dict[str, list[str]] = {}
+        self.events: dict[str, list[str | Apart]] = {}
         self.shared: dict[tuple[str, str], dict[str, str]] = {}
         self.calls: dict[str, dict[str, CallRow]] = {}
         self.effects: dict[str, dict[str, EffectRow]] = {}

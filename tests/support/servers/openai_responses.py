@@ -136,7 +136,9 @@ class Strict:
                 assert 0 < len(each["call_id"]) <= 64
                 assert isinstance(json.loads(each["arguments"]), dict)
             case "function_call_output":
-                assert isinstance(each["output"], str)
+                output = each["output"]
+                kinds = set() if isinstance(output, str) else {part["type"] for part in output}
+                assert kinds <= {"input_text", "input_image", "input_file"}
             case _:
                 assert each == given
 

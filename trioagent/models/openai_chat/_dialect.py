@@ -9,7 +9,7 @@ import re
 import attrs
 
 from ..wire._failures import Failure
-from ..wire._forms import Json, to_bytes
+from ..wire._forms import Json
 from ._reply import REASONING_FIELDS
 
 _LIMITS = ("max_tokens", "max_completion_tokens")
@@ -57,7 +57,7 @@ class Negotiation:
         # These are left out of this request, with no proof that the server refuses them in all.
         self._doubted: set[str] = set()
 
-    def encode(self) -> bytes:
+    def body(self) -> Json:
         without = (self._refused | self._doubted) & self._optional
         body = {key: value for key, value in self._body.items() if key not in without}
         if self._limit:
@@ -65,7 +65,7 @@ class Negotiation:
             body = {self._limit if key in _LIMITS else key: value for key, value in body.items()}
         if self._needed or self._refused & REASONING_FIELDS:
             body["messages"] = [self._message(message) for message in body["messages"]]
-        return to_bytes(body)
+        return body
 
     def adapt(self, failure: Failure) -> bool:
         """Change the request as a refusal calls for, and return whether there was any change."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from ...records._request import ModelReply
+from ..wire._content import Content
 from ..wire._endpoint import CHECK_URL, Endpoint
 from ..wire._failures import CONNECT_TIMEOUT, TRY_LATER, Failure, cut_off, silent, unreachable
 from ._reply import Reply
@@ -75,16 +76,17 @@ def _new_client() -> "httpx2.AsyncClient":
 
 
 async def exchange(
-    pool: Pool, endpoint: Endpoint, body: bytes, reply: Reply, idle_timeout: float
+    pool: Pool, endpoint: Endpoint, body: Content, reply: Reply, idle_timeout: float
 ) -> ModelReply:
     """Send `body` once and read the response into `reply`, or raise `Failure`."""
     client = await pool.client()
     import httpx2
 
+    content, headers = body.for_httpx()
     try:
         with trio.move_on_after(idle_timeout) as idle:
             async with client.stream(
-                "POST", endpoint.url, content=body, headers=endpoint.headers
+                "POST", endpoint.url, content=content, headers={**endpoint.headers, **headers}
             ) as response:
                 chunks = response.aiter_bytes()
                 try:

@@ -13,6 +13,7 @@ from ...records._settings import without_tools
 from ...records._values import to_json_value, to_name
 from .._bad_endings import billed_error_for, has_ended_badly
 from .._reply import is_empty
+from ..wire._content import Content
 from ..wire._endpoint import Endpoint, to_endpoint
 from ..wire._failures import Failure
 from ..wire._headers import Headers, checked_headers, current_headers
@@ -92,7 +93,7 @@ class OpenAIChat:
             if reply is not None:  # A token can expire in the wait before a retry.
                 endpoint = await self._endpoint(request)
             reply = Reply(request, endpoint.server, origin, emit)
-            body = negotiation.encode()
+            body = await Content.of(negotiation.body())
             try:
                 whole = await exchange(pool, endpoint, body, reply, self._idle_timeout)
             except Failure as failure:

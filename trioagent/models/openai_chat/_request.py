@@ -5,23 +5,27 @@ from collections.abc import Collection, Sequence
 from ..._schemas import portable_schema
 from ...records._conversation import uncopied
 from ...records._events import ModelMessage, ToolResult, UserMessage
-from ...records._parts import Image, Reasoning, Text, ToolCall, UserPart
+from ...records._parts import File, Reasoning, Text, ToolCall, UserPart
 from ...records._request import ModelRequest
 from ...records._transcript import as_told_to
+from ..wire._content import Encoded, strict_json
 from ..wire._forms import (
     NO_REPLY,
     Json,
-    data_url,
     file_text,
+    is_picture,
     is_text,
+    result_parts,
     result_text,
-    strict_json,
-    to_base64,
+    url_of,
     wire_id,
     wire_name,
 )
 from ..wire._think_tags import CLOSE, OPEN
 
+# A tool's message holds only text, so its media follows as the user's. Strict servers want the
+# model to have spoken in between.
+_WANTS_MEDIA = "(I will go on once I have what the tools have attached.)"
 # The format of any other audio is named by its media type's second half.
 _AUDIO_FORMATS = {"mpeg": "mp3", "mpeg3": "mp3", "wave": "wav", "vnd.wave": "wav", "mp4": "m4a"}
 
@@ -73,8 +77,12 @@ def _messages(request: ModelRequest, origin: str) -> list[Json]:
     tools = {tool.name for tool in request.tools}
     taken: set[str] = set()
     wire_ids: dict[str, str] = {}
+    attached: list[Json] = []
 
     for event in as_told_to(request.agent, uncopied(request.messages)):
+        if attached and not isinstance(event, ToolResult):
+            messages += _after_results(attached)
+            attached = []
         previous = messages[-1]["role"] if messages else None
         if isinstance(event, UserMessage):
             if previous == "tool":
@@ -84,7 +92,12 @@ def _messages(request: ModelRequest, origin: str) -> list[Json]:
             messages[-1]["content"] += map(_user_part, event.parts)
         elif isinstance(event, ToolResult):
             id = wire_ids.get(event.call_id, event.call_id)
-            messages.append({"role": "tool", "tool_call_id": id, "content": result_text(event)})
+            parts = result_parts(event) if event.parts else [Text(result_text(event))]
+            text = "\n".join([part.text for part in parts if isinstance(part, Text)])
+            messages.append({"role": "tool", "tool_call_id": id, "content": text})
+            if media := [part for part in parts if not isinstance(part, Text)]:
+                whose = f"[The tool {event.name} has attached this to call {id}, as data:]"
+                attached += map(_user_part, [Text(whose), *media])
         else:
             text, calls = event.text, event.calls
             text = text if text.strip() else ""
@@ -100,6 +113,8 @@ def _messages(request: ModelRequest, origin: str) -> list[Json]:
                 taken.add(id)
                 message.setdefault("tool_calls", []).append(_call(call, id, origin, tools))
             messages.append(message)
+    if attached:
+        messages += _after_results(attached)
 
     # A server that sends this field wants it beside all calls, whichever model made them.
     thinks = any("reasoning_content" in message for message in messages)
@@ -111,19 +126,23 @@ def _messages(request: ModelRequest, origin: str) -> list[Json]:
     return messages
 
 
+def _after_results(attached: list[Json]) -> list[Json]:
+    return [{"role": "assistant", "content": _WANTS_MEDIA}, {"role": "user", "content": attached}]
+
+
 def _user_part(part: UserPart) -> Json:
     if isinstance(part, Text):
         return {"type": "text", "text": part.text}
-    if isinstance(part, Image):
-        return {"type": "image_url", "image_url": {"url": part.url or data_url(part)}}
+    if not isinstance(part, File) or is_picture(part):
+        return {"type": "image_url", "image_url": {"url": url_of(part)}}
     if is_text(part):
         return {"type": "text", "text": file_text(part)}
     kind, _, subtype = part.media_type.partition(";")[0].strip().lower().partition("/")
     if kind == "audio":
         subtype = subtype.removeprefix("x-")
-        audio = {"data": to_base64(part), "format": _AUDIO_FORMATS.get(subtype, subtype)}
+        audio = {"data": Encoded(part), "format": _AUDIO_FORMATS.get(subtype, subtype)}
         return {"type": "input_audio", "input_audio": audio}
-    return {"type": "file", "file": {"filename": part.name, "file_data": data_url(part)}}
+    return {"type": "file", "file": {"filename": part.name, "file_data": url_of(part)}}
 
 
 def _simplest(parts: Sequence[Json]) -> str | Sequence[Json]:

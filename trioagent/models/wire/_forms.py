@@ -1,25 +1,23 @@
 """This module has what every model does to a history, so that even strict servers accept it."""
 
-import base64
 import hashlib
-import json
 import re
 from collections.abc import Collection
 from typing import Any
 
 from ...records._conversation import uncopied
 from ...records._events import ToolResult, UserMessage
-from ...records._parts import File, Image, Text, ToolCall
+from ...records._media import in_reading_order
+from ...records._parts import File, Image, Media, Text, ToolCall, UserPart
 from ...records._request import ModelRequest
 from ...records._transcript import as_told_to
 from ...records._values import to_readable
+from ._content import Encoded
 
 # This stands between a tool's result and the user's next message, where a stop left no reply.
 NO_REPLY = "(No reply was given.)"
 
 Json = dict[str, Any]
-
-_dumps_finite = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=dict).encode
 
 
 def wire_id(call: ToolCall, origin: str, taken: Collection[str]) -> str:
@@ -51,6 +49,17 @@ def result_text(result: ToolResult) -> str:
     return value if isinstance(value, str) and value else to_readable(value)
 
 
+def result_parts(result: ToolResult) -> list[UserPart]:
+    """Return a result that has parts as text and media. Text files are among the text."""
+    value = result_text(result) if result.error_code else result.value
+    parts = in_reading_order(value, result.parts)
+    return [Text(file_text(p)) if isinstance(p, File) and is_text(p) else p for p in parts]
+
+
+def is_picture(part: Media) -> bool:
+    return isinstance(part, Image) or part.media_type.startswith("image/")
+
+
 def is_text(file: File) -> bool:
     """Whether a file goes as `file_text`. Servers take few kinds of file, and all take text."""
     return file.media_type.startswith(("text/", "application/json"))
@@ -60,12 +69,9 @@ def file_text(file: File) -> str:
     return f"{file.name}:\n{file.data.decode(errors='replace')}"
 
 
-def to_base64(part: Image | File) -> str:
-    return base64.b64encode(part.data or b"").decode()
-
-
-def data_url(part: Image | File) -> str:
-    return f"data:{part.media_type};base64,{to_base64(part)}"
+def url_of(part: Media) -> Encoded:
+    """Return the URL that an image was given by, or else a data URL."""
+    return Encoded(part, "" if part.data is None else f"data:{part.media_type};base64,")
 
 
 def has_media(request: ModelRequest) -> bool:
@@ -73,27 +79,9 @@ def has_media(request: ModelRequest) -> bool:
     return any(
         not (isinstance(part, Text) or (isinstance(part, File) and is_text(part)))
         for event in as_told_to(request.agent, uncopied(request.messages))
-        if isinstance(event, UserMessage)
+        if isinstance(event, UserMessage | ToolResult)
         for part in event.parts
     )
-
-
-def strict_json(value: object) -> str:
-    """Write JSON in which NaN and the infinities are null."""
-    try:
-        return _dumps_finite(value)
-    except ValueError:
-        finite = json.loads(json.dumps(value, default=dict), parse_constant=lambda _: None)
-        return to_readable(finite)
-
-
-def to_bytes(value: object) -> bytes:
-    """Write strict JSON as UTF-8. Most servers refuse a lone surrogate, so it becomes U+FFFD."""
-    text = strict_json(value)
-    try:
-        return text.encode()
-    except UnicodeEncodeError:
-        return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace").encode()
 
 
 def token_count(value: object) -> int | None:

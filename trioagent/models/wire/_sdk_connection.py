@@ -6,7 +6,6 @@ is first asked, and in a thread, because that takes a second.
 
 import importlib
 import inspect
-import json
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -15,9 +14,11 @@ from urllib.parse import parse_qsl, urlsplit
 import attrs
 import trio
 
+from ...records._limits import MIB
+from ._content import Content
 from ._failures import CONNECT_TIMEOUT, Failure
 from ._fields import field, objects
-from ._forms import Json, to_bytes
+from ._forms import Json
 from ._headers import Headers, checked_headers, current_headers
 from ._options import option_or_variable
 from ._retries import check_patience
@@ -29,6 +30,8 @@ _CLIENT_REMEDIES = Remedies(
     check_url="check the client's base URL or region",
     check_path="check the client's base URL, region or api_version",
 )
+# An SDK encodes a body in one go, which holds up the loop for some milliseconds a megabyte.
+_MOST_MEDIA_FOR_AN_SDK = 1 * MIB
 _SECRET_ATTRIBUTES = (
     *("api_key", "auth_token", "access_token"),
     *("aws_access_key", "aws_secret_key", "aws_session_token"),
@@ -50,6 +53,7 @@ class Api:
     """One provider's API, as its SDK offers it.
 
     A request is `client.<resource>.create`, which must have the fields in `arguments` by name.
+    It is posted to `path`.
     `to_route` takes a base URL, a key, and the model's and the agent's headers. A request with one
     of the `key_headers` goes without the environment's key, which is for another server.
     """
@@ -58,6 +62,7 @@ class Api:
     client_class: str
     cloud_client_class: str
     resource: str
+    path: str
     arguments: tuple[str, ...]
     # This completes "sent something that is not ...".
     expected: str
@@ -139,18 +144,35 @@ class Connection:
         spellings = {name.lower(): name for name in ("Authorization", *client.default_headers)}
         headers: Json = {"Authorization": sdk.omit} if self._given is None else {}
         headers |= {spellings.get(k, k): _Unlogged(v) for k, v in route.headers.items()}
+        timeout = sdk.Timeout(None, connect=CONNECT_TIMEOUT)
         # The SDKs' encoders fail at a NaN or a lone surrogate, and ours replaces them.
-        fields = json.loads(to_bytes(body))
+        content = await Content.of(body | {"stream": True})
+        if content.size_of_media > _MOST_MEDIA_FOR_AN_SDK and self._takes_bytes(client, sdk):
+            pieces, length = content.for_httpx()
+            return await client.post(
+                self.api.path,
+                content=pieces,
+                options={"headers": headers | length, "timeout": timeout},
+                cast_to=object,
+                stream=True,
+                stream_cls=sdk.AsyncStream[object],
+            )
+        fields = content.parsed()
         for holder, key in _places_of_secrets(fields):
             holder[key] = _Unlogged(holder[key])
         return await getattr(client, self.api.resource).create(
             **{name: fields.pop(name) for name in self.api.arguments},
-            stream=True,
+            stream=fields.pop("stream"),
             # As arguments, the fields would be walked by their types, which is slow for a history.
             extra_body=fields,
             extra_headers=headers,
-            timeout=sdk.Timeout(None, connect=CONNECT_TIMEOUT),
+            timeout=timeout,
         )
+
+    def _takes_bytes(self, client: Any, sdk: Any) -> bool:
+        """Whether nothing in a client reads the body, as a cloud's client or a middleware does."""
+        is_plain = type(client) is getattr(sdk, self.api.client_class)
+        return is_plain and not getattr(client, "middleware", ())
 
     async def aclose(self) -> None:
         """Close this loop's connections, even when cancelled, unless they are the caller's."""

@@ -3,6 +3,7 @@
 import attrs
 
 from .._disruptions import Disruptions
+from .._kept_media import KeptMedia
 
 
 @attrs.frozen
@@ -13,3 +14,4 @@ class Holder:
     claims: set[str]
     # It goes by `time.monotonic`. A thread tells it each time that it reads the store's clock.
     disruptions: Disruptions
+    media: KeptMedia = attrs.Factory(KeptMedia)

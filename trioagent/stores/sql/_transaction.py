@@ -16,11 +16,9 @@ from ...records._codec import (
     ROW_TAIL,
     UnknownKind,
     decode_effect,
-    decode_event,
     decode_ownership,
     decode_row,
     encode_effect,
-    encode_event,
     encode_row,
 )
 from ...records._effects import EffectRow, in_order_of_starts
@@ -172,13 +170,14 @@ class SQLTransaction:
                 self._db.execute(f"DELETE FROM {table} WHERE {column} {_among(keys)}", keys)
             self._db.execute(f"DELETE FROM {_EFFECTS} AND user_id {_among(keys)}", keys)
             self.deleted, self._last = True, None
+            self._holder.media.clear()  # What is deleted is not to stay in memory either.
 
     def events(self, run_id: str, after: int = 0, limit: int | None = None) -> list[Event]:
         found = self._db.execute(
             "SELECT data FROM events WHERE run_id = ? AND seq > ? ORDER BY seq LIMIT ?",
             (escape(run_id), min(after, _MAX_INTEGER), _MAX_INTEGER if limit is None else limit),
         )
-        return [_decode(decode_event, data) for (data,) in found.fetchall()]
+        return [_decode(self._holder.media.decode, data) for (data,) in found.fetchall()]
 
     def events_of(self, wanted: Mapping[str, Collection[int] | None]) -> dict[str, list[Event]]:
         select = "SELECT run_id, seq, data FROM events WHERE {} ORDER BY run_id, seq".format
@@ -192,14 +191,14 @@ class SQLTransaction:
             answers.append(self._db.execute(select(terms), [key for key, _ in picks]))
         found: dict[str, list[Event]] = {run_id: [] for run_id in wanted}
         for key, _, data in _fetch(answers):
-            found[_unescape(key)].append(_decode(decode_event, data))
+            found[_unescape(key)].append(_decode(self._holder.media.decode, data))
         return found
 
     def add_events(self, run_id: str, events: Sequence[Event]) -> None:
         key = escape(run_id)
         self._db.executemany(
             statements.ADD_EVENT,
-            [(key, event.seq, encode_event(event)) for event in events],
+            [(key, event.seq, self._holder.media.encode(event)) for event in events],
         )
 
     def calls(self, run_id: str) -> list[CallRow]:

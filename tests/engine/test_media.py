@@ -1,0 +1,217 @@
+"""Pictures and files in tools' results: what is stored, what a model gets, and what it does not."""
+
+import dataclasses
+
+import pytest
+
+from tests.support.basics import Gate, finish, results, scripted, stop_in
+from trioagent import (
+    Agent,
+    Compaction,
+    ContextOverflow,
+    Detach,
+    File,
+    Hooks,
+    Image,
+    MediaRefused,
+    Runner,
+    Sequential,
+    Text,
+    ToolContext,
+    ToolReport,
+    tool,
+)
+from trioagent.testing import Scenario, ScriptedModel, call, explore
+
+SHOT, PDF, BAD = Image(b"pixels"), File(b"%PDF", name="a.pdf"), Image(b"bad", "image/tiff")
+LABEL = "[Image: image/png, 6 bytes]"
+
+
+@dataclasses.dataclass
+class Page:
+    title: str
+    shot: Image
+
+
+class Screenshot(Image):
+    pass
+
+
+def giving(*values):
+    left = list(values)
+
+    async def look():
+        return left.pop(0)
+
+    return tool(look)
+
+
+def media(request):
+    return [p for each in request.transcript() for p in each.parts if isinstance(p, Image | File)]
+
+
+def words(request):
+    return " ".join(p.text for each in request.transcript() for p in each.parts if type(p) is Text)
+
+
+def picky(error, is_refused, looks):
+    """A model that looks so many times in each turn. It keeps the requests that it has taken."""
+
+    def reply(request):
+        if is_refused(media(request)):
+            model.refusals += 1
+            return error("no")
+        model.taken.append(request)
+        return call("look") if request.step < looks else "Seen."
+
+    model = ScriptedModel(reply)
+    model.taken, model.refusals = [], 0
+    return model
+
+
+@pytest.mark.parametrize(
+    ("given", "value", "parts"),
+    [
+        (SHOT, LABEL, [SHOT]),
+        (Screenshot(b"pixels"), LABEL, [SHOT]),
+        (Image(url="data:image/png;base64,cGl4ZWxz"), LABEL, [SHOT]),
+        (Image(url="https://a.example"), "[Image at https://a.example]", None),
+        (
+            ("a", Text("b"), SHOT, {"n": 1}, PDF),
+            ["a", "b", LABEL, {"n": 1}, "[File a.pdf: application/pdf, 4 bytes]"],
+            [SHOT, PDF],
+        ),
+        ({"pages": [Page("a", SHOT)]}, {"pages": [{"title": "a", "shot": LABEL}]}, [SHOT]),
+    ],
+)
+async def test_media_is_stored_beside_a_value_that_names_it(store, given, value, parts):
+    agent = scripted(call("look"), "Seen.", tools=[giving(given)])
+    async with Runner(agent, store=store) as runner:
+        [result] = await results(runner, (await runner.run("go")).id)
+    assert (result.value, list(result.parts)) == (value, parts or [given])
+    assert media(agent.model.requests[-1]) == list(result.parts)
+
+
+async def test_plain_bytes_are_kept_and_named_and_never_sent(caplog):
+    agent = scripted(call("look"), "Seen.", tools=[giving(b"\x89PNG")])
+    async with Runner(agent) as runner:
+        [result] = await results(runner, (await runner.run("go")).id)
+    assert result.parts == (File(b"\x89PNG", "application/octet-stream", name="bytes"),)
+    assert media(agent.model.requests[-1]) == []
+    assert "its type is unknown" in words(agent.model.requests[-1])
+    assert "return Image(data, media_type)" in caplog.text
+
+
+async def test_what_is_over_the_limit_is_named_and_the_rest_is_kept(caplog):
+    agent = scripted(call("look"), "Seen.", tools=[giving([Image(bytes(33 << 20)), SHOT])])
+    async with Runner(agent) as runner:
+        [result] = await results(runner, (await runner.run("go")).id)
+    assert (result.error_code, result.parts) == (None, (SHOT,))
+    assert "34,603,008 bytes go over the limit of 32 MiB" in result.value[0]
+    assert "over 32 MiB" in caplog.text
+
+
+async def test_a_hook_is_given_the_media_and_what_it_replaces_is_not_stored():
+    hooks = Hooks(after_tool=lambda ctx, call, value: PDF if value is SHOT else None)
+    agent = scripted(call("look"), "Seen.", tools=[giving(SHOT)], hooks=hooks)
+    async with Runner(agent) as runner:
+        [result] = await results(runner, (await runner.run("go")).id)
+    assert (result.parts, result.from_hook) == ((PDF,), True)
+
+
+async def test_a_background_tool_may_emit_media_and_end_with_it():
+    @tool(background=True)
+    async def watch(ctx: ToolContext):
+        ctx.emit(["frame", SHOT])
+        return PDF
+
+    agent = scripted(call("watch"), "Seen.", tools=[watch])
+    async with Runner(agent) as runner:
+        await runner.run("go")
+    last = agent.model.requests[-1]
+    reports = [each for each in last.messages if isinstance(each, ToolReport)]
+    assert [update for each in reports for update in each.updates] == [["frame", LABEL]]
+    assert media(last) == [SHOT, PDF]
+
+
+async def test_the_next_agent_sees_it_and_a_summary_names_it():
+    first = scripted(call("look"), "Seen.", name="first", tools=[giving(SHOT)])
+    second = scripted("Me too.", name="second")
+    third = scripted("Gist.", name="third", compaction=Compaction(after_messages=2, keep=1))
+    async with Runner(Sequential("all", [first, second, third])) as runner:
+        await runner.run("go")
+    summary, after = third.model.requests
+    assert [media(each) for each in (*second.model.requests, summary, after)] == [[SHOT], [], []]
+    assert LABEL in words(summary)
+
+
+async def test_a_cap_shortens_the_text_and_keeps_the_picture():
+    look = tool(lambda: ["x" * 1000, SHOT], name="look", max_result_chars=200)
+    agent = scripted(call("look"), "Seen.", tools=[look])
+    async with Runner(agent) as runner:
+        await runner.run("go")
+    result = agent.model.requests[-1].messages[-1]
+    assert len(result.value) <= 200
+    assert result.parts == (SHOT,)
+
+
+async def test_a_refused_picture_costs_neither_the_run_nor_other_pictures(store):
+    model, mine = picky(MediaRefused, lambda sent: BAD in sent, looks=3), Image(b"mine")
+    agent = Agent("a", model=model, tools=[giving(SHOT, BAD, PDF, "", "", "")])
+    async with Runner(agent, store=store) as runner:
+        record = await runner.run(["See.", mine], session="s")
+        assert [each.parts for each in await results(runner, record.id)][1] == (BAD,)
+    async with Runner(agent, store=store) as runner:
+        await runner.run("And now?", session="s")
+    assert (record.text, model.refusals) == ("Seen.", 2)
+    assert media(model.taken[-1]) == [mine, SHOT, PDF]
+    assert "your server did not take it: an image (image/tiff)" in words(model.taken[-1])
+
+
+@pytest.mark.parametrize("error", [MediaRefused, ContextOverflow])
+async def test_with_too_many_pictures_the_oldest_go(error):
+    shots = [Image(bytes([n]) * 5000) for n in range(12)]
+    model = picky(error, lambda sent: len(sent) > 5, looks=12)
+    async with Runner(Agent("a", model=model, tools=[giving(*shots)])) as runner:
+        assert (await runner.run("go")).text == "Seen."
+    assert [media(request)[-1] for request in model.taken[1:]] == shots
+    assert model.refusals <= 3
+
+
+async def test_one_picture_that_dwarfs_the_rest_goes_alone():
+    huge = Image(bytes(100_000))
+    model = picky(ContextOverflow, lambda sent: huge in sent, looks=2)
+    async with Runner(Agent("a", model=model, tools=[giving(SHOT, huge)])) as runner:
+        await runner.run("go")
+    assert (media(model.taken[-1]), model.refusals) == ([SHOT], 1)
+
+
+async def test_a_refusal_with_another_cause_costs_the_history_nothing():
+    is_down = True
+    model = picky(MediaRefused, lambda sent: is_down and len(model.taken) == 2, looks=2)
+    async with Runner(Agent("a", model=model, tools=[giving(SHOT, PDF)])) as runner:
+        with pytest.raises(MediaRefused, match="did not help"):
+            await runner.run("go", run_id="r")
+        is_down = False
+        await finish(runner, "r")
+    assert media(model.taken[-1]) == [SHOT, PDF]
+
+
+async def test_another_worker_goes_on_with_the_picture(store):
+    gate = Gate()
+    agent = scripted(call("look"), call("gate"), "Seen.", tools=[giving(SHOT), gate.tool])
+    async with Runner(agent, store=store) as runner:
+        record = await stop_in(runner, gate, Detach())
+    gate.open()
+    async with Runner(agent, store=store) as runner:
+        await finish(runner, record.id)
+    assert media(agent.model.requests[-1]) == [SHOT]
+
+
+@pytest.mark.slow
+def test_the_promises_hold_for_a_refused_picture():
+    async def look():
+        return ["The page:", BAD]
+
+    model = picky(MediaRefused, lambda sent: BAD in sent, looks=2)
+    explore(lambda: Scenario(Agent("a", model=model, tools=[look]), "go"), budget=60)
