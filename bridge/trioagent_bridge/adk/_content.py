@@ -5,6 +5,7 @@ under its origin, and is given back to that origin alone.
 """
 
 import base64
+import contextlib
 import copy
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -60,22 +61,19 @@ def to_content(message: Message, origin: str | None = None) -> types.Content:
     """
     match message:
         case UserMessage():
-            parts = [_user_part(part) for part in message.parts]
+            parts = [user_part(part) for part in message.parts]
         case ModelMessage():
             return to_model_content(message.parts, origin)
         case ToolResult():
-            response = types.FunctionResponse(
-                id=message.call_id, name=message.name, response=_response(message)
-            )
-            parts = [types.Part(function_response=response)]
+            parts = [types.Part(function_response=_response(message))]
         case _:
-            parts = [types.Part(text=text_for_model(message))]
+            parts = [user_part(part) for part in _parts_as_told(message)]
     return types.Content(role="user", parts=parts)
 
 
-def text_for_model(message: ToolReport | Correction | Summary | EffectNotice) -> str:
+def _parts_as_told(message: Message) -> Sequence[UserPart]:
     told = ModelRequest(messages=[message]).transcript()
-    return "".join(each.text for each in told if isinstance(each, UserMessage))
+    return next((each.parts for each in told if not isinstance(each, ModelMessage)), [Text("")])
 
 
 def to_model_content(parts: Sequence[ModelPart], origin: str | None = None) -> types.Content:
@@ -90,6 +88,30 @@ def from_model_parts(parts: Iterable[types.Part], origin: str) -> list[ModelPart
 def from_user_parts(parts: Iterable[types.Part]) -> list[UserPart]:
     """Convert what a user said. Raises `ValueError` for a part that a message cannot hold."""
     return [_from_user_part(part) for part in parts]
+
+
+def to_response_parts(parts: Iterable[UserPart]) -> list[types.FunctionResponsePart] | None:
+    """Convert the media among the parts of a result."""
+    media = (user_part(part) for part in parts if not isinstance(part, Text))
+    return [
+        types.FunctionResponsePart.model_validate(each.model_dump(exclude_none=True))
+        for each in media
+    ] or None
+
+
+def media_of_response(parts: Iterable[types.FunctionResponsePart] | None) -> list[Image | File]:
+    """Convert the media of ADK's response, except for links to files that are no pictures."""
+    media: list[Image | File] = []
+    for each in parts or ():
+        with contextlib.suppress(ValueError):
+            ours = _from_user_part(types.Part.model_validate(each.model_dump(exclude_none=True)))
+            media += [] if isinstance(ours, Text) else [ours]
+    return media
+
+
+def with_remarks(response: dict[str, Any], remarks: list[str]) -> dict[str, Any]:
+    """Return a response that also says which of its media the model is not sent."""
+    return response | {"media_left_out": remarks} if remarks else response
 
 
 def text_of(content: types.Content | None) -> str:
@@ -115,7 +137,7 @@ def own_data(part: Reasoning | ToolCall, origin: str | None) -> dict[str, Any]:
     return dict(part.extra) if ours else {}
 
 
-def _user_part(part: UserPart) -> types.Part:
+def user_part(part: UserPart) -> types.Part:
     if isinstance(part, Text):
         return types.Part(text=part.text)
     if isinstance(part, Image) and part.url is not None:
@@ -125,9 +147,16 @@ def _user_part(part: UserPart) -> types.Part:
     return types.Part(inline_data=blob)
 
 
-def _response(result: ToolResult) -> dict[str, Any]:
+def _response(result: ToolResult) -> types.FunctionResponse:
     value = copy.deepcopy(result.value)  # ADK's models and callbacks change requests in place.
-    return {"error": value} if result.error_code else wrapped(value)
+    parts = _parts_as_told(result) if result.parts else ()
+    response = with_remarks(
+        {"error": value} if result.error_code else wrapped(value),
+        [part.text for part in parts if isinstance(part, Text)],
+    )
+    return types.FunctionResponse(
+        id=result.call_id, name=result.name, response=response, parts=to_response_parts(parts)
+    )
 
 
 def _model_parts(parts: Sequence[ModelPart], origin: str | None) -> Iterator[types.Part]:

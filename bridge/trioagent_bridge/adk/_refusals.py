@@ -24,12 +24,12 @@ NO_PAUSE = (
 NO_INPUT_STREAM = "reads an input_stream, which only ADK's live mode has: remove that parameter"
 _NO_ENDING = "that cannot end a turn here: set actions.skip_summarization in a tool"
 _NO_WORKFLOW = "the call is no node of a workflow: return the value"
-_NO_SCREENSHOTS = "needs screenshots in results, which are JSON: wrap functions of your own"
+_NO_COMPUTER = "has actions that only the model's server declares: wrap functions of your own"
 _NO_HISTORY_CHANGE = "a tool cannot change the stored run: keep your own data in tool_context.state"
 
 _UNSUPPORTED = {
-    "ComputerUseTool": _NO_SCREENSHOTS,
-    "ComputerUseToolset": _NO_SCREENSHOTS,
+    "ComputerUseTool": _NO_COMPUTER,
+    "ComputerUseToolset": _NO_COMPUTER,
     "RemoteMcpServer": "is for a model's server to connect to: use McpToolset",
 }
 # These work only among the tools of an `LlmAgent`.

@@ -517,7 +517,6 @@ def action(name, value):
         (lambda c: c.list_artifacts(), "from_adk(part, artifact_service=...)"),
         (lambda c: c.search_memory("q"), "from_adk(part, memory_service=...)"),
         (lambda c: c.load_credential(SIGN_IN), "from_adk(part, credential_service=...)"),
-        (lambda c: {"a": [types.Part.from_bytes(data=b"x", mime_type="image/png")]}, "media"),
         (lambda c: object(), "have to be JSON"),
         (lambda c: c.state.update({"client": object()}), "state['client']"),
     ],

@@ -16,6 +16,7 @@ It is part of the store format. A note is a JSON object, of one of these kinds:
   and the `branch` of ADK's call. If the pass was run more than once, `kept` has the ids of the
   events that count, in their order.
 - `refused_media`: the name of an agent whose model has refused a request for its media.
+- `refused_results`: the marks of media in tools' results that the note's author goes without.
 - `exchanged`: the code of a sign-in, with the `tokens` that it has had. All of it is in `sealed`.
 - `sign_in`: the id of a question of a converted call, with the `request` that its tool has made,
   and the changes to the `state` that it had made by then.

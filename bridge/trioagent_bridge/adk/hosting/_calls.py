@@ -25,6 +25,7 @@ from ...into_asyncio._crossing import call_asyncio
 from .._content import wrapped
 from .._private_api import NodeInterruptedError, NodeTool, apply_confirmation_gate
 from .._refusals import adk_classes
+from .._results import decoded, holds_media, stored_for_adk, with_adks_media, with_our_media
 from .._running import call_adk, finish_despite_stop
 from ..context._callbacks import ToolCallbacks
 from ..context._notes import opened, readable, to_json
@@ -171,8 +172,7 @@ class _Call(Tool):
                 return self._values[0]
             if "value" in data:
                 return await self._recorder.restored(self._unit, data, "value")
-        result = self._recorder.guest.result_of(data["call"])
-        return {"error": result.value} if result.error_code else to_json(result.value)
+        return stored_for_adk(self._recorder.guest.result_of(data["call"]), to_json)
 
     # These run on Trio.
 
@@ -198,6 +198,7 @@ class _Call(Tool):
         elif self._values:
             value = pack(self._values[0])
             is_the_result = isinstance(value, dict) and value == to_json(readable(self._values[0]))
+            is_the_result &= not holds_media(decoded(self._tool, self._values[0]))
             fields |= (
                 {"is_the_result": True}
                 if is_the_result and not (self._asks or self.was_held)
@@ -233,7 +234,8 @@ class _Call(Tool):
             raise failures.told(self._error)
         if self._asks:
             return Deferred()
-        return failures.without_keys(to_json(wrapped(readable(self._values[0]))))
+        value = wrapped(decoded(self._tool, readable(self._values[0])))
+        return with_our_media(value, lambda rest: failures.without_keys(to_json(rest)))
 
     async def _enter(self) -> object:
         context = self._context
@@ -247,4 +249,9 @@ class _Call(Tool):
     async def _finish(self, value: object, failure: Exception | None) -> object:
         if failure is not None:
             value = await self._callbacks.recover(failure)
-        return value if self._asks and self._is_a_node else await self._callbacks.after(value)
+        if not (self._asks and self._is_a_node):
+            value = await self._callbacks.after(value)
+        # A node's output is for the next node, and an `AdkRunner` gives what ADK would.
+        if self._is_a_node or not self._recorder.shows_replies or readable(value) is not value:
+            return value
+        return with_adks_media(decoded(self._tool, value))

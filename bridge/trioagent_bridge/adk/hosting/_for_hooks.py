@@ -20,6 +20,7 @@ from .._content import (
     ModelPart,
     from_model_parts,
     from_user_parts,
+    media_of_response,
     to_contents,
     to_model_content,
 )
@@ -71,6 +72,7 @@ class RequestView:
                     call_id=result.id or "",
                     name=result.name or "",
                     value=to_json(result.response),
+                    parts=tuple(media_of_response(result.parts)),
                 )
             else:
                 with contextlib.suppress(ValueError):

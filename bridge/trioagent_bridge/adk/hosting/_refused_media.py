@@ -12,6 +12,7 @@ from trioagent import Note, RunContext, UserMessage
 from trioagent.engine._guest import notes_of
 
 from .._content import to_content
+from .._results import left_out
 
 
 def without_refused_media(contents: list[types.Content], ctx: RunContext) -> list[types.Content]:
@@ -65,5 +66,4 @@ def _key_of(part: types.Part) -> object:
 def _shown(part: types.Part, refused: set[object]) -> types.Part:
     if (media := part.inline_data or part.file_data) is None or _key_of(part) not in refused:
         return part
-    text = f"[Left out here, because your server did not take it: a file ({media.mime_type})]"
-    return types.Part(text=text)
+    return types.Part(text=left_out(media.mime_type))

@@ -6,6 +6,8 @@ is asked within the run's limits and between the runner's hooks.
 
 import asyncio
 import contextlib
+import copy
+import logging
 from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import Any
 
@@ -29,7 +31,7 @@ from trioagent import (
     Text,
     current_stop_reason,
 )
-from trioagent.engine._guest import Change, Report
+from trioagent.engine._guest import Change, Report, notes_of
 
 from .._private_api import ADK_AGENT_NAME_LABEL_KEY
 from .._refusals import adk_classes
@@ -39,7 +41,8 @@ from ..context._plugins import may_rewrite_replies
 from ..models._errors import Explained, to_model_error
 from ..models._kinds import origin_of, provider_of
 from ..models._reply import BAD_FINISHES, hidden_fault, pieces_of
-from ..models._request import media_types_in
+from ..models._request import media_types_in, own_copy
+from ..models._results import with_media_in_sight
 from ..models._settings import honour_settings
 from ..models._signatures import with_skip_signatures, without_foreign_data
 from ..models._tools import make_schemas_portable
@@ -47,8 +50,11 @@ from ._actions import actions_to_json, ask_again, asked_by_hooks
 from ._for_hooks import RequestView, reply_of, response_of, says_the_same
 from ._recorder import Recorder
 from ._refused_media import without_refused_media
+from ._refused_results import KEY, refused_so_far, ways_to_send_less, without_results
 from ._units import Unit
 from ._values import pack_error, unpack_error
+
+logger = logging.getLogger("trioagent")
 
 _STREAMING = RunConfig.model_validate({"streaming_mode": "sse"}).streaming_mode
 _KINDS = {kind.__name__: kind for kind in (ContextOverflow, MediaRefused)}
@@ -75,6 +81,8 @@ class Reply:
         self._reply: ModelReply | None = None
         self._error: Exception | None = None
         self._fault: str | None = None
+        # The marks of the results' media without which the model has taken this request.
+        self._left_out: list[str] = []
         self.is_whole = False
         request.config.labels = request.config.labels or {}  # See `was_asked`.
         self._llm: BaseLlm | None = getattr(invocation.agent, "canonical_model", None)
@@ -113,6 +121,8 @@ class Reply:
         if opened(note).get("kind") == MediaRefused.__name__ and recorder.shows_replies:
             refusal = Report({"refused_media": unit.author})
             await recorder.guest.store(unit.lane, refusal, is_history=True)
+        if self._left_out:
+            await recorder.guest.store(unit.lane, Report({KEY: self._left_out}), is_history=True)
         return note
 
     async def _take_up(self, data: Mapping[str, Any], *, is_live: bool) -> None:
@@ -140,8 +150,41 @@ class Reply:
     ) -> ModelReply:
         """Be the model that our run asks."""
         self._view.take_changes(request)
-        if self._llm is not None:
-            self._fit_to(self._llm, request)
+        if (llm := self._llm) is None:
+            return await self._ask_once()
+        self._fit_to(llm, request)
+        if not (self._recorder.shows_replies and media_types_in(self._request)):
+            return await self._ask_once()
+        return await self._ask_with_media(llm)
+
+    async def _ask_with_media(self, llm: BaseLlm) -> ModelReply:
+        """Ask, and after a refusal ask again with less of the media that tools have given."""
+        theirs, guest, author = self._request, self._recorder.guest, self._unit.author
+        earlier = (each for each in notes_of(guest.context().messages) if isinstance(each, Note))
+        refused = refused_so_far([*earlier, *guest.notes], author)
+        whole, config = theirs.contents, theirs.config
+        ways: list[list[str]] | None = None
+        marks: list[str] = []
+        while True:
+            # ADK's callbacks change a request in place, and each try goes through them.
+            contents = copy.deepcopy(without_results(whole, {*refused, *marks}))
+            theirs.contents = with_media_in_sight(contents, llm, theirs.model)
+            theirs.config, self._error = own_copy(config), None
+            try:
+                reply = await self._ask_once()
+            except (ContextOverflow, MediaRefused) as error:
+                if ways is None:
+                    is_too_long = isinstance(error, ContextOverflow)
+                    ways = ways_to_send_less(contents, is_too_long=is_too_long)
+                if not ways or current_stop_reason() is not None:
+                    raise
+                marks = ways.pop(0)
+                logger.warning("%s is asked again with less of its tools' media: %s", author, error)
+            else:
+                self._left_out = marks
+                return reply
+
+    async def _ask_once(self) -> ModelReply:
         threads = self._recorder.services.threads
         try:
             await call_adk(f"the model of {self._unit.author}", self._read, threads=threads)

@@ -26,7 +26,7 @@ from trioagent import (
     UserMessage,
 )
 
-from .._content import unwrapped
+from .._content import media_of_response, unwrapped
 from ..context._notes import event_to_json, to_json, without_secrets
 from ..detaching._seals import SEALED
 from ..models._reply import described
@@ -159,14 +159,15 @@ class _Conversation:
         if found is None or found.asks:
             self._lost.add("Sealed calls that had no result, or waited for the user")
             return
-        if found.response.parts:
-            self._lost.add("Left out media in the results of tools")
+        parts = tuple(media_of_response(found.response.parts))
+        if len(parts) < len(found.response.parts or ()):
+            self._lost.add("Left out links to files in the results of tools")
         code = SEALED if found.event.error_code == SEALED else None
         if value == _DECLINED:
             code = "DECLINED"
             yield attrs.evolve(Answer(**common, value=False), author="user")
         value = str(value.get("error", value)) if code else unwrapped(value)
-        yield ToolResult(**common, name=call.name, value=value, error_code=code)
+        yield ToolResult(**common, name=call.name, value=value, error_code=code, parts=parts)
 
     def _summary(self, run_id: str) -> Iterator[Summary]:
         """Give one summary for all of ADK's, because ours replaces a session's beginning."""

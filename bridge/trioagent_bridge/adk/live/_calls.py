@@ -20,6 +20,7 @@ from trioagent.engine._guest import Change, InnerTool, Report
 from ...into_asyncio._crossing import call_asyncio
 from .._content import wrapped
 from .._private_api import apply_confirmation_gate, call_tool_in_thread_pool
+from .._results import stored_for_adk, with_our_media
 from .._running import call_adk, finish_despite_stop
 from ..context._callbacks import ToolCallbacks
 from ..context._notes import to_json
@@ -91,8 +92,7 @@ class LiveCall(Tool):
         if self._values and not self._is_from_hook:
             value = self._values[0]
         else:
-            result = recorder.guest.result_of(note.data["call"])
-            value = {"error": result.value} if result.error_code else to_json(result.value)
+            value = stored_for_adk(recorder.guest.result_of(note.data["call"]), to_json)
         if value is not None:
             return value
         # To ADK, None from a plugin means that the tool is yet to run.
@@ -131,7 +131,7 @@ class LiveCall(Tool):
         except Exception as error:
             self.error = error
             raise
-        return without_media(to_json(wrapped(self._values[0])))
+        return without_media(with_our_media(wrapped(self._values[0]), to_json))
 
     async def _pass_the_gate(self) -> object:
         # Live mode has no way to ask for a confirmation, so ADK only tells the model of the need.

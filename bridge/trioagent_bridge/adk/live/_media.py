@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from trioagent import File
+
 _KINDS = ("audio/", "video/")
 
 
@@ -12,12 +14,16 @@ def without_media(value: Any) -> Any:
     """
     if isinstance(value, list):
         return [without_media(item) for item in value if not _is_media_part(item)]
+    if isinstance(value, File) and _is_media_part(value):
+        return {"inline_data": {"mime_type": value.media_type}}
     if not isinstance(value, dict):
         return value
     return {k: without_media(v) for k, v in value.items() if not (k == "data" and _is_media(value))}
 
 
 def _is_media_part(value: object) -> bool:
+    if isinstance(value, File):
+        return value.media_type.lower().startswith(_KINDS)
     return isinstance(value, dict) and _is_media(value.get("inlineData", value.get("inline_data")))
 
 

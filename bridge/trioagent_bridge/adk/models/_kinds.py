@@ -51,6 +51,10 @@ def is_litellm_on_anthropics_wire(llm: BaseLlm) -> bool:
     return "LiteLlm" in adk_classes(llm) and re.match(route, llm.model) is not None
 
 
+def takes_no_audio(llm: BaseLlm) -> bool:
+    return "AnthropicLlm" in adk_classes(llm) or is_litellm_on_anthropics_wire(llm)
+
+
 def uses_interactions(llm: BaseLlm) -> bool:
     return bool(getattr(llm, "use_interactions_api", False))
 

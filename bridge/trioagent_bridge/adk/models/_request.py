@@ -18,8 +18,9 @@ from .._content import Message, own_data, to_contents
 from .._private_api import is_id_pairing_model
 from .._refusals import adk_classes
 from ._errors import Explained
-from ._kinds import is_litellm_on_anthropics_wire, origin_of, uses_interactions
+from ._kinds import origin_of, takes_no_audio, uses_interactions
 from ._options import apply_output_schema
+from ._results import as_text_if_it_is, with_media_in_sight
 from ._settings import apply_settings
 from ._signatures import with_skip_signatures, without_foreign_data
 
@@ -58,7 +59,8 @@ def to_llm_request(
     contents = to_contents(messages, origin)
     for content in contents:
         content.parts = [_make_acceptable(part, ids, tools) for part in content.parts or ()]
-    contents = with_skip_signatures(_alternating(contents), llm, llm.model)
+    contents = _alternating(with_media_in_sight(contents, llm, llm.model))
+    contents = with_skip_signatures(contents, llm, llm.model)
     return LlmRequest(model=llm.model, contents=contents, config=config, tools_dict=tools)
 
 
@@ -79,27 +81,29 @@ def adapt_request(
         if (named := part.function_call or part.function_response) and named.id in ours:
             named.id = ids.get(named.id or "")
     name = made.model if renamed else llm.model
-    contents = with_skip_signatures(without_foreign_data(contents, said, origin), llm, name)
+    contents = with_media_in_sight(without_foreign_data(contents, said, origin), llm, name)
+    contents = with_skip_signatures(contents, llm, name)
     return made.model_copy(
-        update={"model": name, "contents": contents, "config": _own_copy(made.config)}
+        update={"model": name, "contents": contents, "config": own_copy(made.config)}
     )
 
 
 def media_types_in(request: LlmRequest) -> list[str]:
-    parts = (part for content in request.contents for part in content.parts or ())
-    return [
-        media.mime_type or "" for part in parts if (media := part.inline_data or part.file_data)
-    ]
+    parts = [part for content in request.contents for part in content.parts or ()]
+    responses = filter(None, (part.function_response for part in parts))
+    of_results = (part for response in responses for part in response.parts or ())
+    media = [part.inline_data or part.file_data for part in parts]
+    more = [part.inline_data or part.file_data for part in of_results]
+    return [each.mime_type or "" for each in media if each] + [m.mime_type or "" for m in more if m]
 
 
 def check_audio(request: LlmRequest, llm: BaseLlm) -> None:
     """Refuse audio that the model cannot be sent, which LiteLLM would leave out in silence."""
-    takes_none = "AnthropicLlm" in adk_classes(llm) or is_litellm_on_anthropics_wire(llm)
-    if takes_none and any(kind.startswith("audio/") for kind in media_types_in(request)):
+    if takes_no_audio(llm) and any(kind.startswith("audio/") for kind in media_types_in(request)):
         raise Explained("cannot be sent audio: send a transcript instead", MediaRefused)
 
 
-def _own_copy(config: T) -> T:
+def own_copy(config: T) -> T:
     """Copy a config, so that one model of a fallback chain cannot change what the next is sent.
 
     A deep copy would fail, because the HTTP options may hold a client or an SSL context.
@@ -109,7 +113,7 @@ def _own_copy(config: T) -> T:
         if isinstance(value, list | dict):
             fields[name] = value.copy()
         elif isinstance(value, types.HttpOptions | types.HttpRetryOptions):
-            fields[name] = _own_copy(value)
+            fields[name] = own_copy(value)
     return config.model_copy(update=fields)
 
 
@@ -135,12 +139,7 @@ def _make_acceptable(part: types.Part, ids: dict[str, str], tools: Collection[st
         named.id = ids.get(named.id or "")
         if named.name not in tools:  # A model can make up a name that its server won't read back.
             named.name = re.sub(r"[^a-zA-Z0-9_-]", "_", named.name or "")[:64] or "unnamed"
-    blob = part.inline_data
-    if blob and (blob.mime_type or "").startswith(("text/", "application/json")):
-        # Not every model takes such a file, and every one can read text.
-        text = (blob.data or b"").decode(errors="replace")
-        return types.Part(text=f"{blob.display_name}:\n{text}")
-    return part
+    return as_text_if_it_is(part)
 
 
 def _alternating(contents: Iterable[types.Content]) -> list[types.Content]:

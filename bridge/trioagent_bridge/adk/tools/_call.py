@@ -17,12 +17,13 @@ from google.genai import types
 
 from trioagent import Deferred, Refused, ToolContext
 
-from .._content import unwrapped, wrapped
+from .._content import media_of_response, to_response_parts, unwrapped, wrapped
 from .._private_api import (
     NodeInterruptedError,
     apply_confirmation_gate,
 )
 from .._refusals import NO_INPUT_STREAM, NO_PAUSE, Unsupported, reads_input_stream
+from .._results import decoded, joined, take_media, with_our_media
 from ..context._callbacks import ToolCallbacks
 from ..context._credentials import authorize_tool
 from ..context._invocation import Invocation
@@ -117,8 +118,8 @@ class AdkCall:
             # and must not apply to the final result.
             actions.skip_summarization = None
             self.invocation.apply_actions(self._ctx)
-            return Deferred(_to_result(value, self.tool.name) if value else None)
-        result = await self._announce(_to_result(value, self.tool.name))
+            return Deferred(take_media(_to_result(value, self.tool.name))[0] if value else None)
+        result = await self._announce(_to_result(decoded(self.tool, value), self.tool.name))
         if isinstance(self.tool, SetModelResponseTool):
             answer, actions.set_model_response = actions.set_model_response, None
             if answer is None:
@@ -136,12 +137,19 @@ class AdkCall:
     async def _announce(self, result: dict[str, Any]) -> dict[str, Any]:
         if not self._plugins.plugins:
             return result
-        ours = types.FunctionResponse(id=self._ctx.call_id, name=self.tool.name, response=result)
+        response, media = take_media(result)
+        ours = types.FunctionResponse(
+            id=self._ctx.call_id,
+            name=self.tool.name,
+            response=response,
+            parts=to_response_parts(media),
+        )
         content = types.Content(role="user", parts=[types.Part(function_response=ours)])
         event = await announce(self.invocation, self.invocation.event(content=content))
         match event.get_function_responses():
             case [theirs]:
-                return _to_result(theirs.response, self.tool.name)
+                value = joined(theirs.response, media_of_response(theirs.parts))
+                return _to_result(value, self.tool.name)
         raise Unsupported(
             f"{self.tool.name} ran, and a plugin's on_event_callback took its result away: "
             "every call needs one, so leave one function_response in the event"
@@ -169,23 +177,14 @@ def _to_confirmation(ctx: ToolContext) -> ToolConfirmation | None:
 
 
 def _to_result(value: object, name: str) -> dict[str, Any]:
-    """Return the JSON that ADK would send a model."""
-    if _holds_media(value):
-        raise Unsupported(
-            f"{name} returned media in a Part, and a result is JSON: save it with "
-            "tool_context.save_artifact, and give the agent load_artifacts"
-        )
-    response = types.FunctionResponse.model_construct(response=wrapped(value))
-    try:
-        result: dict[str, Any] = response.model_dump(mode="json", exclude_none=True)["response"]
-    except (TypeError, ValueError) as error:
-        raise Unsupported(f"{name} ran, but results have to be JSON: {error}") from error
+    """Return the JSON that ADK would send a model, with our parts for its media."""
+
+    def to_json(value: object) -> Any:
+        response = types.FunctionResponse.model_construct(response={"value": value})
+        try:
+            return response.model_dump(mode="json", exclude_none=True)["response"]["value"]
+        except (TypeError, ValueError) as error:
+            raise Unsupported(f"{name} ran, but results have to be JSON: {error}") from error
+
+    result: dict[str, Any] = with_our_media(wrapped(value), to_json)
     return result
-
-
-def _holds_media(value: object) -> bool:
-    if isinstance(value, types.Part):
-        return bool(value.inline_data or value.file_data)
-    if isinstance(value, dict):
-        value = list(value.values())
-    return isinstance(value, list | tuple) and any(map(_holds_media, value))

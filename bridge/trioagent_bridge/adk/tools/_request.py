@@ -9,7 +9,7 @@ from google.genai import types
 
 from trioagent import ModelMessage, ModelRequest, Text, ToolResult, ToolSpec, UserMessage
 
-from .._content import Message, from_user_parts, to_contents
+from .._content import Message, from_user_parts, media_of_response, to_contents
 from .._declarations import to_spec
 from .._refusals import IN_THE_MODEL, Unsupported
 
@@ -90,7 +90,9 @@ class RequestDraft:
             if (response := part.function_response) and response.id in results:
                 result, value = results[response.id], response.response
                 same = to_contents([result])[0].parts == [part]
-                yield result if same else attrs.evolve(result, value=value, error_code=None)
+                media = tuple(media_of_response(response.parts))
+                edited = attrs.evolve(result, value=value, error_code=None, parts=media)
+                yield result if same else edited
             else:
                 rest.append(part)
         try:
