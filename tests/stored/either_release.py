@@ -28,6 +28,7 @@ def agents(currency):
         parent("manager", cashier()),
         asker,
         parent("top", parent("middle", asker)),
+        Agent("looker", model=ScriptedModel(lambda request: str(request.messages[2].value))),
         Agent("chat", model=ScriptedModel(lambda request: f"{len(request.messages)} messages")),
     )
     return {agent.name: agent for agent in every}

@@ -14,8 +14,9 @@ import trio
 from tests.stored import effect_agents, either_release
 from tests.stores import test_postgres_replicas
 from tests.support import graph_apps
-from trioagent import Runner
-from trioagent.testing import audit
+from tests.support.basics import results, scripted
+from trioagent import Image, Runner, tool
+from trioagent.testing import audit, call
 
 pytestmark = pytest.mark.slow
 
@@ -140,3 +141,16 @@ async def test_the_release_lists_and_aborts_a_graph_and_asks_for_an_upgrade_to_g
             ("cashier", "returns adk_request_confirmation: error"),
         ):
             assert (await runner.run("recall", session=session)).output[-1] == last
+
+
+async def test_the_first_release_is_told_of_media_in_words_and_leaves_it_whole(old, store):
+    shot = tool(lambda: ["The page:", Image(b"pixels")], name="shot")
+    looker = scripted(call("shot"), "Seen.", name="looker", tools=[shot])
+    async with Runner(looker, store=store) as runner:
+        await runner.run("go", run_id="new", session="looker")
+        assert await old("start", "looker") == [
+            "completed",
+            "['The page:', '[Image: image/png, 6 bytes]']",
+            [],
+        ]
+        assert (await results(runner, "new"))[0].parts == (Image(b"pixels"),)

@@ -9,7 +9,7 @@ import attrs
 import pytest
 
 import trioagent
-from tests.stored import effect_agents, graph_scenes
+from tests.stored import effect_agents, graph_scenes, media_scenes
 from tests.stored.agents import AWKWARD, Ticket, World
 from tests.stored.reading import as_known, read
 from tests.support import graph_apps
@@ -17,6 +17,7 @@ from tests.support.servers import postgres
 from trioagent import (
     Abort,
     BadAnswer,
+    Citation,
     EffectNotice,
     EffectRecord,
     Event,
@@ -28,6 +29,7 @@ from trioagent import (
     Runner,
     RunRecord,
     StopReason,
+    Usage,
     UserMessage,
 )
 from trioagent.testing import audit
@@ -345,6 +347,19 @@ async def test_graphs_can_be_aborted_and_their_sessions_go_on(store, known):
             assert (await runner.run("recall", session=session)).output[-1] == last
 
 
+@made_in("format-1-media")
+async def test_media_and_what_was_left_out_go_on_as_they_were(store, known):
+    model = media_scenes.Picky()
+    async with Runner(media_scenes.agent(model), store=store) as runner:
+        async with runner.resume("killed") as run:
+            record = await run.wait()
+        await assert_sound(store, known)
+        # No request is refused, because what the model has not taken is still left out.
+        assert model.sent == [[media_scenes.SHOT, media_scenes.REPORT, media_scenes.LINK] * 2]
+        assert record.text == "Seen."
+        assert (await runner.get("elsewhere")).total_usage.cache_read_tokens == 3 * 4
+
+
 def objects_in(data):
     if isinstance(data, dict):
         yield from [data] * ("@" in data)
@@ -372,6 +387,7 @@ def test_the_stores_hold_some_of_everything(kind):
     ]
     for message in (UserMessage, ModelMessage):
         kinds += typing.get_args(typing.get_args(attrs.fields(message).parts.type)[0])
+    kinds += [Citation, Usage]
     never_stored = {
         "Event",
         "StateEvent",
