@@ -10,7 +10,21 @@ from typing import Any
 
 import attrs
 
-from . import Answer, Event, ModelMessage, Note, Question, Receipt, Usage, UserMessage
+from . import (
+    Answer,
+    Event,
+    File,
+    Image,
+    ModelMessage,
+    Note,
+    Question,
+    Receipt,
+    ToolReport,
+    ToolResult,
+    ToolUpdate,
+    Usage,
+    UserMessage,
+)
 
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 # Every Fernet token begins so, and goes on with at least this much.
@@ -31,6 +45,8 @@ def fields_of(value: Any) -> dict[str, Any]:
         fields["id"] = value.id
         if isinstance(value, Answer) and is_secret(value):
             fields["value"] = None
+    elif isinstance(value, ToolResult | ToolReport | ToolUpdate):
+        fields["parts"] = list(map(_without_bytes, value.parts))
     elif isinstance(value, Note):
         del fields["data"]  # It is a guest's own bookkeeping, and may be large or hold a secret.
     if isinstance(value, Event) and (host := value.host) is not None:
@@ -44,6 +60,17 @@ def is_secret(answer: Answer) -> bool:
         case {"sealed": str(token), **rest}:
             return not rest and _ENCRYPTED.fullmatch(token) is not None
     return False
+
+
+def _without_bytes(part: object) -> dict[str, Any]:
+    """Describe a part of a result. A session may have hundreds, so each is fetched by itself."""
+    fields = fields_of(part)
+    if isinstance(part, Image | File):
+        del fields["data"]
+        fields["size"] = None if part.data is None else len(part.data)
+        if (fields.get("url") or "").startswith("data:"):
+            fields["url"] = None
+    return fields
 
 
 def _plain(value: object) -> object:

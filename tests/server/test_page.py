@@ -1,5 +1,6 @@
 """The page, in headless Chromium, against a real server on loopback."""
 
+import base64
 import concurrent.futures
 import contextlib
 import functools
@@ -23,6 +24,8 @@ from trioagent import (
     AgentTool,
     Deferred,
     Detach,
+    File,
+    Image,
     Parallel,
     Runner,
     ToolContext,
@@ -160,6 +163,24 @@ def nested(gate):
     return scripted(
         call("warehouse", request="pack"), "sent", name="shop", tools=[AgentTool(inner)]
     )
+
+
+def test_a_results_picture_is_shown_and_its_file_is_saved(visit):
+    pixel = base64.b64decode("R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7")
+
+    @tool
+    async def look():
+        return [Image(pixel, "image/gif"), File(MARKUP.encode(), "text/html", name="a.html")]
+
+    page, _ = visit(scripted(call("look"), "Seen.", tools=[look]))
+    say(page)
+    reaches(page, "completed")
+    page.locator("#messages .call summary").click()
+    press(page, "Show image/gif")
+    expect(page.locator("#messages .media img")).to_have_js_property("naturalWidth", 1)
+    with page.expect_download() as saving:
+        press(page, "Save a.html")
+    assert saving.value.path().read_text() == MARKUP
 
 
 def test_a_reply_streams_and_survives_a_reload_and_a_stop(visit):

@@ -21,6 +21,9 @@ _SECONDS_FOR_A_BODY = 60
 MOST_VALUES = 2**19
 _BYTES_A_VALUE = 8
 _VALUES_A_LIST = 4  # A list or an object takes about as long as this many numbers.
+_ALWAYS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+# A browser can show these without running anything. SVG and HTML could act as this server's page.
+_PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
 class _LargeResponse(Response):
@@ -44,9 +47,15 @@ class _LargeResponse(Response):
 def json_response(
     value: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    always = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
     kind = _LargeResponse if len(text := to_json(value)) > PIECE else Response
-    return kind(text, status, {**always, **(headers or {})}, "application/json")
+    return kind(text, status, {**_ALWAYS, **(headers or {})}, "application/json")
+
+
+def media_response(data: bytes, media_type: str) -> Response:
+    headers = {"content-disposition": "attachment", "content-security-policy": "sandbox"}
+    kind = _LargeResponse if len(data) > PIECE else Response
+    safe_type = media_type if media_type in _PICTURES else "application/octet-stream"
+    return kind(data, 200, _ALWAYS | headers, safe_type)
 
 
 def error_response(error: BaseException) -> Response:

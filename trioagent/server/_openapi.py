@@ -198,6 +198,14 @@ def _paths() -> dict[str, dict[str, Any]]:
                 {"200": _json("Parents come first.", _object({"runs": _list_of(node)}))},
             )
         },
+        "/media/{id}": {
+            "get": _operation(
+                "media",
+                "Fetch one picture or file of a run's event",
+                {"200": {"description": "Its bytes.", "content": {"*/*": {}}}},
+                query={"seq": {"type": "integer"}, "part": {"type": "integer", "default": 0}},
+            )
+        },
         "/runs/{id}/stop": {"post": _operation("stop", "Stop a run", {"200": _RECORD}, body=stop)},
         "/runs/{id}/resume": {
             "post": _operation(

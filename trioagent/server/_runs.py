@@ -1,4 +1,4 @@
-"""This module has the routes under /runs."""
+"""This module has the routes under /runs, and the one for the media of their events."""
 
 import functools
 import numbers
@@ -11,7 +11,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from .. import Abort, Detach, Event, Linger, Rollback, Run, RunnerClosed, RunNotFound, RunRecord
+from .. import (
+    Abort,
+    Detach,
+    Event,
+    File,
+    Image,
+    Linger,
+    Rollback,
+    Run,
+    RunnerClosed,
+    RunNotFound,
+    RunRecord,
+)
 from ._access import (
     acting_user,
     check_is_operator,
@@ -21,9 +33,9 @@ from ._access import (
     is_served,
     own_id,
 )
-from ._errors import bad_request, checking_request
+from ._errors import HTTPError, bad_request, checking_request
 from ._event_sources import block_events, follow, replay
-from ._http import json_response
+from ._http import json_response, media_response
 from ._inputs import (
     MAX_LINGER,
     check_addressable,
@@ -58,6 +70,7 @@ def routes(service: Service) -> list[Route]:
         ("GET", "/runs/{id:path}/stop", _needs_post),
         ("GET", "/runs/{id:path}/resume", _needs_post),
         ("GET", "/runs/{id:path}", _get),
+        ("GET", "/media/{id:path}", _media),
     ]
     return [
         Route(path, functools.partial(handler, service), methods=[method])
@@ -231,6 +244,21 @@ async def _events(service: Service, request: Request) -> Response:
         return service.stream(replay(service.runner, record.id, after))
     events = follow(service.runner, service.live, record.id, after, handovers=True)
     return service.stream(events, follows=record.id)
+
+
+async def _media(service: Service, request: Request) -> Response:
+    seq = number("seq", text(request, "seq") or "", least=1)
+    index = number("part", text(request, "part") or "0")
+    record = await find_run(service, request, request.path_params["id"])
+    event = await anext(service.runner.events(record.id, seq - 1, follow=False), None)
+    match getattr(event, "parts", ())[index : index + 1]:
+        case [Image(data=bytes(data)) | File(data=data) as part]:
+            return media_response(data, part.media_type)
+    raise HTTPError(
+        404,
+        "NotFound",
+        f"part {index} of event {seq} is no stored picture or file: count parts from 0",
+    )
 
 
 async def _tree(service: Service, request: Request) -> Response:

@@ -67,7 +67,10 @@ def result_part(result: ToolResult) -> Json:
         value = {
             "error": "This tool call is rejected." if result.error_code == "DECLINED" else value
         }
-    return response_part(result.call_id, result.name, value)
+    part = response_part(result.call_id, result.name, value)
+    if media := [user_part(each) for each in result.parts if not isinstance(each, Text)]:
+        part["functionResponse"]["parts"] = media
+    return part
 
 
 def effect_of(effect: EffectRecord) -> Json:

@@ -1,6 +1,7 @@
 // Drawing a session's conversation, and the questions that a run waits on.
 
 import { h } from "./dom.js";
+import { mediaOf } from "./media.js";
 import { cutOf, flawOf, sourcesOf } from "./replies.js";
 import { argumentsOf, badge, clip, facts, hint, pretty, timeOf, why } from "./text.js";
 
@@ -123,5 +124,6 @@ function callOf(call, end, { record, updates }) {
       h("code", {}, h("b", {}, call.name), `(${argumentsOf(call.args)})`),
       badge(status ?? (end ? "completed" : "open")),
       update && h("small", {}, update)),
-    facts([["Arguments", call.args], [code ?? "Result", end?.value]]));
+    facts([["Arguments", call.args], [code ?? "Result", end?.value]]),
+    mediaOf(end));
 }

@@ -5,6 +5,7 @@ import { json, now } from "./api.js";
 import { draftsOf, messagesOf, questionsOf } from "./chat.js";
 import { byId, show } from "./dom.js";
 import { effectsOf, isDue } from "./effects.js";
+import { fetchMedia, forgetMedia } from "./media.js";
 import { tokensOf } from "./replies.js";
 import { rowsOf } from "./rows.js";
 import { linkTo, loadRuns, showRuns } from "./runs.js";
@@ -24,6 +25,7 @@ let dirty = false;
 
 function open() {
   watch?.close();
+  forgetMedia();
   const id = new URLSearchParams(location.hash.slice(1)).get("run");
   watch = id ? new Watch(id, redraw, (error) => report("watch", error)) : null;
   report("action", null);
@@ -167,6 +169,9 @@ byId("questions").onkeydown = (event) => {
   if (event.key !== "Enter" || name !== "reason" || event.isComposing) return;
   event.preventDefault();
   form.requestSubmit(form.elements.decline);
+};
+byId("messages").onclick = ({ target }) => {
+  if (target.dataset.media) act(() => fetchMedia(target).then(() => redraw()));
 };
 byId("try-undos").onclick = () => act(() => tryUndos(watch.id));
 byId("effects").onclick = ({ target }) => {
