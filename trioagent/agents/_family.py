@@ -6,7 +6,7 @@ the code, to resume a nested run, to run its abort handler, or to give an answer
 
 import contextlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 
@@ -35,6 +35,22 @@ def agents_under(root: BaseAgent | None) -> list[BaseAgent]:
     return found
 
 
+class KnownEffects(dict[str, Effect[..., Any]]):
+    """A runner's effects by name. It also finds the built-in ones, though it does not list them.
+
+    An extra adds to `built_in` as it is imported. Its toolsets may be made at run time or wrapped
+    in others, so a runner could not find their effects by looking through its agents.
+    """
+
+    built_in: ClassVar[dict[str, Effect[..., Any]]] = {}
+
+    def __missing__(self, name: str) -> Effect[..., Any]:
+        return self.built_in[name]
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        return self[name] if name in self else self.built_in.get(name, default)
+
+
 def effects_by_name(
     root: BaseAgent | None, given: Iterable[Effect[..., Any]]
 ) -> dict[str, Effect[..., Any]]:
@@ -42,7 +58,7 @@ def effects_by_name(
     family = (agent for each in agents_under(root) for agent in each._family())
     tools = (tool for agent in family if isinstance(agent, Agent) for tool in agent.tools)
     as_tools = [tool._effect for tool in tools if isinstance(tool, FunctionTool) and tool._effect]
-    known: dict[str, Effect[..., Any]] = {}
+    known = KnownEffects()
     for effect in (*given, *as_tools):
         if not isinstance(effect, Effect):
             raise TypeError(f"{effect!r} is not an effect: decorate its function with @effect")

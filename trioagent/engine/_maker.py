@@ -29,7 +29,7 @@ from ..records._parts import ToolCall
 from ..records._questions import Decline, EndedWait
 from ..records._values import copy_json, dumps
 from ..tools._effect import Effect
-from ..transactions._effects import Keep
+from ..transactions._effects import EffectWrite, Keep
 from ._activity import Activity
 from ._effect_calls import inside_effect
 from ._effects import EffectWork
@@ -202,6 +202,29 @@ class Maker(ABC):
             self._run.journal.batch.verdicts += (verdict,)
             if not await self._run.journal.committed():
                 await leave_by_the_stop(self._work)
+
+    # For built-in tools, which learn only from an effect's result what kind of thing they did.
+
+    def labels_of(self, effect: Effect[..., Any]) -> list[str]:
+        """Return the labels under which this call is stored to have entered an effect."""
+        return [row.label for row in self._rows_of(effect)]
+
+    def keep_one(self, effect: Effect[..., Any], label: str) -> None:
+        """Queue that nothing is to undo an effect that is done."""
+        self._revise(effect, label, kept=True)
+
+    def forget(self, effect: Effect[..., Any], label: str) -> None:
+        """Queue that an effect counts as never entered, so that a later pass makes it again."""
+        self._revise(effect, label, status="running", attempts=0, result=None, has_result=False)
+
+    def _revise(self, effect: Effect[..., Any], label: str, **changes: Any) -> None:
+        for row in self._rows_of(effect):
+            if row.label == label and self.may_store:
+                self._run.journal.batch.effects += (EffectWrite(row._replace(**changes)),)
+
+    def _rows_of(self, effect: Effect[..., Any]) -> list[EffectRow]:
+        rows, own = self._run.journal.effects.values(), (self._work.key, effect.name)
+        return [row for row in rows if (row.maker, row.name) == own and row.attempts]
 
     # Waits.
 

@@ -121,7 +121,8 @@ def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
         aborted.append(request_stop(tx, child, reason))
     if batch.verdicts or batch.held_back:
         row = _apply_verdicts(tx, row, batch)
-        effects = own_effects(tx, row)
+        # The store does not list an effect that this batch has taken back.
+        effects = [*effects, *own_effects(tx, row)]
 
     turn = None
     if batch.ask_for_turn is not None and row.reason is None:
