@@ -13,8 +13,9 @@ from pathlib import Path
 import pytest
 import trio
 
+from tests.mcp.rig import eventually
 from tests.support.basics import finish, receipts, results, scripted
-from trioagent import Abort, Agent, Detach, Runner, ToolResult, ToolUpdate
+from trioagent import Abort, Agent, Detach, Image, MemoryStore, Runner, ToolResult, ToolUpdate
 from trioagent.testing import ScriptedModel, call
 
 PROGRAM = [sys.executable, Path(__file__).parents[1] / "support/servers/mcp_programs.py"]
@@ -83,12 +84,6 @@ class Site:
         await eventually(lambda: not self.living())
 
 
-async def eventually(condition):
-    with trio.fail_after(60):
-        while not condition():  # noqa: ASYNC110
-            await trio.sleep(0.01)
-
-
 @pytest.fixture
 def site(mcp, tmp_path):
     site = Site(mcp, tmp_path)
@@ -140,7 +135,7 @@ async def test_results_progress_and_a_changed_list(site, kind):
         *good, refused, bad = await ask(
             runner, call("add", a=1, b=2), *map(call, names), call("add")
         )
-        picture = {"type": "image", "mime_type": "image/png", "omitted_bytes": 5}
+        picture = "[Image: image/png, 5 bytes]"
         assert good == [3, {"items": [1, 2]}, ["a", "b"], [picture], "x" * 2_000_000]
         assert refused[0] == bad[0] == "TOOL_ERROR"
         assert "no such order" in refused[1]
@@ -164,6 +159,31 @@ async def test_results_progress_and_a_changed_list(site, kind):
         assert site.notes("request")[-1][0] == "DELETE"
     else:
         await site.emptied()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["stdio", "old-stdio", "old-http"])
+async def test_questions_are_answered_here_and_by_another_worker(site, kind):
+    calls = [call("book", show="Tosca"), call("book", show="Aida")]
+    agent = scripted(calls, "done", tools=[site.official(kind)])
+
+    async def answer(runner, record):
+        asked = {each.details["message"]: each for each in record.questions}
+        assert asked.keys() == {"Which row for Tosca?", "Which row for Aida?"}
+        assert all(each.args["show"] in message for message, each in asked.items())
+        answers = {each.id: each.args["show"][0] for each in record.questions}
+        await finish(runner, record.id, answers=answers)
+        assert {each.value for each in await results(runner, record.id)} == {"Tosca T", "Aida A"}
+
+    store = MemoryStore()
+    async with Runner(agent, store=store) as runner:
+        first, second = await runner.run("go"), await runner.run("go")
+        asked = site.notes("asking")
+        await answer(runner, first)
+        if kind.startswith("old"):  # Its requests were held open, and not made again.
+            assert site.notes("asking") == asked
+    async with Runner(agent, store=store) as runner:
+        await answer(runner, second)
 
 
 async def test_the_handler_sees_each_stop(site, kind):
@@ -359,7 +379,7 @@ async def test_each_shape_of_answer(site):
                 "See:",
                 link,
                 {"type": "resource", "uri": "file:///b", "text": "b"},
-                {"type": "resource", "uri": "file:///c", "omitted_bytes": 1},
+                "[File c: application/octet-stream, 1 bytes]",
             ],
             ("TOOL_ERROR", "ToolError: 1 bad key: ***"),
             ("TOOL_ERROR", "ToolError: needs a city"),
@@ -371,6 +391,31 @@ async def test_each_shape_of_answer(site):
         [(code, _)] = await ask(runner, call("act", how="\ud800"))
         assert code == "INVALID_ARGUMENTS"
     assert len(site.notes("pid")) == 1
+
+
+async def test_each_thing_arrives_once(site):
+    encoded = "QUJD" * 100
+    words, image = {"type": "text", "text": "hello"}, {"type": "image", "data": encoded}
+    image["mimeType"] = "image/png"
+    given = [
+        ([words], {"content": "hello"}),
+        ([words], {"text": "hello", "size": 5}),
+        ([image], {"content": [image]}),
+        ([image], {"width": 3, "png": encoded}),
+        ([{**image, "data": "no!"}], None),
+    ]
+    calls = [call("answer", result={"content": c, "structuredContent": s}) for c, s in given]
+    async with Runner(obedient(site.plain())) as runner:
+        found = await results(runner, (await runner.run(message(*calls))).id)
+    label = "[Image: image/png, 300 bytes]"
+    assert [each.value for each in found] == [
+        "hello",
+        {"text": "hello", "size": 5},
+        [label],
+        {"data": {"width": 3, "png": "(in the content)"}, "content": [label]},
+        "[Left out here, because it is not valid base64: image (image/png)]",
+    ]
+    assert found[2].parts == found[3].parts == (Image(b"ABC" * 100),)
 
 
 @pytest.mark.parametrize("replay", [True, False])

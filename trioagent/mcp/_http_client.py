@@ -1,7 +1,7 @@
 """This module has the HTTP client that the mcp package's transport sends its requests with.
 
-It keeps the server's URL out of logs, and reads each event stream to its end, so that the
-connection can be used again.
+It keeps the server's URL out of logs, notes which requests cannot have been carried out, and reads
+each event stream to its end, so that the connection can be used again.
 """
 
 import contextlib
@@ -13,11 +13,21 @@ import mcp_types as types
 import trio
 from mcp.shared.message import SessionMessage
 
-from ._server import MAX_MESSAGE, Channels
+from ._server import (
+    CALL_ID_KEY,
+    MAX_MESSAGE,
+    Channels,
+    Delivery,
+    Secrets,
+    Session,
+    current_delivery,
+)
 
 _SESSION_HEADERS = "mcp-session-id", "mcp-protocol-version"
 _EVENT_STREAM = "text/event-stream"
 _BODY_END_WAIT = 0.05
+# With these a server, or a proxy before it, turns a request away without acting on it.
+_REFUSALS = frozenset({307, 308, 400, 401, 402, 403, 404, 405, 406, 407, 413, 414, 415, 429, 431})
 
 
 def origin(url: httpx2.URL) -> str:
@@ -34,40 +44,86 @@ class _RedactedURL(httpx2.URL):
 class HTTPClient(httpx2.AsyncClient):
     """The HTTP client of one connection."""
 
-    def __init__(self, target: httpx2.URL, headers: httpx2.Headers, channels: Channels) -> None:
+    def __init__(
+        self,
+        target: httpx2.URL,
+        headers: httpx2.Headers,
+        auth: httpx2.Auth | None,
+        secrets: Secrets,
+        channels: Channels,
+    ) -> None:
         super().__init__(
             headers=headers,
+            auth=auth,
+            # The hooks see each request as it goes out, also those that `auth` repeats.
+            event_hooks={"request": [self._on_request], "response": [self._on_response]},
             # A tool's own timeout is the only limit on a call, and each holds a connection.
             timeout=httpx2.Timeout(None, connect=30),
             limits=httpx2.Limits(max_connections=None),
         )
         # The transport logs the URL that it is given, so it gets this, and `send` swaps it.
         self.placeholder_url = f"{origin(target)}/..."
-        self._target, self._channels = target, channels
-        self._end_session_request: httpx2.Request | None = None
+        self._target, self._secrets, self._channels = target, secrets, channels
+        self._extensions: dict[str, str] = {}
+        if channels.session is not None:
+            self.headers.update(_headers_of(channels.session))
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         request.url = _RedactedURL(
             self._target if request.url == self.placeholder_url else request.url
         )
-        response = await super().send(request, **options)
+        # An OAuth provider finds the server's URL there, and binds its tokens to it.
+        for key, value in request.extensions.items():
+            if value == self.placeholder_url:
+                self._extensions[key] = str(self._target)
+        request.extensions = {**request.extensions, **self._extensions}
+        delivery = _delivery_of(request)
+        delivery.may_have_arrived = False
+        try:
+            response = await super().send(request, **options)
+        except (httpx2.ConnectError, httpx2.ConnectTimeout):
+            delivery.may_have_arrived = False
+            raise
         if request.method != "POST":
             return response
         self._channels.failure = (
             f"it answered HTTP {response.status_code}" if response.is_error else ""
         )
-        if response.is_success and "mcp-session-id" in request.headers:
-            session = {k: v for k, v in request.headers.items() if k in _SESSION_HEADERS}
-            self._end_session_request = self.build_request("DELETE", request.url, headers=session)
+        session = [request.headers.get(name, "") for name in _SESSION_HEADERS]
+        if response.is_success and all(session):
+            self._channels.session = Session(*session)
         kind = response.headers.get("content-type", "").lower()
         if response.status_code == 200 and kind.startswith(_EVENT_STREAM):
             return await _read_ahead(response, self._channels)
         return response
 
     async def end_session(self) -> None:
-        if self._end_session_request is not None:
-            with contextlib.suppress(httpx2.HTTPError):
-                await self.send(self._end_session_request)
+        if self._channels.session is not None:
+            # An `auth` may raise anything, and the server ends an idle session by itself.
+            with contextlib.suppress(Exception):
+                headers = _headers_of(self._channels.session)
+                await self.delete(self._target, headers=headers, extensions=self._extensions)
+
+    async def _on_request(self, request: httpx2.Request) -> None:
+        _delivery_of(request).may_have_arrived = True
+        if token := request.headers.get("authorization"):
+            self._secrets.add_token(token.rpartition(" ")[2])
+
+    async def _on_response(self, response: httpx2.Response) -> None:
+        delivery = _delivery_of(response.request)
+        delivery.status = response.status_code
+        delivery.may_have_arrived = response.status_code not in _REFUSALS
+        delivery.retry_after = response.headers.get("retry-after", "")
+
+
+def _headers_of(session: Session) -> dict[str, str]:
+    return dict(zip(_SESSION_HEADERS, (session.id, session.version), strict=True))
+
+
+def _delivery_of(request: httpx2.Request) -> Delivery:
+    """Return where to note what comes of a request. Nobody reads that of a GET or of a sign-in."""
+    is_message = request.method == "POST" and isinstance(request.url, _RedactedURL)
+    return (current_delivery.get() if is_message else None) or Delivery()
 
 
 async def _read_ahead(response: httpx2.Response, channels: Channels) -> httpx2.Response:
@@ -88,6 +144,7 @@ async def _read_ahead(response: httpx2.Response, channels: Channels) -> httpx2.R
                 with trio.move_on_after(_BODY_END_WAIT):
                     await _exhaust(events)
                 return _with_body(response, "application/json", event.data)
+            _name_its_call(message, _delivery_of(response.request).call_id)
             with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
                 await channels.received.send(message)
     except httpx2.RequestError as error:
@@ -110,6 +167,14 @@ def _unless_answer(data: str) -> SessionMessage | None:
         if isinstance(message, types.JSONRPCRequest | types.JSONRPCNotification):
             return SessionMessage(message)
     return None
+
+
+def _name_its_call(item: SessionMessage, call_id: str | None) -> None:
+    """Note in a server's request on which call's stream it came, as nothing else in it says."""
+    if call_id and isinstance(item.message, types.JSONRPCRequest) and item.message.params:
+        meta = item.message.params.setdefault("_meta", {})
+        if isinstance(meta, dict):
+            meta[CALL_ID_KEY] = call_id
 
 
 async def _exhaust(events: AsyncIterator[object]) -> None:

@@ -25,9 +25,9 @@ from ._server import (
     MAX_MESSAGE,
     Channels,
     MCPServerError,
+    Secrets,
     Server,
     close_step_timeout,
-    secret_pattern,
 )
 
 logger = logging.getLogger("trioagent.mcp.stderr")
@@ -50,9 +50,10 @@ def stdio_server(
             raise TypeError(f"env[{key!r}] must be a string, not {type(value).__name__}")
     words = [os.fspath(word) for word in command]
     # The server's output is logged line by line, so each line of a value is a secret by itself.
-    secrets = secret_pattern(line for value in env.values() for line in value.splitlines())
+    secrets = Secrets(line for value in env.values() for line in value.splitlines())
     # Arguments may hold secrets, so they are no part of the name.
-    return Server(words[0], functools.partial(_transport, words, dict(env), cwd), secrets)
+    open_transport = functools.partial(_transport, words, dict(env), cwd)
+    return Server(words[0], open_transport, secrets, is_child=True)
 
 
 @contextlib.asynccontextmanager
@@ -121,7 +122,7 @@ class _Child:
 
     async def write(self) -> None:
         with contextlib.suppress(trio.BrokenResourceError):
-            async for item in self._channels.to_send:
+            async for item, _ in self._channels.to_send:
                 line = dumps(item.message.model_dump(by_alias=True, exclude_unset=True))
                 await self.stdin.send_all(f"{line}\n".encode())
         await self.stdin.aclose()

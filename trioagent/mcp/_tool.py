@@ -12,7 +12,7 @@ import mcp_types as types
 from ..tools._context import ToolContext
 from ..tools._tool import InvalidArguments, Tool
 
-Invoke: TypeAlias = Callable[[str, dict[str, Any], ToolContext], Awaitable[Any]]
+Invoke: TypeAlias = Callable[[types.Tool, dict[str, Any], ToolContext], Awaitable[Any]]
 
 _LONGEST_NAME = 64
 
@@ -40,7 +40,7 @@ class MCPTool(Tool):
             json.dumps(dict(args), ensure_ascii=False, allow_nan=False).encode()
         except ValueError:
             raise InvalidArguments("they hold NaN, an infinity or a lone surrogate") from None
-        return functools.partial(self._invoke, self.listed.name, dict(args))
+        return functools.partial(self._invoke, self.listed, dict(args))
 
 
 def _name_for_models(name: str) -> str:

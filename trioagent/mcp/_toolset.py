@@ -1,6 +1,5 @@
 """This module has `MCPToolset`, which connects when it is needed, and again after a failure."""
 
-import contextlib
 import logging
 import math
 import os
@@ -9,16 +8,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 import attrs
+import httpx2
 import mcp_types as types
 import trio
-from mcp import MCPError
-from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from ..tools._context import RunContext, ToolContext
 from ..tools._tool import Tool, Toolset
-from ._connection import Connection
+from ._call import Call
+from ._connections import Connections
 from ._http import http_server
-from ._results import to_error_text, to_value
 from ._server import MCPServerError, Server
 from ._stdio import stdio_server
 from ._tool import MCPTool
@@ -27,9 +25,10 @@ logger = logging.getLogger("trioagent.mcp")
 
 Choice: TypeAlias = Iterable[str] | Callable[[types.Tool], object] | None
 
-
-class ToolError(Exception):
-    """The server has answered that a call failed."""
+# How long a model request waits for an optional server that was down when it was last asked.
+_WAIT_WHILE_DOWN = 1.0
+# Such a server is asked no more often than this, as each try may start a process.
+_PAUSE_WHILE_DOWN = 5.0
 
 
 class MCPToolset(Toolset):
@@ -37,7 +36,9 @@ class MCPToolset(Toolset):
 
     `tools` chooses among them, by the server's names or by a function of an `mcp.types.Tool`, and
     `prefix` goes before each name. `connect_timeout` bounds the connect, and each listing. `name`
-    stands for the server in errors and logs. Other options are those of `tool`, for every tool.
+    stands for the server in errors and logs. With `optional`, an agent goes on without the tools
+    while the server is down. With `elicitation` the server may ask questions, and with `tasks` it
+    may run a call as a task. Other options are those of `tool`, for every tool.
     """
 
     def __init__(
@@ -48,6 +49,9 @@ class MCPToolset(Toolset):
         prefix: str = "",
         connect_timeout: float = 30.0,
         name: str | None = None,
+        optional: bool = False,
+        elicitation: bool = True,
+        tasks: bool = True,
         **options: Any,
     ) -> None:
         if not isinstance(server, Server):
@@ -62,13 +66,20 @@ class MCPToolset(Toolset):
             raise ValueError(f"connect_timeout must be a positive number, not {connect_timeout!r}")
         # Bad options are refused now, and not in the first run.
         sample = types.Tool(name="MCPToolset", input_schema={"type": "object"})
-        MCPTool(sample, "", self._call, **options)
-        self._server = attrs.evolve(server, name=name or server.name)
+        # A call that waits for an answer is entered again, which replay=False forbids.
+        may_wait = MCPTool(sample, "", self._call, **options).replay
+        self._server = attrs.evolve(
+            server,
+            name=name or server.name,
+            connect_timeout=connect_timeout,
+            elicitation=elicitation and may_wait,
+            tasks=tasks,
+        )
         self._choice = tools if tools is None or callable(tools) else list(tools)
-        self._prefix, self._timeout, self._options = prefix, connect_timeout, options
-        self._exits: contextlib.AsyncExitStack | None = None
-        self._nursery: trio.Nursery | None = None
-        self._connections: list[Connection] = []
+        self._prefix, self._optional, self._options = prefix, optional, options
+        self._connections = Connections(self._server, prefix)
+        # When an optional server that is down may be asked again.
+        self._next_try: float | None = None
         self._listed: list[types.Tool] | None = None
         self._tools: Sequence[Tool] = ()
 
@@ -88,67 +99,65 @@ class MCPToolset(Toolset):
         return cls(stdio_server(command, env or {}, cwd), **options)
 
     @classmethod
-    def http(cls, url: str, *, headers: Mapping[str, str] | None = None, **options: Any) -> Self:
-        """Reach the server over streamable HTTP, with `headers` on every request."""
-        return cls(http_server(url, headers or {}), **options)
+    def http(
+        cls,
+        url: str,
+        *,
+        headers: Mapping[str, str] | None = None,
+        auth: httpx2.Auth | None = None,
+        **options: Any,
+    ) -> Self:
+        """Reach the server over streamable HTTP, with `headers` on every request.
+
+        For OAuth, `auth` is one of the providers in `mcp.client.oauth`, which keeps the tokens.
+        """
+        return cls(http_server(url, headers or {}, auth), **options)
 
     def __repr__(self) -> str:
         return f"<MCPToolset {self._server.name}>"
 
     async def __aenter__(self) -> Self:
-        if self._exits is not None:
+        if self._connections.is_entered:
             raise RuntimeError(
                 f"{self!r} is already entered: leave that to its runners, and make one toolset "
                 "for each trio.run"
             )
-        self._exits = contextlib.AsyncExitStack()
-        self._nursery = await self._exits.enter_async_context(trio.open_nursery())
+        self._next_try = None
+        await self._connections.__aenter__()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        assert self._exits is not None
-        self._close()
-        try:
-            await self._exits.aclose()
-        finally:
-            self._exits, self._connections = None, []
+        await self._connections.__aexit__()
 
     async def aclose(self) -> None:
         """Disconnect, and end the server's processes. After a cancel, that goes on unawaited."""
-        self._close()
-        for connection in self._connections:
-            await connection.closed.wait()
+        await self._connections.aclose()
 
     async def get_tools(self, ctx: RunContext) -> Sequence[Tool]:
         """Return the chosen tools. A connect goes on after a cancel, since runs share it."""
-        connection = self._connect()
-        was_working = connection.connected
-        try:
-            listed = await connection.list_tools()
-        except MCPServerError as error:
-            if not was_working:
-                raise
-            logger.warning("connecting again, because %s", error)
-            listed = await self._connect().list_tools()
+        listed = await (self._list_if_up() if self._optional else self._connections.list_tools())
+        if listed is None:
+            return ()
         if listed is not self._listed:
             self._tools, self._listed = self._to_tools(self._choose(listed)), listed
         return self._tools
 
-    def _close(self) -> None:
-        self._nursery = None
-        for connection in self._connections:
-            connection.close()
-
-    def _connect(self) -> Connection:
-        if self._nursery is None:
-            raise MCPServerError(f"{self!r} is not open: give it to an agent of an entered runner")
-        last = self._connections[-1] if self._connections else None
-        if last is not None and last.usable:
-            return last
-        connection = Connection(self._server, self._timeout)
-        self._connections = [c for c in self._connections if not c.closed.is_set()] + [connection]
-        self._nursery.start_soon(connection.run, last, name=str(self._server))
-        return connection
+    async def _list_if_up(self) -> list[types.Tool] | None:
+        was_down = self._next_try is not None
+        is_early = self._next_try is not None and trio.current_time() < self._next_try
+        if is_early and not self._connections.is_connected:
+            return None
+        try:
+            with trio.move_on_after(_WAIT_WHILE_DOWN if was_down else math.inf) as wait:
+                await self._connections.current().opened()
+            if not wait.cancelled_caught:
+                listed, self._next_try = await self._connections.list_tools(), None
+                return listed
+        except MCPServerError as error:
+            level = logging.DEBUG if was_down else logging.WARNING
+            logger.log(level, "going on without some tools, because %s", error)
+        self._next_try = trio.current_time() + _PAUSE_WHILE_DOWN
+        return None
 
     def _choose(self, listed: list[types.Tool]) -> list[types.Tool]:
         if self._choice is None:
@@ -173,33 +182,5 @@ class MCPToolset(Toolset):
                 )
         return tuple(tools.values())
 
-    async def _call(self, name: str, args: dict[str, Any], ctx: ToolContext) -> Any:
-        async def progress(progress: float, total: float | None, message: str | None) -> None:
-            ctx.emit({"progress": progress, "total": total, "message": message})
-
-        connection = self._connect()
-        try:
-            try:
-                result = await connection.call(name, args, ctx.call_id, progress)
-            except SessionNotFoundError:
-                # The server has forgotten our session and ran nothing, so a second try is safe.
-                connection.retire()
-                connection = self._connect()
-                result = await connection.call(name, args, ctx.call_id, progress)
-        except MCPServerError as error:
-            raise MCPServerError(f"{error}. The call was not made.") from None
-        except Exception as error:
-            # The cause is dropped, because it may quote a secret.
-            raise self._failure(connection, error) from None
-        if result.is_error:
-            raise ToolError(self._server.quote(to_error_text(result)))
-        return to_value(result)
-
-    def _failure(self, connection: Connection, error: Exception) -> Exception:
-        if isinstance(error, MCPError) and error.code == types.INVALID_PARAMS:
-            return ToolError(self._server.quote(error.message))
-        what = "was lost during" if isinstance(error, ConnectionClosedError) else "failed"
-        return MCPServerError(
-            f"{self._server} {what} the call ({connection.explain(error)}). "
-            "The call may have taken effect."
-        )
+    async def _call(self, listed: types.Tool, args: dict[str, Any], ctx: ToolContext) -> Any:
+        return await Call(self._connections, listed, args, ctx).make()

@@ -21,9 +21,12 @@ def note(*words):
 
 
 def official(kind):
+    from typing import Annotated
+
     import anyio
+    import pydantic
     import uvicorn
-    from mcp.server.mcpserver import Context, Image, MCPServer
+    from mcp.server.mcpserver import Context, Elicit, Image, MCPServer, Resolve
     from mcp.server.mcpserver.exceptions import ToolError
     from mcp.server.streamable_http import EventMessage, EventStore
 
@@ -83,6 +86,17 @@ def official(kind):
     async def hang_up(ctx: Context) -> str:
         await ctx.close_sse_stream()
         return "resumed"
+
+    class Seat(pydantic.BaseModel):
+        row: str
+
+    def choose(show: str) -> Elicit[Seat]:
+        note("asking", show)
+        return Elicit(f"Which row for {show}?", Seat)
+
+    @server.tool()
+    def book(show: str, seat: Annotated[Seat, Resolve(choose)]) -> str:
+        return f"{show} {seat.row}"
 
     @server.tool()
     def die() -> str:

@@ -1,0 +1,214 @@
+"""Elicitation and tasks against a scripted server. Each runner stands for a worker of its own."""
+
+import threading
+
+import pytest
+
+from tests.mcp.rig import OLD, Refusal, in_turn, outcome, text
+from tests.support.basics import finish, scripted
+from trioagent import Abort, AgentTool, Decline, Detach, MemoryStore, Runner, ToolUpdate
+from trioagent.testing import call
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"seats": {"type": "integer"}, "row": {"type": "string", "default": "A"}},
+    "required": ["seats"],
+}
+FORM = {"method": "elicitation/create", "params": {"message": "Seats?", "requestedSchema": SCHEMA}}
+ACCEPTED = {"q": {"action": "accept", "content": {"row": "A", "seats": 2}}}
+
+
+def asks(state, request=FORM):
+    return {"resultType": "input_required", "inputRequests": {"q": request}, "requestState": state}
+
+
+def task(status, **rest):
+    return {"taskId": "t1", "status": status, "pollIntervalMs": 1, "pollInterval": 1, **rest}
+
+
+async def answer(runner, record, value):
+    [question] = record.questions
+    return await finish(runner, record.id, answers={question.id: value})
+
+
+@pytest.fixture
+def worker(desk):
+    """Makes runners that share only their store."""
+    store = MemoryStore()
+    return lambda agent=None, **options: Runner(agent or desk.agent(**options), store=store)
+
+
+@pytest.fixture
+def tasks(desk):
+    desk.offers["extensions"] = {"io.modelcontextprotocol/tasks": {}}
+    desk.on["tools/call"] = in_turn(task("working", resultType="task"))
+    desk.on["tasks/get"] = in_turn(task("working", statusMessage="halfway"))
+    desk.on["tasks/cancel"] = desk.on["tasks/update"] = in_turn({})
+
+
+async def stop_in_the_task(runner, reason):
+    async with runner.start("go") as run:
+        async for event in run:
+            if isinstance(event, ToolUpdate) and event.value["message"] == "halfway":
+                run.stop(reason)
+    return run.record
+
+
+async def test_a_question_is_answered_elsewhere_and_its_round_is_not_sent_again(desk, worker):
+    desk.on["tools/call"] = in_turn(asks("held"), text("booked"))
+    async with worker() as runner:
+        record = await runner.run("go")
+    assert record.questions[0].details == {"message": "Seats?", "schema": SCHEMA}
+    async with worker() as runner:
+        for wrong, problem in [("two", "JSON object"), ({"seats": "2"}, "seats: '2' is not")]:
+            record = await answer(runner, record, wrong)
+            assert problem in record.questions[0].details["problem"]
+        record = await answer(runner, record, {"seats": 2})
+        assert (await outcome(runner, record), record.effects) == ("booked", ())
+    _, second = desk.got("tools/call")
+    assert (second["requestState"], second["inputResponses"]) == ("held", ACCEPTED)
+
+
+async def test_a_state_that_has_expired_costs_no_second_question(desk, worker):
+    expired = Refusal(400, code=-32602)
+    desk.on["tools/call"] = in_turn(asks("old"), expired, asks("new"), asks("more"), text("booked"))
+    async with worker() as runner:
+        record = await answer(runner, await runner.run("go"), {"seats": 2})
+        # The same words in a later round are a new question.
+        assert await outcome(runner, await answer(runner, record, Decline("no"))) == "booked"
+    sent = [(p.get("requestState"), p.get("inputResponses")) for p in desk.got("tools/call")]
+    declined = {"q": {"action": "decline"}}
+    assert sent[1:] == [("old", ACCEPTED), (None, None), ("new", ACCEPTED), ("more", declined)]
+
+
+async def test_a_url_that_must_be_visited_first(desk, worker):
+    visit = {"mode": "url", "message": "Pay.", "url": f"{desk.origin}/pay", "elicitationId": "e"}
+    required = Refusal(200, code=-32042, data={"elicitations": [visit]})
+    desk.version, desk.on["tools/call"] = OLD, in_turn(required, text("paid"), required)
+    async with worker() as runner:
+        record = await runner.run("go")
+        assert record.questions[0].details == {"message": "Pay.", "url": visit["url"]}
+        assert await outcome(runner, await answer(runner, record, True)) == "paid"
+        record = await answer(runner, await runner.run("go"), False)
+        assert "the user declined" in await outcome(runner, record)
+
+
+@pytest.mark.parametrize(
+    ("options", "request_", "told"),
+    [({"replay": False}, FORM, "replay=False"), ({}, {"method": "roots/list"}, "not supported")],
+)
+async def test_what_cannot_be_asked_fails_the_call(desk, worker, options, request_, told):
+    desk.on["tools/call"] = in_turn(asks("s", request_))
+    async with worker(**options) as runner:
+        assert told in await outcome(runner, await runner.run("go"))
+    declared = desk.got("tools/call")[0]["_meta"]["io.modelcontextprotocol/clientCapabilities"]
+    assert ("elicitation" in declared) == (not options)
+
+
+async def test_another_worker_goes_on_with_a_task(desk, tasks, worker):
+    async with worker() as runner:
+        record = await stop_in_the_task(runner, Detach())
+    assert record.effects[0].result["id"] == "t1"
+    asking = task("input_required", inputRequests={"q": FORM})
+    done = task("completed", result=text("built"))
+    desk.on["tasks/get"] = in_turn(asking, asking, asking, done)
+    async with worker() as runner:
+        record = await finish(runner, record.id)
+    async with worker() as runner:
+        record = await answer(runner, record, {"seats": 2})
+        assert await outcome(runner, record) == "built"
+    assert [(each.status, each.kept) for each in record.effects] == [("done", True)]
+    assert [each["inputResponses"] for each in desk.got("tasks/update")] == [ACCEPTED]
+    assert (len(desk.got("tools/call")), desk.got("tasks/cancel")) == (1, [])
+    assert {h["mcp-name"] for method, _, h in desk.seen if method.startswith("tasks/")} == {"t1"}
+
+
+@pytest.mark.parametrize("how", ["live", "at rest", "nested"])
+async def test_an_abort_cancels_the_task(desk, tasks, worker, how):
+    def agent():
+        if how != "nested":
+            return desk.agent()
+        return scripted(call("agent", request="go"), name="boss", tools=[AgentTool(desk.agent())])
+
+    async with worker(agent()) as runner, runner.start("go") as run:
+        await desk.gets("tasks/get")
+        run.stop(Abort() if how == "live" else Detach())
+    async with worker(agent()) as runner:
+        record = await runner.stop(run.id, Abort())
+    assert record.status == "aborted"
+    assert [each["taskId"] for each in desk.got("tasks/cancel")] == ["t1"]
+
+
+async def test_a_cancel_that_fails_stays_due(desk, tasks, worker):
+    desk.on["tasks/cancel"] = in_turn(Refusal(503), {})
+    async with worker() as runner:
+        record = await stop_in_the_task(runner, Abort())
+        assert [each.status for each in record.effects] == ["undo_due"]
+        assert [each.status for each in (await runner.try_undos(record.id)).effects] == ["undone"]
+
+
+async def test_a_detach_waits_for_the_id_of_a_task_that_is_starting(desk, tasks, worker):
+    stopped = threading.Event()
+    desk.on["tools/call"] = lambda params: stopped.wait() and task("working", resultType="task")
+    desk.on["tasks/get"] = in_turn(task("completed", result=text("built")))
+    async with worker() as runner:
+        async with runner.start("go") as run:
+            await desk.gets("tools/call")
+            run.stop(Detach())
+            stopped.set()
+        assert await outcome(runner, await finish(runner, run.id)) == "built"
+    assert len(desk.got("tools/call")) == 1
+
+
+@pytest.mark.parametrize("version", [OLD, None])
+async def test_a_start_that_is_cut_off(desk, tasks, worker, monkeypatch, version):
+    """It is made again only where the server might as well have been making a plain call."""
+    monkeypatch.setattr("trioagent.mcp._call._WAIT_FOR_A_TASK_ID", 0)
+    if version:
+        desk.version, desk.offers["tasks"] = version, {"requests": {"tools": {"call": {}}}}
+        desk.tool["execution"] = {"taskSupport": "required"}
+    stopped = threading.Event()
+    desk.on["tools/call"] = lambda params: stopped.wait() and text("plain")
+    async with worker() as runner:
+        async with runner.start("go") as run:
+            await desk.gets("tools/call")
+        stopped.set()
+        record = await finish(runner, run.id)
+        told = await outcome(runner, record)
+    if version:
+        assert "was not made again" in told
+        assert len(desk.got("tools/call")) == 1
+    else:
+        assert (told, record.effects) == ("plain", ())
+
+
+async def test_each_end_of_a_task(desk, tasks, worker, monkeypatch):
+    monkeypatch.setattr("trioagent.mcp._tasks._USUAL_POLL", 0.01)
+    async with worker() as runner:
+        for states, told in [
+            ([Refusal(503), task("completed", result=text("built"))], "built"),
+            ([task("failed", error={"code": 1, "message": "no disk"})], "ToolError: no disk"),
+            ([task("cancelled")], "its task was cancelled"),
+            ([Refusal(400, code=-32602)], "no longer has the call's task"),
+        ]:
+            desk.on["tasks/get"] = in_turn(*states)
+            assert told in await outcome(runner, await runner.run("go"))
+        assert (len(desk.got("tools/call")), desk.got("tasks/cancel")) == (4, [])
+        desk.on["tasks/get"] = in_turn(task("dancing"))
+        assert "malformed" in await outcome(runner, await runner.run("go"))
+        assert len(desk.got("tasks/cancel")) == 1
+
+
+async def test_an_old_task_is_found_in_its_session(desk, tasks, worker):
+    desk.version, desk.offers["tasks"] = OLD, {"requests": {"tools": {"call": {}}}}
+    desk.tool["execution"] = {"taskSupport": "optional"}
+    desk.on["tools/call"] = in_turn({"task": task("working")})
+    async with worker() as runner:
+        record = await stop_in_the_task(runner, Detach())
+    assert not desk.got("DELETE")
+    desk.on["tasks/get"] = in_turn(task("completed"))
+    desk.on["tasks/result"] = in_turn(text("built"))
+    async with worker() as runner:
+        assert await outcome(runner, await finish(runner, record.id)) == "built"
+    assert [each["task"] for each in desk.got("tools/call")] == [{}]
+    assert {h["mcp-session-id"] for method, _, h in desk.seen if "tasks/" in method} == {"s1"}

@@ -1,0 +1,268 @@
+"""This module makes one attempt at a call, through the server's questions and any task, to its end.
+
+A call goes in rounds. Each sends `tools/call`, which gives the result, a task, or questions whose
+answers go with the next round. A call that asks rests, and is later entered again from its top. So
+each round that ended in questions is stored as an effect, and is not sent a second time.
+
+A plain call is to leave no effects behind. But only the reply says whether a call was plain, so the
+effects that turn out not to matter are forgotten again.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Awaitable, Callable
+from typing import Any, cast
+
+import mcp_types as types
+import pydantic
+import trio
+
+from ..agents._family import KnownEffects
+from ..engine._maker import Maker
+from ..records._errors import EffectUncertain
+from ..tools._context import ToolContext
+from ..tools._effect import Effect, EffectContext, effect
+from ._connection import Connection
+from ._connections import Connections
+from ._open_requests import Json, OpenRequest
+from ._questions import Asker, Numbering
+from ._results import to_error_text, to_value
+from ._server import CALL_ID_KEY, MCPServerError, RequestFailed, ToolError
+from ._tasks import Follower, Task, effect_job, start_mcp_task, task_in
+
+# A server names a task at once. A stop waits this long for that, or the task would be lost.
+_WAIT_FOR_A_TASK_ID = 2.0
+# A server may ask for another round and have no question, as it does while it is busy.
+_MOST_EMPTY_ROUNDS, _PAUSE_AFTER_EMPTY_ROUND = 40, 0.25
+
+
+@effect
+async def note_mcp_question(ctx: EffectContext, tool: str) -> dict[str, Any]:
+    """Store a round's `inputRequests` and `requestState`, and how the round was sent."""
+    return cast(Json, await effect_job.get()())
+
+
+KnownEffects.built_in[note_mcp_question.name] = note_mcp_question
+
+
+class Call:
+    """One attempt at a call to a tool of an MCP server."""
+
+    def __init__(
+        self, connections: Connections, tool: types.Tool, args: Json, ctx: ToolContext
+    ) -> None:
+        self._connections, self._server = connections, connections.server
+        self._tool, self._args, self._ctx = tool, args, ctx
+        self._asker = Asker(self._server, ctx)
+        # Whether the next round's `requestState` comes from the store, and so may be out of date.
+        self._is_state_old = False
+        # Whether the server refused such a state in this round, so that it was sent with none.
+        self._has_begun_again = False
+        self._task: Task | None = None
+
+    @property
+    def _maker(self) -> Maker:
+        return cast(Maker, self._ctx._maker_for("a tool of an MCP server"))
+
+    async def make(self) -> Any:
+        """Return the value for the model, or raise the error that it is to see."""
+        try:
+            try:
+                raw = await self._go_through_rounds()
+            except Exception:
+                self._forget_questions()
+                raise
+            self._forget_questions()
+            result = types.CallToolResult.model_validate(raw, by_name=False)
+        except pydantic.ValidationError:
+            text = f"{self._server} gave a malformed result. The call may have taken effect."
+            raise MCPServerError(text) from None
+        except RequestFailed as failure:
+            if failure.answer is not None and failure.code == types.INVALID_PARAMS:
+                raise ToolError(self._server.quote(failure.answer.message)) from None
+            outcome = "may have taken effect" if failure.may_have_arrived else "was not made"
+            raise MCPServerError(f"{failure}. The call {outcome}.") from None
+        if result.is_error:
+            raise ToolError(self._server.quote(to_error_text(result)))
+        return to_value(result)
+
+    async def _go_through_rounds(self) -> Json:
+        for label in self._maker.labels_of(start_mcp_task):
+            return await self._follow(label, await self._stored_task(label))
+        noted, numbering, given = self._maker.labels_of(note_mcp_question), Numbering(), Json()
+        for label in map(str, itertools.count(1)):
+            self._has_begun_again = False
+            reply: Json = {}
+            if label not in noted:
+                reply = await self._send_round(label, given)
+                if self._task is not None:
+                    return await self._follow(label, self._task)
+                if reply.get("resultType") != "input_required":
+                    return reply
+            self._is_state_old = label in noted
+            asked = await self._note(label, reply)
+            numbering = Numbering() if asked["has_begun_again"] else numbering
+            given = await self._answer(asked, numbering)
+        raise AssertionError("unreachable")
+
+    # Questions between rounds.
+
+    async def _note(self, label: str, reply: Json) -> Json:
+        async def job() -> Json:
+            return {
+                "requests": reply["inputRequests"],
+                "state": reply.get("requestState"),
+                "is_precondition": "isPrecondition" in reply,
+                "has_begun_again": self._has_begun_again,
+            }
+
+        for request in reply.get("inputRequests", {}).values():
+            self._asker.parse(request)  # What cannot be asked is refused before it is stored.
+        return cast(Json, await self._make_effect(note_mcp_question, label, job))
+
+    async def _answer(self, asked: Json, numbering: Numbering) -> Json:
+        """Return what the next round is to be given."""
+        answers = {
+            name: await self._asker.answer(numbering.next(self._asker.parse(request)))
+            for name, request in sorted(asked["requests"].items())
+        }
+        if asked["is_precondition"]:
+            if any(each.action != "accept" for each in answers.values()):
+                raise ToolError("the user declined to visit a URL that this call needs")
+            return {}
+        responses = {k: v.model_dump(by_alias=True, exclude_none=True) for k, v in answers.items()}
+        return {"inputResponses": responses} | _state(asked["state"])
+
+    def _forget_questions(self) -> None:
+        for label in self._maker.labels_of(note_mcp_question):
+            self._maker.forget(note_mcp_question, label)
+
+    # Sending.
+
+    async def _send_round(self, label: str, given: Json) -> Json:
+        request = self._connections.parked.take(self._ctx)
+        if request is None:
+            connection = await self._connections.opened()
+            request = OpenRequest(self._ctx, lambda request: self._send(request, given))
+            if connection.may_run_as_task(self._tool):
+                return await self._send_as_effect(label, request, is_modern=connection.is_modern)
+            self._connections.start(request)
+        reply = await request.result(self._asker, self._connections.parked)
+        if self._task is not None:  # The server had not said that it makes tasks.
+            await self._make_effect(start_mcp_task, label, self._known_task)
+        return reply
+
+    async def _send_as_effect(self, label: str, request: OpenRequest, *, is_modern: bool) -> Json:
+        async def job() -> Task | None:
+            self._connections.start(request)
+            try:
+                with trio.move_on_after(_WAIT_FOR_A_TASK_ID, shield=True):
+                    await request.ended.wait()
+                if not request.ended.is_set():
+                    await request.ended.wait()
+            except trio.Cancelled:
+                await request.cancel()
+                if self._task is None:
+                    raise
+            return self._task
+
+        request.may_start_task = True
+        try:
+            await self._make_effect(start_mcp_task, label, job)
+        finally:
+            # A server that chooses for itself, and has named no task for so long, has none. It was
+            # told to cancel the call, which can then be made again like any other.
+            if self._task is None and (is_modern or not request.scope.cancel_called):
+                self._maker.forget(start_mcp_task, label)
+        return request.outcome()
+
+    async def _send(self, request: OpenRequest, given: Json) -> Json:
+        """Send the call until the reply is one that a person or a model has to see."""
+        for _ in range(_MOST_EMPTY_ROUNDS):
+            try:
+                reply = await self._connections.use(functools.partial(self._post, request, given))
+            except RequestFailed as failure:
+                if requests := _urls_to_visit_first(failure):
+                    kind = {"resultType": "input_required", "isPrecondition": True}
+                    return {**kind, "inputRequests": requests}
+                has_expired = self._is_state_old and failure.code == types.INVALID_PARAMS
+                if not (has_expired and "requestState" in given):
+                    raise
+                # The state has expired, or was another process's. Without it the server begins
+                # again, and asks what has been answered already.
+                given, self._is_state_old, self._has_begun_again = {}, False, True
+                continue
+            if reply.get("resultType") != "input_required" or reply.get("inputRequests"):
+                return reply
+            given, self._is_state_old = _state(reply.get("requestState")), False
+            await trio.sleep(_PAUSE_AFTER_EMPTY_ROUND)
+        raise RequestFailed(f"{self._server} asked for the call {_MOST_EMPTY_ROUNDS} times over")
+
+    async def _post(self, request: OpenRequest, given: Json, connection: Connection) -> Json:
+        params = {"name": self._tool.name, "arguments": self._args, **given}
+        params["_meta"] = {CALL_ID_KEY: request.call_id}
+        if request.may_start_task and not connection.is_modern:
+            params["task"] = {}
+
+        send = functools.partial(
+            connection.request, "tools/call", params, request.call_id, request.on_progress
+        )
+        post = functools.partial(connection.open_requests.during, request, send)
+        try:
+            reply = await post()
+        except RequestFailed as failure:
+            if failure.code != types.HEADER_MISMATCH or not connection.is_modern:
+                raise
+            # Some arguments also go in headers, and the server's list says which.
+            await connection.list_again()
+            reply = await post()
+        self._task = task_in(reply, connection, self._connections)
+        return reply
+
+    # Tasks.
+
+    async def _known_task(self) -> Task | None:
+        return self._task
+
+    async def _stored_task(self, label: str) -> Task:
+        with contextlib.suppress(EffectUncertain):
+            if stored := await self._make_effect(start_mcp_task, label, self._known_task):
+                return Task(**stored)
+        raise MCPServerError(
+            f"the call was cut off before {self._server} had named its task, so it was not made "
+            "again. The call may have taken effect."
+        )
+
+    async def _follow(self, label: str, task: Task) -> Json:
+        follower = Follower(self._connections, task, self._ctx, self._asker)
+        try:
+            return await follower.result()
+        finally:
+            if follower.has_ended:
+                # No later Abort is to claim that it has undone the work.
+                self._maker.keep_one(start_mcp_task, label)
+                self._connections.task_ended(task.id, task.session)
+
+    async def _make_effect(
+        self, made: Effect[..., Any], label: str, job: Callable[[], Awaitable[object]]
+    ) -> Any:
+        token = effect_job.set(job)
+        try:
+            return await made.keyed(label)(self._ctx, self._tool.name)
+        finally:
+            effect_job.reset(token)
+
+
+def _state(state: object) -> Json:
+    return {} if state is None else {"requestState": state}
+
+
+def _urls_to_visit_first(failure: RequestFailed) -> Json:
+    """Return the questions of the error with which a server of 2025-11-25 sends a user to a URL."""
+    if failure.answer is not None and failure.code == types.URL_ELICITATION_REQUIRED:
+        match failure.answer.data:
+            case {"elicitations": list(visits)}:
+                ask = {"method": "elicitation/create"}
+                return {str(at): {**ask, "params": each} for at, each in enumerate(visits)}
+    return {}

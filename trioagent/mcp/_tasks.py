@@ -1,0 +1,214 @@
+"""This module follows a call that its server runs as a task, and cancels one that is given up.
+
+The start of a task is an effect, whose stored result names the task. So another worker finds it, no
+resume starts it again, and whatever undoes effects cancels it.
+
+In 2025-11-25 the client asks for a task, fetches its result with `tasks/result`, and gets its
+questions while that request is open. Servers may keep such a task in the session, so that is stored
+too. Since 2026-07-28 the server decides, and `tasks/get` has both the questions and the result.
+"""
+
+import contextvars
+import functools
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import attrs
+import mcp_types as types
+import trio
+
+from ..agents._family import KnownEffects
+from ..tools._context import ToolContext
+from ..tools._effect import EffectContext, effect
+from ._connection import Connection
+from ._connections import Connections, connections_to
+from ._open_requests import Json, OpenRequest
+from ._questions import Asker, Numbering
+from ._server import MCPServerError, RequestFailed, Session, ToolError
+
+logger = logging.getLogger("trioagent.mcp")
+
+_USUAL_POLL, _SHORTEST_POLL, _LONGEST_POLL = 1.0, 0.05, 60.0
+# For how long a task is waited for while its server cannot be asked.
+_LONGEST_OUTAGE = 300.0
+
+# An effect's arguments are stored, so what it needs from the live call comes this way.
+effect_job = contextvars.ContextVar[Callable[[], Awaitable[Any]]]("trioagent.mcp.effect_job")
+
+
+@attrs.frozen
+class Task:
+    """A task, and the toolset that has it. As a dict it is stored, so its fields must stay."""
+
+    id: str
+    server: str
+    prefix: str
+    session_id: str | None = None
+    protocol_version: str | None = None
+
+    @property
+    def session(self) -> Session | None:
+        if self.session_id is None or self.protocol_version is None:
+            return None
+        return Session(self.session_id, self.protocol_version)
+
+
+def task_in(result: Json, connection: Connection, connections: Connections) -> Task | None:
+    """Return the task that a call's result announces, if it does."""
+    match result:
+        case {"resultType": "task", "taskId": str(task_id)} | {"task": {"taskId": str(task_id)}}:
+            connection.unfinished_tasks.add(task_id)
+            session = attrs.astuple(connection.session) if connection.session else ()
+            return Task(task_id, connections.server.name, connections.prefix, *session)
+    return None
+
+
+@effect(replay=False)
+async def start_mcp_task(ctx: EffectContext, tool: str) -> dict[str, str | None] | None:
+    task: Task | None = await effect_job.get()()
+    return None if task is None else attrs.asdict(task)
+
+
+@start_mcp_task.undo
+async def _cancel_task(ctx: EffectContext, stored: dict[str, Any] | None, tool: str) -> None:
+    if stored is None:  # Without its id, a task cannot be reached.
+        return
+    task = Task(**stored)
+    found = connections_to(task.server, task.prefix)
+    if not found:
+        raise MCPServerError(
+            f"this process has no toolset for the MCP server {task.server}, with which to cancel "
+            "its task: a worker that has one will try"
+        )
+    for each in [each for each in found if each.is_open_here] or found:
+        async with each.borrowed() as connections:
+            # Two servers may have one name, such as npx, and must not get each other's ids.
+            if len(found) > 1 and all(tool != t.name for t in await connections.list_tools()):
+                continue
+            try:
+                await _request(connections, task, "tasks/cancel")
+            except RequestFailed as failure:
+                if not _is_gone(failure):  # Otherwise it has ended, or been forgotten.
+                    raise MCPServerError(f"the task was not cancelled: {failure}") from None
+            connections.task_ended(task.id, task.session)
+
+
+KnownEffects.built_in[start_mcp_task.name] = start_mcp_task
+
+
+async def _request(connections: Connections, task: Task, method: str, **more: Any) -> Json:
+    async def send(connection: Connection) -> Json:
+        connection.unfinished_tasks.add(task.id)
+        with trio.move_on_after(connections.server.connect_timeout):
+            return await connection.request(method, {"taskId": task.id, **more})
+        connection.retire()
+        raise RequestFailed(f"{connections.server} did not answer within its connect_timeout")
+
+    return await connections.use(send, task.session)
+
+
+def _is_gone(failure: RequestFailed) -> bool:
+    return failure.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
+
+
+class Follower:
+    """Waits for one task, on behalf of one attempt at its call."""
+
+    def __init__(
+        self, connections: Connections, task: Task, ctx: ToolContext, asker: Asker
+    ) -> None:
+        self._connections, self._server = connections, connections.server
+        self._task, self._ctx, self._asker = task, ctx, asker
+        self._answered: set[str] = set()
+        self._pause, self._message = _USUAL_POLL, ""
+        # Whether the task is known to be over, so that there is nothing left to cancel.
+        self.has_ended = False
+
+    async def result(self) -> Json:
+        """Return the task's result as that of a call."""
+        last_heard = trio.current_time()
+        while True:
+            try:
+                if (result := await self._look()) is not None:
+                    self.has_ended = True
+                    return result
+                last_heard = trio.current_time()
+            except RequestFailed as failure:
+                if _is_gone(failure):
+                    self.has_ended = True
+                    raise MCPServerError(
+                        f"{self._server} no longer has the call's task, which was not started "
+                        "again. The call may have taken effect."
+                    ) from None
+                if trio.current_time() > last_heard + _LONGEST_OUTAGE:
+                    raise MCPServerError(f"{failure}. The call may have taken effect.") from None
+                logger.warning("a task is to be asked for again, because %s", failure)
+                self._pause = min(max(2 * self._pause, _USUAL_POLL), _LONGEST_POLL)
+            await trio.sleep(self._pause)
+
+    async def _look(self) -> Json | None:
+        if (parked := self._connections.parked.take(self._ctx)) is not None:
+            return await self._await_result(parked)
+        state = await _request(self._connections, self._task, "tasks/get")
+        self._take_in(state)
+        match state:
+            case {"status": "working"}:
+                pass
+            case {"status": "cancelled"}:
+                raise self._failure(f"its task was cancelled. {self._message}".strip())
+            case {"status": "completed", "result": dict(result)}:
+                return result
+            case {"status": "failed", "error": {"message": str(message)}}:
+                raise self._failure(message)
+            case {"status": "input_required", "inputRequests": dict(requests)}:
+                await self._answer(requests)
+            case {"status": "completed" | "failed" | "input_required"} if "resultType" not in state:
+                request = OpenRequest(self._ctx, self._fetch_result, self._task.id)
+                self._connections.start(request)
+                return await self._await_result(request)
+            case {"status": "failed"}:
+                raise self._failure(self._message or "its task failed")
+            case _:
+                raise MCPServerError(
+                    f"{self._server} gave a malformed state for the call's task. The call may "
+                    "have taken effect."
+                )
+        return None
+
+    def _take_in(self, state: Json) -> None:
+        interval = state.get("pollIntervalMs", state.get("pollInterval"))
+        seconds = interval / 1000 if isinstance(interval, int | float) else _USUAL_POLL
+        self._pause = min(max(_SHORTEST_POLL, seconds), _LONGEST_POLL)
+        if isinstance(message := state.get("statusMessage"), str) and message != self._message:
+            self._message = message
+            self._ctx.emit({"progress": None, "total": None, "message": message})
+
+    def _failure(self, text: str) -> ToolError:
+        self.has_ended = True
+        return ToolError(self._server.quote(text))
+
+    async def _answer(self, requests: Json) -> None:
+        # A server may go on showing a request for a while after it has got the answer.
+        for name in [name for name in requests if name not in self._answered]:
+            question = Numbering().next(self._asker.parse(requests[name]), f"task {name}")
+            answer = await self._asker.answer(question)
+            responses = {name: answer.model_dump(by_alias=True, exclude_none=True)}
+            await _request(self._connections, self._task, "tasks/update", inputResponses=responses)
+            self._answered.add(name)
+
+    async def _fetch_result(self, request: OpenRequest) -> Json:
+        async def send(connection: Connection) -> Json:
+            params = {"taskId": self._task.id}
+            fetch = functools.partial(connection.request, "tasks/result", params, request.call_id)
+            return await connection.open_requests.during(request, fetch)
+
+        return await self._connections.use(send, self._task.session)
+
+    async def _await_result(self, request: OpenRequest) -> Json:
+        try:
+            return await request.result(self._asker, self._connections.parked)
+        except RequestFailed as failure:
+            if failure.answer is None or not failure.is_own_answer:
+                raise
+            raise self._failure(self._message or failure.answer.message) from None
