@@ -80,6 +80,7 @@ class Typed:
     tags: frozenset[int]
     share: float
     level: Level | None = pydantic.Field(default=None, serialization_alias="LEVEL")
+    rate: float = 1
 
 
 class Model(pydantic.BaseModel):
@@ -134,6 +135,8 @@ VALUES = st.recursive(
 )
 
 
+# Hypothesis cannot see who holds its own generator, because conftest.py has frozen the collector.
+@pytest.mark.filterwarnings("ignore:It looks like `register_random`")
 @pytest.mark.parametrize("examples", [60, pytest.param(1000, marks=pytest.mark.slow)])
 def test_what_the_release_stored_rightly_is_stored_to_the_same_bytes(released, examples):
     @settings(max_examples=examples, deadline=None, database=None)
@@ -198,6 +201,7 @@ async def test_pydantic_serialises_what_is_pydantics(value, stored):
     [
         (pydantic.SecretStr("1234"), "is a secret"),
         (itertools.count(), "of type count"),
+        (..., "of type ellipsis"),
         (Checked(object()), "of type object"),
     ],
 )

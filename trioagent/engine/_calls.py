@@ -154,7 +154,8 @@ def _has_later_work(step: Step, call: ToolCall) -> bool:
 
 def _later_transfer(step: Step, call: ToolCall) -> str | None:
     """Return the agent that the later calls of the message have transferred to, if they have."""
-    results = round.results if (round := step.conversation.round) else {}
+    round = step.conversation.round
+    results = round.results if round else {}
     later = (results[each.id] for each in reversed(_later_calls(step, call)) if each.id in results)
     return next((each.actions.transfer for each in later if each.actions.transfer), None)
 

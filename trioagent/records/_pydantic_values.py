@@ -28,7 +28,7 @@ from pydantic.fields import FieldInfo
 # Converts a value that pydantic does not know, or raises.
 Fallback = Callable[[Any], Any]
 
-_HAVE_OUR_FORM = datetime.date | datetime.time | datetime.timedelta | enum.Enum | set | frozenset
+_HAVE_OUR_FORM = datetime.date, datetime.time, datetime.timedelta, enum.Enum, set, frozenset
 
 
 def dump_model(model: pydantic.BaseModel, fallback: Fallback) -> Any:
@@ -108,6 +108,8 @@ def _in_our_form(given: Any, dumped: Any, fallback: Fallback) -> Any:
         return dumped
     if isinstance(given, _HAVE_OUR_FORM):
         return given if _is_untouched(given, dumped, fallback) else dumped
+    if type(given) is int:  # pydantic makes 1.0 of a float field's default of 1.
+        return given if type(dumped) is float and dumped == given else dumped
     if isinstance(given, float):
         return given if dumped is None and not math.isfinite(given) else dumped
     if dataclasses.is_dataclass(given):

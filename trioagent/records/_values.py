@@ -13,7 +13,7 @@ import json
 import pathlib
 import sys
 import uuid
-from collections.abc import Callable, Mapping, MappingView
+from collections.abc import Callable, ItemsView, KeysView, Mapping, ValuesView
 from typing import Any
 
 import attrs
@@ -167,8 +167,8 @@ def _simplify(value: Any, what: str, depth: int, every_field: bool) -> object:
         return value.total_seconds()
     if isinstance(value, decimal.Decimal | uuid.UUID | pathlib.PurePath):
         return str(value)
-    if isinstance(value, collections.deque | MappingView):
-        return list(value)  # type: ignore[call-overload]
+    if isinstance(value, collections.deque | ValuesView | KeysView | ItemsView):
+        return list(value)
     is_dataclass = dataclasses.is_dataclass(type(value))
     # A dataclass can have declared nothing for pydantic if that has not been loaded.
     if is_dataclass and (every_field or "pydantic" not in sys.modules):
@@ -191,7 +191,7 @@ def _simplify_with_pydantic(value: Any, what: str, depth: int) -> object:
         return _pydantic_values.dump_model(value, fallback)
     if dataclasses.is_dataclass(type(value)):
         return _pydantic_values.dump_dataclass(value, fallback)
-    if (plain := _pydantic_values.dump_other(value)) is not None:
+    if (plain := _pydantic_values.dump_other(value)) is not None and plain is not value:
         return plain
     raise TypeError(
         f"{what} is not JSON, because it holds a value of type {type(value).__name__}: use dicts, "
