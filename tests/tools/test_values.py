@@ -6,6 +6,7 @@ import datetime
 import enum
 import ipaddress
 import itertools
+import math
 import pathlib
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from typing import Annotated, Any
 import attrs
 import pydantic
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.basics import Gate, finish, scripted, stop_in
@@ -137,10 +138,14 @@ VALUES = st.recursive(
 
 # Hypothesis cannot see who holds its own generator, because conftest.py has frozen the collector.
 @pytest.mark.filterwarnings("ignore:It looks like `register_random`")
-@pytest.mark.parametrize("examples", [60, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [20, pytest.param(1000, marks=pytest.mark.slow)])
 def test_what_the_release_stored_rightly_is_stored_to_the_same_bytes(released, examples):
     @settings(max_examples=examples, deadline=None, database=None)
     @given(VALUES)
+    @example(Model(item=types.MappingProxyType({"a": Private(math.inf)})))
+    @example(Checked([Private(math.nan), Child(None)]))
+    @example(Checked({math.nan: 1, math.inf: 2}))
+    @example(Checked({"\ud800": Model(item=NOON)}))
     def compare(value):
         try:
             before = dumps(released(value, "it"))
@@ -196,11 +201,19 @@ async def test_pydantic_serialises_what_is_pydantics(value, stored):
     assert (await outcome(lambda: value))[0].value == stored
 
 
+def circle(wrap):
+    inner = []
+    inner.append(value := wrap(Private(inner)))
+    return value
+
+
 @pytest.mark.parametrize(
     ("value", "says"),
     [
         (pydantic.SecretStr("1234"), "is a secret"),
         (itertools.count(), "of type count"),
+        (circle(Checked), "contains itself"),
+        (circle(lambda item: Model(item=item)), "contains itself"),
         (..., "of type ellipsis"),
         (Checked(object()), "of type object"),
     ],

@@ -12,11 +12,8 @@ This module imports pydantic, so it is loaded only for a value that may need it.
 import collections
 import contextlib
 import dataclasses
-import datetime
-import enum
 import functools
 import json
-import math
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -25,10 +22,36 @@ import pydantic
 import pydantic_core
 from pydantic.fields import FieldInfo
 
-# Converts a value that pydantic does not know, or raises.
-Fallback = Callable[[Any], Any]
+_LISTS = list, tuple, collections.deque
+_ANY = pydantic.TypeAdapter[Any](Any)
 
-_HAVE_OUR_FORM = datetime.date, datetime.time, datetime.timedelta, enum.Enum, set, frozenset
+
+class Fallback:
+    """Converts the values that pydantic does not know, each only once.
+
+    pydantic is asked about one value several times. Without this, and without `raise_its_error`,
+    the time would multiply at each level of a value that contains itself.
+    """
+
+    def __init__(self, convert: Callable[[Any], Any]) -> None:
+        self._convert = convert
+        # By id. Each value is kept too, so that no other gets its id.
+        self._done: dict[int, tuple[Any, Any]] = {}
+        self._error: Exception | None = None
+
+    def __call__(self, value: Any) -> Any:
+        self.raise_its_error()
+        if id(value) not in self._done:
+            try:
+                self._done[id(value)] = value, self._convert(value)
+            except (ValueError, TypeError) as error:
+                self._error = error
+                raise
+        return self._done[id(value)][1]
+
+    def raise_its_error(self) -> None:
+        if self._error is not None:
+            raise self._error from None
 
 
 def dump_model(model: pydantic.BaseModel, fallback: Fallback) -> Any:
@@ -40,6 +63,7 @@ def dump_model(model: pydantic.BaseModel, fallback: Fallback) -> Any:
         # Some serializers, such as one that masks a field, run only in JSON mode.
         return _in_our_form(given, model.model_dump(mode="json", fallback=fallback), fallback)
     except (ValueError, TypeError):
+        fallback.raise_its_error()
         return given
 
 
@@ -49,8 +73,9 @@ def dump_dataclass(value: Any, fallback: Fallback) -> Any:
     if _declares_for_pydantic(kind) and (adapter := _adapter_of_list(kind)) is not None:
         try:
             [dumped] = adapter.dump_python([value], mode="json", fallback=fallback, warnings=False)
-        except ValueError:
-            return adapter.dump_python([value], warnings=False)[0]
+        except ValueError:  # A key holds a lone surrogate, or the value has no JSON at all.
+            fallback.raise_its_error()
+            [dumped] = adapter.dump_python([value], warnings=False)
         return _fields_in_our_form(value, dumped, fallback)
     return {
         field.name: getattr(value, field.name)
@@ -103,24 +128,22 @@ def _declares_for_pydantic(kind: Any) -> bool:
 
 
 def _in_our_form(given: Any, dumped: Any, fallback: Fallback) -> Any:
-    """Return `dumped`, with the pieces of `given` that no custom serializer has touched."""
-    if isinstance(given, pydantic.BaseModel):
-        return dumped
-    if isinstance(given, _HAVE_OUR_FORM):
-        return given if _is_untouched(given, dumped, fallback) else dumped
+    """Return `dumped`, with the pieces of `given` that nothing declared around them has touched."""
     if type(given) is int:  # pydantic makes 1.0 of a float field's default of 1.
         return given if type(dumped) is float and dumped == given else dumped
-    if isinstance(given, float):
-        return given if dumped is None and not math.isfinite(given) else dumped
+    if isinstance(given, str | bytes | Iterator | None) or is_secret(given):
+        return dumped
+    if _is_untouched(given, dumped, fallback):
+        return given
     if dataclasses.is_dataclass(given):
-        # In a field of type Any, pydantic does not look at what a plain dataclass declares.
-        is_untouched = _is_untouched(given, dumped, fallback)
-        return given if is_untouched else _fields_in_our_form(given, dumped, fallback)
+        return _fields_in_our_form(given, dumped, fallback)
     if isinstance(given, Mapping) and isinstance(dumped, dict):
-        keys = dict(zip(_by_default(dict.fromkeys(given), fallback), given, strict=False))
+        keys = {key: key for key in given}
+        if keys.keys() != dumped.keys():
+            keys = dict(zip(_by_default(dict.fromkeys(given), fallback), given, strict=False))
         if len(keys) == len(given) and keys.keys() >= dumped.keys():
             return {keys[k]: _in_our_form(given[keys[k]], v, fallback) for k, v in dumped.items()}
-    is_list = isinstance(given, list | tuple | collections.deque) and isinstance(dumped, list)
+    is_list = isinstance(given, _LISTS) and isinstance(dumped, _LISTS)
     if is_list and len(given) == len(dumped):
         return [_in_our_form(*pair, fallback) for pair in zip(given, dumped, strict=True)]
     return dumped
@@ -138,16 +161,21 @@ def _fields_in_our_form(given: Any, dumped: Any, fallback: Fallback) -> Any:
 
 def _is_untouched(given: Any, dumped: Any, fallback: Fallback) -> bool:
     """Return whether `dumped` is what pydantic makes of a value for which nothing is declared."""
-    try:
-        return bool(_without_nan(dumped) == _without_nan(_by_default(given, fallback)))
-    except (ValueError, TypeError):  # Only a custom serializer could have made JSON of it.
-        return False
+    with contextlib.suppress(ValueError, TypeError):
+        # Where it knows no type, pydantic makes null of NaN and infinity.
+        defaults = (_by_default(given, fallback, mode) for mode in ("constants", "null"))
+        if _without_nan(dumped) in map(_without_nan, defaults):
+            return True
+    with contextlib.suppress(ValueError, TypeError):  # It may be from pydantic's Python mode.
+        return repr(dumped) == repr(_ANY.dump_python(given))
+    return False
 
 
-def _without_nan(data: Any) -> Any:
-    """Return JSON with null for NaN and infinity, as pydantic has it in some places."""
-    return json.loads(json.dumps(data), parse_constant=lambda _: None)
+def _without_nan(data: Any) -> str:
+    return json.dumps(json.loads(json.dumps(data), parse_constant=lambda _: None))
 
 
-def _by_default(value: Any, fallback: Fallback) -> Any:
-    return pydantic_core.to_jsonable_python(value, by_alias=False, fallback=fallback)
+def _by_default(value: Any, fallback: Fallback, inf_nan_mode: Any = "constants") -> Any:
+    return pydantic_core.to_jsonable_python(
+        value, by_alias=False, fallback=fallback, inf_nan_mode=inf_nan_mode
+    )

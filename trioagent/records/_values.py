@@ -8,7 +8,6 @@ import dataclasses
 import datetime
 import decimal
 import enum
-import functools
 import json
 import pathlib
 import sys
@@ -186,7 +185,7 @@ def _simplify_with_pydantic(value: Any, what: str, depth: int) -> object:
     if _pydantic_values.is_secret(value) and depth == MAX_VALUE_DEPTH - 1:
         # Inside a value a secret is masked. Here nothing but the mask would be left.
         raise TypeError(f"{what} is a secret, which is never stored: pass it through ctx.deps")
-    fallback = functools.partial(_convert, what=what, depth=depth)
+    fallback = _pydantic_values.Fallback(lambda each: _convert(each, what, depth))
     if isinstance(value, pydantic.BaseModel):
         return _pydantic_values.dump_model(value, fallback)
     if dataclasses.is_dataclass(type(value)):
