@@ -102,7 +102,8 @@ def describe_call(function, *, bound=False):
             optional.append(f"*{each.name}")
         elif typing.get_origin(each.annotation) is typing.Unpack:
             [options] = typing.get_args(each.annotation)
-            optional += [f"{name}=..." for name in options.__annotations__]
+            names = (typing.get_origin(options) or options).__annotations__
+            optional += [f"**{each.name}", *(f"{name}=..." for name in names)]
         elif each.kind is each.VAR_KEYWORD:
             optional.append(f"**{each.name}")
         elif each.default is each.empty:

@@ -5,17 +5,18 @@ process.
 """
 
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias
 
 import attrs
 
 from ..records._events import Event
 from ..records._record import RunRecord
+from ..records._type_variables import Deps, HeldDeps
 from ..stopping._reasons import Abort
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class AbortContext:
+class AbortContext(Generic[HeldDeps]):
     """What an abort handler is told.
 
     `record` has the run's receipts, and `events` its calls and their results. `descendants` are
@@ -26,8 +27,8 @@ class AbortContext:
     record: RunRecord
     events: tuple[Event, ...] = attrs.field(repr=False)
     descendants: tuple[RunRecord, ...]
-    deps: Any = attrs.field(repr=False)
+    deps: HeldDeps = attrs.field(repr=False)
 
 
 Update: TypeAlias = Mapping[str, Any] | None
-AbortHandler: TypeAlias = Callable[[dict[str, Any], AbortContext], Update | Awaitable[Update]]
+AbortHandler: TypeAlias = Callable[[dict[str, Any], AbortContext[Deps]], Update | Awaitable[Update]]

@@ -6,13 +6,14 @@ their author and a resume finds the agent by that name.
 """
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 import attrs
 
 from ..models._model import Model
 from ..records._request import ToolSpec
 from ..records._settings import ModelSettings
+from ..records._type_variables import Deps, Output
 from ..records._values import to_name
 from ..tools._context import RunContext
 from ..tools._function import to_tool
@@ -22,11 +23,26 @@ from ._hooks import AGENT_HOOKS, Hooks, to_hooks
 from ._output import OutputType
 from ._transfer import TransferToAgent
 
-Instruction: TypeAlias = str | Callable[[RunContext], str | Awaitable[str]]
+Instruction: TypeAlias = str | Callable[[RunContext[Deps]], str | Awaitable[str]]
 # An agent with those above it, outermost first.
 Lineage: TypeAlias = tuple["BaseAgent", ...]
 # The name of the tool that the engine adds for an agent that has background tools.
 STOP_STREAMING = "stop_streaming"
+
+
+C = TypeVar("C")
+
+
+def with_attrs_init(cls: C) -> C:
+    """Give a class with `init=False` the constructor that attrs has made for it after all.
+
+    Such a class declares its `__init__` for type checkers alone, because they cannot follow a type
+    variable through a converter, and would put the generated signature over a declared one.
+    """
+    made: Any = cls
+    made.__init__ = made.__attrs_init__
+    made.__init__.__qualname__ = f"{made.__qualname__}.__init__"
+    return cls
 
 
 def to_agents(items: Iterable["BaseAgent"]) -> tuple["BaseAgent", ...]:
@@ -45,7 +61,7 @@ def _to_tools(items: Iterable[Tool | Toolset | Callable[..., Any]]) -> tuple[Too
 
 
 @attrs.frozen(eq=False, repr=False)
-class BaseAgent:
+class BaseAgent(Generic[Deps, Output]):
     """What a runner runs: an `Agent`, or one that is composed of others.
 
     `description` tells another agent's model what this one is for. The agents under one are fixed
@@ -100,9 +116,29 @@ class BaseAgent:
         return f"<{type(self).__name__} {self.name}>"
 
 
-@attrs.frozen(eq=False, repr=False, kw_only=True)
-class Agent(BaseAgent):
+class _Options(TypedDict, Generic[Deps], total=False):
+    """The optional arguments of `Agent` that are the same in both of its overloads."""
+
+    description: str
+    hooks: Hooks | Iterable[Hooks]
+    instruction: Instruction[Deps]
+    tools: Iterable[Tool | Toolset | Callable[..., Any]]
+    sub_agents: Iterable[BaseAgent[Deps]]
+    transfer_to_parent: bool
+    transfer_to_peers: bool
+    output_retries: int
+    output_key: str | None
+    settings: ModelSettings
+    fallback: Model | None
+    compaction: Compaction | None
+
+
+@with_attrs_init
+@attrs.frozen(eq=False, repr=False, kw_only=True, init=False)
+class Agent(BaseAgent[Deps, Output]):
     """A model with an instruction and tools.
+
+    To a type checker it is an `Agent[Deps, Output]`: what its runs need as `deps`, and its answer.
 
     Args:
         instruction: Literal text, or a function of the `RunContext`, sync or async.
@@ -117,9 +153,9 @@ class Agent(BaseAgent):
     """
 
     model: Model
-    instruction: Instruction = ""
+    instruction: Instruction[Deps] = ""
     tools: tuple[Tool | Toolset, ...] = attrs.field(default=(), converter=_to_tools)
-    sub_agents: tuple[BaseAgent, ...] = attrs.field(default=(), converter=to_agents)
+    sub_agents: tuple[BaseAgent[Deps], ...] = attrs.field(default=(), converter=to_agents)
     transfer_to_parent: bool = True
     transfer_to_peers: bool = True
     output_type: Any = None
@@ -132,6 +168,29 @@ class Agent(BaseAgent):
     _fixed_specs: tuple[ToolSpec, ...] = attrs.field(init=False)
     _toolsets: tuple[Toolset, ...] = attrs.field(init=False)
     _output: OutputType | None = attrs.field(init=False)
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __init__(
+            self,
+            name: str,
+            *,
+            model: Model,
+            output_type: type[Output],
+            **options: Unpack[_Options[Deps]],
+        ) -> None: ...
+        # A form such as `int | str` is no class, and leaves `Output` as it is declared, or `Any`.
+        @overload
+        def __init__(
+            self,
+            name: str,
+            *,
+            model: Model,
+            output_type: object = None,
+            **options: Unpack[_Options[Deps]],
+        ) -> None: ...
+        def __init__(self, name: str, **options: Any) -> None: ...
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()

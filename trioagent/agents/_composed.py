@@ -7,21 +7,35 @@ They have no model of their own. Each agent that they run is one step of the sam
 import functools
 import inspect
 import itertools
-from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, Literal, NamedTuple
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple
 
 import attrs
 
 from ..records._parts import Message, UserPart, to_parts
+from ..records._type_variables import Deps, HeldDeps, Output
 from ..tools._context import DurableContext, check_seconds
-from ._agent import BaseAgent, to_agents
+from ._agent import BaseAgent, to_agents, with_attrs_init
+from ._hooks import Hooks
 
 
-@attrs.frozen(eq=False, repr=False)
-class _Composed(BaseAgent):
+@with_attrs_init
+@attrs.frozen(eq=False, repr=False, init=False)
+class _Composed(BaseAgent[Deps, Output]):
     """The base of the agents that run a fixed list of others."""
 
-    agents: tuple[BaseAgent, ...] = attrs.field(converter=to_agents)
+    agents: tuple[BaseAgent[Deps], ...] = attrs.field(converter=to_agents)
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            name: str,
+            agents: Iterable[BaseAgent[Deps]],
+            *,
+            description: str = "",
+            hooks: Hooks | Iterable[Hooks] = (),
+        ) -> None: ...
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
@@ -33,21 +47,36 @@ class _Composed(BaseAgent):
         return self.agents
 
 
-@attrs.frozen(eq=False, repr=False)
-class Sequential(_Composed):
+@with_attrs_init
+@attrs.frozen(eq=False, repr=False, init=False)
+class Sequential(_Composed[Deps, Output]):
     """Runs agents one after another. Each sees what the earlier ones have said."""
 
 
-@attrs.frozen(eq=False, repr=False)
-class Parallel(_Composed):
+@with_attrs_init
+@attrs.frozen(eq=False, repr=False, init=False)
+class Parallel(_Composed[Deps, Output]):
     """Runs agents side by side. None sees the messages or the state changes of another."""
 
 
-@attrs.frozen(eq=False, repr=False)
-class Loop(_Composed):
+@with_attrs_init
+@attrs.frozen(eq=False, repr=False, init=False)
+class Loop(_Composed[Deps, Output]):
     """Runs agents one after another, again and again, until one ends the loop."""
 
     max_iterations: int | None = attrs.field(default=None, kw_only=True)
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            name: str,
+            agents: Iterable[BaseAgent[Deps]],
+            *,
+            description: str = "",
+            hooks: Hooks | Iterable[Hooks] = (),
+            max_iterations: int | None = None,
+        ) -> None: ...
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
@@ -57,14 +86,14 @@ class Loop(_Composed):
 
 
 @attrs.frozen(kw_only=True)
-class StepResult:
+class StepResult(Generic[Output]):
     """What came of a step: its answer, that answer as `record.output` would be, and an action.
 
     A step that has failed under `on_error="return"` has no answer, and says why in `error`.
     """
 
     text: str
-    output: Any
+    output: Output
     ends_loop: bool
     error: str | None = None
 
@@ -78,7 +107,7 @@ class StepOptions(NamedTuple):
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class WorkflowContext(DurableContext):
+class WorkflowContext(DurableContext[HeldDeps]):
     """What the function of a `Workflow` is given.
 
     On a resume, `state` is as it was at the same point the first time. `messages` are always
@@ -89,12 +118,12 @@ class WorkflowContext(DurableContext):
 
     async def run(
         self,
-        agent: BaseAgent,
+        agent: BaseAgent[HeldDeps, Output],
         message: Message | None = None,
         *,
         timeout: float | None = None,  # noqa: ASYNC109
         on_error: Literal["fail", "return"] = "fail",
-    ) -> StepResult:
+    ) -> StepResult[Output]:
         """Run `agent` as the next step, or return what came of that step before a resume.
 
         Changes to `state` are stored as the step begins, and so is `message`, which the agent is
@@ -116,8 +145,9 @@ class WorkflowContext(DurableContext):
         )
 
 
-@attrs.frozen(eq=False, repr=False)
-class Workflow(BaseAgent):
+@with_attrs_init
+@attrs.frozen(eq=False, repr=False, init=False)
+class Workflow(BaseAgent[Deps, Output]):
     """An agent whose steps `await function(ctx)` chooses, each with `await ctx.run(agent)`.
 
     A resume calls the function again from its top, so it must choose by state and results alone.
@@ -125,8 +155,20 @@ class Workflow(BaseAgent):
     runs, so that their toolsets stay open and their output types are known.
     """
 
-    function: Callable[[WorkflowContext], Awaitable[Any]]
-    agents: tuple[BaseAgent, ...] = attrs.field(default=(), converter=to_agents)
+    function: Callable[[WorkflowContext[Deps]], Awaitable[Any]]
+    agents: tuple[BaseAgent[Deps], ...] = attrs.field(default=(), converter=to_agents)
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            name: str,
+            function: Callable[[WorkflowContext[Deps]], Awaitable[Any]],
+            agents: Iterable[BaseAgent[Deps]] = (),
+            *,
+            description: str = "",
+            hooks: Hooks | Iterable[Hooks] = (),
+        ) -> None: ...
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()

@@ -7,7 +7,7 @@ never changes the store.
 
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Generic
 
 import attrs
 
@@ -17,16 +17,18 @@ from ._effects import EffectRecord, EffectRow, in_order_of_starts, to_effect_rec
 from ._events import Question, Status, Usage, private_copy
 from ._questions import earliest_deadline, unanswered
 from ._rows import HandlerStatus, RunRow
+from ._type_variables import Output
 from ._values import copy_json
 
 
 @attrs.frozen(kw_only=True)
-class RunRecord:
+class RunRecord(Generic[Output]):
     """A run, as the store tells it.
 
     `usage` is its own, and `total_usage` adds that of every run nested in it, however that has
     ended. `effects` are its own, oldest first. `wakes_at` is the earliest deadline of its open
-    waits, with those of the nested runs that it waits for.
+    waits, with those of the nested runs that it waits for. `output` is None until the run has
+    completed, whatever its type says.
     """
 
     id: str
@@ -39,7 +41,7 @@ class RunRecord:
     status: Status
     text: str
     reasoning: str
-    output: Any
+    output: Output
     error: str | None
     reason: StopReason | None
     abort_handler: HandlerStatus | None

@@ -8,7 +8,7 @@ import logging
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from types import TracebackType
-from typing import Any
+from typing import Any, Generic
 
 import attrs
 import trio
@@ -21,6 +21,7 @@ from ..records._events import Event, UserMessage
 from ..records._lifecycle import PHASES, Failed, can_be_stopped
 from ..records._parts import Message, to_parts
 from ..records._record import RunRecord
+from ..records._type_variables import Output
 from ..records._values import describe_error
 from ..stopping._exits import is_cancel, leaves, past_ctrl_c, raise_together
 from ..stopping._reasons import Abort, Detach, StopReason
@@ -32,7 +33,7 @@ from ._worker import Worker
 logger = logging.getLogger("trioagent")
 
 
-class Run:
+class Run(Generic[Output]):
     """A run that `Runner.start` or `Runner.resume` has begun.
 
     `async for event in run` gives this block's events from its beginning, to any number of
@@ -52,7 +53,7 @@ class Run:
         return self._live.id
 
     @property
-    def record(self) -> RunRecord:
+    def record(self) -> RunRecord[Output]:
         """The run as this block last stored it."""
         return typed_record(self._live.agent, self._live.journal.record)
 
@@ -88,7 +89,7 @@ class Run:
         return _MessageStored(self._supervisor, live.journal.commits_when_idle)
 
     @enable_ki_protection
-    async def wait(self) -> RunRecord:
+    async def wait(self) -> RunRecord[Output]:
         """Return the record once the run has ended or stopped, or raise its failure.
 
         A cancel of just this call leaves the run going.

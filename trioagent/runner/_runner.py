@@ -10,11 +10,11 @@ import functools
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from datetime import timedelta
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Generic, Literal, Self
 
 import attrs
 import trio
@@ -35,6 +35,7 @@ from ..records._linger import Linger
 from ..records._parts import Message, to_parts
 from ..records._record import RunRecord
 from ..records._rows import Busy, SessionKey
+from ..records._type_variables import Output, RunnerDeps
 from ..records._values import optional_name, to_count, to_name
 from ..stopping._exits import past_ctrl_c
 from ..stopping._reasons import Detach, Rollback, StopReason, check_reason
@@ -63,7 +64,7 @@ from ._worker import Worker, to_finish
 from .importing._runs import to_imported
 
 
-class Runner:
+class Runner(Generic[RunnerDeps, Output]):
     """Runs an agent, and keeps its runs in a store. Use it in an `async with` block.
 
     Leaving the block hands over the live runs, then closes toolsets and models, however often
@@ -96,7 +97,7 @@ class Runner:
 
     def __init__(
         self,
-        agent: BaseAgent | None,
+        agent: BaseAgent[RunnerDeps, Output] | None,
         *,
         store: StoreSpec | None = None,
         app: str | None = None,
@@ -109,8 +110,9 @@ class Runner:
         max_parallel_calls: int | None = None,
         hooks: Hooks | Sequence[Hooks] = (),
         tracing: Tracer | None = None,
-        make_deps: Callable[[RunRecord], Any] | None = None,
-        on_abort: AbortHandler | None = None,
+        make_deps: Callable[[RunRecord], RunnerDeps | Coroutine[Any, Any, RunnerDeps]]
+        | None = None,
+        on_abort: AbortHandler[RunnerDeps] | None = None,
         on_abort_timeout: float = 5.0,
         busy: Busy = "reject",
         effects: Iterable[Effect[..., Any]] = (),
@@ -138,7 +140,7 @@ class Runner:
         self._worker: Worker | None = None
 
     @property
-    def agent(self) -> BaseAgent | None:
+    def agent(self) -> BaseAgent[RunnerDeps, Output] | None:
         """The agent that this runner was given."""
         return self._settings.agent
 
@@ -191,10 +193,10 @@ class Runner:
         user: str | None = None,
         run_id: str | None = None,
         state: Mapping[str, Any] | None = None,
-        deps: Any = None,
+        deps: RunnerDeps | None = None,
         busy: Busy | None = None,
         linger: Linger | None = None,
-    ) -> AbstractAsyncContextManager[Run, None]:
+    ) -> AbstractAsyncContextManager[Run[Output], None]:
         """Run the agent on `message`, for as long as the `async with` block lasts.
 
         Leaving early detaches the run. A cancel stops it, and passes on once it is stored. With
@@ -217,10 +219,10 @@ class Runner:
         self,
         run_id: str,
         *,
-        deps: Any = None,
+        deps: RunnerDeps | None = None,
         answers: Mapping[str, Any] | None = None,
         linger: Linger | None = None,
-    ) -> AbstractAsyncContextManager[Run, None]:
+    ) -> AbstractAsyncContextManager[Run[Output], None]:
         """Continue a run that is at rest, as `start` begins one. A finished run just ends.
 
         `answers`, by `Question.id`, are to some or all of its questions. They are stored as the
@@ -246,9 +248,9 @@ class Runner:
         user: str | None = None,
         run_id: str | None = None,
         state: Mapping[str, Any] | None = None,
-        deps: Any = None,
+        deps: RunnerDeps | None = None,
         busy: Busy | None = None,
-    ) -> RunRecord:
+    ) -> RunRecord[Output]:
         """Start a run and wait for it. A cancel stops it, and passes on once it is stored."""
         async with self.start(
             message, session=session, user=user, run_id=run_id, state=state, deps=deps, busy=busy
@@ -271,7 +273,7 @@ class Runner:
         run_id: str,
         reason: StopReason,
         *,
-        deps: Any = None,
+        deps: RunnerDeps | None = None,
         effects: Literal["undo", "keep"] | None = None,
     ) -> RunRecord:
         """Stop any run in the store, wherever it runs, and return once it has stopped.
@@ -295,7 +297,7 @@ class Runner:
         await trio.lowlevel.cancel_shielded_checkpoint()
         return typed_record(self.agent, record)
 
-    async def try_undos(self, run_id: str, *, deps: Any = None) -> RunRecord:
+    async def try_undos(self, run_id: str, *, deps: RunnerDeps | None = None) -> RunRecord:
         """Try now each due undo of a run and of those nested in it, as far as this runner has them.
 
         One that fails stays due. A cancel leaves the rest due too.
@@ -324,7 +326,7 @@ class Runner:
         await trio.lowlevel.checkpoint()
 
     @enable_ki_protection
-    async def recover(self, *, limit: int = 100) -> list[RunRecord]:
+    async def recover(self, *, limit: int = 100) -> list[RunRecord[Output]]:
         """Resume up to `limit` root runs of this app side by side, and wait for them.
 
         Those are the runs that are handed over, due or answered. It also tries the due undos whose

@@ -11,7 +11,7 @@ from collections.abc import (
     Sequence,
 )
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 import attrs
 import sniffio
@@ -28,6 +28,7 @@ from ..records._state import (
     is_temp,
     shared_overflow,
 )
+from ..records._type_variables import HeldDeps
 from ..records._values import copy_json, dumps, to_json_value, to_text
 from ._threads import call_origin
 
@@ -146,7 +147,7 @@ class State(MutableMapping[str, Any]):
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class RunContext:
+class RunContext(Generic[HeldDeps]):
     """What an instruction function or a toolset knows of the run. `state` is read-only.
 
     `agent` is the agent's name, and `messages` the conversation as its model is shown it.
@@ -157,7 +158,7 @@ class RunContext:
     agent: str
     session_id: str
     user: str
-    deps: Any = attrs.field(repr=False)
+    deps: HeldDeps = attrs.field(repr=False)
     state: Mapping[str, Any] = attrs.field(repr=False)
     messages: Sequence[Seen] = attrs.field(repr=False)
 
@@ -206,7 +207,7 @@ def _check_count(values: Mapping[str, Any], what: str) -> None:
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class StepContext(RunContext):
+class StepContext(RunContext[HeldDeps]):
     """What a hook is given, and the base of what tools and workflows are.
 
     Changes to `state` and the three actions are stored with what comes of the code, or not at all.
@@ -255,7 +256,7 @@ class Maker(Protocol):
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class DurableContext(StepContext):
+class DurableContext(StepContext[HeldDeps]):
     """The base of the contexts of tools and workflows, with which they make effects and wait.
 
     A tool or a workflow that waits for long is unwound, and later runs again from its top. Its
@@ -340,8 +341,8 @@ def check_label(label: str, what: str) -> str:
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class ToolContext(DurableContext):
-    """What a tool gets for a parameter with this annotation.
+class ToolContext(DurableContext[HeldDeps]):
+    """What a tool gets for a parameter that is annotated `ToolContext`, or `ToolContext[Deps]`.
 
     `call_id` stays the same across resumes, so it serves as an idempotency key. `attempt` is 1
     unless the tool may have been entered before. Changes to `state` are stored with the result,

@@ -28,6 +28,7 @@ from typing import (
 
 import attrs
 
+from ..records._type_variables import Deps, HeldDeps
 from ..records._values import to_count
 from ._context import DurableContext, check_label, check_seconds
 from ._tool import Tool, Via
@@ -56,7 +57,7 @@ NOT_DONE: Final = NotDone.NOT_DONE
 
 
 @attrs.frozen(kw_only=True, eq=False)
-class EffectContext:
+class EffectContext(Generic[HeldDeps]):
     """What an effect, its check and its undo are given.
 
     `key` is the same in all three, in every attempt and process, so it serves as an idempotency
@@ -65,7 +66,7 @@ class EffectContext:
 
     key: str
     attempt: int
-    deps: Any = attrs.field(repr=False)
+    deps: HeldDeps = attrs.field(repr=False)
     run_id: str
     app: str
     user: str
@@ -114,7 +115,7 @@ class Options(TypedDict, total=False):
     via: Via | None
 
 
-class Effect(Generic[P, R]):
+class Effect(Generic[P, R, Deps]):
     """A function that `effect` has made an effect. Await it with a tool's or workflow's context."""
 
     def __init__(
@@ -151,12 +152,14 @@ class Effect(Generic[P, R]):
         self._undo: _Companion | None = None
 
     def __call__(
-        self, ctx: DurableContext, /, *args: P.args, **kwargs: P.kwargs
+        self, ctx: DurableContext[Deps], /, *args: P.args, **kwargs: P.kwargs
     ) -> Coroutine[Any, Any, R]:
         """Make the effect, or return what came of it on an earlier attempt of this call."""
         return self._make("", ctx, *args, **kwargs)
 
-    def keyed(self, label: str) -> Callable[Concatenate[DurableContext, P], Coroutine[Any, Any, R]]:
+    def keyed(
+        self, label: str
+    ) -> Callable[Concatenate[DurableContext[Deps], P], Coroutine[Any, Any, R]]:
         """Return the effect under a label, so that one call can make it more than once."""
         return functools.partial(self._make, check_label(label, f"the label of {self.name}"))
 
@@ -236,23 +239,31 @@ class _Companion:
         return functools.partial(self.function, *first, *args, **named)
 
 
+# Here and for `effect`, the second overload is for a sync function. With a plain `R` an async one
+# would fit both in different ways, and mypy would drop its signature if that had an `Any` in it.
 class _Decorator(Protocol):
     @overload
     def __call__(
-        self, function: Callable[Concatenate[EffectContext, P], Awaitable[R]], /
-    ) -> Effect[P, R]: ...
+        self, function: Callable[Concatenate[EffectContext[Deps], P], Awaitable[R]], /
+    ) -> Effect[P, R, Deps]: ...
     @overload
-    def __call__(self, function: Callable[Concatenate[EffectContext, P], R], /) -> Effect[P, R]: ...
+    def __call__(
+        self, function: Callable[Concatenate[EffectContext[Deps], P], R | Awaitable[R]], /
+    ) -> Effect[P, R, Deps]: ...
 
 
 @overload
 def effect(
-    function: Callable[Concatenate[EffectContext, P], Awaitable[R]], /, **options: Unpack[Options]
-) -> Effect[P, R]: ...
+    function: Callable[Concatenate[EffectContext[Deps], P], Awaitable[R]],
+    /,
+    **options: Unpack[Options],
+) -> Effect[P, R, Deps]: ...
 @overload
 def effect(
-    function: Callable[Concatenate[EffectContext, P], R], /, **options: Unpack[Options]
-) -> Effect[P, R]: ...
+    function: Callable[Concatenate[EffectContext[Deps], P], R | Awaitable[R]],
+    /,
+    **options: Unpack[Options],
+) -> Effect[P, R, Deps]: ...
 @overload
 def effect(**options: Unpack[Options]) -> _Decorator: ...
 def effect(function: Callable[..., Any] | None = None, /, **options: Unpack[Options]) -> Any:

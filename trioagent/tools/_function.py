@@ -3,7 +3,17 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 from ._context import ToolContext
 from ._effect import Effect, as_tool_function
@@ -14,7 +24,9 @@ if TYPE_CHECKING:
     from ._signature import Signature
 
 P = ParamSpec("P")
+Rest = ParamSpec("Rest")
 R = TypeVar("R")
+Instance = TypeVar("Instance")
 
 
 class Options(TypedDict, total=False):
@@ -47,6 +59,11 @@ class FunctionTool(Tool, Generic[P, R]):
             raise TypeError(
                 f"{function!r} is not a tool: pass a function, an AgentTool(agent) or a Toolset"
             )
+        if isinstance(hidden := _unwrapped(function), Tool):
+            raise TypeError(
+                f"the tool {hidden.name} is inside a decorator or a partial, where its options "
+                "would be lost: wrap the plain function, and apply tool(...) last"
+            )
         inner = innermost(function)
         name = getattr(inner, "__name__", "")
         rest = {"name": type(function).__name__ if name == "__call__" else name, **options}
@@ -58,7 +75,8 @@ class FunctionTool(Tool, Generic[P, R]):
                 "scopes sound: report progress with ctx.emit(value), and return the result"
             )
         self._blocking = self.via is None and not inspect.iscoroutinefunction(inner)
-        self.__doc__ = inner.__doc__
+        # `inspect.signature` and `help` follow this to the function.
+        self.__wrapped__, self.__doc__ = function, inner.__doc__
         self._function: Callable[P, R] = function
         self._options: Mapping[str, Any] = options
 
@@ -95,7 +113,15 @@ class FunctionTool(Tool, Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self._function(*args, **kwargs)
 
-    def __get__(self, instance: object, owner: type | None = None) -> "FunctionTool[..., R]":
+    @overload
+    def __get__(
+        self: Callable[Concatenate[Instance, Rest], R],
+        instance: Instance,
+        owner: type | None = None,
+    ) -> "FunctionTool[Rest, R]": ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> "FunctionTool[..., R]": ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None or not inspect.isfunction(self._function):
             return self
         return FunctionTool(self._function.__get__(instance, owner), self._options)
@@ -108,6 +134,12 @@ class FunctionTool(Tool, Generic[P, R]):
 
     def _key(self) -> object:
         return self._effect or self._function, self._options
+
+
+def _unwrapped(function: Any) -> Any:
+    """Return what is inside all decorators and partials, or the first tool on the way there."""
+    function = inspect.unwrap(function, stop=lambda each: isinstance(each, Tool))
+    return _unwrapped(function.func) if isinstance(function, functools.partial) else function
 
 
 @overload

@@ -4,16 +4,21 @@ import collections
 import functools
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
 
 from trioagent import Event, File, Image, Run, RunRecord, StopReason, Text
 
 from ._tasks import TrioBlock, TrioSide
 
+Output = TypeVar("Output", covariant=True, default=Any)
 
-class AsyncioRun:
+
+class AsyncioRun(Generic[Output]):
     """A `Run`, for asyncio code."""
 
-    def __init__(self, trio_side: TrioSide, run: Run) -> None:
+    def __init__(self, trio_side: TrioSide, run: Run[Output]) -> None:
         self._trio_side = trio_side
         self._run = run
 
@@ -23,7 +28,7 @@ class AsyncioRun:
         return self._run.id
 
     @property
-    def record(self) -> RunRecord:
+    def record(self) -> RunRecord[Output]:
         """The run as this block last stored it."""
         return self._run.record
 
@@ -35,7 +40,7 @@ class AsyncioRun:
         """Steer the live run, and return once `message` is stored. A cancel ends only the wait."""
         await self._trio_side.call(lambda: self._run.send(message))
 
-    async def wait(self) -> RunRecord:
+    async def wait(self) -> RunRecord[Output]:
         """Return the record once the run has ended or stopped, or raise its failure.
 
         A cancel of just this call leaves the run going.

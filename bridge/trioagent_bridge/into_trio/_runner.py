@@ -4,28 +4,65 @@ import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+import os
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    Literal,
+    ParamSpec,
+    Self,
+    TypeAlias,
+    TypedDict,
+    Unpack,
+)
 
 import trio
+from typing_extensions import TypeVar
 
 from trioagent import (
+    AbortContext,
     BaseAgent,
+    Effect,
     Event,
-    Run,
+    File,
+    Hooks,
+    Image,
+    Linger,
     Runner,
     RunRecord,
+    StopReason,
+    Store,
+    Text,
     current_stop_reason,
 )
 
 from ..into_asyncio._crossing import call_asyncio
 from ._portals import find_portal
-from ._run import AsyncioRun, Events, RunBlock
+from ._run import AsyncioRun, Events, Output, RunBlock
 from ._tasks import TrioBlock, TrioSide
+
+if TYPE_CHECKING:
+    from trioagent.otel import Tracing
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Deps = TypeVar("Deps", bound=Any, contravariant=True, default=Any)
+
+_Busy: TypeAlias = Literal["reject", "queue", "interrupt", "rollback"]
+_Message: TypeAlias = str | Sequence[str | Text | Image | File]
+_Update: TypeAlias = Mapping[str, Any] | None
 
 _READ_SECONDS = 10.0
 
@@ -59,19 +96,28 @@ def _read(
     return _call(read)
 
 
-def _block(
-    method: Callable[Concatenate[Runner, P], AbstractAsyncContextManager[Run, None]],
-) -> Callable[Concatenate["AsyncioRunner", P], AbstractAsyncContextManager[AsyncioRun, None]]:
-    """Make an asyncio method of a method of `Runner` that returns a run's block."""
+class Options(TypedDict, Generic[Deps], total=False):
+    """The keyword arguments of `Runner`, which says what each one means."""
 
-    @functools.wraps(method)
-    def block(self: "AsyncioRunner", /, *args: P.args, **kwargs: P.kwargs) -> RunBlock:
-        return RunBlock(self._trio_side, method(self._runner, *args, **kwargs))
+    store: Store | str | os.PathLike[str] | None
+    app: str | None
+    plain_cancel: StopReason | type[StopReason]
+    grace: float
+    lease: float
+    max_model_calls: int
+    max_tokens: int | None
+    max_seconds: float | None
+    max_parallel_calls: int | None
+    hooks: Hooks | Sequence[Hooks]
+    tracing: "Tracing | None"
+    make_deps: Callable[[RunRecord], Deps | Coroutine[Any, Any, Deps]] | None
+    on_abort: Callable[[dict[str, Any], AbortContext[Deps]], _Update | Awaitable[_Update]] | None
+    on_abort_timeout: float
+    busy: _Busy
+    effects: Iterable[Effect[..., Any]]
 
-    return block
 
-
-class AsyncioRunner:
+class AsyncioRunner(Generic[Deps, Output]):
     """A `Runner`, with the same options and methods, for asyncio code.
 
     `task.cancel(reason)` stops a run with that reason, and any other cancel is a plain one. The
@@ -80,15 +126,18 @@ class AsyncioRunner:
     running in a task to have runs woken, and due undos tried again.
     """
 
-    def __init__(self, agent: BaseAgent | None, **options: Any) -> None:
-        for name, adapt in (("on_abort", _handler_on_loop), ("make_deps", _maker_on_loop)):
-            if callable(options.get(name)):
-                options[name] = adapt(options[name])
-        self._runner = Runner(agent, **options)
+    def __init__(
+        self, agent: BaseAgent[Deps, Output] | None, **options: Unpack[Options[Deps]]
+    ) -> None:
+        if callable(on_abort := options.get("on_abort")):
+            options["on_abort"] = _handler_on_loop(on_abort)
+        if callable(make_deps := options.get("make_deps")):
+            options["make_deps"] = _maker_on_loop(make_deps)
+        self._runner: Runner[Deps, Output] = Runner(agent, **options)
         self._trio_side = TrioSide()
 
     @property
-    def agent(self) -> BaseAgent | None:
+    def agent(self) -> BaseAgent[Deps, Output] | None:
         """The agent that this runner runs, if any."""
         return self._runner.agent
 
@@ -115,15 +164,93 @@ class AsyncioRunner:
         finally:
             self._trio_side.portal = None
 
-    start = _block(Runner.start)
-    resume = _block(Runner.resume)
-    run = _call(Runner.run)
+    # The methods that name `Deps` or `Output` are written out, because `_call` would lose those.
+
+    def start(
+        self,
+        message: _Message,
+        *,
+        session: str | None = None,
+        user: str | None = None,
+        run_id: str | None = None,
+        state: Mapping[str, Any] | None = None,
+        deps: Deps | None = None,
+        busy: _Busy | None = None,
+        linger: Linger | None = None,
+    ) -> AbstractAsyncContextManager[AsyncioRun[Output], None]:
+        """Run the agent on `message` while the `async with` block lasts, as `Runner.start` does."""
+        block = self._runner.start(
+            message,
+            session=session,
+            user=user,
+            run_id=run_id,
+            state=state,
+            deps=deps,
+            busy=busy,
+            linger=linger,
+        )
+        return RunBlock(self._trio_side, block)
+
+    def resume(
+        self,
+        run_id: str,
+        *,
+        deps: Deps | None = None,
+        answers: Mapping[str, Any] | None = None,
+        linger: Linger | None = None,
+    ) -> AbstractAsyncContextManager[AsyncioRun[Output], None]:
+        """Continue a run that is at rest, as `Runner.resume` does."""
+        block = self._runner.resume(run_id, deps=deps, answers=answers, linger=linger)
+        return RunBlock(self._trio_side, block)
+
+    async def run(
+        self,
+        message: _Message,
+        *,
+        session: str | None = None,
+        user: str | None = None,
+        run_id: str | None = None,
+        state: Mapping[str, Any] | None = None,
+        deps: Deps | None = None,
+        busy: _Busy | None = None,
+    ) -> RunRecord[Output]:
+        """Start a run and wait for it. A cancel stops it, and passes on once it is stored."""
+        return await self._trio_side.call(
+            lambda: self._runner.run(
+                message,
+                session=session,
+                user=user,
+                run_id=run_id,
+                state=state,
+                deps=deps,
+                busy=busy,
+            )
+        )
+
+    async def stop(
+        self,
+        run_id: str,
+        reason: StopReason,
+        *,
+        deps: Deps | None = None,
+        effects: Literal["undo", "keep"] | None = None,
+    ) -> RunRecord:
+        """Stop any run in the store, and return once it has stopped, as `Runner.stop` does."""
+        return await self._trio_side.call(
+            lambda: self._runner.stop(run_id, reason, deps=deps, effects=effects)
+        )
+
+    async def try_undos(self, run_id: str, *, deps: Deps | None = None) -> RunRecord:
+        """Try now each due undo of a run and of those nested in it, as `Runner.try_undos` does."""
+        return await self._trio_side.call(lambda: self._runner.try_undos(run_id, deps=deps))
+
+    async def recover(self, *, limit: int = 100) -> list[RunRecord[Output]]:
+        """Resume up to `limit` root runs, and wait for them, as `Runner.recover` does."""
+        return await self._trio_side.call(lambda: self._runner.recover(limit=limit))
+
     answer = _call(Runner.answer)
-    stop = _call(Runner.stop)
-    try_undos = _call(Runner.try_undos)
     dismiss_undo = _call(Runner.dismiss_undo)
     drain = _call(Runner.drain)
-    recover = _call(Runner.recover)
     work = _call(Runner.work)
     check = _call(Runner.check)
     get = _read(Runner.get)
