@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 import mcp_types as types
 
-from ..records._media import UNKNOWN_TYPE, split_media
+from ..records._media import split_media
 from ..records._parts import File, Image
 from ..records._values import to_readable
 
@@ -95,7 +95,7 @@ def _to_part(block: types.ContentBlock) -> str | dict[str, Any] | Image | File:
             return _to_media(block.data, block.mime_type, block.type)
         case types.EmbeddedResource(resource=types.BlobResourceContents() as blob):
             name = unquote(blob.uri.rpartition("/")[2]) or "file"
-            return _to_media(blob.blob, blob.mime_type or UNKNOWN_TYPE, name)
+            return _to_media(blob.blob, blob.mime_type or "application/octet-stream", name)
         case types.EmbeddedResource(resource=resource):
             fields = resource.model_dump(include={"uri", "mime_type", "text"})
         case types.ResourceLink():
