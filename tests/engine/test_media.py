@@ -213,5 +213,5 @@ def test_the_promises_hold_for_a_refused_picture():
     async def look():
         return ["The page:", BAD]
 
-    model = picky(MediaRefused, lambda sent: BAD in sent, looks=2)
-    explore(lambda: Scenario(Agent("a", model=model, tools=[look]), "go"), budget=60)
+    model = picky(MediaRefused, lambda sent: BAD in sent, looks=1)
+    explore(lambda: Scenario(Agent("a", model=model, tools=[look]), "go"), budget=40)

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 
 import pytest
 
@@ -116,6 +117,7 @@ async def test_a_large_picture_goes_just_as_a_small_one_does(kind, client):
         value = [float("nan"), "half \ud83d", Image(data)]
         [request] = await sent(kind, value, client=client)
         body = json.dumps(request.json, sort_keys=True).replace(f"{len(data):,} bytes", "N")
+        body = re.sub(r'"[0-9a-f]{9}"', '"ID"', body)  # The ids of calls are random.
         before, after = body.split(base64.b64encode(data).decode())
         headers = {k: v for k, v in request.headers.items() if k not in ("content-length", "host")}
         return request.target, headers, len(before), after

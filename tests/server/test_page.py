@@ -132,7 +132,8 @@ def visit(browser):
         page = context.new_page()
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
-        page.on("request", lambda sent: sent.url.startswith(served.url) or faults.append(sent.url))
+        own = served.url, f"blob:{served.url}"
+        page.on("request", lambda sent: sent.url.startswith(own) or faults.append(sent.url))
         page.goto(served.url)
         return page, served
 

@@ -284,6 +284,15 @@ async def test_media_and_what_cannot_be_carried(source):
     assert all(word in notes for word in ("user's message", "model's reply", "artifacts"))
 
 
+async def test_a_results_media_is_carried(source):
+    def look():
+        return types.Part.from_bytes(data=b"\x89", mime_type="image/png")
+
+    Desk(source, llm("clerk", [call("look")], tools=[look])).say("Look.")
+    async with imported(source) as (runner, _):
+        assert (await next_turn(runner))[2].parts == (Image(b"\x89"),)
+
+
 async def test_thoughts_that_are_among_the_candidates_tokens_count_once(source):
     desk = Desk(source, llm("clerk"))
     counts = types.GenerateContentResponseUsageMetadata(

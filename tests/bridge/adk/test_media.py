@@ -2,6 +2,7 @@
 
 import base64
 import json
+import sys
 
 import pytest
 from google.adk.agents import LlmAgent
@@ -14,7 +15,7 @@ from google.genai import types
 from tests.bridge.adk import provider_servers
 from tests.support.basics import results, scripted
 from tests.support.servers.openai_chat import fails, serve, whole
-from trioagent import Agent, File, Hooks, Image, Runner, ToolResult
+from trioagent import Agent, File, Hooks, Image, ModelError, Runner, ToolResult
 from trioagent.testing import call
 from trioagent_bridge.adk import from_adk
 
@@ -72,6 +73,26 @@ async def test_the_screenshot_of_computer_use_is_a_picture():
     async with serve(GEMINI.thinks_and_calls("look", {}), GEMINI.says("Seen.")) as server:
         async with Runner(hosted(GEMINI.llm(server, None), look)) as runner:
             [result] = await results(runner, (await runner.run("go")).id)
+    assert result.parts == (SHOT,)
+    assert PNG_64 not in json.dumps(result.value)
+
+
+MCP_SERVER = """
+from mcp.server.mcpserver import Image, MCPServer
+server = MCPServer("eye")
+server.tool(name="look")(lambda: Image(data=b"\\x89PNG!!", format="png"))
+server.run()
+"""
+
+
+@pytest.mark.slow
+async def test_a_picture_from_adks_mcp_toolset_is_a_part():
+    from google.adk.tools.mcp_tool import McpToolset, StdioConnectionParams
+    from mcp import StdioServerParameters
+
+    server = StdioServerParameters(command=sys.executable, args=["-c", MCP_SERVER])
+    connection = StdioConnectionParams(server_params=server, timeout=60)
+    result = await result_of(McpToolset(connection_params=connection, errlog=sys.__stderr__))
     assert result.parts == (SHOT,)
     assert PNG_64 not in json.dumps(result.value)
 
@@ -167,3 +188,19 @@ async def test_in_a_graph_our_hooks_see_media_and_may_replace_it():
             await runner.run("go")
     assert seen == [(SHOT,)]
     assert PNG_64 in json.dumps(server.requests[-1].json)
+
+
+async def test_a_graph_is_resumed_with_its_picture_and_does_not_take_it_again(store):
+    given = [SHOT]
+
+    async def look():
+        return {"page": part(given.pop())}
+
+    replies = GEMINI.thinks_and_calls("look", {}), fails(401), GEMINI.says("Seen.")
+    async with serve(*replies) as server:
+        async with Runner(hosted(GEMINI.llm(server, None), look), store=store) as runner:
+            with pytest.raises(ModelError):
+                await runner.run("go", run_id="r")
+        async with Runner(hosted(GEMINI.llm(server, None), look), store=store) as runner:
+            assert (await runner.run("go", run_id="r")).text == "Seen."
+    assert json.dumps(server.requests[-1].json).count(PNG_64) == 1

@@ -64,6 +64,6 @@ def _shown(part: types.Part, marks: Collection[str]) -> types.Part:
         return part
     kept = [each for each in response.parts if _mark_of(each) not in marks]
     gone = (each.inline_data or each.file_data for each in response.parts if each not in kept)
-    told = with_remarks(response.response or {}, [left_out(g and g.mime_type) for g in gone])
+    told = with_remarks(response.response or {}, [left_out(g.mime_type) for g in gone if g])
     response = response.model_copy(update={"parts": kept or None, "response": told})
     return part.model_copy(update={"function_response": response})

@@ -57,4 +57,4 @@ def _is_whole_run(shown: Sequence[Event], stored: Sequence[Event]) -> bool:
 def _stands_in(shown: Event, stored: Sequence[Event]) -> bool:
     """Return whether `shown` is a stored message that has had something left out, and says so."""
     is_stored = any((type(e), e.seq) == (type(shown), shown.seq) for e in stored)
-    return is_stored and "left out" in repr(shown).lower()
+    return is_stored and "left out" in repr([shown, getattr(shown, "parts", ())]).lower()
