@@ -70,7 +70,9 @@ def test_a_page(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for target, _, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(#([^)]+))?\)", page.read_text()):
+    # Code such as `Agent[Shop](...)` is no link.
+    prose = re.sub(r"`[^`]*`", "", BLOCK.sub("", page.read_text()))
+    for target, _, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(#([^)]+))?\)", prose):
         path = page.parent / target if target else page
         text = "" if path.is_dir() else path.read_text(errors="replace")
         headings = re.findall(r"^#+ (.+)", text, re.MULTILINE)
