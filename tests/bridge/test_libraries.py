@@ -200,6 +200,7 @@ def test_the_default_loop_is_loaded_late_and_leaves_asyncio_working():
     assert (done.stdout.split(), done.stderr) == ([first, "asyncio.unix_events"], "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chosen", [False, True])
 def test_trio_run_inside_a_task_as_in_a_notebook(chosen, monkeypatch):
     if chosen and sys.version_info < (3, 14):
@@ -270,6 +271,7 @@ def test_the_applications_own_trio_asyncio_loop_is_used():
     assert (done.stdout, done.stderr) == ("True\n", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("twice", [False, True])
 def test_ctrl_c_unwinds_the_task_and_leaves_as_itself(loop_kind, twice):
     done = python(f"""

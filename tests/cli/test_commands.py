@@ -279,6 +279,7 @@ def test_prune_deletes_only_old_and_finished_sessions(shell):
     assert [record["id"] for record in shell.json("runs")] == ["waiting"]
 
 
+@pytest.mark.slow
 def test_sigterm_hands_over(shell):
     process = shell.start("run", "app.py", "wait", "--json", "--session=s")
     read_until(process.stderr, "waiting\n")
@@ -366,6 +367,7 @@ LATER = "Enter for later) "
 VALUE = "Enter for later): "
 
 
+@pytest.mark.slow
 def test_a_chat_at_a_terminal_asks_each_question_and_goes_on(shell):
     with at_a_terminal(shell, "run", "app.py:asking") as (terminal, process):
         reply_to(terminal, "> ", b"go\n")
@@ -482,6 +484,7 @@ def test_text_stays_text_also_in_an_ascii_locale(shell):
     assert shell.run("run", "app.py", "é")[1] == "Heard \\xe9\n"
 
 
+@pytest.mark.slow
 def test_json_lines_are_strict_and_end_with_the_record(shell):
     code, out, _ = shell.run("run", "app.py", "odd", "--json")
     *events, record = map(strict, out.splitlines())

@@ -43,7 +43,6 @@ def test_a_sample_of_its_schedules(example, approve):
     assert explore(lambda: example["build"](approve), budget=30).schedules == 30
 
 
-@pytest.mark.slow
 @pytest.mark.long
 def test_its_own_tests(example, capsys):
     example["test_an_approved_refund_is_paid_once"]()

@@ -36,11 +36,12 @@ def test_it_runs(tmp_path):
     ]
 
 
-def test_a_sample_of_its_schedules(example):
-    assert explore(example["build"], budget=15).schedules == 15
-
-
 @pytest.mark.slow
+def test_a_sample_of_its_schedules(example):
+    assert explore(example["build"], budget=100).schedules == 100
+
+
+@pytest.mark.long
 def test_its_own_test(example, capsys):
     example["test_a_trip_is_booked_once_or_not_at_all"]()
     assert "at every step" in capsys.readouterr().out

@@ -46,7 +46,7 @@ from trioagent.testing.races._schedule import TROUBLES, WORKER_KINDS
 FAULTS = [*WORKER_KINDS, "fail_check", "fail_undo", "answer", "expire"]
 
 
-@pytest.mark.parametrize("share", [25, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("share", [25, pytest.param(3, marks=pytest.mark.long)])
 def test_any_program_keeps_them_under_any_schedule(share):
     @settings(max_examples=settings.default.max_examples // share)
     @given(plans(), schedules(faults=FAULTS, max_faults=3))
@@ -108,7 +108,7 @@ async def run_beside_a_worker(scenario, pause):
     return record, session
 
 
-@pytest.mark.parametrize("share", [15, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("share", [15, pytest.param(1, marks=pytest.mark.long)])
 def test_a_worker_takes_any_program_to_its_end(share):
     @settings(max_examples=settings.default.max_examples // share)
     @given(plans(), st.sampled_from([0.5, 1, 2, 7]))

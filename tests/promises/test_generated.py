@@ -19,7 +19,11 @@ from trioagent.testing.races._play import Play
 
 @pytest.mark.parametrize(
     ("composed", "share"),
-    [(False, 3), (True, 15), pytest.param(True, 2, marks=pytest.mark.slow)],
+    [
+        (False, 3),
+        pytest.param(True, 8, marks=pytest.mark.slow),
+        pytest.param(True, 2, marks=pytest.mark.long),
+    ],
 )
 def test_any_program_keeps_them_under_any_schedule(composed, share):
     @settings(max_examples=settings.default.max_examples // share)
@@ -30,7 +34,8 @@ def test_any_program_keeps_them_under_any_schedule(composed, share):
     check()
 
 
-@pytest.mark.parametrize("composed", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("composed", [False, True])
 def test_a_schedule_replays_step_for_step(composed):
     @settings(max_examples=settings.default.max_examples // 6)
     @given(programs(composed=composed), schedules())
@@ -120,10 +125,18 @@ HINTS = {
 
 # Until its schedule has been shrunk, this one breaks another promise first.
 NEEDS_SHRINKING = "the first reason stays, however weak"
+FOUND_LATE = (
+    "a new run sees the turn of a dead owner's Rollback",
+    "a later Abort does not reach the children",
+)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: mutant.name)
+@pytest.mark.parametrize(
+    "mutant",
+    [pytest.param(each, marks=[pytest.mark.long] * (each.name in FOUND_LATE)) for each in MUTANTS],
+    ids=lambda mutant: mutant.name,
+)
 def test_the_kit_catches_a_planted_fault(mutant, request):
     if mutant.name != NEEDS_SHRINKING:
         request.getfixturevalue("_first_failure")
@@ -181,17 +194,16 @@ COMPOSED = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.long] * (name == "deep")) for name in COMPOSED]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("name", COMPOSED)
 def test_a_composed_program_is_resumable_at_every_step(name):
     assert explore(build_of(COMPOSED[name]), faults=["cancel", "crash"], pairs=False).every_step
 
 
 @pytest.mark.slow
-def test_a_sample_of_the_steps_of_the_deepest():
-    assert explore(build_of(DEEP), faults=["cancel", "crash"], budget=100).schedules == 100
+@pytest.mark.parametrize("name", COMPOSED)
+def test_a_composed_program_is_resumable_at_a_sample_of_its_steps(name):
+    assert explore(build_of(COMPOSED[name]), faults=["cancel", "crash"], budget=60).schedules == 60
 
 
 def test_the_error_of_a_hook_is_told_from_that_of_its_tool():

@@ -200,6 +200,7 @@ async def ask(client, path, *, http2):
     return stream
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("http2", [False, True])
 async def test_a_client_that_resets_leaves_no_socket(gate, http2):
     runner = desk(call("big", size=MIB), call("gate"), tools=[gate.tool])

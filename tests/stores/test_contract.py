@@ -297,6 +297,7 @@ async def test_the_newest_run_of_each_session_and_a_position_that_outlasts_its_r
     assert await db.read(lambda tx: list(tx.runs(Query(after=position)))) == rows[3:]
 
 
+@pytest.mark.slow
 async def test_large_sets_are_read_and_deleted_whole(db):
     ids = [f"it's ? \\ \0 {n}" for n in range(1100)]
 

@@ -72,6 +72,7 @@ def around(function, **options):
     return lambda: Scenario(scripted(call("it"), "done", tools=tools), "go", **options)
 
 
+@pytest.mark.slow
 def test_a_race_comes_with_its_simplest_schedule_and_replays_anywhere():
     with pytest.raises(
         RaceFound, match="the check failed: AssertionError: charged twice"
@@ -98,6 +99,7 @@ def test_a_race_comes_with_its_simplest_schedule_and_replays_anywhere():
     assert steps[0] == steps[1]
 
 
+@pytest.mark.slow
 def test_the_report_says_what_was_covered():
     built = []
 
@@ -261,6 +263,7 @@ async def defers():
     return Deferred()
 
 
+@pytest.mark.slow
 def test_each_question_is_answered_once_whatever_befalls_the_answer():
     def build():
         def answer(question):

@@ -61,6 +61,7 @@ def test_no_stop_repeats_or_loses_work(app):
     explored(app, check, faults=["detach", "handover", "abort", "cancel"])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("app", graphs.APPS)
 def test_the_promises_hold_under_every_kind_of_fault(app):
     def check(record, world):

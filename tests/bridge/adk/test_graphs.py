@@ -128,6 +128,7 @@ async def played(app, world, store):
     )
 
 
+@pytest.mark.slow
 @on_both_loops
 @pytest.mark.parametrize("app", graphs.APPS)
 async def test_a_detach_in_any_piece_of_work_leaves_no_trace(app):

@@ -186,6 +186,7 @@ async def test_an_unreadable_session_is_noted_and_the_rest_are_imported():
     assert "hunter2" not in str(report)
 
 
+@pytest.mark.slow
 async def test_sessions_are_not_all_held_at_once():
     service = Made(*map(str, range(200)))
     assert (await import_adk(service, MemoryStore(), app="shop")).sessions == 200

@@ -58,6 +58,7 @@ def test_a_private_import_is_recognised(source, expected):
     assert any(map(private_imports, ast.walk(ast.parse(source)))) == expected
 
 
+@pytest.mark.slow
 def test_no_other_file_imports_a_private_name():
     found = [
         f"{path}:{node.lineno} imports {name}"

@@ -525,6 +525,7 @@ FLOODS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FLOODS)
 async def test_a_reply_is_bounded(kind):
     step, count, words = FLOODS[kind]
