@@ -651,6 +651,29 @@ async def test_one_resume_tries_again_all_that_an_outage_has_failed(is_wrapped):
     assert sorted(world.done) == [1, 2, 3, 4]
 
 
+async def test_a_node_that_was_asked_for_before_an_error_has_not_followed_it():
+    world, is_down = World(), True
+
+    async def card():
+        if is_down:
+            raise ConnectionError
+        world.did("card")
+
+    @node(rerun_on_resume=True)
+    async def both(ctx):
+        # Only a node with no run_id waits for the store, so the other fails before it begins.
+        runs = ctx.run_node(node(card), run_id="first"), ctx.run_node(world.step("mail"))
+        if isinstance((await asyncio.gather(*runs, return_exceptions=True))[0], Exception):
+            raise TimeoutError
+
+    async with runner_of(graph((START, both))) as runner:
+        with pytest.raises(TimeoutError):
+            await runner.run("go", run_id="r")
+        is_down = False
+        assert (await resumed(runner, await runner.get("r"))).status == "completed"
+    assert world.done == ["mail", "card"]
+
+
 async def test_an_error_that_other_work_has_followed_is_not_tried_again():
     world = World()
 

@@ -25,16 +25,19 @@ async def run_child(
     is_counted: bool,
 ) -> Context:
     """Return the context that `run` does. `is_counted` tells whether ADK numbers such nodes."""
-    if has_a_run_id or not (is_counted or parent.runs_own_code):
-        child = await run()
-    elif is_counted:
-        path = await _path_for(recorder, parent, name, node_input, counted_in=ctx)
-        child = await run(run_id=path.rpartition("@")[2])
-    else:
-        path = await _path_for(recorder, parent, name, node_input, counted_in=None)
-        with recorder.unit(parent, path) as unit, recorder.inside(unit):
-            unit.runs_own_code = True
+    failures_before = len(recorder.failures)
+    with recorder.asking_for_a_unit(parent, failures_before):
+        if has_a_run_id or not (is_counted or parent.runs_own_code):
             child = await run()
+        elif is_counted:
+            path = await _path_for(recorder, parent, name, node_input, counted_in=ctx)
+            child = await run(run_id=path.rpartition("@")[2])
+        else:
+            path = await _path_for(recorder, parent, name, node_input, counted_in=None)
+            with recorder.unit(parent, path) as unit, recorder.inside(unit):
+                unit.runs_own_code = True
+                with recorder.asking_for_a_unit(unit, failures_before):
+                    child = await run()
     # A child that has to wait ends its parent too, whose code then has no use for the state.
     if parent.runs_own_code and not child.interrupt_ids:
         await recorder.catch_up(parent)

@@ -36,6 +36,7 @@ T = TypeVar("T")
 current_unit = contextvars.ContextVar["tuple[Recorder, Unit] | None"](
     "trioagent.unit", default=None
 )
+_asked_for = contextvars.ContextVar[dict[Unit, int] | None]("asked_for", default=None)
 
 
 def unit_around(invocation: InvocationContext) -> "tuple[Recorder, Unit] | None":
@@ -111,6 +112,8 @@ class Recorder:
         unit.reason = parent.reason
         parent.children.add(unit)
         failures_before = len(self.failures)
+        if (asked := _asked_for.get()) is not None:
+            failures_before = asked.pop(parent, failures_before)  # A retry does follow its error.
         try:
             yield unit
         except Exception:
@@ -120,6 +123,18 @@ class Recorder:
             self.failures.note_work_after(failures_before)
             parent.children.remove(unit)
             self._changed.set()
+
+    @contextlib.contextmanager
+    def asking_for_a_unit(self, parent: Unit, failures_before: int) -> Iterator[None]:
+        """Have the unit that this block begins follow only the errors that came before the asking.
+
+        It may first wait for the store, and the code that has asked for it saw no later error.
+        """
+        token = _asked_for.set({parent: failures_before})
+        try:
+            yield
+        finally:
+            _asked_for.reset(token)
 
     @contextlib.contextmanager
     def inside(self, unit: Unit) -> Iterator[None]:
