@@ -136,8 +136,6 @@ VALUES = st.recursive(
 )
 
 
-# Hypothesis cannot see who holds its own generator, because conftest.py has frozen the collector.
-@pytest.mark.filterwarnings("ignore:It looks like `register_random`")
 @pytest.mark.parametrize("examples", [20, pytest.param(1000, marks=pytest.mark.slow)])
 def test_what_the_release_stored_rightly_is_stored_to_the_same_bytes(released, examples):
     @settings(max_examples=examples, deadline=None, database=None)

@@ -11,6 +11,8 @@ import threading
 import urllib.parse
 
 CLIENT_SECRET, API_KEY = "hush-client", "hush-key"
+# The four letters also turn up by chance, in the midst of the base64 of what is encrypted.
+ANY_SECRET = r"hush(?![\w-])(?<![\w-]{12})|hush-(client|key|code|access|refresh|new|token|cache)"
 
 
 def _fields(query):

@@ -7,6 +7,7 @@ import asyncio
 import json
 import logging
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -120,8 +121,8 @@ def desk(tmp_path, monkeypatch, caplog):
         "the output": desk.output.decode(),
     }
     for place, text in places.items():
-        for secret in ("hush", *provider.verifiers):
-            at = text.find(secret)
+        for secret in (oauth_server.ANY_SECRET, *map(re.escape, provider.verifiers)):
+            at = found.start() if (found := re.search(secret, text)) else -1
             assert at < 0, f"{place}: {text[max(0, at - 300) : at + 100]}"
 
 
