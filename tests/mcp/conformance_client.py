@@ -1,4 +1,4 @@
-"""A client for MCP's conformance suite, whose command is in docs/mcp.md.
+"""A client for MCP's conformance suite, which `.ci/mcp-conformance` runs.
 
 The suite gives it a server's URL, and a scenario's name and settings in the environment. It is an
 agent that calls each of the server's tools, and a person who accepts each form as it stands.

@@ -1,5 +1,7 @@
 """Elicitation and tasks against a scripted server. Each runner stands for a worker of its own."""
 
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -81,6 +83,14 @@ async def test_a_state_that_has_expired_costs_no_second_question(desk, worker):
     assert sent[1:] == [("old", ACCEPTED), (None, None), ("new", ACCEPTED), ("more", declined)]
 
 
+async def test_a_background_call_asks_too(desk, worker):
+    desk.on["tools/call"] = in_turn(asks("held"), text("booked"))
+    async with worker(background=True) as runner:
+        record = await answer(runner, await runner.run("go"), {"seats": 2})
+    assert record.status == "completed"
+    assert desk.got("tools/call")[1]["inputResponses"] == ACCEPTED
+
+
 async def test_a_url_that_must_be_visited_first(desk, worker):
     visit = {"mode": "url", "message": "Pay.", "url": f"{desk.origin}/pay", "elicitationId": "e"}
     required = Refusal(200, code=-32042, data={"elicitations": [visit]})
@@ -139,6 +149,36 @@ async def test_an_abort_cancels_the_task(desk, tasks, worker, how):
     assert [each["taskId"] for each in desk.got("tasks/cancel")] == ["t1"]
 
 
+WORKER = """
+import sys, trio
+from trioagent import Agent, Runner
+from trioagent.mcp import MCPToolset
+from trioagent.testing import ScriptedModel, call
+
+async def main(url, store):
+    agent = Agent("agent", model=ScriptedModel([call("act")]), tools=[MCPToolset.http(url)])
+    async with Runner(agent, store=store) as runner:
+        await runner.run("go")
+
+trio.run(main, *sys.argv[1:])
+"""
+
+
+@pytest.mark.slow
+async def test_a_task_outlives_a_worker_that_is_killed(desk, tasks, tmp_path):
+    store = tmp_path / "runs.db"
+    with subprocess.Popen([sys.executable, "-c", WORKER, desk.url, store]) as process:
+        try:
+            await desk.gets("tasks/get")
+        finally:
+            process.kill()
+    desk.on["tasks/get"] = in_turn(task("completed", result=text("built")))
+    async with Runner(desk.agent(), store=store) as runner:
+        [record] = await runner.recover()
+        assert await outcome(runner, record) == "built"
+    assert len(desk.got("tools/call")) == 1
+
+
 async def test_a_cancel_that_fails_stays_due(desk, tasks, worker):
     desk.on["tasks/cancel"] = in_turn(Refusal(503), {})
     async with worker() as runner:
@@ -160,6 +200,7 @@ async def test_a_detach_waits_for_the_id_of_a_task_that_is_starting(desk, tasks,
     assert len(desk.got("tools/call")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [OLD, None])
 async def test_a_start_that_is_cut_off(desk, tasks, worker, monkeypatch, version):
     """It is made again only where the server might as well have been making a plain call."""

@@ -47,6 +47,7 @@ async def test_a_call_that_cannot_connect_was_not_made_and_an_optional_server_is
     assert (record.text, agent.model.requests[-1].tools) == ("the end", ())
 
 
+@pytest.mark.slow
 async def test_an_optional_server_is_used_once_it_is_back(desk, caplog, monkeypatch):
     monkeypatch.setattr("trioagent.mcp._toolset._PAUSE_WHILE_DOWN", 0)
     desk.guard = in_turn(Refusal(503))
@@ -60,6 +61,7 @@ async def test_an_optional_server_is_used_once_it_is_back(desk, caplog, monkeypa
                 await runner.run("go")
 
 
+@pytest.mark.slow
 async def test_an_optional_server_that_hangs_is_waited_for_once():
     from trioagent.mcp import MCPToolset
 
@@ -101,6 +103,7 @@ async def test_an_empty_cursor_is_followed(desk, version, pages, names):
     assert [each.get("cursor") for each in desk.got("tools/list")] == [None, ""]
 
 
+@pytest.mark.slow
 async def test_oauth_tokens_are_renewed_and_never_stored_or_logged(desk, caplog, tmp_path):
     from mcp.client.oauth import ClientCredentialsAuth
 
@@ -133,6 +136,7 @@ async def test_oauth_tokens_are_renewed_and_never_stored_or_logged(desk, caplog,
     assert TOKEN not in caplog.text
 
 
+@pytest.mark.slow
 def test_bad_auth_is_refused_at_once(desk):
     from mcp.client.oauth import BearerAuth
 

@@ -76,11 +76,7 @@ async def _cancel_task(ctx: EffectContext, stored: dict[str, Any] | None, tool: 
         return
     task = Task(**stored)
     found = connections_to(task.server, task.prefix)
-    if not found:
-        raise MCPServerError(
-            f"this process has no toolset for the MCP server {task.server}, with which to cancel "
-            "its task: a worker that has one will try"
-        )
+    was_sent = False
     for each in [each for each in found if each.is_open_here] or found:
         async with each.borrowed() as connections:
             # Two servers may have one name, such as npx, and must not get each other's ids.
@@ -92,6 +88,12 @@ async def _cancel_task(ctx: EffectContext, stored: dict[str, Any] | None, tool: 
                 if not _is_gone(failure):  # Otherwise it has ended, or been forgotten.
                     raise MCPServerError(f"the task was not cancelled: {failure}") from None
             connections.task_ended(task.id, task.session)
+            was_sent = True
+    if not was_sent:
+        raise MCPServerError(
+            f"this process has no toolset for {tool} of the MCP server {task.server}, with which "
+            "to cancel its task: a worker that has one will try"
+        )
 
 
 KnownEffects.built_in[start_mcp_task.name] = start_mcp_task
