@@ -1,24 +1,33 @@
 """Pictures and files in tools' results: what is stored, what a model gets, and what it does not."""
 
+import collections
 import dataclasses
+import types
+from typing import Annotated, Any
 
+import pydantic
 import pytest
 
 from tests.support.basics import Gate, finish, results, scripted, stop_in
 from trioagent import (
+    Abort,
     Agent,
     Compaction,
     ContextOverflow,
     Detach,
+    EffectContext,
     File,
     Hooks,
     Image,
     MediaRefused,
+    MemoryStore,
+    ModelError,
     Runner,
     Sequential,
     Text,
     ToolContext,
     ToolReport,
+    effect,
     tool,
 )
 from trioagent.testing import Scenario, ScriptedModel, call, explore
@@ -31,6 +40,17 @@ LABEL = "[Image: image/png, 6 bytes]"
 class Page:
     title: str
     shot: Image
+
+
+class Report(pydantic.BaseModel):
+    shots: list[Image]
+    scan: Image = pydantic.Field(BAD, exclude=True)
+
+
+@dataclasses.dataclass
+class Card:
+    shot: Image
+    pin: Annotated[str, pydantic.Field(exclude=True)] = "1234"
 
 
 class Screenshot(Image):
@@ -82,6 +102,9 @@ def picky(error, is_refused, looks):
             [SHOT, PDF],
         ),
         ({"pages": [Page("a", SHOT)]}, {"pages": [{"title": "a", "shot": LABEL}]}, [SHOT]),
+        (Report(shots=[SHOT]), {"shots": [LABEL]}, [SHOT]),
+        (Card(SHOT), {"shot": LABEL}, [SHOT]),
+        (types.MappingProxyType({"a": collections.deque([{SHOT}])}), {"a": [[LABEL]]}, [SHOT]),
     ],
 )
 async def test_media_is_stored_beside_a_value_that_names_it(store, given, value, parts):
@@ -195,6 +218,83 @@ async def test_a_refusal_with_another_cause_costs_the_history_nothing():
         is_down = False
         await finish(runner, "r")
     assert media(model.taken[-1]) == [SHOT, PDF]
+
+
+@pytest.mark.parametrize("error", [MediaRefused, ContextOverflow])
+async def test_in_an_outage_the_fallback_goes_without_and_the_history_keeps_it(error):
+    back = picky(error, lambda sent: False, looks=0)
+    spare = picky(error, lambda sent: BAD in sent, looks=2)
+    down = ScriptedModel(lambda _: ModelError("down"))
+    agent = Agent("a", model=down, fallback=spare, tools=[giving(SHOT, BAD)])
+    async with Runner(agent, store=(store := MemoryStore())) as runner:
+        assert (await runner.run("go", session="s")).text == "Seen."
+    async with Runner(Agent("a", model=back), store=store) as runner:
+        await runner.run("And now?", session="s")
+    assert (media(spare.taken[-1]), media(back.taken[-1])) == ([SHOT], [SHOT, BAD])
+    assert "did not take it: an image (image/tiff)" in words(spare.taken[-1])
+
+
+LARGE, LINK = Image(bytes(1_100_000)), Image(url="https://a.example")
+
+
+@pytest.mark.parametrize(
+    ("kind", "made", "parts"),
+    [
+        (Image, LARGE, [LARGE]),
+        (Any, {"a": [1, LINK]}, [LINK]),
+        (dict, {"a": PDF}, [PDF]),
+        (list[str | Image | File], [LABEL, SHOT, PDF], [SHOT, PDF]),
+        (Page, Page("a", SHOT), [SHOT]),
+        (Report | None, Report(shots=[SHOT]), [SHOT]),
+        (Image | None, None, []),
+    ],
+)
+async def test_an_effect_makes_its_picture_once_and_may_be_undone(tmp_path, kind, made, parts):
+    gate, seen, store = Gate(), [], tmp_path / "runs.db"
+
+    @effect
+    async def draw(ctx: EffectContext) -> kind:
+        seen.append("paid")
+        return made
+
+    @draw.undo
+    async def erase(ctx, result):
+        seen.append(result)
+
+    @tool
+    async def look(ctx: ToolContext):
+        seen.append(await draw(ctx))
+        await gate._run(ctx)
+
+    agent = scripted(call("draw"), call("look"), "Seen.", tools=[tool(draw), look])
+    async with Runner(agent, store=store, effects=[draw]) as runner:
+        record = await stop_in(runner, gate, Detach())
+    assert media(agent.model.requests[-1]) == parts
+    assert len(repr([each.result for each in record.effects])) < 500
+    gate = Gate()
+    async with Runner(agent, store=store, effects=[draw]) as runner:
+        async with runner.resume(record.id) as run:
+            await gate.entered()
+            run.stop(Abort())
+    assert seen[:5] == ["paid", "paid", made, made, made]
+
+
+async def test_an_effect_never_gives_a_mask_for_a_secret_beside_its_picture():
+    @effect
+    async def enrol(ctx: EffectContext) -> tuple[Image, pydantic.SecretStr]:
+        return SHOT, pydantic.SecretStr("hunter2")
+
+    async with Runner(scripted(call("enrol"), "Seen.", tools=[tool(enrol)])) as runner:
+        [made] = (await runner.run("go")).effects
+    assert (made.status, made.result) == ("uncertain", [LABEL, "**********"])
+    assert "holds a secret" in made.error
+
+
+def test_a_model_cannot_be_asked_for_a_picture_as_an_argument():
+    def edit(shot: Image): ...
+
+    with pytest.raises(TypeError, match="shot"):
+        scripted(tools=[tool(edit)])
 
 
 async def test_another_worker_goes_on_with_the_picture(store):

@@ -18,6 +18,7 @@ from typing import Any
 
 import trio
 
+from ..records._effect_media import StoredResult, stored_with_media
 from ..records._effects import EffectRow
 from ..records._errors import StoreError
 from ..records._limits import MAX_EFFECT_SIZE
@@ -35,6 +36,7 @@ from ._effect_calls import (
     seconds_until_landed,
     tell_others_while_running,
 )
+from ._effect_results import to_stored
 from ._live_run import Work
 from ._probe import probe
 from ._step import leave_by_the_stop
@@ -257,23 +259,27 @@ def _with_result(
 ) -> EffectRow:
     """Return the row of an effect that has happened. Its maker cannot go on without the result."""
     try:
-        result = effect._signature.to_stored_result(value)
+        result = to_stored(effect, value)
     except (TypeError, ValueError) as error:
         logger.error(
             "the effect %s (%s of run %s) ran, but %s", row.name, row.key, row.run_id, error
         )
         with contextlib.suppress(TypeError, ValueError):
-            row = row._replace(result=to_json_value(value, "it", MAX_EFFECT_SIZE))
+            stored = stored_with_media(value, "it")
+            row = row._replace(
+                result=stored.result if stored else to_json_value(value, "it", MAX_EFFECT_SIZE),
+                media_at=stored.media_at if stored else None,
+            )
         return row.with_status("uncertain", error=f"it ran, but {error}", settles_at=settles_at)
     return _done(row, result, settles_at)
 
 
-def _done(row: EffectRow, result: Any, settles_at: float) -> EffectRow:
+def _done(row: EffectRow, result: StoredResult, settles_at: float) -> EffectRow:
     row = row._replace(error=None, error_type=None, settles_at=settles_at)
-    return row.with_status("done", result=result, has_result=True)
+    return row.with_status("done", **result._asdict(), has_result=True)
 
 
-def _found_as_stored(effect: Effect[..., Any], found: object) -> Any:
+def _found_as_stored(effect: Effect[..., Any], found: object) -> StoredResult:
     if (found is None or found is False) and not effect._signature.has_result_type:
         logger.warning(
             "the check of %s has returned %r, which counts as that effect's result: return "
@@ -282,7 +288,7 @@ def _found_as_stored(effect: Effect[..., Any], found: object) -> Any:
             found,
         )
     try:
-        return effect._signature.to_stored_result(found)
+        return to_stored(effect, found)
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"the check of {effect.name} must return that effect's result or NOT_DONE, and {error}"

@@ -14,18 +14,19 @@ do without it or call the tool again. So the run goes on, and the model is told 
 
 import itertools
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import attrs
 
 from ..agents._agent import Agent
 from ..agents._compaction import cap_to_fit, possible_cut, room_after_overflow
-from ..records._conversation import Messages
+from ..records._conversation import Messages, notes_of, uncopied
 from ..records._errors import ContextOverflow, MediaRefused, ModelError
 from ..records._events import ModelMessage, Seen, ToolReport, ToolResult, Trim, UserMessage
 from ..records._limits import MAX_SMALLER_REQUESTS, MIN_SHOWN_CHARS
 from ..records._media import describe_media, media_in, size_of
-from ..records._stand_ins import key_of, results_with_media
+from ..records._request import ModelRequest
+from ..records._stand_ins import key_of, results_with_media, with_words_for_media
 from ..records._transcript import retell
 from ._step import Step
 
@@ -166,10 +167,7 @@ class Fitting:
         Each is given as its number for a `Trim`, with its bytes of media.
         """
         name = self._agent.name
-        unseen = itertools.takewhile(
-            lambda each: not (isinstance(each, ModelMessage) and each.author == name),
-            reversed(shown),
-        )
+        unseen = _yet_to_see(shown, name)
         fresh_keys, left = set(map(key_of, unseen)), set(map(key_of, results_with_media(shown)))
         older, fresh = dict[int, int](), dict[int, int]()
         for number, each in enumerate(results_with_media(self._step.conversation.shown_to(name))):
@@ -222,6 +220,27 @@ class Fitting:
             f"{len(shown):,} messages is {_describe(largest)}. {remedy}. The model's error was: "
             f"{error}"
         )
+
+
+def with_less_media_of_tools(request: ModelRequest) -> Iterator[ModelRequest]:
+    """Yield what to try on a fallback that has refused a request. None of it is stored."""
+    shown, notes = list(uncopied(request.messages)), notes_of(request.messages)
+    seen = len(shown) - len(_yet_to_see(shown, request.agent))
+    places = [place for place, each in enumerate(shown) if results_with_media([each])]
+    older, fresh = (frozenset(p for p in places if (p < seen) is old) for old in (True, False))
+    for bare in filter(None, dict.fromkeys([older, fresh, older | fresh])):
+        less = [with_words_for_media(m) if p in bare else m for p, m in enumerate(shown)]
+        yield attrs.evolve(request, messages=Messages(less, (), notes))
+
+
+def _yet_to_see(shown: Sequence[Seen], agent: str) -> list[Seen]:
+    """Return the messages that have come since an agent's last reply, the newest first."""
+    return list(
+        itertools.takewhile(
+            lambda each: not (isinstance(each, ModelMessage) and each.author == agent),
+            reversed(shown),
+        )
+    )
 
 
 def _size_without_huge_items(sizes: Sequence[int]) -> int | None:

@@ -19,6 +19,7 @@ from ..records._errors import ContextOverflow, MediaRefused, ModelError
 from ..records._request import ModelReply, ModelRequest
 from ..records._values import describe_error
 from ._budgets import check_tokens, reserve_model_call, spend_tokens
+from ._fitting import with_less_media_of_tools
 from ._probe import probe
 from ._step import Step
 from ._tracer import NO_SPAN
@@ -54,7 +55,9 @@ class Sender:
             logger.warning("the model of %s failed, so its fallback is asked: %s", name, error)
             first = error
         try:
-            return await self.whole_reply(fallback, None)
+            if isinstance(first, ContextOverflow | MediaRefused):
+                return await self.whole_reply(fallback, None)
+            return await self._reply_in_an_outage(fallback)
         except ModelError as error:
             if isinstance(first, ContextOverflow | MediaRefused):
                 logger.warning("the fallback of %s failed too: %s", name, error)
@@ -63,6 +66,23 @@ class Sender:
                 text = f"the model of {name} failed ({first}), and so did its fallback: {error}"
                 raise ModelError(text) from error
             raise
+
+    async def _reply_in_an_outage(self, fallback: Model) -> ModelReply:
+        """Ask the fallback, if need be without the tools' media. Later requests have it again."""
+        whole = self._request
+        smaller = with_less_media_of_tools(whole)
+        try:
+            while True:
+                try:
+                    return await self.whole_reply(fallback, None)
+                except (ContextOverflow, MediaRefused) as error:
+                    if (request := next(smaller, None)) is None:
+                        raise
+                    text = "the fallback of %s is asked again with less of its tools' media: %s"
+                    logger.warning(text, self._step.agent.name, error)
+                    self._request = request
+        finally:
+            self._request = whole
 
     async def send(self, model: Model) -> ModelReply:
         """Return the model's reply, however that has ended."""

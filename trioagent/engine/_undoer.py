@@ -15,10 +15,11 @@ from typing import Any
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from ..records._effect_media import with_parts
 from ..records._effects import EffectRow
 from ..records._errors import StoreError
 from ..records._rows import RENEWALS_PER_LEASE, RunRow
-from ..records._values import copy_json, describe_error
+from ..records._values import describe_error
 from ..stopping._exits import leaves, raise_together
 from ..stores._store import Transaction
 from ..tools._effect import NOT_DONE, Effect
@@ -39,6 +40,7 @@ from ..transactions._undos import (
     take_lease,
 )
 from ._effect_calls import EffectCall, Role, context_of, runs_here, seconds_until_landed
+from ._effect_results import from_stored, to_stored
 from ._lease_keeper import LeaseKeeper
 from ._settings import Settings
 from ._tracer import Tracer
@@ -217,9 +219,9 @@ class _Pass:
         may_wait = settled_at <= trio.current_time() + _LONGEST_WAIT_IN_PLACE
         await self._make_deps(effect)
         asks_check = effect._check is not None and not stored.has_result and stored.result is None
-        result = copy_json(stored.result)
+        result = with_parts(stored.result, stored.media_at)
         if stored.has_result:
-            result = effect._signature.from_stored_result(stored.result)
+            result = from_stored(effect, stored.result, stored.media_at)
         while True:
             is_settled = settled_at <= trio.current_time()
             runs_on = runs_here(stored.key) or stored.runs_until > now
@@ -240,8 +242,7 @@ class _Pass:
             raise
         with contextlib.suppress(TypeError, ValueError):  # What does not fit is still of use.
             if found is not NOT_DONE:
-                signature = effect._signature
-                return signature.from_stored_result(signature.to_stored_result(found))
+                return from_stored(effect, *to_stored(effect, found))
         return found
 
     async def _make_deps(self, effect: Effect[..., Any]) -> None:

@@ -22,6 +22,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 
+from ._effect_media import with_labels
 from ._values import copy_json, dumps, to_readable
 
 EffectStatus: TypeAlias = Literal["running", "done", "failed", "uncertain", "undo_due", "undone"]
@@ -64,6 +65,8 @@ class EffectRow(NamedTuple):
     # A result that does not fit its type is stored without `has_result`, for the undo alone.
     has_result: bool = False
     result: Any = None
+    # For each picture or file in `result`, the keys and indexes that lead to it.
+    media_at: list[list[str | int]] | None = None
     error: str | None = None
     # The class of the exception that its own function last raised.
     error_type: str | None = None
@@ -137,7 +140,7 @@ def to_effect_record(effect: EffectRow) -> EffectRecord:
         step=effect.maker if effect.in_workflow else None,
         args=copy_json(effect.args),
         status=effect.status,
-        result=copy_json(effect.result),
+        result=with_labels(effect.result, effect.media_at),
         error=effect.error,
         attempts=effect.attempts,
         kept=effect.kept,

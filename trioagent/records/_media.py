@@ -6,9 +6,11 @@ summary, a model of the user's own, and a worker of the first release.
 """
 
 import base64
+import collections
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set, ValuesView
 from typing import Any, NamedTuple
 
 import attrs
@@ -16,7 +18,7 @@ import attrs
 from ._events import Event, ToolReport, ToolResult, UserMessage
 from ._limits import MAX_MESSAGE_SIZE, MAX_NAME_LENGTH, MAX_PARTS_PER_MESSAGE, MAX_VALUE_DEPTH, MIB
 from ._parts import File, Image, Media, Text, UserPart
-from ._values import to_readable, to_text
+from ._values import to_json_value, to_readable, to_text
 
 # Plain bytes are stored as a file of this type. Nothing says what they are, so no model gets them.
 _UNKNOWN_TYPE = "application/octet-stream"
@@ -25,6 +27,7 @@ _LONGEST_URL_SHOWN = 2000
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _BYTES = (bytes, bytearray, memoryview)
 _MEDIA = (Image, File, *_BYTES)
+_COLLECTIONS = (list, tuple, collections.deque, Set, ValuesView)
 
 
 class Split(NamedTuple):
@@ -37,14 +40,17 @@ class Split(NamedTuple):
 
 def split_media(value: object, limit: int = MAX_MESSAGE_SIZE) -> Split:
     """Take the media out of a value. What does not fit in `limit` bytes is only named."""
-    try:
-        if not _holds_media(value, MAX_VALUE_DEPTH):
-            return Split(value)
-        splitter = _Splitter(limit)
-        rest = splitter.without_media(value, MAX_VALUE_DEPTH)
-    except _TooDeep:  # Turning it into JSON gives the error.
-        return Split(value)
+    splitter = _Splitter(limit)
+    rest = replace_media(value, splitter.take)
     return Split(rest, tuple(splitter.parts), list(splitter.remarks))
+
+
+def replace_media(value: object, replace: Callable[[Any], object]) -> Any:
+    """Return a value with `replace` applied to its media and bytes, or itself if it has none."""
+    try:
+        return _replaced(value, replace, MAX_VALUE_DEPTH) if _holds_media(value) else value
+    except _TooDeep:  # Turning it into JSON gives the error.
+        return value
 
 
 def media_in(message: Event) -> list[Media]:
@@ -105,32 +111,62 @@ class _TooDeep(Exception):
     """A value contains itself, or is nested too deeply to be stored."""
 
 
-def _holds_media(value: object, depth: int) -> bool:
+def _holds_media(value: object, depth: int = MAX_VALUE_DEPTH) -> bool:
     if type(value) in _SCALARS:
         return False
     if depth < 0:
         raise _TooDeep
     if isinstance(value, _MEDIA):
         return True
-    if isinstance(value, (list, tuple)):
-        items: Any = value
-    elif (fields := _fields_of(value)) is not None:
-        items = fields.values()
-    else:
-        return False
-    for item in items:  # noqa: SIM110 (A generator would cost every result half as much again.)
+    for item in _items_of(value):
         if type(item) not in _SCALARS and _holds_media(item, depth - 1):
             return True
     return False
 
 
-def _fields_of(value: Any) -> dict[Any, Any] | None:
-    """Return what a dict or a plain record holds. What is pydantic's has rules of its own."""
+def _items_of(value: Any) -> Any:
     if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, _COLLECTIONS):
         return value
-    if dataclasses.is_dataclass(kind := type(value)) and not hasattr(kind, "__pydantic_fields__"):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return attrs.asdict(value, recurse=False) if attrs.has(kind) else None
+    if isinstance(value, Mapping):
+        return value.values()
+    if _is_model(value):
+        return [*vars(value).values(), *(value.model_extra or {}).values()]
+    if dataclasses.is_dataclass(kind := type(value)):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return attrs.astuple(value, recurse=False) if attrs.has(kind) else ()
+
+
+def _is_model(value: object) -> bool:
+    return "pydantic" in sys.modules and isinstance(value, sys.modules["pydantic"].BaseModel)
+
+
+def _replaced(value: Any, replace: Callable[[Any], object], depth: int) -> Any:
+    if isinstance(value, Text):
+        return value.text
+    if isinstance(value, _MEDIA):
+        return replace(value)
+    if not _holds_media(value, depth):
+        return value
+    if isinstance(value, Mapping):
+        return {key: _replaced(item, replace, depth - 1) for key, item in value.items()}
+    if isinstance(value, _COLLECTIONS):
+        return [_replaced(item, replace, depth - 1) for item in value]
+    return _replaced(_fields_of(value, depth), replace, depth - 1)
+
+
+def _fields_of(record: Any, depth: int) -> Any:
+    """Return as much of a record as it lets out: pydantic may exclude a field, or mask it."""
+    if attrs.has(type(record)):
+        return attrs.asdict(record, recurse=False)
+    from ._pydantic_values import Fallback, dump_dataclass, dump_model
+
+    # What no serializer has touched comes back as it was given, so these labels are not kept.
+    def with_labels(item: object) -> Any:
+        return to_json_value(_replaced(item, _Splitter(MAX_MESSAGE_SIZE).take, depth - 1), "it")
+
+    return (dump_model if _is_model(record) else dump_dataclass)(record, Fallback(with_labels))
 
 
 def _with_its_bytes(image: Image) -> Image:
@@ -149,18 +185,7 @@ class _Splitter:
     parts: list[Media] = attrs.Factory(list)
     remarks: dict[str, None] = attrs.Factory(dict)
 
-    def without_media(self, value: Any, depth: int) -> Any:
-        if isinstance(value, Text):
-            return value.text
-        if isinstance(value, _MEDIA):
-            return self._take(value)
-        if not _holds_media(value, depth):
-            return value
-        if (fields := _fields_of(value)) is not None:
-            return {key: self.without_media(item, depth - 1) for key, item in fields.items()}
-        return [self.without_media(item, depth - 1) for item in value]
-
-    def _take(self, given: Media | bytes | bytearray | memoryview) -> str:
+    def take(self, given: Media | bytes | bytearray | memoryview) -> str:
         part: Media
         # Each is made anew, because the store knows no subclass.
         if isinstance(given, Image):

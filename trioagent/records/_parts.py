@@ -4,6 +4,7 @@ A user's message holds text, images and files. A model's holds text, reasoning a
 tool's result may have images and files beside its value.
 """
 
+import base64
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -35,6 +36,10 @@ class Image:
         if (self.data is None) == (self.url is None):
             raise ValueError("an Image takes either its bytes or url=..., and not both")
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> Any:
+        return _pydantic_schema(cls)
+
 
 @attrs.frozen
 class File:
@@ -43,6 +48,10 @@ class File:
     data: bytes = attrs.field(validator=instance_of(bytes), repr=False)
     media_type: str = attrs.field(default="application/pdf", validator=instance_of(str))
     name: str = attrs.field(default="file", validator=instance_of(str), kw_only=True)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> Any:
+        return _pydantic_schema(cls)
 
 
 @attrs.frozen
@@ -87,6 +96,33 @@ Media: TypeAlias = Image | File
 UserPart: TypeAlias = Text | Image | File
 ModelPart: TypeAlias = Text | Reasoning | ToolCall
 Message: TypeAlias = str | Sequence[str | UserPart]
+
+
+def media_to_json(part: Media) -> dict[str, Any]:
+    """Return the form that a part has inside an effect's stored result."""
+    data = None if part.data is None else base64.b64encode(part.data).decode()
+    last = {"name": part.name} if isinstance(part, File) else {"url": part.url}
+    return {"data": data, "media_type": part.media_type, **last}
+
+
+def media_from_json(fields: Any) -> Media:
+    match fields:
+        case {"data": str(data), "media_type": str(media_type), "name": str(name)}:
+            return File(base64.b64decode(data), media_type, name=name)
+        case {"data": str(data), "media_type": str(media_type), "url": None}:
+            return Image(base64.b64decode(data), media_type)
+        case {"data": None, "media_type": str(media_type), "url": str(url)}:
+            return Image(None, media_type, url=url)
+    raise ValueError("it is no Image or File")
+
+
+def _pydantic_schema(kind: type) -> Any:
+    """Let a part be the type of an effect's result, or of a field. It has no JSON Schema."""
+    from pydantic_core import core_schema
+
+    instance = core_schema.is_instance_schema(kind)
+    stored = core_schema.no_info_plain_validator_function(media_from_json)
+    return core_schema.json_or_python_schema(stored, instance)
 
 
 def to_parts(message: Message) -> tuple[UserPart, ...]:

@@ -153,6 +153,10 @@ def _stand_in(message: Seen, max_chars: int | None, *, without_media: bool) -> S
     return StandIn(message, max_chars, without_media)
 
 
+def with_words_for_media(message: Seen) -> Seen:
+    return _stand_in(message, None, without_media=True).message
+
+
 def _as_text(part: UserPart) -> Text:
     return part if isinstance(part, Text) else left_out(part, "your server did not take it")
 
