@@ -12,8 +12,10 @@ from tests.support.basics import Gate, finish, results, scripted, stop_in
 from trioagent import (
     Abort,
     Agent,
+    BadAnswer,
     Compaction,
     ContextOverflow,
+    Deferred,
     Detach,
     EffectContext,
     File,
@@ -295,6 +297,16 @@ def test_a_model_cannot_be_asked_for_a_picture_as_an_argument():
 
     with pytest.raises(TypeError, match="shot"):
         scripted(tools=[tool(edit)])
+
+
+async def test_media_in_an_answer_is_never_dropped_in_silence(caplog):
+    async with Runner(scripted(call("look"), "Seen.", tools=[giving(Deferred())])) as runner:
+        record = await runner.run("go")
+        [question] = record.questions
+        with pytest.raises(BadAnswer, match=r"an image \(image/png\).*have a tool return"):
+            await finish(runner, record.id, answers={question.id: [SHOT]})
+        assert (await finish(runner, record.id, answers={question.id: [LINK]})).text == "Seen."
+    assert "no model would see an image given by its URL" in caplog.text
 
 
 async def test_another_worker_goes_on_with_the_picture(store):

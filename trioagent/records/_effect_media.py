@@ -4,7 +4,7 @@ Each stands in the result as JSON, and the row lists their places. So no text or
 returns can be taken for one, and the media does not count against the limit for the rest.
 """
 
-import os
+import uuid
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -31,7 +31,7 @@ def stored_with_media(value: object, what: str) -> StoredResult | None:
     def take(given: object) -> object:
         if not isinstance(given, Image | File):
             return given
-        parts[mark := os.urandom(16).hex()] = given
+        parts[mark := uuid.uuid4().hex] = given
         return mark
 
     def put_in(item: Any, place: list[str | int]) -> Any:

@@ -9,6 +9,7 @@ import base64
 import collections
 import contextlib
 import dataclasses
+import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set, ValuesView
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ from ._events import Event, ToolReport, ToolResult, UserMessage
 from ._limits import MAX_MESSAGE_SIZE, MAX_NAME_LENGTH, MAX_PARTS_PER_MESSAGE, MAX_VALUE_DEPTH, MIB
 from ._parts import File, Image, Media, Text, UserPart
 from ._values import to_json_value, to_readable, to_text
+
+logger = logging.getLogger("trioagent")
 
 # Plain bytes are stored as a file of this type. Nothing says what they are, so no model gets them.
 _UNKNOWN_TYPE = "application/octet-stream"
@@ -51,6 +54,20 @@ def replace_media(value: object, replace: Callable[[Any], object]) -> Any:
         return _replaced(value, replace, MAX_VALUE_DEPTH) if _holds_media(value) else value
     except _TooDeep:  # Turning it into JSON gives the error.
         return value
+
+
+def check_for_media(value: object, what: str) -> None:
+    """Refuse a picture or a file where only JSON is stored. A link has JSON, and gets a warning."""
+
+    def check(item: object) -> None:
+        if isinstance(item, Image | File):
+            text = f"{what} is JSON, so no model would see {describe_media(item)} in it"
+            text += ": have a tool return that, or send it in a message"
+            if item.data is not None:
+                raise TypeError(text)
+            logger.warning("%s", text)
+
+    replace_media(value, check)
 
 
 def media_in(message: Event) -> list[Media]:

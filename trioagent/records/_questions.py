@@ -33,6 +33,7 @@ from ._events import (
     is_under,
 )
 from ._limits import MAX_ERROR_LENGTH
+from ._media import check_for_media
 from ._values import to_json_value, to_text
 
 
@@ -243,6 +244,7 @@ def passed_down(waits: Sequence[Wait], parent: Questions) -> list[Answer]:
 
 def _answer(question: Question, value: Any) -> Answer:
     declined = to_text(value.why[:MAX_ERROR_LENGTH]) if isinstance(value, Decline) else None
+    check_for_media(value, f"the answer to {question.id}")
     value = to_json_value(value, f"the answer to {question.id}") if declined is None else False
     return Answer(
         run_id=question.run_id,
