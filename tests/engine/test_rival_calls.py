@@ -90,6 +90,25 @@ async def test_only_the_transfer_that_counts_says_so(calls, said, most):
     assert (record.text, [values[each.call_id] for each in record.receipts]) == ("sales", said)
 
 
+async def ask_first(ctx: ToolContext):
+    if await ctx.ask("Escalate?"):
+        await escalate(ctx)
+
+
+@pytest.mark.parametrize("later", [tool(escalate, confirm=True), tool(ask_first, name="escalate")])
+@pytest.mark.parametrize(
+    ("yes", "agent", "said"),
+    [(True, "sales", NOT_MADE), (False, "help", {"transferred_to": "help"})],
+)
+async def test_a_transfer_waits_for_a_later_call_that_asks(later, yes, agent, said, store):
+    async with Runner(desk([to("help"), call("escalate")], tools=[later]), store=store) as runner:
+        record = await runner.run("go")
+        await runner.answer(record.id, {record.questions[0].id: yes})
+        assert (await finish(runner, record.id)).text == agent
+        assert (await results(runner, record.id))[-1].value == said
+    assert await audit(store) == []
+
+
 async def test_a_resume_knows_which_transfer_counts(store):
     gate = Gate()
     agent = desk([to("help"), to("sales"), call("gate")], tools=[gate.tool])

@@ -63,11 +63,11 @@ async def plan_stored_calls(step: Step, toolbox: Toolbox, calls: Sequence[ToolCa
 
 def calls_to_make(step: Step) -> list[ToolCall]:
     """Return the unfinished calls that can go on, and that nothing has in hand."""
-    run, waiting = step.run, step.run.journal.history.questions.waiting
+    run = step.run
     return [
         call
         for call in step.conversation.unfinished_calls
-        if not (call.id in run.work or call.id in waiting or is_undoing(run, call.id))
+        if not (call.id in run.work or _waits(step, call) or is_undoing(run, call.id))
     ]
 
 
@@ -116,6 +116,8 @@ async def _start_calls(
         step.check_not_stopping()
         if not without_room and journal.idle and not _has_later_work(step, transfers[-1][0]):
             call, tool, invoke, row = transfers.pop()
+            if any(step.conversation.is_open(each.id) for each in _later_calls(step, call)):
+                continue  # That call waits, and this one is taken up again with it.
             if (target := _later_transfer(step, call)) is not None:
                 invoke = functools.partial(refuse_transfer, target)
             without_room.append((call, tool, invoke, row))
@@ -140,7 +142,18 @@ def _may_be_overruled(step: Step, transfer: ToolCall, calls: Sequence[ToolCall])
 
 def _later_calls(step: Step, call: ToolCall) -> Sequence[ToolCall]:
     round = step.conversation.round
-    return round.calls[round.positions[call.id] + 1 :] if round else ()
+    if round is None or call.id not in round.positions:
+        return ()
+    return round.calls[round.positions[call.id] + 1 :]
+
+
+def _waits(step: Step, call: ToolCall) -> bool:
+    """Return whether a call waits. A transfer does so for as long as a later call does."""
+    waiting = step.run.journal.history.questions.waiting
+    is_held_back = call.name == TransferToAgent.NAME and call.id not in step.run.work
+    return call.id in waiting or (
+        is_held_back and any(each.id in waiting for each in _later_calls(step, call))
+    )
 
 
 def _has_later_work(step: Step, call: ToolCall) -> bool:
@@ -191,7 +204,7 @@ async def _wait_for_results(step: Step, calls: Sequence[ToolCall]) -> list[ToolC
     run, journal, conversation, waited = step.run, step.run.journal, step.conversation, False
     questions = journal.history.questions
     for call in calls:
-        while conversation.is_open(call.id) and call.id not in questions.waiting:
+        while conversation.is_open(call.id) and not _waits(step, call):
             if run.winding_down and call.id not in run.work and journal.idle:
                 break  # It is left for the next worker.
             # A call that has let go has its ending in the history only once the journal is idle.
