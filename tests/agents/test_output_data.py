@@ -19,6 +19,10 @@ class Camel(pydantic.BaseModel, alias_generator=to_camel):
     first_name: str = "nobody"
 
 
+class Either(Camel, populate_by_name=True):
+    pass
+
+
 class TwoNames(pydantic.BaseModel):
     people: list[Camel] = pydantic.Field(validation_alias="in", serialization_alias="out")
     count: int = pydantic.Field(default=0, serialization_alias="n")
@@ -43,6 +47,7 @@ CASES = [
     (list[pydantic.HttpUrl], ["https://example.com/a"]),
     (datetime.date, "2030-01-02"),
     (Camel, ANN),
+    (Either, {"first_name": "Ann"}),
     (pydantic.RootModel[dict[str, Camel]], {"a": ANN}),
     (TwoNames, {"in": [ANN], "count": 0}),
     (Row, ANN),
@@ -75,3 +80,10 @@ async def test_a_hook_may_give_data_that_has_the_names_of_the_fields():
 
     _, stored = await answer(TwoNames, "unused", hooks=[Hooks(before_agent=give)])
     assert stored == {"in": [ANN], "count": 0}
+
+
+async def test_a_default_does_not_replace_what_a_hook_gives_by_name():
+    async def give(ctx):
+        return {"first_name": "Ann"}
+
+    assert (await answer(Camel, "unused", hooks=[Hooks(before_agent=give)]))[1] == ANN

@@ -54,7 +54,7 @@ class OutputType:
         return value
 
     def to_data(self, value: Any) -> Any:
-        """Return an answer as JSON data, with its fields named as the schema names them."""
+        """Return an answer as JSON data, with its fields named so that the type reads them back."""
         data = _by_alias(value, to_json_value(value, "it"))
         # Only the adapter knows the aliases of a typed dict, or of a plain dataclass.
         with contextlib.suppress(Exception):
@@ -77,6 +77,10 @@ class OutputType:
             # A dict may have the names of the fields, as one from `model_dump()` does.
             lambda: to_readable(self.to_data(self._adapter.validate_json(text, by_name=True))),
         ]
+        # pydantic would ignore such a name where the field has a default, and lose its value.
+        with contextlib.suppress(Exception):
+            if isinstance(value, dict | list) and self.parse(text) != self.parse(texts[-1]()):
+                return texts[-1]()
         for make in texts:
             with contextlib.suppress(Exception):
                 self.parse(made := make())
@@ -126,8 +130,12 @@ def _field_names(kind: Any) -> dict[str, tuple[str, str]]:
     for name, field in getattr(kind, "__pydantic_fields__", {}).items():
         aliases = getattr(field.validation_alias, "choices", [field.validation_alias])
         aliases = aliases if config.get("validate_by_alias", True) else []
-        written = config.get("serialize_by_alias") and field.serialization_alias
-        names[written or name] = name, next((a for a in aliases if isinstance(a, str)), name)
+        accepted = [each for each in aliases if isinstance(each, str)]
+        if not accepted or config.get("validate_by_name") or config.get("populate_by_name"):
+            accepted.append(name)
+        key = (config.get("serialize_by_alias") and field.serialization_alias) or name
+        # Programs read the state by these keys, so one that the type reads back must stay.
+        names[key] = name, key if key in accepted else accepted[0]
     return names
 
 
