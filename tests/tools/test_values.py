@@ -255,6 +255,19 @@ async def test_an_effect_that_is_stored_with_every_field_is_not_repeated(release
     assert (len(charged), forms) == (1, [])
 
 
+async def test_a_question_that_is_stored_with_every_field_takes_its_answer(released):
+    forms = [released(Card(NOON), "it"), Card(NOON)]
+
+    async def pay(ctx: ToolContext):
+        return await ctx.ask(forms.pop(0))
+
+    async with Runner(scripted(call("pay"), "done", tools=[pay])) as runner:
+        record = await runner.run("go")
+        await runner.answer(record.id, {record.questions[0].id: "yes"})
+        assert (await finish(runner, record.id)).status == "completed"
+    assert forms == []
+
+
 @pytest.mark.slow
 async def test_arrays_and_frames_become_plain_values():
     import numpy as np
@@ -303,3 +316,19 @@ def test_plain_values_load_none_of_those_packages():
         sys.exit(sorted({"pydantic", "numpy", "pandas"} & sys.modules.keys()) or 0)
     """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@dataclasses.dataclass
+class Postponed:
+    pin: "Annotated[str, pydantic.Field(exclude=True)]"
+    at: "elsewhere.Times[Zone] | None"  # noqa: F821
+
+
+async def test_a_name_that_only_a_checker_sees_lets_no_excluded_field_out():
+    async def look():
+        return Postponed("1234", NOON)
+
+    agent = scripted(call("look"), "done", tools=[look])
+    async with Runner(agent) as runner:
+        await runner.run("go")
+    assert agent.model.requests[1].messages[-1].value == {"at": NOON.isoformat()}

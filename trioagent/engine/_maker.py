@@ -237,10 +237,11 @@ class Maker(ABC):
         await self._wait(sleep, is_short=(stored.timeout or 0) <= _LONGEST_SLEEP_IN_PLACE)
 
     @enable_ki_protection
-    async def ask(self, details: Any, timeout: float | None, label: str) -> Any:  # noqa: ASYNC109
+    async def ask(self, details: Any, in_full: Any, seconds: float | None, label: str) -> Any:
+        """Ask about `details`. A store may hold them as `in_full`, with every field."""
         key = self._new_wait("ask", label)
         stored = self._stored_wait(key)
-        if isinstance(stored, Question) and stored.details != details:
+        if isinstance(stored, Question) and stored.details not in (details, in_full):
             # Otherwise a yes to one thing would count for another.
             was, now = _short(stored.details), _short(details)
             await self._fail_as_incompatible(
@@ -254,7 +255,7 @@ class Maker(ABC):
             args=self._call.args if self._call else {},
             kind="input",
             details=details,
-            timeout=timeout,
+            timeout=seconds,
         )
         wait, answer, _ = await self._wait(question, is_short=False)
         if answer is None:

@@ -26,6 +26,20 @@ _LISTS = list, tuple, collections.deque
 _ANY = pydantic.TypeAdapter[Any](Any)
 
 
+class _AnyName(type):
+    def __getattr__(cls, name: str) -> type:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return cls
+
+    def __getitem__(cls, item: object) -> type:
+        return cls
+
+
+class _Unknown(metaclass=_AnyName):
+    """Stands for a name that only a type checker sees, so that other fields keep their rules."""
+
+
 class Fallback:
     """Converts the values that pydantic does not know, each only once.
 
@@ -104,22 +118,29 @@ def is_secret(value: object) -> bool:
 def _adapter_of_list(kind: Any) -> pydantic.TypeAdapter[Any] | None:
     """Return an adapter for `list[kind]`. One for a dataclass itself could take no config."""
     config = pydantic.ConfigDict(arbitrary_types_allowed=True)
-    with contextlib.suppress(pydantic.PydanticUserError, NameError):
-        if (adapter := pydantic.TypeAdapter(list[kind], config=config)).pydantic_complete:
-            return adapter
+    with contextlib.suppress(Exception):
+        adapter, unknown = pydantic.TypeAdapter(list[kind], config=config), dict[str, Any]()
+        while not adapter.pydantic_complete:
+            try:
+                adapter.rebuild(force=True, _types_namespace=unknown)
+                break
+            except pydantic.PydanticUndefinedAnnotation as error:
+                if error.name in unknown:
+                    raise
+                unknown[error.name] = _Unknown
+        return adapter
     return None
 
 
 @functools.lru_cache(maxsize=512)
 def _declares_for_pydantic(kind: Any) -> bool:
     """Return whether a dataclass is pydantic's, or has its fields, serializers or config."""
-    fields = dataclasses.fields(kind)
-    declared = [field.default for field in fields]
+    declared = [field.default for field in dataclasses.fields(kind)]
     declared += (each for base in kind.__mro__ for each in vars(base).values())
     try:
         hints = list(typing.get_type_hints(kind, include_extras=True).values())
-    except Exception:
-        hints = [field.type for field in fields]
+    except Exception:  # What cannot be read here may exclude a field.
+        return True
     for hint in hints:
         declared += getattr(hint, "__metadata__", ())
         hints += typing.get_args(hint)

@@ -64,12 +64,15 @@ def measured_json(value: object, what: str, limit: int = MAX_VALUE_SIZE) -> tupl
     return plain, size
 
 
-def with_every_field(value: object, what: str) -> Any:
-    """Return a JSON copy in which no dataclass has had pydantic's serializers.
+def with_every_field(value: object, otherwise: Any) -> Any:
+    """Return a JSON copy in which no dataclass has had pydantic's serializers, or `otherwise`.
 
     Stores hold values of this form, so it serves to compare with them. It is never to be stored.
     """
-    return _convert(value, what, MAX_VALUE_DEPTH, every_field=True)
+    try:
+        return _convert(value, "it", MAX_VALUE_DEPTH, every_field=True)
+    except (TypeError, ValueError):
+        return otherwise
 
 
 def copy_json(value: Any) -> Any:

@@ -29,7 +29,7 @@ from ..records._state import (
     shared_overflow,
 )
 from ..records._type_variables import HeldDeps
-from ..records._values import copy_json, dumps, to_json_value, to_text
+from ..records._values import copy_json, dumps, to_json_value, to_text, with_every_field
 from ._threads import call_origin
 
 T = TypeVar("T")
@@ -252,7 +252,7 @@ class Maker(Protocol):
 
     async def sleep(self, seconds: float, label: str) -> None: ...
 
-    async def ask(self, details: Any, timeout: float | None, label: str) -> Any: ...  # noqa: ASYNC109
+    async def ask(self, details: Any, in_full: Any, seconds: float | None, label: str) -> Any: ...
 
 
 @attrs.frozen(kw_only=True, eq=False)
@@ -278,9 +278,10 @@ class DurableContext(StepContext[HeldDeps]):
 
         Raises `Expired` if `timeout` seconds pass with no answer.
         """
-        maker, details = self._maker_for("ctx.ask"), to_json_value(details, "what is asked")
+        maker, plain = self._maker_for("ctx.ask"), to_json_value(details, "what is asked")
+        in_full = with_every_field(details, otherwise=plain)
         timeout = None if timeout is None else check_seconds(timeout, "the timeout of a question")
-        job = functools.partial(maker.ask, details, timeout, check_label(key, "key"))
+        job = functools.partial(maker.ask, plain, in_full, timeout, check_label(key, "key"))
         return self._on_trio("ctx.ask", job, may_rest=True)
 
     def keep_effects(self) -> Coroutine[Any, Any, None]:

@@ -116,8 +116,7 @@ class EffectSignature:
         in_full = dict(stored)
         for name, each in bound.arguments.items():
             if not self._types[name].is_annotated and isinstance(stored[name], dict | list):
-                with contextlib.suppress(TypeError, ValueError):
-                    in_full[name] = with_every_field(each, what)
+                in_full[name] = with_every_field(each, otherwise=stored[name])
                 if _MASK in dumps(stored[name]) and _holds_a_secret(each):
                     raise TypeError(f"the argument {name} of {self._name} {_IS_SECRET}")
         return stored if in_full == stored else _WithOtherForm(stored, in_full)
