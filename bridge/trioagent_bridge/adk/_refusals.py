@@ -5,6 +5,7 @@ missing.
 """
 
 import inspect
+import sys
 from collections.abc import Iterator
 
 from google.adk.tools.base_tool import BaseTool
@@ -87,6 +88,11 @@ def reads_input_stream(component: object) -> bool:
     function = getattr(component, "func", None)
     if not (inspect.isfunction(function) or inspect.ismethod(function)):
         return False
+    if sys.version_info >= (3, 14):  # An annotation may name what only a type checker sees.
+        import annotationlib
+
+        signature = inspect.signature(function, annotation_format=annotationlib.Format.FORWARDREF)
+        return "input_stream" in signature.parameters
     return "input_stream" in inspect.signature(function).parameters
 
 

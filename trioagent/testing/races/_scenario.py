@@ -8,6 +8,7 @@ from typing import Any, Final, TypeAlias
 import trio
 
 from ... import BaseAgent, Effect, File, Image, Question, Runner, RunRecord, Session, Text
+from ...tools._annotations import read_signature
 
 MAX_CHECK_SECONDS = 5.0
 
@@ -88,7 +89,7 @@ class Scenario:
 
 def wants_session(check: Callable[..., object] | None) -> bool:
     """Return whether a scenario's check takes the session as well as the record."""
-    parameters = inspect.signature(check).parameters.values() if check else ()
+    parameters = read_signature(check).parameters.values() if check else ()
     return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) > 1
 
 

@@ -23,6 +23,7 @@ from trioagent.engine._guest import Change, InnerTool, Report
 
 from ...into_asyncio._crossing import call_asyncio
 from .._content import wrapped
+from .._exits import run_tool
 from .._private_api import NodeInterruptedError, NodeTool, apply_confirmation_gate
 from .._refusals import adk_classes
 from .._results import decoded, holds_media, stored_for_adk, with_adks_media, with_our_media
@@ -240,7 +241,7 @@ class _Call(Tool):
     async def _enter(self) -> object:
         context = self._context
         if (held := await apply_confirmation_gate(self._tool, self._args, context)) is None:
-            return await self._tool.run_async(args=self._args, tool_context=context)
+            return await run_tool(self._tool, self._args, context)
         self.was_held = True
         if context.tool_confirmation is None and not self._is_a_node:
             context.actions.skip_summarization = True

@@ -18,6 +18,7 @@ from google.genai import types
 from trioagent import Deferred, Refused, ToolContext
 
 from .._content import media_of_response, to_response_parts, unwrapped, wrapped
+from .._exits import run_tool
 from .._private_api import (
     NodeInterruptedError,
     apply_confirmation_gate,
@@ -79,7 +80,7 @@ class AdkCall:
         await authorize_tool(self.tool, self.invocation)
         tool = sending_values(self.tool, self._emit) if streaming else self.tool
         try:
-            value = await tool.run_async(args=self.args, tool_context=self.context)
+            value = await run_tool(tool, self.args, self.context)
         except NodeInterruptedError:
             if unit_around(self.invocation.adk) is not None:
                 raise
