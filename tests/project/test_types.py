@@ -169,11 +169,13 @@ def test_an_agent_has_subclasses_and_copies():
 
 @pytest.mark.parametrize("cls", [Agent, Loop, Sequential.__base__, Workflow])
 def test_checkers_are_told_of_each_argument_of_an_agent(cls):
-    options = _Options.__annotations__ if cls is Agent else ()
-    nodes = ast.walk(ast.parse(inspect.getsource(cls)))
+    # That of `Agent` is in a base that only checkers see, and is the first in its module.
+    nodes = ast.walk(ast.parse(inspect.getsource(inspect.getmodule(cls) if cls is Agent else cls)))
     declared = next(node.args for node in nodes if getattr(node, "name", "") == "__init__")
     names = {each.arg for each in (*declared.args, *declared.kwonlyargs)}
-    assert {*names, *options} == {"self", *inspect.signature(cls).parameters}
+    assert names == {"self", *inspect.signature(cls).parameters}
+    if cls is Agent:
+        assert names - _Options.__annotations__.keys() == {"self", "name", "model", "output_type"}
     with pytest.raises(TypeError, match=rf"^{cls.__name__}\.__init__\(\) missing"):
         cls()
 

@@ -6,7 +6,17 @@ their author and a resume finds the agent by that name.
 """
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypedDict, TypeVar, Unpack, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Self,
+    TypeAlias,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 import attrs
 
@@ -31,6 +41,8 @@ STOP_STREAMING = "stop_streaming"
 
 
 C = TypeVar("C")
+# mypy takes this name to be true.
+MYPY = False
 
 
 def with_attrs_init(cls: C) -> C:
@@ -133,9 +145,36 @@ class _Options(TypedDict, Generic[Deps], total=False):
     compaction: Compaction | None
 
 
+if TYPE_CHECKING:
+    # mypy follows `attrs.evolve` only through an `__init__` that has no overloads. So they are on
+    # `__new__`, which it reads only if `__init__` is in a base.
+    class _WithArguments(BaseAgent[Deps, Output]):
+        def __init__(
+            self,
+            name: str,
+            *,
+            model: Model,
+            description: str = ...,
+            hooks: Hooks | Iterable[Hooks] = ...,
+            instruction: Instruction[Deps] = ...,
+            tools: Iterable[Tool | Toolset | Callable[..., Any]] = ...,
+            sub_agents: Iterable[BaseAgent[Deps]] = ...,
+            transfer_to_parent: bool = ...,
+            transfer_to_peers: bool = ...,
+            output_type: type[Output] | object = ...,
+            output_retries: int = ...,
+            output_key: str | None = ...,
+            settings: ModelSettings = ...,
+            fallback: Model | None = ...,
+            compaction: Compaction | None = ...,
+        ) -> None: ...
+else:
+    _WithArguments = BaseAgent
+
+
 @with_attrs_init
 @attrs.frozen(eq=False, repr=False, kw_only=True, init=False)
-class Agent(BaseAgent[Deps, Output]):
+class Agent(_WithArguments[Deps, Output]):
     """A model with an instruction and tools.
 
     To a type checker it is an `Agent[Deps, Output]`: what its runs need as `deps`, and its answer.
@@ -172,25 +211,32 @@ class Agent(BaseAgent[Deps, Output]):
     if TYPE_CHECKING:
 
         @overload
-        def __init__(
-            self,
+        def __new__(
+            cls,
             name: str,
             *,
             model: Model,
             output_type: type[Output],
             **options: Unpack[_Options[Deps]],
-        ) -> None: ...
+        ) -> Self: ...
         # A form such as `int | str` is no class, and leaves `Output` as it is declared, or `Any`.
         @overload
-        def __init__(
-            self,
+        def __new__(
+            cls,
             name: str,
             *,
             model: Model,
             output_type: object = None,
             **options: Unpack[_Options[Deps]],
-        ) -> None: ...
-        def __init__(self, name: str, **options: Any) -> None: ...
+        ) -> Self: ...
+
+        # pyright checks `__init__` as well, and here must let the arguments of a subclass pass.
+        if not MYPY:
+
+            @overload
+            def __new__(cls, *args: Any, **options: Any) -> Self: ...
+
+        def __new__(cls, *args: Any, **options: Any) -> Self: ...
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()

@@ -116,6 +116,7 @@ composed = Sequential(
     "all", [Parallel("both", listed), Tagged("tagged", model=model, sub_agents=[plain], tag="x")]
 )
 short = Workflow("short", lambda ctx: ctx.run(ctx.deps.anything), agents=[plain, typed])
+changed = attrs.evolve(typed, instruction="Be brief.", output_type=int | str)
 renamed = attrs.evolve(composed, name="renamed", description="All.")
 ping = effect(lambda ctx: ctx.deps.anything, name="ping")
 effects: list[Effect[..., Any]] = [charge, shrug, ping]
