@@ -125,7 +125,7 @@ def _adapter_of_list(kind: Any) -> pydantic.TypeAdapter[Any] | None:
                 adapter.rebuild(force=True, _types_namespace=unknown)
                 break
             except pydantic.PydanticUndefinedAnnotation as error:
-                if error.name in unknown:
+                if error.name is None or error.name in unknown:
                     raise
                 unknown[error.name] = _Unknown
         return adapter

@@ -2,13 +2,13 @@
 
 import enum
 import inspect
+import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Final, TypeAlias
 
 import trio
 
 from ... import BaseAgent, Effect, File, Image, Question, Runner, RunRecord, Session, Text
-from ...tools._annotations import read_signature
 
 MAX_CHECK_SECONDS = 5.0
 
@@ -89,7 +89,12 @@ class Scenario:
 
 def wants_session(check: Callable[..., object] | None) -> bool:
     """Return whether a scenario's check takes the session as well as the record."""
-    parameters = read_signature(check).parameters.values() if check else ()
+    options: dict[str, Any] = {}
+    if sys.version_info >= (3, 14):  # An annotation may name what only a type checker sees.
+        import annotationlib
+
+        options["annotation_format"] = annotationlib.Format.FORWARDREF
+    parameters = inspect.signature(check, **options).parameters.values() if check else ()
     return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) > 1
 
 
