@@ -276,10 +276,20 @@ async def test_a_stop_is_one_cancel_with_its_reason(together):
     hold, hang = shop.effect("hold"), shop.effect("hang")
     shop.hang_in("hang")
 
+    asleep = Signal()
+
+    async def sleep(ctx):
+        asleep.set()
+        await ctx.sleep(DAY)
+
+    async def both_have_begun():  # A stop before that would leave coroutines never awaited.
+        await shop.hung()
+        await asleep.wait()
+
     async def work(ctx: ToolContext):
         await hold(ctx)
         try:
-            await together(hang(ctx), ctx.sleep(DAY))
+            await together(hang(ctx), sleep(ctx))
         except Exception:
             log.append("caught")
         finally:
@@ -293,7 +303,7 @@ async def test_a_stop_is_one_cancel_with_its_reason(together):
                 raise
 
     async with runner_of(work, shop.effects) as runner:
-        record = await stop_once(runner, shop.hung, reason := Abort("no"))
+        record = await stop_once(runner, both_have_begun, reason := Abort("no"))
     assert log == [reason, reason]
     assert receipts(record) == [("work", "cancelled")]
     assert statuses(record) == [("hold", "undone"), ("hang", "undone")]
