@@ -29,6 +29,7 @@ from trioagent import (
     Text,
     ToolContext,
     ToolReport,
+    Workflow,
     effect,
     tool,
 )
@@ -307,6 +308,36 @@ async def test_media_in_an_answer_is_never_dropped_in_silence(caplog):
             await finish(runner, record.id, answers={question.id: [SHOT]})
         assert (await finish(runner, record.id, answers={question.id: [LINK]})).text == "Seen."
     assert "no model would see an image given by its URL" in caplog.text
+
+
+async def test_a_picture_in_a_workflows_answer_is_not_lost_in_silence(caplog):
+    async def draw(ctx):
+        return {"chart": LINK}
+
+    async with Runner(Workflow("draw", draw)) as runner:
+        assert (await runner.run("go")).status == "completed"
+    assert "the answer is JSON, so no model would see an image" in caplog.text
+
+
+async def test_a_run_whose_effect_has_given_a_picture_is_compatible(store):
+    made, gate = [], Gate()
+
+    @effect
+    async def render(ctx) -> Image:
+        made.append(SHOT)
+        return SHOT
+
+    async def look(ctx: ToolContext):
+        shot = await render(ctx)
+        await gate.tool(ctx)
+        return shot
+
+    agent = scripted(call("look"), "Seen.", tools=[look])
+    async with Runner(agent, store=store, effects=[render]) as runner:
+        record = await stop_in(runner, gate, Detach())
+        gate.open()
+        assert (await finish(runner, record.id)).text == "Seen."
+    assert made == media(agent.model.requests[-1]) == [SHOT]
 
 
 async def test_another_worker_goes_on_with_the_picture(store):

@@ -12,6 +12,7 @@ from ..agents._output import Misfit
 from ..records._conversation import StepProgress
 from ..records._errors import InvalidOutput
 from ..records._events import AgentEnded
+from ..records._media import check_for_media
 from ..records._record import answer_value
 from ..records._state import NO_ACTIONS, NO_CHANGE, Actions, Change
 from ..records._values import to_json_value, to_readable
@@ -95,6 +96,7 @@ def answer_of_branches(answers: Mapping[str, StepAnswer]) -> StepAnswer:
 
 def _of_value(agent: BaseAgent | None, value: object) -> StepAnswer:
     if not (isinstance(agent, Agent) and (kind := agent._output) is not None):
+        check_for_media(value, "the answer")
         plain = to_json_value(value, "the answer")
         return (
             StepAnswer(plain) if isinstance(plain, str) else StepAnswer(to_readable(plain), plain)

@@ -36,7 +36,6 @@ from ._effect_calls import (
     seconds_until_landed,
     tell_others_while_running,
 )
-from ._effect_results import to_stored
 from ._live_run import Work
 from ._probe import probe
 from ._step import leave_by_the_stop
@@ -259,7 +258,7 @@ def _with_result(
 ) -> EffectRow:
     """Return the row of an effect that has happened. Its maker cannot go on without the result."""
     try:
-        result = to_stored(effect, value)
+        result = effect._signature.to_stored_result(value)
     except (TypeError, ValueError) as error:
         logger.error(
             "the effect %s (%s of run %s) ran, but %s", row.name, row.key, row.run_id, error
@@ -288,7 +287,7 @@ def _found_as_stored(effect: Effect[..., Any], found: object) -> StoredResult:
             found,
         )
     try:
-        return to_stored(effect, found)
+        return effect._signature.to_stored_result(found)
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"the check of {effect.name} must return that effect's result or NOT_DONE, and {error}"

@@ -32,7 +32,6 @@ from ..tools._effect import Effect
 from ..transactions._effects import EffectWrite, Keep
 from ._activity import Activity
 from ._effect_calls import inside_effect
-from ._effect_results import from_stored
 from ._effects import EffectWork
 from ._live_run import Work
 from ._step import Step, leave_by_the_stop
@@ -142,7 +141,7 @@ class Maker(ABC):
             raise EffectUncertain(text, run_id=row.run_id, error_type=row.error_type)
         self._done.append(key)
         try:
-            return from_stored(effect, row.result, row.media_at)
+            return effect._signature.from_stored_result(row.result, row.media_at)
         except TypeError as error:
             await self._fail_as_incompatible(f"holds a result that no longer fits ({error})")
 

@@ -40,7 +40,6 @@ from ..transactions._undos import (
     take_lease,
 )
 from ._effect_calls import EffectCall, Role, context_of, runs_here, seconds_until_landed
-from ._effect_results import from_stored, to_stored
 from ._lease_keeper import LeaseKeeper
 from ._settings import Settings
 from ._tracer import Tracer
@@ -221,7 +220,7 @@ class _Pass:
         asks_check = effect._check is not None and not stored.has_result and stored.result is None
         result = with_parts(stored.result, stored.media_at)
         if stored.has_result:
-            result = from_stored(effect, stored.result, stored.media_at)
+            result = effect._signature.from_stored_result(stored.result, stored.media_at)
         while True:
             is_settled = settled_at <= trio.current_time()
             runs_on = runs_here(stored.key) or stored.runs_until > now
@@ -242,7 +241,9 @@ class _Pass:
             raise
         with contextlib.suppress(TypeError, ValueError):  # What does not fit is still of use.
             if found is not NOT_DONE:
-                return from_stored(effect, *to_stored(effect, found))
+                return effect._signature.from_stored_result(
+                    *effect._signature.to_stored_result(found)
+                )
         return found
 
     async def _make_deps(self, effect: Effect[..., Any]) -> None:

@@ -230,7 +230,7 @@ def _misfit(undoer: Undoer, stored: EffectRow, *, needs_undo: bool) -> str | Non
     try:
         effect._signature.from_stored_args(stored.args)
         if stored.has_result:
-            effect._signature.from_stored_result(stored.result)
+            effect._signature.from_stored_result(stored.result, stored.media_at)
     except TypeError as error:
         return f"its stored values no longer fit ({error})"
     return None

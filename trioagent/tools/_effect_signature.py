@@ -16,6 +16,7 @@ from typing import Any
 import attrs
 import pydantic
 
+from ..records._effect_media import Places, StoredResult, stored_with_media, with_parts
 from ..records._limits import MAX_EFFECT_SIZE
 from ..records._pydantic_values import is_secret
 from ..records._values import copy_json, dumps, to_json_value, with_every_field
@@ -148,11 +149,20 @@ class EffectSignature:
     def has_result_type(self) -> bool:
         return self._result.is_annotated
 
-    def to_stored_result(self, value: object) -> Any:
-        return self._result.to_stored(value)
+    def to_stored_result(self, value: object) -> StoredResult:
+        """Raise `TypeError` or `ValueError` for a result that would not come back as its type."""
+        what = f"the result of {self._name}"
+        if (stored := stored_with_media(value, what)) is None:
+            return StoredResult(self._result.to_stored(value))
+        back = self.from_stored_result(*stored)
+        if self.has_result_type and _MASK in dumps(stored.result) and back != value:
+            raise TypeError(f"{what} {_IS_SECRET}")
+        return stored
 
-    def from_stored_result(self, stored: Any) -> Any:
-        return self._result.from_stored(stored)
+    def from_stored_result(self, result: Any, media_at: Places) -> Any:
+        if media_at:
+            return self._result.from_json_with_media(with_parts(result, media_at))
+        return self._result.from_stored(result)
 
 
 class _WithOtherForm(dict[str, Any]):
@@ -207,6 +217,15 @@ class _Type:
             return copy_json(stored)
         try:
             return self._adapter.validate_json(dumps(stored))
+        except Exception as error:
+            raise self._misfit(error) from None
+
+    def from_json_with_media(self, value: Any) -> Any:
+        """All but the media in `value` is still JSON, with its fields under their own names."""
+        if self._adapter is None:
+            return value
+        try:
+            return self._adapter.validate_python(value, strict=False, by_name=True)
         except Exception as error:
             raise self._misfit(error) from None
 
