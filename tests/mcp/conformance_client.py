@@ -92,7 +92,8 @@ async def auth_for(url, scenario, given):
 async def main(url):
     given = json.loads(os.environ.get("MCP_CONFORMANCE_CONTEXT", "{}"))
     auth = await auth_for(url, os.environ["MCP_CONFORMANCE_SCENARIO"], given)
-    agent = Agent("client", model=ScriptedModel(reply), tools=[MCPToolset.http(url, auth=auth)])
+    toolset = MCPToolset.http(url, auth=auth, elicitation=True)
+    agent = Agent("client", model=ScriptedModel(reply), tools=[toolset])
     async with Runner(agent) as runner:
         record = await runner.run("Call each tool.")
         while record.questions:

@@ -165,7 +165,7 @@ async def test_results_progress_and_a_changed_list(site, kind):
 @pytest.mark.parametrize("kind", ["stdio", "old-stdio", "old-http"])
 async def test_questions_are_answered_here_and_by_another_worker(site, kind):
     calls = [call("book", show="Tosca"), call("book", show="Aida")]
-    agent = scripted(calls, "done", tools=[site.official(kind)])
+    agent = scripted(calls, "done", tools=[site.official(kind, elicitation=True)])
 
     async def answer(runner, record):
         asked = {each.details["message"]: each for each in record.questions}
@@ -181,7 +181,7 @@ async def test_questions_are_answered_here_and_by_another_worker(site, kind):
         asked = site.notes("asking")
         await answer(runner, first)
         if kind.startswith("old"):  # Its requests were held open, and not made again.
-            assert site.notes("asking") == asked
+            assert (len(asked), site.notes("asking")) == (4, asked)
     async with Runner(agent, store=store) as runner:
         await answer(runner, second)
 

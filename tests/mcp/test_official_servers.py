@@ -1,8 +1,11 @@
 """MCP's own `server-everything` and `server-filesystem`, which `.ci/mcp-servers` installs."""
 
+import contextlib
 import os
 import random
+import re
 import socket
+import sqlite3
 import subprocess
 from pathlib import Path
 from urllib.parse import quote
@@ -57,7 +60,7 @@ class Everything:
     def agent(self, *calls):
         from trioagent.mcp import MCPToolset
 
-        return scripted(*calls, "the end", tools=[MCPToolset.http(self.url)])
+        return scripted(*calls, "the end", tools=[MCPToolset.http(self.url, elicitation=True)])
 
 
 @pytest.fixture
@@ -69,10 +72,10 @@ def everything(programs):
         server.stop()
 
 
-def child(programs, name, *args):
+def child(programs, name, *args, **options):
     from trioagent.mcp import MCPToolset
 
-    return MCPToolset.stdio([programs / "node", programs / f"mcp-server-{name}", *args])
+    return MCPToolset.stdio([programs / "node", programs / f"mcp-server-{name}", *args], **options)
 
 
 async def test_a_text_and_a_picture_arrive_once(programs, tmp_path):
@@ -93,7 +96,9 @@ async def test_a_text_and_a_picture_arrive_once(programs, tmp_path):
 
 async def test_a_form_over_stdio(programs):
     agent = scripted(
-        call("trigger-elicitation-request"), "the end", tools=[child(programs, "everything")]
+        call("trigger-elicitation-request"),
+        "the end",
+        tools=[child(programs, "everything", elicitation=True)],
     )
     async with Runner(agent) as runner:
         record = await runner.run("go")
@@ -130,11 +135,11 @@ async def test_tasks_outlive_their_worker(everything, tmp_path):
         await finish(runner, kept.id, answers={question.id: "snake"})
         assert "Research Report: python (snake)" in await outcome(runner, kept)
 
-    task = kept.effects[0].result
-    headers = {
-        "mcp-session-id": task["session_id"],
-        "accept": "application/json, text/event-stream",
-    }
+    # No record shows the session's id, so it is read from the store's file.
+    with contextlib.closing(sqlite3.connect(tmp_path / "runs.db")) as store:
+        [session] = set(re.findall(r'unshown":\s*\["([^"]+)', "".join(store.iterdump())))
+    assert session not in repr(kept.effects)
+    headers = {"mcp-session-id": session, "accept": "application/json, text/event-stream"}
     async with httpx2.AsyncClient(headers=headers) as client:
         request = {"jsonrpc": "2.0", "id": "test", "method": "tasks/list"}
         listed = (await client.post(everything.url, json=request)).text

@@ -1,12 +1,13 @@
 """Elicitation and tasks against a scripted server. Each runner stands for a worker of its own."""
 
+import re
 import subprocess
 import sys
 import threading
 
 import pytest
 
-from tests.mcp.rig import OLD, Refusal, in_turn, outcome, text
+from tests.mcp.rig import MODERN, OLD, Refusal, in_turn, outcome, text
 from tests.support.basics import finish, scripted
 from trioagent import Abort, AgentTool, Decline, Detach, MemoryStore, Runner, ToolUpdate
 from trioagent.testing import call
@@ -18,6 +19,7 @@ SCHEMA = {
 }
 FORM = {"method": "elicitation/create", "params": {"message": "Seats?", "requestedSchema": SCHEMA}}
 ACCEPTED = {"q": {"action": "accept", "content": {"row": "A", "seats": 2}}}
+BOTH = {"elicitation": True, "tasks": True}
 
 
 def asks(state, request=FORM):
@@ -37,7 +39,7 @@ async def answer(runner, record, value):
 def worker(desk):
     """Makes runners that share only their store."""
     store = MemoryStore()
-    return lambda agent=None, **options: Runner(agent or desk.agent(**options), store=store)
+    return lambda agent=None, **options: Runner(agent or desk.agent(**BOTH | options), store=store)
 
 
 @pytest.fixture
@@ -66,7 +68,7 @@ async def test_a_question_is_answered_elsewhere_and_its_round_is_not_sent_again(
             record = await answer(runner, record, wrong)
             assert problem in record.questions[0].details["problem"]
         record = await answer(runner, record, {"seats": 2})
-        assert (await outcome(runner, record), record.effects) == ("booked", ())
+        assert await outcome(runner, record) == "booked"
     _, second = desk.got("tools/call")
     assert (second["requestState"], second["inputResponses"]) == ("held", ACCEPTED)
 
@@ -105,7 +107,10 @@ async def test_a_url_that_must_be_visited_first(desk, worker):
 
 @pytest.mark.parametrize(
     ("options", "request_", "told"),
-    [({"replay": False}, FORM, "replay=False"), ({}, {"method": "roots/list"}, "not supported")],
+    [
+        ({"elicitation": False}, FORM, "elicitation=True"),
+        ({}, {"method": "roots/list"}, "not supported"),
+    ],
 )
 async def test_what_cannot_be_asked_fails_the_call(desk, worker, options, request_, told):
     desk.on["tools/call"] = in_turn(asks("s", request_))
@@ -137,8 +142,10 @@ async def test_another_worker_goes_on_with_a_task(desk, tasks, worker):
 async def test_an_abort_cancels_the_task(desk, tasks, worker, how):
     def agent():
         if how != "nested":
-            return desk.agent()
-        return scripted(call("agent", request="go"), name="boss", tools=[AgentTool(desk.agent())])
+            return desk.agent(tasks=True)
+        return scripted(
+            call("agent", request="go"), name="boss", tools=[AgentTool(desk.agent(tasks=True))]
+        )
 
     async with worker(agent()) as runner, runner.start("go") as run:
         await desk.gets("tasks/get")
@@ -156,7 +163,8 @@ from trioagent.mcp import MCPToolset
 from trioagent.testing import ScriptedModel, call
 
 async def main(url, store):
-    agent = Agent("agent", model=ScriptedModel([call("act")]), tools=[MCPToolset.http(url)])
+    tools = [MCPToolset.http(url, tasks=True)]
+    agent = Agent("agent", model=ScriptedModel([call("act")]), tools=tools)
     async with Runner(agent, store=store) as runner:
         await runner.run("go")
 
@@ -173,7 +181,7 @@ async def test_a_task_outlives_a_worker_that_is_killed(desk, tasks, tmp_path):
         finally:
             process.kill()
     desk.on["tasks/get"] = in_turn(task("completed", result=text("built")))
-    async with Runner(desk.agent(), store=store) as runner:
+    async with Runner(desk.agent(tasks=True), store=store) as runner:
         [record] = await runner.recover()
         assert await outcome(runner, record) == "built"
     assert len(desk.got("tools/call")) == 1
@@ -200,27 +208,44 @@ async def test_a_detach_waits_for_the_id_of_a_task_that_is_starting(desk, tasks,
     assert len(desk.got("tools/call")) == 1
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("version", [OLD, None])
-async def test_a_start_that_is_cut_off(desk, tasks, worker, monkeypatch, version):
-    """It is made again only where the server might as well have been making a plain call."""
+@pytest.mark.parametrize(
+    ("hints", "replay", "told", "sent"),
+    [
+        ({}, True, "was not made again", 1),
+        ({"idempotentHint": True}, True, "plain", 2),
+        ({"idempotentHint": True}, False, "must not be repeated", 1),
+    ],
+)
+async def test_a_start_that_is_cut_off(desk, tasks, worker, monkeypatch, hints, replay, told, sent):
     monkeypatch.setattr("trioagent.mcp._call._WAIT_FOR_A_TASK_ID", 0)
-    if version:
-        desk.version, desk.offers["tasks"] = version, {"requests": {"tools": {"call": {}}}}
-        desk.tool["execution"] = {"taskSupport": "required"}
-    stopped = threading.Event()
+    stopped, desk.tool["annotations"] = threading.Event(), hints
     desk.on["tools/call"] = lambda params: stopped.wait() and text("plain")
-    async with worker() as runner:
+    async with worker(elicitation=False, replay=replay) as runner:
         async with runner.start("go") as run:
             await desk.gets("tools/call")
         stopped.set()
         record = await finish(runner, run.id)
-        told = await outcome(runner, record)
-    if version:
-        assert "was not made again" in told
-        assert len(desk.got("tools/call")) == 1
-    else:
-        assert (told, record.effects) == ("plain", ())
+        assert told in await outcome(runner, record)
+    assert len(desk.got("tools/call")) == sent
+    assert [(each.status, each.kept) for each in record.effects] == [("done", True)] * sent
+
+
+@pytest.mark.parametrize("version", [OLD, MODERN])
+async def test_by_default_a_call_is_plain_and_the_server_may_not_ask(desk, tasks, version, caplog):
+    desk.version, desk.offers["tasks"] = version, {"requests": {"tools": {"call": {}}}}
+    desk.tool["execution"] = {"taskSupport": "optional"}
+    desk.on["tools/call"] = in_turn(text("plain"), Refusal(200, "Elicitation not supported"))
+    async with Runner(desk.agent()) as runner:
+        record = await runner.run("go")
+        assert (await outcome(runner, record), record.effects) == ("plain", ())
+        assert not re.search("elicitation|task", str([params for _, params, _ in desk.seen]))
+        assert (await runner.run("go")).status == "completed"
+    assert "give its toolset elicitation=True" in caplog.text
+
+
+def test_a_call_that_is_never_entered_again_cannot_ask(desk):
+    with pytest.raises(ValueError, match="replay=False forbids"):
+        desk.toolset(elicitation=True, replay=False)
 
 
 async def test_each_end_of_a_task(desk, tasks, worker, monkeypatch):
@@ -247,6 +272,7 @@ async def test_an_old_task_is_found_in_its_session(desk, tasks, worker):
     async with worker() as runner:
         record = await stop_in_the_task(runner, Detach())
     assert not desk.got("DELETE")
+    assert record.effects[0].result == {"id": "t1", "server": desk.origin, "prefix": ""}
     desk.on["tasks/get"] = in_turn(task("completed"))
     desk.on["tasks/result"] = in_turn(text("built"))
     async with worker() as runner:

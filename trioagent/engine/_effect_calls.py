@@ -16,7 +16,7 @@ from typing import Any, Literal, TypeAlias
 import trio
 from trio.lowlevel import disable_ki_protection
 
-from ..records._effects import EffectRow
+from ..records._effects import EffectRow, as_shown
 from ..records._errors import StoreError
 from ..records._rows import RENEWALS_PER_LEASE, RunRow
 from ..records._values import describe_error
@@ -117,8 +117,8 @@ class EffectCall:
             with tracer._effect(name, role, self._ctx, self._args, results) if tracer else NO_SPAN:
                 with trio.move_on_after(math.inf if seconds is None else seconds) as limit:
                     try:
-                        results.append(await self._enter())
-                        return results[0]
+                        results.append(as_shown(result := await self._enter()))
+                        return result
                     except Exception as error:
                         if not limit.cancel_called:  # Otherwise it comes of the timeout's cancel.
                             self._check_its_loop(error)

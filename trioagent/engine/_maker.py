@@ -211,16 +211,9 @@ class Maker(ABC):
 
     def keep_one(self, effect: Effect[..., Any], label: str) -> None:
         """Queue that nothing is to undo an effect that is done."""
-        self._revise(effect, label, kept=True)
-
-    def forget(self, effect: Effect[..., Any], label: str) -> None:
-        """Queue that an effect counts as never entered, so that a later pass makes it again."""
-        self._revise(effect, label, status="running", attempts=0, result=None, has_result=False)
-
-    def _revise(self, effect: Effect[..., Any], label: str, **changes: Any) -> None:
         for row in self._rows_of(effect):
-            if row.label == label and self.may_store:
-                self._run.journal.batch.effects += (EffectWrite(row._replace(**changes)),)
+            if row.label == label and row.status == "done" and self.may_store:
+                self._run.journal.batch.effects += (EffectWrite(row._replace(kept=True)),)
 
     def _rows_of(self, effect: Effect[..., Any]) -> list[EffectRow]:
         rows, own = self._run.journal.effects.values(), (self._work.key, effect.name)

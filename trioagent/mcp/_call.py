@@ -4,13 +4,13 @@ A call goes in rounds. Each sends `tools/call`, which gives the result, a task, 
 answers go with the next round. A call that asks rests, and is later entered again from its top. So
 each round that ended in questions is stored as an effect, and is not sent a second time.
 
-A plain call is to leave no effects behind. But only the reply says whether a call was plain, so the
-effects that turn out not to matter are forgotten again.
+A round that may become a task is sent inside an effect of its own, because only the reply says
+whether it did. Any other call that asks nothing has no effects.
 """
 
-import contextlib
 import functools
 import itertools
+import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
@@ -23,7 +23,7 @@ from ..engine._maker import Maker
 from ..records._errors import EffectUncertain
 from ..tools._context import ToolContext
 from ..tools._effect import Effect, EffectContext, effect
-from ._connection import Connection
+from ._connection import TASKS_EXTENSION, Connection
 from ._connections import Connections
 from ._open_requests import Json, OpenRequest
 from ._questions import Asker, Numbering
@@ -31,6 +31,10 @@ from ._results import to_error_text, to_value
 from ._server import CALL_ID_KEY, MCPServerError, RequestFailed, ToolError
 from ._tasks import Follower, Task, effect_job, start_mcp_task, task_in
 
+logger = logging.getLogger("trioagent.mcp")
+
+# The results of a `start_mcp_task` that has got no task.
+_ANSWERED, _CUT_OFF = {"no_task": "answered"}, {"no_task": "cut off"}
 # A server names a task at once. A stop waits this long for that, or the task would be lost.
 _WAIT_FOR_A_TASK_ID = 2.0
 # A server may ask for another round and have no question, as it does while it is busy.
@@ -60,6 +64,8 @@ class Call:
         # Whether the server refused such a state in this round, so that it was sent with none.
         self._has_begun_again = False
         self._task: Task | None = None
+        # How many `start_mcp_task` effects the call has. Each has its number as its label.
+        self._starts = len(self._maker.labels_of(start_mcp_task))
 
     @property
     def _maker(self) -> Maker:
@@ -68,36 +74,43 @@ class Call:
     async def make(self) -> Any:
         """Return the value for the model, or raise the error that it is to see."""
         try:
-            try:
-                raw = await self._go_through_rounds()
-            except Exception:
-                self._forget_questions()
-                raise
-            self._forget_questions()
+            raw = await self._go_through_rounds()
             result = types.CallToolResult.model_validate(raw, by_name=False)
         except pydantic.ValidationError:
             text = f"{self._server} gave a malformed result. The call may have taken effect."
             raise MCPServerError(text) from None
         except RequestFailed as failure:
+            self._name_missing_options(f"{failure} {failure.answer and failure.answer.data}")
             if failure.answer is not None and failure.code == types.INVALID_PARAMS:
                 raise ToolError(self._server.quote(failure.answer.message)) from None
             outcome = "may have taken effect" if failure.may_have_arrived else "was not made"
             raise MCPServerError(f"{failure}. The call {outcome}.") from None
         if result.is_error:
-            raise ToolError(self._server.quote(to_error_text(result)))
+            self._name_missing_options(text := to_error_text(result))
+            raise ToolError(self._server.quote(text))
         return to_value(result)
 
+    def _name_missing_options(self, error: str) -> None:
+        """Log the remedy for a server's error. Before 2026, only its words show what it lacked."""
+        for option, is_on, words in [
+            ("elicitation", self._server.elicitation, ["elicit"]),
+            ("tasks", self._server.tasks, [TASKS_EXTENSION, "task augmentation"]),
+        ]:
+            if not is_on and any(each in error.lower() for each in words):
+                names = self._tool.name, self._server, option, option
+                logger.warning("%r of %s seems to need %s: give its toolset %s=True", *names)
+
     async def _go_through_rounds(self) -> Json:
-        for label in self._maker.labels_of(start_mcp_task):
-            return await self._follow(label, await self._stored_task(label))
+        if self._starts and (task := await self._stored_task()) is not None:
+            return await self._follow(task)
         noted, numbering, given = self._maker.labels_of(note_mcp_question), Numbering(), Json()
         for label in map(str, itertools.count(1)):
             self._has_begun_again = False
             reply: Json = {}
             if label not in noted:
-                reply = await self._send_round(label, given)
+                reply = await self._send_round(given)
                 if self._task is not None:
-                    return await self._follow(label, self._task)
+                    return await self._follow(self._task)
                 if reply.get("resultType") != "input_required":
                     return reply
             self._is_state_old = label in noted
@@ -134,27 +147,24 @@ class Call:
         responses = {k: v.model_dump(by_alias=True, exclude_none=True) for k, v in answers.items()}
         return {"inputResponses": responses} | _state(asked["state"])
 
-    def _forget_questions(self) -> None:
-        for label in self._maker.labels_of(note_mcp_question):
-            self._maker.forget(note_mcp_question, label)
-
     # Sending.
 
-    async def _send_round(self, label: str, given: Json) -> Json:
+    async def _send_round(self, given: Json) -> Json:
         request = self._connections.parked.take(self._ctx)
         if request is None:
             connection = await self._connections.opened()
             request = OpenRequest(self._ctx, lambda request: self._send(request, given))
             if connection.may_run_as_task(self._tool):
-                return await self._send_as_effect(label, request, is_modern=connection.is_modern)
+                return await self._send_as_effect(request)
             self._connections.start(request)
         reply = await request.result(self._asker, self._connections.parked)
         if self._task is not None:  # The server had not said that it makes tasks.
-            await self._make_effect(start_mcp_task, label, self._known_task)
+            self._starts += 1
+            await self._latest_start(self._what_was_started)
         return reply
 
-    async def _send_as_effect(self, label: str, request: OpenRequest, *, is_modern: bool) -> Json:
-        async def job() -> Task | None:
+    async def _send_as_effect(self, request: OpenRequest) -> Json:
+        async def job() -> Json:
             self._connections.start(request)
             try:
                 with trio.move_on_after(_WAIT_FOR_A_TASK_ID, shield=True):
@@ -162,19 +172,16 @@ class Call:
                 if not request.ended.is_set():
                     await request.ended.wait()
             except trio.Cancelled:
+                # This is stored as a result, or an Abort would claim to have undone the call.
                 await request.cancel()
                 if self._task is None:
-                    raise
-            return self._task
+                    return _CUT_OFF
+            return await self._what_was_started()
 
         request.may_start_task = True
-        try:
-            await self._make_effect(start_mcp_task, label, job)
-        finally:
-            # A server that chooses for itself, and has named no task for so long, has none. It was
-            # told to cancel the call, which can then be made again like any other.
-            if self._task is None and (is_modern or not request.scope.cancel_called):
-                self._maker.forget(start_mcp_task, label)
+        self._starts += 1
+        if await self._latest_start(job) == _CUT_OFF:
+            await trio.lowlevel.checkpoint_if_cancelled()
         return request.outcome()
 
     async def _send(self, request: OpenRequest, given: Json) -> Json:
@@ -222,26 +229,41 @@ class Call:
 
     # Tasks.
 
-    async def _known_task(self) -> Task | None:
-        return self._task
+    async def _what_was_started(self) -> Json:
+        return _ANSWERED if self._task is None else self._task.to_stored()
 
-    async def _stored_task(self, label: str) -> Task:
-        with contextlib.suppress(EffectUncertain):
-            if stored := await self._make_effect(start_mcp_task, label, self._known_task):
-                return Task(**stored)
-        raise MCPServerError(
-            f"the call was cut off before {self._server} had named its task, so it was not made "
-            "again. The call may have taken effect."
-        )
+    async def _latest_start(self, job: Callable[[], Awaitable[Json]]) -> Json:
+        """Return the result of the call's latest `start_mcp_task`, from the store or the job."""
+        stored: Json = await self._make_effect(start_mcp_task, str(self._starts), job)
+        if "no_task" in stored:
+            self._keep_latest_start()
+        return stored
 
-    async def _follow(self, label: str, task: Task) -> Json:
+    def _keep_latest_start(self) -> None:
+        """With no task to cancel, no later Abort is to claim that it has undone the work."""
+        self._maker.keep_one(start_mcp_task, str(self._starts))
+
+    async def _stored_task(self) -> Task | None:
+        """Return the task of an earlier attempt, or None if the call is to be sent again."""
+        try:
+            stored = await self._latest_start(self._what_was_started)
+        except EffectUncertain:
+            stored = _CUT_OFF
+        hints = self._tool.annotations
+        if stored == _CUT_OFF and not (hints and (hints.read_only_hint or hints.idempotent_hint)):
+            raise MCPServerError(
+                f"the call was cut off before {self._server} had answered or named a task, so it "
+                "was not made again. The call may have taken effect."
+            )
+        return Task.from_stored(stored)
+
+    async def _follow(self, task: Task) -> Json:
         follower = Follower(self._connections, task, self._ctx, self._asker)
         try:
             return await follower.result()
         finally:
             if follower.has_ended:
-                # No later Abort is to claim that it has undone the work.
-                self._maker.keep_one(start_mcp_task, label)
+                self._keep_latest_start()
                 self._connections.task_ended(task.id, task.session)
 
     async def _make_effect(

@@ -34,7 +34,7 @@ from ._server import (
 
 logger = logging.getLogger("trioagent.mcp")
 
-_TASKS_EXTENSION = "io.modelcontextprotocol/tasks"
+TASKS_EXTENSION = "io.modelcontextprotocol/tasks"
 # For how long a server that has no tools is not looked at again.
 _NO_TOOLS_MS = 3_600_000
 _RawResult = pydantic.RootModel[dict[str, Any]]
@@ -91,16 +91,17 @@ class Connection:
 
     def may_run_as_task(self, tool: types.Tool) -> bool:
         """Whether a call may become a task. Before 2026 the client decides, and then the server."""
-        if not self._server.tasks:
+        if self._server.tasks is False:
             return False
         if self.is_modern:
-            return _TASKS_EXTENSION in (self._offers.extensions or {})
+            return bool(self._server.tasks) and TASKS_EXTENSION in (self._offers.extensions or {})
         requests = self._offers.tasks and self._offers.tasks.requests
         if not (requests and requests.tools and requests.tools.call and tool.execution):
             return False
         # A child's task would end with this worker, where a plain call can be made again.
+        is_wanted = bool(self._server.tasks) and not self._server.is_child
         support = tool.execution.task_support
-        return support == "required" or (support == "optional" and not self._server.is_child)
+        return support == "required" or (support == "optional" and is_wanted)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -248,7 +249,7 @@ class Connection:
             # A tool that has run keeps its result, whatever its schema promised.
             validate_tool_results=False,
             elicitation_callback=self.open_requests.elicit if self._server.elicitation else None,
-            extensions=[advertise(_TASKS_EXTENSION)] if self._server.tasks else None,
+            extensions=[advertise(TASKS_EXTENSION)] if self._server.tasks else None,
             middleware=[self._adapt],
         )
         late = f"did not answer within {self._timeout:g} s: check it, or raise connect_timeout"
@@ -262,6 +263,8 @@ class Connection:
                         client.protocol_version,
                         client.server_capabilities,
                     )
+                    asks_blindly = self._server.is_child and not self.is_modern
+                    self.open_requests.take_turns = asks_blindly and self._server.elicitation
                     # In protocol versions before 2026, notices of changes need no subscription.
                     self._hears_changes = not self.is_modern
                     offer = self._offers.tools

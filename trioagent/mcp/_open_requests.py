@@ -152,40 +152,47 @@ class ParkedRequests:
 
 @attrs.define(eq=False)
 class _Sending:
-    """One sending of a request. To cancel its `scope` is to have it sent again."""
+    """One sending of a request, and how many of its questions the server is waiting on."""
 
     request: OpenRequest
-    scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
-    has_asked: bool = False
+    questions: int = 0
 
 
 class OpenRequests:
-    """The requests that are open on one connection, among which a question must find its call."""
+    """The requests that are open on one connection, among which a question must find its call.
+
+    Over stdio, a question from before 2026 does not name its call, and a guess could let a yes to
+    one call count for another. So with `take_turns`, the server works on one call at a time. A call
+    gives up its turn while it waits for an answer.
+    """
 
     def __init__(self, server: Server) -> None:
+        self.take_turns = False
         self._server = server
         self._sendings: list[_Sending] = []
         # How many questions may belong to more than one request.
         self._undecided = 0
-        # The latest of those that are sent again one at a time.
-        self._alone: _Sending | None = None
         self._changed = trio.Event()
 
     async def during(self, request: OpenRequest, send: Callable[[], Awaitable[Json]]) -> Json:
         """Return what `send` does, and meanwhile give the request its server's questions."""
-        sending = _Sending(request)
-        while True:
-            self._sendings.append(sending)
-            try:
-                with sending.scope:
-                    return await send()
-            finally:
-                self._sendings.remove(sending)
-                self._wake()
-            while self._alone and self._alone in self._sendings and not self._alone.has_asked:
-                await self._changed.wait()
-            sending = self._alone = _Sending(request)
-            request.numbering = Numbering()
+        await self._wait_for_turn(request)
+        self._sendings.append(sending := _Sending(request))
+        try:
+            return await send()
+        finally:
+            self._sendings.remove(sending)
+            self._wake()
+
+    async def _wait_for_turn(self, request: OpenRequest) -> None:
+        while self.take_turns and request.task_id is None and self._calls_at_work():
+            await self._changed.wait()
+
+    def _calls(self) -> list[_Sending]:
+        return [each for each in self._sendings if each.request.task_id is None]
+
+    def _calls_at_work(self) -> list[_Sending]:
+        return [each for each in self._calls() if not each.questions]
 
     async def elicit(
         self, context: object, params: types.ElicitRequestParams
@@ -196,9 +203,14 @@ class OpenRequests:
             why = "the call has no task yet" if sending else "it is not known which call asks"
             logger.info("a question of %s was refused, because %s", self._server, why)
             return types.ErrorData(code=types.INVALID_REQUEST, message=why)
-        sending.has_asked = True
+        sending.questions += 1
         self._wake()
-        return await sending.request.ask(params)
+        try:
+            answer = await sending.request.ask(params)
+            await self._wait_for_turn(sending.request)
+            return answer
+        finally:
+            sending.questions -= 1
 
     async def _asker_of(self, meta: Json) -> _Sending | None:
         match meta.get(_RELATED_TASK_KEY), meta.get(CALL_ID_KEY):
@@ -211,28 +223,23 @@ class OpenRequests:
         return found[0] if len(found) == 1 else None
 
     async def _by_elimination(self) -> list[_Sending]:
-        """Find the call of a question that does not name it, as none does over stdio.
+        """Find the call of a question that does not name it.
 
-        The call that asks cannot end, so it is the one that is left. If several are left and all of
-        them ask, a guess could let a yes to one count for another. So those are cancelled, and are
-        sent again one at a time.
+        The call that asks cannot end, so it is the one that is left. If all that are left ask, the
+        question is refused.
         """
-        calls = [each for each in self._sendings if each.request.task_id is None]
-        if not (suspects := [each for each in calls if not each.request.unanswered]):
-            return calls
+        if not (suspects := self._calls_at_work()):
+            return self._calls()
         self._undecided += 1
         self._wake()
         try:
             while len(suspects := [each for each in suspects if each in self._sendings]) > 1:
                 if len(suspects) <= self._undecided:
-                    if any(each.request.may_start_task for each in suspects):
-                        return []
-                    for each in suspects:
-                        each.scope.cancel()
+                    return []
                 await self._changed.wait()
         finally:
             self._undecided -= 1
-        return [each for each in suspects if not each.scope.cancel_called]
+        return suspects
 
     def _wake(self) -> None:
         self._changed.set()

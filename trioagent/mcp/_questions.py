@@ -59,7 +59,7 @@ class Asker:
         if not self._server.elicitation:
             raise MCPServerError(
                 f"{self._server} asked for input, so the call did not finish: give its toolset "
-                "neither elicitation=False nor replay=False"
+                "elicitation=True"
             )
         try:
             return types.ElicitRequest.model_validate(request, by_name=False).params

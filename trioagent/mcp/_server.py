@@ -160,8 +160,8 @@ class Server:
     secrets: Secrets = attrs.field(repr=False)
     is_child: bool = False
     connect_timeout: float = 30.0
-    elicitation: bool = True
-    tasks: bool = True
+    elicitation: bool = False
+    tasks: bool | None = None
 
     def __str__(self) -> str:
         return f"the MCP server {self.name}"

@@ -12,13 +12,14 @@ import contextvars
 import functools
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import mcp_types as types
 import trio
 
 from ..agents._family import KnownEffects
+from ..records._effects import UNSHOWN
 from ..tools._context import ToolContext
 from ..tools._effect import EffectContext, effect
 from ._connection import Connection
@@ -39,19 +40,26 @@ effect_job = contextvars.ContextVar[Callable[[], Awaitable[Any]]]("trioagent.mcp
 
 @attrs.frozen
 class Task:
-    """A task, and the toolset that has it. As a dict it is stored, so its fields must stay."""
+    """A task, and the toolset that has it."""
 
     id: str
     server: str
     prefix: str
-    session_id: str | None = None
-    protocol_version: str | None = None
+    session: Session | None = attrs.field(default=None, repr=False)
 
-    @property
-    def session(self) -> Session | None:
-        if self.session_id is None or self.protocol_version is None:
+    def to_stored(self) -> Json:
+        """Return its effect's result, whose keys are part of the store format."""
+        stored: Json = {"id": self.id, "server": self.server, "prefix": self.prefix}
+        if self.session is not None:  # Whoever knows a session's id may be able to act in it.
+            stored[UNSHOWN] = [self.session.id, self.session.version]
+        return stored
+
+    @classmethod
+    def from_stored(cls, stored: Json | None) -> "Task | None":
+        if stored is None or "id" not in stored:
             return None
-        return Session(self.session_id, self.protocol_version)
+        session = Session(*stored[UNSHOWN]) if UNSHOWN in stored else None
+        return cls(stored["id"], stored["server"], stored["prefix"], session)
 
 
 def task_in(result: Json, connection: Connection, connections: Connections) -> Task | None:
@@ -59,22 +67,21 @@ def task_in(result: Json, connection: Connection, connections: Connections) -> T
     match result:
         case {"resultType": "task", "taskId": str(task_id)} | {"task": {"taskId": str(task_id)}}:
             connection.unfinished_tasks.add(task_id)
-            session = attrs.astuple(connection.session) if connection.session else ()
-            return Task(task_id, connections.server.name, connections.prefix, *session)
+            return Task(task_id, connections.server.name, connections.prefix, connection.session)
     return None
 
 
 @effect(replay=False)
-async def start_mcp_task(ctx: EffectContext, tool: str) -> dict[str, str | None] | None:
-    task: Task | None = await effect_job.get()()
-    return None if task is None else attrs.asdict(task)
+async def start_mcp_task(ctx: EffectContext, tool: str) -> dict[str, Any]:
+    """Send a call that may become a task. Store the task, or under `no_task` why there is none."""
+    return cast(Json, await effect_job.get()())
 
 
 @start_mcp_task.undo
 async def _cancel_task(ctx: EffectContext, stored: dict[str, Any] | None, tool: str) -> None:
-    if stored is None:  # Without its id, a task cannot be reached.
+    if (task := Task.from_stored(stored)) is None:
+        logger.warning("if a call of %s has started a task, its id is lost and it runs on", tool)
         return
-    task = Task(**stored)
     found = connections_to(task.server, task.prefix)
     was_sent = False
     for each in [each for each in found if each.is_open_here] or found:
@@ -102,6 +109,8 @@ KnownEffects.built_in[start_mcp_task.name] = start_mcp_task
 async def _request(connections: Connections, task: Task, method: str, **more: Any) -> Json:
     async def send(connection: Connection) -> Json:
         connection.unfinished_tasks.add(task.id)
+        if task.session is not None:
+            connections.server.secrets.add_token(task.session.id)
         with trio.move_on_after(connections.server.connect_timeout):
             return await connection.request(method, {"taskId": task.id, **more})
         connection.retire()

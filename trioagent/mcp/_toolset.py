@@ -38,7 +38,8 @@ class MCPToolset(Toolset):
     `prefix` goes before each name. `connect_timeout` bounds the connect, and each listing. `name`
     stands for the server in errors and logs. With `optional`, an agent goes on without the tools
     while the server is down. With `elicitation` the server may ask questions, and with `tasks` it
-    may run a call as a task. Other options are those of `tool`, for every tool.
+    may run any call as a task, where by default only the tools that are listed as needing one get
+    one. Other options are those of `tool`, for every tool.
     """
 
     def __init__(
@@ -50,8 +51,8 @@ class MCPToolset(Toolset):
         connect_timeout: float = 30.0,
         name: str | None = None,
         optional: bool = False,
-        elicitation: bool = True,
-        tasks: bool = True,
+        elicitation: bool = False,
+        tasks: bool | None = None,
         **options: Any,
     ) -> None:
         if not isinstance(server, Server):
@@ -66,13 +67,16 @@ class MCPToolset(Toolset):
             raise ValueError(f"connect_timeout must be a positive number, not {connect_timeout!r}")
         # Bad options are refused now, and not in the first run.
         sample = types.Tool(name="MCPToolset", input_schema={"type": "object"})
-        # A call that waits for an answer is entered again, which replay=False forbids.
-        may_wait = MCPTool(sample, "", self._call, **options).replay
+        if not MCPTool(sample, "", self._call, **options).replay and elicitation:
+            raise ValueError(
+                "a call that waits for an answer is entered again, which replay=False forbids: "
+                "give the tools that ask a toolset of their own, with tools=[...]"
+            )
         self._server = attrs.evolve(
             server,
             name=name or server.name,
             connect_timeout=connect_timeout,
-            elicitation=elicitation and may_wait,
+            elicitation=elicitation,
             tasks=tasks,
         )
         self._choice = tools if tools is None or callable(tools) else list(tools)

@@ -40,6 +40,9 @@ EFFECT_STATUSES: dict[EffectStatus, set[EffectStatus]] = {
 }
 # fmt: on
 
+# Under this key a built-in effect's result holds what other workers need and nobody is to be shown.
+UNSHOWN = "trioagent/unshown"
+
 # The pause after an undo's first failure. It doubles with each further one, up to the second.
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 3600.0
 # How many effects of each kind a model is told of, and how many characters of their arguments.
@@ -131,6 +134,13 @@ def in_order_of_starts(effects: Iterable[EffectRow]) -> list[EffectRow]:
     return sorted((effect for effect in effects if effect.attempts), key=lambda each: each.number)
 
 
+def as_shown(result: Any) -> Any:
+    """Return an effect's result as records and spans have it."""
+    if isinstance(result, dict) and UNSHOWN in result:
+        return {key: value for key, value in result.items() if key != UNSHOWN}
+    return result
+
+
 def to_effect_record(effect: EffectRow) -> EffectRecord:
     return EffectRecord(
         name=effect.name,
@@ -140,7 +150,7 @@ def to_effect_record(effect: EffectRow) -> EffectRecord:
         step=effect.maker if effect.in_workflow else None,
         args=copy_json(effect.args),
         status=effect.status,
-        result=with_labels(effect.result, effect.media_at),
+        result=as_shown(with_labels(effect.result, effect.media_at)),
         error=effect.error,
         attempts=effect.attempts,
         kept=effect.kept,
