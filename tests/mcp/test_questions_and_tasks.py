@@ -10,7 +10,7 @@ import pytest
 from tests.mcp.rig import MODERN, OLD, Refusal, in_turn, outcome, text
 from tests.support.basics import finish, scripted
 from trioagent import Abort, AgentTool, Decline, Detach, MemoryStore, Runner, ToolUpdate
-from trioagent.testing import call
+from trioagent.testing import Scenario, call, explore
 
 SCHEMA = {
     "type": "object",
@@ -136,6 +136,42 @@ async def test_another_worker_goes_on_with_a_task(desk, tasks, worker):
     assert [each["inputResponses"] for each in desk.got("tasks/update")] == [ACCEPTED]
     assert (len(desk.got("tools/call")), desk.got("tasks/cancel")) == (1, [])
     assert {h["mcp-name"] for method, _, h in desk.seen if method.startswith("tasks/")} == {"t1"}
+
+
+async def test_a_task_goes_on_though_its_call_must_not_be_repeated(desk, tasks, worker):
+    async with worker(elicitation=False, replay=False) as runner:
+        record = await stop_in_the_task(runner, Detach())
+        desk.on["tasks/get"] = in_turn(task("completed", result=text("built")))
+        assert await outcome(runner, await finish(runner, record.id)) == "built"
+    assert (len(desk.got("tools/call")), desk.got("tasks/cancel")) == (1, [])
+
+
+async def test_a_task_waits_for_its_optional_server(desk, tasks, worker):
+    from trioagent.mcp import MCPServerError
+
+    async with worker() as runner:
+        record = await stop_in_the_task(runner, Detach())
+    desk.guard = in_turn(Refusal(503))
+    async with worker(optional=True) as runner:
+        with pytest.raises(MCPServerError, match=r"resume the run once that is back.*503"):
+            await finish(runner, record.id)
+    desk.guard = in_turn(None)
+    desk.on["tasks/get"] = in_turn(task("completed", result=text("built")))
+    async with worker(optional=True) as runner:
+        assert await outcome(runner, await finish(runner, record.id)) == "built"
+    assert len(desk.got("tools/call")) == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("first", [task("working", resultType="task"), asks("held")])
+def test_the_race_kit_agrees(desk, tasks, first):
+    desk.on["tools/call"] = lambda params: text("booked") if "requestState" in params else first
+    desk.on["tasks/get"] = in_turn(task("completed", result=text("built")))
+
+    def build():
+        return Scenario(desk.agent(**BOTH), "go", answer=lambda _: {"seats": 2}, same_outcome=False)
+
+    explore(build, realtime=True, budget=60)
 
 
 @pytest.mark.parametrize("how", ["live", "at rest", "nested"])

@@ -131,6 +131,10 @@ class Toolbox:
             tool = self._tools.get(call.name)
             return skipped._replace(max_chars=tool.max_result_chars) if tool else skipped
         if isinstance(plan := self.plan(call), SkippedCall):
+            if plan.code == "UNKNOWN_TOOL":
+                # A worker gives up on a run that its code does not fit, and an outage passes.
+                for toolset in self._toolsets:
+                    toolset._raise_if_down()
             raise RunIncompatible(
                 f"run {run_id} has an open call to {call.name} that this code cannot make "
                 f"({plan.value}): resume it with the code that began it, or abort it",

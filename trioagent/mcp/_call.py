@@ -54,10 +54,17 @@ class Call:
     """One attempt at a call to a tool of an MCP server."""
 
     def __init__(
-        self, connections: Connections, tool: types.Tool, args: Json, ctx: ToolContext
+        self,
+        connections: Connections,
+        tool: types.Tool,
+        args: Json,
+        ctx: ToolContext,
+        *,
+        is_sent_once: bool,
     ) -> None:
         self._connections, self._server = connections, connections.server
         self._tool, self._args, self._ctx = tool, args, ctx
+        self._may_send = ctx.attempt == 1 or not is_sent_once
         self._asker = Asker(self._server, ctx)
         # Whether the next round's `requestState` comes from the store, and so may be out of date.
         self._is_state_old = False
@@ -103,6 +110,10 @@ class Call:
     async def _go_through_rounds(self) -> Json:
         if self._starts and (task := await self._stored_task()) is not None:
             return await self._follow(task)
+        if not self._may_send:
+            raise MCPServerError(
+                "the call was interrupted, and must not be repeated. It may have taken effect."
+            )
         noted, numbering, given = self._maker.labels_of(note_mcp_question), Numbering(), Json()
         for label in map(str, itertools.count(1)):
             self._has_begun_again = False

@@ -1,5 +1,6 @@
 """This module has `MCPToolset`, which connects when it is needed, and again after a failure."""
 
+import functools
 import logging
 import math
 import os
@@ -84,6 +85,7 @@ class MCPToolset(Toolset):
         self._connections = Connections(self._server, prefix)
         # When an optional server that is down may be asked again.
         self._next_try: float | None = None
+        self._why_down = ""
         self._listed: list[types.Tool] | None = None
         self._tools: Sequence[Tool] = ()
 
@@ -158,10 +160,18 @@ class MCPToolset(Toolset):
                 listed, self._next_try = await self._connections.list_tools(), None
                 return listed
         except MCPServerError as error:
+            self._why_down = str(error)
             level = logging.DEBUG if was_down else logging.WARNING
             logger.log(level, "going on without some tools, because %s", error)
         self._next_try = trio.current_time() + _PAUSE_WHILE_DOWN
         return None
+
+    def _raise_if_down(self) -> None:
+        if self._next_try is not None:
+            raise MCPServerError(
+                f"the run has an open call to a tool that is not on offer, and {self._server} is "
+                f"down: resume the run once that is back. The last try gave: {self._why_down}"
+            )
 
     def _choose(self, listed: list[types.Tool]) -> list[types.Tool]:
         if self._choice is None:
@@ -179,6 +189,10 @@ class MCPToolset(Toolset):
         tools: dict[str, MCPTool] = {}
         for listed in chosen:
             tool = MCPTool(listed, self._prefix, self._call, **self._options)
+            if not tool.replay and self._may_get_a_task(listed):
+                # Only a second attempt can go on with a task, so the call itself sees to the rest.
+                once = functools.partial(self._call, is_sent_once=True)
+                tool = MCPTool(listed, self._prefix, once, **self._options | {"replay": True})
             if (other := tools.setdefault(tool.name, tool)) is not tool:
                 raise MCPServerError(
                     f"the tools {other.listed.name!r} and {listed.name!r} of {self._server} would "
@@ -186,5 +200,17 @@ class MCPToolset(Toolset):
                 )
         return tuple(tools.values())
 
-    async def _call(self, listed: types.Tool, args: dict[str, Any], ctx: ToolContext) -> Any:
-        return await Call(self._connections, listed, args, ctx).make()
+    def _may_get_a_task(self, listed: types.Tool) -> bool:
+        if self._server.tasks is not None:
+            return self._server.tasks
+        return listed.execution is not None and listed.execution.task_support == "required"
+
+    async def _call(
+        self,
+        listed: types.Tool,
+        args: dict[str, Any],
+        ctx: ToolContext,
+        *,
+        is_sent_once: bool = False,
+    ) -> Any:
+        return await Call(self._connections, listed, args, ctx, is_sent_once=is_sent_once).make()

@@ -174,3 +174,6 @@ class Toolset(trio.abc.AsyncResource):
         Nothing of it is stored, so after a cancel or a resume it is asked again.
         """
         return request
+
+    def _raise_if_down(self) -> None:
+        """Raise the cause, if `get_tools` has left tools out that may be on offer again later."""

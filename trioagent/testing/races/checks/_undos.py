@@ -129,7 +129,8 @@ def _came_before(outcome: Event, message: ModelMessage) -> bool:
 
 
 def _may_be_kept(facts: Facts, row: Any) -> bool:
-    if row.key in facts.maybe_kept:
+    # An MCP tool keeps its own effect, once there is no task left to cancel.
+    if row.key in facts.maybe_kept or (row.kept and row.name == "start_mcp_task"):
         return True
     # The kit does not see a workflow's code, nor which branches had joined. There it must trust.
     runs = {link.run_id for link in _links_above(facts, row)}
