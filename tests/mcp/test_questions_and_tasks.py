@@ -231,6 +231,19 @@ async def test_a_cancel_that_fails_stays_due(desk, tasks, worker):
         assert [each.status for each in (await runner.try_undos(record.id)).effects] == ["undone"]
 
 
+async def test_other_users_toolsets_do_not_keep_a_task_from_being_cancelled(desk, tasks):
+    def guard(headers):
+        if headers["mcp-method"] == "tasks/cancel" and headers["user"] != "owner":
+            raise Refusal(403)
+
+    desk.guard = guard
+    others = [desk.toolset(headers={"user": "other"}, tools=[]) for _ in range(4)]
+    own = desk.toolset(headers={"user": "owner"}, tasks=True)
+    async with Runner(scripted(call("act"), tools=[*others, own])) as runner:
+        record = await stop_in_the_task(runner, Abort())
+    assert [each.status for each in record.effects] == ["undone"]
+
+
 async def test_a_detach_waits_for_the_id_of_a_task_that_is_starting(desk, tasks, worker):
     stopped = threading.Event()
     desk.on["tools/call"] = lambda params: stopped.wait() and task("working", resultType="task")

@@ -83,20 +83,26 @@ async def _cancel_task(ctx: EffectContext, stored: dict[str, Any] | None, tool: 
         logger.warning("if a call of %s has started a task, its id is lost and it runs on", tool)
         return
     found = connections_to(task.server, task.prefix)
-    was_sent = False
+    is_gone, errors = False, []
+    # Several toolsets may fit, as when each user has one, and only the task's own can cancel it.
     for each in [each for each in found if each.is_open_here] or found:
         async with each.borrowed() as connections:
-            # Two servers may have one name, such as npx, and must not get each other's ids.
-            if len(found) > 1 and all(tool != t.name for t in await connections.list_tools()):
-                continue
             try:
+                # Two servers may have one name, such as npx, and must not get each other's ids.
+                if len(found) > 1 and all(tool != t.name for t in await connections.list_tools()):
+                    continue
                 await _request(connections, task, "tasks/cancel")
-            except RequestFailed as failure:
-                if not _is_gone(failure):  # Otherwise it has ended, or been forgotten.
-                    raise MCPServerError(f"the task was not cancelled: {failure}") from None
-            connections.task_ended(task.id, task.session)
-            was_sent = True
-    if not was_sent:
+                connections.task_ended(task.id, task.session)
+                return
+            except (RequestFailed, MCPServerError) as error:
+                if isinstance(error, RequestFailed) and _is_gone(error):
+                    is_gone = True  # It has ended, or been forgotten.
+                    connections.task_ended(task.id, task.session)
+                else:
+                    errors.append(str(error))
+    if errors:
+        raise MCPServerError(f"the task was not cancelled: {errors[0]}")
+    if not is_gone:
         raise MCPServerError(
             f"this process has no toolset for {tool} of the MCP server {task.server}, with which "
             "to cancel its task: a worker that has one will try"

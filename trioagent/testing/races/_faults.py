@@ -22,7 +22,7 @@ from ... import (
     StoreError,
 )
 from ._answers import Answers
-from ._facts import ROOT, Facts, Worker, strength
+from ._facts import ROOT, Facts, Worker, current_worker, strength
 from ._schedule import ARMED_KINDS, TROUBLES, Fault, Schedule
 from ._store import ProcessStore
 from ._timeline import show_tasks
@@ -201,6 +201,7 @@ class FaultInjector:
             self.facts.poll()
 
         stopper = new_process(self.facts)
+        current_worker.set(Worker(stopper))  # Every runner can try the undo of a built-in effect.
         stopper._poll_interval = 0.01 if self.facts.slack else 1.0
         async with (
             Runner(None, store=stopper) as runner,
