@@ -332,3 +332,25 @@ async def test_a_name_that_only_a_checker_sees_lets_no_excluded_field_out():
     async with Runner(agent) as runner:
         await runner.run("go")
     assert agent.model.requests[1].messages[-1].value == {"at": NOON.isoformat()}
+
+
+@dataclasses.dataclass
+class Labelled(Plain):
+    label: str
+
+
+@dataclasses.dataclass
+class Crate:
+    first: Plain
+    owner: "elsewhere.Owner | None" = None  # noqa: F821
+
+
+async def test_a_name_that_only_a_checker_sees_costs_no_field_of_a_subclass():
+    async def look():
+        return Crate(Labelled(1, "tea"))
+
+    agent = scripted(call("look"), "done", tools=[look])
+    async with Runner(agent) as runner:
+        await runner.run("go")
+    seen = agent.model.requests[1].messages[-1].value
+    assert seen == {"first": {"item": 1, "label": "tea"}, "owner": None}

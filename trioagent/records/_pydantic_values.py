@@ -138,7 +138,7 @@ def _declares_for_pydantic(kind: Any) -> bool:
     declared = [field.default for field in dataclasses.fields(kind)]
     declared += (each for base in kind.__mro__ for each in vars(base).values())
     try:
-        hints = list(typing.get_type_hints(kind, include_extras=True).values())
+        hints = _hints_of(kind)
     except Exception:  # What cannot be read here may exclude a field.
         return True
     for hint in hints:
@@ -146,6 +146,22 @@ def _declares_for_pydantic(kind: Any) -> bool:
         hints += typing.get_args(hint)
     modules = (type(each).__module__ for each in declared)
     return hasattr(kind, "__pydantic_config__") or any(m.startswith("pydantic") for m in modules)
+
+
+def _hints_of(kind: Any) -> list[Any]:
+    """Return the annotations of a dataclass, though only a type checker sees some of their names.
+
+    Such a name is no reason to ask pydantic, which drops the fields that a value's subclass adds.
+    """
+    names, fields = dict[str, Any](), kind.__dataclass_fields__
+    while True:
+        try:
+            hints = typing.get_type_hints(kind, localns=names or None, include_extras=True)
+            return list(hints.values())
+        except NameError as error:
+            if (name := error.name) is None or name in names:
+                raise
+            names[name] = _Unknown if name in fields else getattr(kind, name, _Unknown)
 
 
 def _in_our_form(given: Any, dumped: Any, fallback: Fallback) -> Any:
