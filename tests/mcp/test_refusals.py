@@ -35,6 +35,13 @@ async def test_a_lost_session_is_replaced_once(desk, status):
     assert sessions == ["s1", "s2", "s2", "s3"]
 
 
+async def test_an_error_does_not_echo_the_id_of_its_session(desk):
+    desk.version, desk.sessions = OLD, 70_000
+    desk.on["tools/call"] = in_turn(Refusal(500, "s70001 is broken"))
+    async with Runner(desk.agent()) as runner:
+        assert "HTTP 500: *** is broken" in await outcome(runner, await runner.run("go"))
+
+
 async def test_a_call_that_cannot_connect_was_not_made_and_an_optional_server_is_left_out(desk):
     agent = desk.agent(optional=True)
     async with Runner(agent) as runner:

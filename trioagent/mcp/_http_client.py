@@ -108,6 +108,8 @@ class HTTPClient(httpx2.AsyncClient):
         _delivery_of(request).may_have_arrived = True
         if token := request.headers.get("authorization"):
             self._secrets.add_token(token.rpartition(" ")[2])
+        if session_id := request.headers.get("mcp-session-id"):
+            self._secrets.add_token(session_id)
 
     async def _on_response(self, response: httpx2.Response) -> None:
         delivery = _delivery_of(response.request)

@@ -115,8 +115,6 @@ KnownEffects.built_in[start_mcp_task.name] = start_mcp_task
 async def _request(connections: Connections, task: Task, method: str, **more: Any) -> Json:
     async def send(connection: Connection) -> Json:
         connection.unfinished_tasks.add(task.id)
-        if task.session is not None:
-            connections.server.secrets.add_token(task.session.id)
         with trio.move_on_after(connections.server.connect_timeout):
             return await connection.request(method, {"taskId": task.id, **more})
         connection.retire()
