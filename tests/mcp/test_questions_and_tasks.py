@@ -120,6 +120,13 @@ async def test_what_cannot_be_asked_fails_the_call(desk, worker, options, reques
     assert ("elicitation" in declared) == (not options)
 
 
+async def test_no_effect_is_said_to_stand_for_a_call_that_was_refused(desk, tasks, worker):
+    desk.on["tools/call"] = in_turn(asks("held"), Refusal(429))
+    async with worker() as runner:
+        record = await answer(runner, await runner.run("go"), {"seats": 2})
+        assert (await outcome(runner, record)).endswith("The call was not made.")
+
+
 async def test_another_worker_goes_on_with_a_task(desk, tasks, worker):
     async with worker() as runner:
         record = await stop_in_the_task(runner, Detach())

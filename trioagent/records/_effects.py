@@ -188,8 +188,15 @@ def describe_effects(effects: Iterable[EffectRow]) -> str:
     """Tell a model which of some effects were undone, which stand, and which may."""
     groups: dict[str, list[EffectRow]] = {}
     for effect in in_order_of_starts(effects):
-        groups.setdefault(_FOR_THE_MODEL[effect.status], []).append(effect)
+        if not _is_only_a_note(effect):
+            groups.setdefault(_FOR_THE_MODEL[effect.status], []).append(effect)
     return " ".join(f"{words}: {_listed(group)}." for words, group in groups.items())
+
+
+def _is_only_a_note(effect: EffectRow) -> bool:
+    """Return whether an MCP tool has only noted a reply, so that there is nothing to stand."""
+    has_no_task = effect.name == "start_mcp_task" and "no_task" in (effect.result or ())
+    return has_no_task or effect.name == "note_mcp_question"
 
 
 _FOR_THE_MODEL: dict[EffectStatus, str] = {
