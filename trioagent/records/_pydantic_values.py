@@ -160,7 +160,10 @@ def _hints_of(kind: Any) -> list[Any]:
             return list(hints.values())
         except NameError as error:
             if (name := error.name) is None or name in names:
-                raise
+                # From Python 3.14 an unquoted name fails so. The fields have all but that name.
+                if any(isinstance(each.type, str) for each in fields.values()):
+                    raise
+                return [each.type for each in fields.values()]
             names[name] = _Unknown if name in fields else getattr(kind, name, _Unknown)
 
 
