@@ -19,6 +19,7 @@ from trioagent import (
     Text,
     ToolContext,
     Usage,
+    effect,
     tool,
 )
 from trioagent.testing import call
@@ -55,6 +56,12 @@ class Picky:
         return ModelReply(parts, usage=USAGE, model="picky-2030", **facts)
 
 
+@effect
+async def render(ctx) -> Image:
+    ctx.deps.append("rendered")
+    return SHOT
+
+
 def agent(model, entered=None):
     @tool
     async def look():
@@ -84,12 +91,20 @@ def agent(model, entered=None):
             entered.set()
             await trio.sleep_forever()
 
-    return Agent("looker", model=model, tools=[look, scan, dump, watch, ask_elsewhere, hold])
+    @tool
+    async def draw(ctx: ToolContext):
+        shot = await render(ctx)
+        await ctx.ask("Is it good?")
+        return shot
+
+    tools = [look, scan, dump, watch, ask_elsewhere, hold, draw]
+    return Agent("looker", model=model, tools=tools)
 
 
 async def main(store):
     entered = trio.Event()
-    async with Runner(agent(Picky(), entered), store=store) as runner:
+    async with Runner(agent(Picky(), entered), store=store, effects=[render]) as runner:
+        await runner.run("draw", run_id="drawn", session="drawn", deps=[])
         await runner.run("watch", run_id="background", session="background")
         await runner.run("ask_elsewhere", run_id="elsewhere", session="elsewhere")
         for run_id, message in ("refused", ["", SCAN]), ("too_long", "dump"):

@@ -349,8 +349,14 @@ async def test_graphs_can_be_aborted_and_their_sessions_go_on(store, known):
 
 @made_in("format-1-media")
 async def test_media_and_what_was_left_out_go_on_as_they_were(store, known):
-    model = media_scenes.Picky()
-    async with Runner(media_scenes.agent(model), store=store) as runner:
+    model, rendered = media_scenes.Picky(), []
+    agent = media_scenes.agent(model)
+    async with Runner(agent, store=store, effects=[media_scenes.render]) as runner:
+        [question] = (await runner.get("drawn")).questions
+        async with runner.resume("drawn", answers={question.id: True}, deps=rendered) as run:
+            await run.wait()
+        # The effect's picture comes back, and is not made again.
+        assert (rendered, model.sent.pop()) == ([], [media_scenes.SHOT])
         async with runner.resume("killed") as run:
             record = await run.wait()
         await assert_sound(store, known)
