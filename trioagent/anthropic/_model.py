@@ -15,6 +15,7 @@ from ..records._errors import ContextOverflow, ModelError
 from ..records._events import Finish, text_of
 from ..records._parts import Reasoning, Text, ToolCall
 from ..records._request import ModelReply, ModelRequest
+from ..records._settings import to_extra_body
 from ..records._values import to_json_value, to_name
 from ._api import MESSAGES
 from ._reply import Response, to_reply
@@ -57,15 +58,13 @@ class Claude:
         idle_timeout: float = 300.0,
         max_retries: int = 3,
     ) -> None:
-        if not isinstance(extra_body, Mapping | None):
-            raise TypeError(f"extra_body must be a dict, not {type(extra_body).__name__}")
         self._options = Options(
             model=to_name(model, "the model's name"),
             thinking=_to_thinking(thinking),
             server_tools=to_server_tools(server_tools),
             cache_control=_to_cache_control(cache),
             cite_files=bool(cite_files),
-            extra_body=to_json_value(extra_body or {}, "extra_body"),
+            extra_body=to_extra_body({} if extra_body is None else extra_body),
         )
         check_extra_body(self._options.extra_body, ValueError)
         if thinking is not None and "thinking" in self._options.extra_body:

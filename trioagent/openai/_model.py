@@ -16,6 +16,7 @@ from ..models.wire._sdk import Exchange
 from ..models.wire._sdk_connection import Connection
 from ..records._parts import Reasoning, Text
 from ..records._request import ModelReply, ModelRequest
+from ..records._settings import to_extra_body
 from ..records._values import to_json_value, to_name
 from ._api import RESPONSES
 from ._body import check_extra_body, to_body
@@ -93,9 +94,7 @@ class OpenAIResponses:
 
 
 def _own_fields(reasoning: object, extra_body: object) -> Json:
-    if not isinstance(extra_body, Mapping | None):
-        raise TypeError(f"extra_body must be a dict, not {type(extra_body).__name__}")
-    fields: Json = to_json_value(extra_body or {}, "extra_body")
+    fields: Json = to_extra_body({} if extra_body is None else extra_body)
     check_extra_body(fields, ValueError)
     if reasoning is None:
         return fields

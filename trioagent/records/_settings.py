@@ -26,7 +26,7 @@ def without_tools(extra_body: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in extra_body.items() if name not in TOOL_FIELDS}
 
 
-def _to_body(body: Mapping[str, Any]) -> Mapping[str, Any]:
+def to_extra_body(body: object) -> dict[str, Any]:
     if not isinstance(body, Mapping):
         raise TypeError(f"extra_body must be a dict, not {type(body).__name__}")
     return dict(to_json_value(body, "extra_body"))
@@ -58,7 +58,7 @@ class ModelSettings:
     top_p: float | None = None
     max_tokens: int | None = None
     tool_choice: str | None = None
-    extra_body: Mapping[str, Any] = attrs.field(factory=dict, converter=_to_body, repr=False)
+    extra_body: Mapping[str, Any] = attrs.field(factory=dict, converter=to_extra_body, repr=False)
     extra_headers: Mapping[str, str] = attrs.field(factory=dict, converter=_to_headers, repr=False)
 
     def __attrs_post_init__(self) -> None:

@@ -9,8 +9,8 @@ import trio
 from ...records._errors import ModelError
 from ...records._parts import Reasoning, Text
 from ...records._request import ModelReply, ModelRequest
-from ...records._settings import without_tools
-from ...records._values import to_json_value, to_name
+from ...records._settings import to_extra_body, without_tools
+from ...records._values import to_name
 from .._bad_endings import billed_error_for, has_ended_badly
 from .._reply import is_empty
 from ..wire._content import Content
@@ -57,9 +57,7 @@ class OpenAIChat:
         self._api_key = option_or_variable(api_key, "api_key", "OPENAI_API_KEY")
         self._is_key_given = api_key is not None
         self._headers = checked_headers(headers)
-        if not isinstance(extra_body, Mapping | None):
-            raise TypeError(f"extra_body must be a dict, not {type(extra_body).__name__}")
-        self._extra_body = to_json_value(extra_body or {}, "extra_body")
+        self._extra_body = to_extra_body({} if extra_body is None else extra_body)
         _check_extra_body(self._extra_body, ValueError)
         check_patience(idle_timeout, max_retries)
         self._idle_timeout = idle_timeout
