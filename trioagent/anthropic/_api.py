@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import attrs
 
 from ..models.wire._sdk_connection import Api, Route
-from ..models.wire._server import Remedies, basic_token, is_url, to_server
+from ..models.wire._server import Remedies, basic_token, check_url_and_key, to_server
 from ..records._errors import ModelError
 
 DEFAULT_BASE_URL = "https://api.anthropic.com"
@@ -24,17 +24,7 @@ def _to_route(
     base_url: str, api_key: str, own_headers: Mapping[str, str], extra_headers: Mapping[str, str]
 ) -> Route:
     base_url = base_url or DEFAULT_BASE_URL
-    if not is_url(base_url):
-        # The URL is not quoted, because there is no telling which part of it is a password.
-        raise ModelError(
-            "the model's base URL is malformed: set base_url or ANTHROPIC_BASE_URL to the "
-            "likes of http://localhost:8080, with any password in it percent-encoded"
-        )
-    if not (api_key.isascii() and api_key.isprintable()):
-        raise ModelError(
-            "the API key holds a line break or a character that is not ASCII: "
-            "copy it again into api_key or ANTHROPIC_API_KEY"
-        )
+    check_url_and_key(base_url, api_key, "ANTHROPIC", "http://localhost:8080")
     server = to_server(base_url, _REMEDIES, keys=[api_key], headers=[own_headers, extra_headers])
     name = server.name.removesuffix("/v1/messages").removesuffix("/v1")
     if name == DEFAULT_BASE_URL and not server.has_key:

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import attrs
 
 from ...records._errors import ModelError
-from ._server import Remedies, Server, basic_token, is_url, to_server
+from ._server import Remedies, Server, basic_token, check_url_and_key, to_server
 
 DEFAULT_BASE_URL = "https://api.openai.com/v1"
 CHECK_URL = "check base_url or OPENAI_BASE_URL"
@@ -38,17 +38,7 @@ def to_endpoint(
 ) -> Endpoint:
     """Check the settings. An empty `base_url` is OpenAI's, and an empty `api_key` is none."""
     base_url, api_key = base_url.strip() or DEFAULT_BASE_URL, api_key.strip()
-    if not is_url(base_url):
-        # The URL is not quoted, because there is no telling which part of it is a password.
-        raise ModelError(
-            "the model's base URL is malformed: set base_url or OPENAI_BASE_URL to the likes of "
-            "http://localhost:8080/v1, with any password in it percent-encoded"
-        )
-    if not (api_key.isascii() and api_key.isprintable()):
-        raise ModelError(
-            "the API key holds a line break or a character that is not ASCII: "
-            "copy it again into api_key or OPENAI_API_KEY"
-        )
+    check_url_and_key(base_url, api_key, "OPENAI", "http://localhost:8080/v1")
 
     remedies = _REMEDIES_WITH_HEADERS if own_headers else _REMEDIES
     server = to_server(base_url, remedies, keys=[api_key], headers=[own_headers, extra_headers])

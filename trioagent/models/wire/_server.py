@@ -7,6 +7,8 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import attrs
 
+from ...records._errors import ModelError
+
 _MAX_QUOTE = 500
 # A shorter secret, such as the key "x", also occurs inside ordinary words, so it is hidden only as
 # a whole word.
@@ -88,7 +90,22 @@ def basic_token(login: str) -> str:
     return base64.b64encode(f"{unquote(user)}:{unquote(password)}".encode()).decode()
 
 
-def is_url(text: str) -> bool:
+def check_url_and_key(base_url: str, api_key: str, provider: str, example_url: str) -> None:
+    """Refuse what cannot be sent. `provider` begins the names of the model's two variables."""
+    if not _is_url(base_url):
+        # The URL is not quoted, because there is no telling which part of it is a password.
+        raise ModelError(
+            f"the model's base URL is malformed: set base_url or {provider}_BASE_URL to the likes "
+            f"of {example_url}, with any password in it percent-encoded"
+        )
+    if not (api_key.isascii() and api_key.isprintable()):
+        raise ModelError(
+            "the API key holds a line break or a character that is not ASCII: "
+            f"copy it again into api_key or {provider}_API_KEY"
+        )
+
+
+def _is_url(text: str) -> bool:
     """Whether a base URL is well formed. One that is not may hold a password anywhere."""
     try:
         parts = urlsplit(text)
