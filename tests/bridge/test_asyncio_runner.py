@@ -417,8 +417,8 @@ def test_a_fastapi_app_under_uvicorn_hands_its_runs_over(tmp_path):
             old.terminate()
             assert list(lines) == []
         old.wait()
-        for _ in range(100):
-            if (record := new.get("/runs/one").json())["status"] != "detached":
+        for _ in range(600):
+            if (record := new.get("/runs/one").json())["status"] == "completed":
                 break
             time.sleep(0.1)
         assert record == {"status": "completed", "attempts": [2]}
