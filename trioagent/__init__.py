@@ -60,7 +60,7 @@ from .records._events import (
 from .records._linger import Linger
 from .records._parts import Citation, File, Image, Reasoning, Text, ToolCall
 from .records._questions import Decline
-from .records._record import RunRecord
+from .records._record import RunRecord, SessionSummary
 from .records._request import ModelReply, ModelRequest, ToolSpec
 from .records._settings import ModelSettings
 from .records._state import Actions
@@ -158,6 +158,7 @@ __all__ = [
     "Sequential",
     "Session",
     "SessionBusy",
+    "SessionSummary",
     "Sleep",
     "StateEvent",
     "StepContext",

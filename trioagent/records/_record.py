@@ -1,4 +1,4 @@
-"""A run as users see it, and how a stored row reads.
+"""A run and a session as users see them, and how a stored row reads.
 
 A row cannot say that its owner has died, because a dead owner writes nothing. So whoever reads a
 row also finds out whether it is `owned`: whether its owner is alive and within its lease. Reading
@@ -15,6 +15,7 @@ from ..stopping._reasons import Handover, LeaseLost, StopReason, stronger
 from ._calls import Receipt, without_owner
 from ._effects import EffectRecord, EffectRow, in_order_of_starts, to_effect_record
 from ._events import Question, Status, Usage, private_copy
+from ._linger import Linger
 from ._questions import earliest_deadline, unanswered
 from ._rows import HandlerStatus, RunRow
 from ._type_variables import Output
@@ -28,7 +29,7 @@ class RunRecord(Generic[Output]):
     `usage` is its own, and `total_usage` adds that of every run nested in it, however that has
     ended. `effects` are its own, oldest first. `wakes_at` is the earliest deadline of its open
     waits, with those of the nested runs that it waits for. `output` is None until the run has
-    completed, whatever its type says.
+    completed, whatever its type says. `linger` is the one that it was last started or resumed with.
     """
 
     id: str
@@ -56,10 +57,26 @@ class RunRecord(Generic[Output]):
     updated_at: datetime
     effects: tuple[EffectRecord, ...] = ()
     wakes_at: datetime | None = None
+    linger: Linger | None = attrs.field(default=None, eq=False, repr=False)
     _typed_by: str | None = attrs.field(default=None, repr=False, eq=False)
     # Whether it has answers that it is yet to go on with, and whether its tree has any effect.
     _has_answers: bool = attrs.field(default=False, repr=False, eq=False)
     _has_effects: bool = attrs.field(default=False, repr=False, eq=False)
+
+
+@attrs.frozen(kw_only=True)
+class SessionSummary:
+    """A session as it stands in a list, with the text of its first message and its newest root run.
+
+    It `needs_person` if that run has failed or has an open question, or if an undo is due anywhere
+    in the session.
+    """
+
+    id: str
+    user: str
+    first_message: str
+    latest: RunRecord
+    needs_person: bool
 
 
 def as_read(row: RunRow, *, owned: bool) -> RunRow:
@@ -113,6 +130,7 @@ def to_record(
         updated_at=datetime.fromtimestamp(row.updated_at, UTC),
         effects=tuple(map(to_effect_record, in_order_of_starts(effects))),
         wakes_at=None if wakes_at is None else datetime.fromtimestamp(wakes_at, UTC),
+        linger=row.linger,
         has_answers=bool(row.answers),
         has_effects=row.effects_in_tree > 0,
     )

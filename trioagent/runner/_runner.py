@@ -33,7 +33,7 @@ from ..records._events import Event, Session, Status
 from ..records._lifecycle import STATUSES, built_in
 from ..records._linger import Linger
 from ..records._parts import Message, to_parts
-from ..records._record import RunRecord
+from ..records._record import RunRecord, SessionSummary
 from ..records._rows import Busy, SessionKey
 from ..records._type_variables import Output, RunnerDeps
 from ..records._values import optional_name, to_count, to_name
@@ -48,6 +48,7 @@ from ..tools._effect import Effect
 from ..transactions._answers import accept_answers
 from ..transactions._deleting import delete_session, find_stale, prune
 from ..transactions._forks import read_fork, to_fork
+from ..transactions._listing import SessionFilter, list_sessions
 from ..transactions._lookups import existing
 from ..transactions._reads import read_record, read_records, read_session, read_states, read_tree
 from ..transactions._sessions import add_session, create_session, update_session
@@ -387,8 +388,7 @@ class Runner(Generic[RunnerDeps, Output]):
         With `per_session`, only the newest root run of each session can match. With `undo_due`,
         only a run can that has an effect whose undo is due.
         """
-        if status is not None and status not in STATUSES:
-            raise ValueError(f"{status!r} is not a status: choose from {', '.join(STATUSES)}")
+        _check_status(status)
         keeper, own_app = self._entered().store_and_app(find_parent())
         query = Query(
             app=optional_name(app, "app") or (None if session is None else own_app),
@@ -422,6 +422,37 @@ class Runner(Generic[RunnerDeps, Output]):
         """Return a session's events and state; an unused one is empty. A cancel changes nothing."""
         keeper, key = self._session_key(session_id, user)
         return await keeper.read(lambda tx: read_session(tx, key))
+
+    async def sessions(
+        self,
+        *,
+        user: str | None = None,
+        status: Status | None = None,
+        needs_person: bool | None = None,
+        search: str | None = None,
+        limit: int = 100,
+        after: str | None = None,
+    ) -> list[SessionSummary]:
+        """Return this app's sessions that match, by newest run. A cancel changes nothing.
+
+        `status` is that of a session's `latest` run. `search` is text to find, in any case, in its
+        id, its user or one of the user's messages. It has no index, so it reads sessions until the
+        page is full. For the next page, give the `latest.id` of this page's last as `after`.
+        """
+        _check_status(status)
+        if not isinstance(search, str | None):
+            raise TypeError(f"search takes a string, not {type(search).__name__}")
+        (keeper, app), most = self._keeper_and_app(), to_count(limit, "limit")
+        wanted = SessionFilter(app, optional_name(user, "user"), status, needs_person, search)
+        found: list[SessionSummary] = []
+        place: str | int | None = optional_name(after, "after")
+        while True:
+            room = most - len(found)
+            look = functools.partial(list_sessions, wanted=wanted, after=place, limit=room)
+            batch, place = await keeper.read(look)
+            found += batch
+            if place is None or len(found) == most:
+                return [attrs.evolve(s, latest=typed_record(self.agent, s.latest)) for s in found]
 
     async def states(
         self, session_ids: Iterable[str], *, user: str | None = None
@@ -574,6 +605,11 @@ def _to_answers(answers: Mapping[str, Any]) -> Mapping[str, Any]:
             f"answers must be a dict by call id, or Question.id, not {type(answers).__name__}"
         )
     return answers
+
+
+def _check_status(status: Status | None) -> None:
+    if status is not None and status not in STATUSES:
+        raise ValueError(f"{status!r} is not a status: choose from {', '.join(STATUSES)}")
 
 
 def _user(named: str | None) -> str:

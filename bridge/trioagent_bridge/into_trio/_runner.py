@@ -257,6 +257,7 @@ class AsyncioRunner(Generic[Deps, Output]):
     runs = _read(Runner.runs)
     tree = _read(Runner.tree)
     session = _read(Runner.session)
+    sessions = _read(Runner.sessions)
     states = _read(Runner.states)
     create_session = _call(Runner.create_session)
     update_session = _call(Runner.update_session)

@@ -1,0 +1,136 @@
+"""Listing an app's sessions for a person who is looking for one.
+
+A session has no row, and the store has no index of what was said. So a listing goes through each
+session's newest root run, from the newest down, and keeps those that match. It looks at one batch
+in each transaction, so that a search of a large store holds nothing up and can be cancelled.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ..records._events import Question, Status, UserMessage
+from ..records._lifecycle import FINAL, STATUSES
+from ..records._questions import unanswered
+from ..records._record import SessionSummary, as_read
+from ..records._rows import RunRow, SessionKey
+from ..stores._store import Query, Transaction
+from ._lookups import ancestors, existing, is_owned
+from ._reads import records_of
+from ._undos import ids_with_due_undos
+
+_BATCH = 200
+# A session can begin with a few runs that only set its state, and so have no message.
+_RUNS_FOR_A_FIRST_MESSAGE = 4
+_UNFINISHED = [status for status in STATUSES if status not in FINAL]
+_NOT_ROLLED_BACK = [status for status in STATUSES if status != "rolled_back"]
+
+
+class SessionFilter(NamedTuple):
+    """Which of an app's sessions to list. None matches anything."""
+
+    app: str
+    user: str | None
+    status: Status | None
+    needs_person: bool | None
+    search: str | None
+
+
+def list_sessions(
+    tx: Transaction, wanted: SessionFilter, after: str | int | None, limit: int
+) -> tuple[list[SessionSummary], int | None]:
+    """Return up to `limit` matches from the batch that follows the run `after`.
+
+    The second value is the `after` of the next batch, or None if this was the last.
+    """
+    if isinstance(after, str):
+        existing(tx, after)
+    with_undos = _sessions_with_due_undos(tx, wanted)
+
+    def needs_person(row: RunRow) -> bool:
+        asks = any(isinstance(wait, Question) for wait in unanswered(row.questions, row.answers))
+        return asks or row.status == "failed" or row.session in with_undos
+
+    batch = _read_batch(tx, wanted, after, with_undos)
+    rows = [
+        row
+        for row in batch
+        if wanted.needs_person in (None, needs_person(row))
+        and wanted.status in (None, as_read(row, owned=is_owned(tx, row)).status)
+    ]
+    if wanted.search:
+        rows = _containing(tx, rows, wanted.search.casefold())
+    rows = rows[:limit]
+    summaries = [
+        SessionSummary(
+            id=row.session_id,
+            user=row.user,
+            first_message=first,
+            latest=record,
+            needs_person=needs_person(row),
+        )
+        for row, first, record in zip(
+            rows, _first_messages(tx, rows), records_of(tx, rows), strict=True
+        )
+    ]
+    return summaries, tx.position(batch[-1].id) if len(batch) == _BATCH else None
+
+
+def _read_batch(
+    tx: Transaction, wanted: SessionFilter, after: str | int | None, with_undos: set[SessionKey]
+) -> list[RunRow]:
+    """Return the next sessions' newest roots, without those that an index can rule out."""
+    statuses: Sequence[str] | None = None
+    if wanted.status == "detached":
+        statuses = ["detached", "queued", "running"]  # A run with no owner reads as detached.
+    elif wanted.status is not None:
+        statuses = [wanted.status]
+    query = Query(
+        wanted.app,
+        wanted.user,
+        statuses=statuses,
+        roots=True,
+        newest_of_session=True,
+        newest_first=True,
+        after=after,
+        limit=_BATCH,
+    )
+    if statuses or not wanted.needs_person:
+        return list(tx.runs(query))
+    # A session whose newest run is finished can need a person only for an undo.
+    newest = [Query(*key, roots=True, newest_first=True, limit=1) for key in with_undos]
+    found = tx.runs_of_each([query._replace(statuses=_UNFINISHED), *newest])
+    return list(tx.runs(query._replace(ids=[row.id for rows in found for row in rows])))
+
+
+def _sessions_with_due_undos(tx: Transaction, wanted: SessionFilter) -> set[SessionKey]:
+    rows = list(tx.runs(Query(ids=ids_with_due_undos(tx))))
+    roots = ([row, *ancestors(tx, row)][-1] for row in rows)
+    return {root.session for root in roots if root.app == wanted.app}
+
+
+def _containing(tx: Transaction, rows: Sequence[RunRow], folded: str) -> list[RunRow]:
+    """Return the rows that have this text in their session's id, its user or a user's message."""
+    messages = _messages(tx, (Query(*row.session, roots=True) for row in rows))
+    return [
+        row
+        for row, said in zip(rows, messages, strict=True)
+        if any(folded in text.casefold() for text in (row.session_id, row.user, *said))
+    ]
+
+
+def _first_messages(tx: Transaction, rows: Sequence[RunRow]) -> list[str]:
+    oldest = (
+        Query(*row.session, roots=True, statuses=_NOT_ROLLED_BACK, limit=_RUNS_FOR_A_FIRST_MESSAGE)
+        for row in rows
+    )
+    return [next(filter(None, said), "") for said in _messages(tx, oldest)]
+
+
+def _messages(tx: Transaction, queries: Iterable[Query]) -> list[list[str]]:
+    """Return, for each query, the text of the messages that began its runs."""
+    found = tx.runs_of_each(queries)
+    firsts = tx.events_of({row.id: [1] for rows in found for row in rows})
+    return [
+        [event.text for row in rows for event in firsts[row.id] if isinstance(event, UserMessage)]
+        for rows in found
+    ]
