@@ -64,10 +64,13 @@ async def test_a_mistake_is_named_in_plain_words():
         return response.json()["error"]["message"]
 
     async with serving(Runner(scripted("ok"))) as client:
-        assert await told({"type": "Text", "text": 5}) == "text must be a string"
-        assert await told({"type": "Text", "txt": "a"}) == "the field 'txt' is unknown: use text"
-        assert await told({"type": "Text"}) == "a Text part needs text"
-        assert await told({"type": "Image", "data": "*"}) == "a part's data must be in base64"
+        assert await told({"type": "Text", "text": 5}) == "message[0].text must be a string"
+        assert (
+            await told({"type": "Text", "txt": "a"})
+            == "the field 'txt' of message[0] is unknown: use type, text"
+        )
+        assert await told({"type": "Text"}) == "message[0] needs text"
+        assert await told({"type": "Image", "data": "*"}) == "message[0].data must be in base64"
         await client.post("/runs", json=GO | {"run_id": "r"})
         for action in ("stop", "resume"):
             response = await client.get(f"/runs/r/{action}")

@@ -16,7 +16,7 @@ async def test_our_routes_give_them_as_they_are_described():
         schemas = (await client.get("/openapi.json")).json()["components"]["schemas"]
     *_, answer = (each for each in events_in(response.text) if each["type"] == "ModelMessage")
     assert (answer["model"], answer["finish"]) == ("desk-v1", "length")
-    assert "length" in schemas["Event"]["properties"]["finish"]["enum"]
+    assert "length" in schemas["ModelMessage"]["properties"]["finish"]["anyOf"][0]["enum"]
     assert set(answer["citations"][0]) == {"type", *schemas["Citation"]["required"]}
     assert set(record["total_usage"]) == set(schemas["Usage"]["required"])
     assert [record[name]["reasoning_tokens"] for name in ("usage", "total_usage")] == [30, 45]

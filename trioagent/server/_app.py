@@ -73,7 +73,7 @@ class App:
         self._backlog = backlog
         routes = [*_runs.routes(service), *_sessions.routes(service), *adk_routes(service)]
         self._private = Router(routes, redirect_slashes=False)
-        self._public = Router(_public.routes(service), False, default=self._identify)
+        self._public = Router(_public.routes(service, routes), False, default=self._identify)
         self._entry: ASGIApp = self._route
         if guard.origins:
             self._entry = CORSMiddleware(

@@ -1,123 +1,203 @@
-"""This module checks the fields of a body and the parameters of a query."""
+"""This module has the bases of the models that describe a request, and words what they refuse.
 
-import base64
-import numbers
-from collections.abc import Collection, Mapping, Sized
-from typing import Any
+A route's model is both its check and its entry in /openapi.json, so the two cannot disagree.
+pydantic would list every fault of a body, which for a large one takes longer than a run does. So
+these models stop at an object's first unknown field, and `Many` at a list's first bad item.
 
-import attrs
+A `str` with a length or a pattern refuses lone surrogates, which a plain one takes.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
 from starlette.requests import Request
 
-from .. import Decline, File, Image, Text
-from ._errors import bad_request, checking_request
+from ._errors import bad_request
 
-MAX_LINGER = 3600
-# This is the runner's own limit. The server checks it first, to spare itself reading each part.
-_MAX_PARTS = 10_000
+_Item = TypeVar("_Item")
+_Input = TypeVar("_Input", bound=BaseModel)
 
-_KINDS = {
-    str: "a string",
-    bool: "true or false",
-    numbers.Real: "a number",
-    dict: "an object",
-    list: "a list",
-}
-_PARTS: dict[str, Any] = {"Text": Text, "Image": Image, "File": File}
-_ACTIONS = ("events", "tree", "stop", "resume")
 _LARGEST_NUMBER = 2**31 - 1
+_LONGEST_ECHO = 100
+# What a value must be, by the type of pydantic's error.
+_KINDS = {
+    "string_type": "a string",
+    "bool_type": "true or false",
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "list_type": "a list",
+    "dict_type": "an object",
+    "model_type": "an object",
+    "model_attributes_type": "an object",
+    "string_unicode": "valid Unicode",
+    "none_required": "null",
+}
 
 
-def fields(body: Mapping[str, Any], **kinds: type | tuple[type, ...]) -> dict[str, Any]:
-    """Return the fields that are not null. An unknown one is refused, as it may be a typo."""
-    for name, value in body.items():
-        if name not in kinds:
-            raise bad_request(f"the field {name[:100]!r} is unknown: use {', '.join(kinds)}")
-        kind = kinds[name]
-        if value is not None and not isinstance(value, kind):
-            wanted = kind if isinstance(kind, tuple) else (kind,)
-            raise bad_request(f"{name} must be {' or '.join(_KINDS[each] for each in wanted)}")
-    return {name: value for name, value in body.items() if value is not None}
+class _Refused(ValueError):
+    """What is wrong with one field of the object that is being checked."""
+
+    def __init__(self, name: str, why: str) -> None:
+        super().__init__(why)
+        self.name = name
 
 
-def choice(name: str, value: str, choices: Collection[str]) -> str:
-    if value not in choices:
-        raise bad_request(f"{name} must be one of {', '.join(choices)}")
-    return value
+class Body(BaseModel):
+    """A JSON object of a request. Null stands for absent, and no value is converted to fit.
 
-
-def to_message(message: str | list[Any] | None) -> str | list[Any]:
-    if not message:
-        raise bad_request('the body has no message: send {"message": "..."}')
-    if isinstance(message, str):
-        return message
-    check_part_count(message)
-    return [_to_part(part) for part in message]
-
-
-def to_answers(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a body's `answers` and `declines` as one mapping.
-
-    They are two fields because any JSON value may be an answer.
+    An unknown field is refused, as it may be a typo. A field's first `examples` is the remedy that
+    is shown if it is missing. A validator's `ValueError` should read on from the field's name, as
+    "must be in base64" does.
     """
-    answers = dict(given.get("answers", {}))
-    for key, why in given.get("declines", {}).items():
-        if not isinstance(why, str):
-            raise bad_request('declines must give each reason as a string: send {"ID": "why"}')
-        if key in answers:
-            raise bad_request(f"{key[:100]!r} is both answered and declined: choose one")
-        answers[key] = Decline(why)
-    return answers
+
+    model_config = ConfigDict(strict=True, frozen=True, extra="forbid", defer_build=True)
+    _names: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        cls._names = tuple(field.alias or name for name, field in cls.model_fields.items())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_what_is_given(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        names = cls._names
+        if cls.model_config["extra"] == "forbid":
+            for name in given:
+                if name not in names:
+                    remedy = f"use {', '.join(names)}" if names else "this route takes no fields"
+                    raise _Refused(name, f"is unknown: {remedy}")
+        return {name: given[name] for name in names if given.get(name) is not None}
 
 
-def check_part_count(parts: Sized) -> None:
-    if len(parts) > _MAX_PARTS:
-        raise bad_request(
-            f"the message has {len(parts):,} parts, over the limit of {_MAX_PARTS:,}: "
-            "join its texts, or send the data as a file"
-        )
+class OpenBody(Body):
+    """An object of another project's protocol, whose clients may add fields. Those are dropped."""
+
+    model_config = ConfigDict(extra="ignore")
 
 
-def _to_part(part: object) -> object:
-    if not isinstance(part, dict):
-        return part
-    given = dict(part)
-    kind = _PARTS[choice("a part's type", str(given.pop("type", "")), _PARTS)]
-    given = fields(given, **dict.fromkeys(attrs.fields_dict(kind), str))
-    for field in attrs.fields(kind):
-        if field.default is attrs.NOTHING and field.name not in given:
-            raise bad_request(f"a {kind.__name__} part needs {field.name}")
-    if "data" in given:
-        try:
-            given["data"] = base64.b64decode(given["data"], validate=True)
-        except ValueError:
-            raise bad_request("a part's data must be in base64") from None
-    with checking_request():
-        return kind(**given)
+class Query(OpenBody):
+    """The parameters of a URL. An empty one is absent, and all are text until a type reads them."""
+
+    # Headers that take the place of a parameter, with the name of each one's field.
+    headers: ClassVar[Mapping[str, str]] = {}
 
 
-def check_addressable(run_id: str) -> None:
-    """Refuse an id that no URL would lead to, since nobody could then read or stop its run."""
-    first, *rest = run_id.split("/")
-    if not run_id.isprintable() or {first, *rest} & {".", ".."} or (rest and rest[-1] in _ACTIONS):
-        raise bad_request(f"the run_id {run_id[:100]!r} cannot be part of a URL: choose another")
+def _to_flag(text: str) -> bool:
+    if text.lower() not in ("true", "false", "1", "0"):
+        raise ValueError("must be one of true, false, 1, 0")
+    return text.lower() in ("true", "1")
 
 
-def text(request: Request, name: str) -> str | None:
-    return request.query_params.get(name) or None
+def _to_number(text: str) -> int:
+    if not (text.isdecimal() and len(text) <= 10):
+        raise ValueError(f"must be a whole number from 0 to {_LARGEST_NUMBER}")
+    return int(text)
 
 
-def flag(request: Request, name: str, *, default: bool) -> bool:
-    value = text(request, name)
-    if value is None:
-        return default
-    return choice(name, value.lower(), ("true", "false", "1", "0")) in ("true", "1")
+Many: TypeAlias = Annotated[list[_Item], Field(fail_fast=True)]
+# These three are for the fields of a `Query`.
+Flag: TypeAlias = Annotated[bool, BeforeValidator(_to_flag)]
+Number: TypeAlias = Annotated[int, Field(ge=0, le=_LARGEST_NUMBER), BeforeValidator(_to_number)]
+PageSize: TypeAlias = Annotated[int, Field(ge=1, le=1000), BeforeValidator(_to_number)]
 
 
-def number(name: str, value: str, least: int = 0, most: int = _LARGEST_NUMBER) -> int:
-    if not (value.isdecimal() and len(value) <= 10 and least <= int(value) <= most):
-        raise bad_request(f"{name} must be a whole number from {least} to {most}")
-    return int(value)
+class Paging(Query):
+    limit: PageSize = 100
+    after: str | None = Field(None, description="The `next` of the page before.")
 
 
-def page_size(request: Request) -> int:
-    return number("limit", text(request, "limit") or "100", 1, 1000)
+def read_query(model: type[_Input], request: Request) -> _Input:
+    """Return a request's parameters as `model`, or raise the 400 that says what is wrong."""
+    given = {name: value for name, value in request.query_params.items() if value}
+    labels = {}
+    for header, name in getattr(model, "headers", {}).items():
+        if value := request.headers.get(header):
+            given[name], labels[name] = value, header
+    return check(model, given, "the query", labels)
+
+
+def check(
+    model: type[_Input], given: object, what: str = "the body", labels: Mapping[str, str] = {}
+) -> _Input:
+    """Return parsed JSON as `model`, or raise the 400 that says what is wrong."""
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        faults = error.errors(include_input=False, include_url=False)
+    # A union has a fault for each of its choices. The deepest is of the choice that was meant.
+    places = [_place_of(fault, given) for fault in faults]
+    near = [(p, f) for p, f in zip(places, faults, strict=True) if p[:1] == places[0][:1]]
+    place = max((place for place, _ in near), key=len)
+    faults = [fault for each, fault in near if each == place]
+    fault = next((each for each in faults if each["type"] not in _KINDS), None)
+    name = _spell(place) or what
+    name = labels.get(name, name)
+    if fault is None:
+        kinds = dict.fromkeys(_KINDS[each["type"]] for each in faults)
+        raise bad_request(f"{name} must be {' or '.join(kinds)}")
+    if fault["type"] == "missing":
+        raise bad_request(_missing(model, place, what))
+    raise bad_request(_explain(fault, name, place))
+
+
+def _place_of(fault: ErrorDetails, given: Any) -> list[str | int]:
+    """Return the keys that lead to a fault, without pydantic's names for a union's choices."""
+    is_missing = fault["type"] == "missing"
+    place = []
+    for step in fault["loc"][:-1] if is_missing else fault["loc"]:
+        is_key = isinstance(given, dict) and step in given
+        if is_key or (isinstance(given, list) and isinstance(step, int)):
+            place.append(step)
+            given = given[step]
+    return [*place, fault["loc"][-1]] if is_missing else place
+
+
+def _spell(place: list[str | int]) -> str:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step[:_LONGEST_ECHO]}" for step in place)
+    return "".join(steps).removeprefix(".")
+
+
+def _missing(model: type[BaseModel], place: list[str | int], what: str) -> str:
+    *holder, name = place
+    if holder:
+        return f"{_spell(holder)} needs {name}"
+    for own_name, field in model.model_fields.items():
+        if name == (field.alias or own_name) and field.examples:
+            example = f'{{"{name}": "{field.examples[0]}"}}'
+            return f"{what} has no {name}: send {example}"
+    return f"{what} needs {name}"
+
+
+def _explain(fault: ErrorDetails, name: str, place: list[str | int]) -> str:
+    context = fault.get("ctx", {})
+    match fault["type"], context.get("error"):
+        case _, _Refused() as error:
+            within = f" of {name}" if place else ""
+            return f"the field {error.name[:_LONGEST_ECHO]!r}{within} {error}"
+        case "value_error", error:
+            return f"{name} {error}"
+        case "literal_error", _:
+            return f"{name} must be one of {_choices(context['expected'])}"
+        case "union_tag_invalid", _:
+            # pydantic's own message has the whole of the tag that was sent.
+            tag = _choices(context["discriminator"])
+            return f"{name}.{tag} must be one of {_choices(context['expected_tags'])}"
+        case "union_tag_not_found", _:
+            return f"{name} needs {_choices(context['discriminator'])}"
+    return f"{name} " + re.sub(r"^\w+ should", "must", fault["msg"])
+
+
+def _choices(quoted: str) -> str:
+    return quoted.replace("' or '", "', '").replace("'", "")

@@ -1,15 +1,19 @@
 """This module has the routes that need no token: the page, /openapi.json and /health."""
 
 import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, Literal
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from typing_extensions import TypedDict
 
 from .. import RunnerClosed
 from ._http import json_response
-from ._openapi import describe
+from ._openapi import describe, heading
+from ._operation import Operation
 from ._service import Service
 
 _TYPES = {
@@ -30,11 +34,15 @@ _HEADERS = {
 }
 
 
-def routes(service: Service) -> list[Route]:
-    found = [
-        Route("/health", functools.partial(_health, service)),
-        Route("/openapi.json", functools.partial(_openapi, service)),
-    ]
+class Health(TypedDict):
+    status: Literal["ok"]
+    app: str
+
+
+def routes(service: Service, private: Sequence[Route]) -> list[Route]:
+    health = Operation(service, "GET", "/health", _health, "health", {200: Health})
+    described = functools.cache(lambda: describe([*private, health]))
+    found = [health, Route("/openapi.json", functools.partial(_openapi, service, described))]
     for file in Path(__file__).with_name("page").glob("*.*"):
         if file.suffix in _TYPES:
             path = "/" if file.name == "index.html" else f"/page/{file.name}"
@@ -44,13 +52,16 @@ def routes(service: Service) -> list[Route]:
 
 
 async def _health(service: Service, request: Request) -> Response:
+    """Check the server."""
     if service.draining:
         raise RunnerClosed
-    return json_response({"status": "ok", "app": service.app})
+    return json_response(Health(status="ok", app=service.app))
 
 
-async def _openapi(service: Service, request: Request) -> Response:
-    return json_response(describe(service.app, request.scope.get("root_path", "")))
+async def _openapi(
+    service: Service, described: Callable[[], dict[str, Any]], request: Request
+) -> Response:
+    return json_response(heading(service.app, request.scope.get("root_path", "")) | described())
 
 
 async def _file(content: bytes, media_type: str, request: Request) -> Response:

@@ -1,15 +1,15 @@
 """This module has the routes under /runs, and the one for the media of their events."""
 
 import functools
-import numbers
 from collections.abc import AsyncGenerator
-from typing import Any
+from typing import Annotated
 
-import attrs
+from pydantic import Field
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from typing_extensions import TypedDict
 
 from .. import (
     Abort,
@@ -36,96 +36,113 @@ from ._access import (
 from ._errors import HTTPError, bad_request, checking_request
 from ._event_sources import block_events, follow, replay
 from ._http import json_response, media_response
-from ._inputs import (
-    MAX_LINGER,
-    check_addressable,
-    choice,
-    fields,
-    flag,
-    number,
-    page_size,
-    text,
-    to_answers,
-    to_message,
+from ._operation import Content, Operation
+from ._run_inputs import (
+    AnswerRequest,
+    Delivery,
+    DismissUndoRequest,
+    EventsQuery,
+    MediaQuery,
+    ResumeRequest,
+    RunsQuery,
+    StartRequest,
+    StopRequest,
+    TryUndosRequest,
 )
 from ._service import ON_DISCONNECT, Service
 
 _REASONS = {"abort": Abort, "detach": Detach, "rollback": Rollback}
 _FINAL = "completed", "aborted", "rolled_back"
-_DELIVERY: dict[str, Any] = {"on_disconnect": str, "linger": numbers.Real, "stream": bool}
+
+
+class RunPage(TypedDict):
+    runs: list[RunRecord]
+    next: Annotated[str | None, Field(description="The `after` of the next page, if any.")]
+
+
+class RunWithEvents(TypedDict):
+    record: RunRecord
+    events: tuple[Event, ...]
+
+
+class RunTree(TypedDict):
+    """Parents come first."""
+
+    runs: list[RunWithEvents]
+
+
+class UndosDue(TypedDict):
+    """The runs that still have an undo due."""
+
+    runs: list[RunRecord]
 
 
 def routes(service: Service) -> list[Route]:
+    about = "One event in each `data:`. Stored ones have their `seq` as `id:`."
+    stream, record = {200: Content(about, items=Event)}, {200: RunRecord}
+    started = {**stream, 202: RunRecord}
+    declare, run = functools.partial(Operation, service), "/runs/{id:path}"
     # An id may hold slashes, so the route with no suffix is last.
-    table = [
-        ("POST", "/runs", _start),
-        ("GET", "/runs", _list),
-        ("GET", "/runs/{id:path}/events", _events),
-        ("GET", "/runs/{id:path}/tree", _tree),
-        ("POST", "/runs/{id:path}/stop", _stop),
-        ("POST", "/runs/{id:path}/resume", _resume),
-        ("POST", "/runs/{id:path}/answer", _store_answers),
-        ("POST", "/runs/{id:path}/try-undos", _try_undos),
-        ("POST", "/runs/{id:path}/dismiss-undo", _dismiss_undo),
-        ("GET", "/runs/{id:path}/stop", _needs_post),
-        ("GET", "/runs/{id:path}/resume", _needs_post),
-        ("GET", "/runs/{id:path}", _get),
-        ("GET", "/media/{id:path}", _media),
-    ]
     return [
-        Route(path, functools.partial(handler, service), methods=[method])
-        for method, path, handler in table
+        declare("POST", "/runs", _start, "start", started),
+        declare("GET", "/runs", _list, "listRuns", {200: RunPage}),
+        declare("GET", f"{run}/events", _events, "events", stream),
+        declare("GET", f"{run}/tree", _tree, "tree", {200: RunTree}),
+        declare("POST", f"{run}/stop", _stop, "stop", record),
+        declare("POST", f"{run}/resume", _resume, "resume", started),
+        declare("POST", f"{run}/answer", _store_answers, "answer", record),
+        declare("POST", f"{run}/try-undos", _try_undos, "tryUndos", {200: UndosDue}),
+        declare("POST", f"{run}/dismiss-undo", _dismiss_undo, "dismissUndo", record),
+        Route(f"{run}/stop", _needs_post),
+        Route(f"{run}/resume", _needs_post),
+        declare("GET", run, _get, "getRun", record),
+        declare("GET", "/media/{id:path}", _media, "media", {200: Content("Its bytes.", "*/*")}),
     ]
 
 
-async def _start(service: Service, request: Request) -> Response:
-    given = fields(
-        await service.body(request),
-        message=(str, list),
-        session=str,
-        user=str,
-        run_id=str,
-        state=dict,
-        busy=str,
-        **_DELIVERY,
-    )
-    delivery = _take_delivery(given)
-    check_addressable(given.get("run_id", ""))
-    message, is_retry = to_message(given.pop("message", None)), False
-    given["user"] = acting_user(request, given.get("user"), given.get("state"))
-    if chosen := given.get("run_id"):
+async def _start(service: Service, request: Request, body: StartRequest) -> Response:
+    """Start a run."""
+    message, run_id, is_retry = body.to_message(), body.run_id, False
+    user = acting_user(request, body.user, body.state)
+    if run_id:
         try:
-            given["run_id"], is_retry = (await find_run(service, request, chosen)).id, True
+            run_id, is_retry = (await find_run(service, request, run_id)).id, True
         except RunNotFound:
-            given["run_id"] = own_id(request, chosen)
-    run = await service.start(message, linger=delivery.linger, **given)
+            run_id = own_id(request, run_id)
+    run = await service.start(
+        message,
+        session=body.session,
+        user=user,
+        run_id=run_id,
+        state=body.state,
+        busy=body.busy,
+        linger=_linger_of(body),
+    )
     if not is_retry:
-        return _answer(service, run, block_events(service.runner, run), delivery)
+        return _answer(service, run, block_events(service.runner, run), body)
     # A client that retries may have seen none of the earlier events, so they are all sent again.
     events = follow(service.runner, {run.id: run}, run.id, 0, handovers=False)
-    return _answer(service, run, events, delivery)
+    return _answer(service, run, events, body)
 
 
-async def _resume(service: Service, request: Request) -> Response:
-    given = fields(await service.body(request), answers=dict, declines=dict, **_DELIVERY)
-    answers, delivery = to_answers(given), _take_delivery(given)
+async def _resume(service: Service, request: Request, body: ResumeRequest) -> Response:
+    """Resume a run."""
     record = await find_run(service, request, request.path_params["id"])
-    run = await service.resume(record.id, answers, delivery.linger)
-    return _answer(service, run, block_events(service.runner, run), delivery)
+    run = await service.resume(record.id, body.to_answers(), _linger_of(body))
+    return _answer(service, run, block_events(service.runner, run), body)
 
 
-async def _store_answers(service: Service, request: Request) -> Response:
-    answers = to_answers(fields(await service.body(request), answers=dict, declines=dict))
-    if not answers:
+async def _store_answers(service: Service, request: Request, body: AnswerRequest) -> Response:
+    """Store answers, for a live run too."""
+    if not (answers := body.to_answers()):
         raise bad_request('the body has no answer: send {"answers": {"ID": ...}}, or declines')
     record = await _read(service, request)
     await check_may_answer(service, request, record)
     return json_response(await service.runner.answer(record.id, answers))
 
 
-async def _try_undos(service: Service, request: Request) -> Response:
-    if await service.body(request):
-        raise bad_request("this route takes no fields: it tries all of the run's due undos")
+async def _try_undos(service: Service, request: Request, body: TryUndosRequest) -> Response:
+    """Try the due undos of a run and of those nested in it."""
     root = await find_run(service, request, request.path_params["id"])
     if service.draining:
         raise RunnerClosed
@@ -133,48 +150,34 @@ async def _try_undos(service: Service, request: Request) -> Response:
     async with service.whole_reads:
         records = [record for record, _ in await _own_tree(service, request, root)]
     due = [run for run in records if any(each.status == "undo_due" for each in run.effects)]
-    return json_response({"runs": due})
+    return json_response(UndosDue(runs=due))
 
 
-async def _dismiss_undo(service: Service, request: Request) -> Response:
-    if not (key := fields(await service.body(request), key=str).get("key")):
-        raise bad_request('the body has no key: send {"key": "effect_..."} from the run\'s effects')
+async def _dismiss_undo(service: Service, request: Request, body: DismissUndoRequest) -> Response:
+    """Give up a due undo."""
+    if not body.key:
+        raise bad_request("key is empty: send one from the run's effects")
     record = await find_run(service, request, request.path_params["id"])
     # Otherwise a user could keep what an undo is to take back from them.
     check_is_operator(request, "dismiss an undo")
     with checking_request():
-        return json_response(await service.runner.dismiss_undo(record.id, key))
+        return json_response(await service.runner.dismiss_undo(record.id, body.key))
 
 
-@attrs.frozen
-class _Delivery:
-    """How a run that a request begins reaches its client, and what the client's leaving does."""
-
-    stream: bool
-    # What happens as soon as the client leaves, and what once nobody has followed for a while.
-    on_disconnect: str
-    linger: Linger | None
-
-
-def _take_delivery(given: dict[str, Any]) -> _Delivery:
-    policy = choice("on_disconnect", given.pop("on_disconnect", "detach"), ON_DISCONNECT)
-    linger = given.pop("linger", None)
-    if linger is not None and (isinstance(linger, bool) or not 0 < linger <= MAX_LINGER):
-        raise bad_request(f"linger must be more than 0 seconds, and at most {MAX_LINGER}")
-    stream, reason = given.pop("stream", True), ON_DISCONNECT[policy]
-    if linger is None or reason is None:
-        return _Delivery(stream, policy, None)
-    return _Delivery(stream, "continue", Linger(linger, reason))
+def _linger_of(delivery: Delivery) -> Linger | None:
+    reason = ON_DISCONNECT[delivery.on_disconnect]
+    return None if delivery.linger is None or reason is None else Linger(delivery.linger, reason)
 
 
 def _answer(
-    service: Service, run: Run, events: AsyncGenerator[object, None], delivery: _Delivery
+    service: Service, run: Run, events: AsyncGenerator[object, None], delivery: Delivery
 ) -> Response:
     if not delivery.stream:
         return json_response(run.record, 202)
-    return service.stream(
-        events, run, delivery.on_disconnect, follows=run.id if delivery.linger else None
-    )
+    if _linger_of(delivery) is None:
+        return service.stream(events, run, delivery.on_disconnect)
+    # The policy is the run's own now, and applies only once nobody has followed it for a while.
+    return service.stream(events, run, "continue", follows=run.id)
 
 
 async def _read(service: Service, request: Request) -> RunRecord:
@@ -186,41 +189,36 @@ async def _read(service: Service, request: Request) -> RunRecord:
     return record
 
 
-async def _stop(service: Service, request: Request) -> Response:
-    given = fields(await service.body(request), reason=str, message=str, effects=str)
-    kind = _REASONS[choice("reason", given.get("reason", ""), _REASONS)]
-    if (effects := given.get("effects")) is not None:
-        choice("effects", effects, ("undo", "keep"))
-        if kind is not Rollback:
-            raise bad_request("effects goes with a rollback: an abort undoes, and a detach keeps")
+async def _stop(service: Service, request: Request, body: StopRequest) -> Response:
+    """Stop a run."""
     record = await find_run(service, request, request.path_params["id"])
-    reason = kind(given.get("message", "asked over HTTP"))
-    return json_response(await service.runner.stop(record.id, reason, effects=effects))
+    reason = _REASONS[body.reason](body.message)
+    return json_response(await service.runner.stop(record.id, reason, effects=body.effects))
 
 
-async def _needs_post(service: Service, request: Request) -> Response:
+async def _needs_post(request: Request) -> Response:
     raise HTTPException(405, headers={"allow": "POST"})
 
 
 async def _get(service: Service, request: Request) -> Response:
+    """Read a run."""
     return json_response(await _read(service, request))
 
 
-async def _list(service: Service, request: Request) -> Response:
-    limit, parent, after = page_size(request), text(request, "parent"), text(request, "after")
-    parent = parent and (await find_run(service, request, parent)).id
-    after = after and (await find_run(service, request, after)).id
-    status: Any = text(request, "status")
-    undo_due = flag(request, "undo_due", default=False)
+async def _list(service: Service, request: Request, query: RunsQuery) -> Response:
+    """List runs."""
+    limit, undo_due = query.limit, query.undo_due
+    parent = query.parent and (await find_run(service, request, query.parent)).id
+    after = query.after and (await find_run(service, request, query.after)).id
     page = functools.partial(
         service.runner.runs,
         # A nested run may have another app than its root, and its due undos must not be missed.
         app=None if parent or undo_due else service.app,
-        user=acting_user(request, text(request, "user")),
-        session=text(request, "session"),
-        status=status,
+        user=acting_user(request, query.user),
+        session=query.session,
+        status=query.status,
         parent=parent,
-        newest_first=flag(request, "newest_first", default=False),
+        newest_first=query.newest_first,
         limit=limit + 1,
         undo_due=undo_due,
     )
@@ -233,22 +231,21 @@ async def _list(service: Service, request: Request) -> Response:
             break
         after = runs[-1].id
     cursor = found[limit - 1].id if len(found) > limit else None
-    return json_response({"runs": found[:limit], "next": cursor})
+    return json_response(RunPage(runs=found[:limit], next=cursor))
 
 
-async def _events(service: Service, request: Request) -> Response:
-    seen = request.headers.get("last-event-id") or text(request, "after") or "0"
-    after = number("Last-Event-ID or after", seen)
+async def _events(service: Service, request: Request, query: EventsQuery) -> Response:
+    """Replay a run, then follow it."""
     record = await _read(service, request)
-    if not flag(request, "follow", default=True):
-        return service.stream(replay(service.runner, record.id, after))
-    events = follow(service.runner, service.live, record.id, after, handovers=True)
+    if not query.follow:
+        return service.stream(replay(service.runner, record.id, query.after))
+    events = follow(service.runner, service.live, record.id, query.after, handovers=True)
     return service.stream(events, follows=record.id)
 
 
-async def _media(service: Service, request: Request) -> Response:
-    seq = number("seq", text(request, "seq") or "", least=1)
-    index = number("part", text(request, "part") or "0")
+async def _media(service: Service, request: Request, query: MediaQuery) -> Response:
+    """Fetch one picture or file of a run's event."""
+    seq, index = query.seq, query.part
     record = await find_run(service, request, request.path_params["id"])
     event = await anext(service.runner.events(record.id, seq - 1, follow=False), None)
     match getattr(event, "parts", ())[index : index + 1]:
@@ -262,10 +259,12 @@ async def _media(service: Service, request: Request) -> Response:
 
 
 async def _tree(service: Service, request: Request) -> Response:
+    """Read a run and those nested in it."""
     root = await _read(service, request)
     async with service.whole_reads:
         tree = await _own_tree(service, request, root)
-        return json_response({"runs": [{"record": run, "events": events} for run, events in tree]})
+        nodes = [RunWithEvents(record=run, events=events) for run, events in tree]
+        return json_response(RunTree(runs=nodes))
 
 
 async def _own_tree(

@@ -1,32 +1,57 @@
 """This module has the routes under /sessions."""
 
 import functools
-from typing import Any
+from datetime import datetime
+from typing import Annotated
 
+from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from typing_extensions import TypedDict
 
-from .. import RunRecord
+from .. import Session
 from ._access import acting_user, find_run
 from ._errors import HTTPError, checking_request
 from ._http import json_response
-from ._inputs import page_size, text
+from ._inputs import Paging, Query
+from ._operation import Content, Operation
 from ._service import Service
 
 
+class _UserQuery(Query):
+    user: str | None = None
+
+
+class _SessionsQuery(Paging, _UserQuery):
+    pass
+
+
+class SessionSummary(TypedDict):
+    id: str
+    user: str
+    updated_at: datetime
+
+
+class SessionPage(TypedDict):
+    sessions: list[SessionSummary]
+    next: Annotated[str | None, Field(description="The `after` of the next page, if any.")]
+
+
 def routes(service: Service) -> list[Route]:
+    declare, session = functools.partial(Operation, service), "/sessions/{id:path}"
     return [
-        Route("/sessions", functools.partial(_list, service)),
-        Route("/sessions/{id:path}", functools.partial(_one, service), methods=["GET", "DELETE"]),
+        declare("GET", "/sessions", _list, "listSessions", {200: SessionPage}),
+        declare("GET", session, _get, "getSession", {200: Session}),
+        declare("DELETE", session, _delete, "deleteSession", {204: Content("Gone.", None)}),
     ]
 
 
-async def _list(service: Service, request: Request) -> Response:
-    """List sessions in the order of their newest runs. The cursor is the id of a run."""
-    limit, user = page_size(request), acting_user(request, text(request, "user"))
-    began = text(request, "after")
-    after = began and (await find_run(service, request, began)).id
+async def _list(service: Service, request: Request, query: _SessionsQuery) -> Response:
+    """List sessions, in the order of their newest runs."""
+    limit, user = query.limit, acting_user(request, query.user)
+    # The cursor is the id of a run.
+    after = query.after and (await find_run(service, request, query.after)).id
     with checking_request():
         found = await service.runner.runs(
             app=service.app,
@@ -36,24 +61,34 @@ async def _list(service: Service, request: Request) -> Response:
             limit=limit + 1,
             after=after,
         )
+    sessions = [
+        SessionSummary(id=run.session_id, user=run.user, updated_at=run.updated_at)
+        for run in found[:limit]
+    ]
     cursor = found[limit - 1].id if len(found) > limit else None
-    return json_response({"sessions": [_summary(run) for run in found[:limit]], "next": cursor})
+    return json_response(SessionPage(sessions=sessions, next=cursor))
 
 
-def _summary(run: RunRecord) -> dict[str, Any]:
-    return {"id": run.session_id, "user": run.user, "updated_at": run.updated_at}
+async def _get(service: Service, request: Request, query: _UserQuery) -> Response:
+    """Read a session."""
+    name, user = await _find(service, request, query)
+    async with service.whole_reads:
+        return json_response(await service.runner.session(name, user=user))
 
 
-async def _one(service: Service, request: Request) -> Response:
-    runner, name = service.runner, request.path_params["id"]
-    user = acting_user(request, text(request, "user")) or "default"
+async def _delete(service: Service, request: Request, query: _UserQuery) -> Response:
+    """Delete a session."""
+    name, user = await _find(service, request, query)
+    await service.runner.delete_session(name, user=user)
+    return Response(status_code=204)
+
+
+async def _find(service: Service, request: Request, query: _UserQuery) -> tuple[str, str]:
+    """Return the name and the user of the session in the path, which must exist."""
+    name, user = request.path_params["id"], acting_user(request, query.user) or "default"
     with checking_request():
-        if not await runner.runs(session=name, user=user, limit=1):
+        if not await service.runner.runs(session=name, user=user, limit=1):
             raise HTTPError(
                 404, "SessionNotFound", f"the user {user!r} has no session {name!r}: see /sessions"
             )
-    if request.method != "DELETE":
-        async with service.whole_reads:
-            return json_response(await runner.session(name, user=user))
-    await runner.delete_session(name, user=user)
-    return Response(status_code=204)
+    return name, user

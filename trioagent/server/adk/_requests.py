@@ -8,7 +8,7 @@ import attrs
 
 from ... import Decline, File, Image, Question, Text
 from .._http import MOST_VALUES, parse_object
-from .._inputs import check_part_count
+from .._run_inputs import check_part_count
 from ._guests import is_in_main_lane
 from ._parts import Json, camel, confirmation_of, id_of, is_awaited
 

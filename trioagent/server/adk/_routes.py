@@ -10,7 +10,7 @@ from starlette.routing import Route
 from ... import Abort, RunRecord, Session
 from .._errors import checking_request, explain
 from .._http import json_response
-from .._inputs import flag
+from .._inputs import Flag, Query, read_query
 from .._service import Service
 from ._artifacts import Handler, artifact_routes
 from ._events import to_session
@@ -25,6 +25,10 @@ _NOT_SERVED = {
     "/apps/{app}/users/{user}/memory": "memory",
     _SESSION + "/rewind": "rewind",
 }
+
+
+class _AppsQuery(Query):
+    detailed: Flag = False
 
 
 def routes(service: Service) -> list[Route]:
@@ -63,7 +67,7 @@ async def _refuse(name: str, service: Service, request: Request) -> Response:
 
 
 async def _list_apps(service: Service, request: Request) -> Response:
-    if not flag(request, "detailed", default=False):
+    if not read_query(_AppsQuery, request).detailed:
         return json_response([service.app])
     agent = service.runner.agent
     assert agent is not None
