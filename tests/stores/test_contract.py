@@ -7,6 +7,7 @@ import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.runner.test_listing import desk, fill, ids
 from tests.support.basics import scripted
 from tests.support.servers import postgres
 from trioagent import (
@@ -105,6 +106,13 @@ def store(request, tmp_path):
 async def db(store):
     async with opened(store) as db:
         yield db
+
+
+async def test_sessions_are_found_alike(store):
+    async with desk(store=store) as runner:
+        await fill(runner)
+        assert await ids(runner, needs_person=True) == ["failed", "asks", "undo"]
+        assert await ids(runner, status="waiting", search="NAP") == ["asleep"]
 
 
 async def test_all_that_is_stored_comes_back_after_a_reopening(store):

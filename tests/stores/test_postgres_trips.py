@@ -157,6 +157,9 @@ async def test_the_listings_of_a_server_and_a_prune(link, cluster, monkeypatch):
             async with trips.of("its next page"):
                 rest = (await client.get("/sessions", params={"after": page["next"]})).json()
             assert len({each["id"] for each in page["sessions"] + rest["sessions"]}) == size
+            async with trips.of("/conversations"):
+                found = (await client.get("/conversations?search=default")).json()
+            assert len(found["conversations"]) == size
             async with trips.of("/runs"):
                 assert len((await client.get("/runs?limit=1000")).json()["runs"]) == 5 * size
             async with trips.of("ADK's sessions"):

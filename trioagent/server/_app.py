@@ -10,7 +10,7 @@ from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .. import BaseAgent, Runner
-from . import _public, _runs, _sessions
+from . import _conversations, _public, _runs, _sessions
 from ._access import CALLER
 from ._backlog import BACKLOG, Backlog
 from ._errors import HTTPError, unwrap_group
@@ -72,6 +72,7 @@ class App:
         self._guard = guard
         self._backlog = backlog
         routes = [*_runs.routes(service), *_sessions.routes(service), *adk_routes(service)]
+        routes += _conversations.routes(service)
         self._private = Router(routes, redirect_slashes=False)
         self._public = Router(_public.routes(service, routes), False, default=self._identify)
         self._entry: ASGIApp = self._route
