@@ -29,7 +29,7 @@ _LONGEST_MESSAGE = 200
 
 class _ConversationsQuery(Paging):
     search: str | None = Field(None, description="Text of a user's message, a user or an id.")
-    status: Literal[Status, "needs_person"] | None = None  # type: ignore[valid-type]
+    status: Literal[Status, "needs_person"] | None = None
     user: str | None = None
 
 
