@@ -24,6 +24,7 @@ import trioagent.server
 import trioagent.testing
 import trioagent_bridge
 import trioagent_bridge.adk
+import trioagent_bridge.server
 import trioagent_bridge.temporal
 from trioagent.cli._arguments import _parser
 from trioagent.cli._outcomes import Exit
@@ -39,6 +40,7 @@ MODULES = (
     trioagent.testing,
     trioagent_bridge,
     trioagent_bridge.adk,
+    trioagent_bridge.server,
     trioagent_bridge.temporal,
 )
 EXPORTS = {f"{m.__name__}.{name}": getattr(m, name) for m in MODULES for name in sorted(m.__all__)}

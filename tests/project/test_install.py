@@ -44,7 +44,7 @@ def install_and_run_demo(folder: Path, *requirements: str | Path) -> None:
     python = folder / "venv/bin/python", "-c"
     bridged = "trio.run(trioagent_bridge.call_asyncio, asyncio.sleep, 0.001)"
     succeed(folder, *python, f"import asyncio, trio, trioagent_bridge; {bridged}")
-    bridged_extras = "trioagent_bridge.adk", "trioagent_bridge.temporal"
+    bridged_extras = (f"trioagent_bridge.{name}" for name in ("adk", "server", "temporal"))
     extras = (f"trioagent.{name}" for name in ("anthropic", "mcp", "openai", "otel", "server"))
     for module in (*bridged_extras, *extras):
         missing = run(folder, *python, f"import {module}").stderr.splitlines()[-1]

@@ -287,4 +287,5 @@ def test_an_asyncio_server_is_told_what_to_use():
     asyncio.run(app({"type": "lifespan"}, receive, send))
     assert sent[0]["type"] == "lifespan.startup.failed"
     assert "--worker-class trio" in sent[0]["message"]
+    assert "trioagent_bridge.server.AsyncioApp" in sent[0]["message"]
     assert refusal(asyncio.run(ask(app))) == (500, "NeedsTrio")

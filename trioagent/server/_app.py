@@ -1,7 +1,8 @@
 """This module has the ASGI app, which runs the lifespan and takes each request to its route."""
 
 import contextlib
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AbstractAsyncContextManager
 
 import trio
 from starlette.middleware.cors import CORSMiddleware
@@ -20,9 +21,12 @@ from ._http import error_response
 from ._service import Service
 from .adk._routes import routes as adk_routes
 
+# Once the streams have had their time in a shutdown, any response has this much longer.
+SECONDS_FOR_CLOSING = 1.0
 _NEEDS_TRIO = (
-    "trioagent's app runs on Trio, and this server runs on asyncio: "
-    "use `trioagent serve`, or `hypercorn --worker-class trio`"
+    "create_app's app runs on Trio, and this server runs on asyncio: under uvicorn or FastAPI, "
+    "use trioagent_bridge.server.AsyncioApp(AsyncioRunner(agent, ...)) in its place; "
+    "or serve it with `trioagent serve` or `hypercorn --worker-class trio`"
 )
 _NOT_STARTED = "the app's lifespan is not running: if it is mounted, pass on its `lifespan`"
 _EXCHANGE = "trioagent.exchange"
@@ -54,7 +58,10 @@ def create_app(
         max_backlog: Bytes of responses that may wait for slow clients, mostly in temporary files.
     """
     if not (isinstance(runner, Runner) and isinstance(runner.agent, BaseAgent)):
-        raise TypeError("create_app takes a Runner with an agent: pass Runner(agent, store=...)")
+        raise TypeError(
+            "create_app takes a Runner with an agent: pass Runner(agent, store=...), "
+            "or give an AsyncioRunner to trioagent_bridge.server.AsyncioApp"
+        )
     if not (max_body_size > 0 and max_runs > 0 and keep_alive > 0 and max_backlog > 0):
         raise ValueError("max_body_size, max_runs, keep_alive and max_backlog must be more than 0")
     return App(
@@ -101,7 +108,7 @@ class App:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            await self._run_lifespan(receive, send)
+            await run_lifespan(self.lifespan, receive, send)
         elif scope["type"] != "http":
             await send({"type": "websocket.close"})
         elif not trio.lowlevel.in_trio_task():
@@ -118,19 +125,6 @@ class App:
             else:
                 await self._entry(scope | {_EXCHANGE: exchange}, exchange.receive, exchange.send)
 
-    async def _run_lifespan(self, receive: Receive, send: Send) -> None:
-        stage = "startup"
-        await receive()
-        try:
-            async with self.lifespan():
-                await send({"type": "lifespan.startup.complete"})
-                await receive()
-                stage = "shutdown"
-        except Exception as error:
-            await send({"type": f"lifespan.{stage}.failed", "message": str(error)})
-        else:
-            await send({"type": "lifespan.shutdown.complete"})
-
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if not self._service.is_open:
@@ -144,6 +138,23 @@ class App:
     async def _identify(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope[CALLER] = await self._guard.identify(Request(scope))
         await self._private(scope, receive, send)
+
+
+async def run_lifespan(
+    lifespan: Callable[[], AbstractAsyncContextManager[None]], receive: Receive, send: Send
+) -> None:
+    """Speak ASGI's lifespan protocol, on either loop."""
+    stage = "startup"
+    await receive()
+    try:
+        async with lifespan():
+            await send({"type": "lifespan.startup.complete"})
+            await receive()
+            stage = "shutdown"
+    except Exception as error:
+        await send({"type": f"lifespan.{stage}.failed", "message": str(error)})
+    else:
+        await send({"type": "lifespan.shutdown.complete"})
 
 
 def admits_anyone(app: App) -> bool:

@@ -4,6 +4,7 @@ It checks `Host`, `Origin` and the token, and calls the hook that names the user
 """
 
 import hmac
+import http.client
 import inspect
 import ipaddress
 from collections.abc import Awaitable, Callable, Iterable
@@ -11,6 +12,7 @@ from typing import TypeAlias
 from urllib.parse import urlsplit
 
 import attrs
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from ._errors import HTTPError
@@ -75,9 +77,14 @@ class Guard:
                 )
         if self.user is None:
             return None
-        user = self.user(request)
-        if inspect.isawaitable(user):
-            user = await user
+        try:
+            user = self.user(request)
+            if inspect.isawaitable(user):
+                user = await user
+        except HTTPException as refusal:  # This is how code that was written for FastAPI refuses.
+            status = refusal.status_code
+            kind = http.client.responses.get(status, "Refused").replace(" ", "")
+            raise HTTPError(status, kind, str(refusal.detail), refusal.headers) from None
         if not user:
             raise HTTPError(401, "Unauthorized", "the request is from no known user: sign in")
         if not isinstance(user, str):

@@ -16,12 +16,11 @@ from collections.abc import Awaitable, Callable, Iterator
 import trio
 from hypercorn.config import Config
 
-from ._app import App, admits_anyone, drain
+from ._app import SECONDS_FOR_CLOSING, App, admits_anyone, drain
 from ._connection import Connection
 from ._errors import logger, unwrap_group
 from ._guard import is_loopback
 
-_SECONDS_FOR_CLOSING = 1.0
 # This is longer than the idle timeout of the usual proxies, so they never send into a connection as
 # it closes.
 _IDLE_SECONDS = 75.0
@@ -70,7 +69,7 @@ async def serve(
                     await until()
                     accepting.cancel_scope.cancel()
                 seconds = await drain(app, finish)
-                await connections.finish(seconds + _SECONDS_FOR_CLOSING)
+                await connections.finish(seconds + SECONDS_FOR_CLOSING)
     except BaseExceptionGroup as group:
         raise unwrap_group(group) from None
 

@@ -27,14 +27,14 @@ class _SessionsQuery(Paging, _UserQuery):
     pass
 
 
-class SessionSummary(TypedDict):
+class ListedSession(TypedDict):
     id: str
     user: str
     updated_at: datetime
 
 
 class SessionPage(TypedDict):
-    sessions: list[SessionSummary]
+    sessions: list[ListedSession]
     next: Annotated[str | None, Field(description="The `after` of the next page, if any.")]
 
 
@@ -62,7 +62,7 @@ async def _list(service: Service, request: Request, query: _SessionsQuery) -> Re
             after=after,
         )
     sessions = [
-        SessionSummary(id=run.session_id, user=run.user, updated_at=run.updated_at)
+        ListedSession(id=run.session_id, user=run.user, updated_at=run.updated_at)
         for run in found[:limit]
     ]
     cursor = found[limit - 1].id if len(found) > limit else None

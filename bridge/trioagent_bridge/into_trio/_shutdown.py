@@ -1,0 +1,146 @@
+"""This module begins a runner's drain as soon as the asyncio server around it begins to shut down.
+
+The end of the lifespan is too late. By then a server has waited for its requests, or has cancelled
+them, and a run takes such a cancel for its client's leaving. uvicorn is watched itself. Under any
+other server, the drain begins with SIGTERM or Ctrl-C.
+"""
+
+import asyncio
+import contextlib
+import math
+import signal
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager
+from types import FrameType
+from typing import Any
+
+from trioagent import Handover, RunnerClosed
+
+from ._runner import AsyncioRunner
+from ._uvicorn import find_uvicorn
+
+# uvicorn cancels nothing in the first tenth of a second after it has stopped listening.
+_SECONDS_BETWEEN_LOOKS = 0.04
+# Runs are stopped this long before uvicorn would cancel their requests.
+_SECONDS_TO_SPARE = 1.0
+
+
+@contextlib.asynccontextmanager
+async def runner_lifespan(runner: AsyncioRunner, *, finish: float = 0.0) -> AsyncIterator[None]:
+    """Enter `runner` and have it `work`, for the lifespan of an app under an asyncio server.
+
+    When the server begins to shut down, or the block is left, the runner drains with `finish`.
+    """
+    if not isinstance(runner, AsyncioRunner) or runner.agent is None:
+        raise TypeError(
+            "runner_lifespan takes an AsyncioRunner with an agent: "
+            "pass AsyncioRunner(agent, store=...)"
+        )
+    shutdown = Shutdown(finish)
+    async with handing_over_on_cancel(runner):
+        working = asyncio.create_task(runner.work(), name="trioagent picks up runs")
+        try:
+            async with shutdown.watch(lambda seconds: runner.drain(finish=seconds)):
+                yield
+            with contextlib.suppress(RunnerClosed):  # It had not yet begun.
+                await working
+        finally:
+            working.cancel()
+
+
+@contextlib.asynccontextmanager
+async def handing_over_on_cancel(block: AbstractAsyncContextManager[Any]) -> AsyncIterator[None]:
+    """Be inside a runner's block, and give it a cancel of the lifespan as a `Handover`.
+
+    A second Ctrl-C ends uvicorn so. The runs would otherwise be detached, and never picked up.
+    """
+    cancel = None
+    try:
+        async with block:
+            try:
+                yield
+            except asyncio.CancelledError as error:
+                cancel = error
+                raise asyncio.CancelledError(Handover("its server has quit at once")) from None
+    except asyncio.CancelledError as error:
+        # The first one goes on, because anyio knows its own cancels by their messages.
+        raise cancel or error from None
+
+
+class Shutdown:
+    """The beginning of a server's shutdown, as one stay in a lifespan sees it."""
+
+    def __init__(self, finish: float) -> None:
+        self._finish = check_finish(finish)
+        self._begun = asyncio.Event()
+        self.uvicorn = find_uvicorn()
+        self._may_look_again = self.uvicorn is None
+
+    def notice_request(self) -> None:
+        """Look for the server once more, as the lifespan may have been entered before it began."""
+        if self._may_look_again:
+            self._may_look_again, self.uvicorn = False, find_uvicorn()
+
+    @contextlib.asynccontextmanager
+    async def watch(self, drain: Callable[[float], Awaitable[None]]) -> AsyncIterator[None]:
+        """Call `drain` with its `finish` once, when the shutdown begins or the block is left."""
+
+        async def wait_and_drain() -> None:
+            while not (self._begun.is_set() or self._has_stopped_listening()):
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_SECONDS_BETWEEN_LOOKS):
+                        await self._begun.wait()
+            await drain(self._seconds_to_finish())
+
+        task = asyncio.create_task(wait_and_drain(), name="trioagent waits for the shutdown")
+        try:
+            with contextlib.nullcontext() if self.uvicorn else self._hearing_signals():
+                yield
+        except Exception:
+            self._begun.set()
+            await task
+            raise
+        else:
+            self._begun.set()
+            await task
+        finally:
+            task.cancel()
+
+    def _has_stopped_listening(self) -> bool:
+        return self.uvicorn is not None and self.uvicorn.has_stopped_listening
+
+    def _seconds_to_finish(self) -> float:
+        timeout = self.uvicorn.graceful_timeout if self.uvicorn else None
+        if timeout is None:
+            return self._finish
+        return max(min(self._finish, timeout - _SECONDS_TO_SPARE), 0.0)
+
+    @contextlib.contextmanager
+    def _hearing_signals(self) -> Iterator[None]:
+        """Add to the server's handlers. A signal that it does not handle is left alone."""
+        loop, theirs = asyncio.get_running_loop(), dict[int, Any]()
+
+        def handle(number: int, frame: FrameType | None) -> None:
+            with contextlib.suppress(RuntimeError):  # The application has closed its loop.
+                loop.call_soon_threadsafe(self._begun.set)
+            theirs[number](number, frame)
+
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                handler = signal.getsignal(number)
+                if callable(handler) and handler is not signal.default_int_handler:
+                    theirs[number] = handler
+                    signal.signal(number, handle)
+        try:
+            yield
+        finally:
+            for each, handler in theirs.items():
+                if signal.getsignal(each) is handle:
+                    signal.signal(each, handler)
+
+
+def check_finish(seconds: float) -> float:
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"finish must be a finite number of seconds, 0 or more, not {seconds!r}")
+    return seconds
