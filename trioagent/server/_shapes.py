@@ -77,7 +77,9 @@ def _any_of(*kinds: Any) -> Any:
 @functools.cache
 def _any_event() -> Any:
     exported = (getattr(trioagent, name) for name in trioagent.__all__)
-    events = [each for each in exported if isinstance(each, type) and issubclass(each, Event)]
+    events: list[Any] = [
+        each for each in exported if isinstance(each, type) and issubclass(each, Event)
+    ]
     models = [_model_of(each) for each in events if each not in (Event, StateEvent)]
     return _named("Event", Annotated[_any_of(*models), Field(discriminator="type")])
 
