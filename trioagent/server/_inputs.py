@@ -100,17 +100,22 @@ def _to_flag(text: str) -> bool:
     return text.lower() in ("true", "1")
 
 
-def _to_number(text: str) -> int:
-    if not (text.isdecimal() and len(text) <= 10):
-        raise ValueError(f"must be a whole number from 0 to {_LARGEST_NUMBER}")
-    return int(text)
+def whole_number(least: int, most: int = _LARGEST_NUMBER) -> BeforeValidator:
+    """Return the annotation that reads an `int` of a `Query`."""
+
+    def read(text: str) -> int:
+        if not (text.isdecimal() and len(text) <= 10 and least <= int(text) <= most):
+            raise ValueError(f"must be a whole number from {least} to {most}")
+        return int(text)
+
+    return BeforeValidator(read, json_schema_input_type=Annotated[int, Field(ge=least, le=most)])
 
 
 Many: TypeAlias = Annotated[list[_Item], Field(fail_fast=True)]
 # These three are for the fields of a `Query`.
 Flag: TypeAlias = Annotated[bool, BeforeValidator(_to_flag)]
-Number: TypeAlias = Annotated[int, Field(ge=0, le=_LARGEST_NUMBER), BeforeValidator(_to_number)]
-PageSize: TypeAlias = Annotated[int, Field(ge=1, le=1000), BeforeValidator(_to_number)]
+Number: TypeAlias = Annotated[int, whole_number(0)]
+PageSize: TypeAlias = Annotated[int, whole_number(1, 1000)]
 
 
 class Paging(Query):

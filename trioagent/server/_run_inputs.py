@@ -14,7 +14,7 @@ from pydantic import (
 
 from .. import Decline, File, Image, Text
 from ._errors import bad_request, checking_request
-from ._inputs import Body, Flag, Many, Number, Paging, Query
+from ._inputs import Body, Flag, Many, Number, Paging, Query, whole_number
 from ._shapes import Status
 
 MAX_LINGER = 3600
@@ -192,11 +192,5 @@ class EventsQuery(Query):
 
 
 class MediaQuery(Query):
-    seq: Number
+    seq: Annotated[int, whole_number(1)]
     part: Number = 0
-
-    @model_validator(mode="after")
-    def _check_seq(self) -> Self:
-        if not self.seq:
-            raise bad_request("seq must be 1 or more: events are counted from 1")
-        return self

@@ -16,8 +16,8 @@ from starlette.responses import Response
 from .._http import json_response
 from .._service import Service
 from ._artifact_source import Artifacts, Place, artifacts_of
+from ._bodies import Artifact, Rejected, SaveArtifactBody, check, invalid
 from ._parts import Json
-from ._requests import Fields, Rejected, invalid
 from ._runs import adk_user
 
 Handler = Callable[[Service, Request], Awaitable[Response]]
@@ -110,11 +110,11 @@ async def _all_metadata(artifacts: Artifacts, place: Place, asked: _Asked) -> li
 
 
 async def _save(artifacts: Artifacts, place: Place, asked: _Asked) -> Json:
-    fields = Fields(asked.body)
-    name, part = _checked_name(fields.need("filename", str)), fields.need("artifact", dict)
-    _check_reference(fields.inner("artifact"), place)
+    body = check(SaveArtifactBody, asked.body)
+    name = _checked_name(body.filename)
+    _check_reference(check(Artifact, body.artifact, "artifact"), place)
     try:
-        version = await artifacts.save(place, name, part, fields.get("customMetadata", dict))
+        version = await artifacts.save(place, name, body.artifact, body.custom_metadata)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise invalid(first["type"], ("body", "artifact", *first["loc"]), first["msg"]) from None
@@ -158,9 +158,9 @@ def _is_relative_path(text: str) -> bool:
     return all(s.strip().strip(". ") and len(s.encode()) <= _MAX_SEGMENT_BYTES for s in segments)
 
 
-def _check_reference(part: Fields, place: Place) -> None:
+def _check_reference(part: Artifact, place: Place) -> None:
     """Refuse a link to another user's artifact, because a service follows it when it loads."""
-    uri = part.inner("fileData").get("fileUri", str) if "fileData" in part.values else None
+    uri = part.file_data.file_uri if part.file_data else None
     if uri and uri.startswith("artifact://"):
         own = f"artifact://apps/{place.app}/users/{place.user}/"
         if not (uri.startswith(own) and _is_relative_path(uri.removeprefix(own))):

@@ -1,6 +1,5 @@
-"""This module checks and reads the bodies that ADK's clients send. It does no I/O."""
+"""This module reads the body of a run, and its function responses as answers. It does no I/O."""
 
-import base64
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,54 +7,19 @@ import attrs
 
 from ... import Decline, File, Image, Question, Text
 from .._http import MOST_VALUES, parse_object
-from .._run_inputs import check_part_count
+from ._bodies import (
+    Confirmation,
+    Refusal,
+    Rejected,
+    ResponsePart,
+    RunBody,
+    Verdict,
+    check,
+    in_camel_case,
+    unsupported,
+)
 from ._guests import is_in_main_lane
-from ._parts import Json, camel, confirmation_of, id_of, is_awaited
-
-_KINDS = {str: "string", bool: "bool", dict: "dict", list: "list"}
-
-
-class Rejected(Exception):
-    """An error as ADK's server gives it."""
-
-    def __init__(self, status: int, detail: object) -> None:
-        super().__init__(detail)
-        self.status = status
-        self.detail = detail
-
-
-class Fields:
-    """A JSON object whose keys are in camelCase or snake_case. Null stands for absent."""
-
-    def __init__(self, value: object, *place: str | int) -> None:
-        self.place = place or ("body",)
-        if not isinstance(value, dict):
-            raise invalid("dict_type", self.place, "Input should be a valid dictionary")
-        self.values = {camel(key): item for key, item in value.items() if item is not None}
-
-    def get(self, name: str, kind: type) -> Any:
-        value = self.values.get(name)
-        if not (value is None or isinstance(value, kind)):
-            what = _KINDS[kind]
-            raise invalid(f"{what}_type", (*self.place, name), f"Input should be a valid {what}")
-        return value
-
-    def need(self, name: str, kind: type) -> Any:
-        if name not in self.values:
-            raise invalid("missing", (*self.place, name), "Field required")
-        return self.get(name, kind)
-
-    def inner(self, name: str) -> "Fields":
-        return Fields(self.values[name], *self.place, name)
-
-    def refuse(self, *names: str) -> None:
-        for name in names:
-            if self.values.get(name):
-                where = ".".join(map(str, (*self.place[1:], name)))
-                raise Rejected(400, f"{where:.600} is not supported by trioagent: leave it out")
-
-    def only(self, *names: str) -> None:
-        self.refuse(*(name for name in self.values if name not in names))
+from ._parts import Json, confirmation_of, id_of, is_awaited
 
 
 @attrs.frozen(kw_only=True)
@@ -74,21 +38,18 @@ class RunRequest:
     splits_artifacts: bool
 
 
-def to_run_request(body: object) -> RunRequest:
-    fields = Fields(body)
-    user, session = fields.need("userId", str), fields.need("sessionId", str)
-    if not (app := fields.get("appName", str)):
+def to_run_request(given: object) -> RunRequest:
+    body = check(RunBody, given)
+    if not body.app_name:
         raise Rejected(400, "app_name is required: /list-apps gives it")
-    fields.refuse("customMetadata", "serviceTier")
-    parts, responses = [], {}
-    for part in _parts_of(fields):
-        if "functionResponse" in part.values:
-            part.only("functionResponse")
-            (response := part.inner("functionResponse")).only("id", "name", "response")
-            responses[response.need("id", str)] = response.get("response", dict) or {}
+    parts: list[Text | Image | File] = []
+    responses = {}
+    for part in body.new_message.parts if body.new_message else ():
+        if isinstance(part, ResponsePart):
+            responses[part.function_response.id] = part.function_response.response
         else:
-            parts.append(_to_part(part))
-    state, run_id = fields.get("stateDelta", dict), fields.get("invocationId", str)
+            parts.append(part.to_part())
+    state, run_id = body.state_delta, body.invocation_id
     for wrong, why in (
         (parts and responses, "a functionResponse cannot come with other parts: send it first"),
         (parts and run_id, "invocationId cannot come with a new message: leave it out"),
@@ -98,15 +59,15 @@ def to_run_request(body: object) -> RunRequest:
         if wrong:
             raise Rejected(400, why)
     return RunRequest(
-        app=app,
-        user=user,
-        session=session,
+        app=body.app_name,
+        user=body.user_id,
+        session=body.session_id,
         parts=parts,
         responses=responses,
         state=state,
         run_id=run_id,
-        streaming=bool(fields.get("streaming", bool)),
-        splits_artifacts=not fields.values.get("functionCallEventId"),
+        streaming=body.streaming,
+        splits_artifacts=not body.function_call_event_id,
     )
 
 
@@ -130,10 +91,9 @@ def to_answers(
 def _to_answer(question: Question, response: Any) -> Any:
     # The result of a long-running call may have any shape, so only the other kinds can be declined.
     may_decline = question.kind == "confirm" or is_awaited(question)
-    if may_decline and response.keys() == {"confirmed", "reason"}:
-        fields = Fields(response, "body", "response")
-        if not fields.need("confirmed", bool):
-            return Decline(fields.need("reason", str))
+    has_reason = may_decline and response.keys() == {"confirmed", "reason"}
+    if has_reason and not check(Verdict, response, "response").confirmed:
+        return Decline(check(Refusal, response, "response").reason)
     if confirmation_of(question) is None:
         # ADK wraps a value that is not a dict as {"result": value}.
         bare = response.keys() == {"result"} and not isinstance(response["result"], dict)
@@ -142,54 +102,11 @@ def _to_answer(question: Question, response: Any) -> Any:
         # ADK's web page sends the response as a string of JSON.
         data = response.encode(errors="replace")
         response = parse_object(data, "the response to a confirmation", MOST_VALUES)
-    (fields := Fields(response, "body", "response")).only("confirmed", "payload", "hint")
-    confirmed = bool(fields.get("confirmed", bool))
+    confirmation = check(Confirmation, response, "response")
+    confirmed, payload = confirmation.confirmed, confirmation.payload
     if question.kind != "confirm":
-        return {**fields.values, "confirmed": confirmed}
+        return {**in_camel_case(response), "confirmed": confirmed}
     # ADK's web page sends the call's arguments back, which the user may have edited.
-    if confirmed and fields.values.get("payload") != question.args:
-        fields.refuse("payload")
+    if confirmed and payload and payload != question.args:
+        raise unsupported("response", "payload")
     return confirmed
-
-
-def _parts_of(request: Fields) -> list[Fields]:
-    if "newMessage" not in request.values:
-        return []
-    message = request.inner("newMessage")
-    message.only("role", "parts")
-    if message.get("role", str) not in (None, "user"):
-        raise Rejected(400, "newMessage.role must be 'user'")
-    check_part_count(parts := message.get("parts", list) or ())
-    return [Fields(part, *message.place, "parts", index) for index, part in enumerate(parts)]
-
-
-def _to_part(part: Fields) -> Text | Image | File:
-    if "inlineData" in part.values:
-        part.only("inlineData")
-        (blob := part.inner("inlineData")).only("data", "mimeType", "displayName")
-        media_type = blob.get("mimeType", str) or "application/octet-stream"
-        if media_type.startswith("image/"):
-            return Image(_bytes_of(blob), media_type)
-        return File(_bytes_of(blob), media_type, name=blob.get("displayName", str) or "file")
-    if "fileData" in part.values:
-        part.only("fileData")
-        (link := part.inner("fileData")).only("fileUri", "mimeType", "displayName")
-        if not (media_type := link.need("mimeType", str)).startswith("image/"):
-            raise Rejected(400, "fileData must be an image: send other files as inlineData")
-        return Image(url=link.need("fileUri", str), media_type=media_type)
-    part.only("text")
-    return Text(part.need("text", str))
-
-
-def _bytes_of(blob: Fields) -> bytes:
-    """Decode a blob's base64, which may be standard or URL-safe, with or without padding."""
-    text = blob.need("data", str).rstrip("=")
-    try:
-        return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
-    except ValueError:
-        place = (*blob.place, "data")
-        raise invalid("bytes_invalid_encoding", place, "Data should be valid base64") from None
-
-
-def invalid(kind: str, place: Sequence[str | int], message: str) -> Rejected:
-    return Rejected(422, [{"type": kind, "loc": list(place), "msg": message}])

@@ -13,9 +13,9 @@ from .._http import json_response
 from .._inputs import Flag, Query, read_query
 from .._service import Service
 from ._artifacts import Handler, artifact_routes
+from ._bodies import CreateSessionBody, Rejected, UpdateSessionBody, check
 from ._events import to_session
 from ._parts import Json
-from ._requests import Fields, Rejected
 from ._runs import adk_user, latest_run, run_at_once, run_streamed
 
 _SESSIONS = "/apps/{app}/users/{user}/sessions"
@@ -95,9 +95,8 @@ async def _create(service: Service, request: Request) -> Response:
     body = await service.body(request)
     state: Json | None = body
     if (name := request.path_params.get("session")) is None:
-        fields = Fields(body)
-        fields.refuse("events", "options")
-        name, state = fields.get("sessionId", str) or str(uuid.uuid4()), fields.get("state", dict)
+        asked = check(CreateSessionBody, body)
+        name, state = asked.session_id or str(uuid.uuid4()), asked.state
     user = _user(service, request, state)
     if "/" in name:
         raise Rejected(400, "a sessionId with a slash has no address: choose another")
@@ -112,7 +111,7 @@ async def _get(service: Service, request: Request) -> Response:
 
 
 async def _update(service: Service, request: Request) -> Response:
-    state = Fields(await service.body(request)).need("stateDelta", dict)
+    state = check(UpdateSessionBody, await service.body(request)).state_delta
     user, latest = _user(service, request, state), await _latest(service, request)
     # To ADK's clients a failed run is over, and they have no way to end it.
     if latest.status == "failed":

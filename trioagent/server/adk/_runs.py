@@ -27,10 +27,11 @@ from .._errors import checking_request, explain
 from .._event_sources import block_events
 from .._http import json_response, wait_for_disconnect
 from .._service import Service
+from ._bodies import Rejected
 from ._events import Translator, latest_of_each, to_event
 from ._guests import as_kept
 from ._parts import Json, effect_of
-from ._requests import Rejected, RunRequest, to_answers, to_run_request
+from ._requests import RunRequest, to_answers, to_run_request
 
 
 async def run_at_once(service: Service, request: Request) -> Response:
