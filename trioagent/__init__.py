@@ -7,6 +7,7 @@ from .agents._composed import Loop, Parallel, Sequential, StepResult, Workflow, 
 from .agents._hooks import Hooks
 from .agents._transfer import exit_loop
 from .models._model import Model
+from .models._reply import CallStream
 from .models.openai_chat._model import OpenAIChat
 from .records._calls import Receipt
 from .records._effects import EffectRecord
@@ -35,6 +36,7 @@ from .records._events import (
     AgentEnded,
     AgentStarted,
     Answer,
+    ArgumentsDelta,
     Correction,
     EffectNotice,
     Event,
@@ -92,8 +94,10 @@ __all__ = [
     "AgentStarted",
     "AgentTool",
     "Answer",
+    "ArgumentsDelta",
     "BadAnswer",
     "BaseAgent",
+    "CallStream",
     "Citation",
     "Compaction",
     "ContextOverflow",

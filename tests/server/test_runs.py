@@ -125,7 +125,8 @@ async def test_a_follower_stays_while_a_replica_picks_the_run_up(agent, gate, tm
             events = events_in((await response.aread()).decode())
     endings = [e["reason"] and e["reason"]["type"] for e in events if e["type"] == "RunEnded"]
     assert endings == ["Handover", None]
-    assert [e["seq"] for e in events] == list(range(1, len(events) + 1))
+    seqs = [e["seq"] for e in events if e["type"] != "TextDelta"]
+    assert seqs == list(range(1, len(seqs) + 1))
 
 
 async def test_every_stream_of_a_finished_run_ends_with_its_status():

@@ -52,7 +52,7 @@ from ..transactions._turns import BlockingRun, TurnGrant
 from ._kept_writes import KeptRun
 from ._lease_keeper import Lease, LeaseKeeper
 from ._lost_writes import check_outcome
-from ._updates import Latest
+from ._updates import Latest, ShownUpdate
 
 _OUTCOMES = ToolResult, ToolReport
 
@@ -91,15 +91,20 @@ class Journal:
     awaiting_reply: set[str] = attrs.Factory(set)
 
     # What readers are shown: the events that this block has stored, each branch's reply so far,
-    # and the latest updates of tools, each with the number of events that came before it.
+    # and the latest updates of tools.
     events: list[Event] = attrs.Factory(list)
     drafts: dict[str, Draft] = attrs.Factory(dict)
-    updates: Latest[tuple[int, ToolUpdate]] | None = None
+    updates: Latest[ShownUpdate] | None = None
     readers: ParkingLot = attrs.Factory(ParkingLot)
+    # The live runs that are nested directly in this one, by claim, and how often any run of the
+    # tree under this one has committed.
+    nested: dict[str, "Journal"] = attrs.Factory(dict)
+    nested_commits: int = 0
 
     # The run's own events, from when it gets its turn until the earlier runs are in `history`.
     _ahead_of_past: list[Event] | None = None
     _checkpoint: Mapping[str, Any] | None = None
+    _drafts_shown: int = 0
     _queued: Batch | None = None
     _unstored: list[Batch] = attrs.Factory(list)
     # How often a model has been asked since the last write.
@@ -112,6 +117,23 @@ class Journal:
     _absorbed_at: float = 0.0
     _waiters: ParkingLot = attrs.Factory(ParkingLot)
     _token: trio.lowlevel.TrioToken = attrs.Factory(trio.lowlevel.current_trio_token)
+
+    def __attrs_post_init__(self) -> None:
+        self.keeper.relay.owned[self.claim] = self
+        if self.parent is not None and self.parent.keeper is self.keeper:
+            self.parent.nested[self.claim] = self
+
+    @property
+    def claim(self) -> str:
+        return self.lease.owner
+
+    @property
+    def run_id(self) -> str:
+        return self.lease.run_id
+
+    @property
+    def last_seq(self) -> int:
+        return self.row.last_seq
 
     @property
     def record(self) -> RunRecord:
@@ -171,6 +193,8 @@ class Journal:
 
     def show_reply(self, draft: Draft) -> None:
         self.drafts[draft.branch], draft.wake = draft, self.wake_readers
+        self._drafts_shown += 1
+        draft.number, draft.since = self._drafts_shown, self.row.last_seq
 
     def take_back_request(self) -> None:
         """Count one request less, because a guest's own callback has replied in a model's place."""
@@ -271,6 +295,8 @@ class Journal:
 
     def let_go(self, root_id: str) -> None:
         """Drop the lease, or after a failure of the store, have that done once all is stored."""
+        if self.parent is not None:
+            self.parent.nested.pop(self.claim, None)
         drop = functools.partial(self.keeper.drop, self.lease)
         if isinstance(self.failure, StoreError):
             kept = KeptRun(self.row, self.history, self._unstored or [Batch()], drop)
@@ -331,6 +357,7 @@ class Journal:
         below = self
         while (above := below.parent) is not None:
             above.nested_usage |= used
+            above.nested_commits += 1
             if above.keeper.store is not below.keeper.store:
                 above._usage_elsewhere = (above._usage_elsewhere or {}) | used
             below = above
@@ -387,12 +414,17 @@ class Journal:
     def wake_readers(self) -> None:
         if self.readers:
             self.readers.unpark_all()
+        if (relay := self.keeper.relay).waiting:
+            journal: Journal | None = self
+            while journal is not None:
+                relay.wake(journal.run_id)
+                journal = journal.parent
 
     def show(self, update: ToolUpdate, size: int) -> None:
         """Give readers a tool's update, which is never stored. It is safe in any thread."""
         with _first_update_lock:
             self.updates = self.updates or Latest(*UPDATES_FOR_READERS)
-        self.updates.add((len(self.events), update), size)
+        self.updates.add(ShownUpdate(update, self.row.last_seq, len(self.events)), size)
         call_on_trio(self._token, self._wake_all)
 
     def _wake_all(self) -> None:

@@ -37,6 +37,7 @@ from ..transactions._reads import read_record, stop_requests
 from ..transactions._stops import HasHandler, prepare_rollback, request_stop
 from ._freezes import FreezeWatch
 from ._kept_writes import TRIES_PER_LEASE, KeptWrites
+from ._relay import Relay
 from ._resources import Resources
 
 logger = logging.getLogger("trioagent")
@@ -109,6 +110,7 @@ class LeaseKeeper:
         )
         self._any_change: trio.Event | None = None
         self._audiences: weakref.WeakValueDictionary[str, Audience] = weakref.WeakValueDictionary()
+        self.relay = Relay(store, self.start_soon)
         self.kept = KeptWrites(self.write, self.start_soon)
         self._freezes = FreezeWatch(store._wall_clock, self._woke)
         # The keeper's other tasks. Those that come before their nursery wait in the list, and
@@ -128,7 +130,7 @@ class LeaseKeeper:
         self._failing: trio.CancelScope | None = None
 
     async def __aenter__(self) -> Self:
-        self.store._listener = self._heard
+        self.store._listener, self.store._on_letter = self._heard, self.relay.receive
         await self.store._open(self._committed)
         return self
 
@@ -167,6 +169,7 @@ class LeaseKeeper:
         """Stop keeping a lease up. If a row still names it, that run now reads as ownerless."""
         self.store._drop_claim(lease.owner)
         self._by_owner.pop(lease.owner, None)
+        self.relay.owned.pop(lease.owner, None)
         if self._by_run.get(lease.run_id) is lease:
             del self._by_run[lease.run_id]
         self._announce_change(lease.run_id)
@@ -234,9 +237,14 @@ class LeaseKeeper:
             self._any_change.set()
             self._any_change = None
 
+    @property
+    def seconds_between_looks(self) -> float:
+        """For how long to wait for a change of a run, before looking whether one was missed."""
+        return min(self.store._poll_interval, _LONGEST_WAIT)
+
     async def wait_for_change(self, changed: trio.Event) -> None:
         """Wait until the run may have changed."""
-        with trio.move_on_after(min(self.store._poll_interval, _LONGEST_WAIT)):
+        with trio.move_on_after(self.seconds_between_looks):
             await changed.wait()
 
     async def stop(
@@ -341,6 +349,8 @@ class LeaseKeeper:
     def _announce_change(self, run_id: str) -> None:
         if self._change_events and (changed := self._change_events.pop(run_id, None)) is not None:
             changed.set()
+        if self.relay.waiting:
+            self.relay.wake(run_id)
 
     def _next_look(self) -> float:
         if not self._by_owner:
@@ -399,6 +409,7 @@ class LeaseKeeper:
 
     async def _look_for_stops(self) -> None:
         self._must_look_for_stops = False
+        self.relay.look()
         interval = self._shortest_lease / RENEWALS_PER_LEASE
         # A read that outwaits an absent database must not delay the renewal, which sees stops too.
         with trio.move_on_at(self._renew_at):

@@ -96,7 +96,7 @@ class Sender:
         replies: list[ModelReply] = []  # The span looks in here as it ends.
         try:
             with run.tracer._model(model, request, replies) if run.tracer else NO_SPAN:
-                replies.append(checked_reply(await _call(model, request, draft)))
+                replies.append(checked_reply(await _call(model, request, draft), draft.calls))
         except Exception as error:
             # Readers have seen this much, so it is stored. Under a stop, the supervisor does that.
             if not run.stopping and reply_to is not None and (partial := draft.cut()):

@@ -6,11 +6,22 @@ then dropped, and the model is told how many it has missed.
 
 import collections
 import threading
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import attrs
 
+from ..records._events import ToolUpdate
+
 T = TypeVar("T")
+
+
+class ShownUpdate(NamedTuple):
+    """An update for readers, with its place among the stored events."""
+
+    update: ToolUpdate
+    # The `seq` of the event before it, and how many events its owner's block had stored by then.
+    seq: int
+    events_in_block: int = 0
 
 
 @attrs.define(eq=False, repr=False)

@@ -8,8 +8,8 @@ become idempotency keys, and providers repeat theirs.
 import itertools
 import os
 import time
-from collections.abc import Callable, Sequence
-from typing import get_args
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, get_args
 
 import attrs
 from trio.lowlevel import enable_ki_protection
@@ -41,11 +41,17 @@ class Draft:
     _reply_to: int
     reasoning: list[str] = attrs.Factory(list)
     text: list[str] = attrs.Factory(list)
+    # By the id that each call is to have: its tool's name, and the pieces of its arguments.
+    calls: dict[str, tuple[str, list[str]]] = attrs.Factory(dict)
     # Called after each piece, for as long as readers are shown this draft.
     wake: Callable[[], None] | None = None
+    # Once it is shown: its number among its owner's drafts, and the latest `seq` by then.
+    number: int = 0
+    since: int = 0
     _asked_at: float = attrs.Factory(time.time)
     _open: bool = True
     _size: int = 0
+    _size_of_calls: int = 0
 
     @enable_ki_protection
     def emit(self, part: Text | Reasoning) -> None:
@@ -61,6 +67,23 @@ class Draft:
             pieces.append(part.text)
             if self.wake is not None:
                 self.wake()
+
+    @enable_ki_protection
+    def begin_call(self, name: str) -> str:
+        """Show that a call has begun, and return its id, or "" if it is not to be shown."""
+        if not self._open or self.wake is None or len(self.calls) >= MAX_CALLS_PER_MESSAGE:
+            return ""
+        self.calls[call_id := _new_call_id()] = to_text(name[:MAX_NAME_LENGTH]), [""]
+        self.wake()
+        return call_id
+
+    @enable_ki_protection
+    def add_arguments(self, call_id: str, text: str) -> None:
+        # A request that is tried again adds to this too, so it is the reply that gets the error.
+        self._size_of_calls += len(text)
+        if self._open and self.wake is not None and self._size_of_calls <= MAX_MESSAGE_SIZE:
+            self.calls[call_id][1].append(text)
+            self.wake()
 
     def cut(self) -> ModelMessage | None:
         """Take no more, and return what has come, if anything has and it was not cut before."""
@@ -89,13 +112,42 @@ class Draft:
         )
 
 
-def checked_reply(reply: ModelReply) -> ModelReply:
-    """Check a reply, pass it through JSON, and give its calls ids."""
+class CallStream:
+    """Shows readers the arguments of one call to the tool `name`, while a model writes them.
+
+    A `Model` makes one from the `emit` that it was given, and gives its `id` to the `ToolCall` in
+    its reply. With any other function for `emit`, such as a wrapper, it shows nothing.
+    """
+
+    __slots__ = ("_draft", "_id")
+
+    def __init__(self, emit: Callable[[Text | Reasoning], None], name: str) -> None:
+        if not callable(emit) or not isinstance(name, str):
+            raise TypeError("CallStream takes the emit of generate(), and then a tool's name")
+        # Arguments do not pass through `emit`, because a wrapper of it expects only text.
+        self._draft: Any = getattr(emit, "__self__", None)
+        self._id: str = self._draft.begin_call(name) if isinstance(self._draft, Draft) else ""
+
+    @property
+    def id(self) -> str:
+        """The id for the `ToolCall`. It is empty if nothing is shown."""
+        return self._id
+
+    def write(self, text: str) -> None:
+        """Show the next piece of the arguments' JSON."""
+        if not isinstance(text, str):
+            raise TypeError(f"write() takes a piece of JSON as a string, not {type(text).__name__}")
+        if self._id and text:
+            self._draft.add_arguments(self._id, text)
+
+
+def checked_reply(reply: ModelReply, shown_ids: Iterable[str] = ()) -> ModelReply:
+    """Check a reply, pass it through JSON, and give ids to its calls that were not shown by one."""
     if not isinstance(reply, ModelReply):
         raise TypeError(f"generate() must return a ModelReply, not {type(reply).__name__}")
-    parts, size = [], 0
+    parts, size, unused_ids = [], 0, set(shown_ids)
     for given in _few_enough(tuple(reply.parts)):
-        part, part_size = _normalise(given)
+        part, part_size = _normalise(given, unused_ids)
         parts.append(part)
         _check_size(size := size + part_size)
     usage = reply.usage
@@ -182,7 +234,11 @@ def _count(tokens: int | None) -> int | None:
     return None if tokens is None else int(tokens)
 
 
-def _normalise(part: object) -> tuple[ModelPart, int]:
+def _new_call_id() -> str:
+    return f"call_{os.urandom(12).hex()}"
+
+
+def _normalise(part: object, unused_ids: set[str]) -> tuple[ModelPart, int]:
     """Return the part as it is stored, and its size."""
     if isinstance(part, Text):
         return Text(text := to_text(part.text)), len(text)
@@ -195,8 +251,10 @@ def _normalise(part: object) -> tuple[ModelPart, int]:
         (args, size), error = measured_json(dict(part.args), "an argument"), part.error
     except (TypeError, ValueError) as problem:
         args, size, error = {}, 0, str(problem)
+    was_shown = unused_ids and isinstance(part.id, str) and part.id in unused_ids
+    unused_ids.discard(call_id := part.id if was_shown else _new_call_id())
     call = ToolCall(
-        id=f"call_{os.urandom(12).hex()}",
+        id=call_id,
         name=to_text(part.name[:MAX_NAME_LENGTH]),
         args=args,
         error=error and to_text(error),

@@ -161,6 +161,18 @@ class ReasoningDelta(Event):
 
 
 @attrs.frozen(kw_only=True)
+class ArgumentsDelta(Event):
+    """More of the JSON of a call's arguments, for a reader who has asked for it. Never stored.
+
+    The call is void unless the branch's next `ModelMessage` has a call with this `call_id`.
+    """
+
+    call_id: str
+    name: str
+    text: str
+
+
+@attrs.frozen(kw_only=True)
 class Trim:
     """What was left out of the messages of a request, so that its model would take it."""
 

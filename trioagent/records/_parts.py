@@ -66,8 +66,9 @@ class Reasoning:
 class ToolCall:
     """A model's request to run a tool.
 
-    The runtime sets `id` and `kind`, whatever the model put there. `error` says why the arguments
-    could not be read, and such a call is never run. `extra` is JSON that the provider needs back.
+    The runtime sets `kind`, and `id` unless that is a `CallStream`'s. `error` says why the
+    arguments could not be read, and such a call is never run. `extra` is JSON that the provider
+    needs back.
     """
 
     id: str = ""

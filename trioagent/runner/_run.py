@@ -27,6 +27,8 @@ from ..stopping._exits import is_cancel, leaves, past_ctrl_c, raise_together
 from ..stopping._reasons import Abort, Detach, StopReason
 from ._admission import Request, admit
 from ._cursor import BlockCursor
+from ._deltas import Wanted
+from ._store_cursor import BlockTreeCursor
 from ._supervisor import Supervisor
 from ._worker import Worker
 
@@ -103,8 +105,20 @@ class Run(Generic[Output]):
             raise error
         return self.record
 
+    def events(self, *, nested: bool = False, arguments: bool = False) -> AsyncIterator[Event]:
+        """Give what `async for event in run` does, and more if asked.
+
+        `arguments` adds those of calls as they are written, and `nested` the same events of the
+        runs that are nested in this one. Leaving the loop, or a cancel, does nothing to the run.
+        """
+        journal, is_over = self._live.journal, self._supervisor.is_over
+        wanted = Wanted(text=True, arguments=arguments, nested=nested)
+        if nested:  # A block does not keep the events of its children, so they are read back.
+            return BlockTreeCursor(journal, is_over, wanted)
+        return BlockCursor(journal, is_over, wanted)
+
     def __aiter__(self) -> AsyncIterator[Event]:
-        return BlockCursor(self._live.journal, self._supervisor.is_over)
+        return self.events()
 
     def __repr__(self) -> str:
         return f"<Run {self.id}, {self.record.status}>"

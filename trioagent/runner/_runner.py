@@ -55,11 +55,12 @@ from ..transactions._sessions import add_session, create_session, update_session
 from ..transactions._undos import dismiss, ids_with_due_undos
 from ._admission import Request
 from ._compatibility import check_store
-from ._cursor import StoreCursor
+from ._deltas import Wanted
 from ._linger import following
 from ._nesting import find_parent
 from ._recovery import recover
 from ._run import Run, RunBlock
+from ._store_cursor import StoreCursor
 from ._work import work
 from ._worker import Worker, to_finish
 from .importing._runs import to_imported
@@ -492,6 +493,7 @@ class Runner(Generic[RunnerDeps, Output]):
         one transaction, which a cancel prevents or leaves to finish.
         """
         keeper, key = self._session_key(session_id, user)
+        keeper.relay.sweep()
         return await _write(keeper, lambda tx: delete_session(tx, key))
 
     async def prune(self, *, older_than: timedelta | float) -> int:
@@ -503,6 +505,7 @@ class Runner(Generic[RunnerDeps, Output]):
         """
         before = time.time() - _to_age(older_than)
         keeper, app = self._entered().store_and_app(find_parent())
+        keeper.relay.sweep()
         position: int | None = -1
         deleted = 0
         while position is not None:
@@ -543,14 +546,25 @@ class Runner(Generic[RunnerDeps, Output]):
         keeper, imported = self._keeper(), to_imported(session, time.time())
         return await _write(keeper, lambda tx: add_session(tx, imported))
 
-    def events(self, run_id: str, after: int = 0, *, follow: bool = True) -> AsyncIterator[Event]:
+    def events(
+        self,
+        run_id: str,
+        after: int = 0,
+        *,
+        follow: bool = True,
+        deltas: bool = False,
+        nested: bool = False,
+        arguments: bool = False,
+    ) -> AsyncIterator[Event]:
         """Give a run's stored events after `seq` number `after`, and `follow` it while it is live.
 
-        Leaving the loop, or a cancel, does nothing to the run.
+        With `deltas`, text, reasoning and tools' updates come too as they are written, in whatever
+        process that is. `arguments` adds those of calls, and `nested` the same events of the runs
+        that are nested in this one. Leaving the loop, or a cancel, does nothing to the run.
         """
-        return StoreCursor(
-            self._keeper(), to_name(run_id, "run_id"), to_count(after, "after"), follow
-        )
+        run_id, after = to_name(run_id, "run_id"), to_count(after, "after")
+        wanted = Wanted(text=deltas, arguments=arguments, nested=nested)
+        return StoreCursor(self._keeper(), run_id, after, wanted, follow=follow)
 
     async def _change(self, run_id: str, job: Callable[[Transaction], None]) -> RunRecord:
         """Run a transaction that changes a run, and return the record as it has left it."""

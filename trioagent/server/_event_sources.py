@@ -1,16 +1,12 @@
-"""This module supplies the events that a stream sends.
+"""This module supplies the events that a stream sends, on whichever replica their run is live."""
 
-Stored events can be followed from any replica. Deltas are added on the replica where the run is
-live.
-"""
-
-import contextlib
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator
 
 import trio
 
 from .. import Event, Handover, Run, RunEnded, Runner, RunRecord
+from ._bookmarks import Bookmark
 
 _LIVE = ("queued", "running", "stopping")
 _SECONDS_FOR_A_PICKUP = 5.0
@@ -24,9 +20,11 @@ class Parcel:
     reader would keep a copy of its own in memory, however large.
     """
 
-    def __init__(self, event: Event) -> None:
-        self.seq = event.seq
-        self.ending = event if isinstance(event, RunEnded) else None
+    def __init__(self, event: Event, id: str | None = None, *, is_nested: bool = False) -> None:
+        # What a client sends back to go on after it, if it is a stored event.
+        self.id = id
+        self.seq = None if is_nested else event.seq
+        self.ending = event if isinstance(event, RunEnded) and not is_nested else None
         self._contents = [event]
 
     def take(self) -> Event:
@@ -34,84 +32,116 @@ class Parcel:
 
 
 class _Parcels(AsyncIterator[Parcel]):
-    """Each event as a parcel. This is no generator, since that would keep the event."""
+    """The `events` that a client may see and has not had. A generator would keep each event.
 
-    def __init__(self, events: AsyncIterable[Event]) -> None:
-        self._events = aiter(events)
+    With a `user`, the nested runs of others are left out, and so is all that is nested in those.
+    """
+
+    def __init__(self, runner: Runner, run_id: str, after: int | str, user: str | None) -> None:
+        self.events: AsyncIterator[Event]
+        self.bookmark = Bookmark(str(after))
+        self._runner, self._run_id, self._user = runner, run_id, user
+        # For each nested run, the call of the stream's own run that it is under. None if hidden.
+        self._calls: dict[str, str | None] = {}
 
     async def __anext__(self) -> Parcel:
-        return Parcel(await anext(self._events))
+        while (event := await anext(self.events)).run_id != self._run_id:
+            call_id = await self._call_above(event.run_id)
+            if call_id is not None and self.bookmark.pass_nested(event, call_id):
+                return Parcel(event, (event.seq and str(self.bookmark)) or None, is_nested=True)
+        self.bookmark.pass_own(event)
+        return Parcel(event, (event.seq and str(self.bookmark)) or None)
+
+    async def _call_above(self, run_id: str) -> str | None:
+        if run_id not in self._calls:
+            record = await self._runner.get(run_id)
+            is_child = record.parent_id == self._run_id
+            call_id = record.parent_call_id if is_child else self._calls[record.parent_id or ""]
+            self._calls[run_id] = call_id if self._user in (None, record.user) else None
+        return self._calls[run_id]
 
 
 async def block_events(runner: Runner, run: Run) -> AsyncGenerator[Event, None]:
     """Give the events of one block, ending with a `RunEnded` even if it has run nothing."""
-    last = None
-    async for last in run:
+    async for parcel in block_parcels(runner, run):
+        yield parcel.take()
+
+
+async def block_parcels(
+    runner: Runner,
+    run: Run,
+    *,
+    nested: bool = False,
+    arguments: bool = False,
+    user: str | None = None,
+) -> AsyncGenerator[Parcel, None]:
+    """Give what `block_events` does, and more if asked."""
+    parcels, last = _Parcels(runner, run.id, 0, user), None
+    parcels.events = run.events(nested=nested, arguments=arguments)
+    async for last in parcels:
         yield last
-    if not isinstance(last, RunEnded):
-        yield _ending(await runner.get(run.id))
+    if not (last and last.ending):
+        yield Parcel(_ending(await runner.get(run.id)))
 
 
-async def replay(runner: Runner, run_id: str, after: int) -> AsyncGenerator[Parcel, None]:
-    """Give the events after `after` that a run has stored so far."""
-    async for parcel in _Parcels(runner.events(run_id, after, follow=False)):
+async def replay(
+    runner: Runner,
+    run_id: str,
+    after: int | str,
+    *,
+    nested: bool = False,
+    arguments: bool = False,
+    user: str | None = None,
+) -> AsyncGenerator[Parcel, None]:
+    """Give the events that a run has stored so far, after a `seq` or a parcel's `id`."""
+    parcels = _Parcels(runner, run_id, after, user)
+    parcels.events = runner.events(
+        run_id, parcels.bookmark.seq, follow=False, nested=nested, arguments=arguments
+    )
+    async for parcel in parcels:
         yield parcel
 
 
 async def follow(
-    runner: Runner, live: Mapping[str, Run], run_id: str, after: int, *, handovers: bool
+    runner: Runner,
+    run_id: str,
+    after: int | str,
+    *,
+    handovers: bool,
+    nested: bool = False,
+    arguments: bool = False,
+    user: str | None = None,
 ) -> AsyncGenerator[Parcel, None]:
-    """Give a run's events after `after` until it rests, ending with a `RunEnded`.
+    """Give a run's events after a `seq` or a parcel's `id` until it rests, and a `RunEnded`.
 
     With `handovers`, a run that a replica is about to pick up or to wake does not count as resting.
     """
-    last: Parcel | None = None
-    give_up = trio.current_time() + _SECONDS_FOR_A_PICKUP
+    parcels, last = _Parcels(runner, run_id, after, user), None
+    if not (nested or arguments):
+        # A plain stream gives the messages that are stored already with no deltas before them.
+        parcels.events = runner.events(run_id, parcels.bookmark.seq, follow=False)
+        async for last in parcels:
+            yield last
+    # This ends whenever the run has no owner, and goes on from there if it is read again.
+    parcels.events = runner.events(
+        run_id, parcels.bookmark.seq, deltas=True, nested=nested, arguments=arguments
+    )
+    give_up, ending = trio.current_time() + _SECONDS_FOR_A_PICKUP, None
     while True:
-        async with contextlib.aclosing(_until_unowned(runner, live, run_id, after)) as parcels:
-            async for last in parcels:
-                after = last.seq or after
-                yield last
-                give_up = trio.current_time() + _SECONDS_FOR_A_PICKUP
-        if last and last.ending and not (handovers and _may_be_picked_up(last.ending)):
+        async for last in parcels:
+            yield last
+            give_up, ending = trio.current_time() + _SECONDS_FOR_A_PICKUP, None
+        if last and last.ending and (ending or not (handovers and _may_be_picked_up(last.ending))):
             return
-        ending = _ending(record := await runner.get(run_id))
-        moving = handovers and _is_about_to_be_picked_up(record)
-        if not (moving or ending.status in _LIVE) or trio.current_time() > give_up:
-            break
-        await trio.sleep(_SECONDS_BETWEEN_LOOKS)
-    async for last in _Parcels(runner.events(run_id, after, follow=False)):
-        yield last
-    if not (last and last.ending):
-        yield Parcel(ending)
-
-
-async def _until_unowned(
-    runner: Runner, live: Mapping[str, Run], run_id: str, after: int
-) -> AsyncGenerator[Parcel, None]:
-    """Give the events after `after` until the run's present owner lets go of it."""
-    run, latest = live.get(run_id), None
-    if run is not None:
-        async for latest in _Parcels(runner.events(run_id, max(after - 1, 0), follow=False)):
-            if (latest.seq or 0) > after:
-                yield latest
-            else:
-                latest.take()
-    if run is None or latest is None:
-        async for parcel in _Parcels(runner.events(run_id, after)):
-            yield parcel
-        return
-    # A live run is iterated from the beginning of its block, which lies just after a `RunEnded`. So
-    # the events that were replayed above must be skipped, and the deltas of their messages too.
-    replayed = latest.seq or 0
-    caught_up = latest.ending is not None and run.record.status in _LIVE
-    async for parcel in _Parcels(run):
-        if parcel.seq is not None:
-            caught_up = parcel.seq >= replayed
-        if caught_up and parcel.seq != replayed:
-            yield parcel
-        else:
-            parcel.take()
+        if ending is not None:
+            yield Parcel(ending)
+            return
+        record = await runner.get(run_id)
+        is_moving = record.status in _LIVE or (handovers and _is_about_to_be_picked_up(record))
+        if is_moving and trio.current_time() <= give_up:
+            await trio.sleep(_SECONDS_BETWEEN_LOOKS)
+        else:  # It is read once more, as it may have stored something before it came to rest.
+            ending = _ending(record)
 
 
 def _may_be_picked_up(ending: RunEnded) -> bool:

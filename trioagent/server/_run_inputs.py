@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from .. import Decline, File, Image, Text
+from ._bookmarks import check_bookmark
 from ._errors import bad_request, checking_request
 from ._inputs import Body, Flag, Many, Number, Paging, Query, whole_number
 from ._shapes import Status
@@ -21,6 +22,8 @@ MAX_LINGER = 3600
 # This is the runner's own limit. The server checks it first, to spare itself reading each part.
 _MAX_PARTS = 10_000
 _ACTIONS = ("events", "tree", "stop", "resume")
+_NESTED = "Also stream the events of the runs that are nested in this one."
+_ARGUMENTS = "Also stream the arguments of calls as they are written."
 
 
 def check_part_count(parts: Sized) -> None:
@@ -99,6 +102,8 @@ class Delivery(Body):
         "replica for so many seconds. It also works without a stream.",
     )
     stream: bool = True
+    nested: bool = Field(False, description=_NESTED)
+    arguments: bool = Field(False, description=_ARGUMENTS)
 
 
 class StartRequest(Delivery):
@@ -187,8 +192,12 @@ class RunsQuery(Paging):
 class EventsQuery(Query):
     headers: ClassVar[Mapping[str, str]] = {"Last-Event-ID": "after"}
 
-    after: Number = Field(0, description="The `seq` of the last event that was seen.")
+    after: Annotated[str, AfterValidator(check_bookmark)] = Field(
+        "0", description="The `seq` of the last event that was seen, or its `id` in the stream."
+    )
     follow: Flag = True
+    nested: Flag = Field(False, description=_NESTED)
+    arguments: Flag = Field(False, description=_ARGUMENTS)
 
 
 class MediaQuery(Query):

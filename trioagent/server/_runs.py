@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import AsyncGenerator
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 from starlette.exceptions import HTTPException
@@ -25,6 +25,7 @@ from .. import (
     RunRecord,
 )
 from ._access import (
+    CALLER,
     acting_user,
     check_is_operator,
     check_may_answer,
@@ -34,7 +35,7 @@ from ._access import (
     own_id,
 )
 from ._errors import HTTPError, bad_request, checking_request
-from ._event_sources import block_events, follow, replay
+from ._event_sources import Parcel, block_parcels, follow, replay
 from ._http import json_response, media_response
 from ._operation import Content, Operation
 from ._run_inputs import (
@@ -119,9 +120,11 @@ async def _start(service: Service, request: Request, body: StartRequest) -> Resp
         linger=_linger_of(body),
     )
     if not is_retry:
-        return _answer(service, run, block_events(service.runner, run), body)
+        return _answer(
+            service, run, block_parcels(service.runner, run, **_asked(request, body)), body
+        )
     # A client that retries may have seen none of the earlier events, so they are all sent again.
-    events = follow(service.runner, {run.id: run}, run.id, 0, handovers=False)
+    events = follow(service.runner, run.id, 0, handovers=False, **_asked(request, body))
     return _answer(service, run, events, body)
 
 
@@ -129,7 +132,7 @@ async def _resume(service: Service, request: Request, body: ResumeRequest) -> Re
     """Resume a run."""
     record = await find_run(service, request, request.path_params["id"])
     run = await service.resume(record.id, body.to_answers(), _linger_of(body))
-    return _answer(service, run, block_events(service.runner, run), body)
+    return _answer(service, run, block_parcels(service.runner, run, **_asked(request, body)), body)
 
 
 async def _store_answers(service: Service, request: Request, body: AnswerRequest) -> Response:
@@ -169,8 +172,13 @@ def _linger_of(delivery: Delivery) -> Linger | None:
     return None if delivery.linger is None or reason is None else Linger(delivery.linger, reason)
 
 
+def _asked(request: Request, given: Delivery | EventsQuery) -> dict[str, Any]:
+    """Return what a stream is to have besides its run's own events, and for whose eyes."""
+    return {"nested": given.nested, "arguments": given.arguments, "user": request.scope[CALLER]}
+
+
 def _answer(
-    service: Service, run: Run, events: AsyncGenerator[object, None], delivery: Delivery
+    service: Service, run: Run, events: AsyncGenerator[Parcel, None], delivery: Delivery
 ) -> Response:
     if not delivery.stream:
         return json_response(run.record, 202)
@@ -236,10 +244,10 @@ async def _list(service: Service, request: Request, query: RunsQuery) -> Respons
 
 async def _events(service: Service, request: Request, query: EventsQuery) -> Response:
     """Replay a run, then follow it."""
-    record = await _read(service, request)
+    record, asked = await _read(service, request), _asked(request, query)
     if not query.follow:
-        return service.stream(replay(service.runner, record.id, query.after))
-    events = follow(service.runner, service.live, record.id, query.after, handovers=True)
+        return service.stream(replay(service.runner, record.id, query.after, **asked))
+    events = follow(service.runner, record.id, query.after, handovers=True, **asked)
     return service.stream(events, follows=record.id)
 
 

@@ -13,7 +13,7 @@ import trio
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from .. import Event, Run
+from .. import Run
 from .._json import to_json
 from ._backlog import BACKLOG, Backlog, Dropped, cut_off
 from ._errors import explain
@@ -146,8 +146,7 @@ class EventStream(Response):
 
 
 def _encode(item: object) -> bytes:
+    head = ""
     if isinstance(item, Parcel):
-        item = item.take()
-    seq = item.seq if isinstance(item, Event) else None
-    head = "" if seq is None else f"id: {seq}\n"
+        head, item = f"id: {item.id}\n" if item.id else "", item.take()
     return f"{head}data: {to_json(item)}\n\n".encode()

@@ -16,6 +16,7 @@ from ..records._events import Event
 from ..records._rows import Ownership, RunRow
 from ..records._state import Change
 from ._disruptions import Disruptions
+from ._mail import Mail, OnLetter
 
 T = TypeVar("T")
 
@@ -148,6 +149,9 @@ class Store(ABC):
         self._watcher: Callable[[Sequence[RunRow]], None] = lambda rows: None
         # Set before opening. A store that can tell of others' commits calls it, in Trio's thread.
         self._listener: Callable[[CommitNotice], None] = lambda notice: None
+        # While it is open, if it can reach other processes. Letters are passed on as notices are.
+        self._mail: Mail | None = None
+        self._on_letter: OnLetter = lambda sender, text: None
 
     async def _open(self, watcher: Callable[[Sequence[RunRow]], None]) -> None:
         """Get ready. `watcher` then hears of the rows that this object commits, in order."""
@@ -180,6 +184,8 @@ class Store(ABC):
     def _new_claim(self) -> str:
         """Return a new id under which to own a run. It is alive until it is dropped."""
         claim = f"{self._holder}.{secrets.token_hex(6)}"
+        if self._mail is not None and (address := self._mail.address()):
+            claim += f".{address}"
         self._claims.add(claim)
         return claim
 
@@ -190,6 +196,11 @@ class Store(ABC):
 def holder_of(claim: str) -> str:
     """Return the id of the open store object that made a claim."""
     return claim.partition(".")[0]
+
+
+def address_of(claim: str) -> str:
+    """Return where letters reach the maker of a claim, or "" if it takes none."""
+    return "".join(claim.split(".")[2:3])
 
 
 def owner_of_key(key: str, user: str) -> str:

@@ -47,8 +47,12 @@ class AsyncioRun(Generic[Output]):
         """
         return await self._trio_side.call(self._run.wait)
 
+    def events(self, *, nested: bool = False, arguments: bool = False) -> AsyncIterator[Event]:
+        """Give what `async for event in run` does, and more if asked, as `Run.events` does."""
+        return Events(self._trio_side, lambda: self._run.events(nested=nested, arguments=arguments))
+
     def __aiter__(self) -> AsyncIterator[Event]:
-        return Events(self._trio_side, self._run.__aiter__)
+        return self.events()
 
     def __repr__(self) -> str:
         return repr(self._run)

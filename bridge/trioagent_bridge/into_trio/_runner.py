@@ -270,12 +270,26 @@ class AsyncioRunner(Generic[Deps, Output]):
         """Count as a follower of a run for as long as the `async with` block lasts."""
         return _Following(self._trio_side, functools.partial(self._runner.following, run_id))
 
-    def events(self, run_id: str, after: int = 0, *, follow: bool = True) -> AsyncIterator[Event]:
-        """Give a run's stored events after `seq` number `after`, and `follow` it while it is live.
+    def events(
+        self,
+        run_id: str,
+        after: int = 0,
+        *,
+        follow: bool = True,
+        deltas: bool = False,
+        nested: bool = False,
+        arguments: bool = False,
+    ) -> AsyncIterator[Event]:
+        """Give a run's events after `seq` number `after`, as `Runner.events` does.
 
         Leaving the loop, or a cancel, does nothing to the run.
         """
-        return Events(self._trio_side, lambda: self._runner.events(run_id, after, follow=follow))
+        return Events(
+            self._trio_side,
+            lambda: self._runner.events(
+                run_id, after, follow=follow, deltas=deltas, nested=nested, arguments=arguments
+            ),
+        )
 
 
 class _Following:

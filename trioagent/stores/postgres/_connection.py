@@ -205,14 +205,13 @@ class Connection:
             self._pq.consume_input()  # Its farewell comes first, and then the end of the stream.
             self._pq.consume_input()
 
-    def notifications(self, until: socket.socket) -> Iterator[list[str]]:
-        """Yield the payloads that come, until there is something to read on `until`."""
+    def notifications(self, until: socket.socket) -> Iterator[tuple[str, str]]:
+        """Yield the channel and payload of each notice, until `until` has something to read."""
         self._selector.register(until, selectors.EVENT_READ)
         with _as_fault():
             while True:
-                yield [
-                    each.extra.decode(errors="replace") for each in iter(self._pq.notifies, None)
-                ]
+                for each in iter(self._pq.notifies, None):
+                    yield each.relname.decode(), each.extra.decode(errors="replace")
                 if any(key.fileobj is until for key, _ in self._selector.select()):
                     return
                 self._pq.consume_input()

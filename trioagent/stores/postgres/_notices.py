@@ -14,6 +14,7 @@ from ...records._rows import RunRow
 from .._store import CommitNotice, holder_of
 from ._backoff import Backoff
 from ._connection import Connection, Fault, Frequent
+from ._mail import PostgresMail
 
 _CHANNEL = "trioagent"
 _LONGEST_PAYLOAD = 7999
@@ -32,21 +33,27 @@ def listen(
     connect: Callable[[], Connection],
     holder: str,
     tell: Callable[[CommitNotice], None],
+    mail: PostgresMail,
     until: socket.socket,
 ) -> None:
-    """Pass on what others commit, until there is something to read on `until`."""
+    """Pass on what others commit and send, until there is something to read on `until`."""
     backoff = Backoff()
     with selectors.DefaultSelector() as pause:
         pause.register(until, selectors.EVENT_READ)
         while True:
             with contextlib.suppress(Fault), contextlib.closing(connect()) as db:
                 if not _has_own_session(db, connect):
+                    mail.cannot_listen()
                     return
+                db.execute(f"LISTEN {mail.channel}")
                 db.execute(f"LISTEN {_CHANNEL}").fetchall()
+                mail.listening()
                 backoff.reset()
                 tell(_ANYTHING)  # Notices may have been missed while nobody listened.
-                for payloads in db.notifications(until):
-                    for notice in filter(None, (_read(payload, holder) for payload in payloads)):
+                for channel, payload in db.notifications(until):
+                    if channel == mail.channel:
+                        mail.hear(payload)
+                    elif notice := _read(payload, holder):
                         tell(notice)
             if pause.select(backoff.next_delay()):
                 return

@@ -3,14 +3,17 @@
 They are the stored format, so a change to them needs a new `FORMAT_VERSION` and a migration.
 
 A new version would lock the workers of an older release out of the store during a deploy, and would
-need a database role that may alter tables. So two things make do with the tables that there are.
+need a database role that may alter tables. So three things make do with the tables that there are.
 
 - `runs.reason` holds the run's mark (`records/_marks.py`), of which a reason's name is one kind.
 - An effect is a row of `shared_state`, which is a plain table of keys and values. Its `app` is
   empty, as no app's name can be. Its `user_id` is the id of its run, and its `name` is its key.
+- So is a letter on its way to a replica behind a pooler (`postgres/_mail.py`). Its `user_id` is
+  `LETTERS`, which is the escaped form of no id.
 """
 
 FORMAT_VERSION = 1
+LETTERS = "\\ letters"
 
 
 def schema(counter: str) -> tuple[str, ...]:

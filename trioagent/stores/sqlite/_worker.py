@@ -6,6 +6,7 @@ holds up neither later requests nor the close.
 """
 
 import logging
+import os
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
@@ -13,11 +14,13 @@ from pathlib import Path
 
 from ...records._errors import StoreError
 from ...records._rows import RunRow
+from .._mail import OnLetter
 from ..sql._holder import Holder
 from ..sql._requests import RequestQueue, TransactionRequest
 from ..sql._store import StoreThreads, start_thread
 from ._file import FAULTS, check_format, connect, empty_log, execute_when_free, explain
 from ._liveness import Liveness
+from ._pipes import Pipes
 
 logger = logging.getLogger("trioagent")
 
@@ -35,8 +38,10 @@ class Worker(StoreThreads):
         path: Path,
         holder: Holder,
         watcher: Callable[[Sequence[RunRow]], None],
+        on_letter: OnLetter,
         timeout: float,
     ) -> None:
+        self.mail = Pipes(path, on_letter) if hasattr(os, "mkfifo") else None
         self.reads = self.writes = self._queue = RequestQueue(watcher)
         self._path = path
         self._holder = holder

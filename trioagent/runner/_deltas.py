@@ -1,0 +1,108 @@
+"""Making one reader's deltas, so that those before a model's message add up to that message.
+
+The pieces of a draft are shared by all readers, and each only counts how many it has had. What it
+has not had by the time that the message is stored is taken from the message.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..models._reply import Draft
+from ..records._events import ArgumentsDelta, Event, ModelMessage, ReasoningDelta, TextDelta
+from ..records._partial_json import UTF_16, rest_of_json
+from ..records._values import to_text
+
+
+class Wanted(NamedTuple):
+    """What a reader has asked for, besides the stored events of its run."""
+
+    # Text, reasoning and the updates of tools.
+    text: bool
+    arguments: bool
+    nested: bool
+
+
+class _Had:
+    """How much a reader has had of one text that comes in pieces."""
+
+    __slots__ = ("_half", "_pieces", "_units", "count")
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._pieces: Sequence[str] = ()
+        # It counts UTF-16 units, because a character that came in two halves is stored joined.
+        self._units = 0
+        # A first half is held back until the second comes, since no client could show it.
+        self._half = ""
+
+    def more(self, pieces: Sequence[str]) -> str:
+        text = self._half + "".join(pieces[self.count :])
+        self._pieces, self.count, self._half = pieces, len(pieces), ""
+        if text.isascii():
+            self._units += len(text)
+            return text
+        if "\ud800" <= text[-1] <= "\udbff":
+            text, self._half = text[:-1], text[-1]
+        self._units += len(text.encode(*UTF_16)) // 2
+        return to_text(text)
+
+    def text(self) -> str:
+        return to_text("".join(self._pieces[: self.count]).removesuffix(self._half))
+
+    def rest(self, whole: str) -> str:
+        return whole.encode(*UTF_16)[2 * self._units :].decode(*UTF_16) if self._units else whole
+
+
+class Given:
+    """What a reader has been given of the next message of one branch."""
+
+    __slots__ = ("_calls", "_reasoning", "_text", "_wanted")
+
+    def __init__(self, wanted: Wanted) -> None:
+        self._wanted = wanted
+        self._reasoning, self._text = _Had(), _Had()
+        self._calls: dict[str, _Had] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._reasoning.count or self._text.count or self._calls)
+
+    def more_of(self, draft: Draft) -> Event | None:
+        """Return the next delta, with all that has come of one text since the last."""
+        if self._wanted.text:
+            reasoning, text = self._reasoning, self._text
+            if len(draft.reasoning) > reasoning.count and (more := reasoning.more(draft.reasoning)):
+                return _delta(ReasoningDelta, draft, more)
+            if len(draft.text) > text.count and (more := text.more(draft.text)):
+                return _delta(TextDelta, draft, more)
+        for call_id, (name, pieces) in draft.calls.items() if self._wanted.arguments else ():
+            if (had := self._calls.get(call_id)) is None:
+                had = self._calls[call_id] = _Had()
+            if len(pieces) > had.count:
+                return _delta(ArgumentsDelta, draft, had.more(pieces), call_id=call_id, name=name)
+        return None
+
+    def leads_to(self, message: ModelMessage) -> bool:
+        """Return whether a message begins with the text and the reasoning that were given."""
+        reasoning, text = self._reasoning.text(), self._text.text()
+        return message.reasoning.startswith(reasoning) and message.text.startswith(text)
+
+    def rest_of(self, message: ModelMessage) -> list[Event]:
+        """Return the deltas that are missing before a stored message."""
+        deltas = []
+        if self._wanted.text:
+            if rest := self._reasoning.rest(message.reasoning):
+                deltas.append(_delta(ReasoningDelta, message, rest))
+            if rest := self._text.rest(message.text):
+                deltas.append(_delta(TextDelta, message, rest))
+        for call in message.calls if self._wanted.arguments else ():
+            had = self._calls.get(call.id)
+            if rest := rest_of_json(had.text() if had else "", call.args):
+                deltas.append(
+                    _delta(ArgumentsDelta, message, rest, call_id=call.id, name=call.name)
+                )
+        return deltas
+
+
+def _delta(kind: Any, of: Draft | Event, text: str, **call: str) -> Event:
+    delta: Event = kind(run_id=of.run_id, author=of.author, branch=of.branch, text=text, **call)
+    return delta

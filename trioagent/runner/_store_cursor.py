@@ -1,0 +1,422 @@
+"""Reading any run from the store, with what its owner shows and never stores merged in.
+
+The cursor takes a snapshot of where the run stands, and with `nested` of where the runs under its
+open calls stand. It gives the stored events up to there, a page at a time. It then gives deltas
+from the owner's view (`engine/_relay.py`), until something new is stored and it takes the next.
+
+Only the store decides the order. A view may lag behind it, or miss something, and that costs no
+more than time, because a stored message supplies whatever its deltas have lacked.
+"""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
+
+import attrs
+import trio
+
+from ..engine._journal import Journal
+from ..engine._lease_keeper import LeaseKeeper
+from ..engine._mirror import Mirror, View
+from ..records._codec import stored_size
+from ..records._events import Event, ModelMessage, RunEnded, ToolReport, ToolResult, private_copy
+from ..records._lifecycle import FINAL
+from ..records._rows import RunRow
+from ..stopping._reasons import LeaseLost
+from ..stores._store import Query, Transaction
+from ..transactions._lookups import existing, is_owned
+from ._cursor import EventCursor
+from ._deltas import Given, Wanted
+
+_PAGE = 256
+# A reader that stalls keeps its page, so a page has at most this many bytes. The event that does
+# not fit is read by itself, once it is asked for.
+_PAGE_SIZE = 256 * 1024
+_LARGE_READS = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("large reads")
+# An older SQLite takes at most 999 values in a statement.
+_MOST_CALLS_IN_A_QUERY = 900
+
+
+class _Standing(NamedTuple):
+    """Where a run stood in a snapshot. A reader keeps no row, since that holds the latest text."""
+
+    run_id: str
+    agent: str = ""
+    parent_id: str | None = None
+    call_id: str | None = None
+    last_seq: int = 0
+    # That of its owner, if it has one.
+    claim: str | None = None
+    # This changes with each claim, and stays when the owner lets go.
+    started_at: float = 0.0
+    is_final: bool = False
+
+
+class _Page(NamedTuple):
+    events: list[Event]
+    next_is_large: bool = False
+
+
+@attrs.define(eq=False, repr=False)
+class _Position:
+    """How far a reader has come in one run, and in those under its open calls."""
+
+    standing: _Standing
+    wanted: Wanted
+    # The events up to `after` are not given. `seq` is that of the last one that was taken.
+    after: int = 0
+    seq: int = 0
+    # They were decoded for this reader, so they need no copy.
+    page: collections.deque[Event] = attrs.Factory(collections.deque)
+    events_to_read: int = _PAGE
+    next_is_large: bool = False
+    # A background call counts as open from its result, which only says that it has started.
+    open_calls: set[str] = attrs.Factory(set)
+    _starting: set[str] = attrs.Factory(set)
+    children: dict[str, "_Position"] = attrs.Factory(dict)
+    finished_children: set[str] = attrs.Factory(set)
+
+    view: View | None = None
+    _next_update: int = 0
+    _given: dict[str, Given] = attrs.Factory(dict)
+    # The `started_at` of the owner whose deltas those are.
+    _given_by: float = 0.0
+    # The `seq` of each branch's latest message, of each call's end, and of the latest `RunEnded`.
+    _message_at: dict[str, int] = attrs.Factory(dict)
+    _closed_at: dict[str, int] = attrs.Factory(dict)
+    _ended_at: int = 0
+
+    def tree(self) -> Iterator["_Position"]:
+        yield self
+        for child in self.children.values():
+            yield from child.tree()
+
+    def add(self, page: _Page) -> None:
+        self.page += page.events
+        if page.next_is_large:
+            # What did not fit is read again, so the next page is no longer than this one.
+            self.events_to_read = len(page.events) or 1
+        elif not page.events:  # There is no more, or it was deleted since the snapshot.
+            self.standing = self.standing._replace(last_seq=min(self.standing.last_seq, self.seq))
+        elif not self.next_is_large:
+            self.events_to_read = min(2 * self.events_to_read, _PAGE)
+        self.next_is_large = page.next_is_large
+
+    def next_in_order(self, until: float = math.inf) -> "_Position | None":
+        """Return the position whose stored event is next, or that must read a page to tell.
+
+        Only an event that was stored by `until` counts.
+        """
+        if not self.page and self.seq < self.standing.last_seq:
+            return self
+        head = self.page[0] if self.page else None
+        stored_at = (head.timestamp or 0.0) if head else math.inf
+        for child in list(self.children.values()) if self.seq >= self.after else ():
+            if child.standing.call_id in self.open_calls:
+                # Clocks may step, so they never put a child's event after the end of its call.
+                must_finish = head is not None and self._comes_after(head, child)
+                if found := child.next_in_order(until if must_finish else min(until, stored_at)):
+                    return found
+                if child.standing.is_final and not child.page:
+                    self.finished_children.add(child.standing.run_id)
+                    del self.children[child.standing.run_id]
+        return self if head is not None and stored_at <= until else None
+
+    def _comes_after(self, head: Event, child: "_Position") -> bool:
+        is_last = isinstance(head, RunEnded) and head.seq == self.standing.last_seq
+        return is_last or self._call_closed_by(head) == child.standing.call_id
+
+    def _call_closed_by(self, event: Event) -> str | None:
+        if isinstance(event, ToolResult):
+            return None if event.call_id in self._starting else event.call_id
+        return (
+            event.call_id if isinstance(event, ToolReport) and event.status != "running" else None
+        )
+
+    def take_stored(self) -> list[Event]:
+        """Move past the next stored event, and return it after the deltas that it still needs."""
+        event = self.page.popleft()
+        self.seq += 1
+        before: list[Event] = []
+        if isinstance(event, ModelMessage):
+            self._message_at[event.branch] = self.seq
+            for call in event.calls:
+                (self._starting if call.kind == "background" else self.open_calls).add(call.id)
+            if self.seq > self.after:
+                given = self._given.get(event.branch)
+                if given and self._has_lost_its_owner and not given.leads_to(event):
+                    before.append(self._void())
+                before += self._given.pop(event.branch, Given(self.wanted)).rest_of(event)
+        elif isinstance(event, RunEnded):
+            self._ended_at = self.seq
+            self._given.clear()
+        elif (call_id := self._call_closed_by(event)) is not None:
+            self._closed_at[call_id] = self.seq
+            self.open_calls.discard(call_id)
+            children = self.children.items()
+            self.children = {key: c for key, c in children if c.standing.call_id != call_id}
+        elif isinstance(event, ToolResult):
+            self._starting.remove(event.call_id)
+            self.open_calls.add(event.call_id)
+        return [*before, event] if self.seq > self.after else []
+
+    def watch(self, view: View | None) -> None:
+        """Take what is not stored from this view. With none, the last may still have updates."""
+        if view is not None and view is not self.view:
+            self.view, self._next_update = view, 0
+
+    def take_update(self) -> Event | None:
+        """Return the next update that belongs before the next stored event."""
+        updates = self.view.updates if self.view and self.wanted.text else None
+        while (
+            updates and self.seq >= self.after and (found := updates.first_from(self._next_update))
+        ):
+            number, shown = found
+            if shown.seq > self.seq:
+                break
+            self._next_update = number + 1
+            # One that has come too late would read as news of a call that is over.
+            closed_at = max(
+                self._closed_at.get(shown.update.call_id, 0), self._ended_at, self.after
+            )
+            if shown.seq >= closed_at:
+                return private_copy(shown.update)
+        return None
+
+    def take_unstored(self) -> Iterator[Event]:
+        """Yield what is new in the view, given that all stored events have been taken."""
+        if self._has_lost_its_owner and any(self._given.values()):
+            yield self._void()
+        view = self.view
+        # An older view may have a draft whose message is among the events that were left out.
+        if view is not None and view.claim == self.standing.claim and view.last_seq >= self.after:
+            for branch, draft in view.drafts.items():
+                if max(self._message_at.get(branch, 0), self._ended_at) <= draft.since <= self.seq:
+                    given = self._given.setdefault(branch, Given(self.wanted))
+                    self._given_by = self.standing.started_at
+                    yield from iter(functools.partial(given.more_of, draft), None)
+        if (update := self.take_update()) is not None:
+            yield update
+
+    @property
+    def _has_lost_its_owner(self) -> bool:
+        """Whether the owner whose deltas were given may be another than that of the next events."""
+        standing = self.standing
+        is_silent = standing.claim is None and self.seq >= standing.last_seq
+        return is_silent or standing.started_at != self._given_by
+
+    def _void(self) -> RunEnded:
+        """Return the ending that a dead owner could not store, which voids its deltas."""
+        self._given.clear()
+        run_id, agent = self.standing.run_id, self.standing.agent
+        return RunEnded(run_id=run_id, author=agent, status="detached", reason=LeaseLost())
+
+
+class StoreCursor(EventCursor):
+    """A run's events after `after`. With `follow`, it goes on while the run is owned."""
+
+    def __init__(
+        self, keeper: LeaseKeeper, run_id: str, after: int, wanted: Wanted, *, follow: bool
+    ) -> None:
+        self._keeper, self._run_id, self._wanted, self._follow = keeper, run_id, wanted, follow
+        # Which calls were open at `after` can only be told from the events before it.
+        self._root = _Position(_Standing(run_id), wanted, after, 0 if wanted.nested else after)
+        self._ready: collections.deque[Event] = collections.deque()
+        self._needs_a_page: _Position | None = None
+        # What tells that the snapshot is old: an event, the owner's count of commits, and a time.
+        self._changed: trio.Event | None = None
+        self._nested_commits = 0
+        self._look_at = math.inf
+        self._mirror: Mirror | None = None
+        # What has been done since the snapshot.
+        self._has_given = self._has_looked_for_deltas = False
+        self._found_the_end = False
+
+    def _take(self) -> Event | None:
+        while not self._ready and (position := self._root.next_in_order()) is not None:
+            if not position.page:
+                self._needs_a_page = position
+                return None
+            update = position.take_update()
+            self._ready += position.take_stored() if update is None else [update]
+            self._has_given = True
+        if not self._ready and self._is_the_turn_of_deltas():
+            self._has_looked_for_deltas = True
+            self._watch_views()
+            for position in self._root.tree():
+                self._ready += position.take_unstored()
+        return self._ready.popleft() if self._ready else None
+
+    def _is_the_turn_of_deltas(self) -> bool:
+        """Deltas and stored events take turns, so that a flood of one cannot hold up the other."""
+        if self._changed is None or not (self._wanted.text or self._wanted.arguments):
+            return False
+        return not (self._has_looked_for_deltas and self._is_out_of_date())
+
+    def _at_end(self) -> bool:
+        # It is said only once, so a reader who comes back finds what has been stored since.
+        found, self._found_the_end = self._found_the_end, False
+        if found:
+            self._changed = None
+        return found
+
+    def _goes_on(self) -> bool:
+        """Return whether to wait for more, once all that the snapshot had has been given."""
+        return self._follow and self._root.standing.claim is not None
+
+    def _last_seq_of(self, row: RunRow) -> int:
+        return row.last_seq
+
+    async def _wait(self) -> None:
+        if self._needs_a_page is not None:
+            await self._read_page(self._needs_a_page)
+            self._needs_a_page = None
+        elif self._changed is None or (self._has_given and not self._goes_on()):
+            await self._take_snapshot()
+        elif not self._goes_on():
+            self._found_the_end = True
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        elif self._is_out_of_date():
+            await self._take_snapshot()
+        else:
+            with trio.move_on_at(self._look_at):
+                await self._keeper.relay.wait(self._run_id)
+
+    def _is_out_of_date(self) -> bool:
+        if self._changed is None or self._changed.is_set() or trio.current_time() >= self._look_at:
+            return True
+        if (view := self._view_of(self._root.standing.claim)) is None:
+            return False
+        return view.last_seq > self._root.standing.last_seq or (
+            self._wanted.nested and view.nested_commits != self._nested_commits
+        )
+
+    def _view_of(self, claim: str | None) -> View | None:
+        views = self._keeper.relay.owned if self._mirror is None else self._mirror.views
+        return views.get(claim or "")
+
+    def _watch_views(self) -> None:
+        for position in self._root.tree():
+            position.watch(self._view_of(position.standing.claim))
+
+    async def _take_snapshot(self) -> None:
+        keeper, root, nested = self._keeper, self._root, self._wanted.nested
+        changed, view = keeper.change_event(self._run_id), self._view_of(root.standing.claim)
+        nested_commits = view.nested_commits if view else 0
+        calls = {p.standing.run_id: list(p.open_calls) for p in root.tree()} if nested else {}
+        after, count = root.seq, root.events_to_read
+
+        def read(tx: Transaction) -> tuple[_Standing, _Page, list[_Standing]]:
+            row = existing(tx, self._run_id)
+            standing = _standing(tx, row)._replace(last_seq=self._last_seq_of(row))
+            page = _read_page(tx, row.id, after, min(count, standing.last_seq - after))
+            if not nested:
+                return standing, page, []
+            return standing, page, _children(tx, calls | {row.id: calls[row.id] + _calls_in(page)})
+
+        root.standing, page, children = await keeper.read(read)
+        root.add(page)
+        self._changed, self._nested_commits = changed, nested_commits
+        self._has_given = self._has_looked_for_deltas = False
+
+        claim, relay = root.standing.claim, keeper.relay
+        is_here = claim in relay.owned
+        # An owner in this process tells of all that it does, its letting go too.
+        self._look_at = math.inf if is_here else trio.current_time() + keeper.seconds_between_looks
+        if claim is not None and not is_here and self._follow and any(self._wanted):
+            self._mirror = relay.follow(self._run_id, claim, nested=nested)
+        else:
+            self._mirror = None
+        self._place(children)
+
+    async def _read_page(self, position: _Position) -> None:
+        run_id, after = position.standing.run_id, position.seq
+        count = min(position.events_to_read, position.standing.last_seq - after)
+        is_large = position.next_is_large
+
+        def read(tx: Transaction) -> tuple[_Page, list[_Standing]]:
+            page = _Page(tx.events(run_id, after, 1)) if is_large else None
+            page = page or _read_page(tx, run_id, after, count)
+            return page, _children(tx, {run_id: _calls_in(page)} if self._wanted.nested else {})
+
+        if is_large:
+            async with _large_reads():
+                page, children = await self._keeper.read(read)
+        else:
+            page, children = await self._keeper.read(read)
+        position.add(page)
+        self._place(children)
+
+    def _place(self, children: list[_Standing]) -> None:
+        positions = {position.standing.run_id: position for position in self._root.tree()}
+        for standing in children:
+            parent = positions[standing.parent_id or ""]
+            if (child := parent.children.get(standing.run_id)) is not None:
+                child.standing = standing
+            elif standing.run_id not in parent.finished_children:
+                parent.children[standing.run_id] = _Position(standing, self._wanted)
+        self._watch_views()
+
+
+class BlockTreeCursor(StoreCursor):
+    """The events of one block, as `BlockCursor` gives them, and those of the runs under it."""
+
+    def __init__(self, journal: Journal, is_over: Callable[[], bool], wanted: Wanted) -> None:
+        after = journal.last_seq - len(journal.events)
+        super().__init__(journal.keeper, journal.run_id, after, wanted, follow=False)
+        self._journal, self._is_over = journal, is_over
+        self._root.watch(journal)
+
+    def _last_seq_of(self, row: RunRow) -> int:
+        return min(row.last_seq, self._journal.last_seq)  # Any later ones are another block's.
+
+    def _goes_on(self) -> bool:
+        return not self._is_over() or self._root.seq < self._journal.last_seq
+
+    def _is_out_of_date(self) -> bool:
+        return self._root.standing.last_seq < self._journal.last_seq or super()._is_out_of_date()
+
+
+def _standing(tx: Transaction, row: RunRow) -> _Standing:
+    claim = row.owner if is_owned(tx, row) else None
+    return _Standing(
+        *(row.id, row.agent, row.parent_id, row.parent_call_id),
+        *(row.last_seq, claim, row.started_at, row.status in FINAL),
+    )
+
+
+def _read_page(tx: Transaction, run_id: str, after: int, count: int) -> _Page:
+    events, size = tx.events(run_id, after, count) if count > 0 else [], 0
+    for index, event in enumerate(events):
+        if (size := size + stored_size(event)) > _PAGE_SIZE:
+            return _Page(events[:index], next_is_large=True)
+    return _Page(events)
+
+
+def _calls_in(page: _Page) -> list[str]:
+    messages = (event for event in page.events if isinstance(event, ModelMessage))
+    return [call.id for message in messages for call in message.calls]
+
+
+def _children(tx: Transaction, calls: dict[str, list[str]]) -> list[_Standing]:
+    """Return where the runs stand that these calls, by run, have started."""
+    wanted: dict[str, Collection[str]] = {run_id: set(ids) for run_id, ids in calls.items() if ids}
+    queries = [
+        Query(parent_id=run_id, parent_call_ids=ids if len(ids) < _MOST_CALLS_IN_A_QUERY else None)
+        for run_id, ids in ((run_id, sorted(ids)) for run_id, ids in wanted.items())
+    ]
+    return [
+        _standing(tx, row)
+        for ids, rows in zip(wanted.values(), tx.runs_of_each(queries), strict=True)
+        for row in rows
+        if row.parent_call_id in ids
+    ]
+
+
+def _large_reads() -> trio.CapacityLimiter:
+    """Return what keeps a crowd of readers from each having a large event in memory at once."""
+    if (limiter := _LARGE_READS.get(None)) is None:
+        _LARGE_READS.set(limiter := trio.CapacityLimiter(2))
+    return limiter
