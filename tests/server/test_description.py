@@ -69,7 +69,8 @@ async def test_real_responses_fit_it():
         return ["receipt", Image(b"png")]
 
     parts = ["go", {"type": "File", "data": "AAAA"}, {"type": "Image", "url": "http://localhost/a"}]
-    async with serving(Runner(scripted(call("pay"), "paid", tools=[pay]))) as client:
+    runner = Runner(scripted(call("pay"), "paid", tools=[pay]), effects=[charge])
+    async with serving(runner) as client:
         api = await described(client)
         start = {"message": parts, "run_id": "r", "session": "r", "linger": 60}
         await api.ask("post", "/runs", json=start)
