@@ -65,7 +65,11 @@ def check(model: type[_Model], given: object, *within: str) -> _Model:
 
 def in_camel_case(given: Json) -> Json:
     """Return an object's fields by their names in camelCase. Null stands for absent."""
-    return {camel(key): value for key, value in given.items() if value is not None}
+    return {
+        camel(key) if "_" in key else key: value
+        for key, value in given.items()
+        if value is not None
+    }
 
 
 class _Unsupported(ValueError):
@@ -175,15 +179,18 @@ class _TextPart(_Object):
 
 
 def _kind_of(part: object) -> str:
-    given = in_camel_case(part) if isinstance(part, dict) else {}
-    kinds = "functionResponse", "inlineData", "fileData"
-    return _TAG + next((kind for kind in kinds if kind in given), "text")
+    for kind in ("functionResponse", "inlineData", "fileData"):
+        if isinstance(part, dict) and kind in part:
+            return _TAG + kind
+    return _TAG + "text"
 
 
-def _check_count(parts: object) -> object:
-    if isinstance(parts, list):
-        check_part_count(parts)
-    return parts
+def _prepare_parts(parts: object) -> object:
+    """Count the parts, and rename their keys, by which their kinds are told apart."""
+    if not isinstance(parts, list):
+        return parts
+    check_part_count(parts)
+    return [in_camel_case(part) if isinstance(part, dict) else part for part in parts]
 
 
 def _check_role(role: str) -> str:
@@ -203,7 +210,7 @@ _Part: TypeAlias = Annotated[
 
 class _Message(_Object):
     role: Annotated[str, AfterValidator(_check_role)] = "user"
-    parts: Annotated[Many[_Part], BeforeValidator(_check_count)] = Field(default_factory=list)
+    parts: Annotated[Many[_Part], BeforeValidator(_prepare_parts)] = Field(default_factory=list)
 
 
 class RunBody(_Object):
