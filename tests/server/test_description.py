@@ -114,7 +114,7 @@ async def test_a_refusal_names_the_first_fault_and_echoes_little():
         ("/runs", {"message": [{"type": long}]}, "message[0].type must be one of Text, Image"),
         ("/runs", GO | {"busy": long}, "busy must be one of reject, queue, interrupt, rollback"),
         ("/runs", GO | {"linger": 3601}, "linger must be less than or equal to 3600"),
-        ("/runs", {long: 1, "other": 1}, "is unknown: use on_disconnect, linger, stream, message"),
+        ("/runs/r/stop", {long: 1, "other": 1}, "is unknown: use reason, message, effects"),
         ("/runs", GO | {"\ud800": 1}, "is unknown"),
         ("/runs/r/answer", {"declines": dict.fromkeys(range(10_000), 1)}, "reason as a string"),
     ]
