@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import attrs
 
+from ..models._reply import CallStream
 from ..models.wire._failures import Failure
 from ..models.wire._forms import Json
 from ..models.wire._headers import Headers
@@ -114,7 +115,7 @@ class _Asking:
         self._exchange = exchange
         self._emit = emit
         self._paused: list[Response] = []
-        self._response = Response(self._show, [])
+        self._response = Response(self._show, self._show_call, [])
 
     async def until_ended(self, max_retries: int) -> ModelReply:
         while True:
@@ -140,15 +141,18 @@ class _Asking:
                 cause = f"the server's own tools were not done after {MAX_PAUSES + 1} requests"
                 return self._reply("error", f"{cause}: limit their max_uses, or ask for less")
             self._paused.append(self._response)
-            self._response = Response(self._show, self._paused)
+            self._response = Response(self._show, self._show_call, self._paused)
 
     def _show(self, part: Text | Reasoning) -> None:
         # Whether a text is an aside or the answer is known only at the end.
         if not (self._question.has_asides and isinstance(part, Text)):
             self._emit(part)
 
+    def _show_call(self, name: str) -> CallStream:
+        return CallStream(self._emit, name)
+
     async def _attempt(self) -> ModelReply:
-        response = self._response = Response(self._show, self._paused)
+        response = self._response = Response(self._show, self._show_call, self._paused)
         so_far = self._read(self._paused, {}).parts if self._paused else ()
         try:
             await self._exchange.run(

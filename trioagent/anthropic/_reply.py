@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 import attrs
 
+from ..models._reply import CallStream
 from ..models.wire._failures import too_much
 from ..models.wire._fields import field, objects
 from ..models.wire._forms import Json, token_count
@@ -53,6 +54,7 @@ class _Block:
     cut: bool = False
     # Whether it is from a model that the server has replaced by another.
     withdrawn: bool = False
+    shown: CallStream | None = None
 
     @property
     def kind(self) -> str:
@@ -71,14 +73,19 @@ class _Block:
 class Response:
     """One response so far, after the `earlier` ones of its reply. `add` raises `Failure`."""
 
-    def __init__(self, emit: Callable[[Text | Reasoning], None], earlier: "list[Response]") -> None:
+    def __init__(
+        self,
+        emit: Callable[[Text | Reasoning], None],
+        show_call: Callable[[str], CallStream],
+        earlier: "list[Response]",
+    ) -> None:
         self.complete = False
         self.blocks: list[_Block] = []
         self.model: str | None = None
         self.stop_reason = ""
         self.stop_details = ""
         self.container: Json | None = earlier[-1].container if earlier else None
-        self._emit = emit
+        self._emit, self._show_call = emit, show_call
         self._shown = False
         self._by_index: dict[int | None, _Block] = {}
         self._usage: Json = {}
@@ -160,6 +167,8 @@ class Response:
         if block.kind in ("text", "thinking"):
             self._add_piece(block, field(block.fields, block.kind, str))
             block.fields.pop(block.kind, None)
+        elif block.is_call:
+            block.shown = self._show_call(field(fields, "name", str) or "")
         elif block.kind == "fallback":  # The model has declined, and another takes over.
             for earlier in self.blocks:
                 earlier.withdrawn = earlier.kind in _WITHDRAWN
@@ -194,6 +203,8 @@ class Response:
         block.pieces.append(piece)
         if block.kind == "thinking":
             self._show(Reasoning(piece))
+        elif block.shown:
+            block.shown.write(piece)
 
     def _add_text(self, block: _Block, thought: str, text: str) -> None:
         if thought:
@@ -279,7 +290,7 @@ def _to_call(block: _Block, text: str, origin: str) -> ToolCall:
         args = to_json_value(_input(block, text), "the value of the arguments")
     except ValueError as error:
         return ToolCall(name=name, error=str(error), extra=extra)
-    return ToolCall(name=name, args=args, extra=extra)
+    return ToolCall(id=block.shown.id if block.shown else "", name=name, args=args, extra=extra)
 
 
 def _input(block: _Block, text: str) -> Json:

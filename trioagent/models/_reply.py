@@ -8,8 +8,8 @@ become idempotency keys, and providers repeat theirs.
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, get_args
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, get_args
 
 import attrs
 from trio.lowlevel import enable_ki_protection
@@ -24,11 +24,15 @@ from ..records._limits import (
     MAX_PARTS_PER_MESSAGE,
     MIB,
 )
+from ..records._partial_json import rest_of_json
 from ..records._parts import Citation, ModelPart, Reasoning, Text, ToolCall
 from ..records._request import ModelReply
 from ..records._values import measured_json, to_text
 
 _FINISHES = (None, *get_args(Finish))
+
+# By the id that each call is to have: its tool's name, and the pieces of its arguments.
+ShownCalls: TypeAlias = dict[str, tuple[str, list[str]]]
 
 
 @attrs.define(eq=False, repr=False)
@@ -41,8 +45,7 @@ class Draft:
     _reply_to: int
     reasoning: list[str] = attrs.Factory(list)
     text: list[str] = attrs.Factory(list)
-    # By the id that each call is to have: its tool's name, and the pieces of its arguments.
-    calls: dict[str, tuple[str, list[str]]] = attrs.Factory(dict)
+    calls: ShownCalls = attrs.Factory(dict)
     # Called after each piece, for as long as readers are shown this draft.
     wake: Callable[[], None] | None = None
     # Once it is shown: its number among its owner's drafts, and the latest `seq` by then.
@@ -141,13 +144,13 @@ class CallStream:
             self._draft.add_arguments(self._id, text)
 
 
-def checked_reply(reply: ModelReply, shown_ids: Iterable[str] = ()) -> ModelReply:
-    """Check a reply, pass it through JSON, and give ids to its calls that were not shown by one."""
+def checked_reply(reply: ModelReply, shown: ShownCalls | None = None) -> ModelReply:
+    """Check a reply, pass it through JSON, and give its calls ids."""
     if not isinstance(reply, ModelReply):
         raise TypeError(f"generate() must return a ModelReply, not {type(reply).__name__}")
-    parts, size, unused_ids = [], 0, set(shown_ids)
+    parts, size, unclaimed = [], 0, dict(shown) if shown else None
     for given in _few_enough(tuple(reply.parts)):
-        part, part_size = _normalise(given, unused_ids)
+        part, part_size = _normalise(given, unclaimed)
         parts.append(part)
         _check_size(size := size + part_size)
     usage = reply.usage
@@ -238,7 +241,7 @@ def _new_call_id() -> str:
     return f"call_{os.urandom(12).hex()}"
 
 
-def _normalise(part: object, unused_ids: set[str]) -> tuple[ModelPart, int]:
+def _normalise(part: object, shown: ShownCalls | None) -> tuple[ModelPart, int]:
     """Return the part as it is stored, and its size."""
     if isinstance(part, Text):
         return Text(text := to_text(part.text)), len(text)
@@ -251,11 +254,13 @@ def _normalise(part: object, unused_ids: set[str]) -> tuple[ModelPart, int]:
         (args, size), error = measured_json(dict(part.args), "an argument"), part.error
     except (TypeError, ValueError) as problem:
         args, size, error = {}, 0, str(problem)
-    was_shown = unused_ids and isinstance(part.id, str) and part.id in unused_ids
-    unused_ids.discard(call_id := part.id if was_shown else _new_call_id())
+    name = to_text(part.name[:MAX_NAME_LENGTH])
+    # A call that is not what readers were shown gets a new id, which voids what they have had.
+    seen = shown.pop(str(part.id), None) if shown else None
+    is_as_shown = seen and seen[0] == name and rest_of_json("".join(seen[1]), args) is not None
     call = ToolCall(
-        id=call_id,
-        name=to_text(part.name[:MAX_NAME_LENGTH]),
+        id=part.id if is_as_shown else _new_call_id(),
+        name=name,
         args=args,
         error=error and to_text(error),
         extra=extra,

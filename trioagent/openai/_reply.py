@@ -2,6 +2,8 @@
 
 import re
 
+import attrs
+
 from ..models.wire._endings import read_ending
 from ..models.wire._failures import Failure, error_in_reply
 from ..models.wire._fields import field
@@ -46,8 +48,9 @@ def to_reply(
         finish = "tool_calls"
     elif finish == "stop" and output.has_refusal:
         finish = "refusal"
+    ids = iter(stream.call_ids())
     return ModelReply(
-        output.parts,
+        [attrs.evolve(p, id=next(ids, "")) if type(p) is ToolCall else p for p in output.parts],
         usage=usage,
         model=field(response, "model", str) or None,
         finish=finish,

@@ -10,6 +10,7 @@ from typing import Any
 
 import attrs
 
+from ..models._reply import CallStream
 from ..models.wire._failures import too_much
 from ..models.wire._fields import field, objects
 from ..models.wire._forms import Json
@@ -45,6 +46,7 @@ class _Streamed:
     pieces: list[str] = attrs.Factory(list)
     tags: ThinkTags = attrs.Factory(ThinkTags)
     is_done: bool = False
+    shown: CallStream | None = None
 
     def so_far(self) -> Json:
         if self.is_done:
@@ -93,7 +95,14 @@ class Stream:
         elif kind is None and "output" in event:
             self._end(event)
         else:
-            self._grow(len(field(event, "delta", str) or ""))
+            self._grow(len(delta := field(event, "delta", str) or ""))
+            if kind == "response.function_call_arguments.delta":
+                self._add_arguments(delta, event)
+
+    def call_ids(self) -> list[str]:
+        """Return the id by which each call of the response was shown, in order."""
+        calls = (each for each in self._items if each.item.get("type") == "function_call")
+        return [each.shown.id if each.shown else "" for each in calls]
 
     def output(self) -> list[Json]:
         """Return the items of the response that has ended."""
@@ -126,7 +135,15 @@ class Stream:
             raise too_much(f"{MAX_PARTS_PER_MESSAGE:,} items in one reply")
         self._items.append(streamed := _Streamed(item))
         self._latest[field(item, "type", str)] = streamed
+        if item.get("type") == "function_call" and (name := field(item, "name", str)):
+            streamed.shown = CallStream(self._emit, name)
         return streamed
+
+    def _add_arguments(self, text: str, event: Json) -> None:
+        index = field(event, "output_index", int)
+        streamed = self._open.get(field(event, "item_id", str) if index is None else index)
+        if (streamed := streamed or self._latest.get("function_call")) and streamed.shown:
+            streamed.shown.write(text)
 
     def _add_delta(self, kind: str, event: Json) -> None:
         if not (text := field(event, "delta", str)):

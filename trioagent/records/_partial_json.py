@@ -18,17 +18,18 @@ _OPEN_STRING = re.compile(r'"((?:[^"\\]++|\\u[0-9a-fA-F]{4}|\\[^u])*+)(\\.*|)', 
 UTF_16 = "utf-16-le", "surrogatepass"
 
 
-def rest_of_json(start: str, value: object) -> str:
-    """Return what makes `start` a text of `value`, or "" if it is one, or if nothing can."""
-    whole = to_readable(value)
-    if not (had := _TOKENS.findall(start)):
-        return whole
+def rest_of_json(start: str, value: object) -> str | None:
+    """Return what makes `start` a text of `value`, or None if nothing can."""
+    if not start.strip():
+        return to_readable(value)
+    with contextlib.suppress(ValueError, RecursionError):
+        return "" if _parse(to_text(start)) == value else None
     with contextlib.suppress(ValueError, IndexError, RecursionError):
-        tokens = _TOKENS.findall(whole)
+        had, tokens = _TOKENS.findall(start), _TOKENS.findall(to_readable(value))
         rest = _rest_of_token(had[-1], tokens[len(had) - 1]) + "".join(tokens[len(had) :])
         if _parse(to_text(start + rest)) == value:
             return rest
-    return ""
+    return None
 
 
 def _rest_of_token(start: str, token: str) -> str:

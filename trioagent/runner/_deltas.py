@@ -63,9 +63,6 @@ class Given:
         self._reasoning, self._text = _Had(), _Had()
         self._calls: dict[str, _Had] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._reasoning.count or self._text.count or self._calls)
-
     def more_of(self, draft: Draft) -> Event | None:
         """Return the next delta, with all that has come of one text since the last."""
         if self._wanted.text:
@@ -81,11 +78,6 @@ class Given:
                 return _delta(ArgumentsDelta, draft, had.more(pieces), call_id=call_id, name=name)
         return None
 
-    def leads_to(self, message: ModelMessage) -> bool:
-        """Return whether a message begins with the text and the reasoning that were given."""
-        reasoning, text = self._reasoning.text(), self._text.text()
-        return message.reasoning.startswith(reasoning) and message.text.startswith(text)
-
     def rest_of(self, message: ModelMessage) -> list[Event]:
         """Return the deltas that are missing before a stored message."""
         deltas = []
@@ -96,10 +88,8 @@ class Given:
                 deltas.append(_delta(TextDelta, message, rest))
         for call in message.calls if self._wanted.arguments else ():
             had = self._calls.get(call.id)
-            if rest := rest_of_json(had.text() if had else "", call.args):
-                deltas.append(
-                    _delta(ArgumentsDelta, message, rest, call_id=call.id, name=call.name)
-                )
+            if end := rest_of_json(had.text() if had else "", call.args):
+                deltas.append(_delta(ArgumentsDelta, message, end, call_id=call.id, name=call.name))
         return deltas
 
 

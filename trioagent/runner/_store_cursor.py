@@ -24,7 +24,6 @@ from ..records._codec import stored_size
 from ..records._events import Event, ModelMessage, RunEnded, ToolReport, ToolResult, private_copy
 from ..records._lifecycle import FINAL
 from ..records._rows import RunRow
-from ..stopping._reasons import LeaseLost
 from ..stores._store import Query, Transaction
 from ..transactions._lookups import existing, is_owned
 from ._cursor import EventCursor
@@ -43,15 +42,14 @@ class _Standing(NamedTuple):
     """Where a run stood in a snapshot. A reader keeps no row, since that holds the latest text."""
 
     run_id: str
-    agent: str = ""
     parent_id: str | None = None
     call_id: str | None = None
     last_seq: int = 0
     # That of its owner, if it has one.
     claim: str | None = None
-    # This changes with each claim, and stays when the owner lets go.
-    started_at: float = 0.0
     is_final: bool = False
+    # Whether the run has more events than `last_seq`, which are not for this reader.
+    has_more: bool = False
 
 
 class _Page(NamedTuple):
@@ -81,8 +79,6 @@ class _Position:
     view: View | None = None
     _next_update: int = 0
     _given: dict[str, Given] = attrs.Factory(dict)
-    # The `started_at` of the owner whose deltas those are.
-    _given_by: float = 0.0
     # The `seq` of each branch's latest message, of each call's end, and of the latest `RunEnded`.
     _message_at: dict[str, int] = attrs.Factory(dict)
     _closed_at: dict[str, int] = attrs.Factory(dict)
@@ -112,6 +108,8 @@ class _Position:
         if not self.page and self.seq < self.standing.last_seq:
             return self
         head = self.page[0] if self.page else None
+        if head is None and self.standing.has_more:
+            return None
         stored_at = (head.timestamp or 0.0) if head else math.inf
         for child in list(self.children.values()) if self.seq >= self.after else ():
             if child.standing.call_id in self.open_calls:
@@ -126,7 +124,9 @@ class _Position:
 
     def _comes_after(self, head: Event, child: "_Position") -> bool:
         is_last = isinstance(head, RunEnded) and head.seq == self.standing.last_seq
-        return is_last or self._call_closed_by(head) == child.standing.call_id
+        return (is_last and not self.standing.has_more) or self._call_closed_by(
+            head
+        ) == child.standing.call_id
 
     def _call_closed_by(self, event: Event) -> str | None:
         if isinstance(event, ToolResult):
@@ -145,11 +145,9 @@ class _Position:
             for call in event.calls:
                 (self._starting if call.kind == "background" else self.open_calls).add(call.id)
             if self.seq > self.after:
-                given = self._given.get(event.branch)
-                if given and self._has_lost_its_owner and not given.leads_to(event):
-                    before.append(self._void())
-                before += self._given.pop(event.branch, Given(self.wanted)).rest_of(event)
+                before = self._given.pop(event.branch, Given(self.wanted)).rest_of(event)
         elif isinstance(event, RunEnded):
+            # Whoever takes a run from a dead owner stores one too, which voids that one's deltas.
             self._ended_at = self.seq
             self._given.clear()
         elif (call_id := self._call_closed_by(event)) is not None:
@@ -187,31 +185,15 @@ class _Position:
 
     def take_unstored(self) -> Iterator[Event]:
         """Yield what is new in the view, given that all stored events have been taken."""
-        if self._has_lost_its_owner and any(self._given.values()):
-            yield self._void()
         view = self.view
         # An older view may have a draft whose message is among the events that were left out.
         if view is not None and view.claim == self.standing.claim and view.last_seq >= self.after:
             for branch, draft in view.drafts.items():
                 if max(self._message_at.get(branch, 0), self._ended_at) <= draft.since <= self.seq:
                     given = self._given.setdefault(branch, Given(self.wanted))
-                    self._given_by = self.standing.started_at
                     yield from iter(functools.partial(given.more_of, draft), None)
         if (update := self.take_update()) is not None:
             yield update
-
-    @property
-    def _has_lost_its_owner(self) -> bool:
-        """Whether the owner whose deltas were given may be another than that of the next events."""
-        standing = self.standing
-        is_silent = standing.claim is None and self.seq >= standing.last_seq
-        return is_silent or standing.started_at != self._given_by
-
-    def _void(self) -> RunEnded:
-        """Return the ending that a dead owner could not store, which voids its deltas."""
-        self._given.clear()
-        run_id, agent = self.standing.run_id, self.standing.agent
-        return RunEnded(run_id=run_id, author=agent, status="detached", reason=LeaseLost())
 
 
 class StoreCursor(EventCursor):
@@ -247,6 +229,7 @@ class StoreCursor(EventCursor):
             self._watch_views()
             for position in self._root.tree():
                 self._ready += position.take_unstored()
+            self._has_given |= bool(self._ready)
         return self._ready.popleft() if self._ready else None
 
     def _is_the_turn_of_deltas(self) -> bool:
@@ -266,8 +249,9 @@ class StoreCursor(EventCursor):
         """Return whether to wait for more, once all that the snapshot had has been given."""
         return self._follow and self._root.standing.claim is not None
 
-    def _last_seq_of(self, row: RunRow) -> int:
-        return row.last_seq
+    def _limited(self, standing: _Standing) -> _Standing:
+        """Return a standing of the root without the events that are not to be read."""
+        return standing
 
     async def _wait(self) -> None:
         if self._needs_a_page is not None:
@@ -310,7 +294,7 @@ class StoreCursor(EventCursor):
 
         def read(tx: Transaction) -> tuple[_Standing, _Page, list[_Standing]]:
             row = existing(tx, self._run_id)
-            standing = _standing(tx, row)._replace(last_seq=self._last_seq_of(row))
+            standing = self._limited(_standing(tx, row))
             page = _read_page(tx, row.id, after, min(count, standing.last_seq - after))
             if not nested:
                 return standing, page, []
@@ -369,8 +353,10 @@ class BlockTreeCursor(StoreCursor):
         self._journal, self._is_over = journal, is_over
         self._root.watch(journal)
 
-    def _last_seq_of(self, row: RunRow) -> int:
-        return min(row.last_seq, self._journal.last_seq)  # Any later ones are another block's.
+    def _limited(self, standing: _Standing) -> _Standing:
+        last_seq = self._journal.last_seq  # Any later events may be another block's.
+        has_more = standing.last_seq > last_seq
+        return standing._replace(last_seq=last_seq, has_more=True) if has_more else standing
 
     def _goes_on(self) -> bool:
         return not self._is_over() or self._root.seq < self._journal.last_seq
@@ -382,8 +368,7 @@ class BlockTreeCursor(StoreCursor):
 def _standing(tx: Transaction, row: RunRow) -> _Standing:
     claim = row.owner if is_owned(tx, row) else None
     return _Standing(
-        *(row.id, row.agent, row.parent_id, row.parent_call_id),
-        *(row.last_seq, claim, row.started_at, row.status in FINAL),
+        row.id, row.parent_id, row.parent_call_id, row.last_seq, claim, row.status in FINAL
     )
 
 

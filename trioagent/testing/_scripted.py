@@ -3,16 +3,20 @@
 import copy
 import functools
 import inspect
+import json
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeAlias
 
+import attrs
 import trio
 
-from .. import ModelError, ModelReply, ModelRequest, Reasoning, Text, ToolCall
+from .. import CallStream, ModelError, ModelReply, ModelRequest, Reasoning, Text, ToolCall
 
 Item: TypeAlias = str | ToolCall | ModelError
 Reply: TypeAlias = Item | Sequence[Item] | ModelReply
+
+_WORDS = re.compile(r"\S+\s*|\s+")
 
 
 def call(tool_name: str, /, **args: Any) -> ToolCall:
@@ -26,12 +30,18 @@ class ScriptedModel:
     A reply is a string, a `call`, a `ModelError` to raise, or a list of them. To give it a usage or
     a `finish`, make it a `ModelReply`. `replies` is a function from the request to a reply, sync or
     async, or else a list that is indexed by the whole model messages since the last user message.
-    It counts nothing itself, so a script goes on in another process.
+    It counts nothing itself, so a script goes on in another process. With `stream_arguments`,
+    the arguments of its calls come word by word too.
     """
 
     def __init__(
-        self, replies: Sequence[Reply] | Callable[[ModelRequest], Reply | Awaitable[Reply]]
+        self,
+        replies: Sequence[Reply] | Callable[[ModelRequest], Reply | Awaitable[Reply]],
+        *,
+        stream_arguments: bool = False,
     ) -> None:
+        # It is off by default, as the race kit's tokens, which users keep, count the checkpoints.
+        self._streams_arguments = stream_arguments
         if isinstance(replies, list | tuple):
             replies = functools.partial(_by_step, replies)
         if not callable(replies):
@@ -47,14 +57,17 @@ class ScriptedModel:
             reply = await reply
         await trio.lowlevel.checkpoint()
         if isinstance(reply, ModelReply):
-            for part in reply.parts:
+            given = list(reply.parts)
+            for index, part in enumerate(given):
                 if isinstance(part, Text | Reasoning):
                     await _stream(part, emit)
-            return reply
+                elif self._streams_arguments and isinstance(part, ToolCall):
+                    given[index] = await _stream_call(part, emit)
+            return attrs.evolve(reply, parts=given) if self._streams_arguments else reply
         parts: list[Text | ToolCall] = []
         for item in reply if isinstance(reply, list | tuple) else [reply]:
             if isinstance(item, ToolCall):
-                parts.append(item)
+                parts.append(await _stream_call(item, emit) if self._streams_arguments else item)
             elif isinstance(item, str):
                 parts.append(text := Text(item))
                 await _stream(text, emit)
@@ -66,11 +79,20 @@ class ScriptedModel:
 
 
 async def _stream(part: Text | Reasoning, emit: Callable[[Text | Reasoning], None]) -> None:
-    for word in re.findall(r"\S+\s*|\s+", part.text):
+    for word in _WORDS.findall(part.text):
         emit(type(part)(word))
         # Two checkpoints, so that a reader who stops the run at this word is in time.
         await trio.lowlevel.checkpoint()
         await trio.lowlevel.checkpoint()
+
+
+async def _stream_call(call: ToolCall, emit: Callable[[Text | Reasoning], None]) -> ToolCall:
+    stream = CallStream(emit, call.name)
+    for word in _WORDS.findall(json.dumps(dict(call.args), ensure_ascii=False, default=str)):
+        stream.write(word)
+        await trio.lowlevel.checkpoint()
+        await trio.lowlevel.checkpoint()
+    return attrs.evolve(call, id=stream.id)
 
 
 def _by_step(replies: Sequence[Reply], request: ModelRequest) -> Reply:

@@ -67,7 +67,7 @@ class Reply:
         self._tags = ThinkTags()
         self._reasoning_fields: set[str] = set()
         self._details: list[dict[str, Any]] = []
-        self._calls = Calls({tool.name for tool in request.tools})
+        self._calls = Calls({tool.name for tool in request.tools}, emit)
         self._sources = Sources()
         self._has_refusal = False
         self._model: str | None = None

@@ -5,14 +5,15 @@ Servers differ in which of the index, the id and the name they repeat, so none i
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import attrs
 
 from ...records._limits import MAX_CALLS_PER_MESSAGE
-from ...records._parts import ToolCall
+from ...records._parts import Reasoning, Text, ToolCall
 from ...records._values import to_json_value
+from .._reply import CallStream
 from ._failures import too_much
 from ._fields import field
 
@@ -28,13 +29,19 @@ class _PartialCall:
     name: str = ""
     pieces: list[str] = attrs.Factory(list)
     signature: Any = None
+    shown: CallStream | None = None
 
 
 class Calls:
-    """The tool calls of one reply so far. `tools` are the names that the model was given."""
+    """The tool calls of one reply so far. `tools` are the names that the model was given.
 
-    def __init__(self, tools: Collection[str]) -> None:
-        self._tools = tools
+    With `emit`, readers are shown the arguments as they come.
+    """
+
+    def __init__(
+        self, tools: Collection[str], emit: Callable[[Text | Reasoning], None] | None = None
+    ) -> None:
+        self._tools, self._emit = tools, emit
         self._calls: list[_PartialCall] = []
         self._by_index: dict[int | None, _PartialCall] = {}
 
@@ -63,8 +70,14 @@ class Calls:
         before = len(call.id) + len(call.name)
         call.id = call.id or id
         call.name = longer or call.name or name
+        # A name may come in pieces too, so a call is shown only once its name seems whole.
+        if self._emit and not call.shown and call.name and (piece or call.name in self._tools):
+            call.shown = CallStream(self._emit, call.name)
+            call.shown.write("".join(call.pieces))
         if piece:
             call.pieces.append(piece)
+            if call.shown:
+                call.shown.write(piece)
         added = len(call.id) + len(call.name) - before + len(piece)
         if signature:
             call.signature = signature
@@ -116,7 +129,7 @@ def _to_call(call: _PartialCall, origin: str, *, cut: bool) -> ToolCall:
         args = to_json_value(_arguments(call.pieces, cut=cut), "the value of the arguments")
     except ValueError as error:
         return ToolCall(name=call.name, error=str(error), extra=extra)
-    return ToolCall(name=call.name, args=args, extra=extra)
+    return ToolCall(id=call.shown.id if call.shown else "", name=call.name, args=args, extra=extra)
 
 
 def _arguments(pieces: list[str], *, cut: bool) -> dict[str, Any]:

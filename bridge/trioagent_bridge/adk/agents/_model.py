@@ -1,7 +1,6 @@
 """This module has the model of a converted `LlmAgent`, and the hook that prepares its requests."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, Self
 
 import attrs
@@ -9,11 +8,12 @@ from google.adk.agents.llm_agent import LlmAgent
 from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 
-from trioagent import ModelError, ModelReply, ModelRequest, Reasoning, StepContext, Text
+from trioagent import ModelError, ModelReply, ModelRequest, StepContext
 
 from .._running import call_adk
 from ..context._plugins import reporting_errors
 from ..context._services import Services
+from ..models._arguments import Show
 from ..models._clients import ReadyModel
 from ..models._model import AdkModel, ModelOutcome, reply_or_raise
 from ..models._reply import BAD_FINISHES, bill_of
@@ -69,7 +69,7 @@ class AgentModel(AdkModel):
         self,
         models: list[ReadyModel],
         request: ModelRequest,
-        show: Callable[[Text | Reasoning], None],
+        show: Show,
     ) -> ModelReply:
         exchange = _exchange_of(request)
         async with reporting_errors(exchange.invocation):

@@ -19,6 +19,7 @@ from trioagent.engine._guest import check_ending
 
 from ...into_asyncio._blocks import stream_asyncio
 from ...into_asyncio._crossing import call_asyncio
+from ._arguments import CallPiece, PartialCalls, Show, ShownCalls
 from ._clients import ReadyModel, close_clients, make_ready
 from ._errors import quoted, status_of, to_model_error
 from ._kinds import origin_of, provider_of
@@ -78,11 +79,15 @@ class AdkModel:
         self, request: ModelRequest, emit: Callable[[Text | Reasoning], None]
     ) -> ModelReply:
         """Stream one reply, or raise `ModelError`. A cancel closes the connection at once."""
+        calls = ShownCalls(emit)
         async with stream_asyncio(self._stream, await self._ready_models(), request) as stream:
             while not isinstance(item := await anext(stream), ModelReply):
-                emit(item)
+                if isinstance(item, CallPiece):
+                    calls.show(item)
+                else:
+                    emit(item)
         check_ending(item, f"the model {self.name}")
-        return item
+        return calls.with_ids(item)
 
     async def aclose(self) -> None:
         """Close the clients that ADK made, even when cancelled. The next request makes new ones."""
@@ -111,10 +116,10 @@ class AdkModel:
 
     async def _stream(
         self, models: list[ReadyModel], request: ModelRequest
-    ) -> AsyncIterator[Text | Reasoning | ModelReply]:
+    ) -> AsyncIterator[Text | Reasoning | CallPiece | ModelReply]:
         # ADK's stream is read in a task that never waits for Trio. So a cancel finds it waiting
         # for the socket, and closes that. Closing it at a `yield` would leave the socket open.
-        pieces = asyncio.Queue[Text | Reasoning | None]()
+        pieces = asyncio.Queue[Text | Reasoning | CallPiece | None]()
         task = asyncio.create_task(self._answer(models, request, pieces.put_nowait))
         task.add_done_callback(lambda _: pieces.put_nowait(None))
         try:
@@ -129,7 +134,7 @@ class AdkModel:
         self,
         models: list[ReadyModel],
         request: ModelRequest,
-        show: Callable[[Text | Reasoning], None],
+        show: Show,
     ) -> ModelReply:
         outcome = await self._ask_with_fallback(models, request, show)
         reply = reply_or_raise(outcome, [self._config, request.settings.extra_headers])
@@ -141,7 +146,7 @@ class AdkModel:
         self,
         models: list[ReadyModel],
         request: ModelRequest,
-        show: Callable[[Text | Reasoning], None] | None,
+        show: Show | None,
     ) -> ModelOutcome:
         """Ask each model until one answers or may not fall back. With no `show`, none streams."""
         for llm, falls_back_on, _ in models:
@@ -185,9 +190,9 @@ async def _ask(
     llm: BaseLlm,
     request: LlmRequest,
     responses: list[LlmResponse],
-    show: Callable[[Text | Reasoning], None] | None,
+    show: Show | None,
 ) -> None:
-    streams = False
+    streams, calls = False, PartialCalls()
     if witness := Witness.of(llm):
         llm = llm.model_copy(update={"llm_client": witness})
     async with aclosing(llm.generate_content_async(request, stream=show is not None)) as stream:
@@ -196,7 +201,7 @@ async def _ask(
             streams |= bool(response.partial)
             # A whole response repeats the partial ones, if the model sends any.
             if show is not None and (response.partial or not streams):
-                for piece in pieces_of(response):
+                for piece in (*pieces_of(response), *calls.pieces_of(response)):
                     show(piece)
     if witness:
         witness.complete(responses)
