@@ -65,7 +65,8 @@ def test_a_page(page, tmp_path):
             elif language == "output":
                 assert printed.strip() == code.strip()
             else:
-                assert language in ("text", "json")
+                # The tests of the chat protocols run the clients' code under Node.
+                assert language in ("text", "json", "js", "jsx")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -20,6 +20,8 @@ from ._guard import Guard, UserHook
 from ._http import error_response
 from ._service import Service
 from .adk._routes import routes as adk_routes
+from .chat.ag_ui._routes import routes as ag_ui_routes
+from .chat.ai_sdk._routes import routes as ai_sdk_routes
 
 # Once the streams have had their time in a shutdown, any response has this much longer.
 SECONDS_FOR_CLOSING = 1.0
@@ -80,6 +82,7 @@ class App:
         self._backlog = backlog
         routes = [*_runs.routes(service), *_sessions.routes(service), *adk_routes(service)]
         routes += _conversations.routes(service)
+        routes += [*ai_sdk_routes(service), *ag_ui_routes(service)]
         self._private = Router(routes, redirect_slashes=False)
         self._public = Router(_public.routes(service, routes), False, default=self._identify)
         self._entry: ASGIApp = self._route

@@ -1,0 +1,264 @@
+"""This module does what a chat client asks, in whichever protocol it has asked.
+
+The store is the history. Of all that a client sends, only three things reach it: the user's last
+message, answers to questions that are open in this chat, and the options. Each action can be
+repeated, because a client that has lost a response cannot know whether its request arrived.
+"""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import attrs
+from pydantic import Field
+
+from ... import (
+    Abort,
+    Answer,
+    BadAnswer,
+    Linger,
+    Rollback,
+    Run,
+    RunBusy,
+    RunConflict,
+    RunnerClosed,
+    RunNotFound,
+    RunRecord,
+    SessionBusy,
+)
+from .._errors import HTTPError, checking_request
+from .._inputs import OpenBody
+from .._run_inputs import MAX_LINGER
+from .._service import ON_DISCONNECT
+from ._chat import FINAL, Chat, goes_on, message_id_of, plain_id, standing
+from ._media import Part
+from ._turn import Turn, digest, key_of
+
+_MAY_STAND = "running", "done", "uncertain"
+
+
+class ChatOptions(OpenBody):
+    """What a chat client may add to a request, beside its protocol's own fields."""
+
+    on_disconnect: Literal["detach", "abort", "continue"] = "detach"
+    linger: float = Field(
+        default=30,
+        ge=0,
+        le=MAX_LINGER,
+        description="`on_disconnect` applies once nobody has followed the run for so many seconds.",
+    )
+    busy: Literal["reject", "queue", "interrupt"] | None = None
+    effects: Literal["undo", "keep"] | None = Field(
+        default=None,
+        description="For the effects of the turns that a regenerate or an edit takes back.",
+    )
+    state: dict[str, Any] | None = Field(
+        default=None, description="Keys to set with a new message."
+    )
+
+    def to_linger(self) -> Linger | None:
+        reason = ON_DISCONNECT[self.on_disconnect]
+        return Linger(self.linger, reason) if self.linger and reason else None
+
+
+@attrs.frozen(kw_only=True)
+class Sent:
+    """A user's message, and what its client means by sending it if the chat has it already.
+
+    `ids` are its own, last, and those of copies of it that stand just before it with no reply in
+    between. A user who has had no response sends the same words again, under a new id.
+    """
+
+    ids: Sequence[str]
+    parts: tuple[Part, ...]
+    # "unsure" is for a protocol in which a retry and a regenerate look the same.
+    again: Literal["retry", "regenerate", "unsure"] = "retry"
+    may_edit: bool = True
+    # The run whose answer is to be regenerated, if the client has named it.
+    replaces: str | None = None
+    # What tells this request from all others, if the protocol has that.
+    request_id: str | None = None
+
+
+@attrs.frozen
+class Outcome:
+    """The turn that a request is to be shown, as far as it had come before the request."""
+
+    turn: Turn
+    # The run, if this request has set it going and its client's leaving is to stop it at once.
+    run: Run | None = None
+    on_disconnect: str = "continue"
+    # The session that has the turns which an edit or a regenerate has taken out of the chat.
+    fork: str | None = None
+
+
+async def send(chat: Chat, sent: Sent, options: ChatOptions) -> Outcome:
+    """Begin a turn, go on with the one that the message has begun, or put another in its place."""
+    runs = await chat.runs()
+    by_message = {message_id_of(run.id): run for run in standing(runs)}
+    ids = [plain_id(each) for each in sent.ids]
+    message_id = next((each for each in ids if each in by_message), ids[-1])
+    tries = sum(message_id_of(run.id) == message_id for run in runs)
+    run_id = chat.run_id(message_id, sent.request_id or tries)
+    known = by_message.get(message_id)
+    if any(run.id == run_id and run is not known for run in runs):
+        raise RunConflict("the turn that this request began was taken back: send a new request")
+    if known is None:
+        return await _start(chat, run_id, sent, options)
+
+    turn = await chat.turn(known.id)
+    is_edited = turn.opening is None or turn.opening.parts != sent.parts
+    if is_edited and (known.id == run_id or not sent.may_edit):
+        raise RunConflict("the chat has another message with this id: send this one as a new one")
+    if not is_edited and (known.id == run_id or message_id != ids[-1] or _is_retry(sent, known)):
+        return await go_on(chat, turn, {}, options)
+
+    later = [run for run in runs[runs.index(known) :] if run.status != "rolled_back"]
+    if not is_edited and sent.again == "unsure" and any(run.receipts for run in later):
+        raise RunConflict(
+            "this message has been answered, with calls of tools that would be made again: "
+            "send forwardedProps.reattach to see that answer, or .regenerate to get a new one"
+        )
+    before = turn.opening.state_delta if turn.opening else {}
+    # Shared keys are not rolled back, and may have been changed since.
+    state = {key: value for key, value in before.items() if not key.startswith(("app:", "user:"))}
+    options = options.model_copy(update={"state": state | (options.state or {})})
+    with checking_request():  # A message that will be refused must not cost the chat its turns.
+        chat.runner.start(sent.parts, state=options.state)
+    fork = await _take_back(chat, later, options.effects)
+    return attrs.evolve(await _start(chat, run_id, sent, options), fork=fork)
+
+
+def _is_retry(sent: Sent, known: RunRecord) -> bool:
+    if sent.again == "retry":
+        return True
+    if sent.replaces is not None:
+        return sent.replaces != known.id  # The answer that it names has been replaced already.
+    # Clients offer a regenerate after an error. To go on from there repeats no finished call.
+    return goes_on(known) or known.status in ("failed", "detached")
+
+
+async def _start(chat: Chat, run_id: str, sent: Sent, options: ChatOptions) -> Outcome:
+    run = None
+    try:
+        run = await chat.service.start(
+            sent.parts,
+            session=chat.id,
+            user=chat.user,
+            run_id=run_id,
+            state=options.state,
+            busy=options.busy,
+            linger=options.to_linger(),
+        )
+    except RunBusy:
+        pass  # The same request has come twice at once.
+    except SessionBusy:
+        raise HTTPError(
+            409,
+            "SessionBusy",
+            "the chat's last turn is unfinished: wait for it, answer its question, stop it, "
+            'or send "busy": "interrupt"',
+        ) from None
+    opening = await anext(chat.runner.events(run_id, follow=False))
+    return _outcome(Turn(run_id, [opening]), run, options)
+
+
+async def _take_back(
+    chat: Chat, runs: list[RunRecord], effects: Literal["undo", "keep"] | None
+) -> str | None:
+    """Roll back a chat's last runs. If that is more than one turn, return a fork that has them.
+
+    The fork gets the new id and the old turns, because the chat's id is all that a client keeps.
+    """
+    if chat.service.draining:
+        raise RunnerClosed
+    choices = [await _choose(chat, run, effects) for run in runs]
+    fork = None
+    if len(standing(runs)) > 1:
+        fork = f"{chat.id}~{digest(runs[0].id, 12)}"
+        # It exists if this request was cut off before, and then it has more than a new one would.
+        with contextlib.suppress(RunConflict, RunNotFound):
+            await chat.runner.fork(chat.id, user=chat.user, new_id=fork)
+    for run, choice in reversed(list(zip(runs, choices, strict=True))):
+        await chat.runner.stop(run.id, Rollback("its user has asked again"), effects=choice)
+    return fork
+
+
+async def _choose(
+    chat: Chat, run: RunRecord, effects: Literal["undo", "keep"] | None
+) -> Literal["undo", "keep"] | None:
+    """Return the choice for a run's effects. A Rollback of an unfinished run would not ask."""
+    async with chat.service.whole_reads:
+        records = [record for record, _ in await chat.runner.tree(run.id)]
+    made = (effect for record in records for effect in record.effects)
+    names = ", ".join({effect.name: None for effect in made if effect.status in _MAY_STAND})
+    if not names:
+        return None
+    if effects is None:
+        raise HTTPError(
+            409,
+            "EffectsStand",
+            f"a turn that this would take back has made effects ({names}), which a new answer "
+            'may make again: send "effects": "undo" or "keep"',
+        )
+    if effects == "keep" and run.status not in FINAL:
+        raise RunConflict(
+            f"an unfinished turn's effects ({names}) may be half done, so they cannot be kept: "
+            'let it finish, or send "effects": "undo"'
+        )
+    return effects
+
+
+async def go_on(
+    chat: Chat, turn: Turn, answers: Mapping[str, Any], options: ChatOptions
+) -> Outcome:
+    """Give a turn those of `answers` that it waits for, by key, and resume it if it has stopped."""
+    for key in answers:
+        if key not in turn.questions:
+            raise BadAnswer(f"this turn has asked no question {key[:100]!r}: load the chat again")
+    record = await chat.runner.get(turn.run_id)
+    while True:
+        due = {q.id: answers[key_of(q)] for q in record.questions if key_of(q) in answers}
+        try:
+            run = await _resume(chat, record, due, options)
+            break
+        except BadAnswer:
+            # It is no fault if another request has answered first. Otherwise nothing has changed.
+            seen, record = record, await chat.runner.get(turn.run_id)
+            if record.questions == seen.questions:
+                raise
+    # The client is not to be shown as open what it has just answered.
+    async for event in chat.runner.events(turn.run_id, turn.seq, follow=False):
+        if not isinstance(event, Answer):
+            break
+        turn.take(event)
+    return _outcome(turn, run, options)
+
+
+async def _resume(
+    chat: Chat, record: RunRecord, answers: Mapping[str, Any], options: ChatOptions
+) -> Run | None:
+    if record.status in ("failed", "detached") or (answers and record.status == "waiting"):
+        with contextlib.suppress(RunBusy):
+            return await chat.service.resume(record.id, answers or None, options.to_linger())
+    if answers:
+        await chat.runner.answer(record.id, answers)
+    return None
+
+
+def _outcome(turn: Turn, run: Run | None, options: ChatOptions) -> Outcome:
+    return Outcome(turn) if options.linger else Outcome(turn, run, options.on_disconnect)
+
+
+async def latest_turn(chat: Chat) -> Turn | None:
+    runs = standing(await chat.runs())
+    return await chat.turn(runs[-1].id) if runs else None
+
+
+async def stop(chat: Chat) -> list[str]:
+    """Abort the chat's unfinished runs, and return their ids."""
+    # The newest goes first, or one that is queued would get its turn.
+    ids = [run.id for run in reversed(await chat.runs()) if run.status not in FINAL]
+    for run_id in ids:
+        await chat.runner.stop(run_id, Abort("its user has stopped it"))
+    return ids

@@ -1,0 +1,1 @@
+"""This package speaks the UI message stream of the Vercel AI SDK."""
