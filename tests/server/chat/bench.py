@@ -75,6 +75,8 @@ class Bench:
         async def search(ctx: ToolContext):
             ctx.emit("searching")
             await self.release.wait()
+            ctx.state.pop("old", None)
+            ctx.state["a/b"] = 2
             return "found"
 
         async def watch(ctx: ToolContext):

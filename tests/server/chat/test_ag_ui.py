@@ -1,11 +1,12 @@
 """What requests to /ag-ui do to the store, and the events that they get."""
 
 import itertools
+import json
 
 import pytest
 
 from tests.server.chat.bench import ACCOUNT, served
-from tests.server.serving import events_in
+from tests.server.serving import events_in, events_of
 from trioagent import File, Image, Text
 
 RUN_IDS = map(str, itertools.count())
@@ -53,10 +54,25 @@ async def test_a_turn_is_events_between_a_snapshot_and_an_outcome():
     assert kinds[-1] == "RUN_FINISHED"
     by_kind = {event["type"]: event for event in events}
     assert by_kind["MESSAGES_SNAPSHOT"]["messages"] == [said("look")]
-    assert by_kind["TOOL_CALL_ARGS"]["delta"].replace(" ", "") == '{"city":"Oslo"}'
+    pieces = [event["delta"] for event in events if event["type"] == "TOOL_CALL_ARGS"]
+    assert json.loads("".join(pieces)) == {"city": "Oslo"}
     assert by_kind["TOOL_CALL_RESULT"]["content"] == "sunny"
-    assert by_kind["STATE_DELTA"]["delta"] == [{"op": "add", "path": "/city", "value": "Oslo"}]
     assert (events[-1]["runId"], events[-1]["result"]) == ("r", "Got sunny.")
+
+
+async def test_a_change_of_state_is_a_patch():
+    async with served() as bench:
+        given = body(said("search"), state={"old": 1})
+        async with (
+            bench.client.stream("POST", "/ag-ui", json=given) as response,
+            events_of(response) as events,
+        ):
+            assert [await anext(events) for _ in range(3)][-1]["snapshot"] == {"old": 1}
+            bench.release.set()
+            patches = [event["delta"] async for event in events if event["type"] == "STATE_DELTA"]
+    assert patches == [
+        [{"op": "remove", "path": "/old"}, {"op": "add", "path": "/a~1b", "value": 2}]
+    ]
 
 
 async def test_a_retry_runs_no_tool_twice_and_a_regenerate_says_so():
@@ -70,6 +86,14 @@ async def test_a_retry_runs_no_tool_twice_and_a_regenerate_says_so():
             await post(bench, said("look"), runId="second", forwardedProps={"regenerate": True})
         assert await refusal(bench, said("look"), runId="first") == (409, "RunConflict")
         assert bench.made == ["look", "look"]
+
+
+async def test_the_same_words_after_a_stop_are_a_new_message():
+    async with served() as bench:
+        await post(bench, said("nap"))
+        await bench.client.post("/ag-ui/c/stop")
+        await post(bench, said("nap"), said("nap", "m2"))
+        assert [run.status for run in await bench.runner.runs()] == ["aborted", "waiting"]
 
 
 async def test_a_known_message_is_regenerated_or_edited():

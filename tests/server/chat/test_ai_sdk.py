@@ -9,7 +9,8 @@ import trio
 
 from tests.server.chat.bench import Bench, served, until
 from tests.server.serving import client_of, events_of, serving
-from trioagent import Abort, Agent, Detach, File, Image, Runner, Text, tool
+from tests.support.servers import openai_chat
+from trioagent import Abort, Agent, Detach, File, Handover, Image, OpenAIChat, Runner, Text, tool
 from trioagent.server import create_app, serve
 from trioagent.testing import ScriptedModel, call
 
@@ -80,6 +81,25 @@ async def test_a_turn_is_steps_with_calls_results_and_state():
     assert [each["output"] for each in of("tool-output-available", chunks)] == ["sunny"]
     assert of("tool-output-error", chunks)[0]["errorText"] == "LookupError: no such thing"
     assert [each["data"] for each in of("data-state", chunks)] == [{"city": "Oslo"}]
+
+
+async def test_arguments_come_before_their_call_is_whole():
+    go_on = trio.Event()
+    first = openai_chat.fragment("add", '{"a": ', index=0, id="1")
+    rest = openai_chat.fragment(None, "1}", index=0), openai_chat.delta(finish="tool_calls")
+    script = openai_chat.Reply(first, go_on, *rest, openai_chat.DONE), "Done."
+    async with openai_chat.serve(*script) as model:
+        agent = Agent("a", model=OpenAIChat("m", base_url=model.url))
+        async with (
+            serving(Runner(agent)) as client,
+            client.stream("POST", "/ai-sdk", json=body(said("Add."))) as response,
+            events_of(response) as events,
+        ):
+            piece = await read_to("tool-input-delta", events)
+            go_on.set()
+            whole = await read_to("tool-input-available", events)
+    assert piece["inputTextDelta"] == '{"a": '
+    assert (whole["toolCallId"], whole["input"]) == (piece["toolCallId"], {"a": 1})
 
 
 @pytest.mark.parametrize(
@@ -252,6 +272,18 @@ async def test_by_default_a_run_lingers_and_a_reply_that_is_asked_for_again_is_r
     assert (text_in(chunks[:reset]), text_in(chunks[reset:])) == ("So far ", "So far so good.")
 
 
+async def test_one_stream_stays_through_a_handover():
+    async with served() as bench:
+        posting = bench.client.stream("POST", "/ai-sdk", json=body(said("slow")))
+        async with posting as response, events_of(response) as events:
+            run_id = (await anext(events))["messageId"]
+            await read_to("text-delta", events)
+            await bench.runner.stop(run_id, Handover())
+            bench.release.set()
+            await read_to("reset-step", events)
+            assert (await read_to("finish", events))["finishReason"] == "stop"
+
+
 async def test_a_regenerate_that_names_its_answer_can_be_repeated():
     async with served() as bench:
         first = await post(bench, said("Hi"), state={"plan": "gold"})
@@ -274,6 +306,21 @@ async def test_an_edit_keeps_the_chats_id_and_leaves_the_old_turns_in_a_fork():
         assert bench.heard() == ["One", "Deux"]
         fork = chunks[0]["messageMetadata"]["fork"]
         assert (await texts(bench, fork))[::2] == ["One", "Two", "Three"]
+
+
+async def test_stop_aborts_a_queue_too_and_an_edit_takes_all_of_it_back():
+    async with served() as bench:
+        await post(bench, said("pay"))
+        posting = bench.client.stream("POST", "/ai-sdk", json=body(said("Hi", "m2"), busy="queue"))
+        async with posting as response, events_of(response) as events:
+            await read_to("start", events)
+            assert await texts(bench) == ["pay", "One moment.", "Hi"]
+            assert len((await bench.client.post("/ai-sdk/c/stop")).json()["stopped"]) == 2
+            assert (await read_to("finish", events))["messageMetadata"]["status"] == "aborted"
+        reloaded = chunks_in(await bench.client.get("/ai-sdk/c/stream"))
+        assert reloaded[0]["messageId"] == (await history(bench))[-1]["id"]
+        await post(bench, said("Hello"), messageId="m1")
+        assert await texts(bench) == ["Hello", "Answer 2."]
 
 
 @pytest.mark.parametrize(

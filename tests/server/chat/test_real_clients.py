@@ -193,6 +193,26 @@ async def test_an_approval_is_given_after_a_reload(js, kind, said, approved):
         await client.agrees_with_the_store()
 
 
+async def test_the_ai_sdk_approves_one_call_and_declines_another(js):
+    async with tab(js, AiSdk) as (bench, client):
+        await client.say("pay pay")
+        await client.approve(True)
+        assert (await client.status(), bench.made) == ("waiting", ["pay"])
+        await client.approve(False)
+        parts = (await client.agrees_with_the_store())[-1]["parts"]
+        states = [part["state"] for part in parts if part["type"] == "tool-pay"]
+        assert (states, bench.made) == (["output-available", "output-denied"], ["pay"])
+
+
+async def test_stop_closes_an_open_approval(js, kind):
+    async with tab(js, kind) as (bench, client):
+        await client.say("pay clerk")
+        await client.stop()
+        await client.say("Next")
+        await client.agrees_with_the_store()
+        assert ((await bench.runner.runs())[0].status, bench.made) == ("aborted", [])
+
+
 async def test_an_approved_call_asks_a_question(js, kind):
     async with tab(js, kind) as (_, client):
         await client.say("deliver")
@@ -232,7 +252,7 @@ async def test_a_tool_shows_its_progress(js, kind):
         await client.agrees_with_the_store()
 
 
-async def test_a_stream_stays_through_a_handover(js, kind):
+async def test_a_handover_doubles_no_text(js, kind):
     async with tab(js, kind) as (bench, client):
         await client.begin("slow")
         await client.until_it_reads("So far ")
@@ -414,7 +434,7 @@ async def test_both_clients_reattach_to_the_other_replica_after_a_sigterm(
                 "await until(() => moved.every(each => read(each)[1] == 'So far'));"
                 f"stayed = [(await openChat({{api: '{two.base_url}/ai-sdk', id: 'a'}})).chat,"
                 f" new TrioAgent({{url: '{two.base_url}/ag-ui', threadId: 'b'}})];"
-                "once = Promise.all([stayed[0].resumeStream(), stayed[1].connectAgent()]);"
+                "once = Promise.all([stayed[0].resumeStream(), stayed[1].follow('connectAgent')]);"
                 "await until(() => stayed.every(each => read(each)[1] == 'So far'));"
                 f"target = '{two.base_url}'"
             )

@@ -30,10 +30,11 @@ from .._errors import HTTPError, checking_request
 from .._inputs import OpenBody
 from .._run_inputs import MAX_LINGER
 from .._service import ON_DISCONNECT
-from ._chat import FINAL, Chat, goes_on, message_id_of, plain_id, standing
+from ._chat import Chat, goes_on, message_id_of, plain_id, standing
 from ._media import Part
 from ._turn import Turn, digest, key_of
 
+_FINAL = "completed", "aborted", "rolled_back"
 _MAY_STAND = "running", "done", "uncertain"
 
 
@@ -65,11 +66,12 @@ class ChatOptions(OpenBody):
 class Sent:
     """A user's message, and what its client means by sending it if the chat has it already.
 
-    `ids` are its own, last, and those of copies of it that stand just before it with no reply in
-    between. A user who has had no response sends the same words again, under a new id.
+    `copies` are the ids of equal messages that stand just before it, with no reply in between. A
+    user who has had no response sends the same words again, under a new id.
     """
 
-    ids: Sequence[str]
+    id: str
+    copies: Sequence[str]
     parts: tuple[Part, ...]
     # "unsure" is for a protocol in which a retry and a regenerate look the same.
     again: Literal["retry", "regenerate", "unsure"] = "retry"
@@ -95,12 +97,10 @@ class Outcome:
 async def send(chat: Chat, sent: Sent, options: ChatOptions) -> Outcome:
     """Begin a turn, go on with the one that the message has begun, or put another in its place."""
     runs = await chat.runs()
-    by_message = {message_id_of(run.id): run for run in standing(runs)}
-    ids = [plain_id(each) for each in sent.ids]
-    message_id = next((each for each in ids if each in by_message), ids[-1])
+    known = await _find_turn(chat, standing(runs), sent)
+    message_id = message_id_of(known.id) if known else plain_id(sent.id)
     tries = sum(message_id_of(run.id) == message_id for run in runs)
     run_id = chat.run_id(message_id, sent.request_id or tries)
-    known = by_message.get(message_id)
     if any(run.id == run_id and run is not known for run in runs):
         raise RunConflict("the turn that this request began was taken back: send a new request")
     if known is None:
@@ -110,7 +110,7 @@ async def send(chat: Chat, sent: Sent, options: ChatOptions) -> Outcome:
     is_edited = turn.opening is None or turn.opening.parts != sent.parts
     if is_edited and (known.id == run_id or not sent.may_edit):
         raise RunConflict("the chat has another message with this id: send this one as a new one")
-    if not is_edited and (known.id == run_id or message_id != ids[-1] or _is_retry(sent, known)):
+    if not is_edited and (known.id == run_id or _is_retry(sent, known)):
         return await go_on(chat, turn, {}, options)
 
     later = [run for run in runs[runs.index(known) :] if run.status != "rolled_back"]
@@ -129,8 +129,22 @@ async def send(chat: Chat, sent: Sent, options: ChatOptions) -> Outcome:
     return attrs.evolve(await _start(chat, run_id, sent, options), fork=fork)
 
 
+async def _find_turn(chat: Chat, runs: list[RunRecord], sent: Sent) -> RunRecord | None:
+    """Return the run that the message has begun, or a copy of it whose response was lost."""
+    for run in runs:
+        if message_id_of(run.id) == plain_id(sent.id):
+            return run
+    if not runs or message_id_of((last := runs[-1]).id) not in map(plain_id, sent.copies):
+        return None
+    # A client also lacks the reply to a turn that was stopped at once, or that had nothing to say.
+    if last.status == "completed":
+        return last if (await chat.turn(last.id)).replies() else None
+    return None if last.status == "aborted" else last
+
+
 def _is_retry(sent: Sent, known: RunRecord) -> bool:
-    if sent.again == "retry":
+    is_copy = message_id_of(known.id) != plain_id(sent.id)
+    if sent.again == "retry" or (is_copy and sent.again == "unsure"):
         return True
     if sent.replaces is not None:
         return sent.replaces != known.id  # The answer that it names has been replaced already.
@@ -201,7 +215,7 @@ async def _choose(
             f"a turn that this would take back has made effects ({names}), which a new answer "
             'may make again: send "effects": "undo" or "keep"',
         )
-    if effects == "keep" and run.status not in FINAL:
+    if effects == "keep" and run.status not in _FINAL:
         raise RunConflict(
             f"an unfinished turn's effects ({names}) may be half done, so they cannot be kept: "
             'let it finish, or send "effects": "undo"'
@@ -258,7 +272,7 @@ async def latest_turn(chat: Chat) -> Turn | None:
 async def stop(chat: Chat) -> list[str]:
     """Abort the chat's unfinished runs, and return their ids."""
     # The newest goes first, or one that is queued would get its turn.
-    ids = [run.id for run in reversed(await chat.runs()) if run.status not in FINAL]
+    ids = [run.id for run in reversed(await chat.runs()) if run.status not in _FINAL]
     for run_id in ids:
         await chat.runner.stop(run_id, Abort("its user has stopped it"))
     return ids

@@ -19,7 +19,6 @@ from .._errors import bad_request, checking_request
 from .._service import Service
 from ._turn import Turn, digest
 
-FINAL = "completed", "aborted", "rolled_back"
 _PLAIN_ID = r"[A-Za-z0-9_-]{1,100}"
 _RUN_ID = re.compile(rf"chat_[0-9a-f]{{32}}_({_PLAIN_ID})")
 _LONGEST_CHAT_ID = 400  # This leaves room for the ending that a fork's id has.
@@ -67,14 +66,16 @@ class Chat:
         """Read the whole chat. The caller holds `whole_reads`."""
         # The records come first, so that a run which reads as finished has all of its events.
         records = {record.id: record for record in standing(await self.runs())}
+        order = {run_id: place for place, run_id in enumerate(records)}
         session = await self.runner.session(self.id, user=self.user)
         turns = [
             (Turn(run_id, events), records.pop(run_id))
             for run_id, events in itertools.groupby(session.events, lambda event: event.run_id)
             if run_id in records
         ]
-        queued = [record for record in records.values() if record.status not in FINAL]
-        return Past(turns + [(await self.turn(run.id), run) for run in queued], session.state)
+        # The rest are queued, or were stopped while they were. Their user has still sent them.
+        turns += [(await self.turn(run.id), run) for run in records.values()]
+        return Past(sorted(turns, key=lambda each: order[each[1].id]), session.state)
 
 
 def open_chat(service: Service, request: Request, chat_id: str, user: str | None) -> Chat:

@@ -1,5 +1,6 @@
 """This module follows a turn, and sends what a protocol's writer makes of it."""
 
+import collections
 import contextlib
 from collections.abc import AsyncGenerator, Iterable
 from typing import Any, Protocol, TypeAlias
@@ -80,13 +81,16 @@ class ChatStream(Response):
         chat, turn, writer = self._chat, self._turn, self._writer
         try:
             self._state = first_state = await chat.state()
-            for item in [*await writer.begin(), *writer.state(None, first_state)]:
-                yield item
+            # Each is let go as it is sent, so what a stalled client lacks is only in the backlog.
+            due = collections.deque([*await writer.begin(), *writer.state(None, first_state)])
+            while due:
+                yield due.popleft()
             events = follow(chat.runner, turn.run_id, turn.seq, handovers=True, arguments=True)
             async with contextlib.aclosing(events):
                 async for parcel in events:
-                    for item in await self._take(parcel.take()):
-                        yield item
+                    due += await self._take(parcel.take())
+                    while due:
+                        yield due.popleft()
             record = await chat.runner.get(turn.run_id)
             # Another request may have moved the run on, and the client must have all of that.
             async for event in chat.runner.events(turn.run_id, turn.seq, follow=False):

@@ -63,12 +63,13 @@ class AgUiRequest(OpenBody):
         if not spoken or (last := spoken[-1]).role != "user" or last.id.startswith(STEERING):
             return None
         copies = itertools.takewhile(
-            lambda each: (each.role, each.content) == ("user", last.content), reversed(spoken)
+            lambda each: (each.role, each.content) == ("user", last.content), spoken[-2::-1]
         )
         content = check(_Own, {"content": last.content}, "the last message").content
         parts = [Text(content)] if isinstance(content, str) else map(_to_part, content)
         return Sent(
-            ids=[each.id for each in copies][::-1],
+            id=last.id,
+            copies=[each.id for each in copies],
             parts=to_message(parts),
             again="regenerate" if self.options.regenerate else "unsure",
             request_id=self.run_id,

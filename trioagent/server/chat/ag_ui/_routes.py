@@ -57,7 +57,7 @@ async def _act(chat: Chat, body: AgUiRequest) -> Outcome:
         raise bad_request("the thread is empty, so messages must end with one of the user's")
     # A workflow can ask before anything has been said, so that its message is still the last.
     if sent is None or (
-        plain_id(sent.ids[-1]) == message_id_of(turn.run_id)
+        plain_id(sent.id) == message_id_of(turn.run_id)
         and turn.opening is not None
         and turn.opening.parts == sent.parts
         and not body.options.regenerate

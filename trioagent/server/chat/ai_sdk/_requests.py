@@ -49,14 +49,15 @@ class AiSdkRequest(ChatOptions, AnswerRequest):
         return last
 
     def to_sent(self) -> Sent:
-        last, ids = self.messages[-1], []
-        for message in reversed(self.messages):
+        last, copies = self.messages[-1], []
+        for message in reversed(self.messages[:-1]):
             if (message.role, message.parts) != ("user", last.parts):
                 break
-            ids.append(message.id)
+            copies.append(message.id)
         regenerates = self.trigger == "regenerate-message"
         return Sent(
-            ids=ids[::-1],
+            id=last.id,
+            copies=copies,
             parts=to_message(map(_to_part, check(_Own, {"parts": last.parts}).parts)),
             again="regenerate" if regenerates else "retry",
             may_edit=regenerates or self.message_id == last.id,
