@@ -478,13 +478,15 @@ class RunEnded(StateEvent):
     """The run came to rest. More events follow if it is resumed, or aborted later.
 
     Its state change is the abort handler's. If it was live, `started_at` is when it had last been
-    started or resumed, and `stopped_at` when a stop reached its owner.
+    started or resumed, and `stopped_at` when a stop reached its owner. If it has failed, `error` is
+    the cause, which the record has only until the run is resumed.
     """
 
     status: Status
     reason: StopReason | None = None
     started_at: float | None = attrs.field(default=None, eq=False, repr=False)
     stopped_at: float | None = attrs.field(default=None, eq=False, repr=False)
+    error: str | None = attrs.field(default=None, eq=False, repr=False)
 
 
 @attrs.frozen(kw_only=True)

@@ -298,6 +298,7 @@ def conclude(
                 state_delta=dict(change.delta),
                 started_at=(row.started_at or None) if row.status in LIVE else None,
                 stopped_at=write.stopped_at,
+                error=ending.error if isinstance(ending, Failed) else None,
             )
         )
     if not any(call.phase == "open" for call in calls):
