@@ -10,7 +10,7 @@ import trio
 from tests.server.serving import client_of, events_in, events_of, serving
 from tests.support.basics import scripted
 from tests.support.servers.openai_chat import HANG, Reply, delta, fails, fragment, serve
-from trioagent import Agent, AgentTool, Image, OpenAIChat, Runner, tool
+from trioagent import Agent, AgentTool, Deferred, Image, OpenAIChat, Runner, ToolContext, tool
 from trioagent.testing import call
 
 
@@ -255,3 +255,21 @@ async def test_the_description_names_routes_that_exist():
                 response = await client.request(method, path.replace("{id}", "x"))
                 assert response.status_code in (200, 204, 400), (method, path)
     assert {"type", *described["components"]["schemas"]["RunRecord"]["required"]} == set(record)
+
+
+async def test_an_answer_can_be_bound_to_the_asking_that_was_read():
+    async def interview(ctx: ToolContext):
+        return Deferred(f"After {ctx.answer}?", call_again=True)
+
+    async with serving(Runner(scripted(call("interview"), tools=[interview]))) as client:
+        await client.post("/runs", json={"message": "go", "run_id": "r"})
+        [first] = (await client.get("/runs/r")).json()["questions"]
+        body = {"answers": {first["id"]: "yes"}, "attempts": {first["id"]: first["attempt"]}}
+        assert (await client.post("/runs/r/resume", json=body)).status_code == 200
+        for route in ("resume", "answer"):
+            again = await client.post(f"/runs/r/{route}", json=body)
+            assert (again.status_code, again.json()["error"]["type"]) == (400, "BadAnswer")
+        malformed = await client.post("/runs/r/answer", json=body | {"attempts": {"a": "1"}})
+        assert malformed.json()["error"]["type"] == "BadRequest"
+        [second] = (await client.get("/runs/r")).json()["questions"]
+        assert (second["id"], second["details"]) == (first["id"], "After yes?")

@@ -142,6 +142,9 @@ class AnswerRequest(Body):
     declines: dict[str, SkipValidation[str]] = Field(
         {}, description="A reason, by the `id` of its question."
     )
+    attempts: dict[str, SkipValidation[int]] = Field(
+        {}, description="By the `id` of a question, the `attempt` at which it must still be open."
+    )
 
     @model_validator(mode="after")
     def _check_declines(self) -> Self:
@@ -150,6 +153,8 @@ class AnswerRequest(Body):
                 raise bad_request('declines must give each reason as a string: send {"ID": "why"}')
             if key in self.answers:
                 raise bad_request(f"{key[:100]!r} is both answered and declined: choose one")
+        if any(type(attempt) is not int for attempt in self.attempts.values()):
+            raise bad_request('attempts must give each question\'s `attempt`: send {"ID": 0}')
         return self
 
     def to_answers(self) -> dict[str, Any]:
