@@ -25,6 +25,7 @@ agent = Agent("agent", model=OpenAIChat("m"))
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.delenv("TRIOAGENT_TOKEN", raising=False)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     (tmp_path / "app.py").write_text(APP)
     return tmp_path
 
@@ -77,7 +78,7 @@ async def test_the_other_replica_finishes_the_run(folder, number, reason, code):
 
 
 @pytest.mark.slow
-async def test_the_demo_answers_again_and_again(folder):
+async def test_the_demo_answers_again_and_again_and_keeps_its_runs(folder):
     async def say(path="/runs", **body):
         return events_in((await client.post(path, json=body)).text)
 
@@ -89,6 +90,9 @@ async def test_the_demo_answers_again_and_again(folder):
         assert (question["args"]["order"], ending["status"]) == (7, "waiting")
         events = await say("/runs/r/resume", answers={question["call_id"]: True})
         assert events[-2]["text"].startswith("Done")
+    async with replica(folder, "demo", "--serve") as (_, client):
+        assert (await client.get("/runs/r")).json()["status"] == "completed"
+    assert (folder / "state/trioagent/demo.db").exists()
 
 
 @pytest.mark.slow

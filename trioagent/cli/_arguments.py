@@ -184,7 +184,8 @@ def _parser() -> _Parser:
 
     _add_temporal(command("worker", "run an app's runs for Temporal", store="the Runner's own"))
 
-    demo = command("demo", "see runs detached, killed, resumed and undone", store="a temporary one")
+    kept = "a temporary one, or with --serve one in your home folder"
+    demo = command("demo", "see runs detached, killed, resumed and undone", store=kept)
     demo.add_argument("--serve", action="store_true", help="serve a demo agent and its web page")
     _add_listening(demo)
     return parser

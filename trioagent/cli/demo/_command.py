@@ -6,13 +6,14 @@ middle of a payment. With `--serve` it serves a demo agent and the web page inst
 
 import os
 import secrets
+import sys
 import tempfile
 from argparse import Namespace
 from pathlib import Path
 
 import trio
 
-from ... import Abort, Detach, Runner, SQLiteStore, StopReason, Store
+from ... import Abort, Detach, Runner, SQLiteStore, StopReason
 from .._console import Console
 from .._outcomes import Exit, UsageError
 from .._signals import StopRequests
@@ -23,21 +24,34 @@ from ._processes import run_elsewhere
 
 
 def demo(args: Namespace, console: Console, stops: StopRequests) -> int:
+    if args.serve:
+        return listen(lambda: _shop(args.store, console), args, console, stops)
     with tempfile.TemporaryDirectory(prefix="trioagent-") as folder:
         store = store_named(f"{folder}/runs.db" if args.store is None else args.store)
-        if args.serve:
-            return listen(lambda: _shop(store), args, console, stops)
         if not isinstance(store, SQLiteStore):
             raise UsageError("two processes cannot share this store: give --store a file's path")
         stops.run(lambda: _play(store, Path(folder, "ledger"), console))
     return Exit.OK
 
 
-def _shop(store: Store) -> Runner:
+def _shop(flag: str | None, console: Console) -> Runner:
     # This is imported late because its tools load pydantic, which other commands may not need.
     from ._slow_agents import agent
 
-    return Runner(agent, store=store)
+    if flag is None:
+        flag = str(_state_folder() / "trioagent" / "demo.db")
+        console.note(f"The runs are kept in {flag}")
+    return Runner(agent, store=store_named(flag))
+
+
+def _state_folder() -> Path:
+    """Return the folder in which this user's programs keep what outlasts a restart."""
+    for variable in ("XDG_STATE_HOME", "LOCALAPPDATA"):
+        if (folder := Path(os.environ.get(variable, ""))).is_absolute():
+            return folder
+    if (home := os.path.expanduser("~")) == "~":
+        raise UsageError("this user has no home folder to keep the runs in: give --store a path")
+    return Path(home, "Library/Application Support" if sys.platform == "darwin" else ".local/state")
 
 
 async def _play(store: SQLiteStore, ledger: Path, console: Console) -> None:

@@ -94,9 +94,11 @@ def _shop(request: ModelRequest) -> tuple[str, list[ToolCall]]:
         ]
     if "refund" not in text.lower():
         return (
-            f"Order {order} is a teapot, and it is out for delivery. I am only a script, but the "
-            "rest is real: stop or detach me while I work, and see what the timeline says. "
-            "Or ask for a refund, which needs your approval."
+            f"Order {order} is **out for delivery**.\n\n"
+            "| Item | Price | In stock |\n|---|--:|--:|\n| Teapot | $24.00 | 7 |\n\n"
+            "I am only a script, but the rest is real:\n\n"
+            "- Stop or detach me while I work, and see what the timeline says.\n"
+            "- Ask for a `refund`, which needs your approval."
         ), []
     if request.step == 1:
         return "I can refund it, if you approve.", [call("refund", order=order, cents=2400)]
