@@ -57,6 +57,8 @@ def test_a_built_wheel(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         page = "trioagent/server/page/index.html"
         assert {"trioagent/py.typed", "trioagent_bridge/py.typed", page} <= set(archive.namelist())
+        for name in ("markdown-it.esm.min.mjs", "markdown-it.LICENSE"):
+            assert f"trioagent/server/page/vendor/{name}" in archive.namelist()
     install_and_run_demo(tmp_path, wheel)
 
 

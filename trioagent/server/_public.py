@@ -19,6 +19,7 @@ from ._service import Service
 _TYPES = {
     ".html": "text/html",
     ".js": "text/javascript",
+    ".mjs": "text/javascript",
     ".css": "text/css",
     ".svg": "image/svg+xml",
     ".png": "image/png",
@@ -43,9 +44,11 @@ def routes(service: Service, private: Sequence[Route]) -> list[Route]:
     health = Operation(service, "GET", "/health", _health, "health", {200: Health})
     described = functools.cache(lambda: describe([*private, health]))
     found = [health, Route("/openapi.json", functools.partial(_openapi, service, described))]
-    for file in Path(__file__).with_name("page").glob("*.*"):
+    page = Path(__file__).with_name("page")
+    for file in page.rglob("*.*"):
         if file.suffix in _TYPES:
-            path = "/" if file.name == "index.html" else f"/page/{file.name}"
+            name = file.relative_to(page).as_posix()
+            path = "/" if name == "index.html" else f"/page/{name}"
             send = functools.partial(_file, file.read_bytes(), _TYPES[file.suffix])
             found.append(Route(path, send))
     return found
