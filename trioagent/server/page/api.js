@@ -1,9 +1,13 @@
 // Requests to the server. Streams are read with fetch, as EventSource cannot send a token.
 
 import { byId } from "./dom.js";
+import { parse } from "./json.js";
 
 export const ROOT = new URL("..", import.meta.url);
 const TOKEN = `trioagent token ${ROOT.pathname}`;
+
+// A request that a dead connection has swallowed would otherwise never end.
+const PATIENCE = 30_000;
 
 let asking = null;
 let skew = 0;
@@ -13,10 +17,17 @@ export const now = () => Date.now() / 1000 + skew;
 
 export const runPath = (id, rest = "") => `runs/${encodeURIComponent(id)}${rest}`;
 
-export const json = async (path, options) => (await request(path, options)).json();
+/** With `slow`, wait for however long the server takes, as it may to stop a run or to try an undo. */
+export async function json(path, { slow = false, ...options } = {}) {
+  const response = await request(path, { ...options, patience: slow ? null : PATIENCE });
+  return parse(await response.text().catch((error) => lose(error, options.signal)));
+}
 
-/** Return a good response, asking for a token until there is one. An error has its `status` and `type`. */
-export async function request(path, { body, headers, signal } = {}) {
+/**
+ * Return a good response, asking for a token until there is one. An error has its `status` and `type`,
+ * and `isLost` if the server may have acted on the request all the same.
+ */
+export async function request(path, { body, headers, signal, patience } = {}) {
   for (;;) {
     await asking;
     const token = sessionStorage.getItem(TOKEN);
@@ -29,19 +40,29 @@ export async function request(path, { body, headers, signal } = {}) {
         ...(token && { Authorization: `Bearer ${token}` }),
       },
       cache: "no-store",
-      signal,
-    }).catch((error) => {
-      throw signal?.aborted ? error : new Error("The server cannot be reached.");
-    });
+      signal: AbortSignal.any([signal, patience && AbortSignal.timeout(patience)].filter(Boolean)),
+    }).catch((error) => lose(error, signal));
     noteClock(response);
     if (response.ok) return response;
     const { error } = await response.json().catch(() => ({}));
     if (response.status !== 401) {
       const message = error?.message ?? `The server answered with status ${response.status}.`;
-      throw Object.assign(new Error(message), { status: response.status, type: error?.type });
+      const { status } = response;
+      throw Object.assign(new Error(message), { status, type: error?.type, isLost: status >= 500 && !error?.type });
     }
     if (token === sessionStorage.getItem(TOKEN)) asking ??= askForToken(token !== null);
   }
+}
+
+function lose(error, signal) {
+  if (signal?.aborted) throw error;
+  throw Object.assign(new Error("The server cannot be reached."), { isLost: true });
+}
+
+/** For `catch`: give null in place of a 404. */
+export function orNull(error) {
+  if (error.status === 404) return null;
+  throw error;
 }
 
 export async function* eventsOf(response) {
@@ -53,7 +74,7 @@ export async function* eventsOf(response) {
     const lines = value.split("\n");
     lines[0] = rest + lines[0];
     rest = lines.pop();
-    for (const line of lines) if (line.startsWith("data:")) yield JSON.parse(line.slice(5));
+    for (const line of lines) if (line.startsWith("data:")) yield parse(line.slice(5));
   }
 }
 

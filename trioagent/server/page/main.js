@@ -1,203 +1,308 @@
-// Joins the controls to the actions, and draws the run that the URL's fragment names.
+// Joins the controls to the actions, and draws the session that the URL's fragment names.
 
-import { answer, dismissUndo, resume, start, stop, tryUndos } from "./actions.js";
+import { answer, dismissUndo, resume, stop, tryUndos } from "./actions.js";
+import { addressOf, readAddress } from "./address.js";
 import { json, now } from "./api.js";
-import { draftsOf, messagesOf, questionsOf } from "./chat.js";
-import { byId, show } from "./dom.js";
-import { effectsOf, isDue } from "./effects.js";
+import { activityOf, draftsOf, messagesOf } from "./chat.js";
+import { findLostMessage, moveDraftTo, openDraft, sendDraft } from "./composer.js";
+import { confirm } from "./confirm.js";
+import { loadConversations, pollConversations, showConversations } from "./conversations.js";
+import { byId, h, show } from "./dom.js";
+import { nameOfEffect } from "./effects.js";
+import { checkGuards } from "./guard.js";
+import { showInspector, showTimelineOf } from "./inspector.js";
+import { canBeExact } from "./json.js";
+import { literal } from "./literal.js";
 import { fetchMedia, forgetMedia } from "./media.js";
-import { tokensOf } from "./replies.js";
-import { rowsOf } from "./rows.js";
-import { linkTo, loadRuns, showRuns } from "./runs.js";
-import { badge, count, facts, hint, statusOf } from "./text.js";
-import { showTimeline } from "./timeline.js";
-import { Watch, canResume, isLive } from "./watch.js";
+import { showPane } from "./panes.js";
+import { report } from "./problems.js";
+import { answerCard, explainTyped, questionsOf } from "./questions.js";
+import { Session } from "./session.js";
+import { isBusy, isLive, isResting, isUnderWay, statusOf } from "./status.js";
+import { badge, clip, inFull } from "./text.js";
 
 const UNATTENDED = "trioagent unattended";
-const LIST_POLL = 3000;
 const FRAME = 100;
+const LONGEST_PAUSE = 300;
+const LOST_MESSAGE_POLL = 2000;
+const PROMPTS = {
+  waiting: "Answer above, or stop the run, to send another message",
+  asleep: "The run is asleep. Stop it to send another message",
+};
 
-const problems = { action: null, watch: null, list: null };
-let watch = null;
-let launching = false;
-let frame = null;
-let dirty = false;
+let session = null;
+// The turns that the controls were last drawn for. A press acts on those, whatever has come since.
+let drawn = {};
+let pagesOfTurns = 1;
+// Where the chat is to scroll once it has been drawn: "end", "chosen", or null to leave it.
+let scrollTo = null;
+// What the person has chosen for a run at rest, in place of its own setting.
+let unattendedFor = null;
+let isDrawDue = false;
+let isAllDue = false;
+let isDrawing = false;
+
+// Following the address.
 
 function open() {
-  watch?.close();
-  forgetMedia();
-  const id = new URLSearchParams(location.hash.slice(1)).get("run");
-  watch = id ? new Watch(id, redraw, (error) => report("watch", error)) : null;
-  report("action", null);
-  report("watch", null);
-  if (!watch) redraw();
+  const address = readAddress();
+  if (session && address.session && address.session === session.id && address.user === session.user) {
+    session.choose(address.run);
+  } else {
+    session?.close();
+    forgetMedia();
+    report("action", null);
+    report("session", null);
+    session = address.session || address.run ? new Session(address, redraw, reportOfSession) : null;
+    openDraft(address);
+    pagesOfTurns = 1;
+  }
+  scrollTo = address.run ? "chosen" : "end";
+  // The controls of the last session must not stay on show through a pause between drawings.
+  isAllDue = true;
+  drawFrame();
 }
 
-function report(source, error) {
-  problems[source] = error?.message;
-  show(byId("problem"), Object.values(problems).find(Boolean));
-  if (error) redraw();
+function reportOfSession(error) {
+  report("session", error);
+  const { run, session: named } = readAddress();
+  if (error || named || !run) return;
+  // The address named only a run, and its session is known now.
+  history.replaceState(null, "", addressOf({ session_id: session.id, user: session.user }, session.chosenId));
+  moveDraftTo(session);
 }
+
+/** Show the session of a run that this tab has just started. */
+function goTo(record) {
+  if (!record) return;
+  if (location.hash !== addressOf(record)) history.pushState(null, "", addressOf(record));
+  open();
+  loadConversations();
+}
+
+// Drawing.
 
 function redraw(all = true) {
-  dirty ||= all;
-  frame ??= requestAnimationFrame(() => {
-    const scroller = byId("scroller");
-    const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-    const all = dirty;
-    [frame, dirty] = [null, false];
-    if (all) draw();
-    show(byId("drafts"), draftsOf(watch));
-    if (atEnd) scroller.scrollTop = scroller.scrollHeight;
-  });
+  isAllDue ||= all;
+  isDrawDue = true;
+  if (!isDrawing) keepDrawing();
+}
+
+/** Drawing gets about a quarter of the time at most, so that typing stays smooth under any stream. */
+async function keepDrawing() {
+  const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
+  isDrawing = true;
+  try {
+    while (isDrawDue) {
+      await new Promise(requestAnimationFrame);
+      const began = performance.now();
+      drawFrame();
+      // The browser paints before any timer fires, and in a long answer that is most of the cost.
+      await pause(0);
+      await pause(Math.min(3 * (performance.now() - began), LONGEST_PAUSE));
+    }
+  } finally {
+    isDrawing = false;
+  }
+}
+
+function isAtEnd() {
+  const { scrollHeight, scrollTop, clientHeight } = byId("scroller");
+  return scrollHeight - scrollTop - clientHeight < 40;
+}
+
+/** Keep the end of the chat in view when an error, a pane or a long draft takes some of its room. */
+function stayAtEnd(scroller) {
+  let wasAtEnd = true;
+  scroller.onscroll = () => (wasAtEnd = isAtEnd());
+  new ResizeObserver(() => wasAtEnd && !scrollTo && scroller.scrollTo(0, scroller.scrollHeight)).observe(scroller);
+}
+
+function drawFrame() {
+  const scroller = byId("scroller");
+  const wasAtEnd = isAtEnd();
+  const all = isAllDue;
+  isDrawDue = isAllDue = false;
+  if (all) draw();
+  show(byId("drafts"), draftsOf(session));
+  drawActivity();
+  const chosen = scrollTo === "chosen" && scroller.querySelector(".turn[aria-current]");
+  if (chosen) chosen.scrollIntoView({ block: "nearest" });
+  else if (wasAtEnd || scrollTo) scroller.scrollTop = scroller.scrollHeight;
+  if (session?.isLoaded) scrollTo = null;
+  checkGuards();
 }
 
 function draw() {
-  const record = watch?.record;
   const focused = document.activeElement;
-  byId("stop").disabled = !isLive(record) && !canResume(record);
+  const { current, chosen, turns = [] } = session ?? {};
+  const record = current?.record;
+  const status = record && statusOf(record);
+  drawn = { record, chosen };
+  byId("stop").disabled = !isLive(record) && !isResting(record);
   byId("detach").disabled = !["queued", "running"].includes(record?.status);
-  byId("resume").disabled = !canResume(record) || record.status === "waiting";
-  byId("send").disabled = isLive(record) || record?.status === "waiting";
+  byId("resume").disabled = !isResting(record) || record.status === "waiting";
+  byId("resume").dataset.guard = `${record?.id} ${record?.started_at} ${status}`;
+  byId("send").disabled = isBusy(record);
+  byId("message").placeholder = PROMPTS[status] ?? "Write a message, then press Enter";
   // The choice is sent when a run starts or resumes, and cannot be changed under it.
-  byId("unattended").disabled = isLive(record);
-  show(byId("status"), record && badge(statusOf(record)));
-  show(byId("messages"), messagesOf(watch));
-  show(byId("questions"), questionsOf(watch));
-  const effects = watch?.tree.flatMap((run) => run.record.effects) ?? [];
-  byId("effects-section").hidden = !effects.length;
-  byId("try-undos").hidden = !effects.some(isDue);
-  show(byId("effects"), effectsOf(watch?.tree ?? []));
-  show(byId("session"), record?.session_id);
-  const state = Object.entries(watch?.session?.state ?? {});
-  show(byId("state"), state.length ? facts(state) : hint("Nothing is stored."));
-  show(byId("facts"), record && usageOf(watch));
-  showRuns(record);
-  drawTimeline();
+  byId("unattended").disabled = isUnderWay(record);
+  byId("unattended").checked = isUnattended(record);
+
+  const opening = turns.flatMap(({ events }) => events.slice(0, 1)).find(({ type }) => type === "UserMessage");
+  show(byId("title"), clip(opening?.text || session?.id || (session ? "" : "New chat"), 200));
+  show(byId("session"), record && [h("bdi", {}, record.user), " · ", h("bdi", {}, record.session_id)]);
+  show(byId("status"), record && badge(status));
+  show(byId("messages"), messagesOf(session, pagesOfTurns));
+  show(byId("questions"), questionsOf(current));
+  showInspector(session);
+  showConversations(session);
   if (focused.disabled || !focused.isConnected) keepFocus(focused);
 }
 
-/** Move the focus off a control that has gone, to the one that is likely to be wanted next. */
+const drawActivity = () => show(byId("activity"), activityOf(session?.current, session?.drafts, now()));
+
+/** An unfinished run has a setting of its own. Otherwise the box is for the next run. */
+function isUnattended(record) {
+  if (!isLive(record) && !isResting(record)) return localStorage.getItem(UNATTENDED) === "true";
+  return isResting(record) && unattendedFor?.id === record.id ? unattendedFor.checked : !record.linger;
+}
+
+/** Move the focus off a control that has gone. It never lands on a button that answers a question. */
 function keepFocus(from) {
-  const next = { detach: "resume", resume: "detach" }[from.id];
-  byId(next && !byId(next).disabled ? next : "message").focus({ preventScroll: true });
-}
-
-function usageOf({ tree, record: { total_usage: total } }) {
-  return [count(tree.length, "run"), count(total.model_calls, "model call"), tokensOf(total)].filter(Boolean).join(" · ");
-}
-
-function drawTimeline() {
-  showTimeline(byId("timeline"), watch ? rowsOf(watch.tree, watch.id, now()) : []);
+  const pair = { detach: byId("resume"), resume: byId("detach") }[from.id];
+  const card = from.closest(".question") && byId("questions").querySelector(".question");
+  (pair && !pair.disabled ? pair : card || byId("message")).focus({ preventScroll: true });
 }
 
 function animate() {
   const began = performance.now();
-  if (isLive(watch?.record) && !document.hidden) drawTimeline();
-  setTimeout(animate, Math.max(FRAME, 10 * (performance.now() - began)));
-}
-
-async function listRuns(options) {
-  try {
-    await loadRuns(options);
-    showRuns(watch?.record);
-    report("list", null);
-  } catch (error) {
-    report("list", error);
+  if (!document.hidden) {
+    if (isBusy(session?.chosen?.record)) showTimelineOf(session.chosen);
+    drawActivity();
   }
+  setTimeout(animate, Math.max(isLive(session?.chosen?.record) ? FRAME : 10 * FRAME, 10 * (performance.now() - began)));
 }
 
-async function pollRuns() {
-  if (!document.hidden) await listRuns();
-  setTimeout(pollRuns, LIST_POLL);
-}
+// Acting.
 
-async function act(action) {
+/** Do something for the person. `what` names it in an error, as in "Your message". */
+async function act(what, action) {
   report("action", null);
   try {
     await action();
   } catch (error) {
-    report("action", error);
+    report("action", error, error.isLost ? `${what} may not have arrived. It is safe to try again.` : `${what} did not go through.`);
   }
-  watch?.refresh();
-  listRuns();
+  redraw();
+  session?.refresh();
+  loadConversations();
 }
 
-/** Do what sets a run going, but not twice for a double click. */
-async function launch(action) {
-  if (launching) return;
-  launching = true;
-  await act(() => action(byId("unattended").checked));
-  launching = false;
+const unattended = () => byId("unattended").checked;
+
+async function lookForLostMessage() {
+  // If the server cannot be reached, the polls say so.
+  goTo(await findLostMessage().catch(() => null));
+  setTimeout(lookForLostMessage, LOST_MESSAGE_POLL);
 }
 
-function parsed(text) {
-  try {
-    return JSON.parse(text);
-  } catch {
-    return text;
-  }
+function stopRun() {
+  const { record } = drawn;
+  if (!byId("stop").disabled) act("The stop", () => stop(record.id, "abort", "stopped from the page"));
 }
 
-byId("composer").onsubmit = (event) => {
-  event.preventDefault();
-  const text = byId("message").value;
-  if (!text.trim() || byId("send").disabled || (watch && !watch.record && !problems.watch)) return;
-  launch(async (unattended) => {
-    const id = await start(text, watch?.record, unattended);
-    if (byId("message").value === text) byId("message").value = "";
-    byId("scroller").scrollTop = byId("scroller").scrollHeight;
-    location.hash = linkTo(id);
+async function dismiss(key) {
+  const { record, tree } = drawn.chosen;
+  const effect = tree.flatMap((run) => run.record.effects).find((each) => each.key === key);
+  const body = [
+    h("pre", {}, literal(`${nameOfEffect(effect)} ${inFull(effect.args)}`)),
+    "Nothing will try this undo again, and the effect may stand.",
+  ];
+  if (await confirm("Give up this undo?", body, "Give it up")) act("The dismissal", () => dismissUndo(record.id, key));
+}
+
+function joinControls() {
+  byId("composer").onsubmit = (event) => {
+    event.preventDefault();
+    if (byId("message").value.trim()) act("Your message", async () => goTo(await sendDraft(session, unattended())));
+  };
+  byId("questions").onsubmit = (event) => {
+    event.preventDefault();
+    act("Your answer", () => answerCard(event.target, event.submitter, ({ record }, given) => {
+      redraw();
+      return answer(record, given, unattended());
+    }));
+  };
+  byId("questions").oninput = ({ target }) => explainTyped(target);
+  // Enter would press the form's first button, and so approve what the user is giving a reason against.
+  byId("questions").onkeydown = (event) => {
+    const { name, form, value } = event.target;
+    if (event.key !== "Enter" || name !== "reason" || event.isComposing) return;
+    event.preventDefault();
+    if (value) form.elements.decline.click();
+  };
+  document.querySelector("main").onclick = ({ target }) => {
+    if (target.dataset.media) act("The download", () => fetchMedia(target));
+    if ("inspect" in target.dataset) showPane("inspector");
+    if (target.id === "earlier") showEarlierTurns();
+  };
+  byId("timeline").addEventListener("toggle", () => redraw(), true);
+  byId("try-undos").onclick = () => act("The request", () => tryUndos(drawn.chosen.record.id));
+  byId("effects").onclick = ({ target }) => {
+    if (target.matches("button")) dismiss(target.value);
+  };
+  byId("stop").onclick = ({ detail }) => detail > 1 || stopRun();
+  byId("detach").onclick = () => act("The pause", () => stop(drawn.record.id, "detach", "paused from the page"));
+  byId("resume").onclick = () => act("The resume", () => resume(drawn.record, unattended()));
+  byId("latest").onclick = () => (location.hash = addressOf(drawn.record));
+  byId("new").onclick = (event) => {
+    event.preventDefault();
+    history.pushState(null, "", "#");
+    open();
+    showPane("chat");
+    byId("message").focus();
+  };
+  byId("unattended").onchange = ({ target: { checked } }) => {
+    if (isResting(drawn.record)) unattendedFor = { id: drawn.record.id, checked };
+    else localStorage.setItem(UNATTENDED, checked);
+  };
+  addEventListener("keydown", (event) => {
+    if (event.key !== "." || !(event.ctrlKey || event.metaKey) || document.querySelector("dialog[open]")) return;
+    event.preventDefault();
+    if (!event.repeat) stopRun();
   });
-};
-byId("message").onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  byId("composer").requestSubmit();
-};
-byId("questions").onsubmit = (event) => {
-  event.preventDefault();
-  const { dataset, elements } = event.target;
-  const { value } = elements.answer ?? elements.reason;
-  let given = { answers: { [dataset.id]: elements.answer ? parsed(value) : true } };
-  if (event.submitter?.name === "decline") given = { declines: { [dataset.id]: value } };
-  launch((unattended) => answer(watch.id, given, isLive(watch.record), unattended));
-};
-// Enter would press the form's first button, and so approve what the user is giving a reason against.
-byId("questions").onkeydown = (event) => {
-  const { name, form } = event.target;
-  if (event.key !== "Enter" || name !== "reason" || event.isComposing) return;
-  event.preventDefault();
-  form.requestSubmit(form.elements.decline);
-};
-byId("messages").onclick = ({ target }) => {
-  if (target.dataset.media) act(() => fetchMedia(target).then(() => redraw()));
-};
-byId("try-undos").onclick = () => act(() => tryUndos(watch.id));
-byId("effects").onclick = ({ target }) => {
-  if (!target.matches("button") || !confirm("Nothing will try this undo again, and its effect may stand.")) return;
-  act(() => dismissUndo(watch.id, target.value));
-};
-byId("stop").onclick = () => act(() => stop(watch.id, "abort", "stopped from the page"));
-byId("detach").onclick = () => act(() => stop(watch.id, "detach", "paused from the page"));
-byId("resume").onclick = () => launch((unattended) => resume(watch.id, unattended));
-byId("older").onclick = () => listRuns({ older: true });
-byId("new").onclick = (event) => {
-  event.preventDefault();
-  location.hash = "";
-  byId("message").focus();
-};
-byId("unattended").checked = localStorage.getItem(UNATTENDED) === "true";
-byId("unattended").onchange = (event) => localStorage.setItem(UNATTENDED, event.target.checked);
-addEventListener("hashchange", open);
-// A page that is kept for the Back button keeps its stream, which would count as a follower.
-addEventListener("pagehide", () => watch?.close());
-addEventListener("pageshow", (event) => event.persisted && open());
+  addEventListener("panes", () => redraw());
+  addEventListener("hashchange", open);
+  document.addEventListener("visibilitychange", () => document.hidden || session?.refresh());
+  // A page that is kept for the Back button keeps its stream, which would count as a follower.
+  addEventListener("pagehide", () => {
+    session?.close();
+    session = null;
+  });
+  addEventListener("pageshow", (event) => event.persisted && open());
+}
 
-json("health").then(({ app }) => {
-  show(byId("app"), app);
-  if (app) document.title = `${app} · trioagent`;
-}, () => {});
-open();
-pollRuns();
-animate();
+function showEarlierTurns() {
+  const scroller = byId("scroller");
+  const fromEnd = scroller.scrollHeight - scroller.scrollTop;
+  pagesOfTurns += 1;
+  draw();
+  scroller.scrollTop = scroller.scrollHeight - fromEnd;
+}
+
+if (canBeExact) {
+  json("health").then(({ app }) => {
+    show(byId("app"), app);
+    if (app) document.title = `${app} · trioagent`;
+  }, () => {});
+  joinControls();
+  stayAtEnd(byId("scroller"));
+  byId("unattended").checked = isUnattended(null);
+  open();
+  pollConversations();
+  lookForLostMessage();
+  animate();
+} else {
+  byId("problem").textContent = "This browser would round long numbers, such as those of accounts. Update it to use this page.";
+}

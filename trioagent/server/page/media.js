@@ -6,6 +6,9 @@ import { h } from "./dom.js";
 const PICTURE = /^image\/(png|jpeg|gif|webp)$/;
 const shown = new Map();
 
+/** It grows with each picture that is fetched, so that what has its button is drawn again. */
+export const picturesShown = () => shown.size;
+
 export function mediaOf(event) {
   const items = (event?.parts ?? []).map((part, index) => {
     if (part.size == null) return null; // The value has its URL, which the page does not fetch.

@@ -1,7 +1,7 @@
 // Telling the server that this tab is still open, by reading each live run that depends on it.
 
 import { ROOT, json, runPath } from "./api.js";
-import { isLive } from "./watch.js";
+import { isUnderWay } from "./status.js";
 
 /** Seconds without a sign of the tab before a run is detached. A reload must fit in them. */
 export const LINGER = 5;
@@ -22,7 +22,7 @@ function save() {
 async function visit(entry, id) {
   if (entry.busy) return;
   entry.busy = true;
-  const live = await json(runPath(id)).then(isLive, (error) => error.status !== 404);
+  const live = await json(runPath(id)).then(isUnderWay, (error) => error.status !== 404);
   entry.busy = false;
   // It has another entry if it was resumed meanwhile.
   if (live || kept.get(id) !== entry) return;

@@ -1,6 +1,7 @@
 // How a model's reply has ended, what it cites and what it has cost.
 
 import { h } from "./dom.js";
+import { linkTo, webAddress } from "./markdown.js";
 import { clip, count } from "./text.js";
 
 const CUTS = {
@@ -28,6 +29,12 @@ export function tokensOf(usage) {
   return tokens ? count(tokens, "token") + (parts.length ? ` (${parts.join(", ")})` : "") : undefined;
 }
 
+/** What one model call has read and written, in few enough words for its row. */
+export function inAndOut({ input_tokens, output_tokens }) {
+  const known = [[input_tokens, "in"], [output_tokens, "out"]].filter(([tokens]) => tokens != null);
+  return known.map(([tokens, way]) => `${tokens.toLocaleString("en")} ${way}`).join(" · ");
+}
+
 /** List each source once, however many sentences it backs. */
 export function sourcesOf({ citations = [] }) {
   const sources = new Map(citations.map((each) => [each.url || each.title || each.quote, each]));
@@ -40,16 +47,6 @@ function sourceOf({ url, title, quote }) {
   // The title is the model's text too, so the host that a link leads to is shown beside it.
   const where = address ? address.host : url && clip(url, 200);
   return h("li", { title: quote && clip(quote, 1000) },
-    address ? h("a", { href: address.href, target: "_blank", rel: "noopener noreferrer" }, name) : name,
+    address ? linkTo(address, name) : name,
     title && where && h("small", {}, ` ${where}`));
-}
-
-/** A model can name any URL, and one of another scheme could run a script or open a program. */
-function webAddress(url) {
-  try {
-    const address = new URL(url);
-    return ["http:", "https:"].includes(address.protocol) ? address : null;
-  } catch {
-    return null;
-  }
 }

@@ -1,9 +1,10 @@
 // What a tree of runs did, and when: the timeline's rows, worked out from records and events.
-// A row has a `kind` (run, model, tool or stop) and `bars`, each with `from`, `to` and `state`.
+// A row has a `kind` (run, model, tool, wait, effect or stop) and `bars`, each with `from`, `to` and `state`.
 
-import { cutOf, flawOf, tokensOf } from "./replies.js";
-import { statusOf, timeOf, why } from "./text.js";
-import { isLive } from "./watch.js";
+import { cutOf, flawOf, inAndOut, tokensOf } from "./replies.js";
+import { effectRows, waitRows } from "./side-rows.js";
+import { isLive, isMoving, statusOf } from "./status.js";
+import { count, timeOf, why } from "./text.js";
 
 // A shorter silence before a stop is taken for the runtime's own work, and not a model's.
 const SILENCE = 0.05;
@@ -37,15 +38,23 @@ function runRows({ record, events }, outer) {
     groups.push({ at, rows: [{ ...row, key, depth: inner.depth, stops: inner.stops }, ...nested] });
   };
 
+  // Each wait and effect goes under the call that made it. Those of a workflow's own code are left over.
+  const sideRows = [...waitRows(record, events, outer.now), ...effectRows(record)];
+  const byMaker = Map.groupBy(sideRows, (row) => row.maker);
+
   for (const row of modelRows(record, events, blocks)) add(row.bars[0].from, row);
   for (const message of events.filter((event) => event.type === "ModelMessage")) {
     for (const call of message.parts.filter((part) => part.type === "ToolCall")) {
       const nested = children
         .filter((run) => run.record.parent_call_id === call.id)
         .flatMap((run) => runRows(run, { ...inner, depth: inner.depth + 1 }));
-      add(message.timestamp, toolRow(call, message, record, events, blocks), nested);
+      const made = (byMaker.get(call.id) ?? []).map((row) =>
+        ({ ...row, key: `${record.id} ${row.key}`, depth: inner.depth + 1, stops: inner.stops }));
+      byMaker.delete(call.id);
+      add(message.timestamp, toolRow(call, message, record, events, blocks), [...made, ...nested]);
     }
   }
+  for (const row of [...byMaker.values()].flat()) add(row.bars[0]?.from ?? Number.MAX_VALUE, row);
   for (const stop of own) {
     const facts = [["Reason", stop.text], ["Landed", new Date(stop.at * 1000).toLocaleString()]];
     const { key, name, status } = stop;
@@ -77,7 +86,7 @@ function blocksOf(record, events, { tree, now }) {
       from);
   const ends = events.filter((event) => event.type === "RunEnded" && event.started_at);
   // An Abort at rest that had a handler or undos to run may be stored with the start of the last block.
-  const blocks = ends.filter((end, place) => end.started_at !== ends[place - 1]?.started_at).map((end) => {
+  const blocks = ends.filter((end, place) => +end.started_at !== +ends[place - 1]?.started_at).map((end) => {
     const { seq, started_at: from, stopped_at, timestamp, reason } = end;
     const died = reason?.type === "LeaseLost" && stopped_at === null;
     return { seq, from, to: died ? lastSeen(from, timestamp) : timestamp, state: stateOf(end) };
@@ -97,7 +106,7 @@ function stopsOf(record, events) {
     ends.push({ ...record, seq: "record", timestamp: unix(record.updated_at) });
   }
   return ends.map(({ seq, reason, status, stopped_at, timestamp }) => ({
-    key: `stop ${seq}`, at: stopped_at ?? timestamp, status,
+    key: `stop ${seq}`, at: stopped_at ?? timestamp, status: isMoving({ status, reason }) ? "moved" : status,
     name: reason.type, message: reason.message, text: why(reason),
   }));
 }
@@ -105,10 +114,10 @@ function stopsOf(record, events) {
 function modelRows(record, events, blocks) {
   const rows = [];
   const asked = new Map();
-  const add = ({ author, branch }, bar, status, facts = []) => {
+  const add = ({ author, branch, usage }, bar, status, facts = []) => {
     asked.set(branch, (asked.get(branch) ?? 0) + 1);
     const key = `model ${branch} ${asked.get(branch)}`;
-    rows.push({ key, kind: "model", name: "model", note: author, status, bars: [bar], facts });
+    rows.push({ key, kind: "model", name: "model", note: author, tokens: usage && inAndOut(usage), status, bars: [bar], facts });
   };
   // A call that has said nothing has no event. It shows in what its branch is waiting for.
   const lanes = new Map();
@@ -199,19 +208,18 @@ function toolRow(call, message, record, events, blocks) {
   const entered = bars.toSorted((one, other) => other.to - other.from - (one.to - one.from));
   bars = bars.filter((bar) => entered.indexOf(bar) < (receipt?.attempts ?? 0));
 
-  const effects = record.effects.filter((effect) => effect.call_id === call.id);
   const notes = [
     receipt?.attempts > 1 && `×${receipt.attempts}`,
+    result?.parts.length > 0 && count(result.parts.length, "attachment"),
     result && endOf(result) === "failed" && (result.error_code === "DECLINED" ? "declined" : "failed"),
   ];
   return {
-    key: call.id, kind: "tool", name: call.name, status: receipt?.status, bars,
+    key: call.id, kind: "tool", name: call.name, status: receipt?.status, bars, result,
     note: notes.filter(Boolean).join(" "),
     facts: [
       ["Call", call.id],
       ["Attempts", receipt?.attempts],
       ["Arguments", call.args],
-      ["Effects", effects.length ? effects.map(({ name, status }) => `${name}: ${status}`).join("\n") : undefined],
       [result?.error_code ?? "Result", result?.value],
     ],
   };

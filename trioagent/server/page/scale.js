@@ -3,7 +3,7 @@
 const REST_WIDTH = 9;
 const ALL_RESTS_WIDTH = 36;
 const SHORTEST_REST = 0.02;
-const TICK_SPACING = 16;
+const TICK_SPACING = 18;
 
 /** `spans` are those in which something happened, each with `from` and `to`. */
 export function scaleOf(spans) {
@@ -26,6 +26,8 @@ export function scaleOf(spans) {
     const span = busy.findLast(({ from }) => from - SHORTEST_REST < time) ?? busy[0];
     return span.left + Math.max(0, Math.min(time, span.to) - span.from) * perSecond;
   };
+  // What ends in a rest, as a wait does that an Abort cuts short, is drawn across that rest.
+  const placeEnd = (time) => place(Math.max(time, busy.find(({ to }) => to >= time)?.from ?? time));
   const rests = busy.slice(1).map((span, index) => ({
     left: span.left - restWidth, width: restWidth, seconds: span.from - busy[index].to,
   }));
@@ -36,7 +38,7 @@ export function scaleOf(spans) {
     const span = busy.findLast(({ before }) => before <= at);
     ticks.push({ seconds: at, left: span.left + (at - span.before) * perSecond });
   }
-  return { place, rests, ticks, seconds };
+  return { place, placeEnd, rests, ticks, seconds };
 }
 
 function roundUp(seconds) {

@@ -1,27 +1,32 @@
 // Drawing the timeline of a run's tree.
 
 import { h, show } from "./dom.js";
+import { mediaOf } from "./media.js";
 import { scaleOf } from "./scale.js";
 import { badge, count, duration, facts, hint } from "./text.js";
 
 const MOST_ROWS = 300;
-const KEYS = { run: "Run", model: "Model call", tool: "Tool attempt", cut: "Cut short", rest: "At rest, not to scale" };
+const KEYS = {
+  run: "Run", model: "Model call", tool: "Tool attempt", wait: "Wait", effect: "Effect", cut: "Cut short", rest: "At rest, not to scale",
+};
 
 export function showTimeline(element, rows) {
-  const spans = rows.flatMap(({ bars, stop }) => (stop ? { from: stop.at, to: stop.at } : bars));
+  // A wait takes no running time, so it may lie across a rest.
+  const spans = rows.flatMap(({ kind, bars, stop }) => (stop ? { from: stop.at, to: stop.at } : kind === "wait" ? [] : bars));
   if (!spans.length) {
     show(element, hint("Each model call, tool and nested run gets a bar here, as it happens."));
     return;
   }
   const scale = scaleOf(spans);
   const [root, ...others] = rows;
+  const opened = new Set([...element.querySelectorAll(".row[open]")].map(({ dataset }) => dataset.key));
   const hidden = others.length - MOST_ROWS;
   show(
     element,
     axis(scale),
-    row(root, scale),
+    row(root, scale, opened.has(root.key)),
     hidden > 0 && hint(`Not shown: ${count(hidden, "earlier row")}.`),
-    others.slice(-MOST_ROWS).map((one) => row(one, scale)),
+    others.slice(-MOST_ROWS).map((one) => row(one, scale, opened.has(one.key))),
     h("ul.legend", {}, Object.entries(KEYS).map(([kind, text]) => h(`li.${kind}`, {}, h("i", {}), text))),
   );
 }
@@ -39,15 +44,15 @@ function axis({ ticks, rests }) {
   ));
 }
 
-function row({ key, kind, name, note, status, depth, bars, stops, marks = [], stop, facts: pairs }, scale) {
-  const { place } = scale;
+function row({ key, kind, name, note, tokens, status, depth, bars, stops, marks = [], stop, result, facts: pairs }, scale, isOpen) {
+  const { place, placeEnd } = scale;
   const took = bars.map(({ from, to }) => duration(to - from)).join(" + ");
   const total = bars.reduce((sum, { from, to }) => sum + to - from, 0);
   const track = h("span.track", {},
     scale.rests.map(({ left, width }) => h("span.rest", { style: at(left, width) })),
     bars.map(({ from, to, state }) =>
       h("span.bar", {
-        style: at(place(from), place(to) - place(from)), "data-state": state, title: duration(to - from),
+        style: at(place(from), placeEnd(to) - place(from)), "data-state": state, title: duration(to - from),
       })),
     stops.map((one) => h("span.line", { style: at(place(one.at)), "data-status": one.status })),
     (stop ? [stop] : marks).map((one) =>
@@ -60,9 +65,10 @@ function row({ key, kind, name, note, status, depth, bars, stops, marks = [], st
         h("i", { "data-status": stop?.status }), h("b", {}, name), note && h("small", {}, ` ${note}`)),
       track,
       h("span.took", {}, took && duration(total)),
-      h("span.receipt", {}, status && !stop && badge(status)),
+      h("span.receipt", {}, tokens && h("small.tokens", { title: "Tokens" }, tokens), status && !stop && badge(status)),
     ),
-    facts([["Took", took || undefined], ...pairs]),
+    // Details can be large, so they are drawn only while their row is open.
+    isOpen && [facts([["Took", took || undefined], ...pairs]), mediaOf(result)],
   );
 }
 

@@ -1,19 +1,12 @@
-"""The page, in headless Chromium, against a real server on loopback."""
+"""The page shows a run and controls it: its chat, its questions, its timeline and its effects."""
 
 import base64
-import concurrent.futures
-import contextlib
-import functools
-import os
 import re
-import shutil
-import socket
 import time
 
-import attrs
 import pytest
-import trio
 
+from tests.server.page.driving import MARKUP, expect, nested, press, reaches, row, say
 from tests.support import graph_apps
 from tests.support.basics import Gate, Stalling, scripted
 from tests.support.cited import cited_agent
@@ -21,149 +14,17 @@ from tests.support.shop import Shop
 from trioagent import (
     Abort,
     Agent,
-    AgentTool,
     Deferred,
     Detach,
     File,
     Image,
     Parallel,
-    Runner,
     ToolContext,
     tool,
 )
 from trioagent.testing import call
 
 pytestmark = pytest.mark.slow
-
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-PATIENCE = 30
-MARKUP = '<img src="x" onerror="document.title = 1"><b>bold</b>'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if path is None:
-        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
-        give_up("Chromium is not on PATH: run .ci/chromium")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=FLAGS)
-
-
-def expect(locator):
-    from playwright.sync_api import expect
-
-    expect.set_options(timeout=PATIENCE * 1000)
-    return expect(locator)
-
-
-@attrs.define
-class Served:
-    url: str
-    runner: Runner
-    token: trio.lowlevel.TrioToken
-    ending: trio.Event
-
-    def run(self, function, *args):
-        async def bounded():
-            with trio.fail_after(PATIENCE):
-                return await function(*args)
-
-        return trio.from_thread.run(bounded, trio_token=self.token)
-
-    def do(self, function):
-        trio.from_thread.run_sync(function, trio_token=self.token)
-
-    def record(self):
-        return self.run(self.runner.runs)[0]
-
-
-async def host(agent, listener, started, prefix, options):
-    from hypercorn import Config
-    from hypercorn.trio import serve
-    from starlette.applications import Starlette
-    from starlette.routing import Mount
-
-    from trioagent.server import create_app
-
-    runner, ending = Runner(agent), trio.Event()
-    inner = app = create_app(runner, **options)
-    if prefix:
-        app = Starlette(routes=[Mount(prefix, inner)], lifespan=inner.lifespan)
-    url = f"http://127.0.0.1:{listener.getsockname()[1]}{prefix}/"
-    config = Config.from_mapping(bind=f"fd://{listener.detach()}", graceful_timeout=0.1)
-    async with trio.open_nursery() as nursery:
-        await nursery.start(functools.partial(serve, app, config, shutdown_trigger=ending.wait))
-        started.set_result(Served(url, runner, trio.lowlevel.current_trio_token(), ending))
-
-
-@contextlib.contextmanager
-def serving(agent, prefix="", **options):
-    started = concurrent.futures.Future()
-    listener = socket.create_server(("127.0.0.1", 0))
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        ended = thread.submit(trio.run, host, agent, listener, started, prefix, options)
-        served = next(concurrent.futures.as_completed([started, ended])).result()
-        try:
-            yield served
-        finally:
-            served.do(served.ending.set)
-            ended.result()
-
-
-@pytest.fixture
-def visit(browser):
-    """Serves an agent and opens its page, which must throw nothing and ask no other server."""
-    faults = []
-
-    def visit(agent, **options):
-        served = stack.enter_context(serving(agent, **options))
-        context = stack.enter_context(browser.new_context(viewport={"width": 1400, "height": 800}))
-        context.set_default_timeout(PATIENCE * 1000)
-        page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
-        own = served.url, f"blob:{served.url}"
-        page.on("request", lambda sent: sent.url.startswith(own) or faults.append(sent.url))
-        page.goto(served.url)
-        return page, served
-
-    with contextlib.ExitStack() as stack:
-        yield visit
-    assert faults == []
-
-
-def say(page, text="go"):
-    page.get_by_label("Message", exact=True).fill(text)
-    page.keyboard.press("Enter")
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def reaches(page, status):
-    expect(page.locator("#status")).to_have_text(status)
-
-
-def row(page, name):
-    return page.locator(f'#timeline .row[data-name="{name}"]')
-
-
-def nested(gate):
-    inner = scripted(call("gate"), "packed", name="warehouse", tools=[gate.tool])
-    return scripted(
-        call("warehouse", request="pack"), "sent", name="shop", tools=[AgentTool(inner)]
-    )
 
 
 def test_a_results_picture_is_shown_and_its_file_is_saved(visit):
@@ -182,6 +43,8 @@ def test_a_results_picture_is_shown_and_its_file_is_saved(visit):
     with page.expect_download() as saving:
         press(page, "Save a.html")
     assert saving.value.path().read_text() == MARKUP
+    row(page, "look").locator("summary").click()
+    expect(row(page, "look").locator("img")).to_have_js_property("naturalWidth", 1)
 
 
 def test_a_reply_streams_and_survives_a_reload_and_a_stop(visit):
@@ -305,6 +168,7 @@ def test_questions_are_answered_one_by_one(visit):
     assert paid == [1]
     assert agent.model.requests[-1].messages[-1].value == {"price": 3}
     expect(page.locator(".call .badge")).to_have_text(["completed", "declined", "completed"])
+    expect(page.locator(".row.wait .badge")).to_have_text(["approved", "declined", "answered"])
     assert [one.locator(".bar").count() for one in page.locator(".row.tool").all()] == [1, 0, 1]
 
 
@@ -352,28 +216,29 @@ def test_markup_is_shown_as_text(visit):
     expect(page.locator("#scroller .text")).to_have_text([MARKUP, MARKUP])
     expect(page.locator("#state :is(dt, dd)")).to_have_text([MARKUP, MARKUP])
     expect(page.locator(".gist")).to_have_text(MARKUP)
-    expect(page.locator("main img")).to_have_count(0)
+    expect(page.locator("main img, nav .list img, header img")).to_have_count(0)
 
 
 def test_a_chat_goes_on_in_its_session_and_the_list_leads_back_to_it(visit):
     page, _ = visit(scripted("hello"))
-    for number, text in enumerate(["one", "two", "three"], 1):
+    for number, text, turns in [(1, "one", 1), (1, "two", 2), (2, "three", 1)]:
         if text == "three":
             page.get_by_role("link", name="New chat").click()
             reaches(page, "")
         say(page, text)
-        expect(page.locator("#runs a")).to_have_count(number)
-        expect(page.locator("#runs a").first).to_have_attribute("aria-current", "true")
+        expect(page.locator(".turn")).to_have_count(turns)
+        expect(page.locator("#conversations a")).to_have_count(number)
+        expect(page.locator("#conversations a").first).to_have_attribute("aria-current", "true")
         reaches(page, "completed")
     expect(page.locator("#scroller .text")).to_have_text(["three", "hello"])
-    page.locator("#runs a").nth(1).click()
+    page.locator("#conversations a").nth(1).click()
     expect(page.locator("#scroller .text")).to_have_text(["one", "hello", "two", "hello"])
 
 
 def test_a_failure_and_an_unknown_run_are_explained(visit):
     page, served = visit(scripted(42))
     page.goto(f"{served.url}#run=nothing")
-    expect(page.get_by_role("alert")).to_contain_text("nothing")
+    expect(page.get_by_role("alert")).to_contain_text("This server has no such run.")
     say(page)
     reaches(page, "failed")
     expect(page.locator(".note")).to_contain_text("a scripted reply holds strings")
@@ -402,7 +267,7 @@ def test_it_works_by_keyboard_on_a_narrow_dark_screen(visit):
     page.emulate_media(color_scheme="dark")
     expect(page.locator("#message")).to_be_focused()
     page.keyboard.type("long" * 30 + "\n")
-    expect(row(page, "gate")).to_be_visible()
+    expect(page.locator("#activity")).to_contain_text("Running warehouse")
 
     def tab_to(locator, key):
         for _ in range(20):
@@ -411,6 +276,9 @@ def test_it_works_by_keyboard_on_a_narrow_dark_screen(visit):
                 return page.keyboard.press("Enter")
         raise AssertionError(f"{key} does not lead to {locator}")
 
+    assert page.evaluate("document.documentElement.scrollWidth") == 340
+    tab_to(page.locator("#toggle-inspector"), "Shift+Tab")
+    expect(row(page, "gate")).to_be_visible()
     tab_to(row(page, "gate").locator("summary"), "Tab")
     tab_to(page.locator("#detach"), "Shift+Tab")
     expect(page.locator("#resume")).to_be_focused()
@@ -459,7 +327,9 @@ def test_a_sleeping_run_and_its_effects_are_shown_and_undone(visit):
     page, served = visit(scripted(call("hold"), call("charge"), call("nap"), tools=tools))
     say(page)
     reaches(page, "asleep")
-    expect(page.locator("#runs .gist")).to_contain_text("Until")
+    expect(page.locator("#conversations .badge")).to_have_text("asleep")
+    expect(page.locator(".note")).to_contain_text("Sleeps until")
+    expect(row(page, "sleep").locator(".badge")).to_have_text("asleep")
     expect(page.locator("#effects .badge")).to_have_text(["done", "done"])
     expect(page.locator("#try-undos")).to_be_hidden()
     expect(row(page, "nap").locator(".bar")).to_have_attribute("data-state", "done")
@@ -474,11 +344,16 @@ def test_a_sleeping_run_and_its_effects_are_shown_and_undone(visit):
         press(page, "Try the undos now")
     assert tried.value.ok
     hold.locator("summary").click()
-    page.once("dialog", lambda dialog: dialog.accept())
     hold.get_by_role("button").click()
+    expect(page.get_by_role("dialog")).to_contain_text("hold {")
+    press(page, "Give it up")
     expect(page.locator("#effects .badge")).to_have_text(["done", "undo due"])
     served.do(shop.troubles.clear)
     expect(page.locator("#effects .badge")).to_have_text(["done", "undone"])
+    expect(page.locator(".row.effect .name b")).to_have_text(
+        ["hold", "undo hold", "charge", "undo charge"]
+    )
+    expect(page.locator(".row.effect .badge")).to_have_text(["done", "dismissed", "undone", "done"])
     assert list(shop.standing.values()) == ["hold-it"]
 
 
@@ -509,7 +384,9 @@ def test_a_graph_that_is_a_tool_asks_in_its_own_words(visit):
     page.get_by_label("Answer for paint").fill("red")
     press(page, "Answer")
     reaches(page, "completed")
-    expect(page.locator("#timeline .name b")).to_have_text(["clerk", "model", "paint", "model"])
+    expect(page.locator("#timeline .name b")).to_have_text(
+        ["clerk", "model", "paint", "question", "model"]
+    )
     expect(row(page, "paint").locator(".bar")).to_have_count(2)
 
 
@@ -530,3 +407,4 @@ def test_a_cut_reply_is_marked_and_only_a_web_address_is_a_link(visit):
         "45 reasoning)"
     )
     expect(page.locator('.row.model .bar[data-state="cut"]')).to_have_count(1)
+    expect(page.locator(".row.model .tokens")).to_have_text(["100 in · 20 out"] * 3)

@@ -1,0 +1,52 @@
+"""One headless Chromium for all the tests of the page."""
+
+import contextlib
+import os
+import shutil
+
+import pytest
+
+from tests.server.page.driving import PATIENCE, serving
+
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+@pytest.fixture(scope="package")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if path is None:
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("Chromium is not on PATH: run .ci/chromium")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=FLAGS)
+
+
+@pytest.fixture
+def visit(browser):
+    """Serves an agent and opens its page, which must throw nothing and ask no other server."""
+    faults = []
+
+    def visit(agent, **options):
+        served = stack.enter_context(serving(agent, **options))
+        context = stack.enter_context(browser.new_context(viewport={"width": 1280, "height": 800}))
+        context.set_default_timeout(PATIENCE * 1000)
+        page = context.new_page()
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
+        own = served.url, f"blob:{served.url}"
+        page.on("request", lambda sent: sent.url.startswith(own) or faults.append(sent.url))
+        page.goto(served.url)
+        return page, served
+
+    with contextlib.ExitStack() as stack:
+        yield visit
+    assert faults == []

@@ -1,0 +1,222 @@
+"""The page does only what a person has read and meant, with the very values, and only once."""
+
+import pytest
+
+from tests.server.page.driving import expect, press, reaches, say
+from tests.support.basics import scripted
+from trioagent import Deferred, ToolContext, tool
+from trioagent.testing import call
+
+pytestmark = pytest.mark.slow
+
+# Clicks the lowest Approve in the very task that leaves so many cards on the page.
+CLICK_AT_ONCE = """(cards) => {
+  window.hasClicked = false;
+  new MutationObserver((_, observer) => {
+    const buttons = document.querySelectorAll("[name=approve]");
+    if (buttons.length !== cards) return;
+    observer.disconnect();
+    buttons[cards - 1].dispatchEvent(new PointerEvent("pointerdown", { bubbles: true }));
+    buttons[cards - 1].dispatchEvent(
+      new MouseEvent("click", { bubbles: true, cancelable: true, detail: 1 }));
+    window.hasClicked = true;
+  }).observe(document.getElementById("questions"), { childList: true });
+}"""
+
+
+def lose_response(page, path):
+    """Let the next such request reach the server, and cut the connection before its response."""
+
+    def lose(route):
+        route.fetch()
+        route.abort("connectionreset")
+
+    page.route(f"**/{path}", lose, times=1)
+
+
+def paying(paid, *amounts):
+    @tool(confirm=True)
+    async def pay(amount: int):
+        paid.append(amount)
+
+    calls = [call("pay", amount=amount) for amount in amounts]
+    return scripted(["So that the chat scrolls.\n\n" * 40, *calls], "done", tools=[pay])
+
+
+def test_a_press_answers_only_the_question_that_was_read(visit):
+    paid = []
+    page, _ = visit(paying(paid, 1, 2, 3))
+    page.evaluate(CLICK_AT_ONCE, 3)
+    say(page)
+    reaches(page, "waiting")
+    assert page.evaluate("hasClicked")
+
+    def approve_of(amount):
+        card = page.locator(".question", has_text=f'"amount": {amount}')
+        return card.get_by_role("button", name="Approve")
+
+    # Another card slides under the pointer. It takes no click then, and no double click ever.
+    page.evaluate(CLICK_AT_ONCE, 2)
+    approve_of(3).click()
+    expect(page.locator(".question")).to_have_count(2)
+    assert page.evaluate("hasClicked")
+    expect(approve_of(2)).to_be_enabled()
+    approve_of(2).hover()
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+
+    # A key that is held down presses once, wherever the focus goes.
+    expect(approve_of(1)).to_be_enabled()
+    approve_of(1).focus()
+    page.keyboard.down("Enter")
+    expect(page.locator(".question")).to_have_count(1)
+    expect(approve_of(2)).to_be_enabled()
+    approve_of(2).focus()
+    page.keyboard.down("Enter")
+    page.keyboard.up("Enter")
+
+    press(page, "Decline")
+    reaches(page, "completed")
+    assert paid == [3, 1]
+
+
+def test_numbers_are_exact_and_no_character_hides(visit):
+    account, got = 1234567890123456789, []
+
+    @tool(confirm=True)
+    async def pay(account: int, rate: float, to: str, ctx: ToolContext):
+        ctx.state["account"] = account
+        return {"account": account}
+
+    async def ask(ctx: ToolContext):
+        for key in range(len(typed)):
+            answer = await ctx.ask(f"Question {key}", key=str(key))
+            got[key : key + 1] = [answer]
+
+    typed = {
+        "9400111899223197428490": 9400111899223197428490,
+        '{"id": 9400111899223197428490, "price": 2.50}': {
+            "id": 9400111899223197428490,
+            "price": 2.5,
+        },
+        "1.10": "1.10",
+        "[0.12345678901234567890123]": "[0.12345678901234567890123]",
+    }
+    to = "ann\u202e321\u200b \u05d0\u05d1 100 200"
+    paying = call("pay", account=account, rate=2.0, to=to)
+    page, _ = visit(scripted(paying, call("ask"), "done", tools=[pay, ask]))
+    say(page)
+    card = page.locator(".question")
+    expect(card).to_contain_text(f'"account": {account}, "rate": 2.0,')
+    expect(card.locator("mark")).to_have_text(["\\u202e", "\\u200b"])
+    expect(card).to_contain_text("This has invisible characters")
+    lefts = card.locator(".literal").last.evaluate(
+        """({ lastChild: text }) => ["100", "200"].map((digits) => {
+          const range = new Range();
+          range.setStart(text, text.data.indexOf(digits));
+          range.setEnd(text, text.data.indexOf(digits) + 3);
+          return range.getBoundingClientRect().left;
+        })"""
+    )
+    assert lefts[0] < lefts[1]
+    press(page, "Approve")
+
+    for key, text in enumerate(typed):
+        expect(card).to_contain_text(f"Question {key}")
+        page.get_by_label("Answer for ask").fill(text)
+        press(page, "Answer")
+    reaches(page, "completed")
+    assert got == list(typed.values())
+    expect(page.locator("#state dd")).to_have_text(str(account))
+    expect(page.locator(".call summary").first).to_contain_text(f"account={account}")
+    expect(page.locator(".call dd").nth(1)).to_contain_text(str(account))
+
+
+def test_a_message_whose_response_is_lost_starts_one_run(visit):
+    page, served = visit(scripted("hello"))
+    message = page.get_by_label("Message", exact=True)
+
+    def send_and_lose(text):
+        # Until the route is lifted, the page cannot find out for itself what became of the message.
+        page.route("**/runs/run_*", lambda route: route.abort())
+        lose_response(page, "runs")
+        say(page, text)
+        expect(page.get_by_role("alert")).to_contain_text("Your message may not have arrived.")
+        expect(message).to_have_value(text)
+
+    # The server is asked again, as it is if the first request is still on its way.
+    send_and_lose("one")
+    page.route("**/runs/run_*", lambda route: route.fulfill(status=404))
+    message.press("Enter")
+    expect(page.locator("#scroller .text")).to_have_text(["one", "hello"])
+    page.unroute("**/runs/run_*")
+    reaches(page, "completed")
+
+    send_and_lose("two")
+    page.reload()
+    expect(message).to_have_value("two")
+    page.unroute("**/runs/run_*")
+    message.press("Enter")
+    expect(message).to_have_value("")
+    expect(page.locator("#scroller .text")).to_have_text(["one", "hello", "two", "hello"])
+    assert len(served.run(served.runner.runs)) == 2
+
+
+def test_an_answer_whose_response_is_lost_does_not_answer_the_next_asking(visit):
+    answers = []
+
+    async def interview(ctx: ToolContext):
+        answers.append(ctx.answer)
+        return Deferred(f"Question {len(answers)}", call_again=True)
+
+    page, _ = visit(scripted(call("interview"), tools=[interview]))
+    say(page)
+    reaches(page, "waiting")
+    other = page.context.new_page()
+    other.goto(page.url)
+    page.get_by_label("Answer for interview").fill("yes")
+
+    # The polls fail too, so the first card stays on show.
+    page.route("**/runs?*", lambda route: route.abort())
+    expect(page.get_by_role("alert")).to_contain_text("The server cannot be reached.")
+    lose_response(page, "resume")
+    press(page, "Answer")
+    expect(page.get_by_role("alert")).to_contain_text("Your answer may not have arrived.")
+    expect(other.locator(".question")).to_contain_text("Question 2")
+    press(page, "Answer")
+    expect(page.get_by_role("alert")).to_contain_text("The answer was not taken.")
+
+    page.unroute("**/runs?*")
+    expect(page.locator(".question")).to_contain_text("Question 2")
+    expect(page.get_by_label("Answer for interview")).to_have_value("")
+    expect(page.get_by_role("alert")).to_contain_text("The answer was not taken.")
+    assert answers == [None, "yes"]
+
+
+def test_a_failure_stays_in_the_chat_and_a_lost_resume_is_not_repeated(visit):
+    agent = scripted(42)
+    page, served = visit(agent)
+    say(page)
+    reaches(page, "failed")
+    other = page.context.new_page()
+    other.goto(page.url)
+
+    page.route("**/runs?*", lambda route: route.abort())
+    expect(page.get_by_role("alert")).to_contain_text("The server cannot be reached.")
+    lose_response(page, "resume")
+    press(page, "Resume")
+    expect(other.locator(".failure")).to_have_count(2)
+    press(page, "Resume")
+    expect(page.get_by_role("alert")).to_contain_text("It has been resumed since.")
+    assert len(agent.model.requests) == 2
+    page.unroute("**/runs?*")
+
+    say(page, "again")
+    expect(page.get_by_role("dialog")).to_contain_text("Abort the failed run?")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("dialog")).to_have_count(0)
+    assert served.record().status == "failed"
+    say(page, "again")
+    press(page, "Abort it and send")
+    expect(page.locator(".failure")).to_contain_text(["a scripted reply holds strings"] * 3)
+    assert [run.status for run in served.run(served.runner.runs)] == ["aborted", "failed"]
