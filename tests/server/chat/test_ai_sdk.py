@@ -227,6 +227,21 @@ async def test_a_chat_is_its_users_own():
         assert (await bench.runner.get(chunks[0]["messageId"])).status == "waiting"
 
 
+async def test_a_run_that_another_user_has_nested_in_a_chat_takes_no_answer_there():
+    bench = Bench()
+
+    async def delegate():
+        async with Runner(bench.agent) as nested:
+            await nested.run("pay", user="bob", session="c")
+
+    runner = Runner(Agent("boss", model=ScriptedModel([call("delegate")]), tools=[delegate]))
+    async with serving(runner, user=lambda request: "bob") as bench.client:
+        assert (await runner.run("Go.", user="ann")).status == "waiting"
+        chunks = chunks_in(await bench.client.get("/ai-sdk/c/stream"))
+        assert await refusal(bench, approving(chunks)) == (403, "Forbidden")
+    assert bench.made == []
+
+
 async def test_a_message_to_a_waiting_chat_aborts_it_only_if_it_says_so():
     async with served() as bench:
         chunks = await post(bench, said("pay"))
@@ -385,6 +400,7 @@ async def test_a_malformed_body_is_told_what_is_wrong():
             (body(file("data:text/plain;base64,!")), "base64"),
             (body(file("https://a.example/a.txt")), "data: URL"),
             (body(said("Hi"), trigger="x"), "trigger must be one of"),
+            (body(said("Hi"), declines={"x": 1}), "each reason as a string"),
             (body(said("Hi"), linger=-1), "linger must"),
             (body(said("Hi"), answers={"x": 1}), "answers go with"),
             (body({"id": run_id, "role": "assistant", "parts": [answered]}), "true or false"),

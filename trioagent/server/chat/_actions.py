@@ -231,6 +231,9 @@ async def go_on(
         if key not in turn.questions:
             raise BadAnswer(f"this turn has asked no question {key[:100]!r}: load the chat again")
     record = await chat.runner.get(turn.run_id)
+    if record.parent_id is not None:
+        # Its root may be another user's, who alone answers for it.
+        raise HTTPError(403, "Forbidden", "this turn is nested in another run: go on with that one")
     while True:
         due = {q.id: answers[key_of(q)] for q in record.questions if key_of(q) in answers}
         try:

@@ -22,15 +22,19 @@ class UIMessage(OpenBody):
     parts: Many[dict[str, Any]]
 
 
-class AiSdkRequest(ChatOptions, AnswerRequest):
+class AiSdkRequest(ChatOptions):
     """The body that `DefaultChatTransport` posts, with the fields that its `body` may add."""
-
-    model_config = OpenBody.model_config
 
     id: str = Field(examples=["my-chat"], description="The chat, which is a session.")
     messages: Annotated[Many[UIMessage], Field(description="Only the last is needed.")]
     trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
     message_id: str | None = Field(None, alias="messageId")
+    answers: dict[str, Any] = Field({}, description="Any JSON, by the `id` of a `data-question`.")
+    declines: dict[str, Any] = Field({}, description="A reason, by the `id` of a `data-question`.")
+
+    def to_answers(self) -> dict[str, Any]:
+        given = {"answers": self.answers, "declines": self.declines}
+        return check(AnswerRequest, given).to_answers()
 
     def subject(self) -> UIMessage:
         """Return the user's message that is sent, or the assistant's that is to go on."""
