@@ -36,10 +36,10 @@ class Clock:
 
 
 async def own(store, count):
-    async with Runner(Agent("deltas", model=Clock(count)), store=store) as runner:
-        async with runner.start("go") as run:
-            print(run.id, flush=True)
-            await run.wait()
+    runner = Runner(Agent("deltas", model=Clock(count)), store=store)
+    async with runner, runner.start("go") as run:
+        print(run.id, flush=True)
+        await run.wait()
 
 
 async def measure(store, *, is_followed, count=DELTAS):
@@ -47,7 +47,7 @@ async def measure(store, *, is_followed, count=DELTAS):
     delays, joined_at, first_at = [], None, None
     async with Runner(None, store=store, app="deltas") as runner:
         command = [sys.executable, __file__, "--own", store, str(count)]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as owner:
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as owner:  # noqa: ASYNC220
             run_id = (await trio.to_thread.run_sync(owner.stdout.readline)).strip()
             if is_followed:
                 joined_at = time.time()

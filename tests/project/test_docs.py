@@ -127,5 +127,7 @@ def test_the_benchmarks_still_run(tmp_path, monkeypatch):
     assert explore(schedules["build"], budget=5).schedules == 5
     bridge = runpy.run_path(ROOT / "benchmarks" / "bridge.py")
     assert trio.run(bridge["measure"], None, 3) > 0
+    deltas = runpy.run_path(ROOT / "benchmarks" / "deltas.py")
+    assert trio.run(lambda: deltas["measure"](f"{tmp_path}/d.db", is_followed=True, count=3))[0] > 0
     stops = runpy.run_path(ROOT / "benchmarks" / "stops.py")
     assert len(trio.run(stops["from_its_block"], tmp_path / "stops.db")) == stops["STOPS"]

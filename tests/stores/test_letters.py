@@ -174,6 +174,7 @@ async def test_nothing_is_sent_unless_another_process_asks_for_deltas(places, le
             await here.has("a")
             await model.finish()
             assert [event.seq for event in await there.rest()] == [1, 2, 3]
+        assert list(places[0].parent.glob("*-pipes")) == []
     assert letters == []
 
 
@@ -218,7 +219,7 @@ async def test_a_store_with_no_room_for_pipes_still_gives_whole_messages(places,
             await reading.until(lambda event: event.seq == 1)
             await model.finish("a", "b")
             assert check_deltas(await reading.rest()) == ["ab"]
-    assert "only whole messages" in caplog.text
+    assert "only in whole messages" in caplog.text
 
 
 @pytest.mark.slow
@@ -238,6 +239,7 @@ async def test_the_deltas_of_a_killed_owner_are_voided(tmp_path):
         void = await reading.until(lambda event: not isinstance(event, TextDelta))
         assert (type(void), void.reason) == (RunEnded, LeaseLost())
         assert check_deltas(await reading.rest()) == ["It is sunny."]
+    assert not (tmp_path / "db-pipes").exists()
 
 
 @pytest.mark.slow

@@ -395,6 +395,7 @@ def test_the_stores_hold_some_of_everything(kind):
         kinds += typing.get_args(typing.get_args(attrs.fields(message).parts.type)[0])
     kinds += [Citation, Usage]
     never_stored = {
+        "ArgumentsDelta",
         "Event",
         "StateEvent",
         "StopReason",

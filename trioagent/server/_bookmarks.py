@@ -40,8 +40,7 @@ class Bookmark:
     def pass_own(self, event: Event) -> None:
         """Move past an event of the stream's own run."""
         self.seq = event.seq or self.seq
-        has_ended = isinstance(event, ToolReport) and event.status != "running"
-        if isinstance(event, ToolResult) or (isinstance(event, ToolReport) and has_ended):
+        if isinstance(event, ToolResult | ToolReport) and getattr(event, "status", "") != "running":
             for tag in [tag for tag, call_id in self._calls.items() if call_id == event.call_id]:
                 del self._calls[tag], self._had[tag], self._read[tag]
 

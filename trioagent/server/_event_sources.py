@@ -9,8 +9,8 @@ from .. import Event, Handover, Run, RunEnded, Runner, RunRecord
 from ._bookmarks import Bookmark
 
 _LIVE = ("queued", "running", "stopping")
-_SECONDS_FOR_A_PICKUP = 5.0
 _SECONDS_BETWEEN_LOOKS = 0.25
+_LOOKS_FOR_A_PICKUP = 20
 
 
 class Parcel:
@@ -48,9 +48,12 @@ class _Parcels(AsyncIterator[Parcel]):
         while (event := await anext(self.events)).run_id != self._run_id:
             call_id = await self._call_above(event.run_id)
             if call_id is not None and self.bookmark.pass_nested(event, call_id):
-                return Parcel(event, (event.seq and str(self.bookmark)) or None, is_nested=True)
+                return Parcel(event, self._id_of(event), is_nested=True)
         self.bookmark.pass_own(event)
-        return Parcel(event, (event.seq and str(self.bookmark)) or None)
+        return Parcel(event, self._id_of(event))
+
+    def _id_of(self, event: Event) -> str | None:
+        return None if event.seq is None else str(self.bookmark)
 
     async def _call_above(self, run_id: str) -> str | None:
         if run_id not in self._calls:
@@ -126,11 +129,11 @@ async def follow(
     parcels.events = runner.events(
         run_id, parcels.bookmark.seq, deltas=True, nested=nested, arguments=arguments
     )
-    give_up, ending = trio.current_time() + _SECONDS_FOR_A_PICKUP, None
+    looks_left, ending = _LOOKS_FOR_A_PICKUP, None
     while True:
         async for last in parcels:
             yield last
-            give_up, ending = trio.current_time() + _SECONDS_FOR_A_PICKUP, None
+            looks_left, ending = _LOOKS_FOR_A_PICKUP, None
         if last and last.ending and (ending or not (handovers and _may_be_picked_up(last.ending))):
             return
         if ending is not None:
@@ -138,7 +141,8 @@ async def follow(
             return
         record = await runner.get(run_id)
         is_moving = record.status in _LIVE or (handovers and _is_about_to_be_picked_up(record))
-        if is_moving and trio.current_time() <= give_up:
+        if is_moving and looks_left:
+            looks_left -= 1
             await trio.sleep(_SECONDS_BETWEEN_LOOKS)
         else:  # It is read once more, as it may have stored something before it came to rest.
             ending = _ending(record)

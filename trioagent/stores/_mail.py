@@ -31,7 +31,7 @@ class Mail(ABC):
 
     @abstractmethod
     def address(self) -> str:
-        """Be ready for letters from now on, and return where to send them, or "" if none can come.
+        """Return where letters reach this process.
 
         Only those who can read the store learn an address, as it is told to nobody but in a claim
         and in a letter.
@@ -39,10 +39,11 @@ class Mail(ABC):
 
     @abstractmethod
     async def send(self, to: str, text: str, *, wants_replies: bool = False) -> None:
-        """Return once the letter is on its way, or is lost."""
+        """Return once the letter is on its way, or is lost. A follower's `wants_replies`."""
 
-    def look(self) -> None:  # noqa: B027
-        """Look for letters soon, if they do not come by themselves."""
+    @abstractmethod
+    def look(self) -> None:
+        """Look whether anybody has a letter, if it cannot come by itself."""
 
     def sweep(self) -> None:  # noqa: B027
         """Soon remove any letters that dead processes have left in the store."""

@@ -184,8 +184,8 @@ class Store(ABC):
     def _new_claim(self) -> str:
         """Return a new id under which to own a run. It is alive until it is dropped."""
         claim = f"{self._holder}.{secrets.token_hex(6)}"
-        if self._mail is not None and (address := self._mail.address()):
-            claim += f".{address}"
+        if self._mail is not None:
+            claim += f".{self._mail.address()}"
         self._claims.add(claim)
         return claim
 

@@ -1,9 +1,12 @@
 """This module carries letters between the processes that share a SQLite file.
 
-Each process that owns or follows a run has a named pipe in a folder beside the file. So a letter
-comes at once, nobody polls, and none of it touches the disk. A socket would not do, because its
-path may only be about 100 bytes long. A part is small enough to be written in one piece, so the
-parts of several senders cannot get mixed up.
+A process that exchanges letters has a named pipe in a folder beside the file. So a letter comes at
+once, and none of it touches the disk. A socket would not do, because its path may only be about 100
+bytes long. A part is small enough to be written in one piece, so those of several senders cannot
+get mixed up.
+
+Some programs that copy folders fail at a pipe, so there is none until it is needed. A follower
+makes its own, and knocks at an owner's address with an empty file. The owner then makes one too.
 """
 
 import contextlib
@@ -12,7 +15,6 @@ import logging
 import os
 import secrets
 import select
-import time
 import weakref
 from pathlib import Path
 
@@ -22,8 +24,8 @@ from .._mail import SEND_TIMEOUT, Mail, OnLetter, is_address
 
 logger = logging.getLogger("trioagent")
 
-# A pipe that nobody reads is a dead process's, unless it is so new that it is yet to be opened.
-_SECONDS_TO_OPEN = 10.0
+_KNOCK = ".knock"
+_SECONDS_BETWEEN_KNOCKS = 0.01
 
 
 class Pipes(Mail):
@@ -33,48 +35,57 @@ class Pipes(Mail):
         super().__init__(on_letter)
         self._database = database
         self._folder = database.with_name(f"{database.name}-pipes")
-        self._address: str | None = None
+        self._address = secrets.token_hex(8)
+        self._knock = self._folder / f"{self._address}{_KNOCK}"
         self._fd: int | None = None
+        self._may_open = True
         # By receiver, what keeps the parts of two of our letters apart.
         self._locks = weakref.WeakValueDictionary[str, trio.Lock]()
 
     def address(self) -> str:
-        if self._address is None:
-            self._address = secrets.token_hex(8)
-            try:
-                self._fd = self._make(self._folder / self._address)
-            except OSError as error:
-                text = (
-                    "followers in other processes get only whole messages, as %s has no pipes: %s"
-                )
-                logger.warning(text, self._folder, error)
-                self._address = ""
-            else:
-                trio.lowlevel.spawn_system_task(self._read, self._fd, name="trioagent letters")
         return self._address
+
+    def look(self) -> None:
+        if self._may_open and os.path.exists(self._knock):
+            self._open()
+
+    def _open(self) -> None:
+        """Make this process's pipe. It is tried only once."""
+        self._may_open = False
+        try:
+            self._fd = self._make(self._folder / self._address)
+        except OSError as error:
+            text = "text reaches other processes only in whole messages, as %s takes no pipe: %s"
+            logger.warning(text, self._folder, error)
+        else:
+            trio.lowlevel.spawn_system_task(self._read, self._fd, name="trioagent letters")
 
     def _make(self, path: Path) -> int:
         self._remove_dead()
+        # It gets its name once it is open, so that a pipe which nobody reads is a dead process's.
+        new = path.with_suffix(".new")
         while True:
             self._folder.mkdir(exist_ok=True)
             # The last process to leave removes the folder, and may have done so just now.
             with contextlib.suppress(FileNotFoundError):
-                os.mkfifo(path, 0o600)
+                os.mkfifo(new, 0o600)
                 break
         # Whoever may write to the database may write to the pipe.
-        path.chmod(0o600 | self._database.stat().st_mode & 0o022)
+        new.chmod(0o600 | self._database.stat().st_mode & 0o022)
         # It is opened for writing too, or it would read as ended whenever it has no sender.
-        return os.open(path, os.O_RDWR | os.O_NONBLOCK)
+        fd = os.open(new, os.O_RDWR | os.O_NONBLOCK)
+        new.rename(path)
+        return fd
 
     def _remove_dead(self) -> None:
         for path in self._folder.glob("*"):
-            with contextlib.suppress(OSError):
-                if path.is_fifo() and path.stat().st_mtime < time.time() - _SECONDS_TO_OPEN:
-                    try:
-                        os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
-                    except OSError as error:
-                        if error.errno == errno.ENXIO:
-                            path.unlink()
+            try:
+                if is_address(path.name):
+                    os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
+            except OSError as error:
+                if error.errno == errno.ENXIO:
+                    with contextlib.suppress(OSError):
+                        path.unlink()
 
     async def _read(self, fd: int) -> None:
         rest = ""
@@ -89,10 +100,14 @@ class Pipes(Mail):
 
     async def send(self, to: str, text: str, *, wants_replies: bool = False) -> None:
         await trio.lowlevel.checkpoint()
-        if not (is_address(to) and self.address()):
+        if self._may_open:
+            self._open()
+        if self._fd is None or not is_address(to):
             return
         with trio.move_on_after(SEND_TIMEOUT), contextlib.suppress(OSError):
             async with self._locks.setdefault(to, trio.Lock()):
+                if wants_replies and not (self._folder / to).exists():
+                    await self._knock_at(to)
                 # This fails at once if the receiver has gone.
                 fd = os.open(self._folder / to, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
                 try:
@@ -102,14 +117,25 @@ class Pipes(Mail):
                     trio.lowlevel.notify_closing(fd)
                     os.close(fd)
 
+    async def _knock_at(self, to: str) -> None:
+        """Have an owner make its pipe, and wait until it has."""
+        knock = self._folder / f"{to}{_KNOCK}"
+        try:
+            while not (self._folder / to).exists():
+                knock.touch()
+                await trio.sleep(_SECONDS_BETWEEN_KNOCKS)
+        finally:
+            knock.unlink(missing_ok=True)
+
     def close(self) -> None:
         if self._fd is not None:
             trio.lowlevel.notify_closing(self._fd)
             os.close(self._fd)
             with contextlib.suppress(OSError):
-                (self._folder / self.address()).unlink()
+                (self._folder / self._address).unlink()
+                self._remove_dead()
                 self._folder.rmdir()
-        self._fd, self._address = None, ""
+        self._fd, self._may_open = None, False
 
 
 async def _write(fd: int, data: bytes) -> None:
