@@ -5,6 +5,7 @@ import re
 import time
 
 import pytest
+import trio
 
 from tests.server.page.driving import MARKUP, expect, nested, press, reaches, row, say
 from tests.support import graph_apps
@@ -14,11 +15,15 @@ from tests.support.shop import Shop
 from trioagent import (
     Abort,
     Agent,
+    AgentTool,
+    CallStream,
     Deferred,
     Detach,
     File,
     Image,
+    ModelReply,
     Parallel,
+    ToolCall,
     ToolContext,
     tool,
 )
@@ -205,6 +210,26 @@ def test_parallel_speakers_stream_apart(visit):
     expect(row(page, "model").locator('.bar[data-state="live"]')).to_have_count(2)
 
 
+def test_arguments_and_a_nested_runs_words_are_shown_as_they_come(visit):
+    class Writing:
+        async def generate(self, request, emit):
+            stream = CallStream(emit, "warehouse")
+            stream.write('{"request": "pa')
+            await written.wait()
+            stream.write('ck"}')
+            return ModelReply([ToolCall(id=stream.id, name="warehouse", args={"request": "pack"})])
+
+    written, inner = trio.Event(), Agent("warehouse", model=Stalling("Packing ", "it"))
+    page, served = visit(Agent("shop", model=Writing(), tools=[AgentTool(inner)]))
+    say(page)
+    expect(page.locator("#drafts .call code")).to_have_text('warehouse({"request": "pa)')
+    served.do(written.set)
+    for _ in range(2):
+        expect(page.locator("#messages .call small")).to_have_text("warehouse: Packing it")
+        expect(page.locator("#drafts")).to_be_empty()
+        page.reload()
+
+
 def test_markup_is_shown_as_text(visit):
     async def note(text: str, ctx: ToolContext):
         ctx.state[text] = text
@@ -343,6 +368,8 @@ def test_a_sleeping_run_and_its_effects_are_shown_and_undone(visit):
     with page.expect_response("**/try-undos") as tried:
         press(page, "Try the undos now")
     assert tried.value.ok
+    expect(page.get_by_role("alert")).to_contain_text("It is still due")
+    expect(page.locator(".note.due")).to_contain_text("still to be undone")
     hold.locator("summary").click()
     hold.get_by_role("button").click()
     expect(page.get_by_role("dialog")).to_contain_text("hold {")

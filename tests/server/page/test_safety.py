@@ -144,8 +144,9 @@ def test_a_message_whose_response_is_lost_starts_one_run(visit):
         expect(page.get_by_role("alert")).to_contain_text("Your message may not have arrived.")
         expect(message).to_have_value(text)
 
-    # The server is asked again, as it is if the first request is still on its way.
+    # The page is told that there is no such run yet, so it sends the message again.
     send_and_lose("one")
+    expect(page.locator("#conversations .badge")).to_have_text("completed")
     page.route("**/runs/run_*", lambda route: route.fulfill(status=404))
     message.press("Enter")
     expect(page.locator("#scroller .text")).to_have_text(["one", "hello"])
@@ -205,6 +206,7 @@ def test_a_failure_stays_in_the_chat_and_a_lost_resume_is_not_repeated(visit):
     expect(page.get_by_role("alert")).to_contain_text("The server cannot be reached.")
     lose_response(page, "resume")
     press(page, "Resume")
+    expect(page.get_by_role("alert")).to_contain_text("The resume may not have arrived.")
     expect(other.locator(".failure")).to_have_count(2)
     press(page, "Resume")
     expect(page.get_by_role("alert")).to_contain_text("It has been resumed since.")

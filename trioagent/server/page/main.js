@@ -248,7 +248,10 @@ function joinControls() {
     if (target.id === "earlier") showEarlierTurns();
   };
   byId("timeline").addEventListener("toggle", () => redraw(), true);
-  byId("try-undos").onclick = () => act("The request", () => tryUndos(drawn.chosen.record.id));
+  byId("try-undos").onclick = () => act("The undo", async () => {
+    const { runs } = await tryUndos(drawn.chosen.record.id);
+    if (runs.length) throw new Error("It is still due, and the server keeps trying it.");
+  });
   byId("effects").onclick = ({ target }) => {
     if (target.matches("button")) dismiss(target.value);
   };

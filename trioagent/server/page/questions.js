@@ -5,6 +5,9 @@ import { kindOf, valueOfTyped } from "./json.js";
 import { hasHidden, literal } from "./literal.js";
 import { inFull, timeOf } from "./text.js";
 
+// By then a poll has taken an answered card away, and the same question could only be a new one.
+const UNTIL_GONE = 10_000;
+
 // A question that is asked again keeps its id. It gets a new card, with nothing typed in it.
 const keyOf = ({ id, kind, attempt, full_args, args, details }) => JSON.stringify([id, kind, attempt, full_args ?? args, details]);
 
@@ -39,6 +42,7 @@ export async function answerCard(card, button, send) {
   answered.add(card.dataset.key);
   try {
     await send(turn, { ...given, attempts: { [id]: attempt } });
+    setTimeout(() => answered.delete(card.dataset.key), UNTIL_GONE);
   } catch (error) {
     answered.delete(card.dataset.key);
     throw error;

@@ -56,7 +56,7 @@ export class Session {
 
   close() {
     this.#ended.abort();
-    this.#stream?.closer.abort();
+    this.#closeStream();
     this.#wake();
   }
 
@@ -143,12 +143,15 @@ export class Session {
     }
     if (!readsAll && !trees.size) return;
 
+    this.#ended.signal.throwIfAborted();
     // Nothing is awaited from here on, so that the page never draws half of a load.
     const stored = Map.groupBy(whole?.events ?? [], (event) => event.run_id);
     this.turns = records.map((listed) => {
       const turn = before.get(listed.id) ?? { events: [], tree: [] };
       const own = trees.get(listed.id)?.find(({ record }) => record.id === listed.id);
       const events = own?.events ?? stored.get(listed.id) ?? [];
+      // A run that has come to rest has no more use for its stream, which may lag or have died unnoticed.
+      if (own && !isUnderWay(own.record) && this.#stream?.turn === turn) this.#closeStream();
       // While there is a stream, only it knows which deltas a message replaces.
       if (this.#stream?.turn !== turn && events.length > turn.events.length) turn.events = [...events];
       if (owing) turn.owesUndo = owing.has(listed.id);
@@ -174,12 +177,21 @@ export class Session {
   #keepStreaming() {
     const turn = this.current;
     if (this.#stream && this.#stream.turn === turn) return;
-    this.#stream?.closer.abort();
-    this.#stream = null;
+    if (this.#stream) {
+      // The turn before may have stored events that its stream had not brought yet.
+      this.#closeStream();
+      this.#outline = null;
+      this.refresh();
+    }
     // A new stream gives the message in progress from its beginning.
     this.drafts.clear();
     this.updates.clear();
     if (isLive(turn?.record) || isMoving(turn?.record)) this.#follow(turn);
+  }
+
+  #closeStream() {
+    this.#stream?.closer.abort();
+    this.#stream = null;
   }
 
   async #follow(turn) {
