@@ -84,7 +84,8 @@ class Bench:
 
         script = ScriptedModel(lambda r: "Paid." if r.step else call("pay", account=7))
         clerk = AgentTool(Agent("clerk", model=script, tools=[pay]))
-        tools = [charge, look, pay, deliver, locate, draw, crash, nap, search, clerk]
+        helper = AgentTool(Agent("helper", model=self))
+        tools = [charge, look, pay, deliver, locate, draw, crash, nap, search, clerk, helper]
         self.agent = Agent("bench", model=self, tools=[*tools, tool(watch, background=True)])
 
     def heard(self):
@@ -113,6 +114,7 @@ class Bench:
             "look": {"city": "Oslo"},
             "pay": {"account": ACCOUNT},
             "clerk": {"request": "Pay."},
+            "helper": {"request": "slow"},
         }
         if said == "think":
             return ModelReply([Reasoning("Let me see."), Text("It is so.")], citations=CITATIONS)

@@ -19,6 +19,10 @@ async function until(isSo) {
   }
 }
 
+const stored = new Map();
+const localStorage = { getItem: key => stored.get(key), setItem: (key, it) => stored.set(key, it) };
+Object.defineProperty(globalThis, 'localStorage', { value: localStorage });
+
 Object.assign(globalThis, { ai, Chat, HttpAgent, openChat, TrioAgent, until });
 const AsyncFunction = until.constructor;
 

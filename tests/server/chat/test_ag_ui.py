@@ -135,6 +135,14 @@ async def test_an_interrupt_that_is_cancelled_declines_or_makes_way_for_a_messag
     assert (statuses, bench.made) == (["completed", "aborted", "completed"], [])
 
 
+async def test_a_client_that_reattaches_is_not_told_to_make_its_call_again():
+    tools = [{"name": "locate"}]
+    async with served() as bench:
+        assert (await post(bench, said("locate"), tools=tools))[-1]["outcome"]["pendingToolCallIds"]
+        events = await post(bench, tools=tools, forwardedProps={"reattach": True})
+        assert (await post(bench, resume=resuming(events, "Oslo")))[-1]["result"] == "Got Oslo."
+
+
 async def test_only_a_client_that_is_up_to_date_changes_state_and_only_the_sessions():
     async with served() as bench:
         state = {"a": 1, "app:price": 0, "user:admin": True}

@@ -351,7 +351,8 @@ async def test_no_effect_is_repeated_or_undone_unasked(text, effects, made):
         await post(bench, said("Hi"))
         await post(bench, said(text, "m2"))
         before, edit = await history(bench), said("Hello")
-        assert await refusal(bench, said(text, "m2"), **REGENERATE) == (409, "EffectsStand")
+        again = REGENERATE | {"messageId": before[-1]["id"]}
+        assert await refusal(bench, said(text, "m2"), **again) == (409, "EffectsStand")
         assert await refusal(bench, edit, messageId="m1") == (409, "EffectsStand")
         if "pay" in text:
             assert await refusal(bench, edit, messageId="m1", effects="keep") == (

@@ -238,18 +238,40 @@ async def test_a_reload_reattaches_and_stop_aborts(js, kind):
         await client.agrees_with_the_store()
 
 
-async def test_a_tool_shows_its_progress(js, kind):
+@pytest.mark.parametrize(
+    ("said", "shown"), [("search", "searching"), ("helper", {"agent": "helper", "text": "So far "})]
+)
+async def test_a_tool_and_a_nested_run_show_their_progress(js, kind, said, shown):
     async with tab(js, kind) as (bench, client):
         await js("update = null; chat.subscribe?.({onCustomEvent: e => void (update = e.event)})")
-        await client.begin("search")
+        await client.begin(said)
         progress = {
             AiSdk: "chat.lastMessage?.parts.find(part => part.preliminary)?.output",
             AgUi: "update?.value.value",
-        }
-        await js(f"await until(() => {progress[kind]} == 'searching')")
+        }[kind]
+        assert await js(f"await until(() => {progress}); return {progress}") == shown
         bench.release.set()
         await client.settle()
         await client.agrees_with_the_store()
+
+
+async def test_a_stop_waits_for_the_message_that_it_would_overtake(js, kind):
+    async with tab(js, kind) as (bench, client):
+        await client.settle()
+        # The message is held up until Stop is pressed, and any stop that was sent is answered.
+        await js(
+            "const direct = fetch; isHeld = false; stopping = null;"
+            "const held = new Promise(resolve => (letGo = resolve));"
+            "fetch = async (url, init) => {"
+            " if (url.endsWith('/stop')) return (stopping = direct(url, init));"
+            " isHeld = true; await held; await stopping; fetch = direct; return direct(url, init) }"
+        )
+        await client.begin("slow")
+        press = {AiSdk: "stop()", AgUi: "chat.stop()"}[kind]
+        await js(f"await until(() => isHeld); const done = {press}; letGo(); await done")
+        await client.settle()
+        assert [run.status for run in await bench.runner.runs()] == ["aborted"]
+        assert await client.status() == "aborted"
 
 
 async def test_a_handover_doubles_no_text(js, kind):
@@ -338,6 +360,46 @@ async def test_the_ai_sdk_regenerates_and_edits(js):
         assert (await client.texts(), bench.heard()) == (["Other", "Answer 5."], ["Other"])
 
 
+async def test_the_ai_sdk_retries_with_regenerate_and_no_tool_runs_twice(js):
+    async with tab(js, AiSdk) as (bench, client):
+        lose = (
+            "await pending; const direct = fetch; fetch = async (url, init) => {"
+            " fetch = direct; await (await direct(url, init)).text(); throw new TypeError('lost') };"
+        )
+        await js(lose + "await chat.sendMessage({text: 'look'}); await chat.regenerate()")
+        assert bench.made == ["look"]
+        await js(lose + "await chat.regenerate(); await chat.regenerate()")
+        assert bench.made == ["look", "look"]
+        await client.agrees_with_the_store()
+
+
+async def test_the_ai_sdk_regenerates_an_earlier_turn_once_it_has_chosen_for_its_effects(js):
+    async with tab(js, AiSdk) as (bench, client):
+        await client.say("charge")
+        await client.say("Second")
+        await js("await chat.regenerate({messageId: chat.messages[1].id})")
+        assert "EffectsStand" in await js("return chat.error.message")
+        await js("await chat.regenerate({body: {effects: 'undo'}})")
+        assert bench.made == ["charge", "refund", "charge"]
+        assert await client.texts() == ["charge", "One moment.", "Got charged."]
+
+
+async def test_the_ai_sdk_makes_no_call_again_after_an_approval_or_a_reload(js):
+    async with served() as bench:
+        client = AiSdk(js, bench.client.base_url)
+        options = "onToolCall: it => void calls.push(it.toolCall), onError: e => errors.push(e)"
+        await js("calls = []; errors = []")
+        await client.open(options)
+        await client.say("pay locate")
+        await client.approve(True)
+        assert await js("return [calls.length, errors.length]") == [1, 0]
+        await client.open(options)
+        assert await js("await pending; return [calls.length, errors.length]") == [1, 1]
+        await js("await chat.addToolOutput({tool: 'locate', ...calls[0], output: 'Oslo'})")
+        await client.until_it_reads("Got Oslo.")
+        assert await client.status() == "completed"
+
+
 async def test_the_ai_sdk_runs_a_tool_in_the_client(js):
     async with served() as bench:
         client = AiSdk(js, bench.client.base_url)
@@ -408,9 +470,8 @@ async def test_an_ag_ui_tab_that_has_missed_a_turn_gets_it_in_its_place(js):
         ]
 
 
-async def test_both_clients_reattach_to_the_other_replica_after_a_sigterm(
-    js, tmp_path, monkeypatch
-):
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 0), (signal.SIGKILL, -9)])
+async def test_both_clients_reattach_to_the_other_replica(js, tmp_path, monkeypatch, number, code):
     monkeypatch.delenv("TRIOAGENT_TOKEN", raising=False)
     (tmp_path / "app.py").write_text(APP)
     cut = Reply(delta("So far"), HANG)
@@ -438,8 +499,8 @@ async def test_both_clients_reattach_to_the_other_replica_after_a_sigterm(
                 "await until(() => stayed.every(each => read(each)[1] == 'So far'));"
                 f"target = '{two.base_url}'"
             )
-            process.send_signal(signal.SIGTERM)
-            assert await process.wait() == 0
+            process.send_signal(number)
+            assert await process.wait() == code
             shown = await js(
                 "await once; await pending;"
                 "await until(() => [moved[0], stayed[0]].every("

@@ -17,12 +17,9 @@ from ... import (
     Answer,
     BadAnswer,
     Linger,
-    Rollback,
     Run,
     RunBusy,
     RunConflict,
-    RunnerClosed,
-    RunNotFound,
     RunRecord,
     SessionBusy,
 )
@@ -30,12 +27,10 @@ from .._errors import HTTPError, checking_request
 from .._inputs import OpenBody
 from .._run_inputs import MAX_LINGER
 from .._service import ON_DISCONNECT
-from ._chat import Chat, goes_on, message_id_of, plain_id, standing
+from ._chat import FINAL, Chat, goes_on, message_id_of, plain_id, standing
 from ._media import Part
-from ._turn import Turn, digest, key_of
-
-_FINAL = "completed", "aborted", "rolled_back"
-_MAY_STAND = "running", "done", "uncertain"
+from ._rewind import rewinding
+from ._turn import Turn, key_of
 
 
 class ChatOptions(OpenBody):
@@ -73,10 +68,14 @@ class Sent:
     id: str
     copies: Sequence[str]
     parts: tuple[Part, ...]
-    # "unsure" is for a protocol in which a retry and a regenerate look the same.
+    # "unsure" is for a request that could be either.
     again: Literal["retry", "regenerate", "unsure"] = "retry"
+    # What an "unsure" client is to do instead.
+    remedy: str
     may_edit: bool = True
-    # The run whose answer is to be regenerated, if the client has named it.
+    # Whether the client takes the message for the chat's last one.
+    is_last: bool = False
+    # The run whose answer is to be regenerated, if the client has said. "" if it has seen none.
     replaces: str | None = None
     # What tells this request from all others, if the protocol has that.
     request_id: str | None = None
@@ -99,34 +98,44 @@ async def send(chat: Chat, sent: Sent, options: ChatOptions) -> Outcome:
     runs = await chat.runs()
     known = await _find_turn(chat, standing(runs), sent)
     message_id = message_id_of(known.id) if known else plain_id(sent.id)
-    tries = sum(message_id_of(run.id) == message_id for run in runs)
-    run_id = chat.run_id(message_id, sent.request_id or tries)
-    if any(run.id == run_id and run is not known for run in runs):
-        raise RunConflict("the turn that this request began was taken back: send a new request")
-    if known is None:
+    tries = [run for run in runs if message_id_of(run.id) == message_id]
+    run_id = chat.run_id(message_id, sent.request_id or len(tries))
+    if not tries:
         return await _start(chat, run_id, sent, options)
 
-    turn = await chat.turn(known.id)
-    is_edited = turn.opening is None or turn.opening.parts != sent.parts
-    if is_edited and (known.id == run_id or not sent.may_edit):
-        raise RunConflict("the chat has another message with this id: send this one as a new one")
-    if not is_edited and (known.id == run_id or _is_retry(sent, known)):
-        return await go_on(chat, turn, {}, options)
+    # If the last try was rolled back and nothing has followed, a request was cut off just there.
+    later = runs[runs.index(known or tries[-1]) :]
+    is_stale = known is None and bool(standing(later))
+    if is_stale or any(run.id == run_id and run is not known for run in tries):
+        raise RunConflict("this message's turn was taken back: load the chat again")
+    turn = await chat.turn(later[0].id)
+    if known is not None:
+        is_edited = turn.opening is None or turn.opening.parts != sent.parts
+        if not is_edited and (known.id == run_id or _is_retry(sent, known)):
+            return await go_on(chat, turn, {}, options)
+        _check_is_meant(sent, standing(later), run_id, is_edited=is_edited)
 
-    later = [run for run in runs[runs.index(known) :] if run.status != "rolled_back"]
-    if not is_edited and sent.again == "unsure" and any(run.receipts for run in later):
-        raise RunConflict(
-            "this message has been answered, with calls of tools that would be made again: "
-            "send forwardedProps.reattach to see that answer, or .regenerate to get a new one"
-        )
     before = turn.opening.state_delta if turn.opening else {}
     # Shared keys are not rolled back, and may have been changed since.
     state = {key: value for key, value in before.items() if not key.startswith(("app:", "user:"))}
     options = options.model_copy(update={"state": state | (options.state or {})})
     with checking_request():  # A message that will be refused must not cost the chat its turns.
         chat.runner.start(sent.parts, state=options.state)
-    fork = await _take_back(chat, later, options.effects)
-    return attrs.evolve(await _start(chat, run_id, sent, options), fork=fork)
+    async with rewinding(chat, later, options.effects, run_id) as fork:
+        return attrs.evolve(await _start(chat, run_id, sent, options), fork=fork)
+
+
+def _check_is_meant(sent: Sent, turns: list[RunRecord], run_id: str, *, is_edited: bool) -> None:
+    """Refuse to take back `turns` for a client that may not know of them."""
+    if is_edited and (turns[0].id == run_id or not sent.may_edit):
+        raise RunConflict("the chat has another message with this id: send this one as a new one")
+    if sent.replaces not in (None, turns[0].id) or (sent.is_last and len(turns) > 1):
+        raise RunConflict("the chat has changed, as in another tab: load it again")
+    if not is_edited and sent.again == "unsure" and any(run.receipts for run in turns):
+        raise RunConflict(
+            "this message has been answered, with calls of tools that would be made again: "
+            + sent.remedy
+        )
 
 
 async def _find_turn(chat: Chat, runs: list[RunRecord], sent: Sent) -> RunRecord | None:
@@ -175,52 +184,6 @@ async def _start(chat: Chat, run_id: str, sent: Sent, options: ChatOptions) -> O
         ) from None
     opening = await anext(chat.runner.events(run_id, follow=False))
     return _outcome(Turn(run_id, [opening]), run, options)
-
-
-async def _take_back(
-    chat: Chat, runs: list[RunRecord], effects: Literal["undo", "keep"] | None
-) -> str | None:
-    """Roll back a chat's last runs. If that is more than one turn, return a fork that has them.
-
-    The fork gets the new id and the old turns, because the chat's id is all that a client keeps.
-    """
-    if chat.service.draining:
-        raise RunnerClosed
-    choices = [await _choose(chat, run, effects) for run in runs]
-    fork = None
-    if len(standing(runs)) > 1:
-        fork = f"{chat.id}~{digest(runs[0].id, 12)}"
-        # It exists if this request was cut off before, and then it has more than a new one would.
-        with contextlib.suppress(RunConflict, RunNotFound):
-            await chat.runner.fork(chat.id, user=chat.user, new_id=fork)
-    for run, choice in reversed(list(zip(runs, choices, strict=True))):
-        await chat.runner.stop(run.id, Rollback("its user has asked again"), effects=choice)
-    return fork
-
-
-async def _choose(
-    chat: Chat, run: RunRecord, effects: Literal["undo", "keep"] | None
-) -> Literal["undo", "keep"] | None:
-    """Return the choice for a run's effects. A Rollback of an unfinished run would not ask."""
-    async with chat.service.whole_reads:
-        records = [record for record, _ in await chat.runner.tree(run.id)]
-    made = (effect for record in records for effect in record.effects)
-    names = ", ".join({effect.name: None for effect in made if effect.status in _MAY_STAND})
-    if not names:
-        return None
-    if effects is None:
-        raise HTTPError(
-            409,
-            "EffectsStand",
-            f"a turn that this would take back has made effects ({names}), which a new answer "
-            'may make again: send "effects": "undo" or "keep"',
-        )
-    if effects == "keep" and run.status not in _FINAL:
-        raise RunConflict(
-            f"an unfinished turn's effects ({names}) may be half done, so they cannot be kept: "
-            'let it finish, or send "effects": "undo"'
-        )
-    return effects
 
 
 async def go_on(
@@ -275,7 +238,7 @@ async def latest_turn(chat: Chat) -> Turn | None:
 async def stop(chat: Chat) -> list[str]:
     """Abort the chat's unfinished runs, and return their ids."""
     # The newest goes first, or one that is queued would get its turn.
-    ids = [run.id for run in reversed(await chat.runs()) if run.status not in _FINAL]
+    ids = [run.id for run in reversed(await chat.runs()) if run.status not in FINAL]
     for run_id in ids:
         await chat.runner.stop(run_id, Abort("its user has stopped it"))
     return ids

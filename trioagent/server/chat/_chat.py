@@ -21,7 +21,8 @@ from ._turn import Turn, digest
 
 _PLAIN_ID = r"[A-Za-z0-9_-]{1,100}"
 _RUN_ID = re.compile(rf"chat_[0-9a-f]{{32}}_({_PLAIN_ID})")
-_LONGEST_CHAT_ID = 400  # This leaves room for the ending that a fork's id has.
+_LONGEST_CHAT_ID = 400
+FINAL = "completed", "aborted", "rolled_back"
 
 
 class Past(NamedTuple):
@@ -47,6 +48,11 @@ class Chat:
         message = plain_id(message_id)
         whose = digest(json.dumps([self.service.app, self.user, self.id, message, attempt]))
         return f"chat_{whose}_{message}"
+
+    def fork_id(self, first_run: str, last_run: str) -> str:
+        """Return the id of the chat that keeps these runs and those between them."""
+        ending = "~" + digest(json.dumps([first_run, last_run]), 12)
+        return self.id[: _LONGEST_CHAT_ID - len(ending)] + ending
 
     async def runs(self) -> list[RunRecord]:
         """Return all of its runs, oldest first, with those that were rolled back."""

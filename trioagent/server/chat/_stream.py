@@ -14,6 +14,7 @@ from .._errors import HTTPError, explain
 from .._event_sources import follow
 from ._actions import Outcome
 from ._chat import Chat, goes_on
+from ._nested import NestedText
 from ._turn import Call, Dropped, Item
 
 Json: TypeAlias = dict[str, Any]
@@ -57,6 +58,7 @@ class ChatStream(Response):
         self._chat, self._turn, self._writer = chat, outcome.turn, writer
         self._has_ended = False
         self._state: Json = {}
+        self._nested = NestedText(chat.runner, outcome.turn.run_id)
         self._events = chat.service.stream(
             self._items(), outcome.run, outcome.on_disconnect, follows=outcome.turn.run_id
         )
@@ -85,7 +87,15 @@ class ChatStream(Response):
             due = collections.deque([*await writer.begin(), *writer.state(None, first_state)])
             while due:
                 yield due.popleft()
-            events = follow(chat.runner, turn.run_id, turn.seq, handovers=True, arguments=True)
+            events = follow(
+                chat.runner,
+                turn.run_id,
+                turn.seq,
+                handovers=True,
+                nested=True,
+                arguments=True,
+                user=chat.user,
+            )
             async with contextlib.aclosing(events):
                 async for parcel in events:
                     due += await self._take(parcel.take())
@@ -108,6 +118,9 @@ class ChatStream(Response):
         self._has_ended = True
 
     async def _take(self, event: Event) -> list[Json]:
+        if event.run_id != self._turn.run_id:
+            update = await self._nested.take(event)
+            return await self._take(update) if update else []
         items: list[Json] = []
         for change in self._turn.take(event):
             if isinstance(change, Dropped):

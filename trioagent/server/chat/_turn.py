@@ -184,6 +184,11 @@ class Turn:
             case RunEnded():
                 self._has_rested = True
                 yield from map(self._drop, list(self._drafts.values()))
+                # Progress is not stored, and a call that has come to rest makes none.
+                for call in self._calls.values():
+                    if call.update is not None:
+                        call.update = None
+                        yield call
                 if event.status in ("completed", "aborted", "rolled_back"):
                     for question_id in list(self._open_questions):
                         yield from self._close(question_id)
@@ -270,8 +275,9 @@ class Turn:
             if result.call_id in (question.call_id, question.under, question.host):
                 yield from self._close(question.id)
         self._open_calls.remove(result.call_id)
-        self._calls[result.call_id].result = result
-        yield self._calls[result.call_id]
+        call = self._calls[result.call_id]
+        call.result, call.update = result, None
+        yield call
 
     def _ask(self, question: Question) -> Iterator[Change]:
         # A nested run's question is stored again each time that the call above it comes to rest.

@@ -72,6 +72,7 @@ class AgUiRequest(OpenBody):
             copies=[each.id for each in copies],
             parts=to_message(parts),
             again="regenerate" if self.options.regenerate else "unsure",
+            remedy="send forwardedProps.reattach to see that answer, or .regenerate for a new one",
             request_id=self.run_id,
         )
 

@@ -35,6 +35,8 @@ class EventWriter:
         self._fork = outcome and outcome.fork
         self._run = {"threadId": request.thread_id, "runId": request.run_id}
         self._clients_tools = {tool.name for tool in request.tools}
+        # A client that reattaches may have made these calls before its page was reloaded.
+        self._asked_before = set(self._turn.questions) if request.options.reattach else set()
         self._clients_ids = [message.id for message in request.messages]
         self._reasonings = {each.id for each in request.messages if each.role == "reasoning"}
         self._has_begun = False
@@ -106,10 +108,14 @@ class EventWriter:
         waiting = [known[key] for key in map(key_of, record.questions) if key in known]
         if not waiting:
             return {"type": "success"}
-        if all(a.is_for_result and a.question.tool in self._clients_tools for a in waiting):
+        if all(map(self._is_clients_call, waiting)):
             calls = [asked.question.call_id for asked in waiting]
             return {"type": "success", "pendingToolCallIds": calls}
         return {"type": "interrupt", "interrupts": [interrupt_of(asked) for asked in waiting]}
+
+    def _is_clients_call(self, asked: Asked) -> bool:
+        is_declared = asked.is_for_result and asked.question.tool in self._clients_tools
+        return is_declared and asked.key not in self._asked_before
 
     async def _history(self) -> list[Json]:
         """Read the other turns anew, so that a long stream does not hold on to them."""

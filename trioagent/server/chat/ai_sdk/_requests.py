@@ -29,6 +29,9 @@ class AiSdkRequest(ChatOptions):
     messages: Annotated[Many[UIMessage], Field(description="Only the last is needed.")]
     trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
     message_id: str | None = Field(None, alias="messageId")
+    replaces: str | None = Field(
+        default=None, description='The answer that a regenerate is to replace, or "" for none.'
+    )
     answers: dict[str, Any] = Field({}, description="Any JSON, by the `id` of a `data-question`.")
     declines: dict[str, Any] = Field({}, description="A reason, by the `id` of a `data-question`.")
 
@@ -59,13 +62,19 @@ class AiSdkRequest(ChatOptions):
                 break
             copies.append(message.id)
         regenerates = self.trigger == "regenerate-message"
+        # `messageId` may name the user's message, which says nothing of which answer is meant.
+        replaces = self.replaces if self.message_id in (None, last.id) else self.message_id
+        again: Literal["regenerate", "unsure"] = "unsure" if replaces is None else "regenerate"
         return Sent(
             id=last.id,
             copies=copies,
             parts=to_message(map(_to_part, check(_Own, {"parts": last.parts}).parts)),
-            again="regenerate" if regenerates else "retry",
+            again=again if regenerates else "retry",
+            remedy="call resumeStream() to see that answer, and give regenerate its messageId",
             may_edit=regenerates or self.message_id == last.id,
-            replaces=self.message_id if self.message_id != last.id else None,
+            # With `effects`, the client is sending again what has got `EffectsStand`.
+            is_last=regenerates and self.message_id is None and self.effects is None,
+            replaces=replaces if regenerates else None,
         )
 
 
