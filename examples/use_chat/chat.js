@@ -1,7 +1,7 @@
 import { Chat } from '@ai-sdk/react';
 import { DefaultChatTransport } from 'ai';
 
-export async function openChat({ api, id, headers, onError, onFinish, ...options }) {
+export async function openChat({ api, id, headers, onError, onFinish, onToolCall, ...options }) {
   async function ask(method, route) {
     const response = await fetch(`${api}/${encodeURIComponent(id)}/${route}`, { method, headers });
     if (!response.ok) throw new Error(await response.text());
@@ -18,30 +18,79 @@ export async function openChat({ api, id, headers, onError, onFinish, ...options
     }, 1000);
   }
 
+  // A regenerate names the answer that was seen, so that a repeat of it takes back no other.
+  const seen = new Map();
+  function note(messages) {
+    messages.forEach((message, at) => isAtRest(message) && seen.set(messages[at - 1]?.id, message.id));
+    return messages;
+  }
+
+  // The server has the history, so only the end of it is sent.
+  function prepareSendMessagesRequest({ messages, trigger, messageId, body }) {
+    const replaces = seen.get(messages.at(-1).id) ?? '';
+    const needed = messages
+      .filter((message, at) => at >= messages.length - 2 || message.id === messageId)
+      .map(message => (message.role === 'user' ? message : withAnswersOnly(message)));
+    return { body: { ...body, id, trigger, messageId, replaces, messages: needed } };
+  }
+
+  // Each stream of a turn has the calls that are open, and this browser is to make each once.
+  const outputs = new Map();
+  function callOnce({ toolCall }) {
+    const { toolName, toolCallId } = toolCall;
+    if (outputs.get(toolCallId)) return void addToolOutput(outputs.get(toolCallId));
+    if (outputs.has(toolCallId)) return;
+    outputs.set(toolCallId, null);
+    const begun = JSON.parse(localStorage.getItem('trioagent-calls') ?? '[]');
+    if (begun.includes(toolCallId)) {
+      return onError?.(new Error(`${toolName} was begun in another page: give its output, or stop.`));
+    }
+    localStorage.setItem('trioagent-calls', JSON.stringify([...begun.slice(-999), toolCallId]));
+    return onToolCall({ toolCall });
+  }
+
+  let request;
   const chat = new Chat({
     id,
-    messages: (await ask('GET', 'messages')).messages,
-    transport: new DefaultChatTransport({ api, headers, prepareSendMessagesRequest }),
+    messages: note((await ask('GET', 'messages')).messages),
+    transport: new DefaultChatTransport({
+      api,
+      headers,
+      prepareSendMessagesRequest,
+      fetch: (url, init) => (init.method === 'POST' ? (request = fetch(url, init)) : fetch(url, init)),
+    }),
     sendAutomaticallyWhen: ({ messages }) => hasAnswersToSend(messages.at(-1).parts),
+    onToolCall: onToolCall && callOnce,
     onError(error) {
       reattachSoon();
       onError?.(error);
     },
     onFinish(ending) {
+      note(ending.messages);
       if (ending.isAbort) clearTimeout(timer);
       else reattachSoon();
       onFinish?.(ending);
     },
     ...options,
   });
+  const { addToolOutput } = chat;
+  chat.addToolOutput = output => {
+    outputs.set(output.toolCallId, output);
+    return addToolOutput(output);
+  };
 
   async function stop() {
+    await request?.catch(() => {}); // A stop that overtook its message would find nothing to stop.
     await ask('POST', 'stop');
     if (isIdle()) await chat.resumeStream(); // No stream was open to tell of it.
   }
-  return { chat, stop };
+
+  // A turn at rest has come whole, and a replay of it would undo a quick click on Approve.
+  const last = chat.lastMessage;
+  return { chat, stop, resume: !isAtRest(last) || last.parts.some(isClientCall) };
 }
 
+const isAtRest = message => ['completed', 'aborted', 'waiting'].includes(message?.metadata?.status);
 const isClientCall = part => part.providerExecuted === false;
 const isNewAnswer = part =>
   part.state === 'approval-responded' || (isClientCall(part) && part.state.startsWith('output-'));
@@ -50,14 +99,6 @@ const isNewAnswer = part =>
 const hasAnswersToSend = parts =>
   parts.some(part => part.state === 'approval-responded') ||
   (parts.some(isClientCall) && parts.filter(isClientCall).every(isNewAnswer));
-
-// The server has the history, so only the end of it is sent.
-function prepareSendMessagesRequest({ id, messages, trigger, messageId, body }) {
-  const needed = messages
-    .filter((message, at) => at >= messages.length - 2 || message.id === messageId)
-    .map(message => (message.role === 'user' ? message : withAnswersOnly(message)));
-  return { body: { ...body, id, trigger, messageId, messages: needed } };
-}
 
 const withAnswersOnly = message => ({
   ...message,

@@ -6,9 +6,7 @@ import { createRoot } from 'react-dom/client';
 
 import { openChat } from './chat.js';
 
-const { chat, stop } = await openChat({ api: '/agent/ai-sdk', id: 'demo' });
-// A turn that is at rest came whole with the history. A late replay of it would undo a quick click.
-const resume = !['completed', 'aborted', 'waiting'].includes(chat.lastMessage?.metadata?.status);
+const { chat, stop, resume } = await openChat({ api: '/agent/ai-sdk', id: 'demo' });
 
 function Conversation() {
   const { messages, status, error, sendMessage, addToolApprovalResponse } = useChat({

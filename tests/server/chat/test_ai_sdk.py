@@ -12,6 +12,7 @@ from tests.server.serving import client_of, events_of, serving
 from tests.support.servers import openai_chat
 from trioagent import Abort, Agent, Detach, File, Handover, Image, OpenAIChat, Runner, Text, tool
 from trioagent.server import create_app, serve
+from trioagent.server.chat._turn import Turn
 from trioagent.testing import ScriptedModel, call
 
 REGENERATE = {"trigger": "regenerate-message"}
@@ -362,6 +363,15 @@ async def test_no_effect_is_repeated_or_undone_unasked(text, effects, made):
         assert (await history(bench), bench.made) == (before, ["charge"])
         await post(bench, edit, messageId="m1", effects=effects)
         assert bench.made == made
+
+
+async def test_the_readers_of_a_turn_hold_one_copy_of_it(tmp_path):
+    async with Runner(Bench().agent, store=tmp_path / "runs.db") as runner:
+        run_id = (await runner.run("look")).id
+        turns = [Turn(run_id, [each async for each in runner.events(run_id)]) for _ in range(2)]
+    [one], [other] = (turn.replies()[0].calls.values() for turn in turns)
+    assert one.result.value == "sunny"
+    assert one.result is other.result
 
 
 async def test_a_replica_that_leaves_says_to_reattach():

@@ -364,7 +364,7 @@ async def test_the_ai_sdk_retries_with_regenerate_and_no_tool_runs_twice(js):
     async with tab(js, AiSdk) as (bench, client):
         lose = (
             "await pending; const direct = fetch; fetch = async (url, init) => {"
-            " fetch = direct; await (await direct(url, init)).text(); throw new TypeError('lost') };"
+            " fetch = direct; await (await direct(url, init)).text(); throw Error('lost') };"
         )
         await js(lose + "await chat.sendMessage({text: 'look'}); await chat.regenerate()")
         assert bench.made == ["look"]

@@ -13,6 +13,7 @@ the questions that it asks.
 
 import collections
 import hashlib
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -116,6 +117,17 @@ def digest(text: str, length: int = 32) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:length]
 
 
+_HELD: weakref.WeakValueDictionary[object, Event] = weakref.WeakValueDictionary()
+
+
+def _one_copy(event: Event) -> Event:
+    """Return an equal event that another reader holds, or each stream would keep its own."""
+    if event.seq is None:
+        return event
+    held = _HELD.setdefault((event.run_id, event.seq, event.timestamp), event)
+    return held if held == event else event
+
+
 class Turn:
     """The fold of one run's events, deltas included."""
 
@@ -148,7 +160,7 @@ class Turn:
         A `Dropped` stands for all other changes, since the whole step is then drawn again.
         """
         self.seq = event.seq or self.seq
-        changes = list(self._take(event))
+        changes = list(self._take(_one_copy(event)))
         return [Dropped()] if Dropped() in changes else changes
 
     def _take(self, event: Event) -> Iterator[Change]:
