@@ -192,7 +192,7 @@ async function act(what, action) {
   try {
     await action();
   } catch (error) {
-    report("action", error, error.isLost ? `${what} may not have arrived. It is safe to try again.` : `${what} did not go through.`);
+    report("action", error, `${what} ${error.isLost ? "may not have arrived" : "did not go through"}.`);
   }
   redraw();
   session?.refresh();

@@ -25,7 +25,8 @@ const problems = new Map();
 
 /** Show an error, or with null take back the one from that source. `failed` says what did not happen. */
 export function report(source, error, failed = "") {
-  if (error) problems.set(source, { text: `${failed} ${wordsFor(error)}`.trim(), error });
+  const then = !error?.isLost ? "" : source === "action" ? "It is safe to try again." : "The page keeps trying.";
+  if (error) problems.set(source, { text: `${failed} ${wordsFor(error)} ${then}`.trim(), error });
   else if (!problems.delete(source)) return;
   const byText = new Map([...problems].map(([source, problem]) => [problem.text, { source, ...problem }]));
   show(byId("problem"), [...byText.values()].map(({ source, text, error }) =>

@@ -217,6 +217,8 @@ export class Session {
     if (event.type === "ToolUpdate") this.updates.set(event.call_id, event.value);
     if (event.seq > (turn.events.at(-1)?.seq ?? 0)) {
       turn.events.push(event);
+      // The server that has handed the run over may be gone before the next poll.
+      if (isMoving(event)) turn.record = { ...turn.record, status: event.status, reason: event.reason };
       this.#stateHasChanged ||= Object.keys(event.state_delta ?? {}).length > 0 || event.removed_keys?.length > 0;
       this.refresh();
     }
