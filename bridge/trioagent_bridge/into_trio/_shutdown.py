@@ -18,7 +18,7 @@ from typing import Any
 from trioagent import Handover, RunnerClosed
 
 from ._runner import AsyncioRunner
-from ._uvicorn import find_uvicorn
+from ._uvicorn import find_uvicorn, logger
 
 # uvicorn cancels nothing in the first tenth of a second after it has stopped listening.
 _SECONDS_BETWEEN_LOOKS = 0.04
@@ -74,13 +74,28 @@ class Shutdown:
     def __init__(self, finish: float) -> None:
         self._finish = check_finish(finish)
         self._begun = asyncio.Event()
-        self.uvicorn = find_uvicorn()
+        self._find_server()
         self._may_look_again = self.uvicorn is None
 
     def notice_request(self) -> None:
         """Look for the server once more, as the lifespan may have been entered before it began."""
         if self._may_look_again:
-            self._may_look_again, self.uvicorn = False, find_uvicorn()
+            self._may_look_again = False
+            self._find_server()
+
+    def _find_server(self) -> None:
+        """Look for uvicorn, and fit `finish` into the time that it leaves its requests."""
+        self.uvicorn = find_uvicorn()
+        timeout = self.uvicorn.graceful_timeout if self.uvicorn else None
+        if timeout is not None and self._finish > (room := max(timeout - _SECONDS_TO_SPARE, 0.0)):
+            logger.warning(
+                "finish=%g is cut to %g s by uvicorn's --timeout-graceful-shutdown, so a deploy "
+                "may cut off calls, which are then made again: raise that to %d, or leave it out",
+                self._finish,
+                room,
+                math.ceil(self._finish + _SECONDS_TO_SPARE),
+            )
+            self._finish = room
 
     @contextlib.asynccontextmanager
     async def watch(self, drain: Callable[[float], Awaitable[None]]) -> AsyncIterator[None]:
@@ -91,7 +106,7 @@ class Shutdown:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_SECONDS_BETWEEN_LOOKS):
                         await self._begun.wait()
-            await drain(self._seconds_to_finish())
+            await drain(self._finish)
 
         task = asyncio.create_task(wait_and_drain(), name="trioagent waits for the shutdown")
         try:
@@ -109,12 +124,6 @@ class Shutdown:
 
     def _has_stopped_listening(self) -> bool:
         return self.uvicorn is not None and self.uvicorn.has_stopped_listening
-
-    def _seconds_to_finish(self) -> float:
-        timeout = self.uvicorn.graceful_timeout if self.uvicorn else None
-        if timeout is None:
-            return self._finish
-        return max(min(self._finish, timeout - _SECONDS_TO_SPARE), 0.0)
 
     @contextlib.contextmanager
     def _hearing_signals(self) -> Iterator[None]:

@@ -4,12 +4,18 @@ ASGI tells an app of a shutdown only when the lifespan ends, and uvicorn ends th
 request has. A stream that waits for the shutdown would wait for ever. A signal handler is not
 enough either, as `should_exit` and `--limit-max-requests` end a server with no signal. So the
 server itself is found, and watched.
+
+Of what is read here, only `should_exit` is meant for programs. So a release of uvicorn that lacks
+the rest gets a warning, and its runs are still handed over.
 """
 
 import asyncio
+import logging
 import sys
 from collections.abc import Iterator
 from typing import Any
+
+logger = logging.getLogger("trioagent")
 
 
 class Uvicorn:
@@ -17,39 +23,58 @@ class Uvicorn:
 
     def __init__(self, server: Any) -> None:
         self._server = server
+        self._has_warned = False
 
     @property
     def has_stopped_listening(self) -> bool:
         """Whether its shutdown has begun. That is later than the signal if it plays lame duck."""
         server = self._server
-        return bool(server.started) and not any(each.is_serving() for each in server.servers)
+        try:
+            return bool(server.started) and not any(each.is_serving() for each in server.servers)
+        except (AttributeError, TypeError) as error:
+            self._warn(error)
+            return bool(server.should_exit)
 
     @property
     def graceful_timeout(self) -> float | None:
         """The seconds from then on until it cancels the requests that are left, if it does."""
-        seconds: float | None = self._server.config.timeout_graceful_shutdown
-        return seconds
+        # Older releases have no such setting, and cancel nothing.
+        return getattr(getattr(self._server, "config", None), "timeout_graceful_shutdown", None)
 
     def abort_connections(self, key: str, value: object) -> None:
         """Drop each connection whose latest request has `value` under `key` in its state.
 
         Otherwise uvicorn would wait until the client has read all that was written to it.
         """
-        for connection in list(self._server.server_state.connections):
-            scope = getattr(connection, "scope", None) or {}
-            if scope.get("state", {}).get(key) is value:
-                connection.transport.abort()
+        try:
+            for connection in list(self._server.server_state.connections):
+                scope = getattr(connection, "scope", None) or {}
+                if scope.get("state", {}).get(key) is value:
+                    connection.transport.abort()
+        except (AttributeError, TypeError) as error:
+            self._warn(error)
+
+    def _warn(self, error: Exception) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "trioagent does not know this release of uvicorn (%s). A signal still hands runs "
+                "over, but --limit-max-requests may not, and a stalled client can hold up the "
+                "exit: upgrade both, or set --timeout-graceful-shutdown",
+                error,
+            )
 
 
 def find_uvicorn() -> Uvicorn | None:
     """Return the server on this loop, among several the one whose lifespan is calling."""
-    if (module := sys.modules.get("uvicorn.server")) is None:
+    if (kind := getattr(sys.modules.get("uvicorn.server"), "Server", None)) is None:
         return None
     servers = {
         owner
         for task in asyncio.all_tasks()
         for owner in _owners(task)
-        if isinstance(owner, module.Server)
+        # `isinstance` would run the code of a lazy proxy, which any task may be waiting in.
+        if issubclass(type(owner), kind) and hasattr(owner, "should_exit")
     }
     if len(servers) > 1:
         ours = {id(owner) for owner in _owners(asyncio.current_task()) if owner is not None}

@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import contextvars
 import functools
-import ipaddress
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from typing import Any, TypedDict, Unpack
 
@@ -19,9 +18,7 @@ from starlette.types import Receive, Scope, Send
 
 from trioagent.server import create_app
 from trioagent.server._app import SECONDS_FOR_CLOSING, admits_anyone, drain, run_lifespan
-from trioagent.server._errors import HTTPError
 from trioagent.server._guard import UserHook
-from trioagent.server._http import error_response
 
 from ..into_asyncio._crossing import call_asyncio
 from ..into_trio._portals import find_portal
@@ -34,8 +31,8 @@ _HOSTS_SCOPE = "trioagent.hosts_scope"
 # The app is kept under this key in a request's state, by which its connection can be found.
 _SERVED_BY = "trioagent.served_by"
 _NO_AUTH = (
-    "anyone who can reach this address could use the agent: give AsyncioApp a token or a user "
-    "hook, or pass no_auth=True if middleware guards it (FastAPI's dependencies skip a mount)"
+    "anyone who can reach this app could use the agent, as FastAPI's dependencies skip a mount: "
+    "give AsyncioApp a user hook or a token, or pass no_auth=True if something else guards it"
 )
 
 
@@ -57,8 +54,8 @@ class AsyncioApp:
 
     Its lifespan enters `runner`, which the host's own routes may then use. The `user` hook runs on
     the host's loop, with the host's request. When the server begins to shut down, the runs are
-    handed over, with `finish` as for `Runner.drain`. Without a token, a user hook or `no_auth`, it
-    refuses requests to any address but loopback.
+    handed over, with `finish` as for `Runner.drain`. It raises `PermissionError` without a token,
+    a user hook or `no_auth`.
     """
 
     def __init__(
@@ -79,7 +76,9 @@ class AsyncioApp:
         self._side = runner._trio_side
         self._finish = check_finish(finish)
         self._app = create_app(runner._runner, **options)
-        self._loopback_only = admits_anyone(self._app) and not no_auth
+        # Its address would prove nothing, because a proxy brings the world's requests to loopback.
+        if admits_anyone(self._app) and not no_auth:
+            raise PermissionError(_NO_AUTH)
         self._stay: _Stay | None = None
 
     @contextlib.asynccontextmanager
@@ -129,8 +128,6 @@ class AsyncioApp:
             await run_lifespan(self.lifespan, receive, send)
         elif scope["type"] != "http":
             await send({"type": "websocket.close"})
-        elif self._loopback_only and _is_public(scope):
-            await error_response(HTTPError(403, "Forbidden", _NO_AUTH))(scope, receive, send)
         else:
             await self._cross(scope, receive, send)
 
@@ -213,12 +210,3 @@ def _on_the_loop(
         return asyncio.create_task(call(*args), context=context.copy())
 
     return functools.partial(call_asyncio, start)
-
-
-def _is_public(scope: Scope) -> bool:
-    """Return whether a request came to an IP address that is not loopback."""
-    try:
-        address = ipaddress.ip_address((scope.get("server") or [""])[0])
-    except ValueError:  # It is a Unix socket, or a test client.
-        return False
-    return not (getattr(address, "ipv4_mapped", None) or address).is_loopback

@@ -25,6 +25,6 @@ async def wait(ctx: ToolContext) -> str:
 
 agent = Agent("agent", model=ScriptedModel([call("wait"), "done"]), tools=[wait])
 runner = AsyncioRunner(agent, store="runs.db")
-ours = AsyncioApp(runner, finish=float(os.environ.get("FINISH", 0)))
+ours = AsyncioApp(runner, no_auth=True, finish=float(os.environ.get("FINISH", 0)))
 app = FastAPI(lifespan=ours.lifespan)
 app.mount("/agent", ours)

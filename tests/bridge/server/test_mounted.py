@@ -6,6 +6,7 @@ import contextvars
 import json
 import logging
 import socket
+import types
 
 import httpx2
 import pytest
@@ -38,7 +39,7 @@ class Gate:
 
 
 def mounting(runner, **options):
-    ours = AsyncioApp(runner, **options)
+    ours = AsyncioApp(runner, no_auth="user" not in options, **options)
     app = FastAPI(lifespan=ours.lifespan)
     app.mount("/agent", ours)
     return app
@@ -157,8 +158,22 @@ async def test_a_shutdown_with_no_signal_hands_runs_over_to_another_replica(way)
         assert (ending["status"], ending["reason"]["type"]) == ("detached", "Handover")
         await server.task
     gate.opened.set()
-    async with serving(AsyncioApp(new), prefix=""):
+    async with serving(AsyncioApp(new, no_auth=True), prefix=""):
         await until(lambda: status_of(new), "completed")
+
+
+@on_asyncio
+async def test_another_release_of_uvicorn_still_hands_runs_over(caplog):
+    gate = Gate()
+    async with serving(mounting(AsyncioRunner(gate.agent))) as (server, client):
+        async with client.stream("POST", "/runs", json=GO) as response:
+            await gate.entered.wait()
+            [real] = server.servers
+            server.servers = [types.SimpleNamespace(close=real.close, wait_closed=real.wait_closed)]
+            await until(lambda: "does not know this release of uvicorn" in caplog.text)
+            server.should_exit = True
+            ending = events_in((await response.aread()).decode())[-1]
+    assert (ending["status"], ending["reason"]["type"]) == ("detached", "Handover")
 
 
 @on_asyncio
@@ -207,6 +222,7 @@ async def test_the_hosts_own_run_is_handed_over_within_uvicorns_timeout(mounted,
         return (await runner.run("go", run_id="r")).status
 
     async with serving(app, prefix="", timeout_graceful_shutdown=1) as (server, client):
+        assert "finish=600 is cut to 0 s" in caplog.text
         asking = asyncio.create_task(client.post("/own"))
         await gate.entered.wait()
         server.should_exit = True
@@ -257,26 +273,19 @@ async def _status_over_http(app):
         return (await client.get("/agent/runs/r")).json()["status"]
 
 
-@pytest.mark.parametrize(
-    ("options", "status"), [({}, 403), ({"no_auth": True}, 200), ({"token": "t"}, 200)]
-)
-@on_asyncio
-async def test_another_address_than_loopback_needs_a_token_a_hook_or_the_flag(options, status):
-    app = AsyncioApp(AsyncioRunner(scripted("ok")), **options)
-    # The transport opens no socket: it only puts the address in the scope.
-    async with (
-        app.lifespan(),
-        client_of("http://192.0.2.1", transport=httpx2.ASGITransport(app)) as client,
-    ):
-        response = await client.get("/health")
-    assert response.status_code == status
-    assert ("no_auth=True" in response.text) == (status == 403)
+def test_it_needs_a_token_a_hook_or_the_flag():
+    runner = AsyncioRunner(scripted("ok"))
+    with pytest.raises(PermissionError, match=r"dependencies skip a mount.*no_auth=True"):
+        AsyncioApp(runner, token=None, hosts=["shop.example"])
+    with TestClient(AsyncioApp(runner, token="t")) as client:
+        assert client.get("/runs").status_code == 401
+        assert client.get("/runs", headers={"authorization": "Bearer t"}).status_code == 200
 
 
 @on_asyncio
 async def test_a_cancel_of_the_lifespan_hands_runs_over():
     store, gate = MemoryStore(), Gate()
-    app = AsyncioApp(AsyncioRunner(gate.agent, store=store))
+    app = AsyncioApp(AsyncioRunner(gate.agent, store=store), no_auth=True)
 
     async def live():
         async with app.lifespan():
@@ -295,7 +304,7 @@ async def test_a_cancel_of_the_lifespan_hands_runs_over():
 @on_asyncio
 async def test_a_lifespan_that_fails_or_ends_at_once_leaves_nothing_behind():
     runner = AsyncioRunner(scripted("ok"))
-    for lifespan in (AsyncioApp(runner).lifespan, lambda: runner_lifespan(runner)):
+    for lifespan in (AsyncioApp(runner, no_auth=True).lifespan, lambda: runner_lifespan(runner)):
         async with lifespan():
             pass
         with pytest.raises(KeyError):
@@ -314,7 +323,7 @@ async def test_mistakes_name_their_remedy():
         create_app(runner)
     with pytest.raises(ValueError, match="finish must be"):
         AsyncioApp(runner, finish=-1)
-    app = AsyncioApp(runner)
+    app = AsyncioApp(runner, no_auth=True)
     for outer, remedy in ((runner, "leave that to the app's"), (app.lifespan(), "only once")):
         async with outer:
             with pytest.raises(RuntimeError, match=remedy):
