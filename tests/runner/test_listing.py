@@ -1,5 +1,8 @@
 """Finding sessions with `Runner.sessions`."""
 
+import os
+import tracemalloc
+
 import pytest
 
 from tests.support.shop import Shop
@@ -7,6 +10,7 @@ from trioagent import (
     Agent,
     AgentTool,
     Detach,
+    Image,
     Linger,
     Rollback,
     Runner,
@@ -94,6 +98,30 @@ async def test_the_filters(store):
         assert await ids(runner, needs_person=True) == ["failed", "undo"]
 
 
+async def test_a_queued_message_does_not_hide_a_question(store):
+    async with desk(store=store) as runner:
+        await runner.run("pay the bill", session="s")
+        async with runner.start("are you there?", session="s", busy="queue"):
+            [found] = await runner.sessions(needs_person=True)
+            assert (found.latest.status, found.needs_person) == ("queued", True)
+            assert await ids(runner, needs_person=False) == []
+        assert await ids(runner, needs_person=True, status="detached") == ["s"]
+
+
+@pytest.mark.slow
+async def test_a_search_does_not_hold_every_picture_at_once(tmp_path):
+    count, size = 160, 50_000
+    async with desk(store=tmp_path / "runs.db") as runner:
+        for number in range(count):
+            await runner.run(["look", Image(os.urandom(size))], session=str(number))
+        tracemalloc.start()
+        try:
+            assert await ids(runner, search="nothing") == []
+            assert tracemalloc.get_traced_memory()[1] < count * size * 0.6
+        finally:
+            tracemalloc.stop()
+
+
 async def test_another_apps_sessions_are_left_out(store):
     async with desk(store=store, app="other") as other:
         await fill(other)
@@ -118,6 +146,8 @@ async def test_bad_filters_are_refused():
             await runner.sessions(status="done")
         with pytest.raises(TypeError, match="search takes a string"):
             await runner.sessions(search=42)
+        with pytest.raises(TypeError, match="needs_person takes True"):
+            await runner.sessions(needs_person="no")
         with pytest.raises(RunNotFound):
             await runner.sessions(after="nothing")
 

@@ -68,8 +68,8 @@ class RunRecord(Generic[Output]):
 class SessionSummary:
     """A session as it stands in a list, with the text of its first message and its newest root run.
 
-    It `needs_person` if that run has failed or has an open question, or if an undo is due anywhere
-    in the session.
+    It `needs_person` if that run, or one that it is queued behind, has failed or has an open
+    question, or if an undo is due anywhere in the session.
     """
 
     id: str

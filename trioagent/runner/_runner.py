@@ -437,10 +437,12 @@ class Runner(Generic[RunnerDeps, Output]):
         """Return this app's sessions that match, by newest run. A cancel changes nothing.
 
         `status` is that of a session's `latest` run. `search` is text to find, in any case, in its
-        id, its user or one of the user's messages. It has no index, so it reads sessions until the
-        page is full. For the next page, give the `latest.id` of this page's last as `after`.
+        id, its user or a message that began a root run. It has no index, so it reads sessions until
+        the page is full. For the next page, give the `latest.id` of this page's last as `after`.
         """
         _check_status(status)
+        if not isinstance(needs_person, bool | None):
+            raise TypeError(f"needs_person takes True, False or None, not {needs_person!r}")
         if not isinstance(search, str | None):
             raise TypeError(f"search takes a string, not {type(search).__name__}")
         (keeper, app), most = self._keeper_and_app(), to_count(limit, "limit")

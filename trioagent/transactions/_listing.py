@@ -5,6 +5,7 @@ session's newest root run, from the newest down, and keeps those that match. It 
 in each transaction, so that a search of a large store holds nothing up and can be cancelled.
 """
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ from ._undos import ids_with_due_undos
 _BATCH = 200
 # A session can begin with a few runs that only set its state, and so have no message.
 _RUNS_FOR_A_FIRST_MESSAGE = 4
+# A message is read with its pictures and files, so few are held at once.
+_MESSAGES_AT_ONCE = 32
 _UNFINISHED = [status for status in STATUSES if status not in FINAL]
 _NOT_ROLLED_BACK = [status for status in STATUSES if status != "rolled_back"]
 
@@ -45,16 +48,12 @@ def list_sessions(
     if isinstance(after, str):
         existing(tx, after)
     with_undos = _sessions_with_due_undos(tx, wanted)
-
-    def needs_person(row: RunRow) -> bool:
-        asks = any(isinstance(wait, Question) for wait in unanswered(row.questions, row.answers))
-        return asks or row.status == "failed" or row.session in with_undos
-
     batch = _read_batch(tx, wanted, after, with_undos)
+    needy = with_undos | _sessions_held_up(tx, batch)
     rows = [
         row
         for row in batch
-        if wanted.needs_person in (None, needs_person(row))
+        if wanted.needs_person in (None, row.session in needy)
         and wanted.status in (None, as_read(row, owned=is_owned(tx, row)).status)
     ]
     if wanted.search:
@@ -66,7 +65,7 @@ def list_sessions(
             user=row.user,
             first_message=first,
             latest=record,
-            needs_person=needs_person(row),
+            needs_person=row.session in needy,
         )
         for row, first, record in zip(
             rows, _first_messages(tx, rows), records_of(tx, rows), strict=True
@@ -102,6 +101,22 @@ def _read_batch(
     return list(tx.runs(query._replace(ids=[row.id for rows in found for row in rows])))
 
 
+def _sessions_held_up(tx: Transaction, newest: Sequence[RunRow]) -> set[SessionKey]:
+    """Return the sessions in which the newest run, or one ahead of it, asks or has failed."""
+    # A queued run whose caller has left is detached.
+    ahead = tx.runs_of_each(
+        Query(*row.session, roots=True, statuses=_UNFINISHED)
+        for row in newest
+        if row.status in ("queued", "detached")
+    )
+    return {
+        row.session
+        for row in itertools.chain(newest, *ahead)
+        if row.status == "failed"
+        or any(isinstance(wait, Question) for wait in unanswered(row.questions, row.answers))
+    }
+
+
 def _sessions_with_due_undos(tx: Transaction, wanted: SessionFilter) -> set[SessionKey]:
     rows = list(tx.runs(Query(ids=ids_with_due_undos(tx))))
     roots = ([row, *ancestors(tx, row)][-1] for row in rows)
@@ -129,8 +144,14 @@ def _first_messages(tx: Transaction, rows: Sequence[RunRow]) -> list[str]:
 def _messages(tx: Transaction, queries: Iterable[Query]) -> list[list[str]]:
     """Return, for each query, the text of the messages that began its runs."""
     found = tx.runs_of_each(queries)
-    firsts = tx.events_of({row.id: [1] for rows in found for row in rows})
-    return [
-        [event.text for row in rows for event in firsts[row.id] if isinstance(event, UserMessage)]
-        for rows in found
-    ]
+    ids = [row.id for rows in found for row in rows]
+    texts: dict[str, str] = {}
+    for at in range(0, len(ids), _MESSAGES_AT_ONCE):
+        firsts = tx.events_of({run_id: [1] for run_id in ids[at : at + _MESSAGES_AT_ONCE]})
+        texts |= {
+            run_id: event.text
+            for run_id, events in firsts.items()
+            for event in events
+            if isinstance(event, UserMessage)
+        }
+    return [[texts[row.id] for row in rows if row.id in texts] for rows in found]
