@@ -153,6 +153,9 @@ def describe_class(cls):
 
 def describe_exports():
     for name, export in EXPORTS.items():
+        if typing.get_origin(export) is typing.Literal:
+            yield from (f"{name} may be {value!r}" for value in typing.get_args(export))
+            continue
         if not callable(export):
             yield f"{name} is a value"
             continue
@@ -214,7 +217,9 @@ def test_every_export_is_documented():
     docs = Path(__file__).parents[2] / "docs"
     manual = "".join(page.read_text() for page in docs.glob("*.md"))
     for name, export in EXPORTS.items():
-        assert export.__doc__ or not callable(export), name  # A value cannot have a docstring.
+        # Neither a value nor a `Literal` can have a docstring.
+        is_value = not callable(export) or typing.get_origin(export) is typing.Literal
+        assert export.__doc__ or is_value, name
         assert re.search(rf"\b{name.rpartition('.')[2]}\b", manual), name
 
 

@@ -14,14 +14,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 from typing_extensions import TypedDict
 
-from .. import SessionSummary
+from .. import SessionSummary, Status
 from ._access import acting_user, find_run
 from ._errors import bad_request, checking_request
 from ._http import json_response, wait_for_disconnect
 from ._inputs import Paging
 from ._operation import Operation
 from ._service import Service
-from ._shapes import Status
 
 _NEEDY, _OTHERS = "needy", "others"
 _LONGEST_MESSAGE = 200

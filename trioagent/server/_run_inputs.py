@@ -12,11 +12,10 @@ from pydantic import (
     model_validator,
 )
 
-from .. import Decline, File, Image, Text
+from .. import Decline, File, Image, Status, Text
 from ._bookmarks import check_bookmark
 from ._errors import bad_request, checking_request
 from ._inputs import Body, Flag, Many, Number, Paging, Query, whole_number
-from ._shapes import Status
 
 MAX_LINGER = 3600
 # This is the runner's own limit. The server checks it first, to spare itself reading each part.

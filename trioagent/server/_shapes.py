@@ -11,7 +11,7 @@ import operator
 import types
 import typing
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import attrs
 from pydantic import Field, create_model
@@ -28,7 +28,6 @@ from .. import (
     Note,
     Question,
     Receipt,
-    RunRecord,
     StateEvent,
     StopReason,
     Text,
@@ -38,11 +37,6 @@ from .. import (
     Usage,
     UserMessage,
 )
-
-if TYPE_CHECKING:
-    Status = Any
-else:
-    Status = attrs.fields(RunRecord).status.type
 
 _BASE64 = Annotated[str, Field(json_schema_extra={"contentEncoding": "base64"})]
 _HOST = str, Field(default_factory=str, description="Only if ADK has made it: its step or call.")
