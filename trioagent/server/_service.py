@@ -127,14 +127,19 @@ class Service:
         if reason and self.live.get(run.id) is run and not self.draining:
             run.stop(reason)
 
-    async def _run_in_task(self, block: AbstractAsyncContextManager[Run, None]) -> Run:
-        """Enter `block` in a task of the service, and return its run once that is admitted."""
+    def check_room(self) -> None:
+        """Raise what a new run would be refused with, if this replica cannot take one now."""
         if self._tasks is None or self.draining:
             raise RunnerClosed
         if self._run_tasks >= self._max_runs:
             raise HTTPError(
                 429, "TooManyRuns", f"this server has its limit of {self._max_runs} live runs: wait"
             )
+
+    async def _run_in_task(self, block: AbstractAsyncContextManager[Run, None]) -> Run:
+        """Enter `block` in a task of the service, and return its run once that is admitted."""
+        self.check_room()
+        assert self._tasks is not None
         outcome: list[Run | Exception] = []
         admitted = trio.Event()
 

@@ -324,6 +324,15 @@ async def test_an_edit_keeps_the_chats_id_and_leaves_the_old_turns_in_a_fork():
         assert (await texts(bench, fork))[::2] == ["One", "Two", "Three"]
 
 
+async def test_a_full_replica_refuses_an_edit_before_it_takes_turns_back():
+    async with served(max_runs=1) as bench:
+        await bench.runner.run("One", session="c")
+        key = (await history(bench))[0]["id"]
+        await bench.client.post("/runs", json={"message": "slow", "stream": False})
+        assert await refusal(bench, said("Un", key), messageId=key) == (429, "TooManyRuns")
+        assert await texts(bench) == ["One", "Answer 1."]
+
+
 async def test_stop_aborts_a_queue_too_and_an_edit_takes_all_of_it_back():
     async with served() as bench:
         await post(bench, said("pay"))

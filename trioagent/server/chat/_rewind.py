@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Literal, TypeAlias
 
-from ... import Rollback, RunConflict, RunnerClosed, RunNotFound, RunRecord
+from ... import Rollback, RunConflict, RunNotFound, RunRecord
 from .._errors import HTTPError, explain
 from ._chat import FINAL, Chat, standing
 
@@ -27,8 +27,7 @@ async def rewinding(
     If that is more than one turn, the block is given a fork that has them. The fork gets the new id
     and the old turns, because the chat's id is all that a client keeps.
     """
-    if chat.service.draining:
-        raise RunnerClosed
+    chat.service.check_room()
     due = [(run, await _choose(chat, run, effects)) for run in runs if run.status != "rolled_back"]
     fork = await _fork(chat, runs)
     has_changed = False
