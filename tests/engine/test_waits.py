@@ -466,7 +466,15 @@ async def test_a_confirmation_holds_only_for_the_arguments_that_were_shown(wrap,
         record = await finish(runner, record.id, answers={question.id: True})
         assert (refunded, record.questions[0].full_args["currency"]) == ([], "JPY")
         assert (await finish(runner, record.id)).status == "waiting"
-        await finish(runner, record.id, answers={question.id: True})
+        late = {"answers": {question.id: True}, "attempts": {question.id: question.attempt}}
+        with pytest.raises(BadAnswer, match="attempt 0 of the question"):
+            await runner.answer(record.id, **late)
+        with pytest.raises(BadAnswer, match="attempt 0 of the question"):
+            await finish(runner, record.id, **late)
+        with pytest.raises(TypeError, match="attempts must be a dict"):
+            await runner.answer(record.id, {question.id: True}, attempts={question.id: "1"})
+        assert refunded == []
+        await finish(runner, record.id, answers={question.id: True}, attempts={question.id: 1})
     assert refunded == [(900, "JPY")]
 
 

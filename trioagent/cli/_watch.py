@@ -111,7 +111,8 @@ class Watcher:
                 self._console.note(f"That question {why}, so this answer is not used.")
                 question = None
             if question is not None and is_live(record):
-                await self.runner.answer(run_id, {question.id: answer})
+                read = {question.id: question.attempt}
+                await self.runner.answer(run_id, {question.id: answer}, attempts=read)
                 question = None
             await self._show_from_store(run_id)
             record = await self.runner.get(run_id)
@@ -120,8 +121,10 @@ class Watcher:
                 await self._conclude(record)
                 return record
             answers = None if question is None else {question.id: answer}
+            attempts = None if question is None else {question.id: question.attempt}
+            block = self.runner.resume(run_id, answers=answers, attempts=attempts)
             with contextlib.suppress(RunBusy):
-                return await self._follow(self.runner.resume(run_id, answers=answers))
+                return await self._follow(block)
 
     async def _ask(
         self, record: RunRecord, put_off: set[tuple[str, str, int]]

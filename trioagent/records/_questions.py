@@ -193,6 +193,22 @@ def ends_of(waits: Iterable[Wait], answers: Iterable[Answer], now: float) -> lis
     return sorted(ends, key=lambda end: order.get(end.id, len(order)))
 
 
+def check_attempts(run_id: str, waits: Iterable[Wait], attempts: Mapping[str, int]) -> None:
+    """Refuse an answer that was given to an earlier asking of its question.
+
+    A question keeps its id when it is asked again, because a deploy has changed a tool's defaults
+    or a tool wants more input. A yes that comes late, or twice, would count for what nobody read.
+    """
+    still_open = {(wait.id, wait.attempt) for wait in waits}
+    for key, attempt in attempts.items():
+        if (key, attempt) not in still_open:
+            raise BadAnswer(
+                f"attempt {attempt} of the question {key!r:.600} is not open: "
+                "read the run's questions again",
+                run_id=run_id,
+            )
+
+
 def to_answers(
     run_id: str,
     waits: Sequence[Wait],

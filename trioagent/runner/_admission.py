@@ -36,7 +36,7 @@ from ..records._history import History
 from ..records._lifecycle import FINAL, PHASES
 from ..records._linger import Linger
 from ..records._parts import UserPart
-from ..records._questions import ends_of, passed_down, to_answers, unanswered
+from ..records._questions import check_attempts, ends_of, passed_down, to_answers, unanswered
 from ..records._record import is_handed_over
 from ..records._rows import Busy, RunRow
 from ..records._state import NO_CHANGE, Change, is_stored, is_temp
@@ -63,6 +63,7 @@ class Request:
     state: Change = NO_CHANGE
     deps: Any = None
     answers: Mapping[str, Any] | None = None
+    attempts: Mapping[str, int] | None = None
     busy: Busy = "reject"
     linger: Linger | None = None
     # Only `recover` sets this. It is called for a run that this one has to wait behind.
@@ -311,8 +312,8 @@ class _Admission:
 
     def _own_answers(self, seen: Snapshot, history: History) -> list[Answer]:
         """Return the answers that the caller has given with the request."""
-        row = seen.row
-        if not (given := self._request.answers):
+        row, given, attempts = seen.row, self._request.answers or {}, self._request.attempts or {}
+        if not given and not attempts:
             return []
         if row.parent_id is not None and row.questions and not self.is_own_child:
             raise BadAnswer(
@@ -321,6 +322,8 @@ class _Admission:
                 run_id=row.id,
             )
         waits = unanswered(row.questions, row.answers)
+        # The claim fails if the row has changed since, so these checks hold for its transaction.
+        check_attempts(row.id, waits, attempts)
         return to_answers(row.id, waits, given, history.questions.confirmed, seen.read_at)
 
     def _ends_of_waits(self, seen: Snapshot, own_answers: list[Answer]) -> list[Answer | TimeUp]:

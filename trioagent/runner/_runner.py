@@ -223,12 +223,14 @@ class Runner(Generic[RunnerDeps, Output]):
         *,
         deps: RunnerDeps | None = None,
         answers: Mapping[str, Any] | None = None,
+        attempts: Mapping[str, int] | None = None,
         linger: Linger | None = None,
     ) -> AbstractAsyncContextManager[Run[Output], None]:
         """Continue a run that is at rest, as `start` begins one. A finished run just ends.
 
         `answers`, by `Question.id`, are to some or all of its questions. They are stored as the
-        block is entered, all or none. `linger` takes the place of the one that the run had.
+        block is entered, all or none, and `attempts` is as in `answer`. `linger` takes the place of
+        the one that the run had.
         """
         answers = None if answers is None else _to_answers(answers)
         run_id = to_name(run_id, "run_id")
@@ -237,6 +239,7 @@ class Runner(Generic[RunnerDeps, Output]):
             run_id=run_id,
             deps=deps,
             answers=answers,
+            attempts=_to_attempts(attempts),
             linger=_to_linger(linger),
         )
         return RunBlock(self._last_worker, request)
@@ -260,15 +263,21 @@ class Runner(Generic[RunnerDeps, Output]):
             await run.wait()
         return run.record
 
-    async def answer(self, run_id: str, answers: Mapping[str, Any]) -> RunRecord:
+    async def answer(
+        self, run_id: str, answers: Mapping[str, Any], *, attempts: Mapping[str, int] | None = None
+    ) -> RunRecord:
         """Answer questions of any run in the store by `Question.id`, and run nothing here.
 
         A live run goes on at once, and a waiting one when `work`, `recover` or `resume` takes it.
         It is one transaction, which a cancel prevents or leaves to finish. If one answer is late or
         does not fit, it raises `BadAnswer` and stores none.
+
+        A question keeps its id when it is asked again. `attempts` has, by id, each
+        `Question.attempt` that was read. One that is no longer open is a `BadAnswer` too.
         """
         run_id, answers = to_name(run_id, "run_id"), _to_answers(answers)
-        return await self._change(run_id, lambda tx: accept_answers(tx, run_id, answers))
+        read = _to_attempts(attempts)
+        return await self._change(run_id, lambda tx: accept_answers(tx, run_id, answers, read))
 
     async def stop(
         self,
@@ -621,6 +630,14 @@ def _to_answers(answers: Mapping[str, Any]) -> Mapping[str, Any]:
             f"answers must be a dict by call id, or Question.id, not {type(answers).__name__}"
         )
     return answers
+
+
+def _to_attempts(attempts: Mapping[str, int] | None) -> Mapping[str, int]:
+    if attempts is None:
+        return {}
+    if not isinstance(attempts, Mapping) or any(type(n) is not int for n in attempts.values()):
+        raise TypeError("attempts must be a dict such as {question.id: question.attempt}")
+    return dict(attempts)
 
 
 def _check_status(status: Status | None) -> None:

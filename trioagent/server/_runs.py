@@ -34,7 +34,6 @@ from ._access import (
     is_served,
     own_id,
 )
-from ._attempts import check_attempts
 from ._errors import HTTPError, bad_request, checking_request
 from ._event_sources import Parcel, block_parcels, follow, replay
 from ._http import json_response, media_response
@@ -132,8 +131,7 @@ async def _start(service: Service, request: Request, body: StartRequest) -> Resp
 async def _resume(service: Service, request: Request, body: ResumeRequest) -> Response:
     """Resume a run."""
     record = await find_run(service, request, request.path_params["id"])
-    await check_attempts(service, record, body.attempts)
-    run = await service.resume(record.id, body.to_answers(), _linger_of(body))
+    run = await service.resume(record.id, body.to_answers(), body.attempts, _linger_of(body))
     return _answer(service, run, block_parcels(service.runner, run, **_asked(request, body)), body)
 
 
@@ -143,8 +141,7 @@ async def _store_answers(service: Service, request: Request, body: AnswerRequest
         raise bad_request('the body has no answer: send {"answers": {"ID": ...}}, or declines')
     record = await _read(service, request)
     await check_may_answer(service, request, record)
-    await check_attempts(service, record, body.attempts)
-    return json_response(await service.runner.answer(record.id, answers))
+    return json_response(await service.runner.answer(record.id, answers, attempts=body.attempts))
 
 
 async def _try_undos(service: Service, request: Request, body: TryUndosRequest) -> Response:

@@ -95,10 +95,14 @@ class Service:
         return await self._run_in_task(block)
 
     async def resume(
-        self, run_id: str, answers: Mapping[str, Any] | None, linger: Linger | None = None
+        self,
+        run_id: str,
+        answers: Mapping[str, Any] | None,
+        attempts: Mapping[str, int],
+        linger: Linger | None = None,
     ) -> Run:
         with checking_request():
-            block = self.runner.resume(run_id, answers=answers, linger=linger)
+            block = self.runner.resume(run_id, answers=answers, attempts=attempts, linger=linger)
         return await self._run_in_task(block)
 
     def stream(

@@ -15,13 +15,23 @@ from typing import Any
 from ..records._errors import BadAnswer
 from ..records._events import Answer, Event, Question, Sleep, set_deadline
 from ..records._lifecycle import FINAL, LIVE
-from ..records._questions import Decline, Questions, ends_of, is_awaited, to_answers, unanswered
+from ..records._questions import (
+    Decline,
+    Questions,
+    check_attempts,
+    ends_of,
+    is_awaited,
+    to_answers,
+    unanswered,
+)
 from ..records._rows import RunRow
 from ..stores._store import Transaction
 from ._lookups import ancestors, children_of_calls, existing, tree
 
 
-def accept_answers(tx: Transaction, run_id: str, given: Mapping[str, Any]) -> None:
+def accept_answers(
+    tx: Transaction, run_id: str, given: Mapping[str, Any], attempts: Mapping[str, int]
+) -> None:
     """Accept answers to questions of a run and of those nested in it, all or none."""
     row = existing(tx, run_id)
     if row.status in ("stopping", *FINAL):
@@ -35,6 +45,7 @@ def accept_answers(tx: Transaction, run_id: str, given: Mapping[str, Any]) -> No
     calls = {each.parent_call_id for each in whole if each.status in LIVE}
     real = (w for w in waits.values() if not (w.under and w.under in calls and is_awaited(w)))
     still_open = unanswered(real, accepted)
+    check_attempts(run_id, still_open, attempts)
     # Only a yes that is given twice could be taken for a result, and only events tell of the first.
     questions = Questions()
     results = (wait for wait in still_open if isinstance(wait, Question) and wait.kind == "result")

@@ -197,10 +197,13 @@ class AsyncioRunner(Generic[Deps, Output]):
         *,
         deps: Deps | None = None,
         answers: Mapping[str, Any] | None = None,
+        attempts: Mapping[str, int] | None = None,
         linger: Linger | None = None,
     ) -> AbstractAsyncContextManager[AsyncioRun[Output], None]:
         """Continue a run that is at rest, as `Runner.resume` does."""
-        block = self._runner.resume(run_id, deps=deps, answers=answers, linger=linger)
+        block = self._runner.resume(
+            run_id, deps=deps, answers=answers, attempts=attempts, linger=linger
+        )
         return RunBlock(self._trio_side, block)
 
     async def run(

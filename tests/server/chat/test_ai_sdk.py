@@ -12,6 +12,7 @@ from tests.server.serving import client_of, events_of, serving
 from tests.support.servers import openai_chat
 from trioagent import Abort, Agent, Detach, File, Handover, Image, OpenAIChat, Runner, Text, tool
 from trioagent.server import create_app, serve
+from trioagent.server._service import Service
 from trioagent.server.chat._turn import Turn
 from trioagent.testing import ScriptedModel, call
 
@@ -210,6 +211,32 @@ async def test_an_old_yes_does_not_count_for_new_arguments(tmp_path):
         chunks = await deployed("JPY", yes)
         assert "JPY" in of("tool-approval-request", chunks)[-1]["reason"]
         assert chunks[-1]["finishReason"] == "tool-calls"
+
+
+async def test_a_yes_does_not_count_for_what_is_asked_while_it_is_on_its_way(tmp_path, monkeypatch):
+    paid = []
+
+    def deployed(default):
+        @tool(confirm=True)
+        async def pay(currency: str = default):
+            paid.append(currency)
+
+        agent = Agent("a", model=ScriptedModel([call("pay"), "Done."]), tools=[pay])
+        return Runner(agent, store=tmp_path / "runs.db")
+
+    async def overtaken(service, run_id, answers, *more):
+        """The same yes reaches the store first, from another tab, and so leads to a new asking."""
+        monkeypatch.undo()
+        await (await service.resume(run_id, answers, *more)).wait()
+        return await service.resume(run_id, answers, *more)
+
+    async with serving(deployed("EUR")) as client:
+        yes = approving(chunks_in(await client.post("/ai-sdk", json=body(said("Pay.")))))
+    monkeypatch.setattr(Service, "resume", overtaken)
+    async with serving(deployed("JPY")) as client:
+        chunks = chunks_in(await client.post("/ai-sdk", json=body(yes)))
+    assert paid == []
+    assert "JPY" in of("tool-approval-request", chunks)[-1]["reason"]
 
 
 async def test_a_chat_is_its_users_own():

@@ -104,13 +104,14 @@ async def _begin(
         translator.take(event)
     translator.rest()
     answers = to_answers(asked.responses, record.questions, translator.guests.call_ids)
+    attempts = {each.id: each.attempt for each in record.questions if each.id in answers}
     try:
-        return await service.resume(record.id, answers), translator
+        return await service.resume(record.id, answers, attempts), translator
     except RunBusy:
         if not answers:
             raise
     await check_may_answer(service, request, record)
-    await runner.answer(record.id, answers)
+    await runner.answer(record.id, answers, attempts=attempts)
     return None, translator
 
 

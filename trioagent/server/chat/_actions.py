@@ -218,11 +218,14 @@ async def go_on(
 async def _resume(
     chat: Chat, record: RunRecord, answers: Mapping[str, Any], options: ChatOptions
 ) -> Run | None:
+    attempts = {each.id: each.attempt for each in record.questions if each.id in answers}
     if record.status in ("failed", "detached") or (answers and record.status == "waiting"):
         with contextlib.suppress(RunBusy):
-            return await chat.service.resume(record.id, answers or None, options.to_linger())
+            return await chat.service.resume(
+                record.id, answers or None, attempts, options.to_linger()
+            )
     if answers:
-        await chat.runner.answer(record.id, answers)
+        await chat.runner.answer(record.id, answers, attempts=attempts)
     return None
 
 
