@@ -235,7 +235,7 @@ function joinControls() {
     }));
   };
   byId("questions").oninput = ({ target }) => explainTyped(target);
-  // Enter would press the form's first button, and so approve what the user is giving a reason against.
+  // Enter after a reason declines.
   byId("questions").onkeydown = (event) => {
     const { name, form, value } = event.target;
     if (event.key !== "Enter" || name !== "reason" || event.isComposing) return;

@@ -1,5 +1,5 @@
 // Drawing a model's Markdown. markdown-it only parses it: the elements are made here, from a short
-// list of tags and with no attribute of the model's but a link's checked address.
+// list of tags and with no attribute of the model's but a link's checked address and an item's number.
 
 import { h, lazy, showAfter } from "./dom.js";
 import MarkdownIt from "./vendor/markdown-it.esm.min.mjs";
@@ -52,18 +52,31 @@ function nodesOf(tokens) {
       open.push({ token, children: [] });
     } else {
       const closed = token.nesting < 0 && open.pop();
-      open.at(-1).children.push(closed ? wrap(closed.token, closed.children.flat()) : leafOf(token));
+      const { children } = open.at(-1);
+      children.push(closed ? wrap(closed.token, closed.children.flat(), children.at(-1)) : leafOf(token));
     }
   }
   return open[0].children.flat();
 }
 
-function wrap(token, children) {
+/** `before` is the node or the text that comes before this one. */
+function wrap(token, children, before) {
   if (token.hidden) return children;
+  // Without its stars, 2*3*4 would read as 234.
+  const isProduct = ["em", "strong"].includes(token.tag) && typeof before === "string" && /\d/.test(before.at(-1));
+  if (isProduct && /^\d/.test(children.find(Boolean))) return [token.markup, ...children, token.markup];
+  if (token.tag === "li" && token.info) return numberedItem(token.info + token.markup, children);
   if (token.tag === "a") return link(token.attrGet("href"), children);
   const align = token.attrGet("style")?.match(/center|right/)?.[0];
-  const element = h(TAGS[token.tag] ?? "span", { start: token.attrGet("start"), "data-align": align, dir: token.level === 0 && "auto" }, children);
+  const element = h(TAGS[token.tag] ?? "span", { "data-align": align, dir: token.level === 0 && "auto" }, children);
   return token.tag === "table" ? h("div.table", { tabindex: 0 }, element) : element;
+}
+
+/** A browser would count on from the first item, though each number may be an order's or a year. */
+function numberedItem(marker, children) {
+  // The parser lets a marker be only digits and a dot or a bracket.
+  const style = `list-style-type: "${marker} "; margin-inline-start: ${Math.max(0, marker.length - 3)}ch`;
+  return h("li", { style }, children);
 }
 
 function leafOf(token) {

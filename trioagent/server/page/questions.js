@@ -65,8 +65,11 @@ function contentOf(question, disabled) {
   const button = (name, text) =>
     h(name === "decline" ? "button" : "button.primary",
       { name, formnovalidate: name === "decline", disabled, "data-guard": true }, text);
+  // A form that is submitted from its field presses its first button. That must not approve what the
+  // person is giving a reason against, and a phone's keyboard can do it with no Enter to be stopped.
+  const noDefault = h("button", { hidden: true, disabled: true });
   const controls = kind === "confirm"
-    ? [button("approve", "Approve"), button("decline", "Decline"),
+    ? [noDefault, button("approve", "Approve"), button("decline", "Decline"),
        input("reason", `Reason to decline ${tool}`, "Why not? (optional)", false)]
     : [input("answer", `Answer for ${tool}`, "An answer, or a reason to decline", true),
        button("send", "Answer"), button("decline", "Decline")];
