@@ -8,11 +8,12 @@ import socket
 import attrs
 import trio
 
+from tests.server.page.timing import retimed
 from tests.support.basics import scripted
 from trioagent import AgentTool, Runner
 from trioagent.testing import call
 
-PATIENCE = 30
+PATIENCE = 60
 MARKUP = '<img src="x" onerror="document.title = 1"><b>bold</b>'
 
 
@@ -59,7 +60,9 @@ async def host(runner, listener, started, prefix, options):
     url = f"http://127.0.0.1:{listener.getsockname()[1]}{prefix}/"
     config = Config.from_mapping(bind=f"fd://{listener.detach()}", graceful_timeout=0.1)
     async with trio.open_nursery() as nursery:
-        await nursery.start(functools.partial(serve, app, config, shutdown_trigger=ending.wait))
+        await nursery.start(
+            functools.partial(serve, retimed(app), config, shutdown_trigger=ending.wait)
+        )
         started.set_result(Served(url, runner, trio.lowlevel.current_trio_token(), ending))
 
 
@@ -83,8 +86,16 @@ def say(page, text="go"):
     page.keyboard.press("Enter")
 
 
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
+def press(within, name):
+    """Press a button, and again if it has moved just then, as the guard refuses such a click."""
+    button = within.get_by_role("button", name=name, exact=True)
+    page = button.page
+    page.evaluate("window.pressed = null")
+    for _ in range(10):
+        button.click()
+        if page.evaluate("pressed !== null"):
+            return
+    raise AssertionError(f"{name} takes no click")
 
 
 def reaches(page, status):

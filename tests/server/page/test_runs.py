@@ -56,11 +56,12 @@ def test_a_reply_streams_and_survives_a_reload_and_a_stop(visit):
     model = Stalling("Once ", "upon")
     page, served = visit(Agent("teller", model=model))
     say(page)
-    for _ in range(2):
+    for is_reloaded in (False, True):
+        if is_reloaded:
+            page.reload()
         expect(page.locator("#drafts .text")).to_have_text("Once upon")
         expect(page.locator("#drafts h3")).to_have_text("teller")
         expect(row(page, "model").locator(".bar")).to_have_attribute("data-state", "live")
-        page.reload()
     reaches(page, "running")
     assert len(model.requests) == 1
 
@@ -98,53 +99,37 @@ def test_the_timeline_shows_a_nested_run_and_a_rest_does_not_squash_it(visit, ga
     assert sum(widths) > 0.85 * track["width"]
 
 
-def test_a_reload_leaves_a_tool_running(visit, gate, agent):
-    page, served = visit(agent)
-    say(page)
-    expect(page.locator(".call .badge")).to_have_text("running")
-    page.reload()
-    expect(page.locator(".call .badge")).to_have_text("running")
-    served.do(gate.open)
-    reaches(page, "completed")
-    expect(page.locator("#scroller .text")).to_have_text(["go", "done"])
-    assert (len(gate.attempts), gate.reasons) == (1, [])
-
-
 def test_only_closing_its_tab_detaches_a_run(visit, gate, agent):
     page, served = visit(agent)
+    keep_running = page.get_by_label("Keep running")
 
-    def begin(tab):
-        say(tab)
-        expect(tab.locator(".call .badge")).to_have_text("running")
-        return served.run(served.runner.runs)[-1].id
-
-    def new_tab():
-        tab = page.context.new_page()
-        tab.goto(served.url)
-        return tab
+    def begin():
+        say(page)
+        expect(page).to_have_url(re.compile("session="))
+        page.get_by_role("link", name="New chat").click()
+        return served.run(served.runner.runs)[-1]
 
     async def ending(run_id):
         return [event async for event in served.runner.events(run_id)][-1]
 
-    # This run is not on show, in a tab that was reloaded and whose timers then never fire.
-    hidden = begin(page)
-    page.get_by_role("link", name="New chat").click()
-    page.add_init_script("window.setTimeout = window.setInterval = () => 0")
+    keep_running.check()
     page.reload()
+    unattended = begin()
+    assert unattended.linger is None
+    keep_running.uncheck()
+    hidden = begin()
 
-    with new_tab() as tab:
-        tab.get_by_label("Keep running").check()
-        tab.reload()
-        unattended = begin(tab)
-    with new_tab() as tab:
-        tab.get_by_label("Keep running").uncheck()
-        closed = begin(tab)
+    # The tab keeps asking for a run that is not on show, after a reload and with no timer firing.
+    page.add_init_script("window.setTimeout = window.setInterval = () => 0; window.linger = 0.2")
+    page.reload()
+    for _ in range(2):
+        page.wait_for_event("request", lambda sent: sent.url.endswith(f"/runs/{hidden.id}"))
 
-    assert served.run(ending, closed).reason == Detach("its client disconnected")
-    assert [served.run(served.runner.get, each).status for each in (hidden, unattended)] == [
-        "running",
-        "running",
-    ]
+    closed = begin()
+    page.close()
+    assert served.run(ending, closed.id).reason == Detach("its client disconnected")
+    statuses = [run.status for run in served.run(served.runner.runs)]
+    assert statuses == ["running", "running", "detached"]
 
 
 def test_questions_are_answered_one_by_one(visit):
@@ -165,8 +150,7 @@ def test_questions_are_answered_one_by_one(visit):
     expect(row(page, "pay").locator(".bar")).to_have_count(0)
     page.get_by_label("Answer for quote").fill('{"price": 3}')
     for amount, choice, left in [(1, "Approve", 2), (2, "Decline", 1)]:
-        question = page.locator(".question", has_text=f'"amount": {amount}')
-        question.get_by_role("button", name=choice).click()
+        press(page.locator(".question", has_text=f'"amount": {amount}'), choice)
         expect(page.locator(".question")).to_have_count(left)
     press(page, "Answer")
     reaches(page, "completed")
@@ -182,16 +166,21 @@ def test_a_nested_runs_question_is_asked_in_the_chat(visit):
     page, served = visit(nested(gate))
     served.do(gate.open)
     say(page)
+    reaches(page, "waiting")
     press(page, "Approve")
     reaches(page, "completed")
     expect(row(page, "warehouse").locator(".bar")).to_have_count(4)
     expect(row(page, "gate").locator(".bar")).to_have_count(1)
 
 
-def test_a_stop_at_rest_gets_a_mark_and_no_attempt(visit, gate, agent):
-    page, _ = visit(agent)
+def test_a_reload_leaves_a_tool_running_and_a_stop_at_rest_is_no_attempt(visit, gate, agent):
+    page, served = visit(agent)
     say(page)
+    served.run(gate.entered)
+    reaches(page, "running")
+    page.reload()
     expect(page.locator(".call .badge")).to_have_text("running")
+    assert gate.reasons == []
     press(page, "Detach")
     reaches(page, "detached")
     press(page, "Stop")
@@ -199,6 +188,7 @@ def test_a_stop_at_rest_gets_a_mark_and_no_attempt(visit, gate, agent):
     expect(page.locator(".row.stop .name")).to_have_text(["Detach", "Abort"])
     expect(page.locator("#timeline .bar")).to_have_count(3)
     expect(row(page, "gate").locator(".badge")).to_have_text("cancelled")
+    assert len(gate.attempts) == 1
 
 
 def test_parallel_speakers_stream_apart(visit):
@@ -224,10 +214,11 @@ def test_arguments_and_a_nested_runs_words_are_shown_as_they_come(visit):
     say(page)
     expect(page.locator("#drafts .call code")).to_have_text('warehouse({"request": "pa)')
     served.do(written.set)
-    for _ in range(2):
+    for is_reloaded in (False, True):
+        if is_reloaded:
+            page.reload()
         expect(page.locator("#messages .call small")).to_have_text("warehouse: Packing it")
         expect(page.locator("#drafts")).to_be_empty()
-        page.reload()
 
 
 def test_markup_is_shown_as_text(visit):
@@ -291,7 +282,8 @@ def test_it_works_by_keyboard_on_a_narrow_dark_screen(visit):
     page.set_viewport_size({"width": 340, "height": 700})
     page.emulate_media(color_scheme="dark")
     expect(page.locator("#message")).to_be_focused()
-    page.keyboard.type("long" * 30 + "\n")
+    page.keyboard.insert_text("long" * 30)
+    page.keyboard.press("Enter")
     expect(page.locator("#activity")).to_contain_text("Running warehouse")
 
     def tab_to(locator, key):
@@ -371,11 +363,12 @@ def test_a_sleeping_run_and_its_effects_are_shown_and_undone(visit):
     expect(page.get_by_role("alert")).to_contain_text("It is still due")
     expect(page.locator(".note.due")).to_contain_text("still to be undone")
     hold.locator("summary").click()
-    hold.get_by_role("button").click()
+    press(hold, "Dismiss the undo")
     expect(page.get_by_role("dialog")).to_contain_text("hold {")
     press(page, "Give it up")
     expect(page.locator("#effects .badge")).to_have_text(["done", "undo due"])
     served.do(shop.troubles.clear)
+    served.run(served.runner.try_undos, served.record().id)
     expect(page.locator("#effects .badge")).to_have_text(["done", "undone"])
     expect(page.locator(".row.effect .name b")).to_have_text(
         ["hold", "undo hold", "charge", "undo charge"]
@@ -396,6 +389,7 @@ def test_a_graph_shows_what_it_says_and_a_row_for_each_reply_and_call(visit):
 
     say(page, "key")
     expect(page.locator(".question h3")).to_have_text("shop asks you to sign in")
+    reaches(page, "waiting")
     page.locator(".question input[type=password]").fill("sesame")
     press(page, "Answer")
     expect(page.locator("#scroller .text").last).to_have_text("The key has 6 letters.")

@@ -3,25 +3,12 @@
 import pytest
 
 from tests.server.page.driving import expect, press, reaches, say
+from tests.server.page.timing import hold_guard, pass_time
 from tests.support.basics import scripted
 from trioagent import Deferred, ToolContext, tool
 from trioagent.testing import call
 
 pytestmark = pytest.mark.slow
-
-# Clicks the lowest Approve in the very task that leaves so many cards on the page.
-CLICK_AT_ONCE = """(cards) => {
-  window.hasClicked = false;
-  new MutationObserver((_, observer) => {
-    const buttons = document.querySelectorAll("[name=approve]");
-    if (buttons.length !== cards) return;
-    observer.disconnect();
-    buttons[cards - 1].dispatchEvent(new PointerEvent("pointerdown", { bubbles: true }));
-    buttons[cards - 1].dispatchEvent(
-      new MouseEvent("click", { bubbles: true, cancelable: true, detail: 1 }));
-    window.hasClicked = true;
-  }).observe(document.getElementById("questions"), { childList: true });
-}"""
 
 
 def lose_response(page, path):
@@ -46,36 +33,60 @@ def paying(paid, *amounts):
 def test_a_press_answers_only_the_question_that_was_read(visit):
     paid = []
     page, _ = visit(paying(paid, 1, 2, 3))
-    page.evaluate(CLICK_AT_ONCE, 3)
+    hold_guard(page)
     say(page)
-    reaches(page, "waiting")
-    assert page.evaluate("hasClicked")
 
-    def approve_of(amount):
+    def rests_with(cards):
+        """Wait until nothing on the page is left to move."""
+        expect(page.locator(".question")).to_have_count(cards)
+        expect(page.locator(".call .badge", has_text="completed")).to_have_count(3 - cards)
+        reaches(page, "waiting")
+
+    def button_of(amount, name="Approve"):
         card = page.locator(".question", has_text=f'"amount": {amount}')
-        return card.get_by_role("button", name="Approve")
+        return card.get_by_role("button", name=name)
 
-    # Another card slides under the pointer. It takes no click then, and no double click ever.
-    page.evaluate(CLICK_AT_ONCE, 2)
-    approve_of(3).click()
-    expect(page.locator(".question")).to_have_count(2)
-    assert page.evaluate("hasClicked")
-    expect(approve_of(2)).to_be_enabled()
-    approve_of(2).hover()
+    def is_taken(action, *args, **options):
+        page.evaluate("window.pressed = null")
+        action(*args, **options)
+        return page.evaluate("pressed !== null")
+
+    # A card that has just appeared takes neither a click nor a key.
+    rests_with(3)
+    pass_time(page, 599)
+    assert not is_taken(button_of(3).click, force=True)
+    assert not is_taken(button_of(3).press, "Enter")
+    pass_time(page, 1)
+    box = button_of(3).bounding_box()
+    point = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+    assert is_taken(page.mouse.click, *point)
+
+    # Another card slides under the pointer. It takes no click for longer, and no double click ever.
+    rests_with(2)
+    assert button_of(2).bounding_box() == pytest.approx(box, abs=2)
+    pass_time(page, 1499)
+    assert not is_taken(page.mouse.click, *point)
+    pass_time(page, 1)
+    expect(button_of(2)).to_be_enabled()
     page.mouse.down(click_count=2)
-    page.mouse.up(click_count=2)
+    assert not is_taken(page.mouse.up, click_count=2)
 
     # A key that is held down presses once, wherever the focus goes.
-    expect(approve_of(1)).to_be_enabled()
-    approve_of(1).focus()
-    page.keyboard.down("Enter")
-    expect(page.locator(".question")).to_have_count(1)
-    expect(approve_of(2)).to_be_enabled()
-    approve_of(2).focus()
-    page.keyboard.down("Enter")
+    button_of(1).focus()
+    assert is_taken(page.keyboard.down, "Enter")
+    rests_with(1)
+    pass_time(page, 1500)
+    button_of(2).focus()
+    assert not is_taken(page.keyboard.down, "Enter")
     page.keyboard.up("Enter")
 
-    press(page, "Decline")
+    # A phone's keyboard may submit a form by a key that has no name.
+    page.get_by_label("Reason to decline pay").fill("too much")
+    unnamed = {"type": "keyDown", "key": "Unidentified", "text": "\r"}
+    devtools = page.context.new_cdp_session(page)
+    assert not is_taken(devtools.send, "Input.dispatchKeyEvent", unnamed)
+
+    button_of(2, "Decline").press("Enter")
     reaches(page, "completed")
     assert paid == [3, 1]
 

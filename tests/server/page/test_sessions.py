@@ -17,6 +17,9 @@ ANSWER = """## Plan
 1. **one**
 2. `two`
 
+123456789) is the account
+007) is the branch, and 2*3*4 the sum
+
 - [safe](https://example.com/a), [unsafe](javascript:alert(1)), [near](/runs)
 
 ![cat](https://example.com/cat.png) <img src="https://example.com/dog.png"> &lt;i&gt;
@@ -138,7 +141,10 @@ def test_markdown_is_drawn_as_it_comes_and_loads_nothing(visit):
 
     answer = page.locator("#messages .markdown")
     assert answer.inner_html() == growing
-    expect(answer.locator("ol li")).to_have_text(["one", "two"])
+    items = answer.locator("ol li")
+    expect(items).to_have_text(["one", "two", "is the account", "is the branch, and 2*3*4 the sum"])
+    markers = items.evaluate_all("all => all.map(each => getComputedStyle(each).listStyleType)")
+    assert markers == ['"1. "', '"2. "', '"123456789) "', '"007) "']
     expect(answer.locator("pre")).to_have_text("<b>code</b> more")
     expect(answer.get_by_role("cell")).to_have_text(["tea", "12345678901234567890"])
     expect(answer.locator("img, b, i")).to_have_count(0)
