@@ -16,6 +16,10 @@ FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
+    # A tab lives for seconds, in which a process of its own and optimised code only cost time.
+    "--renderer-process-limit=1",
+    "--disable-site-isolation-trials",
+    "--js-flags=--no-turbofan --no-maglev --single-threaded-gc",
 ]
 
 

@@ -44,6 +44,14 @@ class Served:
     def record(self):
         return self.run(self.runner.runs)[0]
 
+    def last_event(self, run_id):
+        """Wait until a run is at rest, and return its last event."""
+
+        async def follow():
+            return [event async for event in self.runner.events(run_id)][-1]
+
+        return self.run(follow)
+
 
 async def host(runner, listener, started, prefix, options):
     from hypercorn import Config

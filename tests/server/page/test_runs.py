@@ -109,9 +109,6 @@ def test_only_closing_its_tab_detaches_a_run(visit, gate, agent):
         page.get_by_role("link", name="New chat").click()
         return served.run(served.runner.runs)[-1]
 
-    async def ending(run_id):
-        return [event async for event in served.runner.events(run_id)][-1]
-
     keep_running.check()
     page.reload()
     unattended = begin()
@@ -127,7 +124,7 @@ def test_only_closing_its_tab_detaches_a_run(visit, gate, agent):
 
     closed = begin()
     page.close()
-    assert served.run(ending, closed.id).reason == Detach("its client disconnected")
+    assert served.last_event(closed.id).reason == Detach("its client disconnected")
     statuses = [run.status for run in served.run(served.runner.runs)]
     assert statuses == ["running", "running", "detached"]
 
@@ -249,16 +246,6 @@ def test_a_chat_goes_on_in_its_session_and_the_list_leads_back_to_it(visit):
     expect(page.locator("#scroller .text")).to_have_text(["three", "hello"])
     page.locator("#conversations a").nth(1).click()
     expect(page.locator("#scroller .text")).to_have_text(["one", "hello", "two", "hello"])
-
-
-def test_a_failure_and_an_unknown_run_are_explained(visit):
-    page, served = visit(scripted(42))
-    page.goto(f"{served.url}#run=nothing")
-    expect(page.get_by_role("alert")).to_contain_text("This server has no such run.")
-    say(page)
-    reaches(page, "failed")
-    expect(page.locator(".note")).to_contain_text("a scripted reply holds strings")
-    expect(page.locator("#problem")).to_be_empty()
 
 
 def test_it_asks_for_the_token_and_works_under_a_prefix(visit):

@@ -181,11 +181,9 @@ def test_an_answer_whose_response_is_lost_does_not_answer_the_next_asking(visit)
         answers.append(ctx.answer)
         return Deferred(f"Question {len(answers)}", call_again=True)
 
-    page, _ = visit(scripted(call("interview"), tools=[interview]))
+    page, served = visit(scripted(call("interview"), tools=[interview]))
     say(page)
     reaches(page, "waiting")
-    other = page.context.new_page()
-    other.goto(page.url)
     page.get_by_label("Answer for interview").fill("yes")
 
     # The polls fail too, so the first card stays on show.
@@ -194,7 +192,8 @@ def test_an_answer_whose_response_is_lost_does_not_answer_the_next_asking(visit)
     lose_response(page, "resume")
     press(page, "Answer")
     expect(page.get_by_role("alert")).to_contain_text("Your answer may not have arrived.")
-    expect(other.locator(".question")).to_contain_text("Question 2")
+    assert served.last_event(served.record().id).status == "waiting"
+    assert served.record().questions[0].details == "Question 2"
     press(page, "Answer")
     expect(page.get_by_role("alert")).to_contain_text("The answer was not taken.")
 
@@ -208,17 +207,19 @@ def test_an_answer_whose_response_is_lost_does_not_answer_the_next_asking(visit)
 def test_a_failure_stays_in_the_chat_and_a_lost_resume_is_not_repeated(visit):
     agent = scripted(42)
     page, served = visit(agent)
+    page.goto(f"{served.url}#run=nothing")
+    expect(page.get_by_role("alert")).to_contain_text("This server has no such run.")
     say(page)
     reaches(page, "failed")
-    other = page.context.new_page()
-    other.goto(page.url)
+    expect(page.locator(".failure")).to_contain_text("a scripted reply holds strings")
+    expect(page.locator("#problem")).to_be_empty()
 
     page.route("**/runs?*", lambda route: route.abort())
     expect(page.get_by_role("alert")).to_contain_text("The server cannot be reached.")
     lose_response(page, "resume")
     press(page, "Resume")
     expect(page.get_by_role("alert")).to_contain_text("The resume may not have arrived.")
-    expect(other.locator(".failure")).to_have_count(2)
+    assert served.last_event(served.record().id).status == "failed"
     press(page, "Resume")
     expect(page.get_by_role("alert")).to_contain_text("It has been resumed since.")
     assert len(agent.model.requests) == 2
