@@ -23,13 +23,15 @@ class Writer:
         self._asked = trio.Event()
 
     async def generate(self, request, emit):
-        self.emit, self._parts, self._done = emit, [], trio.Event()
+        self.emit, self._parts, self._done, self._error = emit, [], trio.Event(), None
         self._asked.set()
         try:
             await self._done.wait()
         except trio.Cancelled:
             self._asked = trio.Event()
             raise
+        if self._error:
+            raise self._error
         said = (
             kind("".join(part.text for part in self._parts if isinstance(part, kind)))
             for kind in (Reasoning, Text)
@@ -46,6 +48,10 @@ class Writer:
         await self.say(*pieces)
         self._calls, self._asked = calls, trio.Event()
         self._done.set()
+
+    async def fail(self, error):
+        await self.finish()
+        self._error = error
 
 
 class Reading:

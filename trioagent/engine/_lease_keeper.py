@@ -130,7 +130,7 @@ class LeaseKeeper:
         self._failing: trio.CancelScope | None = None
 
     async def __aenter__(self) -> Self:
-        self.store._listener, self.store._on_letter = self._heard, self.relay.receive
+        self.store._listener, self.store._on_datagram = self._heard, self.relay.receive
         await self.store._open(self._committed)
         return self
 
@@ -409,7 +409,7 @@ class LeaseKeeper:
 
     async def _look_for_stops(self) -> None:
         self._must_look_for_stops = False
-        self.relay.look()
+        self.relay.poll()
         interval = self._shortest_lease / RENEWALS_PER_LEASE
         # A read that outwaits an absent database must not delay the renewal, which sees stops too.
         with trio.move_on_at(self._renew_at):

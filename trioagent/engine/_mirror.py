@@ -1,6 +1,6 @@
-"""Copying what an owner shows its readers into another process, by letters that may be lost.
+"""Copying what an owner shows its readers into another process, by datagrams that may be lost.
 
-The owner's side is a `Feed`, which writes each letter with only what is new since its last. The
+The owner's side is a `Feed`, which writes each datagram with only what is new since its last. The
 follower's side is a `Mirror`, which takes them strictly in order. After a gap it takes no more, and
 asks for a new feed that begins with what it has. So it may lag, but it is never wrong.
 """
@@ -18,9 +18,9 @@ from ..records._events import ToolResult, ToolUpdate
 from ..records._limits import UPDATES_FOR_READERS
 from ._updates import Latest, ShownUpdate
 
-# A letter takes no further piece once it has this many characters, so a follower who joins a long
+# A datagram takes no further piece once it has this many characters, so a follower who joins a long
 # reply keeps neither the owner's loop nor the database busy for long at a time.
-_LETTER_SIZE = 128 * 1024
+_DATAGRAM_SIZE = 128 * 1024
 
 Json: TypeAlias = dict[str, Any]
 
@@ -59,34 +59,34 @@ class _Progress:
 
 
 class Feed:
-    """The letters to one mirror, from the `progress` that it has reported."""
+    """The datagrams to one mirror, from the `progress` that it has reported."""
 
     def __init__(self, view: OwnView, *, nested: bool, progress: Json) -> None:
         self.view, self._nested = view, nested
         self._progress = {claim: _Progress(**each) for claim, each in progress.items()}
-        # For each view, what the last letter said of it besides its pieces and updates.
+        # For each view, what the last datagram said of it besides its pieces and updates.
         self._outlines: dict[str, object] = {}
-        self._id, self._letters, self._room = secrets.token_hex(4), 0, 0
+        self._id, self._datagrams, self._room = secrets.token_hex(4), 0, 0
 
-    def next_letter(self, *, even_if_empty: bool) -> Json | None:
-        self._room = _LETTER_SIZE
+    def next_datagram(self, *, even_if_empty: bool) -> Json | None:
+        self._room = _DATAGRAM_SIZE
         views = {view.claim: view for view in self._views(self.view)}
-        news: Json = dict.fromkeys(self._progress.keys() - views.keys())
-        for claim in news:
+        changes: Json = dict.fromkeys(self._progress.keys() - views.keys())
+        for claim in changes:
             del self._progress[claim]
             self._outlines.pop(claim, None)
-        news |= {claim: new for claim, view in views.items() if (new := self._news_of(view))}
-        if not (news or even_if_empty):
+        changes |= {claim: new for claim, view in views.items() if (new := self._changes_of(view))}
+        if not (changes or even_if_empty):
             return None
-        self._letters += 1
-        return {"feed": self._id, "number": self._letters - 1, "views": news}
+        self._datagrams += 1
+        return {"feed": self._id, "number": self._datagrams - 1, "views": changes}
 
     def _views(self, view: OwnView) -> Iterator[OwnView]:
         yield view
         for child in view.nested.values() if self._nested else ():
             yield from self._views(child)
 
-    def _news_of(self, view: OwnView) -> Json | None:
+    def _changes_of(self, view: OwnView) -> Json | None:
         progress = self._progress.setdefault(view.claim, _Progress())
         drafts = {str(draft.number): draft for draft in view.drafts.values()}
         progress.pieces = {number: progress.pieces.get(number, {}) for number in drafts}
@@ -138,25 +138,25 @@ class _Copy:
     updates: Latest[ShownUpdate] = attrs.Factory(lambda: Latest(*UPDATES_FOR_READERS))
     progress: _Progress = attrs.Factory(_Progress)
 
-    def take(self, news: Json) -> None:
-        self.last_seq, self.nested_commits = news["last_seq"], news["nested_commits"]
+    def take(self, changes: Json) -> None:
+        self.last_seq, self.nested_commits = changes["last_seq"], changes["nested_commits"]
         known = {str(draft.number): draft for draft in self.drafts.values()}
         drafts = {
             number: known.get(number)
-            or Draft(news["run_id"], author, branch, 0, number=int(number), since=since)
-            for number, (author, branch, since) in news["drafts"].items()
+            or Draft(changes["run_id"], author, branch, 0, number=int(number), since=since)
+            for number, (author, branch, since) in changes["drafts"].items()
         }
         self.drafts = {draft.branch: draft for draft in drafts.values()}
         counts = {number: self.progress.pieces.get(number, {}) for number in drafts}
-        for number, key, name, count, text in news["pieces"]:
+        for number, key, name, count, text in changes["pieces"]:
             draft, counts[number][key] = drafts[number], count
             if key in ("reasoning", "text"):
                 getattr(draft, key).append(text)
             else:
                 draft.calls.setdefault(key, (name, []))[1].append(text)
-        for seq, text in news["updates"]:
+        for seq, text in changes["updates"]:
             self.updates.add(ShownUpdate(_recast(decode_event(text), ToolUpdate), seq), len(text))
-        self.progress = _Progress(news["next_update"], counts)
+        self.progress = _Progress(changes["next_update"], counts)
 
 
 @attrs.define(eq=False, repr=False)
@@ -172,26 +172,26 @@ class Mirror:
     gaps: int = 0
     # When the owner was last asked, on Trio's clock.
     asked_at: float = -math.inf
-    # The feed that it takes letters from, and the number of the next.
+    # The feed that it takes datagrams from, and the number of the next.
     _expected: tuple[str, int] | None = None
 
     def request(self) -> Json:
-        """Return the letter that asks the owner to begin a feed, or to go on with it."""
+        """Return the datagram that asks the owner to begin a feed, or to go on with it."""
         progress = {claim: attrs.asdict(view.progress) for claim, view in self.views.items()}
         return {"claim": self.claim, "nested": self.nested, "progress": progress}
 
-    def take(self, letter: Json) -> bool:
-        """Take in a letter of the latest feed, or return False if one before it was lost."""
-        feed, number = letter["feed"], letter["number"]
+    def take(self, datagram: Json) -> bool:
+        """Take in a datagram of the latest feed, or return False if one before it was lost."""
+        feed, number = datagram["feed"], datagram["number"]
         if (feed, number) != (self._expected or (feed, 0)):
             self.gaps, self._expected = self.gaps + 1, None
             return False
         self._expected = feed, number + 1
-        for claim, news in letter["views"].items():
-            if news is None:
+        for claim, changes in datagram["views"].items():
+            if changes is None:
                 self.views.pop(claim, None)
             else:
-                self.views.setdefault(claim, _Copy(claim)).take(news)
+                self.views.setdefault(claim, _Copy(claim)).take(changes)
         return True
 
 

@@ -2,10 +2,10 @@
 
 A follower in the owner's process reads the owner's own view. One in another process keeps a mirror
 (`_mirror.py`), which all the readers there share. While any of them reads, it asks the owner for
-letters again and again, and the owner sends them from a task of their own until the asking ends.
+datagrams again and again, and the owner sends them from a task of their own until the asking ends.
 
 So nothing is sent while nobody follows, a follower that vanishes needs no goodbye, and a run never
-waits for a letter. What is written while one is on its way goes into the next.
+waits for a datagram. What is written while one is on its way goes into the next.
 """
 
 import functools
@@ -18,18 +18,19 @@ import attrs
 import trio
 from trio.lowlevel import ParkingLot
 
+from ..stores._datagrams import Transport
 from ..stores._store import Store, address_of
 from ._mirror import Feed, Json, Mirror, OwnView
 
 logger = logging.getLogger("trioagent")
 
 # In seconds: how often at most a follower asks, for how long an owner sends after it was asked,
-# and the least time between two letters of one feed.
+# and the least time between two datagrams of one feed.
 _ASK_EVERY = 0.75
 _SEND_FOR = 5.0
 _PAUSE = 0.02
-# Each kind of letter has a version in its name, since two releases may share a store.
-_ASK, _NEWS = "ask 1", "news 1"
+# Each kind of datagram has a version in its name, since two releases may share a store.
+_ASK, _CHANGES = "ask 1", "changes 1"
 
 
 @attrs.define(eq=False)
@@ -40,7 +41,7 @@ class _Subscription:
     gaps: int
     address: str = ""
     until: float = 0.0
-    # Each request gets a letter, even an empty one, whose number shows if the last was lost.
+    # Each request gets a datagram, even an empty one, whose number shows if the last was lost.
     is_asked: bool = False
 
 
@@ -53,7 +54,7 @@ class Relay:
         self._store, self._start_soon = store, start_soon
         # By claim.
         self.owned: dict[str, OwnView] = {}
-        # By run, the tasks that wait for news of it or of a run under it.
+        # By run, the tasks that wait for a change of it or of a run under it.
         self.waiting: dict[str, ParkingLot] = {}
         # Each mirror is here by its id, and by what it mirrors, for as long as a reader has it.
         self._mirrors = weakref.WeakValueDictionary[object, Mirror]()
@@ -73,29 +74,33 @@ class Relay:
         if (lot := self.waiting.pop(run_id, None)) is not None:
             lot.unpark_all()
 
-    def look(self) -> None:
-        """Look for followers, if their letters do not come by themselves."""
-        if (mail := self._store._mail) is not None:
-            mail.look()
+    def poll(self) -> None:
+        """Look for followers, if their datagrams do not come by themselves."""
+        if (transport := self._store._transport) is not None:
+            transport.poll()
 
     def sweep(self) -> None:
         """Have the text removed that was on its way between processes as both of them died."""
-        if (mail := self._store._mail) is not None:
-            mail.sweep()
+        if (transport := self._store._transport) is not None:
+            transport.sweep()
 
     def receive(self, sender: str, text: str) -> None:
-        """Take a letter from another process."""
+        """Take a datagram from another process."""
         try:
-            kind, mirror_id, gaps, letter = json.loads(text)
+            kind, mirror_id, gaps, datagram = json.loads(text)
             if kind == _ASK:
-                self._subscribe(sender, mirror_id, gaps, letter)
-            elif kind == _NEWS and (mirror := self._mirrors.get(mirror_id)) and mirror.gaps == gaps:
-                if mirror.take(letter):
+                self._subscribe(sender, mirror_id, gaps, datagram)
+            elif (
+                kind == _CHANGES
+                and (mirror := self._mirrors.get(mirror_id))
+                and mirror.gaps == gaps
+            ):
+                if mirror.take(datagram):
                     self.wake(mirror.run_id)
                 else:
                     self._ask(mirror)
         except Exception:  # This is called from Trio's own tasks, which an error would end.
-            logger.warning("a letter from another process could not be read", exc_info=True)
+            logger.warning("a datagram from another process could not be read", exc_info=True)
 
     # The follower's side.
 
@@ -110,9 +115,11 @@ class Relay:
 
     def _ask(self, mirror: Mirror) -> None:
         mirror.asked_at = trio.current_time()
-        if (mail := self._store._mail) is not None and (owner := address_of(mirror.claim)):
+        if (transport := self._store._transport) is not None and (
+            owner := address_of(mirror.claim)
+        ):
             text = json.dumps([_ASK, mirror.id, mirror.gaps, mirror.request()])
-            self._start_soon(functools.partial(mail.send, owner, text, wants_replies=True))
+            self._start_soon(functools.partial(_send_request, transport, owner, text))
 
     # The owner's side.
 
@@ -128,17 +135,35 @@ class Relay:
         self.wake(view.run_id)
 
     async def _send(self, mirror_id: str, to: _Subscription) -> None:
-        """Send a mirror its letters, until it asks no more or the run is let go."""
-        feed, mail = to.feed, self._store._mail
-        while mail and self._subscriptions.get(mirror_id) is to and trio.current_time() < to.until:
-            letter, to.is_asked = feed.next_letter(even_if_empty=to.is_asked), False
-            if letter is not None:
-                await mail.send(to.address, json.dumps([_NEWS, mirror_id, to.gaps, letter]))
-                await trio.sleep(_PAUSE)
-            elif feed.view.claim in self.owned:
-                with trio.move_on_at(to.until):
-                    await self.wait(feed.view.run_id)
-            else:
-                break
+        """Send a mirror its datagrams, until it asks no more or the run is let go."""
+        feed, transport = to.feed, self._store._transport
+        try:
+            while transport and self._subscriptions.get(mirror_id) is to:
+                if trio.current_time() >= to.until:
+                    break
+                datagram, to.is_asked = feed.next_datagram(even_if_empty=to.is_asked), False
+                if datagram is not None:
+                    text = json.dumps([_CHANGES, mirror_id, to.gaps, datagram])
+                    await transport.send(to.address, text)
+                    await trio.sleep(_PAUSE)
+                elif feed.view.claim in self.owned:
+                    with trio.move_on_at(to.until):
+                        await self.wait(feed.view.run_id)
+                else:
+                    break
+        except Exception as error:
+            _report_unsent(error)
         if self._subscriptions.get(mirror_id) is to:
             del self._subscriptions[mirror_id]
+
+
+async def _send_request(transport: Transport, to: str, text: str) -> None:
+    try:
+        await transport.send(to, text, wants_replies=True)
+    except Exception as error:
+        _report_unsent(error)
+
+
+def _report_unsent(error: Exception) -> None:
+    """Log an error of a sending task. Raised, it would end the keeper, and so every live run."""
+    logger.warning("a datagram to another process could not be sent", exc_info=error)

@@ -14,7 +14,7 @@ from trio.lowlevel import enable_ki_protection
 
 from ..engine._journal import Journal
 from ..records._events import Event, ModelMessage, private_copy
-from ._deltas import Given, Wanted
+from ._deltas import DeltaTracker, Wanted
 
 
 class EventCursor(AsyncIterator[Event]):
@@ -58,7 +58,9 @@ class BlockCursor(EventCursor):
     def __init__(self, journal: Journal, is_over: Callable[[], bool], wanted: Wanted) -> None:
         self._journal, self._is_over = journal, is_over
         self._next_event = self._next_update = 0
-        self._given: dict[str, Given] = collections.defaultdict(lambda: Given(wanted))
+        self._trackers: dict[str, DeltaTracker] = collections.defaultdict(
+            lambda: DeltaTracker(wanted)
+        )
         # A message, after the deltas that were missing before it.
         self._ready: collections.deque[Event] = collections.deque()
 
@@ -75,7 +77,7 @@ class BlockCursor(EventCursor):
         caught_up = self._next_event == len(journal.events)
         # Text goes first, or a fast emitter would keep it from a slower reader.
         for draft in journal.drafts.values() if caught_up else ():
-            if (delta := self._given[draft.branch].more_of(draft)) is not None:
+            if (delta := self._trackers[draft.branch].more_of(draft)) is not None:
                 return delta
         if journal.updates is not None and (found := journal.updates.first_from(self._next_update)):
             number, shown = found
@@ -87,7 +89,7 @@ class BlockCursor(EventCursor):
         event = journal.events[self._next_event]
         self._next_event += 1
         if isinstance(event, ModelMessage):
-            self._ready += self._given[event.branch].rest_of(event)
-            del self._given[event.branch]
+            self._ready += self._trackers[event.branch].rest_of(event)
+            del self._trackers[event.branch]
         self._ready.append(private_copy(event))
         return self._ready.popleft()

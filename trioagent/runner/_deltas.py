@@ -22,22 +22,29 @@ class Wanted(NamedTuple):
     nested: bool
 
 
-class _Had:
+class _TextPosition:
     """How much a reader has had of one text that comes in pieces."""
 
-    __slots__ = ("_half", "_pieces", "_units", "count")
+    __slots__ = ("_count", "_half", "_pieces", "_units")
 
     def __init__(self) -> None:
-        self.count = 0
+        self._count = 0
         self._pieces: Sequence[str] = ()
         # It counts UTF-16 units, because a character that came in two halves is stored joined.
         self._units = 0
         # A first half is held back until the second comes, since no client could show it.
         self._half = ""
 
-    def more(self, pieces: Sequence[str]) -> str:
-        text = self._half + "".join(pieces[self.count :])
-        self._pieces, self.count, self._half = pieces, len(pieces), ""
+    def more(self, pieces: Sequence[str]) -> str | None:
+        """Return what is new, or None if no piece is."""
+        if not self._count or pieces is self._pieces:
+            if len(pieces) == self._count:
+                return None
+            text = self._half + "".join(pieces[self._count :])
+        elif not (text := self.rest("".join(pieces))):
+            # A new mirror has the same text in other pieces, and this one has not caught up.
+            return None
+        self._pieces, self._count, self._half = pieces, len(pieces), ""
         if text.isascii():
             self._units += len(text)
             return text
@@ -47,35 +54,34 @@ class _Had:
         return to_text(text)
 
     def text(self) -> str:
-        return to_text("".join(self._pieces[: self.count]).removesuffix(self._half))
+        return to_text("".join(self._pieces[: self._count]).removesuffix(self._half))
 
     def rest(self, whole: str) -> str:
         return whole.encode(*UTF_16)[2 * self._units :].decode(*UTF_16) if self._units else whole
 
 
-class Given:
+class DeltaTracker:
     """What a reader has been given of the next message of one branch."""
 
     __slots__ = ("_calls", "_reasoning", "_text", "_wanted")
 
     def __init__(self, wanted: Wanted) -> None:
         self._wanted = wanted
-        self._reasoning, self._text = _Had(), _Had()
-        self._calls: dict[str, _Had] = {}
+        self._reasoning, self._text = _TextPosition(), _TextPosition()
+        self._calls: dict[str, _TextPosition] = {}
 
     def more_of(self, draft: Draft) -> Event | None:
         """Return the next delta, with all that has come of one text since the last."""
         if self._wanted.text:
-            reasoning, text = self._reasoning, self._text
-            if len(draft.reasoning) > reasoning.count and (more := reasoning.more(draft.reasoning)):
+            if draft.reasoning and (more := self._reasoning.more(draft.reasoning)):
                 return _delta(ReasoningDelta, draft, more)
-            if len(draft.text) > text.count and (more := text.more(draft.text)):
+            if more := self._text.more(draft.text):
                 return _delta(TextDelta, draft, more)
         for call_id, (name, pieces) in draft.calls.items() if self._wanted.arguments else ():
             if (had := self._calls.get(call_id)) is None:
-                had = self._calls[call_id] = _Had()
-            if len(pieces) > had.count:
-                return _delta(ArgumentsDelta, draft, had.more(pieces), call_id=call_id, name=name)
+                had = self._calls[call_id] = _TextPosition()
+            if (more := had.more(pieces)) is not None:
+                return _delta(ArgumentsDelta, draft, more, call_id=call_id, name=name)
         return None
 
     def rest_of(self, message: ModelMessage) -> list[Event]:

@@ -27,7 +27,7 @@ from ..records._rows import RunRow
 from ..stores._store import Query, Transaction
 from ..transactions._lookups import existing, is_owned
 from ._cursor import EventCursor
-from ._deltas import Given, Wanted
+from ._deltas import DeltaTracker, Wanted
 
 _PAGE = 256
 # A reader that stalls keeps its page, so a page has at most this many bytes. The event that does
@@ -38,8 +38,8 @@ _LARGE_READS = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("large reads")
 _MOST_CALLS_IN_A_QUERY = 900
 
 
-class _Standing(NamedTuple):
-    """Where a run stood in a snapshot. A reader keeps no row, since that holds the latest text."""
+class _RunSnapshot(NamedTuple):
+    """Where a run stood when it was read. A reader keeps no row, as that holds the latest text."""
 
     run_id: str
     parent_id: str | None = None
@@ -61,7 +61,7 @@ class _Page(NamedTuple):
 class _Position:
     """How far a reader has come in one run, and in those under its open calls."""
 
-    standing: _Standing
+    snapshot: _RunSnapshot
     wanted: Wanted
     # The events up to `after` are not given. `seq` is that of the last one that was taken.
     after: int = 0
@@ -78,7 +78,7 @@ class _Position:
 
     view: View | None = None
     _next_update: int = 0
-    _given: dict[str, Given] = attrs.Factory(dict)
+    _trackers: dict[str, DeltaTracker] = attrs.Factory(dict)
     # The `seq` of each branch's latest message, of each call's end, and of the latest `RunEnded`.
     _message_at: dict[str, int] = attrs.Factory(dict)
     _closed_at: dict[str, int] = attrs.Factory(dict)
@@ -95,7 +95,7 @@ class _Position:
             # What did not fit is read again, so the next page is no longer than this one.
             self.events_to_read = len(page.events) or 1
         elif not page.events:  # There is no more, or it was deleted since the snapshot.
-            self.standing = self.standing._replace(last_seq=min(self.standing.last_seq, self.seq))
+            self.snapshot = self.snapshot._replace(last_seq=min(self.snapshot.last_seq, self.seq))
         elif not self.next_is_large:
             self.events_to_read = min(2 * self.events_to_read, _PAGE)
         self.next_is_large = page.next_is_large
@@ -105,28 +105,28 @@ class _Position:
 
         Only an event that was stored by `until` counts.
         """
-        if not self.page and self.seq < self.standing.last_seq:
+        if not self.page and self.seq < self.snapshot.last_seq:
             return self
         head = self.page[0] if self.page else None
-        if head is None and self.standing.has_more:
+        if head is None and self.snapshot.has_more:
             return None
         stored_at = (head.timestamp or 0.0) if head else math.inf
         for child in list(self.children.values()) if self.seq >= self.after else ():
-            if child.standing.call_id in self.open_calls:
+            if child.snapshot.call_id in self.open_calls:
                 # Clocks may step, so they never put a child's event after the end of its call.
                 must_finish = head is not None and self._comes_after(head, child)
                 if found := child.next_in_order(until if must_finish else min(until, stored_at)):
                     return found
-                if child.standing.is_final and not child.page:
-                    self.finished_children.add(child.standing.run_id)
-                    del self.children[child.standing.run_id]
+                if child.snapshot.is_final and not child.page:
+                    self.finished_children.add(child.snapshot.run_id)
+                    del self.children[child.snapshot.run_id]
         return self if head is not None and stored_at <= until else None
 
     def _comes_after(self, head: Event, child: "_Position") -> bool:
-        is_last = isinstance(head, RunEnded) and head.seq == self.standing.last_seq
-        return (is_last and not self.standing.has_more) or self._call_closed_by(
+        is_last = isinstance(head, RunEnded) and head.seq == self.snapshot.last_seq
+        return (is_last and not self.snapshot.has_more) or self._call_closed_by(
             head
-        ) == child.standing.call_id
+        ) == child.snapshot.call_id
 
     def _call_closed_by(self, event: Event) -> str | None:
         if isinstance(event, ToolResult):
@@ -145,16 +145,16 @@ class _Position:
             for call in event.calls:
                 (self._starting if call.kind == "background" else self.open_calls).add(call.id)
             if self.seq > self.after:
-                before = self._given.pop(event.branch, Given(self.wanted)).rest_of(event)
+                before = self._trackers.pop(event.branch, DeltaTracker(self.wanted)).rest_of(event)
         elif isinstance(event, RunEnded):
             # Whoever takes a run from a dead owner stores one too, which voids that one's deltas.
             self._ended_at = self.seq
-            self._given.clear()
+            self._trackers.clear()
         elif (call_id := self._call_closed_by(event)) is not None:
             self._closed_at[call_id] = self.seq
             self.open_calls.discard(call_id)
             children = self.children.items()
-            self.children = {key: c for key, c in children if c.standing.call_id != call_id}
+            self.children = {key: c for key, c in children if c.snapshot.call_id != call_id}
         elif isinstance(event, ToolResult):
             self._starting.remove(event.call_id)
             self.open_calls.add(event.call_id)
@@ -187,11 +187,11 @@ class _Position:
         """Yield what is new in the view, given that all stored events have been taken."""
         view = self.view
         # An older view may have a draft whose message is among the events that were left out.
-        if view is not None and view.claim == self.standing.claim and view.last_seq >= self.after:
+        if view is not None and view.claim == self.snapshot.claim and view.last_seq >= self.after:
             for branch, draft in view.drafts.items():
                 if max(self._message_at.get(branch, 0), self._ended_at) <= draft.since <= self.seq:
-                    given = self._given.setdefault(branch, Given(self.wanted))
-                    yield from iter(functools.partial(given.more_of, draft), None)
+                    tracker = self._trackers.setdefault(branch, DeltaTracker(self.wanted))
+                    yield from iter(functools.partial(tracker.more_of, draft), None)
         if (update := self.take_update()) is not None:
             yield update
 
@@ -204,7 +204,7 @@ class StoreCursor(EventCursor):
     ) -> None:
         self._keeper, self._run_id, self._wanted, self._follow = keeper, run_id, wanted, follow
         # Which calls were open at `after` can only be told from the events before it.
-        self._root = _Position(_Standing(run_id), wanted, after, 0 if wanted.nested else after)
+        self._root = _Position(_RunSnapshot(run_id), wanted, after, 0 if wanted.nested else after)
         self._ready: collections.deque[Event] = collections.deque()
         self._needs_a_page: _Position | None = None
         # What tells that the snapshot is old: an event, the owner's count of commits, and a time.
@@ -247,11 +247,11 @@ class StoreCursor(EventCursor):
 
     def _goes_on(self) -> bool:
         """Return whether to wait for more, once all that the snapshot had has been given."""
-        return self._follow and self._root.standing.claim is not None
+        return self._follow and self._root.snapshot.claim is not None
 
-    def _limited(self, standing: _Standing) -> _Standing:
-        """Return a standing of the root without the events that are not to be read."""
-        return standing
+    def _limited(self, snapshot: _RunSnapshot) -> _RunSnapshot:
+        """Return a snapshot of the root without the events that are not to be read."""
+        return snapshot
 
     async def _wait(self) -> None:
         if self._needs_a_page is not None:
@@ -271,9 +271,9 @@ class StoreCursor(EventCursor):
     def _is_out_of_date(self) -> bool:
         if self._changed is None or self._changed.is_set() or trio.current_time() >= self._look_at:
             return True
-        if (view := self._view_of(self._root.standing.claim)) is None:
+        if (view := self._view_of(self._root.snapshot.claim)) is None:
             return False
-        return view.last_seq > self._root.standing.last_seq or (
+        return view.last_seq > self._root.snapshot.last_seq or (
             self._wanted.nested and view.nested_commits != self._nested_commits
         )
 
@@ -283,29 +283,29 @@ class StoreCursor(EventCursor):
 
     def _watch_views(self) -> None:
         for position in self._root.tree():
-            position.watch(self._view_of(position.standing.claim))
+            position.watch(self._view_of(position.snapshot.claim))
 
     async def _take_snapshot(self) -> None:
         keeper, root, nested = self._keeper, self._root, self._wanted.nested
-        changed, view = keeper.change_event(self._run_id), self._view_of(root.standing.claim)
+        changed, view = keeper.change_event(self._run_id), self._view_of(root.snapshot.claim)
         nested_commits = view.nested_commits if view else 0
-        calls = {p.standing.run_id: list(p.open_calls) for p in root.tree()} if nested else {}
+        calls = {p.snapshot.run_id: list(p.open_calls) for p in root.tree()} if nested else {}
         after, count = root.seq, root.events_to_read
 
-        def read(tx: Transaction) -> tuple[_Standing, _Page, list[_Standing]]:
+        def read(tx: Transaction) -> tuple[_RunSnapshot, _Page, list[_RunSnapshot]]:
             row = existing(tx, self._run_id)
-            standing = self._limited(_standing(tx, row))
-            page = _read_page(tx, row.id, after, min(count, standing.last_seq - after))
+            snapshot = self._limited(_snapshot_of(tx, row))
+            page = _read_page(tx, row.id, after, min(count, snapshot.last_seq - after))
             if not nested:
-                return standing, page, []
-            return standing, page, _children(tx, calls | {row.id: calls[row.id] + _calls_in(page)})
+                return snapshot, page, []
+            return snapshot, page, _children(tx, calls | {row.id: calls[row.id] + _calls_in(page)})
 
-        root.standing, page, children = await keeper.read(read)
+        root.snapshot, page, children = await keeper.read(read)
         root.add(page)
         self._changed, self._nested_commits = changed, nested_commits
         self._has_given = self._has_looked_for_deltas = False
 
-        claim, relay = root.standing.claim, keeper.relay
+        claim, relay = root.snapshot.claim, keeper.relay
         is_here = claim in relay.owned
         # An owner in this process tells of all that it does, its letting go too.
         self._look_at = math.inf if is_here else trio.current_time() + keeper.seconds_between_looks
@@ -316,11 +316,11 @@ class StoreCursor(EventCursor):
         self._place(children)
 
     async def _read_page(self, position: _Position) -> None:
-        run_id, after = position.standing.run_id, position.seq
-        count = min(position.events_to_read, position.standing.last_seq - after)
+        run_id, after = position.snapshot.run_id, position.seq
+        count = min(position.events_to_read, position.snapshot.last_seq - after)
         is_large = position.next_is_large
 
-        def read(tx: Transaction) -> tuple[_Page, list[_Standing]]:
+        def read(tx: Transaction) -> tuple[_Page, list[_RunSnapshot]]:
             page = _Page(tx.events(run_id, after, 1)) if is_large else None
             page = page or _read_page(tx, run_id, after, count)
             return page, _children(tx, {run_id: _calls_in(page)} if self._wanted.nested else {})
@@ -333,14 +333,14 @@ class StoreCursor(EventCursor):
         position.add(page)
         self._place(children)
 
-    def _place(self, children: list[_Standing]) -> None:
-        positions = {position.standing.run_id: position for position in self._root.tree()}
-        for standing in children:
-            parent = positions[standing.parent_id or ""]
-            if (child := parent.children.get(standing.run_id)) is not None:
-                child.standing = standing
-            elif standing.run_id not in parent.finished_children:
-                parent.children[standing.run_id] = _Position(standing, self._wanted)
+    def _place(self, children: list[_RunSnapshot]) -> None:
+        positions = {position.snapshot.run_id: position for position in self._root.tree()}
+        for snapshot in children:
+            parent = positions[snapshot.parent_id or ""]
+            if (child := parent.children.get(snapshot.run_id)) is not None:
+                child.snapshot = snapshot
+            elif snapshot.run_id not in parent.finished_children:
+                parent.children[snapshot.run_id] = _Position(snapshot, self._wanted)
         self._watch_views()
 
 
@@ -353,21 +353,21 @@ class BlockTreeCursor(StoreCursor):
         self._journal, self._is_over = journal, is_over
         self._root.watch(journal)
 
-    def _limited(self, standing: _Standing) -> _Standing:
+    def _limited(self, snapshot: _RunSnapshot) -> _RunSnapshot:
         last_seq = self._journal.last_seq  # Any later events may be another block's.
-        has_more = standing.last_seq > last_seq
-        return standing._replace(last_seq=last_seq, has_more=True) if has_more else standing
+        has_more = snapshot.last_seq > last_seq
+        return snapshot._replace(last_seq=last_seq, has_more=True) if has_more else snapshot
 
     def _goes_on(self) -> bool:
         return not self._is_over() or self._root.seq < self._journal.last_seq
 
     def _is_out_of_date(self) -> bool:
-        return self._root.standing.last_seq < self._journal.last_seq or super()._is_out_of_date()
+        return self._root.snapshot.last_seq < self._journal.last_seq or super()._is_out_of_date()
 
 
-def _standing(tx: Transaction, row: RunRow) -> _Standing:
+def _snapshot_of(tx: Transaction, row: RunRow) -> _RunSnapshot:
     claim = row.owner if is_owned(tx, row) else None
-    return _Standing(
+    return _RunSnapshot(
         row.id, row.parent_id, row.parent_call_id, row.last_seq, claim, row.status in FINAL
     )
 
@@ -385,7 +385,7 @@ def _calls_in(page: _Page) -> list[str]:
     return [call.id for message in messages for call in message.calls]
 
 
-def _children(tx: Transaction, calls: dict[str, list[str]]) -> list[_Standing]:
+def _children(tx: Transaction, calls: dict[str, list[str]]) -> list[_RunSnapshot]:
     """Return where the runs stand that these calls, by run, have started."""
     wanted: dict[str, Collection[str]] = {run_id: set(ids) for run_id, ids in calls.items() if ids}
     queries = [
@@ -393,7 +393,7 @@ def _children(tx: Transaction, calls: dict[str, list[str]]) -> list[_Standing]:
         for run_id, ids in ((run_id, sorted(ids)) for run_id, ids in wanted.items())
     ]
     return [
-        _standing(tx, row)
+        _snapshot_of(tx, row)
         for ids, rows in zip(wanted.values(), tx.runs_of_each(queries), strict=True)
         for row in rows
         if row.parent_call_id in ids

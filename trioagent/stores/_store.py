@@ -15,8 +15,8 @@ from ..records._effects import EffectRow
 from ..records._events import Event
 from ..records._rows import Ownership, RunRow
 from ..records._state import Change
+from ._datagrams import OnDatagram, Transport
 from ._disruptions import Disruptions
-from ._mail import Mail, OnLetter
 
 T = TypeVar("T")
 
@@ -149,9 +149,9 @@ class Store(ABC):
         self._watcher: Callable[[Sequence[RunRow]], None] = lambda rows: None
         # Set before opening. A store that can tell of others' commits calls it, in Trio's thread.
         self._listener: Callable[[CommitNotice], None] = lambda notice: None
-        # While it is open, if it can reach other processes. Letters are passed on as notices are.
-        self._mail: Mail | None = None
-        self._on_letter: OnLetter = lambda sender, text: None
+        # While it is open, if it can reach other processes. Datagrams are passed on as notices are.
+        self._transport: Transport | None = None
+        self._on_datagram: OnDatagram = lambda sender, text: None
 
     async def _open(self, watcher: Callable[[Sequence[RunRow]], None]) -> None:
         """Get ready. `watcher` then hears of the rows that this object commits, in order."""
@@ -184,8 +184,8 @@ class Store(ABC):
     def _new_claim(self) -> str:
         """Return a new id under which to own a run. It is alive until it is dropped."""
         claim = f"{self._holder}.{secrets.token_hex(6)}"
-        if self._mail is not None:
-            claim += f".{self._mail.address()}"
+        if self._transport is not None:
+            claim += f".{self._transport.address()}"
         self._claims.add(claim)
         return claim
 
@@ -199,7 +199,7 @@ def holder_of(claim: str) -> str:
 
 
 def address_of(claim: str) -> str:
-    """Return where letters reach the maker of a claim, or "" if it takes none."""
+    """Return where datagrams reach the maker of a claim, or "" if it takes none."""
     return "".join(claim.split(".")[2:3])
 
 

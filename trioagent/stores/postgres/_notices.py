@@ -14,7 +14,7 @@ from ...records._rows import RunRow
 from .._store import CommitNotice, holder_of
 from ._backoff import Backoff
 from ._connection import Connection, Fault, Frequent
-from ._mail import PostgresMail
+from ._datagrams import PostgresTransport
 
 _CHANNEL = "trioagent"
 _LONGEST_PAYLOAD = 7999
@@ -33,7 +33,7 @@ def listen(
     connect: Callable[[], Connection],
     holder: str,
     tell: Callable[[CommitNotice], None],
-    mail: PostgresMail,
+    transport: PostgresTransport,
     until: socket.socket,
 ) -> None:
     """Pass on what others commit and send, until there is something to read on `until`."""
@@ -43,16 +43,16 @@ def listen(
         while True:
             with contextlib.suppress(Fault), contextlib.closing(connect()) as db:
                 if not _has_own_session(db, connect):
-                    mail.cannot_listen()
+                    transport.cannot_listen()
                     return
-                db.execute(f"LISTEN {mail.channel}")
+                db.execute(f"LISTEN {transport.channel}")
                 db.execute(f"LISTEN {_CHANNEL}").fetchall()
-                mail.listening()
+                transport.listening()
                 backoff.reset()
                 tell(_ANYTHING)  # Notices may have been missed while nobody listened.
                 for channel, payload in db.notifications(until):
-                    if channel == mail.channel:
-                        mail.hear(payload)
+                    if channel == transport.channel:
+                        transport.hear(payload)
                     elif notice := _read(payload, holder):
                         tell(notice)
             if pause.select(backoff.next_delay()):

@@ -53,5 +53,5 @@ class PostgresStore(SQLStore):
             holder=holder,
             watcher=self._watcher,
             listener=self._listener,
-            on_letter=self._on_letter,
+            on_datagram=self._on_datagram,
         )

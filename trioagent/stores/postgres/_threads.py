@@ -1,7 +1,7 @@
 """This module starts and ends the three threads of an open PostgreSQL store.
 
 One reads, one writes and one listens for the commits of other replicas. Each has a connection of
-its own, so a read never waits behind a write. `_mail.py` adds a fourth for as long as it is needed.
+its own, so a read never waits behind a write. `_datagrams.py` adds a fourth while it needs one.
 """
 
 import socket
@@ -11,14 +11,14 @@ from typing import Any
 import trio
 
 from ...records._rows import RunRow
-from .._mail import OnLetter
+from .._datagrams import OnDatagram
 from .._store import CommitNotice
 from ..sql._holder import Holder
 from ..sql._requests import RequestQueue
 from ..sql._store import StoreThreads, start_thread
 from ._begin import ServerClock
 from ._connection import Connection
-from ._mail import PostgresMail
+from ._datagrams import PostgresTransport
 from ._notices import listen
 from ._reader import Reader
 from ._schema import set_up
@@ -43,14 +43,14 @@ class Threads(StoreThreads):
         holder: Holder,
         watcher: Callable[[Sequence[RunRow]], None],
         listener: Callable[[CommitNotice], None],
-        on_letter: OnLetter,
+        on_datagram: OnDatagram,
     ) -> None:
         self.reads, self.writes = RequestQueue(watcher), RequestQueue(watcher)
         self._name, self._url, self._parameters = name, url, parameters
         self._may_create = create
         self._idle_timeout = idle_writer_timeout
         self._holder, self._listener = holder, listener
-        self.mail = self._mail = PostgresMail(name, self._connect, on_letter)
+        self.transport = self._transport = PostgresTransport(name, self._connect, on_datagram)
         # Closing this socket ends the listener.
         self._hang_up: socket.socket | None = None
         clock = ServerClock(holder.disruptions)
@@ -70,7 +70,7 @@ class Threads(StoreThreads):
 
         def serve() -> None:
             with until:
-                listen(self._connect, self._holder.id, tell, self._mail, until)
+                listen(self._connect, self._holder.id, tell, self._transport, until)
 
         self._read_only_ended.append(start_thread(self._name, serve))
 
@@ -88,7 +88,7 @@ class Threads(StoreThreads):
                 scope.relative_deadline = _ABANDONED_READ_TIMEOUT
             for ended in self._read_only_ended:
                 await ended.wait()
-        await self._mail.wait_closed()
+        await self._transport.wait_closed()
 
     def _connect(self) -> Connection:
         return Connection(self._parameters, answer_timeout=2 * self._idle_timeout)

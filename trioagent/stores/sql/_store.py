@@ -17,7 +17,7 @@ import trio
 
 from ...records._errors import StoreError
 from ...records._rows import RunRow
-from .._mail import Mail
+from .._datagrams import Transport
 from .._store import Store, T, Transaction
 from ._holder import Holder
 from ._requests import RequestQueue
@@ -32,7 +32,7 @@ class StoreThreads(ABC):
 
     reads: RequestQueue
     writes: RequestQueue
-    mail: Mail | None
+    transport: Transport | None
 
     def store_opened(self) -> None:  # noqa: B027
         """Take note that the first transaction has succeeded."""
@@ -97,14 +97,14 @@ class SQLStore(Store):
             await self._close()
             raise
         threads.store_opened()
-        self._mail = threads.mail
+        self._transport = threads.transport
 
     async def _close(self) -> None:
         threads, self._threads = self._threads, None
         assert threads is not None
-        if self._mail is not None:
-            self._mail.close()
-            self._mail = None
+        if self._transport is not None:
+            self._transport.close()
+            self._transport = None
         # Shielded so that the database is let go, and our claims are void, once this has returned.
         with trio.move_on_after(self._transaction_timeout, shield=True):
             await threads.close()

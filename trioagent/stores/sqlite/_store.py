@@ -48,4 +48,4 @@ class SQLiteStore(SQLStore):
         return f"SQLiteStore({str(self._path)!r})"
 
     def _start_threads(self, name: str, holder: Holder) -> StoreThreads:
-        return Worker(name, self._path, holder, self._watcher, self._on_letter, self._timeout)
+        return Worker(name, self._path, holder, self._watcher, self._on_datagram, self._timeout)

@@ -14,13 +14,13 @@ from pathlib import Path
 
 from ...records._errors import StoreError
 from ...records._rows import RunRow
-from .._mail import OnLetter
+from .._datagrams import OnDatagram
 from ..sql._holder import Holder
 from ..sql._requests import RequestQueue, TransactionRequest
 from ..sql._store import StoreThreads, start_thread
 from ._file import FAULTS, check_format, connect, empty_log, execute_when_free, explain
 from ._liveness import Liveness
-from ._pipes import Pipes
+from ._pipes import PipeTransport
 
 logger = logging.getLogger("trioagent")
 
@@ -38,10 +38,10 @@ class Worker(StoreThreads):
         path: Path,
         holder: Holder,
         watcher: Callable[[Sequence[RunRow]], None],
-        on_letter: OnLetter,
+        on_datagram: OnDatagram,
         timeout: float,
     ) -> None:
-        self.mail = Pipes(path, on_letter) if hasattr(os, "mkfifo") else None
+        self.transport = PipeTransport(path, on_datagram) if hasattr(os, "mkfifo") else None
         self.reads = self.writes = self._queue = RequestQueue(watcher)
         self._path = path
         self._holder = holder

@@ -1,6 +1,6 @@
-"""This module says how the processes that share a store send each other letters.
+"""This module says how the processes that share a store send each other datagrams.
 
-A letter is a text of ASCII for one process. It is no part of any transaction, nobody waits for a
+A datagram is a text of ASCII for one process. It is no part of any transaction, nobody waits for a
 disk on its behalf, and it may be lost. Each way of carrying it takes only so much at a time, so it
 travels in parts, and one that lacks a part is dropped whole.
 """
@@ -11,48 +11,48 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 # Is given the sender's address and the text, in Trio's thread.
-OnLetter: TypeAlias = Callable[[str, str], None]
+OnDatagram: TypeAlias = Callable[[str, str], None]
 
 # An address becomes the name of a file or of a channel, so nothing else is taken for one.
 is_address = re.compile(r"[0-9a-z]{1,32}").fullmatch
 _PART = re.compile(r"([0-9a-z]{1,32}) (\d{1,9}) (\d{1,9}) (.*)", re.DOTALL)
 _LONGEST_HEADING = 64
-# For how many seconds a letter may wait for its turn, before it is given up.
+# For how many seconds a datagram may wait for its turn, before it is given up.
 SEND_TIMEOUT = 5.0
 
 
-class Mail(ABC):
-    """The letters of one open store. Nothing here raises because of a letter that is lost."""
+class Transport(ABC):
+    """The datagrams of one open store. Nothing here raises because of a datagram that is lost."""
 
-    def __init__(self, on_letter: OnLetter) -> None:
-        self._on_letter = on_letter
-        # By sender, the parts that have come of its latest letter.
+    def __init__(self, on_datagram: OnDatagram) -> None:
+        self._on_datagram = on_datagram
+        # By sender, the parts that have come of its latest datagram.
         self._parts: dict[str, list[str]] = {}
 
     @abstractmethod
     def address(self) -> str:
-        """Return where letters reach this process.
+        """Return where datagrams reach this process.
 
         Only those who can read the store learn an address, as it is told to nobody but in a claim
-        and in a letter.
+        and in a datagram.
         """
 
     @abstractmethod
     async def send(self, to: str, text: str, *, wants_replies: bool = False) -> None:
-        """Return once the letter is on its way, or is lost. A follower's `wants_replies`."""
+        """Return once the datagram is on its way, or is lost. A follower's `wants_replies`."""
 
     @abstractmethod
-    def look(self) -> None:
-        """Look whether anybody has a letter, if it cannot come by itself."""
+    def poll(self) -> None:
+        """Look whether anybody has a datagram, if it cannot come by itself."""
 
     def sweep(self) -> None:  # noqa: B027
-        """Soon remove any letters that dead processes have left in the store."""
+        """Soon remove any datagrams that dead processes have left in the store."""
 
     @abstractmethod
     def close(self) -> None: ...
 
     def _split(self, text: str, size: int) -> list[str]:
-        """Return a letter in parts of at most `size` characters."""
+        """Return a datagram in parts of at most `size` characters."""
         room, sender = size - _LONGEST_HEADING, self.address()
         texts = [text[start : start + room] for start in range(0, len(text), room)]
         return [f"{sender} {index} {len(texts)} {each}" for index, each in enumerate(texts)]
@@ -65,6 +65,6 @@ class Mail(ABC):
         if index == len(parts := earlier if index else []):
             parts.append(text)
             if len(parts) == count:
-                self._on_letter(sender, "".join(parts))
+                self._on_datagram(sender, "".join(parts))
             else:
                 self._parts[sender] = parts

@@ -1,12 +1,12 @@
-"""This module carries letters between the replicas of a PostgreSQL store.
+"""This module carries datagrams between the replicas of a PostgreSQL store.
 
-A letter travels by NOTIFY, on a channel that only its receiver knows. A replica behind a pooler in
-transaction mode cannot listen, and says so in its address. A letter for that one is put in a table,
-without waiting for the disk, and the receiver polls for it and deletes it as it reads.
+A datagram travels by NOTIFY, on a channel that only its receiver knows. A replica behind a pooler
+in transaction mode cannot listen, and says so in its address. A datagram for that one is put in a
+table, without waiting for the disk, and the receiver polls for it and deletes it as it reads.
 
-Letters have a thread and a connection of their own, so they never wait in front of a commit. Those
-exist only while there is something to do. Their transactions are not serializable, so they cannot
-make one of the store's fail either.
+Datagrams have a thread and a connection of their own, so they never wait in front of a commit.
+Those exist only while there is something to do. Their transactions are not serializable, so they
+cannot make one of the store's fail either.
 """
 
 import contextlib
@@ -20,8 +20,8 @@ from collections.abc import Callable
 
 import trio
 
-from .._mail import SEND_TIMEOUT, Mail, OnLetter, is_address
-from ..sql._schema import LETTERS
+from .._datagrams import SEND_TIMEOUT, OnDatagram, Transport, is_address
+from ..sql._schema import DATAGRAMS
 from ..sql._store import start_thread
 from ._connection import Connection, Fault
 
@@ -30,7 +30,7 @@ logger = logging.getLogger("trioagent")
 _LONGEST_PAYLOAD = 7999
 # A transaction with a NOTIFY keeps all others that have one from committing, so each is kept small.
 _PARTS_AT_ONCE = 64
-# The last character of an address says how its letters must travel.
+# The last character of an address says how its datagrams must travel.
 _LISTENS, _POLLS = "n", "p"
 # All of these are seconds. The first is also the least time between two trips.
 _POLL_INTERVAL = 0.015
@@ -38,28 +38,35 @@ _POLL_FOR = 3.0
 _IDLE_FOR = 10.0
 _PAUSE_AFTER_A_FAULT = 0.5
 _CLOSE_TIMEOUT = 1.0
-# A letter that is still in the table after so long has no receiver.
+# A datagram that is still in the table after so long has no receiver.
 _STALE_AFTER = 5
+# One listener that has stopped reading keeps every later notice in the server's queue, and once
+# that is full, the store's commits fail. So datagrams are dropped while it is fuller than this.
+_MOST_OF_THE_QUEUE = 0.05
 
-_NOTIFY = "SELECT pg_notify(channel, payload) FROM unnest(?, ?) AS parts(channel, payload)"
-# A row's name is its receiver's box, the server's time, and what makes it unique and orders it.
+_NOTIFY = """
+    SELECT pg_notify(channel, payload) FROM unnest(?, ?) AS parts(channel, payload)
+    WHERE (SELECT pg_notification_queue_usage()) < ?"""
+# A row's name is its receiver's id, the server's time, and what makes it unique and orders it.
 _PUT = """
     INSERT INTO trioagent.shared_state
-    SELECT '', ?, box || ' ' || floor(date_part('epoch', now()))::bigint || ' ' || number, part
-    FROM unnest(?, ?, ?) AS parts(box, number, part)"""
+    SELECT '', ?, receiver || ' ' || floor(date_part('epoch', now()))::bigint || ' ' || number, part
+    FROM unnest(?, ?, ?) AS parts(receiver, number, part)"""
 _DELETE = "DELETE FROM trioagent.shared_state WHERE app = '' AND user_id = ? AND "
 _FETCH = _DELETE + "split_part(name, ' ', 1) = ? RETURNING split_part(name, ' ', 3), data"
 _SWEEP = _DELETE + "split_part(name, ' ', 2)::bigint <= date_part('epoch', now()) - ?"
 
 
-class PostgresMail(Mail):
-    """The letters of one replica. The listening thread calls the three methods that say so."""
+class PostgresTransport(Transport):
+    """The datagrams of one replica. The listening thread calls the three methods that say so."""
 
-    def __init__(self, name: str, connect: Callable[[], Connection], on_letter: OnLetter) -> None:
-        super().__init__(on_letter)
+    def __init__(
+        self, name: str, connect: Callable[[], Connection], on_datagram: OnDatagram
+    ) -> None:
+        super().__init__(on_datagram)
         self._name, self._connect = name, connect
-        self._box = secrets.token_hex(8)
-        self.channel = _channel_of(self._box)
+        self._receiver_id = secrets.token_hex(8)
+        self.channel = _channel_of(self._receiver_id)
         self._token = trio.lowlevel.current_trio_token()
         # It is None until the listener has found out.
         self._can_listen: bool | None = None
@@ -78,7 +85,7 @@ class PostgresMail(Mail):
     def address(self) -> str:
         with self._work:
             self._has_said_it_polls |= not self._can_listen
-            return self._box + (_LISTENS if self._can_listen else _POLLS)
+            return self._receiver_id + (_LISTENS if self._can_listen else _POLLS)
 
     async def send(self, to: str, text: str, *, wants_replies: bool = False) -> None:
         sent = trio.Event()
@@ -92,9 +99,9 @@ class PostgresMail(Mail):
         with trio.move_on_after(SEND_TIMEOUT):
             await sent.wait()
 
-    def look(self) -> None:
+    def poll(self) -> None:
         if self._can_listen is False:
-            if self._ended is None:  # Replicas before this one may have died with letters unread.
+            if self._ended is None:  # Replicas before this one may have died with datagrams unread.
                 self.sweep()
             self._fetch_soon()
 
@@ -124,7 +131,7 @@ class PostgresMail(Mail):
         self._can_listen = False
 
     def hear(self, payload: str) -> None:
-        """Take a notice, in the listening thread. An empty one says that the table has letters."""
+        """Take a notice, in the listening thread. An empty one says to look in the table."""
         if payload:
             self._token.run_sync_soon(self._take, payload)
         else:
@@ -145,7 +152,7 @@ class PostgresMail(Mail):
     def _serve(self) -> None:
         while self._wait_for_work():
             with self._work:
-                now, letters, self._outbox = time.monotonic(), self._outbox, []
+                now, datagrams, self._outbox = time.monotonic(), self._outbox, []
                 fetches, self._must_fetch = self._must_fetch or now < self._poll_until, False
                 if sweeps := now >= self._sweep_at:
                     is_last = now > self._last_put_at + _STALE_AFTER
@@ -153,14 +160,14 @@ class PostgresMail(Mail):
             pause = _POLL_INTERVAL
             try:
                 self._db = self._db or self._connect()
-                self._send(self._db, [(to, part) for to, parts, _ in letters for part in parts])
+                self._send(self._db, [(to, part) for to, parts, _ in datagrams for part in parts])
                 self._collect(self._db, fetches=fetches, sweeps=sweeps)
             except Fault as fault:
-                # The store's own transactions report an outage, and letters may be lost.
-                logger.debug("letters to other replicas were lost: %s", fault)
+                # The store's own transactions report an outage, and datagrams may be lost.
+                logger.debug("datagrams to other replicas were lost: %s", fault)
                 self._disconnect()
                 pause = _PAUSE_AFTER_A_FAULT
-            for _, _, sent in letters:
+            for _, _, sent in datagrams:
                 self._token.run_sync_soon(sent.set)
             with self._work:
                 self._work.wait_for(lambda: self._is_closed, now + pause - time.monotonic())
@@ -198,26 +205,26 @@ class PostgresMail(Mail):
             notices = [(_channel_of(to[:-1]), part * (to[-1] != _POLLS)) for to, part in some]
             _begin(db)
             if rows:
-                db.execute(_PUT, (LETTERS, *map(list, zip(*rows, strict=True))))
+                db.execute(_PUT, (DATAGRAMS, *map(list, zip(*rows, strict=True))))
                 with self._work:
                     self._last_put_at = time.monotonic()
                     self._sweep_at = min(self._sweep_at, self._last_put_at + _STALE_AFTER + 1)
-            db.execute(_NOTIFY, tuple(map(list, zip(*notices, strict=True))))
+            db.execute(_NOTIFY, (*map(list, zip(*notices, strict=True)), _MOST_OF_THE_QUEUE))
             db.execute("COMMIT").fetchall()
 
     def _collect(self, db: Connection, *, fetches: bool, sweeps: bool) -> None:
         if not (fetches or sweeps):
             return
         _begin(db)
-        found = db.execute(_FETCH, (LETTERS, self._box)) if fetches else None
+        found = db.execute(_FETCH, (DATAGRAMS, self._receiver_id)) if fetches else None
         if sweeps:
-            db.execute(_SWEEP, (LETTERS, _STALE_AFTER))
+            db.execute(_SWEEP, (DATAGRAMS, _STALE_AFTER))
         db.execute("COMMIT").fetchall()
         for _, part in sorted(found.fetchall()) if found else ():
             self._token.run_sync_soon(self._take, part)
 
     def _number(self) -> str:
-        return f"{self._box}{next(self._numbers):016x}"
+        return f"{self._receiver_id}{next(self._numbers):016x}"
 
     def _disconnect(self) -> None:
         db, self._db = self._db, None
@@ -225,13 +232,13 @@ class PostgresMail(Mail):
             db.close()
 
 
-def _channel_of(box: str) -> str:
-    return f"trioagent_{box}"
+def _channel_of(receiver_id: str) -> str:
+    return f"trioagent_{receiver_id}"
 
 
 def _begin(db: Connection) -> None:
     db.begin("READ COMMITTED")
-    # The limits keep a replica that freezes here from holding up the others' letters.
+    # The limits keep a replica that freezes here from holding up the others' datagrams.
     db.execute(
         "SELECT set_config('synchronous_commit', 'off', true),"
         " set_config('lock_timeout', '1s', true),"
