@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 
-from tests.project.test_docs import PAGES, ROOT
+from tests.project.test_docs import PAGES, ROOT, name_of
 from trioagent.records._calls import ATTEMPT_ENDINGS, ATTEMPT_PHASES
 from trioagent.records._effects import EFFECT_STATUSES
 from trioagent.records._lifecycle import ENDINGS, PHASES, STATUSES
@@ -15,7 +15,7 @@ YES = {"yes": True, "no": False}
 
 def table(first_heading):
     """Return the rows of the table whose first column has this heading, as lists of cells."""
-    page = (ROOT / "docs/architecture.md").read_text()
+    page = (ROOT / "docs/design/architecture.md").read_text()
     (rows,) = re.findall(rf"^\| {first_heading} \|.*\n\|-.*\n((?:\|.*\n)+)", page, re.MULTILINE)
     return [[cell.strip() for cell in row.split("|")[1:-1]] for row in rows.splitlines()]
 
@@ -95,7 +95,7 @@ PATH = re.compile(
 )
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_every_path_exists(page):
     paths = PATH.findall(page.read_text())
     assert [path for path in paths if not any((start / path).exists() for start in STARTS)] == []

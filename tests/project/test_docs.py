@@ -17,8 +17,12 @@ from tests.support.servers.openai_responses import responds
 from trioagent.testing import explore
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r'^```(\w*)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix().removeprefix("docs/")
 
 
 def run(command, folder, typed="", **variables):
@@ -44,7 +48,7 @@ def answer(request):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_a_page(page, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     printed = None
@@ -69,7 +73,7 @@ def test_a_page(page, tmp_path):
                 assert language in ("text", "json", "js", "jsx")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links(page):
     # Code such as `Agent[Shop](...)` is no link.
     prose = re.sub(r"`[^`]*`", "", BLOCK.sub("", page.read_text()))

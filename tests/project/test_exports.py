@@ -215,7 +215,7 @@ def test_all_that_is_public_is_pinned():
 
 def test_every_export_is_documented():
     docs = Path(__file__).parents[2] / "docs"
-    manual = "".join(page.read_text() for page in docs.glob("*.md"))
+    manual = "".join(page.read_text() for page in docs.rglob("*.md"))
     for name, export in EXPORTS.items():
         # Neither a value nor a `Literal` can have a docstring.
         is_value = not callable(export) or typing.get_origin(export) is typing.Literal

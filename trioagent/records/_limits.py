@@ -1,4 +1,4 @@
-"""The limits that trioagent enforces, in one place. `docs/reference.md` lists them for users."""
+"""The limits that trioagent enforces. `docs/reference/limits.md` lists them for users."""
 
 MIB = 1024 * 1024
 

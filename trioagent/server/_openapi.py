@@ -16,7 +16,7 @@ from ._shapes import shape_of
 _ABOUT_ADK = (
     "The routes of `adk api_server` are served too, in ADK's JSON: `/list-apps`, "
     "`/apps/{app}/users/{user}/sessions`, `/run` and `/run_sse`. "
-    "They are described in trioagent's docs/adk-http.md."
+    "They are described in trioagent's docs/reference/adk-http.md."
 )
 _STRING = {"type": "string"}
 

@@ -63,7 +63,7 @@ def with_our_hint(value):
 
 
 def as_documented(real, ours):
-    """Make in ADK's answers each difference that docs/adk-http.md lists."""
+    """Make in ADK's answers each difference that docs/reference/adk-http.md lists."""
     real = with_our_hint(real)
     for path in ("/run", "/run_sse"):
         del real[f"{path} without a user"][1]["detail"][0]["input"]

@@ -11,7 +11,7 @@ import pytest
 import trio
 
 HERE = Path(__file__).parent
-DOCS = HERE.parents[2] / "docs"
+DOCS = HERE.parents[2] / "docs/guides"
 
 
 @pytest.fixture(scope="module")

@@ -105,6 +105,6 @@ def test_a_reload_a_deploy_a_stop_and_an_approval(built, browser):
 
 
 def test_the_example_has_the_client_that_the_docs_give():
-    page = (ROOT / "docs/ai-sdk.md").read_text()
+    page = (ROOT / "docs/guides/ai-sdk.md").read_text()
     [code] = re.findall(r'```js title="chat.js"\n(.*?)```', page, re.DOTALL)
     assert (EXAMPLE / "chat.js").read_text() == code
