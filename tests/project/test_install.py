@@ -80,3 +80,13 @@ def test_the_oldest_dependencies_allowed(tmp_path):
     # Only what is named here counts as direct. An old pydantic has no wheel for a new Python.
     oldest = "--resolution", "lowest-direct", "--only-binary", "pydantic-core"
     install_and_run_demo(tmp_path, *oldest, "--requirements", ROOT / "pyproject.toml", ROOT)
+
+
+def test_a_clone_installs_no_extra_and_no_tool_unless_it_is_asked_to():
+    def installed(*options):
+        words = "export", "--frozen", "--offline", "--no-hashes", *options
+        return set(re.findall(r"^([\w-]+)==", succeed(ROOT, find_uv_bin(), *words), re.MULTILINE))
+
+    assert installed() == installed("--no-default-groups")
+    assert {"hypercorn", "starlette"} <= installed("--extra", "server") - installed()
+    assert "pytest" in installed("--group", "dev")
