@@ -4,6 +4,7 @@ import itertools
 import json
 
 import pytest
+import trio
 
 from tests.server.chat.bench import ACCOUNT, served
 from tests.server.serving import events_in, events_of
@@ -208,3 +209,18 @@ async def test_a_malformed_body_is_told_what_is_wrong():
             assert response.status_code == 400, given
             assert words in response.json()["error"]["message"]
         assert await bench.runner.runs() == []
+
+
+@pytest.mark.parametrize("is_reloaded", [False, True])
+async def test_a_queued_message_does_not_keep_an_interrupt_from_its_answer(is_reloaded):
+    async with served() as bench:
+        events, messages = await post(bench, said("pay")), [said("pay")]
+        async with bench.runner.start("Hello?", session="c", busy="queue") as queued:
+            if is_reloaded:
+                with trio.fail_after(60):
+                    events = await post(bench, forwardedProps={"reattach": True})
+                messages = events[1]["messages"]
+            events = await post(bench, *messages, resume=resuming(events, True))
+            assert (events[-1]["result"], bench.made) == ("Got paid.", ["pay"])
+            await queued.wait()
+        assert queued.record.status == "completed"

@@ -238,6 +238,14 @@ async def latest_turn(chat: Chat) -> Turn | None:
     return await chat.turn(runs[-1].id) if runs else None
 
 
+async def asking_turn(chat: Chat) -> Turn | None:
+    """Return the turn that has open questions. Others may be queued behind it."""
+    for run in standing(await chat.runs()):
+        if run.questions and run.status not in FINAL:
+            return await chat.turn(run.id)
+    return None
+
+
 async def stop(chat: Chat) -> list[str]:
     """Abort the chat's unfinished runs, and return their ids."""
     # The newest goes first, or one that is queued would get its turn.

@@ -14,10 +14,11 @@ from ..._errors import bad_request
 from ..._http import json_response
 from ..._operation import Content, Operation
 from ..._service import Service
-from .._actions import Outcome, Sent, go_on, latest_turn, send
+from .._actions import Outcome, Sent, asking_turn, go_on, latest_turn, send
 from .._chat import Chat, goes_on, message_id_of, open_chat, plain_id, standing
 from .._routes import ChatHistory, ChatQuery, StoppedRuns, stop_chat
 from .._stream import ChatStream, Json
+from .._turn import Turn
 from ._messages import history_of
 from ._requests import AgUiRequest
 from ._writer import EventWriter
@@ -37,7 +38,7 @@ async def _run(service: Service, request: Request, query: ChatQuery, body: AgUiR
     chat = open_chat(service, request, body.thread_id, query.user)
     acting_user(request, query.user, body.options.state)
     if body.options.reattach:
-        if (turn := await latest_turn(chat)) is None:
+        if (turn := await asking_turn(chat) or await latest_turn(chat)) is None:
             return service.stream(
                 _empty_run(EventWriter(chat, body, None), body, await chat.state())
             )
@@ -51,16 +52,14 @@ async def _act(chat: Chat, body: AgUiRequest) -> Outcome:
     sent = body.to_sent()
     if sent is not None and not body.resume:
         return await _send(chat, body, sent)
-    if (turn := await latest_turn(chat)) is None:
+    if (last := await latest_turn(chat)) is None:
         if body.resume:
             raise BadAnswer("this thread has asked no question: send a message without resume")
         raise bad_request("the thread is empty, so messages must end with one of the user's")
-    # A workflow can ask before anything has been said, so that its message is still the last.
+    turn = await asking_turn(chat) or last
+    # The last message can be a queued one, or that of a workflow which asks before it speaks.
     if sent is None or (
-        plain_id(sent.id) == message_id_of(turn.run_id)
-        and turn.opening is not None
-        and turn.opening.parts == sent.parts
-        and not body.options.regenerate
+        not body.options.regenerate and (_has_begun(sent, turn) or _has_begun(sent, last))
     ):
         return await go_on(chat, turn, body.answers_for(turn), body.options)
     # A client must answer or cancel each interrupt before it may send anything else.
@@ -69,6 +68,11 @@ async def _act(chat: Chat, body: AgUiRequest) -> Outcome:
     if any(entry.status == "resolved" for entry in entries):
         raise bad_request("send the answers to interrupts first, and then the new message")
     return await _send(chat, body, sent, interrupts=bool(entries))
+
+
+def _has_begun(sent: Sent, turn: Turn) -> bool:
+    is_same = turn.opening is not None and turn.opening.parts == sent.parts
+    return is_same and plain_id(sent.id) == message_id_of(turn.run_id)
 
 
 async def _send(chat: Chat, body: AgUiRequest, sent: Sent, *, interrupts: bool = False) -> Outcome:
