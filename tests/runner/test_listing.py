@@ -159,3 +159,12 @@ async def test_a_record_has_its_linger(store):
             await run.wait()
         assert (await runner.get(run.id)).linger == linger
         assert (await runner.run("hi")).linger is None
+
+
+async def test_a_queued_message_that_was_aborted_does_not_hide_a_question(store):
+    async with desk(store=store) as runner:
+        await runner.run("pay the bill", session="s")
+        async with runner.start("never mind", session="s", busy="queue") as queued:
+            await runner.stop(queued.id, Rollback())
+        assert await ids(runner, needs_person=True) == ["s"]
+        assert await ids(runner, needs_person=False) == []

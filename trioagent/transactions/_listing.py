@@ -25,6 +25,7 @@ _RUNS_FOR_A_FIRST_MESSAGE = 4
 # A message is read with its pictures and files, so few are held at once.
 _MESSAGES_AT_ONCE = 32
 _UNFINISHED = [status for status in STATUSES if status not in FINAL]
+_NOT_COMPLETED = [status for status in STATUSES if status != "completed"]
 _NOT_ROLLED_BACK = [status for status in STATUSES if status != "rolled_back"]
 
 
@@ -95,19 +96,17 @@ def _read_batch(
     )
     if statuses or not wanted.needs_person:
         return list(tx.runs(query))
-    # A session whose newest run is finished can need a person only for an undo.
+    # A session whose newest run has completed can need a person only for an undo.
     newest = [Query(*key, roots=True, newest_first=True, limit=1) for key in with_undos]
-    found = tx.runs_of_each([query._replace(statuses=_UNFINISHED), *newest])
+    found = tx.runs_of_each([query._replace(statuses=_NOT_COMPLETED), *newest])
     return list(tx.runs(query._replace(ids=[row.id for rows in found for row in rows])))
 
 
 def _sessions_held_up(tx: Transaction, newest: Sequence[RunRow]) -> set[SessionKey]:
     """Return the sessions in which the newest run, or one ahead of it, asks or has failed."""
-    # A queued run whose caller has left is detached.
+    # A run that has had no turn is queued, or was stopped while it was.
     ahead = tx.runs_of_each(
-        Query(*row.session, roots=True, statuses=_UNFINISHED)
-        for row in newest
-        if row.status in ("queued", "detached")
+        Query(*row.session, roots=True, statuses=_UNFINISHED) for row in newest if not row.turn
     )
     return {
         row.session
