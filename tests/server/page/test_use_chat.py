@@ -67,6 +67,11 @@ def wait_for_more(page, than):
     return counted(page)
 
 
+def wait_until_the_turn_rests(page):
+    """Read the turn's stream to its end, which comes once the run has been stored as waiting."""
+    assert '"waiting"' in page.request.get(f"{page.url}agent/ai-sdk/demo/stream").text()
+
+
 @pytest.mark.slow
 def test_a_reload_a_deploy_a_stop_and_an_approval(built, browser):
     faults = []
@@ -94,6 +99,7 @@ def test_a_reload_a_deploy_a_stop_and_an_approval(built, browser):
 
             say(page, "refund my order")
             expect(page.locator("code")).to_contain_text("42")
+            wait_until_the_turn_rests(page)
             page.reload()
             page.get_by_role("button", name="Approve").click()
             expect(page.get_by_text("Order 42 is refunded.")).to_be_visible()
