@@ -6,8 +6,10 @@ uv run --isolated --no-dev --group peers python benchmarks/speed.py
 import argparse
 import contextlib
 import importlib.metadata
+import itertools
 import json
 import os
+import select
 import subprocess
 import sys
 import tempfile
@@ -15,11 +17,11 @@ import time
 from pathlib import Path
 
 from offline import OFFLINE
-from runtimes import FLOOR, OURS, RUNTIMES, _report, _server
+from runtimes import CLIENT_JOBS, RUNTIMES, _report, _server
 from runtimes._rows import FIRST_RUN, ROWS
 
-# A peer gets only this many samples in a row where another peer is this many times better.
-ENOUGH, FAR_BEHIND = 3, 2
+# A process that has printed nothing for this many seconds has failed.
+PATIENCE = 90
 
 
 @contextlib.contextmanager
@@ -27,11 +29,12 @@ def launched(name, job, url, cache):
     env = {"PYTHONPYCACHEPREFIX": cache, **os.environ, **OFFLINE, "OPENAI_BASE_URL": url}
     # The first would have the import row time the compiler, and the second would drop the checks.
     env |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONOPTIMIZE": ""}
-    last = {"chunks": [url], "first_run": [time.time()]}.get(job[0], [])
+    last = [url] if job[0] in CLIENT_JOBS else [time.time()] if job == FIRST_RUN else []
     with subprocess.Popen(
         [sys.executable, "-m", "runtimes._sample", json.dumps([name, *job, *last])],
         cwd=Path(__file__).parent,
         env=env,
+        bufsize=0,  # `select` cannot see a line that waits in a buffer.
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
     ) as process:
@@ -48,9 +51,18 @@ def sample(names, job, url, cache, *, timed=True):
     """
 
     def next_line(name):
-        if line := processes[name].stdout.readline():
-            return line
-        sys.exit(f"{RUNTIMES[name].title} failed at {job}: its error is above")
+        output = processes[name].stdout
+        if select.select([output], [], [], PATIENCE)[0]:
+            return output.readline()
+        processes[name].kill()
+        return b""
+
+    def figures_of(name):
+        try:
+            return json.loads(next_line(name))
+        except ValueError:
+            print(f"{RUNTIMES[name].title} failed or hung at {job}", file=sys.stderr)
+            return {"failed": True}
 
     with contextlib.ExitStack() as stack:
         processes = {name: stack.enter_context(launched(name, job, url, cache)) for name in names}
@@ -60,40 +72,43 @@ def sample(names, job, url, cache, *, timed=True):
         for name, process in processes.items():
             process.stdin.close()
             if timed:
-                figures[name] = json.loads(next_line(name))
+                figures[name] = figures_of(name)
                 process.kill()
                 process.wait()
-        return figures if timed else {name: json.loads(next_line(name)) for name in names}
+        return figures if timed else {name: figures_of(name) for name in names}
 
 
-def is_due(name, row, cells):
-    """Whether a cell needs another sample. Most of the time goes on peers that are far behind."""
-    if name not in cells or any("note" in figures for figures in cells[name]):
-        return False
-    if name in (OURS, FLOOR) or len(cells[name]) < ENOUGH:
-        return True
-    leads = _report.leads_over_peers(row, cells[name], cells)
-    return min(leads.values()) > 1 / FAR_BEHIND
+def is_due(taken):
+    """Whether a cell needs another sample: not if it has no figure, or has failed twice."""
+    failures = sum("failed" in figures for figures in taken)
+    return failures < 2 and not any("note" in figures for figures in taken)
 
 
-def measure(rows, names, repeats):
-    """Return the samples, by row and then by runtime."""
-    jobs = {row.job: {name: [] for name in names if name in row.runtimes} for row in rows.values()}
+def measure(rows, names, repeats, seconds):
+    """Return the samples, by row and then by runtime.
+
+    A job is not repeated if, going by its last time, it would end after `seconds` have passed.
+    """
+    deadline, took = time.monotonic() + seconds, {}
+    jobs = {
+        row.job: {name: [] for name in names if row.uses_client or RUNTIMES[name].scripted}
+        for row in rows.values()
+    }
     with _server.serving() as url, tempfile.TemporaryDirectory() as cache:
-        sample(names, FIRST_RUN, url, cache, timed=False)  # Caches their bytecode.
-        for repeat in range(repeats):
+        if FIRST_RUN in jobs:
+            sample(list(jobs[FIRST_RUN]), FIRST_RUN, url, cache, timed=False)  # Caches bytecode.
+        for repeat, (job, cells) in itertools.product(range(repeats), jobs.items()):
+            began = time.monotonic()
+            if repeat and began + took[job] > deadline:
+                continue
             first = repeat % len(names)
-            for job, cells in jobs.items():
-                print(f"{repeat + 1} of {repeats}:", *job, file=sys.stderr)
-                due = [
-                    name
-                    for name in names[first:] + names[:first]
-                    if any(is_due(name, row, cells) for row in rows.values() if row.job == job)
-                ]
-                for group in [[name] for name in due] if job == FIRST_RUN else [due]:
-                    results = sample(group, job, url, cache, timed=job[0] != "parked")
-                    for name, figures in results.items():
-                        cells[name].append(figures)
+            due = [n for n in names[first:] + names[:first] if n in cells and is_due(cells[n])]
+            for group in [[name] for name in due] if job == FIRST_RUN else [due]:
+                results = sample(group, job, url, cache, timed=job[0] != "parked")
+                for name, figures in results.items():
+                    cells[name].append(figures)
+            took[job] = time.monotonic() - began
+            print(f"{repeat + 1} of {repeats}:", *job, f"took {took[job]:.0f} s", file=sys.stderr)
     return {key: jobs[row.job] for key, row in rows.items()}
 
 
@@ -105,7 +120,10 @@ def main():
         parser.add_argument(
             flag, nargs="+", choices=known, default=known, metavar="NAME", help=", ".join(known)
         )
-    parser.add_argument("--repeats", type=int, default=5, help="samples for each cell (default: 5)")
+    parser.add_argument("--repeats", type=int, default=3, help="samples for each cell (default: 3)")
+    parser.add_argument(
+        "--minutes", type=float, default=11, help="repeat no work past this time (default: 11)"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the raw samples")
     options = parser.parse_args()
     if options.repeats < 1:
@@ -118,8 +136,9 @@ def main():
     except importlib.metadata.PackageNotFoundError as error:
         parser.error(f"{error.name} is not installed: use the command in --help, or --runtimes")
 
-    samples = measure({key: ROWS[key] for key in options.rows}, names, options.repeats)
-    print(_report.markdown(samples, names, options.repeats))
+    rows = {key: ROWS[key] for key in options.rows}
+    samples = measure(rows, names, options.repeats, 60 * options.minutes)
+    print(_report.markdown(samples, names))
     if options.json:
         options.json.write_text(json.dumps({"versions": versions, "samples": samples}, indent=1))
 

@@ -5,10 +5,8 @@ when it is asked for them:
 
 - `open_agent(script, path)` gives `run(name)`, which plays the script in a new session and returns
   the final text. It stores in the SQLite file `path`, or in memory if that is None.
-- `open_stream(url)` gives `stream(prompt)`, which returns the pieces of text that a reader saw.
-
-If the runtime has an abort of its own, `run` also takes `on_start`, and calls it with a function
-that aborts. Otherwise an abort is a cancel of the task.
+- `open_client(script, url)` gives `stream(prompt)`, which runs an agent with all of the script's
+  tools against the server at `url`, and returns the pieces of text that a reader saw.
 """
 
 from typing import NamedTuple
@@ -18,13 +16,18 @@ class Runtime(NamedTuple):
     title: str
     loop: str
     packages: tuple[str, ...]
+    # False if the adapter has no `open_agent`.
+    scripted: bool = True
 
 
-OURS, FLOOR = "ours", "floor"
+# The functions of `_measures.py` that use `open_client`. Their last argument is the server's URL.
+CLIENT_JOBS = ("client_rounds", "long_history", "chunks")
 
 # By the name of the adapter's module.
 RUNTIMES = {
-    OURS: Runtime("trioagent", "trio", ("trioagent",)),
+    "ours": Runtime("trioagent", "trio", ("trioagent",)),
+    "ours_responses": Runtime("trioagent, Responses API", "trio", ("openai",), scripted=False),
+    "ours_claude": Runtime("trioagent, Claude's API", "trio", ("anthropic",), scripted=False),
     "adk": Runtime("ADK", "asyncio", ("google-adk",)),
     "langgraph_stock": Runtime("LangGraph, stock", "asyncio", ("langchain", "langchain-openai")),
     "langgraph_tuned": Runtime(
@@ -32,7 +35,8 @@ RUNTIMES = {
     ),
     "openai_agents": Runtime("OpenAI Agents", "asyncio", ("openai-agents", "openai")),
     "pydantic_agent": Runtime("Pydantic AI", "asyncio", ("pydantic-ai-slim",)),
-    FLOOR: Runtime("Bare Trio", "trio", ("trio",)),
+    "openai_loop": Runtime("A loop on `openai`", "asyncio", ("openai",), scripted=False),
+    "floor": Runtime("Bare Trio", "trio", ("trio",)),
 }
 
 

@@ -2,13 +2,11 @@
 
 import contextlib
 
-from langgraph.checkpoint.memory import InMemorySaver
-
 
 @contextlib.asynccontextmanager
 async def open_saver(path):
     if path is None:
-        yield InMemorySaver()
+        yield None  # With no checkpointer, a graph is at its cheapest.
         return
 
     from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver

@@ -2,19 +2,17 @@
 
 import contextlib
 import gc
-import inspect
 import os
-import statistics
 import subprocess
 import tempfile
 import time
 from pathlib import Path
 
-from . import NoFigure, _disk, _server
+from . import NoFigure, _disk
 from ._script import ANSWER, result_of
+from ._server import Plan
 
-WARM_UP_RUNS, WARM_UP_ROUNDS, WARM_UP_CHUNKS = 3, 5, 50
-SEAL = "Invocation was aborted"
+WARM_UP_RUNS, WARM_UP_ROUNDS = 3, 5
 # Long enough for the writes and the tasks that trail a run's entry into its tool.
 SETTLE = 0.02
 
@@ -56,91 +54,50 @@ async def parked(adapter, script, runs):
     return {"bytes": grown / runs}
 
 
-async def abort(adapter, script, times):
-    """Time from the abort of a parked run until it returns, with its call's seal committed."""
-    samples = []
-    async with _warm_agent(adapter, script, "sqlite") as (run, path):
-        own_abort = "on_start" in inspect.signature(run).parameters
-        for number in range(times):
-            aborts, tool = [], _Parking(script.loop)
-            script.in_tool = tool.park
-            async with script.loop.open_tasks() as start:
-                cancel = start(run, f"abort-{number}", *[aborts.append] * own_abort)
-                await tool.settled()
-                before = _disk.committed(path)
-                began = time.perf_counter()
-                (aborts[0] if own_abort else cancel)()
-            samples.append(time.perf_counter() - began)
-            after = _disk.committed(path)
-            assert tool.left > began
-            if after.count(SEAL) == before.count(SEAL):
-                assert not own_abort, "the abort returned before its seal was committed"
-                await script.loop.sleep(SETTLE)
-                wrote = _disk.committed(path) != before
-                raise NoFigure("writes, but no seal" if wrote else "writes nothing")
-    return {"seconds": statistics.median(samples)}
+async def client_rounds(adapter, script, count, url):
+    """Take the CPU time of a whole run through the runtime's HTTP client, for each round."""
+    async with _warm_client(adapter, script, url) as stream:
+        return {"cpu": await converse(script, stream, Plan(count)) / count}
 
 
-async def cancel(adapter, script, times):
-    """Time from a cancel of the task that awaits a run until its parked tool wakes."""
+async def long_history(adapter, script, bulk, count, url):
+    """Fill the history with `bulk` results, and take the CPU time of a round after that."""
+    marks = []
 
-    async def run_into(park, number):
-        script.in_tool = park
-        await run(f"cancel-{number}")
+    async def mark(n):
+        if n >= bulk:
+            marks.append(time.process_time())
+        await script.loop.pause()
 
-    async with _warm_agent(adapter, script, "memory") as (run, _):
-        return await _cancels(script.loop, run_into, times)
-
-
-async def bare_cancel(adapter, script, times):
-    """Time the same with no runtime between: the event loop's own share."""
-    return await _cancels(script.loop, lambda park, number: park(number), times)
+    async with _warm_client(adapter, script, url) as stream:
+        script.in_tool = mark
+        await converse(script, stream, Plan(count + 1, bulk))
+    return {"cpu": (marks[-1] - marks[0]) / count}
 
 
 async def chunks(adapter, script, count, gap, url):
-    async with adapter.open_stream(url) as stream:
-        for _ in range(WARM_UP_RUNS):
-            await stream(_server.ask_for(WARM_UP_CHUNKS, 0))
+    async with _warm_client(adapter, script, url) as stream:
+        return {"cpu": await converse(script, stream, Plan(0, words=count, gap=gap)) / count}
+
+
+async def converse(script, stream, plan):
+    """Play `plan` with the server, check the run, and return the CPU time that it took."""
+    script.calls, script.size_of_result = 0, plan.size_of_result
+    began = time.process_time()
+    pieces = await stream(plan.prompt)
+    cpu = time.process_time() - began
+    calls = plan.bulk + plan.rounds
+    assert script.calls == calls, f"{script.calls} tool calls, not {calls}"
+    assert "".join(pieces).split() == plan.whole_text.split(), "the reader saw other text"
+    return cpu
+
+
+@contextlib.asynccontextmanager
+async def _warm_client(adapter, script, url):
+    async with adapter.open_client(script, url) as stream:
+        await converse(script, stream, Plan(WARM_UP_ROUNDS))
         gc.collect()
-        began = time.process_time()
-        pieces = await stream(_server.ask_for(count, gap))
-        cpu = time.process_time() - began
-    assert "".join(pieces) == "".join(_server.words(count))
-    return {"cpu": cpu / count, "pieces": sum(map(bool, pieces))}
-
-
-class _Parking:
-    def __init__(self, loop):
-        self._loop = loop
-        self._entered = loop.Event()
-        self.left = 0
-
-    async def park(self, n):
-        self._entered.set()
-        try:
-            await self._loop.Event().wait()
-        finally:
-            self.left = time.perf_counter()
-
-    async def settled(self):
-        await self._entered.wait()
-        await self._loop.sleep(SETTLE)
-
-
-async def _cancels(loop, run_into, times):
-    samples = []
-    for number in range(times):
-        tool = _Parking(loop)
-        async with loop.open_tasks() as start:
-            cancel = start(run_into, tool.park, number)
-            await tool.settled()
-            began = time.perf_counter()
-            cancel()
-        if not tool.left:
-            await loop.sleep(SETTLE)  # A run may return before its tool has woken.
-        assert tool.left > began
-        samples.append(tool.left - began)
-    return {"seconds": statistics.median(samples)}
+        yield stream
 
 
 async def _play(script, run, label, runs, count):
@@ -163,10 +120,7 @@ async def _warm_agent(adapter, script, store):
         path = Path(folder, "runs.db") if store == "sqlite" else None
         if path:
             await _check_durability(adapter, script, Path(folder, "checked.db"))
-        opener = adapter.open_agent
-        if store == "none":
-            opener = getattr(adapter, "open_agent_with_no_store", opener)
-        async with opener(script, path) as run:
+        async with adapter.open_agent(script, path) as run:
             await _play(script, run, "warm", WARM_UP_RUNS, WARM_UP_ROUNDS)
             yield run, path
 

@@ -13,6 +13,6 @@ def run(function, *args):
 
 @contextlib.asynccontextmanager
 async def open_tasks():
-    """Give `start(function, *args)`, which returns a function that cancels the new task."""
+    """Give `start(function, *args)`, and wait for the tasks that it has started."""
     async with asyncio.TaskGroup() as group:
-        yield lambda function, *args: group.create_task(function(*args)).cancel
+        yield lambda function, *args: group.create_task(function(*args))

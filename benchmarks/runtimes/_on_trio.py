@@ -9,16 +9,6 @@ Event, run, sleep, pause = trio.Event, trio.run, trio.sleep, trio.lowlevel.check
 
 @contextlib.asynccontextmanager
 async def open_tasks():
-    """Give `start(function, *args)`, which returns a function that cancels the new task."""
-
-    async def within(scope, function, args):
-        with scope:
-            await function(*args)
-
-    def start(function, *args):
-        scope = trio.CancelScope()
-        nursery.start_soon(within, scope, function, args)
-        return scope.cancel
-
+    """Give `start(function, *args)`, and wait for the tasks that it has started."""
     async with trio.open_nursery() as nursery:
-        yield start
+        yield nursery.start_soon

@@ -10,7 +10,7 @@ import json
 import sys
 import time
 
-from . import RUNTIMES, NoFigure
+from . import CLIENT_JOBS, RUNTIMES, NoFigure
 from ._script import ANSWER, Script
 
 
@@ -30,7 +30,7 @@ def wait_for_turn():
 
 
 async def take(name, loop, job, args):
-    adapter = None if job == "bare_cancel" else importlib.import_module(f".{name}", __package__)
+    adapter = importlib.import_module(f".{name}", __package__)
     if job == "first_run":
         figures = await first_run(adapter, Script(loop), *args)
         wait_for_turn()
@@ -39,10 +39,11 @@ async def take(name, loop, job, args):
     from . import _measures, _server  # Late, to keep them out of the time of a first run.
 
     # The runtimes import much on first use.
-    if job == "chunks":
-        async with adapter.open_stream(args[-1]) as stream:
-            await stream(_server.ask_for(1, 0))
-    elif adapter:
+    if job in CLIENT_JOBS:
+        script = Script(loop)
+        async with adapter.open_client(script, args[-1]) as stream:
+            await _measures.converse(script, stream, _server.Plan(1))
+    else:
         await first_run(adapter, Script(loop), 0)
     wait_for_turn()
     try:

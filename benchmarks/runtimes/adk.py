@@ -1,6 +1,5 @@
 """Google's ADK: an `LlmAgent` under a `Runner`."""
 
-import asyncio
 import contextlib
 
 from google.adk.agents import LlmAgent
@@ -45,14 +44,8 @@ async def _start(runner, name, text, **options):
 
 @contextlib.asynccontextmanager
 async def open_agent(script, path):
-    async def run(name, on_start=None):
-        signal = None
-        if on_start:
-            signal = asyncio.Event()
-            on_start(signal.set)
-        async for event in await _start(
-            runner, name, PROMPT, run_config=config, abort_signal=signal
-        ):
+    async def run(name):
+        async for event in await _start(runner, name, PROMPT, run_config=config):
             content = event.content
         return content and content.parts[0].text
 
@@ -71,17 +64,18 @@ async def open_agent(script, path):
 
 
 @contextlib.asynccontextmanager
-async def open_stream(url):
+async def open_client(script, url):
     from google.adk.integrations.openai import OpenAILlm
     from openai import AsyncOpenAI
 
     async def stream(prompt):
         events = await _start(runner, None, prompt, run_config=config)
-        return [event.content.parts[0].text async for event in events if event.partial]
+        return [event.content.parts[0].text or "" async for event in events if event.partial]
 
     config = RunConfig(streaming_mode=StreamingMode.SSE)
     async with AsyncOpenAI(base_url=url, api_key="unused") as client:
-        agent = LlmAgent(name="bench", model=OpenAILlm(model="bench", client=client))
+        model = OpenAILlm(model="bench", client=client)
+        agent = LlmAgent(name="bench", model=model, tools=list(map(FunctionTool, script.tools)))
         sessions = InMemorySessionService()
         async with Runner(app_name="bench", agent=agent, session_service=sessions) as runner:
             yield stream

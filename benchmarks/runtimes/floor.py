@@ -10,12 +10,13 @@ import urllib.parse
 
 import trio
 
+from ._by_hand import answer, reply_of, schemas_of
 from ._script import ANSWER, PROMPT
 
 
 @contextlib.asynccontextmanager
 async def open_agent(script, path):
-    async def play(name):
+    async def run(name):
         async def call(n):
             nonlocal last
             last = await script.echo(n)
@@ -29,14 +30,6 @@ async def open_agent(script, path):
                 nursery.start_soon(call, n)
         await commit({"run": name, "text": ANSWER})
         return ANSWER
-
-    async def run(name, on_start=None):
-        with trio.CancelScope() as scope:
-            if on_start:
-                on_start(scope.cancel)
-            return await play(name)
-        await commit({"run": name, "result": "Invocation was aborted"})
-        return None
 
     with _open_log(path) as commit:
         yield run
@@ -76,22 +69,35 @@ def _open_log(path):
 
 
 @contextlib.asynccontextmanager
-async def open_stream(url):
-    async def stream(prompt):
-        head = f"POST {address.path} HTTP/1.1\r\nContent-Length: {len(prompt)}\r\n\r\n"
-        await connection.send_all((head + prompt).encode())
-        pieces, rest = [], b""
-        # This server never splits an event, so the lines of HTTP's framing can be skipped.
+async def open_client(script, url):
+    async def ask(messages):
+        request = {"model": "bench", "messages": messages, "tools": schemas, "stream": True}
+        body = json.dumps(request).encode()
+        head = f"POST {address.path}/chat/completions HTTP/1.1\r\nContent-Length: {len(body)}"
+        await connection.send_all(f"{head}\r\n\r\n".encode() + body)
+        pieces, calls, rest = [], [], b""
+        # This server never splits an event or a call, so HTTP's framing can be skipped.
         while not rest.endswith(b"0\r\n\r\n"):
             received = await connection.receive_some()
-            assert received, "the server hung up"
+            assert received, f"the server hung up after {rest!r}"
             *events, rest = (rest + received).split(b"\n\n")
             for event in events:
                 if (data := event.partition(b"data: ")[2]) != b"[DONE]":
                     for choice in json.loads(data)["choices"]:
                         pieces.append(choice["delta"].get("content", ""))
-        return pieces
+                        calls += choice["delta"].get("tool_calls", ())
+        return pieces, calls
 
-    address = urllib.parse.urlsplit(url)
+    async def stream(prompt):
+        messages, seen = [{"role": "user", "content": prompt}], []
+        while True:
+            pieces, calls = await ask(messages)
+            seen += pieces
+            if not calls:
+                return seen
+            messages.append(reply_of(pieces, calls))
+            messages += [await answer(call, script.echo) for call in calls]
+
+    address, schemas = urllib.parse.urlsplit(url), schemas_of(script.tools)
     async with await trio.open_tcp_stream(address.hostname, address.port) as connection:
         yield stream

@@ -35,31 +35,23 @@ class Scripted(BaseChatModel):
         return ChatResult(generations=[ChatGeneration(message=reply)])
 
 
-def _build(script, saver):
+@contextlib.asynccontextmanager
+async def open_agent(script, path):
     async def run(name):
         return (await last_message(graph, name, HumanMessage(PROMPT))).content
 
-    graph = create_agent(Scripted(script=script), [script.echo], checkpointer=saver)
-    return run
-
-
-@contextlib.asynccontextmanager
-async def open_agent(script, path):
     async with open_saver(path) as saver:
-        yield _build(script, saver)
-
-
-def open_agent_with_no_store(script, path):
-    return contextlib.nullcontext(_build(script, None))
+        graph = create_agent(Scripted(script=script), [script.echo], checkpointer=saver)
+        yield run
 
 
 @contextlib.asynccontextmanager
-async def open_stream(url):
+async def open_client(script, url):
     from langchain_openai import ChatOpenAI
 
     async def stream(prompt):
         chunks = graph.astream({"messages": [("user", prompt)]}, stream_mode="messages")
-        return [chunk.content async for chunk, _ in chunks]
+        return [chunk.content async for chunk, _ in chunks if isinstance(chunk, AIMessage)]
 
-    graph = create_agent(ChatOpenAI(model="bench", base_url=url, api_key="unused"))
+    graph = create_agent(ChatOpenAI(model="bench", base_url=url, api_key="unused"), script.tools)
     yield stream

@@ -1,6 +1,7 @@
 """A LangGraph graph cut down for speed: a delta channel, plain dicts, and no LangChain layers."""
 
 import contextlib
+import operator
 from typing import Annotated, TypedDict
 
 import pydantic
@@ -9,6 +10,7 @@ from langgraph.config import get_stream_writer
 from langgraph.graph import END, START, StateGraph
 from langgraph.types import Command
 
+from ._by_hand import answer, ask, schemas_of
 from ._langgraph import last_message, open_saver
 from ._script import ANSWER, PROMPT
 
@@ -22,7 +24,12 @@ class State(TypedDict):
     messages: Annotated[list, DeltaChannel(_extend, snapshot_frequency=1000)]
 
 
-def _build(script, saver):
+class Chat(TypedDict):
+    messages: Annotated[list, operator.add]
+
+
+@contextlib.asynccontextmanager
+async def open_agent(script, path):
     async def model(state):
         n = await script.next_call(state["messages"][-1]["content"])
         if n is None:
@@ -40,39 +47,31 @@ def _build(script, saver):
 
     echo = pydantic.validate_call(script.echo)
     builder = StateGraph(State).add_node(model).add_node(tool)
-    graph = builder.add_edge(START, "model").add_edge("tool", "model").compile(checkpointer=saver)
-    return run
-
-
-@contextlib.asynccontextmanager
-async def open_agent(script, path):
+    builder.add_edge(START, "model").add_edge("tool", "model")
     async with open_saver(path) as saver:
-        yield _build(script, saver)
-
-
-def open_agent_with_no_store(script, path):
-    return contextlib.nullcontext(_build(script, None))
+        graph = builder.compile(checkpointer=saver)
+        yield run
 
 
 @contextlib.asynccontextmanager
-async def open_stream(url):
+async def open_client(script, url):
     from openai import AsyncOpenAI
 
     async def model(state):
-        asked = [{"role": m["by"], "content": m["content"]} for m in state["messages"]]
-        write, pieces = get_stream_writer(), []
-        async for chunk in await client.chat.completions.create(
-            model="bench", messages=asked, stream=True
-        ):
-            if chunk.choices and (text := chunk.choices[0].delta.content):
-                pieces.append(text)
-                write(text)
-        return {"messages": [{"by": "assistant", "content": "".join(pieces)}]}
+        reply = await ask(client, state["messages"], schemas, get_stream_writer())
+        return Command(update={"messages": [reply]}, goto="tool" if "tool_calls" in reply else END)
+
+    async def tool(state):
+        calls = state["messages"][-1]["tool_calls"]
+        return {"messages": [await answer(call, echo) for call in calls]}
 
     async def stream(prompt):
-        state = {"messages": [{"by": "user", "content": prompt}]}
-        return [text async for text in graph.astream(state, stream_mode="custom")]
+        state = {"messages": [{"role": "user", "content": prompt}]}
+        texts = graph.astream(state, {"recursion_limit": 20_000}, stream_mode="custom")
+        return [text async for text in texts]
 
-    graph = StateGraph(State).add_node(model).add_edge(START, "model").compile()
+    echo, schemas = pydantic.validate_call(script.echo), schemas_of(script.tools)
+    builder = StateGraph(Chat).add_node(model).add_node(tool)
+    graph = builder.add_edge(START, "model").add_edge("tool", "model").compile()
     async with AsyncOpenAI(base_url=url, api_key="unused") as client:
         yield stream

@@ -69,15 +69,17 @@ async def open_agent(script, path):
 
 
 @contextlib.asynccontextmanager
-async def open_stream(url):
+async def open_client(script, url):
     async def stream(prompt):
+        result = Runner.run_streamed(agent.clone(), prompt, max_turns=10_000)
         return [
             event.data.delta
-            async for event in Runner.run_streamed(agent.clone(), prompt).stream_events()
+            async for event in result.stream_events()
             if event.type == "raw_response_event"
             and event.data.type == "response.output_text.delta"
         ]
 
     async with AsyncOpenAI(base_url=url, api_key="unused") as client:
-        agent = Agent("bench", model=OpenAIChatCompletionsModel("bench", client))
+        model = OpenAIChatCompletionsModel("bench", client)
+        agent = Agent("bench", model=model, tools=list(map(function_tool, script.tools)))
         yield stream

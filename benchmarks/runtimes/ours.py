@@ -2,7 +2,7 @@
 
 import contextlib
 
-from trioagent import Abort, Agent, ModelReply, Runner, Text, TextDelta, ToolCall, ToolResult
+from trioagent import Agent, ModelReply, Runner, Text, TextDelta, ToolCall, ToolResult
 
 from ._script import ANSWER, PROMPT
 
@@ -19,25 +19,28 @@ class Scripted:
 
 @contextlib.asynccontextmanager
 async def open_agent(script, path):
-    async def run(name, on_start=None):
-        async with runner.start(PROMPT, session=name) as started:
-            if on_start:
-                on_start(lambda: started.stop(Abort()))
-            return (await started.wait()).text
+    async def run(name):
+        return (await runner.run(PROMPT, session=name)).text
 
     agent = Agent("bench", model=Scripted(script), tools=[script.echo])
     async with Runner(agent, store=path, max_model_calls=10_000) as runner:
         yield run
 
 
-@contextlib.asynccontextmanager
-async def open_stream(url):
+def open_client(script, url):
     from trioagent import OpenAIChat
 
+    return open_with_model(script, OpenAIChat("bench", base_url=url, api_key="unused"))
+
+
+@contextlib.asynccontextmanager
+async def open_with_model(script, model):
     async def stream(prompt):
         async with runner.start(prompt) as run:
-            return [event.text async for event in run if isinstance(event, TextDelta)]
+            pieces = [event.text async for event in run if isinstance(event, TextDelta)]
+            record = await run.wait()
+        assert record.status == "completed", record
+        return pieces
 
-    model = OpenAIChat("bench", base_url=url, api_key="unused")
-    async with Runner(Agent("bench", model=model)) as runner:
+    async with Runner(Agent("bench", model=model, tools=script.tools)) as runner:
         yield stream

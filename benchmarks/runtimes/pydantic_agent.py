@@ -39,14 +39,21 @@ async def open_agent(script, path):
 
 
 @contextlib.asynccontextmanager
-async def open_stream(url):
+async def open_client(script, url):
     from pydantic_ai.models.openai import OpenAIChatModel
     from pydantic_ai.providers.openai import OpenAIProvider
 
     async def stream(prompt):
-        async with agent.run_stream(prompt) as result:
-            return [text async for text in result.stream_text(delta=True, debounce_by=None)]
+        pieces = []
+        async with agent.iter(prompt, usage_limits=UsageLimits(request_limit=None)) as run:
+            async for node in run:
+                if agent.is_model_request_node(node):
+                    async with node.stream(run.ctx) as reply:
+                        pieces += [
+                            text async for text in reply.stream_text(delta=True, debounce_by=None)
+                        ]
+        return pieces
 
     model = OpenAIChatModel("bench", provider=OpenAIProvider(base_url=url, api_key="unused"))
-    async with Agent(model, name="bench") as agent:
+    async with Agent(model, name="bench", tools=script.tools) as agent:
         yield stream

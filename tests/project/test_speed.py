@@ -30,9 +30,27 @@ def rig(monkeypatch):
 async def test_each_measure_gives_a_figure(rig, name):
     runtime = getattr(rig, name), rig.script
     assert (await rig.measures.rounds(*runtime, "sqlite", 2, 3))["seconds"] > 0
-    assert (await rig.measures.abort(*runtime, 1))["seconds"] > 0
     with rig.server.serving() as url:
-        assert (await rig.measures.chunks(*runtime, 5, 0, url))["pieces"] > 0
+        assert (await rig.measures.chunks(*runtime, 5, 0, url))["cpu"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ours", "ours_responses", "ours_claude", "floor"])
+async def test_each_wire_plays_rounds_with_the_server(rig, name):
+    runtime = importlib.import_module(f"runtimes.{name}"), rig.script
+    with rig.server.serving() as url:
+        assert (await rig.measures.client_rounds(*runtime, 2, url))["cpu"] > 0
+        assert (await rig.measures.long_history(*runtime, 3, 2, url))["cpu"] > 0
+
+
+@pytest.mark.parametrize("fault", ["a tool is missing", "the results are cut short"])
+async def test_the_server_refuses_a_client_that_sends_less(rig, fault):
+    if "tool" in fault:
+        rig.script.tools.pop()
+    with rig.server.serving() as url:
+        async with rig.floor.open_client(rig.script, url) as stream:
+            with pytest.raises(AssertionError, match=fault):
+                await stream(rig.server.Plan(rounds=0, bulk=5).prompt)
 
 
 async def test_a_runtime_that_skips_the_tool_is_refused(rig):
@@ -60,19 +78,16 @@ async def test_a_runtime_that_does_not_sync_is_refused(rig):
         await rig.measures.rounds(lax, rig.script, "sqlite", 1, 3)
 
 
-def test_the_verdict_is_against_the_best_peer(rig):
-    def cells(figure, **values):
-        return {name: [{figure: value} for value in taken] for name, taken in values.items()}
-
-    samples = {
-        "abort": cells("seconds", ours=[1, 2, 9], adk=[3], floor=[1])
-        | {"openai_agents": [{"note": "writes nothing"}]},
-        "side-by-side": cells("rate", ours=[2000], adk=[50], openai_agents=[100], floor=[4000]),
+def test_a_cell_says_what_became_of_its_samples(rig):
+    failed = {"failed": True}
+    cells = {
+        "ours": [{"seconds": 1}, {"seconds": 2}, {"seconds": 9}],
+        "floor": [{"seconds": 1}, failed, {"seconds": 3}],
     }
-    printed = rig.report.markdown(samples, ["ours", "floor"], 3)
-    assert "| 2,000 (1,000 to 9,000) |" in printed
-    assert "| ADK | 1.50 times better | 2 times | missed |" in printed
-    assert "| OpenAI Agents | 20.00 times better | 15 times | met |" in printed
+    samples = {"memory": cells, "sqlite": {"ours": [failed], "floor": [{"note": "no store"}]}}
+    printed = rig.report.markdown(samples, ["ours", "floor"])
+    assert "| trioagent | 2,000 (1,000 to 9,000) | failed |" in printed
+    assert "| Bare Trio | 2,000 (1,000 to 3,000)† | no store |" in printed
 
 
 @pytest.mark.slow
@@ -85,19 +100,22 @@ def test_the_command(tmp_path):
         "--rows",
         "import",
         "parked",
-        "cancel",
+        "round",
         "--repeats",
         "1",
         "--json",
     ]
     command = [sys.executable, BENCHMARKS / "speed.py", *options, saved]
-    assert "| Work | trioagent | Bare Trio |" in subprocess.check_output(command, text=True)
+    assert "| Through the HTTP client | CPU for a round, ms |" in subprocess.check_output(
+        command, text=True
+    )
     assert json.loads(saved.read_text())["samples"]["parked"]["ours"][0]["bytes"] > 0
 
 
-def test_only_a_peer_that_is_far_behind_gets_fewer_samples(rig):
+@pytest.mark.slow
+def test_a_sample_that_fails_does_not_end_the_others(rig, tmp_path):
     speed = importlib.import_module("speed")
-    seconds = {"ours": 9, "adk": 5, "openai_agents": 3, "pydantic_agent": 2}
-    for count, spared in (2, []), (3, ["adk"]):
-        cells = {name: [{"seconds": value}] * count for name, value in seconds.items()}
-        assert [n for n in cells if not speed.is_due(n, speed.ROWS["sqlite"], cells)] == spared
+    # The adapter for Claude has no scripted agent, so its process fails.
+    figures = speed.sample(["ours_claude", "floor"], ("rounds", "memory", 1, 1), "", str(tmp_path))
+    assert figures["ours_claude"] == {"failed": True}
+    assert figures["floor"]["seconds"] > 0
