@@ -1,4 +1,4 @@
-"""Where an ADK app does not do the same here, as docs/guides/adk.md lists it.
+"""Where an ADK app does not do the same here, as docs/reference/adk-agents.md lists it.
 
 Each test checks the difference, takes it out, and finds all the rest the same.
 """
