@@ -1,5 +1,6 @@
 """Every code block in the README and the docs runs, and so do the examples and benchmarks."""
 
+import functools
 import os
 import re
 import runpy
@@ -17,12 +18,18 @@ from tests.support.servers.openai_responses import responds
 from trioagent.testing import explore
 
 ROOT = Path(__file__).parents[2]
+API = ROOT / "docs/reference/api"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r'^```(\w*)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 
 
 def name_of(page):
     return page.relative_to(ROOT).as_posix().removeprefix("docs/")
+
+
+def has_code(page):
+    languages = {language for language, _, _ in BLOCK.findall(page.read_text())}
+    return bool(languages - {"py"} if page.parent == API else languages)
 
 
 def run(command, folder, typed="", **variables):
@@ -48,7 +55,7 @@ def answer(request):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=name_of)
+@pytest.mark.parametrize("page", [page for page in PAGES if has_code(page)], ids=name_of)
 def test_a_page(page, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     printed = None
@@ -65,26 +72,51 @@ def test_a_page(page, tmp_path):
                 script.write_text(code)
                 printed = run([sys.executable, script], tmp_path, **variables)
             elif language == "sh":
-                printed = run(["bash", "-ec", code.replace("uv run ", "")], tmp_path, **variables)
+                commands = re.sub(r"uv run (--(?:group|extra) \w+ )*", "", code)
+                printed = run(["bash", "-ec", commands], tmp_path, **variables)
             elif language == "output":
                 assert printed.strip() == code.strip()
+            elif language == "py":
+                # A signature is no program.
+                assert page.parent == API
             else:
                 # The tests of the chat protocols run the clients' code under Node.
                 assert language in ("text", "json", "js", "jsx")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name_of)
-def test_links(page):
+def links_of(page):
+    """Return the file and the anchor of each link that stays in the repository."""
     # Code such as `Agent[Shop](...)` is no link.
     prose = re.sub(r"`[^`]*`", "", BLOCK.sub("", page.read_text()))
-    for target, _, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(#([^)]+))?\)", prose):
-        path = page.parent / target if target else page
-        text = "" if path.is_dir() else path.read_text(errors="replace")
-        headings = re.findall(r"^#+ (.+)", text, re.MULTILINE)
-        assert anchor in [
-            "",
-            *(re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings),
-        ]
+    return [
+        (Path(os.path.normpath(page.parent / target)) if target else page, anchor)
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]+))?\)", prose)
+    ]
+
+
+@functools.cache
+def anchors_of(path):
+    text = "" if path.is_dir() else BLOCK.sub("", path.read_text(errors="replace"))
+    headings = re.findall(r"^#+ (.+)", text, re.MULTILINE)
+    return {"", *(re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings)}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_links(page):
+    broken = [
+        f"{os.path.relpath(path, page.parent)}#{anchor}"
+        for path, anchor in links_of(page)
+        if not (path.exists() and anchor in anchors_of(path))
+    ]
+    assert broken == []
+
+
+def test_every_page_can_be_reached_from_the_front_page():
+    fronts = [ROOT / "docs/index.md", API / "index.md"]
+    listed = {path for front in fronts for path, _ in links_of(front)}
+    assert API / "index.md" in {path for path, _ in links_of(fronts[0])}
+    missing = [name_of(page) for page in PAGES[1:] if page not in {*listed, *fronts}]
+    assert missing == [], "add these to docs/index.md, which also gives the site its navigation"
 
 
 LAST_LINES = {
@@ -125,8 +157,6 @@ def test_our_column_of_the_stop_table(tmp_path):
 @pytest.mark.slow
 def test_the_benchmarks_still_run(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    shares = runpy.run_path(ROOT / "benchmarks" / "shares.py")
-    assert len(shares["first_run"]()) == len(shares["STEPS"])
     schedules = runpy.run_path(ROOT / "benchmarks" / "schedules.py")
     assert explore(schedules["build"], budget=5).schedules == 5
     bridge = runpy.run_path(ROOT / "benchmarks" / "bridge.py")

@@ -17,10 +17,18 @@ from ..stopping._reasons import Abort
 
 @attrs.frozen(kw_only=True, eq=False)
 class AbortContext(Generic[HeldDeps]):
-    """What an abort handler is told.
+    """What an abort handler is told about the run that was aborted.
 
-    `record` has the run's receipts, and `events` its calls and their results. `descendants` are
-    the records of its nested runs, which run no handler of their own for this Abort.
+    Attributes:
+        reason: The `Abort`. It is your own object if this process was given it, and otherwise the
+            reason as it was stored.
+        record: The run, with its receipts, and with its effects as their undos have left them. The
+            receipt of a tool that raised is "completed" too, so check the call's result.
+        events: The run's stored events, which have the arguments and the results of its calls.
+        descendants: The records of its nested runs in this store. They run no handler of their own
+            for this Abort.
+        deps: The deps of the live run. For a run at rest, they are those given to the `stop`,
+            `resume` or `start` that sealed it, or else those that `make_deps` makes.
     """
 
     reason: Abort

@@ -74,10 +74,15 @@ def _to_tools(items: Iterable[Tool | Toolset | Callable[..., Any]]) -> tuple[Too
 
 @attrs.frozen(eq=False, repr=False)
 class BaseAgent(Generic[Deps, Output]):
-    """What a runner runs: an `Agent`, or one that is composed of others.
+    """The base of everything that a runner runs: an `Agent`, or one that is composed of others.
 
-    `description` tells another agent's model what this one is for. The agents under one are fixed
-    when it is made, so they cannot form a cycle.
+    The agents under one are fixed when it is made, so they cannot form a cycle.
+
+    Args:
+        name: The name that its events carry as their author. No agent under it may have the same.
+        description: What the agent is for. A model that can call it as an `AgentTool`, or transfer
+            to it, is shown this text.
+        hooks: The `Hooks` of this agent, or a list of them.
     """
 
     name: str
@@ -177,18 +182,27 @@ else:
 class Agent(_WithArguments[Deps, Output]):
     """A model with an instruction and tools.
 
-    To a type checker it is an `Agent[Deps, Output]`: what its runs need as `deps`, and its answer.
+    To a type checker it is an `Agent[Deps, Output]`, where `Deps` is what its runs need as `deps`
+    and `Output` is the type of its answer. `name`, `description` and `hooks` are as for
+    `BaseAgent`.
 
     Args:
-        instruction: Literal text, or a function of the `RunContext`, sync or async.
-        sub_agents: Those to which the model can transfer the conversation.
-        transfer_to_parent: Whether, as a sub-agent, it can transfer back. Only if it can, the
-            next turn stays with it.
+        model: The `Model` to ask, such as an `OpenAIChat`.
+        instruction: Literal text, in which braces mean nothing special. It may also be a function
+            of the `RunContext`, sync or async, which is called before each model request.
+        tools: Any mix of functions, effects, `Tool` objects such as an `AgentTool`, and `Toolset`
+            objects. Two tools with one name raise `ValueError`, and a signature that has no JSON
+            Schema raises `TypeError`.
+        sub_agents: The agents to which the model can transfer the conversation.
+        transfer_to_parent: Whether this agent, as a sub-agent, can transfer back to its parent.
+            Only an agent that can do so keeps the conversation for the next turn.
         transfer_to_peers: Whether it can transfer to its parent's other sub-agents.
-        output_type: What its answer must be, as JSON.
-        output_retries: How often an answer that is not is sent back with the reason.
+        output_type: The type that its answer must fit, as JSON.
+        output_retries: How often an answer that does not fit is sent back with the reason.
         output_key: The state key that its answer is stored under.
+        settings: The `ModelSettings` for its requests.
         fallback: The model to ask when `model` fails.
+        compaction: A `Compaction`, which summarises the conversation once it grows long.
     """
 
     model: Model

@@ -39,11 +39,18 @@ _NOT_FOR_A_SUMMARY = frozenset(
 
 @attrs.frozen(kw_only=True)
 class Compaction:
-    """Has a model summarise all but the last `keep` messages, once there are too many.
+    """Has a model summarise the older messages of a conversation, once there are too many.
 
-    That is when there are over `after_messages`, or they come to over `after_tokens`, or the model
-    refuses them as too long. `model` is by default the agent's, and is then asked with the agent's
-    settings. Those may hold a key, so another model gets none of them. `settings` replaces them.
+    A summary is also made when the model refuses the conversation as too long.
+
+    Args:
+        after_messages: Summarise once there are more messages than this.
+        after_tokens: Summarise once the messages come to more tokens than this.
+        keep: How many of the latest messages are left as they are.
+        model: The model that writes the summary. By default it is the agent's, which is asked with
+            the agent's settings. Another model gets none of those, because they may hold a key.
+        instruction: What that model is told to keep in the summary.
+        settings: The settings for that request, in place of the agent's.
     """
 
     after_messages: int | None = None

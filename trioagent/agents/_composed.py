@@ -62,7 +62,11 @@ class Parallel(_Composed[Deps, Output]):
 @with_attrs_init
 @attrs.frozen(eq=False, repr=False, init=False)
 class Loop(_Composed[Deps, Output]):
-    """Runs agents one after another, again and again, until one ends the loop."""
+    """Runs agents one after another, again and again, until one ends the loop.
+
+    An agent ends it with the tool `exit_loop`, or a tool or a hook with `StepContext.end_loop`.
+    With `max_iterations`, it also ends after that many rounds.
+    """
 
     max_iterations: int | None = attrs.field(default=None, kw_only=True)
 
@@ -87,9 +91,13 @@ class Loop(_Composed[Deps, Output]):
 
 @attrs.frozen(kw_only=True)
 class StepResult(Generic[Output]):
-    """What came of a step: its answer, that answer as `record.output` would be, and an action.
+    """What came of a step that a workflow has run.
 
-    A step that has failed under `on_error="return"` has no answer, and says why in `error`.
+    Attributes:
+        text: The step's answer as text.
+        output: The answer as `RunRecord.output` would give it, so typed if the agent has a type.
+        ends_loop: Whether the step asked to end the loop.
+        error: Why the step failed, under `on_error="return"`. Such a step has no answer.
     """
 
     text: str

@@ -21,18 +21,22 @@ AGENT_HOOKS = {"before_agent", "after_agent"}
 
 @attrs.frozen(kw_only=True)
 class Hooks:
-    """Functions, sync or async, that can change, replace or refuse. None changes nothing.
+    """Functions, sync or async, that can change, replace or refuse what an agent does.
+
+    Each gets a `StepContext` as `ctx`. A hook that returns None changes nothing, and one that
+    raises `Refused` says no.
 
     Args:
         before_agent: `(ctx)` may return an answer, in place of the agent's turn.
         after_agent: `(ctx, text)` may return another answer, which follows the agent's.
         before_model: `(ctx, request)` may return another request, or a reply in the model's place.
-        after_model: `(ctx, request, reply)` may return another reply. Nothing is streamed then.
+        after_model: `(ctx, request, reply)` may return another reply. With this hook set, the
+            model's reply is not streamed.
         on_model_error: `(ctx, request, error)` may return a reply.
         before_tool: `(ctx, call)` may return a call with other arguments, or a result.
         after_tool: `(ctx, call, value)` may return another result.
         on_tool_error: `(ctx, call, error)` may return a result.
-        via: What they are called through, as for a tool.
+        via: Calls the hooks somewhere else than on Trio, as `via` does for a tool.
     """
 
     before_agent: Hook | None = None

@@ -28,10 +28,13 @@ from ._waits import report_waits
 
 
 class Tracing(Tracer):
-    """Given to `Runner(tracing=...)`, it makes spans and metrics.
+    """Makes OpenTelemetry spans and metrics for the runner that is given it as `tracing`.
 
-    They go to `provider` and `meter_provider`, or else to the global ones. Only with `content` do
-    the spans hold instructions, messages, arguments, results and error texts.
+    Args:
+        provider: The tracer provider that gets the spans. By default it is the global one.
+        content: Whether the spans hold instructions, messages, arguments, results and the texts of
+            errors. By default they do not.
+        meter_provider: The provider that gets the metrics. By default it is the global one.
     """
 
     def __init__(

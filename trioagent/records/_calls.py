@@ -40,7 +40,15 @@ ErrorCode: TypeAlias = Literal[
 
 @attrs.frozen(kw_only=True)
 class Receipt:
-    """What became of a tool call, over all the `attempts` that may have entered the tool."""
+    """What became of a tool call, over all of its attempts.
+
+    Attributes:
+        call_id: The call's id.
+        tool: The tool's name.
+        status: One of "completed", "not_started", "cancelled", "pending", "unknown", "deferred" and
+            "running".
+        attempts: How many attempts may have entered the tool.
+    """
 
     call_id: str
     tool: str

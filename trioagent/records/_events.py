@@ -28,6 +28,11 @@ Status: TypeAlias = Literal[
     "aborted",
     "rolled_back",
 ]
+"""The type of `RunRecord.status`, for annotations.
+
+A run is "queued" behind another, "running" or "stopping". At rest it is "waiting", "detached" or
+"failed", and can go on. Or it has ended for good as "completed", "aborted" or "rolled_back".
+"""
 ReceiptStatus: TypeAlias = Literal[
     "running", "completed", "not_started", "cancelled", "pending", "unknown", "deferred"
 ]
@@ -43,8 +48,15 @@ _BREAKDOWN = ("cache_read_tokens", "cache_write_tokens", "reasoning_tokens")
 class Usage:
     """What a model was used for. A token count is None where the server reported none.
 
-    `input_tokens` includes those read from and written to a cache, and `output_tokens` includes
-    the reasoning. Those three only break the totals down, so `==` leaves them out.
+    The counts for the cache and for reasoning only break the totals down, so `==` leaves them out.
+
+    Attributes:
+        input_tokens: The tokens sent, including those read from a cache or written to one.
+        output_tokens: The tokens received, including those of the reasoning.
+        model_calls: How many requests were sent, including any that failed or were cut off.
+        cache_read_tokens: The input tokens that were read from a cache.
+        cache_write_tokens: The input tokens that were written to a cache.
+        reasoning_tokens: The output tokens that went on reasoning.
     """
 
     input_tokens: int | None = None
@@ -73,7 +85,7 @@ class Usage:
 
     @property
     def tokens(self) -> int:
-        """Those that were reported, in and out together."""
+        """The sum of the input and output tokens that were reported."""
         return (self.input_tokens or 0) + (self.output_tokens or 0)
 
 
@@ -86,9 +98,15 @@ def _sum(total: int | None, more: int | None) -> int | None:
 
 @attrs.frozen(kw_only=True)
 class Event:
-    """The base of all events. Storing one gives it `seq` and `timestamp` (Unix time).
+    """The base of all events. Each is a frozen attrs class with keyword-only fields.
 
-    `branch` is empty, except under a `Parallel` and in an event that has a `host`.
+    Attributes:
+        run_id: The run that the event belongs to.
+        author: Who made it, such as the name of an agent.
+        branch: Which branch of a `Parallel` it comes from. Elsewhere it is empty, except in an
+            event that has a `host`, where it only tells apart what goes on at once.
+        seq: Its number among the stored events of its run, from 1. It is None if it is not stored.
+        timestamp: When it was stored, in Unix time. It is None if it is not stored.
     """
 
     run_id: str
@@ -99,7 +117,12 @@ class Event:
 
     @property
     def host(self) -> str | None:
-        """If another framework, such as ADK, has made it: the step's path or the call's id."""
+        """None, unless another framework, such as ADK, has made the event by itself.
+
+        It is then the path of the step, or the id of the call, in which that framework runs. Each
+        call that ADK makes there has a `ModelMessage` of its own, and so has each text that a node
+        or a model gives.
+        """
         return host_of(self.branch)
 
 
@@ -117,7 +140,13 @@ def stamp(event: Event, seq: int, timestamp: float) -> None:
 
 @attrs.frozen(kw_only=True)
 class StateEvent(Event):
-    """The base of the events that can change the session's state, and ask for `actions`."""
+    """The base of the events that can change the session's state.
+
+    Attributes:
+        state_delta: The keys that it sets, with their values.
+        removed_keys: The keys that it deletes.
+        actions: The `Actions` that a tool or a hook has asked for.
+    """
 
     state_delta: Mapping[str, Any] = attrs.field(factory=dict)
     removed_keys: tuple[str, ...] = ()
@@ -190,10 +219,17 @@ class Trim:
 class ModelMessage(StateEvent):
     """What the model said: all of it, or if `interrupted`, as much as had come.
 
-    `asked_at` is when the model was asked, or None if the user's code gave the message in its
-    place. `reply_to` is the `seq` of the last event by then. `model`, `finish` and `citations` are
-    as in its `ModelReply`. One that is `interrupted` may have no parts, and only tell of a request
-    that has led to nothing.
+    Attributes:
+        parts: Its `Text`, `Reasoning` and `ToolCall` parts, in order.
+        interrupted: Whether the reply was cut off. Such a message may have no parts, and then only
+            tells of a request that led to nothing.
+        reply_to: The `seq` of the last stored event when the model was asked.
+        asked_at: When the model was asked. It is None if a hook or a workflow gave the message, and
+            no model was asked.
+        usage: What the reply has cost.
+        model: The name that the server gave for the model that answered.
+        finish: How the reply ended, as in `ModelReply`.
+        citations: The sources that the reply names.
     """
 
     parts: tuple[ModelPart, ...]
@@ -226,9 +262,27 @@ class ModelMessage(StateEvent):
 class ToolResult(StateEvent):
     """A call's one result. With an `error_code`, `value` is text that explains it.
 
-    `parts` are the images and files that the tool returned, and `value` has a label in the place
-    of each. In a request, a `Text` stands for one that the model is not sent. `from_hook` says that
-    a hook gave or changed the value, or raised the error.
+    A call that has no real result changes no state, and gives the model one of these codes:
+
+    - `TOOL_ERROR`: The tool raised an `Exception`, whose class and message are stored. Or its
+      result or its state is not JSON.
+    - `UNKNOWN_TOOL`, `INVALID_ARGUMENTS`: The model made a mistake, and nothing ran.
+    - `TOOL_TIMEOUT`: The tool's `timeout` passed.
+    - `CALL_INTERRUPTED`: A call of a tool with `replay=False` was cut off.
+    - `TOOL_STOPPED`: The model stopped a background call.
+    - `DECLINED`: A person said no.
+    - `REFUSED`: A hook said no. Or the call was a transfer, and a later transfer counts instead.
+    - `EXPIRED`: A `confirm_timeout`, or the `timeout` of a `Deferred`, passed with no answer.
+    - `INVOCATION_ABORTED`: The run was aborted or the step failed, and this result seals the call.
+
+    Attributes:
+        call_id: The call's id.
+        name: The tool's name.
+        value: What the tool returned, as JSON, with a label in the place of each image or file.
+        error_code: One of the codes above, or None for a real result.
+        from_hook: Whether a hook gave or changed the value, or raised the error.
+        parts: The images and files that the tool returned. In a request to a model, a `Text` stands
+            for one that the model is not sent.
     """
 
     call_id: str
@@ -258,9 +312,18 @@ class ToolUpdate(Event):
 class ToolReport(StateEvent):
     """News of a background call, for the model: its `updates` since the last report, and its end.
 
-    `skipped` counts earlier updates that were dropped. `status` is that of the call's receipt.
-    Once it is not "running", the call has ended, with `value` and `error_code` as in a result.
-    `parts` are the images and files of the updates, and then those of the value.
+    The call's changes to the state are stored with its last report.
+
+    Attributes:
+        call_id: The call's id.
+        name: The tool's name.
+        updates: The latest values that the tool has passed to `ToolContext.emit`.
+        skipped: How many earlier updates were dropped.
+        status: "running", or the status of the call's `Receipt` once the call has ended.
+        value: The result once the call has ended, as in a `ToolResult`.
+        error_code: As in a `ToolResult`.
+        from_hook: As in a `ToolResult`.
+        parts: The images and files of the updates, and then those of the value.
     """
 
     call_id: str
@@ -312,7 +375,8 @@ class Summary(Event):
 class EffectNotice(Event):
     """Tells the model what has become of effects that it cannot know about, or knows wrongly.
 
-    With `of_earlier_runs`, the model is shown it just before the message that began the run.
+    It follows an Abort, a Rollback, a fork or a failed step. With `of_earlier_runs`, the model is
+    shown it just before the message that began the run.
     """
 
     text: str
@@ -323,9 +387,13 @@ class EffectNotice(Event):
 class Note(StateEvent):
     """What another framework has stored of its work, so that it need not repeat that.
 
-    `data` is JSON in the framework's own terms. With a `usage`, the note stands for a reply of a
-    model, which was asked at `asked_at`. One that `is_history` is given back to the framework in
-    later steps and runs.
+    The bridge stores these for a graph or an agent that ADK runs itself.
+
+    Attributes:
+        data: JSON in the framework's own terms. Its shape is no public interface.
+        usage: If it is set, the note stands for one reply of a model, which cost this.
+        asked_at: When that model was asked.
+        is_history: Whether the note is given back to the framework in later steps and runs.
     """
 
     data: Any = attrs.field(default=None, repr=False)
@@ -338,12 +406,21 @@ class Note(StateEvent):
 class Question(StateEvent):
     """A call waits for an answer: a "confirm" to run, its "result", or "input" for its tool.
 
-    An answer goes by `id`. Where a nested run asks, `under` is the call of this run that waits for
-    it. `attempt` tells apart the questions of one id. A state change takes effect with the call's
-    result. For a `Workflow`, `call_id` is the path of its step, and `tool` its name.
+    Answer it by its `id`, with `Runner.answer` or `Runner.resume`. A change to the state that it
+    carries takes effect with the call's result.
 
-    A confirmation holds for `full_args`, which are `args` with the defaults in the tool's
-    schema. After `timeout` seconds the question expires, at `deadline` by the store's clock.
+    Attributes:
+        call_id: The call that asks. For a `Workflow`, it is the path of its step.
+        tool: The name of the tool, or of the workflow.
+        args: The call's arguments.
+        kind: What it asks for: "confirm", "result" or "input".
+        details: The JSON that the tool gave for whoever answers.
+        attempt: Tells apart the questions that have been asked under one id.
+        under: If a nested run asks, the call of this run that waits for that run.
+        full_args: The arguments with the defaults of the tool's schema filled in. A confirmation
+            holds for these.
+        timeout: After how many seconds the question expires, if it does.
+        deadline: When it expires, by the store's clock.
     """
 
     call_id: str
@@ -477,9 +554,15 @@ def maker_of(outcome: Outcome) -> str:
 class RunEnded(StateEvent):
     """The run came to rest. More events follow if it is resumed, or aborted later.
 
-    Its state change is the abort handler's. If it was live, `started_at` is when it had last been
-    started or resumed, and `stopped_at` when a stop reached its owner. If it has failed, `error` is
-    the cause, which the record has only until the run is resumed.
+    So a run may have several of these. The change to the state that one carries is the abort
+    handler's.
+
+    Attributes:
+        status: The status that the run came to rest with.
+        reason: Why it was stopped, if it was.
+        started_at: If it was live, when it had last been started or resumed.
+        stopped_at: If it was live, when a stop reached its owner.
+        error: The cause, if it has failed. The record has that only until the run is resumed.
     """
 
     status: Status
@@ -491,7 +574,15 @@ class RunEnded(StateEvent):
 
 @attrs.frozen(kw_only=True)
 class Session:
-    """A conversation: the stored events of its runs in order, and its state."""
+    """A conversation: the stored events of its runs in order, and its state.
+
+    Attributes:
+        id: The session's id, which names it together with `app` and `user`.
+        app: The app that it belongs to.
+        user: The user whom it belongs to.
+        events: The stored events of its runs, in order.
+        state: Its state, which `StepContext` describes.
+    """
 
     id: str
     app: str

@@ -9,9 +9,10 @@ from ..stopping._reasons import Detach, StopReason, check_reason
 
 @attrs.frozen
 class Linger:
-    """Stop a run with `reason` once nobody has been `Runner.following` it for `seconds`.
+    """Stops a run with `reason` once nobody has followed it for `seconds`.
 
-    It is stored with the run, so it holds on whichever worker picks the run up.
+    A follower is code inside a `Runner.following` block. The `Linger` is stored with the run, so it
+    holds on whichever worker picks the run up.
     """
 
     seconds: float

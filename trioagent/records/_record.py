@@ -26,10 +26,35 @@ from ._values import copy_json
 class RunRecord(Generic[Output]):
     """A run, as the store tells it.
 
-    `usage` is its own, and `total_usage` adds that of every run nested in it, however that has
-    ended. `effects` are its own, oldest first. `wakes_at` is the earliest deadline of its open
-    waits, with those of the nested runs that it waits for. `output` is None until the run has
-    completed, whatever its type says. `linger` is the one that it was last started or resumed with.
+    Attributes:
+        id: The run's id.
+        app: The app of its session.
+        user: The user of its session.
+        session_id: The id of its session.
+        agent: The name of its agent.
+        parent_id: For a nested run, the run that started it.
+        parent_call_id: For a nested run, the call that started it.
+        status: Its `Status`.
+        text: The text of the latest model message. That is the answer, or as much as had come when
+            the run was stopped.
+        reasoning: The reasoning of that message.
+        output: The answer of a completed run, which is typed if the agent has an `output_type`.
+            Until the run has completed it is None, whatever its annotation says.
+        error: Why the run failed.
+        reason: Why the run was stopped.
+        abort_handler: What became of the abort handler: "due", "completed", "failed" or "skipped".
+            It is None if there was none to run.
+        receipts: A `Receipt` for each call.
+        questions: Each open `Question`, including those of its nested runs.
+        usage: The `Usage` of this run alone.
+        total_usage: The usage of this run and of every run nested in it, however that has ended.
+        created_at: When the run was created. This and the other times are in UTC.
+        started_at: When it was last started or resumed.
+        updated_at: When it last changed.
+        effects: An `EffectRecord` for each of its own effects, oldest first.
+        wakes_at: The earliest deadline of its open waits, and of those of the nested runs that it
+            waits for.
+        linger: The `Linger` that it was last started or resumed with.
     """
 
     id: str
@@ -68,8 +93,13 @@ class RunRecord(Generic[Output]):
 class SessionSummary:
     """A session as it stands in a list, with the text of its first message and its newest root run.
 
-    It `needs_person` if that run, or one that it is queued behind, has failed or has an open
-    question, or if an undo is due anywhere in the session.
+    Attributes:
+        id: The session's id.
+        user: The user whom it belongs to.
+        first_message: The text of its first message.
+        latest: Its newest root run.
+        needs_person: Whether that run, or one that it is queued behind, has failed or has an open
+            question. It is also true if an undo is due anywhere in the session.
     """
 
     id: str

@@ -48,10 +48,17 @@ def _to_headers(headers: Mapping[str, str]) -> Mapping[str, str]:
 
 @attrs.frozen(kw_only=True)
 class ModelSettings:
-    """Settings for an agent's model requests. None leaves one to the server.
+    """Settings for an agent's model requests. A setting that is None is left to the server.
 
-    `tool_choice` is "auto", "none", "required" or a tool's name. The last two hold only until the
-    agent has made a call in its step, or it could never answer.
+    Args:
+        temperature: The sampling temperature.
+        top_p: The share of probability to sample from.
+        max_tokens: The most tokens that one reply may have.
+        tool_choice: "auto", "none", "required" or a tool's name. The last two hold only until the
+            agent has made a call in its step, because it could otherwise never answer.
+        extra_body: More fields for the body of each request.
+        extra_headers: More headers for each request. They go to the agent's fallback too, so put no
+            key here.
     """
 
     temperature: float | None = None

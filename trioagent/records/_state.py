@@ -42,7 +42,12 @@ def _to_pairs(versions: Mapping[str, int] | Iterable[Any]) -> tuple[tuple[str, i
 class Actions:
     """What a tool or hook has asked for, to take effect once the open calls have their results.
 
-    `artifacts` asks for nothing. It names each file saved elsewhere, with its version.
+    Attributes:
+        transfer: The name of the agent that is to go on, from `StepContext.transfer`.
+        ends_turn: Whether `StepContext.end_turn` was called.
+        ends_loop: Whether `StepContext.end_loop` was called.
+        artifacts: The name and version of each file that `StepContext.note_artifact` has recorded.
+            This asks for nothing.
     """
 
     transfer: str | None = None

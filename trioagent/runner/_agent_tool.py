@@ -29,10 +29,14 @@ class AgentStopped(Exception):
 
 
 class AgentTool(Delegate):
-    """Offer `agent` as a tool with one argument, `request`. Its answer is the result.
+    """Offers `agent` as a tool with one argument, `request`. Its answer is the result.
 
-    It runs as a nested run in a session of its own, which begins with the caller's state. Its
-    changes to that state come back with the result.
+    The agent runs as a nested run in a session of its own, which begins with the call's state. Its
+    changes to that state come back with its answer. Keys that begin with `app:` or `user:` are the
+    exception, because they are written as each of its own calls ends. If the nested run fails, or
+    is stopped on its own, the model gets the error `TOOL_ERROR`.
+
+    The other arguments are the options of `tool`.
     """
 
     def __init__(

@@ -38,8 +38,13 @@ logger = logging.getLogger("trioagent")
 class Run(Generic[Output]):
     """A run that `Runner.start` or `Runner.resume` has begun.
 
-    `async for event in run` gives this block's events from its beginning, to any number of
-    readers, and ends when the run does.
+    `async for event in run` gives this block's events from its beginning, and ends when the run
+    does. Any number of readers may iterate, and the run never waits for them. The deltas that a
+    reader gets may have been merged, but they always add up to the message that follows.
+
+    If the run fails, the failure is stored, and the body of the block is not cancelled. `Run.wait`
+    raises the failure. If it has not, leaving the block does, unless another exception is already
+    on its way out. A lone exception leaves as itself, never in an `ExceptionGroup`.
     """
 
     __slots__ = ("_block", "_failure_seen", "_live", "_supervisor")
@@ -56,7 +61,7 @@ class Run(Generic[Output]):
 
     @property
     def record(self) -> RunRecord[Output]:
-        """The run as this block last stored it."""
+        """The run as this block last stored it, however the block was left."""
         return typed_record(self._live.agent, self._live.journal.record)
 
     def stop(self, reason: StopReason) -> None:

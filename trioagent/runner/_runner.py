@@ -69,32 +69,39 @@ from .importing._runs import to_imported
 class Runner(Generic[RunnerDeps, Output]):
     """Runs an agent, and keeps its runs in a store. Use it in an `async with` block.
 
-    Leaving the block hands over the live runs, then closes toolsets and models, however often
-    the caller is cancelled. With None for `agent`, a runner only reads, answers and
-    stops runs, and tries the undos of its `effects`.
+    Leaving the block hands over the live runs, and then closes the toolsets and models side by
+    side, however often the caller is cancelled. A close that fails or overruns is logged, and the
+    others still happen.
+
+    Readers, hooks, tools and models get their own copies of stored events, messages and arguments.
+    Changing a value inside one changes neither the history nor the store.
 
     Args:
-        store: A store, the path of a SQLite file, or a URL. By default the parent run's store,
-            or else memory.
-        app: With the user and the session id, it names a session. By default the parent run's
-            app, or else the agent's name.
-        plain_cancel: The reason that a run takes from a cancel that has none.
-        grace: Seconds that a stop waits for tools, and leaving waits for toolsets and models.
-        lease: Seconds after which a silent owner has lost its run.
+        agent: The agent to run. With None, the runner only reads, answers and stops runs, and tries
+            the undos of its `effects`.
+        store: A `Store`, the path of a SQLite file, or a URL. By default it is the parent run's
+            store, or else memory.
+        app: The name of the app, which names a session together with the user and the session's id.
+            By default it is the parent run's app, or else the agent's name.
+        plain_cancel: The reason, or its class, that a run takes from a cancel that has none.
+            `Handover` suits a worker.
+        grace: How many seconds a stop waits for tools, and toolsets and models may take to close.
+        lease: After how many seconds a silent owner has lost its run.
         max_model_calls: How many whole replies a run may get from models, across resumes.
         max_tokens: How many tokens a run and those nested in it may use, across resumes.
         max_seconds: For how long a run may be running, across resumes.
         max_parallel_calls: How many calls of one run may be live at once.
-        hooks: Those for every agent, which go before an agent's own.
-        tracing: A `trioagent.otel.Tracing`. By default the parent run's.
-        make_deps: Makes a run's deps from its record, where no caller gave any. Sync or async.
-        on_abort: `on_abort(state, ctx)` runs once for each aborted run, shielded, and returns
-            state changes or None. Sync or async.
-        on_abort_timeout: Seconds after which that handler is given up on.
+        hooks: `Hooks` for every agent. They are called before an agent's own.
+        tracing: A `Tracing`, to make spans and metrics. By default it is the parent run's.
+        make_deps: `make_deps(record)`, sync or async, makes a run's deps where no caller gave any,
+            as under `Runner.recover`.
+        on_abort: The abort handler. `on_abort(state, ctx)`, sync or async, is called once for each
+            aborted run, shielded, with an `AbortContext`. It returns changes to the state, or None.
+        on_abort_timeout: After how many seconds that handler is given up on.
         busy: What a new message does in a busy session: "reject", "queue", "interrupt" or
             "rollback".
         effects: Every effect that its runs, and those nested in them, may make. One that stands in
-            an agent's tools need not be listed.
+            an agent's `tools` need not be listed.
     """
 
     def __init__(
@@ -199,10 +206,21 @@ class Runner(Generic[RunnerDeps, Output]):
         busy: Busy | None = None,
         linger: Linger | None = None,
     ) -> AbstractAsyncContextManager[Run[Output], None]:
-        """Run the agent on `message`, for as long as the `async with` block lasts.
+        """Run the agent on `message` while an `async with` block lasts, and give it the `Run`.
 
-        Leaving early detaches the run. A cancel stops it, and passes on once it is stored. With
-        a `run_id` that exists, that run is continued and `state` is not applied again.
+        Leaving the block early detaches the run. A cancel stops the run, and passes on once the run
+        is stored.
+
+        Args:
+            message: A string, or a list of strings and of `Text`, `Image` and `File` parts.
+            session: The id of the session. By default the run has a new session.
+            user: The user whom the session belongs to. By default that is "default".
+            run_id: An id for the run. If it exists, that run is continued and `state` is not
+                applied again, so a request that is retried runs nothing twice.
+            state: Keys to set in the session's state as the run begins.
+            deps: Any object, which tools and hooks get as `ctx.deps`. It is never stored.
+            busy: What to do if the session is busy, in place of the runner's own `busy`.
+            linger: A `Linger`, which stops the run once nobody follows it.
         """
         request = Request(
             agent=self._agent(),
@@ -226,11 +244,17 @@ class Runner(Generic[RunnerDeps, Output]):
         attempts: Mapping[str, int] | None = None,
         linger: Linger | None = None,
     ) -> AbstractAsyncContextManager[Run[Output], None]:
-        """Continue a run that is at rest, as `start` begins one. A finished run just ends.
+        """Continue a run that is at rest, in an `async with` block as under `Runner.start`.
 
-        `answers`, by `Question.id`, are to some or all of its questions. They are stored as the
-        block is entered, all or none, and `attempts` is as in `answer`. `linger` takes the place of
-        the one that the run had.
+        A run that has finished runs nothing, and just ends.
+
+        Args:
+            run_id: A stored run of this runner's agent, or of the agent of one of its `AgentTool`s.
+            deps: The run's deps, which have to be given again because they are never stored.
+            answers: Answers to some or all of its questions, by `Question.id`. They are stored as
+                the block is entered, all or none.
+            attempts: As for `Runner.answer`.
+            linger: Takes the place of the `Linger` that the run had.
         """
         answers = None if answers is None else _to_answers(answers)
         run_id = to_name(run_id, "run_id")
@@ -256,7 +280,11 @@ class Runner(Generic[RunnerDeps, Output]):
         deps: RunnerDeps | None = None,
         busy: Busy | None = None,
     ) -> RunRecord[Output]:
-        """Start a run and wait for it. A cancel stops it, and passes on once it is stored."""
+        """Start a run, wait for it, and return its record.
+
+        The arguments are those of `Runner.start`. A cancel stops the run, and passes on once the
+        run is stored.
+        """
         async with self.start(
             message, session=session, user=user, run_id=run_id, state=state, deps=deps, busy=busy
         ) as run:
@@ -266,14 +294,18 @@ class Runner(Generic[RunnerDeps, Output]):
     async def answer(
         self, run_id: str, answers: Mapping[str, Any], *, attempts: Mapping[str, int] | None = None
     ) -> RunRecord:
-        """Answer questions of any run in the store by `Question.id`, and run nothing here.
+        """Answer questions of any run in the store, and return its record. Nothing is run here.
 
         A live run goes on at once, and a waiting one when `work`, `recover` or `resume` takes it.
-        It is one transaction, which a cancel prevents or leaves to finish. If one answer is late or
-        does not fit, it raises `BadAnswer` and stores none.
+        The answers are stored in one transaction, which a cancel prevents or leaves to finish. If
+        one is late or does not fit, this raises `BadAnswer` and stores none.
 
-        A question keeps its id when it is asked again. `attempts` has, by id, each
-        `Question.attempt` that was read. One that is no longer open is a `BadAnswer` too.
+        Args:
+            run_id: The run that asks.
+            answers: The answers, by `Question.id`.
+            attempts: By the same ids, the `Question.attempt` that you read. A question keeps its id
+                when it is asked again, so this makes sure that you answer the one that you saw. An
+                attempt that is no longer open raises `BadAnswer` too.
         """
         run_id, answers = to_name(run_id, "run_id"), _to_answers(answers)
         read = _to_attempts(attempts)
@@ -287,11 +319,16 @@ class Runner(Generic[RunnerDeps, Output]):
         deps: RunnerDeps | None = None,
         effects: Literal["undo", "keep"] | None = None,
     ) -> RunRecord:
-        """Stop any run in the store, wherever it runs, and return once it has stopped.
+        """Stop any run in the store, wherever it runs, and return its record once it has stopped.
 
-        The request is stored first, so a cancel from then on ends only the waiting. If the run
-        has no owner, its undos and its abort handler run here, with `deps`. To roll back a
-        finished run whose effects stand, say in `effects` whether to "undo" or to "keep" them.
+        The request is stored first, so a cancel from then on ends only the waiting.
+
+        Args:
+            run_id: The run to stop.
+            reason: Why it stops, such as a `Detach` or an `Abort`.
+            deps: If the run has no owner, its undos and its abort handler run here, with these.
+            effects: Whether to "undo" or to "keep" the effects that stand, for the `Rollback` of a
+                finished run. If it has any, you must choose.
         """
         run_id, reason = to_name(run_id, "run_id"), check_reason(reason)
         if effects not in (None, "undo", "keep"):
@@ -338,11 +375,11 @@ class Runner(Generic[RunnerDeps, Output]):
 
     @enable_ki_protection
     async def recover(self, *, limit: int = 100) -> list[RunRecord[Output]]:
-        """Resume up to `limit` root runs of this app side by side, and wait for them.
+        """Resume up to `limit` root runs of this app side by side, and return their records.
 
-        Those are the runs that are handed over, due or answered. It also tries the due undos whose
-        time has come. A run that this code cannot continue is logged and left. A cancel stops the
-        runs, as it does under `start`.
+        It takes the runs that are handed over, due or answered, and waits for them. It also tries
+        the due undos whose time has come. A run that this code cannot continue is logged and left.
+        A cancel stops the runs, as it does under `start`.
         """
         most = to_count(limit, "limit")
         return await recover(*await self._ready_to_pick_up(), most, most_undos=most)
@@ -357,10 +394,11 @@ class Runner(Generic[RunnerDeps, Output]):
         await work(*await self._ready_to_pick_up(), to_count(limit, "limit", least=1))
 
     async def check(self) -> list[RunIncompatible]:
-        """Return an error for each unfinished root run of this app that this code cannot continue.
+        """Find the stored work of this app that this code could not go on with.
 
-        There is one for each due undo that it could not try, too.
-        It writes nothing, and runs no tool, model or workflow. A cancel changes nothing.
+        It returns a `RunIncompatible` for each unfinished root run that it could not continue, and
+        for each due undo that it could not try. It writes nothing, and runs no tool, model or
+        workflow. A cancel changes nothing.
         """
         return await check_store(self._entered().undoer, *self._keeper_and_app(), self._agent())
 
@@ -393,10 +431,20 @@ class Runner(Generic[RunnerDeps, Output]):
     ) -> list[RunRecord]:
         """Return the store's runs that match, nested ones too. A cancel changes nothing.
 
-        `session` means a session of this runner's app, unless `app` names another. For the next
-        page, give the id of this page's last run as `after`; an unknown id is `RunNotFound`.
-        With `per_session`, only the newest root run of each session can match. With `undo_due`,
-        only a run can that has an effect whose undo is due.
+        Args:
+            session: Keep the runs of this session, which is one of this runner's app unless `app`
+                names another.
+            user: Keep the runs of this user.
+            status: Keep the runs that have this status.
+            app: Keep the runs of this app.
+            parent: Keep the runs that this run has started.
+            limit: The most runs to return. None lifts the limit.
+            newest_first: Whether to begin with the newest run. By default the oldest comes first.
+            after: For the next page, the id of this page's last run. An unknown id raises
+                `RunNotFound`.
+            per_session: Whether only the newest root run of each session can match.
+            undo_due: Whether to keep only the runs that have an effect of their own whose undo is
+                due.
         """
         _check_status(status)
         keeper, own_app = self._entered().store_and_app(find_parent())
@@ -443,11 +491,17 @@ class Runner(Generic[RunnerDeps, Output]):
         limit: int = 100,
         after: str | None = None,
     ) -> list[SessionSummary]:
-        """Return this app's sessions that match, by newest run. A cancel changes nothing.
+        """Return this app's sessions that match, newest run first. A cancel changes nothing.
 
-        `status` is that of a session's `latest` run. `search` is text to find, in any case, in its
-        id, its user or a message that began a root run. It has no index, so it reads sessions until
-        the page is full. For the next page, give the `latest.id` of this page's last as `after`.
+        Args:
+            user: Keep the sessions of this user. By default every user's are listed.
+            status: Keep the sessions whose `latest` run has this status.
+            needs_person: Keep the sessions whose `SessionSummary.needs_person` is this.
+            search: Text to find, in upper or lower case, in a session's id, in its user, or in a
+                message that began a root run. It has no index, so sessions are read until the page
+                is full.
+            limit: The most sessions to return.
+            after: For the next page, the `latest.id` of this page's last session.
         """
         _check_status(status)
         if not isinstance(needs_person, bool | None):
@@ -567,11 +621,18 @@ class Runner(Generic[RunnerDeps, Output]):
         nested: bool = False,
         arguments: bool = False,
     ) -> AsyncIterator[Event]:
-        """Give a run's stored events after `seq` number `after`, and `follow` it while it is live.
+        """Give a run's stored events as an async iterator, and follow the run while it is live.
 
-        With `deltas`, text, reasoning and tools' updates come too as they are written, in whatever
-        process that is. `arguments` adds those of calls, and `nested` the same events of the runs
-        that are nested in this one. Leaving the loop, or a cancel, does nothing to the run.
+        Leaving the loop, or a cancel, does nothing to the run.
+
+        Args:
+            run_id: Any run in the store.
+            after: Only the events whose `seq` is above this are given.
+            follow: Whether to go on giving new events, wherever the run is, until it has no owner.
+            deltas: Whether to give text, reasoning and the updates of tools too, as they are
+                written in whatever process.
+            nested: Whether to give the same events of the runs that are nested in this one.
+            arguments: Whether to give the arguments of calls too, as they are written.
         """
         run_id, after = to_name(run_id, "run_id"), to_count(after, "after")
         wanted = Wanted(text=deltas, arguments=arguments, nested=nested)

@@ -12,7 +12,14 @@ import attrs
 
 @attrs.frozen
 class StopReason:
-    """The base of all reasons. A run treats one that is no `Abort` as a `Detach`."""
+    """The base of all reasons for a stop.
+
+    Subclass one of the built-in reasons to add fields of your own. A run treats any reason that is
+    not an `Abort` as a `Detach`.
+
+    Args:
+        message: Words for whoever reads the run later.
+    """
 
     message: str = ""
 

@@ -34,15 +34,20 @@ from ._threads import call_origin
 
 T = TypeVar("T")
 
-# Whoever runs a tool's async code on another event loop sets this in that code's context.
-# `await function(job, stay_awake, may_rest)` is then to run `job()` on Trio, inside the call, and
-# return its outcome. That code needs some turns of its loop to get from one job to the next, in
-# which the call must not rest. So `stay_awake()`, on Trio, prevents a rest, and the return of a
-# wait, until the function that it returns is called. `may_rest` says whether this job can be what
-# the call rests on.
 back_to_trio = ContextVar[Callable[..., Awaitable[Any]] | None](
     "trioagent.back_to_trio", default=None
 )
+"""A context variable with which a tool on another event loop makes effects and waits.
+
+A `via` that runs a tool's async code on another loop sets it, in that code's context, to a
+function. `await function(job, stay_awake, may_rest)` is to run `job()` on Trio, inside the call,
+and return its outcome.
+
+The tool needs some turns of its loop to get from one job to the next, and the call must not rest
+meanwhile. So the function calls `stay_awake()` on Trio, which holds back a rest, and the return of
+a wait, until the function that `stay_awake` returns is called. `may_rest` says whether the call can
+rest on this job, as it can on a wait or a step.
+"""
 
 
 class State(MutableMapping[str, Any]):
@@ -148,9 +153,20 @@ class State(MutableMapping[str, Any]):
 
 @attrs.frozen(kw_only=True, eq=False)
 class RunContext(Generic[HeldDeps]):
-    """What an instruction function or a toolset knows of the run. `state` is read-only.
+    """What an instruction function or a toolset knows of the run.
 
-    `agent` is the agent's name, and `messages` the conversation as its model is shown it.
+    Like every context, it takes the type of its deps, as in `RunContext[Shop]`.
+
+    Attributes:
+        run_id: The run's id.
+        app: The app of the run's session.
+        agent: The agent's name.
+        session_id: The id of the run's session.
+        user: The user of the run's session.
+        deps: The object that was given to `Runner.start` or `Runner.resume`, or that `make_deps`
+            made. It is never stored.
+        state: The session's state, which is read-only here.
+        messages: The conversation so far, as the agent's model is shown it in a `ModelRequest`.
     """
 
     run_id: str
@@ -208,10 +224,26 @@ def _check_count(values: Mapping[str, Any], what: str) -> None:
 
 @attrs.frozen(kw_only=True, eq=False)
 class StepContext(RunContext[HeldDeps]):
-    """What a hook is given, and the base of what tools and workflows are.
+    """What a hook is given, and the base of the contexts of tools and workflows.
 
-    Changes to `state` and the three actions are stored with what comes of the code, or not at all.
-    The actions take effect once the open calls have their results.
+    Its code can change `state`, and ask for the actions `transfer`, `end_turn` and `end_loop`. Both
+    are stored together with what comes of that code, or not at all. The actions take effect once
+    the open calls have their results.
+
+    The start of a state key says who shares it:
+
+    - `app:` keys belong to all sessions of the app. The last write wins.
+    - `user:` keys belong to all sessions of this user in the app. The last write wins.
+    - `temp:` keys belong to this block of this run, and are never stored.
+    - Any other key belongs to the session.
+
+    Values become JSON before anyone else sees them, as the results of tools do, and keys become
+    strings. NaN, NUL and lone surrogates are kept. Only ADK's code may keep any object, under a
+    `temp:` key.
+
+    Attributes:
+        state: The session's state. Setting a key, deleting one and changing a value in place all
+            count as changes.
     """
 
     state: MutableMapping[str, Any] = attrs.field(repr=False)
@@ -231,7 +263,10 @@ class StepContext(RunContext[HeldDeps]):
         self._act(Actions(ends_loop=True))
 
     def note_artifact(self, name: str, version: int) -> None:
-        """Record in `actions.artifacts` that this code has saved a file's version elsewhere."""
+        """Record in `actions.artifacts` that this code has saved a file's version elsewhere.
+
+        ADK's clients see it as `artifactDelta`.
+        """
         if not (isinstance(name, str) and type(version) is int):
             raise TypeError(f"an artifact has a name and a whole number, not {name!r}, {version!r}")
         self._act(Actions(artifacts={to_text(name): version}))
@@ -345,10 +380,15 @@ def check_label(label: str, what: str) -> str:
 class ToolContext(DurableContext[HeldDeps]):
     """What a tool gets for a parameter that is annotated `ToolContext`, or `ToolContext[Deps]`.
 
-    `call_id` stays the same across resumes, so it serves as an idempotency key. `attempt` is 1
-    unless the tool may have been entered before. Changes to `state` are stored with the result,
-    or not at all. `confirmed` says that the call had to be confirmed, and was. `answer` is the
-    latest input that it has asked for with `Deferred`.
+    The model is not told of that parameter. A call sees the state as it was at its model message,
+    and its changes are stored with its result, or not at all.
+
+    Attributes:
+        call_id: The call's id. It stays the same across resumes, so it serves as an idempotency
+            key.
+        attempt: 1, plus the number of earlier attempts that may have entered the tool.
+        confirmed: Whether the call had to be confirmed, and was.
+        answer: The latest input that the tool has asked for with `Deferred`, or None.
     """
 
     call_id: str

@@ -54,14 +54,23 @@ class NotDone(enum.Enum):
 
 
 NOT_DONE: Final = NotDone.NOT_DONE
+"""What the check of an effect returns to say that the effect has not happened."""
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class EffectContext(Generic[HeldDeps]):
     """What an effect, its check and its undo are given.
 
-    `key` is the same in all three, in every attempt and process, so it serves as an idempotency
-    key. `attempt` counts from 1: the effect's attempts, or in an undo the tries at that undo.
+    Attributes:
+        key: An idempotency key. It is the same in all three functions, in every attempt and in
+            every process.
+        attempt: The number of this attempt at the effect, from 1. In an undo, it counts the tries
+            at that undo.
+        deps: The run's deps.
+        run_id: The run's id.
+        app: The app of the run's session.
+        user: The user of the run's session.
+        session_id: The id of the run's session.
     """
 
     key: str
@@ -116,7 +125,15 @@ class Options(TypedDict, total=False):
 
 
 class Effect(Generic[P, R, Deps]):
-    """A function that `effect` has made an effect. Await it with a tool's or workflow's context."""
+    """A function that `effect` has made an effect.
+
+    `await charge(ctx, *args)`, with the context of a tool or a workflow, makes the effect `charge`.
+    If an earlier attempt of the call has made it, that gives the stored outcome instead. An effect
+    that gives no result raises `EffectFailed` or `EffectUncertain`.
+
+    Attributes:
+        replay: The option of that name that `effect` was given.
+    """
 
     def __init__(
         self,
@@ -269,16 +286,22 @@ def effect(**options: Unpack[Options]) -> _Decorator: ...
 def effect(function: Callable[..., Any] | None = None, /, **options: Unpack[Options]) -> Any:
     """Make a function, sync or async, an effect: it is stored, never repeated, and can be undone.
 
-    The function takes an `EffectContext` first. Its other arguments and its result pass through
-    JSON, and come back as their annotated types. A sync function runs in a thread.
+    Use it as `@effect` or as `@effect(...)`. It returns an `Effect`. The function takes an
+    `EffectContext` first. Its other arguments and its result pass through JSON, and come back as
+    their annotated types. A sync function runs in a thread.
 
     Args:
-        name: What it is stored under. By default the function's name.
-        retry: When to try again after it has raised. By default never.
-        timeout: Seconds after which an attempt, a check or an undo is cut off. It is also how
-            long a request that was cut off is taken to be on its way.
-        replay: With False, an attempt that was cut off is repeated only after a `NOT_DONE`.
-        via: `await via(function)` calls it, its check and its undo somewhere else than on Trio.
+        name: What it is stored under: 1 to 64 letters, digits, `_`, `.` and `-`. By default it is
+            the function's name.
+        retry: A `Retry`, which says when to try again after it has raised. By default it is not
+            tried again.
+        timeout: After how many seconds an attempt, a check or an undo is cut off. It is also how
+            long a request that was cut off is taken to be on its way. Without a timeout, an undo
+            has 30 seconds.
+        replay: By default an attempt that was cut off is repeated. With False, it is repeated only
+            after a check has returned `NOT_DONE`, so `retry` then needs a check.
+        via: `await via(function)` calls the effect, its check and its undo somewhere else than on
+            Trio. `asyncio_effect` sets it.
     """
     for option in options:
         if option not in (known := Options.__annotations__):

@@ -147,22 +147,37 @@ def tool(function: Callable[P, R], /, **options: Unpack[Options]) -> FunctionToo
 @overload
 def tool(**options: Unpack[Options]) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
 def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[Options]) -> Any:
-    """Give a tool options. Without any, a plain function will do.
+    """Give a tool options, as `@tool(...)`. Without any, a plain function will do as a tool.
 
-    Given a tool, it keeps the options that are not named again. Given an effect, it returns a tool
-    that makes that one effect.
+    A tool is an async function, or a sync one, which runs in a thread. Methods, partials and
+    callable objects will do too, but generators will not. pydantic makes the schema from the
+    signature, and checks the arguments. The descriptions come from the docstring, in the Google,
+    NumPy or reST style.
+
+    The calls of one model message run side by side, and each result is stored as it comes. The
+    model sees the results in the order of the calls, and their changes to the state apply in that
+    order too. `ToolResult` lists the errors that the model may get in place of a result.
+
+    The function stays callable. Given a tool, this keeps the options that are not named again.
+    Given an effect, it returns a tool that makes that one effect.
 
     Args:
-        name: What the model calls it. By default the function's name.
-        timeout: Seconds after which the call is aborted, and the run goes on.
-        replay: With False, a call that may have started is never run again.
-        background: With True, a call is answered at once and goes on. What it emits, and its
-            end, reach the model as later messages.
+        name: What the model calls it: 1 to 64 letters, digits, `_` and `-`. By default it is the
+            function's name.
+        timeout: After how many seconds that one call is aborted, while the run goes on. A tool that
+            still returns within the runner's `grace` keeps its result. So one that ignores the
+            stop, as a blocked thread does, has `timeout + grace` in all.
+        replay: By default a call that was cut off runs again. With False, a call that may have
+            started is never run again.
+        background: With True, a call is answered at once and goes on. What it emits, and its end,
+            reach the model as later messages.
         confirm: With True, or a predicate on the arguments, a call waits for a person's yes.
-        confirm_timeout: Seconds after which a call with no answer gets the error EXPIRED.
-        max_result_chars: A model sees only the start and the end of a longer result. The store,
-            readers and hooks get all of it.
+        confirm_timeout: After how many seconds a call with no answer gets the error `EXPIRED`.
+        max_result_chars: The most characters of a result that a model is shown, which must be 100
+            or more. It sees the start and the end of a longer one. The store, readers and hooks get
+            all of it.
         via: `await via(function)` calls the tool and its cleanups somewhere else than on Trio.
+            `asyncio_tool` sets it.
     """
     for option in options:
         if option not in (known := Options.__annotations__):

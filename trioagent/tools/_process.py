@@ -15,7 +15,14 @@ from ._grace import grace_seconds
 
 @attrs.frozen(kw_only=True)
 class ProcessResult:
-    """How a program ended. `truncated` says that it wrote more than is kept here."""
+    """How a program ended, as `run_process` returns it.
+
+    Attributes:
+        returncode: The program's exit code.
+        stdout: Its standard output, as text.
+        stderr: Its standard error, as text.
+        truncated: Whether either was cut at `max_output` bytes.
+    """
 
     returncode: int
     stdout: str
@@ -51,6 +58,13 @@ async def run_process(
 
     A cancel ends its whole process group: TERM at once, and KILL after half of the runner's
     `grace` at the latest. Whatever is left of the group when the program exits is ended too.
+
+    Args:
+        command: The program and its arguments.
+        stdin: What the program reads as its standard input.
+        cwd: Its working directory.
+        env: Its environment.
+        max_output: How many bytes to keep of its standard output, and of its standard error.
     """
     if isinstance(command, str | bytes | os.PathLike) or not command:
         raise TypeError("there is no shell, so pass a list: [program, argument, ...]")

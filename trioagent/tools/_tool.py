@@ -47,7 +47,14 @@ class InvalidArguments(TrioAgentError):
 class Tool(ABC):
     """Something that a model can call. Subclass it where no function signature gives the schema.
 
-    The options are those of `tool`.
+    A subclass has the properties `description` and `parameters`, and the method `Tool.bind`. To
+    decide for itself which calls need a confirmation, it passes `confirm=True` and overrides
+    `Tool.needs_confirmation`.
+
+    The constructor takes the options of `tool`, apart from `via`, which is an attribute to set.
+
+    Attributes:
+        via: Calls the tool somewhere else than on Trio, as the option of that name does.
     """
 
     # Whether the function that `bind` returns must run in a thread.
@@ -112,9 +119,10 @@ class Tool(ABC):
 
     @abstractmethod
     def bind(self, args: Mapping[str, Any]) -> Callable[[ToolContext], Any]:
-        """Check `args` without running anything, and return an async function that makes the call.
+        """Check `args`, and return an async function of the `ToolContext` that makes the call.
 
-        Raise `InvalidArguments` to refuse them.
+        This method itself runs nothing. To refuse the arguments, raise `InvalidArguments` with
+        words for the model.
         """
 
     async def needs_confirmation(self, args: Mapping[str, Any], ctx: RunContext) -> bool:
@@ -159,9 +167,45 @@ def string_argument(args: Mapping[str, Any], name: str) -> str:
 
 
 class Toolset(trio.abc.AsyncResource):
-    """Tools that share a resource, such as a connection.
+    """Tools that share a resource, such as a connection, or that differ from run to run.
 
-    A runner enters and leaves it (`async with`) in a task of its own, so it may hold a nursery.
+    It is a `trio.abc.AsyncResource`, so a subclass has `aclose` as well as `Toolset.get_tools`.
+    List it among an agent's `tools`.
+
+    The first runner that uses a toolset enters it with `async with`, in a task of its own, so it
+    may hold a nursery. The last runner leaves it. A toolset that crashes in between is logged, and
+    is entered again before it is next asked for tools.
+
+    ```python
+    import trio
+    from trioagent import Agent, RunContext, Runner, Toolset
+    from trioagent.testing import ScriptedModel, call
+
+
+    class Notes(Toolset):
+        async def get_tools(self, ctx: RunContext) -> list:
+            return [self.add] if ctx.user != "guest" else []
+
+        async def add(self, text: str) -> None:
+            print("noted:", text)
+
+        async def aclose(self) -> None:
+            print("closed")
+
+
+    async def main() -> None:
+        model = ScriptedModel([call("add", text="milk"), "Done."])
+        async with Runner(Agent("clerk", model=model, tools=[Notes()])) as runner:
+            await runner.run("Note that we need milk.")
+
+
+    trio.run(main)
+    ```
+
+    ```output
+    noted: milk
+    closed
+    ```
     """
 
     @abstractmethod
