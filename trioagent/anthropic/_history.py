@@ -22,7 +22,8 @@ from urllib.parse import unquote_to_bytes
 
 import attrs
 
-from ..models.wire._content import Encoded
+from ..models.wire._content import Encoded, Item
+from ..models.wire._conversions import Told, converter_of
 from ..models.wire._forms import (
     NO_REPLY,
     Json,
@@ -32,13 +33,11 @@ from ..models.wire._forms import (
     result_text,
     wire_id,
 )
-from ..records._conversation import uncopied
 from ..records._errors import MediaRefused
 from ..records._events import ModelMessage, ToolResult, UserMessage
 from ..records._media import left_out as told_instead
 from ..records._parts import File, Image, ModelPart, Reasoning, Text, ToolCall, UserPart
 from ..records._request import ModelRequest
-from ..records._transcript import as_told_to
 from ._tools import Tools
 
 # The user says these where the API needs a message and there is none, or one with nothing in it.
@@ -81,39 +80,68 @@ def to_history(
 
     With `must_think`, the server takes only a turn that has begun with thinking.
     """
-    events = as_told_to(request.agent, uncopied(request.messages))
-    all_notes = [_notes(event, origin) for event in events]
-    messages: list[Json] = []
-    wire_ids: dict[str, str] = {}
-    taken: set[str] = set()
-    container = None
-
-    for event, notes, without in zip(
-        events, all_notes, _left_out_of_each(all_notes, left_out), strict=True
-    ):
-        if isinstance(event, UserMessage):
-            blocks = [_user_block(part, cite_files) for part in event.parts if not _is_blank(part)]
-            _add_to_user(messages, blocks or [_text(EMPTY)])
-        elif isinstance(event, ToolResult):
-            id = wire_ids.get(event.call_id, event.call_id)
-            _add_to_user(messages, [_result(event, id, cite_files)])
-        else:
-            container = notes.get("container", container)
-            if notes.get("new_turn"):
-                _begin_new_turn(messages)
-            for call in event.calls:
-                wire_ids[call.id] = chosen = wire_id(call, origin, taken)
-                taken.add(chosen)
-            _end_with_user(messages)
-            if blocks := reply_blocks(event.parts, origin, tools, without, wire_ids):
-                messages.append({"role": "assistant", "content": blocks})
-
+    with converter_of(request, _Messages, origin, tools, left_out, cite_files) as so_far:
+        messages, container = so_far.messages.copy(), so_far.container
+        has_server_blocks = so_far.has_server_blocks
     _end_with_user(messages)
     notes = {"left_out": left_out} if left_out else {}
     if must_think and not _turn_began_with_thinking(messages):
         _begin_new_turn(messages)
         notes["new_turn"] = True
-    return History(_without_unpaired(messages), notes, container)
+    if has_server_blocks:
+        _leave_out_unpaired(messages)
+    return History(messages, notes, container)
+
+
+class _Messages:
+    """A conversation so far. A message that has to change is replaced, because it is an `Item`."""
+
+    def __init__(self, origin: str, tools: Tools, left_out: LeftOut, cite_files: bool) -> None:
+        self._origin, self._tools, self._cite_files = origin, tools, cite_files
+        self._left_out = left_out
+        self._begin()
+
+    def _begin(self) -> None:
+        self.messages: list[Json] = []
+        self.container: Json | None = None
+        self.has_server_blocks = False
+        self._events: list[Told] = []
+        self._wire_ids: dict[str, str] = {}
+        self._taken: set[str] = set()
+
+    def add(self, events: Sequence[Told]) -> None:
+        all_notes = [_notes(event, self._origin) for event in events]
+        if self._events and any("left_out" in notes for notes in all_notes):
+            # What a reply had to go without is left out of all that came before it.
+            events = [*self._events, *events]
+            self._begin()
+            self.add(events)
+            return
+        self._events += events
+        for event, notes, without in zip(
+            events, all_notes, _left_out_of_each(all_notes, self._left_out), strict=True
+        ):
+            if isinstance(event, UserMessage):
+                parts = (part for part in event.parts if not _is_blank(part))
+                blocks = [_user_block(part, self._cite_files) for part in parts]
+                _add_to_user(self.messages, blocks or [_text(EMPTY)])
+            elif isinstance(event, ToolResult):
+                id = self._wire_ids.get(event.call_id, event.call_id)
+                _add_to_user(self.messages, [_result(event, id, self._cite_files)])
+            else:
+                self._add_reply(event, notes, without)
+
+    def _add_reply(self, event: ModelMessage, notes: Json, without: LeftOut) -> None:
+        self.container = notes.get("container", self.container)
+        if notes.get("new_turn"):
+            _begin_new_turn(self.messages)
+        for call in event.calls:
+            self._wire_ids[call.id] = chosen = wire_id(call, self._origin, self._taken)
+            self._taken.add(chosen)
+        _end_with_user(self.messages)
+        if blocks := reply_blocks(event.parts, self._origin, self._tools, without, self._wire_ids):
+            self.messages.append(Item(role="assistant", content=blocks))
+            self.has_server_blocks |= any(map(_is_of_the_server, blocks))
 
 
 def reply_blocks(
@@ -171,9 +199,8 @@ def _left_out_of_each(all_notes: Sequence[Json], left_out: LeftOut) -> list[Left
 
 
 def _add_to_user(messages: list[Json], blocks: list[Json]) -> None:
-    if not messages or messages[-1]["role"] != "user":
-        messages.append({"role": "user", "content": []})
-    messages[-1]["content"] += blocks
+    before = messages.pop()["content"] if messages and messages[-1]["role"] == "user" else []
+    messages.append(Item(role="user", content=before + blocks))
 
 
 def _end_with_user(messages: list[Json]) -> None:
@@ -194,37 +221,41 @@ def _begin_new_turn(messages: list[Json]) -> None:
     """End the turn after its results. Thinking cannot be made up for another model's calls."""
     blocks = messages[-1]["content"] if messages else []
     if results := [block for block in blocks if is_result(block)]:
-        messages[-1]["content"] = results
-        messages.append({"role": "assistant", "content": [_text(NO_REPLY)]})
+        messages[-1] = Item(role="user", content=results)
+        messages.append(Item(role="assistant", content=[_text(NO_REPLY)]))
         _add_to_user(messages, blocks[len(results) :] or [_text(GO_ON)])
 
 
 # The server's own tools.
 
 
-def _without_unpaired(messages: list[Json]) -> list[Json]:
+def _is_of_the_server(block: Json) -> bool:
+    return "tool_use_id" in block or block["type"].endswith("_tool_use")
+
+
+def _leave_out_unpaired(messages: list[Json]) -> None:
     """Leave out each use of a server's tool that has no result in its turn, and the reverse.
 
     The server runs a tool that was called beside one of ours only once it has our results, so its
     own result opens its next message. A stop, a fallback or a summary can come between the two.
     """
-    turns: list[list[Json]] = [[]]
-    for message in messages:
+    turns: list[dict[int, list[Json]]] = [{}]  # Each has the model's blocks, by their message.
+    for index, message in enumerate(messages):
         if message["role"] == "assistant":
-            turns[-1].append(message)
+            turns[-1][index] = message["content"]
         elif not all(map(is_result, message["content"])):
-            turns.append([])
+            turns.append({})
     for turn in turns:
-        blocks = [block for message in turn for block in message["content"]]
+        blocks = [block for content in turn.values() for block in content]
         ended = {block["tool_use_id"] for block in blocks if "tool_use_id" in block}
         if turn and turn is turns[-1]:  # The server has yet to run these.
-            ended |= {block.get("id") for block in turn[-1]["content"]}
+            ended |= {block.get("id") for block in turn[max(turn)]}
         kept: set[object] = set()
-        for message in turn:
-            paired = [block for block in message["content"] if _is_paired(block, ended, kept)]
-            if len(paired) < len(message["content"]):
-                message["content"] = _without_last_thoughts(paired) or [_text(NO_REPLY)]
-    return messages
+        for index, content in turn.items():
+            paired = [block for block in content if _is_paired(block, ended, kept)]
+            if len(paired) < len(content):
+                paired = _without_last_thoughts(paired) or [_text(NO_REPLY)]
+                messages[index] = {"role": "assistant", "content": paired}
 
 
 def _is_paired(block: Json, ended: set[Any], kept: set[object]) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 import attrs
 
 from ..models.wire._content import strict_json
+from ..models.wire._conversions import converted_tools
 from ..models.wire._failures import Failure
 from ..models.wire._forms import Json
 from ..models.wire._tool_choice import settle_tool_choice
@@ -64,7 +65,7 @@ class Question:
         self, request: ModelRequest, options: Options, origin: str, refused_formats: set[str]
     ) -> None:
         self.origin = origin
-        self.tools = Tools(request.tools)
+        self.tools = converted_tools(request.tools, Tools)
         self.has_asides = request.output_schema is not None and bool(options.server_tools)
         self._request = request
         self._options = options

@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 import attrs
 
 from .._schemas import portable_schema
+from ..models.wire._content import Item
 from ..models.wire._forms import Json, wire_name
 from ..records._parts import ToolCall
 from ..records._request import ToolSpec
@@ -53,8 +54,12 @@ class Tools:
                 schema["properties"] = _renamed(schema["properties"], aliases)
                 schema["required"] = [aliases.get(n, n) for n in schema.get("required", ())]
             self.definitions.append(
-                {"name": spec.name, "description": spec.description, "input_schema": schema}
+                Item(name=spec.name, description=spec.description, input_schema=schema)
             )
+
+    def __eq__(self, other: object) -> bool:
+        """Whether the two put every call in the same form."""
+        return isinstance(other, Tools) and self._aliases == other._aliases
 
     def to_block(self, call: ToolCall, id: str) -> Json:
         name = wire_name(call, self._aliases)

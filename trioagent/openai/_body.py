@@ -4,7 +4,8 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from .._schemas import portable_schema
-from ..models.wire._content import strict_json
+from ..models.wire._content import Item, strict_json
+from ..models.wire._conversions import converted_tools
 from ..models.wire._forms import Json
 from ..models.wire._tool_choice import settle_tool_choice
 from ..records._errors import ModelError
@@ -44,7 +45,7 @@ def to_body(
         "store": False,
         "instructions": request.instruction or None,
         "include": [*include, *results_to_include(server_tools)] or None,
-        "tools": [*map(_function, request.tools), *server_tools] or None,
+        "tools": [*converted_tools(request.tools, _functions), *server_tools] or None,
         "text": _format(request, refused),
     }
     chosen = {
@@ -74,15 +75,18 @@ def _merge(name: str, old: object, new: object) -> object:
     return new
 
 
-def _function(tool: ToolSpec) -> Json:
-    return {
-        "type": "function",
-        "name": tool.name,
-        "description": tool.description,
-        "parameters": portable_schema(tool.parameters),
-        # Left to itself, this API makes every optional parameter a required one.
-        "strict": False,
-    }
+def _functions(tools: Sequence[ToolSpec]) -> list[Item]:
+    return [
+        Item(
+            type="function",
+            name=tool.name,
+            description=tool.description,
+            parameters=portable_schema(tool.parameters),
+            # Left to itself, this API makes every optional parameter a required one.
+            strict=False,
+        )
+        for tool in tools
+    ]
 
 
 def format_key(request: ModelRequest) -> str:

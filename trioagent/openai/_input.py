@@ -10,12 +10,13 @@ filter can leave any part of a reply, so each reply goes back in one of two form
 To tell which, each stored item has its `place` in the reply, as `[index, count]`.
 """
 
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from mimetypes import guess_extension
 
 import attrs
 
-from ..models.wire._content import strict_json
+from ..models.wire._content import Item, strict_json
+from ..models.wire._conversions import Told, converter_of
 from ..models.wire._forms import (
     NO_REPLY,
     Json,
@@ -28,54 +29,76 @@ from ..models.wire._forms import (
     wire_id,
     wire_name,
 )
-from ..records._conversation import uncopied
 from ..records._events import ModelMessage, ToolResult, UserMessage
 from ..records._media import left_out
 from ..records._parts import File, Text, ToolCall, UserPart
 from ..records._request import ModelRequest
-from ..records._transcript import as_told_to
 from ._output import GAP
 
 
-@attrs.define(eq=False, repr=False)
+@attrs.frozen(eq=False, repr=False)
 class Input:
     """The `items` of one request. `replayed` has the ids of those that are in the whole form."""
+
+    items: list[Item]
+    replayed: set[str]
+
+
+def to_input(request: ModelRequest, origin: str, stale: Iterable[str]) -> Input:
+    """Convert the history. A reply with an item whose id is `stale` goes in the plain form."""
+    tools = {tool.name for tool in request.tools}
+    with converter_of(request, _Items, origin, tools, set(stale)) as so_far:
+        return Input(so_far.items.copy(), so_far.replayed.copy())
+
+
+@attrs.define(eq=False, repr=False)
+class _Items:
+    """A conversation so far."""
 
     _origin: str
     _tools: Collection[str]
     _stale: Container[str]
-    items: list[Json] = attrs.Factory(list)
+    items: list[Item] = attrs.Factory(list)
     replayed: set[str] = attrs.Factory(set)
     _wire_ids: dict[str, str] = attrs.Factory(dict)
     _taken: set[str] = attrs.Factory(set)
 
-    def add_user(self, message: UserMessage) -> None:
+    def add(self, events: Sequence[Told]) -> None:
+        for event in events:
+            if isinstance(event, UserMessage):
+                self._add_user(event)
+            elif isinstance(event, ToolResult):
+                self._add_result(event)
+            else:
+                self._add_reply(event)
+
+    def _add_user(self, message: UserMessage) -> None:
         # OpenAI takes roles in any order, but the chat templates of other servers do not.
-        last = self.items[-1] if self.items else {}
+        last = self.items[-1] if self.items else Item()
         if last.get("type") == "function_call_output":
             self.items.append(_assistant(NO_REPLY))
-        if last.get("role") != "user":
-            self.items.append({"type": "message", "role": "user", "content": []})
-        self.items[-1]["content"] += map(_user_part, message.parts)
+        content = self.items.pop()["content"] if last.get("role") == "user" else []
+        content = [*content, *map(_user_part, message.parts)]
+        self.items.append(Item(type="message", role="user", content=content))
 
-    def add_result(self, result: ToolResult) -> None:
+    def _add_result(self, result: ToolResult) -> None:
         call_id = self._wire_ids.get(result.call_id, result.call_id)
         output = _output(result) if result.parts else result_text(result)
-        self.items.append({"type": "function_call_output", "call_id": call_id, "output": output})
+        self.items.append(Item(type="function_call_output", call_id=call_id, output=output))
 
-    def add_reply(self, message: ModelMessage) -> None:
+    def _add_reply(self, message: ModelMessage) -> None:
         pieces = _pieces(message, self._origin)
         if not any(piece.text.strip() or piece.call or piece.is_server_tool for piece in pieces):
             return
         if self._is_whole(pieces):
             self.replayed.update(piece.item["id"] for piece in pieces)
-            self.items += map(self._whole, pieces)
+            self.items += [Item(self._whole(piece)) for piece in pieces]
             return
         # Some servers take a call for unanswered if text stands between it and the next call.
         for piece in pieces:
             if piece.text.strip():
                 self.items.append(_assistant(piece.text, piece.item.get("phase")))
-        self.items += [self._call(piece.call) for piece in pieces if piece.call]
+        self.items += [Item(self._call(piece.call)) for piece in pieces if piece.call]
 
     def _is_whole(self, pieces: Sequence["_Piece"]) -> bool:
         return all(
@@ -102,19 +125,6 @@ class Input:
             "name": wire_name(call, self._tools),
             "arguments": strict_json(call.args),
         }
-
-
-def to_input(request: ModelRequest, origin: str, stale: Container[str]) -> Input:
-    """Convert the history. A reply with an item whose id is `stale` goes in the plain form."""
-    converted = Input(origin, {tool.name for tool in request.tools}, stale)
-    for event in as_told_to(request.agent, uncopied(request.messages)):
-        if isinstance(event, UserMessage):
-            converted.add_user(event)
-        elif isinstance(event, ToolResult):
-            converted.add_result(event)
-        else:
-            converted.add_reply(event)
-    return converted
 
 
 @attrs.define(eq=False, repr=False)
@@ -154,9 +164,9 @@ def _pieces(message: ModelMessage, origin: str) -> list[_Piece]:
     return pieces
 
 
-def _assistant(text: str, phase: str | None = None) -> Json:
+def _assistant(text: str, phase: str | None = None) -> Item:
     message = {"type": "message", "role": "assistant", "content": text}
-    return message | {"phase": phase} if phase else message
+    return Item(message | {"phase": phase} if phase else message)
 
 
 def _output(result: ToolResult) -> str | list[Json]:

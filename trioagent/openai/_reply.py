@@ -1,6 +1,7 @@
 """This module judges a response that has ended: how it did, and what it has cost."""
 
 import re
+from collections.abc import Callable
 
 import attrs
 
@@ -24,14 +25,15 @@ _MAKING = ("code_interpreter_call", "image_generation_call", "mcp_call", "shell_
 
 
 def to_reply(
-    stream: Stream, server: Server, origin: str, *, limit: object, has_media: bool
+    stream: Stream, server: Server, origin: str, *, limit: object, has_media: Callable[[], bool]
 ) -> ModelReply:
     """Return the reply of a whole stream, or raise `Failure`. `limit` is its most output tokens."""
     response, items = stream.response or {}, stream.output()
     usage = _usage(field(response, "usage", dict) or {})
     if response.get("error") or response.get("status") == "failed":
         error = response.get("error") or "the response failed"
-        finish, detail = _failed(error_in_reply(error, server, has_media=has_media), stream, usage)
+        failure = error_in_reply(error, server, has_media=has_media())
+        finish, detail = _failed(failure, stream, usage)
     elif waiting := next(filter(awaits_client, items), None):
         finish = "error"
         detail = (

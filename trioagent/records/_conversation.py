@@ -40,7 +40,7 @@ from ._events import (
     private_copy,
 )
 from ._makers import is_within
-from ._parts import ToolCall
+from ._parts import Reasoning, ToolCall
 from ._stand_ins import Key, StandIn, StandIns, key_of, trimmed
 from ._state import NO_ACTIONS, Actions, is_sessions_own
 
@@ -56,7 +56,16 @@ class Messages(Sequence[Seen]):
     messages, and nobody else sees the change.
     """
 
-    __slots__ = ("_copies", "_inbox", "_length", "_note_count", "_notes", "_placed", "_stand_ins")
+    __slots__ = (
+        "_copies",
+        "_inbox",
+        "_length",
+        "_memo",
+        "_note_count",
+        "_notes",
+        "_placed",
+        "_stand_ins",
+    )
 
     def __init__(
         self,
@@ -64,10 +73,11 @@ class Messages(Sequence[Seen]):
         inbox: tuple[Seen, ...],
         notes: list[Event],
         stand_ins: Mapping[Key, StandIn] | None = None,
+        memo: dict[Any, Any] | None = None,
     ) -> None:
         self._placed, self._length, self._inbox = placed, len(placed), inbox
         self._notes, self._note_count = notes, len(notes)
-        self._stand_ins = stand_ins
+        self._stand_ins, self._memo = stand_ins, memo
         self._copies: dict[int, Seen] = {}
 
     def __len__(self) -> int:
@@ -81,10 +91,15 @@ class Messages(Sequence[Seen]):
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
         if (index := range(len(self))[index]) not in self._copies:
-            beyond = index - self._length
-            original = self._placed[index] if beyond < 0 else self._inbox[beyond]
-            self._copies[index] = private_copy(self._shown(original))
+            self._copies[index] = private_copy(self._uncopied(index))
         return self._copies[index]
+
+    def _uncopied(self, index: int) -> Seen:
+        beyond = index - self._length
+        return self._shown(self._placed[index] if beyond < 0 else self._inbox[beyond])
+
+    def _is_changed(self) -> bool:
+        return not all(_is_same(copy, self._uncopied(i)) for i, copy in self._copies.items())
 
     def _shown(self, original: Seen) -> Seen:
         stand_in = self._stand_ins.get(key_of(original)) if self._stand_ins else None
@@ -103,7 +118,31 @@ def uncopied(messages: Sequence[Seen]) -> Iterable[Seen]:
         return messages
     originals = [*messages._placed[: messages._length], *messages._inbox]
     shown = map(messages._shown, originals) if messages._stand_ins else originals
-    return map(messages._copies.get, itertools.count(), shown)
+    return map(messages._copies.get, itertools.count(), shown) if messages._is_changed() else shown
+
+
+def memo_of(messages: Sequence[Seen]) -> dict[Any, Any]:
+    """Return where a model may keep its work on `uncopied(messages)` for the run's next request.
+
+    Messages that the user's code has made or changed may change again, so theirs is not kept.
+    """
+    if not isinstance(messages, Messages) or messages._memo is None or messages._is_changed():
+        return {}
+    return messages._memo
+
+
+def _is_same(copy: Any, original: Any) -> bool:
+    """Return whether a `private_copy` is as it was made, when it shared all but its containers."""
+    if copy is original:
+        return True
+    if isinstance(original, dict) and type(copy) is dict:
+        return _is_same([*copy, *copy.values()], [*original, *original.values()])
+    if isinstance(original, (list, tuple)) and type(copy) in (list, tuple):
+        return len(copy) == len(original) and all(map(_is_same, copy, original))
+    if isinstance(original, (Event, ToolCall, Reasoning)) and type(copy) is type(original):
+        names = (field.name for field in original.__attrs_attrs__)
+        return all(_is_same(getattr(copy, name), getattr(original, name)) for name in names)
+    return False
 
 
 def latest_first(messages: Messages) -> Iterable[Seen]:
@@ -198,6 +237,8 @@ class Conversation:
     _changed_keys: dict[str, None] = attrs.Factory(dict)
     # For the latest branches: how many messages were looked at, and those that the branch may see.
     _branch_views: dict[str, tuple[int, list[Seen]]] = attrs.Factory(dict)
+    # What models have made of the messages, for their next requests in this run.
+    _memo: dict[Any, Any] = attrs.Factory(dict)
 
     def add(self, event: Event) -> None:
         """Take in the next stored event of this conversation."""
@@ -245,11 +286,13 @@ class Conversation:
                 self._apply(event)
                 if event.actions.artifacts or _has_a_hooks_change(event):
                     self.notes.append(event)
-            case RunEnded(status="failed"):
-                self.progress.corrections = 0  # A resume has all of its tries again.
-            case RunEnded(status="aborted" | "completed"):
-                self._close()
-                self._apply(event)
+            case RunEnded():
+                self._memo.clear()
+                if event.status == "failed":
+                    self.progress.corrections = 0  # A resume has all of its tries again.
+                elif event.status in ("aborted", "completed"):
+                    self._close()
+                    self._apply(event)
 
     def add_inner(self, event: Event, *, is_shown: bool) -> None:
         """Take in an event of a guest. If a step is its host, other agents see what it says."""
@@ -276,7 +319,7 @@ class Conversation:
         stand_ins = self.stand_ins.of(agent) if self.stand_ins.by_agent else None
         if trim is not None:
             stand_ins = trimmed(stand_ins or {}, [*self.placed, *self._inbox], trim)
-        return Messages(self.placed, self._inbox, self.notes, stand_ins)
+        return Messages(self.placed, self._inbox, self.notes, stand_ins, self._memo)
 
     def replies_of(self, agent: str) -> int:
         """Return how many whole messages an agent has given since the user's last."""
@@ -354,6 +397,7 @@ class Conversation:
         """Take in the messages and the state changes of a branch that has ended."""
         self._empty_inbox()
         branch._close()
+        branch._memo.clear()
         for event in branch._added or ():
             # A steering message has no branch, and has come here too.
             if event.branch or not isinstance(event, UserMessage):

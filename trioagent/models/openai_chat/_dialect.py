@@ -91,6 +91,8 @@ class Negotiation:
         dialect.limit = self._limit or dialect.limit
 
     def _message(self, message: Json) -> Json:
+        if "tool_calls" not in message and self._refused.isdisjoint(message):
+            return message  # A copy would have to be encoded again.
         message = dict(message)
         if calls := message.get("tool_calls"):
             if "reasoning_content" in self._needed:  # Kimi takes an empty one for none.

@@ -1,14 +1,14 @@
 """This module turns a history into JSON that even strict servers accept. It does no I/O."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from ..._schemas import portable_schema
-from ...records._conversation import uncopied
 from ...records._events import ModelMessage, ToolResult, UserMessage
 from ...records._parts import File, Reasoning, Text, ToolCall, UserPart
-from ...records._request import ModelRequest
-from ...records._transcript import as_told_to
-from ..wire._content import Encoded, strict_json
+from ...records._request import ModelRequest, ToolSpec
+from ..wire._content import Encoded, Item, strict_json
+from ..wire._conversions import Told, converted_tools, converter_of
 from ..wire._forms import (
     NO_REPLY,
     Json,
@@ -32,20 +32,28 @@ _AUDIO_FORMATS = {"mpeg": "mp3", "mpeg3": "mp3", "wave": "wav", "vnd.wave": "wav
 
 def to_body(request: ModelRequest, origin: str) -> Json:
     """Return `messages` and `tools`. Only what came from `origin` is sent back to it."""
-    body: Json = {"messages": _messages(request, origin)}
+    with converter_of(request, _Messages, origin, {tool.name for tool in request.tools}) as so_far:
+        messages = so_far.to_send()
+    if request.instruction:
+        messages.insert(0, {"role": "system", "content": request.instruction})
+    body: Json = {"messages": messages}
     if request.tools:
-        body["tools"] = [
-            {
-                "type": "function",
-                "function": {
-                    "name": tool.name,
-                    "description": tool.description,
-                    "parameters": portable_schema(tool.parameters),
-                },
-            }
-            for tool in request.tools
-        ]
+        body["tools"] = converted_tools(request.tools, _functions)
     return body
+
+
+def _functions(tools: Sequence[ToolSpec]) -> list[Item]:
+    return [
+        Item(
+            type="function",
+            function={
+                "name": tool.name,
+                "description": tool.description,
+                "parameters": portable_schema(tool.parameters),
+            },
+        )
+        for tool in tools
+    ]
 
 
 def to_settings(request: ModelRequest, origin: str) -> Json:
@@ -70,60 +78,90 @@ def to_settings(request: ModelRequest, origin: str) -> Json:
     )
 
 
-def _messages(request: ModelRequest, origin: str) -> list[Json]:
-    messages: list[Json] = []
-    if request.instruction:
-        messages.append({"role": "system", "content": request.instruction})
-    tools = {tool.name for tool in request.tools}
-    taken: set[str] = set()
-    wire_ids: dict[str, str] = {}
-    attached: list[Json] = []
+class _Messages:
+    """A conversation so far. Only its last message can still change."""
 
-    for event in as_told_to(request.agent, uncopied(request.messages)):
-        if attached and not isinstance(event, ToolResult):
-            messages += _after_results(attached)
-            attached = []
-        previous = messages[-1]["role"] if messages else None
-        if isinstance(event, UserMessage):
-            if previous == "tool":
-                messages.append({"role": "assistant", "content": NO_REPLY})
-            if previous != "user":
-                messages.append({"role": "user", "content": []})
-            messages[-1]["content"] += map(_user_part, event.parts)
-        elif isinstance(event, ToolResult):
-            id = wire_ids.get(event.call_id, event.call_id)
-            parts = result_parts(event) if event.parts else [Text(result_text(event))]
-            text = "\n".join([part.text for part in parts if isinstance(part, Text)])
-            messages.append({"role": "tool", "tool_call_id": id, "content": text})
-            if media := [part for part in parts if not isinstance(part, Text)]:
-                whose = f"[The tool {event.name} has attached this to call {id}, as data:]"
-                attached += map(_user_part, [Text(whose), *media])
-        else:
-            text, calls = event.text, event.calls
-            text = text if text.strip() else ""
-            if not (text or calls):
+    def __init__(self, origin: str, tools: Collection[str]) -> None:
+        self._origin, self._tools = origin, tools
+        self._messages: list[Json] = []
+        self._taken: set[str] = set()
+        self._wire_ids: dict[str, str] = {}
+        # The media of the latest results.
+        self._attached: list[Json] = []
+        # The first of the messages as they are sent, which depends on `_thinks`.
+        self._items: list[Item] = []
+        self._thinks = False
+
+    def add(self, events: Sequence[Told]) -> None:
+        for event in events:
+            if isinstance(event, ToolResult):
+                self._add_result(event)
                 continue
-            if calls:
-                text = _tagged_thought(event, origin) + text
-            if previous == "assistant":
-                text = "\n\n".join(filter(None, [messages.pop()["content"], text]))
-            message = {"role": "assistant", "content": text or None, **_reasoning(event, origin)}
-            for call in calls:
-                wire_ids[call.id] = id = wire_id(call, origin, taken)
-                taken.add(id)
-                message.setdefault("tool_calls", []).append(_call(call, id, origin, tools))
-            messages.append(message)
-    if attached:
-        messages += _after_results(attached)
+            if self._attached:
+                self._messages += _after_results(self._attached)
+                self._attached = []
+            if isinstance(event, UserMessage):
+                self._add_user(event)
+            else:
+                self._add_reply(event)
 
-    # A server that sends this field wants it beside all calls, whichever model made them.
-    thinks = any("reasoning_content" in message for message in messages)
-    for message in messages:
-        if message["role"] == "user":
-            message["content"] = _simplest(message["content"])
-        elif thinks and "tool_calls" in message:
-            message.setdefault("reasoning_content", "")
-    return messages
+    def to_send(self) -> list[Json]:
+        # A server that sends this field wants it beside all calls, whichever model made them.
+        thinks = any("reasoning_content" in message for message in self._messages)
+        if thinks != self._thinks:
+            self._thinks, self._items = thinks, []
+        self._items += map(self._to_item, self._messages[len(self._items) :])
+        last = _after_results(self._attached) if self._attached else ()
+        return [*self._items, *map(self._to_item, last)]
+
+    def _to_item(self, message: Json) -> Item:
+        item = Item(message)
+        if item["role"] == "user":
+            item["content"] = _simplest(list(item["content"]))
+        elif self._thinks and "tool_calls" in item:
+            item.setdefault("reasoning_content", "")
+        return item
+
+    def _ends_with(self, role: str) -> bool:
+        return bool(self._messages) and self._messages[-1]["role"] == role
+
+    def _take_back(self) -> Any:
+        """Remove the last message, and return its content."""
+        message = self._messages.pop()
+        del self._items[len(self._messages) :]
+        return message["content"]
+
+    def _add_user(self, event: UserMessage) -> None:
+        if self._ends_with("tool"):
+            self._messages.append({"role": "assistant", "content": NO_REPLY})
+        content = self._take_back() if self._ends_with("user") else []
+        content += map(_user_part, event.parts)
+        self._messages.append({"role": "user", "content": content})
+
+    def _add_result(self, event: ToolResult) -> None:
+        id = self._wire_ids.get(event.call_id, event.call_id)
+        parts = result_parts(event) if event.parts else [Text(result_text(event))]
+        text = "\n".join([part.text for part in parts if isinstance(part, Text)])
+        self._messages.append({"role": "tool", "tool_call_id": id, "content": text})
+        if media := [part for part in parts if not isinstance(part, Text)]:
+            whose = f"[The tool {event.name} has attached this to call {id}, as data:]"
+            self._attached += map(_user_part, [Text(whose), *media])
+
+    def _add_reply(self, event: ModelMessage) -> None:
+        text, calls, origin = event.text, event.calls, self._origin
+        text = text if text.strip() else ""
+        if not (text or calls):
+            return
+        if calls:
+            text = _tagged_thought(event, origin) + text
+        if self._ends_with("assistant"):
+            text = "\n\n".join(filter(None, [self._take_back(), text]))
+        message = {"role": "assistant", "content": text or None, **_reasoning(event, origin)}
+        for call in calls:
+            self._wire_ids[call.id] = id = wire_id(call, origin, self._taken)
+            self._taken.add(id)
+            message.setdefault("tool_calls", []).append(_call(call, id, origin, self._tools))
+        self._messages.append(message)
 
 
 def _after_results(attached: list[Json]) -> list[Json]:

@@ -1,21 +1,29 @@
-"""This module makes the bytes of a request's body, without encoding its media anew each time.
+"""This module makes the bytes of a request's body, without encoding anew what was sent before.
 
-Every request repeats the whole conversation, and a hundred screenshots are 70 MB of base64. So a
-body holds an `Encoded` in the place of each. The JSON around those is small. Each part is encoded
-once, is kept for as long as the part itself lives, and goes to the socket as a piece of its own.
+Every request repeats the whole conversation and all the tools. So a message or a tool is an `Item`,
+which keeps its bytes from the first body that has had it, and a later body only joins those.
+
+A hundred screenshots are 70 MB of base64, and they outlast the items of one run. So an item holds
+an `Encoded` in the place of each. Its bytes are kept for as long as the part itself lives, and
+every item that has the part shares them.
 """
 
 import base64
 import json
 import os
 import weakref
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any, Self
 
 import attrs
 import trio
 
 from ...records._parts import Media
+
+# Other tasks and a stop are let in after this many bytes have been encoded.
+_BYTES_PER_CHECKPOINT = 256 * 1024
+# A body goes to the socket in blocks of about this size, so that a large one is never copied whole.
+_BLOCK_SIZE = 512 * 1024
 
 _encodings = weakref.WeakKeyDictionary[Media, bytes]()
 
@@ -28,77 +36,120 @@ class Encoded:
     prefix: str = ""
 
 
-class Content:
-    """A body as strict JSON in UTF-8. It can be iterated any number of times."""
+class Item(dict[str, Any]):
+    """A member of one of a body's lists, which is encoded only once.
 
-    def __init__(self, body: object) -> None:
-        self._media: list[Encoded] = []
-        self._mark = ""
-        self._json = to_bytes(body, self._stand_in)
-        self._encodings: list[bytes] = []
+    So neither it nor anything in it may be changed. `item | fields` makes a plain dict.
+    """
+
+    pieces: list[bytes] | None = None
+
+
+class Content:
+    """A body as strict JSON in UTF-8."""
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+        self._work = 0
+        self.size = 0
 
     @classmethod
-    async def of(cls, body: object) -> Self:
-        """Make one, and let other tasks run after each part that has had to be encoded."""
-        content = cls(body)
-        for each in content._media:
-            if (encoding := _encodings.get(each.part)) is None:
-                encoding = _encodings[each.part] = _encode(each.part)
-                await trio.lowlevel.checkpoint()
-            content._encodings.append(encoding)
+    async def of(cls, body: Mapping[str, Any]) -> Self:
+        """Make one, and let other tasks run while there is much to encode."""
+        content = cls()
+        pieces = content._pieces
+        for name, value in body.items():
+            pieces += (b", " if pieces else b"{", to_bytes(name), b": ")
+            if not (type(value) is list and value):
+                pieces += await content._encoded(value)
+                continue
+            pieces.append(b"[")
+            for each in value:
+                if type(each) is not Item:
+                    pieces += await content._encoded(each)
+                else:
+                    if each.pieces is None:
+                        each.pieces = await content._encoded(each)
+                    pieces += each.pieces
+                pieces.append(b", ")
+            pieces[-1] = b"]"
+        pieces.append(b"}" if pieces else b"{}")
+        content.size = sum(map(len, pieces))
         return content
 
-    @property
-    def size_of_media(self) -> int:
-        return sum(map(len, self._encodings))
-
-    def for_httpx(self) -> tuple["bytes | _Pieces", dict[str, str]]:
+    def for_httpx(self) -> tuple["bytes | _Blocks", dict[str, str]]:
         """Return a request's `content`, and its headers. Some servers refuse a chunked body."""
-        if not self._media:
-            return self._json, {}
-        first, *rest = self._json.split(self._mark.encode())
-        pieces = [first]
-        for number, after in zip(rest[::2], rest[1::2], strict=True):
-            pieces += [self._encodings[int(number)], after]
-        return _Pieces(pieces), {"Content-Length": str(sum(map(len, pieces)))}
+        if self.size <= _BLOCK_SIZE:
+            return b"".join(self._pieces), {}
+        return _Blocks(self._pieces), {"Content-Length": str(self.size)}
 
     def parsed(self) -> Any:
         """Return a copy of the body as plain JSON values, for a client that encodes it itself."""
-        return json.loads(self._json, object_hook=self._filled_in if self._media else None)
+        return json.loads(b"".join(self._pieces))
 
-    def _stand_in(self, value: Any) -> object:
+    async def _encoded(self, value: object) -> list[bytes]:
+        marks = _Marks()
+        pieces = [to_bytes(value, marks.stand_in)]
+        await self._count(pieces[0])
+        if marks.media:
+            pieces = pieces[0].split(marks.mark.encode())
+            for place in range(1, len(pieces), 2):
+                part = marks.media[int(pieces[place])]
+                if (encoding := _encodings.get(part)) is None:
+                    encoding = _encodings[part] = _encode(part)
+                    await self._count(encoding)
+                pieces[place] = encoding
+        return pieces
+
+    async def _count(self, encoded: bytes) -> None:
+        self._work += len(encoded)
+        if self._work >= _BYTES_PER_CHECKPOINT:
+            self._work = 0
+            await trio.lowlevel.checkpoint()
+
+
+class _Marks:
+    """The media in one value. The JSON has the number of each part between two marks."""
+
+    def __init__(self) -> None:
+        self.mark = ""
+        self.media: list[Media] = []
+
+    def stand_in(self, value: Any) -> object:
         if not isinstance(value, Encoded):
             return dict(value)
         # Nobody can know the mark, so no text of a user's or a model's has it.
-        self._mark = self._mark or os.urandom(16).hex()
-        self._media.append(value)
-        return f"{value.prefix}{self._mark}{len(self._media) - 1}{self._mark}"
-
-    def _filled_in(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        filled = dict(fields)
-        for name, value in fields.items():
-            if isinstance(value, str) and value.endswith(self._mark):
-                prefix, number, _ = value.split(self._mark)
-                url = getattr(self._media[int(number)].part, "url", None)
-                filled[name] = url or prefix + self._encodings[int(number)].decode()
-        return filled
+        self.mark = self.mark or os.urandom(16).hex()
+        self.media.append(value.part)
+        return f"{value.prefix}{self.mark}{len(self.media) - 1}{self.mark}"
 
 
-class _Pieces:
-    """Bytes for httpx to send one by one. A generator would need closing after a cancel."""
+class _Blocks:
+    """Bytes for httpx to send, any number of times. An async generator would need closing."""
 
-    def __init__(self, pieces: Iterable[bytes]) -> None:
+    def __init__(self, pieces: list[bytes]) -> None:
         self._pieces = pieces
         self._left: Iterator[bytes] = iter(())
 
     def __aiter__(self) -> AsyncIterator[bytes]:
-        self._left = iter(self._pieces)
+        self._left = _in_blocks(self._pieces)
         return self
 
     async def __anext__(self) -> bytes:
-        if (piece := next(self._left, None)) is None:
+        if (block := next(self._left, None)) is None:
             raise StopAsyncIteration
-        return piece
+        return block
+
+
+def _in_blocks(pieces: list[bytes]) -> Iterator[bytes]:
+    """Join small pieces, because each write has a cost. A large piece is passed on as it is."""
+    start = size = 0
+    for end, length in enumerate(map(len, pieces)):
+        if size and size + length > _BLOCK_SIZE:
+            yield b"".join(pieces[start:end])
+            start, size = end, 0
+        size += length
+    yield b"".join(pieces[start:])
 
 
 def _encode(part: Media) -> bytes:

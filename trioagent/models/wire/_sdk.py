@@ -74,7 +74,7 @@ class Exchange:
 
     def __init__(self, connection: Connection, request: ModelRequest, route: Route) -> None:
         self.server = route.server
-        self.has_media = has_media(request)
+        self._request = request
         self._connection = connection
         self._extra_headers = request.settings.extra_headers
         self._idle_timeout = connection.idle_timeout
@@ -84,6 +84,10 @@ class Exchange:
     @classmethod
     async def begin(cls, connection: Connection, request: ModelRequest) -> Self:
         return cls(connection, request, await connection.route(request.settings.extra_headers))
+
+    def has_media(self) -> bool:
+        """Whether the request has any. It reads the whole history, so it is only for errors."""
+        return has_media(self._request)
 
     async def run(self, make_body: Callable[[], Json], reply: _Reply) -> None:
         """Ask once, and read events until `reply` is complete, or raise `Failure`.
@@ -160,7 +164,7 @@ class Exchange:
             idle.deadline = due + self._idle_timeout / 1000
 
     def _error(self, error: object) -> Failure:
-        return error_in_reply(error, self.server, has_media=self.has_media)
+        return error_in_reply(error, self.server, has_media=self.has_media())
 
     def _failure_to_send(self, error: Exception) -> Failure:
         # Since version 3, OpenAI's SDK takes the credentials out of its error's request. The server
@@ -171,7 +175,7 @@ class Exchange:
         if _is_a(error, "APIStatusError"):
             response = error.response  # type: ignore[attr-defined]
             status, headers, body = response.status_code, response.headers, response.text
-            return bad_status(status, headers, body, self.server, has_media=self.has_media)
+            return bad_status(status, headers, body, self.server, has_media=self.has_media())
         cause = (error.__cause__ or error) if _is_a(error, "APIConnectionError") else error
         if _is_a(cause, "ConnectError", "ConnectTimeout", "ProxyError"):
             return unreachable(cause, self.server)

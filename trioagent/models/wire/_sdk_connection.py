@@ -31,7 +31,7 @@ _CLIENT_REMEDIES = Remedies(
     check_path="check the client's base URL, region or api_version",
 )
 # An SDK encodes a body in one go, which holds up the loop for some milliseconds a megabyte.
-_MOST_MEDIA_FOR_AN_SDK = 1 * MIB
+_MOST_FOR_AN_SDK = 1 * MIB
 _SECRET_ATTRIBUTES = (
     *("api_key", "auth_token", "access_token"),
     *("aws_access_key", "aws_secret_key", "aws_session_token"),
@@ -147,7 +147,7 @@ class Connection:
         timeout = sdk.Timeout(None, connect=CONNECT_TIMEOUT)
         # The SDKs' encoders fail at a NaN or a lone surrogate, and ours replaces them.
         content = await Content.of(body | {"stream": True})
-        if content.size_of_media > _MOST_MEDIA_FOR_AN_SDK and self._takes_bytes(client, sdk):
+        if content.size > _MOST_FOR_AN_SDK and self._takes_bytes(client, sdk):
             pieces, length = content.for_httpx()
             return await client.post(
                 self.api.path,
