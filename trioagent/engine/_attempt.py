@@ -59,7 +59,7 @@ from ..stopping._exits import without_errors
 from ..stopping._reasons import Abort, StopReason
 from ..stopping._scope import StopScope
 from ..tools._context import State, ToolContext
-from ..tools._grace import Grace, call_grace
+from ..tools._grace import call_grace, nested_grace
 from ..tools._threads import NEEDS_ASYNCIO, ThreadCall, call_anywhere, call_origin
 from ..tools._tool import Deferred, Tool
 from ._child_runs import ChildRuns
@@ -120,9 +120,7 @@ class Attempt(Work[ToolResult | ToolReport]):
         self._invoke, self._before = invoke, before
         self._thread = ThreadCall(tool.name) if tool._blocking else None
         self._entered_on_trio = False
-        # A nested run's calls get no more grace than the call that it is nested under.
-        outer = call_grace.get()
-        self._grace = Grace(min(run.settings.grace, outer.seconds if outer else math.inf))
+        self._grace = nested_grace(run.settings.grace)
         self._timer: trio.CancelScope | None = None
         # Each with whether it is to run in a thread. It is None once they have all run.
         self._cleanups: list[tuple[Callable[[], object], bool]] | None = []

@@ -21,7 +21,7 @@ from ..records._errors import StoreError
 from ..records._rows import RENEWALS_PER_LEASE, RunRow
 from ..records._values import describe_error
 from ..tools._effect import Effect, EffectContext
-from ..tools._grace import Grace, call_grace
+from ..tools._grace import call_grace, nested_grace
 from ..tools._threads import NEEDS_ASYNCIO, ThreadCall, innermost
 from ..transactions._effects import note_still_running
 from ._lease_keeper import LeaseKeeper
@@ -94,8 +94,7 @@ class EffectCall:
         in_thread = effect._via is None and not inspect.iscoroutinefunction(innermost(function))
         self._thread = ThreadCall(effect.name) if in_thread else None
         self._was_entered = False
-        self._outer_grace = outer = call_grace.get()
-        self.grace = Grace(min(grace, outer.seconds if outer else math.inf))
+        self._outer_grace, self.grace = call_grace.get(), nested_grace(grace)
 
     def may_have_entered(self) -> bool:
         """Return whether the function was entered. If its thread has not begun, forbid it to."""

@@ -43,6 +43,12 @@ class Grace:
 call_grace = ContextVar[Grace | None]("trioagent.call_grace", default=None)
 
 
+def nested_grace(seconds: float) -> Grace:
+    """Return the grace of a new call, which is no longer than that of the call that it is in."""
+    outer = call_grace.get()
+    return Grace(seconds if outer is None else min(seconds, outer.seconds))
+
+
 def grace_seconds() -> float:
     grace = call_grace.get()
     return DEFAULT_GRACE if grace is None else grace.seconds
