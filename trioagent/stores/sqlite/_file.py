@@ -10,6 +10,7 @@ from pathlib import Path
 from ...records._errors import StoreError
 from ..sql._schema import FORMAT_VERSION, schema
 from ..sql._transaction import DamagedRow
+from ._log_lock import LogLock
 
 _APPLICATION_ID = int.from_bytes(b"TRIO")
 _jitter = random.Random()
@@ -76,10 +77,28 @@ def execute_when_free(
         time.sleep(_jitter.uniform(0.0002, 0.002))
 
 
-def empty_log(db: sqlite3.Connection, deadline: float) -> bool:
+def take_when_free(lock: LogLock, keep_waiting: Callable[[], bool]) -> None:
+    """Take the log's lock, or fail as SQLite does when it cannot have one of its own."""
+    while not lock.try_to_take():
+        if not keep_waiting():
+            error = sqlite3.OperationalError("another process is in a checkpoint")
+            error.sqlite_errorcode = sqlite3.SQLITE_BUSY
+            raise error
+        time.sleep(_jitter.uniform(0.0002, 0.002))
+
+
+def empty_log(db: sqlite3.Connection, lock: LogLock, deadline: float) -> bool:
     """Move the write-ahead log into the file and cut it to nothing, unless others are in it."""
+
+    def try_once() -> bool:
+        try:
+            checkpoint = "PRAGMA wal_checkpoint(TRUNCATE)"
+            return lock.try_to_take() and not db.execute(checkpoint).fetchall()[0][0]
+        finally:
+            lock.release()
+
     with contextlib.suppress(sqlite3.Error):
-        while db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]:
+        while not try_once():
             if time.monotonic() >= deadline:
                 return False
             time.sleep(_jitter.uniform(0.0002, 0.002))

@@ -18,8 +18,17 @@ from .._datagrams import OnDatagram
 from ..sql._holder import Holder
 from ..sql._requests import RequestQueue, TransactionRequest
 from ..sql._store import StoreThreads, start_thread
-from ._file import FAULTS, check_format, connect, empty_log, execute_when_free, explain
+from ._file import (
+    FAULTS,
+    check_format,
+    connect,
+    empty_log,
+    execute_when_free,
+    explain,
+    take_when_free,
+)
 from ._liveness import Liveness
+from ._log_lock import LogLock
 from ._pipes import PipeTransport
 
 logger = logging.getLogger("trioagent")
@@ -49,6 +58,7 @@ class Worker(StoreThreads):
         self._db: sqlite3.Connection | None = None
         self._log_holds_deleted = False
         self._liveness = Liveness(path, holder.id)
+        self._log_lock = LogLock(path)
         self._ended = start_thread(name, self._serve)
 
     async def close(self) -> None:
@@ -60,6 +70,7 @@ class Worker(StoreThreads):
             for batch in self._queue.batches():
                 self._serve_batch(batch)
         finally:
+            self._log_lock.close()
             if self._db is not None:
                 self._db.close()
             self._liveness.release()
@@ -88,6 +99,8 @@ class Worker(StoreThreads):
         savepoints = write and len(requests) > 1
         try:
             execute_when_free(db, "BEGIN IMMEDIATE" if write else "BEGIN", keep_waiting)
+            if write:  # It is held through the commit, which may end with a checkpoint.
+                take_when_free(self._log_lock, keep_waiting)
             # The format is checked each time, because a later release may migrate the file. This
             # statement also takes a read's snapshot.
             [(version,)] = execute_when_free(db, "PRAGMA user_version", keep_waiting)
@@ -99,6 +112,8 @@ class Worker(StoreThreads):
             if write and (savepoints or requests[0].error is None):
                 db.execute("COMMIT")
         finally:
+            if write:
+                self._log_lock.release()
             if db.in_transaction:
                 db.execute("ROLLBACK")
         if write:
@@ -127,7 +142,7 @@ class Worker(StoreThreads):
         is_first = just_deleted and not self._log_holds_deleted
         if just_deleted or self._log_holds_deleted:
             seconds = min(_EMPTY_LOG_TIMEOUT, self._timeout) if is_first else 0
-            self._log_holds_deleted = not empty_log(db, time.monotonic() + seconds)
+            self._log_holds_deleted = not empty_log(db, self._log_lock, time.monotonic() + seconds)
         if is_first and self._log_holds_deleted:
             logger.warning(
                 "deleted text is still in the files of %s, as its log could not be emptied: "
