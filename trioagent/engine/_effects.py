@@ -97,7 +97,7 @@ class EffectWork(Work[Any]):
             except Exception as error:
                 return await self._check_raised(error)
             if found is not NOT_DONE:
-                return await self._store(_done(row, found, settles_at=0.0))
+                return await self._store(_done(effect, row, found, settles_at=0.0))
             if row.is_spent:
                 return await self._store(row.with_status("failed", settles_at=0.0))
         elif row.attempts and (row.is_spent or not effect.replay):
@@ -270,12 +270,15 @@ def _with_result(
                 media_at=stored.media_at if stored else None,
             )
         return row.with_status("uncertain", error=f"it ran, but {error}", settles_at=settles_at)
-    return _done(row, result, settles_at)
+    return _done(effect, row, result, settles_at)
 
 
-def _done(row: EffectRow, result: StoredResult, settles_at: float) -> EffectRow:
+def _done(
+    effect: Effect[..., Any], row: EffectRow, result: StoredResult, settles_at: float
+) -> EffectRow:
     row = row._replace(error=None, error_type=None, settles_at=settles_at)
-    return row.with_status("done", **result._asdict(), has_result=True)
+    is_note = effect._is_note(result.result)
+    return row.with_status("done", **result._asdict(), has_result=True, is_note=is_note)
 
 
 def _found_as_stored(effect: Effect[..., Any], found: object) -> StoredResult:

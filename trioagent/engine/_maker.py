@@ -168,7 +168,8 @@ class Maker(ABC):
         self, effect: Effect[..., Any], key: str, label: str, args: Mapping[str, Any]
     ) -> EffectRow:
         in_workflow = self._call is None
-        return EffectRow(self._run.id, key, effect.name, self._work.key, args, label, in_workflow)
+        row = EffectRow(self._run.id, key, effect.name, self._work.key, args, label, in_workflow)
+        return row._replace(is_note=True) if effect._is_note(None) else row
 
     def _check_known(self, effect: Effect[..., Any]) -> None:
         """Refuse an effect that no worker could check or undo after this process has gone."""

@@ -47,6 +47,7 @@ async def note_mcp_question(ctx: EffectContext, tool: str) -> dict[str, Any]:
     return cast(Json, await effect_job.get()())
 
 
+note_mcp_question._is_note = lambda result: True
 KnownEffects.built_in[note_mcp_question.name] = note_mcp_question
 
 

@@ -77,6 +77,10 @@ async def start_mcp_task(ctx: EffectContext, tool: str) -> dict[str, Any]:
     return cast(Json, await effect_job.get()())
 
 
+start_mcp_task._is_note = lambda result: result is not None and "no_task" in result
+start_mcp_task._is_kept_alone = True
+
+
 @start_mcp_task.undo
 async def _cancel_task(ctx: EffectContext, stored: dict[str, Any] | None, tool: str) -> None:
     if (task := Task.from_stored(stored)) is None:

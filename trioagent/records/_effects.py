@@ -63,6 +63,9 @@ class EffectRow(NamedTuple):
     has_undo: bool = False
     # Its place among the effects of its whole tree of runs, from 1, in the order of their starts.
     number: int = 0
+    # Whether it only stores something for its maker, and has changed nothing outside. A model is
+    # not told of a note.
+    is_note: bool = False
 
     status: EffectStatus = "running"
     # A result that does not fit its type is stored without `has_result`, for the undo alone.
@@ -188,15 +191,9 @@ def describe_effects(effects: Iterable[EffectRow]) -> str:
     """Tell a model which of some effects were undone, which stand, and which may."""
     groups: dict[str, list[EffectRow]] = {}
     for effect in in_order_of_starts(effects):
-        if not _is_only_a_note(effect):
+        if not effect.is_note:
             groups.setdefault(_FOR_THE_MODEL[effect.status], []).append(effect)
     return " ".join(f"{words}: {_listed(group)}." for words, group in groups.items())
-
-
-def _is_only_a_note(effect: EffectRow) -> bool:
-    """Return whether an MCP tool has only noted a reply, so that there is nothing to stand."""
-    has_no_task = effect.name == "start_mcp_task" and "no_task" in (effect.result or ())
-    return has_no_task or effect.name == "note_mcp_question"
 
 
 _FOR_THE_MODEL: dict[EffectStatus, str] = {

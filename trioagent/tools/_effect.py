@@ -167,6 +167,11 @@ class Effect(Generic[P, R, Deps]):
         self._function, self._via = function, via
         self._check: _Companion | None = None
         self._undo: _Companion | None = None
+        # These two are for built-in effects. The first says whether one with this result, or with
+        # None before it has any, is only a note. The second says whether its maker may keep it
+        # without a point of no return, once there is nothing left to undo.
+        self._is_note: Callable[[Any], bool] = lambda result: False
+        self._is_kept_alone = False
 
     def __call__(
         self, ctx: DurableContext[Deps], /, *args: P.args, **kwargs: P.kwargs

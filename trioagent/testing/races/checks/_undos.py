@@ -129,8 +129,8 @@ def _came_before(outcome: Event, message: ModelMessage) -> bool:
 
 
 def _may_be_kept(facts: Facts, row: Any) -> bool:
-    # An MCP tool keeps its own effect, once there is no task left to cancel.
-    if row.key in facts.maybe_kept or (row.kept and row.name == "start_mcp_task"):
+    is_kept_alone = any(entry.effect._is_kept_alone for entry in facts.effects[row.key])
+    if row.key in facts.maybe_kept or (row.kept and is_kept_alone):
         return True
     # The kit does not see a workflow's code, nor which branches had joined. There it must trust.
     runs = {link.run_id for link in _links_above(facts, row)}
