@@ -16,7 +16,8 @@ import attrs
 import trio
 
 from ._facts import Facts
-from ._play import collecting_between_plays
+from ._play import Play, collecting_between_plays
+from ._processes import usable_cores
 from ._results import Report
 from ._scenario import Scenario, ScenarioError
 from ._schedule import (
@@ -46,6 +47,7 @@ def explore(
     pairs: bool = True,
     realtime: bool = False,
     replay: str | Schedule | None = None,
+    processes: int | None = 1,
 ) -> Report:
     """Run a scenario with a fault at each scheduler step, and raise `RaceFound` if one breaks it.
 
@@ -58,11 +60,18 @@ def explore(
         pairs: Whether to try two faults in one schedule, and a new message after a fault.
         realtime: Use the real clock and random moments, for a scenario with threads or sockets.
         replay: The one schedule to run, or its token.
+        processes: How many forked processes share the schedules, or None for one on each core.
+            The report and the first race are the same as with one. What a scenario changes in a
+            forked process stays there. In real time, and without `os.fork`, only one is used.
     """
     if trio.lowlevel.in_trio_run():
         raise RuntimeError("explore runs Trio itself: call it from a sync test")
     if not callable(build):
         raise TypeError("explore takes a function that builds the Scenario afresh each time")
+    if not (processes is None or (type(processes) is int and processes >= 1)):
+        raise ValueError(
+            f"processes must be 1 or more, or None for one on each core, not {processes!r}"
+        )
     if replay is not None:
         return _replay(build, replay, realtime)
     variants = variants_of(faults)
@@ -93,18 +102,18 @@ def explore(
         picked = rng.sample(range(possible), room - room // 4 * pairs)
         singles = [singles[index] for index in sorted(picked)]
 
-    def attempt(schedule: Schedule) -> _Tried:
-        if realtime and rng.random() < 0.5:
-            # No step passes while a thread or a socket is waited for, so only a delay lands there.
-            *earlier, last = schedule.faults
-            delay = round(rng.uniform(0, search.baseline.seconds / 2), 6)
-            schedule = Schedule((*earlier, attrs.evolve(last, delay=delay)), schedule.seed)
-        facts = search.attempt(schedule).facts
-        return _Tried(
-            schedule, facts.step, facts.tool_steps, facts.stopping_steps, _openings(facts, variants)
-        )
+    def summarise(play: Play) -> _Tried:
+        facts, openings = play.facts, _openings(play.facts, variants)
+        return _Tried(play.schedule, facts.step, facts.tool_steps, facts.stopping_steps, openings)
 
-    tried = [attempt(schedule) for schedule in singles]
+    def attempt(schedules: list[Schedule]) -> list[_Tried]:
+        if not realtime:
+            return search.attempt_all(schedules, summarise, processes or usable_cores())
+        # Such a scenario has threads or sockets, which a forked process would lack or share.
+        delayed = [_maybe_delayed(rng, each, search.baseline.seconds) for each in schedules]
+        return search.attempt_all(delayed, summarise, 1)
+
+    tried = attempt(singles)
     # Schedules with a new message count as pairs, so that a budget covers the same single faults.
     for_pairs = (room - len(singles)) * pairs
     for_messages = for_pairs // 4 if allows_message(variants) else 0
@@ -115,9 +124,17 @@ def explore(
         rest = for_pairs - for_messages - len(drawn)
         drawn += _draw_distinct(rest, _pairs(rng, tried, on_workers))
         drawn += _draw_distinct(for_messages, _with_messages(rng, tried, on_workers))
-    for schedule in drawn:
-        attempt(schedule)
+    attempt(drawn)
     return search.report(len(singles), possible, len(drawn), search.never_called())
+
+
+def _maybe_delayed(rng: random.Random, schedule: Schedule, seconds: float) -> Schedule:
+    """No step passes while a thread or a socket is waited for, so only a delay lands there."""
+    if rng.random() >= 0.5:
+        return schedule
+    *earlier, last = schedule.faults
+    delay = round(rng.uniform(0, seconds / 2), 6)
+    return Schedule((*earlier, attrs.evolve(last, delay=delay)), schedule.seed)
 
 
 def _default_variants(search: Search) -> list[tuple[str, str]]:

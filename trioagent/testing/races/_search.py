@@ -1,13 +1,16 @@
 """Tries schedules against the undisturbed play, and shrinks the first one that fails."""
 
 import collections
+import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import attrs
 
 from ._determinism import checked_baseline, fingerprint_of, watched_play
 from ._play import Play
+from ._processes import in_processes
 from ._results import RaceFound, Report
 from ._scenario import Scenario, ScenarioError
 from ._schedule import Fault, Schedule, has_trouble, to_token
@@ -16,6 +19,19 @@ REALTIME_SUFFIX = ".real"
 _MAX_SHRINKS = 400
 _HANDLER = "the abort handler"
 _WITH_NONE = " with None"
+_DOUBT = "\nIt passed when it was run again, so chance or outside state has a part."
+# A forked process is taken to hang if one play lasts this many seconds.
+_FORKED_PLAY_TIMEOUT = 30.0
+
+T = TypeVar("T")
+
+
+class _Played(NamedTuple, Generic[T]):
+    """What a forked process tells of a play."""
+
+    landed: list[str]
+    called: set[str]
+    summary: T
 
 
 class Search:
@@ -63,17 +79,51 @@ class Search:
             # This play is watched, since code that only a fault reaches may use a thread or socket.
             again, _ = watched_play(self._build, play.schedule, self.baseline)
             if again.failure is None:
-                doubt = "\nIt passed when it was run again, so chance or outside state has a part."
+                doubt = _DOUBT
             else:
                 play = again
         assert play.failure is not None
-        raise RaceFound(
+        raise self._race(play, doubt) from play.failure.cause
+
+    def attempt_all(
+        self, schedules: Sequence[Schedule], summarise: Callable[[Play], T], processes: int
+    ) -> list[T]:
+        """Attempt each schedule, and return a summary of each play, which has to be picklable.
+
+        Forked processes only sift out the plays that pass. The first that fails is played again
+        here, so that the race is the same as in one process, and has the user's own exception.
+        """
+
+        def sift(schedule: Schedule) -> _Played[T] | RaceFound:
+            if (play := self._play(schedule)).failure is not None:
+                return self._race(play, _DOUBT)
+            return _Played(list(play.workers.faults.landed), _called_in(play), summarise(play))
+
+        summaries: list[T] = []
+        race = None
+        results = in_processes(sift, schedules, processes, _FORKED_PLAY_TIMEOUT)
+        with contextlib.closing(results):
+            for result in results:
+                if isinstance(result, RaceFound):
+                    race = result
+                    break
+                self._landed.update(result.landed)
+                self._called |= result.called
+                summaries.append(result.summary)
+        if race is not None:
+            self.attempt(race.schedule)
+            raise race
+        return summaries + [summarise(self.attempt(each)) for each in schedules[len(summaries) :]]
+
+    def _race(self, play: Play, doubt: str) -> RaceFound:
+        assert play.failure is not None
+        return RaceFound(
             play.failure.text + doubt,
             play.schedule,
             to_token(play.schedule, self.fingerprint),
             "\n".join(play.facts.timeline),
             play.failure.promise,
-        ) from play.failure.cause
+        )
 
     def never_called(self) -> list[str]:
         """Say which of the scenario's functions no schedule has reached, or not in every way."""
