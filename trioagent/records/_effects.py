@@ -105,9 +105,23 @@ class EffectRow(NamedTuple):
 class EffectRecord:
     """An effect, as the store tells it.
 
-    `call_id` is None for an effect of a `Workflow`, whose path is then in `step`. `attempts` says
-    how often it may have been entered. While its undo is due, `undo_error` says why the last of
-    its `undo_tries` did not settle it, and `undo_at` when a worker may try next.
+    Attributes:
+        name: The name that the effect is stored under.
+        label: The label that `Effect.keyed` gave it.
+        key: Its idempotency key, which is `EffectContext.key`.
+        call_id: The call that made it, or None if a `Workflow` did.
+        step: The path of the workflow's step, if a workflow made it.
+        args: Its arguments as JSON, with the defaults filled in.
+        status: One of "running", "done", "failed", "uncertain", "undo_due" and "undone". An effect
+            that was cut off stays "running" until its call goes on or ends.
+        result: What it returned, as JSON.
+        error: Why it gave no result.
+        attempts: How often it may have been entered.
+        kept: Whether it is past the point of no return.
+        dismissed: Whether an operator has given up its undo.
+        undo_tries: How often its undo has been tried.
+        undo_error: While its undo is due, why the last try did not settle it.
+        undo_at: While its undo is due, when a worker may try next.
     """
 
     name: str

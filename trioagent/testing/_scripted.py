@@ -27,11 +27,19 @@ def call(tool_name: str, /, **args: Any) -> ToolCall:
 class ScriptedModel:
     """A model that gives the replies it is told to, and streams their text word by word.
 
-    A reply is a string, a `call`, a `ModelError` to raise, or a list of them. To give it a usage or
-    a `finish`, make it a `ModelReply`. `replies` is a function from the request to a reply, sync or
-    async, or else a list that is indexed by the whole model messages since the last user message.
-    It counts nothing itself, so a script goes on in another process. With `stream_arguments`,
-    the arguments of its calls come word by word too.
+    A reply is a string, a `call("tool_name", **args)`, a `ModelError` to raise, or a list of those.
+    To give a reply a usage or a `finish`, make it a whole `ModelReply`.
+
+    Trio's `autojump_clock` does not wait for threads. In a test that uses it, use the memory store,
+    async tools and an async abort handler.
+
+    Args:
+        replies: A list of replies, or a function, sync or async, from the `ModelRequest` to a
+            reply. A list is indexed by `ModelRequest.step`, which counts this agent's whole model
+            messages since the last user message. The model counts nothing itself, so a script goes
+            on in another process. A request that is sent again has the same `step`, so use a
+            function to answer it differently.
+        stream_arguments: Whether the arguments of its calls are streamed word by word too.
     """
 
     def __init__(

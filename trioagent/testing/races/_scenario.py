@@ -19,8 +19,8 @@ class _NoAnswer(enum.Enum):
     NO_ANSWER = "NO_ANSWER"
 
 
-# What a scenario's `answer` returns to let a question expire.
 NO_ANSWER: Final = _NoAnswer.NO_ANSWER
+"""What the `answer` function of a `Scenario` returns to let a question expire."""
 
 
 class ScenarioError(Exception):
