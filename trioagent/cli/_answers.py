@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -30,6 +31,19 @@ def split_answers(
             raise UsageError(f"this command names {key} twice: give each question one answer")
         given[key] = Decline(text) if declined else text
     return given
+
+
+def split_attempts(words: Sequence[str]) -> dict[str, int]:
+    """Return the number of each `--attempt`, by question id."""
+    attempts: dict[str, int] = {}
+    for word in words:
+        key, _, number = decode(os.fsencode(word)).partition("=")
+        if not re.fullmatch(r"[0-9]{1,9}", number):
+            raise UsageError("--attempt takes ID=N: `trioagent show --json` has each attempt")
+        if key in attempts:
+            raise UsageError(f"--attempt names {key} twice: give each question one attempt")
+        attempts[key] = int(number)
+    return attempts
 
 
 def read_answers(

@@ -82,7 +82,7 @@ def _parser() -> _Parser:
         default=[],
         help=f"answer a question: {_VALUE}; repeatable",
     )
-    _add_decline(resume)
+    _add_answer_flags(resume)
     _add_wait(resume)
 
     answer = command("answer", "answer a run's questions, live or not, and run nothing here")
@@ -92,7 +92,7 @@ def _parser() -> _Parser:
     # With nargs="*", argparse would refuse a flag between RUN_ID and the answers.
     values = answer.add_argument("answers", metavar="ID=VALUE", nargs="+", default=[], help=_VALUE)
     values.required = False
-    _add_decline(answer)
+    _add_answer_flags(answer)
 
     stop = command("stop", "detach a run, wherever it runs")
     stop.add_argument("run_id", metavar="RUN_ID")
@@ -191,13 +191,20 @@ def _parser() -> _Parser:
     return parser
 
 
-def _add_decline(parser: _Parser) -> None:
+def _add_answer_flags(parser: _Parser) -> None:
     parser.add_argument(
         "--decline",
         metavar="ID=WHY",
         action="append",
         default=[],
         help="say no to a question of any kind, with a reason for the model; repeatable",
+    )
+    parser.add_argument(
+        "--attempt",
+        metavar="ID=N",
+        action="append",
+        default=[],
+        help="refuse the answers unless this question is still at attempt N; repeatable",
     )
 
 

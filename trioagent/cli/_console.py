@@ -47,12 +47,23 @@ def open_console(stops: StopRequests) -> Iterator[Console]:
         out = err = Writer(1, encoding, lambda: stops.signalled, stops.output_closed)
         stack.callback(out.close)
         # Streams that end in one place share a writer, which keeps their lines in order.
-        if not os.path.sameopenfile(1, 2):
+        if not _end_in_one_place(1, 2):
             err = Writer(2, encoding, lambda: stops.signalled, lambda: None)
             stack.callback(err.close)
         console = Console(out, err)
         with _prints_to_stderr(), _logs_to(console):
             yield console
+
+
+def _end_in_one_place(first: int, second: int) -> bool:
+    if os.fstat(first).st_ino:
+        return os.path.sameopenfile(first, second)
+    # Windows gives inode 0 to every pipe and device, but a process has only one console. NUL also
+    # passes for a terminal there, though it has no size.
+    try:
+        return os.get_terminal_size(first) == os.get_terminal_size(second)
+    except (OSError, ValueError):
+        return False
 
 
 def _fill_closed_streams() -> None:

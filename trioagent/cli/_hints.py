@@ -27,6 +27,8 @@ class Hints:
         for question in questions:
             value = "yes" if question.kind == "confirm" else "VALUE"
             flags += ["--answer", f"{question.id}={value}"]
+            # The command may be run late, or twice, when the same id asks something else.
+            flags += ["--attempt", f"{question.id}={question.attempt}"]
         return self._command(*_in_order("resume", [str(self.app), run_id], flags))
 
     def try_undos(self, run_id: str) -> str:

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import getpass
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 import trio
@@ -32,9 +33,10 @@ class Input:
         # the results.
         await trio.to_thread.run_sync(self._console.out.wait, abandon_on_cancel=True)
         await trio.lowlevel.checkpoint()
-        with _without_echo() if is_secret and self.is_terminal else contextlib.nullcontext():
+        hidden = _without_echo if is_secret and self.is_terminal else contextlib.nullcontext
+        with hidden(self._stdin.readline) as read:
             err.write(prompt * self.is_terminal)
-            line = await trio.to_thread.run_sync(self._stdin.readline, abandon_on_cancel=True)
+            line = await trio.to_thread.run_sync(read, abandon_on_cancel=True)
         if not line:
             err.end_line()
             return None
@@ -44,10 +46,10 @@ class Input:
 
 
 @contextlib.contextmanager
-def _without_echo() -> Iterator[None]:
-    """Have the terminal show nothing of what is typed but the end of the line."""
+def _without_echo(read: Callable[[], bytes]) -> Iterator[Callable[[], bytes]]:
+    """Give a way to read a line, of which the terminal shows nothing but its end."""
     if sys.platform == "win32":
-        yield
+        yield lambda: os.fsencode(getpass.getpass("") + "\n")
         return
     import termios
 
@@ -55,7 +57,7 @@ def _without_echo() -> Iterator[None]:
     hidden[3] = hidden[3] & ~termios.ECHO | termios.ECHONL  # These are the local modes.
     termios.tcsetattr(0, termios.TCSANOW, hidden)
     try:
-        yield
+        yield read
     finally:
         with contextlib.suppress(termios.error):  # The terminal has been closed.
             # Half a secret must not be left for the shell to read, and to show.

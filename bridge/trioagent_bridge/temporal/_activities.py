@@ -123,9 +123,10 @@ class Activities:
         return record
 
     async def _answer(self, target: RunTarget) -> None:
-        while answers := _answers(await self._runner.get(target.run_id), target):
+        while answers := _answers(record := await self._runner.get(target.run_id), target):
             try:
-                await self._runner.answer(target.run_id, answers)
+                attempts = _attempts(record, answers)
+                await self._runner.answer(target.run_id, answers, attempts=attempts)
                 return
             except BadAnswer as error:
                 logger.warning("run %s was not answered: %s", target.run_id, error)
@@ -209,8 +210,11 @@ class Activities:
         self, target: RunTarget, record: RunRecord | None
     ) -> AbstractAsyncContextManager[AsyncioRun, None]:
         if (request := target.request) is None:
-            answers = None if record is None else _answers(record, target)
-            return self._runner.resume(target.run_id, answers=answers)
+            if record is None:
+                return self._runner.resume(target.run_id)
+            answers = _answers(record, target)
+            attempts = _attempts(record, answers)
+            return self._runner.resume(target.run_id, answers=answers, attempts=attempts)
         try:
             return self._runner.start(
                 request.message,
@@ -256,6 +260,11 @@ def _answers(record: RunRecord, target: RunTarget) -> dict[str, object]:
         for reply in reversed(target.replies)  # Of two answers to one question, the first holds.
         if (reply.call_id, reply.attempt) in still_open
     }
+
+
+def _attempts(record: RunRecord, answers: dict[str, object]) -> dict[str, int]:
+    """Have the store refuse an answer whose question is asked again after `record` was read."""
+    return {each.id: each.attempt for each in record.questions if each.id in answers}
 
 
 def _without_refused(target: RunTarget, error: BadAnswer) -> RunTarget:

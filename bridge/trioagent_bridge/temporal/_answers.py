@@ -23,16 +23,23 @@ _SIGN_IN = "adk_request_credential"
 
 
 class OpenQuestions:
-    """The questions that have no answer yet, by id."""
+    """The questions that have no answer yet, by id.
+
+    A message names one by its id, or as `ID@ATTEMPT` if the answer is only for that asking.
+    """
 
     def __init__(self, questions: list[dict[str, Any]]) -> None:
         self.by_id = {id_of(each): each for each in questions}
+        self._ids = ids_by_name(questions)
 
     def unexpired(self, now: datetime) -> list[dict[str, Any]]:
         return [each for each in self.by_id.values() if not _has_expired(each, now)]
 
-    def can_expire(self, ids: Iterable[str]) -> bool:
-        return any(self.by_id.get(each, {}).get("deadline") for each in ids)
+    def can_expire(self, names: Iterable[str]) -> bool:
+        return any((self._named(each) or {}).get("deadline") for each in names)
+
+    def _named(self, name: str) -> dict[str, Any] | None:
+        return self.by_id.get(self._ids.get(name, name))
 
     def fault(self, answers: object, now: datetime | None = None) -> str | None:
         """Return why `answers` cannot be accepted, if there is a reason.
@@ -42,10 +49,14 @@ class OpenQuestions:
         if not isinstance(answers, dict) or not answers:
             return "answers must be a dict by the question's id, with one or more in it"
         for key, given in answers.items():
-            if (question := self.by_id.get(key)) is None:
+            if (question := self._named(key)) is None:
+                if (asked_again := str(key).rpartition("@")[0]) in self.by_id:
+                    return f"that attempt of {asked_again} is not open: read the questions again"
                 ids = ", ".join(self.by_id)[:KEPT_TEXT]
                 still = f"the open ones are {ids}" if ids else "none is open"
                 return f"no open question is {key!r:.100}: it is unknown or answered, and {still}"
+            if key != id_of(question) and id_of(question) in answers:
+                return f"this message names {id_of(question)} twice: give it one answer"
             if now is not None and _has_expired(question, now):
                 return (
                     f"the question {key} of {question['tool']} expired at {question['deadline']}, "
@@ -74,12 +85,19 @@ class OpenQuestions:
         if fault := self.fault(answers):
             log.warning("an answer was dropped: %s", fault)
             return []
-        return [Reply(key, self.by_id.pop(key)["attempt"], value) for key, value in answers.items()]
+        closed = [(self.by_id.pop(self._ids[key]), value) for key, value in answers.items()]
+        return [Reply(id_of(question), question["attempt"], value) for question, value in closed]
 
 
 def id_of(question: dict[str, Any]) -> str:
     """Return what a question is answered by. In the first release's histories it has no `id`."""
     return str(question.get("id") or question["call_id"])
+
+
+def ids_by_name(questions: list[dict[str, Any]]) -> dict[str, str]:
+    """Return each name by which a message may answer one of these questions, with its id."""
+    with_attempts = {f"{id_of(each)}@{each['attempt']}": id_of(each) for each in questions}
+    return with_attempts | {each: each for each in map(id_of, questions)}
 
 
 def to_declines(reasons: Any) -> Any:

@@ -1,9 +1,10 @@
 """This module is the asyncio half of `trioagent worker`: it connects, and runs the worker."""
 
 import asyncio
+import contextlib
 import os
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from temporalio.client import Client
 from temporalio.envconfig import ClientConfig, ClientConnectConfig
@@ -60,7 +61,7 @@ def work(
                 raise _explain(error, config) from None
 
     async def main() -> None:
-        loop, task = asyncio.get_running_loop(), asyncio.create_task(serve())
+        task = asyncio.create_task(serve())
 
         def leave() -> None:
             # A second cancel would cut the worker's shutdown short.
@@ -68,15 +69,28 @@ def work(
                 task.cancel()
             signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, leave)
-        if signalled():
-            leave()
-        await asyncio.wait([task])
+        with _on_signals(leave):
+            if signalled():
+                leave()
+            await asyncio.wait([task])
         if not task.cancelled():
             task.result()
 
     asyncio.run(main())
+
+
+@contextlib.contextmanager
+def _on_signals(callback: Callable[[], None]) -> Iterator[None]:
+    """Have the running loop call `callback` at SIGTERM or Ctrl-C."""
+    loop = asyncio.get_running_loop()
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            try:
+                loop.add_signal_handler(number, callback)
+            except NotImplementedError:  # The loops of Windows have no such handlers.
+                before = signal.signal(number, lambda *_: loop.call_soon_threadsafe(callback))
+                stack.callback(signal.signal, number, before)
+        yield
 
 
 def _explain(error: Exception, config: ClientConnectConfig) -> TemporalError:

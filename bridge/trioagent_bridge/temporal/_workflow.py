@@ -15,7 +15,7 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, FailureError
 
-from ._answers import OpenQuestions, id_of, to_declines, to_held
+from ._answers import OpenQuestions, id_of, ids_by_name, to_declines, to_held
 from ._history import History, may_continue, wait_until
 from ._parcels import Parcels
 from ._payloads import (
@@ -67,7 +67,7 @@ class AgentWorkflow:
         self._history = History()
         self._parcels = Parcels()
         self._latest: AgentResult | None = None
-        self._known: set[str] = set()  # The ids of the questions in `_latest`.
+        self._known: set[str] = set()  # The names of the questions in `_latest`.
         self._open = OpenQuestions([])
         self._resume_asked: datetime | None = None
         self._cancelled = False
@@ -111,7 +111,11 @@ class AgentWorkflow:
 
     @workflow.update
     def answer(self, answers: dict[str, Any]) -> None:
-        """Answer some or all questions, by id. One bad answer has them all rejected."""
+        """Answer some or all questions, by id. One bad answer has them all rejected.
+
+        An answer that may be late or repeated should name its question as `ID@ATTEMPT`. It is then
+        rejected if the question has been asked again since.
+        """
         self._handle_update(answers)
 
     @answer.validator
@@ -201,7 +205,7 @@ class AgentWorkflow:
 
     def _set_latest(self, result: AgentResult | None) -> None:
         self._latest = result
-        self._known = set(map(id_of, result.questions)) if result else set()
+        self._known = set(ids_by_name(result.questions)) if result else set()
 
     async def _rest(self, result: AgentResult) -> None:
         """Wait for an answer, a resume or a deadline, or for a change through the store."""

@@ -333,3 +333,18 @@ async def test_an_undo_is_retried_while_its_run_sleeps(address):
         bank.is_open = True
         await eventually(lambda: bank.log[1:])
         assert (await rig.runner.get("r")).status == "waiting"
+
+
+@on_asyncio
+async def test_an_answer_that_names_its_attempt_is_for_that_attempt_alone(address):
+    async with working(address, asking()) as rig:
+        [question] = await questions(handle := await rig.begin())
+        key, attempt = question["id"], question["attempt"]
+        stale, current = f"{key}@{attempt - 1}", f"{key}@{attempt}"
+        assert "is not open" in await refusal(handle, "answer", {stale: False})
+        assert "is not open" in await refusal(handle, "decline", {stale: "too dear"})
+        assert "twice" in await refusal(handle, "answer", {key: False, current: False})
+        await handle.signal("answer", {stale: False})
+        await handle.signal("answer", {current: True})
+        assert (await handle.result()).text == "done"
+        assert await values(rig) == ["refunded"]

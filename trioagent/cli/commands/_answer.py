@@ -4,7 +4,7 @@ import os
 from argparse import Namespace
 
 from ... import Runner, RunRecord
-from .._answers import read_answers, split_answers
+from .._answers import read_answers, split_answers, split_attempts
 from .._console import Console
 from .._hints import command_for
 from .._outcomes import Exit, UsageError
@@ -20,6 +20,7 @@ _KEY_VARIABLE = "TRIOAGENT_SECRET_KEY"
 def answer(args: Namespace, console: Console, stops: StopRequests) -> int:
     if not (given := split_answers(args.answers, args.decline, "an answer")):
         raise UsageError("give an ID=VALUE or a --decline ID=WHY: `trioagent show` lists the ids")
+    attempts = split_attempts(args.attempt)
 
     async def store(runner: Runner) -> RunRecord:
         questions = list(open_questions(await read_tree(runner, args.run_id)))
@@ -31,7 +32,8 @@ def answer(args: Namespace, console: Console, stops: StopRequests) -> int:
                     f"process could read it: give this command and the workers the same "
                     f"{_KEY_VARIABLE}, which `openssl rand -hex 32` makes"
                 )
-        return await runner.answer(args.run_id, read_answers(given, questions, args.run_id))
+        answers = read_answers(given, questions, args.run_id)
+        return await runner.answer(args.run_id, answers, attempts=attempts)
 
     record = with_store(args.store, stops, store)
     if console.json:

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Awaitable, Callable
 
 from ... import PostgresStore, RunRecord, SQLiteStore
-from .._answers import read_answers, split_answers
+from .._answers import read_answers, split_answers, split_attempts
 from .._app import App
 from .._console import Console
 from .._hints import Hints, this_program
@@ -34,6 +34,7 @@ def run(args: Namespace, console: Console, stops: StopRequests) -> int:
 
 def resume(args: Namespace, console: Console, stops: StopRequests) -> int:
     given = split_answers(args.answer, args.decline, "--answer")
+    attempts = split_attempts(args.attempt)
     watcher = _load(args, console, stops)
     runner = existing(watcher.runner)
     with checking_arguments():
@@ -41,7 +42,7 @@ def resume(args: Namespace, console: Console, stops: StopRequests) -> int:
 
     async def answer() -> None:
         answers = read_answers(given, (await runner.get(args.run_id)).questions, args.run_id)
-        await watcher.watch(runner.resume(args.run_id, answers=answers))
+        await watcher.watch(runner.resume(args.run_id, answers=answers, attempts=attempts))
 
     return _run_for_exit_code(answer if given else lambda: watcher.watch(block), watcher, stops)
 
