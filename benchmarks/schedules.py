@@ -1,4 +1,4 @@
-"""How many schedules the race kit tries in a second, on one core.
+"""How many schedules the race kit tries in a second, in one process and on every core.
 
 One agent has two plain tools. The other has one tool with three effects.
 """
@@ -56,11 +56,11 @@ def build_with_effects():
     return Scenario(agent, "book", effects=[hold], check=check)
 
 
-def measure(build_scenario):
+def measure(build_scenario, processes):
     rates = []
     for _ in range(5):
         began = time.perf_counter()
-        report = explore(build_scenario)
+        report = explore(build_scenario, processes=processes)
         rates.append(report.schedules / (time.perf_counter() - began))
     print(report)
     print(
@@ -69,5 +69,7 @@ def measure(build_scenario):
 
 
 if __name__ == "__main__":
-    measure(build)
-    measure(build_with_effects)
+    for name, processes in ("In one process", 1), ("On every core", None):
+        print(f"{name}:")
+        measure(build, processes)
+        measure(build_with_effects, processes)
