@@ -31,14 +31,20 @@ _MIN_BUDGET = 1024
 class Claude:
     """A model on Anthropic's Messages API.
 
-    `base_url` and `api_key` default to ANTHROPIC_BASE_URL and ANTHROPIC_API_KEY as they are now. In
-    their place, `client` is an async client of the `anthropic` package, such as the one for
-    Bedrock, which stays the caller's to close. `headers` may be a function, for tokens that expire.
+    `headers`, `extra_body`, `idle_timeout` and `max_retries` are as in `OpenAIChat`.
 
-    `thinking` is true for the model to decide how much it thinks, false for none, a budget in
-    tokens, or the API's own dict. `server_tools` are the API's dicts for tools that the server
-    runs. `cache` is true for five minutes, "1h" or false. With `cite_files`, replies cite the
-    user's files. `extra_body`, `idle_timeout` and `max_retries` are as in `OpenAIChat`.
+    Args:
+        model: The model's name on the server.
+        base_url: The server's URL. By default it is `ANTHROPIC_BASE_URL`, as that is when the
+            object is made.
+        api_key: The key. By default it is `ANTHROPIC_API_KEY`, which is read at the same time.
+        client: An async client of the `anthropic` package, such as the one for Bedrock, in place of
+            those two. It stays yours to close.
+        thinking: True lets the model decide how much it thinks, and False turns thinking off. It
+            may also be a budget in tokens, or the API's own dict.
+        server_tools: The API's dicts for tools that the server runs.
+        cache: True caches the prompt for five minutes, "1h" for an hour, and False not at all.
+        cite_files: Whether replies cite the user's files.
     """
 
     provider = "anthropic"

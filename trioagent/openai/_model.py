@@ -35,13 +35,17 @@ MAX_REFUSED = 50_000
 class OpenAIResponses:
     """A model on OpenAI's Responses API.
 
-    `base_url` and `api_key` default to OPENAI_BASE_URL and OPENAI_API_KEY as they are now. In their
-    place, `client` is an async client of the `openai` package, such as the one for Azure, which
-    stays the caller's to close.
+    `headers`, `extra_body`, `idle_timeout` and `max_retries` are as in `OpenAIChat`.
 
-    `reasoning` is the API's dict, such as `{"effort": "high", "summary": "auto"}`. `server_tools`
-    are its dicts for tools that the server runs. `headers`, `extra_body`, `idle_timeout` and
-    `max_retries` are as in `OpenAIChat`.
+    Args:
+        model: The model's name on the server.
+        base_url: The server's URL. By default it is `OPENAI_BASE_URL`, as that is when the object
+            is made.
+        api_key: The key. By default it is `OPENAI_API_KEY`, which is read at the same time.
+        client: An async client of the `openai` package, such as the one for Azure, in place of
+            those two. It stays yours to close.
+        reasoning: The API's dict, such as `{"effort": "high", "summary": "auto"}`.
+        server_tools: The API's dicts for tools that the server runs.
     """
 
     provider = "openai"

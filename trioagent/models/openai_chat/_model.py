@@ -30,13 +30,17 @@ _OWN_FIELDS = {"model", "messages", "tools", "stream", "n"}
 class OpenAIChat:
     """A model on any OpenAI-compatible server.
 
-    `base_url` and `api_key` default to OPENAI_BASE_URL and OPENAI_API_KEY as they are now. A fault
-    in either is raised as `ModelError` when the model is first asked. `extra_body` adds fields,
-    such as `temperature`, to every request. A request fails once the server has sent no event for
-    `idle_timeout` seconds, and one that may succeed later is made up to `max_retries` more times.
-
-    `headers` go with every request of this model, and to no other. For a token that expires, pass
-    a function that returns them, sync or async. It is called before each request.
+    Args:
+        model: The model's name on the server.
+        base_url: The server's URL. By default it is `OPENAI_BASE_URL`, as that is when the object
+            is made. A fault in it is raised as `ModelError` when the model is first asked.
+        api_key: The key. By default it is `OPENAI_API_KEY`, which is read and checked in the same
+            way.
+        headers: Headers for every request of this model, and of no other. For a token that expires,
+            pass a function that returns them, sync or async. It is called before each request.
+        extra_body: Fields to add to every request, such as `temperature`.
+        idle_timeout: A request fails once the server has sent no event for this many seconds.
+        max_retries: How many more times a request is made if it has failed and may succeed later.
     """
 
     provider = "openai"
