@@ -13,7 +13,6 @@ import contextlib
 import functools
 import inspect
 import logging
-import math
 import threading
 from collections.abc import Awaitable, Callable, Collection
 from typing import Any, TypeAlias
