@@ -110,7 +110,8 @@ class SQLTransaction:
     def run(self, run_id: str) -> RunRow | None:
         found = self._db.execute(statements.SELECT_RUN, (escape(run_id),))
         for (data,) in found.fetchall():
-            self._last = _decode(decode_row, data)
+            text, row = self._holder.rows.get(run_id, (None, None))
+            self._last = row if text == data else _decode(decode_row, data)
             return self._last
         return None
 
@@ -147,10 +148,11 @@ class SQLTransaction:
     def put_run(self, row: RunRow) -> None:
         last, self._last = self._last, row
         self.written.append(row)
-        mark = mark_of(row)
+        mark, text = mark_of(row), encode_row(row)
+        self._keep(row, text)
         if last and (last.id, last.status, mark_of(last)) == (row.id, row.status, mark):
             # Setting an indexed column, even to the same value, would write a page of its index.
-            self._db.execute(statements.UPDATE_RUN, (encode_row(row), escape(row.id)))
+            self._db.execute(statements.UPDATE_RUN, (text, escape(row.id)))
             return
         self._db.execute(
             statements.PUT_RUN,
@@ -160,9 +162,17 @@ class SQLTransaction:
                 row.parent_call_id,
                 row.status,
                 mark,
-                encode_row(row),
+                text,
             ),
         )
+
+    def _keep(self, row: RunRow, text: str) -> None:
+        rows, claims = self._holder.rows, self._holder.claims
+        rows.pop(row.id, None)
+        if len(rows) > 2 * len(claims):  # A run that was lost has had no last write.
+            rows.clear()
+        if row.owner in claims:
+            rows[row.id] = text, row
 
     def delete_runs(self, run_ids: Collection[str]) -> None:
         for keys in _chunks(map(escape, run_ids)):
@@ -171,6 +181,7 @@ class SQLTransaction:
             self._db.execute(f"DELETE FROM {_EFFECTS} AND user_id {_among(keys)}", keys)
             self.deleted, self._last = True, None
             self._holder.media.clear()  # What is deleted is not to stay in memory either.
+            self._holder.rows.clear()
 
     def events(self, run_id: str, after: int = 0, limit: int | None = None) -> list[Event]:
         found = self._db.execute(
