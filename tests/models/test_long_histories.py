@@ -115,3 +115,15 @@ async def test_a_body_that_goes_in_blocks_arrives_whole(kind):
             await runner.run("go")
     last = json.dumps(server.requests[-1].json, ensure_ascii=False)
     assert [last.count(f'"{text}"') for text in texts] == [1, 1, 1]
+
+
+async def test_claudes_moving_marks_leave_the_other_results_of_a_message_encoded(monkeypatch):
+    encoded = counted(monkeypatch, _content, "to_bytes")
+    calls, answers = REPLIES[Claude]
+    both = anthropic_messages.says(*(anthropic_messages.use("look", n=n) for n in (1, 2)))
+    async with openai_chat.serve(both, calls, calls, answers) as server:
+        look = tool(lambda n=0: f"needle {n}", name="look")
+        model = Claude("m", base_url=server.url)
+        async with Runner(Agent("a", model=model, tools=[look])) as runner:
+            await runner.run("go")
+    assert [sum(b"needle %d" % n in each for each in encoded) for n in (1, 2)] == [1, 3]

@@ -200,7 +200,8 @@ def _left_out_of_each(all_notes: Sequence[Json], left_out: LeftOut) -> list[Left
 
 def _add_to_user(messages: list[Json], blocks: list[Json]) -> None:
     before = messages.pop()["content"] if messages and messages[-1]["role"] == "user" else []
-    messages.append(Item(role="user", content=before + blocks))
+    # The blocks are items too, as a mark for the cache makes a copy of the message around them.
+    messages.append(Item(role="user", content=[*before, *map(Item, blocks)]))
 
 
 def _end_with_user(messages: list[Json]) -> None:

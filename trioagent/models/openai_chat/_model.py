@@ -68,6 +68,8 @@ class OpenAIChat:
         self._max_retries = max_retries
 
         self._dialect = Dialect()
+        # The headers of the latest request, and the endpoint that they have led to.
+        self._latest: tuple[object, Endpoint] | None = None
         # Threads that each call `trio.run` can share a model, but not a connection.
         self._pools = weakref.WeakKeyDictionary[trio.lowlevel.TrioToken, Pool]()
 
@@ -123,9 +125,14 @@ class OpenAIChat:
 
     async def _endpoint(self, request: ModelRequest) -> Endpoint:
         headers = await current_headers(self._headers, self._idle_timeout)
+        given = [*headers.items()], [*request.settings.extra_headers.items()]
+        if (latest := self._latest) is not None and latest[0] == given:
+            return latest[1]
         # The key in the environment is for another server than one that takes Azure's header.
         api_key = "" if "api-key" in headers and not self._is_key_given else self._api_key
-        return to_endpoint(self._base_url, api_key, headers, request.settings.extra_headers)
+        endpoint = to_endpoint(self._base_url, api_key, headers, request.settings.extra_headers)
+        self._latest = given, endpoint
+        return endpoint
 
     def _body(self, request: ModelRequest, origin: str) -> dict[str, Any]:
         _check_extra_body(request.settings.extra_body, ModelError)

@@ -37,7 +37,7 @@ class Encoded:
 
 
 class Item(dict[str, Any]):
-    """A member of one of a body's lists, which is encoded only once.
+    """A member of a list in a body, which is encoded only once.
 
     So neither it nor anything in it may be changed. `item | fields` makes a plain dict.
     """
@@ -57,24 +57,8 @@ class Content:
     async def of(cls, body: Mapping[str, Any]) -> Self:
         """Make one, and let other tasks run while there is much to encode."""
         content = cls()
-        pieces = content._pieces
-        for name, value in body.items():
-            pieces += (b", " if pieces else b"{", to_bytes(name), b": ")
-            if not (type(value) is list and value):
-                pieces += await content._encoded(value)
-                continue
-            pieces.append(b"[")
-            for each in value:
-                if type(each) is not Item:
-                    pieces += await content._encoded(each)
-                else:
-                    if each.pieces is None:
-                        each.pieces = await content._encoded(each)
-                    pieces += each.pieces
-                pieces.append(b", ")
-            pieces[-1] = b"]"
-        pieces.append(b"}" if pieces else b"{}")
-        content.size = sum(map(len, pieces))
+        content._pieces = await content._by_members(body)
+        content.size = sum(map(len, content._pieces))
         return content
 
     def for_httpx(self) -> tuple["bytes | _Blocks", dict[str, str]]:
@@ -87,7 +71,30 @@ class Content:
         """Return a copy of the body as plain JSON values, for a client that encodes it itself."""
         return json.loads(b"".join(self._pieces))
 
+    async def _by_members(self, fields: Mapping[str, Any]) -> list[bytes]:
+        """Encode an object, and each member of its lists by itself."""
+        pieces: list[bytes] = []
+        for name, value in fields.items():
+            pieces += (b", " if pieces else b"{", to_bytes(name), b": ")
+            if not (type(value) is list and value):
+                pieces += await self._encoded(value)
+                continue
+            pieces.append(b"[")
+            for each in value:
+                if type(each) is not Item:
+                    pieces += await self._encoded(each)
+                else:
+                    if each.pieces is None:
+                        each.pieces = await self._encoded(each)
+                    pieces += each.pieces
+                pieces.append(b", ")
+            pieces[-1] = b"]"
+        pieces.append(b"}")
+        return pieces
+
     async def _encoded(self, value: object) -> list[bytes]:
+        if isinstance(value, dict) and any(map(_has_several_items, value.values())):
+            return await self._by_members(value)
         marks = _Marks()
         pieces = [to_bytes(value, marks.stand_in)]
         await self._count(pieces[0])
@@ -106,6 +113,10 @@ class Content:
         if self._work >= _BYTES_PER_CHECKPOINT:
             self._work = 0
             await trio.lowlevel.checkpoint()
+
+
+def _has_several_items(value: object) -> bool:
+    return type(value) is list and len(value) > 1 and type(value[0]) is Item
 
 
 class _Marks:
