@@ -84,7 +84,7 @@ def to_history(
         messages, container = so_far.messages.copy(), so_far.container
         has_server_blocks = so_far.has_server_blocks
     _end_with_user(messages)
-    notes = {"left_out": left_out} if left_out else {}
+    notes: Json = {"left_out": left_out} if left_out else {}
     if must_think and not _turn_began_with_thinking(messages):
         _begin_new_turn(messages)
         notes["new_turn"] = True

@@ -135,7 +135,7 @@ class _Messages:
         if self._ends_with("tool"):
             self._messages.append({"role": "assistant", "content": NO_REPLY})
         content = self._take_back() if self._ends_with("user") else []
-        content += map(_user_part, event.parts)
+        content.extend(map(_user_part, event.parts))
         self._messages.append({"role": "user", "content": content})
 
     def _add_result(self, event: ToolResult) -> None:
