@@ -22,6 +22,10 @@ API = ROOT / "docs/reference/api"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r'^```(\w*)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 
+# A guide's tests are its own, and really run. The README's command for the project's tests
+# must not run this file again.
+ONLY_COLLECT = f"-n0 --collect-only '{ROOT / 'tests/project/test_exports.py'}'"
+
 
 def name_of(page):
     return page.relative_to(ROOT).as_posix().removeprefix("docs/")
@@ -63,8 +67,7 @@ def test_a_page(page, tmp_path):
         variables = {
             "OPENAI_BASE_URL": server.url,
             "ANTHROPIC_BASE_URL": server.url,
-            # The README's test command must not run this test again.
-            "PYTEST_ADDOPTS": f"-n0 --collect-only '{ROOT / 'tests/project/test_exports.py'}'",
+            "PYTEST_ADDOPTS": "" if page.parent.name == "guides" else ONLY_COLLECT,
         }
         for language, title, code in BLOCK.findall(page.read_text()):
             if language == "python":

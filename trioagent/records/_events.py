@@ -194,6 +194,11 @@ class ArgumentsDelta(Event):
     """More of the JSON of a call's arguments, for a reader who has asked for it. Never stored.
 
     The call is void unless the branch's next `ModelMessage` has a call with this `call_id`.
+
+    Attributes:
+        call_id: The id that the call will have.
+        name: The tool's name.
+        text: The next piece of the JSON.
     """
 
     call_id: str
@@ -297,9 +302,13 @@ class ToolResult(StateEvent):
 
 @attrs.frozen(kw_only=True)
 class ToolUpdate(Event):
-    """A value that a tool has passed to `ctx.emit`, with `parts` as in a result.
+    """A value that a tool has passed to `ctx.emit`. Like a delta, it is never stored.
 
-    Like a delta, it is never stored.
+    Attributes:
+        call_id: The call's id.
+        name: The tool's name.
+        value: The value, as JSON.
+        parts: Its images and files, as in a `ToolResult`.
     """
 
     call_id: str

@@ -12,7 +12,7 @@ import attrs
 
 @attrs.frozen
 class StopReason:
-    """The base of all reasons for a stop.
+    """The base of all reasons for a stop. Each is a frozen attrs class.
 
     Subclass one of the built-in reasons to add fields of your own. A run treats any reason that is
     not an `Abort` as a `Detach`.
@@ -50,9 +50,11 @@ class OverBudget(Detach):
 
 @attrs.frozen
 class Abort(StopReason):
-    """Stop for good. Open tool calls are sealed.
+    """Stop for good. Open tool calls are sealed, and effects are undone.
 
-    The abort handler then runs, unless a subclass sets `run_handler = False`.
+    Attributes:
+        run_handler: Whether the runner's abort handler then runs. It is a class attribute, which a
+            subclass can set to False.
     """
 
     run_handler: ClassVar[bool] = True
