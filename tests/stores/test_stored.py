@@ -1,7 +1,10 @@
 """Stores that earlier versions wrote. Every later format must pass these tests as they are."""
 
+import contextlib
 import json
+import re
 import shutil
+import sqlite3
 import typing
 from pathlib import Path
 
@@ -9,7 +12,7 @@ import attrs
 import pytest
 
 import trioagent
-from tests.stored import effect_agents, graph_scenes, media_scenes
+from tests.stored import effect_agents, graph_scenes, media_scenes, upkeep_scenes
 from tests.stored.agents import AWKWARD, Ticket, World
 from tests.stored.reading import as_known, read
 from tests.support import graph_apps
@@ -32,6 +35,8 @@ from trioagent import (
     Usage,
     UserMessage,
 )
+from trioagent.records._effects import EffectRow
+from trioagent.records._rows import RunRow
 from trioagent.testing import audit
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -364,6 +369,50 @@ async def test_media_and_what_was_left_out_go_on_as_they_were(store, known):
         assert model.sent == [[media_scenes.SHOT, media_scenes.REPORT, media_scenes.LINK] * 2]
         assert record.text == "Seen."
         assert (await runner.get("elsewhere")).total_usage.cache_read_tokens == 3 * 4
+
+
+@made_in("format-1-upkeep")
+async def test_what_the_runtime_kept_for_itself_still_holds(store, known):
+    entered = []
+    async with upkeep_scenes.runner_of(store, entered) as runner:
+        kept = await runner.get("kept")
+        assert kept.linger == trioagent.Linger(3600)
+        assert kept.total_usage.input_tokens - kept.usage.input_tokens == 10
+        assert (await runner.stop("kept", Abort())).effects[-1].kept
+        await runner.stop("failed", Abort())
+        await runner.recover()
+        async with runner.resume("left_behind") as run:
+            await run.wait()
+        assert sorted(entered) == ["handler"] * 3 + ["slow"]
+        await assert_sound(store, known)
+
+        async with runner.start("", session="kept") as run:
+            [notice] = [event.text async for event in run if isinstance(event, EffectNotice)]
+        assert notice.endswith("Effects that stand: buy {}.")  # The note is left out.
+        # A turn that begins from the checkpoint is shown as much as the turns before it.
+        before = (await runner.get(f"turn {upkeep_scenes.TURNS - 2}")).text
+        assert (await runner.run("dump", session="long")).text == before
+        assert (await runner.session("long")).state == {"dumps": upkeep_scenes.TURNS + 1}
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_the_stores_hold_every_field(kind):
+    """A new field of a row or an event needs a store that has it. Defaults are not stored."""
+    text = ""
+    for folder in FOLDERS:
+        if kind == "postgres":
+            text += (folder / "postgres.sql").read_text()
+            continue
+        uri = f"{(folder / 'runs.sqlite3').as_uri()}?immutable=1"
+        with contextlib.closing(sqlite3.connect(uri, uri=True)) as db:
+            text += "".join(db.iterdump())
+    exports = [getattr(trioagent, name) for name in trioagent.__all__]
+    events = [cls for cls in exports if isinstance(cls, type) and issubclass(cls, Event)]
+    fields = {field.alias for cls in [*events, Usage, Citation] for field in attrs.fields(cls)}
+    fields |= {*RunRow._fields, *EffectRow._fields}
+    # The first release had these, and its stores happen not to.
+    old = {"waits_since", "recovered_at", "recoveries", "unknown", "from_hook", "skipped"}
+    assert fields - old - set(re.findall(r'"(\w+)":', text)) == set()
 
 
 def objects_in(data):
