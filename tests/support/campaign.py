@@ -40,7 +40,7 @@ from tests.support.programs.strategies import (
     parts_of,
     programs,
 )
-from tests.support.progress import Progress, Refused
+from tests.support.progress import Progress, Refused, lock
 from tests.support.soak.driver import PROCESSES, soak
 from tests.support.soak.sites import SITES
 from tests.support.soak.travel.driver import soak as soak_effects
@@ -194,9 +194,8 @@ def run_soaks(args, progress, is_time_to_end):
 
 
 def schedules_left(args, counts):
-    return (
-        args.schedules - counts["schedules"] - SCHEDULES_A_PROGRAM * counts["programs that failed"]
-    )
+    forgone = SCHEDULES_A_PROGRAM * counts["programs that failed"]
+    return args.schedules - counts["schedules"] - forgone
 
 
 def run_schedules(args, progress, is_time_to_end):
@@ -267,6 +266,7 @@ def main():
         signalled.append(number)
 
     try:
+        lock(args.file)
         progress = Progress(args.file, seed=args.seed, programs=args.programs)
         # Ctrl-C also reaches a soak's workers, so that part must be dropped and not judged.
         signal.signal(signal.SIGTERM, note_signal)

@@ -19,6 +19,15 @@ class Refused(Exception):
     """This part cannot be added to the campaign in the file."""
 
 
+def lock(path):
+    """Keep other campaigns off a file for as long as this process lives."""
+    try:
+        # A forked process does not inherit this kind of lock, so a killed campaign frees it.
+        fcntl.lockf(os.open(f"{path}.lock", os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        raise Refused(f"another campaign is running on {path}: name another --file") from None
+
+
 def source_digest():
     digest = hashlib.sha256()
     for path in sorted(path for pattern in SOURCES for path in ROOT.glob(pattern)):
@@ -39,12 +48,6 @@ class Progress:
 
     def __init__(self, path, **settings):
         self._path = path
-        # A forked process does not inherit this kind of lock, so a killed campaign frees it.
-        self._lock = os.open(f"{path}.lock", os.O_CREAT | os.O_RDWR)
-        try:
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            raise Refused(f"another campaign is running on {path}: name another --file") from None
         self.basis = {"source": source_digest(), "python": platform.python_version(), **settings}
         saved = json.loads(path.read_text()) if path.exists() else {}
         for name, value in saved.get("basis", {}).items():
