@@ -242,8 +242,9 @@ class _Fleet:
 async def _finish_all(worker, report):
     async with worker.runner as runner:
         with trio.move_on_after(PATIENCE):
-            # PostgreSQL cannot tell that a worker was killed, until its lease has lapsed.
-            while await runner.recover() or await runner.runs(status="running"):  # noqa: ASYNC110
+            # PostgreSQL cannot tell that a worker was killed, until its lease has lapsed. Its runs
+            # then read as detached for a while before `recover` takes them.
+            while await runner.recover() or await _has_runs_to_recover(runner):  # noqa: ASYNC110
                 await trio.sleep(0.05)
             # `recover` rightly gives up on a run whose workers were hit three times in a row.
             failed = [r for r in await runner.runs(status="failed") if "no progress" in r.error]
@@ -251,6 +252,11 @@ async def _finish_all(worker, report):
             for record in failed:
                 async with runner.resume(record.id) as run:
                     await run.wait()
+
+
+async def _has_runs_to_recover(runner):
+    roots = [record for record in await runner.runs(limit=None) if record.parent_id is None]
+    return any(record.status in ("running", "detached") for record in roots)
 
 
 async def read_store(store):
