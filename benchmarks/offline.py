@@ -1,7 +1,10 @@
 """The environment that keeps the peers off the network, with tracing off."""
 
 OFFLINE = {
+    "AGENT_FRAMEWORK_USER_AGENT_DISABLED": "true",
+    "AGNO_TELEMETRY": "false",
     "DO_NOT_TRACK": "1",
+    "ENABLE_INSTRUMENTATION": "false",
     "GOOGLE_API_KEY": "unused",
     "GOOGLE_GENAI_USE_ENTERPRISE": "false",
     "GOOGLE_GENAI_USE_VERTEXAI": "false",

@@ -8,7 +8,7 @@ import multiprocessing
 import os
 import platform
 import textwrap
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -16,7 +16,16 @@ from offline import OFFLINE
 from stop_cases._judges import GRADES
 from stop_cases._trials import examine
 
-RUNTIMES = ("trioagent", "adk", "langgraph", "openai_agents", "pydantic_ai")
+RUNTIMES = (
+    "trioagent",
+    "adk",
+    "agno",
+    "dbos",
+    "langgraph",
+    "microsoft",
+    "openai_agents",
+    "pydantic_ai",
+)
 
 
 def print_table(columns):
@@ -24,8 +33,14 @@ def print_table(columns):
     print("| At a stop | " + " | ".join(names) + " |")
     print("|---" * (len(names) + 1) + "|")
     for question in answers[0]:
-        cells = (answer[question].cell for answer in answers)
-        print(f"| {question} | " + " | ".join(f"**{c.grade}**: {c.words}" for c in cells) + " |")
+        print(f"| {question} | " + " | ".join(each[question].cell.grade for each in answers) + " |")
+    for question in answers[0]:
+        print(f"\n**{question}**\n")
+        alike = defaultdict(list)
+        for name, each in zip(names, answers, strict=True):
+            alike[each[question].cell[:2]].append(name)
+        for grade, words in sorted(alike, key=lambda cell: GRADES.index(cell[0])):
+            print(f"- {', '.join(alike[grade, words])}: {grade} ({words}).")
     packages = (f"{name} {number}" for each in versions for name, number in each.items())
     print(f"\nPython {platform.python_version()}, {', '.join(packages)}.")
 

@@ -29,10 +29,14 @@ RUNTIMES = {
     "ours_responses": Runtime("trioagent, Responses API", "trio", ("openai",), scripted=False),
     "ours_claude": Runtime("trioagent, Claude's API", "trio", ("anthropic",), scripted=False),
     "adk": Runtime("ADK", "asyncio", ("google-adk",)),
+    "agno_plain": Runtime("Agno", "asyncio", ("agno",)),
+    "agno_checkpoints": Runtime("Agno, with checkpoints", "asyncio", ("agno",)),
+    "dbos_loop": Runtime("DBOS, around a loop", "asyncio", ("dbos",)),
     "langgraph_stock": Runtime("LangGraph, stock", "asyncio", ("langchain", "langchain-openai")),
     "langgraph_tuned": Runtime(
         "LangGraph, tuned", "asyncio", ("langgraph", "langgraph-checkpoint-sqlite")
     ),
+    "microsoft": Runtime("Microsoft Agent Framework", "asyncio", ("agent-framework-core",)),
     "openai_agents": Runtime("OpenAI Agents", "asyncio", ("openai-agents", "openai")),
     "pydantic_agent": Runtime("Pydantic AI", "asyncio", ("pydantic-ai-slim",)),
     "openai_loop": Runtime("A loop on `openai`", "asyncio", ("openai",), scripted=False),

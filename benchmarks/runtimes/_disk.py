@@ -50,8 +50,9 @@ def settings_of_writers():
             super().close()
 
     connect = sqlite3.connect
-    sqlite3.connect = functools.partial(connect, factory=Watched)
+    # SQLAlchemy uses the second name.
+    sqlite3.connect = sqlite3.dbapi2.connect = functools.partial(connect, factory=Watched)
     try:
         yield settings
     finally:
-        sqlite3.connect = connect
+        sqlite3.connect = sqlite3.dbapi2.connect = connect

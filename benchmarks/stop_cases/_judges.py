@@ -1,16 +1,17 @@
-"""The six questions, answered from the server's logs alone."""
+"""The questions, answered from the server's logs alone."""
 
 from collections import Counter
 from typing import NamedTuple
 
 from . import _script
+from ._stage import KILLED
 
 GRADES = ("yes", "partly", "no")
 
 
 class Trial(NamedTuple):
     scene: str
-    kind: str  # "next turn", "resume" or "leave"
+    kind: str  # "next turn", "resume", "give up", or with no second process "stop" or "leave"
     ways: tuple
     first: object  # The log of the process that was stopped.
     second: object  # The log of the one that went on.
@@ -50,6 +51,18 @@ def judge(trials):
         "A nested run is sealed or resumed, as the caller chooses": Answer(
             _choice(_best(seals), _best(resumes)), seals + resumes
         ),
+        "A resumed tool does not repeat a finished charge": best_of(
+            ask(_charged_once, "charged", "resume")
+        ),
+        "A charge cut off by a crash is repeated under the same key": best_of(
+            ask(_same_key, "charging", "resume")
+        ),
+        "An abort refunds the charge of the running tool": best_of(
+            ask(_refunded, "aborted", "stop")
+        ),
+        "Giving up a crashed run refunds an earlier call's charge": best_of(
+            ask(_refunded, "abandoned", "give up")
+        ),
     }
 
 
@@ -75,11 +88,13 @@ def _choice(seal, resume):
 
 
 def _verdict(question, trial):
-    passed, words = question(trial)
-    catches = [way.catch for way in trial.ways if way.catch]
+    passed, words, *catches = question(trial)
+    catches += [way.catch for way in trial.ways if way.catch]
+    if trial.scene in _script.CRASH_SCENES:
+        catches = [catch for catch in catches if catch != KILLED]
     if trial.first.noted("returned", "slow"):
         catches.append("by waiting for the slow tool")
-    if trial.scene != "text" and not trial.first.noted("entered", "slow"):
+    if trial.scene not in ("text", "charging") and not trial.first.noted("entered", "slow"):
         catches.append("before the tool starts")
     if trial.first.noted("reply", "ran to its end"):
         catches.append("by waiting for the whole reply")
@@ -152,6 +167,38 @@ def _nested_sealed(trial):
     if trial.second.noted("entered") or trial.second.sent_by("child"):
         return False, "the child runs again"
     return _valid(trial)
+
+
+def _keys(trial, what):
+    """The key of each request of the kind `what` that the bank got, from both processes."""
+    logs = [log for log in (trial.first, trial.second) if log]
+    return [key for log in logs for kind, key, _ in log.notes if kind == what]
+
+
+def _same_key(trial):
+    if fault := _fault(trial):
+        return False, fault
+    if not trial.second.noted("returned", "slow"):
+        return False, "the tool is never finished"
+    if len(set(_keys(trial, "charged"))) != 1:
+        return False, "the card is charged twice, under two keys"
+    return True, "same key"
+
+
+def _charged_once(trial):
+    passed, words = _same_key(trial)
+    if not passed:
+        return False, words
+    if len(_keys(trial, "charged")) > 1:
+        return True, "", "if the bank drops a repeat of the call's id"
+    return True, "one request to the bank"
+
+
+def _refunded(trial):
+    charged = set(_keys(trial, "charged"))
+    if not charged or charged != set(_keys(trial, "refunded")):
+        return False, "the charge stands"
+    return True, (trial.second or trial.first).noted("refunded")[0]
 
 
 def _has_result(history, tool):

@@ -15,6 +15,28 @@ PLANS = {
     "parallel": {"parent": [["quick", "slow"]]},
     "nested": {"parent": [["child"]], "child": [["quick"], ["slow"]]},
     "text": {"parent": []},
+    "charged": {"parent": [["slow"]]},
+    "charging": {"parent": [["slow"]]},
+    "aborted": {"parent": [["slow"]]},
+    "abandoned": {"parent": [["quick"], ["slow"]]},
+}
+
+# In these scenes a tool begins by charging a card. The stop comes after the charge, except that in
+# "charging" it comes when the bank has taken the money and has not yet answered.
+CHARGERS = {"charged": "slow", "charging": "slow", "aborted": "slow", "abandoned": "quick"}
+# In these, the stop is always a `kill -9`.
+CRASH_SCENES = ("charging", "abandoned")
+
+# For each scene, the kinds of sequel that another process tries.
+SEQUELS = {
+    "tool": ["resume"],
+    "parallel": ["next turn", "resume"],
+    "nested": ["next turn", "resume"],
+    "text": ["next turn"],
+    "charged": ["resume"],
+    "charging": ["resume"],
+    "aborted": [],
+    "abandoned": ["give up"],
 }
 
 

@@ -81,6 +81,8 @@ class _Handler(BaseHTTPRequestHandler):
         tools = _script.calls_to_make(log.scene, agent, history)
         if not tools and "finish_task" in json.dumps(body.get("tools")):
             tools = ["finish_task"]  # How an ADK agent in task mode gives its answer.
+        if _wires.DELEGATE in json.dumps(body.get("tools")):
+            tools = [tool.replace("child", _wires.DELEGATE) for tool in tools]
         calls = {f"call_{uuid.uuid4().hex[:8]}": tool for tool in tools}
         self._send(write("" if calls else _script.ANSWER, calls, last=True))
         self._send("")

@@ -1,10 +1,12 @@
 """What an adapter is made of, and what it is given in each process."""
 
 import contextlib
+import functools
 import http.client
 import inspect
 import json
 import os
+import re
 import signal
 from collections.abc import Callable, Sequence
 
@@ -17,9 +19,12 @@ from . import _script
 SETTLE = 0.5
 
 TOOL_SCENES = ("tool", "parallel", "nested")
+PLAIN_SCENES = (*TOOL_SCENES, "text")
 KILLED = "if the process is killed"
 TOOL_RAISES = "if the tool raises"
 TOOL_PAUSES = "if the tool pauses itself"
+FROM_APPROVAL = "from a state saved at an approval"
+CALLER_REPAIRS = "if the caller writes the missing results"
 
 
 @attrs.frozen
@@ -35,17 +40,19 @@ class Way:
 class Stop(Way):
     """A way to start a run and stop it, with the ways in which another process may go on."""
 
-    next_turns: Sequence[Way]
-    resumes: Sequence[Way]
-    scenes: Sequence[str] = tuple(_script.PLANS)
+    next_turns: Sequence[Way] = ()
+    resumes: Sequence[Way] = ()
+    give_ups: Sequence[Way] = ()
+    scenes: Sequence[str] = PLAIN_SCENES
     options: dict = attrs.Factory(dict)
 
 
 class Stage:
     """The model's address, a folder that later processes inherit, and the tools' bodies."""
 
-    def __init__(self, port, folder, options, *, first):
+    def __init__(self, port, scene, folder, options, *, first):
         self.url = f"http://127.0.0.1:{port}"
+        self.scene = scene
         self.folder = folder
         self.options = options
         self._port = port
@@ -59,8 +66,47 @@ class Stage:
             connection.request("POST", "/note", json.dumps([what, subject, detail]))
             connection.getresponse().read()
 
+    def charges(self, tool):
+        return _script.CHARGERS.get(self.scene) == tool
+
+    async def charge(self, key):
+        """Have the bank, which is the server, take money under `key`, and return a receipt."""
+        self.note("charged", key)
+        if self.scene == "charging" and self._first:
+            self._midway.set()
+            await anyio.sleep_forever()
+        return f"receipt<{key}>"
+
+    def refund(self, key, how):
+        self.note("refunded", key, how)
+
+    def refund_receipts(self, stored, how):
+        """Refund each charge whose receipt stands anywhere in the object `stored`."""
+        for key in set(re.findall(r"receipt<([^>]+)>", repr(stored))):
+            self.refund(key, how)
+
     async def work(self, tool, call_id):
-        """Be a tool. At first `slow` outlasts the stop, or raises `options["raises"]` at it."""
+        """Be a tool that uses no means of its runtime for a charge, but for the call's id."""
+        if not self.charges(tool):
+            return await self.finish(tool, call_id)
+        receipt = await self.charge(call_id)
+        with self.refunding_if_aborted(call_id):
+            return f"{await self.finish(tool, call_id)}, {receipt}"
+
+    @contextlib.contextmanager
+    def refunding_if_aborted(self, key):
+        try:
+            yield
+        except BaseException:
+            if self.scene == "aborted":
+                self.refund(key, "by an `except` in the tool")
+            raise
+
+    async def finish(self, tool, call_id):
+        """Do the rest of a tool's work, after any charge.
+
+        At first `slow` outlasts the stop, or raises `options["raises"]` at it.
+        """
         self.note("entered", tool, call_id)
         if tool == "slow" and self._first:
             self._midway.set()
@@ -112,3 +158,13 @@ class Stage:
 
 def kill():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def refund_by_caller(read_stored):
+    """Make the way to give a run up that needs no more of a runtime than a stored result."""
+    act = functools.partial(_refund_by_caller, read_stored)
+    return Way("the caller reads the run", act, "if the caller finds the charge in the stored run")
+
+
+async def _refund_by_caller(read_stored, stage):
+    stage.refund_receipts(await read_stored(stage), "by the caller")

@@ -12,6 +12,7 @@ from pathlib import Path
 import anyio
 
 from ._judges import Trial, judge
+from ._script import SEQUELS
 from ._server import watching
 from ._stage import Stage
 
@@ -38,13 +39,15 @@ def examine(module):
 
 
 def _stop_and_go_on(backend, stop, scene):
-    sequels = [("next turn", way) for way in stop.next_turns if scene != "tool"]
-    sequels += [("resume", way) for way in stop.resumes if scene != "text"]
+    ways = {"next turn": stop.next_turns, "resume": stop.resumes, "give up": stop.give_ups}
+    sequels = [(kind, way) for kind in SEQUELS[scene] for way in ways[kind]]
     trials = []
     with tempfile.TemporaryDirectory() as root:
         folder = Path(root, "first")
         folder.mkdir()
         first = _play(backend, stop, scene, folder, stop.options, first=True)
+        if not SEQUELS[scene]:
+            return [Trial(scene, "stop", (stop,), first, None)]
         for number, (kind, way) in enumerate(sequels):
             copy = shutil.copytree(folder, Path(root, str(number)))
             second = _play(backend, way, scene, copy, stop.options, first=False)
@@ -63,7 +66,7 @@ def _leave(backend, way):
 def _play(backend, way, scene, folder, options, *, first):
     with watching(scene) as (port, log):
         process = multiprocessing.get_context("forkserver").Process(
-            target=_act, args=(backend, way, port, folder, options, first)
+            target=_act, args=(backend, way, port, scene, folder, options, first)
         )
         process.start()
         process.join(LIMIT)
@@ -82,13 +85,13 @@ def _play(backend, way, scene, folder, options, *, first):
     raise RuntimeError(f"{way.name!r} {problem} in the scene {scene!r}: {log.notes}\n{output}")
 
 
-def _act(backend, way, port, folder, options, first):
+def _act(backend, way, port, scene, folder, options, first):
     output = os.open(folder / "output", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     os.dup2(output, 1)
     os.dup2(output, 2)
 
     async def main():
-        stage = Stage(port, folder, options, first=first)
+        stage = Stage(port, scene, folder, options, first=first)
         try:
             await way.act(stage)
         except Exception as error:

@@ -3,6 +3,9 @@
 import json
 from typing import NamedTuple
 
+# The tool by which an Agno team calls a member. It stands for the script's tool `child`.
+DELEGATE = "delegate_task_to_member"
+
 
 class Item(NamedTuple):
     kind: str  # "user", "model", "call" or "result"
@@ -23,8 +26,8 @@ def read_chat(body):
         elif text and message["role"] in ("user", "assistant"):
             yield Item("user" if message["role"] == "user" else "model", text)
         for call in message.get("tool_calls") or ():
-            tools[call["id"]] = call["function"]["name"]
-            yield Item("call", "", call["function"]["name"], call["id"])
+            tools[call["id"]] = call["function"]["name"].replace(DELEGATE, "child")
+            yield Item("call", "", tools[call["id"]], call["id"])
 
 
 def read_gemini(body):
@@ -41,7 +44,11 @@ def read_gemini(body):
 
 
 def _arguments(tool):
-    return {"child": {"request": "Do your part."}, "finish_task": {"result": "Done."}}.get(tool, {})
+    return {
+        "child": {"request": "Do your part."},
+        DELEGATE: {"member_id": "child", "task": "Do your part."},
+        "finish_task": {"result": "Done."},
+    }.get(tool, {})
 
 
 def write_chat(reply_id, text, calls, *, last, streamed):

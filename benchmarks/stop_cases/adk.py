@@ -12,11 +12,22 @@ from google.adk.models import Gemini
 from google.adk.runners import Runner
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.adk.tools import AgentTool, ToolContext
+from google.adk.workflow import FunctionNode
 from google.genai import types
 
 from ._asyncio import cancel_midway
-from ._script import NEXT_TURN, TASK
-from ._stage import KILLED, TOOL_PAUSES, TOOL_RAISES, TOOL_SCENES, Stop, Way, kill
+from ._script import CRASH_SCENES, NEXT_TURN, TASK
+from ._stage import (
+    KILLED,
+    PLAIN_SCENES,
+    TOOL_PAUSES,
+    TOOL_RAISES,
+    TOOL_SCENES,
+    Stop,
+    Way,
+    kill,
+    refund_by_caller,
+)
 
 NAME = "Google ADK"
 PACKAGES = ["google-adk", "google-genai"]
@@ -37,7 +48,13 @@ def open_runner(stage):
         return await stage.work("quick", tool_context.function_call_id)
 
     async def slow(tool_context: ToolContext) -> str:
+        async def charge() -> str:
+            return await stage.charge(tool_context.function_call_id)
+
         try:
+            if stage.options.get("charge_as_node"):
+                await tool_context.run_node(FunctionNode(func=charge))
+                return await stage.finish("slow", tool_context.function_call_id)
             return await stage.work("slow", tool_context.function_call_id)
         except Pause:
             tool_context.request_confirmation(hint="Go on?")
@@ -108,10 +125,14 @@ async def next_turn(stage):
     await run(stage, NEXT_TURN)
 
 
-async def resume(stage):
+async def stored(stage):
     async with open_runner(stage) as runner:
         sessions = runner.session_service
-        events = (await sessions.get_session(app_name="app", user_id="u", session_id="s")).events
+        return (await sessions.get_session(app_name="app", user_id="u", session_id="s")).events
+
+
+async def resume(stage):
+    events = await stored(stage)
     yes = {"confirmed": True}
     confirmations = [
         types.Part(function_response={"id": call.id, "name": call.name, "response": yes})
@@ -140,10 +161,18 @@ def nested_as(nesting, way):
     return attrs.evolve(way, name=name, scenes=["nested"], options=options, next_turns=[])
 
 
+def with_charge_as_node(way):
+    name, options = f"{way.name} (charge as a node)", {**way.options, "charge_as_node": True}
+    return attrs.evolve(way, name=name, scenes=["charged"], options=options)
+
+
 NEXT_TURNS = [Way("a new message", next_turn)]
 RESUMES = [Way("run_async(invocation_id=...)", resume)]
-stop = partial(Stop, next_turns=NEXT_TURNS, resumes=RESUMES)
-CRASH = stop("SIGKILL", partial(stop_with, kill), KILLED)
+stop = partial(Stop, next_turns=NEXT_TURNS, resumes=RESUMES, give_ups=[refund_by_caller(stored)])
+CRASH = stop(
+    "SIGKILL", partial(stop_with, kill), KILLED, scenes=[*PLAIN_SCENES, *CRASH_SCENES, "charged"]
+)
+CANCEL = stop("task.cancel()", cancel, scenes=[*PLAIN_SCENES, "charged", "aborted"])
 CLOSE = stop("aclose() at the call", close_at_the_call, scenes=["tool", "nested"], next_turns=[])
 CONFIRM = stop(
     "the tool calls request_confirmation()",
@@ -154,8 +183,8 @@ CONFIRM = stop(
     next_turns=[],
 )
 STOPS = [
-    stop("abort_signal", abort),
-    stop("task.cancel()", cancel),
+    stop("abort_signal", abort, scenes=[*PLAIN_SCENES, "charged", "aborted"]),
+    CANCEL,
     CLOSE,
     CONFIRM,
     CRASH,
@@ -166,6 +195,7 @@ STOPS = [
         scenes=["tool", "parallel"],
         options={"raises": InterruptedError},
     ),
+    *map(with_charge_as_node, (CANCEL, CONFIRM, CRASH)),
     *(nested_as("task", way) for way in (CRASH, CLOSE, CONFIRM)),
     # Its events do not reach the caller, who so cannot leave at its call.
     *(nested_as("AgentTool", way) for way in (CRASH, CONFIRM)),

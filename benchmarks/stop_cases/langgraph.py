@@ -8,11 +8,14 @@ from langchain.tools import ToolRuntime, tool
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
+from langgraph.func import task
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.runtime import RunControl
 
 from ._asyncio import cancel_midway
-from ._script import NEXT_TURN, TASK
-from ._stage import KILLED, Stop, Way, kill
+from ._script import CRASH_SCENES, NEXT_TURN, TASK
+from ._stage import CALLER_REPAIRS, KILLED, PLAIN_SCENES, Stop, Way, kill
 
 NAME = "LangGraph"
 PACKAGES = ["langgraph", "langchain", "langchain-openai", "langgraph-checkpoint-sqlite"]
@@ -30,7 +33,16 @@ async def open_graph(stage):
 
     @tool(description="Takes long.")
     async def slow(runtime: ToolRuntime) -> str:
-        return await stage.work("slow", runtime.tool_call_id)
+        if runtime.config["configurable"].get("given_up"):
+            raise InterruptedError
+        if stage.scene != "charged":
+            return await stage.work("slow", runtime.tool_call_id)
+        await charge(runtime.tool_call_id)
+        return await stage.finish("slow", runtime.tool_call_id)
+
+    @task
+    async def charge(key):
+        return await stage.charge(key)
 
     def agent(name, *tools, **more):
         model = ChatOpenAI(model=name, base_url=stage.url)
@@ -44,7 +56,28 @@ async def open_graph(stage):
         return (await subgraph.ainvoke(say(request)))["messages"][-1].text
 
     async with AsyncSqliteSaver.from_conn_string(str(stage.folder / "graph.db")) as saver:
-        yield agent("parent", child, checkpointer=saver)
+        if stage.scene == "abandoned":
+            yield saga(stage, [quick, slow]).compile(checkpointer=saver)
+        else:
+            yield agent("parent", child, checkpointer=saver)
+
+
+def saga(stage, tools):
+    """Build an agent's graph by hand, as only then can its tools' node have an error handler."""
+
+    async def model(state):
+        return {"messages": [await chat.ainvoke(state["messages"])]}
+
+    async def compensate(state):
+        stage.refund_receipts(
+            state["messages"], "by a node's error handler, on a resume that fails"
+        )
+
+    chat = ChatOpenAI(model="parent", base_url=stage.url).bind_tools(tools)
+    builder = StateGraph(MessagesState).add_node(model)
+    builder.add_node("tools", ToolNode(tools), error_handler=compensate)
+    builder.add_edge(START, "model").add_edge("tools", "model")
+    return builder.add_conditional_edges("model", tools_condition)
 
 
 def say(text, *before):
@@ -105,6 +138,11 @@ async def resume(stage):
     await run(stage, None)
 
 
+async def give_up(stage):
+    async with open_graph(stage) as graph:
+        await graph.ainvoke(None, {"configurable": {"thread_id": "s", "given_up": True}})
+
+
 async def leave(stage, *, closing=False):
     async with open_graph(stage) as graph:
         messages = stream(graph, say(TASK))
@@ -121,14 +159,15 @@ async def leave(stage, *, closing=False):
 SEQUELS = {
     "next_turns": [
         Way("a new message", next_turn),
-        Way("ToolMessages and a new message", repair, "if the caller writes the missing results"),
+        Way("ToolMessages and a new message", repair, CALLER_REPAIRS),
     ],
     "resumes": [Way("astream(None)", resume)],
+    "give_ups": [Way("a resume that tells the tool to fail", give_up)],
 }
 STOPS = [
-    Stop("task.cancel()", cancel, **SEQUELS),
+    Stop("task.cancel()", cancel, scenes=[*PLAIN_SCENES, "charged", "aborted"], **SEQUELS),
     Stop("abort() of a v3 event stream", abort, **SEQUELS),
     Stop("request_drain()", drain, **SEQUELS),
-    Stop("SIGKILL", crash, KILLED, **SEQUELS),
+    Stop("SIGKILL", crash, KILLED, scenes=[*PLAIN_SCENES, *CRASH_SCENES], **SEQUELS),
 ]
 LEAVE = [Way("break", leave), Way("break and aclose()", partial(leave, closing=True))]

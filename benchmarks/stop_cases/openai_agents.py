@@ -17,7 +17,17 @@ from openai import AsyncOpenAI
 from openai.types.responses import ResponseTextDeltaEvent
 
 from ._script import NEXT_TURN, TASK
-from ._stage import TOOL_RAISES, TOOL_SCENES, Stop, Way
+from ._stage import (
+    FROM_APPROVAL,
+    KILLED,
+    PLAIN_SCENES,
+    TOOL_RAISES,
+    TOOL_SCENES,
+    Stop,
+    Way,
+    kill,
+    refund_by_caller,
+)
 
 NAME = "OpenAI Agents SDK"
 PACKAGES = ["openai-agents", "openai"]
@@ -78,7 +88,7 @@ async def stop(mode, stage):
     save(stage, result)
 
 
-async def cancel_after_approval(stage):
+async def stop_after_approval(stage):
     """Pause before the call for an approval that is always given, to have a state to go back to."""
     agent = build(stage)
     paused = await read(stage, Runner.run_streamed(agent, TASK, session=session(stage)))
@@ -87,7 +97,17 @@ async def cancel_after_approval(stage):
         state.approve(call)
     (stage.folder / "state.json").write_text(state.to_string())
     result = Runner.run_streamed(agent, state, session=session(stage))
-    await stage.stop_midway(partial(read, stage, result), result.cancel)
+    halt = kill if stage.scene == "charging" else result.cancel
+    await stage.stop_midway(partial(read, stage, result), halt)
+
+
+async def crash(stage):
+    result = Runner.run_streamed(build(stage), TASK, session=session(stage))
+    await stage.stop_midway(partial(read, stage, result), kill)
+
+
+async def stored(stage):
+    return await session(stage).get_items()
 
 
 async def next_turn(stage):
@@ -129,7 +149,12 @@ SEQUELS = {
     "resumes": RESUMES,
 }
 STOPS = [
-    Stop("cancel()", partial(stop, "immediate"), **SEQUELS),
+    Stop(
+        "cancel()",
+        partial(stop, "immediate"),
+        scenes=[*PLAIN_SCENES, "charged", "aborted"],
+        **SEQUELS,
+    ),
     Stop('cancel("after_turn")', partial(stop, "after_turn"), **SEQUELS),
     Stop(
         "the tool raises",
@@ -140,14 +165,14 @@ STOPS = [
         **SEQUELS,
     ),
     Stop(
-        "cancel() after an approval",
-        cancel_after_approval,
-        "from a state saved at an approval",
-        scenes=TOOL_SCENES,
+        "a stop after an approval",
+        stop_after_approval,
+        FROM_APPROVAL,
+        scenes=[*TOOL_SCENES, "charged", "charging"],
         options={"gated": True},
-        next_turns=[],
         resumes=RESUMES,
     ),
+    Stop("SIGKILL", crash, KILLED, scenes=["abandoned"], give_ups=[refund_by_caller(stored)]),
 ]
 LEAVE = [
     Way("break", leave),

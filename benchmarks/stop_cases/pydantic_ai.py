@@ -23,8 +23,8 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from ._asyncio import cancel_midway
-from ._script import NEXT_TURN, TASK
-from ._stage import TOOL_PAUSES, Stop, Way
+from ._script import CRASH_SCENES, NEXT_TURN, TASK
+from ._stage import KILLED, PLAIN_SCENES, TOOL_PAUSES, Stop, Way, kill, refund_by_caller
 
 NAME = "Pydantic AI"
 PACKAGES = ["pydantic-ai-slim"]
@@ -111,6 +111,19 @@ async def defer(stage):
     await stage.stop_midway(partial(run, stage))
 
 
+async def crash(stage):
+    async def save_at_each_node():
+        async with build(stage).iter(TASK) as running:
+            async for _ in running:
+                (stage.folder / HISTORY).write_bytes(running.all_messages_json())
+
+    await stage.stop_midway(save_at_each_node, kill)
+
+
+async def stored(stage):
+    return load(stage.folder / HISTORY)
+
+
 async def go_on(text, stage):
     await build(stage).run(text, message_history=load(stage.folder / HISTORY))
 
@@ -135,7 +148,17 @@ SEQUELS = {
     "resumes": [APPROVE, AS_IT_IS],
 }
 STOPS = [
-    Stop("CancellationToken", cancel_token, **SEQUELS),
+    Stop(
+        "CancellationToken", cancel_token, scenes=[*PLAIN_SCENES, "charged", "aborted"], **SEQUELS
+    ),
+    Stop(
+        "SIGKILL",
+        crash,
+        KILLED,
+        scenes=CRASH_SCENES,
+        give_ups=[refund_by_caller(stored)],
+        **SEQUELS,
+    ),
     Stop("task.cancel()", cancel_task, **SEQUELS),
     Stop(
         "the tool raises CallDeferred",

@@ -2,10 +2,21 @@
 
 from functools import partial
 
-from trioagent import Abort, Agent, AgentTool, Detach, OpenAIChat, Runner, TextDelta, ToolContext
+from trioagent import (
+    Abort,
+    Agent,
+    AgentTool,
+    Detach,
+    EffectContext,
+    OpenAIChat,
+    Runner,
+    TextDelta,
+    ToolContext,
+    effect,
+)
 
-from ._script import NEXT_TURN, TASK
-from ._stage import KILLED, Stop, Way, kill
+from ._script import CRASH_SCENES, NEXT_TURN, TASK
+from ._stage import KILLED, PLAIN_SCENES, Stop, Way, kill
 
 NAME = "trioagent"
 PACKAGES = ["trioagent"]
@@ -14,16 +25,30 @@ LAZY_IMPORTS = ["httpx2", "pydantic.main", "docstring_parser"]
 
 
 def open_runner(stage):
+    @effect
+    async def charge(ctx: EffectContext) -> str:
+        return await stage.charge(ctx.key)
+
+    @charge.undo
+    async def refund(ctx: EffectContext, receipt: str | None) -> None:
+        stage.refund(ctx.key, "by the effect's undo")
+
+    async def work(tool, ctx):
+        if stage.charges(tool):
+            await charge(ctx)
+        return await stage.finish(tool, ctx.call_id)
+
     async def quick(ctx: ToolContext) -> str:
-        return await stage.work("quick", ctx.call_id)
+        return await work("quick", ctx)
 
     async def slow(ctx: ToolContext) -> str:
-        return await stage.work("slow", ctx.call_id)
+        return await work("slow", ctx)
 
     def agent(name, *tools):
         return Agent(name, model=OpenAIChat(name, base_url=stage.url), tools=[quick, slow, *tools])
 
-    return Runner(agent("parent", AgentTool(agent("child"))), store=stage.folder / "runs.db")
+    parent = agent("parent", AgentTool(agent("child")))
+    return Runner(parent, store=stage.folder / "runs.db", effects=[charge])
 
 
 async def stop(reason, stage):
@@ -47,6 +72,11 @@ async def resume(stage):
         await run.wait()
 
 
+async def give_up(stage):
+    async with open_runner(stage) as runner:
+        await runner.stop("r", Abort())
+
+
 async def leave(stage):
     async with open_runner(stage) as runner:
         async with runner.start(TASK) as run:
@@ -57,10 +87,16 @@ async def leave(stage):
         await stage.linger()
 
 
-SEQUELS = {"next_turns": [Way("a new message", next_turn)], "resumes": [Way("resume()", resume)]}
+SEQUELS = {
+    "next_turns": [Way("a new message", next_turn)],
+    "resumes": [Way("resume()", resume)],
+    "give_ups": [Way("runner.stop(Abort())", give_up)],
+}
 STOPS = [
-    Stop("run.stop(Abort())", partial(stop, Abort()), **SEQUELS),
-    Stop("run.stop(Detach())", partial(stop, Detach()), **SEQUELS),
-    Stop("SIGKILL", partial(stop, None), KILLED, **SEQUELS),
+    Stop("run.stop(Abort())", partial(stop, Abort()), scenes=[*PLAIN_SCENES, "aborted"], **SEQUELS),
+    Stop(
+        "run.stop(Detach())", partial(stop, Detach()), scenes=[*PLAIN_SCENES, "charged"], **SEQUELS
+    ),
+    Stop("SIGKILL", partial(stop, None), KILLED, scenes=[*PLAIN_SCENES, *CRASH_SCENES], **SEQUELS),
 ]
 LEAVE = [Way("break out of the run's block", leave)]
