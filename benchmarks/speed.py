@@ -1,6 +1,6 @@
 """trioagent beside its peers and bare Trio. Prints Markdown, and its progress to stderr.
 
-uv run --isolated --no-dev --group peers python benchmarks/speed.py
+uv run --isolated --group peers python benchmarks/speed.py
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """What trioagent and its peers do at a stop, as a scripted model server sees it.
 
-uv run --isolated --no-dev --group peers python benchmarks/stop_table.py [--details] [RUNTIME ...]
+uv run --isolated --group peers python benchmarks/stop_table.py [--details] [RUNTIME ...]
 """
 
 import argparse

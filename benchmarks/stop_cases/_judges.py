@@ -190,7 +190,7 @@ def _charged_once(trial):
     if not passed:
         return False, words
     if len(_keys(trial, "charged")) > 1:
-        return True, "", "if the bank drops a repeat of the call's id"
+        return True, "", "if the bank ignores a repeated key"
     return True, "one request to the bank"
 
 

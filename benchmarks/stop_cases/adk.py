@@ -12,7 +12,6 @@ from google.adk.models import Gemini
 from google.adk.runners import Runner
 from google.adk.sessions.sqlite_session_service import SqliteSessionService
 from google.adk.tools import AgentTool, ToolContext
-from google.adk.workflow import FunctionNode
 from google.genai import types
 
 from ._asyncio import cancel_midway
@@ -48,14 +47,13 @@ def open_runner(stage):
         return await stage.work("quick", tool_context.function_call_id)
 
     async def slow(tool_context: ToolContext) -> str:
-        async def charge() -> str:
-            return await stage.charge(tool_context.function_call_id)
-
+        call_id, state = tool_context.function_call_id, tool_context.state
         try:
-            if stage.options.get("charge_as_node"):
-                await tool_context.run_node(FunctionNode(func=charge))
-                return await stage.finish("slow", tool_context.function_call_id)
-            return await stage.work("slow", tool_context.function_call_id)
+            if stage.scene != "charged":
+                return await stage.work("slow", call_id)
+            if "receipt" not in state:
+                state["receipt"] = await stage.charge(call_id)
+            return await stage.finish("slow", call_id)
         except Pause:
             tool_context.request_confirmation(hint="Go on?")
             tool_context.actions.skip_summarization = True
@@ -161,30 +159,24 @@ def nested_as(nesting, way):
     return attrs.evolve(way, name=name, scenes=["nested"], options=options, next_turns=[])
 
 
-def with_charge_as_node(way):
-    name, options = f"{way.name} (charge as a node)", {**way.options, "charge_as_node": True}
-    return attrs.evolve(way, name=name, scenes=["charged"], options=options)
-
-
 NEXT_TURNS = [Way("a new message", next_turn)]
 RESUMES = [Way("run_async(invocation_id=...)", resume)]
 stop = partial(Stop, next_turns=NEXT_TURNS, resumes=RESUMES, give_ups=[refund_by_caller(stored)])
 CRASH = stop(
     "SIGKILL", partial(stop_with, kill), KILLED, scenes=[*PLAIN_SCENES, *CRASH_SCENES, "charged"]
 )
-CANCEL = stop("task.cancel()", cancel, scenes=[*PLAIN_SCENES, "charged", "aborted"])
 CLOSE = stop("aclose() at the call", close_at_the_call, scenes=["tool", "nested"], next_turns=[])
 CONFIRM = stop(
     "the tool calls request_confirmation()",
     partial(stop_with, None),
     TOOL_PAUSES,
-    scenes=TOOL_SCENES,
+    scenes=[*TOOL_SCENES, "charged"],
     options={"raises": Pause},
     next_turns=[],
 )
 STOPS = [
     stop("abort_signal", abort, scenes=[*PLAIN_SCENES, "charged", "aborted"]),
-    CANCEL,
+    stop("task.cancel()", cancel, scenes=[*PLAIN_SCENES, "charged", "aborted"]),
     CLOSE,
     CONFIRM,
     CRASH,
@@ -195,7 +187,6 @@ STOPS = [
         scenes=["tool", "parallel"],
         options={"raises": InterruptedError},
     ),
-    *map(with_charge_as_node, (CANCEL, CONFIRM, CRASH)),
     *(nested_as("task", way) for way in (CRASH, CLOSE, CONFIRM)),
     # Its events do not reach the caller, who so cannot leave at its call.
     *(nested_as("AgentTool", way) for way in (CRASH, CONFIRM)),

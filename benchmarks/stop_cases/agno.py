@@ -182,4 +182,15 @@ STOPS = [
         **AFTER_APPROVAL,
     ),
 ]
-LEAVE = [Way("break", leave), Way("break and aclose()", partial(leave, closing=True)), Way("acancel_run() and reading on", partial(leave, cancelling=True), "if the caller also cancels"), Way("the reader's task is cancelled", leave_by_cancel, "if the caller cancels its task instead")]
+LEAVE = [
+    Way("break", leave),
+    Way("break and aclose()", partial(leave, closing=True)),
+    Way(
+        "acancel_run() and reading on",
+        partial(leave, cancelling=True),
+        "if the caller also cancels",
+    ),
+    Way(
+        "the reader's task is cancelled", leave_by_cancel, "if the caller cancels its task instead"
+    ),
+]

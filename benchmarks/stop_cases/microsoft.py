@@ -71,7 +71,9 @@ def build(stage, work=None, middleware=lambda name: [], **more):
     def agent(name, *tools, **more):
         client = OpenAIChatCompletionClient(name, base_url=stage.url)
         tools = [quick, slow, *tools]
-        return Agent(client, name=name, tools=tools, middleware=[pass_on, *middleware(name)], **more)
+        return Agent(
+            client, name=name, tools=tools, middleware=[pass_on, *middleware(name)], **more
+        )
 
     work = work or stage.work
     return agent("parent", child, **more)
