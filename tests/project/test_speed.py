@@ -113,9 +113,10 @@ def test_the_command(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_sample_that_fails_does_not_end_the_others(rig, tmp_path):
+def test_a_sample_that_fails_does_not_end_the_others(rig, tmp_path, monkeypatch):
     speed = importlib.import_module("speed")
-    # The adapter for Claude has no scripted agent, so its process fails.
-    figures = speed.sample(["ours_claude", "floor"], ("rounds", "memory", 1, 1), "", str(tmp_path))
-    assert figures["ours_claude"] == {"failed": True}
+    # The sample's own process does not know this name, and so it fails.
+    monkeypatch.setitem(speed.RUNTIMES, "broken", speed.RUNTIMES["floor"])
+    figures = speed.sample(["broken", "floor"], ("rounds", "memory", 1, 1), "", str(tmp_path))
+    assert figures["broken"] == {"failed": True}
     assert figures["floor"]["seconds"] > 0
