@@ -45,6 +45,7 @@ def run(command, folder, typed="", **variables):
         input=typed,
         capture_output=True,
         text=True,
+        timeout=600,  # Without it, a block that hangs would never be named.
     )
     assert done.returncode == 0, f"{command}\n{done.stdout}\n{done.stderr}"
     return done.stdout

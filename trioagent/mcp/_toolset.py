@@ -33,14 +33,20 @@ _PAUSE_WHILE_DOWN = 5.0
 
 
 class MCPToolset(Toolset):
-    """The tools of an MCP server. Make one with `stdio` or `http`.
+    """The tools of an MCP server. Make one with `MCPToolset.stdio` or `MCPToolset.http`.
 
-    `tools` chooses among them, by the server's names or by a function of an `mcp.types.Tool`, and
-    `prefix` goes before each name. `connect_timeout` bounds the connect, and each listing. `name`
-    stands for the server in errors and logs. With `optional`, an agent goes on without the tools
-    while the server is down. With `elicitation` the server may ask questions, and with `tasks` it
-    may run any call as a task, where by default only the tools that are listed as needing one get
-    one. Other options are those of `tool`, for every tool.
+    Both take the options below. Any other option is one of `tool`, and holds for every tool.
+
+    Args:
+        tools: Which of the server's tools to offer: a list of the server's names for them, or a
+            function that is asked about each `mcp.types.Tool`.
+        prefix: Text to put before each tool's name.
+        connect_timeout: How many seconds connecting may take, and each listing of the tools.
+        name: What errors and logs call the server.
+        optional: Whether an agent goes on without these tools while the server is down.
+        elicitation: Whether the server may ask questions.
+        tasks: With True, the server may run any call as a task. By default only the tools that it
+            lists as needing a task get one.
     """
 
     def __init__(
