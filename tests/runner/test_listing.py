@@ -120,6 +120,7 @@ async def test_a_search_does_not_hold_every_picture_at_once(tmp_path):
             assert tracemalloc.get_traced_memory()[1] < count * size * 0.6
         finally:
             tracemalloc.stop()
+        assert await ids(runner, search="look", limit=2) == ["159", "158"]
 
 
 async def test_another_apps_sessions_are_left_out(store):

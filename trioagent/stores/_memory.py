@@ -16,7 +16,7 @@ from typing import Any
 import trio
 
 from ..records._calls import CallRow
-from ..records._codec import decode_event, encode_event
+from ..records._codec import decode_event, encode_event, stored_size
 from ..records._effects import EffectRow, in_order_of_starts
 from ..records._events import Event
 from ..records._marks import mark_of
@@ -151,6 +151,10 @@ class _MemoryTransaction:
                 texts = [texts[seq - 1] for seq in sorted(seqs) if seq <= len(texts)]
             found[run_id] = list(map(_to_event, texts))
         return found
+
+    def small_first_events(self, run_ids: Collection[str], max_size: int) -> dict[str, Event]:
+        firsts = (event for run_id in run_ids for event in self.events(run_id, limit=1))
+        return {event.run_id: event for event in firsts if stored_size(event) <= max_size}
 
     def add_events(self, run_id: str, events: Sequence[Event]) -> None:
         stored = self._tables.events.setdefault(run_id, [])

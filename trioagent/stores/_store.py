@@ -103,6 +103,9 @@ class Transaction(Protocol):
     def events_of(self, wanted: Mapping[str, Collection[int] | None]) -> dict[str, list[Event]]:
         """Return, by run, its events with these `seq` numbers in order, or for None all of them."""
 
+    def small_first_events(self, run_ids: Collection[str], max_size: int) -> dict[str, Event]:
+        """Return, by run, its first event, unless that takes over about `max_size` bytes."""
+
     def add_events(self, run_id: str, events: Sequence[Event]) -> None: ...
 
     def calls(self, run_id: str) -> list[CallRow]:

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..records._events import Question, Status, UserMessage
+from ..records._events import Event, Question, Status, UserMessage
 from ..records._lifecycle import FINAL, STATUSES
 from ..records._questions import unanswered
 from ..records._record import SessionSummary, as_read
@@ -22,8 +22,10 @@ from ._undos import ids_with_due_undos
 _BATCH = 200
 # A session can begin with a few runs that only set its state, and so have no message.
 _RUNS_FOR_A_FIRST_MESSAGE = 4
-# A message is read with its pictures and files, so few are held at once.
-_MESSAGES_AT_ONCE = 32
+# A message is read with its pictures and files. The small ones come in one round trip, and the
+# others a few at a time, so that they are never all in memory.
+_SMALL_MESSAGE = 16 * 1024
+_LARGE_MESSAGES_AT_ONCE = 32
 _UNFINISHED = [status for status in STATUSES if status not in FINAL]
 _NOT_COMPLETED = [status for status in STATUSES if status != "completed"]
 _NOT_ROLLED_BACK = [status for status in STATUSES if status != "rolled_back"]
@@ -144,13 +146,14 @@ def _messages(tx: Transaction, queries: Iterable[Query]) -> list[list[str]]:
     """Return, for each query, the text of the messages that began its runs."""
     found = tx.runs_of_each(queries)
     ids = [row.id for rows in found for row in rows]
-    texts: dict[str, str] = {}
-    for at in range(0, len(ids), _MESSAGES_AT_ONCE):
-        firsts = tx.events_of({run_id: [1] for run_id in ids[at : at + _MESSAGES_AT_ONCE]})
-        texts |= {
-            run_id: event.text
-            for run_id, events in firsts.items()
-            for event in events
-            if isinstance(event, UserMessage)
-        }
+    small = tx.small_first_events(ids, _SMALL_MESSAGE)
+    texts = _texts(small.values())
+    large = [run_id for run_id in ids if run_id not in small]
+    for at in range(0, len(large), _LARGE_MESSAGES_AT_ONCE):
+        wanted = {run_id: [1] for run_id in large[at : at + _LARGE_MESSAGES_AT_ONCE]}
+        texts |= _texts(itertools.chain(*tx.events_of(wanted).values()))
     return [[texts[row.id] for row in rows if row.id in texts] for rows in found]
+
+
+def _texts(events: Iterable[Event]) -> dict[str, str]:
+    return {event.run_id: event.text for event in events if isinstance(event, UserMessage)}

@@ -205,6 +205,15 @@ class SQLTransaction:
             found[_unescape(key)].append(_decode(self._holder.media.decode, data))
         return found
 
+    def small_first_events(self, run_ids: Collection[str], max_size: int) -> dict[str, Event]:
+        select = f"SELECT run_id, data FROM events WHERE seq = 1 AND length(data) <= {max_size:d}"
+        answers = [
+            self._db.execute(f"{select} AND run_id {_among(keys)}", keys)
+            for keys in _chunks(map(escape, run_ids))
+        ]
+        decode = self._holder.media.decode
+        return {_unescape(key): _decode(decode, data) for key, data in _fetch(answers)}
+
     def add_events(self, run_id: str, events: Sequence[Event]) -> None:
         key = escape(run_id)
         self._db.executemany(
