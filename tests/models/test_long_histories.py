@@ -1,9 +1,12 @@
 """A request converts and encodes only what is new, and is as a fresh start would make it."""
 
 import json
+from typing import Annotated
 
 import attrs
+import numpy
 import pytest
+from pydantic import Field
 
 from tests.models.test_media import _no_certificates  # noqa: F401
 from tests.support.servers import anthropic_messages, openai_chat, openai_responses
@@ -127,3 +130,14 @@ async def test_claudes_moving_marks_leave_the_other_results_of_a_message_encoded
         async with Runner(Agent("a", model=model, tools=[look])) as runner:
             await runner.run("go")
     assert [sum(b"needle %d" % n in each for each in encoded) for n in (1, 2)] == [1, 3]
+
+
+@every_model
+async def test_a_schema_may_hold_a_number_from_numpy(kind):
+    def look(zoom: Annotated[float, Field(le=numpy.float64(2.5))]):
+        """Look."""
+
+    async with openai_chat.serve(REPLIES[kind][1]) as server:
+        async with Runner(Agent("a", model=kind("m", base_url=server.url), tools=[look])) as runner:
+            await runner.run("go")
+    assert '"maximum": 2.5' in json.dumps(server.requests[0].json)

@@ -11,6 +11,7 @@ them are kept by what they hold.
 
 import contextlib
 import functools
+import json
 import marshal
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -64,11 +65,16 @@ def converted_tools(tools: Sequence[ToolSpec], convert: Callable[[Sequence[ToolS
         held = marshal.dumps([(tool.name, tool.description, tool.parameters) for tool in tools], 2)
     except ValueError:  # A schema has a type of the user's own in it.
         return convert(tools)
-    converted: T = _from_marshalled(held, convert)
-    return converted
+    converted: T | None = _from_marshalled(held, convert)
+    return convert(tools) if converted is None else converted
 
 
 @functools.lru_cache(_MOST_LISTS_OF_TOOLS)
 def _from_marshalled(held: bytes, convert: Callable[[Sequence[ToolSpec]], Any]) -> Any:
+    """Return the converted tools, or None if `marshal` has not kept them as they were."""
     tools = marshal.loads(held)
+    try:
+        json.dumps(tools)
+    except TypeError:  # It writes any object that has a buffer as bytes, such as NumPy's numbers.
+        return None
     return convert([ToolSpec(name=n, description=d, parameters=p) for n, d, p in tools])
