@@ -1,5 +1,7 @@
 """On a SQLite with the WAL-reset bug, no two stores write or checkpoint at the same time."""
 
+import contextlib
+import errno
 import fcntl
 import sqlite3
 
@@ -57,3 +59,19 @@ async def test_no_write_begins_during_a_checkpoint(tmp_path, monkeypatch):
                 with pytest.raises(StoreError):
                     await hasty.delete_session("kept")
         assert (await keeper.session("kept")).events
+
+
+async def test_a_lock_that_fails_leaves_no_transaction_open(tmp_path, monkeypatch):
+    def refuse(fd, operation):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 51, 2))
+    async with Runner(scripted("done"), store=tmp_path / "runs.db") as runner:
+        await runner.run("go", session="kept")
+        with monkeypatch.context() as patch:
+            patch.setattr(fcntl, "flock", refuse)
+            with pytest.raises(StoreError):
+                await runner.delete_session("kept")
+        with contextlib.closing(sqlite3.connect(tmp_path / "runs.db", timeout=0)) as other:
+            other.execute("BEGIN IMMEDIATE")
+        assert (await runner.session("kept")).events

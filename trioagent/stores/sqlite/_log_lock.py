@@ -39,6 +39,7 @@ class LogLock:
         self._log = database.with_name(f"{database.name}-wal")
         self._is_needed = has_wal_reset_bug(sqlite3.sqlite_version_info)
         self._fd: int | None = None
+        self._is_held = False
 
     def try_to_take(self) -> bool:
         if not self._is_needed:
@@ -56,10 +57,13 @@ class LogLock:
             fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
+        self._is_held = True
         return True
 
     def release(self) -> None:
-        if self._fd is not None and sys.platform != "win32":
+        # Where locking has failed, unlocking would too, and the caller has yet to roll back.
+        if self._is_held and self._fd is not None and sys.platform != "win32":
+            self._is_held = False
             fcntl.flock(self._fd, fcntl.LOCK_UN)
 
     def close(self) -> None:
