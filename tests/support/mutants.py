@@ -168,7 +168,7 @@ COMPOSED_MUTANTS = [
     Mutant(5, "a resumed workflow chooses by today's state", _workflow._Replay._show_state,
            "stored.state_before,", "own,"),
     Mutant(5, "a resume forgets the corrections", Conversation.add,
-           'case RunEnded(status="failed"):', 'case RunEnded(status="detached"):\n            self.placed = [m for m in self.placed if not isinstance(m, Correction)]\n        case RunEnded(status="failed"):'),
+           'case RunEnded():', 'case RunEnded(status="detached"):\n            self.placed = [m for m in self.placed if not isinstance(m, Correction)]\n        case RunEnded():'),
     Mutant(1, "a summary parts a call from its result", _compaction.possible_cut,
            "while isinstance(messages[cut], ToolResult):", "while False:"),
     Mutant(5, "a summary stands for a message that it has not seen", Conversation.add,
