@@ -400,6 +400,7 @@ def under_uvicorn(folder):
     assert "Application shutdown complete" in log
 
 
+@pytest.mark.slow
 def test_a_fastapi_app_under_uvicorn_whose_client_disconnects(tmp_path):
     with under_uvicorn(tmp_path) as (_, client):
         with client.stream("POST", "/runs/one", params={"message": "hi"}) as response:

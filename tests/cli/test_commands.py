@@ -183,6 +183,7 @@ def strict(line: str):
     return value
 
 
+@pytest.mark.slow
 def test_run_puts_the_answer_on_stdout_and_the_rest_on_stderr(shell):
     code, out, err = shell.run("run", "app.py", "--run-id", "r1", "lookup")
     assert (code, out) == (0, "It is paid.\n")

@@ -163,6 +163,7 @@ class Scenario:
         return run.record
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "who",
     [

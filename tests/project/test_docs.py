@@ -155,7 +155,8 @@ def test_an_example(name, tmp_path):
 @pytest.mark.slow
 def test_our_column_of_the_stop_table(tmp_path):
     printed = run([sys.executable, ROOT / "benchmarks" / "stop_table.py", "trioagent"], tmp_path)
-    assert re.findall(r"\*\*(\w+)\*\*", printed) == ["yes"] * 6
+    column = re.findall(r"^\| .+ \| (\w+) \|$", printed, re.MULTILINE)
+    assert column == ["trioagent", *["yes"] * 10]
 
 
 @pytest.mark.slow

@@ -86,6 +86,7 @@ def past_session(name, turns, user="default", app="agent"):
     return Session(id=name, app=app, user=user, events=tuple(events), state={})
 
 
+@pytest.mark.slow
 async def test_a_call_costs_the_same_however_many_other_runs_are_stored(store, work):
     async def costs_after(name, turns):
         await runner.import_session(past_session(f"before {name}", turns))

@@ -54,7 +54,7 @@ HOOK = Hook("after_tool", None, 1, "a", bridged=True)
 EVERYTHING = Leaf([[Nested("by hand", TOOLS, bridged=True)]], hooks=(HOOK,), bridged="stream")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("bridge", "fault"), [("direct", "crash"), ("queued", "cancel")])
 def test_a_bridged_program_is_resumable_at_every_step(bridge, fault):
     build = build_of(Program(EVERYTHING, toolset=True, bridge=bridge))

@@ -20,7 +20,8 @@ from trioagent.testing.races._play import Play
 @pytest.mark.parametrize(
     ("composed", "share"),
     [
-        (False, 3),
+        (False, 15),
+        pytest.param(False, 3, marks=pytest.mark.slow),
         pytest.param(True, 8, marks=pytest.mark.slow),
         pytest.param(True, 2, marks=pytest.mark.long),
     ],

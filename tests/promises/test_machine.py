@@ -234,7 +234,7 @@ def cluster():
     params=[
         "memory",
         pytest.param("sqlite", marks=pytest.mark.slow),
-        pytest.param("postgres", marks=pytest.mark.slow),
+        pytest.param("postgres", marks=pytest.mark.long),
     ]
 )
 def place_in(request):

@@ -34,6 +34,7 @@ def test_the_books_balance_under_kills_and_aborts(tmp_path, store):
         assert counts.get(name), counts
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("without", "complaint"), [("check", "was made 2 times"), ("undo", "is aborted, and has left")]
 )

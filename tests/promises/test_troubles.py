@@ -97,12 +97,14 @@ def test_a_run_of_days_needs_a_longer_lease():
     assert explore(payment(1e5, lease=1e5), replay=schedule).by_kind == {"clock": 1}
 
 
+@pytest.mark.slow
 def test_a_stop_from_a_new_process_gives_a_silent_owner_its_moment():
     for via, gap in itertools.product(["store", "back"], range(4)):
         schedule = Schedule([Fault("clock", 18, via), Fault("detach", gap, "store")])
         assert explore(payment(), replay=schedule).by_kind == {"clock": 1, "detach": 1}
 
 
+@pytest.mark.slow
 def test_an_owner_renews_after_a_step_that_one_of_its_other_runs_has_seen():
     build = build_of(Program([[Nested("AgentTool", []), Work("slow", 21)]]))
     for step in range(20, 36, 2):
@@ -130,6 +132,7 @@ def test_a_token_of_the_first_release_takes_the_steps_that_it_took_there(kind, r
     assert [int(line.split()[0]) for line in (resumed, lines[-1])] == [resumes, ends]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("composed", "share"), [(False, 30), pytest.param(True, 12, marks=pytest.mark.slow)]
 )
@@ -160,7 +163,7 @@ def test_every_mutant_still_fits_the_code():
             pass
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kind", "mutant"), OWNERSHIP_MUTANTS, ids=[mutant.name for _, mutant in OWNERSHIP_MUTANTS]
 )

@@ -207,6 +207,7 @@ SAVINGS = st.sampled_from([-math.inf, 0])
 LATE_TURN = story("set", "overtake", *["plain"] * 5, "come back", "set", "roll back", "roll back")
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 50)
 @given(stories(14), SAVINGS)
 @example(LATE_TURN, -math.inf)

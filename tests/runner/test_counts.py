@@ -171,6 +171,7 @@ async def test_a_reader_gets_large_and_small_events_in_order(store):
         assert events == (await runner.session("s")).events
 
 
+@pytest.mark.slow
 async def test_callers_cannot_pile_up_shared_keys(store):
     full = "user: keys would come to 10,001 keys"
     async with Runner(scripted("ok"), store=store) as runner:

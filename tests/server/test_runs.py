@@ -215,6 +215,7 @@ async def test_a_client_that_pipelined_is_missed_when_a_comment_fails(agent, gat
         assert events_in((await client.get("/runs/r/events")).text)[-1]["status"] == "detached"
 
 
+@pytest.mark.slow
 async def test_a_stalled_reader_holds_up_neither_its_run_nor_the_exit():
     body = b'{"message": "go", "run_id": "r"}'
     runner = Runner(

@@ -166,6 +166,7 @@ scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.c
 values = st.recursive(scalars, lambda v: st.lists(v) | st.dictionaries(st.text(), v), max_leaves=8)
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(values)
 def test_a_value_reads_back_as_it_was_first_seen(value):

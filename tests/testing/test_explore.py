@@ -242,6 +242,7 @@ def test_a_tool_that_hides_its_childs_stop_breaks_a_promise():
     assert caught.value.promise == 6
 
 
+@pytest.mark.slow
 def test_a_resume_must_end_as_the_undisturbed_run_does():
     async def create(ctx: ToolContext):
         if ctx.attempt > 1:

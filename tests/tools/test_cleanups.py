@@ -159,7 +159,7 @@ async def test_what_a_program_leaves_behind_is_ended_too():
 
 
 @needs_proc
-@pytest.mark.slow
+@pytest.mark.long
 async def test_a_thousand_cancelled_runs_leave_nothing_behind(tmp_path):
     rng, in_threads, entered = random.Random(0), set(), set()
 

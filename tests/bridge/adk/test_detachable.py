@@ -508,7 +508,7 @@ async def stop_at_random(runner, layers, delay, reason):
     return run.record, trio.current_time() - began
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("reason", [Abort(), Detach()], ids=repr)
 async def test_stops_at_random_moments(tmp_path, loop_kind, reason):
     chance, seen, span = random.Random(5), [], 60

@@ -38,6 +38,7 @@ from trioagent.otel import Tracing
 from trioagent_bridge.adk import AdkRunner, from_adk
 
 pytestmark = [
+    pytest.mark.slow,
     *ADKS_WARNINGS,
     pytest.mark.filterwarnings("ignore:Setting per-request cookies"),
     pytest.mark.filterwarnings("ignore:This method is deprecated"),
@@ -188,7 +189,6 @@ async def test_a_later_call_has_the_token_after_another_question(desk):
     assert desk.provider.posts == ["/token"]
 
 
-@pytest.mark.slow
 async def test_a_node_that_asks_a_second_question_exchanges_its_code_once(desk):
     await desk.start(desk.mail.node_that_asks_twice())
     await desk.resume(desk.signed_in())
@@ -197,7 +197,6 @@ async def test_a_node_that_asks_a_second_question_exchanges_its_code_once(desk):
     assert desk.provider.posts == ["/token"]
 
 
-@pytest.mark.slow
 @BOTH
 async def test_other_processes_answer_are_killed_and_finish(desk, way):
     await desk.start(desk.mail.agent(way, "managed"))
@@ -609,7 +608,6 @@ async def test_a_google_tool_takes_the_token_that_a_client_has_got(desk, way):
     assert (await desk.resume(question.details)).text == "1 of 1"
 
 
-@pytest.mark.slow
 async def test_an_mcp_toolset_and_its_tools_share_one_sign_in(desk, tmp_path):
     from google.adk.tools.mcp_tool import McpToolset, StdioConnectionParams
     from mcp import StdioServerParameters

@@ -191,6 +191,7 @@ async def test_an_error_too_long_for_temporal_keeps_its_type(address):
         assert (await failure(await rig.begin())).type == "Refused"
 
 
+@pytest.mark.long
 @on_asyncio
 async def test_questions_that_do_not_fit_a_result_are_listed_later(address):
     name = "j" * 64
@@ -312,6 +313,7 @@ async def test_a_cancel_that_comes_with_the_signal_that_makes_it_continue_is_kep
 
 
 # So many signals take a minute on a busy machine.
+@pytest.mark.long
 @functools.partial(on_asyncio, patience=3 * PATIENCE)
 async def test_a_live_run_outlasts_the_signals_that_an_execution_may_have(address):
     async def send():
@@ -361,6 +363,7 @@ async def test_continuing_neither_cuts_off_a_tool_nor_undoes_a_detach(short):
         assert (await handle.result()).text == "done"
 
 
+@pytest.mark.long
 @on_asyncio
 async def test_more_early_answers_than_a_history_holds_all_arrive(address):
     async with working(address, jobs(30, hold := Hold())) as rig:
