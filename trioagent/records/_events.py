@@ -401,12 +401,14 @@ class Note(StateEvent):
     Attributes:
         data: JSON in the framework's own terms. Its shape is no public interface.
         usage: If it is set, the note stands for one reply of a model, which cost this.
+        model: With `usage`, the name that the server gave for the model that answered.
         asked_at: When that model was asked.
         is_history: Whether the note is given back to the framework in later steps and runs.
     """
 
     data: Any = attrs.field(default=None, repr=False)
     usage: Usage | None = None
+    model: str | None = attrs.field(default=None, eq=False, repr=False)
     asked_at: float | None = attrs.field(default=None, eq=False, repr=False)
     is_history: bool = attrs.field(default=False, repr=False)
 
