@@ -117,14 +117,21 @@ def parts_of(step, depth=0):
                 yield from parts_of(part, depth)
 
 
+# Hypothesis takes longer to check a new strategy than to draw from it, so each is made only once.
+made_once = functools.lru_cache(maxsize=None, typed=True)
+
+
+@made_once
 def rarely(value, otherwise, odds=5):
     return st.sampled_from([otherwise] * odds + [value])
 
 
+@made_once
 def seldom(*values):
     return st.sampled_from([None] * 4 * len(values) + list(values))
 
 
+@made_once
 def works(composed):
     return st.builds(
         Work,
@@ -142,12 +149,13 @@ def works(composed):
     )
 
 
-AGENT_HOOKS = ["before_agent", "after_agent"]
-MODEL_HOOKS = ["before_model", "after_model"]
-TOOL_HOOKS = ["before_tool", "after_tool", "on_tool_error"]
+AGENT_HOOKS = ("before_agent", "after_agent")
+MODEL_HOOKS = ("before_model", "after_model")
+TOOL_HOOKS = ("before_tool", "after_tool", "on_tool_error")
 HOOKS = AGENT_HOOKS + MODEL_HOOKS + TOOL_HOOKS
 
 
+@made_once
 def hooks(kinds):
     one = st.builds(
         Hook,
@@ -209,6 +217,7 @@ def steps(draw, calls, depth=0, room=3):
     )
 
 
+@made_once
 def programs(sizes=(1, 2, 2, 3, 3, 4, 6), *, composed=False):
     more = {
         "hooks": hooks(HOOKS),
