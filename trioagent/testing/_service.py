@@ -127,18 +127,28 @@ class FakeService:
         self._land_what_is_due()
         return [thing.value for thing in self._things]
 
-    # What the test can do to the next request, or to the next one `of` an operation.
+    # The faults that a test can cause by hand.
 
     def lose_request(self, of: Operation | None = None) -> None:
-        """Have it never land. Its caller gets a `ConnectionError`."""
+        """Lose the next request, or the next one `of` an operation, before it lands.
+
+        Its caller gets a `ConnectionError`.
+        """
         self._plan("lose_request", of)
 
     def lose_reply(self, of: Operation | None = None) -> None:
-        """Have it land, and its caller get a `ConnectionError` all the same."""
+        """Let the next request, or the next one `of` an operation, land, and lose its reply.
+
+        Its caller gets a `ConnectionError`, just as if the request had been lost.
+        """
         self._plan("lose_reply", of)
 
     def delay_request(self, of: Operation | None = None, *, seconds: float | None = None) -> None:
-        """Give its caller a `TimeoutError`, and have it land after `seconds`, or `slowest`."""
+        """Delay the next request, or the next one `of` an operation.
+
+        Its caller gets a `TimeoutError`. The request still lands after `seconds`, which defaults
+        to `slowest`.
+        """
         self._plan("delay_request", of, seconds)
 
     def _plan(self, fault: str, of: Operation | None, seconds: float | None = None) -> None:

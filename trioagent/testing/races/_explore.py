@@ -1,7 +1,7 @@
 """Chooses the schedules that `explore` tries: each single fault, and then a sample of pairs.
 
-Checks and undos mostly run only after a fault, so it takes a pair to disturb one. Half of the pairs
-go to that, in a scenario that has them.
+Checks and undos mostly run only after a fault, so it takes a second fault to disturb one. In a
+scenario that has them, half of the pairs put their second fault there.
 
 On the mock clock the choice depends only on the arguments and the scenario, so a test that passes
 once passes every time.
@@ -55,8 +55,8 @@ def explore(
         build: Makes the scenario afresh for each schedule.
         faults: The kinds of fault to try. "outage", "freeze" and "clock" are tried only if named.
         seeds: The seeds of the scheduler, or how many to use.
-        budget: The most schedules to try. By default every single fault, and a quarter as many
-            pairs; or 100 in real time.
+        budget: The most schedules to try. By default the kit tries every single fault, and a
+            quarter as many pairs. In real time the default is 100.
         pairs: Whether to try two faults in one schedule, and a new message after a fault.
         realtime: Use the real clock and random moments, for a scenario with threads or sockets.
         replay: The one schedule to run, or its token.
@@ -88,8 +88,8 @@ def explore(
     search = Search(build, chosen, realtime)
     if faults is DEFAULT_KINDS:
         variants = _default_variants(search)
-    singles = _singles(search, variants)
-    if not (possible := len(singles)):
+    places = _places_for_one_fault(search, variants)
+    if not (possible := len(places)):
         raise ScenarioError(
             f"{' and '.join(dict(variants))} would find nothing to strike in the undisturbed run: "
             "add a kind of fault that leads there, such as abort or crash"
@@ -100,7 +100,8 @@ def explore(
     rng = random.Random(None if realtime else repr(chosen))
     if room < possible:
         picked = rng.sample(range(possible), room - room // 4 * pairs)
-        singles = [singles[index] for index in sorted(picked)]
+        places = [places[index] for index in sorted(picked)]
+    singles = [Schedule((Fault(kind, step, via),), seed) for seed, kind, via, step in places]
 
     def summarise(play: Play) -> _Tried:
         facts, openings = play.facts, _openings(play.facts, variants)
@@ -129,7 +130,11 @@ def explore(
 
 
 def _maybe_delayed(rng: random.Random, schedule: Schedule, seconds: float) -> Schedule:
-    """No step passes while a thread or a socket is waited for, so only a delay lands there."""
+    """Delay the last fault by a random time, in half of the schedules.
+
+    The scheduler takes no steps while it waits for a thread or a socket, so only a delayed fault
+    can land during such a wait.
+    """
     if rng.random() >= 0.5:
         return schedule
     *earlier, last = schedule.faults
@@ -138,24 +143,31 @@ def _maybe_delayed(rng: random.Random, schedule: Schedule, seconds: float) -> Sc
 
 
 def _default_variants(search: Search) -> list[tuple[str, str]]:
-    """Leave out "answer" unless the run has a wait that its tool awaits, or one that can expire.
+    """Return the default faults, with "answer" only if it could make a difference.
 
-    Any other question is no different for being answered while its run is live.
+    It can if a tool awaits a wait, or if a wait can expire. Any other question has the same effect
+    whether its answer comes while the run is live or at rest.
     """
     waits = (wait.began for wait in search.baseline.facts.waits.values())
     has_such = any(wait.id != wait.call_id or wait.timeout is not None for wait in waits)
     return variants_of(kind for kind in DEFAULT_KINDS if kind != "answer" or has_such)
 
 
-def _singles(search: Search, variants: list[tuple[str, str]]) -> list[Schedule]:
-    singles = []
+def _places_for_one_fault(
+    search: Search, variants: list[tuple[str, str]]
+) -> list[tuple[int, str, str, int]]:
+    """Return the seed, the kind, the `via` and the step of each schedule with a single fault.
+
+    They are plain tuples, because a small budget takes only a few out of many thousands.
+    """
+    places: list[tuple[int, str, str, int]] = []
     for seed, baseline in search.baselines.items():
         for kind, via in variants:
             steps: Iterable[int] = dict.fromkeys(baseline.facts.chances.get((kind, via), ()))
             if kind not in ARMED_KINDS:
                 steps = range(search.steps(Schedule((Fault(kind, 0),), seed)))
-            singles += [Schedule((Fault(kind, step, via),), seed) for step in steps]
-    return singles
+            places += [(seed, kind, via, step) for step in steps]
+    return places
 
 
 class _Tried(NamedTuple):
@@ -190,7 +202,7 @@ def _draw_distinct(count: int, source: Iterator[Schedule]) -> list[Schedule]:
 def _pairs(
     rng: random.Random, singles: list[_Tried], variants: list[tuple[str, str]]
 ) -> Iterator[Schedule]:
-    """Yield random pairs, leaning to where they matter: inside tools, and close together."""
+    """Yield random pairs. Faults in tools or close together matter most, so they are favoured."""
     for single in _leaning_to_tools(rng, singles):
         [first] = single.schedule.faults
         anywhere = range(max(1, single.steps - first.step))

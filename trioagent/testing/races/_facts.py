@@ -86,7 +86,7 @@ class ToolEntry:
     # Whether a guest has made the call. It keeps the state that its tools see by itself.
     is_inner: bool = False
     asked: bool = False
-    # Whether a cancel has reached it, shielded or not. Of a thread that is not known.
+    # Says whether a cancel has reached it, shielded or not. It is None for a tool in a thread.
     is_cancelled: Callable[[], bool] | None = None
     # How often it has called `keep_effects`.
     points_reached: int = 0
@@ -118,7 +118,7 @@ class EffectEntry:
 
     @property
     def counts(self) -> bool:
-        """Whether the runtime has no excuse for losing what it returned."""
+        """Whether the runtime must have kept what it returned, having no excuse to lose it."""
         return self.is_in_time and not self.worker.process.may_lose_work
 
     def __str__(self) -> str:

@@ -133,7 +133,8 @@ class Observer:
         if run_id == ROOT:
             facts.replied_at = facts.step
         is_stopped = current_stop_reason() or trio.current_effective_deadline() == -math.inf
-        # One that replies to nothing is a summary, or has yet to pass a hook that may be cut off.
+        # A draft that replies to nothing is a summary, or has yet to pass a hook that a stop may
+        # cut off. The runtime does not promise to store either of those.
         if draft._reply_to and not is_stopped:
             whole = WholeReply(worker, run_id, request.agent, draft.branch, draft._reply_to)
             facts.replies.append(whole)

@@ -2,8 +2,8 @@
 
 A run survives a handler, a cleanup, a check or an undo that crashes, so its promises hold and its
 record may look right. To pass such a scenario would vouch for code that has never worked. The log
-is the one place where all of these show, with those that fail before the user's function is called
-or after it has returned.
+is the one place where all of these failures show, even those that come before the user's function
+is called or after it has returned.
 """
 
 import contextlib
@@ -28,8 +28,9 @@ _FAILURES: dict[str, type[Exception]] = {
     "the undo of the effect %s (%s of run %s) failed": RuntimeError,
     "the effect %s (%s of run %s) ran, but": TypeError,
 }
-# These are whole lines: of a toolset or a model that fails to close, and of an effect that is
-# refused. A model would only be told of the second, and the effect would never be tried.
+# These are whole lines. The first is logged when a toolset or a model fails to close, and the
+# second when an effect is refused. A refusal would otherwise reach only the model, so the scenario
+# would pass without the effect ever being tried.
 _WHOLE_LINES = ("%s failed: %s", "the effect %s %s")
 
 
@@ -87,7 +88,8 @@ def _failure_in(record: logging.LogRecord) -> BaseException | None:
 def _broke_while_unwinding(error: BaseException) -> bool:
     """Return whether an error was raised in a `finally` or an `except` block, under a cancel.
 
-    One that says `from` is meant, and any other is an ordinary failure that has met a stop.
+    An error that is raised `from` another is deliberate, and does not count. Nor does one with no
+    cancel behind it, which is an ordinary failure that happened to meet a stop.
     """
     while (earlier := error.__context__) is not None:
         if not isinstance(earlier, Exception):

@@ -91,7 +91,7 @@ class Play(trio.abc.Instrument):
         self.facts = Facts(
             now, verbose or realtime, scenario.options, _REAL_SLACK * realtime, surroundings
         )
-        # `_give_up` swaps in copies, to leave out what comes of cutting the run off.
+        # `_give_up` replaces these with copies, so that cutting a run off adds no failures to them.
         self._violations, self._own_failures = self.facts.violations, self.facts.own_failures
         self.workers = Workers(scenario, schedule, self.facts)
         with (
@@ -141,7 +141,8 @@ class Play(trio.abc.Instrument):
         return None
 
     def task_spawned(self, task: trio.lowlevel.Task) -> None:
-        # A task that a fault has started has the context of that fault, and may yet run an undo.
+        # A task that is started while a fault lands inherits the fault's context, which names no
+        # worker. It may yet run an undo, so it is given the worker of its parent task.
         above = task.parent_nursery and task.parent_nursery.parent_task.context.get(current_worker)
         if above and current_worker not in task.context:
             task.context.run(current_worker.set, above)

@@ -34,11 +34,17 @@ class RaceFound(AssertionError):
 class Report:
     """What `explore` tried, without finding a race.
 
-    `schedules` counts the undisturbed runs, the `singles` and the `pairs`. A schedule with a new
-    message counts as a pair. `by_kind` counts the faults that landed. `every_step` says whether
-    each chosen fault was tried alone at each step, for each of the `seeds`. Pairs and scheduler
-    orders are only ever a sample. `caveats` name what may make all this worth less, such as an
-    undo that no schedule has reached.
+    Attributes:
+        schedules: How many schedules were tried: the undisturbed runs, the singles and the pairs.
+        steps: How many scheduler steps the undisturbed run takes.
+        seeds: The seeds of the scheduler. Its orders are only ever a sample.
+        singles: How many schedules with one fault were tried.
+        possible_singles: How many such schedules there are.
+        pairs: How many schedules with two faults, or with a new message, were tried. They too are
+            only ever a sample.
+        by_kind: How many faults of each kind landed.
+        every_step: Whether each chosen fault was tried alone at each step, for each seed.
+        caveats: What may make this result worth less, such as an undo that no schedule reached.
     """
 
     schedules: int

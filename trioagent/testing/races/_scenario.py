@@ -30,13 +30,22 @@ class ScenarioError(Exception):
 class Scenario:
     """An agent, a message, and what must hold however the run is disturbed.
 
-    `check(record)` or `check(record, session)`, sync or async, is called once the run is over for
-    good or over its budget, and fails by raising or by returning False. With `same_outcome`, a run
-    that completes must also have gone as the undisturbed one did. `answer(question)` is called
-    once for each question, and may return `NO_ANSWER`. A run that fails with one of `resume_on` is
-    resumed. A handler, a cleanup, a check or an undo that fails by itself is reported, unless its
-    error is one to `tolerate`. `effects` and `options` go to each `Runner`, apart from `store`,
-    which the kit supplies.
+    Args:
+        agent: The agent to run.
+        message: The user's message, which starts the run.
+        check: A sync or async function of the run's record, or of the record and the session. It
+            is called once the run is over for good or is over its budget. It fails by raising or
+            by returning False.
+        same_outcome: Whether a run that completes must also have gone as the undisturbed one did.
+        answer: A function that is called once for each question, and returns its answer. It may
+            return `NO_ANSWER` to let the question expire.
+        resume_on: The errors after which a failed run is resumed. Any other failure is a race.
+        tolerate: The errors that a handler, a cleanup, a check or an undo is meant to raise. Any
+            other failure of those is reported.
+        effects: The effects that each `Runner` is to know.
+        deps: The `deps` of each start and resume.
+        state: The changes to the state that come with the message.
+        **options: Further arguments for each `Runner`. The kit supplies the `store` itself.
     """
 
     def __init__(

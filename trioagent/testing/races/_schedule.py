@@ -17,8 +17,9 @@ WORKER_KINDS = (*STOPS, "cancel", "leave", "lease", "crash", "write")
 # so a scenario that has none of those is not tried with them.
 ARMED_KINDS = (*NETWORK_FAULTS, "fail_check", "fail_undo", "answer", "expire")
 DEFAULT_KINDS = (*WORKER_KINDS, *ARMED_KINDS)
-# What a living worker must come through. They need leases that can lapse, and renewing those takes
-# steps. So only a schedule with one of them has such leases, and the steps of the others stay put.
+# A living worker must come through these. They need leases that can lapse, and renewing a lease
+# takes scheduler steps. So only a schedule with one of these faults has such leases, and the steps
+# of all other schedules keep their numbers.
 TROUBLES = ("outage", "freeze", "clock")
 KINDS = (*DEFAULT_KINDS, *TROUBLES)
 # The ways in which a fault can come, besides "run" and "message", with the kinds that have them.
@@ -36,14 +37,18 @@ _FAULT = re.compile(r"^([a-z_]+)(?:\.([a-z]+))?@(\d+)(?:~([\d.]+))?$")
 
 @attrs.frozen
 class Fault:
-    """One disturbance, `step` scheduler steps after the one before, or after the start.
+    """One disturbance of a run, which lands at a given scheduler step.
 
-    A stop comes `via` the run's handle, an enclosing scope, or the store. An outage may hit only
-    the "writes". A frozen worker's run may be "taken" or "aborted" meanwhile. A clock step may move
-    only the clock of the "store", or move that one "back". With `via="message"`, a fault of any
-    kind lands as with "run", and the next worker then gets a new message in the session, in place
-    of resuming the run. An answer may wait until just before the "deadline". In real time a fault
-    may come a `delay` of seconds after its step.
+    Args:
+        kind: What happens, such as "abort" or "crash".
+        step: How many scheduler steps after the fault before it, or after the start, it lands.
+        via: The way in which it comes. A stop comes by the handle of the "run", by an enclosing
+            "scope", or through the "store". An outage may hit only the "writes". The run of a
+            frozen worker may be "taken" or "aborted" meanwhile. A clock step may move only the
+            clock of the "store", or move that clock "back". An answer may wait until just before
+            the "deadline". With "message", a fault of any kind lands as it does with "run", and the
+            next worker then gets a new message in the session instead of resuming the run.
+        delay: In real time, how many seconds after its step it lands.
     """
 
     kind: str = attrs.field(validator=attrs.validators.in_(KINDS))

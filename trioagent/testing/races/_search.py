@@ -126,7 +126,7 @@ class Search:
         )
 
     def never_called(self) -> list[str]:
-        """Say which of the scenario's functions no schedule has reached, or not in every way."""
+        """Name the scenario's functions that were never called, and undos that never got None."""
         scenario = self.baseline.scenario
         names = [_HANDLER] * bool(scenario.options.get("on_abort"))
         for effect in scenario._known_effects():

@@ -93,13 +93,16 @@ class ProcessStore(MemoryStore):
 
     @property
     def may_lose_work(self) -> bool:
-        """Whether it has died or lost its run. A write that fails is no excuse, as it is kept."""
+        """Whether it has an excuse for losing work, because it has died or has lost its run.
+
+        A failed write is no excuse, because the runtime keeps that write and stores it later.
+        """
         lost_its_run = self.unstalled is not None or self.was_displaced
         return self.crashed or lost_its_run or self.left_during_outage
 
     @property
     def impaired(self) -> bool:
-        """Whether it may know less of the store, or the store less of it, than it should."""
+        """Whether a fault may have left its own view of the run and the store's view apart."""
         return self.may_lose_work or self.failed
 
     @property
@@ -111,12 +114,19 @@ class ProcessStore(MemoryStore):
         return trio.current_time() < self.back_at and (write or not self.surroundings.serves_reads)
 
     async def wait_until_back(self) -> None:
-        """Outwait any outage. Without one this is no checkpoint, so it moves no step."""
+        """Wait until any outage is over.
+
+        With no outage this is not a checkpoint, so that it adds no step to other schedules.
+        """
         while self.is_away():  # noqa: ASYNC110
             await trio.sleep_until(self.back_at)
 
     def holds(self, row: Any) -> bool:
-        """Return whether nobody may take a run from it. It drops a claim that got no answer."""
+        """Return whether it owns a run so surely that nobody may take the run from it.
+
+        If the store failed before it answered a claim, the process has dropped that claim, though
+        the row names it.
+        """
         dropped = self.failed and row.owner not in self._claims
         return self.owns(row) and not (self.may_lose_work or dropped)
 
@@ -150,7 +160,8 @@ class ProcessStore(MemoryStore):
         await super()._open(watcher)
         self._offset = 0.0  # All processes share a clock.
         self._report = watcher
-        if self._is_shared:  # It hears of a commit only with the answer, as from a thread.
+        if self._is_shared:
+            # A SQL store commits in a thread, so it hears of a commit only when the answer comes.
             self._watcher = self._unreported.append
 
     async def _transact(self, job: Callable[[Transaction], T], *, write: bool) -> T:

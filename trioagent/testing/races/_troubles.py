@@ -17,7 +17,8 @@ from ._scenario import ErrorKinds, Scenario
 from ._store import Commit, ProcessStore, reads_as_owned
 from .checks._commits import new_process
 
-# These are in leases. No sum of a few steps and freezes comes to less than one.
+# These are in leases. They are chosen so that a few steps and freezes never add up to less than one
+# lease in either direction.
 _OUTAGE, _FREEZE, _STEP_FORWARD, STEP_BACK = 1.25, 2.0, 4.0, -15.0
 # How long an owner takes to reconnect, or to read the store again. It is a second by default.
 _MOMENT = 1 / 30
@@ -97,7 +98,8 @@ class Troubles:
         rival.run_now(take, write=True)
         process.was_displaced = True
         worker.asked_at = min(worker.asked_at, facts.clock())
-        # All that it can learn is that it has lost the run, so only the weakest reason is sure.
+        # The worker can learn only that it has lost the run, so its tools need hear no stronger
+        # reason than the weakest.
         worker.reason = max(worker.reason, Handover(), key=strength)
         self._woken_tools += [
             entry

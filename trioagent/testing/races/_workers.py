@@ -60,7 +60,7 @@ class Workers:
 
     @property
     def stops_itself(self) -> bool:
-        """Of an undisturbed play: whether its run was stopped, though no fault landed."""
+        """Whether the run was stopped with no fault. Ask this only of an undisturbed play."""
         return (
             self._workers_without_answer > 1
             or self.record is None
@@ -169,7 +169,7 @@ class Workers:
             self._end_stalls(process)
             controls.released.set()
         row = self.facts.rows.get(ROOT)
-        # A claim whose answer was lost names a worker that never knew of it.
+        # If the answer to a claim was lost, the row names a worker that never knew of its claim.
         must_end_it = not process.may_lose_work and (controls.has_begun or not process.failed)
         if row is not None and process.owns(row) and must_end_it and self.error is None:
             self.facts.broken(7, ROOT, f"worker {process.number} left it without storing its end")
@@ -207,7 +207,7 @@ class Workers:
                 await recover_when_due(runner, process, self.facts)
         finally:
             await self._stay_through_outage(process)
-        # `recover` raises no error of a run, so the log has to tell.
+        # `recover` only logs the error of a run that fails, so the error is taken from the log.
         if (error := self.facts.recovery_errors.pop(controls.worker, None)) is not None:
             raise error
 
@@ -239,7 +239,10 @@ class Workers:
         return isinstance(error, self._scenario.resume_on)
 
     def _rollback_lacked_a_choice(self, worker: Worker) -> bool:
-        """Return whether it came once the run was over, with effects that stand."""
+        """Return whether a Rollback came after the run's end, when effects stood.
+
+        The runtime refuses such a Rollback, because it does not say whether to undo or keep them.
+        """
         has_effects = any(each.has_result for each in self.facts.effect_rows.values())
         is_over = self.facts.rows[ROOT].status in OVER
         return isinstance(worker.reason, Rollback) and has_effects and is_over

@@ -72,7 +72,11 @@ def check_effect_row(facts: Facts, before: Any, row: Any) -> Broken:
 
 
 def _doubt(facts: Facts, entries: Sequence[EffectEntry], role: str) -> str | None:
-    """Say why no check that said `NOT_DONE`, or no undo, shows that the effect does not stand."""
+    """Return None if the check or the undo has shown that the effect does not stand.
+
+    `role` says which of the two is meant. Otherwise return the reason for doubt, as the end of a
+    sentence whose subject is that function.
+    """
     attempts = _in_role(entries, "effect")
     since = entries[entries.index(attempts[-1]) + 1 :] if attempts else entries
     good_end = "found nothing" if role == "check" else "returned"
@@ -83,7 +87,8 @@ def _doubt(facts: Facts, entries: Sequence[EffectEntry], role: str) -> str | Non
     sound = [each for each in attempts if not each.worker.process.may_lose_work]
     if any(each.end is None or each.ended > witness.began for each in sound):
         return "was called while an attempt still ran"
-    # A result says that the request has landed. Nor can the kit time the store's clock if it steps.
+    # If a check has found a result, the request has landed, so there is no need to wait for it.
+    # If the store's clock has stepped, the kit cannot tell how long the runtime has waited.
     has_landed = any(each.role == "check" and each.end == "returned" for each in since)
     seconds = witness.effect.timeout
     if seconds is None or has_landed or facts.clock_steps:

@@ -89,7 +89,7 @@ def state_in(branch: str, events: Sequence[Event]) -> dict[str, Any]:
 
 
 def messages_in(branch: str, events: Sequence[Event]) -> list[Event]:
-    """Return what a model in `branch` is due, but for reports and the session's earlier runs."""
+    """Return what a model in `branch` must be shown, leaving out reports and earlier runs."""
     steps = {event.path for event in events if isinstance(event, AgentStarted)}
     due: list[Event] = [
         event

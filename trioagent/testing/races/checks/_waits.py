@@ -1,8 +1,8 @@
 """Checks promise 13, that a wait ends once and never early, in each commit.
 
 The kit times each wait itself, from the commit that first stores it. It does not trust the stored
-deadline. A nested run's wait has a copy in each run above it, and all must end the same way. That
-no run holds two ends of one wait is for the audit.
+deadline. A nested run's wait has a copy in each run above it, and all must end the same way. The
+audit checks that no run holds two ends of one wait.
 """
 
 import math
