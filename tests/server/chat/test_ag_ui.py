@@ -144,6 +144,21 @@ async def test_a_client_that_reattaches_is_not_told_to_make_its_call_again():
         assert (await post(bench, resume=resuming(events, "Oslo")))[-1]["result"] == "Got Oslo."
 
 
+async def test_of_two_devices_that_follow_a_live_turn_only_its_sender_makes_the_call():
+    tools = [{"name": "locate"}]
+    sent = body(said("search locate"), tools=tools)
+    reattach = body(tools=tools, forwardedProps={"reattach": True})
+    async with (
+        served() as bench,
+        bench.client.stream("POST", "/ag-ui", json=sent) as sender,
+    ):
+        async with bench.client.stream("POST", "/ag-ui", json=reattach) as follower:
+            bench.release.set()
+            ends = [events_in((await each.aread()).decode())[-1] for each in (sender, follower)]
+    assert ends[0]["outcome"]["pendingToolCallIds"]
+    assert [each["reason"] for each in ends[1]["outcome"]["interrupts"]] == ["input_required"]
+
+
 async def test_only_a_client_that_is_up_to_date_changes_state_and_only_the_sessions():
     async with served() as bench:
         state = {"a": 1, "app:price": 0, "user:admin": True}

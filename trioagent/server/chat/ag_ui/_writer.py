@@ -34,9 +34,9 @@ class EventWriter:
         self._turn = outcome.turn if outcome else Turn("")
         self._fork = outcome and outcome.fork
         self._run = {"threadId": request.thread_id, "runId": request.run_id}
-        self._clients_tools = {tool.name for tool in request.tools}
-        # A client that reattaches may have made these calls before its page was reloaded.
-        self._asked_before = set(self._turn.questions) if request.options.reattach else set()
+        # A client that reattaches is told to make no call, because another tab or device may be
+        # making it, or this one may have made it before its page was reloaded.
+        self._clients_tools = {tool.name for tool in request.tools if not request.options.reattach}
         self._clients_ids = [message.id for message in request.messages]
         self._reasonings = {each.id for each in request.messages if each.role == "reasoning"}
         self._has_begun = False
@@ -114,8 +114,7 @@ class EventWriter:
         return {"type": "interrupt", "interrupts": [interrupt_of(asked) for asked in waiting]}
 
     def _is_clients_call(self, asked: Asked) -> bool:
-        is_declared = asked.is_for_result and asked.question.tool in self._clients_tools
-        return is_declared and asked.key not in self._asked_before
+        return asked.is_for_result and asked.question.tool in self._clients_tools
 
     async def _history(self) -> list[Json]:
         """Read the other turns anew, so that a long stream does not hold on to them."""
