@@ -3,11 +3,14 @@
 The pages are plain Markdown and are committed, so that they read in the repository as well as on
 the site. `tests/public_api.txt` says which names are public. Griffe reads them from the source and
 imports nothing, so the pages come out the same on every version of Python.
+
+A signature on these pages has no name that a reader cannot look up. A private alias or constant is
+replaced by its definition, and any other private name is an error.
 """
 
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +23,7 @@ PINNED = ROOT / "tests/public_api.txt"
 NOTICE = "<!-- scripts/api_reference.py writes this page. To change it, change the docstrings. -->"
 CODE_WIDTH = 80
 PROSE_WIDTH = 100
+STARS: dict[object, str] = {ParameterKind.var_positional: "*", ParameterKind.var_keyword: "**"}
 
 
 class Page(NamedTuple):
@@ -73,6 +77,14 @@ PAGES = [
 SOURCES = {source: page for page in PAGES for source in page.sources.split()}
 # A reader would not look for these beside the events, in whose file they are.
 MOVED = {"Session": "records", "Status": "records", "Usage": "records"}
+# Private names that are shown as the public one that a user has in their place. The three type
+# variables for deps differ only in what they tell a type checker about subclasses.
+SHOWN_AS = {
+    "Tracer": "Tracing",
+    "DetachableSessionService": "BaseSessionService",
+    "HeldDeps": "Deps",
+    "RunnerDeps": "Deps",
+}
 
 INTRODUCTION = """\
 These pages describe every public name. Import a name from the module that its entry gives. All
@@ -80,7 +92,11 @@ other modules are private, and may change.
 
 Times are in seconds. Later versions may add events, statuses, receipts and error codes, so give
 each `match` on them a default case. The [terms](../terms.md) and the [limits](../limits.md) have
-pages of their own."""
+pages of their own.
+
+In a signature, `Deps` is the [type](../../guides/typing.md) of your deps, and `Output` is that of
+an agent's answer. `T`, `Ts`, `F`, `P` and `R` are type variables too. A default is shown as `...`
+if it is long, or if the option is passed on to a class or a function that has its own default."""
 
 
 class Export(NamedTuple):
@@ -96,7 +112,7 @@ class Export(NamedTuple):
         # The word "class" keeps the anchors of `Tool` and `tool` apart.
         if self.source.is_class:
             return f"class {self.source.name}"
-        return self.source.name + "()" * self.source.is_function
+        return f"{self.source.name}()" if self.source.is_function else str(self.source.name)
 
     @property
     def origin(self) -> str:
@@ -166,17 +182,23 @@ def fields_of(cls: Any) -> Iterator[griffe.Parameter]:
             yield griffe.Parameter(name, annotation=hint, kind=kind, default=default)
 
 
+def definition_of(name: Any) -> Any:
+    """Return what `Name` or `Name[...]` refers to, or None if that is not in this project."""
+    if isinstance(name, griffe.ExprSubscript):
+        return definition_of(name.left)
+    if not name.canonical_path.startswith("trioagent"):
+        return None
+    found = name.parent.modules_collection[name.canonical_path]
+    return found.final_target if found.is_alias else found
+
+
 def lineage_of(cls: Any) -> list[Any]:
     """Return a class and its bases in this project, nearest first."""
     lineage = [cls]
     for base in cls.bases:
-        base = base.left if isinstance(base, griffe.ExprSubscript) else base
-        if base.canonical_path.startswith("trioagent"):
-            found = cls.modules_collection[base.canonical_path]
+        if (found := definition_of(base)) is not None:
             # A base that only type checkers see is, at run time, another name for the real one.
-            if found.is_attribute:
-                found = cls.modules_collection[found.value.canonical_path]
-            lineage += lineage_of(found.final_target if found.is_alias else found)
+            lineage += lineage_of(definition_of(found.value) if found.is_attribute else found)
     return lineage
 
 
@@ -185,10 +207,7 @@ def parameters_of(function: Any) -> list[griffe.Parameter]:
     parameters = []
     for each in function.parameters:
         if str(each.annotation).startswith("Unpack["):
-            options = each.annotation.slice
-            options = options.left if isinstance(options, griffe.ExprSubscript) else options
-            found = function.modules_collection[options.canonical_path]
-            for cls in reversed(lineage_of(found.final_target if found.is_alias else found)):
+            for cls in reversed(lineage_of(definition_of(each.annotation.slice))):
                 parameters += [
                     griffe.Parameter(
                         name,
@@ -203,17 +222,48 @@ def parameters_of(function: Any) -> list[griffe.Parameter]:
     return parameters
 
 
-def signature(start: str, parameters: list[griffe.Parameter], end: str = "") -> str:
+def spelled_out(expression: Any, public: Container[str], argument: str = "") -> str:
+    """Return an annotation or a default, with each private alias or constant in it defined.
+
+    `public` has the paths of the public names. Inside a generic alias, `argument` is what that
+    alias was given for its one type variable.
+    """
+    if not isinstance(expression, griffe.Expr):
+        return str(expression)
+    if isinstance(expression, griffe.ExprSubscript):
+        inside = spelled_out(expression.slice, public, argument)
+        found = definition_of(expression)
+        if found is not None and found.is_attribute:
+            return spelled_out(found.value, public, inside)
+        return f"{spelled_out(expression.left, public)}[{inside}]"
+    if not isinstance(expression, griffe.ExprName):
+        return "".join(spelled_out(each, public, argument) for each in expression)
+    found = definition_of(expression)
+    if found is None or found.path in public:
+        return expression.name
+    if found.is_attribute and not str(found.value).startswith(("TypeVar", "ParamSpec")):
+        return spelled_out(found.value, public, argument)
+    if found.is_attribute:
+        return argument or SHOWN_AS.get(expression.name, expression.name)
+    if expression.name in SHOWN_AS:
+        return SHOWN_AS[expression.name]
+    raise LookupError(f"{found.path} is private but is in a signature: use a public name there")
+
+
+def signature(
+    start: str, parameters: list[griffe.Parameter], public: Container[str], end: str = ""
+) -> str:
     """Return a signature as Python writes it, on one line if it fits."""
     words: list[str] = []
     for each, following in zip(parameters, [*parameters[1:], None], strict=False):
-        stars = {ParameterKind.var_positional: "*", ParameterKind.var_keyword: "**"}.get(each.kind)
+        stars = STARS.get(each.kind, "")
         if each.kind is ParameterKind.keyword_only and not any(w[0] == "*" for w in words):
             words.append("*")
-        hint = f": {each.annotation}" if each.annotation else ""
-        value = "..." if len(str(each.default)) > CODE_WIDTH else each.default
+        hint = f": {spelled_out(each.annotation, public)}" if each.annotation else ""
+        value = spelled_out(each.default or "", public)
+        value = "..." if len(value) > CODE_WIDTH else value
         default = f"{' = ' if hint else '='}{value}" if value and not stars else ""
-        words.append(f"{stars or ''}{each.name}{hint}{default}")
+        words.append(f"{stars}{each.name}{hint}{default}")
         if each.kind is ParameterKind.positional_only and (
             following is None or following.kind is not each.kind
         ):
@@ -224,16 +274,16 @@ def signature(start: str, parameters: list[griffe.Parameter], end: str = "") -> 
     return f"```py\n{line}\n```"
 
 
-def signature_of(function: Any, name: str) -> str:
+def signature_of(function: Any, name: str, public: Container[str]) -> str:
     decorators = [each.callable_path.rpartition(".")[2] for each in function.decorators]
     start = "async def" if "async" in function.labels else "def"
     if "asynccontextmanager" in decorators:
-        return signature(f"async with {name}", parameters_of(function))
+        return signature(f"async with {name}", parameters_of(function), public)
     if "contextmanager" in decorators:
-        return signature(f"with {name}", parameters_of(function))
+        return signature(f"with {name}", parameters_of(function), public)
     shown = [f"@{each}\n" for each in decorators if each in ("abstractmethod", "classmethod")]
-    end = f" -> {function.returns}" if function.returns else ""
-    return signature(f"{''.join(shown)}{start} {name}", parameters_of(function), end)
+    end = f" -> {spelled_out(function.returns, public)}" if function.returns else ""
+    return signature(f"{''.join(shown)}{start} {name}", parameters_of(function), public, end)
 
 
 def description_of(attribute: Any) -> str | None:
@@ -262,6 +312,7 @@ class Reference:
 
     def __init__(self) -> None:
         self.exports = read_exports()
+        self.public = {export.source.path for export in self.exports.values()}
         self.addresses: dict[str, str] = {}
         for name, export in self.exports.items():
             self.addresses[name] = f"{export.page.file}.md#{anchor(export.heading)}"
@@ -303,7 +354,7 @@ class Reference:
                 continue
             yield f"Import it from `{export.module}`."
             if export.source.is_function:
-                yield signature_of(export.source, name)
+                yield signature_of(export.source, name, self.public)
             yield from self.describe(export.source, name)
 
     def own_classes(self, cls: Any) -> list[Any]:
@@ -314,7 +365,7 @@ class Reference:
         return [each for each in lineage if each.path not in covered]
 
     def members_of(self, export: Export) -> list[Any]:
-        members = {}
+        members: dict[str, Any] = {}
         for cls in reversed(self.own_classes(export.source)):
             members |= {name: each for name, each in cls.members.items() if name in export.members}
         # The class's docstring says how to enter, call or iterate over it. A method with no
@@ -353,7 +404,7 @@ class Reference:
         is_error = lineage[-1].name == "TrioAgentError" and "__init__" not in cls.members
         parameters = self.constructor_of(export) if export.is_made_by_users else []
         if export.is_made_by_users and not is_error:
-            yield signature(f"class {cls.name}", parameters)
+            yield signature(f"class {cls.name}", parameters, self.public)
         members = self.members_of(export)
         attributes = {each.name: each for each in members if not each.is_function}
         # The signature, or the entry of a base, has shown these already.
@@ -367,7 +418,7 @@ class Reference:
         for method in members:
             if method.is_function:
                 yield f"### `{cls.name}.{method.name}()`"
-                yield signature_of(method, method.name)
+                yield signature_of(method, method.name, self.public)
                 yield from self.describe(method, cls.name)
 
     def describe(self, source: Any, owner: str, attributes: Any = None) -> Iterator[str]:
@@ -396,7 +447,7 @@ class Reference:
             )
 
     def item(self, name: str, text: str | None, owner: str, hint: Any = None) -> str:
-        label = f"**`{name}`**" + (f" (`{hint}`)" if hint else "")
+        label = f"**`{name}`**" + (f" (`{spelled_out(hint, self.public)}`)" if hint else "")
         return bullet(f"{label}: {self.linked(' '.join(text.split()), owner)}" if text else label)
 
     def linked(self, text: str, owner: str) -> str:
