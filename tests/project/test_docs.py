@@ -88,6 +88,33 @@ def test_a_page(page, tmp_path):
                 assert language in ("text", "json", "js", "jsx")
 
 
+# What a guide must tell its reader to install, by the module that one of its programs imports.
+NEEDS = {
+    "fastapi": "fastapi",
+    "hypothesis": "`testing`",
+    "langchain_core": "langchain-core",
+    "opentelemetry.sdk": "opentelemetry-sdk",
+    "pydantic_ai": "pydantic-ai-slim",
+    "pytest": "pytest-trio",
+    "trioagent_bridge.adk": "`adk`",
+    "trioagent_bridge.server": "`server`",
+    "trioagent_bridge.temporal": "`temporal`",
+    **{f"trioagent.{x}": f"`{x}`" for x in ("anthropic", "mcp", "openai", "otel", "server")},
+}
+
+
+def test_each_guide_names_the_files_and_packages_that_it_needs():
+    unnamed = set()
+    for page in ROOT.glob("docs/guides/*.md"):
+        text = page.read_text()
+        # The title of a block is shown on the site, but not in the repository.
+        needs = [f"`{title}`" for _, title, _ in BLOCK.findall(text) if title]
+        for module in re.findall(r"^(?:from|import) ([\w.]+)", text, re.MULTILINE):
+            needs += [need for start, need in NEEDS.items() if module.startswith(start)]
+        unnamed |= {(page.name, need) for need in needs if need not in BLOCK.sub("", text)}
+    assert unnamed == set()
+
+
 def links_of(page):
     """Return the file and the anchor of each link that stays in the repository."""
     # Code such as `Agent[Shop](...)` is no link.
