@@ -22,11 +22,14 @@ export async function openChat({ api, id, headers, onError, onFinish, onToolCall
   const seen = new Map();
   function note(messages) {
     messages.forEach((message, at) => isAtRest(message) && seen.set(messages[at - 1]?.id, message.id));
+    // Another device may regenerate a turn that is over, and its calls are then that device's.
+    if (onToolCall && isOver(messages.at(-1))) forget(messages.at(-2)?.id);
     return messages;
   }
 
   // The server has the history, so only the end of it is sent.
   function prepareSendMessagesRequest({ messages, trigger, messageId, body }) {
+    if (onToolCall && messages.at(-1).role === 'user') remember(messages.at(-1).id);
     const replaces = seen.get(messages.at(-1).id) ?? '';
     const needed = messages
       .filter((message, at) => at >= messages.length - 2 || message.id === messageId)
@@ -34,18 +37,19 @@ export async function openChat({ api, id, headers, onError, onFinish, onToolCall
     return { body: { ...body, id, trigger, messageId, replaces, messages: needed } };
   }
 
-  // Each stream of a turn has the calls that are open, and this browser is to make each once.
+  // Each stream of a turn has the calls that are open. So that a call is made only once, it is left
+  // to the browser that sent the turn's message, and that browser remembers having begun it.
   const outputs = new Map();
   function callOnce({ toolCall }) {
     const { toolName, toolCallId } = toolCall;
     if (outputs.get(toolCallId)) return void addToolOutput(outputs.get(toolCallId));
     if (outputs.has(toolCallId)) return;
     outputs.set(toolCallId, null);
-    const begun = JSON.parse(localStorage.getItem('trioagent-calls') ?? '[]');
-    if (begun.includes(toolCallId)) {
-      return onError?.(new Error(`${toolName} was begun in another page: give its output, or stop.`));
+    const sent = chat.messages.findLast(message => message.role === 'user');
+    if (!remembered().includes(sent?.id) || remembered().includes(toolCallId)) {
+      return onError?.(new Error(`Another page may have begun ${toolName}: give its output, or stop.`));
     }
-    localStorage.setItem('trioagent-calls', JSON.stringify([...begun.slice(-999), toolCallId]));
+    remember(toolCallId);
     return onToolCall({ toolCall });
   }
 
@@ -90,7 +94,14 @@ export async function openChat({ api, id, headers, onError, onFinish, onToolCall
   return { chat, stop, resume: !isAtRest(last) || last.parts.some(isClientCall) };
 }
 
-const isAtRest = message => ['completed', 'aborted', 'waiting'].includes(message?.metadata?.status);
+// The ids of the messages that this browser has sent, and of the calls that it has begun.
+const remembered = () => JSON.parse(localStorage.getItem('trioagent-ids') ?? '[]');
+const save = ids => localStorage.setItem('trioagent-ids', JSON.stringify(ids.slice(-1000)));
+const remember = id => save([...remembered(), id]);
+const forget = id => save(remembered().filter(each => each !== id));
+
+const isOver = message => ['completed', 'aborted'].includes(message?.metadata?.status);
+const isAtRest = message => isOver(message) || message?.metadata?.status === 'waiting';
 const isClientCall = part => part.providerExecuted === false;
 const isNewAnswer = part =>
   part.state === 'approval-responded' || (isClientCall(part) && part.state.startsWith('output-'));

@@ -400,6 +400,17 @@ async def test_the_ai_sdk_makes_no_call_again_after_an_approval_or_a_reload(js):
         assert await client.status() == "completed"
 
 
+async def test_the_ai_sdk_leaves_a_call_to_the_device_that_sent_the_message(js):
+    async with served() as bench:
+        client = AiSdk(js, bench.client.base_url)
+        options = "onToolCall: it => void calls.push(it.toolCall), onError: e => errors.push(e)"
+        await js("calls = []; errors = []")
+        message = {"id": "phone", "role": "user", "parts": [{"type": "text", "text": "locate"}]}
+        await bench.client.post("/ai-sdk", json={"id": "c", "messages": [message]})
+        await client.open(options)
+        assert await js("await pending; return [calls.length, errors.length]") == [0, 1]
+
+
 async def test_the_ai_sdk_runs_a_tool_in_the_client(js):
     async with served() as bench:
         client = AiSdk(js, bench.client.base_url)
