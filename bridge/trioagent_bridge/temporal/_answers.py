@@ -4,11 +4,12 @@ Temporal's sandbox replaces `isinstance` and `issubclass` with far slower functi
 over an answer's values do without them.
 """
 
+import contextlib
 import gc
 import itertools
 import json
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any
 
@@ -119,6 +120,23 @@ def _is_decline(given: Any) -> bool:
 def _has_expired(question: dict[str, Any], now: datetime) -> bool:
     deadline = question.get("deadline")
     return deadline is not None and datetime.fromisoformat(deadline) <= now
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Put off garbage collection until the decoded answers have been freed.
+
+    Only the thread that paused the collector resumes it. Otherwise tasks that overlap could put it
+    off for ever.
+    """
+    was_enabled = gc.isenabled()
+    try:
+        if was_enabled:
+            gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def to_held(answers: dict[str, Any]) -> dict[str, Any]:

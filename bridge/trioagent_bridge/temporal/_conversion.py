@@ -9,8 +9,6 @@ a payload or a command.
 
 import contextlib
 import dataclasses
-import gc
-from collections.abc import Iterator
 from typing import Any
 
 from temporalio.api.common.v1 import Payload
@@ -26,8 +24,10 @@ from temporalio.converter import (
 )
 from temporalio.worker import WorkflowInstance, WorkflowInstanceDetails
 
+from ._answers import collector_paused
 from ._instances import Create
 from ._payloads import Reply
+from ._signals import put_off_excess
 
 _LARGE_SIZE = 64 * 1024
 _OBJECT = dict[str, Any]
@@ -44,7 +44,8 @@ def convert_cheaply(create: Create, details: WorkflowInstanceDetails) -> Workflo
     activate = instance.activate
 
     def activate_cheaply(act: WorkflowActivation) -> WorkflowActivationCompletion:
-        with _collector_paused() if act.ByteSize() > _LARGE_SIZE else contextlib.nullcontext():
+        put_off_excess(act)
+        with collector_paused() if act.ByteSize() > _LARGE_SIZE else contextlib.nullcontext():
             try:
                 return activate(act)
             finally:
@@ -52,22 +53,6 @@ def convert_cheaply(create: Create, details: WorkflowInstanceDetails) -> Workflo
 
     instance.activate = activate_cheaply  # type: ignore[method-assign]
     return instance
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Put off garbage collection, until the decoded answers have been freed.
-
-    Only the thread that paused it resumes it, so tasks that overlap cannot put it off for ever.
-    """
-    was_enabled = gc.isenabled()
-    try:
-        if was_enabled:
-            gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class _Encoder(AdvancedJSONEncoder):

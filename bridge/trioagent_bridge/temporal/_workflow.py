@@ -12,7 +12,7 @@ from datetime import datetime, timedelta
 from typing import Any, NoReturn, TypeVar
 
 from temporalio import workflow
-from temporalio.common import RetryPolicy
+from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, FailureError
 
 from ._answers import OpenQuestions, id_of, ids_by_name, to_declines, to_held
@@ -44,6 +44,7 @@ from ._payloads import (
     decoded,
     to_json,
 )
+from ._signals import ANSWER_LATER, DECLINE_LATER, UnreadSignals
 from ._undos import leave_undos_to_a_child
 
 T = TypeVar("T")
@@ -66,6 +67,7 @@ class AgentWorkflow:
     def __init__(self) -> None:
         self._history = History()
         self._parcels = Parcels()
+        self._unread = UnreadSignals()
         self._latest: AgentResult | None = None
         self._known: set[str] = set()  # The names of the questions in `_latest`.
         self._open = OpenQuestions([])
@@ -147,6 +149,14 @@ class AgentWorkflow:
     def send_decline(self, reasons: Any = None, *_: Any) -> None:
         """Decline as the update does, but have a bad message logged."""
         self.send_answer(to_declines(reasons))
+
+    @workflow.signal(name=ANSWER_LATER)
+    def _answer_later(self, answers: RawValue) -> None:
+        self._unread.add(self.send_answer, answers.payload)
+
+    @workflow.signal(name=DECLINE_LATER)
+    def _decline_later(self, reasons: RawValue) -> None:
+        self._unread.add(self.send_decline, reasons.payload)
 
     @workflow.signal
     def resume(self, *_: Any) -> None:
@@ -262,6 +272,7 @@ class AgentWorkflow:
         # Temporal may show this code a signal before a cancel that came with it, and a new
         # execution does not inherit a cancel. A timer fires only after both.
         await workflow.sleep(0.001)
+        await self._unread.wait_until_read()
         backlog = self._parcels.wrap(self._run_id, Backlog(self._replies, self._early))
         workflow.continue_as_new(
             Continuation(

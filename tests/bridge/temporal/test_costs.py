@@ -10,13 +10,15 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from temporalio import workflow
 from temporalio.exceptions import CancelledError
 
 from tests.bridge.temporal.rig import dev_server, on_asyncio
 from tests.bridge.temporal.worker import failure, jobs, latest, questions, stored_answers, working
 from tests.support.basics import scripted
-from trioagent import Deferred
+from trioagent import Answer, Deferred, MemoryStore
 from trioagent.testing import call
+from trioagent_bridge.temporal import _history, _signals, _workflow
 
 pytestmark = pytest.mark.slow
 
@@ -97,6 +99,39 @@ async def test_a_question_costs_no_call_for_each_value(address, counter):
         [question] = (await latest(await rig.begin())).questions
         assert question["args"] == {"rows": rows(15_000)}
     assert 0 < counter.most < 10_000
+
+
+@pytest.mark.parametrize("continues", [False, True])
+@on_asyncio
+async def test_answers_that_queued_up_are_spread_over_tasks(address, monkeypatch, continues):
+    def to_held(answers, real=_workflow.to_held):
+        if not workflow.unsafe.is_replaying():
+            tasks.append((workflow.info().run_id, workflow.info().get_current_history_length()))
+        return real(answers)
+
+    monkeypatch.setattr(_signals, "_VALUES_A_TASK", 1000)
+    monkeypatch.setattr(_workflow, "to_held", to_held)
+    if continues:
+        monkeypatch.setattr(_history, "_MAX_SIZE", 300_000)
+    tasks, large = [], "," * 2000
+    options = {"store": MemoryStore(), "settings": {"max_cached_workflows": 0}}
+    async with working(address, jobs(3), **options) as rig:
+        handle = await rig.begin()
+        first, second, third = (each["id"] for each in await questions(handle))
+    await handle.signal("answer", {first: large})
+    await handle.signal("answer", args=[{second: large}, "ignored" * 50_000])
+    await handle.signal("decline", {third: "no"})
+    async with working(address, jobs(3), queue=rig.queue, **options) as rig:
+        rig.handles.append(handle)
+        assert (await handle.result()).text == "done"
+        answers = [each async for each in rig.runner.events("r") if isinstance(each, Answer)]
+        assert (len(await rig.histories(handle)) > 1) == continues
+    assert {each.id: each.declined or [each.value] for each in answers} == {
+        first: [large],
+        second: [large],
+        third: "no",
+    }
+    assert len(set(tasks)) >= 3
 
 
 @on_asyncio
