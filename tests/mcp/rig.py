@@ -26,7 +26,7 @@ class Desk(http.server.ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.origin = f"http://127.0.0.1:{self.server_port}"
-        self.url, self.version = f"{self.origin}/mcp", MODERN
+        self.path, self.url, self.version = "/mcp", f"{self.origin}/mcp", MODERN
         self.offers, self.tool = {"tools": {}}, {"name": "act", "inputSchema": {"type": "object"}}
         self.seen, self.pages, self.sessions = [], {}, 0
         self.guard = lambda headers: None
@@ -77,7 +77,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def do_POST(self):
         desk, body = self.server, self.rfile.read(int(self.headers["content-length"]))
-        if self.path != "/mcp":
+        if self.path != desk.path:
             return self.do_GET()
         request = json.loads(body)
         method, params = request["method"], request.get("params", {})

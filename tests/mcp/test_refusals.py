@@ -35,11 +35,36 @@ async def test_a_lost_session_is_replaced_once(desk, status):
     assert sessions == ["s1", "s2", "s2", "s3"]
 
 
-async def test_an_error_does_not_echo_the_id_of_its_session(desk):
+async def test_no_error_or_log_has_the_id_of_a_session(desk, caplog):
+    caplog.set_level(logging.DEBUG)
     desk.version, desk.sessions = OLD, 70_000
     desk.on["tools/call"] = in_turn(Refusal(500, "s70001 is broken"))
     async with Runner(desk.agent()) as runner:
         assert "HTTP 500: *** is broken" in await outcome(runner, await runner.run("go"))
+    assert "Received session ID: ***" in caplog.text
+    assert "s70001" not in caplog.text
+
+
+async def test_a_key_in_the_url_is_not_logged_by_a_sign_in_or_a_redirect(desk, caplog):
+    from mcp.client.oauth import ClientCredentialsAuth
+
+    from trioagent.mcp import MCPServerError
+
+    caplog.set_level(logging.INFO)
+    desk.path = f"/{TOKEN}/mcp?key={TOKEN}"
+    desk.url, login = desk.origin + desk.path, {"client_id": "me", "client_secret": "x"}
+    auth = ClientCredentialsAuth(desk.url, issuer=desk.origin, scopes=[], **login)
+    elsewhere = desk.url.replace("127.0.0.1", "localhost")
+    for refusal, options, logged in [
+        (Refusal(401, headers={"WWW-Authenticate": "Bearer"}), {"auth": auth}, "resource/***"),
+        (Refusal(307, headers={"Location": elsewhere}), {}, "/***/mcp not followed"),
+    ]:
+        desk.guard = in_turn(refusal)
+        async with Runner(desk.agent(**options)) as runner:
+            with pytest.raises(MCPServerError) as caught:
+                await runner.run("go")
+        assert logged in caplog.text
+        assert TOKEN not in f"{caplog.text} {caught.value}"
 
 
 async def test_a_call_that_cannot_connect_was_not_made_and_an_optional_server_is_left_out(desk):

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import urlsplit
 
 import attrs
 
 from ..models.wire._sdk_connection import Api, Route
-from ..models.wire._server import Remedies, basic_token, check_url_and_key, to_server
+from ..models.wire._server import Remedies, authorization, check_url_and_key, to_server
 from ..records._errors import ModelError
 
 DEFAULT_BASE_URL = "https://api.anthropic.com"
@@ -29,10 +28,8 @@ def _to_route(
     name = server.name.removesuffix("/v1/messages").removesuffix("/v1")
     if name == DEFAULT_BASE_URL and not server.has_key:
         raise ModelError(f"no API key for {name}: set ANTHROPIC_API_KEY, or pass api_key or client")
-    headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
-    if login := urlsplit(base_url).netloc.rpartition("@")[0]:
-        headers["authorization"] = f"Basic {basic_token(login)}"
-    return Route(attrs.evolve(server, name=name), {**headers, **own_headers, **extra_headers})
+    headers = {**authorization(base_url, api_key), **own_headers, **extra_headers}
+    return Route(attrs.evolve(server, name=name), headers)
 
 
 def _adapt_client(client: Any) -> Any:

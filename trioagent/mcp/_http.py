@@ -29,7 +29,8 @@ def http_server(url: str, headers: Mapping[str, str], auth: httpx2.Auth | None) 
             "mcp.client.oauth, such as BrowserAuth, ClientCredentialsAuth or BearerAuth"
         )
     target, sent = _parse(url), httpx2.Headers()
-    secrets = [part for part in target.path.split("/") if len(part) >= _SHORTEST_PATH_KEY]
+    segments = [*target.path.split("/"), *target.raw_path.decode().partition("?")[0].split("/")]
+    secrets = [segment for segment in segments if len(segment) >= _SHORTEST_PATH_KEY]
     for pair in target.query.decode().split("&"):
         value = pair.split("=", 1)[-1]
         secrets += [value, unquote(value)]

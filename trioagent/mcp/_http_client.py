@@ -1,10 +1,12 @@
 """This module has the HTTP client that the mcp package's transport sends its requests with.
 
-It keeps the server's URL out of logs, notes which requests cannot have been carried out, and reads
-each event stream to its end, so that the connection can be used again.
+It keeps the server's URL and the session's id out of logs, and notes which requests cannot have
+been carried out. It also reads each event stream to its end, so that the connection can be used
+again.
 """
 
 import contextlib
+import re
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -13,6 +15,7 @@ import mcp_types as types
 import trio
 from mcp.shared.message import SessionMessage
 
+from ..models.wire._logs import hide_in_logs
 from ._server import (
     CALL_ID_KEY,
     MAX_MESSAGE,
@@ -24,6 +27,8 @@ from ._server import (
 )
 
 _SESSION_HEADERS = "mcp-session-id", "mcp-protocol-version"
+# At the level DEBUG, httpcore2 logs a response's headers before anything here has seen them.
+_SESSION_ID_IN_LOG = re.compile(r"(?<=b'mcp-session-id', b')[^']*", re.IGNORECASE)
 _EVENT_STREAM = "text/event-stream"
 _BODY_END_WAIT = 0.05
 # With these a server, or a proxy before it, turns a request away without acting on it.
@@ -69,6 +74,9 @@ class HTTPClient(httpx2.AsyncClient):
             self.headers.update(_headers_of(channels.session))
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        # This is never reset, because the transport goes on to log what it finds in the response.
+        # Only the connection's own tasks come here.
+        hide_in_logs(self._hide)
         request.url = _RedactedURL(
             self._target if request.url == self.placeholder_url else request.url
         )
@@ -104,6 +112,9 @@ class HTTPClient(httpx2.AsyncClient):
                 headers = _headers_of(self._channels.session)
                 await self.delete(self._target, headers=headers, extensions=self._extensions)
 
+    def _hide(self, text: str) -> str:
+        return _SESSION_ID_IN_LOG.sub("***", self._secrets.hide(text))
+
     async def _on_request(self, request: httpx2.Request) -> None:
         _delivery_of(request).may_have_arrived = True
         if token := request.headers.get("authorization"):
@@ -112,6 +123,8 @@ class HTTPClient(httpx2.AsyncClient):
             self._secrets.add_token(session_id)
 
     async def _on_response(self, response: httpx2.Response) -> None:
+        if session_id := response.headers.get("mcp-session-id"):
+            self._secrets.add_token(session_id)
         delivery = _delivery_of(response.request)
         delivery.status = response.status_code
         delivery.may_have_arrived = response.status_code not in _REFUSALS

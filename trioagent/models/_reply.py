@@ -66,7 +66,8 @@ class Draft:
             raise TypeError(f"emit() takes Text or Reasoning, not {type(part).__name__}")
         if self._open and part.text:
             self._size += len(part.text)
-            _check_size(self._size)
+            if self._size > MAX_MESSAGE_SIZE:
+                raise _too_large()
             pieces.append(part.text)
             if self.wake is not None:
                 self.wake()
@@ -227,10 +228,14 @@ def _joins_as(part: object) -> type[Text | Reasoning] | None:
 
 def _check_size(size: int) -> None:
     if size > MAX_MESSAGE_SIZE:
-        raise ModelError(
-            f"the model's reply is over the limit of {MAX_MESSAGE_SIZE // MIB} MiB: "
-            "limit its output tokens"
-        )
+        raise _too_large()
+
+
+def _too_large() -> ModelError:
+    return ModelError(
+        f"the model's reply is over the limit of {MAX_MESSAGE_SIZE // MIB} MiB: "
+        "limit its output tokens"
+    )
 
 
 def _count(tokens: int | None) -> int | None:

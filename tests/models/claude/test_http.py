@@ -221,7 +221,8 @@ async def test_a_callers_client_is_used_cancelled_and_never_closed(name, monkeyp
     events = [each + b"\n\n" for each in stream.split(b"\n\n")[:-1]]
     if "Bedrock" in name:
         events = [aws_frame(each.partition(b"data: ")[2]) for each in events]
-    script = (fails(503, "busy"), Reply(*events), Reply(*events[:4], HANG))
+    moved = Reply(status=307, headers={"location": "/elsewhere"})
+    script = (fails(503, "busy"), Reply(*events), Reply(*events[:4], HANG), moved, fails(400, "no"))
     async with serve(*script) as server:
         url = server.url.removesuffix("/v1")
         async with getattr(anthropic, name)(base_url=url, **credentials) as client:
@@ -233,10 +234,12 @@ async def test_a_callers_client_is_used_cancelled_and_never_closed(name, monkeyp
                     await ask(model, emit=lambda part: scope.cancel())
                 with trio.fail_after(30):
                     await server.requests[2].client_closed.wait()
+                with pytest.raises(ModelError, match="redirects are not followed"):
+                    await ask(model)
             assert not client.is_closed()
             with pytest.raises(ValueError, match="give the base URL and the key to the client"):
                 Claude("m", client=client, api_key=KEY)
-    assert [request.target for request in server.requests] == [target] * 3
+    assert [request.target for request in server.requests] == [target] * 4
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 """This module has `OpenAIChat`, which asks a Chat Completions server."""
 
-import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from ...records._settings import to_extra_body, without_tools
 from ...records._values import to_name
 from .._bad_endings import billed_error_for, has_ended_badly
 from .._reply import is_empty
+from ..wire._clients import ClientPerLoop
 from ..wire._content import Content
 from ..wire._endpoint import Endpoint, to_endpoint
 from ..wire._failures import Failure
@@ -20,7 +20,7 @@ from ..wire._headers import Headers, checked_headers, current_headers
 from ..wire._options import option_or_variable
 from ..wire._retries import check_patience, with_retries
 from ._dialect import Dialect, Negotiation
-from ._http import Pool, exchange
+from ._http import Client
 from ._reply import Reply
 from ._request import to_body, to_settings
 
@@ -70,8 +70,7 @@ class OpenAIChat:
         self._dialect = Dialect()
         # The headers of the latest request, and the endpoint that they have led to.
         self._latest: tuple[object, Endpoint] | None = None
-        # Threads that each call `trio.run` can share a model, but not a connection.
-        self._pools = weakref.WeakKeyDictionary[trio.lowlevel.TrioToken, Pool]()
+        self._clients = ClientPerLoop[Client]()
 
     @property
     def name(self) -> str:
@@ -86,7 +85,6 @@ class OpenAIChat:
     ) -> ModelReply:
         """Stream one reply, or raise `ModelError`. A cancel closes the connection at once."""
         endpoint = await self._endpoint(request)
-        pool = self._pools.setdefault(trio.lowlevel.current_trio_token(), Pool())
         origin = f"{self._model} at {endpoint.server.name}"
         chosen = {**self._extra_body, **request.settings.extra_body}
         negotiation = Negotiation(self._dialect, self._body(request, origin), chosen)
@@ -99,7 +97,8 @@ class OpenAIChat:
             reply = Reply(request, endpoint.server, origin, emit)
             body = await Content.of(negotiation.body())
             try:
-                whole = await exchange(pool, endpoint, body, reply, self._idle_timeout)
+                client = await self._clients.get(Client)
+                whole = await client.exchange(endpoint, body, reply, self._idle_timeout)
             except Failure as failure:
                 if failure.status == 401 and callable(self._headers):
                     failure.retries = 1  # The token may have expired on its way.
@@ -119,8 +118,8 @@ class OpenAIChat:
 
     async def aclose(self) -> None:
         """Close the connections, even when cancelled. The next request opens new ones."""
-        if pool := self._pools.get(trio.lowlevel.current_trio_token()):
-            await pool.aclose()
+        if client := self._clients.take():
+            await client.aclose()
         await trio.lowlevel.checkpoint()
 
     async def _endpoint(self, request: ModelRequest) -> Endpoint:

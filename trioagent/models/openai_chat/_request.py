@@ -88,8 +88,10 @@ class _Messages:
         self._wire_ids: dict[str, str] = {}
         # The media of the latest results.
         self._attached: list[Json] = []
-        # The first of the messages as they are sent, which depends on `_thinks`.
+        # The messages in the form in which they are sent, as far as `to_send` has made that.
         self._items: list[Item] = []
+        # Whether the server has sent `reasoning_content`. It then wants that field beside all
+        # calls, whichever model made them.
         self._thinks = False
 
     def add(self, events: Sequence[Told]) -> None:
@@ -106,10 +108,6 @@ class _Messages:
                 self._add_reply(event)
 
     def to_send(self) -> list[Json]:
-        # A server that sends this field wants it beside all calls, whichever model made them.
-        thinks = any("reasoning_content" in message for message in self._messages)
-        if thinks != self._thinks:
-            self._thinks, self._items = thinks, []
         self._items += map(self._to_item, self._messages[len(self._items) :])
         last = _after_results(self._attached) if self._attached else ()
         return [*self._items, *map(self._to_item, last)]
@@ -161,6 +159,8 @@ class _Messages:
             self._wire_ids[call.id] = id = wire_id(call, origin, self._taken)
             self._taken.add(id)
             message.setdefault("tool_calls", []).append(_call(call, id, origin, self._tools))
+        if "reasoning_content" in message and not self._thinks:
+            self._thinks, self._items = True, []
         self._messages.append(message)
 
 

@@ -9,10 +9,11 @@ every item that has the part shares them.
 """
 
 import base64
+import functools
 import json
 import os
 import weakref
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, Self
 
 import attrs
@@ -42,7 +43,8 @@ class Item(dict[str, Any]):
     So neither it nor anything in it may be changed. `item | fields` makes a plain dict.
     """
 
-    pieces: list[bytes] | None = None
+    __slots__ = ("pieces",)
+    pieces: list[bytes]  # It is set when the item is first encoded.
 
 
 class Content:
@@ -50,6 +52,8 @@ class Content:
 
     def __init__(self) -> None:
         self._pieces: list[bytes] = []
+        self._marks = _Marks()
+        self._encoder = _strict_encoder(self._marks.stand_in)
         self._work = 0
         self.size = 0
 
@@ -75,18 +79,17 @@ class Content:
         """Encode an object, and each member of its lists by itself."""
         pieces: list[bytes] = []
         for name, value in fields.items():
-            pieces += (b", " if pieces else b"{", to_bytes(name), b": ")
+            pieces += (b", " if pieces else b"{", _encoded_name(name))
             if not (type(value) is list and value):
                 pieces += await self._encoded(value)
                 continue
             pieces.append(b"[")
             for each in value:
-                if type(each) is not Item:
-                    pieces += await self._encoded(each)
-                else:
-                    if each.pieces is None:
-                        each.pieces = await self._encoded(each)
-                    pieces += each.pieces
+                if (encoded := getattr(each, "pieces", None)) is None or type(each) is not Item:
+                    encoded = await self._encoded(each)
+                    if type(each) is Item:
+                        each.pieces = encoded
+                pieces += encoded
                 pieces.append(b", ")
             pieces[-1] = b"]"
         pieces.append(b"}")
@@ -95,8 +98,9 @@ class Content:
     async def _encoded(self, value: object) -> list[bytes]:
         if isinstance(value, dict) and any(map(_has_several_items, value.values())):
             return await self._by_members(value)
-        marks = _Marks()
-        pieces = [to_bytes(value, marks.stand_in)]
+        marks = self._marks
+        marks.media.clear()
+        pieces = [to_bytes(value, self._encoder)]
         await self._count(pieces[0])
         if marks.media:
             pieces = pieces[0].split(marks.mark.encode())
@@ -113,6 +117,11 @@ class Content:
         if self._work >= _BYTES_PER_CHECKPOINT:
             self._work = 0
             await trio.lowlevel.checkpoint()
+
+
+@functools.lru_cache(256)
+def _encoded_name(name: str) -> bytes:
+    return to_bytes(name) + b": "
 
 
 def _has_several_items(value: object) -> bool:
@@ -169,18 +178,25 @@ def _encode(part: Media) -> bytes:
     return base64.b64encode(part.data)
 
 
-def strict_json(value: object, default: Any = dict) -> str:
+def _strict_encoder(default: Callable[[Any], object]) -> json.JSONEncoder:
+    return json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=default)
+
+
+_PLAIN_ENCODER = _strict_encoder(dict)
+
+
+def strict_json(value: object, encoder: json.JSONEncoder = _PLAIN_ENCODER) -> str:
     """Write JSON in which NaN and the infinities are null."""
     try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False, default=default)
+        return encoder.encode(value)
     except ValueError:
-        finite = json.loads(json.dumps(value, default=default), parse_constant=lambda _: None)
-        return json.dumps(finite, ensure_ascii=False)
+        loose = json.dumps(value, default=encoder.default)
+        return encoder.encode(json.loads(loose, parse_constant=lambda _: None))
 
 
-def to_bytes(value: object, default: Any = dict) -> bytes:
+def to_bytes(value: object, encoder: json.JSONEncoder = _PLAIN_ENCODER) -> bytes:
     """Write strict JSON as UTF-8. Most servers refuse a lone surrogate, so it becomes U+FFFD."""
-    text = strict_json(value, default)
+    text = strict_json(value, encoder)
     try:
         return text.encode()
     except UnicodeEncodeError:

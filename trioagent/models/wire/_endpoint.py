@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import attrs
 
 from ...records._errors import ModelError
-from ._server import Remedies, Server, basic_token, check_url_and_key, to_server
+from ._server import Remedies, Server, authorization, check_url_and_key, to_server
 
 DEFAULT_BASE_URL = "https://api.openai.com/v1"
 CHECK_URL = "check base_url or OPENAI_BASE_URL"
@@ -44,10 +44,7 @@ def to_endpoint(
     server = to_server(base_url, remedies, keys=[api_key], headers=[own_headers, extra_headers])
     if server.name.endswith(_PATH):
         server = attrs.evolve(server, name=server.name.removesuffix(_PATH))
-    parts = urlsplit(base_url)
-    headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
-    if login := parts.netloc.rpartition("@")[0]:
-        headers["authorization"] = f"Basic {basic_token(login)}"
+    headers = authorization(base_url, api_key)
     for header, value in (*own_headers.items(), *extra_headers.items()):
         headers[header.lower()] = value
     if server.name == DEFAULT_BASE_URL and "authorization" not in headers:
@@ -55,5 +52,6 @@ def to_endpoint(
             f"no API key for {server.name}: set OPENAI_API_KEY or pass api_key, "
             "or name another server with OPENAI_BASE_URL or base_url"
         )
-    url = server.name + _PATH + (f"?{parts.query}" if parts.query else "")
+    query = urlsplit(base_url).query
+    url = server.name + _PATH + (f"?{query}" if query else "")
     return Endpoint(server, url, headers)

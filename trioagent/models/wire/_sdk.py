@@ -8,7 +8,6 @@ garbage collector after an error.
 An SDK may be built on httpx or on httpx2, so the errors of both are known by their classes' names.
 """
 
-import contextlib
 import json
 import re
 import traceback
@@ -16,7 +15,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, Protocol, Self
 
 import attrs
-import trio
 
 from ...records._request import ModelRequest
 from ._failures import (
@@ -30,14 +28,10 @@ from ._failures import (
 )
 from ._forms import Json, has_media
 from ._framing import EventParser
+from ._logs import hide_in_logs
+from ._reading import BODY_END_WAIT, IdleTimer, read_body, unwind
 from ._sdk_connection import Connection, Route, secrets_in
 from ._server import to_server
-
-# How long to read on after a whole reply. Without the body's end, the connection is of no more use.
-BODY_END_WAIT = 0.1
-# Other tasks and a stop are let in after this many bytes, or this many pieces.
-BYTES_PER_CHECKPOINT = 16 * 1024
-PIECES_PER_CHECKPOINT = 64
 
 # The SDKs set these headers themselves, and errors must be able to quote their values.
 _PLAIN_HEADER = re.compile(
@@ -110,35 +104,38 @@ class Exchange:
             raise
 
     async def _ask(self, send: Callable[[], Awaitable[_Stream]], reply: _Reply) -> None:
-        with trio.move_on_after(self._idle_timeout) as idle:
+        idle = IdleTimer(self._idle_timeout)
+        with idle.scope:
+            token = hide_in_logs(self.server.hide)
             try:
                 stream = await send()
             except Exception as error:
                 raise self._failure_to_send(error) from None
+            finally:
+                token.var.reset(token)
             chunks = stream.response.aiter_bytes()
             try:
                 self._learn_secrets(stream.response.request)
-                await self._read(chunks, reply, idle)
+                await self._read(_Chunks(chunks, reply), reply, idle)
             finally:
-                await _close(stream, chunks)
+                await unwind(chunks)
+                await stream.close()
         if not reply.complete:
-            raise silent(self._idle_timeout) if idle.cancelled_caught else cut_off()
+            raise silent(self._idle_timeout) if idle.scope.cancelled_caught else cut_off()
 
-    async def _read(
-        self, chunks: AsyncIterator[bytes], reply: _Reply, idle: trio.CancelScope
-    ) -> None:
-        parser, work = EventParser(), 0
-        while (data := await _next_chunk(chunks, reply)) is not None:
-            for start in range(0, len(data), BYTES_PER_CHECKPOINT):
-                piece = data[start : start + BYTES_PER_CHECKPOINT]
-                if not reply.complete and (events := parser.feed(piece)):
-                    for event in events:
-                        self._add(event, reply)
-                    self._move_deadline(idle, reply)
-                work += len(piece) + BYTES_PER_CHECKPOINT // PIECES_PER_CHECKPOINT
-                if work >= BYTES_PER_CHECKPOINT:
-                    work = 0
-                    await trio.lowlevel.checkpoint()
+    async def _read(self, chunks: AsyncIterator[bytes], reply: _Reply, idle: IdleTimer) -> None:
+        parser = EventParser()
+
+        def feed(piece: bytes) -> None:
+            if not reply.complete and (events := parser.feed(piece)):
+                for event in events:
+                    self._add(event, reply)
+                if reply.complete:
+                    idle.scope.relative_deadline = BODY_END_WAIT
+                else:
+                    idle.restart()
+
+        await read_body(chunks, feed)
         for last in filter(_parse, parser.end()):
             self._add(last, reply)
         # A server can send one JSON body in place of a stream, or a bare error in the middle.
@@ -155,13 +152,6 @@ class Exchange:
         if _is_error(event):
             raise self._error(event)
         reply.add(event)
-
-    def _move_deadline(self, idle: trio.CancelScope, reply: _Reply) -> None:
-        if reply.complete:
-            idle.relative_deadline = BODY_END_WAIT
-        elif (due := trio.current_time() + self._idle_timeout) > idle.deadline:
-            # Moving a deadline costs as much as parsing an event, so it moves a little further.
-            idle.deadline = due + self._idle_timeout / 1000
 
     def _error(self, error: object) -> Failure:
         return error_in_reply(error, self.server, has_media=self.has_media())
@@ -212,26 +202,20 @@ def _safe_words(error: BaseException) -> str:
     )
 
 
-async def _next_chunk(chunks: AsyncIterator[bytes], reply: _Reply) -> bytes | None:
-    try:
-        return await anext(chunks, None)
-    except Exception as error:
-        if reply.complete:
-            return None
-        raise cut_off(str(error)) from None
+@attrs.frozen
+class _Chunks(AsyncIterator[bytes]):
+    """The chunks of a body. An error in reading them is a `Failure`, unless the reply is whole."""
 
+    _chunks: AsyncIterator[bytes]
+    _reply: _Reply
 
-async def _close(stream: _Stream, chunks: AsyncIterator[bytes]) -> None:
-    """End the chain of generators behind `chunks`, by raising a cancel in the innermost.
-
-    That closes the socket, if the body has not been read to its end. `aclose` stops short of
-    httpcore's generators, and leaves them to the garbage collector.
-    """
-    with trio.CancelScope() as scope, contextlib.suppress(Exception):
-        scope.cancel()
-        async for _ in chunks:
-            pass
-    await stream.close()
+    async def __anext__(self) -> bytes:
+        try:
+            return await anext(self._chunks)
+        except Exception as error:
+            if isinstance(error, StopAsyncIteration) or self._reply.complete:
+                raise StopAsyncIteration from None
+            raise cut_off(str(error)) from None
 
 
 def _is_error(event: Json) -> bool:

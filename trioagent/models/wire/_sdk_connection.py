@@ -6,7 +6,6 @@ is first asked, and in a thread, because that takes a second.
 
 import importlib
 import inspect
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
@@ -15,8 +14,9 @@ import attrs
 import trio
 
 from ...records._limits import MIB
+from ._clients import ClientPerLoop
 from ._content import Content
-from ._failures import CONNECT_TIMEOUT, Failure
+from ._failures import CONNECT_TIMEOUT
 from ._fields import field, objects
 from ._forms import Json
 from ._headers import Headers, checked_headers, current_headers
@@ -74,12 +74,6 @@ class Api:
     adapt_client: Callable[[Any], Any] = lambda client: client
 
 
-@attrs.define(eq=False)
-class _Slot:
-    client: Any = None
-    opening: trio.Lock = attrs.Factory(trio.Lock)
-
-
 class Connection:
     """The way to one server: through the caller's `client`, or else through clients of our own."""
 
@@ -107,8 +101,7 @@ class Connection:
         self._base_url = option_or_variable(base_url, "base_url", api.url_variable)
         self._api_key = option_or_variable(api_key, "api_key", *api.key_variables)
         self._is_key_given = api_key is not None
-        # Threads that each call `trio.run` can share a model, but not a connection.
-        self._slots = weakref.WeakKeyDictionary[trio.lowlevel.TrioToken, _Slot]()
+        self._clients = ClientPerLoop[Any]()
 
     async def route(self, extra_headers: Mapping[str, str]) -> Route:
         """Return the route of a request with an agent's headers, or raise `ModelError`."""
@@ -125,17 +118,7 @@ class Connection:
 
     async def client(self, route: Route) -> Any:
         """Return this Trio loop's client, or raise `Failure`."""
-        slot = self._slots.setdefault(trio.lowlevel.current_trio_token(), _Slot())
-        if slot.client is not None:
-            return slot.client
-        async with slot.opening:
-            if slot.client is None:
-                # Importing an SDK and loading certificates would stall every other task. A client
-                # that a cancel abandons holds no socket.
-                slot.client = await trio.to_thread.run_sync(
-                    self._open, route.server.name, abandon_on_cancel=True
-                )
-            return slot.client
+        return await self._clients.get(lambda: self._open(route.server.name))
 
     async def send(self, client: Any, body: Json, route: Route) -> Any:
         """Make one request, and return the SDK's stream."""
@@ -176,27 +159,17 @@ class Connection:
 
     async def aclose(self) -> None:
         """Close this loop's connections, even when cancelled, unless they are the caller's."""
-        slot = self._slots.get(trio.lowlevel.current_trio_token())
-        if self._given is None and slot is not None and slot.client is not None:
-            client, slot.client = slot.client, None
+        if self._given is None and (client := self._clients.take()) is not None:
             await client.close()
         await trio.lowlevel.checkpoint()
 
     def _open(self, base_url: str) -> Any:
-        try:
-            if self._given is None:
-                client = self._new_client(base_url)
-            else:  # The copy shares the caller's connections.
-                client = self.api.adapt_client(self._given.with_options(max_retries=0))
-            getattr(client, self.api.resource)  # An SDK imports most of itself at this first use.
-        except Exception as error:
-            # The text of any other error can hold a proxy's password.
-            detail = str(error) if isinstance(error, OSError | ImportError) else ""
-            raise Failure(
-                "cannot be reached with this environment",
-                "check SSL_CERT_FILE, HTTP_PROXY, HTTPS_PROXY and ALL_PROXY",
-                detail or type(error).__name__,
-            ) from None
+        if self._given is None:
+            client = self._new_client(base_url)
+        else:  # The copy shares the caller's connections.
+            client = self.api.adapt_client(self._given.with_options(max_retries=0))
+            _follow_no_redirects(client)
+        getattr(client, self.api.resource)  # An SDK imports most of itself at this first use.
         return client
 
     def _new_client(self, base_url: str) -> Any:
@@ -216,6 +189,21 @@ class Connection:
             ),
             **self.api.client_options,
         )
+
+
+def _follow_no_redirects(client: Any) -> None:
+    """Keep our copy of a caller's client from taking its key and our headers to another host.
+
+    The HTTP client is the caller's too, so its own setting must stay. Each request has a setting
+    that overrides it. `create` has no argument for that, so it is set where all requests pass.
+    """
+    send = client.request
+
+    async def request(cast_to: Any, options: Any, **more: Any) -> Any:
+        options.follow_redirects = False
+        return await send(cast_to, options, **more)
+
+    client.request = request
 
 
 def secrets_in(body: Json) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import base64
 import re
 from collections.abc import Iterable, Mapping
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, quote_plus, unquote, urlsplit
 
 import attrs
 
@@ -38,14 +38,18 @@ class Server:
     has_key: bool = attrs.field(repr=False)
     secrets: tuple[str, ...] = attrs.field(repr=False)
 
-    def quote(self, text: str) -> str:
-        """Return foreign text as one short, printable line that holds no secret."""
+    def hide(self, text: str) -> str:
+        """Return a text with `***` in the place of each secret."""
         for secret in self.secrets:
             pattern = re.escape(secret)
             if len(secret) < _DISTINCTIVE:
                 pattern = rf"(?<![^\W_]){pattern}(?![^\W_])"
             text = re.sub(pattern, "***", text)
-        line = " ".join(text.split())
+        return text
+
+    def quote(self, text: str) -> str:
+        """Return foreign text as one short, printable line that holds no secret."""
+        line = " ".join(self.hide(text).split())
         line = line if len(line) <= _MAX_QUOTE else line[:_MAX_QUOTE] + "..."
         return "".join([char if char.isprintable() else "?" for char in line])
 
@@ -66,7 +70,7 @@ def to_server(
     secrets = [key for key in keys if key]
     if login:
         user, _, password = login.partition(":")
-        secrets += [user, password, unquote(user), unquote(password), basic_token(login)]
+        secrets += [user, password, unquote(user), unquote(password), _basic_token(login)]
     has_key = bool(secrets)
     for header, value in (item for each in headers for item in each.items()):
         if re.search("auth|key|token|secret|cookie", header, re.IGNORECASE):
@@ -75,7 +79,11 @@ def to_server(
         secrets += [word for word in value.split() if len(word) >= _DISTINCTIVE]
     secrets.append(parts.query)
     secrets += [value for _, value in parse_qsl(parts.query) if len(value) >= _DISTINCTIVE]
-    forms = {form for secret in secrets if secret for form in (secret, quote(secret, safe=""))}
+    forms = {
+        form
+        for secret in filter(None, secrets)
+        for form in (secret, quote(secret, safe=""), quote_plus(secret))
+    }
     return Server(
         name=f"{parts.scheme}://{host}{parts.path.rstrip('/')}",
         remedies=remedies,
@@ -84,7 +92,14 @@ def to_server(
     )
 
 
-def basic_token(login: str) -> str:
+def authorization(base_url: str, api_key: str) -> dict[str, str]:
+    """Return the header for a URL's login, or else the one for a key, or else none."""
+    if login := urlsplit(base_url).netloc.rpartition("@")[0]:
+        return {"authorization": f"Basic {_basic_token(login)}"}
+    return {"authorization": f"Bearer {api_key}"} if api_key else {}
+
+
+def _basic_token(login: str) -> str:
     """Return what Basic authentication sends for the `user:password` of a URL."""
     user, _, password = login.partition(":")
     return base64.b64encode(f"{unquote(user)}:{unquote(password)}".encode()).decode()
