@@ -1,6 +1,7 @@
 """An ADK app that calls its runner itself is detached in one tool, and resumed by another runner.
 
-The model is scripted, so no key is needed. Only the class of the runner differs from plain ADK.
+It needs the `adk` extra, and no key, because the model is scripted. Only the class of the runner
+differs from plain ADK.
 """
 
 import asyncio

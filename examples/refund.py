@@ -7,7 +7,7 @@ from trioagent.testing import ScriptedModel, call
 
 
 class Bank:
-    """Payments are keyed, so making or refunding one twice does no harm."""
+    """Each payment has an idempotency key, so making or refunding one twice does no harm."""
 
     def __init__(self) -> None:
         self.payments: dict[str, int] = {}

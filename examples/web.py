@@ -1,9 +1,10 @@
 """trioagent in a FastAPI app: a client that disconnects detaches its run, and a retry resumes it.
 
-SIGTERM hands the runs over, and any other process on the same store picks them up.
+SIGTERM hands the runs over, and any other process on the same store picks them up. It needs
+`fastapi` and `uvicorn`:
 
-uvicorn web:app --app-dir examples
-curl -N -X POST 'localhost:8000/runs/one?message=hello'
+    uvicorn web:app --app-dir examples
+    curl -N -X POST 'localhost:8000/runs/one?message=hello'
 """
 
 import asyncio

@@ -34,7 +34,7 @@ APPROVAL_OVER_CENTS = 2000
 
 
 class Bank:
-    """Refunds are keyed, so sending one twice pays once."""
+    """Each refund has an idempotency key, so sending one twice pays once."""
 
     def __init__(self) -> None:
         self.refunds: dict[str, int] = {}

@@ -1,8 +1,8 @@
 """Book a trip with one tool: hold a flight, hold a hotel, and charge a card. All three, or none.
 
 Run it with `python trip.py`. It needs no key, because the model is scripted and the three services
-are stand-ins. None of them knows an idempotency key: each does whatever it is sent, twice if need
-be, and can only be asked afterwards what it holds under a key.
+are stand-ins. None of them honours an idempotency key, so a request that is sent twice is carried
+out twice. But each can say what it holds under a key, which is what the effects' checks ask.
 """
 
 import logging

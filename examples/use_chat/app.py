@@ -1,9 +1,9 @@
 """The AI SDK's `useChat` in front of a FastAPI app, with a stop button, an approval and reloads.
 
-It needs no key. In this folder:
+It needs the `server` extra, `fastapi`, `uvicorn` and Node, but no key. In this folder:
 
-npm install && npm run build
-uvicorn app:app
+    npm install && npm run build
+    uvicorn app:app
 
 Then open http://localhost:8000. Reload the page or restart uvicorn while the agent counts.
 """
