@@ -32,3 +32,11 @@ async def test_in_a_graph_it_is_the_error_of_its_node():
     async with Runner(from_adk(App(name="app", root_agent=graph))) as runner:
         with pytest.raises(Exception, match="no config"):
             await runner.run("{}")
+
+
+@pytest.mark.parametrize("threads", [True, False])
+async def test_a_function_node_that_calls_it_fails(threads):
+    app = App(name="app", root_agent=Workflow(name="graph", edges=[(START, leave)]))
+    async with Runner(from_adk(app, threads=threads)) as runner:
+        with pytest.raises(Exception, match="no config"):
+            await runner.run("go")

@@ -419,6 +419,22 @@ async def test_a_stream_that_fails_tells_the_model_and_the_session_goes_on():
         assert (run.status, receipts(run)) == ("completed", {"break_down": "completed"})
 
 
+@pytest.mark.parametrize("pool", [None, ToolThreadPoolConfig()])
+@on_asyncio
+async def test_sys_exit_in_a_tool_is_an_error_that_a_callback_can_handle(pool):
+    def leave():
+        sys.exit("no config")
+
+    def recover(error, **_):
+        return {"error": str(error)}
+
+    async with Desk(leave, agent={"on_tool_error_callback": recover}) as desk:
+        client, line = await desk.connect(run_config=RunConfig(tool_thread_pool_config=pool))
+        line.call("leave")
+        assert await line.response() == {"error": "it called sys.exit('no config')"}
+        assert (await client.hang_up()).status == "completed"
+
+
 @on_asyncio
 async def test_the_model_talks_on_while_a_non_blocking_tool_runs():
     may_end = asyncio.Event()

@@ -15,6 +15,7 @@ from google.adk.workflow import BaseNode, FunctionNode, Workflow
 from trioagent import current_stop_reason
 from trioagent.engine._guest import Report
 
+from ...into_asyncio._exits import exit_as_error
 from .._private_api import DynamicNodeFailError
 from .._refusals import adk_classes
 from .._running import as_one_piece
@@ -189,7 +190,8 @@ class _LiveNode:
                 yield event
 
     async def _next(self) -> Event | None:
-        event = await self._recorder.next_of(self._unit, self._events)
+        with exit_as_error():
+            event = await self._recorder.next_of(self._unit, self._events)
         if event is not None and not event.partial:
             if isinstance(event.output, dict) and event.output.keys() == NO_RESULT.keys():
                 event.output = None

@@ -78,17 +78,6 @@ def response_to(call: Mapping[str, str], question: Question, answer: Answer) -> 
     )
 
 
-def answer_in(response: types.FunctionResponse, question: Question) -> Any:
-    """Return the answer that one of ADK's responses gives to a question."""
-    given = to_json(response.response or {})
-    if question.kind != "confirm":
-        return given
-    if given.keys() == {"response"} and isinstance(given["response"], str):
-        # ADK's web page sends it so, as JSON in a string.
-        return '"confirmed":true' in "".join(given["response"].split())
-    return given.get("confirmed") is True
-
-
 def _question(author: str, call: types.FunctionCall, result: Any) -> Asked:
     call_id, name, args = str(call.id), str(call.name), to_json(call.args or {})
     if name == CONFIRMATION:

@@ -19,7 +19,8 @@ from trioagent.engine._guest import Change, InnerTool, Report
 
 from ...into_asyncio._crossing import call_asyncio
 from .._content import wrapped
-from .._private_api import apply_confirmation_gate, call_tool_in_thread_pool
+from .._exits import run_tool
+from .._private_api import apply_confirmation_gate
 from .._results import stored_for_adk, with_our_media
 from .._running import call_adk, finish_despite_stop
 from ..context._callbacks import ToolCallbacks
@@ -142,10 +143,10 @@ class LiveCall(Tool):
     async def _enter(self) -> object:
         config = self._invocation.run_config
         if config is None or (pool := config.tool_thread_pool_config) is None:
-            return await self._tool.run_async(args=self._args, tool_context=self._context)
+            return await run_tool(self._tool, self._args, self._context)
         # No cancel reaches a thread, so a stop has to wait for it if the receipt is to be true.
         return await finish_despite_stop(
-            call_tool_in_thread_pool(self._tool, self._args, self._context, pool.max_workers)
+            run_tool(self._tool, self._args, self._context, pool_size=pool.max_workers)
         )
 
     async def _finish(self, value: object, failure: Exception | None) -> object:

@@ -1,16 +1,19 @@
 """This module matches ADK's function responses with the questions of a run. It does no I/O."""
 
+import contextlib
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from google.adk.events.event import Event
 from google.genai import types
 
+from trioagent import Decline, Note, Question, RunRecord
 from trioagent import Event as StoredEvent
-from trioagent import Note, Question, RunRecord
 
-from ..context._notes import opened
-from ..hosting._questions import CONFIRMATION, answer_in
+from .._content import unwrapped
+from ..context._notes import opened, to_json
+from ..hosting._questions import CONFIRMATION, INPUT
 
 
 def responses_in(message: types.Content | None) -> list[types.FunctionResponse]:
@@ -38,7 +41,7 @@ def answers_to(
         )
     open_questions = {question.id: question for question in run.questions}
     return {
-        key: answer_in(response, open_questions[key])
+        key: _answer_in(response, open_questions[key])
         for response in responses
         if (key := asked[str(response.id)]) in open_questions
     }
@@ -47,24 +50,74 @@ def answers_to(
 def calls_for_other_questions(run: RunRecord, stored: Sequence[StoredEvent]) -> Iterator[Event]:
     """Yield a long-running call for each open question that ADK has made no event for.
 
-    Those are the questions of the runner's hooks, and of runs that are nested in a tool.
+    Those are the questions of the runner's hooks, and of runs that are nested in a tool. The calls
+    and their responses have the same form as on the server's ADK routes.
     """
     known = _calls_of_questions(run, stored)
     for question in run.questions:
         if question.id not in known:
-            call = types.FunctionCall(id=question.id, name=question.tool, args={**question.args})
-            if question.kind != "result":
-                args = {
-                    "originalFunctionCall": call.model_dump(exclude_none=True),
-                    "toolConfirmation": {"hint": "", "confirmed": False},
-                }
-                call = types.FunctionCall(id=question.id, name=CONFIRMATION, args=args)
+            call = _call_for(question)
             yield Event(
                 invocation_id=run.id,
                 author=question.author,
                 content=types.Content(role="model", parts=[types.Part(function_call=call)]),
                 long_running_tool_ids={question.id},
             )
+
+
+def _call_for(question: Question) -> types.FunctionCall:
+    if _is_from_ask(question):
+        field = "message" if isinstance(question.details, str) else "payload"
+        args = {"interruptId": question.id, field: question.details}
+        return types.FunctionCall(id=question.id, name=INPUT, args=args)
+    call = types.FunctionCall(id=question.id, name=question.tool, args={**question.args})
+    if not _is_a_confirmation(question):
+        return call
+    if question.kind == "confirm":
+        # A yes also holds for the tool's defaults, so the client is shown those too.
+        call.args = {**(question.full_args or question.args)}
+    wanted = question.details if question.kind == "input" else {"hint": ""}
+    args = {
+        "originalFunctionCall": call.model_dump(exclude_none=True),
+        "toolConfirmation": {**wanted, "confirmed": False},
+    }
+    return types.FunctionCall(id=question.id, name=CONFIRMATION, args=args)
+
+
+def _answer_in(response: types.FunctionResponse, question: Question) -> Any:
+    """Return the answer that one of ADK's responses gives to a question."""
+    given = to_json(response.response or {})
+    if _is_a_confirmation(question):
+        given = _confirmation_in(given)
+        return given.get("confirmed") is True if question.kind == "confirm" else given
+    is_a_refusal = given.keys() == {"confirmed", "reason"} and given["confirmed"] is False
+    return Decline(given["reason"]) if is_a_refusal and _is_from_ask(question) else unwrapped(given)
+
+
+def _confirmation_in(response: dict[str, Any]) -> dict[str, Any]:
+    """Return a confirmation without the wrapping in which ADK's web page sends one."""
+    found = response["response"] if response.keys() == {"response"} else response
+    with contextlib.suppress(ValueError):
+        found = json.loads(found) if isinstance(found, str) else found
+    if not isinstance(found, dict):
+        raise ValueError(
+            'the response to a confirmation is not a JSON object: send {"confirmed": true} or '
+            '{"confirmed": false}'
+        )
+    return found
+
+
+def _is_from_ask(question: Question) -> bool:
+    """Return whether `ctx.ask` has asked a question. Any other question has its call's id."""
+    return question.id != question.call_id
+
+
+def _is_a_confirmation(question: Question) -> bool:
+    """Return whether a question asks for a yes or a no, or comes from `request_confirmation`."""
+    details = question.details
+    has_a_hint = isinstance(details, dict) and details.keys() == {"hint", "payload"}
+    is_requested = question.kind == "input" and has_a_hint and not _is_from_ask(question)
+    return question.kind == "confirm" or is_requested
 
 
 def _calls_of_questions(run: RunRecord, stored: Sequence[StoredEvent]) -> dict[str, str]:
