@@ -80,6 +80,8 @@ __all__ = [
     "InnerTool",
     "Lane",
     "Report",
+    "check_ending",
+    "has_ended_badly",
     "is_under",
     "notes_of",
 ]
@@ -194,17 +196,20 @@ class Guest:
         asks: Sequence[Asked] = (),
         heard: str = "",
         usage: Usage | None = None,
+        model: str | None = None,
     ) -> None:
         """Store a note in one transaction with a message and with questions.
 
         A note that `is_history` is given to later steps and runs of the session, by `notes_of`.
         A guest with connections of its own tells here what it has `heard` the user say, and the
-        `usage` of a reply that it did not ask for here. That may use up `max_tokens`.
+        `usage` and the `model` of a reply that it did not ask for here. That may use up
+        `max_tokens`.
         """
 
         def queue() -> None:
             step = self._step_in(lane)
-            note = self._note(step, report, is_history=is_history, usage=usage)
+            name = to_text(model) if usage is not None and model else None
+            note = self._note(step, report, is_history=is_history, usage=usage, model=name)
             events = [note, *map(self._question, asks)]
             if heard:
                 message = step.event(UserMessage, parts=(Text(to_text(heard)),))
@@ -282,15 +287,10 @@ class Guest:
                     step.check_not_stopping()
                 if step.branch in journal.awaiting_reply and not model.was_asked:
                     journal.take_back_request()
-                usage = (
-                    outcome.usage if isinstance(outcome, ModelReply) and model.was_asked else None
-                )
-                note = self._note(
-                    step,
-                    model.report(outcome, state.change()),
-                    usage=usage,
-                    asked_at=usage and began,
-                )
+                bill = {}
+                if isinstance(outcome, ModelReply) and model.was_asked:
+                    bill = {"usage": outcome.usage, "model": outcome.model, "asked_at": began}
+                note = self._note(step, model.report(outcome, state.change()), **bill)
                 await self._commit(functools.partial(journal.add, note))
             finally:
                 journal.awaiting_reply.discard(step.branch)

@@ -18,7 +18,7 @@ from .context._services import Services
 T = TypeVar("T")
 Json: TypeAlias = dict[str, Any]
 # An app, a user and a session.
-Place: TypeAlias = tuple[str, str, str]
+SessionNames: TypeAlias = tuple[str, str, str]
 
 
 class OffersArtifacts:
@@ -38,37 +38,37 @@ class AdkArtifacts:
     def __init__(self, service: BaseArtifactService) -> None:
         self._service = service
 
-    async def names(self, place: Place) -> list[str]:
-        return await _call(self._service.list_artifact_keys, place)
+    async def names(self, names: SessionNames) -> list[str]:
+        return await _call(self._service.list_artifact_keys, names)
 
-    async def versions(self, place: Place, name: str) -> list[int]:
-        return await _call(self._service.list_versions, place, filename=name)
+    async def versions(self, names: SessionNames, name: str) -> list[int]:
+        return await _call(self._service.list_versions, names, filename=name)
 
-    async def load(self, place: Place, name: str, version: int | None) -> Json | None:
-        part = await _call(self._service.load_artifact, place, filename=name, version=version)
+    async def load(self, names: SessionNames, name: str, version: int | None) -> Json | None:
+        part = await _call(self._service.load_artifact, names, filename=name, version=version)
         return None if part is None else _to_json(part, types.Part)
 
-    async def metadata(self, place: Place, name: str, version: int | None) -> Json | None:
+    async def metadata(self, names: SessionNames, name: str, version: int | None) -> Json | None:
         get = self._service.get_artifact_version
-        found = await _call(get, place, filename=name, version=version)
+        found = await _call(get, names, filename=name, version=version)
         return None if found is None else _to_json(found, ArtifactVersion)
 
-    async def all_metadata(self, place: Place, name: str) -> list[Json]:
-        found = await _call(self._service.list_artifact_versions, place, filename=name)
+    async def all_metadata(self, names: SessionNames, name: str) -> list[Json]:
+        found = await _call(self._service.list_artifact_versions, names, filename=name)
         return [_to_json(each, ArtifactVersion) for each in found]
 
-    async def save(self, place: Place, name: str, part: Json, metadata: Json | None) -> int:
+    async def save(self, names: SessionNames, name: str, part: Json, metadata: Json | None) -> int:
         artifact = types.Part.model_validate(part)
         save = self._service.save_artifact
-        return await _call(save, place, filename=name, artifact=artifact, custom_metadata=metadata)
+        return await _call(save, names, filename=name, artifact=artifact, custom_metadata=metadata)
 
-    async def delete(self, place: Place, name: str) -> None:
-        await _call(self._service.delete_artifact, place, filename=name)
+    async def delete(self, names: SessionNames, name: str) -> None:
+        await _call(self._service.delete_artifact, names, filename=name)
 
 
-async def _call(method: Callable[..., Awaitable[T]], place: Place, **more: object) -> T:
+async def _call(method: Callable[..., Awaitable[T]], names: SessionNames, **more: object) -> T:
     """Call a method of the service. Only what it says of its input is raised as a `ValueError`."""
-    app, user, session = place
+    app, user, session = names
 
     async def use_artifact_service() -> T:
         return await method(app_name=app, user_id=user, session_id=session, **more)

@@ -63,7 +63,7 @@ def take_media(value: object) -> tuple[Any, list[Image | File]]:
     return _mapped(value, take, lambda rest: rest), taken
 
 
-def joined(value: Any, media: Iterable[object]) -> Any:
+def with_attached_media(value: Any, media: Iterable[object]) -> Any:
     """Return a result with media beside it, where both ADK and the runtime find that."""
     return {**wrapped(value), "attached_media": found} if (found := list(media)) else value
 
@@ -73,7 +73,7 @@ def stored_for_adk(result: ToolResult, to_json: Callable[[Any], Any]) -> Any:
     if result.error_code:
         return {"error": result.value}
     media = (user_part(part) for part in result.parts if not isinstance(part, Text))
-    return joined(to_json(result.value), media)
+    return with_attached_media(to_json(result.value), media)
 
 
 def decoded(tool: BaseTool, value: Any) -> Any:

@@ -30,7 +30,9 @@ logger = logging.getLogger("trioagent")
 
 THREADS_VARIABLE = "TRIOAGENT_ADK_THREADS"
 
-_one_piece = contextvars.ContextVar[asyncio.Task[Any] | None]("trioagent.one_piece", default=None)
+_keeps_result = contextvars.ContextVar[asyncio.Task[Any] | None](
+    "trioagent.keeps_result", default=None
+)
 
 _SQLITE_THREADS = re.compile(r"was created in thread id (\d+) and this is thread id (\d+)\.$")
 _NO_LOOP = re.compile(r"(no running event loop|There is no current event loop in thread '.*'\.)$")
@@ -121,13 +123,13 @@ async def finish_despite_stop(work: Coroutine[Any, Any, T]) -> T:
 
 
 @contextlib.contextmanager
-def as_one_piece() -> Iterator[None]:
+def keeping_sync_result() -> Iterator[None]:
     """Have a sync callable in this block keep its result under a stop, as a tool does."""
-    token = _one_piece.set(asyncio.current_task())
+    token = _keeps_result.set(asyncio.current_task())
     try:
         yield
     finally:
-        _one_piece.reset(token)
+        _keeps_result.reset(token)
 
 
 async def _in_thread(
@@ -159,7 +161,7 @@ async def _in_thread(
         if (reason := current_stop_reason()) is None:
             raise
         await asyncio.shield(ended)  # The crossing gives up on this wait when the grace ends.
-        if (task := asyncio.current_task()) is None or task not in (call, _one_piece.get()):
+        if (task := asyncio.current_task()) is None or task not in (call, _keeps_result.get()):
             # The callable was one piece of a workflow or a generator, and no other piece may follow
             # it.
             raise

@@ -97,8 +97,7 @@ class Crossing:
     def cancel(self) -> None:
         if not (self._cancelled or self.finished):
             self._cancelled = self._unwanted = True
-            with contextlib.suppress(RuntimeError):  # The application has closed its loop.
-                self.loop.to_asyncio(self._cancel, current_stop_reason())
+            self.loop.to_asyncio_if_open(self._cancel, current_stop_reason())
 
     async def join(self, *, cancel_after_grace: bool = False) -> BaseException | None:
         """Wait for the task's end, and return the exception that interrupted the wait, if any.

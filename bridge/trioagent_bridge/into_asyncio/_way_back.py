@@ -118,7 +118,7 @@ class _Job:
             "an effect or a wait was awaited in an asyncio task that has outlived the call which "
             "started it: await it in the tool, or in a task that the tool starts and waits for"
         )
-        self._post(self.ended.set)
+        self._loop.to_asyncio_if_open(self.ended.set)
 
     @enable_ki_protection
     async def _main(self, nursery: trio.Nursery) -> None:
@@ -133,21 +133,17 @@ class _Job:
                 # This goes first, so that a `gather` cannot take the job's end for a result.
                 self._caller.cancel()
             self.error = rest and rest.exceptions[0]
-        self._post(self.ended.set)
+        self._loop.to_asyncio_if_open(self.ended.set)
         if len(nursery.child_tasks) > 1:  # One of the others may be waiting to rest.
             await self._let_code_catch_up(self._stay_awake())
 
     @enable_ki_protection
     async def _let_code_catch_up(self, let_rest: Callable[[], None]) -> None:
         caught_up = trio.Event()
-        self._post(self._after_turns, _TURNS_TO_CATCH_UP, caught_up.set)
+        self._loop.to_asyncio_if_open(self._after_turns, _TURNS_TO_CATCH_UP, caught_up.set)
         try:
             with contextlib.suppress(trio.Cancelled):  # It is the crossing's to pass on.
                 await caught_up.wait()
                 await trio.lowlevel.checkpoint()  # The jobs that have come meanwhile begin.
         finally:
             let_rest()
-
-    def _post(self, function: Callable[..., object], *args: object) -> None:
-        with contextlib.suppress(RuntimeError):  # The application has closed its loop.
-            self._loop.to_asyncio(function, *args)

@@ -134,7 +134,7 @@ class _LazyPortal:
         pass  # No scope of the caller's surrounds this Trio run.
 
 
-class _Stay:
+class _OpenBlock:
     """One stay of a runner in its `async with` block."""
 
     def __init__(self, runner: Runner) -> None:
@@ -168,23 +168,23 @@ class _LazySide(TrioSide):
     def __init__(self, runner: Runner) -> None:
         super().__init__()
         self._runner = runner
-        self._stay: _Stay | None = None
+        self._open_block: _OpenBlock | None = None
 
     async def find_portal(self) -> Portal:
         while True:
             with _lock:
-                if (stay := self._stay) is None or stay.closed.done():
-                    stay = self._stay = _Stay(self._runner)
-                    weakref.finalize(self, stay.leave)
-            await _result_of(stay.opened)
-            if not stay.is_leaving:
+                if (block := self._open_block) is None or block.closed.done():
+                    block = self._open_block = _OpenBlock(self._runner)
+                    weakref.finalize(self, block.leave)
+            await _result_of(block.opened)
+            if not block.is_leaving:
                 return _LazyPortal()
-            await _result_of(stay.closed)
+            await _result_of(block.closed)
 
     async def close(self) -> None:
-        if (stay := self._stay) is not None:
-            stay.leave()
-            await _result_of(stay.closed)
+        if (block := self._open_block) is not None:
+            block.leave()
+            await _result_of(block.closed)
 
 
 def _uncancellable() -> concurrent.futures.Future[None]:

@@ -23,7 +23,6 @@ from typing import (
     Literal,
     ParamSpec,
     Self,
-    TypeAlias,
     TypedDict,
     Unpack,
 )
@@ -60,9 +59,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Deps = TypeVar("Deps", bound=Any, contravariant=True, default=Any)
 
-_Busy: TypeAlias = Literal["reject", "queue", "interrupt", "rollback"]
-_Message: TypeAlias = str | Sequence[str | Text | Image | File]
-_Update: TypeAlias = Mapping[str, Any] | None
 
 _READ_SECONDS = 10.0
 
@@ -111,9 +107,15 @@ class Options(TypedDict, Generic[Deps], total=False):
     hooks: Hooks | Sequence[Hooks]
     tracing: "Tracing | None"
     make_deps: Callable[[RunRecord], Deps | Coroutine[Any, Any, Deps]] | None
-    on_abort: Callable[[dict[str, Any], AbortContext[Deps]], _Update | Awaitable[_Update]] | None
+    on_abort: (
+        Callable[
+            [dict[str, Any], AbortContext[Deps]],
+            Mapping[str, Any] | Awaitable[Mapping[str, Any] | None] | None,
+        ]
+        | None
+    )
     on_abort_timeout: float
-    busy: _Busy
+    busy: Literal["reject", "queue", "interrupt", "rollback"]
     effects: Iterable[Effect[..., Any]]
 
 
@@ -142,11 +144,11 @@ class AsyncioRunner(Generic[Deps, Output]):
         return self._runner.agent
 
     @property
-    def store(self) -> Any:
+    def store(self) -> Store | None:
         """The store that this runner was given, if any."""
         return self._runner.store
 
-    def with_store(self, store: Any) -> Self:
+    def with_store(self, store: Store | str | os.PathLike[str] | None) -> Self:
         """Return a runner like this one, not yet entered, that uses `store`."""
         runner = copy.copy(self)
         runner._runner, runner._trio_side = self._runner.with_store(store), TrioSide()
@@ -168,14 +170,14 @@ class AsyncioRunner(Generic[Deps, Output]):
 
     def start(
         self,
-        message: _Message,
+        message: str | Sequence[str | Text | Image | File],
         *,
         session: str | None = None,
         user: str | None = None,
         run_id: str | None = None,
         state: Mapping[str, Any] | None = None,
         deps: Deps | None = None,
-        busy: _Busy | None = None,
+        busy: Literal["reject", "queue", "interrupt", "rollback"] | None = None,
         linger: Linger | None = None,
     ) -> AbstractAsyncContextManager[AsyncioRun[Output], None]:
         """Run the agent on `message` while the `async with` block lasts, as `Runner.start` does."""
@@ -208,14 +210,14 @@ class AsyncioRunner(Generic[Deps, Output]):
 
     async def run(
         self,
-        message: _Message,
+        message: str | Sequence[str | Text | Image | File],
         *,
         session: str | None = None,
         user: str | None = None,
         run_id: str | None = None,
         state: Mapping[str, Any] | None = None,
         deps: Deps | None = None,
-        busy: _Busy | None = None,
+        busy: Literal["reject", "queue", "interrupt", "rollback"] | None = None,
     ) -> RunRecord[Output]:
         """Start a run and wait for it. A cancel stops it, and passes on once it is stored."""
         return await self._trio_side.call(

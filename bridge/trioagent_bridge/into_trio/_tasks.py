@@ -7,7 +7,6 @@ The work runs in a Trio task, under these rules:
 """
 
 import asyncio
-import contextlib
 import math
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
@@ -21,6 +20,13 @@ from ..loops._loop import shield_from_anyio
 from ._portals import Portal, find_portal
 
 T = TypeVar("T")
+
+
+def reason_in(message: object) -> StopReason | None:
+    """Return the stop's reason that the message of an asyncio cancel gives, if it gives one."""
+    if isinstance(message, type) and issubclass(message, StopReason):
+        return message()
+    return message if isinstance(message, StopReason) else None
 
 
 class _CancelReportingFuture(asyncio.Future[None]):
@@ -57,10 +63,8 @@ class TrioTask(Generic[T]):
 
     def cancel(self, message: object) -> None:
         """Stop the task with the reason that a cancel carried, or else cancel it plainly."""
-        if isinstance(message, type) and issubclass(message, StopReason):
-            message = message()
-        if isinstance(message, StopReason):
-            self._scope.stop(message)
+        if (reason := reason_in(message)) is not None:
+            self._scope.stop(reason)
         elif not self._finished:
             self.portal.loop.to_trio(setattr, self._scope, "deadline", -math.inf)
 
@@ -116,8 +120,7 @@ class TrioTask(Generic[T]):
     # These methods run on Trio.
 
     def post(self, function: Callable[..., object], *args: object) -> None:
-        with contextlib.suppress(RuntimeError):  # The application has closed its loop.
-            self.portal.loop.to_asyncio(function, *args)
+        self.portal.loop.to_asyncio_if_open(function, *args)
 
     async def _main(self) -> None:
         try:

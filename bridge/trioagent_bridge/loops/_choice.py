@@ -10,7 +10,7 @@ import importlib.util
 import logging
 import os
 import sys
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import trio
 
@@ -20,7 +20,6 @@ from ._trio_asyncio import run_trio_asyncio_loop
 
 logger = logging.getLogger("trioagent")
 
-Kind: TypeAlias = Literal["trio-asyncio", "thread"]
 
 _VARIABLE = "TRIOAGENT_ASYNCIO_LOOP"
 _RUNNERS = {"trio-asyncio": run_trio_asyncio_loop, "thread": run_thread_loop}
@@ -33,7 +32,7 @@ callers_loop = contextvars.ContextVar[Loop | None]("trioagent_bridge.callers_loo
 _own = trio.lowlevel.RunVar["_OwnLoop | None"]("trioagent_bridge.own_loop", default=None)
 
 
-def choose_loop(kind: Kind | None) -> None:
+def choose_loop(kind: Literal["trio-asyncio", "thread"] | None) -> None:
     """Have bridged code run on "trio-asyncio", on a loop in a "thread", or with None by default.
 
     It holds for the process, and is to be called before a Trio run's first bridged call.

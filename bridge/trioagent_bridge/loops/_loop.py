@@ -41,6 +41,11 @@ class Loop:
         else:
             self.raw.call_soon_threadsafe(function, *args)
 
+    def to_asyncio_if_open(self, function: Callable[..., object], *args: object) -> None:
+        """Do as `to_asyncio` does, or nothing if the application has closed its loop."""
+        with contextlib.suppress(RuntimeError):
+            self.to_asyncio(function, *args)
+
     def to_trio(self, function: Callable[..., object], *args: object) -> None:
         if self._direct:
             function(*args)

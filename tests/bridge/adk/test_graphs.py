@@ -352,6 +352,33 @@ async def test_the_limit_on_model_calls_holds_even_against_retries():
     assert record.usage == trioagent.Usage(input_tokens=20, output_tokens=2, model_calls=2)
 
 
+class Billed(BaseLlm):
+    async def generate_content_async(self, llm_request, stream=False):
+        usage = types.GenerateContentResponseUsageMetadata(prompt_token_count=len(self.model))
+        content = types.ModelContent("A secret.")
+        yield LlmResponse(content=content, usage_metadata=usage, model_version=f"{self.model}-01")
+
+
+async def test_each_reply_is_stored_with_its_model_and_cost_whatever_callbacks_do():
+    def replace(**_):
+        return LlmResponse(content=types.ModelContent("Redacted."))
+
+    def strip(llm_response, **_):
+        llm_response.usage_metadata = None
+
+    callbacks = {"large": None, "tiny": replace, "medium": strip}
+    agents = [
+        LlmAgent(name=name, model=Billed(model=name), after_model_callback=callback)
+        for name, callback in callbacks.items()
+    ]
+    async with runner_of(graph((START, *agents))) as runner:
+        [(record, events)] = await runner.tree((await runner.run("go")).id)
+    paid = [each for each in events if getattr(each, "usage", None) and each.usage.tokens]
+    bills = [(each.model, each.usage.tokens) for each in paid]
+    assert bills == [("large-01", 5), ("tiny-01", 4), ("medium-01", 6)]
+    assert (record.usage.tokens, record.usage.model_calls) == (15, 3)
+
+
 async def test_a_reply_of_adks_callback_is_no_model_call():
     given = LlmResponse(content=types.ModelContent("Cached."))
     clerk = LlmAgent(name="clerk", model=World().model(), before_model_callback=lambda **_: given)

@@ -587,14 +587,18 @@ async def test_no_audio_of_an_agent_as_a_tool_is_stored(tmp_path):
 async def test_usage_is_counted_and_a_budget_stops_the_session(budget):
     async with Desk(**budget) as desk:
         client, line = await desk.watching()
-        line.give(usage_metadata=usage(7, 3))
+        line.give(usage_metadata=usage(7, 3), model_version="text-01")
         line.give(
-            content=types.ModelContent([types.Part(inline_data=AUDIO)]), usage_metadata=usage(8, 4)
+            content=types.ModelContent([types.Part(inline_data=AUDIO)]),
+            usage_metadata=usage(8, 4),
+            model_version="audio-01",
         )
         with contextlib.suppress(RunOver):
             await client.task
         run = await client.record()
         assert (run.usage.input_tokens, run.usage.output_tokens) == (15, 7)
+        notes = [each for each in await desk.stored(run) if isinstance(each, Note) and each.usage]
+        assert [each.model for each in notes] == ["text-01", "audio-01"]
         assert isinstance(run.reason, OverBudget)
         assert (line.is_closed, desk.ends) == (True, {"watch": run.reason})
         assert (await desk.next_history())[0] == "watch"

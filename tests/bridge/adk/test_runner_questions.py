@@ -59,6 +59,7 @@ async def test_a_hooks_question_shows_its_details_and_a_no_stays_a_no(response, 
     assert world.done == ["clerk reply 0", *["pay"] * is_paid, "clerk reply 1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wrapped", "is_paid"),
     [
@@ -84,6 +85,7 @@ async def test_a_confirmation_from_adks_web_page_is_read_as_json(wrapped, is_pai
     assert (paid, events[-1].content) == ([5] * is_paid, ANSWER)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("details", "name", "response", "answer"),
     [
@@ -107,6 +109,7 @@ async def test_a_nested_tool_that_asks_for_input_gets_the_bare_answer(
         if ctx.answer is None:
             return Deferred(details, call_again=True)
         answers.append(ctx.answer)
+        return "charged"
 
     async with runner_for(World(), running(charge)) as runner:
         [asked] = asked_in(await turn(runner, "go"))

@@ -9,6 +9,7 @@ from google.adk.models.base_llm import BaseLlm
 from google.adk.models.llm_request import LlmRequest
 
 from trioagent import ModelError, ModelReply, ModelRequest, StepContext
+from trioagent.engine._guest import has_ended_badly
 
 from .._running import call_adk
 from ..context._plugins import reporting_errors
@@ -16,7 +17,7 @@ from ..context._services import Services
 from ..models._arguments import Show
 from ..models._clients import ReadyModel
 from ..models._model import AdkModel, ModelOutcome, reply_or_raise
-from ..models._reply import BAD_FINISHES, bill_of
+from ..models._reply import bill_of
 from ..models._request import adapt_request
 from ._exchange import ModelExchange
 
@@ -48,9 +49,10 @@ async def before_model(
         async with reporting_errors(exchange.invocation):
             if (given := await exchange.begin(request.listed)) is not None:
                 reply = reply_or_raise(ModelOutcome(llm, [given], None), None)
-                if reply.finish in BAD_FINISHES:
+                if has_ended_badly(reply):
+                    ending = reply.finish_detail or reply.finish
                     raise ModelError(
-                        f"a callback of {agent.name} ended its reply with {reply.finish_detail}: "
+                        f"a callback of {agent.name} ended its reply with {ending}: "
                         "try again, or change what it is asked"
                     )
                 return exchange.finish(reply)
@@ -84,7 +86,7 @@ class AgentModel(AdkModel):
                 reviewed = [await exchange.review(response) for response in outcome.responses]
                 outcome = outcome._replace(responses=reviewed)
             reply = attrs.evolve(reply_or_raise(outcome, exchange.llm_request.config), **bill)
-            return reply if reply.finish in BAD_FINISHES else exchange.finish(reply)
+            return reply if has_ended_badly(reply) else exchange.finish(reply)
 
     async def _to_llm_request(self, request: ModelRequest, llm: BaseLlm) -> LlmRequest:
         made = _exchange_of(request).llm_request

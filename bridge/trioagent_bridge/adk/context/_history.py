@@ -17,10 +17,9 @@ from trioagent import Event as StoredEvent
 from trioagent.engine._guest import is_under
 
 from .._content import Message, to_content
-from ._live_runs import is_a_result, is_a_seal, is_live_run, moved_to_their_calls
+from ..detaching._seals import ABORTED_CODE, ABORTED_MESSAGE
+from ._live_runs import SEAL_SUFFIX, is_a_result, is_a_seal, is_live_run, moved_to_their_calls
 from ._notes import event_from_json, kept_events
-
-_ABORTED = "INVOCATION_ABORTED"
 
 # The changes of an agent's callbacks are stored with these.
 StepEdge = AgentStarted | AgentEnded
@@ -109,18 +108,18 @@ def _seals(
             if result := results.get(str(call.id)):
                 parts += to_content(result).parts or ()
             else:
-                text = {"error": "Invocation was aborted by client."}
+                text = {"error": ABORTED_MESSAGE}
                 response = types.FunctionResponse(id=call.id, name=call.name, response=text)
                 parts.append(types.Part(function_response=response))
         if parts:
             yield Event(
-                id=f"{event.id}-sealed",
+                id=event.id + SEAL_SUFFIX,
                 invocation_id=event.invocation_id,
                 author=event.author,
                 branch=event.branch,
                 isolation_scope=event.isolation_scope,
                 timestamp=end.timestamp or event.timestamp,
                 content=types.Content(role="user", parts=parts),
-                error_code=_ABORTED,
-                error_message="Invocation was aborted by client.",
+                error_code=ABORTED_CODE,
+                error_message=ABORTED_MESSAGE,
             )

@@ -40,7 +40,9 @@ def is_object(key: str, value: object) -> bool:
 
 def objects_in(state: Mapping[str, Any]) -> dict[str, object]:
     """Return the objects that our state holds, by ADK's keys."""
-    return {key: each.value for key, each in _handles(state).items() if _counts(each, key, state)}
+    return {
+        key: each.value for key, each in _handles(state).items() if _is_current(each, key, state)
+    }
 
 
 def put_object(state: MutableMapping[str, Any], key: str, value: object) -> None:
@@ -59,7 +61,7 @@ def put_object(state: MutableMapping[str, Any], key: str, value: object) -> None
 def refresh_objects(state: MutableMapping[str, Any]) -> None:
     """Let go of replaced objects, and show our code the dicts and lists that changed in place."""
     for key, handle in _handles(state).items():
-        if not _counts(handle, key, state):
+        if not _is_current(handle, key, state):
             del state[HANDLE_PREFIX + key]
         elif _outline(handle.value) != handle.outline:
             put_object(state, key, handle.value)
@@ -70,7 +72,7 @@ def _handles(state: Mapping[str, Any]) -> dict[str, _Handle]:
     return {k.removeprefix(HANDLE_PREFIX): v for k, v in found.items() if isinstance(v, _Handle)}
 
 
-def _counts(handle: _Handle, key: str, state: Mapping[str, Any]) -> bool:
+def _is_current(handle: _Handle, key: str, state: Mapping[str, Any]) -> bool:
     return key in state and _outline(state[key]) == handle.shown
 
 

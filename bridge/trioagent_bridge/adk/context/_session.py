@@ -11,7 +11,6 @@ import functools
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
-import pydantic
 from google.adk.events.event import Event
 from google.adk.events.event_actions import EventActions
 from google.adk.sessions.base_session_service import GetSessionConfig
@@ -31,7 +30,7 @@ from trioagent import (
 from trioagent.engine._guest import notes_of
 
 from .._content import Message, to_content
-from ..models._citations import to_citation_metadata
+from ..models._citations import SOURCES, to_citation_metadata
 from ..models._usage import to_usage_metadata
 from ._history import StepEdge, in_order
 from ._live_runs import is_live_run
@@ -41,11 +40,6 @@ KEPT_EVENT_PREFIX = "_adk_event:"
 SEALED_PREFIX = f"{KEPT_EVENT_PREFIX}:sealed:"
 # The tool that stands in for a toolset until its user has signed in has a name that begins so.
 SIGN_IN_TOOL_PREFIX = "adk_sign_in_"
-# The fields of a reply that are kept in the `extra` of its last part.
-SOURCES: dict[str, type[pydantic.BaseModel]] = {
-    "grounding_metadata": types.GroundingMetadata,
-    "citation_metadata": types.CitationMetadata,
-}
 _FINISH_REASONS = {
     **dict.fromkeys(("stop", "tool_calls", "refusal"), "STOP"),
     **dict.fromkeys(("length", "context_overflow"), "MAX_TOKENS"),
@@ -77,8 +71,9 @@ def to_session(
 ) -> Session:
     """Return the session. `branches` has ADK's branch for each agent under a `ParallelAgent`."""
     session = _LazySession(id=ctx.session_id, app_name=ctx.app, user_id=ctx.user, state=state)
+    kept = events_kept_in(ctx.state, ctx.session_id)
     session._make = functools.partial(
-        to_events, ctx.messages, notes_of(ctx.messages), _kept(ctx), branches, origin
+        to_events, ctx.messages, notes_of(ctx.messages), kept, branches, origin
     )
     return session
 
@@ -89,7 +84,7 @@ def user_event(ctx: RunContext) -> Event | None:
     if not said:
         return None
     message = next((each for each in reversed(said) if each.author != "user"), said[0])
-    kept = _kept(ctx).get(_id_of(message))
+    kept = events_kept_in(ctx.state, ctx.session_id).get(_id_of(message))
     return Event.model_validate_json(kept) if kept else _to_event(message, {}, None)
 
 
@@ -104,24 +99,25 @@ def recent_events(events: list[Event], config: GetSessionConfig | None) -> list[
 
 def keep_event(ctx: StepContext, event: Event) -> None:
     """Have `event` in the session from now on, in place of one that has its id."""
-    ctx.state[_prefix_of(ctx) + event.id] = event.model_dump_json(exclude_none=True)
+    ctx.state[_prefix_of(ctx.session_id) + event.id] = event.model_dump_json(exclude_none=True)
 
 
 def drop_events_of_other_sessions(ctx: StepContext) -> None:
     """Remove the kept events that came back with a nested run's state."""
     state: MutableMapping[str, Any] = ctx.state
     for key in [key for key in state if key.startswith(KEPT_EVENT_PREFIX)]:
-        if not key.startswith((_prefix_of(ctx), SEALED_PREFIX)):
+        if not key.startswith((_prefix_of(ctx.session_id), SEALED_PREFIX)):
             del state[key]
 
 
-def _prefix_of(ctx: RunContext) -> str:
-    return f"{KEPT_EVENT_PREFIX}{ctx.session_id}:"
+def _prefix_of(session_id: str) -> str:
+    return f"{KEPT_EVENT_PREFIX}{session_id}:"
 
 
-def _kept(ctx: RunContext) -> dict[str, str]:
-    prefix = _prefix_of(ctx)
-    return {key.removeprefix(prefix): ctx.state[key] for key in ctx.state if key.startswith(prefix)}
+def events_kept_in(state: Mapping[str, Any], session_id: str) -> dict[str, str]:
+    """Return the JSON of each event that `keep_event` has stored for a session, by its id."""
+    prefix = _prefix_of(session_id)
+    return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
 
 
 def to_events(

@@ -87,6 +87,11 @@ def is_credential(key: str, value: object) -> bool:
     return key.endswith(_CREDENTIAL_KEYS) or _holds_secret(value)
 
 
+def is_lasting(key: str, value: object) -> bool:
+    """Return whether an item of ADK's state is stored as it is, under its own key."""
+    return not (key.startswith("temp:") or is_credential(key, value))
+
+
 def tokens_in(credentials: object) -> set[str]:
     """Return the tokens and keys that are in some credentials."""
     holders = filter(None, map(_fields_of, _values_in(credentials)))

@@ -9,8 +9,8 @@ from google.genai import types
 from .._releases import append_events, flush_session
 
 # These are the code and the words of ADK's own seals.
-SEALED = "INVOCATION_ABORTED"
-WHY = "Invocation was aborted by client."
+ABORTED_CODE = "INVOCATION_ABORTED"
+ABORTED_MESSAGE = "Invocation was aborted by client."
 
 
 class SessionAddress(NamedTuple):
@@ -33,7 +33,7 @@ async def seal_invocation(
     if seals := seals_for(events):
         await append_events(service, session, seals)
     await flush_session(service, **address._asdict())
-    sealed = _answered([event for event in events + seals if event.error_code == SEALED])
+    sealed = _answered([event for event in events + seals if event.error_code == ABORTED_CODE])
     return [call for event in events for call in event.get_function_calls() if call.id in sealed]
 
 
@@ -42,7 +42,7 @@ def seals_for(events: list[Event]) -> list[Event]:
     answered, seals = _answered(events), []
     for event in events:
         responses = [
-            types.FunctionResponse(id=call.id, name=call.name, response={"error": WHY})
+            types.FunctionResponse(id=call.id, name=call.name, response={"error": ABORTED_MESSAGE})
             for call in event.get_function_calls()
             if call.id and call.id not in answered
         ]
@@ -50,7 +50,7 @@ def seals_for(events: list[Event]) -> list[Event]:
             parts = [types.Part(function_response=response) for response in responses]
             seals.append(_seal_for(event, types.Content(role="user", parts=parts)))
     said = [event for event in events if event.content and event.author != "user"]
-    if seals or not said or said[-1].is_final_response() or events[-1].error_code == SEALED:
+    if seals or not said or said[-1].is_final_response() or events[-1].error_code == ABORTED_CODE:
         return seals
     return [_seal_for(said[-1], None)]
 
@@ -62,8 +62,8 @@ def _seal_for(event: Event, content: types.Content | None) -> Event:
         branch=event.branch,
         isolation_scope=event.isolation_scope if content else None,
         content=content,
-        error_code=SEALED,
-        error_message=WHY,
+        error_code=ABORTED_CODE,
+        error_message=ABORTED_MESSAGE,
     )
 
 

@@ -20,7 +20,14 @@ from trioagent import Abort, current_stop_reason
 
 from ...into_asyncio._crossing import Crossing, current_crossing
 from .._releases import append_events, flush_session
-from ._seals import SEALED, SessionAddress, events_of, invocation_of, seal_invocation, seals_for
+from ._seals import (
+    ABORTED_CODE,
+    SessionAddress,
+    events_of,
+    invocation_of,
+    seal_invocation,
+    seals_for,
+)
 
 logger = logging.getLogger("trioagent")
 
@@ -142,10 +149,10 @@ class _ServiceUse:
         if self._sealing:  # A runner that was not closed may still be unwinding.
             return invocation_of(session, event) not in self._open
         self._open.add(invocation_of(session, event))
-        return event.error_code != SEALED or isinstance(current_stop_reason(), Abort | None)
+        return event.error_code != ABORTED_CODE or isinstance(current_stop_reason(), Abort | None)
 
     def stored(self, session: Session, event: Event) -> None:
-        may_be_last = event.is_final_response() or event.error_code == SEALED
+        may_be_last = event.is_final_response() or event.error_code == ABORTED_CODE
         if self._sealing or not may_be_last:
             return
         if not seals_for(events_of(session, event.invocation_id)):

@@ -16,7 +16,7 @@ from trioagent import current_stop_reason
 
 from .._content import text_of
 from .._refusals import adk_classes
-from .._running import as_one_piece
+from .._running import keeping_sync_result
 from ..context._notes import event_from_json, event_to_json
 from ._actions import asked_by_hooks
 from ._recorder import Recorder
@@ -79,8 +79,7 @@ async def _run(recorder: Recorder, unit: Unit, agent: BaseAgent, events: Events)
                 await recorder.catch_up(unit)
     # One that has ended with an error is asked again, as is one whose code has swallowed a stop.
     if current_stop_reason() is None and not (yielded and yielded[-1].error_code):
-        async with recorder.turns.taking(unit, await store_end()):
-            pass
+        await recorder.turns.take(unit, await store_end())
 
 
 async def _has_had_its_answer(
@@ -106,7 +105,7 @@ async def call_back_before(
             async with recorder.giving(unit, stored.data):
                 invocation.end_invocation |= stored.data["ends_invocation"]
                 return next(map(event_from_json, stored.data["events"]), None)
-        with as_one_piece():
+        with keeping_sync_result():
             event = await call()
         delta = event.actions.state_delta if event else {}
         # A resume has no `temp:` keys, so callbacks that set any have to run again.
@@ -115,8 +114,7 @@ async def call_back_before(
             turn = await recorder.store_end(
                 unit, delta, events=events, ends_invocation=invocation.end_invocation
             )
-            async with recorder.turns.taking(unit, turn):
-                pass
+            await recorder.turns.take(unit, turn)
         return event
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from google.adk.agents.invocation_context import InvocationContext
 from google.adk.agents.llm_agent import LlmAgent
 from google.adk.events.event import Event
+from google.adk.models.llm_response import LlmResponse
 from google.adk.plugins.plugin_manager import PluginManager
 from google.adk.tools.agent_tool import AgentTool
 from google.adk.tools.base_tool import BaseTool
@@ -78,6 +79,15 @@ class PassPlugins(PluginManager):
             tool=tool, tool_args=tool_args, tool_context=tool_context, result=result
         )
 
+    async def run_after_model_callback(
+        self, *, callback_context: AdkToolContext, llm_response: LlmResponse
+    ) -> LlmResponse | None:
+        if (found := unit_around(callback_context._invocation_context)) is not None:
+            found[1].model_responses.append(llm_response.model_copy())
+        return await self._theirs.run_after_model_callback(
+            callback_context=callback_context, llm_response=llm_response
+        )
+
     async def run_on_event_callback(
         self, *, invocation_context: InvocationContext, event: Event
     ) -> Event | None:
@@ -88,12 +98,20 @@ class PassPlugins(PluginManager):
         )
 
 
-class _Call(Tool):
-    """One call that ADK has come to, and the tool that our attempt at it enters."""
+class OneCallTool(Tool):
+    """A base for the tool that our attempt at one inner call enters. No model is offered it."""
 
     via = staticmethod(call_asyncio)
     description = ""
     parameters: Mapping[str, Any] = {}
+
+    def __init__(self, name: str, *, replay: bool = True) -> None:
+        super().__init__("call", replay=replay)
+        self.name = name  # It is set afterwards, because ADK allows names that we would refuse.
+
+
+class _Call(OneCallTool):
+    """One call that ADK has come to, and the tool that our attempt at it enters."""
 
     def __init__(
         self,
@@ -104,8 +122,7 @@ class _Call(Tool):
         context: AdkToolContext,
         plugins: PluginManager,
     ) -> None:
-        super().__init__("call")
-        self.name = tool.name  # ADK allows names that we would refuse.
+        super().__init__(tool.name)
         self._recorder, self._parent, self._tool, self._args = recorder, parent, tool, args
         self._context, self._is_a_node = context, parent.context is context
         agent = None if self._is_a_node else context._invocation_context.agent
@@ -127,7 +144,7 @@ class _Call(Tool):
         with recorder.unit(self._parent, name) as self._unit:
             self._unit.runs_own_code = not isinstance(self._tool, AgentTool | NodeTool)
             if not self._is_a_node:
-                self._unit.reason += f" {context.function_call_id}"
+                self._unit.trail += f" {context.function_call_id}"
             stored = recorder.stored_end(self._unit)
             note = stored.note if stored else await self._make()
             data = opened(note)

@@ -18,7 +18,7 @@ from trioagent.engine._guest import Edit, Report
 
 from .._refusals import Unsupported
 from ..context._notes import to_json
-from ..context._state import apply_delta, is_credential, remove_key
+from ..context._state import apply_delta, is_credential, is_lasting, remove_key
 from ._earlier import Entry
 from ._tokens import Tokens
 
@@ -110,7 +110,7 @@ class StateChanges:
             key: value
             for key, value in self._state.items()
             if key not in theirs
-            and (not _lasts(key, value) or _differs(key, value, self._in_the_store))
+            and (not is_lasting(key, value) or _differs(key, value, self._in_the_store))
         }
         gone = self._in_the_store.keys() - self._state.keys() - theirs
         return functools.partial(self._write, delta, gone=sorted(gone))
@@ -137,13 +137,9 @@ class StateChanges:
         return key in self._overtaken and to_json(value) == self._overtaken[key]
 
 
-def _lasts(key: str, value: object) -> bool:
-    return not (key.startswith("temp:") or is_credential(key, value))
-
-
 def _lasting(state: Mapping[str, Any]) -> dict[str, Any]:
     """Return copies of the values that are stored."""
-    return {key: to_json(value) for key, value in state.items() if _lasts(key, value)}
+    return {key: to_json(value) for key, value in state.items() if is_lasting(key, value)}
 
 
 def _differs(key: str, value: object, copies: Mapping[str, Any]) -> bool:
@@ -153,4 +149,4 @@ def _differs(key: str, value: object, copies: Mapping[str, Any]) -> bool:
     with contextlib.suppress(ValueError):  # An array has no one answer.
         if copy is not _MISSING and value == copy:
             return False
-    return _lasts(key, value) and to_json(value) != copy
+    return is_lasting(key, value) and to_json(value) != copy

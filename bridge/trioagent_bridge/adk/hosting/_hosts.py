@@ -21,9 +21,9 @@ from ..context._invocation import Invocation
 from ..context._notes import to_json
 from ..context._plugins import reporting_errors
 from ..context._services import Services
-from ..context._state import is_credential
+from ..context._state import is_lasting
 from ._passes import Passes
-from ._programs import Caller, run_agent_directly, run_app, run_tool
+from ._programs import Caller, run_agent_directly, run_app, run_hosted_tool
 
 # These fields of a `RunConfig` may hold keys or live objects, so they are not stored.
 _NOT_STORED = {"http_options", "telemetry"}
@@ -81,10 +81,7 @@ class HostedStep:
         # A pass that is run again begins with the state from before its message.
         earlier = passes.settings.get("state_delta", {}) if passes.cut_off else {}
         delta = {**earlier, **((caller and caller.state_delta) or {})}
-        lasting = {
-            k: v for k, v in delta.items() if not (k.startswith("temp:") or is_credential(k, v))
-        }
-        if lasting:
+        if lasting := {k: v for k, v in delta.items() if is_lasting(k, v)}:
             settings["state_delta"] = to_json(lasting)
         program = functools.partial(run_app, app, invocation, caller, config, delta or None)
         try:
@@ -104,6 +101,6 @@ async def host_tool(
     """Return what a tool that runs nodes or agents does. If those have to wait, its call rests."""
     values: list[object] = []
     passes = Passes(guest, services, invocation.adk.session, invocation.context.agent_name)
-    await passes.go_on(functools.partial(run_tool, tool, run, values, invocation))
+    await passes.go_on(functools.partial(run_hosted_tool, tool, run, values, invocation))
     # ADK takes a graph that ends with no output for one that waits.
     return values[0] if values else None

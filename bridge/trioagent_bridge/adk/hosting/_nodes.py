@@ -18,7 +18,7 @@ from trioagent.engine._guest import Report
 from ...into_asyncio._exits import exit_as_error
 from .._private_api import DynamicNodeFailError
 from .._refusals import adk_classes
-from .._running import as_one_piece
+from .._running import keeping_sync_result
 from ..context._notes import event_from_json, event_to_json
 from ._calls import NO_RESULT
 from ._numbering import digest_of
@@ -43,7 +43,7 @@ async def run_node(
     with recorder.unit(parent, ctx.node_path.rpartition("/")[2], node.name) as unit:
         unit.context, unit.runs_own_code = ctx, not is_a_container
         if parent.runs_own_code:
-            unit.reason += f" {digest_of(node_input)}"
+            unit.trail += f" {digest_of(node_input)}"
         recorder.note_node(ctx.node_path, unit)
         if node.timeout is not None:
             unit.timer = Timer(node.name, node.timeout)
@@ -53,7 +53,7 @@ async def run_node(
         elif is_a_container:
             given = _pass_through(recorder, unit, node, events)
         elif unit.sessions is recorder.sessions and recorder.earlier_passes.take_quiet(
-            ctx.node_path + unit.reason
+            ctx.node_path + unit.trail
         ):
             return
         else:
@@ -162,7 +162,7 @@ class _LiveNode:
         try:
             if _yields_once(self._node):
                 # Its end is stored before its event, so that no stop can come between the two.
-                with as_one_piece():
+                with keeping_sync_result():
                     while (event := await self._next()) is not None:
                         last.append(event)
             else:
@@ -228,7 +228,7 @@ class _LiveNode:
             fields["unsent"] = list(ctx.actions.state_delta)
             fields["artifacts"] = dict(ctx.actions.artifact_delta)
         if self._is_quiet() and not fields.keys() & {"output", "route"}:
-            fields["quiet"] = ctx.node_path + self._unit.reason
+            fields["quiet"] = ctx.node_path + self._unit.trail
         return await self._store(**fields)
 
     def _is_quiet(self) -> bool:

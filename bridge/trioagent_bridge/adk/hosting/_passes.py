@@ -29,7 +29,7 @@ from ..context._session import recent_events
 from ..context._state import is_credential
 from ._questions import asked_again, for_one_message, questions_in, response_to
 from ._recorder import Recorder, check_not_stopping
-from ._seams import open_seams
+from ._seams import wrap_adk_methods
 from ._tokens import Tokens
 
 logger = logging.getLogger("trioagent")
@@ -215,7 +215,7 @@ class Passes:
     async def _make(
         self, program: Program, responses: list[types.Part], answered: Sequence[str]
     ) -> None:
-        open_seams()
+        wrap_adk_methods()
         guest, sessions = self._guest, PassSessions(self.other_sessions)
         notes, before = guest.notes[self._start :], guest.notes[: self._start]
         recorder = Recorder(guest, self._services, self._session, sessions, notes, before)

@@ -169,7 +169,7 @@ async def run_agent_directly(
                 return
 
 
-async def run_tool(
+async def run_hosted_tool(
     tool: BaseTool,
     run: Callable[[], Awaitable[object]],
     values: list[object],

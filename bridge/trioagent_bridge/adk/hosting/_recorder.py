@@ -109,7 +109,7 @@ class Recorder:
     def unit(self, parent: Unit, name: str, author: str | None = None) -> Iterator[Unit]:
         """Count a new unit as under way."""
         unit = Unit(parent.next_key(name), author or parent.author, parent, parent.sessions)
-        unit.reason = parent.reason
+        unit.trail = parent.trail
         parent.children.add(unit)
         failures_before = len(self.failures)
         if (asked := _asked_for.get()) is not None:

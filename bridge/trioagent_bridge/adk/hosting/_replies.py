@@ -31,7 +31,7 @@ from trioagent import (
     Text,
     current_stop_reason,
 )
-from trioagent.engine._guest import Change, Report, notes_of
+from trioagent.engine._guest import Change, Report, has_ended_badly, notes_of
 
 from .._private_api import ADK_AGENT_NAME_LABEL_KEY
 from .._refusals import adk_classes
@@ -40,7 +40,7 @@ from ..context._notes import event_from_json, event_to_json, opened, to_json
 from ..context._plugins import may_rewrite_replies
 from ..models._errors import Explained, to_model_error
 from ..models._kinds import origin_of, provider_of
-from ..models._reply import BAD_FINISHES, hidden_fault, pieces_of
+from ..models._reply import bill_of, hidden_fault, pieces_of
 from ..models._request import media_types_in, own_copy
 from ..models._results import with_media_in_sight
 from ..models._settings import honour_settings
@@ -108,7 +108,7 @@ class Reply:
                 note = asking.result()
             data = opened(note)
             async with recorder.giving(self._unit, data):
-                await self._take_up(data, is_live=not stored)
+                await self._apply_outcome(data, is_live=not stored)
         for response in self._responses:
             yield response
 
@@ -125,7 +125,7 @@ class Reply:
             await recorder.guest.store(unit.lane, Report({KEY: self._left_out}), is_history=True)
         return note
 
-    async def _take_up(self, data: Mapping[str, Any], *, is_live: bool) -> None:
+    async def _apply_outcome(self, data: Mapping[str, Any], *, is_live: bool) -> None:
         recorder = self._recorder
         if "error" in data:
             error = self._error if is_live and self._error else unpack_error(data["error"])
@@ -191,7 +191,9 @@ class Reply:
         except Exception as error:
             self._error = error
         else:
-            self._reply = reply_of(self._responses)
+            # A callback that replaces a reply does not undo what that has cost.
+            bill = bill_of(self._unit.model_responses or self._responses)
+            self._reply = attrs.evolve(reply_of(self._responses), **bill)
             if self._fault:
                 self._reply = attrs.evolve(self._reply, finish="error", finish_detail=self._fault)
             return self._reply
@@ -249,13 +251,14 @@ class Reply:
         whose caller reads the events.
         """
         if (
-            reply.finish not in BAD_FINISHES
+            not has_ended_badly(reply)
             or (not self._fault and all(isinstance(part, Reasoning) for part in reply.parts))
             or not self._recorder.shows_replies
             or self._llm is None
         ):
             return None
-        broken = Explained(f"ended with {reply.finish_detail}: try again, or reword the request")
+        ending = reply.finish_detail or reply.finish
+        broken = Explained(f"ended with {ending}: try again, or reword the request")
         return to_model_error(broken, self._llm, self._request.config)
 
     @property
@@ -333,7 +336,6 @@ async def run_code(
         else:
             await recorder.may_begin(agent)  # A reply with no code leaves no note to go by.
             made, turn = await finish_despite_stop(run())
-            async with recorder.turns.taking(unit, turn):
-                pass
+            await recorder.turns.take(unit, turn)
     for event in made:
         yield event

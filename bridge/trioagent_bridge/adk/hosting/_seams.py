@@ -37,7 +37,7 @@ AsyncMethod = Callable[..., Awaitable[Any]]
 
 
 @functools.cache
-def open_seams() -> None:
+def wrap_adk_methods() -> None:
     """Wrap the methods, unless that has been done."""
     _wrap(BaseNode, "run", _node)
     _wrap(BaseAgent, "run_async", _agent)

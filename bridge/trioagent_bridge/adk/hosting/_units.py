@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 
 import attrs
 from google.adk.agents.context import Context
+from google.adk.models.llm_response import LlmResponse
 
 from trioagent.engine._guest import Lane
 
@@ -38,11 +39,13 @@ class Unit:
     # Whether the user's own code is between the units under it, and not only ADK's.
     runs_own_code: bool = False
     # The ids of the calls and the digests of the inputs that lead to it, which no path has.
-    reason: str = ""
+    trail: str = ""
     # If the code around it has cancelled it before and gone on, by when that will have come again.
     cancel_is_due: float = 0
     # Whether it can go on only in a later pass through its host.
     is_parked: bool = False
+    # For a reply, what its model has yielded, as that was before any callback could replace it.
+    model_responses: list[LlmResponse] = attrs.Factory(list)
     children: set["Unit"] = attrs.Factory(set)
     _begun: collections.Counter[str] = attrs.Factory(collections.Counter)
 
@@ -171,6 +174,11 @@ class Turns:
             yield
         finally:
             self.drop(number)
+
+    async def take(self, unit: Unit, number: int) -> None:
+        """Wait for the turn of a unit's outcome, and then let the next outcome have its turn."""
+        async with self.taking(unit, number):
+            pass
 
     async def _wait(self, unit: Unit, event: asyncio.Event) -> bool:
         """Wait for an event for as long as outcomes are being given. Return whether it has come."""

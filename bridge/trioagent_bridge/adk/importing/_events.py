@@ -28,7 +28,7 @@ from trioagent import (
 
 from .._content import media_of_response, unwrapped
 from ..context._notes import event_to_json, to_json, without_secrets
-from ..detaching._seals import SEALED
+from ..detaching._seals import ABORTED_CODE
 from ..models._reply import described
 from ._history import Compacted, Response, compactions, last_responses, without_rewound
 from ._parts import (
@@ -162,7 +162,7 @@ class _Conversation:
         parts = tuple(media_of_response(found.response.parts))
         if len(parts) < len(found.response.parts or ()):
             self._lost.add("Left out links to files in the results of tools")
-        code = SEALED if found.event.error_code == SEALED else None
+        code = ABORTED_CODE if found.event.error_code == ABORTED_CODE else None
         if value == _DECLINED:
             code = "DECLINED"
             yield attrs.evolve(Answer(**common, value=False), author="user")

@@ -12,8 +12,8 @@ from google.genai import types
 from trioagent import Reasoning, Text
 
 from .._content import ModelPart, UserPart, from_model_parts, from_user_parts
-from ..context._session import SOURCES
 from ..context._state import is_credential
+from ..models._citations import sources_of
 
 # ADK addresses these calls to its client, and not to a tool. Its model never sees them, and they
 # can hold secrets.
@@ -69,8 +69,7 @@ def model_parts(event: Event, lost: set[str]) -> list[ModelPart]:
         except ValueError:
             lost.add("Put a line of text in place of media in a model's reply")
             parts.append(_in_place_of(part))
-    sources = event.model_dump(mode="json", include=set(SOURCES), exclude_none=True)
-    if parts and sources:
+    if parts and (sources := sources_of(event)):
         parts.append(Reasoning("", extra={"origin": _origin_of(event), **sources}))
     return parts
 

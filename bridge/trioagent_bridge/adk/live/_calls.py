@@ -14,10 +14,9 @@ from google.adk.plugins.plugin_manager import PluginManager
 from google.adk.tools.base_tool import BaseTool
 from google.adk.tools.tool_context import ToolContext as AdkToolContext
 
-from trioagent import Note, Tool, ToolCall, ToolContext, current_stop_reason
+from trioagent import Note, ToolCall, ToolContext, current_stop_reason
 from trioagent.engine._guest import Change, InnerTool, Report
 
-from ...into_asyncio._crossing import call_asyncio
 from .._content import wrapped
 from .._exits import run_tool
 from .._private_api import apply_confirmation_gate
@@ -26,17 +25,14 @@ from .._running import call_adk, finish_despite_stop
 from ..context._callbacks import ToolCallbacks
 from ..context._notes import to_json
 from ..hosting._actions import asked_by_hooks
-from ..hosting._calls import has_own_runner
+from ..hosting._calls import OneCallTool, has_own_runner
 from ._media import without_media
 from ._recorder import LiveRecorder
 
 
-class LiveCall(Tool):
+class LiveCall(OneCallTool):
     """One call that ADK has come to, and the tool that our attempt at it enters."""
 
-    via = staticmethod(call_asyncio)
-    description = ""
-    parameters: Mapping[str, Any] = {}
     is_background = False
 
     def __init__(
@@ -47,8 +43,7 @@ class LiveCall(Tool):
         context: AdkToolContext,
         plugins: PluginManager,
     ) -> None:
-        super().__init__("call", replay=False)
-        self.name = tool.name  # ADK allows names that we would refuse.
+        super().__init__(tool.name, replay=False)
         self._recorder, self._tool, self._args, self._context = recorder, tool, args, context
         self._invocation = context._invocation_context
         agent = self._invocation.agent

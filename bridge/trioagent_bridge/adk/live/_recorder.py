@@ -40,7 +40,8 @@ class LiveRecorder(Recorder):
     async def count(self, event: Event) -> None:
         """Store the usage of an event that ADK has kept out of the session, as it does audio."""
         if (usage := _usage_in(event)) is not None and not self.is_stored(event):
-            await self.guest.store(self._lane_of(event), Report({}), usage=usage)
+            lane = self._lane_of(event)
+            await self.guest.store(lane, Report({}), usage=usage, model=event.model_version)
 
     async def park(self, unit: Unit, waits: Sequence[str] = ()) -> NoReturn:
         if waits:
@@ -64,6 +65,7 @@ class LiveRecorder(Recorder):
             says=() if is_the_users else said,
             heard="".join(piece.text for piece in said) if is_the_users else "",
             usage=_usage_in(event),
+            model=event.model_version,
         )
         self._stored_ids.add(event.id)
 

@@ -28,13 +28,13 @@ from ..hosting._hosts import HostedStep
 from ..hosting._passes import PassSessions
 from ..hosting._programs import Caller, CallerLeft, PassRunner
 from ..hosting._recorder import check_not_stopping
-from ..hosting._seams import open_seams
+from ..hosting._seams import wrap_adk_methods
 from ..models._errors import to_model_error
 from ._calls import LiveCall
 from ._guest import LiveGuest
 from ._recorder import LiveRecorder, said_in
 from ._seals import seals_for
-from ._streams import Requests, StopStreaming, Stream
+from ._streams import StopStreaming, Stream, WatchedQueue
 
 logger = logging.getLogger("trioagent")
 
@@ -74,13 +74,13 @@ class AppStep(HostedStep):
                 "a live session makes no requests, so the runner's model hooks do not see it: "
                 "screen it with ADK's before_model_callback and after_model_callback"
             )
-        open_seams()
+        wrap_adk_methods()
         invocation = Invocation(seen, self._services, seen.agent, is_hosted=True)
         session, sessions = invocation.adk.session, PassSessions()
         caller.session, session.id = session, caller.session_id or session.id
         session.events[:] = moved_to_their_calls(session.events, _is_a_response)
         recorder = LiveRecorder(guest, self._services, session, sessions)
-        sessions.recorder, requests = recorder, Requests(caller.requests)
+        sessions.recorder, requests = recorder, WatchedQueue(caller.requests)
         runner = PassRunner.of(self._app, recorder, invocation)
         plugins = _LivePlugins(invocation.adk.plugin_manager, recorder, requests)
         runner.plugin_manager = plugins
@@ -118,7 +118,9 @@ def _is_a_response(event: Event) -> bool:
 class _LivePlugins(PassPlugins):
     """A plugin manager that makes the calls of a live session, and sees each to its end."""
 
-    def __init__(self, theirs: PluginManager, recorder: LiveRecorder, requests: Requests) -> None:
+    def __init__(
+        self, theirs: PluginManager, recorder: LiveRecorder, requests: WatchedQueue
+    ) -> None:
         super().__init__(theirs)
         self._recorder, self._requests = recorder, requests
         self._tasks: set[asyncio.Task[Any]] = set()

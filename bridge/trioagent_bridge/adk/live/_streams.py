@@ -32,7 +32,7 @@ logger = logging.getLogger("trioagent")
 _SECONDS_TO_UNWIND = 1.0
 
 
-class Requests(LiveRequestQueue):
+class WatchedQueue(LiveRequestQueue):
     """The caller's queue, through which it can be seen when the model has been answered."""
 
     def __init__(self, theirs: LiveRequestQueue) -> None:
@@ -64,7 +64,7 @@ class Stream(LiveCall):
 
     is_background = True
 
-    def __init__(self, streams: list["Stream"], requests: Requests, *call: Any) -> None:
+    def __init__(self, streams: list["Stream"], requests: WatchedQueue, *call: Any) -> None:
         super().__init__(*call)
         self._streams, self._requests = streams, requests
         streams[:] = [*(each for each in streams if each.may_run), self]

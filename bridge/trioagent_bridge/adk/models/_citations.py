@@ -4,7 +4,9 @@ Google counts the bytes of a reply's text in UTF-8, and a `Citation` counts its 
 """
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+import pydantic
 from google.adk.models.llm_response import LlmResponse
 from google.genai import types
 
@@ -12,6 +14,18 @@ from trioagent import Citation
 
 # A source is cited again for each sentence that it backs, and its text may be a whole page.
 _MAX_QUOTE = 1000
+
+
+# These fields of a response are kept whole, in the `extra` of the last part of our message.
+SOURCES: dict[str, type[pydantic.BaseModel]] = {
+    "grounding_metadata": types.GroundingMetadata,
+    "citation_metadata": types.CitationMetadata,
+}
+
+
+def sources_of(response: LlmResponse) -> dict[str, Any]:
+    """Return the JSON of those `SOURCES` that a response has."""
+    return response.model_dump(mode="json", include=set(SOURCES), exclude_none=True)
 
 
 def citations_of(responses: Sequence[LlmResponse], text: str) -> tuple[Citation, ...]:

@@ -26,7 +26,7 @@ _BROKEN = re.compile(
 _NO_REPLY = "the server gave no reply and no finish reason"
 
 
-class Witness:
+class RecordingClient:
     """The client of a `LiteLlm` for one request. It passes all on, and notes what goes by."""
 
     def __init__(self, client: Any) -> None:

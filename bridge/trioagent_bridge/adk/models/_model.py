@@ -23,7 +23,7 @@ from ._arguments import CallPiece, PartialCalls, Show, ShownCalls
 from ._clients import ReadyModel, close_clients, make_ready
 from ._errors import quoted, status_of, to_model_error
 from ._kinds import origin_of, provider_of
-from ._litellm import Witness
+from ._litellm import RecordingClient
 from ._options import add_server_tools, check_config, check_server_tools
 from ._reply import has_run_out_of_tokens, pieces_of, to_reply
 from ._request import check_audio, media_types_in, to_llm_request
@@ -193,8 +193,8 @@ async def _ask(
     show: Show | None,
 ) -> None:
     streams, calls = False, PartialCalls()
-    if witness := Witness.of(llm):
-        llm = llm.model_copy(update={"llm_client": witness})
+    if client := RecordingClient.of(llm):
+        llm = llm.model_copy(update={"llm_client": client})
     async with aclosing(llm.generate_content_async(request, stream=show is not None)) as stream:
         async for response in stream:
             responses.append(response)
@@ -203,5 +203,5 @@ async def _ask(
             if show is not None and (response.partial or not streams):
                 for piece in (*pieces_of(response), *calls.pieces_of(response)):
                     show(piece)
-    if witness:
-        witness.complete(responses)
+    if client:
+        client.complete(responses)

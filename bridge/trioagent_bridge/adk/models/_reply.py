@@ -10,12 +10,10 @@ from google.genai import types
 from trioagent import ModelReply, Reasoning, Text, ToolCall
 
 from .._content import ModelPart, from_model_parts
-from ._citations import citations_of
+from ._citations import citations_of, sources_of
 from ._errors import Explained
 from ._usage import usage_of
 
-# The runtime takes no reply for whole that has ended in one of these ways.
-BAD_FINISHES = "content_filter", "context_overflow", "error"
 # ADK has no code for a reply that has filled the model's context, so this one is ours.
 OUT_OF_CONTEXT = "CONTEXT_WINDOW_EXCEEDED"
 
@@ -29,7 +27,6 @@ _FILTERS = {
 # ADK's classes for these models pass on a stream that was cut short as if it were whole, so only
 # the missing finish reason shows it.
 _ALWAYS_GIVE_A_FINISH_REASON = ("adk gemini", "adk anthropic")
-_SOURCES = {"grounding_metadata", "citation_metadata"}
 
 
 def pieces_of(response: LlmResponse) -> Iterator[Text | Reasoning]:
@@ -57,7 +54,7 @@ def to_reply(responses: Sequence[LlmResponse], origin: str) -> ModelReply:
         why = "it ran out of tokens before it had an answer or a whole call"
         return _unfinished(responses, f"{why}, so raise max_output_tokens")
     for whole in wholes:
-        if sources := whole.model_dump(mode="json", include=_SOURCES, exclude_none=True):
+        if sources := sources_of(whole):
             parts.append(Reasoning("", extra={"origin": origin, **sources}))
     return described(parts, responses)
 

@@ -33,9 +33,9 @@ from trioagent.runner._guest_sessions import SessionKey
 
 from ...into_trio._run import AsyncioRun
 from .._content import text_of, to_content
-from ..context._live_runs import is_live_run, new_live_run_id
+from ..context._live_runs import SEAL_SUFFIX, is_live_run, new_live_run_id
 from ..context._notes import event_from_json, kept_events
-from ..detaching._seals import SEALED, WHY
+from ..detaching._seals import ABORTED_CODE, ABORTED_MESSAGE
 from ..hosting._hosts import HostedStep
 from ..hosting._messages import to_our_parts
 from ..hosting._passes import EndedWithAnError
@@ -43,9 +43,9 @@ from ..hosting._programs import Caller, CallerLeft
 from ..live._ending import end_if_cut_off
 from ._answers import answers_to, calls_for_other_questions, responses_in
 from ._nodes import Node, node_around
-from ._relay import BY_SIGNAL, Cancelled, Relay
+from ._relay import BY_SIGNAL, InvocationCancelled, Relay
 from ._sessions import UNFINISHED, StoreSessions
-from ._store import Found, OpenStore, live_crossing, new_run_id, storable
+from ._store import FoundSession, OpenStore, live_crossing, new_run_id, storable
 
 _LIVE = ("queued", "running", "stopping")
 _BY_MESSAGE = Abort("a new message came in its session")
@@ -96,11 +96,11 @@ class Request:
             async with contextlib.aclosing(self._relay.events(self._work)) as events:
                 async for event in events:
                     yield event
-        except (Cancelled, RunnerClosed, RuntimeError) as error:
-            is_cut_off = isinstance(error, Cancelled) or self._run is None
+        except (InvocationCancelled, RunnerClosed, RuntimeError) as error:
+            is_cut_off = isinstance(error, InvocationCancelled) or self._run is None
             if is_cut_off and self._relay.is_nested and live_crossing() is None:
                 raise RunOver(_OUTLIVED) from None
-            if isinstance(error, Cancelled):
+            if isinstance(error, InvocationCancelled):
                 raise self._stopped_by(error.args[0] or "a cancel") from None
             raise
         except _NeverBegun:
@@ -208,7 +208,7 @@ class Request:
             )
         return _Plan(run_id or new_run_id())
 
-    async def _session(self, store: OpenStore) -> Found:
+    async def _session(self, store: OpenStore) -> FoundSession:
         mirror, (app, user, name) = self.sessions.mirror, self.key
         is_missing = store.is_borrowed and mirror and not mirror.has(self.key)
         found = None if is_missing else await self._read(store)
@@ -220,7 +220,7 @@ class Request:
             raise SessionNotFoundError(f"Session not found: {name}")
         return found
 
-    async def _read(self, store: OpenStore) -> Found | None:
+    async def _read(self, store: OpenStore) -> FoundSession | None:
         if (mirror := self.sessions.mirror) is None:
             return await store.read(self.key)
         return await mirror.settle(store, self.key, self._stored_as if store.is_borrowed else None)
@@ -363,9 +363,9 @@ class Request:
         remedy = "" if isinstance(reason, Abort) else ": resume it by its id"
         return RunOver(f"the invocation {run_id} was stopped by {reason!r}{remedy}", run_id=run_id)
 
-    async def _seals(self, store: OpenStore, run: RunRecord, found: Found) -> list[Event]:
+    async def _seals(self, store: OpenStore, run: RunRecord, found: FoundSession) -> list[Event]:
         """Return the events that end an aborted invocation. With no open call that is a mark."""
-        ours = {f"{event.id}-sealed" for event in _events_of(run.id, found)}
+        ours = {event.id + SEAL_SUFFIX for event in _events_of(run.id, found)}
         if seals := [event for event in found.session.events if event.id in ours]:
             return seals
         mark = _abort_mark(run.id, run.agent)
@@ -390,10 +390,15 @@ class Request:
 
 
 def _abort_mark(invocation_id: str, author: str) -> Event:
-    return Event(invocation_id=invocation_id, author=author, error_code=SEALED, error_message=WHY)
+    return Event(
+        invocation_id=invocation_id,
+        author=author,
+        error_code=ABORTED_CODE,
+        error_message=ABORTED_MESSAGE,
+    )
 
 
-def _check_is_a_retry(run: RunRecord, message: types.Content | None, found: Found) -> None:
+def _check_is_a_retry(run: RunRecord, message: types.Content | None, found: FoundSession) -> None:
     """Refuse a new message for an invocation that will not run, because it would be lost."""
     if run.status not in ("completed", "aborted", "waiting") or not (text := text_of(message)):
         return
@@ -408,7 +413,7 @@ def _check_is_a_retry(run: RunRecord, message: types.Content | None, found: Foun
         )
 
 
-def _events_of(run_id: str, found: Found) -> list[Event]:
+def _events_of(run_id: str, found: FoundSession) -> list[Event]:
     notes = (e for e in found.stored if isinstance(e, Note) and e.run_id == run_id)
     return [event_from_json(data["event"]) for _, data in kept_events(notes)]
 

@@ -21,7 +21,7 @@ from trioagent.runner._guest_sessions import SessionKey
 
 from ..context._state import changed
 from ._relay import Relays
-from ._store import Found, OpenStore
+from ._store import FoundSession, OpenStore
 
 
 @attrs.define(eq=False, repr=False)
@@ -52,7 +52,7 @@ class _Shared:
 _shared = weakref.WeakKeyDictionary[InMemorySessionService, _Shared]()
 
 
-class Mirror:
+class ServiceMirror:
     """One service. A session has the same key there as in the store, unless it is `stored_as`."""
 
     def __init__(self, service: InMemorySessionService) -> None:
@@ -73,7 +73,7 @@ class Mirror:
 
     async def settle(
         self, store: OpenStore, key: SessionKey, stored_as: SessionKey | None = None
-    ) -> Found | None:
+    ) -> FoundSession | None:
         """Bring the service and the store to agree on a session, and return it."""
         ours, theirs = stored_as or key, self._session(key)
         seen = None if stored_as else self._seen.get(key)
@@ -128,7 +128,7 @@ class Mirror:
         await self.service.delete_session(app_name=key.app, user_id=key.user, session_id=key.id)
 
     def _news(
-        self, theirs: Session, found: Found | None, seen: _Seen | None, store: object
+        self, theirs: Session, found: FoundSession | None, seen: _Seen | None, store: object
     ) -> tuple[list[Event], dict[str, Any]]:
         """Return the events and the changes of state that the app has made in the service."""
         whose = (store, theirs.app_name), (store, theirs.app_name, theirs.user_id)

@@ -16,13 +16,14 @@ from google.adk.agents.llm_agent import LlmAgent
 from google.adk.events.event import Event
 from google.genai import types
 
-from trioagent import Note, Tool, ToolCall, ToolContext
+from trioagent import Note, ToolCall, ToolContext
 from trioagent.engine._guest import Change, InnerTool, Report
 
 from ...into_asyncio._crossing import call_asyncio
 from .._content import text_of
 from .._refusals import Unsupported
 from ..context._notes import event_from_json, event_to_json, opened, to_json
+from ..hosting._calls import OneCallTool
 from ..hosting._recorder import Recorder, current_unit
 from ..hosting._units import Unit
 from ._store import call_around, live_crossing
@@ -44,10 +45,8 @@ class Node:
             if stored := recorder.stored_end(unit):
                 async with recorder.giving(unit, stored.data):
                     return str(stored.data["value"])
-            async with recorder.turns.taking(
-                unit, await recorder.store_end(unit, {}, value=chosen)
-            ):
-                return None
+            await recorder.turns.take(unit, await recorder.store_end(unit, {}, value=chosen))
+            return None
 
     async def invoke(
         self, app: str, user: str, message: types.Content | None, work: Work
@@ -89,16 +88,11 @@ async def node_around() -> Node | None:
     return Node(recorder, unit) if await call_around() is None else None
 
 
-class _Invoke(Tool):
+class _Invoke(OneCallTool):
     """The tool of the call that has a nested invocation."""
 
-    via = staticmethod(call_asyncio)
-    description = ""
-    parameters: Mapping[str, Any] = {}
-
     def __init__(self, recorder: Recorder, unit: Unit, app: str, work: Work) -> None:
-        super().__init__("call")
-        self.name = app  # ADK allows names that we would refuse.
+        super().__init__(app)
         self._recorder, self._unit, self._work = recorder, unit, work
         self._events: list[dict[str, Any]] | None = None
         self.error: Exception | None = None

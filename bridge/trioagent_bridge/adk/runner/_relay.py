@@ -19,6 +19,7 @@ from google.adk.events.event import Event
 from trioagent import Abort, Detach, StopReason, StoreError, current_stop_reason
 from trioagent.runner._guest_sessions import SessionKey
 
+from ...into_trio._tasks import reason_in
 from ...loops._loop import shield_from_anyio
 from .._private_api import CALLER_CLOSED_EARLY
 from ..hosting._programs import CallerLeft
@@ -33,7 +34,7 @@ _around = contextvars.ContextVar[tuple[weakref.ref["Relay"], ...]]("trioagent.re
 _listeners = weakref.WeakKeyDictionary[asyncio.Task[Any], list[Callable[[StopReason], None]]]()
 
 
-class Cancelled(Exception):
+class InvocationCancelled(Exception):
     """An invocation's task was cancelled, and the task that reads its events was not."""
 
 
@@ -110,7 +111,7 @@ class Relay:
             if (message := next(iter(cancel.args), None)) == CALLER_CLOSED_EARLY:
                 self.leave()
             else:  # ADK cancels its nodes with no message, so their runners look the reason up.
-                self.stop(_reason_in(message) or current_stop_reason())
+                self.stop(reason_in(message) or current_stop_reason())
             await self._wait_after_leaving()
             raise
         except BaseException:
@@ -118,7 +119,7 @@ class Relay:
             await self._wait_after_leaving()
             raise
         if self.task.cancelled() and current_stop_reason() is None:
-            raise Cancelled(self._reason)
+            raise InvocationCancelled(self._reason)
         self.task.result()
 
     def stop(self, reason: StopReason | None) -> None:
@@ -205,7 +206,7 @@ class Relay:
                     await asyncio.wait([self.task])
                 except asyncio.CancelledError as another:
                     cancel = another
-                    if (reason := _reason_in(next(iter(another.args), None))) is not None:
+                    if (reason := reason_in(next(iter(another.args), None))) is not None:
                         self.stop(reason)
         if not self.task.cancelled() and (error := self.task.exception()) is not None:
             if isinstance(error, StoreError):
@@ -320,7 +321,7 @@ def hearing_stops(
         plain = task.cancel
 
         def cancel(msg: object = None) -> bool:
-            if (reason := _reason_in(msg)) is not None:
+            if (reason := reason_in(msg)) is not None:
                 for each in list(listeners):
                     each(reason)
             return plain(msg)
@@ -333,9 +334,3 @@ def hearing_stops(
         listeners.remove(listener)
         if not listeners:
             del task.cancel
-
-
-def _reason_in(message: object) -> StopReason | None:
-    if isinstance(message, type) and issubclass(message, StopReason):
-        return message()
-    return message if isinstance(message, StopReason) else None

@@ -40,7 +40,7 @@ from ..context._services import Services
 from ._agent import RunnerAgent
 from ._answers import responses_in
 from ._invocations import Request
-from ._mirror import Mirror
+from ._mirror import ServiceMirror
 from ._relay import Relays
 from ._sessions import StoreSessions
 from ._store import StoreAccess
@@ -250,7 +250,7 @@ def _to_sessions(
             "in step with that: copy the sessions with `trioagent import-adk` or import_adk, pass "
             "store= in place of session_service=, and use runner.session_service from then on"
         )
-    mirror = Mirror(service)
+    mirror = ServiceMirror(service)
     lazy = LazyRunner(root, store=mirror.memory if store is None else store, **options)
     return StoreSessions(StoreAccess(lazy, for_calls), mirror, mirror.relays)
 

@@ -18,10 +18,10 @@ from trioagent.runner._guest_sessions import SessionKey
 
 from .._releases import append_events
 from ..context._session import recent_events
-from ._mirror import Mirror
+from ._mirror import ServiceMirror
 from ._nodes import node_around
 from ._relay import Relays
-from ._store import Found, OpenStore, StoreAccess
+from ._store import FoundSession, OpenStore, StoreAccess
 
 UNFINISHED = ("queued", "running", "stopping", "detached", "failed", "waiting")
 
@@ -33,7 +33,7 @@ class StoreSessions(BaseSessionService):
     they last as long as they would under ADK.
     """
 
-    def __init__(self, access: StoreAccess, mirror: Mirror | None, relays: Relays) -> None:
+    def __init__(self, access: StoreAccess, mirror: ServiceMirror | None, relays: Relays) -> None:
         self.access, self.mirror, self.relays = access, mirror, relays
 
     async def create_session(
@@ -141,7 +141,7 @@ class StoreSessions(BaseSessionService):
             session.last_update_time = event.timestamp
         return events
 
-    async def find(self, store: OpenStore, key: SessionKey) -> Found | None:
+    async def find(self, store: OpenStore, key: SessionKey) -> FoundSession | None:
         """Return a session, once the invocations that have lost their callers are stored."""
         await self.relays.wait_for_leavers(key)
         return await (self.mirror.settle(store, key) if self.mirror else store.read(key))

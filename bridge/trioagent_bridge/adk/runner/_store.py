@@ -26,12 +26,12 @@ from ...into_trio._runner import AsyncioRunner, call_on_trio, unentered_copy
 from ...into_trio._tasks import TrioSide
 from .._content import ANY_MODEL
 from ..context._notes import event_to_json, protected
-from ..context._session import KEPT_EVENT_PREFIX, to_events
+from ..context._session import events_kept_in, to_events
 from ..context._state import apply_delta, is_credential, to_adk_state
 from ..models._reply import pieces_of
 
 
-class Found:
+class FoundSession:
     """A session of the store. `stored` are our own events of it."""
 
     def __init__(self, key: SessionKey, read: core.StoredSession) -> None:
@@ -41,8 +41,7 @@ class Found:
     def session(self) -> Session:
         """The session in ADK's terms, which take time to make."""
         key, state, messages = self._key, self._read.state, self._read.messages
-        prefix = f"{KEPT_EVENT_PREFIX}{key.id}:"
-        kept = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+        kept = events_kept_in(state, key.id)
         session = _to_session(key, state, self.stored[-1].timestamp or 0.0)
         session.events = to_events(messages, notes_of(messages), kept, {}, ANY_MODEL)
         return session
@@ -57,9 +56,9 @@ class OpenStore:
     # Whether it is that call's store, because the `AdkRunner` was given none.
     is_borrowed: bool = False
 
-    async def read(self, key: SessionKey) -> Found | None:
+    async def read(self, key: SessionKey) -> FoundSession | None:
         stored = await call_on_trio(self.runner, lambda r: core.read(r, key))
-        return None if stored is None else Found(key, stored)
+        return None if stored is None else FoundSession(key, stored)
 
     async def sessions(self, app: str, user: str | None) -> list[Session]:
         found = await call_on_trio(self.runner, lambda r: core.list_states(r, app, user))

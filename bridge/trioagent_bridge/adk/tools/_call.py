@@ -24,7 +24,7 @@ from .._private_api import (
     apply_confirmation_gate,
 )
 from .._refusals import NO_INPUT_STREAM, NO_PAUSE, Unsupported, reads_input_stream
-from .._results import decoded, joined, take_media, with_our_media
+from .._results import decoded, take_media, with_attached_media, with_our_media
 from ..context._callbacks import ToolCallbacks
 from ..context._credentials import authorize_tool
 from ..context._invocation import Invocation
@@ -149,7 +149,7 @@ class AdkCall:
         event = await announce(self.invocation, self.invocation.event(content=content))
         match event.get_function_responses():
             case [theirs]:
-                value = joined(theirs.response, media_of_response(theirs.parts))
+                value = with_attached_media(theirs.response, media_of_response(theirs.parts))
                 return _to_result(value, self.tool.name)
         raise Unsupported(
             f"{self.tool.name} ran, and a plugin's on_event_callback took its result away: "
