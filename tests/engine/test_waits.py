@@ -906,3 +906,28 @@ def test_a_wrong_confirm_timeout_is_refused():
         tool(confirmed, confirm_timeout=5)
     with pytest.raises(ValueError, match="confirm_timeout"):
         tool(confirmed, confirm=True, confirm_timeout=-5)
+
+
+async def test_an_attempt_that_outlasts_its_rest_leaves_the_next_alone(autojump_clock):
+    entered = []
+
+    async def slow_to_unwind(ctx: ToolContext):
+        entered.append(ctx.attempt)
+        try:
+            await ctx.sleep(10)
+        except trio.Cancelled:
+            with trio.CancelScope(shield=True):
+                await trio.sleep(20)
+            raise
+        await trio.sleep(30)
+        return "paid"
+
+    async def sibling():
+        await trio.sleep(100)
+
+    calls = [call("slow_to_unwind"), call("sibling")]
+    agent = scripted(calls, "done", tools=[slow_to_unwind, sibling])
+    async with Runner(agent, grace=1) as runner:
+        record = await runner.run("go")
+        assert [each.value for each in await results(runner, record.id)] == ["paid", None]
+    assert (record.status, entered) == ("completed", [1, 2])

@@ -532,7 +532,7 @@ class Attempt(Work[ToolResult | ToolReport]):
         if self._timer is not None:
             self._timer.cancel()
         if not self._cleanups:  # A stop has nothing more to wait for.
-            del self.run.work[self.key]
+            self.unregister()
 
     def _end_call(self, ending: AttemptEnding, row: CallRow) -> None:
         outcome, children = self._outcome(ending, row), list(self.unfinished_children)
@@ -629,7 +629,7 @@ class Attempt(Work[ToolResult | ToolReport]):
             self.phase = phase
 
     def _release(self) -> None:
-        self.run.work.pop(self.key, None)
+        self.unregister()
         self.run.journal.wake()
 
     def _event(self, kind: type[ToolReport | ToolUpdate], **fields: Any) -> Any:

@@ -80,13 +80,13 @@ class EffectWork(Work[Any]):
                 await self._take_a_turn()
             return self._row
         finally:
-            self.run.work.pop(self.key, None)
+            self.unregister()
 
     def abandon(self) -> None:
         if not self._is_abandoned:
             self._cut_off()
             self._is_abandoned = True
-            self.run.work.pop(self.key, None)
+            self.unregister()
 
     async def _take_a_turn(self) -> None:
         effect, row = self._effect, self._row

@@ -80,6 +80,15 @@ class Work(Generic[Outcome]):
     def is_making_effects(self) -> bool:
         return any(child.is_making_effects for child in self.unfinished_children)
 
+    def unregister(self) -> None:
+        """Take this work out of `LiveRun.work`, so that nothing waits for it any more.
+
+        Work that was abandoned runs on, and may end after a later try at it has begun under the
+        same key. That try must stay registered, or it would be started once more.
+        """
+        if self.run.work.get(self.key) is self:
+            del self.run.work[self.key]
+
     def put_off(self, reason: StopReason) -> None:
         """Stop this work with no outcome, so that the run's next owner takes it up again."""
         self.scope.stop(reason)

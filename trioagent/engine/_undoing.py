@@ -114,7 +114,7 @@ class Undoing(Work[ToolResult | ToolReport]):
         self.run.start_task(self._run, self.key)
 
     def abandon(self) -> None:
-        self.run.work.pop(self.key, None)
+        self.unregister()
 
     @enable_ki_protection
     async def _run(self) -> None:
@@ -131,7 +131,7 @@ class Undoing(Work[ToolResult | ToolReport]):
         except Exception as error:
             run.fail(error)
         finally:
-            run.work.pop(self.key, None)
+            self.unregister()
             run.journal.wake()
 
     async def _wait_until_unwound(self) -> None:
