@@ -2,18 +2,17 @@
 
 Each call gets an attempt, a question, or a result at once, as its plan says. All of that is queued
 with no `await` in between, so it is one transaction with the model's message. Only then are the
-attempts started. A call that has to wait for room, for the calls after it, or for the next worker,
-is stored as "not_started".
+attempts started. A call that cannot begin yet is stored as "not_started". It may lack room under
+`max_parallel_calls`, be left for the next worker, or be a transfer (`_transfers.py`).
 """
 
-import functools
 import math
 from collections.abc import Sequence
 
 import attrs
 import trio
 
-from ..agents._transfer import TransferToAgent, refuse_transfer
+from ..agents._transfer import TransferToAgent
 from ..records._calls import CallRow, Receipt, may_have_started, outcome_of, possible_effect
 from ..records._events import Question
 from ..records._parts import ToolCall
@@ -26,6 +25,7 @@ from ._lost_writes import log_lost_writes
 from ._step import Step
 from ._tool_hooks import HookedAttempt
 from ._toolbox import Plan, ReadyCall, SkippedCall, Toolbox, needs_confirmation
+from ._transfers import is_held_back, plan_transfer
 from ._undoing import end_call_with_effects, is_undoing
 
 _STOPPED = "The model stopped the call"
@@ -95,16 +95,12 @@ async def _start_calls(
     journal, kind = step.run.journal, HookedAttempt if step.has_hooks else Attempt
     attempts: list[Attempt] = []
     without_room: list[tuple[ToolCall, Tool, Invoke, CallRow]] = []
-    transfers: list[tuple[ToolCall, Tool, Invoke, CallRow]] = []
     room = _room(step)
     for call, plan in zip(calls, plans, strict=True):
         row = _row_before(step, call)
-        if (ready := _ready_or_dealt_with(step, call, plan, row)) is None:
+        if (ready := _ready_or_dealt_with(step, call, plan, row, calls)) is None:
             continue
-        if type(ready.tool) is TransferToAgent and _may_be_overruled(step, call, calls):
-            journal.put_call(row)
-            transfers.append((call, ready.tool, ready.invoke, row))
-        elif (room > 0 or row.phase == "background") and not step.run.winding_down:
+        if (room > 0 or row.phase == "background") and not step.run.winding_down:
             attempts.append(kind(step, call, ready.tool, ready.invoke, row))
             room -= row.phase != "background"
         else:
@@ -112,16 +108,9 @@ async def _start_calls(
             without_room.append((call, ready.tool, ready.invoke, row))
     await _store_and_start(step, attempts)
 
-    while (without_room or transfers) and not step.run.winding_down:
+    while without_room and not step.run.winding_down:
         step.check_not_stopping()
-        if not without_room and journal.idle and not _has_later_work(step, transfers[-1][0]):
-            call, tool, invoke, row = transfers.pop()
-            if any(step.conversation.is_open(each.id) for each in _later_calls(step, call)):
-                continue  # That call waits, and this one is taken up again with it.
-            if (target := _later_transfer(step, call)) is not None:
-                invoke = functools.partial(refuse_transfer, target)
-            without_room.append((call, tool, invoke, row))
-        elif (count := int(min(_room(step), len(without_room)))) > 0:
+        if (count := int(min(_room(step), len(without_room)))) > 0:
             attempts += (more := [kind(step, *each) for each in without_room[:count]])
             del without_room[:count]
             await _store_and_start(step, more)
@@ -130,47 +119,9 @@ async def _start_calls(
     return attempts
 
 
-def _may_be_overruled(step: Step, transfer: ToolCall, calls: Sequence[ToolCall]) -> bool:
-    """Return whether a transfer is not the last call of its message.
-
-    The last transfer of a message is the one that counts. Any tool can make one, and a hook can
-    refuse it. So an earlier one waits for the calls after it, to tell the model the truth.
-    """
-    round = step.conversation.round  # A new message is not stored yet, and `calls` are all of it.
-    return transfer.id != (calls if round is None else round.calls)[-1].id
-
-
-def _later_calls(step: Step, call: ToolCall) -> Sequence[ToolCall]:
-    round = step.conversation.round
-    if round is None or call.id not in round.positions:
-        return ()
-    return round.calls[round.positions[call.id] + 1 :]
-
-
 def _waits(step: Step, call: ToolCall) -> bool:
-    """Return whether a call waits. A transfer does so for as long as a later call does."""
-    waiting = step.run.journal.history.questions.waiting
-    is_held_back = call.name == TransferToAgent.NAME and call.id not in step.run.work
-    return call.id in waiting or (
-        is_held_back and any(each.id in waiting for each in _later_calls(step, call))
-    )
-
-
-def _has_later_work(step: Step, call: ToolCall) -> bool:
-    """Return whether a later call of the message is under way. One that waits is not."""
-    return any(
-        step.conversation.is_open(each.id)
-        and (each.id in step.run.work or is_undoing(step.run, each.id))
-        for each in _later_calls(step, call)
-    )
-
-
-def _later_transfer(step: Step, call: ToolCall) -> str | None:
-    """Return the agent that the later calls of the message have transferred to, if they have."""
-    round = step.conversation.round
-    results = round.results if round else {}
-    later = (results[each.id] for each in reversed(_later_calls(step, call)) if each.id in results)
-    return next((each.actions.transfer for each in later if each.actions.transfer), None)
+    """Return whether a call waits for an answer, for a deadline, or for the calls after it."""
+    return call.id in step.run.journal.history.questions.waiting or is_held_back(step, call)
 
 
 def halt_background_calls(step: Step) -> bool:
@@ -240,7 +191,9 @@ def _row_before(step: Step, call: ToolCall) -> CallRow:
     return row._replace(phase="background")
 
 
-def _ready_or_dealt_with(step: Step, call: ToolCall, plan: Plan, row: CallRow) -> ReadyCall | None:
+def _ready_or_dealt_with(
+    step: Step, call: ToolCall, plan: Plan, row: CallRow, calls: Sequence[ToolCall]
+) -> ReadyCall | None:
     """Return the plan of a call that is to be made now. For any other, queue what it gets."""
     journal, receipt = step.run.journal, row.receipt
     if isinstance(plan, SkippedCall):
@@ -259,6 +212,10 @@ def _ready_or_dealt_with(step: Step, call: ToolCall, plan: Plan, row: CallRow) -
         )
         journal.add(asked)
         journal.put_call(row)
+    elif type(plan.tool) is TransferToAgent:
+        if (ready := plan_transfer(step, call, plan, calls)) is None:
+            journal.put_call(row)
+        return ready
     elif plan.tool.replay or receipt.status == "deferred" or not may_have_started(receipt):
         return plan
     else:
