@@ -5,7 +5,7 @@ checked is checked when it is made. Names are unique within a tree, because stor
 their author and a resume finds the agent by that name.
 """
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -217,7 +217,7 @@ class Agent(_WithArguments[Deps, Output]):
     settings: ModelSettings = attrs.field(default=ModelSettings())
     fallback: Model | None = None
     compaction: Compaction | None = None
-    _fixed_tools: tuple[Tool, ...] = attrs.field(init=False)
+    _fixed_tools: Mapping[str, Tool] = attrs.field(init=False)
     _fixed_specs: tuple[ToolSpec, ...] = attrs.field(init=False)
     _toolsets: tuple[Toolset, ...] = attrs.field(init=False)
     _output: OutputType | None = attrs.field(init=False)
@@ -277,7 +277,7 @@ class Agent(_WithArguments[Deps, Output]):
         output = (
             None if self.output_type in (None, str) else OutputType(self.output_type, self.name)
         )
-        object.__setattr__(self, "_fixed_tools", fixed)
+        object.__setattr__(self, "_fixed_tools", {tool.name: tool for tool in fixed})
         object.__setattr__(self, "_fixed_specs", specs_of(self.name, fixed))
         object.__setattr__(self, "_toolsets", toolsets)
         object.__setattr__(self, "_output", output)
@@ -318,7 +318,7 @@ def transfer_tools(lineage: Lineage) -> list[Tool]:
         targets.append(parent)
     if isinstance(parent, Agent) and agent.transfer_to_peers:
         targets += [peer for peer in parent.sub_agents if peer is not agent]
-    if not targets or any(tool.name == TransferToAgent.NAME for tool in agent._fixed_tools):
+    if not targets or TransferToAgent.NAME in agent._fixed_tools:
         return []
     return [TransferToAgent({target.name: target.description for target in targets})]
 

@@ -9,13 +9,14 @@ and over steps, passes a checkpoint of its own. Otherwise no stop could land.
 
 from collections.abc import Sequence
 
+import attrs
 import trio
 
 from ..agents._agent import Agent
 from ..agents._output import Misfit
 from ..records._conversation import Conversation
 from ..records._errors import InvalidOutput
-from ..records._events import Correction
+from ..records._events import Correction, ModelMessage
 from ..records._parts import ToolCall
 from ..records._stand_ins import shorten
 from ._asking import ask
@@ -58,11 +59,11 @@ async def converse(step: Step, agent: Agent, *, may_leave_queued: bool) -> bool:
             continue
 
         message = await ask(step, agent, toolbox)
-        if message.calls:
-            message, plans = toolbox.plan_new(message)
-            await mark_confirmations(step, message.calls, plans)
-            journal.add(message := toolbox.classify(message, plans))
-            await make_calls(step, toolbox, message.calls, plans)
+        if as_written := message.calls:
+            calls, plans = toolbox.plan_new(as_written)
+            await mark_confirmations(step, calls, plans)
+            journal.add(message if calls is as_written else _with_calls(message, calls))
+            await make_calls(step, toolbox, calls, plans)
             continue
 
         # A steering message or a report that came during the request has yet to be answered.
@@ -74,6 +75,13 @@ async def converse(step: Step, agent: Agent, *, may_leave_queued: bool) -> bool:
         await trio.lowlevel.cancel_shielded_checkpoint()
 
 
+def _with_calls(message: ModelMessage, calls: Sequence[ToolCall]) -> ModelMessage:
+    """Return the message with `calls` in the places of its own."""
+    new = iter(calls)
+    parts = tuple(next(new) if isinstance(part, ToolCall) else part for part in message.parts)
+    return attrs.evolve(message, parts=parts)
+
+
 async def _wait_for_a_move(step: Step, conversation: Conversation) -> list[ToolCall]:
     """Return the stored calls to make now, or none once the model is to be asked or is done.
 
@@ -81,7 +89,7 @@ async def _wait_for_a_move(step: Step, conversation: Conversation) -> list[ToolC
     """
     run, journal = step.run, step.run.journal
     while True:
-        live = [attempt for attempt in attempts_in(run) if attempt.step.branch == step.branch]
+        live = attempts_in(run, step.branch)
         if live and any(attempt.settled for attempt in live):  # Their cleanups are running.
             await journal.changed()
             continue
@@ -93,13 +101,11 @@ async def _wait_for_a_move(step: Step, conversation: Conversation) -> list[ToolC
             await step.stored()
         if conversation.background.halted and halt_background_calls(step):
             continue
-        if run.may_have_effects:
+        if may_have_effects := run.may_have_effects:
             resume_undoing(step)
         if (unfinished := conversation.unfinished_calls) and (calls := calls_to_make(step)):
             return calls
-        if run.may_have_effects and any(
-            each.step.branch == step.branch for each in undoings_in(run)
-        ):
+        if may_have_effects and any(each.step.branch == step.branch for each in undoings_in(run)):
             await journal.changed()
             continue
         if conversation.round is not None:

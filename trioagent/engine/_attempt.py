@@ -107,6 +107,8 @@ class Attempt(Work[ToolResult | ToolReport]):
         self.step, self.call, self.tool = step, call, tool
         self.background = before.phase == "background"
         self.phase: AttemptPhase = "prepared"
+        # Whether `phase` is "settled", which nearly every method has to ask.
+        self.settled = False
         self.ending: AttemptEnding | None = None
         # The call's receipt: as earlier attempts left it, and once settled, as this one does.
         self.receipt = before.receipt
@@ -133,10 +135,6 @@ class Attempt(Work[ToolResult | ToolReport]):
 
         run.journal.put_call(self._row_after("running"))
         run.work[call.id] = self
-
-    @property
-    def settled(self) -> bool:
-        return self.phase == "settled"
 
     @property
     def takes_room(self) -> bool:
@@ -545,8 +543,9 @@ class Attempt(Work[ToolResult | ToolReport]):
             self.unregister()
 
     def _end_call(self, ending: AttemptEnding, row: CallRow) -> None:
-        outcome, children = self._outcome(ending, row), list(self.unfinished_children)
-        has_lost_claim = self._children is not None and self._children.has_lost_claim
+        outcome, started = self._outcome(ending, row), self._children
+        children = list(started.unfinished) if started else []
+        has_lost_claim = started is not None and started.has_lost_claim
         may_leave_children = bool(self.receipt.attempts or children or has_lost_claim)
         if may_leave_children:
             self.children.abort_unfinished()
@@ -636,7 +635,7 @@ class Attempt(Work[ToolResult | ToolReport]):
         if not self.settled:
             if phase not in ATTEMPT_PHASES[self.phase]:
                 raise AssertionError(f"call {self.key} cannot go from {self.phase} to {phase}")
-            self.phase = phase
+            self.phase, self.settled = phase, phase == "settled"
 
     def _release(self) -> None:
         self.unregister()
@@ -695,6 +694,10 @@ class _CallMaker(Maker):
         return tuple(self._attempt.children.ids), ()
 
 
-def attempts_in(run: LiveRun) -> list[Attempt]:
-    """Return the attempts that are under way in a run, in all of its branches."""
-    return [work for work in run.work.values() if isinstance(work, Attempt)]
+def attempts_in(run: LiveRun, branch: str | None = None) -> list[Attempt]:
+    """Return the attempts that are under way in one branch of a run, or by default in all."""
+    return [
+        work
+        for work in run.work.values()
+        if isinstance(work, Attempt) and branch in (None, work.step.branch)
+    ]

@@ -55,6 +55,8 @@ from ._lost_writes import check_outcome
 from ._updates import Latest, ShownUpdate
 
 _OUTCOMES = ToolResult, ToolReport
+# Besides a message, these may hold what a model has replied.
+_OTHER_REPLIES = Summary, Note
 
 # Two threads may each bring a run's first update.
 _first_update_lock = threading.Lock()
@@ -278,7 +280,8 @@ class Journal:
     async def _write(self, batch: Batch, on_aborted: dict[str, Callable[[RunRow], None]]) -> bool:
         """Store one batch, and return whether that has worked."""
         batch.look_at_shared_keys(self.history)
-        run_id, owner, began = self.row.id, self.lease.owner, time.perf_counter()
+        run_id, owner = self.row.id, self.lease.owner
+        began = time.perf_counter() if self.on_commit else 0.0
         try:
             done = await self.keeper.write(lambda tx: append(tx, run_id, owner, batch))
         except Exception as error:
@@ -330,18 +333,20 @@ class Journal:
             self.blocked_by = turn
         elif self._ahead_of_past is not None:
             self._ahead_of_past += events
+        self.events += events
         for event in events:
-            if turn is None:
-                if isinstance(event, _OUTCOMES) and (event.state_delta or event.removed_keys):
+            if isinstance(event, ModelMessage):
+                if draft := self.drafts.pop(event.branch, None):
+                    draft.wake = None
+                if not event.interrupted:
+                    self.awaiting_reply.discard(event.branch)
+            elif isinstance(event, _OUTCOMES):
+                if turn is None and (event.state_delta or event.removed_keys):
                     self._check_for_lost_writes(event)
-                self.history.add(event)
-            self.events.append(event)
-            if isinstance(event, ModelMessage) and (draft := self.drafts.pop(event.branch, None)):
-                draft.wake = None
-            if isinstance(event, (Summary, Note)) or (
-                isinstance(event, ModelMessage) and not event.interrupted
-            ):
+            elif isinstance(event, _OTHER_REPLIES):
                 self.awaiting_reply.discard(event.branch)
+            if turn is None:
+                self.history.add(event)
         if has_waits and self.on_waits is not None:
             self.on_waits()
         self.wake_readers()

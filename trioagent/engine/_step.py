@@ -106,7 +106,8 @@ class Step(Work[AgentEnded]):
     def conversation(self) -> Conversation:
         """Its branch's conversation, or until that has been forked, the one around it."""
         conversations = self.run.journal.history.conversations
-        return conversations.get(self.branch) or conversations[outer_branch(self.branch)]
+        branch = self.branch
+        return conversations[branch if branch in conversations else outer_branch(branch)]
 
     def under(self, agent: BaseAgent, number: int, branch: str | None = None) -> "Step":
         """Return the step in which this one runs `agent` as its step of that number."""

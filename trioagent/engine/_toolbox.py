@@ -16,7 +16,7 @@ from trio.lowlevel import disable_ki_protection
 from ..agents._agent import STOP_STREAMING, Agent, Lineage, spec_of, specs_of, transfer_tools
 from ..records._calls import ErrorCode
 from ..records._errors import RunIncompatible
-from ..records._events import Answer, ModelMessage, Question, change_of
+from ..records._events import Answer, Question, change_of
 from ..records._parts import ToolCall
 from ..records._questions import Questions
 from ..records._state import NO_CHANGE, Change
@@ -57,17 +57,20 @@ Plan: TypeAlias = ReadyCall | SkippedCall
 class Toolbox:
     """An agent's tools at one moment: its own, the built-in ones, and those of its toolsets."""
 
+    __slots__ = ("_lineage", "_tools", "_toolsets", "specs")
+
     def __init__(self, lineage: Lineage, from_toolsets: Sequence[Tool] = ()) -> None:
         agent = lineage[-1]
         assert isinstance(agent, Agent)
         self._lineage, self._toolsets = lineage, agent._toolsets
-        more = [*transfer_tools(lineage), *from_toolsets]
-        tools = [*agent._fixed_tools, *more]
-        self.specs = specs_of(agent.name, tools) if more else agent._fixed_specs
-        if any(tool.background for tool in tools):
-            tools.append(_STOP_TOOL)
+        # Most agents have only their fixed tools, so all their steps share these two.
+        self._tools, self.specs = agent._fixed_tools, agent._fixed_specs
+        if more := [*transfer_tools(lineage), *from_toolsets]:
+            tools = [*self._tools.values(), *more]
+            self._tools, self.specs = {t.name: t for t in tools}, specs_of(agent.name, tools)
+        if any(tool.background for tool in self._tools.values()):
+            self._tools = {**self._tools, STOP_STREAMING: _STOP_TOOL}
             self.specs += (spec_of(_STOP_TOOL),)
-        self._tools = {tool.name: tool for tool in tools}
 
     @disable_ki_protection
     async def refreshed(self, ctx: RunContext) -> "Toolbox":
@@ -83,19 +86,20 @@ class Toolbox:
                 tools.append(known if known is not None and known == tool else tool)
         return Toolbox(self._lineage, tools)
 
-    def plan_new(self, message: ModelMessage) -> tuple[ModelMessage, list[Plan]]:
-        """Plan the calls that a model has just made, and return its message as it is to be stored.
+    def plan_new(self, calls: tuple[ToolCall, ...]) -> tuple[tuple[ToolCall, ...], list[Plan]]:
+        """Plan the calls that a model has just made, and return them as they are to be stored.
 
-        A slip of form is corrected in the message itself. So hooks, a person who confirms the call
-        and a later worker all see the arguments that the tool gets.
+        A slip of form is corrected in the call itself. So hooks, a person who confirms the call and
+        a later worker all see the arguments that the tool gets. The `kind` of each call is set too,
+        so that a history can be read without the agent's code.
         """
-        plans = list(map(self.plan, message.calls))
-        if SkippedCall not in map(type, plans):
-            return message, plans
-        planned = list(map(self._corrected, message.calls, plans))
-        calls = (call for call, _ in planned)
-        parts = tuple(next(calls) if isinstance(p, ToolCall) else p for p in message.parts)
-        return attrs.evolve(message, parts=parts), [plan for _, plan in planned]
+        plans = list(map(self.plan, calls))
+        if SkippedCall in map(type, plans):
+            planned = list(map(self._corrected, calls, plans))
+            calls, plans = tuple(call for call, _ in planned), [plan for _, plan in planned]
+        if STOP_STREAMING in self._tools:
+            calls = tuple(map(_with_kind, calls, plans))
+        return calls, plans
 
     def _corrected(self, call: ToolCall, plan: Plan) -> tuple[ToolCall, Plan]:
         tool = self._tools.get(call.name)
@@ -142,14 +146,6 @@ class Toolbox:
             )
         return plan
 
-    def classify(self, message: ModelMessage, plans: Sequence[Plan]) -> ModelMessage:
-        """Return the message with the `kind` of each call set, so that the fold needs no code."""
-        if STOP_STREAMING not in self._tools:
-            return message
-        tools = (plan.tool if isinstance(plan, ReadyCall) else None for plan in plans)
-        parts = [_of_kind(p, next(tools)) if isinstance(p, ToolCall) else p for p in message.parts]
-        return attrs.evolve(message, parts=tuple(parts))
-
 
 def _as_answered(asked: Question, answer: Answer | None) -> SkippedCall | None:
     """Return the plan of a call that the end of its question settles. None is for no answer."""
@@ -163,10 +159,12 @@ def _as_answered(asked: Question, answer: Answer | None) -> SkippedCall | None:
     return SkippedCall(answer.value, None, change_of(asked)) if asked.kind == "result" else None
 
 
-def _of_kind(call: ToolCall, tool: Tool | None) -> ToolCall:
-    if tool is _STOP_TOOL:
+def _with_kind(call: ToolCall, plan: Plan) -> ToolCall:
+    if isinstance(plan, SkippedCall):
+        return call
+    if plan.tool is _STOP_TOOL:
         return attrs.evolve(call, kind="stop")
-    return attrs.evolve(call, kind="background") if tool and tool.background else call
+    return attrs.evolve(call, kind="background") if plan.tool.background else call
 
 
 async def needs_confirmation(tool: Tool, call: ToolCall, ctx: RunContext) -> bool:
