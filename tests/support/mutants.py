@@ -173,7 +173,7 @@ COMPOSED_MUTANTS = [
            "while isinstance(messages[cut], ToolResult):", "while False:"),
     Mutant(5, "a summary stands for a message that it has not seen", Conversation.add,
            "self.placed[event.replaces :]", "self.placed[event.replaces + 2 :]"),
-    Mutant(3, "the cap counts the calls of one branch only", _calls._room,
+    Mutant(3, "the cap counts the calls of one branch only", _calls.room_for_calls,
            "attempt.takes_room for", "attempt.step.branch == step.branch for"),
     Mutant(3, "a resume forgets the tokens that were used", _admission._Admission.try_once,
            "tokens_spent=sum", "tokens_spent=0 * sum"),

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import attrs
 
-from ..agents._agent import Agent, BaseAgent
+from ._agent import Agent, BaseAgent
 from ..records._record import RunRecord
 from ..tools._effect import Effect
 from ..tools._function import FunctionTool

@@ -60,7 +60,7 @@ class Hooks:
 
 
 def to_hooks(hooks: Hooks | Iterable[Hooks]) -> tuple[Hooks, ...]:
-    found = tuple(hooks) if isinstance(hooks, list | tuple) else (hooks,)
+    found = tuple(hooks) if isinstance(hooks, Iterable) else (hooks,)
     if not all(isinstance(each, Hooks) for each in found):
         raise TypeError("hooks takes a Hooks(before_tool=..., ...), or a list of them")
     return found

@@ -20,7 +20,7 @@ from ..records._stand_ins import with_cap
 from ..records._state import NO_CHANGE
 from ..tools._tool import Tool
 from ._attempt import Attempt, Invoke, attempts_in
-from ._child_runs import ChildRuns
+from ._child_runs import abort_earlier_children
 from ._lost_writes import log_lost_writes
 from ._step import Step
 from ._tool_hooks import HookedAttempt
@@ -95,7 +95,7 @@ async def _start_calls(
     journal, kind = step.run.journal, HookedAttempt if step.has_hooks else Attempt
     attempts: list[Attempt] = []
     without_room: list[tuple[ToolCall, Tool, Invoke, CallRow]] = []
-    room = _room(step)
+    room = room_for_calls(step)
     for call, plan in zip(calls, plans, strict=True):
         row = _row_before(step, call)
         if (ready := _ready_or_dealt_with(step, call, plan, row, calls)) is None:
@@ -110,7 +110,7 @@ async def _start_calls(
 
     while without_room and not step.run.winding_down:
         step.check_not_stopping()
-        if (count := int(min(_room(step), len(without_room)))) > 0:
+        if (count := int(min(room_for_calls(step), len(without_room)))) > 0:
             attempts += (more := [kind(step, *each) for each in without_room[:count]])
             del without_room[:count]
             await _store_and_start(step, more)
@@ -171,7 +171,7 @@ async def _wait_for_results(step: Step, calls: Sequence[ToolCall]) -> list[ToolC
     return []
 
 
-def _room(step: Step) -> float:
+def room_for_calls(step: Step) -> float:
     """Return how many more calls `max_parallel_calls` lets the run make at once."""
     if (most := step.run.settings.max_parallel_calls) is None:
         return math.inf
@@ -235,5 +235,4 @@ def _skip(step: Step, row: CallRow, plan: SkippedCall) -> None:
     else:
         run.journal.add(outcome)
         run.journal.put_call(row._replace(phase="closed"))
-    if row.receipt.attempts:
-        ChildRuns(run, row.receipt.call_id, attempted=False).abort_unfinished()
+    abort_earlier_children(run, row.receipt)

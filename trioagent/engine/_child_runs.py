@@ -14,6 +14,7 @@ import logging
 import attrs
 from trio.lowlevel import enable_ki_protection
 
+from ..records._calls import Receipt
 from ..records._codec import encode_event
 from ..records._errors import StoreError
 from ..records._events import UserMessage, Wait
@@ -92,3 +93,9 @@ class ChildRuns:
                 )
         except StoreError as error:
             logger.warning("the abort handler of run %s is left for `recover`: %s", child.id, error)
+
+
+def abort_earlier_children(run: LiveRun, receipt: Receipt) -> None:
+    """Queue the Abort of what earlier attempts have started, for a call that ends without one."""
+    if receipt.attempts:
+        ChildRuns(run, receipt.call_id, attempted=False).abort_unfinished()

@@ -5,10 +5,12 @@ effect's function does, the effect may still happen, whatever its check has said
 done. So this process notes which are running, and tells other processes through the store.
 """
 
+import collections
 import contextlib
 import functools
 import inspect
 import math
+import threading
 from collections.abc import Awaitable, Iterator
 from contextvars import ContextVar
 from typing import Any, Literal, TypeAlias
@@ -37,13 +39,14 @@ LOOK_AGAIN_AFTER = 0.05
 # The name of the effect whose function, check or undo the current code is in.
 inside_effect = ContextVar[str | None]("trioagent.inside_effect", default=None)
 
-# The calls of effects' own functions that are running in this process, in any thread.
-_running: set["EffectCall"] = set()
+# By an effect's key, how many attempts at it are running in this process, in any thread.
+_running = collections.Counter[str]()
+_running_lock = threading.Lock()
 
 
 def runs_here(key: str) -> bool:
     """Return whether an attempt at the effect with this key is running in this process."""
-    return any(call.key == key for call in _running.copy())
+    return key in _running
 
 
 def seconds_until_landed(
@@ -95,15 +98,13 @@ class EffectCall:
         in_thread = effect._via is None and not inspect.iscoroutinefunction(innermost(function))
         self._thread = ThreadCall(effect.name) if in_thread else None
         self._was_entered = False
+        # Whether the effect's own function is running. A check or an undo never counts.
+        self.is_running = False
         self._outer_grace, self.grace = call_grace.get(), nested_grace(grace)
 
     def may_have_entered(self) -> bool:
         """Return whether the function was entered. If its thread has not begun, forbid it to."""
         return self._was_entered if self._thread is None else not self._thread.forbid()
-
-    @property
-    def is_running(self) -> bool:
-        return self in _running
 
     async def run(self, seconds: float | None, tracer: Tracer | None) -> Any:
         """Return what the function does, or raise `TimeoutError` if that takes over `seconds`.
@@ -174,12 +175,20 @@ class EffectCall:
 
     @contextlib.contextmanager
     def _counted_as_running(self) -> Iterator[None]:
-        if self._role == "effect":
-            _running.add(self)
+        if self._role != "effect":
+            yield
+            return
+        with _running_lock:
+            _running[self.key] += 1
+        self.is_running = True
         try:
             yield
         finally:
-            _running.discard(self)
+            self.is_running = False
+            with _running_lock:
+                _running[self.key] -= 1
+                if not _running[self.key]:
+                    del _running[self.key]
 
 
 def tell_others_while_running(keeper: LeaseKeeper, run: RunRow, call: EffectCall) -> None:

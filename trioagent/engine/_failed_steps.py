@@ -12,7 +12,7 @@ from ..records._makers import is_within
 from ..stopping._reasons import Abort
 from ..transactions._effects import GiveUp
 from ._attempt import attempts_in
-from ._child_runs import ChildRuns
+from ._child_runs import abort_earlier_children
 from ._inner_calls import end_guests
 from ._live_run import LiveRun
 from ._step import Step
@@ -80,5 +80,4 @@ def _seal_calls(workflow: Step) -> None:
             row = CallRow(journal.receipts[call.id], phase, conversation.speaker, branch)
             journal.add(last_word(journal.row, row))
             journal.put_call(row._replace(phase="closed"))
-            if row.receipt.attempts:
-                ChildRuns(run, call.id, attempted=False).abort_unfinished()
+            abort_earlier_children(run, row.receipt)

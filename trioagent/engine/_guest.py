@@ -63,8 +63,9 @@ from ..stopping._scope import current_stop_reason
 from ..tools._context import DurableContext, StepContext
 from ._answers import StepAnswer
 from ._asking import ask_between_hooks
-from ._attempt import Attempt, attempts_in
+from ._attempt import Attempt
 from ._budgets import spend_and_check_tokens
+from ._calls import room_for_calls
 from ._inner_calls import Edit, InnerAttempt, InnerTool, Report, end_guests
 from ._maker import Maker
 from ._sending import Sender
@@ -425,7 +426,7 @@ class Guest:
         await trio.lowlevel.checkpoint()
         if isinstance(self._host, Attempt):
             self._host.is_host = True
-        while not (tool.is_background or self._has_room()):
+        while not (tool.is_background or room_for_calls(self._step) > 0):
             await journal.changed()
         call = attrs.evolve(call, args=to_json_value(call.args, f"an argument of {call.name}"))
         call = attrs.evolve(call, id=self._id_for(call))
@@ -464,10 +465,6 @@ class Guest:
         attempt.cut_off(current_stop_reason() or _CANCELLED)
         while attempt.key in self._run.work and not self._run.stopping:
             await self._journal.changed()
-
-    def _has_room(self) -> bool:
-        most = self._run.settings.max_parallel_calls
-        return most is None or sum(each.takes_room for each in attempts_in(self._run)) < most
 
     def _id_for(self, call: ToolCall) -> str:
         """Return the first id that is free, or that an open call just like this one has."""

@@ -16,7 +16,7 @@ from ..records._parts import ToolCall
 from ..records._state import NO_CHANGE, Change
 from ..stopping._reasons import Abort, StopReason
 from ..tools._tool import Tool
-from ._child_runs import ChildRuns
+from ._child_runs import abort_earlier_children
 from ._live_run import LiveRun
 from ._step import Step
 from ._tool_hooks import HookedAttempt
@@ -113,8 +113,7 @@ def end_guests(run: LiveRun, is_over: Callable[[str], bool]) -> None:
         held = journal.row.held(call_id)
         journal.add(attrs.evolve(held) if held else outcome_of(run.id, row, text, "TOOL_STOPPED"))
         journal.put_call(row._replace(phase="closed"))
-        if row.receipt.attempts:
-            ChildRuns(run, call_id, attempted=False).abort_unfinished()
+        abort_earlier_children(run, row.receipt)
 
 
 def end_guests_of_ended_calls(step: Step) -> None:

@@ -132,7 +132,10 @@ class Effect(Generic[P, R, Deps]):
     that gives no result raises `EffectFailed` or `EffectUncertain`.
 
     Attributes:
-        replay: The option of that name that `effect` was given.
+        name: The name that it is stored under.
+        retry: The `Retry` that `effect` was given, or None.
+        timeout: The timeout that `effect` was given, or None.
+        replay: Whether an attempt that was cut off may be repeated without a check.
     """
 
     def __init__(
@@ -162,7 +165,10 @@ class Effect(Generic[P, R, Deps]):
         if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout < math.inf):
             raise ValueError(f"the timeout of {name} must be a positive number, not {timeout!r}")
         check_effect_function(function, name)
-        self.name, self.retry, self.timeout, self.replay = name, retry, timeout, replay
+        self.name = name
+        self.retry = retry
+        self.timeout = timeout
+        self.replay = replay
         self.__doc__ = function.__doc__
         self._function, self._via = function, via
         self._check: _Companion | None = None
