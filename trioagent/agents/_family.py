@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 
 import attrs
 
-from ._agent import Agent, BaseAgent
 from ..records._record import RunRecord
 from ..tools._effect import Effect
 from ..tools._function import FunctionTool
 from ..tools._tool import Tool
+from ._agent import Agent, BaseAgent
 from ._output import Misfit
 
 
