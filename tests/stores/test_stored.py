@@ -1,5 +1,6 @@
 """Stores that earlier versions wrote. Every later format must pass these tests as they are."""
 
+import collections
 import contextlib
 import json
 import re
@@ -12,7 +13,7 @@ import attrs
 import pytest
 
 import trioagent
-from tests.stored import effect_agents, graph_scenes, media_scenes, upkeep_scenes
+from tests.stored import detail_scenes, effect_agents, graph_scenes, media_scenes, upkeep_scenes
 from tests.stored.agents import AWKWARD, Ticket, World
 from tests.stored.reading import as_known, read
 from tests.support import graph_apps
@@ -35,6 +36,7 @@ from trioagent import (
     Usage,
     UserMessage,
 )
+from trioagent.records import _codec, _events
 from trioagent.records._effects import EffectRow
 from trioagent.records._rows import RunRow
 from trioagent.testing import audit
@@ -42,6 +44,10 @@ from trioagent.testing import audit
 STORED = Path(__file__).parents[1] / "stored"
 FOLDERS = sorted(path.parent for path in STORED.glob("*/sqlite.json"))
 OVER = ("completed", "aborted", "rolled_back")
+NEVER_STORED = {
+    *("Event", "StateEvent", "StopReason"),
+    *("TextDelta", "ReasoningDelta", "ArgumentsDelta", "ToolUpdate"),
+}
 ANSWERS = {"pay": True, "order": "shipped", "ask": "blue"}
 RESUMED = "note(a) note(b) hold(try 2 sees a)"
 CRASHED = "note(a) hold(try 2 sees a) once(CALL_INTERRUPTED)"
@@ -395,32 +401,81 @@ async def test_what_the_runtime_kept_for_itself_still_holds(store, known):
         assert (await runner.session("long")).state == {"dumps": upkeep_scenes.TURNS + 1}
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
-def test_the_stores_hold_every_field(kind):
-    """A new field of a row or an event needs a store that has it. Defaults are not stored."""
-    text = ""
-    for folder in FOLDERS:
-        if kind == "postgres":
-            text += (folder / "postgres.sql").read_text()
-            continue
+@made_in("format-1-details")
+async def test_the_rarer_fields_keep_their_meaning(store, known):
+    model = detail_scenes.OnePicture()
+    async with detail_scenes.runner_of(store, model) as runner:
+        assert (await runner.get("survivor")).linger == detail_scenes.LINGER
+        await runner.recover()
+        await runner.stop("behind", Abort())
+        assert (await runner.get("survivor")).status == "completed"
+        await assert_sound(store, known)
+        # The turn begins from the checkpoint, which says what the model has not taken.
+        model.pictures.clear()
+        await runner.run("", session="long")
+        assert model.pictures == [[detail_scenes.SECOND]]
+
+
+def stored_json(folder, kind):
+    """Yield the rows, events and effects of a store, each as the JSON object that it is."""
+    if kind == "postgres":
+        dump = (folder / "postgres.sql").read_text()
+    else:
         uri = f"{(folder / 'runs.sqlite3').as_uri()}?immutable=1"
         with contextlib.closing(sqlite3.connect(uri, uri=True)) as db:
-            text += "".join(db.iterdump())
-    exports = [getattr(trioagent, name) for name in trioagent.__all__]
-    events = [cls for cls in exports if isinstance(cls, type) and issubclass(cls, Event)]
-    fields = {field.alias for cls in [*events, Usage, Citation] for field in attrs.fields(cls)}
-    fields |= {*RunRow._fields, *EffectRow._fields}
-    # The first release had these, and its stores happen not to.
-    old = {"waits_since", "recovered_at", "recoveries", "unknown", "from_hook", "skipped"}
-    assert fields - old - set(re.findall(r'"(\w+)":', text)) == set()
+            dump = "\n".join(db.iterdump())
+    for text in re.findall(r"""(?m), ?'(\{"(?:type|id|run_id)":.*\})'\);$""", dump):
+        yield json.loads(text.replace("''", "'"))
 
 
-def objects_in(data):
+def stored_fields(kind):
+    """Return, by the name of a class, the fields that some stored object of that class has."""
+    found = collections.defaultdict(set)
+    for data in (each for folder in FOLDERS for each in stored_json(folder, kind)):
+        if "type" not in data:
+            found["RunRow" if "id" in data else "EffectRow"].update(data)
+            found["checkpoint"].update(data.get("checkpoint", ()))
+        for each in objects_in(data, tag="type"):
+            found[str(each["type"])].update(each)
+    return found
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+def test_the_stores_hold_every_class_and_field(kind):
+    """Whatever the codec can write needs a store that has it. A default is never written."""
+    found = stored_fields(kind)
+    wanted = {
+        # The row's `unknown` holds the fields of later releases, and is not stored by that name.
+        *(("RunRow", name) for name in RunRow._fields if name != "unknown"),
+        *(("EffectRow", name) for name in EffectRow._fields),
+        ("checkpoint", "notes"),
+        ("checkpoint", "stand_ins"),
+    }
+    for name, cls in _codec._CLASSES.items():
+        wanted.add((name, "type"))
+        for field in attrs.fields(cls):
+            # An inherited field may be stored in any of the classes that have it.
+            base = next(
+                c for c in cls.__mro__[::-1] if field.name in c.__dict__.get("__slots__", ())
+            )
+            wanted.add((base.__name__, field.alias))
+            found[base.__name__] |= found[name] & {field.alias}
+    assert {(name, field) for name, field in wanted if field not in found[name]} == set()
+
+
+def test_every_kind_of_event_is_in_the_codec_or_is_never_stored():
+    kinds = {
+        cls for cls in vars(_events).values() if isinstance(cls, type) and issubclass(cls, Event)
+    }
+    assert {cls.__name__ for cls in kinds} - _codec._CLASSES.keys() == NEVER_STORED - {"StopReason"}
+
+
+def objects_in(data, tag="@"):
     if isinstance(data, dict):
-        yield from [data] * ("@" in data)
+        yield from [data] * (tag in data)
         data = list(data.values())
     for item in data if isinstance(data, list) else ():
-        yield from objects_in(item)
+        yield from objects_in(item, tag)
 
 
 def choices(cls, field):
@@ -443,13 +498,4 @@ def test_the_stores_hold_some_of_everything(kind):
     for message in (UserMessage, ModelMessage):
         kinds += typing.get_args(typing.get_args(attrs.fields(message).parts.type)[0])
     kinds += [Citation, Usage]
-    never_stored = {
-        "ArgumentsDelta",
-        "Event",
-        "StateEvent",
-        "StopReason",
-        "TextDelta",
-        "ReasoningDelta",
-        "ToolUpdate",
-    }
-    assert {cls.__name__ for cls in kinds} - never_stored - {each["@"] for each in objects} == set()
+    assert {cls.__name__ for cls in kinds} - NEVER_STORED - {each["@"] for each in objects} == set()
