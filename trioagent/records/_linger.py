@@ -19,5 +19,7 @@ class Linger:
     reason: StopReason = attrs.field(default=Detach("nobody follows it"), converter=check_reason)
 
     def __attrs_post_init__(self) -> None:
+        if not isinstance(self.seconds, int | float):
+            raise TypeError(f"Linger takes a number of seconds, not {type(self.seconds).__name__}")
         if isinstance(self.seconds, bool) or not 0 < self.seconds < math.inf:
             raise ValueError(f"Linger takes a finite, positive number of seconds: {self.seconds!r}")

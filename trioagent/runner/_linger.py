@@ -16,12 +16,14 @@ from ..engine._live_run import LiveRun
 from ..records._errors import StoreError
 from ..records._lifecycle import FINAL, LIVE
 from ..records._linger import Linger
+from ..records._rows import RunRow
 from ..stores._store import Transaction
 
 # How often in each `Linger.seconds` a follower elsewhere says so, and the owner looks.
 _SIGNS_PER_LINGER = 4
 _SHORTEST_PAUSE = 0.02
-_PAUSE_AFTER_AN_ERROR = 0.5
+# The pause while no `Linger` is known, and after an error of the store.
+_PAUSE_WHILE_UNSURE = 0.5
 
 
 @contextlib.contextmanager
@@ -29,7 +31,7 @@ def following(keeper: LeaseKeeper, run_id: str) -> Iterator[None]:
     """Count the caller as a follower of a run."""
     audience = keeper.audience_of(run_id)
     audience.count += 1
-    if not audience.is_telling:
+    if keeper.store._is_shared and not audience.is_telling:
         audience.is_telling = keeper.start_soon(functools.partial(_tell, keeper, run_id, audience))
     try:
         yield
@@ -39,24 +41,32 @@ def following(keeper: LeaseKeeper, run_id: str) -> Iterator[None]:
 
 
 async def _tell(keeper: LeaseKeeper, run_id: str, audience: Audience) -> None:
-    """Tell a run's owner that it is followed, until the last follower's leaving has been told."""
+    """Tell a run's owner that the run is followed, for as long as it is and once more after that.
+
+    This also goes on while the run has no `Linger` or does not exist, because another process may
+    yet start or resume it with one.
+    """
 
     def add_sign(tx: Transaction) -> None:
         if (row := tx.run(run_id)) is not None:
             tx.put_run(row._replace(follows=row.follows + 1))
 
+    row: RunRow | None = None
     while True:
-        told_at, pause = trio.current_time(), _PAUSE_AFTER_AN_ERROR
+        told_at, pause = trio.current_time(), _PAUSE_WHILE_UNSURE
         with contextlib.suppress(StoreError):
-            row = await keeper.read(lambda tx: tx.run(run_id))
-            if row is None or row.linger is None or row.status in FINAL:
+            # An owner in this process needs no telling. But a follower stays through a handover,
+            # after which the run may be anywhere.
+            if row is None or not keeper.owns(run_id):
+                row = await keeper.read(lambda tx: tx.run(run_id))
+            if row is not None and row.status in FINAL:
                 break
-            # A follower stays through a handover, after which the run may be anywhere.
-            if row.status in LIVE and not keeper.owns(run_id):
+            if row is not None and row.linger and row.status in LIVE and not keeper.owns(run_id):
                 await keeper.write(add_sign)
             if not (audience.count or audience.left_at > told_at):
                 break
-            pause = _pause(row.linger)
+            if row is not None and row.linger:
+                pause = _pause(row.linger)
         await trio.sleep(pause)
     audience.is_telling = False
 

@@ -24,6 +24,9 @@ from ._trials import Trials
 
 
 def to_finish(seconds: float) -> float:
+    """Check the `finish` argument of a drain."""
+    if not isinstance(seconds, int | float):
+        raise TypeError(f"finish takes a number of seconds, not {type(seconds).__name__}")
     if not 0 <= seconds < math.inf:
         raise ValueError(f"finish must be a finite number of seconds, 0 or more, not {seconds!r}")
     return seconds
