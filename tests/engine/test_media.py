@@ -118,6 +118,16 @@ async def test_media_is_stored_beside_a_value_that_names_it(store, given, value,
     assert media(agent.model.requests[-1]) == list(result.parts)
 
 
+async def test_a_message_may_hold_a_subclass_of_a_part(store):
+    class Screenshot(Image):
+        pass
+
+    async with Runner(Agent("a", model=ScriptedModel(["seen"])), store=store) as runner:
+        for _ in range(2):  # The second is a retry, which has to equal what is stored.
+            await runner.run([Screenshot(b"png")], run_id="r", session="s")
+        assert (await runner.session("s")).events[0].parts == (Image(b"png"),)
+
+
 async def test_plain_bytes_are_kept_and_named_and_never_sent(caplog):
     agent = scripted(call("look"), "Seen.", tools=[giving(b"\x89PNG")])
     async with Runner(agent) as runner:

@@ -18,8 +18,8 @@ import attrs
 
 from ._events import Event, ToolReport, ToolResult, UserMessage
 from ._limits import MAX_MESSAGE_SIZE, MAX_NAME_LENGTH, MAX_PARTS_PER_MESSAGE, MAX_VALUE_DEPTH, MIB
-from ._parts import File, Image, Media, Text, UserPart
-from ._values import to_json_value, to_readable, to_text
+from ._parts import File, Image, Media, Text, UserPart, as_stored
+from ._values import to_json_value, to_readable
 
 logger = logging.getLogger("trioagent")
 
@@ -186,13 +186,14 @@ def _fields_of(record: Any, depth: int) -> Any:
     return (dump_model if _is_model(record) else dump_dataclass)(record, Fallback(with_labels))
 
 
-def _with_its_bytes(image: Image) -> Image:
+def _with_its_bytes(part: Media) -> Media:
     """Decode a data URL, so that its picture is stored, sent and served as any other is."""
-    head, found, body = (image.url or "").partition(";base64,")
+    url = part.url if isinstance(part, Image) else None
+    head, found, body = (url or "").partition(";base64,")
     if found and head.startswith("data:"):
         with contextlib.suppress(ValueError):
             return Image(base64.b64decode(body), head.removeprefix("data:"))
-    return image
+    return part
 
 
 @attrs.define
@@ -204,12 +205,8 @@ class _Splitter:
 
     def take(self, given: Media | bytes | bytearray | memoryview) -> str:
         part: Media
-        # Each is made anew, because the store knows no subclass.
-        if isinstance(given, Image):
-            url = given.url and to_text(given.url)
-            part = _with_its_bytes(Image(given.data, to_text(given.media_type), url=url))
-        elif isinstance(given, File):
-            part = File(given.data, to_text(given.media_type), name=to_text(given.name))
+        if isinstance(given, Image | File):
+            part = _with_its_bytes(as_stored(given))
         else:
             part = File(bytes(given), _UNKNOWN_TYPE, name="bytes")
             remark = (

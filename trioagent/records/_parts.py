@@ -99,6 +99,13 @@ ModelPart: TypeAlias = Text | Reasoning | ToolCall
 Message: TypeAlias = str | Sequence[str | UserPart]
 
 
+def as_stored(part: Media) -> Media:
+    """Return a part as it reads back from a store, which knows no subclass."""
+    if isinstance(part, File):
+        return File(part.data, to_text(part.media_type), name=to_text(part.name))
+    return Image(part.data, to_text(part.media_type), url=part.url and to_text(part.url))
+
+
 def media_to_json(part: Media) -> dict[str, Any]:
     """Return the form that a part has inside an effect's stored result."""
     data = None if part.data is None else base64.b64encode(part.data).decode()
@@ -139,7 +146,7 @@ def to_parts(message: Message) -> tuple[UserPart, ...]:
         if isinstance(item, str | Text):
             parts.append(Text(to_text(item if isinstance(item, str) else item.text)))
         elif isinstance(item, Image | File):
-            parts.append(item)
+            parts.append(as_stored(item))
         else:
             raise TypeError(
                 "a message is a string, or a list of strings, Text, Image and File: "

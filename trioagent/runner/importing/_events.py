@@ -13,11 +13,11 @@ import attrs
 from ...models._reply import checked_reply
 from ...records._codec import decode_event, encode_event
 from ...records._errors import ModelError
-from ...records._events import Event, ModelMessage, Usage, UserMessage
+from ...records._events import Event, ModelMessage, ToolReport, ToolResult, Trim, Usage, UserMessage
 from ...records._limits import MAX_MESSAGE_SIZE
-from ...records._parts import ModelPart, ToolCall, to_parts
+from ...records._parts import Citation, File, Image, ModelPart, Text, ToolCall, to_parts
 from ...records._request import ModelReply
-from ...records._state import is_stored
+from ...records._state import Actions, is_stored
 from ...records._values import to_json_value, to_name, to_text
 from ...tools._context import check_seconds, to_imported_change
 
@@ -41,6 +41,8 @@ def checked_event(event: Event) -> Event:
         fields["parts"] = to_parts(event.parts)
     elif isinstance(event, ModelMessage):
         fields["parts"] = _model_parts(event, checks["call_id"])
+    elif isinstance(event, ToolResult | ToolReport):
+        fields["parts"] = _only(Text, Image, File)(event.parts, "its parts")
     with contextlib.suppress(KeyError):
         return decode_event(encode_event(attrs.evolve(event, **fields)))
     raise TypeError(f"no store holds such a {type(event).__name__}")
@@ -85,6 +87,17 @@ def _keys(keys: tuple[str, ...], what: str) -> tuple[str, ...]:
     return tuple(keys)
 
 
+def _only(*kinds: type) -> Callable[[Any, str], tuple[Any, ...]]:
+    """Return the check of a field that holds any number of objects of these classes."""
+
+    def check(items: Any, what: str) -> tuple[Any, ...]:
+        if not (isinstance(items, tuple | list) and all(type(item) in kinds for item in items)):
+            raise TypeError(f"{what} must be a tuple of {', '.join(k.__name__ for k in kinds)}")
+        return tuple(items)
+
+    return check
+
+
 def _usage(usage: Usage | None, what: str) -> Usage | None:
     if usage and not all(isinstance(count, int | None) for count in attrs.astuple(usage)):
         raise TypeError(f"{what} must hold whole numbers")
@@ -92,14 +105,18 @@ def _usage(usage: Usage | None, what: str) -> Usage | None:
 
 
 # The annotations that `isinstance` can check.
-_TYPES: dict[object, Any] = {kind: kind for kind in (str, int, bool, Usage, str | None, int | None)}
+_TYPES: dict[object, Any] = {
+    kind: kind
+    for kind in (str, int, bool, Usage, Actions, str | None, int | None, Usage | None, Trim | None)
+}
 _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     **dict.fromkeys(("run_id", "author"), to_name),
     **dict.fromkeys(("value", "updates", "details", "output", "shared"), to_json_value),
     "data": lambda data, what: to_json_value(data, what, 2 * MAX_MESSAGE_SIZE),
     **dict.fromkeys(("args", "full_args"), to_json_value),
     "call_id": _call_id,
-    **dict.fromkeys(("timestamp", "deadline"), _timestamp),
+    **dict.fromkeys(("timestamp", "deadline", "asked_at", "started_at", "stopped_at"), _timestamp),
+    "citations": _only(Citation),
     "timeout": lambda seconds, what: seconds and check_seconds(seconds, what),
     "state_delta": _state_delta,
     **dict.fromkeys(("removed_keys", "waits"), _keys),
