@@ -141,6 +141,17 @@ async def test_pages_reach_across_many_sessions():
         assert await ids(runner, limit=1000) == [str(n) for n in reversed(range(450))]
 
 
+async def test_an_undo_that_is_due_deep_in_a_tree_is_found_in_a_later_batch(monkeypatch):
+    monkeypatch.setattr("trioagent.transactions._listing._BATCH", 2)
+    inner = AgentTool(desk().agent)
+    top = Agent("top", model=ScriptedModel([call("desk", request="book it"), "ok"]), tools=[inner])
+    async with Runner(top) as runner:
+        records = [await runner.run("go", session=name) for name in "abcde"]
+        await runner.stop(records[0].id, Rollback(), effects="undo")
+        assert [each.needs_person for each in await runner.sessions()] == [False] * 4 + [True]
+        assert await ids(runner, needs_person=True) == ["a"]
+
+
 async def test_bad_filters_are_refused():
     async with desk() as runner:
         with pytest.raises(ValueError, match="not a status"):

@@ -21,6 +21,9 @@ from ._rows import HandlerStatus, RunRow
 from ._type_variables import Output
 from ._values import copy_json
 
+# A run with one of these statuses reads as detached once it has lost its owner.
+DETACHED_IF_UNOWNED: tuple[Status, ...] = "queued", "running"
+
 
 @attrs.frozen(kw_only=True)
 class RunRecord(Generic[Output]):
@@ -111,9 +114,14 @@ class SessionSummary:
 
 def as_read(row: RunRow, *, owned: bool) -> RunRow:
     """Return the row as it reads: a live run without an owner is detached, unless aborted."""
-    if row.status in ("queued", "running") and not owned:
+    if row.status in DETACHED_IF_UNOWNED and not owned:
         return row._replace(status="detached", reason=stronger(row.reason, LeaseLost()))
     return row
+
+
+def may_read_as(status: Status) -> tuple[Status, ...]:
+    """Return the stored statuses of the runs that `as_read` may give this status."""
+    return (status, *DETACHED_IF_UNOWNED) if status == "detached" else (status,)
 
 
 def is_handed_over(row: RunRow, *, owned: bool) -> bool:

@@ -31,8 +31,9 @@ from ..records._lifecycle import FINAL, LIVE, RESUMABLE
 from ..records._rows import RunRow
 from ..stores._store import Query, Transaction
 from ..tools._context import RunContext, State
+from ..transactions._listing import roots_with_due_undos
 from ..transactions._reads import Snapshot, read_snapshots, read_unfinished_under
-from ..transactions._undos import DueUndo, due_undos, ids_with_due_undos, root_of
+from ..transactions._undos import DueUndo, due_undos
 
 # How many root runs `check_store` holds in memory at once, each with its history.
 _RUNS_AT_ONCE = 1000
@@ -49,11 +50,7 @@ def agent_of(root: BaseAgent, row: RunRow) -> BaseAgent:
     for agent in agents_under(root):
         if agent.name == row.agent:
             return agent
-    raise RunIncompatible(
-        f"run {row.id} belongs to the agent {row.agent}, and this runner has {root.name}: "
-        "resume it with the code that began it, or abort it",
-        run_id=row.id,
-    )
+    raise _differs(row, f"belongs to the agent {row.agent}, and this runner has {root.name}")
 
 
 def agent_to_resume(root: BaseAgent, row: RunRow, history: History) -> BaseAgent:
@@ -119,10 +116,7 @@ async def check_store(
 
 
 def _read_due_undos(tx: Transaction, app: str) -> list[DueUndo]:
-    roots = {
-        (root := root_of(tx, row)).id: root for row in tx.runs(Query(ids=ids_with_due_undos(tx)))
-    }
-    return [due for root in roots.values() if root.app == app for due in due_undos(tx, root, "all")]
+    return [due for root in roots_with_due_undos(tx, app) for due in due_undos(tx, root, "all")]
 
 
 def _read_trees(tx: Transaction, ids: Sequence[str]) -> tuple[list[Snapshot], _Nested]:

@@ -19,12 +19,11 @@ from ..records._rows import SessionKey
 from ..records._values import to_json_value, to_name, to_text
 from ..stores._store import Query, Transaction
 from ..tools._context import to_change
-from ..transactions._deleting import delete_session
 from ..transactions._lookups import has_session
 from ..transactions._reads import read_session, read_states
 from ..transactions._sessions import Entry, add_entries
 from ._nesting import find_parent
-from ._runner import Runner, _write
+from ._runner import Runner, _delete, _write
 
 __all__ = ["Entry", "SessionKey"]
 
@@ -69,11 +68,11 @@ async def list_states(
     query = Query(app=to_name(app, "app_name"), user=user, roots=True, newest_of_session=True)
 
     def job(tx: Transaction) -> list[tuple[SessionKey, dict[str, Any], float]]:
-        rows, states = list(tx.runs(query)), {}
-        for name in {row.user for row in rows}:
-            states[name] = read_states(
-                tx, app, name, [r.session_id for r in rows if r.user == name]
-            )
+        rows = list(tx.runs(query))
+        sessions_of: dict[str, list[str]] = {}
+        for row in rows:
+            sessions_of.setdefault(row.user, []).append(row.session_id)
+        states = {name: read_states(tx, app, name, ids) for name, ids in sessions_of.items()}
         return [(row.session, states[row.user][row.session_id], row.updated_at) for row in rows]
 
     return await runner._keeper().read(job)
@@ -117,8 +116,7 @@ async def add(
 
 
 async def delete(runner: Runner, key: SessionKey) -> None:
-    key = _checked(key)
-    await _write(runner._keeper(), lambda tx: delete_session(tx, key))
+    await _delete(runner._keeper(), _checked(key))
 
 
 def _checked(key: SessionKey) -> SessionKey:

@@ -48,7 +48,7 @@ from ..tools._effect import Effect
 from ..transactions._answers import accept_answers
 from ..transactions._deleting import delete_session, find_stale, prune
 from ..transactions._forks import read_fork, to_fork
-from ..transactions._listing import SessionFilter, list_sessions
+from ..transactions._listing import Bookmark, SessionFilter, list_sessions
 from ..transactions._lookups import existing
 from ..transactions._reads import read_record, read_records, read_session, read_states, read_tree
 from ..transactions._sessions import add_session, create_session, update_session
@@ -511,14 +511,15 @@ class Runner(Generic[RunnerDeps, Output]):
         (keeper, app), most = self._keeper_and_app(), to_count(limit, "limit")
         wanted = SessionFilter(app, optional_name(user, "user"), status, needs_person, search)
         found: list[SessionSummary] = []
-        place: str | int | None = optional_name(after, "after")
-        while True:
+        bookmark: Bookmark | None = Bookmark(optional_name(after, "after"))
+        while bookmark is not None:
             room = most - len(found)
-            look = functools.partial(list_sessions, wanted=wanted, after=place, limit=room)
-            batch, place = await keeper.read(look)
+            look = functools.partial(list_sessions, wanted=wanted, bookmark=bookmark, limit=room)
+            batch, bookmark = await keeper.read(look)
             found += batch
-            if place is None or len(found) == most:
-                return [attrs.evolve(s, latest=typed_record(self.agent, s.latest)) for s in found]
+            if len(found) == most:
+                break
+        return [attrs.evolve(s, latest=typed_record(self.agent, s.latest)) for s in found]
 
     async def states(
         self, session_ids: Iterable[str], *, user: str | None = None
@@ -557,9 +558,7 @@ class Runner(Generic[RunnerDeps, Output]):
         Raises `SessionBusy` while one is live or stopping. `app:` and `user:` keys stay. It is
         one transaction, which a cancel prevents or leaves to finish.
         """
-        keeper, key = self._session_key(session_id, user)
-        keeper.relay.sweep()
-        return await _write(keeper, lambda tx: delete_session(tx, key))
+        return await _delete(*self._session_key(session_id, user))
 
     async def prune(self, *, older_than: timedelta | float) -> int:
         """Delete the finished sessions that last changed longer ago, and return how many.
@@ -570,7 +569,7 @@ class Runner(Generic[RunnerDeps, Output]):
         """
         before = time.time() - _to_age(older_than)
         keeper, app = self._entered().store_and_app(find_parent())
-        keeper.relay.sweep()
+        keeper.relay.sweep()  # `_delete` says why.
         position: int | None = -1
         deleted = 0
         while position is not None:
@@ -731,6 +730,14 @@ async def _write(keeper: LeaseKeeper, job: Callable[[Transaction], T]) -> T:
     """Run a transaction that a cancel either prevents, or leaves to finish."""
     await trio.lowlevel.checkpoint()
     return await keeper.write(job)
+
+
+async def _delete(keeper: LeaseKeeper, key: SessionKey) -> bool:
+    """Delete a session, and return whether it had any runs."""
+    # Deltas can travel as rows, which stay in the store if their sender and receiver both die.
+    # Those rows name no session, so all stale ones are removed, or deleted text could survive.
+    keeper.relay.sweep()
+    return await _write(keeper, lambda tx: delete_session(tx, key))
 
 
 async def _close(worker: Worker) -> None:

@@ -12,11 +12,11 @@ from typing import NamedTuple
 from ..records._events import Event, Question, Status, UserMessage
 from ..records._lifecycle import FINAL, STATUSES
 from ..records._questions import unanswered
-from ..records._record import SessionSummary, as_read
+from ..records._record import SessionSummary, may_read_as
 from ..records._rows import RunRow, SessionKey
 from ..stores._store import Query, Transaction
-from ._lookups import ancestors, existing, is_owned
-from ._reads import records_of
+from ._lookups import existing
+from ._reads import reads_as, records_of
 from ._undos import ids_with_due_undos
 
 _BATCH = 200
@@ -41,23 +41,30 @@ class SessionFilter(NamedTuple):
     search: str | None
 
 
-def list_sessions(
-    tx: Transaction, wanted: SessionFilter, after: str | int | None, limit: int
-) -> tuple[list[SessionSummary], int | None]:
-    """Return up to `limit` matches from the batch that follows the run `after`.
+class Bookmark(NamedTuple):
+    """Where a listing goes on, with what its first batch has found out for the later ones."""
 
-    The second value is the `after` of the next batch, or None if this was the last.
-    """
+    # The id or the position of the last run that was looked at. None is the beginning.
+    after: str | int | None
+    # The sessions in which an undo is due. It is None until they have been read.
+    with_undos: set[SessionKey] | None = None
+
+
+def list_sessions(
+    tx: Transaction, wanted: SessionFilter, bookmark: Bookmark, limit: int
+) -> tuple[list[SessionSummary], Bookmark | None]:
+    """Return up to `limit` matches from the next batch, and a bookmark unless it was the last."""
+    after, with_undos = bookmark
     if isinstance(after, str):
         existing(tx, after)
-    with_undos = _sessions_with_due_undos(tx, wanted)
+    if with_undos is None:
+        with_undos = {root.session for root in roots_with_due_undos(tx, wanted.app)}
     batch = _read_batch(tx, wanted, after, with_undos)
     needy = with_undos | _sessions_held_up(tx, batch)
     rows = [
         row
         for row in batch
-        if wanted.needs_person in (None, row.session in needy)
-        and wanted.status in (None, as_read(row, owned=is_owned(tx, row)).status)
+        if wanted.needs_person in (None, row.session in needy) and reads_as(tx, row, wanted.status)
     ]
     if wanted.search:
         rows = _containing(tx, rows, wanted.search.casefold())
@@ -74,18 +81,31 @@ def list_sessions(
             rows, _first_messages(tx, rows), records_of(tx, rows), strict=True
         )
     ]
-    return summaries, tx.position(batch[-1].id) if len(batch) == _BATCH else None
+    is_last = len(batch) < _BATCH
+    return summaries, None if is_last else Bookmark(tx.position(batch[-1].id), with_undos)
+
+
+def roots_with_due_undos(tx: Transaction, app: str) -> list[RunRow]:
+    """Return an app's root runs that have an undo due, in themselves or in a nested run.
+
+    It climbs a whole level of nesting with each read. A run whose parent is not in this store
+    counts as a root.
+    """
+    roots: dict[str, RunRow] = {}
+    level = list(tx.runs(Query(ids=ids_with_due_undos(tx))))
+    while level:
+        parent_ids = {row.parent_id for row in level if row.parent_id is not None}
+        parents = {row.id: row for row in tx.runs(Query(ids=parent_ids))}
+        roots |= {row.id: row for row in level if row.parent_id not in parents}
+        level = list(parents.values())
+    return [root for root in roots.values() if root.app == app]
 
 
 def _read_batch(
     tx: Transaction, wanted: SessionFilter, after: str | int | None, with_undos: set[SessionKey]
 ) -> list[RunRow]:
     """Return the next sessions' newest roots, without those that an index can rule out."""
-    statuses: Sequence[str] | None = None
-    if wanted.status == "detached":
-        statuses = ["detached", "queued", "running"]  # A run with no owner reads as detached.
-    elif wanted.status is not None:
-        statuses = [wanted.status]
+    statuses = None if wanted.status is None else may_read_as(wanted.status)
     query = Query(
         wanted.app,
         wanted.user,
@@ -116,12 +136,6 @@ def _sessions_held_up(tx: Transaction, newest: Sequence[RunRow]) -> set[SessionK
         if row.status == "failed"
         or any(isinstance(wait, Question) for wait in unanswered(row.questions, row.answers))
     }
-
-
-def _sessions_with_due_undos(tx: Transaction, wanted: SessionFilter) -> set[SessionKey]:
-    rows = list(tx.runs(Query(ids=ids_with_due_undos(tx))))
-    roots = ([row, *ancestors(tx, row)][-1] for row in rows)
-    return {root.session for root in roots if root.app == wanted.app}
 
 
 def _containing(tx: Transaction, rows: Sequence[RunRow], folded: str) -> list[RunRow]:

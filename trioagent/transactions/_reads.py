@@ -15,7 +15,7 @@ from ..records._events import Event, Session, Status, Usage
 from ..records._history import History
 from ..records._lifecycle import BUILT_IN_REASONS, LIVE, RESUMABLE
 from ..records._marks import ANSWERED
-from ..records._record import RunRecord, as_read, to_record
+from ..records._record import DETACHED_IF_UNOWNED, RunRecord, as_read, may_read_as, to_record
 from ..records._rows import RunRow, SessionKey, in_order
 from ..records._values import copy_json
 from ..stopping._reasons import Abort
@@ -116,20 +116,20 @@ def read_records(
         existing(tx, query.after)
     query = query._replace(limit=limit)
     if status is not None:
-        query = query._replace(statuses=(status,))
-    if status in ("detached", "queued", "running"):
-        # A live run that has lost its owner reads as detached, so any of them may drop out.
-        live = ("queued", "running") if status == "detached" else (status,)
-        if limit is not None:
+        stored = may_read_as(status)
+        query = query._replace(statuses=stored)
+        live = [each for each in stored if each in DETACHED_IF_UNOWNED]
+        if live and limit is not None:
+            # How a live run reads depends on its owner, so each one may drop out of the page.
             unsure = tx.ownerships(query._replace(statuses=live, limit=None))
             query = query._replace(limit=limit + len(unsure))
-        query = query._replace(statuses=tuple(dict.fromkeys([status, *live])))
-    rows = (
-        row
-        for row in tx.runs(query)
-        if status is None or as_read(row, owned=is_owned(tx, row)).status == status
-    )
+    rows = (row for row in tx.runs(query) if reads_as(tx, row, status))
     return records_of(tx, list(itertools.islice(rows, limit)))
+
+
+def reads_as(tx: Transaction, row: RunRow, status: Status | None) -> bool:
+    """Return whether a run's record has this status. None matches any."""
+    return status is None or as_read(row, owned=is_owned(tx, row)).status == status
 
 
 def read_tree(tx: Transaction, run_id: str) -> list[tuple[RunRecord, tuple[Event, ...]]]:
