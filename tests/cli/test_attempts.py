@@ -35,5 +35,6 @@ def test_a_repeated_answer_is_refused(cli, refused, command):
     assert cli(*words)[0] in (0, 10)
     cli("resume", "app.py", "r")
     refused(words, 8, "BadAnswer", "is not open")
+    refused(["resume", "app.py", "r", f"--attempt={key}={first}"], 8, "BadAnswer", "is not open")
     assert question() == (key, first + 1)
     refused([*command, f"{key}=red", "--attempt=last"], 2, "UsageError", "--attempt takes ID=N")

@@ -204,7 +204,7 @@ def _add_answer_flags(parser: _Parser) -> None:
         metavar="ID=N",
         action="append",
         default=[],
-        help="refuse the answers unless this question is still at attempt N; repeatable",
+        help="do nothing unless this question is still open at attempt N; repeatable",
     )
 
 

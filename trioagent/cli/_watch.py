@@ -30,7 +30,7 @@ from ._event_printer import EventPrinter
 from ._hints import Hints
 from ._input import Input
 from ._signals import StopRequests
-from ._text import is_asleep, is_live, question_of, status_of
+from ._text import has_expired, is_asleep, is_live, question_of, status_of
 
 Block = AbstractAsyncContextManager[Run, None]
 
@@ -286,7 +286,7 @@ def _seconds_to_wake(record: RunRecord) -> float:
 
 def _why_unwanted(question: Question, record: RunRecord) -> str | None:
     """Return why a question that was put to the user takes no answer now, if it does not."""
-    if question.deadline is not None and question.deadline <= time.time():
+    if has_expired(question):
         return "has expired"
     if question_key(question) not in map(question_key, record.questions):
         return "was settled elsewhere"

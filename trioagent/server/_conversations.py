@@ -18,7 +18,7 @@ from .. import SessionSummary, Status
 from ._access import acting_user, find_run
 from ._errors import bad_request, checking_request
 from ._http import json_response, wait_for_disconnect
-from ._inputs import Paging
+from ._inputs import NextPage, Paging
 from ._operation import Operation
 from ._service import Service
 
@@ -44,7 +44,7 @@ class Conversation(TypedDict):
 
 class ConversationPage(TypedDict):
     conversations: list[Conversation]
-    next: Annotated[str | None, Field(description="The `after` of the next page, if any.")]
+    next: NextPage
 
 
 def routes(service: Service) -> list[Route]:

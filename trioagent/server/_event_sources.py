@@ -7,8 +7,8 @@ import trio
 
 from .. import Event, Handover, Run, RunEnded, Runner, RunRecord
 from ._bookmarks import Bookmark
+from ._records import LIVE
 
-_LIVE = ("queued", "running", "stopping")
 _SECONDS_BETWEEN_LOOKS = 0.25
 _LOOKS_FOR_A_PICKUP = 20
 
@@ -140,7 +140,7 @@ async def follow(
             yield Parcel(ending)
             return
         record = await runner.get(run_id)
-        is_moving = record.status in _LIVE or (handovers and _is_about_to_be_picked_up(record))
+        is_moving = record.status in LIVE or (handovers and _is_about_to_be_picked_up(record))
         if is_moving and looks_left:
             looks_left -= 1
             await trio.sleep(_SECONDS_BETWEEN_LOOKS)

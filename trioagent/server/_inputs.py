@@ -119,8 +119,16 @@ PageSize: TypeAlias = Annotated[int, whole_number(1, 1000)]
 
 
 class Paging(Query):
+    """The parameters that choose one page of a list."""
+
     limit: PageSize = 100
     after: str | None = Field(None, description="The `next` of the page before.")
+
+
+# This is the type of the `next` field of each page of a list.
+NextPage: TypeAlias = Annotated[
+    str | None, Field(description="The `after` of the next page, if any.")
+]
 
 
 def read_query(model: type[_Input], request: Request) -> _Input:

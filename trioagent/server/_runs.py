@@ -2,9 +2,8 @@
 
 import functools
 from collections.abc import AsyncGenerator
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -37,7 +36,9 @@ from ._access import (
 from ._errors import HTTPError, bad_request, checking_request
 from ._event_sources import Parcel, block_parcels, follow, replay
 from ._http import json_response, media_response
+from ._inputs import NextPage
 from ._operation import Content, Operation
+from ._records import FINAL
 from ._run_inputs import (
     AnswerRequest,
     Delivery,
@@ -53,12 +54,11 @@ from ._run_inputs import (
 from ._service import ON_DISCONNECT, Service
 
 _REASONS = {"abort": Abort, "detach": Detach, "rollback": Rollback}
-_FINAL = "completed", "aborted", "rolled_back"
 
 
 class RunPage(TypedDict):
     runs: list[RunRecord]
-    next: Annotated[str | None, Field(description="The `after` of the next page, if any.")]
+    next: NextPage
 
 
 class RunWithEvents(TypedDict):
@@ -191,7 +191,7 @@ def _answer(
 async def _read(service: Service, request: Request) -> RunRecord:
     """Return the record of the run in the path. To read a run counts as following it."""
     record = await find_run(service, request, request.path_params["id"])
-    if record.status not in _FINAL:
+    if record.status not in FINAL:
         with service.runner.following(record.id):
             pass
     return record

@@ -2,9 +2,7 @@
 
 import functools
 from datetime import datetime
-from typing import Annotated
 
-from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -14,7 +12,7 @@ from .. import Session
 from ._access import acting_user, find_run
 from ._errors import HTTPError, checking_request
 from ._http import json_response
-from ._inputs import Paging, Query
+from ._inputs import NextPage, Paging, Query
 from ._operation import Content, Operation
 from ._service import Service
 
@@ -35,7 +33,7 @@ class ListedSession(TypedDict):
 
 class SessionPage(TypedDict):
     sessions: list[ListedSession]
-    next: Annotated[str | None, Field(description="The `after` of the next page, if any.")]
+    next: NextPage
 
 
 def routes(service: Service) -> list[Route]:

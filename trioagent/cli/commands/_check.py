@@ -8,7 +8,6 @@ from .._console import Console
 from .._outcomes import Exit, UsageError
 from .._signals import StopRequests
 from .._stores import existing
-from .._text import as_line
 
 
 def check(args: Namespace, console: Console, stops: StopRequests) -> int:
@@ -27,7 +26,7 @@ def check(args: Namespace, console: Console, stops: StopRequests) -> int:
         console.send([{"run_id": error.run_id, "message": str(error)} for error in errors])
     elif errors:
         for error in errors:
-            console.say(as_line(str(error)))
+            console.say(str(error))
     else:
         console.note("This code can continue every unfinished run, and try every due undo.")
     return Exit.REFUSED if errors else Exit.OK

@@ -38,7 +38,7 @@ def resume(args: Namespace, console: Console, stops: StopRequests) -> int:
     watcher = _load(args, console, stops)
     runner = existing(watcher.runner)
     with checking_arguments():
-        block = runner.resume(args.run_id)
+        block = runner.resume(args.run_id, attempts=attempts)
 
     async def answer() -> None:
         answers = read_answers(given, (await runner.get(args.run_id)).questions, args.run_id)

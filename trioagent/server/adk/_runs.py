@@ -26,6 +26,7 @@ from .._access import acting_user, check_may_answer, find_run
 from .._errors import checking_request, explain
 from .._event_sources import block_events
 from .._http import json_response, wait_for_disconnect
+from .._records import attempts_of
 from .._service import Service
 from ._bodies import Rejected
 from ._events import Translator, latest_of_each, to_event
@@ -104,7 +105,7 @@ async def _begin(
         translator.take(event)
     translator.rest()
     answers = to_answers(asked.responses, record.questions, translator.guests.call_ids)
-    attempts = {each.id: each.attempt for each in record.questions if each.id in answers}
+    attempts = attempts_of(record, answers)
     try:
         return await service.resume(record.id, answers, attempts), translator
     except RunBusy:

@@ -25,9 +25,10 @@ from ... import (
 )
 from .._errors import HTTPError, checking_request
 from .._inputs import OpenBody
+from .._records import FINAL, attempts_of
 from .._run_inputs import MAX_LINGER
 from .._service import ON_DISCONNECT
-from ._chat import FINAL, Chat, goes_on, message_id_of, plain_id, standing
+from ._chat import Chat, goes_on, message_id_of, plain_id, standing
 from ._media import Part
 from ._rewind import rewinding
 from ._turn import Turn, key_of
@@ -218,7 +219,7 @@ async def go_on(
 async def _resume(
     chat: Chat, record: RunRecord, answers: Mapping[str, Any], options: ChatOptions
 ) -> Run | None:
-    attempts = {each.id: each.attempt for each in record.questions if each.id in answers}
+    attempts = attempts_of(record, answers)
     if record.status in ("failed", "detached") or (answers and record.status == "waiting"):
         with contextlib.suppress(RunBusy):
             return await chat.service.resume(

@@ -16,13 +16,13 @@ from starlette.requests import Request
 from ... import Handover, Runner, RunRecord
 from .._access import acting_user
 from .._errors import bad_request, checking_request
+from .._records import LIVE
 from .._service import Service
 from ._turn import Turn, digest
 
 _PLAIN_ID = r"[A-Za-z0-9_-]{1,100}"
 _RUN_ID = re.compile(rf"chat_[0-9a-f]{{32}}_({_PLAIN_ID})")
 _LONGEST_CHAT_ID = 400
-FINAL = "completed", "aborted", "rolled_back"
 
 
 class Past(NamedTuple):
@@ -114,7 +114,7 @@ def goes_on(record: RunRecord) -> bool:
         return not record.questions and record.wakes_at is None
     if record.status == "detached":
         return isinstance(record.reason, Handover)
-    return record.status in ("queued", "running", "stopping")
+    return record.status in LIVE
 
 
 def describe(turn: Turn, record: RunRecord) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from typing import Literal, TypeAlias
 
 from ... import Rollback, RunConflict, RunNotFound, RunRecord
 from .._errors import HTTPError, explain
-from ._chat import FINAL, Chat, standing
+from .._records import FINAL
+from ._chat import Chat, standing
 
 Choice: TypeAlias = Literal["undo", "keep"] | None
 

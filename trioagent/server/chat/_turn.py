@@ -38,6 +38,7 @@ from ... import (
     UserMessage,
     Withdrawn,
 )
+from .._records import FINAL
 
 
 @attrs.define(eq=False)
@@ -201,7 +202,7 @@ class Turn:
                     if call.update is not None:
                         call.update = None
                         yield call
-                if event.status in ("completed", "aborted", "rolled_back"):
+                if event.status in FINAL:
                     for question_id in list(self._open_questions):
                         yield from self._close(question_id)
 
