@@ -61,8 +61,8 @@ def name_of(effect: EffectRecord) -> str:
 
 
 def effect_lines(effect: EffectRecord, *, is_live: bool, terse: bool = False) -> Iterator[str]:
-    """Draw an effect. One that needs an operator has its key, by which a service may know it."""
-    # An effect stays "running" in the store until its run goes on, and can ask its check.
+    """Draw an effect. If it needs an operator, add its key, by which a service may know it."""
+    # An effect that was cut off stays "running" in the store until its run goes on.
     status = "cut off" if effect.status == "running" and not is_live else effect.status
     notes = [status, *["kept"] * effect.kept, *["undo dismissed"] * effect.dismissed]
     if effect.attempts > 1:

@@ -33,12 +33,14 @@ class EventPrinter:
         self._console = console
         self._single_agent = isinstance(agent, Agent) and not agent.sub_agents
         self._streaming_branch: str | None = None
-        # Whether a note has come in that branch. A node may stream a text and never give it whole,
-        # which must not hold up the rest of its graph.
+        # Whether a `Note` has come in that branch, which may mean that its message is over. A
+        # graph's node may stream a text and never give it whole, and must not hold up the other
+        # nodes.
         self._may_be_over = False
         self._held: list[Event] = []
         self._said: set[str] = set()
-        # By host, the latest text that its guest has said. A call passes that on as an update too.
+        # For each host, this has the latest text of its guest. A call also passes that text on as
+        # an update, which is not printed a second time.
         self._latest_texts: dict[str | None, str] = {}
 
     def show(self, event: Event) -> None:

@@ -69,7 +69,7 @@ def tree_fields(tree: Tree) -> dict[str, Any]:
 
 
 def open_questions(tree: Tree) -> list[Question]:
-    """Return those of a whole tree. A nested run's come up to its parent only once it rests."""
+    """Return a whole tree's open questions. A nested run's reach its parent only once it rests."""
     below = (question for child in tree.children for question in open_questions(child))
     return list({each.id: each for each in (*below, *tree.record.questions)}.values())
 

@@ -41,8 +41,9 @@ _SECONDS_BETWEEN_LOOKS = 0.5
 class Watcher:
     """The terminal's view of the runs that one command starts or resumes.
 
-    The latest run's `record` is an attribute, because a cancel would lose a return value. It
-    stays through each sleep that ends within `longest_sleep` seconds.
+    The latest run's `record` is an attribute, because a cancel would lose a return value. If a run
+    sleeps, the watcher waits and wakes it, provided that the sleep ends within `longest_sleep`
+    seconds.
     """
 
     def __init__(
@@ -87,7 +88,7 @@ class Watcher:
     def _stays_for(self, record: RunRecord) -> bool:
         if not is_asleep(record) or record.parent_id is not None:
             return False
-        # With no hints the store is in memory, and to leave would be to lose the run.
+        # There are no hints only if the store is in memory, and then to leave would lose the run.
         return self.hints is None or _seconds_to_wake(record) <= self._longest_sleep
 
     async def _wake(self, record: RunRecord) -> RunRecord:

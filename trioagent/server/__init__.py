@@ -1,4 +1,8 @@
-"""This package serves a runner over HTTP."""
+"""This package serves a runner over HTTP.
+
+Start with `_app.py`, which takes each request to its route, and `_service.py`, which holds the live
+runs.
+"""
 
 from .._extras import require_extra
 

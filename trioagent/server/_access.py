@@ -1,6 +1,7 @@
 """This module decides what a request may see and do, given the user that the hook named for it.
 
-With no hook the caller is None, and may act as anyone.
+That user is the request's caller. If the server has no user hook, the caller is None, and may act
+as anyone.
 """
 
 import contextlib
@@ -64,7 +65,7 @@ async def is_served(service: Service, record: RunRecord) -> bool:
 
 
 async def check_may_answer(service: Service, request: Request, record: RunRecord) -> None:
-    """A nested run's questions are put to the user of its root, as they are with a resume."""
+    """Refuse an answer from anyone but the user of the run's root, as a resume does."""
     while request.scope[CALLER] is not None and record.parent_id is not None:
         record = await service.runner.get(record.parent_id)
     if not is_callers(request, record):

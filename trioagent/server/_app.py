@@ -23,7 +23,7 @@ from .adk._routes import routes as adk_routes
 from .chat.ag_ui._routes import routes as ag_ui_routes
 from .chat.ai_sdk._routes import routes as ai_sdk_routes
 
-# Once the streams have had their time in a shutdown, any response has this much longer.
+# In a shutdown, any response gets this long to end, on top of the time that the streams get.
 SECONDS_FOR_CLOSING = 1.0
 _NEEDS_TRIO = (
     "create_app's app runs on Trio, and this server runs on asyncio: under uvicorn or FastAPI, "
@@ -146,7 +146,7 @@ class App:
 async def run_lifespan(
     lifespan: Callable[[], AbstractAsyncContextManager[None]], receive: Receive, send: Send
 ) -> None:
-    """Speak ASGI's lifespan protocol, on either loop."""
+    """Speak ASGI's lifespan protocol. This works on both Trio and asyncio."""
     stage = "startup"
     await receive()
     try:

@@ -1,8 +1,9 @@
 """This module makes and reads the ids of a stream's events, with which a client resumes it.
 
-An id is the `seq` of the run's own latest event. While calls are open whose nested runs the stream
-has shown, it goes on with how far each of those has come: `7;3f2a9c1e=4`. The runner gives such
-runs from their first event, so the stream leaves out what the id says that the client has had.
+An id begins with the `seq` of the run's own latest event. It then says how far the stream has come
+in each nested run whose call is still open, as in `7;3f2a9c1e=4`. That is needed because the runner
+gives such nested runs from their first event. A stream that is resumed leaves out the events that,
+by the id, its client already has.
 """
 
 import hashlib
@@ -12,7 +13,8 @@ from .. import Event, ToolReport, ToolResult
 
 _ID = re.compile(r"[0-9]{1,10}(?:;[0-9a-f]{8}=[0-9]{1,18})*")
 _ENTRY = re.compile(r";(\w+)=(\d+)")
-# An id has to fit in a header. A client that resumes gets any further runs from their beginning.
+# An id has to fit in a header, so it names at most this many nested runs. A client that resumes
+# gets any others from their beginning.
 _MOST_NESTED_RUNS = 200
 
 
@@ -27,8 +29,9 @@ class Bookmark:
 
     def __init__(self, id: str) -> None:
         self.seq = int(id.partition(";")[0])
-        # By a tag of each nested run: the `seq` that the client has had, that which the runner has
-        # come to, and the call of the stream's own run that it is under.
+        # Each of these is keyed by a short digest of a nested run's id. `_had` is the last `seq`
+        # that the client has, and `_read` the last that the runner has given. `_calls` is the call
+        # of the stream's own run that the nested run is under.
         self._had = {tag: int(seq) for tag, seq in _ENTRY.findall(id)}
         self._read: dict[str, int] = {}
         self._calls: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""This module mends the ways in which a connection under hypercorn keeps what it should not.
+"""This module makes a connection under hypercorn let go of sockets and buffers in good time.
 
 It reaches into hypercorn's classes, which is why the project requires one minor version of it.
 """

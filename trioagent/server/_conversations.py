@@ -56,7 +56,8 @@ async def _list(service: Service, request: Request, query: _ConversationsQuery) 
     """List sessions with their first messages, beginning with those that need a person."""
     found: list[SessionSummary] = []
 
-    # A search can read the whole store, and a client gives one up with each key that is typed.
+    # The search ends when its client leaves, because it can read the whole store, and the page
+    # abandons a search with each key that is typed.
     async def give_up() -> None:
         await wait_for_disconnect(request.receive)
         tasks.cancel_scope.cancel()

@@ -14,14 +14,15 @@ _LOOKS_FOR_A_PICKUP = 20
 
 
 class Parcel:
-    """An event on its way to one of a run's many readers, who takes it out.
+    """A box for one event, out of which a stream takes the event as it sends it.
 
-    A generator keeps what it has yielded until it is asked for more. With bare events, each stalled
-    reader would keep a copy of its own in memory, however large.
+    A generator keeps what it has yielded until it is asked for more. If it yielded bare events,
+    each stalled reader would keep a copy of one in memory, however large. An empty box costs
+    nothing.
     """
 
     def __init__(self, event: Event, id: str | None = None, *, is_nested: bool = False) -> None:
-        # What a client sends back to go on after it, if it is a stored event.
+        # A client sends this id back to go on after the event. Only a stored event has one.
         self.id = id
         self.seq = None if is_nested else event.seq
         self.ending = event if isinstance(event, RunEnded) and not is_nested else None
@@ -32,16 +33,18 @@ class Parcel:
 
 
 class _Parcels(AsyncIterator[Parcel]):
-    """The `events` that a client may see and has not had. A generator would keep each event.
+    """An iterator over those of `events` that a client may see, and does not have yet.
 
-    With a `user`, the nested runs of others are left out, and so is all that is nested in those.
+    With a `user`, the nested runs of other users are left out, and so is all that is nested in
+    those. This is a class because a generator would keep its latest event in memory.
     """
 
     def __init__(self, runner: Runner, run_id: str, after: int | str, user: str | None) -> None:
         self.events: AsyncIterator[Event]
         self.bookmark = Bookmark(str(after))
         self._runner, self._run_id, self._user = runner, run_id, user
-        # For each nested run, the call of the stream's own run that it is under. None if hidden.
+        # For each nested run, this has the call of the stream's own run that it is under. It has
+        # None for a run that the client may not see.
         self._calls: dict[str, str | None] = {}
 
     async def __anext__(self) -> Parcel:
@@ -78,7 +81,7 @@ async def block_parcels(
     arguments: bool = False,
     user: str | None = None,
 ) -> AsyncGenerator[Parcel, None]:
-    """Give what `block_events` does, and more if asked."""
+    """Give the events of `block_events` in parcels, with nested runs and arguments if asked."""
     parcels, last = _Parcels(runner, run.id, 0, user), None
     parcels.events = run.events(nested=nested, arguments=arguments)
     async for last in parcels:
@@ -115,9 +118,10 @@ async def follow(
     arguments: bool = False,
     user: str | None = None,
 ) -> AsyncGenerator[Parcel, None]:
-    """Give a run's events after a `seq` or a parcel's `id` until it rests, and a `RunEnded`.
+    """Give a run's events after a `seq` or a parcel's `id`, ending with a `RunEnded` once it rests.
 
-    With `handovers`, a run that a replica is about to pick up or to wake does not count as resting.
+    With `handovers`, it waits a few seconds for a run that a replica is about to pick up or to
+    wake, and then goes on with it.
     """
     parcels, last = _Parcels(runner, run_id, after, user), None
     if not (nested or arguments):
@@ -125,7 +129,7 @@ async def follow(
         parcels.events = runner.events(run_id, parcels.bookmark.seq, follow=False)
         async for last in parcels:
             yield last
-    # This ends whenever the run has no owner, and goes on from there if it is read again.
+    # This iterator ends whenever the run has no owner. If it is read again, it goes on from there.
     parcels.events = runner.events(
         run_id, parcels.bookmark.seq, deltas=True, nested=nested, arguments=arguments
     )
@@ -144,7 +148,7 @@ async def follow(
         if is_moving and looks_left:
             looks_left -= 1
             await trio.sleep(_SECONDS_BETWEEN_LOOKS)
-        else:  # It is read once more, as it may have stored something before it came to rest.
+        else:  # The events are read once more, as the run may have stored some before it rested.
             ending = _ending(record)
 
 

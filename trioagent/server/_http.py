@@ -16,8 +16,8 @@ from ._errors import HTTPError, bad_request, explain
 
 _MAX_DEPTH = 64
 _SECONDS_FOR_A_BODY = 60
-# A value costs far more time than its bytes do, so a body's values are counted too. Where bodies
-# may be larger than the default 4 MiB, the count grows in step.
+# The values in a body are counted as well as its bytes, because a value costs far more time than
+# its bytes do. If `max_body_size` is above its default of 4 MiB, this limit grows in step.
 MOST_VALUES = 2**19
 _BYTES_A_VALUE = 8
 _VALUES_A_LIST = 4  # A list or an object takes about as long as this many numbers.

@@ -1,10 +1,10 @@
-"""This module has the bases of the models that describe a request, and words what they refuse.
+"""This module has the base classes of the models of requests, and the errors for bad requests.
 
 A route's model is both its check and its entry in /openapi.json, so the two cannot disagree.
 pydantic would list every fault of a body, which for a large one takes longer than a run does. So
-these models stop at an object's first unknown field, and `Many` at a list's first bad item.
+these models stop at an object's first unknown field, and `Many` stops at a list's first bad item.
 
-A `str` with a length or a pattern refuses lone surrogates, which a plain one takes.
+A `str` field with a length or a pattern refuses lone surrogates, whereas a plain one takes them.
 """
 
 import re
@@ -55,9 +55,9 @@ class _Refused(ValueError):
 class Body(BaseModel):
     """A JSON object of a request. Null stands for absent, and no value is converted to fit.
 
-    An unknown field is refused, as it may be a typo. A field's first `examples` is the remedy that
-    is shown if it is missing. A validator's `ValueError` should read on from the field's name, as
-    "must be in base64" does.
+    An unknown field is refused, because it may be a typo. If a field is missing, the error shows
+    the first of its `examples`. The text of a validator's `ValueError` is put after the field's
+    name, so it should read like "must be in base64".
     """
 
     model_config = ConfigDict(strict=True, frozen=True, extra="forbid", defer_build=True)
@@ -149,7 +149,8 @@ def check(
         return model.model_validate(given)
     except ValidationError as error:
         faults = error.errors(include_input=False, include_url=False)
-    # A union has a fault for each of its choices. The deepest is of the choice that was meant.
+    # A union gives one fault for each of its choices. The deepest fault belongs to the choice that
+    # the client meant.
     places = [_place_of(fault, given) for fault in faults]
     near = [(p, f) for p, f in zip(places, faults, strict=True) if p[:1] == places[0][:1]]
     place = max((place for place, _ in near), key=len)

@@ -120,19 +120,21 @@ async def _start(service: Service, request: Request, body: StartRequest) -> Resp
         linger=_linger_of(body),
     )
     if not is_retry:
-        return _answer(
-            service, run, block_parcels(service.runner, run, **_asked(request, body)), body
+        return _respond(
+            service, run, block_parcels(service.runner, run, **_stream_options(request, body)), body
         )
     # A client that retries may have seen none of the earlier events, so they are all sent again.
-    events = follow(service.runner, run.id, 0, handovers=False, **_asked(request, body))
-    return _answer(service, run, events, body)
+    events = follow(service.runner, run.id, 0, handovers=False, **_stream_options(request, body))
+    return _respond(service, run, events, body)
 
 
 async def _resume(service: Service, request: Request, body: ResumeRequest) -> Response:
     """Resume a run."""
     record = await find_run(service, request, request.path_params["id"])
     run = await service.resume(record.id, body.to_answers(), body.attempts, _linger_of(body))
-    return _answer(service, run, block_parcels(service.runner, run, **_asked(request, body)), body)
+    return _respond(
+        service, run, block_parcels(service.runner, run, **_stream_options(request, body)), body
+    )
 
 
 async def _store_answers(service: Service, request: Request, body: AnswerRequest) -> Response:
@@ -172,19 +174,20 @@ def _linger_of(delivery: Delivery) -> Linger | None:
     return None if delivery.linger is None or reason is None else Linger(delivery.linger, reason)
 
 
-def _asked(request: Request, given: Delivery | EventsQuery) -> dict[str, Any]:
-    """Return what a stream is to have besides its run's own events, and for whose eyes."""
+def _stream_options(request: Request, given: Delivery | EventsQuery) -> dict[str, Any]:
+    """Return the options of a stream: what it adds to its run's own events, and who reads it."""
     return {"nested": given.nested, "arguments": given.arguments, "user": request.scope[CALLER]}
 
 
-def _answer(
+def _respond(
     service: Service, run: Run, events: AsyncGenerator[Parcel, None], delivery: Delivery
 ) -> Response:
     if not delivery.stream:
         return json_response(run.record, 202)
     if _linger_of(delivery) is None:
         return service.stream(events, run, delivery.on_disconnect)
-    # The policy is the run's own now, and applies only once nobody has followed it for a while.
+    # With `linger`, the policy is stored with the run, and applies once nobody has followed the run
+    # for a while. So the end of this one stream does nothing.
     return service.stream(events, run, "continue", follows=run.id)
 
 
@@ -244,10 +247,10 @@ async def _list(service: Service, request: Request, query: RunsQuery) -> Respons
 
 async def _events(service: Service, request: Request, query: EventsQuery) -> Response:
     """Replay a run, then follow it."""
-    record, asked = await _read(service, request), _asked(request, query)
+    record, options = await _read(service, request), _stream_options(request, query)
     if not query.follow:
-        return service.stream(replay(service.runner, record.id, query.after, **asked))
-    events = follow(service.runner, record.id, query.after, handovers=True, **asked)
+        return service.stream(replay(service.runner, record.id, query.after, **options))
+    events = follow(service.runner, record.id, query.after, handovers=True, **options)
     return service.stream(events, follows=record.id)
 
 

@@ -38,9 +38,11 @@ async def serve(
 ) -> None:
     """Serve `app` until SIGTERM or Ctrl-C, or until `until()` returns; then hand its runs over.
 
-    `nursery.start` gets its URL. An address other than loopback raises `PermissionError` without
-    a token, a user hook or `no_auth`. A cancel stops the runs with its own reason. `finish` is as
-    for `Runner.drain`.
+    If you start it with `nursery.start`, that returns the server's URL. `finish` is as for
+    `Runner.drain`. A cancel stops the runs with the cancel's own reason.
+
+    For an address other than loopback it raises `PermissionError`, unless the app has a token or a
+    user hook, or you pass `no_auth=True`.
     """
     if not 0 <= finish < math.inf:
         raise ValueError(f"finish must be a finite number of seconds, 0 or more, not {finish!r}")

@@ -41,8 +41,8 @@ class Service:
         self.app = ""  # The app's name is known only once the runner is entered.
         self.live: dict[str, Run] = {}
         self.draining = False
-        # A route holds this to read a whole session or tree, or a crowd of requests would each have
-        # one in memory at once. It is let go before the response is sent.
+        # A route holds this while it reads a whole session or tree. Otherwise a crowd of requests
+        # would each have one in memory at once. The route lets go before it sends its response.
         self.whole_reads = trio.CapacityLimiter(_WHOLE_READS_AT_ONCE)
         self._max_body_size = max_body_size
         self._max_runs = max_runs
@@ -58,7 +58,8 @@ class Service:
     @contextlib.asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
         """Enter the runner, and pick up runs. Leaving hands the runs over; a cancel stops them."""
-        # The nursery is outside, so that leaving the runner hands its runs over before it waits.
+        # The nursery is outside the runner, so that the runs are handed over before the nursery
+        # waits for their tasks.
         async with trio.open_nursery() as tasks:
             try:
                 async with self.runner:

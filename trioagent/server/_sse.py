@@ -30,9 +30,10 @@ _HEADERS = {
 class EventStream(Response):
     """A response that sends each item as JSON, with an `id` if it is a stored event.
 
-    While it lasts, its cancel scope is in `streams`, and it is inside `during`. `run` is the run
-    that its request began, if any. `on_disconnect` is called with that if the client leaves first,
-    and not if the server cancels the request.
+    While the response lasts, its cancel scope is in `streams`, so that a shutdown can end it, and
+    it stays inside the context manager `during`. `run` is the run that its request began, if any.
+    If the client leaves first, `on_disconnect` is called with that run. It is not called if the
+    server cancels the request.
     """
 
     def __init__(
@@ -99,9 +100,10 @@ class EventStream(Response):
             return _encode(explain(error).body)
 
     async def _read_ahead(self, backlog: Backlog) -> None:
-        """Move the rest of a run that is over to the backlog, or a slow client would keep the run.
+        """Once the run is over, move the rest of its events to the backlog.
 
-        It would keep the whole history of the run's session with it.
+        Otherwise a slow client would keep the run in memory, and with it the whole history of its
+        session.
         """
         if self._run is None:
             return

@@ -1,8 +1,8 @@
 """This module carries ASGI from an asyncio server to the server's app, which runs on Trio.
 
-It has no routes of its own. Each request is one Trio task, whose every `receive` and `send` crosses
-back and is waited for. So a slow client holds back its stream, and a disconnect is noticed, just as
-under a Trio server.
+It has no routes of its own. Each request is one Trio task. Every `receive` and `send` of that task
+crosses back to asyncio, and the task waits for it. So a slow client holds back its stream, and a
+disconnect is noticed, just as under a Trio server.
 """
 
 import asyncio
@@ -26,9 +26,9 @@ from ..into_trio._runner import AsyncioRunner
 from ..into_trio._shutdown import Shutdown, check_finish, handing_over_on_cancel
 from ..into_trio._tasks import TrioBlock, TrioTask
 
-# The scope as the host gave it is kept under this key in the one that the Trio app gets.
+# The scope that the Trio app gets has the host's original scope under this key.
 _HOSTS_SCOPE = "trioagent.hosts_scope"
-# The app is kept under this key in a request's state, by which its connection can be found.
+# A request's state has its `_Requests` under this key, so that a shutdown can find its connection.
 _SERVED_BY = "trioagent.served_by"
 _NO_AUTH = (
     "anyone who can reach this app could use the agent, as FastAPI's dependencies skip a mount: "
@@ -52,10 +52,11 @@ class Options(TypedDict, total=False):
 class AsyncioApp:
     """The app of `create_app`, with the same options, for an asyncio server or a FastAPI mount.
 
-    Its lifespan enters `runner`, which the host's own routes may then use. The `user` hook runs on
-    the host's loop, with the host's request. When the server begins to shut down, the runs are
-    handed over, with `finish` as for `Runner.drain`. It raises `PermissionError` without a token,
-    a user hook or `no_auth`.
+    Its lifespan enters `runner`, and the host's own routes may then use that runner too. The `user`
+    hook runs on the host's loop, and gets the host's request. When the server begins to shut down,
+    the runs are handed over, with `finish` as for `Runner.drain`.
+
+    It raises `PermissionError` unless you give it a token, a user hook or `no_auth=True`.
     """
 
     def __init__(
@@ -76,40 +77,41 @@ class AsyncioApp:
         self._side = runner._trio_side
         self._finish = check_finish(finish)
         self._app = create_app(runner._runner, **options)
-        # Its address would prove nothing, because a proxy brings the world's requests to loopback.
+        # Unlike `serve`, this makes no exception for loopback, because a proxy may bring the whole
+        # world's requests there.
         if admits_anyone(self._app) and not no_auth:
             raise PermissionError(_NO_AUTH)
-        self._stay: _Stay | None = None
+        self._requests: _Requests | None = None
 
     @contextlib.asynccontextmanager
     async def lifespan(self, parent: object = None) -> AsyncIterator[None]:
         """Serve while the block lasts, for an app that mounts this one. Leaving hands runs over."""
-        if self._stay is not None:
+        if self._requests is not None:
             raise RuntimeError("this app's lifespan is already running: enter it only once")
         if self._side.portal is not None:
             raise RuntimeError(
                 "this app's runner is already entered: leave that to the app's lifespan, "
                 "inside which you can use the runner"
             )
-        stay = _Stay(Shutdown(self._finish))
+        requests = _Requests(Shutdown(self._finish))
 
         async def hand_over(finish: float) -> None:
             seconds = await self._side.call(lambda: drain(self._app, finish))
-            stay.cut_off_after(seconds + SECONDS_FOR_CLOSING)
+            requests.cut_off_after(seconds + SECONDS_FOR_CLOSING)
 
         async with handing_over_on_cancel(self._entering()):
-            self._stay = stay
+            self._requests = requests
             try:
-                async with stay.shutdown.watch(hand_over):
+                async with requests.shutdown.watch(hand_over):
                     yield
-                await stay.wait_for_requests()
+                await requests.wait_for_requests()
             finally:
-                self._stay = None
-                stay.end()
+                self._requests = None
+                requests.end()
 
     @contextlib.asynccontextmanager
     async def _entering(self) -> AsyncIterator[None]:
-        """Be inside the Trio app's lifespan. It enters the runner, whose calls must go there."""
+        """Be inside the Trio app's lifespan, and send the runner's calls to that same Trio run."""
         block = TrioBlock(portal := find_portal(None), self._app.lifespan())
         await block.enter()
         self._side.portal = portal
@@ -133,7 +135,7 @@ class AsyncioApp:
 
     async def _cross(self, scope: Scope, receive: Receive, send: Send) -> None:
         cancel_scope, context = trio.CancelScope(), contextvars.copy_context()
-        receive, send = _on_the_loop(receive, context), _on_the_loop(send, context)
+        receive, send = _on_asyncio(receive, context), _on_asyncio(send, context)
 
         async def handle() -> None:
             with cancel_scope:
@@ -141,12 +143,12 @@ class AsyncioApp:
 
         portal = await self._side.find_portal()
         cancel = functools.partial(portal.loop.to_trio, cancel_scope.cancel)
-        with self._stay.serving(scope, cancel) if self._stay else contextlib.nullcontext():
+        with self._requests.serving(scope, cancel) if self._requests else contextlib.nullcontext():
             await TrioTask(portal, handle).start().result()
 
 
-class _Stay:
-    """The requests of one stay in the lifespan, none of which may hold up its end."""
+class _Requests:
+    """The open requests of one lifespan. None of them may hold up the lifespan's end for long."""
 
     def __init__(self, shutdown: Shutdown) -> None:
         self.shutdown = shutdown
@@ -194,13 +196,14 @@ async def _ask_hook(hook: UserHook, request: Request) -> Any:
     return await call_asyncio(ask, Request(request.scope[_HOSTS_SCOPE]))
 
 
-def _on_the_loop(
+def _on_asyncio(
     function: Callable[..., Awaitable[Any]], context: contextvars.Context
 ) -> Callable[..., Awaitable[Any]]:
-    """Return a request's `receive` or `send` for Trio. It runs with the request's own `context`.
+    """Return a request's `receive` or `send` as a function that Trio can call.
 
-    A server registers its readers in these calls, and they keep the context. The next request on
-    the connection would then begin with that of a crossing that has ended.
+    It runs with the request's own `context`, because a server registers its socket's readers during
+    these calls, and they keep the context that they find. Otherwise the next request on the
+    connection would begin with the context of a crossing that has ended.
     """
 
     async def call(*args: object) -> Any:

@@ -1,6 +1,7 @@
 """This module has the activities, which run, resume, watch, answer, abort and undo a run.
 
-Each reads the store before it acts, so any attempt may follow any other.
+Temporal may retry an activity on any worker, however far its last attempt got. So each one first
+reads the run from the store, and then does only what is still to be done.
 """
 
 import asyncio
@@ -49,7 +50,7 @@ from ._payloads import (
 from ._undos import due_undos, try_undos_on_time
 
 _BUSY_PAUSE = 0.2
-# A run that has lost its owner reads as "detached".
+# A run with one of these statuses has a live owner, because otherwise it reads as "detached".
 _OWNED = ("queued", "running")
 
 
@@ -62,6 +63,7 @@ class Activities:
 
     @activity.defn(name=RUN)
     async def run(self, request: AgentRequest | Parcel) -> AgentResult:
+        """Start the run of a request, or go on with it, and return once it is at rest."""
         if isinstance(request, Parcel):
             return await self.resume(request)
         info, run_id = activity.info(), request.run_id
@@ -71,10 +73,12 @@ class Activities:
 
     @activity.defn(name=RESUME)
     async def resume(self, work: Work) -> AgentResult:
+        """Go on with a run, giving it the answers in `work`, and return once it is at rest."""
         try:
             return await with_heartbeats(run_id_of(work), self._advance(work))
         except asyncio.CancelledError:
-            # The cancel has stopped the run only if this attempt owned it just then.
+            # The cancel has stopped the run only if this attempt owned the run just then. It may
+            # also have been waiting for another owner, so the run is aborted through the store too.
             if (details := activity.cancellation_details()) and details.cancel_requested:
                 await self.abort(work)
             raise
@@ -106,14 +110,16 @@ class Activities:
             raise ApplicationError(
                 f"run {target.run_id} has undos that are still due: see its effects in the store",
                 type="UndoDue",
-                # It looks often enough to notice a dismissal. A time that has passed means that
-                # this worker lacks the effect, and Temporal's own pauses then apply.
+                # The pause is capped, so that a dismissal is soon noticed. If the time for the next
+                # try has passed already, this worker lacks the effect, and Temporal's own pauses
+                # apply.
                 next_retry_delay=min(pause, LONGEST_PAUSE) if pause > timedelta() else None,
                 category=ApplicationErrorCategory.BENIGN,
             )
 
     @activity.defn(name=ABORT)
     async def abort(self, work: Work) -> AgentResult | None:
+        """Abort a run. Return None if the store has no run that is this request's."""
         return await with_heartbeats(run_id_of(work), self._abort(work))
 
     async def _look(self, target: RunTarget) -> RunRecord:
@@ -133,6 +139,7 @@ class Activities:
                 target = _without_refused(target, error)
 
     async def _undo(self, run_id: str) -> timedelta | None:
+        """Try the undos whose time has come, and return the time until the next try, if any."""
         try:
             return await try_undos_on_time(self._runner, await self._runner.get(run_id))
         except RunNotFound:  # A run can be deleted only once it has no due undo.
@@ -143,9 +150,10 @@ class Activities:
         return to_result(record, undos_due, await self._replies_in(record))
 
     async def _replies_in(self, record: RunRecord) -> list[ModelMessage]:
-        """Return the replies that an ended run's text is made of, which are the last of a branch.
+        """Return the replies that an ended run's text is made of. Each is the last of its branch.
 
-        A run may rest thousands of times, so its events are not read before its end.
+        For a run that has not ended it returns none, because a run may rest thousands of times, and
+        its events would be read each time.
         """
         latest: dict[str, ModelMessage] = {}
         if record.status in FINAL:
@@ -169,7 +177,8 @@ class Activities:
         while True:
             record = await self._find(target)
             if record is not None and record.status in _OWNED:
-                # Its owner may yet store a Detach, as after an outage, which a claim would undo.
+                # The owner may yet store a Detach, as it does after an outage. To claim the run
+                # straight after that would undo the Detach, so the run is read again first.
                 await self._wait_for_owner(target.run_id)
                 continue
             if record is not None and _stays_at_rest(record, target):
@@ -228,13 +237,15 @@ class Activities:
             raise _refusal(error) from None
 
     async def _find(self, target: RunTarget) -> RunRecord | None:
+        """Return the stored run, if any. Raise `RunConflict` if another request has begun it."""
         try:
             record = await self._runner.get(target.run_id)
         except RunNotFound:
             return None
         except (TypeError, ValueError) as error:
             raise _refusal(error) from None
-        # `start` checks this too, but a run at rest is read, answered and aborted without it.
+        # `Runner.start` also checks that a repeated request is the same. But a run at rest is read,
+        # answered and aborted without a call of `start`.
         if (request := target.request) is not None:
             first = await anext(self._runner.events(record.id, follow=False))
             for what, same in (
@@ -263,12 +274,16 @@ def _answers(record: RunRecord, target: RunTarget) -> dict[str, object]:
 
 
 def _attempts(record: RunRecord, answers: dict[str, object]) -> dict[str, int]:
-    """Have the store refuse an answer whose question is asked again after `record` was read."""
+    """Return the attempts that make the store refuse an answer to a question that is asked anew."""
     return {each.id: each.attempt for each in record.questions if each.id in answers}
 
 
 def _without_refused(target: RunTarget, error: BadAnswer) -> RunTarget:
-    """Drop the answer that `error` names first, because the others may be from other senders."""
+    """Return `target` without the answer that `error` names first.
+
+    The other answers are kept, because they may be from other senders. If the error names no
+    answer, all are dropped.
+    """
     message = str(error)
     named = [reply.call_id for reply in target.replies if reply.call_id in message]
     refused = min(named, key=message.index, default=None)
@@ -282,7 +297,11 @@ def _has_changed(record: RunRecord, target: RunTarget) -> bool:
 
 
 def _stays_at_rest(record: RunRecord, target: RunTarget) -> bool:
-    """Whether the run waits for someone. A retry does not undo a Detach that came meanwhile."""
+    """Return whether the run still waits for someone, so that there is nothing to resume.
+
+    That includes a run that was detached after the workflow last saw it, because a retry must not
+    undo such a Detach.
+    """
     if record.status == "waiting":
         is_due = record.wakes_at is not None and record.wakes_at <= datetime.now(UTC)
         return not (is_due or record._has_answers or _answers(record, target))

@@ -17,7 +17,7 @@ from trioagent import Decline
 
 from ._payloads import DECLINE, KEPT_TEXT, Encoded, Reply
 
-# The store refuses a value that is nested more than 100 deep.
+# The store refuses a value that is nested more than 100 deep, so this limit costs no answer.
 _MAX_DEPTH = 150
 
 _SIGN_IN = "adk_request_credential"
@@ -26,7 +26,8 @@ _SIGN_IN = "adk_request_credential"
 class OpenQuestions:
     """The questions that have no answer yet, by id.
 
-    A message names one by its id, or as `ID@ATTEMPT` if the answer is only for that asking.
+    A message can name a question in two ways: by its id, or as `ID@ATTEMPT`. An answer under the
+    second name is refused once the question has been asked again.
     """
 
     def __init__(self, questions: list[dict[str, Any]]) -> None:
@@ -43,9 +44,10 @@ class OpenQuestions:
         return self.by_id.get(self._ids.get(name, name))
 
     def fault(self, answers: object, now: datetime | None = None) -> str | None:
-        """Return why `answers` cannot be accepted, if there is a reason.
+        """Return why `answers` cannot be accepted, or None if they can.
 
-        Without `now`, it is left to the store to refuse one that is late.
+        Only an update gives `now`. For a signal, it is left to the store to refuse an answer that
+        is late.
         """
         if not isinstance(answers, dict) or not answers:
             return "answers must be a dict by the question's id, with one or more in it"
@@ -67,7 +69,8 @@ class OpenQuestions:
                 value = to_value(given)
             except TypeError:
                 return f"the reason for declining {key} must be a string"
-            # Temporal keeps no update that is refused. A signal is in its history already.
+            # Only an update is refused for this. Temporal does not store a refused update, whereas
+            # a signal is in the history already.
             if now and question["tool"] == _SIGN_IN and not isinstance(value, Decline):
                 return (
                     f"{key} is a sign-in, whose answer Temporal's history would keep in the clear: "
@@ -91,7 +94,7 @@ class OpenQuestions:
 
 
 def id_of(question: dict[str, Any]) -> str:
-    """Return what a question is answered by. In the first release's histories it has no `id`."""
+    """Return the id that a question is answered by. Old histories have only its `call_id`."""
     return str(question.get("id") or question["call_id"])
 
 
@@ -109,7 +112,7 @@ def to_declines(reasons: Any) -> Any:
 
 
 def to_value(given: Any) -> Any:
-    """Return an answer as a runner takes it."""
+    """Return an answer as a runner takes it, with a `Decline` for the JSON that stands for one."""
     return Decline(given[DECLINE]) if _is_decline(given) else given
 
 
@@ -140,7 +143,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def to_held(answers: dict[str, Any]) -> dict[str, Any]:
-    """Return answers as a workflow holds them, so that it never goes through their values again."""
+    """Turn each list or dict among the answers into text, so that it is never walked again."""
     return {
         key: _to_held(value) if _nests(type(value)) else value for key, value in answers.items()
     }
@@ -148,7 +151,8 @@ def to_held(answers: dict[str, Any]) -> dict[str, Any]:
 
 def _to_held(value: object) -> object:
     if _is_too_deep(value):
-        # A `RecursionError` would fail the workflow. The store refuses this value just the same.
+        # To encode this value could raise `RecursionError`, which would fail the workflow. So it is
+        # replaced by a simple value that the store will refuse for the same reason.
         return Encoded(json.loads("[" * _MAX_DEPTH + "]" * _MAX_DEPTH))
     return value if _is_decline(value) else Encoded(value)
 

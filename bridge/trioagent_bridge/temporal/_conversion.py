@@ -34,9 +34,10 @@ _OBJECT = dict[str, Any]
 
 
 def convert_cheaply(create: Create, details: WorkflowInstanceDetails) -> WorkflowInstance:
-    """Return an instance of a workflow that does none of that needless work."""
+    """Return an instance of a workflow whose tasks spend as little time on payloads as they can."""
     json = _JSONConverter()
-    # The factory is a method of the client's `DataConverter`. A user's own converter is kept.
+    # The faster converter takes the place of Temporal's default one only, so a user's own is kept.
+    # The factory is a method of the client's `DataConverter`, which says which one it is.
     owner = getattr(details.payload_converter_factory, "__self__", None)
     if getattr(owner, "payload_converter_class", None) is DefaultPayloadConverter:
         details = dataclasses.replace(details, payload_converter_factory=json.among_the_defaults)
@@ -56,6 +57,8 @@ def convert_cheaply(create: Create, details: WorkflowInstanceDetails) -> Workflo
 
 
 class _Encoder(AdvancedJSONEncoder):
+    """Encodes a dataclass without first copying each value that is in it."""
+
     def default(self, o: Any) -> Any:
         if dataclasses.is_dataclass(o) and not isinstance(o, type):
             return {field.name: getattr(o, field.name) for field in dataclasses.fields(o)}
@@ -63,7 +66,7 @@ class _Encoder(AdvancedJSONEncoder):
 
 
 class _Shortcuts(JSONTypeConverter):
-    """Takes the two types of which a payload can hold thousands, with no look at each field."""
+    """Decodes the two types that a payload can hold thousands of, without checking their fields."""
 
     def to_typed_value(self, hint: type, value: Any) -> Any:
         if hint == _OBJECT and type(value) is dict:
@@ -74,7 +77,11 @@ class _Shortcuts(JSONTypeConverter):
 
 
 class _JSONConverter(JSONPlainPayloadConverter):
-    """Decodes a large update once, for its validator and its handler, as neither changes it."""
+    """Temporal's JSON converter, but for the shortcuts above and a cache of one update.
+
+    The SDK decodes an update for its validator, and again for its handler. Neither changes the
+    value, so a large one is decoded once.
+    """
 
     def __init__(self) -> None:
         super().__init__(encoder=_Encoder, custom_type_converters=[_Shortcuts()])

@@ -44,6 +44,7 @@ _MAX_SETBACKS = 5
 
 
 def handed_over(run_id: str) -> ApplicationError:
+    """Return the error that has Temporal retry an activity at once, on any worker."""
     return ApplicationError(
         f"run {run_id} was handed over, and the next attempt resumes it",
         type="Handover",
@@ -55,6 +56,7 @@ def handed_over(run_id: str) -> ApplicationError:
 def to_failure(
     error: Exception, run_id: str, setbacks: int = 0, *, has_due_undos: bool = False
 ) -> ApplicationError:
+    """Return the error for Temporal's history, which also says whether and when to retry."""
     kind, message = type(error).__name__, str(error)
     if not isinstance(error, TrioAgentError):
         # The text of a foreign error, such as one from `make_deps`, may quote a secret.
@@ -71,7 +73,9 @@ def to_failure(
 
 def _is_permanent(error: Exception) -> bool:
     if isinstance(error, StoreError):
-        # Each retry of a write that the store will never take would make the call behind it again.
+        # A write that the store will never take is not retried, because each retry would make the
+        # tool's call again. But what only needs a later release is retried, as another worker may
+        # have that release during a deploy.
         return error._is_refusal and not error._needs_upgrade
     return isinstance(error, _PERMANENT)
 
@@ -79,7 +83,8 @@ def _is_permanent(error: Exception) -> bool:
 async def count_setbacks(runner: AsyncioRunner, run_id: str) -> int:
     """Return how often the run has failed or lost its worker since it last made progress.
 
-    Temporal's own count of attempts would take in every deploy, however far the run got between.
+    Temporal's own count of attempts would not do, because it grows with every deploy, however far
+    the run has got in between.
     """
     count = 0
     async for event in runner.events(run_id, follow=False):
@@ -92,8 +97,8 @@ async def count_setbacks(runner: AsyncioRunner, run_id: str) -> int:
 
 
 async def check_lost_workers(runner: AsyncioRunner, run_id: str) -> None:
-    """Keep a run that kills its workers from going through the whole fleet."""
-    # The latest loss is stored only as the run is taken over.
+    """Fail for good if the run keeps losing workers, so that it cannot kill the whole fleet."""
+    # One is added for the latest loss, which is stored only when the run is taken over.
     if (
         activity.info().attempt > _MAX_SETBACKS
         and await count_setbacks(runner, run_id) + 1 >= _MAX_SETBACKS

@@ -15,7 +15,8 @@ def with_instances(
 ) -> WorkflowRunner:
     """Return a copy of `runner` that leaves our workflows to `make`, and all others as they are."""
 
-    # A subclass, because other plugins recognize the sandbox by its type, and then make copies.
+    # This is a subclass and not a wrapper, because other plugins recognize the sandbox by its type,
+    # and make copies of it.
     class Changed(type(runner)):  # type: ignore[misc]
         def create_instance(self, det: WorkflowInstanceDetails) -> WorkflowInstance:
             create: Create = super().create_instance

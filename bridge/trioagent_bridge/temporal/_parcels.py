@@ -1,10 +1,12 @@
 """This module gets a value of any size from a workflow to its activity.
 
-What fitted Temporal's payload limit on its way in may not fit on its way out: answers are joined,
-an id is added to a request, and JSON that is encoded again can triple in size. So the workflow
-keeps a large value, and sends a `Parcel` that names it. The activity reads it in pages, by a query,
-which adds nothing to the history. A replay makes the same parcels again, so any worker can answer
-that query, even for an execution that has closed.
+A value that fitted Temporal's payload limit on its way into the workflow may not fit on its way
+out. Several answers are joined, an id is added to a request, and JSON that is encoded again can
+triple in size.
+
+So the workflow keeps a large value, and gives the activity a `Parcel` that names it. The activity
+reads the value in pages with a query, which adds nothing to the history. A replay makes the same
+parcels again, so any worker can answer that query, even for an execution that has closed.
 """
 
 import dataclasses
@@ -51,7 +53,8 @@ class Parcels:
             return cast(T, decoded(value))
         digest = hashlib.sha256(data).hexdigest()
         self._held[digest] = data
-        # An id that is too long is refused once the parcel is open.
+        # The id is cut so that the parcel stays small. The activity finds the whole id in the
+        # value, and refuses it if it is too long.
         return Parcel(run_id[:1024], workflow.info().run_id, digest, len(data))
 
     def read(self, digest: str, start: int) -> bytes:
@@ -70,7 +73,7 @@ def run_id_of(work: Work) -> str:
 
 
 async def to_target(work: Work) -> RunTarget:
-    """Open all the parcels of an activity's argument."""
+    """Return an activity's argument as a plain `RunTarget`, fetching each parcel that is in it."""
     if isinstance(work, Parcel):
         work = await _open(work, RunTarget | Delivery) or RunTarget(work.run)
     if not isinstance(work, Delivery):

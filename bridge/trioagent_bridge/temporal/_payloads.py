@@ -35,8 +35,8 @@ UNDOS_DUE = "undos_due"
 
 FINAL = ("completed", "aborted", "rolled_back")
 
-# Temporal requires a time limit. This one is never reached, because it is the heartbeat that finds
-# a dead worker.
+# Temporal requires a time limit for each activity. This one is never reached, because a dead worker
+# is found by its missing heartbeats.
 NO_LIMIT = timedelta(days=365)
 LONGEST_PAUSE = timedelta(seconds=60)
 RETRY = RetryPolicy(maximum_interval=LONGEST_PAUSE)
@@ -48,7 +48,8 @@ KEPT_TEXT = 8192
 _KEPT_QUESTION_SIZE = 64 * 1024
 _MAX_QUESTIONS_SIZE = 1024 * 1024
 _LARGE_FIELDS = "args", "full_args", "details"
-# Older workers do not know these fields of a result, and so leave them out of a parcel.
+# These fields of a result are left out of a parcel, because older workers do not know them, and all
+# workers must make the same parcel.
 _DETAILS = "usage", "total_usage", "model", "finish", "citations"
 _MAX_CITATIONS_SIZE = 64 * 1024
 # This marks the place of an `Encoded` while JSON is written. No value can hold it by chance.
@@ -59,7 +60,8 @@ _PLACEHOLDER = os.urandom(16).hex()
 class AgentRequest:
     """The arguments of `Runner.start`, without `deps`. All of it goes into Temporal's history.
 
-    A worker that is silent for `heartbeat_timeout` seconds has its run retried on another.
+    If a worker sends no heartbeat for `heartbeat_timeout` seconds, Temporal retries its run on
+    another worker.
     """
 
     message: str
@@ -90,11 +92,13 @@ class AgentRequest:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AgentResult:
-    """A run at rest, in short. `reason` is the message of its stop, and `output` is JSON data.
+    """A summary of a run that is at rest.
 
-    If it is `truncated`, `runner.get(run_id)` has the whole text, output and questions.
-    `undos_due` counts those of its nested runs too. `usage` and `total_usage` have the fields of a
-    `Usage`. Once the run has ended, `model`, `finish` and `citations` say where `text` is from.
+    `reason` is the message of the run's stop, and `output` is JSON data. If the result is
+    `truncated`, `runner.get(run_id)` has the whole text, output and questions. `undos_due` counts
+    the due undos of the run and of those nested in it. `usage` and `total_usage` are dicts with the
+    fields of a `Usage`. Once the run has ended, `model`, `finish` and `citations` describe the
+    reply that `text` comes from.
     """
 
     run_id: str
@@ -116,9 +120,10 @@ class AgentResult:
 
 
 class Encoded:
-    """An answer as a workflow holds it, so that passing it on costs no more than copying text.
+    """An answer that is kept as JSON text, so that passing it on costs no more than a copy.
 
-    It is never in a history. It is no dataclass, so that a converter cannot put it there as one.
+    It must never reach a history in this form. That is why it is not a dataclass, which a converter
+    would take.
     """
 
     def __init__(self, value: object) -> None:
@@ -128,9 +133,14 @@ class Encoded:
 
 @dataclasses.dataclass(frozen=True)
 class Reply:
-    """An answer to a question. `attempt` keeps a retry from giving it to the call's next one."""
+    """An answer to a question.
 
-    # The question's id. Histories hold this name, from when that was always the id of its call.
+    It has the question's `attempt`, so that a retry cannot give it to the next question that the
+    same call asks.
+    """
+
+    # This is the question's id. Histories hold the field's name, which is from when that id was
+    # always the id of a call.
     call_id: str
     attempt: int
     value: Any
@@ -140,22 +150,24 @@ class Reply:
 class RunTarget:
     """An activity's argument, which names the run to work on.
 
-    It carries `request` until the stored run is known to be the one that the request asked for.
+    It carries `request` until an activity has checked that the stored run is the one that the
+    request asked for.
     """
 
     run_id: str
     request: AgentRequest | None = None
     replies: list[Reply] = dataclasses.field(default_factory=list)
-    # The `updated_at` of the run as it was last seen, for a watch or a resume that was asked for.
+    # The run's `updated_at` when the workflow last saw it. A watch waits for that to change, and a
+    # resume that was asked for continues a detached run only if it has not changed.
     seen: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Parcel:
-    """Stands for a value that is too large for a payload, which the workflow's `execution` holds.
+    """Stands for a value that is too large for a payload, and is held by a workflow's `execution`.
 
-    No field is named `run_id`, so that a worker from before parcels cannot take this for an empty
-    `RunTarget`. Its attempt fails, and Temporal tries another worker.
+    No field is named `run_id`, because a worker from before parcels would then take this for an
+    empty `RunTarget`. As it is, such a worker's attempt fails, and Temporal tries another worker.
     """
 
     run: str
@@ -166,7 +178,10 @@ class Parcel:
 
 @dataclasses.dataclass(frozen=True)
 class Backlog:
-    """The answers that an execution had yet to pass on when it continued as new."""
+    """The answers that an execution had yet to pass on when it continued as new.
+
+    `early` has the messages for questions that the workflow had not yet heard of.
+    """
 
     replies: list[Reply]
     early: list[dict[str, Any]]
@@ -174,7 +189,10 @@ class Backlog:
 
 @dataclasses.dataclass(frozen=True)
 class Delivery:
-    """A `RunTarget` that also takes the answers in `backlogs`, to the run as it was at `rest`."""
+    """A `RunTarget` with further answers, which earlier executions hold as `backlogs`.
+
+    `rest` is the run as it last came to rest. The early answers are checked against its questions.
+    """
 
     target: RunTarget
     backlogs: list[Parcel]
@@ -201,8 +219,8 @@ class Continuation:
 
 
 def to_result(record: RunRecord, undos_due: int, replies: Sequence[ModelMessage]) -> AgentResult:
-    """Return the result of a record, whose text is that of `replies`."""
-    # One branch that was cut short makes the whole of a `Parallel`'s text so.
+    """Return the result for a record, cut to fit a payload. `replies` make up the record's text."""
+    # If the token limit has cut one branch of a `Parallel`, the whole text counts as cut.
     main = next((each for each in replies if each.finish == "length"), None)
     main = main or (replies[-1] if replies else None)
     citations = [each for reply in replies for each in _citations_of(reply, record.text)]
@@ -243,7 +261,7 @@ def to_result(record: RunRecord, undos_due: int, replies: Sequence[ModelMessage]
 
 
 def _citations_of(reply: ModelMessage, text: str) -> Iterator[dict[str, Any]]:
-    """Yield a reply's citations, with their places in a `text` that the reply is a part of."""
+    """Yield a reply's citations, with their offsets counted in `text`, which contains the reply."""
     offset = text.find(reply.text)
     for citation in reply.citations:
         places = {"start": citation.start, "end": citation.end}.items()
@@ -258,10 +276,10 @@ def _to_dict(question: Question) -> dict[str, Any]:
 
 
 def to_json(value: object) -> str:
-    """Return `value` in ASCII, at the size that Temporal's default converter gives it.
+    """Return `value` as JSON in ASCII, at the size that Temporal's default converter gives it.
 
-    A replay must get the same text as earlier versions did, because its digest names a parcel. So
-    a result's `_DETAILS` are left out. They have a size limit of their own.
+    The digest of this text names a parcel, so a replay must get the same text as earlier versions
+    did. That is why a result's `_DETAILS` are left out. They have a size limit of their own.
     """
     texts: list[str] = []
 
@@ -283,7 +301,7 @@ def to_json(value: object) -> str:
 
 
 def decoded(value: Any) -> Any:
-    """Return an activity's argument or a backlog with plain answers, which any converter takes."""
+    """Return an activity's argument or a backlog with its `Encoded` answers as data again."""
     match value:
         case Encoded():
             return json.loads(value.text)

@@ -27,11 +27,11 @@ _TEMPORALS_INTERVAL = timedelta(seconds=60)
 
 
 class AgentPlugin(SimplePlugin):
-    """Has a Temporal worker run an agent: `Worker(client, ..., plugins=[AgentPlugin(runner)])`.
+    """Makes a Temporal worker run an agent: `Worker(client, ..., plugins=[AgentPlugin(runner)])`.
 
-    The worker enters a copy of `runner` for as long as it runs, and its shutdown hands the live
-    runs over. The `make_deps` and `on_abort` of a `Runner` run on Trio, and those of an
-    `AsyncioRunner` on the worker's loop.
+    The worker keeps a copy of `runner` entered for as long as it runs, and hands the live runs over
+    when it shuts down. If you give a `Runner`, its `make_deps` and `on_abort` run on Trio. If you
+    give an `AsyncioRunner`, they run on the worker's loop.
     """
 
     def __init__(self, runner: Runner | AsyncioRunner) -> None:
@@ -60,7 +60,7 @@ class AgentPlugin(SimplePlugin):
         )
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
-        """Called by Temporal, to add all that the plugin has to a worker's settings."""
+        """Temporal calls this to add the workflows and activities to a worker's settings."""
         config = super().configure_worker(config)
         if config.get("max_heartbeat_throttle_interval") == _TEMPORALS_INTERVAL:
             config["max_heartbeat_throttle_interval"] = _HEARTBEAT_INTERVAL
@@ -70,7 +70,7 @@ class AgentPlugin(SimplePlugin):
         return config
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
-        """Called by Temporal, to run the worker inside the runner. A cancel hands runs over."""
+        """Temporal calls this to run the worker inside the runner. A cancel hands runs over."""
         async with contextlib.AsyncExitStack() as stack:
             try:
                 await stack.enter_async_context(self._runner)

@@ -1,8 +1,8 @@
 """This module spreads a flood of large answers over several of a workflow's tasks.
 
-Temporal hands all the signals that were sent while no worker was running to a single task, and fails
-any task that takes two seconds. Each retry would get the same signals, so a dozen large ones could
-block the workflow for ever.
+Temporal hands all the signals that were sent while no worker was running to a single task, and
+fails any task that takes two seconds. Each retry would get the same signals, so a dozen large ones
+could block the workflow for ever.
 
 So before a task begins, `put_off_excess` renames the answers that it has no time to decode. They
 reach the workflow still encoded, and its `UnreadSignals` decodes them after timers, a task's worth

@@ -1,7 +1,7 @@
-"""This module has undos that stay due tried again, by the workers of their run.
+"""This module sees to it that the undos which stay due are tried again.
 
-While a run is at rest, the activity that watches it does that. Once it has ended, a workflow of
-its own does, because an undo that fails must not hold up the run's result.
+While a run is at rest, the activity that watches it tries them. Once the run has ended, a separate
+workflow does, because an undo that fails must not hold up the run's result.
 """
 
 from datetime import UTC, datetime, timedelta
@@ -16,7 +16,7 @@ from ._payloads import NO_LIMIT, RETRY, UNDO, RunTarget
 
 @workflow.defn(name=UNDO)
 class UndoWorkflow:
-    """Lasts until every due undo of one run has worked, or has been dismissed."""
+    """A workflow that lasts until every due undo of one run has worked, or has been dismissed."""
 
     @workflow.run
     async def run(self, run_id: str, heartbeat_timeout: float) -> None:
@@ -59,6 +59,6 @@ async def try_undos_on_time(runner: AsyncioRunner, record: RunRecord) -> timedel
 
 
 def _until_next_try(due: list[EffectRecord]) -> timedelta | None:
-    # An undo with no time is left to whoever goes on with its run.
+    # An undo that has no time for its next try will be tried by whoever goes on with its run.
     times = [each.undo_at for each in due if each.undo_at is not None]
     return min(times) - datetime.now(UTC) if times else None

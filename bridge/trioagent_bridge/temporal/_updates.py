@@ -1,8 +1,8 @@
-"""This module keeps updates from a workflow when its reply to them would be too large.
+"""This module hides an update from a workflow if the worker's reply to it would be too large.
 
-Temporal's server admits an update of any size, and any number at once. But a worker sends each one
-back whole, whether it accepts or rejects it. If one is then over 2 MiB, the workflow's task fails
-for ever, and if together they are over 4 MiB, the server terminates the workflow.
+Temporal's server admits an update of any size, and any number of them at once. But a worker sends
+each one back whole, whether it accepts or rejects it. If one update is over 2 MiB, the workflow's
+task then fails for ever. If several together are over 4 MiB, the server terminates the workflow.
 
 So a validator cannot help. What does help is to leave the update out of what the workflow is shown.
 The server then rejects it as `UnprocessedUpdate`, and its sender can try again.
@@ -23,7 +23,8 @@ _MAX_TOTAL_SIZE = 2560 * 1024
 def guard_updates(runner: WorkflowRunner, *, encoded: bool) -> WorkflowRunner:
     """Return a copy of `runner` that guards our workflows, and leaves all others as they are.
 
-    If payloads are `encoded`, their size in Temporal is unknown, so a lone update always passes.
+    `encoded` says that a codec or external storage changes the payloads. Their size in Temporal is
+    then unknown, so an update that arrives alone is always let through.
     """
 
     def guard(create: Create, details: WorkflowInstanceDetails) -> WorkflowInstance:
@@ -43,7 +44,8 @@ def guard_updates(runner: WorkflowRunner, *, encoded: bool) -> WorkflowRunner:
 def _drop_excess(activation: WorkflowActivation, workflow_id: str, encoded: bool) -> None:
     total, dropped = 0, []
     for index, job in enumerate(activation.jobs):
-        # An update that is not to be validated is in the history, and is being replayed.
+        # This skips the jobs that are no updates. It also skips an update that needs no validating,
+        # because such an update is in the history already, and is being replayed.
         if not job.do_update.run_validator:
             continue
         size = job.ByteSize()

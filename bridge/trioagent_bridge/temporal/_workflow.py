@@ -1,7 +1,11 @@
 """This module has the workflow that follows one run to its end.
 
-Temporal replays it from old histories, so any change to the commands that it issues needs
-`workflow.patched`. A change to an activity's argument needs none, because a replay ignores those.
+The workflow goes round one loop. An activity takes the run until it is at rest. The workflow then
+waits for an answer, a resume, a deadline or a change in the store, and starts the next activity.
+
+Temporal replays the workflow from old histories, so any change to the commands that it issues needs
+`workflow.patched`. A change to an activity's argument needs none, because a replay ignores
+arguments.
 """
 
 import asyncio
@@ -49,9 +53,10 @@ from ._undos import leave_undos_to_a_child
 
 T = TypeVar("T")
 
-# A local activity adds events to the history for as long as it runs.
+# A local activity gets a time limit, because it adds events to the history for as long as it runs.
 _LOCAL_LIMIT = timedelta(minutes=10)
-# The workflow does nothing else while it stores answers, and can also give them to a resume.
+# This limit is short, because the workflow does nothing else while it stores answers. If the time
+# runs out, the next resume is given them anyway.
 _ANSWER_LIMIT = timedelta(seconds=5)
 # If a timer has fired and the run is not due, the store's clock is behind Temporal's.
 _PAUSE_FOR_THE_STORE = timedelta(seconds=1)
@@ -59,10 +64,11 @@ _ONE_TRY = RetryPolicy(maximum_attempts=1)
 _RESULT: Any = AgentResult | None
 
 
-# With these types, a request that cannot be read fails its workflow, and is not tried for ever.
+# These exception types make a request that cannot be read fail its workflow. Temporal would
+# otherwise retry the workflow's task for ever.
 @workflow.defn(name=WORKFLOW, failure_exception_types=[RuntimeError, TypeError, ValueError])
 class AgentWorkflow:
-    """One run, from its message until it is completed or aborted. A cancel aborts it."""
+    """A workflow that follows one run until it is completed or aborted. A cancel aborts the run."""
 
     def __init__(self) -> None:
         self._history = History()
@@ -73,13 +79,15 @@ class AgentWorkflow:
         self._open = OpenQuestions([])
         self._resume_asked: datetime | None = None
         self._cancelled = False
-        # These hold the answers that no activity has been given yet. The early ones are for
-        # questions that this workflow has yet to hear of, and earlier executions hold the backlogs.
+        # These three hold the answers that no activity has been given yet. `_replies` are for open
+        # questions. `_early` are for questions that this workflow has yet to hear of. `_backlogs`
+        # name those that earlier executions hold.
         self._replies: list[Reply] = []
         self._early: list[dict[str, Any]] = []
         self._backlogs: list[Parcel] = []
         self._answered: dict[str, int] = {}  # The attempt of each question that has such an answer.
-        # Those of the replies that cannot wait for a resume, as the run is live or they may expire.
+        # These replies cannot wait for a resume, because the run is live or their question may
+        # expire.
         self._urgent: list[Reply] = []
         self._is_resting = False
 
@@ -87,7 +95,9 @@ class AgentWorkflow:
     async def run(self, request: AgentRequest) -> AgentResult:
         """Return once the run is `completed`, or was aborted or rolled back through the store."""
         info = workflow.info()
-        # The first execution's id outlasts a retry of the workflow, but also spans a cron's runs.
+        # The first execution's id stays the same when the workflow is retried, so a retry finds its
+        # run. But it is also the same for all the runs of a cron schedule, which each need their
+        # own.
         execution = info.run_id if info.cron_schedule else info.first_execution_run_id
         self._run_id = f"run_{execution}" if request.run_id is None else request.run_id
         self._heartbeat_timeout = min(request.heartbeat_timeout, NO_LIMIT.total_seconds())
@@ -113,7 +123,7 @@ class AgentWorkflow:
 
     @workflow.update
     def answer(self, answers: dict[str, Any]) -> None:
-        """Answer some or all questions, by id. One bad answer has them all rejected.
+        """Answer some or all questions, by id. If one answer is bad, all of them are rejected.
 
         An answer that may be late or repeated should name its question as `ID@ATTEMPT`. It is then
         rejected if the question has been asked again since.
@@ -127,7 +137,7 @@ class AgentWorkflow:
 
     @workflow.signal(name="answer")
     def send_answer(self, answers: Any = None, *_: Any) -> None:
-        """Answer as the update does, but have a bad answer logged."""
+        """Answer by a signal. A signal cannot be rejected, so a bad answer is only logged."""
         if not isinstance(answers, dict):
             self._accept(answers)
         elif not self._known.issuperset(answers):
@@ -147,7 +157,7 @@ class AgentWorkflow:
 
     @workflow.signal(name="decline")
     def send_decline(self, reasons: Any = None, *_: Any) -> None:
-        """Decline as the update does, but have a bad message logged."""
+        """Decline by a signal. A signal cannot be rejected, so a bad message is only logged."""
         self.send_answer(to_declines(reasons))
 
     @workflow.signal(name=ANSWER_LATER)
@@ -165,12 +175,13 @@ class AgentWorkflow:
 
     def _handle_update(self, answers: dict[str, Any]) -> None:
         self._history.updates += 1
-        # Two updates that come together are both validated before either is handled.
+        # The answers are checked again, because two updates that come together are both validated
+        # before either is handled.
         self._validate(answers)
         self._accept(to_held(answers))
 
     async def _follow(self) -> AgentResult:
-        """Take the run from the activity that has just been started to its end."""
+        """Follow the run to its end, beginning with the activity that has just been started."""
         try:
             while (result := await self._next_rest()).status not in FINAL:
                 await self._rest(result)
@@ -191,6 +202,7 @@ class AgentWorkflow:
             raise
 
     async def _next_rest(self) -> AgentResult:
+        """Wait for the activity's result, and take note of the questions that it leaves open."""
         while not self._activity.done():
             await self._wait_until(lambda: self._activity.done() or bool(self._urgent))
             await self._store_urgent_answers()
@@ -243,10 +255,10 @@ class AgentWorkflow:
                 self._urgent.append(reply)
 
     async def _store_urgent_answers(self) -> None:
-        """Give those answers one try. Whatever comes of it, the next resume is given them too."""
+        """Try once to store the urgent answers. Whatever happens, the next resume gets them too."""
         target, self._urgent = RunTarget(self._run_id, replies=self._urgent), []
-        # A local activity needs none of the slots, which long runs may all have taken. It cannot
-        # read a parcel, because no query is answered while it runs.
+        # A local activity is used because it needs no activity slot, and long runs may have taken
+        # them all. It cannot read a parcel, because no query is answered while it runs.
         if target.replies and len(to_json(target)) <= MAX_INLINE_SIZE:
             local = workflow.start_local_activity(
                 ANSWER, decoded(target), start_to_close_timeout=_ANSWER_LIMIT, retry_policy=_ONE_TRY
@@ -255,6 +267,7 @@ class AgentWorkflow:
             await self._wait_for(local)
 
     async def _leave_undos(self, *, are_due: bool = False) -> None:
+        """Start the child workflow that retries undos, if the run has left any due."""
         if are_due or (self._latest is not None and self._latest.undos_due):
             await leave_undos_to_a_child(self._run_id, self._heartbeat_timeout)
 
@@ -269,8 +282,8 @@ class AgentWorkflow:
 
     async def _continue_as_new(self) -> NoReturn:
         """Leave `_work` to a new execution. It is safe to repeat, even if it has begun here."""
-        # Temporal may show this code a signal before a cancel that came with it, and a new
-        # execution does not inherit a cancel. A timer fires only after both.
+        # If a signal and a cancel come together, Temporal may deliver the signal first, and a new
+        # execution would not inherit the cancel. So this waits for a timer, which fires after both.
         await workflow.sleep(0.001)
         await self._unread.wait_until_read()
         backlog = self._parcels.wrap(self._run_id, Backlog(self._replies, self._early))
@@ -308,12 +321,13 @@ class AgentWorkflow:
         return result
 
     async def _abort(self) -> AgentResult | None:
-        # A flood of signals makes Temporal cut a local activity short, and come back here.
+        # A flood of signals makes Temporal cut a local activity short, so the history may have
+        # filled up by the time that the workflow gets here.
         if self._history.is_full() and may_continue():
             await self._continue_as_new()
         if workflow.patched("local-abort"):
-            # A local activity needs none of the slots, which long runs may all have taken. Its
-            # retries would add to the history, so those are left to an ordinary activity.
+            # A local activity is tried first, because it needs no activity slot. Its retries would
+            # add to the history, so an ordinary activity does the retrying.
             with contextlib.suppress(FailureError):
                 local: workflow.ActivityHandle[AgentResult | None] = workflow.start_local_activity(
                     ABORT,
@@ -368,10 +382,11 @@ def _retrieve_outcome(activity: asyncio.Future[Any]) -> None:
 
 @workflow.defn(name=CONTINUED)
 class ContinuedWorkflow(AgentWorkflow):
-    """Every execution after the first.
+    """The workflow of every execution after the first.
 
-    It is a type of its own so that a worker which is too old to read a `Continuation` leaves it to
-    another, and does not fail it as a bad request.
+    It is a separate type because of workers that are too old to read a `Continuation`. Such a
+    worker does not know this type, and leaves the task to another. Otherwise it would fail the
+    workflow as a bad request.
     """
 
     # The state is restored here, because an update can be validated before `run` is entered.

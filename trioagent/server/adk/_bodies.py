@@ -1,7 +1,8 @@
 """This module has the models of the bodies that ADK's clients send, and refuses as ADK does.
 
-They follow ADK's own models, but only as far as trioagent supports those. A field beyond that is
-refused if it asks for something, and not if it is null, false or empty, as clients send many such.
+They follow ADK's own models, but only as far as trioagent supports those. An unsupported field is
+refused only if it asks for something. It is let through if it is null, false or empty, because
+clients send many such fields.
 """
 
 import base64
@@ -29,7 +30,8 @@ from .._run_inputs import check_part_count
 from ._parts import Json, camel
 
 _Model = TypeVar("_Model", bound=BaseModel)
-# The tags of a part's kinds begin so, which tells them from the fields in the place of an error.
+# The tag of each kind of part begins with this. pydantic puts tags and field names together in the
+# location of an error, and this prefix tells them apart.
 _TAG = "is "
 
 

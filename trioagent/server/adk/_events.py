@@ -61,8 +61,8 @@ class _Branch:
 class Translator:
     """A converter that takes one run's events in order, and gives ADK's as each is complete.
 
-    A call is known to be long-running only once it has run, so its event then comes again, with the
-    same id.
+    ADK marks a long-running call in the event that makes the call. But here that is known only once
+    the tool has run. So the event is then given a second time, with the same id and with the mark.
     """
 
     def __init__(self) -> None:
@@ -89,7 +89,8 @@ class Translator:
 
     def _inner(self, event: Event) -> list[Json]:
         if isinstance(event, TextDelta | ReasoningDelta):
-            # The main lane only words the guest's last output, which no whole message would follow.
+            # The main lane's deltas only put the guest's last output into words. They are left out,
+            # because no whole message would follow them.
             is_shown = not is_in_main_lane(event)
             return list(self._translate(event, self._branches[event.branch])) if is_shown else []
         if isinstance(event, Question) and event.id not in self.guests.call_ids:
@@ -115,7 +116,7 @@ class Translator:
             case UserMessage():
                 yield to_event(event, "", map(user_part, event.parts), "user", [event])
             case ModelMessage(interrupted=True, parts=()):
-                # This request has led to nothing, and a client may want to know only its cost.
+                # This request has led to no reply. Only its cost is given, which a client may want.
                 yield from self._round(branch)
                 if about := about_reply(event):
                     yield to_event(event, "") | about | {"interrupted": True}

@@ -26,7 +26,7 @@ class GuestEvents:
     """A reader of one run's inner events, in order, which gives the ADK events that they hold."""
 
     def __init__(self) -> None:
-        # By the id of a question, that of the call by which ADK has asked it.
+        # For the id of each question, this has the id of the call by which ADK has asked it.
         self.call_ids: dict[str, str] = {}
         self._just_asked: set[str] = set()
         # By the id of each call that has no response, the event that has made it.
@@ -87,9 +87,10 @@ def is_in_main_lane(event: Event) -> bool:
 
 
 def is_told_by_notes(event: Event) -> bool:
-    """Return whether ADK's own events tell all of a stored event that its clients need.
+    """Return whether ADK's own events already tell its clients all that this stored event does.
 
-    They know nothing of a question that a hook or a nested run has asked in one of the calls.
+    They do not for a question that a hook or a nested run has asked in one of the calls, because
+    ADK knows nothing of that question.
     """
     if isinstance(event, Question | Answer):
         return is_in_main_lane(event)

@@ -82,9 +82,10 @@ async def latest_run(service: Service, user: str, session: str, missing: str = "
 async def _begin(
     service: Service, request: Request, asked: RunRequest
 ) -> tuple[Run | None, Translator]:
-    """Return the run, and a translator that has had its events from before this request.
+    """Start or resume a run. Return it, and a translator that has seen its earlier events.
 
-    There is no run for answers that a live one has taken. Its events stay in the stream it has.
+    If the request answers a run that is live, no run is returned, because that run's events stay in
+    the stream that it already has.
     """
     runner, user = service.runner, adk_user(service, request, asked.app, asked.user, asked.state)
     record, translator = await latest_run(service, user, asked.session), Translator()
@@ -137,7 +138,7 @@ async def _events(
 
 
 def _without_deltas(event: Event) -> list[Event]:
-    """Leave out a delta, but for the text that a node has given only in pieces, as ADK does."""
+    """Leave out deltas. But give the text that a node has sent only in pieces, as ADK does."""
     if isinstance(event, ModelMessage) and event.host is not None and event.interrupted:
         text = TextDelta(
             run_id=event.run_id, author=event.author, branch=event.branch, text=event.text
@@ -165,7 +166,7 @@ def _with_effects_of_calls(event: Json, run: Run) -> Json:
 
 
 def _with_metadata(event: Json, ours: Json) -> Json:
-    # ADK's clients refuse a field that they do not know, but for what is in this one.
+    # ADK's clients refuse any field that they do not know, unless it is inside `customMetadata`.
     theirs = event.get("customMetadata", {})
     return event | {"customMetadata": theirs | {"trioagent": ours}} if ours else event
 

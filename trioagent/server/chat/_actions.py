@@ -62,21 +62,24 @@ class ChatOptions(OpenBody):
 class Sent:
     """A user's message, and what its client means by sending it if the chat has it already.
 
-    `copies` are the ids of equal messages that stand just before it, with no reply in between. A
-    user who has had no response sends the same words again, under a new id.
+    `copies` are the ids of equal messages that stand just before this one, with no reply in
+    between. They arise when a user who has had no response sends the same words again, under a new
+    id.
     """
 
     id: str
     copies: Sequence[str]
     parts: tuple[Part, ...]
-    # "unsure" is for a request that could be either.
+    # What the client means if the chat has the message. It is "unsure" if the request could be
+    # either.
     again: Literal["retry", "regenerate", "unsure"] = "retry"
-    # What an "unsure" client is to do instead.
+    # If an "unsure" request is refused, the error gives this remedy.
     remedy: str
     may_edit: bool = True
     # Whether the client takes the message for the chat's last one.
     is_last: bool = False
-    # The run whose answer is to be regenerated, if the client has said. "" if it has seen none.
+    # The id of the run whose answer is to be regenerated, if the client has named one. It is "" if
+    # the client has seen no answer.
     replaces: str | None = None
     # What tells this request from all others, if the protocol has that.
     request_id: str | None = None
@@ -87,7 +90,8 @@ class Outcome:
     """The turn that a request is to be shown, as far as it had come before the request."""
 
     turn: Turn
-    # The run, if this request has set it going and its client's leaving is to stop it at once.
+    # The run is given only if this request has started or resumed it, and there is no `linger`.
+    # Then `on_disconnect` applies as soon as this request's client leaves.
     run: Run | None = None
     on_disconnect: str = "continue"
     # The session that has the turns which an edit or a regenerate has taken out of the chat.
@@ -95,7 +99,11 @@ class Outcome:
 
 
 async def send(chat: Chat, sent: Sent, options: ChatOptions) -> Outcome:
-    """Begin a turn, go on with the one that the message has begun, or put another in its place."""
+    """Act on a user's message.
+
+    A new message begins a turn. A repeated one goes on with the turn that it has begun. An edit or
+    a regenerate rolls that turn back, and begins another in its place.
+    """
     runs = await chat.runs()
     known = await _find_turn(chat, standing(runs), sent)
     message_id = message_id_of(known.id) if known else plain_id(sent.id)
@@ -104,7 +112,9 @@ async def send(chat: Chat, sent: Sent, options: ChatOptions) -> Outcome:
     if not tries:
         return await _start(chat, run_id, sent, options)
 
-    # If the last try was rolled back and nothing has followed, a request was cut off just there.
+    # No try at this message may be standing, because the last was rolled back. If no turn has
+    # followed, an edit was cut off just there, and this request finishes it. Otherwise the client
+    # is out of date.
     later = runs[runs.index(known or tries[-1]) :]
     is_stale = known is None and bool(standing(later))
     if is_stale or any(run.id == run_id and run is not known for run in tries):
@@ -146,7 +156,8 @@ async def _find_turn(chat: Chat, runs: list[RunRecord], sent: Sent) -> RunRecord
             return run
     if not runs or message_id_of((last := runs[-1]).id) not in map(plain_id, sent.copies):
         return None
-    # A client also lacks the reply to a turn that was stopped at once, or that had nothing to say.
+    # A client also has no reply if its turn was stopped at once, or had nothing to say. The same
+    # words are then a new message, and no repeat.
     if last.status == "completed":
         return last if (await chat.turn(last.id)).replies() else None
     return None if last.status == "aborted" else last
@@ -158,7 +169,8 @@ def _is_retry(sent: Sent, known: RunRecord) -> bool:
         return True
     if sent.replaces is not None:
         return sent.replaces != known.id  # The answer that it names has been replaced already.
-    # Clients offer a regenerate after an error. To go on from there repeats no finished call.
+    # Clients offer a regenerate after an error. That is taken as a retry, because going on from the
+    # error repeats no finished call.
     return goes_on(known) or known.status in ("failed", "detached")
 
 
@@ -190,7 +202,10 @@ async def _start(chat: Chat, run_id: str, sent: Sent, options: ChatOptions) -> O
 async def go_on(
     chat: Chat, turn: Turn, answers: Mapping[str, Any], options: ChatOptions
 ) -> Outcome:
-    """Give a turn those of `answers` that it waits for, by key, and resume it if it has stopped."""
+    """Give a turn the `answers` that it still waits for, and resume it if it has stopped.
+
+    The answers are by the keys of `key_of`.
+    """
     for key in answers:
         if key not in turn.questions:
             raise BadAnswer(f"this turn has asked no question {key[:100]!r}: load the chat again")

@@ -1,8 +1,9 @@
 """This module reads one user's chat from the store, and names its runs.
 
-A client names a turn by the id of the user's message, and nothing but the store remembers
-anything. So that id is the end of the id of the turn's run. The rest is a digest of whose chat it
-is and of which try at the message, so a request that is repeated names the same run on any replica.
+A client names a turn by the id of the user's message, and the server keeps no table of such ids. So
+a run's id ends with the id of its message. It begins with a digest of whose chat it is, and of
+which try at the message this is. A request that is repeated therefore names the same run on any
+replica.
 """
 
 import itertools
@@ -34,7 +35,7 @@ class Past(NamedTuple):
 
 @attrs.frozen
 class Chat:
-    """A session of the user that a request acts as. Nothing is reached but through one of these."""
+    """A session of the user that a request acts as. The routes reach runs only through a chat."""
 
     service: Service
     user: str
@@ -93,7 +94,7 @@ def open_chat(service: Service, request: Request, chat_id: str, user: str | None
 
 
 def plain_id(message_id: str) -> str:
-    """Return a message's id as it is kept. The result is its own plain id."""
+    """Return a message's id as it stands in a run's id. To apply this twice changes nothing."""
     return message_id if re.fullmatch(_PLAIN_ID, message_id) else digest(message_id)
 
 
@@ -109,7 +110,7 @@ def standing(runs: list[RunRecord]) -> list[RunRecord]:
 
 
 def goes_on(record: RunRecord) -> bool:
-    """Return whether a run is live, or is about to be with no word from anyone."""
+    """Return whether a run is live, or is about to be without anyone's help."""
     if record.status == "waiting":
         return not record.questions and record.wakes_at is None
     if record.status == "detached":
@@ -118,7 +119,7 @@ def goes_on(record: RunRecord) -> bool:
 
 
 def describe(turn: Turn, record: RunRecord) -> dict[str, Any]:
-    """Return how a turn stands. Every key is always there, since clients merge this."""
+    """Return a turn's metadata. It always has every key, because clients merge it with the last."""
     is_live = goes_on(record)
     messages = [reply.message for reply in turn.replies() if reply.message is not None]
     is_completed = record.status == "completed"

@@ -39,7 +39,7 @@ def from_base64(text: str, media_type: str, name: str | None) -> Image | File:
 
 
 def from_url(url: str, media_type: str | None, name: str | None) -> Image | File:
-    """The server fetches nothing. It passes an image's URL on to the model, as `/runs` does."""
+    """Return the part for a URL. An image's web address is not fetched, but goes to the model."""
     head, _, data = url.partition(",")
     if head.startswith("data:") and head.endswith(";base64"):
         return from_base64(data, media_type or head[5:].partition(";")[0], name)
@@ -64,5 +64,5 @@ def url_of(part: Image | File) -> str:
 
 
 def link_of(citation: Citation) -> str | None:
-    """A citation's URL is a model's text, and clients make links of it."""
+    """Return a citation's URL only if it is safe as a link, because a model may write anything."""
     return citation.url if _WEB.match(citation.url or "") else None

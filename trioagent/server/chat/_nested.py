@@ -2,7 +2,8 @@
 
 from ... import Event, ModelMessage, RunEnded, Runner, TextDelta, ToolUpdate
 
-# Each update takes the place of the last, so a whole text would cost the square of its length.
+# Only the end of a text is sent, because each update takes the place of the last. To send the whole
+# text each time would cost the square of its length.
 _MOST_CHARACTERS = 1000
 
 

@@ -8,7 +8,7 @@ from ._turn import Asked
 
 
 def about(asked: Asked) -> dict[str, Any]:
-    """A yes holds for the arguments with their defaults, so those are the ones that are shown."""
+    """Return a question's fields. The arguments include the defaults, which a yes also covers."""
     question = asked.question
     return {
         "kind": question.kind,

@@ -1,8 +1,9 @@
 """This module takes a chat's last turns back, for an edit or a regenerate.
 
-That is a fork, a Rollback of each run, and then a new run, and each is a transaction of its own. So
-all that can be checked is checked first, the fork comes before anything is taken away, and the same
-request goes on from wherever the last one was cut off.
+That takes a fork, a Rollback of each run, and then a new run. Each of those is a separate
+transaction, so a request can be cut off between them. Three things make that safe. All that can be
+checked is checked first. The fork is made before anything is taken away. And the same request, sent
+again, goes on from wherever it was cut off.
 """
 
 import contextlib
@@ -23,10 +24,10 @@ _MAY_STAND = "running", "done", "uncertain"
 async def rewinding(
     chat: Chat, runs: list[RunRecord], effects: Choice, new_id: str
 ) -> AsyncIterator[str | None]:
-    """Roll back `runs`, which are all from one on, for a block that starts the run `new_id`.
+    """Roll back `runs`, which are the chat's last ones, for a block that starts the run `new_id`.
 
-    If that is more than one turn, the block is given a fork that has them. The fork gets the new id
-    and the old turns, because the chat's id is all that a client keeps.
+    If they are more than one turn, they are first kept in a fork, and the block is given the fork's
+    id. It is the old turns that get a new id, because a client knows only the chat's own.
     """
     chat.service.check_room()
     due = [(run, await _choose(chat, run, effects)) for run in runs if run.status != "rolled_back"]
@@ -60,7 +61,10 @@ async def _fork(chat: Chat, runs: list[RunRecord]) -> str | None:
 
 
 async def _choose(chat: Chat, run: RunRecord, effects: Choice) -> Choice:
-    """Return the choice for a run's effects. A Rollback of an unfinished run would not ask."""
+    """Return what is to become of a run's effects, or raise if the client has not chosen.
+
+    This is checked here because a Rollback of an unfinished run would undo them without asking.
+    """
     async with chat.service.whole_reads:
         records = [record for record, _ in await chat.runner.tree(run.id)]
     made = (effect for record in records for effect in record.effects)

@@ -23,9 +23,9 @@ _REATTACH = HTTPError(503, "Reattach", "the answer goes on, but this stream cann
 
 
 class Writer(Protocol):
-    """One protocol's words for one stream. It remembers what it has sent of its turn."""
+    """Writes one stream in one protocol. It remembers what it has sent of its turn."""
 
-    # What the response has besides its events.
+    # The response's headers, and the bytes that follow its last event.
     headers: dict[str, str]
     last_words: bytes
 
@@ -83,7 +83,8 @@ class ChatStream(Response):
         chat, turn, writer = self._chat, self._turn, self._writer
         try:
             self._state = first_state = await chat.state()
-            # Each is let go as it is sent, so what a stalled client lacks is only in the backlog.
+            # Each item is dropped from this queue as it is sent, so that only the backlog holds
+            # what a stalled client has yet to read.
             due = collections.deque([*await writer.begin(), *writer.state(None, first_state)])
             while due:
                 yield due.popleft()

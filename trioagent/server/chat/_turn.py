@@ -100,7 +100,7 @@ class Dropped:
     """Something was taken out of the last step, which has to be drawn again."""
 
 
-# A `UserMessage` is one that has steered the run.
+# A `UserMessage` among the items is one that was sent to steer the live run.
 Item: TypeAlias = Reply | Asked | ToolReport | UserMessage
 Change: TypeAlias = Item | Call | Dropped
 
@@ -122,7 +122,7 @@ _HELD: weakref.WeakValueDictionary[object, Event] = weakref.WeakValueDictionary(
 
 
 def _one_copy(event: Event) -> Event:
-    """Return an equal event that another reader holds, or each stream would keep its own."""
+    """Return the equal event that another reader holds, so that all streams share one copy."""
     if event.seq is None:
         return event
     held = _HELD.setdefault((event.run_id, event.seq, event.timestamp), event)

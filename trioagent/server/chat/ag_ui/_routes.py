@@ -85,8 +85,9 @@ async def _send(chat: Chat, body: AgUiRequest, sent: Sent, *, interrupts: bool =
 async def _own_changes(chat: Chat, body: AgUiRequest) -> Json:
     """Return the session's keys that the client has changed in the state that it sends back.
 
-    A client that has missed the end of the last turn has an old state, which would undo the work of
-    tools. So would one that regenerates. Neither can tell a change, and so neither makes one.
+    A client that has missed the end of the last turn has an old state, and so has one that
+    regenerates. To store that state would undo the work of tools. Its real changes cannot be told
+    from its old values, so it changes nothing.
     """
     given = body.state if isinstance(body.state, dict) else {}
     given = {k: v for k, v in given.items() if not k.startswith(("app:", "user:", "temp:"))}

@@ -126,7 +126,8 @@ class EventWriter:
         self._lengths = {}
         for reply in self._turn.replies():
             self._lengths |= {reply.id: len(reply.text), reasoning_id(reply): len(reply.reasoning)}
-        # A client keeps its reasoning if a snapshot has none, so what is void is emptied instead.
+        # If a snapshot has no reasoning at all, a client keeps the reasoning that it had. So
+        # reasoning that was taken back is sent as empty.
         if not any(message["role"] == "reasoning" for message in messages):
             emptied = sorted(self._reasonings)
             messages += [{"id": key, "role": "reasoning", "content": ""} for key in emptied]

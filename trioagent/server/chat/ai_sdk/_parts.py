@@ -146,7 +146,7 @@ def _output(value: Any) -> Json:
 
 
 def _files(parts: Iterable[Part]) -> list[Json]:
-    """The chunk of a file has no place for a name."""
+    """Return the parts for a result's files, with no names, because a file's chunk has none."""
     files = [_file(part) for part in parts if not isinstance(part, Text)]
     return [{key: each[key] for key in ("type", "mediaType", "url")} for each in files]
 

@@ -152,7 +152,8 @@ class ChunkWriter:
         given |= runs_here | ({"dynamic": True} if "toolName" in part else {})
         is_given = not had or had["input"] != part["input"]
         if is_given:
-            # A client makes the call as soon as it is told to, which must be last, and only once.
+            # A client makes the call as soon as it gets this chunk with `providerExecuted` false.
+            # So that form must come only once, and after any approval.
             yield given | ({"providerExecuted": True} if "approval" in part else {})
         if (approval := part.get("approval")) and approval != had.get("approval"):
             is_given = False
