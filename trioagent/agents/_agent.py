@@ -90,8 +90,8 @@ class BaseAgent(Generic[Deps, Output]):
     hooks: tuple[Hooks, ...] = attrs.field(default=(), converter=to_hooks, kw_only=True)
     # By name, the way down to each agent under this one.
     _below: dict[str, Lineage] = attrs.field(init=False, factory=dict)
-    # Another framework's agent can be converted, or be run as a guest. This is the second form of
-    # one that has been converted, for the runs that were begun in that form.
+    # Another framework's agent can either be converted, or be run as a guest. A converted agent
+    # keeps its guest form here, to resume the runs that were begun in that form.
     _as_guest: "BaseAgent | None" = attrs.field(init=False, default=None)
 
     def __attrs_post_init__(self) -> None:
@@ -324,7 +324,10 @@ def transfer_tools(lineage: Lineage) -> list[Tool]:
 
 
 def keeps_the_conversation(lineage: Lineage) -> bool:
-    """Return whether the session's next run begins with this agent: it must have a way back."""
+    """Return whether a session's next run may begin with this agent.
+
+    It may if the conversation can be transferred from there all the way back to the root.
+    """
     return isinstance(lineage[0], Agent) and all(
         getattr(agent, "transfer_to_parent", False) for agent in lineage[1:]
     )

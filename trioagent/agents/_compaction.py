@@ -22,7 +22,8 @@ from ..records._transcript import retell
 _CHARACTERS_A_TOKEN = 4
 # Providers count about 1,500 tokens for a screenshot, or for a page of a PDF.
 _CHARACTERS_A_PICTURE = 1500 * _CHARACTERS_A_TOKEN
-# A small `after_tokens` is there to save money, and says little about what a model can take.
+# A model is assumed to take at least this many characters. A smaller `after_tokens` is there to
+# save money, and says little about what the model can take.
 _LEAST_ROOM = 16_000
 
 # The fields of `extra_body` that a server refuses without tools, or that shape an agent's answer.
@@ -79,7 +80,7 @@ class Compaction:
 
     @property
     def _room(self) -> int | None:
-        """How many characters a model is known to be meant to take."""
+        """How many characters the model can be expected to take, going by `after_tokens`."""
         return self.after_tokens and max(self.after_tokens * _CHARACTERS_A_TOKEN, _LEAST_ROOM)
 
     def _settings_beside(self, agents_model: Model, agents: ModelSettings) -> ModelSettings:
@@ -113,7 +114,7 @@ def possible_cut(compaction: Compaction, messages: Sequence[Seen]) -> int:
 def retold(messages: Sequence[Seen], room: int | None) -> tuple[str, int]:
     """Return as one text as many of `messages` as fit in `room` characters, and how many those are.
 
-    They are never too few to make headway, so they may have to be shortened.
+    It always takes enough messages for a summary to leave fewer, and shortens them if need be.
     """
     lines = list(map(retell, messages))
     if room is not None:
@@ -158,6 +159,7 @@ def _tokens(conversation: Conversation, agent: str) -> int:
 
 
 def _without(body: Mapping[str, Any], fields: Collection[str], within: str = "") -> dict[str, Any]:
+    """Return `body` without some fields. A name with a dot in it is a field one level down."""
     kept = {}
     for name, value in body.items():
         if (path := within + name) in fields:

@@ -65,7 +65,7 @@ class Loop(_Composed[Deps, Output]):
     """Runs agents one after another, again and again, until one ends the loop.
 
     An agent ends it with the tool `exit_loop`, or a tool or a hook with `StepContext.end_loop`.
-    With `max_iterations`, it also ends after that many rounds.
+    With `max_iterations`, it also ends once it has gone through its agents that often.
     """
 
     max_iterations: int | None = attrs.field(default=None, kw_only=True)
@@ -135,11 +135,12 @@ class WorkflowContext(DurableContext[HeldDeps]):
         """Run `agent` as the next step, or return what came of that step before a resume.
 
         Changes to `state` are stored as the step begins, and so is `message`, which the agent is
-        shown as the user's. `timeout` limits each stretch for which it runs, and not its rests.
+        shown as the user's. `timeout` limits the seconds for which the step runs at a stretch, so
+        it starts again after a rest or a resume.
 
-        A failure, a timeout or a cancel of the step fails the run, which a resume continues in that
-        step. With `on_error="return"` the first two end the step for good instead: its open calls
-        are sealed, its effects are undone, and the result has an `error`.
+        If the step fails, times out or is cancelled, the run fails, and a resume goes on in that
+        step. With `on_error="return"`, a failure or a timeout ends the step for good instead: its
+        open calls are sealed, its effects are undone, and the result has an `error`.
         """
         if on_error not in ("fail", "return"):
             raise ValueError(f"on_error is 'fail' or 'return', not {on_error!r}")
@@ -159,8 +160,8 @@ class Workflow(BaseAgent[Deps, Output]):
     """An agent whose steps `await function(ctx)` chooses, each with `await ctx.run(agent)`.
 
     A resume calls the function again from its top, so it must choose by state and results alone.
-    What it returns is the answer, or with None the last step's is. `agents` lists those that it
-    runs, so that their toolsets stay open and their output types are known.
+    What it returns is the answer. If it returns None, the last step's answer stands. `agents` lists
+    the agents that it runs, so that their toolsets stay open and their output types are known.
     """
 
     function: Callable[[WorkflowContext[Deps]], Awaitable[Any]]
@@ -197,7 +198,7 @@ class Hosting(Workflow):
 
 
 def agents_in_order(agent: BaseAgent) -> Iterator[BaseAgent]:
-    """Give the agent of each step under `agent`, by the step's number, where no code chooses it."""
+    """Give the agents of a composed agent's steps in order. A `Workflow` has no fixed ones."""
     if isinstance(agent, Loop):
         times = range(agent.max_iterations) if agent.max_iterations else itertools.count()
         return (each for _ in times for each in agent.agents)

@@ -25,7 +25,7 @@ class Delegate(Tool):
 
 
 def agents_under(root: BaseAgent | None) -> list[BaseAgent]:
-    """Return an agent, and those that tools under it are known to run: each the root of a run."""
+    """Return the agents that can be the root of a run: `root`, and those that its tools run."""
     found = [] if root is None else [root]
     for each in found:
         for agent in each._family():

@@ -36,7 +36,7 @@ class Hooks:
         before_tool: `(ctx, call)` may return a call with other arguments, or a result.
         after_tool: `(ctx, call, value)` may return another result.
         on_tool_error: `(ctx, call, error)` may return a result.
-        via: Calls the hooks somewhere else than on Trio, as `via` does for a tool.
+        via: Calls the hooks somewhere other than on Trio, as `via` does for a tool.
     """
 
     before_agent: Hook | None = None

@@ -77,7 +77,8 @@ class OutputType:
             # A dict may have the names of the fields, as one from `model_dump()` does.
             lambda: to_readable(self.to_data(self._adapter.validate_json(text, by_name=True))),
         ]
-        # pydantic would ignore such a name where the field has a default, and lose its value.
+        # That last form goes first if it reads differently. Where a field has an alias and a
+        # default, pydantic would silently ignore its name, and the value would be lost.
         with contextlib.suppress(Exception):
             if isinstance(value, dict | list) and self.parse(text) != self.parse(texts[-1]()):
                 return texts[-1]()

@@ -62,9 +62,9 @@ async def stop_run(
 ) -> RunRecord:
     """Stop a run wherever it is, and run its undos and its handler if that falls to this runner.
 
-    `own_agents` names more agents whose code the runner has. A runner without the run's code
-    leaves the handler due, unless it must `insist` on the run's end, and then it skips the handler.
-    A cancel cuts neither the undos nor the handler short.
+    `own_agents` names agents whose code the runner has, besides those in its settings. A runner
+    that lacks the run's code leaves the handler due. With `insist`, the run has to end now, so such
+    a runner skips the handler instead. A cancel cuts neither the undos nor the handler short.
     """
 
     @enable_ki_protection
@@ -81,7 +81,10 @@ async def stop_run(
                 call = HandlerCall(settings if has_code else None, lambda: reason, deps)
                 await run_abort_handler(journal, nursery, call)
             finally:
-                keeper.drop(lease) if journal is None else journal.let_go(run_id)
+                if journal is None:
+                    keeper.drop(lease)
+                else:
+                    journal.let_go(run_id)
         if not isinstance(journal.failure, Fenced | None):
             raise journal.failure
 
@@ -116,9 +119,10 @@ async def stop_run(
 class HandlerCall:
     """What a sealed run's abort handler is run with, apart from what is read from the store."""
 
-    # Without settings, or without a handler in them, the handler is stored as skipped.
+    # If there are no settings, or they have no handler, the handler is stored as skipped.
     settings: Settings | None
-    # It is asked again afterwards, because a Rollback that comes meanwhile throws the update away.
+    # Gives the reason in force. It is called again once the handler has ended, because a Rollback
+    # that has come meanwhile throws the handler's update away.
     reason: Callable[[], StopReason | None]
     deps: Any
     temp: dict[str, Any] = attrs.Factory(dict)
@@ -195,6 +199,7 @@ async def _in_time(
 
 
 async def _update_of(settings: Settings, state: dict[str, Any], ctx: AbortContext) -> Change:
+    """Call the handler, and return the change to the state that it asks for."""
     assert settings.on_abort is not None
     given = copy_json(state)
     update = await call_anywhere(functools.partial(settings.on_abort, given, ctx), True)
@@ -210,6 +215,7 @@ async def _update_of(settings: Settings, state: dict[str, Any], ctx: AbortContex
 def _inputs(
     tx: Transaction, run_id: str
 ) -> tuple[RunRecord, tuple[Event, ...], tuple[RunRecord, ...], dict[str, Any]]:
+    """Read what a handler is given: the run, its events, its nested runs, and the state."""
     row = existing(tx, run_id)
     record, *nested = records_of(tx, tree(tx, row))
     [past] = read_pasts(tx, [row])

@@ -1,9 +1,11 @@
 """What one pass through a tool or a workflow has under way, and so whether it may rest.
 
-The code may have several tasks, each in an effect, in a wait, or at work on something of its own.
-While any is in a wait, one task watches over them all. It lets the waits that have ended return,
-one at a time and in the order of their ends, so that a race between them has the same winner on
-every pass. When nothing is left but open waits, it has the code unwound.
+"The code" in this file is that tool or workflow. It may have several tasks, and each of them is in
+an effect, in a wait, or at work on something of its own.
+
+While any of them is in a wait, one task of the run watches over them all. It lets the waits that
+have ended return one at a time, in the order in which they ended, so that a race between them has
+the same winner on every pass. When the code has nothing left but open waits, that task unwinds it.
 """
 
 import contextlib
@@ -19,8 +21,10 @@ from ..stopping._tree import has_deadline_inside, tasks_at_work
 from ._live_run import Work
 
 # The code's other tasks may be on their way to an effect or a wait, and a rest would cancel them.
-# So they get this long after its last one. Nothing says when they end, hence the second number.
-_SECONDS_FOR_OTHER_TASKS, _LOOK_AT_THEM_EVERY = 5.0, 0.05
+# So they get this many seconds after the code's last effect or wait.
+_SECONDS_FOR_OTHER_TASKS = 5.0
+# Trio does not tell when those tasks end, so they are looked at this often.
+_LOOK_AT_THEM_EVERY = 0.05
 
 
 class _InWait(NamedTuple):
@@ -29,15 +33,16 @@ class _InWait(NamedTuple):
     task: trio.lowlevel.Task
     # Whether the wait keeps the code from resting.
     stays_in_place: bool
-    # It is set when the wait may return, or when nobody watches over it any more.
+    # The event that is set when the wait may return, or when nobody watches over it any more.
     turn: trio.Event
 
 
 class Activity:
     """The waits that some code is in, and all else that keeps it from resting.
 
-    `rest_if_idle` is to unwind the code unless `is_busy`, or its owner knows of something more.
-    `on_end` is told whenever something that kept it busy has ended.
+    It calls `rest_if_idle` when the code may have only open waits left. That function unwinds the
+    code, unless `is_busy` is true or it knows of other work, such as a nested run. `on_end` is
+    called whenever something that kept the code busy has ended.
     """
 
     def __init__(
@@ -45,9 +50,13 @@ class Activity:
     ) -> None:
         self._work, self._rest_if_idle, self._on_end = work, rest_if_idle, on_end
         self._in_waits: dict[str, _InWait] = {}
+        # The keys of the waits that this pass has come to.
         self._reached: set[str] = set()
-        # How many callers of `stay_awake`, and of `wait_for_code`, have yet to let go.
-        self._kept_awake = self._catching_up = 0
+        # How many callers of `staying_awake` or `wait_for_code` keep the code from resting.
+        self._kept_awake = 0
+        # How many of those are callers of `wait_for_code`, which also keep waits from returning.
+        self._catching_up = 0
+        # When the code last began a wait, or ended a wait or an effect.
         self._moved_at = -math.inf
         self._is_watching = self._is_on_another_loop = False
 
@@ -57,7 +66,7 @@ class Activity:
 
     @property
     def is_busy(self) -> bool:
-        """Whether it must not rest: an effect is running, or a wait is short or about to return."""
+        """Whether a rest would cut off an effect, a short or ended wait, or another task."""
         open_waits = self._work.run.journal.history.questions.open
         return (
             self._kept_awake > 0
@@ -67,7 +76,7 @@ class Activity:
 
     @property
     def _has_other_tasks(self) -> bool:
-        """Whether it is in a wait, and another task of its code is still to be given time."""
+        """Whether one task of the code is in a wait, and another is still to be given time."""
         is_recent = trio.current_time() < self._moved_at + _SECONDS_FOR_OTHER_TASKS
         if not (self._in_waits and is_recent) or self._is_on_another_loop:
             return False
@@ -81,6 +90,7 @@ class Activity:
 
     @contextlib.contextmanager
     def staying_awake(self) -> Iterator[None]:
+        """Keep the code from resting for the length of a block."""
         self._kept_awake += 1
         try:
             yield
@@ -124,7 +134,7 @@ class Activity:
 
     def _something_ended(self) -> None:
         self._moved_at = trio.current_time()
-        for run in self._work.run.with_ancestors():  # Any of them may wait for that, to rest.
+        for run in self._work.run.with_ancestors():  # This may have kept any of them from resting.
             run.journal.wake()
         self._on_end()
 
@@ -133,7 +143,7 @@ class Activity:
         journal = self._work.run.journal
         try:
             while True:
-                # The code's tasks get to their next waits, or leave those that it has cancelled.
+                # This lets the code's tasks reach their next waits, or leave cancelled ones.
                 await trio.lowlevel.checkpoint()
                 # This is read first, because the time of the other tasks may run out meanwhile.
                 pause = _LOOK_AT_THEM_EVERY if self._has_other_tasks else math.inf
@@ -143,11 +153,13 @@ class Activity:
                     return
                 with trio.move_on_after(pause) as look:
                     await journal.changed()
-                if look.cancelled_caught:  # A nested run or a paused step may wait for that too.
+                if look.cancelled_caught:
+                    # A nested run or a paused step may be waiting for the other tasks too.
                     journal.wake()
         finally:
             self._is_watching = False
-            for entry in self._in_waits.values():  # A shield may keep the stop's cancel from it.
+            # A wait that is under a shield does not get the stop's cancel, and has to be woken.
+            for entry in self._in_waits.values():
                 entry.turn.set()
 
     def _let_one_return(self) -> bool:

@@ -1,10 +1,10 @@
 """The step of a plain agent: ask the model, make its calls, and go round until it has answered.
 
-Each move follows from the stored history alone, so a fresh step is a resumed one with no events
-yet. A round is two commits: the model's message with its receipts, and then the results.
+Each move follows from the stored history alone, so a fresh step is just a resumed one that has no
+events yet. A round takes two commits: the model's message with its receipts, and then the results.
 
-A write need not let other tasks run, and nor need a model or a hook. So each way round a loop, here
-and over steps, passes a checkpoint of its own. Otherwise no stop could land.
+A write, a model and a hook may all return without letting other tasks run. So every pass through a
+loop, here and in the driver, has a checkpoint of its own. Otherwise no stop could land.
 """
 
 from collections.abc import Sequence
@@ -33,6 +33,7 @@ from ._step import Paused, Step
 from ._toolbox import Toolbox
 from ._undoing import resume_undoing, undoings_in
 
+# How many characters of a refusal an error quotes.
 _MOST_QUOTED = 2000
 
 
@@ -40,7 +41,7 @@ async def converse(step: Step, agent: Agent, *, may_leave_queued: bool) -> bool:
     """Go on until the agent has had its last word and none of its tools is live.
 
     With `may_leave_queued`, the answer can be left in the journal's queue, to be stored with the
-    run's ending. That saves a commit. Return whether it was.
+    run's ending, which saves a commit. Return whether the answer was left there.
     """
     run, journal, conversation = step.run, step.run.journal, step.conversation
     toolbox = Toolbox(step.lineage)
@@ -83,14 +84,15 @@ def _with_calls(message: ModelMessage, calls: Sequence[ToolCall]) -> ModelMessag
 
 
 async def _wait_for_a_move(step: Step, conversation: Conversation) -> list[ToolCall]:
-    """Return the stored calls to make now, or none once the model is to be asked or is done.
+    """Wait until the agent can go on, and return the stored calls that it is to make now.
 
-    Raise `Paused` if nothing can happen until a wait has ended.
+    If there are none, either the model is to be asked, or the agent has finished. Raise
+    `Paused` if nothing can happen until a wait has ended.
     """
     run, journal = step.run, step.run.journal
     while True:
         live = attempts_in(run, step.branch)
-        if live and any(attempt.settled for attempt in live):  # Their cleanups are running.
+        if live and any(attempt.settled for attempt in live):  # Its cleanups are still running.
             await journal.changed()
             continue
         for attempt in live:
@@ -108,7 +110,7 @@ async def _wait_for_a_move(step: Step, conversation: Conversation) -> list[ToolC
         if may_have_effects and any(each.step.branch == step.branch for each in undoings_in(run)):
             await journal.changed()
             continue
-        if conversation.round is not None:
+        if conversation.round is not None:  # Each call that is still open waits.
             raise Paused
         if not conversation.answered:
             return []
@@ -133,7 +135,7 @@ def _check_answer(step: Step, agent: Agent) -> bool:
         why = "it was cut off at the limit of max_tokens" if is_cut else misfit
         text = f"Your answer does not fit the schema: {why}. Give it again, as JSON alone."
         step.run.journal.add(step.event(Correction, text=text))
-        if progress.answer.finish == "refusal":  # To insist would only be paid for.
+        if progress.answer.finish == "refusal":  # Another request would be paid for in vain.
             raise InvalidOutput(
                 f"the model of {agent.name} declined to answer "
                 f"({shorten(progress.answer.text, _MOST_QUOTED)!r}): reword the message, or resume "

@@ -49,7 +49,7 @@ class StepAnswer(NamedTuple):
         return last._replace(actions=self.actions._then(later.actions))
 
     def replaced(self, agent: BaseAgent, value: object) -> "StepAnswer":
-        """Return it with the value that a hook or a workflow has given."""
+        """Return this answer with the value that a hook or a workflow has given in its place."""
         return _of_value(agent, value)._replace(actions=self.actions, needs_message=True)
 
     def change_for(self, agent: BaseAgent) -> Change:
@@ -73,8 +73,8 @@ def no_answer(agent: BaseAgent) -> StepAnswer:
 def answer_of_agent(agent: Agent, progress: StepProgress) -> StepAnswer:
     """Return the model's answer, or else the result of the tool that has ended the step.
 
-    Such a result is the tool's own business, and is not checked against the `output_type`. A tool
-    that returns nothing gives no answer.
+    Such a result is not checked against the `output_type`, which is a demand on the model alone. A
+    tool that returns nothing gives no answer.
     """
     if progress.answer is not None:
         answer = _of_value(agent, progress.answer.text)

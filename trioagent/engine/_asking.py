@@ -70,8 +70,9 @@ async def ask(step: Step, agent: Agent, toolbox: Toolbox) -> ModelMessage:
                 reply = await _send(step, agent, fitting, request, reply_to)
             break
         except _AskAgain:
-            await trio.lowlevel.checkpoint()  # A model that refuses at once need not have one.
+            await trio.lowlevel.checkpoint()  # A model that refuses at once may not have yielded.
         except (ContextOverflow, MediaRefused):
+            # The run fails, but an empty message first stores what later runs are to leave out.
             if fitting.trim is not None and not step.stopping:
                 refusal = {"parts": (), "interrupted": True, "trim": fitting.trim}
                 journal.add(step.event(ModelMessage, **refusal, **fields))
@@ -96,7 +97,8 @@ def _request(step: Step, instruction: str, toolbox: Toolbox, fitting: Fitting) -
     assert isinstance(agent, Agent)
     settings = agent.settings
     if conversation.progress.has_called and settings.tool_choice not in (None, "auto", "none"):
-        settings = attrs.evolve(settings, tool_choice=None)  # Or it could never answer.
+        # A model that is always forced to call a tool could never answer.
+        settings = attrs.evolve(settings, tool_choice=None)
     return ModelRequest(
         agent=agent.name,
         instruction=instruction,
@@ -111,7 +113,7 @@ def _request(step: Step, instruction: str, toolbox: Toolbox, fitting: Fitting) -
 async def _send(
     step: Step, agent: Agent, fitting: Fitting, request: ModelRequest, reply_to: int | None
 ) -> ModelReply:
-    """Get a whole reply. One that says nothing to a tool's result is asked for once more."""
+    """Get a whole reply. If the model says nothing to a tool's result, ask it once more."""
     sender = Sender(step, request, reply_to)
     try:
         reply = await sender.whole_reply(agent.model, agent.fallback)
@@ -131,7 +133,8 @@ async def _send(
         fitting.plan_next_try(error)
         raise _AskAgain from None
     except ModelError:
-        fitting.trim = None  # Nothing has shown that it helps, so a hook's reply must not keep it.
+        # No reply has shown that the trim helps, so it must not be stored with a hook's reply.
+        fitting.trim = None
         raise
     return reply
 
@@ -169,7 +172,7 @@ async def ask_between_hooks(
 
 
 def _replaced(reply: ModelReply, other: ModelReply) -> ModelReply:
-    """Return a hook's reply with what the model's has cost, and whether it was cut or declined."""
+    """Return a hook's reply, which keeps the cost of the model's, and a cut or a refusal."""
     finish = other.finish or (reply.finish if reply.finish in ("length", "refusal") else None)
     return attrs.evolve(other, usage=reply.usage, model=reply.model, finish=finish)
 
@@ -182,7 +185,7 @@ def _checked_again(reply: ModelReply) -> ModelReply:
     return attrs.evolve(reply, parts=tuple(parts))
 
 
-# The user's code, in which Ctrl-C may be raised.
+# These two call the user's code, so Ctrl-C may be raised in them.
 
 
 @disable_ki_protection

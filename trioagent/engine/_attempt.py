@@ -96,7 +96,7 @@ class CallScope(StopScope):
 class Attempt(Work[ToolResult | ToolReport]):
     """One try at making a call. Its key is the call's id.
 
-    Making one queues its "running" receipt. `start` is called once that has been stored.
+    Making an attempt queues its "running" receipt. The caller calls `start` once that is stored.
     """
 
     def __init__(
@@ -110,13 +110,14 @@ class Attempt(Work[ToolResult | ToolReport]):
         # Whether `phase` is "settled", which nearly every method has to ask.
         self.settled = False
         self.ending: AttemptEnding | None = None
-        # The call's receipt: as earlier attempts left it, and once settled, as this one does.
+        # The call's receipt as earlier attempts have left it. Settling this attempt updates it.
         self.receipt = before.receipt
         # Its changes to `temp:` keys, which wait for the end of the round as the stored ones do.
         self.temp_change = NO_CHANGE
         # Whether a hook has given or changed the result, or has raised the error.
         self.from_hook = False
-        # Whether its tool's guest makes calls, which then take the room in its place.
+        # Whether its tool runs a guest that makes calls. Those count for `max_parallel_calls`
+        # instead of this one.
         self.is_host = False
 
         self._invoke, self._before = invoke, before
@@ -124,7 +125,7 @@ class Attempt(Work[ToolResult | ToolReport]):
         self._entered_on_trio = False
         self._grace = nested_grace(run.settings.grace)
         self._timer: trio.CancelScope | None = None
-        # Each with whether it is to run in a thread. It is None once they have all run.
+        # Each cleanup, with whether it is to run in a thread. This is None once all have run.
         self._cleanups: list[tuple[Callable[[], object], bool]] | None = []
         # What a background tool has emitted since the model was last told.
         self._updates = Latest[Split](*UPDATES_FOR_THE_MODEL) if self.background else None
@@ -153,6 +154,7 @@ class Attempt(Work[ToolResult | ToolReport]):
         self._interrupt(AttemptEnding("halted", why, code), Abort(why))
 
     def put_off(self, reason: StopReason) -> None:
+        """Unwind the tool, and leave the call open to be made again."""
         self._interrupt(AttemptEnding("waiting"), reason)
 
     def abandon(self) -> None:
@@ -210,7 +212,7 @@ class Attempt(Work[ToolResult | ToolReport]):
         return self.ending is None and bool(self.children.questions)
 
     def child_let_go(self, child: LiveRun) -> None:
-        """Hear that a child's owner has let go of it.
+        """Take note that a child has come to rest.
 
         If a child waits for answers, this call has to wait too. It is unwound only once its other
         children have done all that they can. A tool that must not run twice cannot be unwound,
@@ -229,7 +231,7 @@ class Attempt(Work[ToolResult | ToolReport]):
             self.run.journal.wake()
 
     def store_withdrawals(self) -> bool:
-        """Queue what its tool has cancelled, before it goes on. Return whether there may be any."""
+        """Queue what waits and effects the tool has cancelled. Return whether there may be any."""
         if self._maker is not None:
             self._maker.store_withdrawals()
         return self._maker is not None
@@ -243,7 +245,10 @@ class Attempt(Work[ToolResult | ToolReport]):
         )
 
     def rest_if_idle(self, without: LiveRun | None = None) -> None:
-        """Unwind the tool, if it or a child waits, and all else that it has under way has ended."""
+        """Unwind the tool if it or a child waits, and all its other work has ended.
+
+        `without` is a child that is coming to rest right now, and so does not count as live.
+        """
         maker = self._maker
         others = (each for each in self.unfinished_children if each is not without)
         has_live_children = any(PHASES[other.phase].owned for other in others)
@@ -268,12 +273,14 @@ class Attempt(Work[ToolResult | ToolReport]):
     def _emit(self, value: object) -> None:
         value, parts, _ = self._split(value, MAX_UPDATE_SIZE)
         value, size = measured_json(value, "an update", MAX_UPDATE_SIZE)
-        if parts:  # An update that is within both limits must not be dropped for its size.
+        if parts:
+            # The value and the media have a limit each. Their sum could be more than is kept of
+            # all updates together, and this one would then be dropped at once.
             size = max(size, sum(map(size_of, parts)))
         in_thread = self._thread is not None and not trio.lowlevel.in_trio_run()
         if in_thread and (self.settled or self.background):
-            # Nothing else would end a thread that only polls and emits. The `RuntimeError` comes
-            # in a thread that the tool has started itself, which Trio does not know.
+            # A thread that only polls and emits would never end, so the cancel is raised here.
+            # Trio raises `RuntimeError` instead if the tool has started this thread itself.
             with contextlib.suppress(RuntimeError):
                 trio.from_thread.check_cancelled()
         if self.settled:
@@ -307,7 +314,7 @@ class Attempt(Work[ToolResult | ToolReport]):
             try:
                 await self._call_tool()
             finally:
-                # The result goes first, or a slow cleanup could cost a finished call its result.
+                # The result is stored first, so that a crash in a slow cleanup cannot lose it.
                 if self.settled:
                     await journal.flush()
                 try:
@@ -336,7 +343,8 @@ class Attempt(Work[ToolResult | ToolReport]):
 
     @property
     def _may_repeat_work(self) -> bool:
-        # A deferred call is meant to be made again, and a nested run goes on where it was.
+        # Two kinds of call repeat nothing. A deferred one is meant to be made again, and one that
+        # is only a nested run goes on where it was.
         was_cut_off = self.receipt.attempts > 0 and self.receipt.status != "deferred"
         return was_cut_off and not self.is_only_a_nested_run
 
@@ -422,6 +430,7 @@ class Attempt(Work[ToolResult | ToolReport]):
     # Stopping this call alone.
 
     def _interrupt(self, ending: AttemptEnding, reason: StopReason) -> None:
+        """Cancel the tool, and give it one grace to unwind."""
         if self._end_with(ending):
             self.scope.stop(reason)
             self._set_timer(self.run.settings.grace, self._give_up)
@@ -451,7 +460,7 @@ class Attempt(Work[ToolResult | ToolReport]):
     # Finding the ending.
 
     def _end_with(self, ending: AttemptEnding) -> bool:
-        """Take `ending` unless the table keeps the one before it. Return whether it was taken."""
+        """Take `ending` if it may overrule the earlier one, if any. Return whether it was taken."""
         before = self.ending
         if self.settled or (
             before and ending.kind not in ATTEMPT_ENDINGS[before.kind].overruled_by
@@ -474,7 +483,7 @@ class Attempt(Work[ToolResult | ToolReport]):
             return
         if change is not NO_CHANGE:
             self.temp_change, change = change.only(is_temp), change.only(is_stored)
-            if self.background:  # It belongs to no round.
+            if self.background:  # It belongs to no round, so there is no end to wait for.
                 self.temp_change.apply_to(self.run.temp)
         if deferred is None:
             self._settle(AttemptEnding("finished", value, None, change, split.parts))
@@ -490,7 +499,8 @@ class Attempt(Work[ToolResult | ToolReport]):
         return split
 
     def _raised(self, error: Exception) -> None:
-        # An error that comes of a stop is no result. One from a hook after the tool has ended is.
+        # Under a stop, an error may only be the tool's way of unwinding, so it is not a result.
+        # But if a hook raises after the tool has ended, the call must end, or it would be repeated.
         if self.settled or (self.stopping and self.phase != "after_hooks"):
             self._log_ignored(error)
             return
@@ -531,7 +541,7 @@ class Attempt(Work[ToolResult | ToolReport]):
             events = [self._question(ending)] if rule.writes == "question" else self._waits(ending)
             for event in events:
                 journal.add(event)
-            # To be entered again after a rest is what the tool has asked for.
+            # A tool that rests has asked to be entered again, so it does not count as cut off.
             has_rested = unwound == "cancelled" and Resting in map(type, events)
             row = self._row_after("deferred" if has_rested else rule.receipt or unwound)
             journal.put_call(row)
@@ -543,6 +553,7 @@ class Attempt(Work[ToolResult | ToolReport]):
             self.unregister()
 
     def _end_call(self, ending: AttemptEnding, row: CallRow) -> None:
+        """Queue the call's outcome, with the Aborts of its children and any undos it calls for."""
         outcome, started = self._outcome(ending, row), self._children
         children = list(started.unfinished) if started else []
         has_lost_claim = started is not None and started.has_lost_claim
@@ -590,15 +601,19 @@ class Attempt(Work[ToolResult | ToolReport]):
         )
 
     def _waits(self, ending: AttemptEnding) -> list[Event]:
-        """Return the waits of its children, as this call holds them, and the event of its rest."""
+        """Return the events of an attempt that ends with no outcome and no question.
+
+        Those are copies of its children's waits, which this call now holds, and its `Resting`.
+        """
         if ending.kind == "cut_off" and self._maker is not None:
-            return []  # It may have been in an effect, so a resume must go on with it.
+            # The tool may have been in an effect, so a resume must enter it without waiting.
+            return []
         waits = list(map(self._passed_up, self.children.questions))
         own = self._maker.rests_on if self._maker else ()
         if ending.kind == "cut_off":
             return [*waits]
         ids = (*own, *(wait.id for wait in waits))
-        # A child may have left a wait that had come up before.
+        # An earlier attempt may have copied a wait that its child is no longer in.
         held = self.run.journal.history.questions.open.values()
         left = {wait.id for wait in held if wait.under == self.key and is_awaited(wait)} - set(ids)
         events: list[Event] = [
@@ -610,6 +625,7 @@ class Attempt(Work[ToolResult | ToolReport]):
         return events
 
     def _passed_up(self, wait: Wait) -> Wait:
+        """Return a child's wait as an event of this run."""
         place: dict[str, Any] = {
             "run_id": self.run.id,
             "branch": self.step.branch,
@@ -620,18 +636,21 @@ class Attempt(Work[ToolResult | ToolReport]):
         return attrs.evolve(wait, **place)
 
     def _row_after(self, status: ReceiptStatus) -> CallRow:
-        """Return the call's row once this attempt has come to `status`, if its tool was entered."""
+        """Return the call's row with `status`, or as it was before if the tool was not entered."""
         if status != "running" and not self._may_have_entered():
             status = "not_started"
         receipt, phase, author, branch = self._before
         return CallRow(after_attempt(receipt, status), phase, author, branch)
 
     def _may_have_entered(self) -> bool:
-        """Return whether the tool was entered. If its thread has not begun, forbid it to."""
+        """Return whether the tool was entered.
+
+        If its thread has not begun, cancel that, so that the answer stays true.
+        """
         return self._entered_on_trio if self._thread is None else not self._thread.forbid()
 
     def _enter(self, phase: AttemptPhase) -> None:
-        """Move to the next phase. A task that was abandoned runs on, and stays settled."""
+        """Move to the next phase, unless the attempt was abandoned and its task only runs on."""
         if not self.settled:
             if phase not in ATTEMPT_PHASES[self.phase]:
                 raise AssertionError(f"call {self.key} cannot go from {self.phase} to {phase}")
@@ -669,7 +688,8 @@ class _CallMaker(Maker):
         self._attempt.put_off(WAITS_FOR_AN_ANSWER)
 
     def _something_ended(self) -> None:
-        # A child has waited for this. The tool is first given the chance to begin something else.
+        # A child waits for answers, and only what has just ended kept the call from resting. The
+        # rest comes from a new task, so that the tool first has a chance to begin something else.
         if self._attempt.holds_waiting_children and not self._run.stopping:
             self._run.start_task(self._rest_soon, f"rest of {self._name}")
 

@@ -17,10 +17,12 @@ logger = logging.getLogger("trioagent")
 async def reserve_model_call(step: Step) -> None:
     """Take one of the run's `max_model_calls`, or raise `ModelCallLimit` if none is left.
 
-    Replies that are on their way count too, or every branch of a `Parallel` would take the same
-    last one. A reservation lasts until its reply is stored. If none comes, the run is ending.
-    A summary needs one too, so that none is paid for at the limit, and gives it back. A request
-    that is sent again keeps the one that it has.
+    Replies that are on their way count too. Otherwise every branch of a `Parallel` would take the
+    same last call. A reservation lasts until its reply is stored, and a request that is sent again
+    keeps the one that it has. If no reply ever comes, the run is ending anyway.
+
+    A summary does not count as a model call. It still holds a reservation while it is made, so that
+    no summary is paid for once the limit is reached.
     """
     run, journal, history = step.run, step.run.journal, step.run.journal.history
     if step.branch in journal.awaiting_reply:
@@ -53,7 +55,7 @@ def check_for_endless_loop(run: LiveRun, count: int, what: str) -> None:
 
 
 def spend_and_check_tokens(run: LiveRun, usage: Usage) -> None:
-    """Count a reply that came unasked. No request follows to check the limit, so this does."""
+    """Count a reply that a guest got by itself, and check the limit, as no request follows."""
     spend_tokens(run, usage)
     check_tokens(run)
 

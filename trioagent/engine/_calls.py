@@ -32,10 +32,11 @@ _STOPPED = "The model stopped the call"
 
 
 async def mark_confirmations(step: Step, calls: Sequence[ToolCall], plans: list[Plan]) -> None:
-    """Have each call ask first if its tool wants that, unless it was started or asked about.
+    """Mark in `plans` the calls that must be confirmed before they are made.
 
-    A yes holds for the arguments that were shown. If this code would make the call with others, as
-    when a default has changed, it asks again.
+    A call that has been started or asked about before is not marked. But a yes holds only for the
+    arguments that were shown. If this code would make the call with others, as when a default has
+    changed, it asks again.
     """
     journal, questions = step.run.journal, step.run.journal.history.questions
     for index, (call, plan) in enumerate(zip(calls, plans, strict=True)):
@@ -62,7 +63,7 @@ async def plan_stored_calls(step: Step, toolbox: Toolbox, calls: Sequence[ToolCa
 
 
 def calls_to_make(step: Step) -> list[ToolCall]:
-    """Return the unfinished calls that can go on, and that nothing has in hand."""
+    """Return the unfinished calls that are not running, waiting or being undone."""
     run = step.run
     return [
         call
@@ -74,7 +75,7 @@ def calls_to_make(step: Step) -> list[ToolCall]:
 async def make_calls(
     step: Step, toolbox: Toolbox, calls: Sequence[ToolCall], plans: Sequence[Plan]
 ) -> None:
-    """Return once each call has a stored result, or waits. Background calls go on.
+    """Make calls, and return once each has a stored result or waits. Background calls go on.
 
     A call whose wait ends meanwhile is made again at once, beside those that are still running.
     """
@@ -125,13 +126,13 @@ def _waits(step: Step, call: ToolCall) -> bool:
 
 
 def halt_background_calls(step: Step) -> bool:
-    """Stop the background calls that were told to. Return whether that has queued a write."""
+    """Stop the background calls that are marked as halted. Return whether that queued a write."""
     run, background, queued = step.run, step.conversation.background, False
     for call_id in () if step.stopping else background.halted:
         if isinstance(attempt := run.work.get(call_id), Attempt):
             attempt.halt("TOOL_STOPPED", _STOPPED)
         elif (idle := background.live.get(call_id)) and not is_undoing(run, call_id):
-            # It waits for an answer, or for a resume.
+            # It has no attempt, because it waits for an answer or was cut off by a stop.
             _skip(step, _row_before(step, idle.call), SkippedCall(_STOPPED, "TOOL_STOPPED"))
             queued = True
     return queued
@@ -158,7 +159,8 @@ async def _wait_for_results(step: Step, calls: Sequence[ToolCall]) -> list[ToolC
         while conversation.is_open(call.id) and not _waits(step, call):
             if run.winding_down and call.id not in run.work and journal.idle:
                 break  # It is left for the next worker.
-            # A call that has let go has its ending in the history only once the journal is idle.
+            # Until the journal is idle, a call whose attempt has just ended still looks open, and
+            # would be taken for one that has woken.
             may_wake = (
                 questions.wakings and journal.idle and not (step.stopping or run.winding_down)
             )
@@ -166,7 +168,8 @@ async def _wait_for_results(step: Step, calls: Sequence[ToolCall]) -> list[ToolC
                 return woken
             waited = True
             await journal.changed()
-    if not waited:  # Background tools have yet to be entered, and the loop needs a checkpoint.
+    if not waited:
+        # This lets background tools be entered, and is the checkpoint that each round needs.
         await trio.lowlevel.cancel_shielded_checkpoint()
     return []
 
@@ -179,7 +182,7 @@ def room_for_calls(step: Step) -> float:
 
 
 def _row_before(step: Step, call: ToolCall) -> CallRow:
-    """Return a call's row as it stands. A new background call gets its result at once."""
+    """Return a call's row before its next attempt. For a new background call, queue its result."""
     journal = step.run.journal
     known = journal.receipts.get(call.id)
     receipt = known or Receipt(call_id=call.id, tool=call.name, status="not_started")
@@ -194,7 +197,10 @@ def _row_before(step: Step, call: ToolCall) -> CallRow:
 def _ready_or_dealt_with(
     step: Step, call: ToolCall, plan: Plan, row: CallRow, calls: Sequence[ToolCall]
 ) -> ReadyCall | None:
-    """Return the plan of a call that is to be made now. For any other, queue what it gets."""
+    """Return the plan of a call that is to be made now.
+
+    For any other call, queue its result, its question or its receipt, and return None.
+    """
     journal, receipt = step.run.journal, row.receipt
     if isinstance(plan, SkippedCall):
         _skip(step, row, plan)

@@ -30,28 +30,30 @@ logger = logging.getLogger("trioagent")
 
 @attrs.define(eq=False, repr=False)
 class ChildRuns:
-    """The children of one attempt. A call that ends with no attempt has none of its own."""
+    """The children of one attempt, which also ends those that earlier attempts have left."""
 
     _run: LiveRun
     _call_id: str
     # Whether the tool had a chance to start the children of earlier attempts again.
     _attempted: bool
-    # The ids of all that it has started.
+    # The ids of all the runs that this attempt has started.
     ids: set[str] = attrs.Factory(set)
-    # Those that are not final. Tasks are woken in this order, so it is a dict and not a set: a
-    # seeded schedule has to replay.
+    # Those that are not final. This is a dict and not a set, because tasks are woken in its
+    # order, and a seeded schedule has to replay.
     unfinished: dict[LiveRun, None] = attrs.Factory(dict)
     # The open waits of those that are at rest, which the call is to hold in their place.
     questions: list[Wait] = attrs.Factory(list)
-    # Whether a claim of one has come to nothing here, and so may be stored with no answer given.
+    # Whether the claim of a child has not come through. It may have been stored all the same, so
+    # the call may have a child that is not listed here.
     has_lost_claim: bool = False
     _occurrences: collections.Counter[str] = attrs.Factory(collections.Counter)
 
     def next_id(self, message: UserMessage, *names: str | None) -> str:
         """Return the id of the next child with this first message and these names.
 
-        All that tells children apart goes into it, because those that are started side by side
-        come in another order each time. The way it is derived is part of the store format.
+        The id is made from everything that tells children apart, and their order counts only among
+        equals, because children that are started side by side come in another order each time. The
+        way in which it is derived is part of the store format.
         """
         identity = dumps([self._call_id, names, encode_event(message)])
         digest = hashlib.sha256(identity.encode()).hexdigest()

@@ -88,7 +88,7 @@ async def _settle_earlier_effects(run: LiveRun) -> None:
 
 
 async def _take_root(run: LiveRun) -> None:
-    """Walk the run's agents, and again if a wait has ended since its holder was passed."""
+    """Walk the run's agents. If they pause, and a wait has ended meanwhile, walk them again."""
     questions = run.journal.history.questions
     while True:
         wakings = questions.wakings
@@ -171,7 +171,10 @@ async def _take(step: Step, opening: Opening) -> StepAnswer:
 
 
 def _stores_its_start(step: Step) -> bool:
-    """Return whether a step needs an `AgentStarted`. A plain root has the user's message."""
+    """Return whether a step needs an `AgentStarted`.
+
+    A plain agent at the root does not, because the user's message marks its start.
+    """
     history = step.run.journal.history
     if step.key != ROOT_PATH:
         return True
@@ -287,7 +290,7 @@ async def _end(
     if not is_last:
         if run.phase == "finishing":  # An `after_agent` hook has transferred after all.
             run.enter("working")
-        await trio.lowlevel.cancel_shielded_checkpoint()  # A `Loop` may have no other.
+        await trio.lowlevel.cancel_shielded_checkpoint()  # A `Loop` may have no other checkpoint.
         await step.stored()
     return stored_answer(ended)
 
@@ -302,13 +305,14 @@ async def _one_after_another(step: Step, agents: Iterable[BaseAgent]) -> StepAns
 
 
 async def _side_by_side(step: Step, parallel: Parallel) -> StepAnswer:
-    """Run each agent in a branch. One that has to wait lets the others go on.
+    """Run each agent in a branch of its own.
 
-    It has no task meanwhile. Whenever a wait has ended, each such branch is walked again.
+    A branch that has to wait ends its task, and the others go on. Whenever a wait has ended, each
+    paused branch is walked again.
     """
     answers: dict[str, StepAnswer] = {}
     paused: list[tuple[BaseAgent, int]] = []
-    # A branch is woken from a sibling's or a stranger's task, whose variables are not its own.
+    # Any task may wake a branch, which must not inherit that task's context variables.
     questions, context = step.run.journal.history.questions, contextvars.copy_context()
 
     @enable_ki_protection
@@ -324,7 +328,8 @@ async def _side_by_side(step: Step, parallel: Parallel) -> StepAnswer:
             step.fail(error)
 
     def start_paused() -> None:
-        with contextlib.suppress(RuntimeError):  # If all have paused, the step around looks again.
+        # If all branches have paused, the nursery is closed. This whole step is then walked again.
+        with contextlib.suppress(RuntimeError):
             while paused and not step.stopping:
                 context.run(lambda: nursery.start_soon(run_branch, *paused.pop(0)))
 

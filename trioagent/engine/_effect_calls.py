@@ -54,7 +54,8 @@ def seconds_until_landed(
 ) -> float:
     """Return for how long a request that was cut off may still land. `now` is the store's time.
 
-    If that clock has just been stepped, it tells nothing, and the whole timeout is waited again.
+    If the store's clock has just been stepped, the stored time cannot be trusted. The effect's
+    whole timeout then starts again from that step.
     """
     if not stored.settles_at:
         return 0.0
@@ -103,7 +104,10 @@ class EffectCall:
         self._outer_grace, self.grace = call_grace.get(), nested_grace(grace)
 
     def may_have_entered(self) -> bool:
-        """Return whether the function was entered. If its thread has not begun, forbid it to."""
+        """Return whether the function was entered.
+
+        If its thread has not begun, cancel that, so that the answer stays true.
+        """
         return self._was_entered if self._thread is None else not self._thread.forbid()
 
     async def run(self, seconds: float | None, tracer: Tracer | None) -> Any:
@@ -137,6 +141,7 @@ class EffectCall:
         return name if self._role == "effect" else f"the {self._role} of {name}"
 
     def _check_its_loop(self, error: Exception) -> None:
+        """Raise an error with the remedy, if `error` shows that the function needs asyncio."""
         if self._effect._via is None and NEEDS_ASYNCIO.search(describe_error(error)):
             raise RuntimeError(
                 f"{self._what} is asyncio code, and was run on Trio: declare the effect with "
@@ -192,7 +197,7 @@ class EffectCall:
 
 
 def tell_others_while_running(keeper: LeaseKeeper, run: RunRow, call: EffectCall) -> None:
-    """Keep it stored that a function which was left behind runs on, until it ends or we do."""
+    """Keep a note in the store for as long as an abandoned function runs in this process."""
 
     async def note(seconds: float) -> None:
         with contextlib.suppress(StoreError):  # The note then lapses, as a lease would.

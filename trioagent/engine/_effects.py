@@ -1,7 +1,7 @@
 """Making one effect, from wherever its stored row has left it, until it has an outcome.
 
-There is one loop, and each turn of it follows from the row alone. So an effect that is resumed in
-another process takes the same way as one that has just raised here.
+There is one loop, and each pass through it follows from the row alone. So an effect that is resumed
+in another process takes the same way as one that has just raised here.
 
 1. If an earlier attempt may have happened, and there is a check, the check is asked.
 2. If no attempt is left, or none is allowed, the effect has failed or is uncertain.
@@ -46,6 +46,7 @@ _ONE_ATTEMPT = Retry(attempts=1)
 # An attempt is entered only after its write, so the stored time of its start is a little early.
 # Where other processes rely on that time, this many seconds are added, or more for a slow write.
 _LEAST_MARGIN = 0.25
+# The words in the names of errors after which a request may still be on its way.
 _LOST_SIGHT = re.compile(
     "Timeout|TooSlow|ConnectionReset|ConnectionAborted|Broken|Disconnect|RemoteProtocol"
     "|IncompleteRead|ReadError"
@@ -53,7 +54,7 @@ _LOST_SIGHT = re.compile(
 
 
 class EffectWork(Work[Any]):
-    """One effect, while its maker awaits it. It has the scope of its maker."""
+    """One effect, while its maker awaits it. A stop reaches it through its maker's scope."""
 
     def __init__(self, maker: Work[Any], effect: Effect[..., Any], row: EffectRow) -> None:
         super().__init__(maker.run, row.key, maker.scope)
@@ -89,6 +90,7 @@ class EffectWork(Work[Any]):
             self.unregister()
 
     async def _take_a_turn(self) -> None:
+        """Ask the check, store an outcome or make an attempt, as the row calls for."""
         effect, row = self._effect, self._row
         if row.attempts and effect._check is not None:
             try:
@@ -130,7 +132,10 @@ class EffectWork(Work[Any]):
             await self._store(_with_result(self._effect, self._row, value, before.settles_at))
 
     async def _store_start(self, row: EffectRow) -> None:
-        """Store an attempt, with a time by which its request has landed if it ever does."""
+        """Store an attempt, with a time by which its request has landed if it ever does.
+
+        If the write takes longer than the margin, that time is too early, and is stored again.
+        """
         timeout, is_shared = self._effect.timeout, self.run.journal.keeper.store._is_shared
         margin = _LEAST_MARGIN if is_shared else 0.0
         while True:
@@ -157,7 +162,11 @@ class EffectWork(Work[Any]):
         await self._back_off()
 
     def _cut_off(self) -> None:
-        """Queue what is known of the attempt that is under way, as nothing more will come of it."""
+        """Stop waiting for the attempt that is under way, and queue what is known of it.
+
+        An attempt that was never entered is taken back. If its function runs on, other processes
+        are told so.
+        """
         if self._attempt is None or self._is_abandoned:
             return
         (call, before), self._attempt = self._attempt, None
@@ -184,7 +193,7 @@ class EffectWork(Work[Any]):
                 await trio.sleep(pause)
 
     async def _seconds_until_settled(self) -> float:
-        """Return 0 if no attempt can still take effect, and else when it is worth asking again."""
+        """Return 0 if no attempt can still take effect, or else how long to wait to look again."""
         journal, row = self.run.journal, self._row
         if seconds := seconds_until_landed(journal.keeper, self._effect, row, journal.store_time):
             return max(seconds, 1e-6)
@@ -218,7 +227,7 @@ class EffectWork(Work[Any]):
 
     async def _back_off(self) -> None:
         if self._row.status == "running" and not self._row.is_spent:
-            # Keys are random, and a schedule of the race kit has to replay.
+            # A key differs in each run, so it cannot be the seed where a schedule has to replay.
             seed = self.key if probe.get() is None else self._effect.name
             await trio.sleep(self._retry._pause_after(self._row.failures, seed))
 
@@ -256,7 +265,11 @@ class EffectWork(Work[Any]):
 def _with_result(
     effect: Effect[..., Any], row: EffectRow, value: object, settles_at: float
 ) -> EffectRow:
-    """Return the row of an effect that has happened. Its maker cannot go on without the result."""
+    """Return the row of an effect that has returned `value`.
+
+    If the value cannot be stored as its type, the maker cannot be given it, so the effect counts as
+    uncertain. Whatever can be stored of the value is kept for the undo.
+    """
     try:
         result = effect._signature.to_stored_result(value)
     except (TypeError, ValueError) as error:
@@ -298,10 +311,10 @@ def _found_as_stored(effect: Effect[..., Any], found: object) -> StoredResult:
 
 
 def _may_be_on_its_way(error: BaseException) -> bool:
-    """Return whether a client has lost sight of its request, on which the service may still work.
+    """Return whether a service may still be at work on the request that has raised `error`.
 
-    That is so after a timeout, and if the connection broke. The errors of HTTP and database clients
-    for those have no base class in common, only words in their names or in those of their causes.
+    That is so after a timeout, or if the connection broke. HTTP and database clients have no common
+    base class for those errors, so this looks for words in the names of the error and its causes.
     """
     chain: list[BaseException] = []
     link: BaseException | None = error

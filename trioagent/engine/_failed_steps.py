@@ -1,8 +1,8 @@
 """Ending for good a step that has failed, so that its workflow can go on without it.
 
-It follows the order of a failed call. The failure is held back in the run's row first, so a resume
-never takes the step again. Then its calls are stopped and sealed, and its effects are undone. Last
-comes its `AgentEnded`, with the error.
+The order is the same as for a failed call. First the failure is held back in the run's row, so that
+a resume never takes the step again. Then the step's calls are stopped and sealed, and its effects
+are undone. Last, its `AgentEnded` is stored with the error.
 """
 
 from ..records._calls import CallPhase, CallRow
@@ -32,7 +32,7 @@ def begin_to_give_up(step: Step, error: str) -> None:
 async def give_up(workflow: Step, started: AgentStarted) -> AgentEnded:
     """Finish what `begin_to_give_up` has begun, here or under an earlier owner.
 
-    `started` is stored if the step has failed before its start was.
+    If the step has failed before its start was stored, `started` is stored as that start.
     """
     run, journal, path = workflow.run, workflow.run.journal, started.path
     await workflow.stored()
@@ -68,7 +68,10 @@ def _has_work_under(run: LiveRun, path: str) -> bool:
 
 
 def _seal_calls(workflow: Step) -> None:
-    """Queue an end for each call that is still open. The failed step has the branch to itself."""
+    """Queue an end for each call that is still open in the workflow's branch.
+
+    They all belong to the failed step, because a workflow takes one step at a time.
+    """
     run, journal = workflow.run, workflow.run.journal
     end_guests(run, lambda branch: is_within(branch, workflow.branch))
     for branch, conversation in journal.history.conversations.items():

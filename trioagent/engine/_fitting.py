@@ -1,15 +1,16 @@
 """Finding a request that a model takes, after it has refused one for its size or its media.
 
-Nothing is given up on a guess. A `Trim` is stored only with the reply that it has led to, so a
-refusal that has quite another cause costs the history nothing. A stop in between only means that
-the resume makes the same tries again.
+A `Trim` says what a request leaves out. It is stored only with the reply that it has led to, so
+if the refusal had quite another cause, the history loses nothing. If a stop comes between two
+tries, the resume simply makes the same tries again.
 
-The media in a run's own messages is what it was asked about, so the run fails before it goes on
-without that. A resume sends it again, perhaps to another model. Later runs leave it out. With no
-`Compaction`, the same goes for a huge text, which later runs shorten.
+The media in a run's own messages is what the user has asked about, so the run fails rather than go
+on without it. A resume sends it again, perhaps to another model, and later runs leave it out. If
+the agent has no `Compaction`, a huge text is treated alike, and later runs shorten it.
 
-What a tool has given is another matter. The user cannot send it in another form, and the model can
-do without it or call the tool again. So the run goes on, and the model is told what is left out.
+Media that a tool has given is another matter. The user cannot send it in another form, and the
+model can do without it or call the tool again. So the run goes on, and the model is told what is
+left out.
 """
 
 import itertools
@@ -48,7 +49,7 @@ class Fitting:
     cut: int = 0
     _tries: int = 0
     _shortenings: int = 0
-    # What is yet to be tried after a refusal for media, each in place of the one before.
+    # The trims that are yet to be tried after a refusal for media. Each replaces the one before.
     _suspects: list[Trim] | None = None
 
     def messages(self) -> Messages:
@@ -77,7 +78,7 @@ class Fitting:
     # Each of these makes one change and returns the words for it, or else returns None.
 
     def _make_room(self, shown: Sequence[Seen], sizes: Sequence[int]) -> str | None:
-        """Go for whatever takes most of the room: the older messages, media, or a long text."""
+        """Reduce whatever takes most of the room: the older messages, media, or a long text."""
         compaction, media = self._agent.compaction, list(map(_bytes_of_media, shown))
         cut = possible_cut(compaction, self._step.conversation.placed) if compaction else 0
         if cut and 2 * sum([*sizes[:cut], *media[:cut]]) >= sum([*sizes, *media]):
@@ -108,7 +109,7 @@ class Fitting:
         return f"with each message shortened to {cap:,} characters"
 
     def _leave_out_media(self, shown: Sequence[Seen]) -> str | None:
-        """Make room. What the model has yet to see goes last, unless it dwarfs all the rest."""
+        """Leave out some media. What the model has yet to see goes last, unless it is huge."""
         older, fresh = self._results(shown)
         earlier = self._earlier_with_media(shown)
         of_users = sum(map(_bytes_of_media, earlier))
@@ -121,7 +122,7 @@ class Fitting:
         return "without media of earlier turns"
 
     def _thin_out_results(self, shown: Sequence[Seen]) -> str | None:
-        """Leave out the older half of the media that tools have given, and next time more."""
+        """Leave out the older half of the tools' media, or three quarters after the first time."""
         older, fresh = self._results(shown)
         kept = len(older) // (4 if self.trim and self.trim.results else 2)
         return self._leave_out_results([*older][: len(older) - kept] or fresh)
@@ -143,10 +144,11 @@ class Fitting:
         return f"without media of {' and of '.join(whose)}"
 
     def _list_suspects(self, shown: Sequence[Seen]) -> list[Trim]:
-        """Return the ways to leave media out, so that the first that helps loses the least.
+        """Return the ways to leave media out, ordered so that the first to help loses the least.
 
-        New results are kept at first, because a server may only have had too many pictures. If the
-        newest went then, the model would never see another. Of the user's, the latest goes first.
+        New results are kept at first, because the server may only have had too many pictures. If
+        the newest went in that case, the model would never see another. Among the user's messages
+        the latest goes first, because the model has taken the ones before it.
         """
         trim, earlier = self.trim or Trim(), len(self._earlier_with_media(shown))
         older, fresh = map(tuple, self._results(shown))
@@ -162,9 +164,9 @@ class Fitting:
         ]
 
     def _results(self, shown: Sequence[Seen]) -> tuple[dict[int, int], dict[int, int]]:
-        """Return the results in `shown` with media: those that the model has had, and the rest.
+        """Return the results in `shown` that have media: those the model has seen, and the rest.
 
-        Each is given as its number for a `Trim`, with its bytes of media.
+        Each dict maps a result's number, as a `Trim` counts them, to its bytes of media.
         """
         name = self._agent.name
         unseen = _yet_to_see(shown, name)
@@ -223,7 +225,7 @@ class Fitting:
 
 
 def with_less_media_of_tools(request: ModelRequest) -> Iterator[ModelRequest]:
-    """Yield what to try on a fallback that has refused a request. None of it is stored."""
+    """Yield smaller requests for a fallback that has refused this one. No trim is stored."""
     shown, notes = list(uncopied(request.messages)), notes_of(request.messages)
     seen = len(shown) - len(_yet_to_see(shown, request.agent))
     places = [place for place, each in enumerate(shown) if results_with_media([each])]

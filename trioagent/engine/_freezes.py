@@ -15,7 +15,7 @@ from collections.abc import Callable
 import trio
 
 # A pulse comes this often in each lease, and the process counts as frozen once it has missed two.
-# That is before a lease can have lapsed.
+# That is half a lease, so the freeze is noticed before a lease can have lapsed.
 _PULSES_PER_LEASE = 6
 _PULSES_MISSED = 2
 
@@ -34,7 +34,7 @@ class FreezeWatch(trio.abc.Instrument):
         self._sleep = trio.CancelScope()
 
     def protect(self, lease: float) -> None:
-        """Watch over leases of this many seconds or more. With infinity there are none."""
+        """Watch for gaps that could cost a lease of this many seconds. Infinity ends the watch."""
         if (interval := lease / _PULSES_PER_LEASE) == self._interval:
             return
         if self._interval == math.inf:

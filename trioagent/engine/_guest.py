@@ -139,7 +139,10 @@ class _InnerStep(Step):
 
 
 class Guest:
-    """The runtime as one guest sees it, for one pass through its host. Make it on Trio."""
+    """The runtime as one guest sees it, for one pass through its host.
+
+    The constructor must be called on Trio.
+    """
 
     def __init__(self, ctx: DurableContext) -> None:
         maker = ctx._maker_for("a guest")
@@ -156,12 +159,12 @@ class Guest:
 
     @property
     def notes(self) -> Sequence[Note]:
-        """Its stored notes, in order. They must not be changed."""
+        """The guest's stored notes, in order. They must not be changed."""
         return self._guests.notes.get(self.host, ())
 
     @property
     def winding_down(self) -> bool:
-        """Whether it is to begin nothing more, and to `hand_over` once nothing is under way."""
+        """Whether the guest must begin nothing more, and call `hand_over` once it is idle."""
         return self._run.winding_down and not self.is_in_call
 
     def has_hooks(self, name: str) -> bool:
@@ -227,7 +230,8 @@ class Guest:
     async def id_for_question(self, wanted: str, taken: Collection[str]) -> str:
         """Return `wanted`, with a number after it if it is `taken` or is another guest's.
 
-        The questions of nested runs meet on their root's record, so each also has a run's mark.
+        The questions of nested runs all appear on their root's record. So in a nested run the id
+        also gets a suffix that is derived from the run's id.
         """
         if self._journal.row.parent_id is not None:
             wanted += "@" + hashlib.sha256(self._run.id.encode()).hexdigest()[:8]
@@ -254,7 +258,7 @@ class Guest:
         await self._on_trio(show)
 
     async def finish(self, lane: Lane, value: object) -> StepAnswer:
-        """Close what it has left open, and return `value` as a workflow's function is to."""
+        """Close what the guest has left open, and return `value` as the answer of its workflow."""
         answer = StepAnswer() if value is None else StepAnswer.of(value)
         await self._journal.stored()
         self._step.check_not_stopping()
@@ -387,7 +391,7 @@ class Guest:
 
     @enable_ki_protection
     async def _failing_the_run(self, function: Callable[[], Awaitable[T]]) -> T:
-        """Keep a limit or a hook's error from the guest, whose own code might catch it."""
+        """Call `function`. Its error fails the step at once, because the guest might catch it."""
         try:
             with contextlib.suppress(Paused):
                 return await function()
@@ -446,6 +450,7 @@ class Guest:
         return waits or await self._call(author, call, tool)
 
     async def _see_through(self, attempt: InnerAttempt) -> None:
+        """Start an attempt, and wait until it has ended and all that came of it is stored."""
         journal, run = self._journal, self._run
         await journal.committed()
         attempt.start()  # Under a stop it finds that it must not enter its tool.

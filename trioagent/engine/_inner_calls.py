@@ -36,14 +36,15 @@ class InnerTool(NamedTuple):
     """A tool that a guest brings, and what the guest wants to keep of an attempt at it."""
 
     tool: Tool
-    # As the call ends or is deferred, it is given the call's id, whether a hook has changed the
-    # result, and what hooks have asked for. Those requests are the guest's to carry out.
+    # This is called as the call ends or is deferred. It gets the call's id, whether a hook has
+    # changed the result, and the change that hooks have asked for, which the guest is to carry out.
     report: Callable[[str, bool, Change], Report]
-    # Whether the guest has kept its own tool from being entered, for want of a yes.
+    # Says whether the guest has kept its own tool from being entered, because it lacked a yes.
     was_held: Callable[[], bool]
     # Whether the guest goes on while it runs, so that it does not count for `max_parallel_calls`.
     is_background: bool = False
-    # For a guest that never makes a call twice: why it has cancelled this one, which then ends.
+    # A guest that never makes a call twice sets this. A call that it cancels then ends for good,
+    # with the words that this function gives.
     why_cancelled: Callable[[], str] | None = None
 
 
@@ -117,7 +118,7 @@ def end_guests(run: LiveRun, is_over: Callable[[str], bool]) -> None:
 
 
 def end_guests_of_ended_calls(step: Step) -> None:
-    """Do so for the hosts among a step's calls that have ended, however they have."""
+    """End what is left of the guests of a step's calls that have ended, in whatever way."""
     unfinished = {call.id for call in step.conversation.unfinished_calls}
 
     def is_over(branch: str) -> bool:

@@ -70,7 +70,7 @@ class Journal:
     lease: Lease
     row: RunRow
     history: History
-    # That of the run that this one is nested in.
+    # The journal of the run that this one is nested in.
     parent: "Journal | None" = None
     # What each run that is nested in this one, at any depth, has stored as its usage.
     nested_usage: dict[str, Usage] = attrs.Factory(dict)
@@ -85,7 +85,7 @@ class Journal:
     on_commit: Callable[[float], None] | None = None
     # Who is to be told when what is stored may have begun or ended a wait.
     on_waits: Callable[[], None] | None = None
-    # It is cleared as the run begins to come to rest.
+    # Whether a write also ends the waits that are answered or due. The run's cancel clears it.
     ends_waits: bool = True
     commits: int = 0
     writing: bool = False
@@ -103,7 +103,8 @@ class Journal:
     nested: dict[str, "Journal"] = attrs.Factory(dict)
     nested_commits: int = 0
 
-    # The run's own events, from when it gets its turn until the earlier runs are in `history`.
+    # The run's own events are kept here from when it gets its turn until the session's earlier
+    # runs have been read, because `history` is then built again with those first.
     _ahead_of_past: list[Event] | None = None
     _checkpoint: Mapping[str, Any] | None = None
     _drafts_shown: int = 0
@@ -111,11 +112,11 @@ class Journal:
     _unstored: list[Batch] = attrs.Factory(list)
     # How often a model has been asked since the last write.
     _requests: int = 0
-    # The changes to `nested_usage` since then that this run's store cannot see for itself.
+    # The usage that nested runs in other stores have reported since the last write.
     _usage_elsewhere: dict[str, Usage] | None = None
     # For each call whose children are to be aborted, whom to tell of each such child.
     _on_child_aborted: dict[str, Callable[[RunRow], None]] = attrs.Factory(dict)
-    # When `row` was taken in, on Trio's clock. Only a run with waits or effects notes it.
+    # When `row` was taken in, on Trio's clock. This is noted only for a run with waits or effects.
     _absorbed_at: float = 0.0
     _waiters: ParkingLot = attrs.Factory(ParkingLot)
     _token: trio.lowlevel.TrioToken = attrs.Factory(trio.lowlevel.current_trio_token)
@@ -145,7 +146,7 @@ class Journal:
 
     @property
     def store_time(self) -> float:
-        """The time on the store's clock, as reckoned from the last write. It is never ahead."""
+        """The time on the store's clock, reckoned from the last write. It may lag, but not lead."""
         return self.row.seen_at + (trio.current_time() - self._absorbed_at)
 
     def has_effects_in_doubt(self, maker: str) -> bool:
@@ -183,12 +184,16 @@ class Journal:
         self._on_child_aborted[call_id] = on_aborted
 
     def end(self, write: LastWrite) -> None:
-        """Queue the run's ending. That write gives up the row, which must not read as LeaseLost."""
+        """Queue the run's ending.
+
+        That write takes this claim off the row. The keeper is told so beforehand, or it would take
+        that for a lost lease.
+        """
         self.lease.letting_go = True
         self.batch.last_write, self.batch.checkpoint = write, self._checkpoint
 
     def begin_request(self, draft: Draft | None) -> None:
-        """Count a request to a model, and show readers its reply as it comes, if there is one."""
+        """Count a request to a model. If a draft is given, show readers the reply as it comes."""
         self._requests += 1
         if draft is not None:
             self.show_reply(draft)
@@ -203,7 +208,7 @@ class Journal:
         self._requests -= 1
 
     def cut_replies(self) -> None:
-        """Take no more of the replies, and queue what has come of those that are not whole."""
+        """Accept no more pieces of any reply, and queue the partial text of unfinished ones."""
         events = self.batch.events
         whole = {
             event.branch
@@ -238,9 +243,10 @@ class Journal:
 
     @enable_ki_protection
     async def flush(self) -> None:
-        """Store what is queued, or leave it to the task that is storing. No cancel interrupts it.
+        """Store what is queued. If another task is writing, leave it to that task, and return.
 
-        It is no checkpoint either, because a write to the memory store does not yield to Trio.
+        No cancel interrupts this. It is not a checkpoint either, because a write to the memory
+        store does not yield to Trio.
         """
         if self.writing:
             return
@@ -267,11 +273,13 @@ class Journal:
     @enable_ki_protection
     async def committed(self) -> bool:
         """Have the next batch stored, and return whether it was. No cancel interrupts this."""
+        # This makes an empty batch if nothing is queued, so that there is a write.
         self.batch  # noqa: B018
         commits = self.commits_when_idle
         await self.flush()
         if self.commits < commits:
-            # Another task is writing. The store bounds its write, and then this batch's.
+            # Another task is writing, and goes on to this batch. The store's timeout bounds both
+            # writes, and so this shield.
             with trio.CancelScope(shield=True):
                 while self.commits < commits and self.failure is None:
                     await self.changed()
@@ -297,7 +305,7 @@ class Journal:
         return True
 
     def let_go(self, root_id: str) -> None:
-        """Drop the lease, or after a failure of the store, have that done once all is stored."""
+        """Drop the lease. If the store has failed, keep it until the unstored batches are in."""
         if self.parent is not None:
             self.parent.nested.pop(self.claim, None)
         drop = functools.partial(self.keeper.drop, self.lease)
@@ -357,7 +365,10 @@ class Journal:
             check_outcome(conversation, outcome)
 
     def _pass_usage_up(self) -> None:
-        """Tell the runs above what this one has used, and at its claim what those under it have."""
+        """Tell the runs above what this one has used.
+
+        At its claim, also tell them what the runs under it had used before.
+        """
         used = {self.row.id: self.row.usage} | ({} if self.commits else self.nested_usage)
         below = self
         while (above := below.parent) is not None:
@@ -370,7 +381,7 @@ class Journal:
     async def take_in_past(self) -> None:
         """Put the session's earlier runs in the history, if the run has just got its turn.
 
-        They cannot change from then on, unless this run is rolled back first.
+        One read is enough, because they cannot change unless this run is rolled back first.
         """
         if self._ahead_of_past is None:
             return
@@ -387,7 +398,7 @@ class Journal:
         self.history, self._ahead_of_past = history, None
 
     def met_outage(self, error: StoreError) -> None:
-        """End the run as after a write that has failed, because an outage is no fault of its."""
+        """Treat a failed read like a failed write, so that an outage does not fail the run."""
         if error._is_refusal:
             raise error  # The run fails, because the next worker would fare no better.
         self.failure = self.failure or error

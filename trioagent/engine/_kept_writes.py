@@ -31,11 +31,12 @@ from ..transactions._stops import prepare_rollback, request_stop
 
 logger = logging.getLogger("trioagent")
 
-# The longest is short, because after an outage a claimant waits only a moment for a silent owner.
+# The pauses between two tries. Even the longest is short, because after an outage another worker
+# waits only a moment for a silent owner before it takes the run.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
 # That moment shrinks with the lease, so an owner also tries at least this often in each lease.
 TRIES_PER_LEASE = 12
-# For how long new tries are begun once the last runner on the store is leaving.
+# For how many seconds the tries go on once the last runner on the store is leaving.
 _SECONDS_ON_LEAVING = 10.0
 _STORE_WAS_AWAY = Stopped(Handover("its store was away"))
 
@@ -75,7 +76,7 @@ class KeptRun:
     async def _store_next(self, write: Write) -> None:
         row, batch, is_last = self.row, self.batches[0], len(self.batches) == 1
         batch.ask_for_turn = None
-        # It goes first, so that the run is never free to be picked up without it.
+        # A late Abort goes with the very next batch, so that no worker can pick the run up first.
         batch.abort = stronger(batch.abort, self.late_abort)
         batch.look_at_shared_keys(self.history)
         if (last := batch.last_write) is not None and _comes_of_the_outage(last.ending):
@@ -86,7 +87,10 @@ class KeptRun:
             self.history.add(event)
 
     def _fail_instead(self, error: StoreError) -> None:
-        """Have a run fail whose write will never be taken. A pickup would only pay for it again."""
+        """Store the run as failed, because the store will never take its write.
+
+        If it were handed over, the next worker would only pay for the same work again.
+        """
         ending: Ending = Failed(describe_error(error))
         if (last := self.batches[-1].last_write) and isinstance(last.ending, Stopped):
             ending = with_stop(ending, last.ending.reason)
@@ -124,7 +128,8 @@ class KeptWrites:
 
     def __init__(self, write: Write, start_soon: Callable[[Callable[[], Any]], bool]) -> None:
         self._write, self._start_soon = write, start_soon
-        # By the id of their root. One that cannot be stored, say for its size, holds up no other.
+        # The trees, by the id of their root. Each is tried by itself, so that one which cannot be
+        # stored, say for its size, holds up no other.
         self._trees: dict[str, _Tree] = {}
         # While the task runs: the scope that ends it, and that of its pause between two tries.
         self._limit: trio.CancelScope | None = None
@@ -192,7 +197,7 @@ class KeptWrites:
                         logger.warning(what, tree.runs[0].row.id, error)
                     tree.failures, tree.error = tree.failures + 1, error
                     return
-                # If it left this task, it would end the keeper and with it every lease.
+                # The error is only logged, because raising it would end the keeper and every lease.
                 logger.exception("what was kept of run %s cannot be stored", tree.runs[0].row.id)
             tree.runs.popleft().drop_lease()
         del self._trees[root_id]

@@ -51,8 +51,8 @@ _LONGEST_WAIT = 1.0
 _RENEW_AGAIN_AFTER = 0.25
 _MOMENT_FOR_A_SILENT_OWNER = 3.0
 # An owner that cannot renew stops its tools after this many leases, and nobody takes its run
-# before. Its last renewal may be one interval older than the outage, and running calls are to
-# outlast any outage that is shorter than a lease.
+# before then. It is more than one, because running calls are to survive any outage that is shorter
+# than a lease, and the last renewal may have come one interval before the outage began.
 _LEASES_UNTIL_GIVING_UP = 1 + 1 / RENEWALS_PER_LEASE
 # For how long a process that wakes from a freeze may block its loop to ask the store.
 _LONGEST_BLOCK = 5.0
@@ -72,7 +72,7 @@ class Lease:
     letting_go: bool = False
     # For how long the process stood still while the claim was on its way, if it did.
     frozen_for: float = 0.0
-    # Whether the run's row was seen to have answers, and whom to tell when it is.
+    # Whether answers have been seen in the run's row, and whom to tell when they are.
     has_answers: bool = False
     on_answers: Callable[[], None] | None = None
 
@@ -113,8 +113,8 @@ class LeaseKeeper:
         self.relay = Relay(store, self.start_soon)
         self.kept = KeptWrites(self.write, self.start_soon)
         self._freezes = FreezeWatch(store._wall_clock, self._woke)
-        # The keeper's other tasks. Those that come before their nursery wait in the list, and
-        # cancel the scope to have it opened.
+        # The keeper's other tasks. Their nursery is opened only for the first of them, which waits
+        # in `_first_tasks`, and cancels `_without_tasks` to have the nursery opened.
         self._takes_tasks = False
         self._tasks: trio.Nursery | None = None
         self._first_tasks: list[Callable[[], Awaitable[object]]] = []
@@ -126,7 +126,7 @@ class LeaseKeeper:
         self._last_wait = -math.inf, -math.inf
         self._sleep = trio.CancelScope()
         self._must_look_for_stops = False
-        # This is a scope for as long as the renewals fail.
+        # While renewals fail, this is the scope of the task that stops runs as their leases lapse.
         self._failing: trio.CancelScope | None = None
 
     async def __aenter__(self) -> Self:
@@ -139,7 +139,7 @@ class LeaseKeeper:
         await self.store._close()
 
     async def read(self, job: Callable[[Transaction], T]) -> T:
-        """Run a transaction that only reads. If every runner has left, open the store for it."""
+        """Run a transaction that only reads. If the store is closed by now, open it for that."""
         await trio.lowlevel.checkpoint_if_cancelled()
         if not self.closed:
             return await self.store._transact(job, write=False)
@@ -177,7 +177,11 @@ class LeaseKeeper:
 
     @property
     def has_rivals(self) -> bool:
-        """Whether a wait gives other processes a chance. On a stopped `MockClock` it would hang."""
+        """Whether it is worth waiting for other processes.
+
+        It is not if none can share the store, or if a `MockClock` stands still, where a wait would
+        never end.
+        """
         clock = trio.lowlevel.current_clock()
         jumps = getattr(clock, "autojump_threshold", math.inf) < math.inf
         return self.store._is_shared and (jumps or getattr(clock, "rate", 1) > 0)
@@ -189,7 +193,7 @@ class LeaseKeeper:
         return self._audiences.setdefault(run_id, Audience())
 
     def start_soon(self, function: Callable[[], Awaitable[object]]) -> bool:
-        """Start a task that lives at most as long as the store is open. Return whether it was."""
+        """Start a task that ends when the store is closed. Return False if it is closed already."""
         if not self._takes_tasks:
             return False
         if self._tasks is not None:
@@ -200,7 +204,7 @@ class LeaseKeeper:
         return True
 
     async def wait_for_silent_owner(self, row: RunRow) -> None:
-        """Give an owner whose lease has lapsed a moment in which the store is known to work.
+        """Give an owner whose lease has lapsed a moment to renew it, while the store works.
 
         This process may have missed the outage or the clock step that silenced the owner, say
         because it has only just started. An owner that is alive renews within that moment. One that
@@ -227,7 +231,7 @@ class LeaseKeeper:
         return self._change_events.setdefault(run_id, trio.Event())
 
     def next_change(self) -> trio.Event:
-        """Return an event that is set when this process may have left something for a worker."""
+        """Return an event that is set when this process may have left work for `recover`."""
         if self._any_change is None:
             self._any_change = trio.Event()
         return self._any_change
@@ -259,7 +263,8 @@ class LeaseKeeper:
             row = existing(tx, run_id)
             if isinstance(reason, Rollback):
                 row = prepare_rollback(tx, row, effects)
-            # To end a run at once would fence out what its owner has kept, if that is alive.
+            # A silent owner may be alive, with writes that it has kept. Ending its run at once
+            # would fence those out.
             silent = None if has_waited else _first_silent(tx, row, reason)
             if silent is None:
                 row = request_stop(tx, row, reason, has_handler)
@@ -309,7 +314,7 @@ class LeaseKeeper:
             lease, before = self._by_owner.get(row.owner or ""), self._by_run.get(row.id)
             if lease is not None:
                 self._by_run[row.id] = lease
-                if lease.frozen_for:  # This news may be from before the freeze.
+                if lease.frozen_for:  # The claim may have been lost since, so ask the store again.
                     self._freezes.repeat(lease.frozen_for)
                     lease.frozen_for = 0.0
             elif before is not None:
@@ -394,7 +399,7 @@ class LeaseKeeper:
             try:
                 if trio.current_time() >= self._renew_at:
                     await self._renew()
-                    # A read would prove nothing, as a full store can still be read.
+                    # Only a renewal shows that the trouble is over, as a full store can be read.
                     if self._failing is not None:
                         self._failing.cancel()
                     self._failing = None
@@ -411,7 +416,8 @@ class LeaseKeeper:
         self._must_look_for_stops = False
         self.relay.poll()
         interval = self._shortest_lease / RENEWALS_PER_LEASE
-        # A read that outwaits an absent database must not delay the renewal, which sees stops too.
+        # This read may hang while the database is away, and must not delay the next renewal.
+        # Nothing is lost by cutting it short, because a renewal finds stops too.
         with trio.move_on_at(self._renew_at):
             rows, steady_for = await self.read(
                 lambda tx: (stop_requests(tx), _steady(tx, interval))
@@ -461,7 +467,7 @@ class LeaseKeeper:
                 self.start_soon(functools.partial(self._stop_as_they_lapse, self._failing))
 
     def _stop_lapsed(self, gap: float = 0.0) -> None:
-        """Stop the runs that another worker may have by now, as there is no asking the store."""
+        """Stop the runs that another worker may have taken by now. The store cannot be asked."""
         for lease in list(self._by_run.values()):
             if trio.current_time() >= lease.give_up_at or gap >= lease.seconds:
                 lease.scope.stop(LeaseLost("its lease could not be renewed"))
@@ -504,7 +510,7 @@ async def keeper_of(store: Store, resources: Resources) -> LeaseKeeper:
 
 @contextlib.asynccontextmanager
 async def borrowed(keeper: LeaseKeeper) -> AsyncIterator[LeaseKeeper]:
-    """Give a keeper to the same store that stays open, though every runner may have left."""
+    """Hold a keeper's store open for a block, opening it anew if every runner has left."""
     resources = Resources()
     try:
         yield await keeper_of(keeper.store, resources)

@@ -45,8 +45,10 @@ class Work(Generic[Outcome]):
 
     The key is the same in every process, so work whose outcome is stored is never done again.
     A step is keyed by its path, an attempt by its call's id, and an effect by a key derived from
-    one of those. Work that cannot be stopped by itself has the scope of the work around it. All
-    of a run's steps are taken by its driver, so in `LiveRun.work` one bare `Work` stands for them.
+    one of those.
+
+    Work that cannot be stopped by itself has the scope of the work around it. The steps are not
+    listed in `LiveRun.work`. The driver takes them all, and is listed there as one bare `Work`.
     """
 
     __slots__ = ("key", "outcome", "run", "scope")
@@ -68,7 +70,7 @@ class Work(Generic[Outcome]):
 
     @property
     def is_only_a_nested_run(self) -> bool:
-        """Whether all of this work is a child's, so that to stop both together loses nothing."""
+        """Whether this work does nothing but run a child, so that entering it again is free."""
         return False
 
     @property
@@ -122,9 +124,9 @@ class LiveRun:
     parent_call: Work[Any] | None
     # Whether it was waiting for any worker to pick it up, when it was claimed.
     was_handed_over: bool
-    # The reason that it takes from a cancel that has none.
+    # The reason that it is stopped with if a cancel comes without one.
     plain_cancel: StopReason
-    # That of its root's runner, which knows all the effects of the tree.
+    # The undoer of the root run's runner, which knows all the effects of the tree.
     undoer: Undoer
 
     parent: "LiveRun | None" = attrs.field(init=False)
@@ -132,7 +134,7 @@ class LiveRun:
     waker: Waker = attrs.field(init=False)
     # The nursery of the run's tasks. The supervisor opens it, inside `scope`.
     tasks: trio.Nursery = attrs.field(init=False)
-    # The context variables of its driver, as that began.
+    # The context variables that its driver began with.
     context: contextvars.Context = attrs.field(init=False)
     phase: Phase = "claiming"
     ending: Ending | None = None
@@ -147,7 +149,8 @@ class LiveRun:
     warned_of_no_usage: bool = False
     # Whether it or a nested run has begun an effect in this block, which its row may not show yet.
     has_begun_effects: bool = False
-    # Whether it is nested, has only waits left, and stays live while its call is busy otherwise.
+    # Whether it is a nested run with only waits left, which stays live because the call that
+    # started it has other work under way.
     is_idle: bool = False
     # Whether it is to be handed over as soon as the work under way has ended.
     _winds_down: bool = False
@@ -178,7 +181,7 @@ class LiveRun:
 
     @property
     def is_making_effects(self) -> bool:
-        """Whether an effect of it or of a run nested in it is running, so that no rest may come."""
+        """Whether it or a run nested in it has an effect running. If so, it must not rest."""
         return self.has_begun_effects and any(work.is_making_effects for work in self.work.values())
 
     # The phase.
@@ -204,7 +207,7 @@ class LiveRun:
 
     @property
     def has_own_budget(self) -> bool:
-        """An `AgentTool` runs with its caller's settings, whose limits already cover it."""
+        """Whether it has limits of its own. An `AgentTool` is covered by those of its caller."""
         return self.parent is None or self.parent.settings is not self.settings
 
     # Winding down, for a deploy that lets the work under way finish.
@@ -220,7 +223,8 @@ class LiveRun:
     def winding_down(self) -> bool:
         """Whether no further request or call may begin.
 
-        A child goes on if its parent's tool has work of its own, which a handover would repeat.
+        A child winds down with its parent only if the parent's tool does nothing but run it. Any
+        other tool is left to finish, because a handover would repeat that tool's own work.
         """
         call = self.parent_call
         return self._winds_down or (
@@ -228,7 +232,11 @@ class LiveRun:
         )
 
     def hand_over_wound_down(self) -> None:
-        """Stop a run that has wound down. A child's siblings may still be at work."""
+        """Stop a run that has wound down.
+
+        A child that follows its parent stops only its own call, because the parent's other calls
+        may still be at work.
+        """
         if self._winds_down or self.parent_call is None:
             self.scope.stop(LEAVING)
         else:
@@ -254,7 +262,7 @@ class LiveRun:
         if not self.stopping:
             self.end_with(Failed(text, error))
             if isinstance(error, RunIncompatible) and self._belongs_to_its_call:
-                self.outermost.fail(error)  # Or the error would become that call's result.
+                self.outermost.fail(error)  # Otherwise it would become that call's result.
         # Several branches of a `Parallel` may meet the same error, which is worth saying once.
         elif not (isinstance(self.ending, Failed) and self.ending.error == text):
             logger.warning("run %s raised while it was stopping: %s", self.id, text)

@@ -61,7 +61,10 @@ def check_branches(run_id: str, branches: Mapping[str, Conversation]) -> None:
 
 
 def _is_same_setting(one: Any, other: Any) -> bool:
-    """Return whether two writes agree. Equal counts or lists may each have had one added."""
+    """Return whether two writes agree, so that nothing is lost.
+
+    Equal numbers, lists and dicts do not count, because each writer may have added one to them.
+    """
     return one == other and type(one) not in (int, float, list, dict)
 
 

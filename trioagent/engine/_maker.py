@@ -6,9 +6,10 @@ wait has a key that is the same in every pass, and finds under that key what is 
 A long wait does not keep its task. Once the code has nothing else under way (`_activity.py`), it is
 unwound by a cancel, and runs again from its top when one of its waits has ended.
 
-Each pass must go the same way as the one before, also where the code races its waits or gives up on
-an effect. So what the code has cancelled itself is stored as withdrawn. A later pass waits for that
-cancel again, and is not given an outcome that came too late the first time.
+Each pass must go the same way as the one before, even if the code races its waits or gives up on
+an effect. So a wait or an effect that the code has cancelled itself is stored as withdrawn. In a
+later pass it blocks until the code cancels it again, and does not return an outcome that came too
+late the first time.
 """
 
 import logging
@@ -38,9 +39,9 @@ from ._step import Step, leave_by_the_stop
 
 logger = logging.getLogger("trioagent")
 
-# To rest and to be woken takes a few writes and another pass, which a short sleep is not worth.
+# Resting and waking take a few writes and another pass, so a sleep this short keeps its task.
 _LONGEST_SLEEP_IN_PLACE = 5.0
-# For how long a pass waits for its code to cancel again what it has withdrawn, with no deadline.
+# For how long a withdrawn wait or effect waits to be cancelled again, if no deadline is around it.
 _SECONDS_TO_CANCEL_AGAIN = 60.0
 
 _SAME = ". Code that runs again must give the same values, so get a time or an id from an effect"
@@ -54,8 +55,9 @@ class Maker(ABC):
         self._run, self._name = step.run, call.name if call else step.agent.name
         self._used_keys: set[str] = set()
         self._running: dict[str, EffectWork] = {}
-        # The effects that it has been given the results of, and those that may be uncertain.
+        # The keys of the effects whose results its code has been given.
         self._done: list[str] = []
+        # The keys of those that it has entered, and that may turn out to be uncertain.
         self.in_doubt: set[str] = set()
         self.activity = Activity(work, self._rest_if_idle, self._something_ended)
         # The waits that its code was in when it was told to rest.
@@ -76,11 +78,12 @@ class Maker(ABC):
         """Unwind the code now, until one of these waits has ended."""
 
     @abstractmethod
-    def _check_may_wait(self) -> None: ...
+    def _check_may_wait(self) -> None:
+        """Raise if the code could not be run again after a rest."""
 
     @abstractmethod
     def _drop_outcome(self) -> None:
-        """See that nothing which the code goes on to return is stored."""
+        """Make sure that nothing which the code goes on to return is stored."""
 
     @abstractmethod
     def _nested_so_far(self) -> tuple[Collection[str], Collection[str]]:
@@ -88,7 +91,7 @@ class Maker(ABC):
 
     @abstractmethod
     def _something_ended(self) -> None:
-        """Hear that an effect or a wait has ended, or something else that kept it from resting."""
+        """Take note that something which kept the code from resting has ended."""
 
     # What its owner and its context ask.
 
@@ -159,7 +162,8 @@ class Maker(ABC):
             raise
         finally:
             del self._running[effect.key]
-        if trio.current_effective_deadline() == -math.inf:  # It has ended within the grace.
+        # It may have been cancelled, and have ended within its grace all the same.
+        if trio.current_effective_deadline() == -math.inf:
             self._cancelled.append(effect.key)
         self.in_doubt.discard(effect.key)
         return row
@@ -195,7 +199,7 @@ class Maker(ABC):
         self._check_usable("ctx.keep_effects")
         with self.activity.staying_awake():  # A wait beside this must not unwind the code halfway.
             await trio.lowlevel.checkpoint()
-            if self._work.stopping:  # A stop that came before this point is not too late.
+            if self._work.stopping:  # A stop that came before this point still undoes them.
                 await leave_by_the_stop(self._work)
             self.store_withdrawals()
             self._keeps += 1
@@ -204,7 +208,7 @@ class Maker(ABC):
             if not await self._run.journal.committed():
                 await leave_by_the_stop(self._work)
 
-    # For built-in tools, which learn only from an effect's result what kind of thing they did.
+    # These are for MCP's tools. Only the result of their effect shows whether it began a task.
 
     def labels_of(self, effect: Effect[..., Any]) -> list[str]:
         """Return the labels under which this call is stored to have entered an effect."""
@@ -231,7 +235,11 @@ class Maker(ABC):
 
     @enable_ki_protection
     async def ask(self, details: Any, in_full: Any, seconds: float | None, label: str) -> Any:
-        """Ask about `details`. A store may hold them as `in_full`, with every field."""
+        """Ask about `details`, and return the answer.
+
+        `in_full` is the same value with every field of each dataclass. A stored question may have
+        either form.
+        """
         key = self._new_wait("ask", label)
         stored = self._stored_wait(key)
         if isinstance(stored, Question) and stored.details not in (details, in_full):
@@ -292,15 +300,18 @@ class Maker(ABC):
     def store_withdrawals(self) -> None:
         """Queue what the code has cancelled, now that it goes on to something else that is stored.
 
-        Until then it has decided nothing. The cancel may have come of a stop, or of an error that
-        fails the run, and the next pass then has to take those effects and waits up again.
+        It is not queued at once, because the cancel may have come of a stop, or of an error that
+        fails the run. In that case the next pass has to take those effects and waits up again.
         """
         while self._cancelled and not self._work.stopping:
             key = self._cancelled.pop(0)
             self._run.journal.add(self._step.event(Withdrawn, call_id=self._work.key, id=key))
 
     async def _cancel_again(self, effect: EffectRow) -> None:
-        """Wait for the cancel of a withdrawn effect. One that has outlasted it does so again."""
+        """Wait until the code cancels a withdrawn effect again.
+
+        An effect that is done had returned despite the first cancel, so it does so this time too.
+        """
         if effect.status != "done":
             self.in_doubt.add(effect.key)
         try:
@@ -310,7 +321,7 @@ class Maker(ABC):
                 raise
 
     async def _wait_for_the_same_cancel(self) -> None:
-        """Stay in what an earlier pass has withdrawn. Return if the code no longer cancels it."""
+        """Block until the code cancels what it withdrew before. Return if it no longer does."""
         has_deadline = self.activity.has_own_deadline
         with self.activity.staying_awake():
             await trio.sleep(math.inf if has_deadline else _SECONDS_TO_CANCEL_AGAIN)

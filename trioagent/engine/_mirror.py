@@ -54,7 +54,7 @@ class _Progress:
     """How much of one view has been copied, by the owner's own counts."""
 
     next_update: int = 0
-    # For each draft's number, how many pieces of each of its texts.
+    # By a draft's number and then by each of its texts, how many pieces have been copied.
     pieces: dict[str, dict[str, int]] = attrs.Factory(dict)
 
 
@@ -161,7 +161,7 @@ class _Copy:
 
 @attrs.define(eq=False, repr=False)
 class Mirror:
-    """The copies, by claim, of the view of one run, and with `nested` of the runs under it."""
+    """A copy of one run's view, by its claim. With `nested`, those of the runs under it too."""
 
     run_id: str
     claim: str

@@ -41,7 +41,8 @@ class _Subscription:
     gaps: int
     address: str = ""
     until: float = 0.0
-    # Each request gets a datagram, even an empty one, whose number shows if the last was lost.
+    # Whether a request is yet to be answered. Each gets a datagram, even an empty one, because its
+    # number shows the mirror whether the one before was lost.
     is_asked: bool = False
 
 
@@ -52,7 +53,7 @@ class Relay:
         self, store: Store, start_soon: Callable[[Callable[[], Awaitable[object]]], bool]
     ) -> None:
         self._store, self._start_soon = store, start_soon
-        # By claim.
+        # The views of the runs that are live in this process, by claim.
         self.owned: dict[str, OwnView] = {}
         # By run, the tasks that wait for a change of it or of a run under it.
         self.waiting: dict[str, ParkingLot] = {}
@@ -105,7 +106,10 @@ class Relay:
     # The follower's side.
 
     def follow(self, run_id: str, claim: str, *, nested: bool) -> Mirror:
-        """Return the mirror of a run that is owned elsewhere. A call keeps it fed for a while."""
+        """Return the mirror of a run that is owned elsewhere.
+
+        The owner sends changes only for a while after each call, so a reader has to call again.
+        """
         if (mirror := self._mirrors.get((claim, nested))) is None:
             mirror = Mirror(run_id, claim, nested)
             self._mirrors[claim, nested] = self._mirrors[mirror.id] = mirror
@@ -165,5 +169,5 @@ async def _send_request(transport: Transport, to: str, text: str) -> None:
 
 
 def _report_unsent(error: Exception) -> None:
-    """Log an error of a sending task. Raised, it would end the keeper, and so every live run."""
+    """Log an error of a sending task. Raising it would end the keeper, and so every live run."""
     logger.warning("a datagram to another process could not be sent", exc_info=error)

@@ -1,8 +1,8 @@
 """Keeping stores, toolsets and models open for as long as any runner uses them.
 
 Each is entered and left in a system task of its own. Runners need not leave in the order in
-which they came, so no runner's nursery could hold that task; and there, no caller's cancel can
-cut a close short.
+which they came, so no runner's nursery could hold that task. A system task is also out of reach of
+a caller's cancel, which therefore cannot cut a close short.
 """
 
 import contextlib
@@ -151,7 +151,8 @@ class _OpenResource:
             del _open.get()[id(self._resource)]
             return False
         self._in_use.cancel()
-        # An opening is cancelled. The close hears the reason, and is shielded from its cancel.
+        # `_why` is cancelled either way. That cuts short a resource which is still opening. One
+        # that is open is shielded from the cancel, so its close only hears the reason.
         self._limit.deadline, self._limit.shield = deadline, self._ready.is_set()
         self._why.deadline = -math.inf
         if reason is not None:
@@ -173,7 +174,7 @@ class _OpenResource:
             with self._why, self._limit:
                 async with self._enter(self._resource) as self._value:
                     self._ready.set()
-                    self._limit.shield = self._in_use.cancel_called  # It opened all the same.
+                    self._limit.shield = self._in_use.cancel_called  # It opened despite `leave`.
                     with self._in_use:
                         await self._tend(self._value)
         except BaseException as error:  # Anything that left a system task would crash Trio.

@@ -7,8 +7,8 @@ out, and at each level only when the cancel would cut off nothing that matters.
 2. A step pauses when each of its open calls has rested, and a `Parallel` when each branch has.
 3. A run rests when its root step has paused, and the conditions below are met.
 
-A wait that ends before then undoes all of this from the outside in: the run walks its steps again,
-and the holder of that wait is entered again.
+If a wait ends before the run has rested, the run walks its steps again, and enters the holder of
+that wait again.
 """
 
 from ..records._questions import is_awaited
@@ -24,10 +24,10 @@ async def stay_until_it_may_rest(run: LiveRun, wakings: int) -> None:
     journal, questions = run.journal, run.journal.history.questions
     await run.waker.take_in_answers()
     while questions.wakings == wakings and not run.stopping:
-        # A write may be ending a wait. A rest cuts background calls off, but not in an effect.
-        if not journal.idle:
+        if not journal.idle:  # That write may be ending a wait.
             await journal.stored()
         elif run.is_making_effects or undoings_in(run):
+            # A rest may cut a background call off, but not while that is in an effect.
             await journal.changed()
         elif not await _stayed_for_its_call(run):
             return
@@ -37,7 +37,8 @@ async def stay_until_it_may_rest(run: LiveRun, wakings: int) -> None:
 async def _stayed_for_its_call(run: LiveRun) -> bool:
     """Wait for a change if the run is nested, and its call is not ready to rest with it.
 
-    Nobody could wake it in the meantime. Return whether it has waited.
+    If it rested alone, nobody could wake it until the call had rested too, because workers wake
+    only root runs. Return whether it has waited.
     """
     call, waits = run.parent_call, run.journal.row.questions
     if call is None or not any(is_awaited(wait) or wait.deadline is not None for wait in waits):

@@ -38,8 +38,9 @@ class Sender:
     async def whole_reply(self, model: Model, fallback: Model | None) -> ModelReply:
         """Return a reply that has ended well, from `model` or else its fallback.
 
-        `ContextOverflow` and `MediaRefused` lead to a request with less in it, and to a history
-        that stays so. That must not come of an outage, so they are raised only for `model`.
+        After `ContextOverflow` or `MediaRefused` the caller sends less, and the history stays that
+        way. A mere outage of `model` must not shorten the history, so those two errors are raised
+        only if `model` itself has given them.
         """
         name = self._step.agent.name
         try:
@@ -68,7 +69,7 @@ class Sender:
             raise
 
     async def _reply_in_an_outage(self, fallback: Model) -> ModelReply:
-        """Ask the fallback, if need be without the tools' media. Later requests have it again."""
+        """Ask the fallback. If it refuses, leave out the tools' media, for this request only."""
         whole = self._request
         smaller = with_less_media_of_tools(whole)
         try:
@@ -114,7 +115,8 @@ class Sender:
         step, journal = self._step, self._step.run.journal
         step.check_not_stopping()
         message = self._draft.cut_at_end(reply)
-        if self._reply_to is None:  # It was a summary, or no `after_model` hook has let it pass.
+        if self._reply_to is None:
+            # Its text is not to be shown, because it is a summary or has not passed `after_model`.
             message = attrs.evolve(message, parts=(), reply_to=journal.row.last_seq)
         journal.add(message)
         await step.stored()

@@ -66,7 +66,7 @@ class Settings:
     on_abort_timeout: float
     busy: Busy = attrs.field(converter=to_busy)
     effects: tuple[Effect[..., Any], ...] = attrs.field(converter=_to_effects)
-    # Those, and the effects that stand in its agents' tools, by name.
+    # Those effects and the ones that its agents have as tools, by name.
     known_effects: Mapping[str, Effect[..., Any]] = attrs.field(init=False)
     # The names of the agents whose code this runner has.
     known: frozenset[str] = attrs.field(init=False)
@@ -92,10 +92,10 @@ class Settings:
         object.__setattr__(self, "known_effects", effects_by_name(self.agent, self.effects))
 
     def has_code(self, run: RunRow | RunRecord, own_agents: Collection[str] = ()) -> bool:
-        """Return whether a run is this runner's to finish. One of `own_agents` is, in any app."""
+        """Return whether this runner has a run's code. For `own_agents` the app plays no part."""
         if run.agent in own_agents or self.agent is None:
             return run.agent in own_agents
-        # A nested run has its parent's app, which a runner without one of its own takes on.
+        # A runner with no app of its own gives a nested run the parent's, so any app may be its.
         of_app = run.app == (self.app or self.agent.name) or (run.parent_id and not self.app)
         return bool(of_app) and run.agent in self.known
 

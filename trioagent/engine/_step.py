@@ -37,7 +37,10 @@ class Paused(BaseException):
 
 
 async def leave_by_the_stop(work: Work[Any]) -> NoReturn:
-    """Raise the cancel of a stop that is known, so that code which catches errors cannot go on."""
+    """Raise the cancel of a stop that is known, so that code which catches errors cannot go on.
+
+    If the code has shielded itself from that cancel, raise `RuntimeError` instead.
+    """
     run = work.run
     while run.scope.reason is not None and run.phase in ("working", "finishing"):
         await trio.lowlevel.checkpoint()  # The stop has come from another thread, and is landing.
@@ -49,11 +52,11 @@ async def leave_by_the_stop(work: Work[Any]) -> NoReturn:
 
 
 class Guard:
-    """Stands around a step whose workflow takes its failure as a result, to end it alone."""
+    """A scope around a step with `on_error="return"`, so that a failure ends only that step."""
 
     def __init__(self, outer: "Guard | None") -> None:
         self.scope, self._outer = StopScope(), outer
-        # It is told of the first failure, and is to stop the scope.
+        # This is called with the first failure, and has to stop the scope.
         self.on_failure: Callable[[str], None] | None = None
 
     @property
@@ -91,11 +94,9 @@ class Step(Work[AgentEnded]):
 
         Trouble that the next step would meet as well always ends the run.
         """
-        guard, is_the_runs = (
-            self.guard,
-            isinstance(error, RunIncompatible | StoreError | ModelCallLimit),
-        )
-        if guard is None or guard.on_failure is None or is_the_runs or self.run.stopping:
+        guard = self.guard
+        ends_the_run = isinstance(error, RunIncompatible | StoreError | ModelCallLimit)
+        if guard is None or guard.on_failure is None or ends_the_run or self.run.stopping:
             self.run.fail(error)
         elif not guard.has_failed:
             text = describe_error(error)
@@ -134,7 +135,7 @@ class Step(Work[AgentEnded]):
             raise Paused
 
     def check_may_begin_more(self) -> None:
-        """Raise `Paused` also if the run is winding down. Work that is under way does not ask."""
+        """Raise `Paused` if the run is stopping or winding down. Only new work checks this."""
         if self.stopping or self.winding_down:
             raise Paused
 

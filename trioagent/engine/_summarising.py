@@ -22,7 +22,7 @@ from ._step import Step
 logger = logging.getLogger("trioagent")
 
 _BE_BRIEF = "Your last summary was cut off for its length, so keep this one short."
-# The endings of a reply that is whole, and yet no summary.
+# The words for each way in which a reply can end without being a summary.
 _NO_SUMMARY: dict[str | None, str] = {
     "length": "reached its token limit in a summary",
     "refusal": "declined to give a summary",
@@ -38,7 +38,7 @@ async def summarise(step: Step, agent: Agent, compaction: Compaction, cut: int) 
     room: int | None = None
     overflows = cut_replies = 0
     while True:
-        await trio.lowlevel.checkpoint()  # Neither a model nor a write need have one.
+        await trio.lowlevel.checkpoint()  # A model and a write may both return without one.
         text, count = retold(messages, room)
         request = ModelRequest(
             agent=agent.name,

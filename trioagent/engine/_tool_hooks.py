@@ -31,7 +31,8 @@ class HookedAttempt(Attempt):
             if isinstance(value := await hook(ctx, call), ToolCall):
                 call = value
             elif value is not None:
-                # It stands for the tool, unless an earlier attempt has left that halfway.
+                # The hook's result counts as the tool's, so nothing is undone. But an earlier
+                # attempt may have left the tool halfway, and its effects must be undone then.
                 self.from_hook, self._tool_has_returned = True, not self.receipt.attempts
                 break
         else:

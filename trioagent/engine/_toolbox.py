@@ -148,7 +148,10 @@ class Toolbox:
 
 
 def _as_answered(asked: Question, answer: Answer | None) -> SkippedCall | None:
-    """Return the plan of a call that the end of its question settles. None is for no answer."""
+    """Return the plan of a call whose question has ended, or None if its tool is to be called.
+
+    `answer` is None if the question has expired.
+    """
     is_confirm = asked.kind == "confirm"
     rest = ", so it was not made." if is_confirm else ". Its tool had started."
     if answer is None:

@@ -1,8 +1,8 @@
 """Trying the due undos of a tree of runs: one at a time, newest first, under a lease.
 
 An undo needs only its effect's stored row and the effect's code. So this is the one path for a call
-that has failed, for an Abort in any process, for `recover`, and for an operator. Whatever cuts it
-short, what was not stored as undone is still due.
+that has failed, for an Abort in any process, for `recover`, and for an operator. If anything cuts
+it short, each undo that was not stored as done simply stays due.
 """
 
 import contextlib
@@ -48,8 +48,8 @@ logger = logging.getLogger("trioagent")
 
 # How long an undo or its check may take, if its effect has no timeout.
 _DEFAULT_TIMEOUT = 30.0
-# For how long an undo waits for a request that may still land. Beyond that it is tried at once,
-# does not count, and is tried again when it can.
+# The longest that an undo waits for a request that may still land. If the wait would be longer, the
+# undo is called at once, but stays due, and is called again once nothing can land any more.
 _LONGEST_WAIT_IN_PLACE = 60.0
 _MAY_STILL_LAND = "an attempt that was cut off may still take effect, so it is to be undone again"
 
@@ -68,7 +68,7 @@ class Undoer:
 
     @contextlib.contextmanager
     def until_handed_over(self, *, shield: bool = False) -> Iterator[trio.CancelScope]:
-        """End a block of undos once the worker is leaving. Those of an Abort have the `shield`."""
+        """Cut a block of undos short once the worker is leaving. An Abort's also get a `shield`."""
         with trio.CancelScope(shield=shield, deadline=self._deadline()) as scope:
             self._scopes.append(scope)
             try:
@@ -101,7 +101,7 @@ class Undoer:
     ) -> Sequence[EffectRow]:
         """Give one try to some due undos of a run and those nested in it. Return its own effects.
 
-        It waits for its turn behind another undoer, unless the undos are merely "on_time".
+        If another undoer has the tree's lease, this waits for it, unless `which` is "on_time".
         """
         changed: trio.Event | None = None
         while True:
@@ -154,7 +154,7 @@ class Undoer:
 
 
 class _Pass:
-    """One stay under a tree's lease."""
+    """One pass through a tree's due undos, for which the undoer has the tree's lease."""
 
     def __init__(
         self,
@@ -200,9 +200,8 @@ class _Pass:
             counts = await self._undo(due._replace(effect=stored), now)
             error = None if counts else _MAY_STILL_LAND
         except Exception as failure:
-            await (
-                trio.lowlevel.checkpoint_if_cancelled()
-            )  # An error that comes of a cancel is none.
+            # Under a cancel, the error may only be the undo's way of unwinding.
+            await trio.lowlevel.checkpoint_if_cancelled()
             error = describe_error(failure)
             if self._deps is None and "'NoneType' object" in error:
                 error += ". Its ctx.deps was None: give the Runner make_deps="
@@ -212,7 +211,7 @@ class _Pass:
         await keeper.write(lambda tx: end_try(tx, lease, due, error, not_before))
 
     async def _undo(self, due: DueUndo, now: float) -> bool:
-        """Call an undo. Return whether that counts, because nothing can land after it."""
+        """Call an undo. Return whether it counts, which it does if nothing can land after it."""
         stored, effect = due.effect, self._settings.known_effects[due.effect.name]
         settled_at = trio.current_time() + seconds_until_landed(self._keeper, effect, stored, now)
         may_wait = settled_at <= trio.current_time() + _LONGEST_WAIT_IN_PLACE
@@ -233,13 +232,15 @@ class _Pass:
         return is_settled and not runs_on
 
     async def _find(self, effect: Effect[..., Any], due: DueUndo) -> Any:
-        """Return what the check finds. If it raises, so does this, after an undo by key alone."""
+        """Return what the check finds. If it raises, call the undo with None, and raise too."""
         try:
             found = await self._call(effect, "check", due)
         except Exception:
             await self._call(effect, "undo", due)
             raise
-        with contextlib.suppress(TypeError, ValueError):  # What does not fit is still of use.
+        with contextlib.suppress(
+            TypeError, ValueError
+        ):  # If it does not fit, the undo gets it raw.
             if found is not NOT_DONE:
                 return effect._signature.from_stored_result(
                     *effect._signature.to_stored_result(found)

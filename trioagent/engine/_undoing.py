@@ -72,7 +72,8 @@ async def try_due_undos(run: LiveRun) -> None:
     except StoreError as error:
         journal.met_outage(error)
     else:
-        # The others are the journal's own to change, and it may know more of them than this read.
+        # Only the rows that an undoer has touched are taken. The journal writes the others itself,
+        # so its copies of them may be newer than this read.
         journal.effects.update((each.key, each) for each in effects if each.undo_tries)
 
 
@@ -90,7 +91,8 @@ async def undo_and_describe(run: LiveRun, given_up: GiveUp) -> str:
         if not run.stopping:
             effects = await journal.keeper.read(lambda tx: effects_of_maker(tx, run.id, given_up))
             if any(each.status == "undo_due" and each.undo_at is None for each in effects):
-                # This runner lacks them. With its outcome they stop being the run's own business.
+                # This runner lacks those undos. The verdict is stored again with the outcome, and
+                # then leaves them to any worker that has them.
                 journal.batch.verdicts += (given_up._replace(also_done=False),)
             return describe_effects(effects)
     except StoreError as error:
@@ -99,7 +101,7 @@ async def undo_and_describe(run: LiveRun, given_up: GiveUp) -> str:
 
 
 class Undoing(Work[ToolResult | ToolReport]):
-    """The task that tries the undos of one call that has ended. Making one starts it."""
+    """The task that tries the undos of one call that has ended. The constructor starts it."""
 
     def __init__(
         self,

@@ -1,8 +1,8 @@
 """Ending the waits of a live run on time, while its other work goes on.
 
 Every write of an owner also ends those of its waits that are answered or due. So all that is needed
-here is to cause a write: at the earliest deadline, and when the keeper hears of an answer. A run
-with neither has no task for this.
+here is to cause a write at the earliest deadline, and whenever the keeper hears of an answer. No
+task is started for a run that has neither a deadline nor an answer.
 """
 
 import contextlib
@@ -70,6 +70,7 @@ class Waker:
             self._start_task(self.take_in_answers, "answers")
 
     def _look(self) -> None:
+        """Tell the listeners if a holder has woken, and move the timer to the next deadline."""
         journal = self._journal
         if self._stopping():
             return

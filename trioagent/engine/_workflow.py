@@ -42,7 +42,7 @@ class Opening(NamedTuple):
 
     # The changes that its code has made to the state since the step before.
     change: Change = NO_CHANGE
-    # How the shared keys that its code has seen differ from those before, as in `AgentStarted`.
+    # How the shared keys that its code has seen differ from those that it saw a step earlier.
     shared: Mapping[str, list[Any]] | None = None
     message: UserMessage | None = None
 
@@ -81,7 +81,7 @@ async def run_workflow(step: Step, agent: Workflow, take: TakeStep) -> tuple[Ste
     if step.run.may_have_effects:
         await _undo_what_is_uncertain(step, replay.maker)
     change = step.change_to_store(replay.state)
-    if isinstance(value, StepAnswer):  # It is a guest's, and is in a message already.
+    if isinstance(value, StepAnswer):  # A guest has returned it, and has stored its message.
         return value, change
     return (replay.answer if value is None else replay.answer.replaced(agent, value)), change
 
@@ -174,13 +174,14 @@ class _Replay(Work[Any]):
     async def _take_when_able(
         self, agent: BaseAgent, opening: Opening, options: StepOptions
     ) -> StepAnswer:
-        """Take a step. If it has to wait, unwind the function only once no effect is running."""
+        """Take a step. If it pauses, unwind the function only once none of its effects runs."""
         step, journal = self._step, self.run.journal
         questions = journal.history.questions
         # An agent that is not listed is the root of a tree of its own, as far as transfers go.
         listed = step.agent._below.get(agent.name, (None,))[-1] is agent
         lineage = step.lineage + step.agent._below[agent.name] if listed else (agent,)
-        if self._has_ended(self.next_path):  # Nothing may fail it now, not even its toolsets.
+        if self._has_ended(self.next_path):
+            # It only gives its stored answer, so its toolsets are not opened, as they might fail.
             return await self._take(Step(self.run, lineage, self.next_path, step.branch), opening)
         while True:
             wakings = questions.wakings
@@ -201,7 +202,7 @@ class _Replay(Work[Any]):
                     raise
 
     def _has_ended(self, first: str) -> bool:
-        """Return whether a step and those that it transfers to have all ended, and stay so."""
+        """Return whether a step and those it transfers to have ended, with no failure held back."""
         steps = self.run.journal.history.steps
         if self.run.journal.row.held(first) is not None:
             return False
@@ -240,7 +241,7 @@ class _Replay(Work[Any]):
         return StepAnswer(error=(await give_up(self._step, started)).error)
 
     def _show_state(self) -> None:
-        """Show the code the state that it chose its next step by, or else the state as it is."""
+        """Show the code the state as it first saw it before its next step, or else as it is now."""
         step, journal = self._step, self._step.run.journal
         own: Mapping[str, Any] = step.conversation.state
         stored = journal.history.steps.get(self.next_path)
@@ -308,5 +309,6 @@ def _time_limit(step: Step, seconds: float | None, has_ended: Callable[[], bool]
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Mapping[str, list[Any]]:
+    """Return `[value]` for each key that is new or changed, and `[]` for each that is gone."""
     changed = {k: [v] for k, v in new.items() if k not in old or dumps(v) != dumps(old[k])}
     return changed | {key: [] for key in old if key not in new}

@@ -33,7 +33,10 @@ def without_errors(
 
 
 def raise_together(errors: Sequence[BaseException]) -> NoReturn:
-    """Raise a lone exception as itself. A cancel gives way: it comes again at any checkpoint."""
+    """Raise one error as itself, and several as a group.
+
+    A cancel among other errors is dropped, because Trio raises it again at the next checkpoint.
+    """
     errors = [error for error in errors if not is_cancel(error)] or errors[:1]
     error = errors[0] if len(errors) == 1 else BaseExceptionGroup("errors of a run", errors)
     context = error.__context__
@@ -46,7 +49,11 @@ def raise_together(errors: Sequence[BaseException]) -> NoReturn:
 
 @trio.lowlevel.enable_ki_protection
 async def past_ctrl_c(function: Callable[[], Awaitable[object]]) -> None:
-    """Run `function` to its end. Ctrl-C pierces the shields of the main task, and of no other."""
+    """Run `function` where Ctrl-C cannot pierce its shields.
+
+    Trio raises Ctrl-C in the main task even under a shield. So if the caller is the main task, the
+    function gets a task of its own.
+    """
     above = trio.lowlevel.current_task().parent_nursery
     try:
         if above is not None and above.parent_task is not trio.lowlevel.current_root_task():

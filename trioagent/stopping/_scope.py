@@ -113,7 +113,7 @@ class StopScope(Block):
         traceback: TracebackType | None,
     ) -> bool:
         if self._task is not None:
-            # A thread that was left behind still asks, when the tree is no longer there to say.
+            # A thread that was left behind may still ask for the reason once the tree is gone.
             self._reason_at_exit = strongest(scopes_in(blocks_from(self)))
             self._deadline_reason = None
             _innermost.set(self._outer)
@@ -173,9 +173,9 @@ def current_stop_reason() -> StopReason | None:
 def scopes_in(blocks: Iterable[Block]) -> list[StopScope]:
     """Pick the scopes whose stops count, out of blocks that are listed innermost first.
 
-    Code hears every reason around it, through any shield, until the way out leaves a run. From
-    there on a shield hides what is behind it, because a stop that cannot cancel a run is not that
-    run's stop.
+    Within its own run, code hears every reason around it, through any shield. Outside that run, a
+    shield hides the scopes behind it, because a stop that cannot cancel a run is not that run's
+    stop.
     """
     scopes: list[StopScope] = []
     outside_a_run = False

@@ -14,6 +14,6 @@ def call_on_trio(token: trio.lowlevel.TrioToken, function: Callable[[], None]) -
     if trio.lowlevel.in_trio_run() and trio.lowlevel.current_trio_token() is token:
         function()
         return
-    # Idempotent, so that a thread that outruns Trio queues one call.
+    # The call is idempotent, so that a thread which outruns Trio queues it only once.
     with contextlib.suppress(trio.RunFinishedError):
         token.run_sync_soon(function, idempotent=True)

@@ -60,7 +60,8 @@ def blocks_from(block: Block) -> list[Block]:
 def tasks_at_work(block: Block, task: Task | None = None) -> Iterator[Task]:
     """Yield the tasks inside an entered block, but not those that only wait for their children.
 
-    Whether a task is at the end of a nursery is private to Trio, like what the next function reads.
+    Trio has no public way to ask whether a task waits at the end of a nursery, so this reads a
+    private attribute.
     """
     if (task := task or block._task) is None:
         return
@@ -90,7 +91,7 @@ def has_shield_between(inner: CancelScope, outer: CancelScope) -> bool:
 def has_deadline_inside(outer: CancelScope) -> bool:
     """Return whether a scope between the current task and `outer` has a deadline.
 
-    `current_effective_deadline` would not tell, because one outside may be earlier.
+    `current_effective_deadline` would not tell, because a scope outside may have an earlier one.
     """
     status, found = current_task()._cancel_status, False
     while status._scope is not outer:
@@ -107,7 +108,7 @@ def _outward(task: Task, found: list[Block], eventually: bool = False) -> list[B
         task = nursery.parent_task
         if blocks := _entered.get(task):
             nurseries = task.child_nurseries
-            if nursery not in nurseries:  # Seen from a thread, as the tree unwinds.
+            if nursery not in nurseries:  # A thread may look just as the tree unwinds.
                 break
             index = nurseries.index(nursery)
             for block in blocks[::-1]:

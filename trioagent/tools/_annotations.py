@@ -82,7 +82,7 @@ class _Scope:
         )["hint"]
 
     def outer_classes(self, hint: Any, depth: int) -> Iterator[Any]:
-        """Go through an annotation that is an object, a text or a piece of syntax."""
+        """Yield the classes that an annotation names, be it an object, a text or a syntax tree."""
         if depth < 0:  # An alias may name itself.
             return
         inner: list[Any] = []
@@ -114,7 +114,7 @@ class _Scope:
             yield from self.outer_classes(each, depth - 1)
 
     def _look_up(self, node: ast.expr) -> Any:
-        """Return what a name stands for. Of an alias that was never made, return its syntax."""
+        """Return what a name stands for, or the syntax of an alias that only checkers see."""
         text = ast.unparse(node)
         with contextlib.suppress(NameError, AttributeError):
             return eval(text, self._globals, self._found)
@@ -145,7 +145,7 @@ class _Scope:
             self._with_missing_names(lambda: exec(code, self._globals, self._found))
 
     def _scopes_around(self) -> Iterator[Mapping[str, Any]]:
-        """Yield the names of the classes around the function, and of the functions that run."""
+        """Yield the namespaces around the function: its classes, and outer functions that run."""
         path = getattr(self._function, "__qualname__", "").split(".")
         owners, names = [self._function], self._globals
         for step in path[:-1]:

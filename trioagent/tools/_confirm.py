@@ -1,6 +1,7 @@
 """Whether a call must be confirmed, and for which arguments a yes holds.
 
-Whatever is in doubt in a `confirm` predicate raises, and the call then asks.
+If a `confirm` predicate cannot be given just what it expects, these functions raise. The engine
+then asks for the confirmation, which is the safe side.
 """
 
 import inspect
@@ -22,6 +23,7 @@ _JSON_TYPES: dict[str, tuple[type, ...]] = {
 async def ask_predicate(
     predicate: Callable[..., object], args: Mapping[str, Any], ctx: object
 ) -> bool:
+    """Call a `confirm` predicate with what its parameters name, and return its verdict."""
     offered = {"args": args, "arguments": args, "ctx": ctx, **args}
     given: dict[str, Any] = {}
     for name, parameter in read_signature(predicate).parameters.items():
@@ -38,22 +40,24 @@ async def ask_predicate(
 
 
 def as_declared(schema: Mapping[str, Any], args: Mapping[str, Any]) -> dict[str, Any]:
-    """Return arguments with their defaults. A server may convert one of another type."""
+    """Return arguments with their defaults, or raise if one is not of its declared type.
+
+    The tool's server might convert such a value, and so act on another than the predicate saw.
+    """
     declared = {k: v for k, v in schema.get("properties", {}).items() if isinstance(v, Mapping)}
     for name, value in args.items():
         kind = declared.get(name, {}).get("type")
         if isinstance(kind, str) and type(value) not in _JSON_TYPES.get(kind, (type(value),)):
             raise TypeError(f"the argument {name} is not of its declared type, {kind}")
-    return {name: each["default"] for name, each in declared.items() if "default" in each} | {
-        **args
-    }
+    defaults = {name: each["default"] for name, each in declared.items() if "default" in each}
+    return {**defaults, **args}
 
 
 def with_defaults(value: Any, schemas: Sequence[Any], root: Mapping[str, Any]) -> Any:
     """Return a JSON value with the defaults that its schemas state, at every depth.
 
-    A schema has no default that is made anew for each call, such as a time or an id. That is as it
-    should be, because a call with one could never be confirmed.
+    A schema does not state a default that is made anew for each call, such as a time or an id. That
+    is just as well, because such a value would differ each time, and no yes would ever hold.
     """
     if not isinstance(value, Mapping | list):
         return value

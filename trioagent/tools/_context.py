@@ -1,4 +1,9 @@
-"""What tools, toolsets, instructions and workflows are given."""
+"""The contexts that the user's code is given, and the view of the state that they hold.
+
+Each context adds to the one before. A `RunContext` only reads. A `StepContext` can also change the
+state and ask for actions. A `DurableContext` can also make effects and wait, and a `ToolContext`
+knows its call. The engine sits above this package, so it hands in what they need as functions.
+"""
 
 import functools
 from collections.abc import (
@@ -61,9 +66,10 @@ class State(MutableMapping[str, Any]):
 
     def __init__(self, *layers: Mapping[str, Any], knows: Callable[[str], object] = bool) -> None:
         self.actions = NO_ACTIONS
-        # Whether there is an agent of a name to transfer to.
+        # Says whether there is an agent of a given name to transfer to.
         self.knows = knows
-        # Whether its keys are counted. A change that is already stored must not be refused.
+        # Whether `change` checks the limits on keys. It does not while a workflow repeats a change
+        # that is stored already, which must not be refused.
         self.limited = True
         self._layers = layers
         self._own: dict[str, Any] = {}
@@ -71,7 +77,11 @@ class State(MutableMapping[str, Any]):
         self._removed: dict[str, None] = {}
 
     def rebase(self, *layers: Mapping[str, Any]) -> None:
-        """Show `layers` from now on. A value that was read, and is the same there, stays live."""
+        """Show `layers` from now on.
+
+        A value that has been read keeps its identity if it is equal in `layers`, so that the code
+        can go on changing it in place.
+        """
         self._layers, self._assigned, self._removed = layers, (), {}
         self._own = {
             key: value
@@ -190,7 +200,7 @@ def to_change(values: object, what: str) -> Change:
 
 
 def to_imported_change(values: object, what: str) -> Change:
-    """Do what `to_change` does, for any number of keys, as they may have gathered over years."""
+    """Do what `to_change` does with no limit on keys, as an imported session may have many."""
     if not isinstance(values, Mapping | None):
         raise TypeError(f"{what} must be a dict, not {type(values).__name__}")
     return Change(dict(_to_item(key, value) for key, value in (values or {}).items())) or NO_CHANGE
@@ -206,8 +216,8 @@ def _to_item(key: object, value: object) -> tuple[str, Any]:
 def _to_value(key: str, value: object) -> Any:
     """Return the JSON copy of a value that the state keeps, or a handle as it is.
 
-    A handle is a subclass of `str` that sets `__trioagent_handle__`. It is JSON to all who read it,
-    and a bridge hangs on it an object that is to last as long as a `temp:` key does.
+    A handle is a subclass of `str` that sets `__trioagent_handle__`. Readers see a plain string. A
+    bridge attaches an object to it, which then lasts as long as the `temp:` key does.
     """
     if isinstance(value, str) and is_temp(key) and hasattr(value, "__trioagent_handle__"):
         return value
@@ -277,7 +287,7 @@ class StepContext(RunContext[HeldDeps]):
 
 
 class Maker(Protocol):
-    """What makes effects and waits for a context. It is the engine's, which sits above."""
+    """What makes effects and waits for a context. `engine/_maker.py` implements it."""
 
     async def make_effect(self, effect: Any, label: str, args: Mapping[str, Any]) -> Any: ...
 
@@ -301,7 +311,10 @@ class DurableContext(StepContext[HeldDeps]):
     _maker: Callable[[], Maker] | None = attrs.field(default=None, repr=False)
 
     def sleep(self, seconds: float, key: str = "") -> Coroutine[Any, Any, None]:
-        """Wait until a time that is stored once. For over 5 seconds the run rests, in no worker."""
+        """Wait for `seconds`. The deadline is stored once, so a resume waits only for the rest.
+
+        During a sleep of over 5 seconds the run can rest, and then takes up no worker.
+        """
         maker, seconds = self._maker_for("ctx.sleep"), check_seconds(seconds, "a sleep")
         job = functools.partial(maker.sleep, seconds, check_label(key, "key"))
         return self._on_trio("ctx.sleep", job, may_rest=True)
@@ -322,8 +335,9 @@ class DurableContext(StepContext[HeldDeps]):
     def keep_effects(self) -> Coroutine[Any, Any, None]:
         """Pass the point of no return: from now on nothing undoes the effects that are done.
 
-        Those are this call's, its nested runs', and those of this run's calls that had ended
-        before its model message. It returns once that is stored. After a stop it keeps nothing.
+        That covers the effects of this call and of its nested runs. It also covers those of this
+        run's calls that had ended before the model asked for this one. It returns once that is
+        stored. If a stop has come first, it keeps nothing.
         """
         return self._on_trio("ctx.keep_effects", self._maker_for("ctx.keep_effects").keep_effects)
 
@@ -401,8 +415,10 @@ class ToolContext(DurableContext[HeldDeps]):
     def emit(self, value: object) -> None:
         """Show readers a `ToolUpdate`, and for a background tool, tell the model too.
 
-        It never waits, and works in any thread. Only the latest updates are kept. In the thread of
-        a sync tool that is in the background and stopped, or left behind, it raises `Cancelled`.
+        It never waits, and works in any thread. Only the latest updates are kept.
+
+        It raises `trio.Cancelled` in a sync background tool that has been stopped, and in any sync
+        tool that has outlasted its grace. That ends the tool's thread.
         """
         self._emit(value)
 

@@ -107,11 +107,12 @@ class Retry:
         check_seconds(self.max_delay, "max_delay")
 
     def _pause_after(self, failures: int, seed: str) -> float:
-        least = self.delay * 2.0 ** min(failures - 1, 64)
-        most = min(1.5 * least, self.max_delay)
-        return random.Random(f"{seed} {failures}").uniform(
-            min(max(self.delay, most / 1.5), most), most
-        )
+        """Return the seconds until the next attempt. The same seed gives the same jitter."""
+        doubled = self.delay * 2.0 ** min(failures - 1, 64)
+        most = min(1.5 * doubled, self.max_delay)
+        # At `max_delay` the jitter has to go downwards, but it never goes below `delay`.
+        shortest = min(max(self.delay, most / 1.5), most)
+        return random.Random(f"{seed} {failures}").uniform(shortest, most)
 
 
 class Options(TypedDict, total=False):
@@ -173,10 +174,10 @@ class Effect(Generic[P, R, Deps]):
         self._function, self._via = function, via
         self._check: _Companion | None = None
         self._undo: _Companion | None = None
-        # These two are for built-in effects. The first says whether one with this result, or with
-        # None before it has any, is only a note. The second says whether its maker may keep it
-        # without a point of no return, once there is nothing left to undo.
+        # Only built-in effects set these two. This one says whether an effect with a given result
+        # is only a note, and no change to the world. It gets None while there is no result.
         self._is_note: Callable[[Any], bool] = lambda result: False
+        # Whether its maker may keep it without `keep_effects`, once there is nothing left to undo.
         self._is_kept_alone = False
 
     def __call__(
@@ -202,7 +203,8 @@ class Effect(Generic[P, R, Deps]):
     def undo(self, function: F) -> F:
         """Have `function(ctx, result, *args)` undo the effect, if the work around it is given up.
 
-        `result` is None if there is none. It may be called more than once.
+        `result` is the effect's result, or None if it has none. The function may be called more
+        than once.
         """
         self._undo = self._companion(function, "undo", self._undo)
         return function
@@ -210,7 +212,7 @@ class Effect(Generic[P, R, Deps]):
     def __repr__(self) -> str:
         return f"<effect {self.name}>"
 
-    # Lazy, so that the function's annotations may name what is defined further down.
+    # This is lazy, so that the function's annotations may name what is defined further down.
     @functools.cached_property
     def _signature(self) -> "EffectSignature":
         from ._effect_signature import EffectSignature
@@ -250,6 +252,7 @@ class Effect(Generic[P, R, Deps]):
                 f"the effect {self.name} has replay=False, so it can be tried again only once a "
                 f"check has said NOT_DONE: add one with @{self.name}.check, or drop its retry"
             )
+        # Making the signature raises for a type that cannot be stored.
         self._signature  # noqa: B018
 
 
@@ -267,8 +270,9 @@ class _Companion:
         return functools.partial(self.function, *first, *args, **named)
 
 
-# Here and for `effect`, the second overload is for a sync function. With a plain `R` an async one
-# would fit both in different ways, and mypy would drop its signature if that had an `Any` in it.
+# Here and for `effect`, the second overload is for a sync function. If that returned a plain `R`,
+# an async function would fit both overloads with different results. mypy would then drop the
+# signature of any such function that has an `Any` in it.
 class _Decorator(Protocol):
     @overload
     def __call__(
@@ -311,7 +315,7 @@ def effect(function: Callable[..., Any] | None = None, /, **options: Unpack[Opti
             has 30 seconds.
         replay: By default an attempt that was cut off is repeated. With False, it is repeated only
             after a check has returned `NOT_DONE`, so `retry` then needs a check.
-        via: `await via(function)` calls the effect, its check and its undo somewhere else than on
+        via: `await via(function)` calls the effect, its check and its undo somewhere other than on
             Trio. `asyncio_effect` sets it.
     """
     for option in options:

@@ -33,7 +33,7 @@ _IS_SECRET = "holds a secret, which is never stored: pass it through ctx.deps"
 
 
 def check_effect_function(function: Callable[..., Any], name: str) -> None:
-    """Raise for a function that can be no effect, as far as that shows without its annotations."""
+    """Raise if a function cannot be an effect. Its types are checked later, when they resolve."""
     _check_callable(function, f"the effect {name}")
     parameters = list(read_signature(function).parameters.values())
     if not parameters or parameters[0].kind not in _BY_POSITION:
@@ -63,7 +63,7 @@ def how_to_call(
 ) -> tuple[str, ...]:
     """Return those of an effect's parameters that its check or its undo takes by position.
 
-    It is given them by name if it has those names, so that their order plays no part.
+    If the function has the same names for them, it gets them all by name, in any order.
     """
     _check_callable(function, f"the {role} of {name}")
     signature, first = read_signature(function), ["ctx", "result"][: 1 + (role == "undo")]
@@ -132,7 +132,10 @@ class EffectSignature:
         return {name: self._types[name].from_stored(each) for name, each in stored.items()}
 
     def are_same_args(self, stored: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
-        """Return whether two calls agree. As JSON, one set can have its items in any order."""
+        """Return whether two calls have the same arguments.
+
+        Comparing their JSON is not enough, because that can list the items of a set in any order.
+        """
         if isinstance(new, _WithOtherForm) and stored == new.other_form:
             return True
         return stored == new or self.from_stored_args(stored) == self.from_stored_args(new)
@@ -221,7 +224,7 @@ class _Type:
             raise self._misfit(error) from None
 
     def from_json_with_media(self, value: Any) -> Any:
-        """All but the media in `value` is still JSON, with its fields under their own names."""
+        """Return as its type a value that is JSON apart from its media, and uses no aliases."""
         if self._adapter is None:
             return value
         try:
@@ -230,7 +233,7 @@ class _Type:
             raise self._misfit(error) from None
 
     def _is_plain(self, value: object) -> bool:
-        """pydantic's JSON refuses lone surrogates, and a plain value does not need it."""
+        """Return whether a value can skip pydantic, whose JSON would refuse lone surrogates."""
         if value is None and self._defaults_to_none:  # As in `note: str = None`.
             return True
         return type(value) is self._hint and self._hint in (str, int, bool, type(None))
@@ -243,7 +246,7 @@ class _Type:
 
 
 def _holds_a_secret(value: Any) -> bool:
-    """Return whether an effect would be given a mask for a secret that stands in no model."""
+    """Return whether a value has a secret outside any pydantic model. JSON would mask that."""
     if dataclasses.is_dataclass(type(value)) or attrs.has(type(value)):
         fields = getattr(value, "__attrs_attrs__", None) or dataclasses.fields(value)
         value = [getattr(value, field.name) for field in fields]
@@ -255,7 +258,7 @@ def _holds_a_secret(value: Any) -> bool:
 
 
 def _changed_class(given: Any, back: Any) -> tuple[type, type] | None:
-    """Return a class in a value and the one that it has come back as, if a union mixed them up."""
+    """Return a class in `given` that a union has turned into another in `back`, and that other."""
     pairs: Iterable[tuple[Any, Any]] = ()
     if dataclasses.is_dataclass(back) or isinstance(back, pydantic.BaseModel):
         if not isinstance(given, type(back)):

@@ -1,4 +1,7 @@
-"""Tools made from functions."""
+"""Making a tool of a function, with or without the options of the decorator `tool`.
+
+The schema is built in `_signature.py`, and only when it is first needed.
+"""
 
 import functools
 import inspect
@@ -80,7 +83,7 @@ class FunctionTool(Tool, Generic[P, R]):
         self._function: Callable[P, R] = function
         self._options: Mapping[str, Any] = options
 
-    # Lazy, so that a decorated function's annotations may name what is defined further down.
+    # This is lazy, so that the function's annotations may name what is defined further down.
     @functools.cached_property
     def _signature(self) -> "Signature":
         from ._signature import signature_of
@@ -176,7 +179,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[Option
         max_result_chars: The most characters of a result that a model is shown, which must be 100
             or more. It sees the start and the end of a longer one. The store, readers and hooks get
             all of it.
-        via: `await via(function)` calls the tool and its cleanups somewhere else than on Trio.
+        via: `await via(function)` calls the tool and its cleanups somewhere other than on Trio.
             `asyncio_tool` sets it.
     """
     for option in options:

@@ -1,4 +1,8 @@
-"""Waiting for work that Trio cannot cancel, for as long as its result would still be kept."""
+"""Waiting for work that Trio cannot cancel, for as long as its result would still be kept.
+
+A thread or an asyncio task may return its real result after a stop. Whoever awaits it shields that
+wait with the `Grace` of the current call, and the engine ends the shield when it gives the call up.
+"""
 
 import contextlib
 import logging

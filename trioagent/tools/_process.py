@@ -86,8 +86,8 @@ async def run_process(
     assert process.stdout is not None
     assert process.stderr is not None
     out, err = _Capture(max_output), _Capture(max_output)
-    # Shielded so that a program that writes as it shuts down is not stuck on a full pipe.
-    # `_end_group` ends them.
+    # The readers are shielded, so that a program that writes as it shuts down is not stuck on a
+    # full pipe. They are cancelled once `_end_group` has returned.
     readers = trio.CancelScope(shield=True), trio.CancelScope(shield=True)
     try:
         async with process.stdin, process.stdout, process.stderr, trio.open_nursery() as nursery:
@@ -120,7 +120,8 @@ async def _feed(stream: trio.abc.SendStream, data: bytes | memoryview) -> None:
 
 
 async def _end_group(process: trio.Process, *pipes_closed: trio.Event) -> None:
-    # A group cannot be waited for. Its members hold the pipes, so those stand in for it.
+    # There is no way to wait for a process group. Its members hold the pipes open, so this waits
+    # for those to close instead.
     async def wait(seconds: float) -> None:
         with trio.move_on_after(seconds, shield=True):
             await process.wait()

@@ -21,19 +21,19 @@ from ._validation import explain_misfit
 
 _CONFIG = pydantic.ConfigDict(extra="forbid")
 
-# Each with its resolved annotation.
+# A function's parameters, each with its resolved annotation.
 _Parameters = tuple[tuple[inspect.Parameter, Any], ...]
 
 
 def signature_of(function: Callable[..., Any], name: str) -> "Signature":
-    """A schema takes a millisecond to build, so closures that look alike share one."""
+    """Return a function's signature. One takes a millisecond, so look-alike closures share it."""
     inner = innermost(function)
     key = name, inner.__doc__ or inspect.getdoc(inner) or "", tuple(_parameters(function, name))
     try:
         hash(key)
     except TypeError:
         return Signature(*key)
-    # Defaults such as 1 and True are equal, and still differ.
+    # The reprs are part of the key, because defaults such as 1 and True differ but compare equal.
     return _shared_signature(key, tuple(repr(parameter.default) for parameter, _ in key[2]))
 
 
@@ -149,6 +149,7 @@ def _build(name: str, fields: dict[str, Any]) -> tuple[type[pydantic.BaseModel],
 
 
 def _blame(name: str, fields: dict[str, Any]) -> TypeError:
+    """Return an error that names the first parameter for which pydantic can make no schema."""
     culprit = "one of its parameters"
     for parameter, field in fields.items():
         try:

@@ -34,7 +34,7 @@ _LEFT_OUT: Any = object()
 
 
 def without_slips(args: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
-    """Return a call's arguments with the slips corrected. What has no one reading stays."""
+    """Return a call's arguments with the slips corrected. An ambiguous value stays as it is."""
     return dict(_Corrector(schema).correct(dict(args), [schema]))
 
 
@@ -78,7 +78,7 @@ class _Corrector:
         return corrected
 
     def _forms(self, schema: Any, seen: frozenset[str]) -> Iterator[Schema]:
-        """Yield the members of a union. What is not understood allows anything, so it stays."""
+        """Yield the members of a union. A schema that is not understood allows any value."""
         if not isinstance(schema, Mapping):
             yield from [] if schema is False else [{}]
         elif isinstance(pointer := schema.get("$ref"), str):

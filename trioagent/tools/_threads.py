@@ -30,7 +30,11 @@ _limiters = trio.lowlevel.RunVar[dict[str, trio.CapacityLimiter]]("trioagent.lim
 
 
 class ThreadCall:
-    """One call of a sync tool. Its future decides whether the tool is entered, under any race."""
+    """One call of a sync tool.
+
+    A stop may race with the start of the thread. A `Future` settles that race, because it can be
+    either cancelled or set running, and never both.
+    """
 
     def __init__(self, tool_name: str) -> None:
         self._name = tool_name
@@ -38,14 +42,14 @@ class ThreadCall:
         self._finished = trio.Event()
 
     def forbid(self) -> bool:
-        """Keep the tool from being entered from now on, and return whether it had not been."""
+        """Cancel the call unless its thread has begun. Return whether the tool is never entered."""
         return self._future.cancel()
 
     async def run(self, function: Callable[[], Any], stopped: Callable[[], bool]) -> Any:
         """Return what `function` returns, even under a cancel, if that is within the grace."""
         token = trio.lowlevel.current_trio_token()
         try:
-            # Unshielded, so that `trio.from_thread.check_cancelled` works in the tool.
+            # This is not shielded, so that `trio.from_thread.check_cancelled` works in the tool.
             await trio.to_thread.run_sync(
                 functools.partial(self._work, function, stopped, token),
                 thread_name=f"trioagent tool {self._name}",

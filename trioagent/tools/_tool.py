@@ -17,18 +17,20 @@ from ..records._values import to_json_value
 from ._confirm import as_declared, ask_predicate, with_defaults
 from ._context import RunContext, ToolContext, check_seconds
 
-# Calls a function of no arguments somewhere else than on Trio, and returns what comes of it.
+# Calls a function of no arguments somewhere other than on Trio, and returns what comes of it.
 Via: TypeAlias = Callable[[Callable[[], Any]], Awaitable[Any]]
 Confirm: TypeAlias = bool | Callable[..., object]
 
 
 @attrs.frozen
 class Deferred:
-    """Returned by a tool, it leaves the call open until someone answers it.
+    """What a tool returns to leave its call open until someone answers it.
 
-    `details` is JSON for whoever does, such as a job's id. The answer becomes the call's result,
-    or with `call_again` the tool is called again, and finds it in `ctx.answer`. After `timeout`
-    seconds with no answer, the call gets the error EXPIRED.
+    Args:
+        details: JSON data for whoever answers, such as a job's id.
+        call_again: By default the answer becomes the call's result. With True, the tool is called
+            again, and finds the answer in `ctx.answer`.
+        timeout: After how many seconds with no answer the call gets the error `EXPIRED`.
     """
 
     details: Any = None
@@ -54,7 +56,7 @@ class Tool(ABC):
     The constructor takes the options of `tool`, apart from `via`, which is an attribute to set.
 
     Attributes:
-        via: Calls the tool somewhere else than on Trio, as the option of that name does.
+        via: Calls the tool somewhere other than on Trio, as the option of that name does.
     """
 
     # Whether the function that `bind` returns must run in a thread.
@@ -128,13 +130,15 @@ class Tool(ABC):
     async def needs_confirmation(self, args: Mapping[str, Any], ctx: RunContext) -> bool:
         """Whether a call with `args`, which `bind` has taken, must wait for a yes.
 
-        Unless `confirm` is False, it is asked until the call has been started or asked about.
+        It is not called if `confirm` is False. A resume calls it again for a call that has been
+        neither started nor asked about.
         """
         if isinstance(self.confirm, bool):
             return self.confirm
         return await ask_predicate(self.confirm, self._as_received(args), ctx)
 
     def _as_received(self, args: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return the arguments as the tool will get them, which is how a predicate sees them."""
         return as_declared(self.parameters, args)
 
     def _full_args(self, args: Mapping[str, Any]) -> dict[str, Any]:
@@ -210,7 +214,7 @@ class Toolset(trio.abc.AsyncResource):
 
     @abstractmethod
     async def get_tools(self, ctx: RunContext) -> Sequence[Tool | Callable[..., Any]]:
-        """Return the tools on offer. Asked before each model request, and on a resume."""
+        """Return the tools on offer. This is called before each model request, and on a resume."""
 
     async def prepare(self, request: ModelRequest, ctx: RunContext) -> ModelRequest:
         """Return the request to send in place of this one, such as with more instructions.
