@@ -1,9 +1,12 @@
 """This package runs Google ADK's agents, tools and models under trioagent.
 
 `_from_adk.py` is the place to start. It hands an ADK component to `agents`, `models` or `tools`,
-and `context` supplies what ADK's runner would. `loading` loads an agent folder, `importing` copies
-ADK's stored sessions, and `detaching` lets ADK's own runners be detached. `runner` has the stand-in
-for ADK's `Runner`. Everything private that the package uses of ADK is named in `_private_api.py`.
+and `context` supplies what ADK's runner would. What cannot be converted, such as a graph, goes to
+`hosting`, where ADK itself runs it. `generators` has the tools that stream.
+
+`runner` has the stand-in for ADK's `Runner`, and `live` has its live sessions. `loading` loads an
+agent folder, `importing` copies ADK's stored sessions, and `detaching` lets ADK's own runners be
+detached. Everything private that the package uses of ADK is named in `_private_api.py`.
 """
 
 from trioagent._extras import require_extra

@@ -67,7 +67,11 @@ class AdkArtifacts:
 
 
 async def _call(method: Callable[..., Awaitable[T]], names: SessionNames, **more: object) -> T:
-    """Call a method of the service. Only what it says of its input is raised as a `ValueError`."""
+    """Call a method of the service on the asyncio loop.
+
+    The server takes a `ValueError` for the client's mistake. So one is raised only if the service
+    has refused its input.
+    """
     app, user, session = names
 
     async def use_artifact_service() -> T:

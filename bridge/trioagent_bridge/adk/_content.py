@@ -34,7 +34,7 @@ Message: TypeAlias = (
 UserPart: TypeAlias = Text | Image | File
 ModelPart: TypeAlias = Text | Reasoning | ToolCall
 
-# As an origin, it stands for all of ADK's models.
+# This origin matches every one of ADK's models.
 ANY_MODEL = "adk "
 # ADK makes up an id with this prefix for a call that came without one.
 _MADE_UP_ID_PREFIX = "adk-"
@@ -57,7 +57,8 @@ def to_contents(messages: Iterable[Message], origin: str | None = None) -> list[
 def to_content(message: Message, origin: str | None = None) -> types.Content:
     """Convert one message. Calls and results carry our ids.
 
-    With no `origin` it is for reading: it has all of the reasoning, and no provider's data.
+    With no `origin`, the content is for code to read, and not for a model. It then has all of the
+    reasoning, and none of any provider's own data.
     """
     match message:
         case UserMessage():
@@ -72,6 +73,7 @@ def to_content(message: Message, origin: str | None = None) -> types.Content:
 
 
 def _parts_as_told(message: Message) -> Sequence[UserPart]:
+    """Return the parts that a model is shown for a message, as our own models are shown it."""
     told = ModelRequest(messages=[message]).transcript()
     return next((each.parts for each in told if not isinstance(each, ModelMessage)), [Text("")])
 
@@ -115,7 +117,7 @@ def with_remarks(response: dict[str, Any], remarks: list[str]) -> dict[str, Any]
 
 
 def text_of(content: types.Content | None) -> str:
-    """Return what it says, without its thoughts."""
+    """Return the text of a content, without its thoughts."""
     parts = content.parts if content else None
     return "".join(part.text for part in parts or () if part.text and not part.thought)
 
@@ -126,6 +128,7 @@ def wrapped(value: object) -> dict[str, Any]:
 
 
 def unwrapped(response: dict[str, Any]) -> Any:
+    """Return the value that `wrapped` was given."""
     is_wrapped = response.keys() == {"result"} and not isinstance(response["result"], dict)
     return response["result"] if is_wrapped else response
 

@@ -85,23 +85,24 @@ def from_adk(part: BaseTool, /, **options: Unpack[Options]) -> Tool | Toolset: .
 @overload
 def from_adk(part: BaseNode | Callable[..., Any], /, **options: Unpack[Options]) -> Tool: ...
 def from_adk(part: object, /, **options: Any) -> BaseAgent | Model | Tool | Toolset:
-    """Make an agent of an ADK agent or app, a model of its model, or a tool of its tool.
+    """Convert one of ADK's agents, apps, models or tools to trioagent's equivalent.
 
-    Raises `TypeError` for a part that needs what trioagent cannot do.
+    It raises `TypeError` for a part that needs something which trioagent cannot do.
 
     Args:
-        part: An agent or an `App`; a `BaseLlm`; or a `BaseTool`, a `BaseToolset`, a workflow node
-            or a function, which become an item for an agent's `tools`.
-        plugins: For an agent, its plugins. They follow those of an `App`.
+        part: An ADK agent or app becomes an agent, and a `BaseLlm` becomes a model. A `BaseTool`, a
+            `BaseToolset`, a workflow node or a function becomes an item for an agent's `tools`.
+        plugins: For an agent or an app, its plugins. They run after those that the app has.
         tools: For a model, the tools that run inside its server, such as `google_search`.
         config: For a model, its `GenerateContentConfig`.
-        artifact_service: With `memory_service` and `credential_service`, what ADK's contexts use.
+        artifact_service: The service that ADK's code finds in its context. `memory_service` and
+            `credential_service` are passed in the same way.
         threads: False runs sync tools on the asyncio loop, as ADK does, where they block all other
             work. By default each call has a thread, unless `TRIOAGENT_ADK_THREADS` is 0.
-        name: With `timeout`, `replay`, `background`, `confirm`, `confirm_timeout` and
-            `max_result_chars`, as for `tool`. A toolset takes no name, and gives the others to each
-            of its tools. An async generator whose code can yield more than one value is a
-            background tool by default.
+        name: For a tool, this means what it does for `tool`. So do `timeout`, `replay`,
+            `background`, `confirm`, `confirm_timeout` and `max_result_chars`. A toolset takes no
+            name, and gives the other options to each of its tools. An async generator whose code
+            can yield more than one value is a background tool by default.
     """
     if isinstance(part, AdkAgent | App):
         _check_names(options, ("plugins", *_SERVICES), "an agent")
@@ -119,7 +120,8 @@ def from_adk(part: object, /, **options: Any) -> BaseAgent | Model | Tool | Tool
         return Conversion(services).agent_tool(part, services, options)
     if isinstance(part, BaseTool):
         check_tool(part, services)
-        # As a toolset, which lists nothing, an empty `stop_streaming` leaves its name to ours.
+        # An empty `stop_streaming` becomes a toolset that lists no tool, so that its name stays
+        # free for the runtime's own tool.
         if not (edits_requests(part) or (is_empty_stub(part) and "name" not in options)):
             if (declaration := part._get_declaration()) is None:
                 raise TypeError(f"{part.name} has no declaration: give it a _get_declaration")

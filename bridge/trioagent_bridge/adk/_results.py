@@ -1,7 +1,7 @@
-"""This module converts the media in what tools return, between ADK's forms and ours. No I/O.
+"""This module converts the media in tools' results between ADK's forms and ours.
 
-An ADK tool puts a `Part` in its result, where one of ours puts an `Image` or a `File`. Two of ADK's
-own tools give base64 in a dict instead.
+It does no I/O. An ADK tool puts a `Part` in its result, where one of ours puts an `Image` or a
+`File`. Two of ADK's own tools give base64 in a dict instead.
 """
 
 import base64
@@ -89,13 +89,13 @@ def decoded(tool: BaseTool, value: Any) -> Any:
 
 
 def left_out(media_type: str | None, why: str = "your server did not take it") -> str:
+    """Return the words that a model is shown in the place of a piece of media."""
     return f"[Left out here, because {why}: a file ({media_type})]"
 
 
 def _from_base64(block: Any, key_of_type: str) -> Any:
-    with contextlib.suppress(
-        AttributeError, KeyError, TypeError, ValueError
-    ):  # It is some other block.
+    """Return a block that holds base64 as a `Part`, and any other block as it is."""
+    with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
         holder = block.get("resource", block)
         data = base64.b64decode(holder["blob" if "blob" in holder else "data"])
         return types.Part.from_bytes(data=data, mime_type=holder[key_of_type])
@@ -113,6 +113,7 @@ def _as_ours(value: object) -> Image | File | None:
 def _mapped(
     value: Any, of_media: Callable[[Image | File], object], of_rest: Callable[[Any], Any]
 ) -> Any:
+    """Return a value with `of_media` applied to its media, and `of_rest` to all else."""
     if not holds_media(value):
         return of_rest(value)
     if (media := _as_ours(value)) is not None:

@@ -54,9 +54,10 @@ async def call_adk(
     threads: bool = True,
     pool: asyncio.Semaphore | None = None,
 ) -> T:
-    """Do as `call_asyncio` does, with ADK's sync callables in `threads`. `name` is for logs.
+    """Call ADK's code as `call_asyncio` does. `name` is what logs call it.
 
-    With a `pool` they are in threads in any case, and each takes one of its places.
+    With `threads`, each sync callable of the app runs in a thread. With a `pool` it does so
+    whatever `threads` says, and holds one of the pool's places while it runs.
     """
 
     async def guarded() -> T:
@@ -76,7 +77,10 @@ async def call_adk(
 
 
 class SyncRunner:
-    """What ADK is to run sync callables with, for the task that makes it."""
+    """The function that ADK is given to run sync callables with, each in a thread.
+
+    Make it in the task of the call, because a stop lets only that task keep a callable's result.
+    """
 
     def __init__(self, name: str, pool: asyncio.Semaphore | None) -> None:
         self._name, self._pool, self._call = name, pool, asyncio.current_task()
@@ -124,7 +128,10 @@ async def finish_despite_stop(work: Coroutine[Any, Any, T]) -> T:
 
 @contextlib.contextmanager
 def keeping_sync_result() -> Iterator[None]:
-    """Have a sync callable in this block keep its result under a stop, as a tool does."""
+    """Have a sync callable in this block keep its result under a stop, as a tool does.
+
+    Use it only where that callable is all of the work, so that nothing else begins after the stop.
+    """
     token = _keeps_result.set(asyncio.current_task())
     try:
         yield

@@ -108,8 +108,8 @@ async def hold_asyncio(
 ) -> AsyncIterator[T]:
     """Make an asyncio context manager on the loop, and stay inside it for this block.
 
-    Its exit is given the block's exception, or `CancelledError` with the reason for a cancel.
-    Under a cancel the exit may await, until the grace is over.
+    The manager's exit is given the block's exception. If the block is cancelled, it is given a
+    `CancelledError` with the stop's reason, and may still await until the grace is over.
     """
 
     async def serve(relay: _Relay[T]) -> None:
@@ -171,7 +171,7 @@ async def stream_asyncio(
 class AsyncioResource(Toolset, Generic[T]):
     """An asyncio context manager that is open for as long as any runner of its agent is.
 
-    List it among the agent's tools, to which it adds none, and use its `value` in them.
+    List it among the agent's tools. It adds no tool, but the other tools can then use its `value`.
     """
 
     def __init__(self, make: Callable[[*Ts], AbstractAsyncContextManager[T]], /, *args: *Ts):

@@ -45,7 +45,10 @@ _NEEDS_TRIO = re.compile(
 
 
 class Crossing:
-    """One asyncio task, as Trio sees it. Make it inside a `StopScope`, for its reasons."""
+    """One asyncio task, as Trio sees it.
+
+    Make it inside a `StopScope`, so that the task can look up the reason of a stop.
+    """
 
     def __init__(
         self,
@@ -59,7 +62,8 @@ class Crossing:
         self.loop = loop
         # The task may start Trio code in this nursery, which is under the caller's cancel scopes.
         self.nursery: trio.Nursery | None = nursery
-        # Whether that includes the runs of an `AsyncioRunner`, or only effects and waits.
+        # Whether the task may also start the runs of an `AsyncioRunner` there. If not, it may start
+        # only effects and waits.
         self.nests_runs = nests_runs
         self.finished = False
         self._name = name
@@ -165,9 +169,10 @@ class Crossing:
     # These methods run on the asyncio loop.
 
     def at_end(self, ending: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        """Have the task await `ending` after its function, however that ends.
+        """Have the task await `ending` after its function, however that function ends.
 
-        No cancel reaches it. Trio waits for it as for the function: under a stop, for the grace.
+        No cancel reaches `ending`. Trio waits for it as it does for the function, which under a
+        stop means until the grace is over.
         """
         self._endings.append(ending)
 
@@ -209,7 +214,7 @@ class Crossing:
             self._task.cancel(reason)
 
     def _cancel_if_stopped(self) -> None:
-        """Cancel the task now if a stop has reached its caller, whose cancel would be late."""
+        """Cancel the task now if its caller has been stopped. Trio's cancel would come too late."""
         if self._unwanted:
             self._cancel(self._context.run(current_stop_reason))
 
@@ -231,8 +236,9 @@ class Crossing:
 async def call_asyncio(function: Callable[[*Ts], Awaitable[T]], /, *args: *Ts) -> T:
     """Call an asyncio function in a task of its own, and return what it returns.
 
-    A cancel reaches that task once, with the stop's reason as its message. If it still returns
-    within the grace, so does this call. If it ends no other way by then, it is left behind.
+    A cancel reaches that task once, with the stop's reason as its message. If the function still
+    returns within the grace, this call returns its value. If the task is still running when the
+    grace is over, it is left behind.
     """
     name = name_of(function)
     loop = await current_loop()

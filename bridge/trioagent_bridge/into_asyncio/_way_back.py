@@ -24,13 +24,14 @@ from ..loops._loop import Loop, shield_from_anyio
 
 StayAwake: TypeAlias = Callable[[], Callable[[], None]]
 
-# No loop can say that a task and those it wakes have gone as far as they can. A value or a cancel
-# takes up to three turns to pass one `gather`, `wait` or task group, so this is enough for ten.
+# asyncio cannot tell us when a task, and the tasks that it wakes, have gone as far as they can. So
+# we wait for a fixed number of turns of the loop. A value or a cancel takes up to three turns to
+# pass one `gather`, `wait` or task group, so this is enough for ten of those inside one another.
 _TURNS_TO_CATCH_UP = 32
 
 
 class Caller(Protocol):
-    """The crossing by which the code was entered. Its module sits above this one."""
+    """What a job needs of a `Crossing`, which cannot be imported because it imports this file."""
 
     loop: Loop
     nursery: trio.Nursery | None
@@ -41,7 +42,10 @@ class Caller(Protocol):
 async def run_job(
     caller: Caller, function: Callable[[], Awaitable[Any]], stay_awake: StayAwake, may_rest: bool
 ) -> Any:
-    """Be `back_to_trio` for the code of one crossing."""
+    """Run `function` on Trio for the asyncio code of one crossing, and return its value.
+
+    This is the function that such code finds in the context variable `back_to_trio`.
+    """
     task = asyncio.current_task()
     if task is None or task.get_loop() is not caller.loop.raw:
         raise RuntimeError(
@@ -61,7 +65,8 @@ async def run_job(
         caller.loop.raw.call_soon(_cancel_again, task, earlier_cancels, *cancel.args[:1])
     if job.values:
         return job.values[0]
-    # With no error it was cancelled on Trio, and the crossing had no cancel left to send.
+    # If the job has neither a value nor an error, it was cancelled on Trio after the crossing had
+    # already sent its one cancel.
     raise job.error or asyncio.CancelledError(*filter(None, [current_stop_reason()]))
 
 
@@ -142,7 +147,8 @@ class _Job:
         caught_up = trio.Event()
         self._loop.to_asyncio_if_open(self._after_turns, _TURNS_TO_CATCH_UP, caught_up.set)
         try:
-            with contextlib.suppress(trio.Cancelled):  # It is the crossing's to pass on.
+            # A cancel is dropped here, because the crossing passes it on to the asyncio code.
+            with contextlib.suppress(trio.Cancelled):
                 await caught_up.wait()
                 await trio.lowlevel.checkpoint()  # The jobs that have come meanwhile begin.
         finally:

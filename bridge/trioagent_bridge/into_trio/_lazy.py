@@ -135,7 +135,7 @@ class _LazyPortal:
 
 
 class _OpenBlock:
-    """One stay of a runner in its `async with` block."""
+    """A Trio task that holds a runner's `async with` block open until it is told to leave."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner, self._leave = runner, trio.Event()
@@ -165,6 +165,8 @@ class _OpenBlock:
 
 
 class _LazySide(TrioSide):
+    """The way to a lazy runner's Trio run, which opens the runner first if it is closed."""
+
     def __init__(self, runner: Runner) -> None:
         super().__init__()
         self._runner = runner

@@ -48,7 +48,7 @@ class AsyncioRun(Generic[Output]):
         return await self._trio_side.call(self._run.wait)
 
     def events(self, *, nested: bool = False, arguments: bool = False) -> AsyncIterator[Event]:
-        """Give what `async for event in run` does, and more if asked, as `Run.events` does."""
+        """Iterate over the run's events, with the same options as `Run.events`."""
         return Events(self._trio_side, lambda: self._run.events(nested=nested, arguments=arguments))
 
     def __aiter__(self) -> AsyncIterator[Event]:

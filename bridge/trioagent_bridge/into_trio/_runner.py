@@ -23,6 +23,7 @@ from typing import (
     Literal,
     ParamSpec,
     Self,
+    TypeAlias,
     TypedDict,
     Unpack,
 )
@@ -60,6 +61,10 @@ T = TypeVar("T")
 Deps = TypeVar("Deps", bound=Any, contravariant=True, default=Any)
 
 
+_Busy: TypeAlias = Literal["reject", "queue", "interrupt", "rollback"]
+_Message: TypeAlias = str | Sequence[str | Text | Image | File]
+_Update: TypeAlias = Mapping[str, Any] | None
+
 _READ_SECONDS = 10.0
 
 
@@ -78,7 +83,10 @@ def _call(
 def _read(
     method: Callable[Concatenate[Runner, P], Awaitable[T]],
 ) -> Callable[Concatenate["AsyncioRunner", P], Coroutine[Any, Any, T]]:
-    """Do as `_call` does, for a method that only reads, and so may be used during a stop."""
+    """Make an asyncio method of a method of `Runner` that only reads.
+
+    Unlike one that `_call` makes, it still works while the caller is being stopped.
+    """
 
     @functools.wraps(method)
     async def read(runner: Runner, /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -107,25 +115,21 @@ class Options(TypedDict, Generic[Deps], total=False):
     hooks: Hooks | Sequence[Hooks]
     tracing: "Tracing | None"
     make_deps: Callable[[RunRecord], Deps | Coroutine[Any, Any, Deps]] | None
-    on_abort: (
-        Callable[
-            [dict[str, Any], AbortContext[Deps]],
-            Mapping[str, Any] | Awaitable[Mapping[str, Any] | None] | None,
-        ]
-        | None
-    )
+    on_abort: Callable[[dict[str, Any], AbortContext[Deps]], _Update | Awaitable[_Update]] | None
     on_abort_timeout: float
-    busy: Literal["reject", "queue", "interrupt", "rollback"]
+    busy: _Busy
     effects: Iterable[Effect[..., Any]]
 
 
 class AsyncioRunner(Generic[Deps, Output]):
     """A `Runner`, with the same options and methods, for asyncio code.
 
-    `task.cancel(reason)` stops a run with that reason, and any other cancel is a plain one. The
-    run is stored before `CancelledError` goes on. Bridged tools and effects, `make_deps` and an
-    async `on_abort` run on the caller's loop, and the rest on Trio, in a thread. Keep `work`
-    running in a task to have runs woken, and due undos tried again.
+    `task.cancel(reason)` stops a run with that reason. Any other cancel is a plain one, which stops
+    the run as `plain_cancel` says. Either way, the run is stored before `CancelledError` goes on.
+
+    Bridged tools and effects, `make_deps` and an async `on_abort` run on the caller's loop.
+    Everything else runs on Trio, in a thread. To have waiting runs woken and due undos tried again,
+    keep `work` running in a task.
     """
 
     def __init__(
@@ -148,7 +152,7 @@ class AsyncioRunner(Generic[Deps, Output]):
         """The store that this runner was given, if any."""
         return self._runner.store
 
-    def with_store(self, store: Store | str | os.PathLike[str] | None) -> Self:
+    def with_store(self, store: Store | str | os.PathLike[str]) -> Self:
         """Return a runner like this one, not yet entered, that uses `store`."""
         runner = copy.copy(self)
         runner._runner, runner._trio_side = self._runner.with_store(store), TrioSide()
@@ -170,14 +174,14 @@ class AsyncioRunner(Generic[Deps, Output]):
 
     def start(
         self,
-        message: str | Sequence[str | Text | Image | File],
+        message: _Message,
         *,
         session: str | None = None,
         user: str | None = None,
         run_id: str | None = None,
         state: Mapping[str, Any] | None = None,
         deps: Deps | None = None,
-        busy: Literal["reject", "queue", "interrupt", "rollback"] | None = None,
+        busy: _Busy | None = None,
         linger: Linger | None = None,
     ) -> AbstractAsyncContextManager[AsyncioRun[Output], None]:
         """Run the agent on `message` while the `async with` block lasts, as `Runner.start` does."""
@@ -210,14 +214,14 @@ class AsyncioRunner(Generic[Deps, Output]):
 
     async def run(
         self,
-        message: str | Sequence[str | Text | Image | File],
+        message: _Message,
         *,
         session: str | None = None,
         user: str | None = None,
         run_id: str | None = None,
         state: Mapping[str, Any] | None = None,
         deps: Deps | None = None,
-        busy: Literal["reject", "queue", "interrupt", "rollback"] | None = None,
+        busy: _Busy | None = None,
     ) -> RunRecord[Output]:
         """Start a run and wait for it. A cancel stops it, and passes on once it is stored."""
         return await self._trio_side.call(

@@ -28,9 +28,14 @@ _SECONDS_TO_SPARE = 1.0
 
 @contextlib.asynccontextmanager
 async def runner_lifespan(runner: AsyncioRunner, *, finish: float = 0.0) -> AsyncIterator[None]:
-    """Enter `runner` and have it `work`, for the lifespan of an app under an asyncio server.
+    """Keep `runner` entered and picking up runs, for the lifespan of an app on asyncio.
 
-    When the server begins to shut down, or the block is left, the runner drains with `finish`.
+    The runner drains when the server begins to shut down, or else when the block is left.
+
+    Args:
+        runner: An `AsyncioRunner` that has an agent, and that has not been entered.
+        finish: For how many seconds the calls under way may go on before their runs are handed
+            over.
     """
     if not isinstance(runner, AsyncioRunner) or runner.agent is None:
         raise TypeError(
@@ -43,7 +48,8 @@ async def runner_lifespan(runner: AsyncioRunner, *, finish: float = 0.0) -> Asyn
         try:
             async with shutdown.watch(lambda seconds: runner.drain(finish=seconds)):
                 yield
-            with contextlib.suppress(RunnerClosed):  # It had not yet begun.
+            # The runner may have drained before `work` began.
+            with contextlib.suppress(RunnerClosed):
                 await working
         finally:
             working.cancel()
@@ -51,9 +57,10 @@ async def runner_lifespan(runner: AsyncioRunner, *, finish: float = 0.0) -> Asyn
 
 @contextlib.asynccontextmanager
 async def handing_over_on_cancel(block: AbstractAsyncContextManager[Any]) -> AsyncIterator[None]:
-    """Be inside a runner's block, and give it a cancel of the lifespan as a `Handover`.
+    """Enter a runner's block, and turn a cancel of the lifespan into a `Handover` for it.
 
-    A second Ctrl-C ends uvicorn so. The runs would otherwise be detached, and never picked up.
+    A second Ctrl-C makes uvicorn cancel the lifespan. A plain cancel would detach the runs, and no
+    worker would then pick them up.
     """
     cancel = None
     try:
@@ -64,12 +71,12 @@ async def handing_over_on_cancel(block: AbstractAsyncContextManager[Any]) -> Asy
                 cancel = error
                 raise asyncio.CancelledError(Handover("its server has quit at once")) from None
     except asyncio.CancelledError as error:
-        # The first one goes on, because anyio knows its own cancels by their messages.
+        # The original cancel is raised, because anyio knows its own cancels by their messages.
         raise cancel or error from None
 
 
 class Shutdown:
-    """The beginning of a server's shutdown, as one stay in a lifespan sees it."""
+    """A watch for the beginning of a server's shutdown. Make one for each lifespan."""
 
     def __init__(self, finish: float) -> None:
         self._finish = check_finish(finish)
@@ -127,7 +134,10 @@ class Shutdown:
 
     @contextlib.contextmanager
     def _hearing_signals(self) -> Iterator[None]:
-        """Add to the server's handlers. A signal that it does not handle is left alone."""
+        """Have SIGTERM and Ctrl-C begin the drain, and then call the server's own handler.
+
+        A signal for which the server has no handler is left alone.
+        """
         loop, theirs = asyncio.get_running_loop(), dict[int, Any]()
 
         def handle(number: int, frame: FrameType | None) -> None:

@@ -27,7 +27,7 @@ class Uvicorn:
 
     @property
     def has_stopped_listening(self) -> bool:
-        """Whether its shutdown has begun. That is later than the signal if it plays lame duck."""
+        """Whether its shutdown has begun. `--timeout-lame-duck` puts that off after a signal."""
         server = self._server
         try:
             return bool(server.started) and not any(each.is_serving() for each in server.servers)
@@ -37,7 +37,7 @@ class Uvicorn:
 
     @property
     def graceful_timeout(self) -> float | None:
-        """The seconds from then on until it cancels the requests that are left, if it does."""
+        """For how long its shutdown waits before it cancels requests, or None if it never does."""
         # Older releases have no such setting, and cancel nothing.
         return getattr(getattr(self._server, "config", None), "timeout_graceful_shutdown", None)
 
@@ -66,7 +66,10 @@ class Uvicorn:
 
 
 def find_uvicorn() -> Uvicorn | None:
-    """Return the server on this loop, among several the one whose lifespan is calling."""
+    """Return the uvicorn server that runs on this loop, if there is one.
+
+    If there are several, return the one whose lifespan has called this function.
+    """
     if (kind := getattr(sys.modules.get("uvicorn.server"), "Server", None)) is None:
         return None
     servers = {

@@ -27,15 +27,19 @@ _RUNNERS = {"trio-asyncio": run_trio_asyncio_loop, "thread": run_thread_loop}
 _chosen: str | None = None
 # The loop of the application that this Trio run serves, if any.
 host_loop = trio.lowlevel.RunVar[Loop | None]("trioagent_bridge.host_loop", default=None)
-# In a Trio run that serves several loops, this is the one whose code has started the task.
+# If this Trio run serves several loops, this is the loop whose code has started the running task.
 callers_loop = contextvars.ContextVar[Loop | None]("trioagent_bridge.callers_loop", default=None)
 _own = trio.lowlevel.RunVar["_OwnLoop | None"]("trioagent_bridge.own_loop", default=None)
 
 
 def choose_loop(kind: Literal["trio-asyncio", "thread"] | None) -> None:
-    """Have bridged code run on "trio-asyncio", on a loop in a "thread", or with None by default.
+    """Choose the asyncio loop on which bridged code runs.
 
-    It holds for the process, and is to be called before a Trio run's first bridged call.
+    The choice holds for the whole process. Make it before a Trio run's first bridged call.
+
+    Args:
+        kind: "trio-asyncio" runs the loop on Trio's own thread, and "thread" runs a stock loop in a
+            thread of its own. None goes back to the default.
     """
     global _chosen
     if kind is not None:

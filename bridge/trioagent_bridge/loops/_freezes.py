@@ -23,7 +23,10 @@ _LONGEST_BLOCK = 6.0
 
 
 class FreezeGuard:
-    """The calls from Trio that are under way on one loop. Use it on that loop's thread."""
+    """A timer that checks one loop for freezes while it has calls from Trio.
+
+    Use it only on that loop's thread.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop, token: trio.lowlevel.TrioToken) -> None:
         self._loop, self._token = loop, token

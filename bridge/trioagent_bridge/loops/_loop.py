@@ -55,7 +55,10 @@ class Loop:
 
 
 def shield_from_anyio() -> contextlib.AbstractContextManager[object]:
-    """Keep anyio from cancelling a task that waits after a cancel again on every turn of a loop."""
+    """Return a block in which a task that was cancelled can wait without spinning.
+
+    Inside a cancelled scope, anyio would otherwise cancel the task again on every turn of the loop.
+    """
     anyio = sys.modules.get("anyio")
     return anyio.CancelScope(shield=True) if anyio else contextlib.nullcontext()
 

@@ -44,7 +44,7 @@ async def run_trio_asyncio_loop(started: Callable[[Loop], None]) -> None:
 
 
 def _import() -> Any:
-    """Import it, and take back the patches that would break `asyncio.run` in this process."""
+    """Import trio-asyncio, and undo those of its patches that would break `asyncio.run`."""
     if "trio_asyncio" in sys.modules:
         return importlib.import_module("trio_asyncio")
     stock = asyncio.get_event_loop_policy()
@@ -52,7 +52,7 @@ def _import() -> Any:
         warnings.simplefilter("ignore", DeprecationWarning)
         import trio_asyncio
 
-    # Outside Trio it defers to the policy that the application has set since, if there is one.
+    # Outside Trio, trio-asyncio is to use the policy that the application has set since, if any.
     chosen = trio_asyncio._loop._faked_policy
     type(chosen).policy = stock
     policy: Any = asyncio.get_event_loop_policy()
@@ -103,9 +103,10 @@ def _as_running(
     outer: asyncio.AbstractEventLoop | None,
     coroutine: Coroutine[Any, Any, None],
 ) -> Generator[Any, Any, None]:
-    """Make each step with `raw` as the running loop, for code that was imported before the patches.
+    """Run a coroutine, with `raw` set as asyncio's running loop during each of its steps.
 
-    `from asyncio import get_running_loop`, as anyio has it, keeps the original function.
+    trio-asyncio only patches `asyncio.get_running_loop`. Code that has imported that function
+    earlier, as anyio has, keeps the original, and would find no loop.
     """
     answer = None
     while True:

@@ -102,7 +102,8 @@ class Conversion:
             agent: BaseAgent = self.whole_app(services)
         else:
             agent = self._agent(root, services, outermost=True)
-            if not services.nested:  # An `AdkRunner` may have begun one of its runs.
+            # An `AdkRunner` may have begun one of this agent's runs, and only ADK can resume that.
+            if not services.nested:
                 agent._stands_in_for(self.whole_app(services))
         self._open.pop()
         return agent
@@ -236,12 +237,14 @@ async def _repeat(steps: Sequence[BaseAgent], times: int | None, ctx: WorkflowCo
 
 def _needs_adks_runner(root: BaseNode, services: Services) -> bool:
     """Return whether ADK is to run a whole tree, and not only some agents in it."""
-    # A task spans the user's turns, and a cache is found by the events of earlier ones.
+    # ADK has to run the tree if it has a task, which spans several of the user's turns, or a
+    # context cache, which ADK finds by the events of earlier turns.
     modes = [getattr(each, "mode", None) for each in _descendants(root)]
     if "task" in modes or (services.context_cache is not None and not services.nested):
         return True
     is_convertible = isinstance(root, adk.BaseAgent) and _is_convertible(root)
-    return not is_convertible and modes[0] != "single_turn"  # Its runner refuses such a root.
+    # ADK's runner refuses a `single_turn` agent as the root.
+    return not is_convertible and modes[0] != "single_turn"
 
 
 def _is_convertible(agent: adk.BaseAgent) -> bool:

@@ -154,7 +154,8 @@ class ModelExchange:
         if self._request.instruction:
             request.append_instructions([self._request.instruction])
         apply_settings(self._request.settings, request.config)
-        # ADK puts this on each result of such a tool, and we store only a result's value.
+        # ADK puts a tool's `response_scheduling` on each of its results. We store only a result's
+        # value, so it is put back here.
         for part in (part for content in request.contents for part in content.parts or ()):
             if (result := part.function_response) and result.name in request.tools_dict:
                 scheduling = request.tools_dict[result.name].response_scheduling

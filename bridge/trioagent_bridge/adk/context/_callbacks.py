@@ -13,7 +13,10 @@ from .._private_api import CallbackType, run_callbacks, stop_on_non_none
 
 @attrs.frozen(eq=False, repr=False)
 class ToolCallbacks:
-    """Those of the plugins, and then the agent's. The first to give a value ends each kind."""
+    """The callbacks around one call: first those of the plugins, and then the agent's.
+
+    As soon as one of them gives a value, the other callbacks of that kind are skipped.
+    """
 
     _tool: BaseTool
     _args: dict[str, Any]

@@ -44,7 +44,8 @@ async def authorize_tool(tool: BaseTool, invocation: Invocation) -> None:
         if (credential := await _fetch(config, invocation)) is not None:
             invocation.set_temporary(key, credential)
         return
-    # The call has had a sign-in, which may be because the service's token is no good any more.
+    # The user has signed in for this call. The service's token may have expired, so the new one is
+    # used, and is saved in its place.
     credential = await asyncio.to_thread(context.get_auth_response, config)
     if not (credential and credential.oauth2 and credential.oauth2.access_token):
         context.state[key] = None  # The code was refused, so the tool is to ask again.

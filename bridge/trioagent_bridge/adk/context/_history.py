@@ -28,10 +28,10 @@ StepEdge = AgentStarted | AgentEnded
 def in_order(
     messages: Iterable[Message], notes: Sequence[StoredEvent]
 ) -> Iterator[Message | StepEdge | Event]:
-    """Yield the messages that ADK has no event of its own for, and its events where they belong.
+    """Yield a session's history, in which ADK's stored events are merged with our messages.
 
-    Among them are the starts and ends of steps that make a change. `notes` are as `notes_of` gives
-    them.
+    A message for which ADK has an event of its own is left out. The start or the end of a step is
+    yielded too, if it has changed the state or an artifact. `notes` are what `notes_of` returns.
     """
     by_run = collections.defaultdict[str, list[StoredEvent]](list)
     for note in notes:
@@ -45,7 +45,8 @@ def in_order(
             events, replaced = _events_of_run(of_the_run := by_run.pop(run_id, []))
             edges = [(each.seq or 0, each) for each in of_the_run if _is_a_change(each)]
             waiting = collections.deque(heapq.merge(edges, events, key=lambda each: each[0]))
-            if is_live_run(run_id):  # Nobody has said the message that begins it.
+            # The first message of a live run is only a placeholder, which no user has sent.
+            if is_live_run(run_id):
                 replaced.add(1)
         if message.host is None and message.seq not in replaced:
             # No event of another branch may come between a call and its result.

@@ -40,9 +40,9 @@ loop_of_adk = contextvars.ContextVar[asyncio.AbstractEventLoop | None](
 
 
 class Invocation:
-    """One use of an ADK tool, toolset, callback or node, which `who` names in errors.
+    """The context for one use of an ADK tool, toolset, callback or node.
 
-    Make it and use it on the asyncio loop.
+    `who` is what errors call that code. Make it and use it on the asyncio loop.
     """
 
     def __init__(
@@ -65,7 +65,8 @@ class Invocation:
         )
         asked, plugins = user_event(ctx), services.plugins
         self.asked, self._ctx = asked, ctx
-        # Inside a call or a step ADK makes the model's calls itself, with no background tools.
+        # Our `stop_streaming` is declared only to the model of a converted agent. Inside a call or
+        # a hosted step ADK makes the calls itself, and has no background tools.
         if self._in_a_tree and not (is_hosted or isinstance(ctx, DurableContext)):
             plugins = declaring_stop_streaming(plugins)
         self.adk = InvocationContext(
@@ -150,14 +151,18 @@ class Invocation:
             keep_event(ctx, event)
 
     def reload(self, ctx: StepContext) -> None:
-        """See the state as it is now, after a `write` and the changes of others."""
+        """Read the state again, to see what others have changed since this use called `write`."""
         self._before = _session_state(ctx)
         self.context.actions.state_delta.clear()
         self._session.state.clear()
         self._session.state.update(_session_state(ctx))
 
     def check_unchanged(self) -> None:
-        """Raise `Unsupported` if a use outside a call, where nothing is stored, asked for more."""
+        """Raise `Unsupported` if this use has changed the state or asked for an action.
+
+        Call it after a use outside any call, because there is then no result to store a change
+        with.
+        """
         check_context(self.context, self._who)
         written: dict[str, Any] = {}
         apply_delta(self.delta(), written)
@@ -171,7 +176,7 @@ class Invocation:
             raise Unsupported(f"{self._who} set {', '.join(asked)} outside a call: do it in a tool")
 
     def report(self, event: Event) -> None:
-        """In a call, show readers what one of its nodes says."""
+        """If this use is a call, show readers the text of an event from one of its nodes."""
         if isinstance(self._ctx, ToolContext) and (text := text_of(event.content)):
             self._ctx.emit(text)
 

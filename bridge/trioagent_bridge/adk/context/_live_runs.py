@@ -1,8 +1,9 @@
 """This module says how the run of a live session differs in the store. It does no I/O.
 
-It is part of the store format. Such a run is known by its id, which is stored before all else. A
-call that its session has left with no result gets one afterwards, in a **seal**: an event whose id
-is that of the call's event with `-sealed` after it.
+All of this is part of the store format. A live run is known by the prefix of its id, because the id
+is stored before anything else. If the session ends while a call has no result, the call gets one
+afterwards, in a **seal**. That is an event whose id is the id of the call's event, followed by
+`-sealed`.
 """
 
 import secrets
@@ -12,7 +13,7 @@ from google.adk.events.event import Event
 from google.genai import types
 
 _PREFIX = "run_live_"
-# Every run begins with a message. ADK is never shown this one.
+# Every run needs a first message, so a live run is given this one. ADK is never shown it.
 LIVE_MESSAGE = types.Content(role="user", parts=[types.Part(text="(A live session begins.)")])
 SEAL_SUFFIX = "-sealed"
 # The model is answered with this as a streaming tool begins. Live models know it from ADK.
@@ -36,10 +37,11 @@ def is_a_seal(event: Event) -> bool:
 
 
 def moved_to_their_calls(events: Iterable[Event], is_moved: Callable[[Event], bool]) -> list[Event]:
-    """Move some responses, each to just after the last earlier event about its calls.
+    """Return the events, with each one that `is_moved` just after the last event about its calls.
 
-    If a history ends with a response, ADK drops all that has happened since its call, and goes back
-    to the agent that made it. In a live session that can be other calls, and much talk.
+    If a history ends with a response, ADK drops everything that has happened since its call, and
+    goes back to the agent that made that call. In a live session that could drop other calls, and
+    much of the conversation.
     """
     placed: list[Event] = []
     for event in events:

@@ -1,31 +1,38 @@
-"""This module is the stored form of what ADK has done by itself: the `data` of its notes.
+"""This module defines the `data` of the notes in which ADK's own work is stored.
 
-It is part of the store format. A note is a JSON object, of one of these kinds:
+All of this is part of the store format. `hosting/__init__.py` explains passes and units. A note's
+data is a JSON object, whose kind is known by one of these keys:
 
-- `event`: one of ADK's events, in ADK's JSON. `unit` has made it. With `stands_for`, it takes the
-  place of the user's message with that `seq`.
-- `done`: the key of a unit that has ended, with what came of it. `turn` orders those of a pass.
-  A node that has given ADK nothing to know it by has its path in `quiet`, followed by the ids
-  of the calls and the digests of the inputs that have led to it.
-- `runs`: ADK's path for a node that `unit` is about to run, with a digest of its `input`.
-  Where ADK does not number such nodes, the path is only the name and our own number.
-- `cancels`: the key of a node that `unit` has cancelled after some `seconds`, with a `turn`.
-- `forgets`: the keys of units whose `done` or `cancels` no longer counts, as they are tried again.
-- `begins`: the number of a pass, with the ids of the questions that it has `answered`.
-- `ends`: the same number, with the questions that it has `asked`, each with the `id`, the `name`
-  and the `branch` of ADK's call. If the pass was run more than once, `kept` has the ids of the
-  events that count, in their order.
-- `refused_media`: the name of an agent whose model has refused a request for its media.
-- `refused_results`: the marks of media in tools' results that the note's author goes without.
-- `exchanged`: the code of a sign-in, with the `tokens` that it has had. All of it is in `sealed`.
-- `sign_in`: the id of a question of a converted call, with the `request` that its tool has made,
-  and the changes to the `state` that it had made by then.
+- `event` is one of ADK's events, in ADK's JSON. `unit` is the key of the unit that has made it. If
+  there is a `stands_for`, the event takes the place of the user's message with that `seq`.
+- `done` is the key of a unit that has ended, and the other keys are its outcome. `turn` is the
+  outcome's place in the order of the pass. If a node has left no event by which ADK would know that
+  it has finished, `quiet` has the node's path. The ids of the calls and the digests of the inputs
+  that have led to the node follow that path.
+- `runs` is ADK's path for a node that `unit` is about to run, and `input` is a digest of the node's
+  input. Where ADK does not number such nodes, the path is only the name and our own number.
+- `cancels` is the key of a node that `unit` has cancelled after some `seconds`. It has a `turn`
+  too.
+- `forgets` lists the keys of units that are tried again, so that their `done` or `cancels` no
+  longer counts.
+- `begins` is the number of a pass, and `answered` has the ids of the questions whose answers it
+  takes.
+- `ends` is the same number. `asked` has the questions that the pass leaves open, each with the
+  `id`, the `name` and the `branch` of ADK's call. If the pass was run more than once, `kept` has
+  the ids of the events that count, in their order.
+- `refused_media` is the name of an agent whose model has refused a request because of its media.
+- `refused_results` has the marks of the media in tools' results that the note's author has to go
+  without.
+- `exchanged` is the code of a sign-in, and `tokens` is what the code was exchanged for. Both are
+  only inside `sealed`.
+- `sign_in` is the id of a question that a converted call has asked. `request` is what its tool has
+  asked for, and `state` has the changes that the tool had made by then.
 
-A note that only goes with a call's result or with some usage may be empty.
+The data may also be empty, if the note only goes with a call's result or with some usage.
 
-Any of them may have `was`, the values that state keys had before the pass, each in a list that is
-empty if the key was missing. A note that holds a credential or a token is stored without it, and
-has the whole of itself in `sealed`, encrypted.
+Any note may have `was`, the values that some keys of the state had before the pass. Each value is
+in a list, which is empty if the key was missing. A note that holds a credential or a token is
+stored without it, and its whole data is then in `sealed`, encrypted.
 """
 
 import collections
@@ -56,7 +63,7 @@ _PUBLIC_FIELDS = {
 
 
 def to_json(value: object) -> Any:
-    """Return ADK's JSON for a value. What has no such form is told by its class."""
+    """Return ADK's JSON for a value. Anything that has no JSON form becomes its class's name."""
     return pydantic_core.to_jsonable_python(
         value,
         exclude_none=True,
@@ -67,7 +74,10 @@ def to_json(value: object) -> Any:
 
 
 def readable(value: object) -> object:
-    """Return a value, or only its class if making JSON of it would use it up or never end."""
+    """Return a value if it is safe to make JSON of, and otherwise the name of its class.
+
+    It is not safe if it holds an iterator, which that would use up, or if it contains itself.
+    """
     return value if _is_readable(value, set()) else f"<{type(value).__name__}>"
 
 
@@ -84,7 +94,7 @@ def _is_readable(value: object, around: set[int]) -> bool:
 
 
 def parts_of(value: object) -> Iterable[object]:
-    """Return the values inside one that pydantic goes through as it makes JSON of that."""
+    """Return the values that pydantic visits inside `value` when it makes JSON of it."""
     if isinstance(value, dict):
         return value.values()
     if isinstance(value, list | tuple | set | frozenset | collections.deque):
@@ -112,9 +122,10 @@ def event_from_json(data: Mapping[str, Any]) -> Event:
 def protected(
     data: dict[str, Any], secret_keys: Iterable[str] = (), tokens: Collection[str] = ()
 ) -> dict[str, Any]:
-    """Return a note's data as it may be stored.
+    """Return a note's data in a form that is safe to store, with any secret encrypted.
 
-    `secret_keys` of the state hold credentials, and `tokens` may be anywhere in it.
+    `secret_keys` are the keys of the state that hold credentials. `tokens` are texts that may
+    appear anywhere in the data.
     """
     harmless = without_secrets(data, frozenset(secret_keys))
     if tokens:
@@ -123,7 +134,7 @@ def protected(
 
 
 def opened(note: Note) -> Mapping[str, Any]:
-    """Return a note's data, which still has `sealed` if this process cannot open that."""
+    """Return a note's data, decrypted. If this process cannot do that, it still has `sealed`."""
     data: Mapping[str, Any] = note.data or {}
     if "sealed" in data:
         try:
@@ -141,16 +152,17 @@ def without_secrets(value: Any, secret_keys: frozenset[str] = frozenset()) -> An
         return value
     if value.get("authType", value.get("auth_type")) in _AUTH_TYPES:
         return _public_part(value)
-    if value.get("name") == SIGN_IN and "response" in value:  # It may be a bare key.
+    # The whole response to a sign-in is dropped, because it may be a bare API key.
+    if value.get("name") == SIGN_IN and "response" in value:
         return {**value, "response": {}}
     return {k: without_secrets(v, secret_keys) for k, v in value.items() if k not in secret_keys}
 
 
 def kept_events(notes: Iterable[Note]) -> Iterator[tuple[Note, Mapping[str, Any]]]:
-    """Yield the events of one host that count, each as a note's data.
+    """Yield the data of each event that counts among one host's notes, paired with a note.
 
-    With each goes the note that is stored in its place, which is its own unless a pass has been
-    run more than once.
+    That note gives the event its position in the run. It is the event's own note, unless the pass
+    was run more than once and its events have come in another order.
     """
     current: list[tuple[Note, Mapping[str, Any]]] = []
     for note in notes:

@@ -1,9 +1,11 @@
 """This module keeps the objects that ADK's code puts under `temp:` keys, as they are.
 
-Our state holds JSON, so an object takes two keys. Its own key has what our tools and hooks see: its
-JSON form, or else the name of its type. A hidden key has a handle, which is a string that carries
-the object. Both are `temp:` keys, so they are never stored, they follow a nested run in and out,
-and they go with the run's block. Once our code has changed the first, the handle counts no more.
+Our state holds only JSON, so an object takes two keys. Its own key has what our tools and hooks
+see, which is its JSON form, or else the name of its type. A hidden key has a **handle**, which is a
+string that carries the object.
+
+Both are `temp:` keys. So they are never stored, they pass into and out of a nested run, and they
+end with the run's block. If our code changes the object's own key, the handle is dropped.
 """
 
 import itertools

@@ -1,8 +1,8 @@
-"""This module keeps what a sign-in has given in our state, encrypted, so that it outlasts a stop.
+"""This module stores the credentials of a sign-in in our state, encrypted, to outlast a stop.
 
-Each credential lasts as long as it does under ADK: one under a `temp:` key for its run, and one
-that a tool has cached under another key for the session. A process that cannot open one goes
-without it, and so asks for a new sign-in.
+Each credential lasts as long as it does under ADK. One under a `temp:` key lasts for its run, and
+one that a tool has cached under another key lasts for the session. A process that cannot decrypt a
+credential goes without it, and so asks for a new sign-in.
 """
 
 import logging
@@ -41,7 +41,7 @@ def seal_credentials(ctx: StepContext, delta: Mapping[str, Any], *, has_signed_i
 def seal_value(
     ctx: RunContext, state: MutableMapping[str, Any], key: str, value: object, tokens: Iterable[str]
 ) -> None:
-    """Put a value in a state of the run, encrypted. It may hold any of `tokens`."""
+    """Put a value in the run's state, encrypted, with a list of the `tokens` that it holds."""
     drop_placeholder(key, state)
     # A value in the clear stays, for a process that cannot open the one that replaces it.
     replaced = [state[key]] if key in state and not key.startswith("temp:") else []
@@ -72,7 +72,10 @@ def sealed_tokens(ctx: RunContext) -> set[str]:
 
 
 def with_credentials(ctx: RunContext, state: dict[str, Any]) -> dict[str, Any]:
-    """Return ADK's state with what `seal_value` has kept, unless that has been set since."""
+    """Return ADK's state with the values that `seal_value` has stored, decrypted.
+
+    If a key has been set in the clear since then, that newer value stands.
+    """
     kept = {k: v for k, v, _, replaced in _opened(ctx) if k not in state or [state[k]] == replaced}
     return state | kept
 
@@ -99,5 +102,9 @@ def credentials_in(events: Iterable[Event]) -> dict[str, Any]:
 
 
 def _owner(ctx: RunContext, key: str) -> list[str | None]:
-    """Return whose a credential is. Clients see the state, and a copy must be of no use."""
+    """Return the names of a credential's owner, which are encrypted together with it.
+
+    Clients can see the state. Because of these names, a value that is copied to another user or key
+    is of no use there.
+    """
     return [ctx.app, ctx.user, key, ctx.run_id if key.startswith("temp:") else None]

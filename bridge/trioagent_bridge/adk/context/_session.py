@@ -98,7 +98,7 @@ def recent_events(events: list[Event], config: GetSessionConfig | None) -> list[
 
 
 def keep_event(ctx: StepContext, event: Event) -> None:
-    """Have `event` in the session from now on, in place of one that has its id."""
+    """Store an event of ADK's in the state. It replaces any event of the session with its id."""
     ctx.state[_prefix_of(ctx.session_id) + event.id] = event.model_dump_json(exclude_none=True)
 
 

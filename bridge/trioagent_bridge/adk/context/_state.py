@@ -3,8 +3,9 @@
 ADK's auth code caches tokens under keys that would be stored. Here they go under a `temp:` key, so
 they last for the run, and ADK still finds them where it put them.
 
-An object under a `temp:` key is never copied on the way in or out. So to see what ADK's code
-changes, call `to_adk_state` twice, and give `changed` both results: a `deepcopy` would copy it.
+An object under a `temp:` key must never be copied, so do not use `deepcopy` to take a snapshot of
+ADK's state. To see what ADK's code changes, call `to_adk_state` twice, give ADK one of the results,
+and compare the two with `changed` afterwards.
 """
 
 import copy
@@ -55,7 +56,8 @@ def apply_delta(
 ) -> None:
     """Write ADK's changes to our state, or to a dict that is to be a new run's `state`.
 
-    If the change `is_noted`, later runs find its credentials encrypted in a note.
+    `is_noted` says that the change is also stored in a note, where later runs find its credentials,
+    encrypted.
     """
     for key, value in delta.items():
         if is_object(key, value):
@@ -69,9 +71,10 @@ def apply_delta(
 
 
 def drop_placeholder(key: str, state: MutableMapping[str, Any]) -> None:
-    """Remove an empty value, which would hide a credential from later runs.
+    """Remove a key's value if it is empty, because it would hide a credential from later runs.
 
-    One that is stored afterwards still does so, and that is how an app signs its user out.
+    An empty value that is stored afterwards does hide the credential. That is how an app signs its
+    user out.
     """
     if not state.get(key):
         state.pop(key, None)
@@ -120,11 +123,13 @@ def _differs(key: str, before: object, after: object) -> bool:
     try:
         # The values are compared inside lists, so that a NaN equals itself.
         return [before] != [after]
-    except Exception:  # Arrays and data frames have no one answer.
+    # Comparing arrays or data frames raises, so they count as changed.
+    except Exception:
         return True
 
 
 def _key_for(key: str, value: object, state: Mapping[str, Any]) -> str:
+    """Return the key of our state for one of ADK's items. A credential gets a `temp:` key."""
     if key.startswith("temp:"):
         return key
     is_known = _CREDENTIAL_PREFIX + key in state or SEALED_PREFIX + key in state

@@ -41,6 +41,11 @@ def detachable(session_service: BaseSessionService) -> "DetachableSessionService
 
     A Detach leaves their invocations open, to be resumed, and an Abort seals them. A cancel waits
     up to 10 s for a read or write that has begun. Outside bridged code nothing changes.
+
+    The wrapper has the methods of the service, and also the async method `seal`. That takes the
+    keywords `app_name`, `user_id`, `session_id` and `invocation_id`, which by default is the
+    session's latest. It seals that invocation, which must not be running, and returns its sealed
+    calls. An abort handler needs it for a run that was detached first.
     """
     if isinstance(session_service, DetachableSessionService):
         return session_service

@@ -31,9 +31,10 @@ def is_async_generator(tool: BaseTool) -> bool:
 
 
 def streams(tool: BaseTool) -> bool:
-    """Return whether the tool runs in the background unless it is told otherwise.
+    """Return whether the tool is a background tool by default.
 
-    A call that may have to wait for a yes or for a job cannot, as it is answered at once.
+    A tool that may have to wait for a confirmation or for an outside job is not one, because a
+    background call gets its first result at once.
     """
     function = function_behind(tool.func) if isinstance(tool, FunctionTool) else None
     return (
@@ -46,7 +47,7 @@ def streams(tool: BaseTool) -> bool:
 
 
 def is_empty_stub(tool: BaseTool) -> bool:
-    """Return whether it is the empty `stop_streaming` that ADK has an app with streams define."""
+    """Return whether a tool is the empty `stop_streaming` that ADK asks an app to define."""
     if tool.name != STOP_STREAMING or not isinstance(tool, FunctionTool):
         return False
     return (function := function_behind(tool.func)) is not None and does_nothing(function)

@@ -1,14 +1,18 @@
 """These modules have ADK itself run what cannot be converted, and store that as it goes.
 
-That is graphs, custom agents, code executors, remote agents, and all of an `AdkRunner`'s app.
+They run graphs, custom agents, code executors, remote agents, and all of an `AdkRunner`'s app.
 
 A **pass** is what one `run_async` does under ADK: the work on a message, or on some answers. ADK's
-own resume cannot tell a node that was cut off from one that has finished, so it is never shown a
-pass that was cut off. Such a pass is run again from its start, on the session as it was then, and
-each **unit** of it that has finished gives what is stored in place of running. A unit is a node,
-an agent, a model's reply, a call or a run of code. So a resumed pass takes a fresh one's way.
+own resume cannot tell a node that was cut off from one that has finished, so ADK is never shown a
+pass that was cut off. Such a pass gets another **try** instead, from its start and on the session
+as it was then.
 
-`_passes.py` is the place to start. `_recorder.py` keeps the books of one pass, from what
-`_earlier.py` reads. `_seams.py` is how ADK's code comes to it, and `_nodes.py`, `_agents.py`,
-`_replies.py` and `_calls.py` are the units. `_children.py` is around a node that code runs.
+A **unit** is a node, an agent, a model's reply, a call or a run of code. A unit that has finished
+in an earlier try does not run again. It is **given back**, which means that it yields its stored
+outcome. So a resumed pass goes through the same code as a fresh one.
+
+`_passes.py` is the place to start. `_recorder.py` stores the work of one try, and `_earlier.py`
+reads that of the tries before it. `_seams.py` wraps ADK's methods so that they reach the recorder.
+`_nodes.py`, `_agents.py`, `_replies.py` and `_calls.py` each run one kind of unit, and
+`_children.py` numbers the nodes that the app's code runs.
 """

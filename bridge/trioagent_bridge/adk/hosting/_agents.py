@@ -36,7 +36,8 @@ async def run_agent(
         if stored := recorder.stored_end(unit):
             given = _give_back(recorder, unit, stored.data)
         elif recorder.services.agent is not None and agent.name == recorder.services.agent.name:
-            given = _run(recorder, unit, agent, events)  # Its step has had the runner's hooks.
+            # The runner's hooks have already been called for this agent's step.
+            given = _run(recorder, unit, agent, events)
         else:
             given = _run(recorder, unit, agent, _between_hooks(recorder, unit, around, events))
         async with contextlib.aclosing(events), contextlib.aclosing(given):
@@ -77,7 +78,8 @@ async def _run(recorder: Recorder, unit: Unit, agent: BaseAgent, events: Events)
                 raise
             if unit.runs_own_code:
                 await recorder.catch_up(unit)
-    # One that has ended with an error is asked again, as is one whose code has swallowed a stop.
+    # The agent's end is not stored if its last event is an error, or if its code has swallowed a
+    # stop. A resume then runs it again.
     if current_stop_reason() is None and not (yielded and yielded[-1].error_code):
         await recorder.turns.take(unit, await store_end())
 
@@ -85,7 +87,7 @@ async def _run(recorder: Recorder, unit: Unit, agent: BaseAgent, events: Events)
 async def _has_had_its_answer(
     recorder: Recorder, unit: Unit, agent: BaseAgent, events: Events
 ) -> bool:
-    """Return whether a stop has come just as a remote agent was passing on its last event."""
+    """Return whether a stop has come just as a remote agent was yielding its last event."""
     if current_stop_reason() is not None and "RemoteA2aAgent" in adk_classes(agent):
         with contextlib.suppress(Exception):
             async with asyncio.timeout(0):
@@ -99,7 +101,10 @@ async def call_back_before(
     invocation: InvocationContext,
     call: Callable[[], Awaitable[Event | None]],
 ) -> Event | None:
-    """Return what `call` does, which runs an agent's first callbacks, unless those have run."""
+    """Run an agent's `before_agent_callback`s by way of `call`, and return their event.
+
+    If they have run in an earlier try, return the event that is stored.
+    """
     with recorder.unit(agent, "before") as unit:
         if stored := recorder.stored_end(unit):
             async with recorder.giving(unit, stored.data):

@@ -36,7 +36,8 @@ from ._recorder import Recorder, unit_around
 from ._units import Unit
 from ._values import pack, pack_error, unpack_error
 
-# To ADK, None from a plugin means that the tool is yet to run. A tool's node is given this instead.
+# If a plugin returns None, ADK takes it that the tool is yet to run. So when a tool that is a node
+# returns None, ADK is given this instead, and `_nodes.py` turns it back into None.
 NO_RESULT = {"trioagent: the tool has returned None": True}
 
 
@@ -57,7 +58,8 @@ class PassPlugins(PluginManager):
         self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: AdkToolContext
     ) -> Any:
         found = unit_around(tool_context._invocation_context)
-        # ADK stands a bare `BaseTool` in for one that it does not know, and answers that itself.
+        # If the model calls an unknown tool, ADK passes a bare `BaseTool`, and answers the call
+        # itself.
         if found is None or type(tool) is BaseTool:
             return await self._theirs.run_before_tool_callback(
                 tool=tool, tool_args=tool_args, tool_context=tool_context
@@ -73,7 +75,8 @@ class PassPlugins(PluginManager):
         tool_context: AdkToolContext,
         result: dict[str, Any],
     ) -> Any:
-        if tool_context in self._made:  # The callbacks have had it, and any value skips them.
+        # The callbacks have already seen this result, and returning a value makes ADK skip them.
+        if tool_context in self._made:
             return result
         return await self._theirs.run_after_tool_callback(
             tool=tool, tool_args=tool_args, tool_context=tool_context, result=result
@@ -91,7 +94,9 @@ class PassPlugins(PluginManager):
     async def run_on_event_callback(
         self, *, invocation_context: InvocationContext, event: Event
     ) -> Event | None:
-        if current_stop_reason() is not None:  # It is one of ADK's seals, which are not stored.
+        # During a stop the event is one of ADK's seals, which are not stored, so no plugin is shown
+        # it.
+        if current_stop_reason() is not None:
             return None
         return await self._theirs.run_on_event_callback(
             invocation_context=invocation_context, event=event
@@ -111,7 +116,7 @@ class OneCallTool(Tool):
 
 
 class _Call(OneCallTool):
-    """One call that ADK has come to, and the tool that our attempt at it enters."""
+    """One call that ADK wants to make. It is also the tool that our attempt at the call enters."""
 
     def __init__(
         self,
@@ -137,7 +142,8 @@ class _Call(OneCallTool):
     async def give(self) -> Any:
         """Return what ADK is to take for the call's result, or raise its error."""
         recorder, context = self._recorder, self._context
-        if self._is_a_node:  # ADK would give it a new id each time.
+        # ADK would give a node's call a new id in each try, so we derive one that stays the same.
+        if self._is_a_node:
             place = f"{context.invocation_id} {recorder.guest.host} {self._parent.key}"
             context.function_call_id = f"adk-{hashlib.sha256(place.encode()).hexdigest()[:32]}"
         name = f"{self.name}:{context.function_call_id}".replace("/", ".")
@@ -205,7 +211,9 @@ class _Call(OneCallTool):
         return invoke
 
     def _report(self, call_id: str, from_hook: bool, asked: Change) -> Report:
-        if isinstance(self._error, NodeInterruptedError):  # ADK is to come to it again.
+        # A node under the tool waits for input, so the call has not ended. ADK makes it again
+        # later.
+        if isinstance(self._error, NodeInterruptedError):
             return Report({})
         actions, fields = self._context.actions, dict[str, Any](call=call_id)
         asked_by_hooks(asked, actions)
@@ -269,7 +277,8 @@ class _Call(OneCallTool):
             value = await self._callbacks.recover(failure)
         if not (self._asks and self._is_a_node):
             value = await self._callbacks.after(value)
-        # A node's output is for the next node, and an `AdkRunner` gives what ADK would.
+        # Media is converted only for a model. A node's output goes to the next node as it is, and
+        # an `AdkRunner` gives exactly what ADK would.
         if self._is_a_node or not self._recorder.shows_replies or readable(value) is not value:
             return value
         return with_adks_media(decoded(self._tool, value))

@@ -1,12 +1,15 @@
 """This module keeps the state of a pass in step with the stored one.
 
 Each change is stored as it is made, so the stored state is ahead of a pass that is run again from
-its start. The first note to change a key therefore also has what that key was before, and such a
-pass begins with those values. It then makes the stored changes again as it comes to them.
+its start. The first note to change a key therefore also has the key's earlier value. A new try
+begins with those values, and makes each stored change again when it reaches it.
 
-A change reaches the store in one of three ways. Most are in the note of the unit that has made
-them, and again in ADK's event. One that was made in place, with no event, goes with the next unit
-to end while no other branch is at work. `the_rest` is stored as the pass ends.
+A change reaches the store in one of three ways:
+
+- Most changes are in the note of the unit that has made them, and again in ADK's event.
+- A change that was made in place has no event. It is stored with the next unit that ends while no
+  other branch is at work.
+- Whatever is still unstored when the pass ends is stored then, by `the_rest`.
 """
 
 import contextlib
@@ -26,9 +29,10 @@ _MISSING: Any = object()
 
 
 class StateChanges:
-    """The changes that one pass makes to `state`, which it takes back to how the pass found it.
+    """The changes that one try at a pass makes to ADK's `state`.
 
-    The values that it compares with are copies in JSON, as code may change the real ones in place.
+    Making this object sets `state` back to how the pass first found it. It compares the state with
+    copies in JSON, because the app's code may change the real values in place.
     """
 
     def __init__(
@@ -51,14 +55,16 @@ class StateChanges:
         # The state as the changes that this try has stored, or has made again, leave it.
         self._known = {k: v for k, v in self._in_the_store.items() if k not in was}
         self._known |= {key: value for key, values in was.items() for value in values}
-        # For each key, the place of the latest note that this try has had a value from, and that.
+        # For each key, the value from the latest note that this try has applied, and that note's
+        # place.
         self._latest: dict[str, tuple[float, Any]] = {}
 
     def apply(self, delta: Mapping[str, Any], place: float) -> None:
-        """Make a change that is stored already, in the note at some place. A new one is last.
+        """Apply a change that is stored already. `place` is the position of its note in the pass.
 
         Finished units are given back whole, so their changes may come in another order than they
-        were made in. The one that was stored last stands.
+        were made in. The change that was stored last therefore stands. A change that this try has
+        just stored has the place `math.inf`.
         """
         for key, value in delta.items():
             if self._is_overtaken(key, value):
@@ -69,7 +75,10 @@ class StateChanges:
         self._known |= _lasting({key: self._state[key] for key in delta})
 
     def note_new_work(self, delta: Mapping[str, Any]) -> None:
-        """Have a change stored even if it sets what this pass had set before another session."""
+        """Mark a change as the work of a unit that no earlier try has run.
+
+        It is then stored even if it repeats a value that another session has since overwritten.
+        """
         for key in delta:
             self._overtaken.pop(key, None)
 
@@ -103,7 +112,7 @@ class StateChanges:
         return Report(data, edit if delta else None)
 
     def the_rest(self) -> Edit:
-        """Return what leaves our state as the pass has left its own, even by changes in place."""
+        """Return the edit that makes our state equal to ADK's, changes in place included."""
         # What another session has written stands, unless this try has changed that in its turn.
         theirs = self._overtaken.keys() - self.made_in_place().keys()
         delta = {
@@ -134,6 +143,7 @@ class StateChanges:
             ) from error
 
     def _is_overtaken(self, key: str, value: object) -> bool:
+        """Return whether a change only repeats one that another session has since overwritten."""
         return key in self._overtaken and to_json(value) == self._overtaken[key]
 
 
@@ -146,7 +156,8 @@ def _differs(key: str, value: object, copies: Mapping[str, Any]) -> bool:
     """Return whether a value is to be stored, and is not what `copies` has for its key."""
     copy = copies.get(key, _MISSING)
     # Most values are plain JSON and unchanged, and this finds that out without copying them.
-    with contextlib.suppress(ValueError):  # An array has no one answer.
+    # Comparing an array raises `ValueError`.
+    with contextlib.suppress(ValueError):
         if copy is not _MISSING and value == copy:
             return False
     return is_lasting(key, value) and to_json(value) != copy

@@ -24,7 +24,11 @@ async def run_child(
     has_a_run_id: bool,
     is_counted: bool,
 ) -> Context:
-    """Return the context that `run` does. `is_counted` tells whether ADK numbers such nodes."""
+    """Run a node by way of `run`, with the number that it has had in any earlier try.
+
+    `has_a_run_id` says that the app has chosen the number itself. `is_counted` says that ADK
+    numbers such nodes, which it does not do under a tool.
+    """
     failures_before = len(recorder.failures)
     with recorder.asking_for_a_unit(parent, failures_before):
         if has_a_run_id or not (is_counted or parent.runs_own_code):

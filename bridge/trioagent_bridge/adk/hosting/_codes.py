@@ -45,7 +45,7 @@ def wrap_exchanger() -> None:
 
 @contextlib.asynccontextmanager
 async def exchanging_once(guest: Guest, author: str) -> AsyncIterator[None]:
-    """Do for a call what is done for every pass."""
+    """Have each code exchanged only once in a converted call. A pass needs no such block."""
     wrap_exchanger()
     token = _of_the_call.set(exchanges := _Exchanges(guest, author))
     try:
@@ -78,7 +78,7 @@ class _Exchanges:
         await self._guest.store(Lane("", self._author), Report(data))
 
     def store_soon(self, code: list[str | None], credential: AuthCredential) -> None:
-        """Store from sync code, which may be holding up the loop, and so cannot wait for that."""
+        """Begin to store from sync code. That code may be blocking the loop, so it cannot wait."""
         if (loop := loop_of_adk.get()) is not None:
             write = asyncio.run_coroutine_threadsafe(self.store(code, credential), loop)
             _writes[write] = self._guest
@@ -92,7 +92,7 @@ class _Exchanges:
 
 
 def _code_of(credential: AuthCredential) -> list[str | None]:
-    """Return what stands for a code that is yet to be exchanged, or else an empty list."""
+    """Return the fields that identify a credential's unexchanged code, or else an empty list."""
     oauth2 = credential.oauth2
     if oauth2 is None or oauth2.access_token or not (oauth2.auth_code or oauth2.auth_response_uri):
         return []

@@ -2,8 +2,9 @@
 
 It does no I/O. Work that has finished is skipped in one of three ways:
 
-- If it has finished in an earlier pass, ADK knows it by its events, and does not come to us.
-- But a node with no output has no such event, so we skip those. They are called quiet.
+- If it has finished in an earlier pass, ADK knows that from its events, and skips it.
+- A node with no output leaves no such event, so we skip it ourselves. Such a node is called
+  **quiet**.
 - If it has finished in an earlier try at this pass, we give back its stored outcome.
 """
 
@@ -19,7 +20,7 @@ from ._units import keys_around
 
 
 class Entry(NamedTuple):
-    """A note, with its data opened. `place` counts the notes of the pass."""
+    """A note, with its data decrypted. `place` is its position among the notes of the pass."""
 
     place: int
     note: Note
@@ -27,7 +28,7 @@ class Entry(NamedTuple):
 
     @property
     def unit(self) -> str | None:
-        """The key of the unit that it is of, if it is of any."""
+        """The key of the unit that the note belongs to, if any."""
         key: str | None = self.data.get("done", self.data.get("unit"))
         return key
 
@@ -46,7 +47,10 @@ class EarlierPasses:
         self._quiet = collections.Counter(data["quiet"] for data in notes_data if "quiet" in data)
 
     def take_quiet(self, name: str) -> bool:
-        """Return whether a node has ended quietly. That holds once for each time that it has."""
+        """Return whether a quiet node has finished in an earlier pass, and count it as skipped.
+
+        A node that has finished twice is skipped twice, and runs the third time.
+        """
         self._quiet[name] -= 1
         return self._quiet[name] >= 0
 
@@ -88,14 +92,18 @@ class EarlierTries:
         self.highest_turn: int = max((each.data.get("turn", 0) for each in self.entries), default=0)
         # For each unit, how many finished units at or under it are yet to be given back.
         self._left = collections.Counter(k for key in self._inside for k in keys_around(f"{key}/"))
-        # And how many events of its own. ADK makes one of an error, which the unit has not reached.
+        # For each unit, how many of its own stored events this try has yet to make. Errors do not
+        # count, because ADK makes those events, and the unit does not.
         self._own_events = collections.Counter(
             each.unit for each in self.events.values() if "errorCode" not in each.data["event"]
         )
         self._begun = {k for each in self.entries for k in keys_around(f"{each.unit or ''}/")}
 
     def seconds_until_cancelled(self, key: str) -> float | None:
-        """Return after how long code has cancelled a node, if other work of its has ended since."""
+        """Return after how many seconds the app's code has cancelled a node in an earlier try.
+
+        Return None unless that code has finished other work since, which may depend on the cancel.
+        """
         if (cancel := self.cancels.get(key)) is None or key in self.ends:
             return None
         beside = (end for k, end in self.ends.items() if k.startswith(f"{cancel['unit']}/"))
@@ -113,7 +121,10 @@ class EarlierTries:
         return was_retried or self._left[key] > 0 or self._own_events[key] > 0
 
     def note_new_event(self, key: str) -> None:
-        """Count a unit's event that matches none, as one with the time in it never does."""
+        """Count an event that matches no stored one as progress of its unit all the same.
+
+        An event that has the time in its text, for example, is different in each try.
+        """
         self._own_events[key] -= 1
 
     def take_event(self, event: Mapping[str, Any]) -> Entry | None:

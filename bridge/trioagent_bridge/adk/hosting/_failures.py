@@ -1,8 +1,8 @@
 """This module keeps the errors that the units of one pass have raised. It does no I/O.
 
-An error is a unit's outcome like any other, because the code around the unit may have caught it
-and gone another way. If the pass fails, the errors that no such work has followed are forgotten,
-so that a resume tries those units again.
+An error is a unit's outcome like any other, because the code around the unit may have caught it and
+gone another way. If the pass fails, the errors that no other work has followed are forgotten, so
+that a resume tries those units again.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ class _Failure(NamedTuple):
     error: Exception
     # What our own code raises and stores in its place. A model's own error may show its key.
     told: Exception
-    # Whether an agent has raised it for want of a better reply.
+    # Whether an agent has raised it because of its model's reply, which is then asked for again.
     blames_the_reply: bool
 
 
@@ -25,7 +25,7 @@ class Failures:
 
     def __init__(self) -> None:
         self._all: list[_Failure] = []
-        # How many of them had been raised when a unit began that has not failed itself.
+        # How many of the errors have been followed by a unit that did not fail itself.
         self._followed = 0
 
     def __len__(self) -> int:
@@ -46,7 +46,7 @@ class Failures:
         self._followed = max(self._followed, count)
 
     def told(self, error: Exception) -> Exception:
-        """Return what to raise or to store for an error."""
+        """Return the error to raise or to store in the place of `error`, which may show a key."""
         for each in self._all:
             if each.error is error and each.told is not error:
                 return each.told
@@ -54,7 +54,7 @@ class Failures:
         return error if text == str(error) else RuntimeError(f"{type(error).__name__}: {text}")
 
     def without_keys(self, data: Any) -> Any:
-        """Return JSON data in which each quotation of a model's error is as we tell that error."""
+        """Return JSON data in which any quotation of a model's error has its keys hidden."""
         for each in self._all:
             if each.told is not each.error and str(each.error) not in str(each.told):
                 data = _replaced(data, str(each.error), str(each.told))

@@ -32,7 +32,7 @@ from ..models._tools import declarations_of, withdraw_tools
 
 
 class RequestView:
-    """One of ADK's requests, and the same as one of `ours`."""
+    """One of ADK's requests, with `ours`, which is the same request as our hooks see it."""
 
     def __init__(self, theirs: LlmRequest, invocation: InvocationContext, author: str) -> None:
         self._theirs, self._run_id, self._author = theirs, invocation.invocation_id, author

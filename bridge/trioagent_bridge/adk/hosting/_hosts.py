@@ -33,13 +33,15 @@ _NOT_STORED = {"http_options", "telemetry"}
 class HostedStep:
     """The function of a workflow that has ADK run `services.agent`.
 
-    With an `app`, that is its root. `callers` has those of an `AdkRunner`, by the id of their run.
+    With an `app`, that agent is the app's root, and ADK's own runner runs it. Under an `AdkRunner`,
+    `callers` has the caller of each invocation, by the id of its run.
     """
 
     _services: Services
     _app: App | None
     callers: dict[str, Caller] = attrs.field(factory=dict)
-    # That runner's service, by the app's name. It is held weakly, so that a dropped runner closes.
+    # The `AdkRunner`'s session service, by the app's name. It is held weakly, so that a runner that
+    # the app has dropped can close.
     session_services: MutableMapping[str, BaseSessionService] = attrs.field(
         factory=weakref.WeakValueDictionary
     )
@@ -98,7 +100,10 @@ async def host_tool(
     invocation: Invocation,
     run: Callable[[], Awaitable[object]],
 ) -> Any:
-    """Return what a tool that runs nodes or agents does. If those have to wait, its call rests."""
+    """Run a tool that runs nodes or agents, storing their work, and return its value.
+
+    If one of them has to wait for an answer, the tool's call rests.
+    """
     values: list[object] = []
     passes = Passes(guest, services, invocation.adk.session, invocation.context.agent_name)
     await passes.go_on(functools.partial(run_hosted_tool, tool, run, values, invocation))

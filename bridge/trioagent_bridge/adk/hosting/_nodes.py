@@ -69,10 +69,11 @@ async def run_node(
 
 @contextlib.asynccontextmanager
 async def _noting_a_cancel(recorder: Recorder, parent: Unit, unit: Unit) -> AsyncIterator[None]:
-    """Store that code has given up on a node, as `asyncio.wait_for` does.
+    """Store a note if the app's code cancels the node in this block, as `asyncio.wait_for` does.
 
-    That code may then pay in another way. When it runs again, the node waits to be given up on
-    again, because it might now finish in time.
+    That code may then do the work in another way, such as paying with another card. In a later try
+    the node might finish in time, and the work would be done twice. So the node then waits to be
+    cancelled again.
     """
     now = asyncio.get_running_loop().time
     began = now()
@@ -95,7 +96,7 @@ async def _noting_a_cancel(recorder: Recorder, parent: Unit, unit: Unit) -> Asyn
 
 
 async def _pass_through(recorder: Recorder, unit: Unit, node: BaseNode, events: Events) -> Events:
-    """Run a graph or an agent, which has no outcome of its own to store but a timeout."""
+    """Run a graph or an agent. Its own outcome is stored only if it is a timeout."""
     try:
         while (event := await recorder.next_of(unit, events)) is not None:
             yield event
@@ -124,7 +125,7 @@ async def _give_back(
             recorder.failures.add(unit.key, error := unpack_error(data["error"]))
             raise error
         recorder.give_back_inside(unit, with_its_events=False)
-        # ADK makes one more event of what no event has carried.
+        # ADK makes one last event of whatever the node has set and no event has carried.
         delta = await recorder.restored(unit, data, "state") or {}
         ctx.state.update({key: delta[key] for key in data.get("unsent", ()) if key in delta})
         ctx.actions.artifact_delta.update(data.get("artifacts", {}))
@@ -150,7 +151,8 @@ class _LiveNode:
 
     async def run(self) -> Events:
         await self._recorder.may_begin(self._unit)
-        # Under ADK sync functions end in the order in which they begin, and in threads they race.
+        # Under ADK, sync functions end in the order in which they begin. In threads they would
+        # race, so each one's turn is reserved as it begins.
         is_sync = _yields_once(self._node) and _is_sync(self._node)
         with self._recorder.turns.kept_for(self._unit) if is_sync else contextlib.nullcontext():
             async with contextlib.aclosing(self._run()) as events:

@@ -50,7 +50,10 @@ class StoredNumbers:
     def read(
         cls, notes: Iterable[Mapping[str, Any]]
     ) -> collections.defaultdict[tuple[str, str], "StoredNumbers"]:
-        """Return those of a pass, by the key of the unit and the node's path without its number."""
+        """Return the numbers that the notes of a pass have stored.
+
+        They are keyed by the unit's key and by the node's path without its number.
+        """
         found = collections.defaultdict[tuple[str, str], StoredNumbers](cls)
         for data in notes:
             if "runs" in data:

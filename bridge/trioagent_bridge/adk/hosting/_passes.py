@@ -34,7 +34,8 @@ from ._tokens import Tokens
 
 logger = logging.getLogger("trioagent")
 
-# It has ADK do the work of a pass, on the responses to its calls if it is not the first.
+# A program has ADK do the work of one pass. For any pass but the first, it is given the responses
+# to the calls on which ADK waits.
 Program = Callable[[Recorder, types.Content | None], Awaitable[None]]
 
 
@@ -113,7 +114,7 @@ class Passes:
         # The events of all its passes, and the calls on which ADK waits, by the ids of questions.
         self.events: list[Event] = []
         self.open_calls: dict[str, Mapping[str, str]] = {}
-        # Those that were stored as the latest pass began.
+        # The settings that were stored when the latest pass began.
         self.settings: Mapping[str, Any] = {}
         # The error of ADK's own that has failed this pass, or has turned its answers down.
         self.error: Exception | None = None
@@ -148,10 +149,10 @@ class Passes:
     async def go_on(
         self, program: Program, given: types.Content | None = None, **settings: Any
     ) -> None:
-        """Make the pass that is due, if one is. With open questions, rest.
+        """Make the next pass, if one is due. Then rest if any question is still open.
 
-        `given` is a message in ADK's own terms, which may hold more than our answers do.
-        `settings` are stored as a pass begins.
+        `given` is the caller's own message of responses, which may hold more than our stored
+        answers do. `settings` are stored when a new pass begins.
         """
         answered = self._answered()
         is_due = self.cut_off is not None or self._number == 0 or bool(answered)
@@ -258,7 +259,8 @@ class Passes:
         data: dict[str, Any] = {"ends": self._number, "answered": answered, "asked": calls}
         if recorder.is_a_replay:
             data["kept"] = [event.id for event in recorder.events]
-        # A tool's value is in no note, so a call that is cut off just here has to come to it again.
+        # The last pass of a call stores no end, because the tool's value is in no note. If the call
+        # is cut off just here, the pass has to be run again to get that value.
         if calls or still_open or not self._guest.is_in_call:
             await self._store_end(data, recorder, asks)
         self.events += recorder.events

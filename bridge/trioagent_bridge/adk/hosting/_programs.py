@@ -33,7 +33,7 @@ from ._recorder import Recorder
 
 @attrs.define(kw_only=True, eq=False, repr=False)
 class Caller:
-    """The caller of an `AdkRunner`, who speaks ADK's own terms, and is given its events."""
+    """The code that has called an `AdkRunner`: what it has passed, and how it is given events."""
 
     # The message that begins its run, or the one that answers that run's questions.
     message: types.Content | None = None
@@ -43,7 +43,7 @@ class Caller:
     wants_user_message: bool = False
     # For a live session, the queue that it speaks through.
     requests: LiveRequestQueue | None = None
-    # It may raise `CallerLeft`.
+    # This hands an event to the caller. It raises `CallerLeft` if the caller wants no more.
     take: Callable[[Event], Awaitable[None]]
     # The id that ADK's code is to know the session by, and that session once a pass has begun.
     session_id: str | None = None
@@ -135,7 +135,8 @@ def _first_message(
 ) -> tuple[types.Content | None, bool]:
     """Return the message of the run or of the step, and whether it stays in the session.
 
-    If nothing has been said since, ADK puts it there itself, as its plugins leave it.
+    If nothing has been said since that message, it is taken out of the session, because ADK's
+    runner adds it again after its plugins have seen it.
     """
     events, asked = recorder.session.events, invocation.asked
     assert asked is not None
@@ -188,7 +189,10 @@ async def run_hosted_tool(
 async def _take_over(
     invocation: Invocation, recorder: Recorder, responses: types.Content | None
 ) -> Callable[[Event], Awaitable[Event]]:
-    """Stand in for ADK's runner. Return the function that does with an event what that would."""
+    """Do what ADK's runner would before it runs an agent.
+
+    Return a function that does what that runner would with each event.
+    """
     adk = invocation.adk
 
     async def take(event: Event) -> Event:

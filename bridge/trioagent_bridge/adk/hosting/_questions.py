@@ -21,7 +21,7 @@ from ._codes import wrap_exchanger
 CONFIRMATION, INPUT = "adk_request_confirmation", "adk_request_input"
 # ADK asks to confirm a node as it asks for input, under an id that begins so.
 _NODE_CONFIRMATION = "wf_tool_confirmation:"
-# It words its own request for a plain yes or no so.
+# ADK's own hint for a plain yes or no begins with these words.
 _DEFAULT_HINT = "Please approve or reject the tool call "
 
 
@@ -38,10 +38,10 @@ def questions_in(events: Sequence[Event]) -> Iterator[tuple[Asked, dict[str, str
 
 
 def for_one_message(answered: Mapping[str, Mapping[str, str]]) -> list[str]:
-    """Return those of some answered questions, given with their calls, that ADK can take at once.
+    """Return the ids of those answered questions whose responses can go in one message.
 
-    A message is in one branch, and an agent in another would go on without its answer: a tool that
-    has been approved would never run. Only a node finds its input in any branch.
+    A message belongs to one branch. An agent in another branch would go on without its answer, so a
+    tool that has been approved would never run. Only a node finds its input whatever the branch.
     """
     for_agents = [call["branch"] for call in answered.values() if call["name"] != INPUT]
     if not for_agents:
@@ -62,7 +62,8 @@ def asked_again(question: Question) -> Asked:
 
 def response_to(call: Mapping[str, str], question: Question, answer: Answer) -> types.Part:
     """Return an answer as ADK's. Raises `LookupError` for a sign-in that cannot be read here."""
-    wrap_exchanger()  # With any answer, ADK gives a node its earlier ones again, codes included.
+    # With any answer, ADK also gives a node its earlier answers again, and one may be a sign-in.
+    wrap_exchanger()
     if answer.declined is not None and question.kind == "result":
         response = {"confirmed": False, "reason": answer.declined}
     elif question.tool == SIGN_IN:

@@ -1,4 +1,4 @@
-"""This module keeps the books of one pass: it stores what ADK does, and gives back what is stored.
+"""This module stores what ADK does in one try at a pass, and gives back what is stored.
 
 It runs on the asyncio loop. Only `report_end` is also called on Trio, while its unit waits.
 """
@@ -56,7 +56,10 @@ async def check_not_stopping() -> None:
 
 
 class Recorder:
-    """One try at a pass. `notes` are those of earlier tries, and `session` is from before them."""
+    """The record of one try at a pass.
+
+    `notes` are those of the earlier tries, and `session` is as it was before the first of them.
+    """
 
     def __init__(
         self,
@@ -113,7 +116,9 @@ class Recorder:
         parent.children.add(unit)
         failures_before = len(self.failures)
         if (asked := _asked_for.get()) is not None:
-            failures_before = asked.pop(parent, failures_before)  # A retry does follow its error.
+            # The count is used only once, because a retry does follow the error of the try before
+            # it.
+            failures_before = asked.pop(parent, failures_before)
         try:
             yield unit
         except Exception:
@@ -126,9 +131,10 @@ class Recorder:
 
     @contextlib.contextmanager
     def asking_for_a_unit(self, parent: Unit, failures_before: int) -> Iterator[None]:
-        """Have the unit that this block begins follow only the errors that came before the asking.
+        """Have the unit that begins in this block follow only the first `failures_before` errors.
 
-        It may first wait for the store, and the code that has asked for it saw no later error.
+        The unit may have to wait for the store before it begins. The code that has asked for it
+        cannot have seen an error that was raised during that wait.
         """
         token = _asked_for.set({parent: failures_before})
         try:
@@ -174,7 +180,10 @@ class Recorder:
             await self.park(unit)
 
     async def park(self, unit: Unit, waits: Sequence[str] = ()) -> NoReturn:
-        """Stay until the host is unwound, which it is as soon as no other unit is at work."""
+        """Hold a unit until its host is unwound, which happens once no other unit is at work.
+
+        The host then rests on `waits`, or is handed over if the run is winding down.
+        """
         unit.is_parked = True
         self._waits |= dict.fromkeys(waits)
         self._changed.set()
@@ -223,7 +232,11 @@ class Recorder:
 
     @contextlib.asynccontextmanager
     async def giving(self, unit: Unit, data: Mapping[str, Any]) -> AsyncIterator[None]:
-        """Wait for the turn of a unit's outcome, which `data` tells of, and keep it for a block."""
+        """Wait for the turn of the outcome in `data`, and hold that turn for this block.
+
+        If the unit has finished in an earlier try, its remaining notes are given back as the block
+        ends.
+        """
         async with self.turns.taking(unit, data.get("turn", 0)):
             try:
                 yield
@@ -235,13 +248,19 @@ class Recorder:
     def give_back_inside(
         self, unit: Unit, *, before: str | None = None, with_its_events: bool = True
     ) -> None:
-        """Do again to the session what was done under a finished unit, up to some event's id."""
+        """Apply to the session the stored events and changes from under a finished unit.
+
+        With `before`, stop at the event with that id. Without `with_its_events`, skip the unit's
+        own events.
+        """
         context = next((each.context for each in unit.lineage if each.context), None)
         for entry in self.earlier.take_inside(unit.key, before=before):
             data = entry.data
             if "done" in data:
                 for field in "in_place", "state":
-                    with contextlib.suppress(Unstorable):  # The store has not had it either.
+                    # A value with no JSON form never reached the stored state either, so it is
+                    # skipped.
+                    with contextlib.suppress(Unstorable):
                         self.changes.apply(unpack(data.get(field, {})), entry.place)
             elif "runs" in data:
                 if "/" in data["runs"]:  # The others have a number that ADK does not know of.
@@ -297,7 +316,7 @@ class Recorder:
         return event.id in self._stored_ids and event.id not in self.new_ids
 
     def was_yielded(self, event: Event) -> bool:
-        """Return whether a node or an agent has made it, and not the code that runs those."""
+        """Return whether a node or an agent has yielded an event, as opposed to ADK's runner."""
         return event.id in self._units_of_events
 
     def stored_event(self, event_id: str) -> Event | None:

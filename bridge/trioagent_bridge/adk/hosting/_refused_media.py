@@ -29,7 +29,11 @@ def without_refused_media(contents: list[types.Content], ctx: RunContext) -> lis
 
 
 def _refused_media(ctx: RunContext) -> set[object]:
-    """Suspect a refused run's own media, or else all that came before it."""
+    """Return the media that may have caused a refusal in an earlier run.
+
+    That is the media of the refused run's own messages. If it had none, it is all the media before
+    it.
+    """
     runs = _refused_runs(each for each in notes_of(ctx.messages) if isinstance(each, Note))
     by_run: dict[str, set[object]] = {}
     for message in ctx.messages:

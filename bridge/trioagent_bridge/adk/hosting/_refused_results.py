@@ -52,7 +52,11 @@ def _marks_in(contents: Iterable[types.Content]) -> Iterator[str]:
 
 
 def _mark_of(media: types.FunctionResponsePart) -> str:
-    """ADK drops the ids of some calls, so this goes by a sample of the bytes, for speed."""
+    """Return a short text that identifies a piece of media.
+
+    The id of its call cannot be used, because ADK drops some of those. For speed, only a sample of
+    the bytes is hashed.
+    """
     link = media.file_data and media.file_data.file_uri
     data = (media.inline_data and media.inline_data.data) or f"{link!a}".encode()
     sample = data[:: max(1, len(data) // _SAMPLE)] + data[-_SAMPLE:]

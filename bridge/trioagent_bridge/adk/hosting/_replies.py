@@ -63,7 +63,10 @@ Responses = AsyncGenerator[LlmResponse, None]
 
 
 class Reply:
-    """One request of an agent's. `ask(invocation)` is ADK's way of making it."""
+    """One request of an agent's, which is also the model that our run asks for it.
+
+    `ask(invocation)` is ADK's own way of making the request, callbacks included.
+    """
 
     def __init__(
         self,
@@ -90,7 +93,7 @@ class Reply:
         self.name, self.provider = request.model, self._llm and provider_of(self._llm)
 
     async def give(self) -> Responses:
-        """Yield what ADK's way would, and the whole responses only once they are stored."""
+        """Yield the responses as ADK would. A whole response is yielded only once it is stored."""
         recorder = self._recorder
         with recorder.unit(self._agent, "reply") as self._unit:
             if stored := recorder.stored_end(self._unit):
@@ -117,7 +120,8 @@ class Reply:
         recorder, unit = self._recorder, self._unit
         with recorder.inside(unit):
             note = await recorder.guest.ask_model(unit.lane, self._view.ours, self)
-        # Later runs are not given that note. Under an `AdkRunner` they send what ADK would.
+        # Later runs do not see a reply's note, so the refusal gets a note that they do see. An
+        # `AdkRunner` needs none, because it sends exactly what ADK would.
         if opened(note).get("kind") == MediaRefused.__name__ and recorder.shows_replies:
             refusal = Report({"refused_media": unit.author})
             await recorder.guest.store(unit.lane, refusal, is_history=True)
@@ -148,7 +152,7 @@ class Reply:
     async def generate(
         self, request: ModelRequest, emit: Callable[[Text | Reasoning], None]
     ) -> ModelReply:
-        """Be the model that our run asks."""
+        """Make ADK's request with the changes of our hooks, and return the reply."""
         self._view.take_changes(request)
         if (llm := self._llm) is None:
             return await self._ask_once()
@@ -245,10 +249,10 @@ class Reply:
         return self._recorder.report_end(self._unit, self._actions.state_delta, **fields)
 
     def _error_in(self, reply: ModelReply) -> ModelError | None:
-        """Return an error for a reply that was broken off, as ADK would pass its text on as whole.
+        """Return an error for a reply that was broken off, because ADK would take it for whole.
 
-        One that says nothing stays an event with an error code. So does any under an `AdkRunner`,
-        whose caller reads the events.
+        A reply that says nothing needs none, and stays an event with an error code. So does any
+        reply under an `AdkRunner`, whose caller reads the events.
         """
         if (
             not has_ended_badly(reply)
@@ -263,8 +267,9 @@ class Reply:
 
     @property
     def was_asked(self) -> bool:
-        # ADK labels a request once no callback has replied in the model's place. A `Gemini` with an
-        # API key then sets the labels to None, which they therefore must not be before.
+        # ADK adds its label to a request only if no callback has replied in the model's place. A
+        # `Gemini` with an API key then sets the labels to None, so None also means that the model
+        # was asked. That is why `__init__` makes sure that they are not None at first.
         labels = self._request.config.labels
         return labels is None or ADK_AGENT_NAME_LABEL_KEY in labels
 

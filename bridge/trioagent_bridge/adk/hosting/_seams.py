@@ -1,4 +1,4 @@
-"""This module is how ADK's nodes, agents and requests come to the pass that they run in.
+"""This module wraps ADK's methods, so that each node, agent and request becomes a unit.
 
 ADK's plugins hear nothing of a node or of a run of code, and cannot give back the events of an
 agent or the several responses of a model. Nor can the objects be wrapped one by one, because code

@@ -21,7 +21,7 @@ from ..context._state import (
 
 
 class Tokens:
-    """The tokens of a session whose state, in ADK's terms, is `state`."""
+    """The tokens that have appeared in a session. `state` is that session's state in ADK."""
 
     def __init__(self, guest: Guest, state: Mapping[str, Any]) -> None:
         self._guest, self._state, self._ctx = guest, state, guest.context()
@@ -35,9 +35,9 @@ class Tokens:
         return protected(data, secret_keys, self._with_those_of(delta))
 
     def seal(self, delta: Mapping[str, Any], state: MutableMapping[str, Any]) -> None:
-        """Encrypt in our state the values of a change that hold a token, or replace such a one.
+        """Encrypt each value of a change that holds a token, or that replaces an encrypted one.
 
-        What is a credential by its form is left to the notes.
+        A value that is recognised as a credential is skipped, because its note stores it encrypted.
         """
         tokens = self._with_those_of(delta)
         for key, value in delta.items():

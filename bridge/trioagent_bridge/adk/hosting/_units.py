@@ -19,7 +19,8 @@ from trioagent.engine._guest import Lane
 
 from ._timers import Timer
 
-# For how long the end of a unit waits for one that had come before it, and does not come again.
+# An outcome waits this long for one that came before it in an earlier try. After that it takes it
+# that the other will not be asked for.
 _SECONDS_FOR_AN_EARLIER_END = 2.0
 
 
@@ -38,9 +39,11 @@ class Unit:
     timer: Timer | None = None
     # Whether the user's own code is between the units under it, and not only ADK's.
     runs_own_code: bool = False
-    # The ids of the calls and the digests of the inputs that lead to it, which no path has.
+    # The ids of the calls and the digests of the inputs that have led to it. ADK's path for a node
+    # has neither, so this tells apart two runs with the same path.
     trail: str = ""
-    # If the code around it has cancelled it before and gone on, by when that will have come again.
+    # If the code around it cancelled it in an earlier try, the loop's time at which that cancel is
+    # expected again.
     cancel_is_due: float = 0
     # Whether it can go on only in a later pass through its host.
     is_parked: bool = False
@@ -80,7 +83,10 @@ class Unit:
 
     @contextlib.contextmanager
     def kept_waiting(self, *, only_if_idle: bool = False) -> Iterator[None]:
-        """Keep a wait of our making from counting against it and the nodes around it."""
+        """Pause the timers of this unit and of the nodes around it, while we keep it waiting.
+
+        With `only_if_idle`, a node's timer keeps running if other work is under way in that node.
+        """
         with contextlib.ExitStack() as stack:
             for unit in self.lineage:
                 if unit.timer is not None and (unit.is_idle or not only_if_idle):
@@ -118,13 +124,17 @@ class Turns:
         return self._caught_up.is_set()
 
     async def catch_up(self, unit: Unit) -> None:
-        """Wait until that is so, or until it seems that the rest will not be asked for."""
+        """Wait until all stored outcomes are given, or the rest seem not to be asked for."""
         if not await self._wait(unit, self._caught_up):
             self._caught_up.set()
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Pass over no outcome during a wait of our making, which may be what holds that up."""
+        """Keep all outcomes waiting for their turns, however long this block takes.
+
+        Use it around a wait that we impose, because that wait may be why an earlier outcome is
+        late.
+        """
         self._holds += 1
         try:
             yield
@@ -147,7 +157,10 @@ class Turns:
 
     @contextlib.contextmanager
     def kept_for(self, unit: Unit) -> Iterator[None]:
-        """Have later outcomes wait for that of a unit that is only beginning, for a while."""
+        """Reserve a turn for a unit that is only beginning, so that later outcomes wait for it.
+
+        They stop waiting after `_SECONDS_FOR_AN_EARLIER_END`.
+        """
         self.line_up(self._kept.setdefault(unit, next(self._numbers)))
         try:
             yield

@@ -33,7 +33,7 @@ def pack(value: object) -> Any:
 
 
 def without_types(packed: Any) -> Any:
-    """Return packed data that is the same for a value and for what JSON makes of that."""
+    """Return packed data without its classes, so that it is the same after a trip through JSON."""
     return json.loads(
         json.dumps(packed), object_hook=lambda d: d.get("value", d) if _CLASS in d else d
     )
@@ -104,7 +104,8 @@ def unpack(data: Any) -> Any:
     if container := _CONTAINERS.get(name):
         return container(map(unpack, data["value"]))
     if (kind := _class_named(name)) is None:
-        # It was defined in a function, or has moved. ADK gives a node the type that it asks for.
+        # The class was defined in a function, or has moved. The plain data will do, because ADK
+        # converts a node's input to the type that the node asks for.
         return data["value"]
     try:
         return _adapter(kind).validate_json(pydantic_core.to_json(data["value"]))

@@ -25,9 +25,14 @@ from ._source import Source, why_unreadable
 
 @attrs.frozen(kw_only=True)
 class ImportReport:
-    """A count of the `sessions` and `runs` that were stored, and of the sessions `skipped`.
+    """What `import_adk` has copied, and what it has left out.
 
-    `notes` are lines for the user: why sessions were skipped, and what could not be carried.
+    Attributes:
+        sessions: How many sessions were stored.
+        runs: How many runs those sessions have.
+        skipped: How many sessions were not stored.
+        notes: Lines for the user, which say why sessions were skipped, and what could not be
+            copied.
     """
 
     sessions: int
@@ -42,13 +47,16 @@ async def import_adk(
     *,
     app: str | None = None,
 ) -> ImportReport:
-    """Copy ADK's sessions into `store`, or only those of `app`.
-
-    `source` is a SQLite file, a session service, or a URI as `adk web --session_service_uri` takes
-    it. All but a file need `app`. A service is called on the bridge's loop, and is left open.
+    """Copy ADK's sessions into a store.
 
     The source is never changed, and nothing in the store is overwritten. Each session is one
     transaction, so after a cancel a second call copies the rest.
+
+    Args:
+        source: A SQLite file, a session service, or a URI as `adk web --session_service_uri` takes
+            it. A service is called on the bridge's loop, and is left open.
+        store: The store to copy to, or its path or URL.
+        app: The one app whose sessions are copied. It is needed for any source but a file.
     """
     runner = Runner(None, store=store)
     target = runner.store.path if isinstance(runner.store, SQLiteStore) else None

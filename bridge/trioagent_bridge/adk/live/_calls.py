@@ -31,7 +31,7 @@ from ._recorder import LiveRecorder
 
 
 class LiveCall(OneCallTool):
-    """One call that ADK has come to, and the tool that our attempt at it enters."""
+    """One call that ADK wants to make. It is also the tool that our attempt at the call enters."""
 
     is_background = False
 

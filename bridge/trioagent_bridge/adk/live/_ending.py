@@ -9,7 +9,11 @@ from ..context._live_runs import is_live_run
 
 
 async def end_if_cut_off(runner: AsyncioRunner, run_id: str) -> None:
-    """Resume such a run with no caller, which completes it. An Abort would undo its effects."""
+    """End a run if it is that of a live session which was cut off.
+
+    It is resumed with no caller, which completes it. It is not aborted, because that would undo its
+    effects.
+    """
     if not is_live_run(run_id) or (await runner.get(run_id)).status not in ("detached", "failed"):
         return
     with contextlib.suppress(RunBusy):  # A worker is doing the same, and the session waits for it.

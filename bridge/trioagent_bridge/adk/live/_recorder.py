@@ -30,7 +30,7 @@ def said_in(event: Event) -> list[Text | Reasoning]:
 
 
 class LiveRecorder(Recorder):
-    """The books of one live session, which has no earlier tries."""
+    """The record of one live session, which has no earlier tries."""
 
     async def show(self, event: Event) -> None:
         if event.author != "user":
@@ -55,7 +55,8 @@ class LiveRecorder(Recorder):
             del harmless["content"]
             if not event.model_dump(exclude=_BARE, exclude_defaults=True):
                 return
-        # An outcome was stored with its result, and may have changed since.
+        # The outcome of `stop_streaming` was stored with its call's result, and may have changed
+        # since.
         delta = {key: value for key, value in delta.items() if key != OUTCOMES_KEY}
         lane, said, is_the_users = self._lane_of(event), said_in(event), event.author == "user"
         await self.guest.store(

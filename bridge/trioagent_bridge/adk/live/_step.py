@@ -141,7 +141,8 @@ class _LivePlugins(PassPlugins):
         other = await super().run_on_event_callback(
             invocation_context=invocation_context, event=event
         )
-        # ADK stores ahead of what it yields, so a piece shown any later could follow its whole.
+        # A piece of text is shown here, and not when ADK yields it. ADK stores events before it
+        # yields them, so the piece could otherwise be shown after its whole message.
         if (shown := other or event).partial and current_stop_reason() is None:
             await self._recorder.show(shown.model_copy(update={"author": event.author}))
         return other
@@ -149,7 +150,8 @@ class _LivePlugins(PassPlugins):
     async def run_before_tool_callback(
         self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: ToolContext
     ) -> Any:
-        # ADK stands a bare `BaseTool` in for one that it does not know, and answers that itself.
+        # If the model calls an unknown tool, ADK passes a bare `BaseTool`, and answers the call
+        # itself.
         if type(tool) is BaseTool:
             return await self._theirs.run_before_tool_callback(
                 tool=tool, tool_args=tool_args, tool_context=tool_context

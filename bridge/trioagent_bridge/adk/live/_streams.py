@@ -33,7 +33,7 @@ _SECONDS_TO_UNWIND = 1.0
 
 
 class WatchedQueue(LiveRequestQueue):
-    """The caller's queue, through which it can be seen when the model has been answered."""
+    """A wrapper of the caller's queue, which notices when the model is sent a call's response."""
 
     def __init__(self, theirs: LiveRequestQueue) -> None:
         self._theirs = theirs

@@ -26,11 +26,13 @@ _SHORTEST_SECRET = 5
 
 
 def load_adk(folder: str | os.PathLike[str]) -> BaseAgent:
-    """Return `from_adk` of the `app` or `root_agent` of an agent folder.
+    """Load the `app` or the `root_agent` of an agent folder, and convert it with `from_adk`.
 
-    As `adk run` does, this loads the nearest `.env`, puts the folder and its parent on
-    `sys.path`, and supplies artifact, memory and credential services. What the folder's own code
-    raises is passed on, unless its text has a value of the `.env`.
+    As `adk run` does, this loads the nearest `.env`, puts the folder and its parent on `sys.path`,
+    and supplies artifact, memory and credential services.
+
+    An error from the folder's own code is raised as it is. But if its text shows a value from the
+    `.env`, a `TrioAgentError` without that value is raised instead.
     """
     return _load(folder)[0]
 

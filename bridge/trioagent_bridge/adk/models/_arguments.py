@@ -1,8 +1,9 @@
 """This module shows readers the arguments of calls that ADK streams. It does no I/O.
 
-ADK gives them as values at JSON paths, a string in several pieces, so they are written out as JSON
-again. It need not be finished here, because the runtime takes the rest from the stored call. So a
-call with anything in it that cannot be followed is simply shown no further.
+ADK gives the arguments as values at JSON paths, and may give one string in several pieces. So this
+module writes them out as JSON again. That JSON need not be complete, because the runtime takes the
+rest from the stored call. If a call has a path or a value that cannot be followed, no more of that
+call is shown.
 """
 
 import itertools
@@ -36,7 +37,7 @@ Show: TypeAlias = Callable[[Text | Reasoning | CallPiece], None]
 class _Call:
     number: int
     name: str
-    # That of the latest value.
+    # The path of the latest value.
     _path: list[str | int] = attrs.Factory(list)
     _in_string: bool = False
     _is_lost: bool = False

@@ -27,7 +27,7 @@ _NO_REPLY = "the server gave no reply and no finish reason"
 
 
 class RecordingClient:
-    """The client of a `LiteLlm` for one request. It passes all on, and notes what goes by."""
+    """A wrapper of a `LiteLlm`'s client, which notes one reply's ending and sources."""
 
     def __init__(self, client: Any) -> None:
         self._client = client
@@ -37,7 +37,8 @@ class RecordingClient:
 
     @classmethod
     def of(cls, llm: BaseLlm) -> Self | None:
-        # It goes in a copy of the model, which would lose what a user's subclass keeps on itself.
+        # The wrapper goes in a copy of the model. So a user's subclass gets none, because whatever
+        # it set on that copy would be lost.
         is_adks_own = type(llm).__module__ == "google.adk.models.lite_llm"
         return cls(vars(llm)["llm_client"]) if is_adks_own else None
 

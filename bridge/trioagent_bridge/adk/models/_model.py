@@ -139,7 +139,8 @@ class AdkModel:
         outcome = await self._ask_with_fallback(models, request, show)
         reply = reply_or_raise(outcome, [self._config, request.settings.extra_headers])
         if request.is_summary and has_run_out_of_tokens(outcome.responses):
-            return attrs.evolve(reply, finish="length")  # It then has another try.
+            # The runtime asks again for a summary that the token limit has cut.
+            return attrs.evolve(reply, finish="length")
         return reply
 
     async def _ask_with_fallback(

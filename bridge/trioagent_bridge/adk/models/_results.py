@@ -24,7 +24,10 @@ _TAKEN_IN_A_RESPONSE = ("image/png", "image/jpeg", "image/webp", "application/pd
 def with_media_in_sight(
     contents: list[types.Content], llm: BaseLlm, name: str | None
 ) -> list[types.Content]:
-    """Return contents for the model of this name. Those that are given are left as they are."""
+    """Return contents in which the model called `name` can see the media of the results.
+
+    The contents that are passed in are not changed.
+    """
     is_early = re.search(r"gemini-[12]\b(?!.*computer-use)", name or "", re.IGNORECASE)
     in_place = _TAKEN_IN_A_RESPONSE if "Gemini" in adk_classes(llm) and not is_early else ()
     shown: list[types.Content] = []
@@ -45,7 +48,7 @@ def with_media_in_sight(
 
 
 def as_text_if_it_is(part: types.Part) -> types.Part:
-    """Not every model takes a text file, and every one can read text."""
+    """Return a file of text as a text part, because not every model takes such a file."""
     blob = part.inline_data
     if blob and (blob.mime_type or "").startswith(("text/", "application/json")):
         text = (blob.data or b"").decode(errors="replace")

@@ -27,7 +27,7 @@ _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 _SAMPLING = "temperature", "top_p"
 _EXTRAS = "extra_body", "extra_headers"
 _READ_NO_HTTP_OPTIONS = {"OpenAILlm", "OpenAIResponsesLlm", "OCIGenAILlm"}
-# These ask for a call of any tool, when they are told to ask for a call of one.
+# These models cannot name a tool in `tool_choice`. They would ask for a call of any tool.
 _NAME_NO_TOOL = {"LiteLlm", "OpenAILlm", "OpenAIResponsesLlm"}
 _NO_SETTINGS = ModelSettings()
 

@@ -1,4 +1,4 @@
-"""This module fits a history that other models have had a part in to the one that is asked.
+"""This module removes other models' own data from a history, and marks its unsigned calls.
 
 It does no I/O, and leaves its arguments as they are, because ADK shares them with its session.
 """

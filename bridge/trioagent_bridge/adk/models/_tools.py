@@ -34,7 +34,10 @@ def withdraw_tools(request: LlmRequest, names: Collection[str]) -> None:
 
 
 def make_schemas_portable(request: LlmRequest, llm: BaseLlm) -> None:
-    """Put the tools' schemas in a form that the provider takes. The tools are shared, so copy."""
+    """Put the tools' schemas in a form that the provider takes.
+
+    The declarations are copied, because other requests share them.
+    """
     if request.config.tools and not _PASS_SCHEMAS_ON.isdisjoint(adk_classes(llm)):
         request.config.tools = [
             tool.model_copy(update={"function_declarations": list(map(_portable, declarations))})

@@ -1,7 +1,8 @@
 """This module converts between ADK's counts of tokens and our `Usage`. It does no I/O.
 
-For all of ADK's models the prompt's count includes what was read from a cache and written to one.
-Gemini and Claude count thoughts beside the candidates' tokens, and `LiteLlm` among them.
+For all of ADK's models, the prompt's count includes what was read from a cache and written to one.
+Gemini and Claude count thoughts separately from the candidates' tokens, whereas `LiteLlm` includes
+them in those.
 """
 
 from collections.abc import Sequence

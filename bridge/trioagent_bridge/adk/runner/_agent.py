@@ -10,7 +10,10 @@ from google.adk.runners import Runner
 
 
 class RunnerAgent(BaseAgent):
-    """An agent that has `runner` take each turn, in a session that begins as a copy of its own."""
+    """An agent that passes each turn on to `runner`.
+
+    That runner has a session of its own, which begins as a copy of this agent's session.
+    """
 
     runner: Runner
 

@@ -60,7 +60,11 @@ class _NeverBegun(Exception):
 
 
 class _Plan(NamedTuple):
-    """The run that is meant. With `answers`, even none, it exists."""
+    """The run that a request means.
+
+    If `answers` is None, the run is to be started. Otherwise it is resumed, even if `answers` is
+    empty.
+    """
 
     run_id: str
     answers: dict[str, Any] | None = None
@@ -176,7 +180,8 @@ class Request:
         found = await self._session(store)
         latest = await store.runner.get(found.stored[-1].run_id)
         if is_live_run(latest.id) and latest.id != wanted:
-            # If it were detached between this look and the start, the start would abort it.
+            # A live session is waited for here. If it were detached between this look and the start
+            # of the new run, that start would abort it.
             if latest.status in _LIVE and not self.has_busy_policy and store.call is None:
                 await self._wait_for(store, latest.id)
             await end_if_cut_off(store.runner, latest.id)
@@ -300,12 +305,16 @@ class Request:
                 watcher.cancel()
 
     async def _make_way(self, store: OpenStore, busy: SessionBusy) -> None:
-        """Wait for the session's live run, or end the one that rests, because ADK would go on."""
+        """Free a busy session, because ADK never refuses a new message.
+
+        If the session's run is live, wait for it. If it is at rest, abort it.
+        """
         assert busy.run_id is not None
         await end_if_cut_off(store.runner, busy.run_id)
         if (await store.runner.get(busy.run_id)).status not in _LIVE:
             await store.runner.stop(busy.run_id, _BY_MESSAGE)
-        elif store.call is not None:  # It may be the very run that this one is nested in.
+        # A call must not wait, because the busy run may be the very one that it is nested in.
+        elif store.call is not None:
             raise busy
         else:
             await self._wait_for(store, busy.run_id)
@@ -339,7 +348,10 @@ class Request:
     # Its end.
 
     async def _tell_the_end(self, store: OpenStore) -> None:
-        """Yield what ADK would after its last event, or raise if the run has not got that far."""
+        """Give the caller the events for an Abort or for open questions, once the run is at rest.
+
+        Raise `RunOver` if the run was detached.
+        """
         assert self._run is not None
         run, has_run = self._run.record, self._caller.session is not None
         is_aborted = run.status == "aborted" and (has_run or run.reason == BY_SIGNAL)
@@ -364,7 +376,10 @@ class Request:
         return RunOver(f"the invocation {run_id} was stopped by {reason!r}{remedy}", run_id=run_id)
 
     async def _seals(self, store: OpenStore, run: RunRecord, found: FoundSession) -> list[Event]:
-        """Return the events that end an aborted invocation. With no open call that is a mark."""
+        """Return the events that end an aborted invocation.
+
+        If no call was open, that is one event with only ADK's error code, which is stored here.
+        """
         ours = {event.id + SEAL_SUFFIX for event in _events_of(run.id, found)}
         if seals := [event for event in found.session.events if event.id in ours]:
             return seals

@@ -39,7 +39,10 @@ class _Seen:
 
 @attrs.frozen(eq=False, repr=False)
 class _Shared:
-    """What all the runners of one service have in common. `memory` is for those with no store."""
+    """What all the runners of one service have in common.
+
+    `memory` is the store of those runners that were given none.
+    """
 
     seen: dict[SessionKey, _Seen] = attrs.Factory(dict)
     # The `app:` keys by store and app, and the `user:` keys by user too, as the service had them
@@ -53,7 +56,10 @@ _shared = weakref.WeakKeyDictionary[InMemorySessionService, _Shared]()
 
 
 class ServiceMirror:
-    """One service. A session has the same key there as in the store, unless it is `stored_as`."""
+    """The link between one `InMemorySessionService` and the store.
+
+    A session has the same key in both, unless a method is given another key as `stored_as`.
+    """
 
     def __init__(self, service: InMemorySessionService) -> None:
         self.service = service
@@ -108,9 +114,10 @@ class ServiceMirror:
         return found
 
     def follow(self, key: SessionKey, events: Sequence[Event], *, is_stored: bool) -> None:
-        """Give the service the events and the state that a live invocation has come to.
+        """Give the service the new events of a live invocation, and their changes to the state.
 
-        Unless it `is_stored` under this key, they are news that the store has yet to be told.
+        `is_stored` says that the store has them under this key. If it does not, a later `settle`
+        copies them there.
         """
         if (theirs := self._session(key)) is None:
             return

@@ -1,8 +1,9 @@
 """This module nests an `AdkRunner` that is used in a graph's node, or in a custom agent's code.
 
-Only a call can have nested runs, so each invocation there is made a call of the run around it. Such
-code runs again from its top after a stop, so an invocation that has ended is a unit of its pass,
-whose events are given back. So is the id of a session that it has made.
+Only a call can have nested runs, so each invocation there is made a call of the run around it. The
+node's code runs again from its top after a stop. So each invocation is a unit of the pass, and one
+that has ended gives back its events. The id of a session that the code has created is stored and
+given back in the same way.
 """
 
 import hashlib
@@ -39,7 +40,10 @@ class Node:
     _unit: Unit
 
     async def session_id(self, chosen: str) -> str | None:
-        """Return the id that an earlier try has given its next session, or else store `chosen`."""
+        """Return the id that an earlier try has given the code's next session.
+
+        If there is none, store `chosen` as that id, and return None.
+        """
         recorder = self._recorder
         with recorder.unit(self._unit, "a session") as unit:
             if stored := recorder.stored_end(unit):
@@ -51,7 +55,10 @@ class Node:
     async def invoke(
         self, app: str, user: str, message: types.Content | None, work: Work
     ) -> list[Event] | None:
-        """Do `work` in a call, or else return the events that it has returned in an earlier try."""
+        """Do `work` in a call, and return None.
+
+        If an earlier try has finished that work, return its stored events instead.
+        """
         recorder = self._recorder
         with recorder.unit(self._unit, _digest(app, user, to_json(message))) as unit:
             if stored := recorder.stored_end(unit):
@@ -76,9 +83,10 @@ class Node:
 
 
 async def node_around() -> Node | None:
-    """Return the node or the custom agent that is running, unless a call of it is.
+    """Return the node or the custom agent whose own code is running, if there is one.
 
-    Callbacks and plugins do not count, because they often leave a task behind to do its work.
+    Code inside a tool's call does not count. Nor do callbacks and plugins, because they often leave
+    a task behind to do their work.
     """
     if (found := current_unit.get()) is None or live_crossing() is None:
         return None

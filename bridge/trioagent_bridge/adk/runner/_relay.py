@@ -39,10 +39,10 @@ class InvocationCancelled(Exception):
 
 
 class Relay:
-    """The events of one invocation on their way to its caller, who is the running task.
+    """The events of one invocation on their way to its caller. Make it in the caller's task.
 
     `is_the_last` says whether an event is an answer or a question after which the invocation has no
-    more work. With none it is a live session, whose caller may hang up after any event.
+    more work. It is None for a live session, whose caller may hang up after any event.
     """
 
     def __init__(self, is_the_last: Callable[[Event], bool] | None) -> None:
@@ -145,10 +145,11 @@ class Relay:
             self._let_it_go_on()
 
     def is_leaving(self, *, is_moving_on: bool) -> bool:
-        """Return whether the task is about to end without the caller's help.
+        """Return whether the invocation's task is about to end without the caller's help.
 
-        A caller that `is_moving_on` to other work in the session will not come back for more. That
-        its task has returned is not enough, because each event may be read in a task of its own.
+        `is_moving_on` says that other work is about to begin in the session, so the caller will not
+        come back for more events. It is not enough that the caller's task has returned, because
+        each event may be read in a task of its own.
         """
         if self._is_parked and (reader := self.reader) is not None:
             is_free = reader.done() or reader is asyncio.current_task()
@@ -173,17 +174,21 @@ class Relay:
             self._wanted.set_result(None)
 
     def _hear_the_reader(self) -> None:
-        """Take the running task for the caller, who may have passed the generator on."""
+        """Listen for cancels of the running task, which is now the caller.
+
+        The caller may have passed the generator on to another task since the last event.
+        """
         self.reader = asyncio.current_task()
         self._hearing.close()
         if not self.task.done():
             self._hearing.enter_context(hearing_stops(self.reader, self.stop))
 
     def _end_in_spite_of_the_loops_end(self) -> None:
-        """Let the run end, should the caller return from `asyncio.run` with its last event.
+        """Let the run end even if the caller returns from `asyncio.run` with its last event.
 
-        `asyncio.run` then cancels all tasks, while its loop stands still, and waits for them. The
-        relay's task and the running one, which is ADK's, take that for the caller's leaving.
+        `asyncio.run` then cancels all tasks while its loop stands still, and waits for them. So the
+        relay's task and the running one, which is ADK's, are given a `cancel` that treats such a
+        cancel as the caller's leaving the loop.
         """
 
         def cancel(task: asyncio.Task[Any], msg: object = None) -> bool:
@@ -221,7 +226,8 @@ class Relays:
 
     def __init__(self) -> None:
         self._live: dict[Relay, SessionKey] = {}
-        # For those that were detached as their callers left: what listens, and the late Aborts.
+        # If a caller's leaving has detached its invocation, the caller may still abort it. These
+        # are the listeners for that, and the tasks of the Aborts that they have heard.
         self._listening: dict[SessionKey, contextlib.ExitStack] = {}
         self._aborts: dict[asyncio.Task[None], SessionKey] = {}
 
@@ -283,9 +289,10 @@ class Relays:
     async def wait_for_leavers(
         self, key: SessionKey | None, *, is_moving_on: bool = False, is_writing: bool = False
     ) -> None:
-        """Wait for those of a session, or of all, whose callers have left or been stopped.
+        """Wait for the invocations whose callers have left or been stopped, until they are stored.
 
-        One who `is_writing` to the session also waits for those that have given their answer.
+        With a `key` of None, do so for every session. Code that `is_writing` to the session also
+        waits for the invocations that have yielded their answer.
         """
         loop = asyncio.get_running_loop()
         relays = [r for r, k in list(self._live.items()) if key in (None, k) and r.loop is loop]

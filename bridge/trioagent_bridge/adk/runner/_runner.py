@@ -51,18 +51,21 @@ _FIXED |= {"resumability_config"}
 
 
 class AdkRunner(Runner):
-    """ADK's `Runner`, whose invocations are stored as they go, and can be stopped and resumed.
+    """A runner for ADK apps, whose invocations are stored, and can be stopped and resumed.
 
-    It takes ADK's arguments, and the options of trioagent's `Runner`. `task.cancel(Detach())`
-    leaves an invocation to be resumed by its id, in any process. `task.cancel(Abort())` seals it.
+    It is a subclass of ADK's own runner. It takes that runner's arguments, and also the options of
+    trioagent's `Runner`. `task.cancel(Detach())` leaves an invocation to be resumed by its id, in
+    any process. `task.cancel(Abort())` seals it.
 
     Args:
         store: Where sessions and runs are kept: a store, the path of a SQLite file, or a URL. By
-            default that is memory, or in a tool call the store of that call's run.
+            default they are kept in memory. If the runner is used in a tool, they are by default in
+            the store of that tool's run.
         session_service: An `InMemorySessionService`, which is kept in step with the store, or
             another `AdkRunner`'s `session_service`, whose store is then shared.
         threads: True gives each call of a sync tool a thread, so that a stop need not wait for the
-            loop. By default they run on it, as under ADK, unless `TRIOAGENT_ADK_THREADS` is 1.
+            loop. By default sync tools run on the loop, as under ADK, unless
+            `TRIOAGENT_ADK_THREADS` is 1.
     """
 
     _is_made = False
@@ -121,7 +124,8 @@ class AdkRunner(Runner):
         self._is_made = True
 
     def __setattr__(self, name: str, value: object) -> None:
-        # ADK reads these for each invocation. Here they went into the step, which would not see it.
+        # ADK's runner reads these attributes for each invocation. Ours has copied them into its
+        # step, so a new value would be ignored.
         if name in _FIXED and self._is_made and value is not getattr(self, name):
             raise AttributeError(
                 f"an AdkRunner's {name} cannot be replaced: pass it when the runner is made"
@@ -130,7 +134,7 @@ class AdkRunner(Runner):
 
     @property
     def trioagent(self) -> AsyncioRunner:
-        """The runner that has the invocations as its runs: for `get`, `stop`, `work`, `drain`..."""
+        """The runner whose runs the invocations are. Use it to `get`, `stop`, `work` or `drain`."""
         return self._sessions.access.lazy
 
     def as_agent(self) -> BaseAgent:
@@ -151,8 +155,8 @@ class AdkRunner(Runner):
     ) -> AsyncGenerator[Event, None]:
         """Run an invocation, or resume one from where it has got to, and yield its new events.
 
-        A cancel goes on once the invocation is stored. Leaving the loop early detaches it, unless
-        its last answer has been yielded.
+        If the task is cancelled, the invocation is stored before `CancelledError` goes on. Leaving
+        the loop early detaches the invocation, unless its last answer has been yielded.
         """
         _check_request(new_message, invocation_id, run_config)
         events = self._invoke(
@@ -178,9 +182,10 @@ class AdkRunner(Runner):
         run_config: RunConfig | None = None,
         session: Session | None = None,
     ) -> AsyncGenerator[Event, None]:
-        """Run a live session, which is stored as it goes but for its audio, and yield its events.
+        """Run a live session, and yield its events.
 
-        Leaving the loop ends it. After a Detach or a kill, the next one goes on from its history.
+        Everything but its audio and video is stored as it goes. Leaving the loop ends the session.
+        After a Detach or a kill, the next live session goes on from the stored history.
         """
         if session is not None:
             user_id, session_id = session.user_id, session.id

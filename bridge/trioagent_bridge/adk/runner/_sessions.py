@@ -29,8 +29,9 @@ UNFINISHED = ("queued", "running", "stopping", "detached", "failed", "waiting")
 class StoreSessions(BaseSessionService):
     """A session service on our store.
 
-    A runner that has no store always has a `mirror`. In a tool call that alone has its sessions, so
-    they last as long as they would under ADK.
+    A runner that was given no store always has a `mirror`. If such a runner is used in a tool's
+    call, its sessions are only in the mirror's service, so they last as long as they would under
+    ADK.
     """
 
     def __init__(self, access: StoreAccess, mirror: ServiceMirror | None, relays: Relays) -> None:

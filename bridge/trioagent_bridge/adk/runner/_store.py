@@ -49,7 +49,7 @@ class FoundSession:
 
 @attrs.frozen(eq=False, repr=False)
 class OpenStore:
-    """The store as one piece of code reaches it, in the tool `call` if there is one."""
+    """The store as one piece of code reaches it. `call` is the tool call around that code."""
 
     runner: AsyncioRunner
     call: EnclosingCall | None
@@ -76,7 +76,10 @@ class OpenStore:
         is_new: bool | None = None,
         run_id: str | None = None,
     ) -> bool:
-        """Store events and state between runs. Return False if `is_new` is wrong."""
+        """Store events and state between runs, and return whether that was done.
+
+        If `is_new` is True the session must not exist yet, and if it is False it must exist.
+        """
         add = functools.partial(
             core.add,
             key=key,

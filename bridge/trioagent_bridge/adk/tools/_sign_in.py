@@ -53,7 +53,11 @@ class SignIns:
 
     @contextlib.asynccontextmanager
     async def given_to(self, invocation: Invocation) -> AsyncIterator[None]:
-        """On the loop, give the tool what it has asked for. If an answer is no good, rest again."""
+        """Give the tool the credentials that it has asked for, for the length of this block.
+
+        If an answer is of no use, the question is asked again, and the call rests. Enter the block
+        on the asyncio loop.
+        """
         if self._guest is None or not self._asked:
             yield
             return
@@ -68,7 +72,10 @@ class SignIns:
             yield
 
     async def wait_if_wanted(self, outcome: object) -> object:
-        """On Trio, return what has come of the call, unless that is a wish for a sign-in."""
+        """Return a call's outcome. If its tool wants a sign-in, ask for that and rest instead.
+
+        Call it on Trio.
+        """
         if not isinstance(outcome, SignInWanted):
             return outcome
         ctx, request = self._ctx, to_json(outcome.request)
@@ -119,7 +126,8 @@ class SignIns:
 class SignInTool(FunctionTool):
     """The tool that stands in for a toolset that cannot list its own before a sign-in.
 
-    Only a call can wait. A converted agent makes this one by itself, before it asks its model.
+    It is needed because only a call can wait for an answer. A converted agent calls it by itself,
+    before it asks its model.
     """
 
     def __init__(self, toolset: BaseToolset, config: AuthConfig) -> None:

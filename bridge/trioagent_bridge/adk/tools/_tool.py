@@ -39,7 +39,11 @@ def runs_nodes(tool: BaseTool) -> bool:
 
 
 def may_ask(options: Mapping[str, Any], *, requires: bool = False) -> Mapping[str, Any]:
-    """Return a tool's options, with a `confirm` that leaves it to ADK's tool if that may ask."""
+    """Return a tool's options, changed so that the runtime lets the tool ask for a confirmation.
+
+    If ADK's tool `requires` one, or there is a `confirm_timeout`, the runtime needs a `confirm`
+    option. The one that is added always says no, which leaves the decision to ADK's tool.
+    """
     if (requires or "confirm_timeout" in options) and not options.get("confirm"):
         return {**options, "confirm": lambda: False}
     return options

@@ -94,7 +94,8 @@ class AdkToolset(Toolset, OffersArtifacts):
 
         async def wrap() -> list[Tool]:
             listing = self._listings[_key(ctx)] = await self._list(ctx)
-            # An agent that is not converted may have a background tool from elsewhere.
+            # Outside a converted agent an empty `stop_streaming` is always left out, because the
+            # agent may have a background tool that this toolset does not know of.
             alone = self._services.agent is None
             tools = [tool for tool in listing.tools if not (alone and is_empty_stub(tool))]
             return _without_stub([ours for tool in tools if (ours := self._wrap(tool, listing))])
@@ -154,9 +155,11 @@ class AdkToolset(Toolset, OffersArtifacts):
 
 
 class _Merged(Toolset):
-    """A converted agent's toolsets and its `stop_streaming`, listed together to be compared.
+    """One toolset made of a converted agent's toolsets and its own `stop_streaming`.
 
-    Such toolsets hold nothing open, and edit no request.
+    They are listed together, because the app's `stop_streaming` is left out if any of their tools
+    is a background tool. Such toolsets hold nothing open and edit no request, so only `get_tools`
+    is passed on.
     """
 
     def __init__(self, fixed: Sequence[Tool], toolsets: Sequence[Toolset]) -> None:
@@ -178,9 +181,10 @@ class _Merged(Toolset):
 
 
 def yielding_to_stop_streaming(parts: Sequence[Tool | Toolset]) -> Iterator[Tool | Toolset]:
-    """Yield a converted agent's tools, less its own `stop_streaming` whenever ours is on offer.
+    """Yield a converted agent's tools, without its own `stop_streaming` if ours is on offer.
 
-    That is while it has a background tool. ADK still declares the app's own to the model.
+    Ours is on offer while the agent has a background tool. ADK still declares the app's own
+    function to the model, but ours answers the calls.
     """
     fixed = [part for part in parts if isinstance(part, Tool)]
     if toolsets := [part for part in parts if isinstance(part, Toolset)]:
