@@ -50,6 +50,18 @@ async def test_a_key_in_the_url_is_sent_and_not_logged(kind, caplog):
         assert KEY in caplog.text
 
 
+async def test_a_key_in_the_query_of_a_callers_client_is_not_logged(caplog):
+    caplog.set_level(logging.INFO)
+    async with (
+        serve(fails(400, "bad temperature")) as server,
+        openai.AsyncOpenAI(base_url=server.url, api_key="k", default_query={"key": KEY}) as client,
+    ):
+        with pytest.raises(ModelError, match="bad temperature"):
+            await ask(OpenAIResponses("m", client=client))
+    assert "/responses?*** " in caplog.text
+    assert KEY not in caplog.text
+
+
 async def test_a_cookie_of_the_server_is_sent_back():
     refusal = Reply(status=400, headers={"set-cookie": "node=7"})
     async with serve(refusal) as server, aclosing(OpenAIChat("m", base_url=server.url)) as model:

@@ -6,7 +6,8 @@ that is sent follows from the stored events.
 
 A reply keeps what the server needs back in the `extra` of `Reasoning` parts, under its origin:
 
-- `block` is a block as it came, less the text of thinking or an aside, which is the part's own.
+- `block` is a block as it came. For thinking or an aside, its text is in the part instead. An aside
+  is what a model says before it uses one of the server's tools, if its answer must be JSON.
 - `citations` are those of the `Text` part that comes next.
 - `left_out` and `new_turn` say what had to be done to the history to get this reply. They are done
   again in every later request.
@@ -186,7 +187,7 @@ def _notes(event: object, origin: str) -> Json:
 
 
 def _left_out_of_each(all_notes: Sequence[Json], left_out: LeftOut) -> list[LeftOut]:
-    """Return what each event goes without: all that any later request has left out of it."""
+    """Return what to leave out of each event, which is all that a later request has left out."""
     each = []
     for notes in reversed(all_notes):
         each.append(left_out)
@@ -200,18 +201,25 @@ def _left_out_of_each(all_notes: Sequence[Json], left_out: LeftOut) -> list[Left
 
 def _add_to_user(messages: list[Json], blocks: list[Json]) -> None:
     before = messages.pop()["content"] if messages and messages[-1]["role"] == "user" else []
-    # The blocks are items too, as a mark for the cache makes a copy of the message around them.
+    # The blocks are items too, so that they keep their bytes when a mark for the cache makes a copy
+    # of the message around them.
     messages.append(Item(role="user", content=[*before, *map(Item, blocks)]))
 
 
 def _end_with_user(messages: list[Json]) -> None:
-    """Newer models refuse to go on from a message of their own, and older ones would extend it."""
+    """Add a message of the user's, unless the last message is one.
+
+    Newer models refuse to go on from a message of their own, and older ones would extend it.
+    """
     if not messages or messages[-1]["role"] != "user":
         _add_to_user(messages, [_text(GO_ON)])
 
 
 def _turn_began_with_thinking(messages: Sequence[Json]) -> bool:
-    """Whether it did, or has not begun. A turn goes on for as long as the user gives results."""
+    """Return whether the model's current turn began with thinking, or has not begun yet.
+
+    A turn goes on for as long as the user's messages give results.
+    """
     index = len(messages) - 1
     while index > 0 and is_result(messages[index]["content"][0]):
         index -= 2
@@ -219,7 +227,7 @@ def _turn_began_with_thinking(messages: Sequence[Json]) -> bool:
 
 
 def _begin_new_turn(messages: list[Json]) -> None:
-    """End the turn after its results. Thinking cannot be made up for another model's calls."""
+    """End the turn after its results, because another model's calls have no thinking to send."""
     blocks = messages[-1]["content"] if messages else []
     if results := [block for block in blocks if is_result(block)]:
         messages[-1] = Item(role="user", content=results)
@@ -287,7 +295,7 @@ def _is_thinking(block: Json) -> bool:
 
 
 def _without_last_thoughts(blocks: list[Json]) -> list[Json]:
-    """The server refuses a message that ends with thinking."""
+    """Remove the thinking at the end, because the server refuses a message that ends with it."""
     while blocks and _is_thinking(blocks[-1]):
         blocks.pop()
     return blocks
@@ -343,7 +351,7 @@ def _base64(part: Image | File, media_type: str) -> Json:
 
 
 def _image_type(image: Image | File) -> str:
-    """Go by the bytes, because the server refuses a JPEG that has the default type of PNG."""
+    """Return the type that the bytes show, because the server refuses a JPEG labelled as PNG."""
     for media_type, signature in _IMAGE_SIGNATURES.items():
         if re.match(signature, image.data or b"", re.DOTALL):
             return media_type

@@ -23,7 +23,8 @@ from ._reply import Response, to_reply
 from ._request import Options, Question, check_extra_body
 from ._tools import to_server_tools
 
-# Each continuation sends the whole conversation again, and a run's limits cannot see it.
+# Pauses have a limit of their own, because each continuation sends the whole conversation again,
+# and a run's limits do not count it as a model call.
 MAX_PAUSES = 10
 _MIN_BUDGET = 1024
 
@@ -136,7 +137,7 @@ class _Asking:
             except ModelError as error:
                 if not (self._paused or self._response.is_under_way):
                     raise
-                # What has come is paid for, and only a reply can say so.
+                # What has come is paid for. It is returned as a reply, so that its usage counts.
                 is_overflow = isinstance(error, ContextOverflow)
                 return self._reply("context_overflow" if is_overflow else "error", str(error))
             if not self._response.paused:
@@ -165,7 +166,7 @@ class _Asking:
                 lambda: self._question.body(so_far, response.container), response
             )
         except Failure:
-            if not response.stop_reason:  # After that, nothing of the reply is missing.
+            if not response.stop_reason:  # Once the stop reason has come, the reply is whole.
                 raise
             response.end()
         self._question.succeed()

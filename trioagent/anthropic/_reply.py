@@ -21,7 +21,7 @@ from ..records._values import to_json_value, to_text
 
 _PAUSES = ("pause_turn", "compaction")
 _WHOLE = ("", "end_turn", "stop_sequence", "tool_use", "stop", "tool_calls")
-# The API's "refusal" is a cut by a classifier, and not the model's own words.
+# The API's "refusal" means that a classifier has cut the reply off. The model has not refused.
 _FINISHES: dict[str, Finish] = {
     "max_tokens": "length",
     "length": "length",
@@ -46,7 +46,7 @@ class _Block:
 
     fields: Json
     pieces: list[str] = attrs.Factory(list)
-    # What is shown before a text that would otherwise run into the one before the tools ran.
+    # This blank line parts the block's text from the text that came before a server's tool ran.
     gap: str = ""
     # What a server with no parser for its model's thinking has left in the text.
     thoughts: list[str] = attrs.Factory(list)
@@ -216,7 +216,7 @@ class Response:
             self._show(Text(text if len(block.pieces) > 1 else block.gap + text))
 
     def _end_tags(self) -> None:
-        """Only the first text can begin with thinking, so show what was held back of that."""
+        """Show any text that was held back as a possible tag. Only the first text can have one."""
         if not self._tags.are_past:
             for block in (block for block in self.blocks if block.kind == "text"):
                 self._add_text(block, *self._tags.end())
@@ -296,7 +296,8 @@ def _to_call(block: _Block, text: str, origin: str) -> ToolCall:
 def _input(block: _Block, text: str) -> Json:
     """Return the input of a tool, or raise `ValueError`.
 
-    Only input that was streamed shows whether it is whole: the server closes any other as it is.
+    Streamed input is whole if it parses. Any other input always parses, because the server closes
+    it where it was cut. So that counts as whole only if its block has ended and was not cut.
     """
     value = None if block.cut or not block.ended else block.fields.get("input") or {}
     if text.strip():

@@ -49,7 +49,7 @@ class Options:
     extra_body: Json
 
     def for_summary(self) -> "Options":
-        """A summary needs no tool, and no later request would read its prompt from the cache."""
+        """Return the options for a summary, which needs no tools, and is of no use in the cache."""
         body = without_tools(self.extra_body)
         return attrs.evolve(self, server_tools=(), cache_control=None, extra_body=body)
 
@@ -224,9 +224,9 @@ def _live_id(container: Json | None) -> str | None:
 def _mark_for_cache(body: Json, cache_control: Json) -> None:
     """Use three of the four marks that a request may have, in copies of the lists in `body`.
 
-    The first is after the tools and the instruction, which other sessions share. The last is at the
-    end. The server looks only 20 blocks back from a mark, so another is where the last request
-    ended.
+    The first mark is after the tools and the instruction, which other sessions share. The last is
+    at the end. The third is where the previous request ended, because the server looks for a cached
+    prefix only 20 blocks back from a mark.
     """
 
     def marked(blocks: Sequence[Json]) -> list[Json]:

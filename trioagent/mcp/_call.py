@@ -1,8 +1,9 @@
 """This module makes one attempt at a call, through the server's questions and any task, to its end.
 
 A call goes in rounds. Each sends `tools/call`, which gives the result, a task, or questions whose
-answers go with the next round. A call that asks rests, and is later entered again from its top. So
-each round that ended in questions is stored as an effect, and is not sent a second time.
+answers go with the next round. A call that has asked a question comes to rest, and is later entered
+again from its start. So each round that ended in questions is stored as an effect, and is not sent
+a second time.
 
 A round that may become a task is sent inside an effect of its own, because only the reply says
 whether it did. Any other call that asks nothing has no effects.
@@ -35,7 +36,8 @@ logger = logging.getLogger("trioagent.mcp")
 
 # The results of a `start_mcp_task` that has got no task.
 _ANSWERED, _CUT_OFF = {"no_task": "answered"}, {"no_task": "cut off"}
-# A server names a task at once. A stop waits this long for that, or the task would be lost.
+# A stop waits this long for the server to name a task, because nobody could cancel a task whose id
+# is unknown. Servers name one at once.
 _WAIT_FOR_A_TASK_ID = 2.0
 # A server may ask for another round and have no question, as it does while it is busy.
 _MOST_EMPTY_ROUNDS, _PAUSE_AFTER_EMPTY_ROUND = 40, 0.25
@@ -99,7 +101,10 @@ class Call:
         return to_value(result)
 
     def _name_missing_options(self, error: str) -> None:
-        """Log the remedy for a server's error. Before 2026, only its words show what it lacked."""
+        """Log a warning if a server's error suggests that the toolset lacks an option.
+
+        This goes by the error's words, because servers from before 2026 have no code for it.
+        """
         for option, is_on, words in [
             ("elicitation", self._server.elicitation, ["elicit"]),
             ("tasks", self._server.tasks, [TASKS_EXTENSION, "task augmentation"]),
@@ -252,7 +257,7 @@ class Call:
         return stored
 
     def _keep_latest_start(self) -> None:
-        """With no task to cancel, no later Abort is to claim that it has undone the work."""
+        """Keep the effect, so that no later Abort claims to undo it. It has no task to cancel."""
         self._maker.keep_one(start_mcp_task, str(self._starts))
 
     async def _stored_task(self) -> Task | None:

@@ -90,7 +90,7 @@ class Connection:
         return self._version in MODERN_PROTOCOL_VERSIONS
 
     def may_run_as_task(self, tool: types.Tool) -> bool:
-        """Whether a call may become a task. Before 2026 the client decides, and then the server."""
+        """Whether a call may become a task. The client decides before 2026, the server since."""
         if self._server.tasks is False:
             return False
         if self.is_modern:
@@ -98,7 +98,8 @@ class Connection:
         requests = self._offers.tasks and self._offers.tasks.requests
         if not (requests and requests.tools and requests.tools.call and tool.execution):
             return False
-        # A child's task would end with this worker, where a plain call can be made again.
+        # A child process's task would be lost with this worker, whereas a plain call can be made
+        # again. So a child is asked for a task only if the tool requires one.
         is_wanted = bool(self._server.tasks) and not self._server.is_child
         support = tool.execution.task_support
         return support == "required" or (support == "optional" and is_wanted)
@@ -164,8 +165,9 @@ class Connection:
                 send = client.session.send_request
                 return (await send(request, _RawResult, progress_callback=progress)).root
         except BaseException as error:
-            # This forces a new listing, which shows whether the server still answers. One that has
-            # refused the request does, and would most likely refuse the listing too.
+            # This forces a new listing, which shows whether the server still answers. A server that
+            # has refused the request is not asked, because it has just answered, and would most
+            # likely refuse the listing too.
             self._changes += delivery.may_have_arrived or not delivery.status
             if not isinstance(error, Exception):
                 raise
@@ -290,7 +292,11 @@ class Connection:
         self._give_up()
 
     async def _adapt(self, message: MCPMessage[Any], send: SendNext) -> dict[str, Any]:
-        """Do for tasks from before 2026 what the mcp package's client does not."""
+        """Make the mcp package's client work with tasks from before 2026.
+
+        A connection that joins another's session sends no handshake, because that would begin a new
+        session.
+        """
         if self.joins and message.method == "initialize":
             about = {"name": self._server.name, "version": ""}
             return {"protocolVersion": self.joins.version, "capabilities": {}, "serverInfo": about}

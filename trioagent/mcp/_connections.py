@@ -17,7 +17,7 @@ logger = logging.getLogger("trioagent.mcp")
 
 T = TypeVar("T")
 
-# Those of every toolset in this process, among which a stored task looks for its server.
+# The connections of every toolset in this process. The undo of a task finds its server among them.
 _all = weakref.WeakSet["Connections"]()
 
 
@@ -106,7 +106,7 @@ class Connections:
     ) -> T:
         """Return what `send` gets from a connection, with a second try if the session is lost.
 
-        The server has then run nothing, so that is safe.
+        The second try is safe, because a server runs nothing for a session that it does not know.
         """
         try:
             return await send(await self.opened(None if session in self._lost else session))

@@ -3,7 +3,8 @@
 Such a server asks in a request of its own, and waits in the middle of the call. Our call does not
 wait with it, because a run that has a question rests. So the request is sent from a task of the
 toolset, and is parked while the call rests. If the call goes on in this process, it picks the
-request up again. Anywhere else it makes a new one, whose questions have their answers already.
+request up again. In any other process it makes a new request, and the stored answers are given to
+the questions that the server repeats.
 """
 
 import logging
@@ -49,7 +50,7 @@ class OpenRequest:
         # The context of the attempt that waits for it, or None while it is parked.
         self.ctx: ToolContext | None = ctx
         self.scope, self.ended = trio.CancelScope(), trio.Event()
-        # Such a request is sent inside an effect, where no question can be asked.
+        # If this is true, the request is sent inside an effect, where no question can be asked.
         self.may_start_task = False
         self.unanswered: list[_Unanswered] = []
         self.numbering = Numbering()
@@ -225,8 +226,9 @@ class OpenRequests:
     async def _by_elimination(self) -> list[_Sending]:
         """Find the call of a question that does not name it.
 
-        The call that asks cannot end, so it is the one that is left. If all that are left ask, the
-        question is refused.
+        The call that asks cannot end before it has its answer. So this waits until all the other
+        calls have ended. If each call that is left may have such a question, none of them would
+        ever end, so no call is returned, and the question is refused.
         """
         if not (suspects := self._calls_at_work()):
             return self._calls()

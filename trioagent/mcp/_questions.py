@@ -1,7 +1,7 @@
 """This module turns a server's elicitation into a question, and the answer into the server's form.
 
-A question's key comes from what it asks. So when a call is made again and the server asks the same,
-the stored answer counts, and when the server asks something else, so does the person.
+A question's key comes from what it asks. So if a call is made again and the server asks the same,
+it gets the stored answer. If the server asks something else, the person is asked again.
 """
 
 import collections
@@ -31,7 +31,7 @@ class Elicitation:
 
 
 class Numbering:
-    """Gives keys to the questions of one making of a call, which may ask one thing twice."""
+    """Gives keys to a call's questions. They are numbered, because it may ask one thing twice."""
 
     def __init__(self) -> None:
         self._counts = collections.Counter[str]()

@@ -55,7 +55,7 @@ class RequestFailed(Exception):
 
 @attrs.frozen
 class Session:
-    """An HTTP session of a protocol version before 2026, with which a second client can join it."""
+    """What a second client needs to join an HTTP session. Only versions before 2026 have those."""
 
     id: str
     version: str
@@ -127,7 +127,7 @@ class Channels:
 
 
 class Secrets:
-    """What errors must not echo: the values of a server's settings, and the tokens sent to it."""
+    """What errors and logs hide: the values of a server's settings, and the tokens sent to it."""
 
     def __init__(self, fixed: Iterable[str]) -> None:
         self._fixed = set(fixed)

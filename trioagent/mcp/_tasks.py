@@ -34,7 +34,8 @@ _USUAL_POLL, _SHORTEST_POLL, _LONGEST_POLL = 1.0, 0.05, 60.0
 # For how long a task is waited for while its server cannot be asked.
 _LONGEST_OUTAGE = 300.0
 
-# An effect's arguments are stored, so what it needs from the live call comes this way.
+# This holds the function that does an effect's work for the live call. It cannot be an argument of
+# the effect, because arguments are stored.
 effect_job = contextvars.ContextVar[Callable[[], Awaitable[Any]]]("trioagent.mcp.effect_job")
 
 
@@ -50,7 +51,9 @@ class Task:
     def to_stored(self) -> Json:
         """Return its effect's result, whose keys are part of the store format."""
         stored: Json = {"id": self.id, "server": self.server, "prefix": self.prefix}
-        if self.session is not None:  # Whoever knows a session's id may be able to act in it.
+        # Another worker needs the session to find the task. Whoever knows its id may be able to act
+        # in it, so it goes under the key that records and spans leave out.
+        if self.session is not None:
             stored[UNSHOWN] = [self.session.id, self.session.version]
         return stored
 

@@ -142,7 +142,7 @@ class MCPToolset(Toolset):
         await self._connections.__aexit__()
 
     async def aclose(self) -> None:
-        """Disconnect, and end the server's processes. After a cancel, that goes on unawaited."""
+        """Disconnect, and end the server's processes. A cancel ends only the wait for that."""
         await self._connections.aclose()
 
     async def get_tools(self, ctx: RunContext) -> Sequence[Tool]:
@@ -196,7 +196,8 @@ class MCPToolset(Toolset):
         for listed in chosen:
             tool = MCPTool(listed, self._prefix, self._call, **self._options)
             if not tool.replay and self._may_get_a_task(listed):
-                # Only a second attempt can go on with a task, so the call itself sees to the rest.
+                # After a resume, only a second attempt can go on with a task. So the tool may be
+                # entered again, and `Call` makes sure that the request is still sent only once.
                 once = functools.partial(self._call, is_sent_once=True)
                 tool = MCPTool(listed, self._prefix, once, **self._options | {"replay": True})
             if (other := tools.setdefault(tool.name, tool)) is not tool:

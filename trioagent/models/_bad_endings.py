@@ -1,7 +1,8 @@
-"""The endings that leave a reply of no use, and the errors that they stand for.
+"""The endings that make a reply unusable, and the errors that they stand for.
 
-A model may return such a reply, or raise its error. Code that calls or wraps a model can overlook
-a `finish`, but not an error. The error then carries the reply's cost, for the engine to count.
+A model may return such a reply, or raise its error. Raising is the safer of the two, because code
+that calls or wraps a model can overlook a `finish`, but not an error. A raised error carries the
+reply's cost, so that the engine still counts it.
 """
 
 import attrs
@@ -36,21 +37,22 @@ _BAD_ENDINGS: dict[str | None, tuple[type[ModelError], str, str]] = {
 
 
 def has_ended_badly(reply: ModelReply) -> bool:
-    """Return whether a reply is of no use. An answer that the token limit has cut stands."""
+    """Return whether a reply is unusable. One cut by the token limit is so only if it is empty."""
     return is_empty(reply) if reply.finish == "length" else reply.finish in _BAD_ENDINGS
 
 
 def error_for(reply: ModelReply, whose: str) -> ModelError:
-    """Return the error of a reply that has ended badly. `whose` names what has given it."""
+    """Return the error of a reply that has ended badly. `whose` names the reply's source."""
     kind, cause, remedy = _BAD_ENDINGS[reply.finish]
     detail = f" ({reply.finish_detail})" if reply.finish_detail else ""
     return kind(f"{whose} {cause}{detail}: {remedy}")
 
 
 def billed_error_for(reply: ModelReply, whose: str) -> ModelError:
-    """Return that error, for `generate` to raise.
+    """Return the error of a reply that has ended badly, with its cost, for `generate` to raise.
 
-    It carries no text, because a wrapper may have changed what was emitted before that is stored.
+    The error does not carry the reply's text. What is stored is the text that was emitted, because
+    a wrapper of the model may have changed that on its way.
     """
     error = error_for(reply, whose)
     vars(error)["_bill"] = attrs.evolve(reply, parts=(), citations=())

@@ -15,7 +15,7 @@ class Model(Protocol):
     ) -> ModelReply:
         """Return the whole reply, passing each new piece of it to `emit` on the way.
 
-        A cancel must close the connection. What was emitted by then is the partial answer. A
-        `CallStream` shows the arguments of a call on their way.
+        A cancel must close the connection. What was emitted by then is the partial answer. To
+        show readers the arguments of a call as they arrive, use a `CallStream`.
         """
         ...

@@ -1,8 +1,8 @@
 """A model's reply: piece by piece as it comes, and checked once it is whole.
 
 Nothing that a model returns is trusted. It is limited in size and passed through JSON, so a
-fresh run sees what a resumed one would read back. Its calls get ids of our own, because those
-become idempotency keys, and providers repeat theirs.
+fresh run sees what a resumed one would read back. Its calls get ids of our own, because an id
+becomes an idempotency key, and some providers use the same id more than once.
 """
 
 import itertools
@@ -31,7 +31,7 @@ from ..records._values import measured_json, to_text
 
 _FINISHES = (None, *get_args(Finish))
 
-# By the id that each call is to have: its tool's name, and the pieces of its arguments.
+# This maps the id that each call is to have to its tool's name and the pieces of its arguments.
 ShownCalls: TypeAlias = dict[str, tuple[str, list[str]]]
 
 
@@ -46,9 +46,10 @@ class Draft:
     reasoning: list[str] = attrs.Factory(list)
     text: list[str] = attrs.Factory(list)
     calls: ShownCalls = attrs.Factory(dict)
-    # Called after each piece, for as long as readers are shown this draft.
+    # This is called after each piece. It is None while readers are not shown this draft.
     wake: Callable[[], None] | None = None
-    # Once it is shown: its number among its owner's drafts, and the latest `seq` by then.
+    # These are set when the draft is first shown: its number among its owner's drafts, and the
+    # `seq` of the latest event at that time.
     number: int = 0
     since: int = 0
     _asked_at: float = attrs.Factory(time.time)
@@ -83,21 +84,25 @@ class Draft:
 
     @enable_ki_protection
     def add_arguments(self, call_id: str, text: str) -> None:
-        # A request that is tried again adds to this too, so it is the reply that gets the error.
+        # Over the limit, arguments are no longer shown, but nothing is raised. The count includes
+        # requests that failed and were made again, so only the whole reply can be judged too large.
         self._size_of_calls += len(text)
         if self._open and self.wake is not None and self._size_of_calls <= MAX_MESSAGE_SIZE:
             self.calls[call_id][1].append(text)
             self.wake()
 
     def cut(self) -> ModelMessage | None:
-        """Take no more, and return what has come, if anything has and it was not cut before."""
+        """Close the draft, and return its text as an interrupted message.
+
+        The result is None if no text has come, or if the draft was closed already.
+        """
         was_open, self._open = self._open, False
         if not (was_open and (self.reasoning or self.text)):
             return None
         return self._interrupted("".join(self.reasoning), "".join(self.text))
 
     def cut_at_end(self, reply: ModelReply) -> ModelMessage:
-        """Take no more, and return what is kept of a reply that has ended and is not to be used."""
+        """Close the draft, and return what is stored of a reply that ended but will not be used."""
         self._open = False
         reasoning = text_of(reply.parts, Reasoning) or "".join(self.reasoning)
         message = self._interrupted(reasoning, text_of(reply.parts) or "".join(self.text))
@@ -196,7 +201,7 @@ def _checked_citations(citations: Sequence[Citation], size: int) -> tuple[Citati
 
 
 def _few_enough(parts: Sequence[ModelPart]) -> Sequence[ModelPart]:
-    """Check the number of parts. A model may give one for each token, so too many are joined."""
+    """Check the number of parts. If there are too many, such as one a token, texts are joined."""
     if len(parts) <= MAX_CALLS_PER_MESSAGE:
         return parts
     if sum(isinstance(part, ToolCall) for part in parts) > MAX_CALLS_PER_MESSAGE:
@@ -260,7 +265,8 @@ def _normalise(part: object, shown: ShownCalls | None) -> tuple[ModelPart, int]:
     except (TypeError, ValueError) as problem:
         args, size, error = {}, 0, str(problem)
     name = to_text(part.name[:MAX_NAME_LENGTH])
-    # A call that is not what readers were shown gets a new id, which voids what they have had.
+    # If a call differs from what readers were shown of it, it gets a new id. Readers then know that
+    # the pieces which they got under the old id belong to no call.
     seen = shown.pop(str(part.id), None) if shown else None
     is_as_shown = seen and seen[0] == name and rest_of_json("".join(seen[1]), args) is not None
     call = ToolCall(

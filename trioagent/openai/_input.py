@@ -4,10 +4,11 @@ The API ties the items of a reply together by their ids. It refuses reasoning wi
 followed it, and a call or a message without the reasoning that led to it. A stop, a hook or a
 filter can leave any part of a reply, so each reply goes back in one of two forms:
 
-- whole: all its items with their ids, which takes that this server gave it and none is missing;
-- plain: its text and its calls with no ids, which every server takes from every model.
+- The whole form has all its items with their ids. It is used if this server gave the reply, and no
+  item is missing.
+- The plain form has its text and its calls with no ids. Every server takes that from every model.
 
-To tell which, each stored item has its `place` in the reply, as `[index, count]`.
+So that a missing item shows, each stored item has its `place` in the reply, as `[index, count]`.
 """
 
 from collections.abc import Collection, Container, Iterable, Sequence

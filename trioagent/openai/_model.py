@@ -28,7 +28,8 @@ from ._tools import to_server_tools
 
 logger = logging.getLogger("trioagent")
 
-# Past this many, what the server has refused is forgotten, and costs one request to learn again.
+# Once the server has refused this many things, all are forgotten. Each then costs one request to
+# learn again.
 MAX_REFUSED = 50_000
 
 
@@ -111,7 +112,7 @@ def _own_fields(reasoning: object, extra_body: object) -> Json:
 
 @attrs.frozen(eq=False, repr=False)
 class _Options:
-    """What all requests of a model share. The keys of `refused` are what they leave out."""
+    """What all requests of a model share. `refused` has as its keys what they are to leave out."""
 
     connection: Connection
     fields: Json

@@ -98,7 +98,10 @@ class Output:
 
 
 def _count_to_send_back(items: Sequence[Json]) -> int:
-    """Return how many items, from the first on, can be sent back whole and gain by it."""
+    """Return how many items, from the first on, are to be sent back in the whole form.
+
+    It is 0 if the reply has only messages and calls, because the plain form loses nothing of those.
+    """
     count = len(items)
     while count and items[count - 1].get("type") == "reasoning":  # Nothing came of this thought.
         count -= 1
@@ -118,7 +121,7 @@ def _stands_alone(item: Json) -> bool:
 
 
 def _to_send_back(item: Json) -> Json:
-    """Return an item without the fields that the API sends and refuses, or that a part holds."""
+    """Return an item without the fields that the API will not take back, or that a part holds."""
     match item.get("type"):
         case "reasoning":
             kept = _only(item, "type", "id", "encrypted_content", "content", "signature")

@@ -1,9 +1,9 @@
 """This module finds what can be left out of a request that the server has turned down.
 
-Only what the user never asked for is given up: the wish for encrypted reasoning, the format of a
-typed answer, and the whole form of earlier replies. Their encrypted reasoning is refused once the
-key belongs to another organisation, and their code once its container has expired. Either would
-otherwise fail every later turn of the session.
+Only what the user never asked for is given up: the request for encrypted reasoning, the format of a
+typed answer, and the whole form of earlier replies. The server refuses an earlier reply's encrypted
+reasoning once the key belongs to another organisation, and the reply's code once its container has
+expired. Either would otherwise fail every later turn of the session.
 """
 
 import re
@@ -37,6 +37,7 @@ def to_give_up(failure: Failure, request: ModelRequest, sent: Input) -> Collecti
     if re.search(_STALE, said) or any(
         "id" in item for i in named for item in sent.items[i : i + 1]
     ):
-        # The server names one item at a time, and a request for each could take minutes.
+        # All replies go in the plain form, because the server names only one item at a time, and a
+        # request for each could take minutes.
         return sent.replayed
     return ()

@@ -1,4 +1,4 @@
-"""This module knows the tools that the server runs by itself, and those that only seem to be.
+"""This module checks `server_tools`, which are the tools that the server runs by itself.
 
 The API also has tools that the model calls and the client has to run, such as `computer`. Nothing
 here would answer such a call, so they are refused before any money is spent on one.

@@ -52,7 +52,8 @@ class Metrics:
             "The tokens of one reply.",
             explicit_bucket_boundaries_advisory=_TOKENS,
         )
-        # These are parts of the counts above. As more types of token they would be summed twice.
+        # These tokens are already in the counts above. They have a metric of their own, because a
+        # sum over all types of token would otherwise count them twice.
         self._token_parts = meter.create_histogram(
             "trioagent.token.usage.breakdown",
             "{token}",

@@ -13,8 +13,8 @@ from ..wire._forms import Json
 from ._reply import REASONING_FIELDS
 
 _LIMITS = ("max_tokens", "max_completion_tokens")
-# With these words the limit's value is at fault. Under a name that it does not know, the server
-# might take the request and ignore the limit.
+# These words show that the server objects to the limit's value, and not to its name. The limit is
+# then not renamed, because the server might ignore a name that it does not know.
 _BAD_VALUE = (
     "too (large|high|big|small|low)|(less|more|larger|higher|smaller) than|greater|at (most|least)"
     "|range|between|exceed|maximum|minimum|positive|[<>]|(above|below|over|up to|limit of) [0-9]"
@@ -54,7 +54,7 @@ class Negotiation:
         self._needed = set(dialect.needed)
         self._limit = dialect.limit
         self._has_renamed = False
-        # These are left out of this request, with no proof that the server refuses them in all.
+        # These fields are left out of this request only, as the server may take them in others.
         self._doubted: set[str] = set()
 
     def body(self) -> Json:
@@ -79,8 +79,9 @@ class Negotiation:
     def succeed(self) -> None:
         dialect = self._dialect
         if "stream_options" in self._doubted:
-            # The refusal may have been a passing one. Budgets need the usage, so it is given up
-            # only when the same has happened to two requests, and none with it has succeeded.
+            # The refusal may have had another cause that has passed. Budgets need the usage that
+            # `stream_options` asks for. So the field is left out for good only once that has helped
+            # two requests, and no request with the field has succeeded.
             if dialect.suspects_stream_options and not dialect.takes_stream_options:
                 self._refused.add("stream_options")
             dialect.suspects_stream_options = True
@@ -118,7 +119,8 @@ class Negotiation:
             if key in droppable and failure.blames(inner):
                 named.add(key)
         for key in named:
-            # The instruction names the format too, and the server may take another agent's schema.
+            # A refused schema is left out of this request only, because the server may take another
+            # agent's. The instruction has the schema too, so the model still knows the format.
             is_of_schema = key == "response_format" and "invalid schema" in failure.detail.lower()
             (self._doubted if is_of_schema else self._refused).add(key)
         return bool(named)
@@ -137,10 +139,10 @@ class Negotiation:
         return True
 
     def _doubt_stream_options(self, failure: Failure) -> bool:
-        """Try without it after a refusal that names nothing. It is the likeliest unknown field."""
+        """After a refusal that names nothing, leave out the field that is likeliest unknown."""
         is_sent = "stream_options" in self._optional - self._refused - self._doubted
         if self._dialect.takes_stream_options or not (is_sent and failure.is_vague):
             return False
-        # A 422 comes from a check of the body's form, which does not pass as a 400 can.
+        # A 422 comes from a check of the body's form, so it would come again. A 400 may not.
         (self._refused if failure.status == 422 else self._doubted).add("stream_options")
         return True

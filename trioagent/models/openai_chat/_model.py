@@ -18,7 +18,7 @@ from ..wire._endpoint import Endpoint, to_endpoint
 from ..wire._failures import Failure
 from ..wire._headers import Headers, checked_headers, current_headers
 from ..wire._options import option_or_variable
-from ..wire._retries import check_patience, with_retries
+from ..wire._retries import check_timeout_and_retries, with_retries
 from ._dialect import Dialect, Negotiation
 from ._http import Client
 from ._reply import Reply
@@ -63,7 +63,7 @@ class OpenAIChat:
         self._headers = checked_headers(headers)
         self._extra_body = to_extra_body({} if extra_body is None else extra_body)
         _check_extra_body(self._extra_body, ValueError)
-        check_patience(idle_timeout, max_retries)
+        check_timeout_and_retries(idle_timeout, max_retries)
         self._idle_timeout = idle_timeout
         self._max_retries = max_retries
 

@@ -34,10 +34,10 @@ from ._citations import Sources
 
 _THOUGHT_FIELDS = ("reasoning_content", "reasoning")
 REASONING_FIELDS = frozenset({*_THOUGHT_FIELDS, "reasoning_details"})
-# Most deltas have none of these, which one test shows.
+# Most deltas have none of these fields, so they are all looked for at once.
 _RARER_FIELDS = frozenset({"refusal", "tool_calls", "annotations", "context"})
 
-# `json.loads` spends a third of its time on the blanks around an event.
+# `json.loads` is not used, because it spends a third of its time on the blanks around an event.
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -152,12 +152,15 @@ class Reply:
         if choices:
             self._last_remark = None
         elif _has_words(chunk):
-            # Some servers do not mark an error as one. It is one if the reply goes no further.
+            # Some servers send an error as a plain message. It counts as an error if the reply
+            # goes no further.
             self._last_remark = chunk
         for choice in choices if isinstance(choices, list) else ():
             if isinstance(choice, dict):
                 error = error or choice.get("error")
-                if self.shown or not error:  # Text beside a first error would rule out a retry.
+                # Text that comes with an error is dropped if it is the first, because showing it
+                # would rule out a retry.
+                if self.shown or not error:
                     self._add_choice(choice)
                 break
         if error:
@@ -173,10 +176,11 @@ class Reply:
         failure = error_in_reply(error, self._server, has_media=media)
         if self.shown:
             if self.ending and self.ending.finish == "error" and not is_rejection(failure):
-                # The server has ended the reply in form, so its usage may be known.
+                # The server has sent a finish reason, so the reply goes on to give its usage.
                 self.ending, self.has_error = Ending("error", failure.detail), True
                 return
-            failure.kind = ModelError  # The request was taken, so a shorter one is not called for.
+            # The server has accepted the request, so its length or its media cannot be the cause.
+            failure.kind = ModelError
         raise failure
 
     def _add_choice(self, choice: dict[str, Any]) -> None:

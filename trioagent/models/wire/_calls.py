@@ -1,6 +1,7 @@
 """This module puts tool calls together from their streamed fragments.
 
-Servers differ in which of the index, the id and the name they repeat, so none is relied on alone.
+A fragment can name its call by an index, an id or a tool's name. Servers differ in which of these
+they send and repeat, so none of them is relied on alone.
 """
 
 import json
@@ -91,7 +92,7 @@ class Calls:
         ]
 
     def _longer_name(self, call: _PartialCall, id: str, name: str) -> str:
-        """Return the call's name with `name` in it, or "" if that is no further piece of it."""
+        """Return the call's name as `name` continues it, or "" if `name` does not continue it."""
         if call.name in self._tools and name in self._tools:
             return ""
         joined = call.name + name
@@ -109,10 +110,12 @@ def _begins_another(call: _PartialCall, id: str, name: str, piece: str) -> bool:
         return False
     if name != call.name or (id and call.id and id != call.id):
         return True
-    # With nothing else to tell two calls of one tool apart, two different whole values do.
+    # Two calls of one tool may have the same index and no ids. They are then told apart by their
+    # arguments, if each has come as a whole object and the two differ.
     if id or not call.pieces or not (new := _parse(piece)):
         return False
-    # Joining the pieces at each inner object of a long value would take quadratic time.
+    # After these characters the piece is an inner object. That is tested first, because joining
+    # the pieces at each inner object of a long value would take quadratic time.
     if call.pieces[-1].rstrip().endswith((",", ":", "[")):
         return False
     old = _parse("".join(call.pieces))

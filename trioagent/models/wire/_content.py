@@ -1,11 +1,11 @@
-"""This module makes the bytes of a request's body, without encoding anew what was sent before.
+"""This module makes the bytes of a request's body, and does not encode again what it has before.
 
 Every request repeats the whole conversation and all the tools. So a message or a tool is an `Item`,
 which keeps its bytes from the first body that has had it, and a later body only joins those.
 
-A hundred screenshots are 70 MB of base64, and they outlast the items of one run. So an item holds
-an `Encoded` in the place of each. Its bytes are kept for as long as the part itself lives, and
-every item that has the part shares them.
+Media is kept apart from that, because a hundred screenshots are 70 MB of base64, and items last for
+only one run. An item holds an `Encoded` in the place of each picture or file. The base64 is kept
+for as long as the part itself lives, and every item that has the part shares it.
 """
 
 import base64
@@ -40,7 +40,7 @@ class Encoded:
 class Item(dict[str, Any]):
     """A member of a list in a body, which is encoded only once.
 
-    So neither it nor anything in it may be changed. `item | fields` makes a plain dict.
+    For that reason, nothing in it may be changed. `item | fields` makes a plain dict.
     """
 
     __slots__ = ("pieces",)
@@ -59,7 +59,7 @@ class Content:
 
     @classmethod
     async def of(cls, body: Mapping[str, Any]) -> Self:
-        """Make one, and let other tasks run while there is much to encode."""
+        """Encode a body. If there is much to encode, other tasks get to run meanwhile."""
         content = cls()
         content._pieces = await content._by_members(body)
         content.size = sum(map(len, content._pieces))
@@ -129,7 +129,11 @@ def _has_several_items(value: object) -> bool:
 
 
 class _Marks:
-    """The media in one value. The JSON has the number of each part between two marks."""
+    """The media in the value that is being encoded.
+
+    In the JSON, each part stands as its number between two marks. `Content` then splits the JSON at
+    the marks, and puts the part's base64 there.
+    """
 
     def __init__(self) -> None:
         self.mark = ""

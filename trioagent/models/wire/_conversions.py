@@ -1,12 +1,13 @@
 """This module lets a model convert only what is new in a request, to the form of its API.
 
 A conversation mostly grows at its end. So each model has a `Converter` that takes messages in
-order, and the conversation keeps it until the run ends. It goes on only if the next request begins
-with the very objects that it has had, and has the same options. After a summary, a trim or a hook's
-change it begins afresh, so what is sent never depends on what was kept.
+order, and the conversation keeps that converter until the run ends. The next request reuses it only
+if the request begins with the very objects that the converter has had, and has the same options.
+After a summary, a trim or a hook's change, a new converter is made. So what is sent never depends
+on what was kept.
 
-Tools are the same in many runs, and their schemas are the user's to change. So the latest lists of
-them are kept by what they hold.
+Many runs have the same tools, but a user may change a tool's schema in place. So converted lists of
+tools are cached by their contents, and not by their identity.
 """
 
 import contextlib
@@ -42,10 +43,13 @@ T = TypeVar("T")
 def converter_of(
     request: ModelRequest, kind: Callable[..., C], origin: str, *options: object
 ) -> Iterator[C]:
-    """Give a `kind(origin, *options)` that has had the request's messages. Do not await with it."""
+    """Give a `kind(origin, *options)` that has been given the request's messages.
+
+    The block must not await, because the converter is out of the conversation's memo meanwhile.
+    """
     memo, key = memo_of(request.messages), (kind, origin, request.agent)
     messages = list(uncopied(request.messages))
-    # It is out of the memo meanwhile, so that one which an error has left half done is dropped.
+    # Taking the converter out of the memo drops it if an error leaves its work half done.
     converter, had, old_options = memo.pop(key, (None, (), ()))
     goes_on = len(had) <= len(messages) and all(map(operator.is_, had, messages))
     if converter is None or old_options != options or not goes_on:
@@ -60,8 +64,9 @@ def converter_of(
 def converted_tools(tools: Sequence[ToolSpec], convert: Callable[[Sequence[ToolSpec]], T]) -> T:
     """Return `convert(tools)`, which other requests share, and so must not be changed."""
     try:
-        # This is ten times as quick as JSON, and unlike `==` it tells 1 from true and sees the
-        # order of keys. Later versions of the format depend on which objects are shared.
+        # This key is ten times as quick to make as JSON. Unlike `==`, it tells 1 from true and
+        # sees the order of keys. It is version 2 of the format, because in later ones the bytes
+        # also depend on which objects are shared.
         held = marshal.dumps([(tool.name, tool.description, tool.parameters) for tool in tools], 2)
     except ValueError:  # A schema has a type of the user's own in it.
         return convert(tools)
@@ -75,6 +80,6 @@ def _from_marshalled(held: bytes, convert: Callable[[Sequence[ToolSpec]], Any]) 
     tools = marshal.loads(held)
     try:
         json.dumps(tools)
-    except TypeError:  # It writes any object that has a buffer as bytes, such as NumPy's numbers.
+    except TypeError:  # `marshal` turns any object with a buffer into bytes, as NumPy's numbers.
         return None
     return convert([ToolSpec(name=n, description=d, parameters=p) for n, d, p in tools])

@@ -10,7 +10,7 @@ from ...records._events import Finish
 from ._fields import field
 
 _REASONS: dict[Finish, str] = {
-    # A gateway passes on Claude's "refusal", which is a classifier's cut and not the model's words.
+    # Gateways pass on Claude's "refusal", which means that a classifier has cut the reply off.
     "content_filter": (
         "content.filter.*|sensitive|refusal|(image_)?(safety|recitation|prohibited_content)"
         "|blocklist|spii|language|model_armor|guardrail_intervened|error_toxic"
@@ -27,7 +27,10 @@ _REASONS: dict[Finish, str] = {
 
 
 class Ending(NamedTuple):
-    """A reply's end, where "stop" is any normal one. `detail` is the server's words for another."""
+    """How a reply has ended.
+
+    `finish` is "stop" for any normal ending. For any other, `detail` has the server's own words.
+    """
 
     finish: Finish
     detail: str

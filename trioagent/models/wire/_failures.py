@@ -1,7 +1,7 @@
 """This module says what went wrong with a request, what to do, and whether to try again.
 
 It serves every model. Providers and gateways agree on little but the status, and an error in a
-stream has none, so the rest is told from their codes and their words.
+stream has no status. So the kind of a failure is also worked out from its codes and its words.
 """
 
 import contextlib
@@ -24,7 +24,8 @@ SEND_LESS = "the request is too long, so send less"
 UNLIMITED_RETRIES = 1_000_000
 CONNECT_TIMEOUT = 10.0
 
-# Besides 5xx, these pass: a timeout, a lock, too early, a rate limit, and Groq's lack of capacity.
+# Like 5xx, these statuses are worth a retry. They stand for a timeout, a lock, a request that is
+# too early, a rate limit, and Groq's lack of capacity.
 _PASSING = (408, 409, 425, 429, 498)
 # An error in a stream is treated as the status that its code or its type stands for.
 _STATUS_OF_LABEL = {
@@ -78,9 +79,10 @@ _CONNECT_ERRORS = [
 class Failure(Exception):
     """One failed attempt. `cause` completes "the model server ...".
 
-    `detail` is foreign text, which may hold a secret. `retries` is the most that are worth making.
-    `status` is the response's, or the one that an error in a stream stands for. `kind` is what
-    is raised in the end. `is_vague` is for a refusal of the request that gives no known cause.
+    `detail` is the server's or a library's text, which may hold a secret. `retries` is how many
+    retries are worth making. `status` is the response's status, or the one that an error in a
+    stream stands for. `kind` is the error that is raised if no retry succeeds. `is_vague` is true
+    if the server has refused the request without giving a cause that is known here.
     """
 
     cause: str
@@ -155,7 +157,7 @@ def unreachable(error: BaseException, server: Server) -> Failure:
         if known := [words for kind, words in _CONNECT_ERRORS if isinstance(cause, kind)]:
             detail = known[0]
             break
-    # One retry rides out a blip, and a wrong URL still fails within a second.
+    # One retry gets past a brief outage, and a wrong URL still fails within a second.
     return Failure("cannot be reached", f"start it, or {check_url}", detail, retries=1)
 
 

@@ -1,4 +1,4 @@
-"""This module has what every model does to a history, so that even strict servers accept it."""
+"""This module has the conversions of a history that all models need, for strict servers' sake."""
 
 import hashlib
 import re
@@ -35,7 +35,10 @@ def wire_id(call: ToolCall, origin: str, taken: Collection[str]) -> str:
 
 
 def wire_name(call: ToolCall, tools: Collection[str]) -> str:
-    """Return a call's name. A model can make up one that its own server refuses to read back."""
+    """Return a call's name in a form that servers accept.
+
+    A model can make up a name that its own server would refuse in the next request.
+    """
     if call.name in tools:
         return call.name
     return re.sub(r"[^a-zA-Z0-9_-]", "_", call.name)[:64] or "unnamed"

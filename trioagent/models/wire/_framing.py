@@ -1,10 +1,11 @@
 """This module splits a response's bytes into server-sent events.
 
-httpx2's own parser goes by the Content-Type, and drops whatever is not an event. Servers mislabel
-their streams, and answer a request for a stream with plain JSON or HTML, which is kept here.
+httpx2's own parser is not used, because it goes by the Content-Type, and drops whatever is not an
+event. Some servers mislabel their streams, and some answer with plain JSON or HTML. This parser
+keeps such text, so that it can be read as a reply or quoted in an error.
 
-A server can mark an error by the event's name or by the field's, and not in the data. Either comes
-out as the JSON of an error, so the reader has one form to know.
+A server can mark an error by the name of the event or of the field, with nothing in the data to
+show it. Both come out as the JSON of an error, so that the reader has only one form to know.
 """
 
 import codecs
@@ -36,7 +37,7 @@ class EventParser:
         if self._after_cr:
             data = data.removeprefix(b"\n")
         self._after_cr = data.endswith(b"\r")
-        # Bytes split only at CR and LF, where text would also split at U+2028.
+        # The lines are split as bytes, because text would also split at a U+2028 inside the JSON.
         lines = data.splitlines()
         unended = lines.pop() if lines and data[-1] not in b"\r\n" else b""
         if lines and self._line:

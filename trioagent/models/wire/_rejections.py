@@ -14,7 +14,8 @@ from ...records._request import ModelRequest
 from ._failures import Failure
 from ._server import Server
 
-# The server reports no usage for these, so no budget would end a model that never gets it right.
+# The server reports no usage for a rejected call, so a budget would never stop a model that keeps
+# making them.
 MAX_REJECTIONS_IN_A_ROW = 3
 
 _BAD_CALL = "tool_use_failed|malformed_(function_call|tool_use)|unexpected_tool_call"

@@ -21,7 +21,7 @@ MAX_BACKOFF = 8.0
 MAX_RETRY_AFTER = 60.0
 
 
-def check_patience(idle_timeout: object, max_retries: object) -> None:
+def check_timeout_and_retries(idle_timeout: object, max_retries: object) -> None:
     """Check the two options that every model takes."""
     if not (isinstance(idle_timeout, int | float) and idle_timeout > 0):
         raise ValueError(f"idle_timeout must be over 0 seconds, or math.inf: {idle_timeout!r}")

@@ -33,7 +33,7 @@ from ._reading import BODY_END_WAIT, IdleTimer, read_body, unwind
 from ._sdk_connection import Connection, Route, secrets_in
 from ._server import to_server
 
-# The SDKs set these headers themselves, and errors must be able to quote their values.
+# These headers hold no secret. The SDKs set them, and errors must be able to quote their values.
 _PLAIN_HEADER = re.compile(
     "host|accept.*|connection|content-.*|user-agent|x-stainless-.*|(anthropic|openai)-(version|beta)"
 )
@@ -191,8 +191,9 @@ class Exchange:
 def _safe_words(error: BaseException) -> str:
     """Return the text of an error from before a request was sent, unless it may quote a secret.
 
-    It can come from whatever finds the credentials, and nothing here knows those yet. The SDKs keep
-    them out of their own classes of error, and a text that stands whole in the code quotes nothing.
+    Such an error can come from the code that finds the credentials. Those cannot be hidden, because
+    they are not known here yet. So only two kinds of text are kept: that of the SDKs' own errors
+    and of an `ImportError`, and a text that is a constant in the code, which can quote nothing.
     """
     text = str(error)
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))

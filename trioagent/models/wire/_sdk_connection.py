@@ -8,7 +8,7 @@ import importlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import attrs
 import trio
@@ -21,7 +21,7 @@ from ._fields import field, objects
 from ._forms import Json
 from ._headers import Headers, checked_headers, current_headers
 from ._options import option_or_variable
-from ._retries import check_patience
+from ._retries import check_timeout_and_retries
 from ._server import Remedies, Server, to_server
 
 _CLIENT_REMEDIES = Remedies(
@@ -52,10 +52,10 @@ class Route:
 class Api:
     """One provider's API, as its SDK offers it.
 
-    A request is `client.<resource>.create`, which must have the fields in `arguments` by name.
-    It is posted to `path`.
-    `to_route` takes a base URL, a key, and the model's and the agent's headers. A request with one
-    of the `key_headers` goes without the environment's key, which is for another server.
+    A request is made with `client.<resource>.create`, which must be given the fields in `arguments`
+    by name. A large one is posted straight to `path`. `to_route` takes a base URL, a key, the
+    model's headers and the agent's headers. If a request has one of the `key_headers`, the key in
+    the environment is not sent, because it is meant for another server.
     """
 
     package: str
@@ -88,7 +88,7 @@ class Connection:
         idle_timeout: float,
         max_retries: int,
     ) -> None:
-        check_patience(idle_timeout, max_retries)
+        check_timeout_and_retries(idle_timeout, max_retries)
         if client is not None:
             _check_client(api, client, base_url, api_key)
         self.api = api
@@ -112,6 +112,7 @@ class Connection:
             values = (getattr(client, name, None) for name in _SECRET_ATTRIBUTES)
             keys = [value for value in values if isinstance(value, str)]
             url = str(client.base_url)
+            url += ("&" if "?" in url else "?") + urlencode(client.default_query)
             return Route(to_server(url, _CLIENT_REMEDIES, keys=keys, headers=[own, extra]), headers)
         is_replaced = not self._is_key_given and not headers.keys().isdisjoint(self.api.key_headers)
         return self.api.to_route(self._base_url, "" if is_replaced else self._api_key, own, extra)
@@ -153,7 +154,7 @@ class Connection:
         )
 
     def _takes_bytes(self, client: Any, sdk: Any) -> bool:
-        """Whether nothing in a client reads the body, as a cloud's client or a middleware does."""
+        """Whether a client can be given bytes. A cloud's client or a middleware needs the JSON."""
         is_plain = type(client) is getattr(sdk, self.api.client_class)
         return is_plain and not getattr(client, "middleware", ())
 

@@ -10,9 +10,10 @@ OPEN, CLOSE = "<think>", "</think>"
 
 
 class ThinkTags:
-    """The start of one text. Once the tags `are_past`, the rest is the answer as it comes.
+    """Splits one streamed text into its thinking and its answer.
 
-    `taken` is how many characters came before the answer's first.
+    Once `are_past` is true, no tag can come any more, and all further text is the answer. `taken`
+    is how many characters came before the answer began.
     """
 
     def __init__(self) -> None:

@@ -6,10 +6,10 @@ from ._forms import Json
 
 
 def settle_tool_choice(body: Json, settings: ModelSettings) -> None:
-    """Refuse an agent's demand for a call that cannot be made, and take any other choice out.
+    """If a request has no tools, remove its choice of tool, or raise if the agent demands a call.
 
-    Servers refuse a choice with no tools, so one in a model's `extra_body` would fail each request
-    for a summary.
+    Servers refuse a choice with no tools. A request for a summary has none, so a choice in the
+    model's `extra_body` would otherwise fail every such request.
     """
     if body.get("tools"):
         return
