@@ -45,6 +45,7 @@ async def test_no_error_or_log_has_the_id_of_a_session(desk, caplog):
     assert "s70001" not in caplog.text
 
 
+@pytest.mark.slow
 async def test_a_key_in_the_url_is_not_logged_by_a_sign_in_or_a_redirect(desk, caplog):
     from mcp.client.oauth import ClientCredentialsAuth
 
