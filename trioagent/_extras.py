@@ -1,8 +1,9 @@
-"""The line that names a missing extra."""
+"""The check that an extra is installed, with an error that says how to install it."""
 
 from importlib.util import find_spec
 
-# A package comes before its submodules, as looking for one of those imports it.
+# The modules that each extra brings. A package is listed before its submodules, because looking for
+# a submodule imports the package, and raises if that is missing.
 _MODULES = {
     "adk": ("google", "google.adk"),
     "anthropic": ("anthropic",),

@@ -1,4 +1,8 @@
-"""How the front ends show values to a script: as JSON that the strictest parser takes."""
+"""The JSON that the server and the command line write, in a form that any parser takes.
+
+It has no NaN and no half of a surrogate pair. It leaves out secret answers, the data of notes and
+the bytes of a result's media.
+"""
 
 import base64
 import json
@@ -27,17 +31,17 @@ from . import (
 )
 
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
-# Every Fernet token begins so, and goes on with at least this much.
+# This matches an encrypted answer: every Fernet token has this start, and at least this length.
 _ENCRYPTED = re.compile(r"gAAAAA[\w=-]{90,}")
 
 
 def to_json(value: object) -> str:
-    """Return one line of ASCII."""
+    """Return a value as JSON, in one line of ASCII."""
     return json.dumps(_plain(value), allow_nan=False)
 
 
 def fields_of(value: Any) -> dict[str, Any]:
-    """Return the fields of a record, an event, a part or a reason, after its `type`."""
+    """Return the public fields of a record, an event, a part or a reason, with its `type` first."""
     fields = attrs.asdict(value, recurse=False, filter=lambda field, _: field.name[0] != "_")
     if isinstance(value, UserMessage | ModelMessage):
         fields["text"] = value.text
@@ -63,7 +67,10 @@ def is_secret(answer: Answer) -> bool:
 
 
 def _without_bytes(part: object) -> dict[str, Any]:
-    """Describe a part of a result. A session may have hundreds, so each is fetched by itself."""
+    """Describe a part of a result, with the size of its data in place of the data.
+
+    A session may have hundreds of pictures, so a client fetches each one separately.
+    """
     fields = fields_of(part)
     if isinstance(part, Image | File):
         del fields["data"]

@@ -1,8 +1,8 @@
 """This module puts a JSON Schema in a form that every provider takes.
 
-One schema that a provider dislikes makes it refuse every request. OpenAI wants `items` on each
-array and `properties` at the root. It and Anthropic want a plain object at the root, with no union
-there, and Anthropic refuses what only drafts before 2020-12 allow.
+If a provider dislikes a single tool's schema, it refuses the whole request. OpenAI wants `items` on
+each array and `properties` at the root. Both OpenAI and Anthropic want a plain object at the root,
+with no union there. Anthropic also refuses keywords that only the drafts before 2020-12 allow.
 
 The new form has the same fields under the same names, so arguments need no translating back. What
 it can no longer enforce is told to the model in a description, and the tool still checks its
@@ -43,7 +43,11 @@ def portable_schema(schema: Mapping[str, Any]) -> Json:
 
 
 class _Rewriter:
-    """A walk over one schema. `moved` has what is referred to in a place that will be gone."""
+    """A walk over one schema, which returns a rewritten copy.
+
+    A `$ref` may point into a union or a tuple that the rewriting removes. `moved` collects the
+    targets of such references, by the names that they get under `$defs`.
+    """
 
     def __init__(self, root: Mapping[str, Any]) -> None:
         self._root = root
@@ -87,7 +91,7 @@ class _Rewriter:
 
 
 def _give_items(array: Json) -> None:
-    """Give an array one schema for all of its items, in place of none or of one for each."""
+    """Give an array one schema for all of its items, if it has none or has one for each place."""
     places, rest = array.pop("prefixItems", None), array.get("items", True)
     if isinstance(rest, list):  # This is how a tuple was written before 2020-12.
         places, rest = rest, array.pop("additionalItems", True)

@@ -1,7 +1,8 @@
 """Encrypting the secrets that a run needs again, such as the answer to a sign-in.
 
 The key is never in the store. It comes from the environment, so that all the workers of an app can
-share it. Without one, each process makes its own, and can open only what it has sealed itself.
+share it. If none is set, each process makes its own, and can then decrypt only what it has
+encrypted itself.
 """
 
 import base64
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from cryptography.fernet import Fernet
 
 KEY_VARIABLE = "TRIOAGENT_SECRET_KEY"
-# A shorter one is likely to be a password, and could be guessed from what is stored.
+# A shorter key is likely to be a password, which someone who has the store could guess.
 _SHORTEST_KEY = 32
 _KEY_OF_THIS_PROCESS = secrets.token_hex(_SHORTEST_KEY)
 

@@ -13,7 +13,7 @@ _FINER_THAN_PYTHON = ("ns]", "ps]", "fs]", "as]")
 
 
 def from_arrays(value: Any, what: str) -> Any:
-    """Take one step towards JSON, or return `value` itself if it is of neither package."""
+    """Convert the outer layer of a numpy or pandas value, and return any other value as it is."""
     if (numpy := sys.modules.get("numpy")) is None:
         return value
     if isinstance(value, numpy.ndarray | numpy.generic):
@@ -51,7 +51,7 @@ def _from_numpy(value: Any) -> Any:
 
 
 def _from_frame(frame: Any) -> Any:
-    """Return a dict for each row, with the row's labels first unless they only count the rows."""
+    """Return a dict for each row. The index comes first in it, unless it only counts the rows."""
     names, columns = list(frame.columns), [_cells(column) for _, column in frame.items()]
     if not _only_counts(index := frame.index):
         for level in reversed(range(index.nlevels)):
@@ -67,7 +67,7 @@ def _from_frame(frame: Any) -> Any:
 
 
 def _cells(column: Any) -> list[Any]:
-    """Return the values of a column. pandas has several marks for a missing one, NaN among them."""
+    """Return the values of a column, with None where pandas has NaN for a missing one."""
     return [None if isinstance(each, float) and each != each else each for each in column.tolist()]
 
 
@@ -77,7 +77,7 @@ def _only_counts(index: Any) -> bool:
 
 
 def _check_size(value: Any, what: str) -> None:
-    """Refuse what could never fit, before its copy has filled the memory."""
+    """Refuse an array that is sure to be over the limit, before a copy of it fills the memory."""
     if value.size > MAX_VALUE_SIZE // 2:
         raise ValueError(
             f"{what} holds {value.size:,} values, over the limit of {MAX_VALUE_SIZE // MIB} MiB of "

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from ._events import Event, ToolReport, ToolResult
 from ._parts import ToolCall
 
-# Where ADK keeps the same outcomes.
+# The key of the state that has the outcomes of the requests to stop. ADK uses the same key.
 OUTCOMES_KEY = "_adk_long_running_tool_cancellations"
 
 

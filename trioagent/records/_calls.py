@@ -115,7 +115,8 @@ class AttemptEnding(NamedTuple):
 class AttemptRule(NamedTuple):
     """One row of `ATTEMPT_ENDINGS`."""
 
-    # None stands for "cancelled" if the tool has unwound, and for "pending" if it has not.
+    # If this is None, the receipt is "cancelled" once the tool has unwound, and "pending" if the
+    # tool has not.
     receipt: ReceiptStatus | None
     # An outcome closes the call. The other two leave it open, for a later attempt.
     writes: Literal["outcome", "question", "nested questions"]

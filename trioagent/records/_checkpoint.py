@@ -1,9 +1,10 @@
 """Checkpoints, with which a session's history is folded without reading all of its events.
 
-Between two runs, all that the fold carries over is the messages that a model is shown, the
-session's own keys, and three small facts. The first message of the next run resets the rest. A
-checkpoint is that, and is kept in the row of that next run. So it is void once that run is rolled
-back, which has to happen before any run that it describes can be.
+From one run to the next, the fold carries over only the messages that a model is shown, the
+session's own keys, and a few small facts. The first message of the next run resets everything else.
+A checkpoint describes what is carried over, and is kept in the row of that next run. It is void
+once that run is rolled back. That is soon enough, because runs are rolled back newest first, so
+that run goes before any run that the checkpoint describes.
 
 A checkpoint points to messages and values, and does not copy them. So it is small, and no text
 outlives its event, whichever release deletes or rolls back the run. It is JSON with these fields:
@@ -25,8 +26,8 @@ from typing import Any, NamedTuple
 from ._events import Event, Question, StateEvent
 from ._history import History
 
-# A checkpoint is made once it saves reading this many events more than it has entries. So its size
-# is paid for by the events that it leaves out.
+# A checkpoint is made only if the number of events that it saves reading exceeds the number of its
+# own entries by this much. A smaller saving would not pay for storing and reading it.
 _LEAST_SAVING = 64
 
 

@@ -4,9 +4,9 @@ The names, order and defaults of the fields that pass through here are part of t
 So is the exact text of an encoded user message, because the id of a nested run is derived from
 it.
 
-Two releases can share a store during a deploy, so a field that a later release has added is
-passed over when it is read. If it is at the top level of a row, it is also written back. That is
-the place for a new field that must outlive an older worker's write.
+Two releases can share a store during a deploy, so a reader ignores any field that a later release
+has added. If such a field is at the top level of a row, it is also written back unchanged. So a new
+field that must survive an older worker's write belongs at the top level of the row.
 """
 
 import base64
@@ -61,7 +61,7 @@ _CLASSES: dict[str, type] = {
     )
 }
 
-
+# How many characters from the end of a row `decode_ownership` is given.
 ROW_TAIL = 300
 _NUMBER = r"(\d+(?:\.\d+)?)"
 _OWNERSHIP = re.compile(rf'"owner":"([\w.]+)","lease":{_NUMBER},"seen_at":{_NUMBER}[,}}]')
@@ -117,7 +117,7 @@ def decode_row(text: str) -> RunRow:
 def encode_effect(effect: EffectRow) -> str:
     defaults = EffectRow._field_defaults
     fields = zip(EffectRow._fields, effect, strict=True)
-    # A result of 0 or False equals no default, because that of a result is None.
+    # `!=` takes 0 and False for the same, but no result is lost by that: its default is None.
     return dumps({name: value for name, value in fields if value != defaults.get(name, ...)})
 
 
@@ -127,7 +127,7 @@ def decode_effect(text: str) -> EffectRow:
 
 
 def decode_ownership(run_id: str, tail: str) -> Ownership:
-    """Read a run's owner from the last `ROW_TAIL` characters of its row, or give none.
+    """Read a run's owner from the last `ROW_TAIL` characters of its row. It may find none.
 
     The three fields stand together near the end of a row, after all that a user's data can be in.
     So the last `seen_at` is the row's own, and a database need not parse or send the rest.

@@ -113,7 +113,11 @@ class Messages(Sequence[Seen]):
 
 
 def uncopied(messages: Sequence[Seen]) -> Iterable[Seen]:
-    """Give messages to a model of our own, which reads all of them each round and changes none."""
+    """Return the messages without copying them, for the clients that come with trioagent.
+
+    Those read all the messages in each round, and change none. If a hook has changed its copy of a
+    message, that copy is returned in the message's place.
+    """
     if not isinstance(messages, Messages):
         return messages
     originals = [*messages._placed[: messages._length], *messages._inbox]
@@ -132,7 +136,10 @@ def memo_of(messages: Sequence[Seen]) -> dict[Any, Any]:
 
 
 def _is_same(copy: Any, original: Any) -> bool:
-    """Return whether a `private_copy` is as it was made, when it shared all but its containers."""
+    """Return whether a `private_copy` is unchanged.
+
+    A new copy shares every text and number with its original, so comparing identities is enough.
+    """
     if copy is original:
         return True
     if isinstance(original, dict) and type(copy) is dict:
@@ -146,7 +153,7 @@ def _is_same(copy: Any, original: Any) -> bool:
 
 
 def latest_first(messages: Messages) -> Iterable[Seen]:
-    """Go back over messages without copying them, at a cost that grows only with those read."""
+    """Yield the messages from the newest back, uncopied. Only those that are read cost time."""
     placed = map(messages._placed.__getitem__, reversed(range(messages._length)))
     return map(messages._shown, itertools.chain(reversed(messages._inbox), placed))
 
@@ -159,7 +166,8 @@ def notes_of(messages: Sequence[Seen]) -> list[Event]:
 def _has_a_hooks_change(end: AgentEnded) -> bool:
     """Return whether an agent's step has set more in the state than its answer.
 
-    If an `output_key` counted, a plain agent would keep one more event for each turn.
+    An answer that is stored under an `output_key` does not count. If it did, `Conversation.notes`
+    would grow by an event in each turn of a plain agent.
     """
     values = [*end.state_delta.values()]
     return bool(values) and end.author != "user" and values not in ([end.text], [end.output])
@@ -170,11 +178,11 @@ class StepProgress:
     """What the agent that is speaking has done since its step began."""
 
     actions: Actions = NO_ACTIONS
-    # Its latest message, if that makes no call and has not been sent back as a misfit.
+    # Its latest message, unless that makes a call or a `Correction` has rejected it.
     answer: ModelMessage | None = None
     has_called: bool = False
     corrections: int = 0
-    # Whether its model has been asked again, since its latest message, for having said nothing.
+    # Whether its model has given an empty reply since its latest message, and was asked again.
     has_had_empty_reply: bool = False
     # The outcome of the call that ended the step with `end_turn`, if one did.
     ended_by: ToolResult | ToolReport | None = None
@@ -202,7 +210,7 @@ class OpenRound:
     def held_back(self) -> list[ToolResult | ToolReport]:
         """Return what has come so far, in the order in which it is to take effect."""
         results = self.results
-        return [*(results[call.id] for call in self.calls if call.id in results), *self.reports]
+        return [*[results[call.id] for call in self.calls if call.id in results], *self.reports]
 
 
 @attrs.define(eq=False, repr=False)
@@ -211,9 +219,10 @@ class Conversation:
 
     # The messages whose place is fixed. Only this class changes the list.
     placed: list[Seen] = attrs.Factory(list)
-    # What guests need of earlier steps: their notes of history, a start or an end with a change,
-    # and of an aborted run or a failed step the results of its inner calls and its end. Like
-    # `placed`, it only grows or is replaced.
+    # The earlier events that guests need besides the messages. These are the guests' own notes of
+    # history, and each start or end of a step that has changed the state or noted an artifact. For
+    # an aborted run or a failed step, they also include the results of its inner calls, and its
+    # end. Like `placed`, the list is only ever appended to or replaced.
     notes: list[Event] = attrs.Factory(list)
     # The session's own keys. While a round is open, they are as of its model message.
     state: dict[str, Any] = attrs.Factory(dict)
@@ -237,7 +246,7 @@ class Conversation:
     _changed_keys: dict[str, None] = attrs.Factory(dict)
     # For the latest branches: how many messages were looked at, and those that the branch may see.
     _branch_views: dict[str, tuple[int, list[Seen]]] = attrs.Factory(dict)
-    # What models have made of the messages, for their next requests in this run.
+    # The messages as models have encoded them, kept for their next requests in this run.
     _memo: dict[Any, Any] = attrs.Factory(dict)
 
     def add(self, event: Event) -> None:
@@ -295,7 +304,10 @@ class Conversation:
                     self._apply(event)
 
     def add_inner(self, event: Event, *, is_shown: bool) -> None:
-        """Take in an event of a guest. If a step is its host, other agents see what it says."""
+        """Take in an event of a guest.
+
+        `is_shown` is true if its host is a step. Other agents then see what the guest says.
+        """
         if isinstance(event, Note):
             self._change_state(event)
             if event.is_history and is_shown:
@@ -352,7 +364,7 @@ class Conversation:
         return calls
 
     def apply_latest(self, state: dict[str, Any]) -> None:
-        """Make in `state` the changes of this branch, and those that are held back."""
+        """Apply to `state` the changes of this branch, and those that its open round holds back."""
         for key in self._changed_keys:
             if key in self.state:
                 state[key] = self.state[key]
@@ -455,7 +467,7 @@ class Conversation:
             self._apply(report)
 
     def _close(self) -> None:
-        """Give a place to what was waiting for the model's next message, as none will come."""
+        """Place the cut-off reply and the inbox, because the model will give no further message."""
         if self._partial is not None:
             self._show(self._partial)
         self._partial = None

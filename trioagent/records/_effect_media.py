@@ -1,7 +1,8 @@
 """How the pictures and files in an effect's result are stored.
 
-Each stands in the result as JSON, and the row lists their places. So no text or dict that an effect
-returns can be taken for one, and the media does not count against the limit for the rest.
+Each picture or file is stored inside the result as a JSON object, and the row lists the places of
+those objects. Because of that list, a text or a dict that an effect returns is never mistaken for
+media. The media does not count against the size limit of the rest of the result.
 """
 
 import uuid

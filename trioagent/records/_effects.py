@@ -1,9 +1,9 @@
 """The life of an effect: its stored row, the table of its statuses, and what a model is told of it.
 
 An effect is one change to the world outside. Its **maker** is the call, or the step of a
-`Workflow`, that awaits it. Unlike all else in a run, an effect can change after the run has ended,
-and by the hand of a process that never owned the run, because its undo may be due for days. So it
-is a row that is overwritten, and no event.
+`Workflow`, that awaits it. Its undo may stay due for days. So unlike everything else in a run, an
+effect can change after the run has ended, and a process that never owned the run can change it.
+That is why it is stored as a row that is overwritten, and not as events.
 
 Three invariants make those rows true.
 
@@ -40,10 +40,12 @@ EFFECT_STATUSES: dict[EffectStatus, set[EffectStatus]] = {
 }
 # fmt: on
 
-# Under this key a built-in effect's result holds what other workers need and nobody is to be shown.
+# Under this key, the result of a built-in effect holds data that other workers need, and that no
+# record or span may show.
 UNSHOWN = "trioagent/unshown"
 
-# The pause after an undo's first failure. It doubles with each further one, up to the second.
+# In seconds: the pause after an undo's first failure, and the longest pause. The pause doubles with
+# each further failure.
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 3600.0
 # How many effects of each kind a model is told of, and how many characters of their arguments.
 _MOST_TOLD, _LONGEST_ARGUMENTS = 50, 200
@@ -76,22 +78,25 @@ class EffectRow(NamedTuple):
     error: str | None = None
     # The class of the exception that its own function last raised.
     error_type: str | None = None
-    # How often it may have been entered. A row with none stands for nothing, and is never shown.
+    # How often it may have been entered. If this is 0, the effect has not begun, and the row is
+    # never shown.
     attempts: int = 0
     # How many of its `Retry`'s attempts are used up, and whether it is to be entered no more.
     failures: int = 0
     is_spent: bool = False
     # Until when a request of an attempt that was cut off may still land.
     settles_at: float = 0.0
-    # Until when a function that was left behind counts as running. Its process keeps this ahead.
+    # Until when its function counts as still running, if that has outlasted its grace. The
+    # function's process keeps moving this time ahead until the function has ended.
     runs_until: float = 0.0
 
     kept: bool = False
     dismissed: bool = False
-    # When any worker may try its undo. None leaves the first try to whoever goes on with its run.
+    # From when any worker may try its undo. If this is None, the first try is left to whoever goes
+    # on with its run.
     undo_at: float | None = None
     undo_tries: int = 0
-    # Why its undo is still due after a try. It is None until one has come to its end.
+    # Why its undo is still due after a try. It is None until a try has ended.
     undo_error: str | None = None
 
     def with_status(self, status: EffectStatus, **fields: Any) -> "EffectRow":
@@ -179,7 +184,10 @@ def to_effect_record(effect: EffectRow) -> EffectRecord:
 
 
 def given_up(effect: EffectRow, *, also_done: bool, undo_at: float | None) -> EffectRow:
-    """Return an effect once its maker will not run again. A done one needs `also_done`."""
+    """Return an effect as it is stored once its maker will not run again.
+
+    The undo of an uncertain effect becomes due. That of a done one does only with `also_done`.
+    """
     if effect.status == "running":
         effect = effect.with_status("uncertain", error=effect.error or "it was cut off")
     if effect.status == "undo_due":

@@ -132,7 +132,9 @@ class ModelCallLimit(TrioAgentError):
 class StoreError(TrioAgentError):
     """The store cannot be opened, read or written."""
 
-    # Whether the store works, and will never serve this one request. Waiting is then of no use.
+    # Whether the store is working, but refuses this one request for good. Trying again is then of
+    # no use.
     _is_refusal = False
-    # Whether a later release would serve it, as another worker may have during a deploy.
+    # Whether a later release could serve the request. During a deploy, another worker may already
+    # run that release.
     _needs_upgrade = False

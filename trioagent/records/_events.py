@@ -212,11 +212,12 @@ class Trim:
 
     # The most characters of any one message.
     max_chars: int | None = None
-    # Counting back over the user's messages that still had media: how many kept it, and then how
-    # many went without.
+    # These two count back from the newest of the user's messages that still had media. The first
+    # `media_kept` of them kept their media, and the next `media` of them were sent without it.
     media_kept: int = 0
     media: int = 0
-    # Of the results and reports that still had media, numbered from 0: those that went without.
+    # The results and reports that were sent without their media. They are numbered from 0, counting
+    # only those that still had media.
     results: tuple[int, ...] = ()
 
 
@@ -296,7 +297,7 @@ class ToolResult(StateEvent):
     error_code: str | None = None
     from_hook: bool = attrs.field(default=False, repr=False)
     parts: tuple[UserPart, ...] = attrs.field(default=(), repr=False)
-    # The `max_result_chars` of its tool, if it is over that.
+    # The `max_result_chars` of its tool, if the value is longer than that.
     _max_chars: int | None = attrs.field(default=None, eq=False, repr=False)
 
 
@@ -369,7 +370,7 @@ class Correction(Event):
 
 @attrs.frozen(kw_only=True)
 class Summary(Event):
-    """Stands, for the model, in place of the first `replaces` messages that it was being shown.
+    """A summary that the model is shown in place of its first `replaces` messages.
 
     `usage` and `model` are those of the reply that it came from.
     """
@@ -382,7 +383,7 @@ class Summary(Event):
 
 @attrs.frozen(kw_only=True)
 class EffectNotice(Event):
-    """Tells the model what has become of effects that it cannot know about, or knows wrongly.
+    """Tells the model what has become of effects, where its messages do not show that.
 
     It follows an Abort, a Rollback, a fork or a failed step. With `of_earlier_runs`, the model is
     shown it just before the message that began the run.
@@ -456,7 +457,11 @@ class Question(StateEvent):
 
 @attrs.frozen(kw_only=True)
 class Answer(Event):
-    """What a question was answered with. For a `Decline`, `declined` is its reason."""
+    """The answer to a question.
+
+    If the answer was a `Decline`, `value` is False and `declined` has the reason. `call_id` and
+    `attempt` are those of the `Question`.
+    """
 
     call_id: str
     value: Any = None
@@ -521,8 +526,9 @@ class AgentStarted(StateEvent):
     """The agent `author` begins the step at `path`. A run of one plain agent has no such event."""
 
     path: str
-    # For a step of a `Workflow`: how the `app:` and `user:` keys that its code chose it by differ
-    # from those of the step before. Each has its value in a list, which is empty if it is gone.
+    # A `Workflow` may choose a step by the `app:` and `user:` keys, so it has to see the same
+    # values when it runs again. For such a step, this has the keys that have changed since the step
+    # before. Each value is wrapped in a list, and an empty list means that the key is gone.
     _shared: Mapping[str, list[Any]] | None = attrs.field(default=None, repr=False)
 
 
@@ -621,8 +627,11 @@ def private_copy(value: T) -> T:
         copy = object.__new__(type(value))
         for field in value.__attrs_attrs__:
             item = getattr(value, field.name)
-            nested = type(item) in (dict, list, tuple)
-            object.__setattr__(copy, field.name, private_copy(item) if nested else item)
+            if type(item) in (dict, list):
+                item = copy_json(item)
+            elif type(item) is tuple and item:
+                item = private_copy(item)
+            object.__setattr__(copy, field.name, item)
     elif isinstance(value, tuple):
         copy = tuple(map(private_copy, value))
     else:

@@ -15,7 +15,10 @@ from ._events import Event, ModelMessage, Note, Question, ToolResult
 
 
 def inner_branch(outer: str, host: str, lane: str) -> str:
-    """Return the branch of a guest's lane. No `Parallel` has an empty name, so none has this."""
+    """Return the branch of a guest's lane.
+
+    It has two slashes in a row. No branch of a `Parallel` has those, because no name is empty.
+    """
     return f"{outer}//{host}#{urllib.parse.quote(lane, safe='@#:', errors='replace')}"
 
 

@@ -164,8 +164,9 @@ class History:
     def shared_changes(self, events: Sequence[Event]) -> list[Change]:
         """Return the changes to the shared keys that go with storing `events` next.
 
-        Other sessions see those keys, so a change to one cannot be held back until its round is
-        over. A result therefore leaves out a key that a later call of its message has changed.
+        Other sessions see those keys, so a change to one is written at once, and cannot be held
+        back until its round is over. The last call of a message must still win, whichever call ends
+        first. So a result leaves out any key that a later call of its message has already changed.
         """
         changes = []
         # By branch and key, the position of the last call so far to change the key.
@@ -183,8 +184,8 @@ class History:
     def needs_shared_refresh(self, events: Sequence[Event]) -> bool:
         """Return whether the code that runs after `events` must see the shared keys afresh.
 
-        It must not in the middle of a round, where a call that is resumed has to see what it saw
-        the first time.
+        The keys are not read again in the middle of a round, because a call that is resumed has to
+        see what it saw the first time.
         """
         results = inner = 0
         for event in events:

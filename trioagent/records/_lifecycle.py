@@ -313,7 +313,10 @@ def conclude(
 
 
 def last_word(row: RunRow, call: CallRow) -> Event:
-    """Return what ends a call that is given up. One that has ended keeps its own outcome."""
+    """Return the event that ends a call of an aborted run.
+
+    That is a seal, unless the call has already failed and its outcome is held back in the row.
+    """
     held = row.held(call.receipt.call_id)
     if isinstance(held, ToolResult | ToolReport):
         return attrs.evolve(held)

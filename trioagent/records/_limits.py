@@ -6,7 +6,8 @@ MAX_MESSAGE_SIZE = 32 * MIB  # Characters of text plus bytes of data, from a use
 MAX_VALUE_SIZE = 16 * MIB  # One result or state value, as JSON.
 MAX_UPDATE_SIZE = 1 * MIB  # One value that a tool emits, as JSON.
 MAX_EFFECT_SIZE = 1 * MIB  # The arguments of one effect, and its result, each as JSON.
-MAX_EFFECTS_PER_CALL = 1000  # With its waits. The same holds for one step of a workflow.
+# Of one call, or of one step of a workflow. Its waits count too.
+MAX_EFFECTS_PER_CALL = 1000
 MAX_WAIT = 100 * 366 * 86400.0  # Seconds of one sleep, or of one question's timeout.
 MAX_VALUE_DEPTH = 100
 MAX_ERROR_LENGTH = 16_384  # Characters of an exception's text that are kept.
@@ -24,8 +25,10 @@ MAX_NESTING_DEPTH = 32  # Of runs, and of the steps in one run.
 # take this many steps, and get this many replies from hooks.
 STEPS_A_MODEL_CALL = 64
 MAX_NAME_LENGTH = 512  # Ids of runs and sessions; names of users, apps and agents.
-MAX_SMALLER_REQUESTS = 8  # For one reply or one summary, after a request that was refused.
-MAX_IDLE_RECOVERIES = 3  # In a row, with no reply and no result stored in between.
+# How often a refused request is made smaller and sent again, for one reply or one summary.
+MAX_SMALLER_REQUESTS = 8
+# How often in a row a run is picked up after its worker's death, if it stores no reply or result.
+MAX_IDLE_RECOVERIES = 3
 
 # How many of the latest updates are kept, and how many bytes of them.
 UPDATES_FOR_READERS = 1000, 8 * MIB  # Of one run.

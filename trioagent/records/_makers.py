@@ -12,8 +12,8 @@ from ._events import AgentEnded, AgentStarted, Event, ModelMessage, ToolReport, 
 def ended_makers(events: Iterable[Event], before: str | None = None) -> set[str]:
     """Return the makers that have ended, or those that had when the maker `before` began.
 
-    The second leaves out the other branches of a `Parallel` that `before` is in. Whether one of
-    their calls has ended by then is a matter of chance.
+    With `before`, the other branches of a `Parallel` that `before` is in are left out, because it
+    is a matter of chance whether one of their calls has ended by then.
     """
     by_branch: dict[str, set[str]] = {}
     in_background: set[str] = set()

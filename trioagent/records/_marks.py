@@ -1,19 +1,20 @@
 """The mark of a run: one word by which a worker finds what is waiting for it, through an index.
 
-Workers look for work every moment, so a look must cost the same however many runs are asleep. Each
-store therefore indexes its runs by this word, which follows from the row. It is one of four things.
+Workers look for work all the time, so a look must cost the same however many runs are asleep. Each
+store therefore indexes its runs by this word, which is computed from the row. It is one of four
+things.
 
 - The class of the run's reason, such as "Abort" or "Handover".
 - `ANSWERED`, for a live run whose owner has answers to take in.
 - "1" and a time, for a root run that is to be woken then.
 - "2" and a time, for a run with due undos. The time is that of its next try, or of its waking.
 
-A run has only one mark, so another may hide its due undos: a stop or an answer of a live run, or a
-Handover. Whoever looks for undos must therefore also look at the live runs and at those that are
+A run has only one mark. So a stop or an answer of a live run, or a Handover, hides the mark of its
+due undos. Whoever looks for undos must therefore also look at the live runs, and at those that are
 `HANDED_OVER`.
 
-A time is a fixed number of digits, so that it sorts alike in any collation, and before any name.
-Marks are part of the store format.
+A time is written with a fixed number of digits, so that times sort in order in any collation, and
+before the name of any reason. Marks are part of the store format.
 """
 
 import math

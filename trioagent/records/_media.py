@@ -1,8 +1,8 @@
 """Taking the pictures and files out of what a tool gives, and the words that stand for them.
 
 A result is stored as a JSON `value` and its media `parts`. The value has a label in the place of
-each part. So whatever reads only the value still says what was there: a terminal, a span, a
-summary, a model of the user's own, and a worker of the first release.
+each part, so whoever reads only the value still learns that the part was there. That goes for a
+terminal, a span, a summary, a model of the user's own, and a worker of the first release.
 """
 
 import base64
@@ -43,6 +43,8 @@ class Split(NamedTuple):
 
 def split_media(value: object, limit: int = MAX_MESSAGE_SIZE) -> Split:
     """Take the media out of a value. What does not fit in `limit` bytes is only named."""
+    if type(value) in _SCALARS:
+        return Split(value)
     splitter = _Splitter(limit)
     rest = replace_media(value, splitter.take)
     return Split(rest, tuple(splitter.parts), list(splitter.remarks))
@@ -57,7 +59,10 @@ def replace_media(value: object, replace: Callable[[Any], object]) -> Any:
 
 
 def check_for_media(value: object, what: str) -> None:
-    """Refuse a picture or a file where only JSON is stored. A link has JSON, and gets a warning."""
+    """Refuse a picture or a file in a value that is stored as plain JSON.
+
+    An `Image` that is only a URL can be stored so. It gets a warning, because no model will see it.
+    """
 
     def check(item: object) -> None:
         if isinstance(item, Image | File):
@@ -179,7 +184,8 @@ def _fields_of(record: Any, depth: int) -> Any:
         return attrs.asdict(record, recurse=False)
     from ._pydantic_values import Fallback, dump_dataclass, dump_model
 
-    # What no serializer has touched comes back as it was given, so these labels are not kept.
+    # These labels only let pydantic finish its dump. A field that no serializer has changed comes
+    # back with its original media, which the caller then replaces.
     def with_labels(item: object) -> Any:
         return to_json_value(_replaced(item, _Splitter(MAX_MESSAGE_SIZE).take, depth - 1), "it")
 

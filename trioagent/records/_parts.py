@@ -125,7 +125,10 @@ def media_from_json(fields: Any) -> Media:
 
 
 def _pydantic_schema(kind: type) -> Any:
-    """Let a part be the type of an effect's result, or of a field. It has no JSON Schema."""
+    """Return what lets pydantic take a part as an effect's result or as a field of a model.
+
+    It gives no JSON Schema, because a model cannot be asked for a picture.
+    """
     from pydantic_core import core_schema
 
     instance = core_schema.is_instance_schema(kind)

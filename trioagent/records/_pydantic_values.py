@@ -1,10 +1,12 @@
-"""Having pydantic serialise what is pydantic's.
+"""Turning pydantic's models, and dataclasses that may use pydantic, into JSON.
 
-pydantic says which fields there are, and what a custom serializer makes of each. But a time, a
-duration, a set or a key that has no serializer of its own is stored in one form, in whatever kind
-of dataclass it stands, and pydantic's form is another. Those are put back as they were given, for
-`_values.py` to convert. The form must not change, because a resume compares values with stored
-ones. A `BaseModel` is always stored in pydantic's form.
+pydantic decides which fields a dataclass shows, and what a custom serializer makes of each. But
+pydantic writes times, durations, sets and keys differently from `_values.py`, and such a value must
+be stored in the same form in every kind of dataclass. That form must never change, because a resume
+compares values with stored ones. So wherever no serializer has changed a value, the original is put
+back into pydantic's dump, for `_values.py` to convert.
+
+A `BaseModel` is different: it is always stored in pydantic's form.
 
 This module imports pydantic, so it is loaded only for a value that may need it.
 """
@@ -43,8 +45,8 @@ class _Unknown(metaclass=_AnyName):
 class Fallback:
     """Converts the values that pydantic does not know, each only once.
 
-    pydantic is asked about one value several times. Without this, and without `raise_its_error`,
-    the time would multiply at each level of a value that contains itself.
+    pydantic is asked about one value several times. Without this cache, and without
+    `raise_its_error`, the time would multiply at each level of a value that contains itself.
     """
 
     def __init__(self, convert: Callable[[Any], Any]) -> None:
@@ -82,7 +84,7 @@ def dump_model(model: pydantic.BaseModel, fallback: Fallback) -> Any:
 
 
 def dump_dataclass(value: Any, fallback: Fallback) -> Any:
-    """Return the fields of a dataclass, as far as what it declares for pydantic lets them out."""
+    """Return the fields of a dataclass, obeying any exclusions and serializers of pydantic's."""
     kind: Any = type(value)
     if _declares_for_pydantic(kind) and (adapter := _adapter_of_list(kind)) is not None:
         try:
@@ -116,7 +118,10 @@ def is_secret(value: object) -> bool:
 
 @functools.lru_cache(maxsize=512)
 def _adapter_of_list(kind: Any) -> pydantic.TypeAdapter[Any] | None:
-    """Return an adapter for `list[kind]`. One for a dataclass itself could take no config."""
+    """Return an adapter for `list[kind]`, or None if pydantic cannot make one.
+
+    It is for a list because pydantic refuses a config for the adapter of a dataclass itself.
+    """
     config = pydantic.ConfigDict(arbitrary_types_allowed=True)
     with contextlib.suppress(Exception):
         adapter, unknown = pydantic.TypeAdapter(list[kind], config=config), dict[str, Any]()
@@ -149,9 +154,10 @@ def _declares_for_pydantic(kind: Any) -> bool:
 
 
 def _hints_of(kind: Any) -> list[Any]:
-    """Return the annotations of a dataclass, though only a type checker sees some of their names.
+    """Return the annotations of a dataclass, even if only a type checker sees some of the names.
 
-    Such a name is no reason to ask pydantic, which drops the fields that a value's subclass adds.
+    An unknown name must not send the dataclass to pydantic, because pydantic drops the fields that
+    a value's subclass adds.
     """
     names, fields = dict[str, Any](), kind.__dataclass_fields__
     while True:
@@ -160,7 +166,8 @@ def _hints_of(kind: Any) -> list[Any]:
             return list(hints.values())
         except NameError as error:
             if (name := error.name) is None or name in names:
-                # From Python 3.14 an unquoted name fails so. The fields have all but that name.
+                # From Python 3.14, an unknown name in an unquoted annotation gets here. The fields
+                # then have their annotations, with a placeholder for that name.
                 if any(isinstance(each.type, str) for each in fields.values()):
                     raise
                 return [each.type for each in fields.values()]
@@ -168,7 +175,7 @@ def _hints_of(kind: Any) -> list[Any]:
 
 
 def _in_our_form(given: Any, dumped: Any, fallback: Fallback) -> Any:
-    """Return `dumped`, with the pieces of `given` that nothing declared around them has touched."""
+    """Return `dumped`, with the piece of `given` put back wherever no serializer has changed it."""
     if type(given) is int:  # pydantic makes 1.0 of a float field's default of 1.
         return given if type(dumped) is float and dumped == given else dumped
     if isinstance(given, str | bytes | Iterator | None) or is_secret(given):

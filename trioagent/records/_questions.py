@@ -1,9 +1,9 @@
 """The waits of a run: which are open, how they have ended, and what may answer a question.
 
-A wait is a `Question` or a `Sleep`. It is held by a call, or by the step of a `Workflow`. It is its
-holder's own, or it has come up from a run that is nested under a call, and then `under` names the
-call. `Questions` is the one rule for when a wait is open: the history keeps one, and the list in
-the run's row is made with one.
+A wait is a `Question` or a `Sleep`. Its holder is a call, or the step of a `Workflow`. The wait may
+also have been copied up from a run that is nested under a call, and then `under` names that call.
+The class `Questions` alone decides when a wait is open. The history keeps an instance of it, and
+`still_open` uses another to update the list in the run's row.
 
 A wait ends once, with the first `Answer` or `TimeUp` that is stored for it. An answer is accepted
 only before the deadline, and a `TimeUp` is made only from the deadline on and if there is no
@@ -39,7 +39,10 @@ from ._values import to_json_value, to_text
 
 @attrs.frozen
 class Decline:
-    """An answer that says no to any question, with a reason for the model. It is false."""
+    """An answer that says no to any question, with a reason for the model.
+
+    In an `if` it counts as false.
+    """
 
     why: str = attrs.field(default="", validator=attrs.validators.instance_of(str))
 
@@ -65,7 +68,8 @@ class Questions:
     ended: dict[str, EndedWait] = attrs.Factory(dict)
     # The waits and effects that their own code has cancelled, whether they had ended or not.
     withdrawn: set[str] = attrs.Factory(set)
-    # For each call that has had a yes, what was asked. It still holds when they ask something else.
+    # For each call that has been confirmed, the question that got the yes. The yes still holds if
+    # the call goes on to ask something else.
     confirmed: dict[str, Question] = attrs.Factory(dict)
     # The calls and workflows of this run that cannot go on. The end of one wait is enough to try
     # such a holder again, even if it has more.
@@ -134,18 +138,23 @@ class Questions:
 
 
 def holder_of_wait(wait: Wait) -> str:
-    """Return the call or the step that cannot go on without it. A guest's is held by its host."""
+    """Return the call or the step that the wait holds up. For a guest's wait, that is its host."""
     return wait.under or (not is_awaited(wait) and wait.host) or wait.call_id
 
 
 def is_awaited(wait: Wait) -> bool:
-    """Return whether code awaits this wait, so that its holder runs on until it is `Resting`."""
+    """Return whether this is a wait of `ctx.ask` or `ctx.sleep`.
+
+    The holder of such a wait runs on until a `Resting` is stored. Any other wait holds its call up
+    from the start.
+    """
     return wait.id != wait.call_id
 
 
 def still_open(before: Sequence[Wait], events: Sequence[Event]) -> tuple[Wait, ...]:
     """Return the open waits once `events` are stored, given those that were open `before`."""
-    # This runs at each write, so of thousands of open waits it folds only those that are named.
+    # This runs at each write, and a run may have thousands of open waits. So only those waits are
+    # folded whose calls the events name.
     named = before
     if not any(isinstance(event, (AgentEnded, RunEnded)) for event in events):
         calls = {getattr(event, "call_id", "") for event in events}
@@ -178,7 +187,8 @@ def unanswered(waits: Iterable[Wait], answers: Iterable[Answer]) -> list[Wait]:
 def ends_of(waits: Iterable[Wait], answers: Iterable[Answer], now: float) -> list[Answer | TimeUp]:
     """Return the events that end some open waits: the first answer of each, or else its time.
 
-    The answers come first, in the order in which they were given, and then the deadlines in theirs.
+    The answers come first, in the order in which they were given. The `TimeUp`s follow, in the
+    order of their deadlines.
     """
     first = {(answer.id, answer.attempt): answer for answer in reversed(list(answers))}
     ends: list[Answer | TimeUp] = []
@@ -196,8 +206,9 @@ def ends_of(waits: Iterable[Wait], answers: Iterable[Answer], now: float) -> lis
 def check_attempts(run_id: str, waits: Iterable[Wait], attempts: Mapping[str, int]) -> None:
     """Refuse an answer that was given to an earlier asking of its question.
 
-    A question keeps its id when it is asked again, because a deploy has changed a tool's defaults
-    or a tool wants more input. A yes that comes late, or twice, would count for what nobody read.
+    A question is asked again if a deploy has changed its tool's defaults, or if the tool wants more
+    input. It keeps its id then. So without this check, a yes that comes late or twice would count
+    for a question that nobody has read.
     """
     still_open = {(wait.id, wait.attempt) for wait in waits}
     for key, attempt in attempts.items():

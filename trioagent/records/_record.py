@@ -94,7 +94,7 @@ class RunRecord(Generic[Output]):
 
 @attrs.frozen(kw_only=True)
 class SessionSummary:
-    """A session as it stands in a list, with the text of its first message and its newest root run.
+    """A session as `Runner.sessions` lists it.
 
     Attributes:
         id: The session's id.

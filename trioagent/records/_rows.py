@@ -80,18 +80,22 @@ class RunRow(NamedTuple):
     parent_id: str | None = None
     parent_call_id: str | None = None
     depth: int = 0
-    # Its `started_at`, for as long as it has no child. This is no flag, because an older release
-    # starts children without noting it. Its claim changes `started_at`, and so voids this.
+    # This equals `started_at` for as long as the run has no child. A flag would not do, because an
+    # older release starts children without clearing it. That release's claim does change
+    # `started_at`, so the two then differ, as they should.
     childless_at: float | None = None
-    # Its turn in its session, from 1. It is 0 while the run waits for one, as `busy` says.
+    # Its turn in its session, from 1. It is 0 while the run waits for one.
     turn: int = 0
     # When it was last resumed without a turn, on the store's clock.
     waits_since: float = 0.0
+    # What it does if its session is busy.
     busy: Busy = "reject"
-    # The older runs of its session that could still get a turn when it got its own. So every later
-    # turn is that of one of these, or of a newer run. It is None if that was not noted.
+    # The older runs of its session that were still waiting for a turn when it got its own. Every
+    # later turn belongs to one of these or to a newer run, so a search for later turns can end
+    # here. It is None if an older release has given the turn.
     overtaken: tuple[str, ...] | None = None
-    # What its session had come to before its turn, if that saves reading: see `_checkpoint.py`.
+    # A checkpoint of its session's history before its turn, if one was worth making.
+    # `_checkpoint.py` describes it.
     checkpoint: Mapping[str, Any] | None = None
     # The latest earlier run of its session that has a checkpoint.
     checkpoint_in: str | None = None
@@ -111,7 +115,8 @@ class RunRow(NamedTuple):
     answers: tuple[Answer, ...] = ()
     # What the run may be billed for. It counts failed and cut-off requests, which no event shows.
     usage: Usage = NO_USAGE
-    # By id, that of the runs in its tree that are in another store, as of its owner's last write.
+    # By id, the usage of those runs of its tree that are in another store, as of its owner's last
+    # write.
     usage_elsewhere: Mapping[str, Usage] = {}
     # For how long it has run, over all its owners.
     seconds: float = 0.0
@@ -121,7 +126,8 @@ class RunRow(NamedTuple):
     # The same for each branch of a `Parallel`, because their rounds overlap.
     pinned: Mapping[str, Mapping[str, Any]] = {}
 
-    # How many effects it and the runs nested in it have begun. While it is 0, none is ever read.
+    # How many effects it and the runs nested in it have begun. While this is 0, nobody needs to
+    # read their effects.
     effects_in_tree: int = 0
     # How many undos of its own effects are due, and when a worker may try the first.
     undos_due: int = 0
@@ -132,9 +138,10 @@ class RunRow(NamedTuple):
     held_back: tuple[Outcome, ...] = ()
     # For each unfinished call or workflow, how many points of no return it has passed.
     keeps: Mapping[str, int] = {}
-    # Whether its Abort came of a new message, and so leaves the effects of finished calls alone.
+    # Whether a new message has caused its Abort, which then spares the effects of finished calls.
     is_interrupted: bool = False
-    # What its model, or else that of the session's next run, is yet to be told of earlier effects.
+    # The text of an `EffectNotice` that is yet to be stored, by this run or else by the session's
+    # next.
     notice: str = ""
 
     # Whether the run's code has an abort handler.
@@ -151,14 +158,15 @@ class RunRow(NamedTuple):
 
     # How many whole model messages, results and done effects the run has stored.
     progress: int = 0
-    # The `progress` of the run's whole tree when it was last recovered. It is a count, not a time.
+    # The `progress` of the run's whole tree when it was last recovered. In spite of its name it is
+    # a count, and not a time.
     recovered_at: int = -1
     # How many of its workers have died in a row while that count stood still.
     recoveries: int = 0
     # How often it was claimed for its abort handler. Only a death makes a second claim necessary.
     handler_claims: int = 0
 
-    # When to stop it for want of followers, and how often those in other processes have said so.
+    # When to stop it if nobody follows it, and a counter that followers in other processes add to.
     linger: Linger | None = None
     follows: int = 0
 
@@ -188,7 +196,7 @@ def _replace(row: RunRow, /, **fields: Any) -> RunRow:
     return tuple.__new__(RunRow, values)
 
 
-# A row has some forty fields, and a named tuple's own `_replace` looks each of them up by name.
+# A row has over fifty fields, and a named tuple's own `_replace` looks each of them up by name.
 # With this one a scripted round in memory takes 3% less CPU (165 µs, and not 170).
 RunRow._replace = _replace  # type: ignore[assignment, method-assign]
 
@@ -205,8 +213,9 @@ def with_events(row: RunRow, events: Sequence[Event], now: float, *, requests: i
         seq += 1
         stamp(event, seq, now)
         if isinstance(event, ToolResult):
-            # A call that was cut off for good takes back the reply that made it. Otherwise a model
-            # that makes a deadly call again and again would seem to be getting on.
+            # A call that was cut off for good cancels the progress of the reply that made it.
+            # Otherwise a run would seem to progress while its model makes the same call again and
+            # again, and that call kills the worker each time.
             if event.error_code != "CALL_INTERRUPTED":
                 progress += 1
             elif event.branch not in taken_back:
@@ -219,7 +228,9 @@ def with_events(row: RunRow, events: Sequence[Event], now: float, *, requests: i
             if is_said and not (event.branch and event.host and event.calls):
                 changes["text"], changes["reasoning"] = event.text, event.reasoning
         elif isinstance(event, Note):
-            progress += not event.is_history  # Code that dies may first say something new.
+            # A note of history is no progress, because a guest that kills its worker may first say
+            # something new each time.
+            progress += not event.is_history
             usage = _add(usage, event.usage or NO_USAGE, 0)
         elif isinstance(event, Summary):
             usage = _add(usage, event.usage, 0)

@@ -42,8 +42,9 @@ def key_of(message: Seen) -> Key:
 class StandIns:
     """The stand-ins of one conversation, by agent. Most conversations have none.
 
-    A request that is under way holds an agent's dict. So a dict only gains keys for messages that
-    are newer than that request, and for any other change it is replaced.
+    A request that is under way keeps a reference to its agent's dict, and must not see it change.
+    So keys are only added for messages that are newer than that request, and any other change
+    replaces the dict.
     """
 
     by_agent: dict[str, dict[Key, StandIn]] = attrs.Factory(dict)
@@ -72,7 +73,7 @@ class StandIns:
         return StandIns({agent: dict(each) for agent, each in self.by_agent.items()})
 
     def join(self, branch: "StandIns") -> None:
-        """Take in those of a branch. Of two for one message, the one that shows less holds."""
+        """Take in a branch's stand-ins. If a message has two, the one that shows less is kept."""
         joined = {}
         for agent in {**self.by_agent, **branch.by_agent}:
             both = [*self.of(agent).items(), *branch.of(agent).items()]
@@ -127,7 +128,7 @@ def results_with_media(messages: Iterable[Seen]) -> list[ToolResult | ToolReport
 
 
 def with_cap(outcome: ToolResult | ToolReport, max_chars: int | None) -> ToolResult | ToolReport:
-    """Return an outcome that is yet to be stored, with its tool's cap if it is over that."""
+    """Return a new outcome with its tool's cap noted in it, if it is longer than the cap."""
     is_over = max_chars is not None and _shortened(outcome, max_chars) != outcome
     return attrs.evolve(outcome, max_chars=max_chars) if is_over else outcome
 

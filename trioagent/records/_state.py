@@ -58,7 +58,7 @@ class Actions:
     )
 
     def _with(self, more: "Actions") -> "Actions":
-        """Return the actions of one event, to which `more` is added."""
+        """Return these actions and `more` as those of one event, with the artifacts of both."""
         both, saved = self._then(more), self.artifacts + more.artifacts
         return attrs.evolve(both, artifacts=saved) if saved else both
 

@@ -9,10 +9,12 @@ from typing import Any
 # Python's own has defaults only from 3.13.
 from typing_extensions import TypeVar
 
-# The deps that an agent or an effect needs. Where less is needed, more will do. Without the
-# bound, pyright would take `ctx.deps` in a lambda for an `object`, where no type is named.
+# The deps that an agent or an effect needs. It is contravariant, because code that needs less can
+# run with deps that have more. Without the bound, pyright would take `ctx.deps` for an `object` in
+# a lambda that names no type.
 Deps = TypeVar("Deps", bound=Any, contravariant=True, default=Any)
-# A runner has those of its agent. With the bound, pyright would not hold its `on_abort` to them.
+# The deps of a runner, which are those of its agent. This one has no bound, because pyright would
+# then not check the runner's `on_abort` against them.
 RunnerDeps = TypeVar("RunnerDeps", contravariant=True, default=Any)
 # The deps that a context holds.
 HeldDeps = TypeVar("HeldDeps", covariant=True, default=Any)

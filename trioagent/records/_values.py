@@ -65,9 +65,10 @@ def measured_json(value: object, what: str, limit: int = MAX_VALUE_SIZE) -> tupl
 
 
 def with_every_field(value: object, otherwise: Any) -> Any:
-    """Return a JSON copy in which no dataclass has had pydantic's serializers, or `otherwise`.
+    """Return a JSON copy with every field of each dataclass, or `otherwise` if there is none.
 
-    Stores hold values of this form, so it serves to compare with them. It is never to be stored.
+    The copy ignores pydantic's exclusions and serializers. Stores may already hold values of this
+    form, so it is for comparing with those. It must never be stored, as it may show a hidden field.
     """
     try:
         return _convert(value, "it", MAX_VALUE_DEPTH, every_field=True)
@@ -154,7 +155,7 @@ def _key(key: object, what: str) -> str:
 
 
 def _simplify(value: Any, what: str, depth: int, every_field: bool) -> object:
-    """Take one step from a value that is not JSON towards one that is."""
+    """Convert the outer layer of a value that is not JSON. The caller converts what is inside."""
     if isinstance(value, enum.Enum):
         return value.value
     if isinstance(value, str):

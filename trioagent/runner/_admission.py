@@ -70,7 +70,8 @@ class Request:
     recover_run: RecoverRun | None = None
     # What a cancel with no reason stands for, if not what the runner's settings say.
     plain_cancel: StopReason | None = None
-    # Whether it takes its store, app and deps from its parent, whatever the runner was given.
+    # Whether an `AgentTool` asks. The run then takes its store, app and deps from its parent,
+    # whatever the runner was given.
     delegated: bool = False
 
 
@@ -79,7 +80,9 @@ async def admit(worker: Worker, request: Request) -> Supervisor:
     await trio.lowlevel.checkpoint_if_cancelled()
     parent = find_parent(to_start=True)
     if parent is not None and parent.store_withdrawals():
-        await parent.run.journal.stored()  # A child may be what the tool does in their place.
+        # The tool may be starting this child in place of a wait or an effect that it has cancelled,
+        # so that withdrawal is stored first.
+        await parent.run.journal.stored()
     admission = _Admission(worker, request, parent)
     try:
         while (supervisor := await admission.try_once()) is None:
@@ -190,7 +193,10 @@ class _Admission:
         *,
         is_new: bool,
     ) -> bool:
-        """Return whether the journal now has the run, be it to go on with or as it has ended."""
+        """Claim the run and fill its journal. Return False if the run has changed since `seen`.
+
+        A run that is final needs no claim, and its journal is filled from `seen`.
+        """
         journal, settings = run.journal, run.settings
         if seen.row.status in FINAL:
             journal.absorb(seen.row, seen.receipts, [], None, seen.effects)
@@ -231,12 +237,17 @@ class _Admission:
             await self._stop_parent(LEAVING, error)
 
     async def _wait_for_silent_owner(self, seen: Snapshot) -> None:
-        # A call takes its own child from any owner, because it has the parent.
+        # A call need not wait for the owner of its own child, because owning the parent gives it
+        # the right to that child.
         if seen.has_silent_owner and not self.is_own_child:
             await self.keeper.wait_for_silent_owner(seen.row)
 
     def _check_parent(self, row: RunRow) -> None:
-        """A call may take over the child of an earlier attempt, but not one of this attempt."""
+        """Raise unless the parent's call may have this run as a child.
+
+        A call may take over the child of an earlier attempt, but not one that this attempt is
+        running.
+        """
         if self._parent is not None:
             check_open(self._parent)
             children = self._parent.children
@@ -245,7 +256,10 @@ class _Admission:
                     check_free(row, None, owned=True)
 
     async def _stop_parent(self, reason: StopReason, if_shielded: Exception) -> NoReturn:
-        """Stop the whole tree, and leave by its cancel, so that the call gets no result."""
+        """Stop the whole tree, and raise its cancel, so that the parent's call gets no result.
+
+        If the tool has shielded itself from that cancel, `if_shielded` is raised.
+        """
         assert self._parent is not None
         self._parent.run.outermost.scope.stop(reason)
         await trio.lowlevel.checkpoint()

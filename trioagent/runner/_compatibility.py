@@ -56,14 +56,15 @@ def agent_of(root: BaseAgent, row: RunRow) -> BaseAgent:
 def agent_to_resume(root: BaseAgent, row: RunRow, history: History) -> BaseAgent:
     """Return the agent of a stored run, in the form that the run was begun with.
 
-    A guest knows finished work by its notes, and a converted agent by its messages. Either would
-    repeat the other's work.
+    An agent of ADK's can run in two forms: as a guest, or converted to our own agents. A guest
+    finds its finished work in its notes, and a converted agent in its messages. So if a run changed
+    its form, it would repeat its work.
     """
     agent, first = agent_of(root, row), history.steps.get(ROOT_PATH)
     is_the_root = first is not None and first.author == agent.name
     if is_the_root and ROOT_PATH in history.guests.notes:
         return agent._as_guest or agent
-    # Of a root that is no `Workflow`, only a guest's start has the shared keys.
+    # The start of a root has the shared keys only if that root is a `Workflow` or a guest.
     if is_the_root and first and first.started and first.started._shared is not None:
         if not isinstance(agent, Workflow):
             return agent._as_guest or agent
@@ -150,12 +151,14 @@ async def check_run(
 ) -> None:
     """Raise `RunIncompatible` unless the unfinished steps and calls fit, in known children too.
 
-    With `ahead`, a call that still waits for an answer must fit as well. `nested` is read
-    here if it is needed, unless the caller has it.
+    With `ahead`, the check also covers what the run may need later: a call that still waits for an
+    answer, and the undos of its effects. `nested` has the run's unfinished children. If the caller
+    does not give it, it is read here when it is needed.
     """
     row = seen.row
     _check_effects(undoer, seen, history, ahead=ahead)
-    # What a workflow has run without listing it is checked when it is run again.
+    # A workflow may run agents that it does not list, so those cannot be checked until it runs
+    # again.
     unlisted = any(isinstance(agent, Workflow) for agent in root._family())
     for step in history.steps.values():
         if step.ended is None and not unlisted and root._find(step.author) is None:

@@ -1,4 +1,4 @@
-"""What every reader of events is, and the one that reads a block's events from memory.
+"""The base of all readers of events, and the reader that takes a block's events from memory.
 
 A reader is only a position. Nothing waits for it, so a slow reader cannot hold a run up, and one
 that leaves its loop leaves nothing behind. It gets a copy of each event, so what it does to one

@@ -1,7 +1,7 @@
 """Making one reader's deltas, so that those before a model's message add up to that message.
 
-The pieces of a draft are shared by all readers, and each only counts how many it has had. What it
-has not had by the time that the message is stored is taken from the message.
+All readers share the pieces of a draft, and each reader only counts how many it has had. Once the
+message is stored, whatever a reader has not yet had is taken from the message.
 """
 
 from collections.abc import Sequence
@@ -42,7 +42,8 @@ class _TextPosition:
                 return None
             text = self._half + "".join(pieces[self._count :])
         elif not (text := self.rest("".join(pieces))):
-            # A new mirror has the same text in other pieces, and this one has not caught up.
+            # The pieces are those of a new mirror, which may have cut the text differently. That
+            # mirror does not yet have more than the reader has had.
             return None
         self._pieces, self._count, self._half = pieces, len(pieces), ""
         if text.isascii():

@@ -94,7 +94,8 @@ async def add(
 ) -> bool:
     """Store notes and a change of the state under `run_id`, unless they are stored already.
 
-    Returns False, and does nothing, if `is_new` is wrong about the session.
+    `is_new` says whether the session must be new or must exist, and None allows either. If it does
+    not hold, this does nothing and returns False.
     """
     key, change = _checked(key), to_change(state, "state")
     entries = [

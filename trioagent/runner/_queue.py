@@ -15,7 +15,7 @@ from ..records._errors import RunNotFound, StoreError
 from ..records._rows import RunRow
 from ..transactions._turns import BlockingRun, is_still_blocking
 
-# Has the worker that is recovering one run recover another as well.
+# A callback that asks the worker which is recovering a run to recover the run ahead of it too.
 RecoverRun: TypeAlias = Callable[[RunRow], None]
 
 

@@ -30,17 +30,17 @@ logger = logging.getLogger("trioagent")
 # Workers that find the same runs share them, because each claims each run after a random delay.
 # The delays span this many seconds for each run beyond the first, and this many at most.
 _SPREAD_PER_RUN, _LONGEST_SPREAD = 0.02, 1.0
-# A loop leaves a run that it cannot continue alone for so long, unless the run changes. It does try
-# again, because a toolset may have got the missing tool back.
+# For how many seconds a loop ignores a run that it cannot continue, unless the run changes. It
+# tries again after that, because a toolset may have got the missing tool back.
 _SET_ASIDE_FOR = 10.0
 _jitter = random.Random()
 
 
 @attrs.define
-class Loop:
-    """What the looks of one `work` share."""
+class WorkLoop:
+    """What one call of `Runner.work` keeps from one look for work to the next."""
 
-    # How many runs they may have picked up at a time, in all.
+    # The most runs that it may have picked up at any one time.
     limit: int
     plain_cancel: StopReason
     # Set when a run has ended while due runs wait for room, so that it is time to look again.
@@ -49,7 +49,7 @@ class Loop:
     has_lost_race: bool = False
     # The suspects that wait for their trials. They take up room while they wait.
     in_line: set[str] = attrs.Factory(set)
-    # By id, the due runs that this code could not continue: their rows then, and when that was.
+    # By id, the due runs that this code could not continue, each with its row and the time then.
     set_aside: dict[str, tuple[RunRow, float]] = attrs.Factory(dict)
 
     def without_set_aside(self, found: list[LeftRun]) -> list[LeftRun]:
@@ -82,7 +82,7 @@ async def pick_up(
     look: Look,
     limit: int,
     most_undos: int,
-    loop: Loop | None = None,
+    loop: WorkLoop | None = None,
 ) -> list[RunRecord]:
     """Do what `recover` does with what a look has found."""
     found = _in_order_of_taking(worker, look)
@@ -125,7 +125,7 @@ def _is_woken(left: LeftRun) -> bool:
 
 
 def _shuffle_woken(found: list[LeftRun]) -> None:
-    """Have the runs that are due or answered change places among themselves."""
+    """Shuffle the runs that are due or answered, and leave all others in their places."""
     places = [place for place, left in enumerate(found) if _is_woken(left)]
     woken = _jitter.sample([found[place] for place in places], len(places))
     for place, left in zip(places, woken, strict=True):
@@ -140,8 +140,9 @@ def _in_order_of_taking(worker: Worker, look: Look) -> list[LeftRun]:
     if not look.is_cut_short:
         ids = {left.row.id for left in found}
         worker.unrecovered = {key: why for key, why in worker.unrecovered.items() if key in ids}
-    # A queued run would have a suspect ahead of it picked up at once. One that this code cannot
-    # continue it would abort after a lease, as a new message does.
+    # In these sessions, queued runs are left alone. If one were picked up, it would have the run
+    # ahead of it picked up at once, even if that is a suspect. And if this code cannot continue the
+    # run ahead, the queued run would abort it after a lease, as a new message does.
     held_sessions = {
         left.row.session
         for left in found
@@ -171,7 +172,7 @@ class _Pickups:
         nursery: trio.Nursery,
         look: Look,
         limit: int,
-        loop: Loop | None,
+        loop: WorkLoop | None,
     ) -> None:
         self.records: list[RunRecord] = []
         self.store_errors: list[StoreError] = []
@@ -223,11 +224,17 @@ class _Pickups:
                     loop.has_room_again.set()
                 return
             if loop is not None and loop.has_lost_race and _is_woken(left):
-                return  # Rivals are at the same runs, and the next look costs less than more races.
+                # Other workers are claiming the same runs, and a new look costs less than more lost
+                # races.
+                return
             spread = 0  # A delay for each run that rivals have taken would add up to minutes.
 
     def _longest_spread(self, left: LeftRun) -> float:
-        """A delay makes a woken run late. Loops need none, as they share those by taking turns."""
+        """Return the longest delay before a run is claimed.
+
+        A delay makes a woken run late, so it is shorter for such a run. Workers in `work` need none
+        for it, because they share the woken runs by looking at different moments.
+        """
         if not _is_woken(left):
             return _LONGEST_SPREAD
         return _LONGEST_SPREAD / 2 if self._loop is None else 0.0

@@ -111,9 +111,9 @@ class Run(Generic[Output]):
         return self.record
 
     def events(self, *, nested: bool = False, arguments: bool = False) -> AsyncIterator[Event]:
-        """Give what `async for event in run` does, and more if asked.
+        """Return an iterator over the events that `async for event in run` gives, and over more.
 
-        `arguments` adds those of calls as they are written, and `nested` the same events of the
+        `arguments` adds the arguments of calls as they are written. `nested` adds the events of the
         runs that are nested in this one. Leaving the loop, or a cancel, does nothing to the run.
         """
         journal, is_over = self._live.journal, self._supervisor.is_over
@@ -208,7 +208,8 @@ class RunBlock:
             except BaseException as error:
                 errors += leaves(error)
         supervisor.block_exited()
-        if not self._delegated:  # An `AgentTool` has yet to read them, and then drops the run.
+        # An `AgentTool` still has to read the `temp:` keys, and drops the whole run afterwards.
+        if not self._delegated:
             live.temp.clear()
 
         if not self._run._failure_seen and (failure := supervisor.error) is not None:

@@ -254,7 +254,7 @@ class Runner(Generic[RunnerDeps, Output]):
             answers: Answers to some or all of its questions, by `Question.id`. They are stored as
                 the block is entered, all or none.
             attempts: As for `Runner.answer`.
-            linger: Takes the place of the `Linger` that the run had.
+            linger: Replaces the `Linger` that the run had. Without this, the run has none.
         """
         answers = None if answers is None else _to_answers(answers)
         run_id = to_name(run_id, "run_id")
@@ -282,8 +282,8 @@ class Runner(Generic[RunnerDeps, Output]):
     ) -> RunRecord[Output]:
         """Start a run, wait for it, and return its record.
 
-        The arguments are those of `Runner.start`. A cancel stops the run, and passes on once the
-        run is stored.
+        The arguments mean what they do in `Runner.start`. A cancel stops the run, and passes on
+        once the run is stored.
         """
         async with self.start(
             message, session=session, user=user, run_id=run_id, state=state, deps=deps, busy=busy
@@ -346,9 +346,10 @@ class Runner(Generic[RunnerDeps, Output]):
         return typed_record(self.agent, record)
 
     async def try_undos(self, run_id: str, *, deps: RunnerDeps | None = None) -> RunRecord:
-        """Try now each due undo of a run and of those nested in it, as far as this runner has them.
+        """Try the due undos of a run and of those nested in it now, and return the run's record.
 
-        One that fails stays due. A cancel leaves the rest due too.
+        An undo stays due if it fails, or if this runner does not have its effect. A cancel leaves
+        the remaining ones due too.
         """
         run_id = to_name(run_id, "run_id")
         await self._entered().undoer.try_undos(self._keeper(), run_id, "all", deps=deps)
@@ -357,8 +358,8 @@ class Runner(Generic[RunnerDeps, Output]):
     async def dismiss_undo(self, run_id: str, key: str) -> RunRecord:
         """Give up the due undo of the effect with this `key`, in a run or in one nested in it.
 
-        The effect then reads as it did before, and as `dismissed`. It is one transaction, which a
-        cancel prevents or leaves to finish.
+        The effect goes back to the status that it had before, and is marked as `dismissed`. It is
+        one transaction, which a cancel prevents or leaves to finish.
         """
         run_id, key = to_name(run_id, "run_id"), to_name(key, "key")
         return await self._change(run_id, lambda tx: dismiss(tx, run_id, key))
@@ -648,7 +649,8 @@ class Runner(Generic[RunnerDeps, Output]):
 
     async def _ready_to_pick_up(self) -> tuple[Worker, LeaseKeeper, str | None]:
         worker = self._entered()
-        if not self._settings.effects:  # With them it can at least try undos.
+        # A runner needs an agent to resume runs, but one that has only effects can still try undos.
+        if not self._settings.effects:
             self._agent()
         await trio.lowlevel.checkpoint_if_cancelled()
         if worker.draining:

@@ -22,8 +22,10 @@ async def drain_on_sigterm(runner: Runner, *, finish: float = 0.0) -> AsyncItera
     """On SIGTERM, drain `runner` and end this block with a `Handover`. For the main thread.
 
     It gives the block's scope, whose `reason` tells whether a signal came. A further SIGTERM is
-    ignored until the runs are stored. A cancel passes through, and drains nothing. With `finish`,
-    the block goes on while the runs finish, and a request for a new run waits for its end.
+    ignored until the runs are stored. A cancel passes through, and drains nothing.
+
+    `finish` is as in `Runner.drain`. The block goes on during that time, and any request for a new
+    run waits until that time is over.
     """
     worker, finish = runner._entered(), to_finish(finish)
 

@@ -1,11 +1,12 @@
 """Reading any run from the store, with what its owner shows and never stores merged in.
 
-The cursor takes a snapshot of where the run stands, and with `nested` of where the runs under its
-open calls stand. It gives the stored events up to there, a page at a time. It then gives deltas
-from the owner's view (`engine/_relay.py`), until something new is stored and it takes the next.
+The cursor takes a snapshot of where the run stands. With `nested`, the snapshot also covers the
+runs under its open calls. The cursor gives the stored events up to the snapshot, a page at a time.
+It then gives deltas from the owner's view (`engine/_relay.py`), until something new is stored, and
+then it takes the next snapshot.
 
-Only the store decides the order. A view may lag behind it, or miss something, and that costs no
-more than time, because a stored message supplies whatever its deltas have lacked.
+Only the store decides the order. A view may lag behind the store, or miss something. That only
+delays the reader, because a stored message supplies whatever its deltas have lacked.
 """
 
 import collections
@@ -45,7 +46,7 @@ class _RunSnapshot(NamedTuple):
     parent_id: str | None = None
     call_id: str | None = None
     last_seq: int = 0
-    # That of its owner, if it has one.
+    # The id of its owner's claim, if it has an owner.
     claim: str | None = None
     is_final: bool = False
     # Whether the run has more events than `last_seq`, which are not for this reader.
@@ -66,7 +67,8 @@ class _Position:
     # The events up to `after` are not given. `seq` is that of the last one that was taken.
     after: int = 0
     seq: int = 0
-    # They were decoded for this reader, so they need no copy.
+    # The events that were read and not yet taken. They were decoded for this reader alone, so they
+    # need no copy.
     page: collections.deque[Event] = attrs.Factory(collections.deque)
     events_to_read: int = _PAGE
     next_is_large: bool = False
@@ -123,10 +125,10 @@ class _Position:
         return self if head is not None and stored_at <= until else None
 
     def _comes_after(self, head: Event, child: "_Position") -> bool:
+        """Return whether all of a child's events belong before this event of its parent."""
         is_last = isinstance(head, RunEnded) and head.seq == self.snapshot.last_seq
-        return (is_last and not self.snapshot.has_more) or self._call_closed_by(
-            head
-        ) == child.snapshot.call_id
+        ends_its_call = self._call_closed_by(head) == child.snapshot.call_id
+        return ends_its_call or (is_last and not self.snapshot.has_more)
 
     def _call_closed_by(self, event: Event) -> str | None:
         if isinstance(event, ToolResult):
@@ -161,7 +163,10 @@ class _Position:
         return [*before, event] if self.seq > self.after else []
 
     def watch(self, view: View | None) -> None:
-        """Take what is not stored from this view. With none, the last may still have updates."""
+        """Take deltas and updates from this view from now on.
+
+        For None the previous view is kept, because it may still have updates for this reader.
+        """
         if view is not None and view is not self.view:
             self.view, self._next_update = view, 0
 
@@ -207,7 +212,8 @@ class StoreCursor(EventCursor):
         self._root = _Position(_RunSnapshot(run_id), wanted, after, 0 if wanted.nested else after)
         self._ready: collections.deque[Event] = collections.deque()
         self._needs_a_page: _Position | None = None
-        # What tells that the snapshot is old: an event, the owner's count of commits, and a time.
+        # The snapshot is out of date once this event is set, the owner's count of nested commits
+        # has moved on from this one, or this time has come.
         self._changed: trio.Event | None = None
         self._nested_commits = 0
         self._look_at = math.inf
@@ -239,7 +245,7 @@ class StoreCursor(EventCursor):
         return not (self._has_looked_for_deltas and self._is_out_of_date())
 
     def _at_end(self) -> bool:
-        # It is said only once, so a reader who comes back finds what has been stored since.
+        # The end is reported only once, so a reader who iterates again gets what was stored since.
         found, self._found_the_end = self._found_the_end, False
         if found:
             self._changed = None
@@ -307,7 +313,8 @@ class StoreCursor(EventCursor):
 
         claim, relay = root.snapshot.claim, keeper.relay
         is_here = claim in relay.owned
-        # An owner in this process tells of all that it does, its letting go too.
+        # An owner in this process announces each change, even its letting go, so it needs no
+        # polling.
         self._look_at = math.inf if is_here else trio.current_time() + keeper.seconds_between_looks
         if claim is not None and not is_here and self._follow and any(self._wanted):
             self._mirror = relay.follow(self._run_id, claim, nested=nested)

@@ -100,7 +100,8 @@ class Supervisor:
             parent.children.unfinished[run] = None
 
     def start(self, block: trio.Nursery) -> None:
-        # A late Abort is started from the task of whoever stops the run, with other variables.
+        # A late Abort is started from the task of whoever stops the run. It must still run with the
+        # context variables of the run's own block, so those are kept here.
         self._block, self._context = block, contextvars.copy_context()
         block.start_soon(self._supervise, name=f"run {self.run.id}")
 
@@ -267,7 +268,7 @@ class Supervisor:
 
     @property
     def _undoes_its_own(self) -> bool:
-        """Whether an Abort's undos fall to this run, and not to an aborted call above it."""
+        """Whether this run tries an Abort's undos, or leaves them to an aborted call above it."""
         call = self._parent
         if call is None or call.settled:
             return True
@@ -359,7 +360,8 @@ class Supervisor:
 
     async def _stop_at_rest(self, reason: Abort) -> None:
         run = self.run
-        # The choice that a Rollback needs is the business of the run that it came from.
+        # The Rollback of a finished run needs a choice about its effects. If the Rollback is
+        # inherited, the run that it came from has already made that choice.
         is_inherited = run.reason is not None and run.source_of(run.reason) is not run
         await stop_run(
             run.journal.keeper,

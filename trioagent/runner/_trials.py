@@ -40,7 +40,11 @@ class Trial:
         self._admitted.set()
 
     async def _wait_until_over(self, at_least: float) -> None:
-        """Progress ends a trial early, but only after `at_least`, as a culprit may make some."""
+        """Wait until the trial is over.
+
+        If the run makes progress, its trial ends early. It still lasts `at_least` seconds, because
+        a culprit may make some progress before it kills its worker.
+        """
         await self._admitted.wait()
         if (run := self._run) is None:
             return

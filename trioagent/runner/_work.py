@@ -4,8 +4,9 @@ Nothing tells a worker that another process has died, or that a run's time has c
 store that processes share, it looks at a steady pace. A store in memory changes only through this
 process, and there it sleeps until a change or the next deadline. A test can then jump over a month.
 
-Workers share the runs that wake by looking in turns: each takes what has come due since the last
-look of any. Nobody assigns the turns. A worker that loses a race moves its own to a random moment.
+Workers share the runs that wake by looking at different moments, so that each takes what has come
+due since any worker last looked. Nobody assigns those moments. A worker that loses the race for a
+run just moves its own next look to a random moment.
 """
 
 import functools
@@ -20,17 +21,18 @@ from ..records._errors import StoreError
 from ..stopping._exits import leaves, raise_together
 from ..stopping._reasons import Handover
 from ..transactions._recovery import Look, seconds_until_due
-from ._recovery import Loop, look_for_work, pick_up
+from ._recovery import WorkLoop, look_for_work, pick_up
 from ._worker import Worker
 
 logger = logging.getLogger("trioagent")
 
 _LOOK_EVERY = 0.5
-# A look reads this many due runs for each of the `limit`, which spares it a whole backlog. The
-# oldest are those that workers are just claiming, so with fewer it would lose most of its races.
+# A look reads this many times `limit` due runs, so that it need not read a whole backlog. If it
+# read fewer, it would lose most of its races, because other workers are already claiming the
+# oldest.
 _DUE_PER_PLACE = 8
-# A worker that is behind looks again once it has room, and this many seconds times `limit` have
-# passed. So reading stays a small part of its work.
+# A worker that is behind looks again as soon as it has room. But it waits at least this many
+# seconds times `limit`, so that looking stays a small part of its work.
 _PAUSE_PER_PLACE = 0.0025
 _jitter = random.Random()
 # A run that a worker has picked up has no caller who would resume it after a Detach.
@@ -39,7 +41,7 @@ _CANCELLED = Handover("its worker was cancelled")
 
 async def work(worker: Worker, keeper: LeaseKeeper, app: str | None, limit: int) -> None:
     """Keep up to `limit` picked-up runs going, and return once the worker has drained."""
-    loop, is_failing = Loop(limit, _CANCELLED), False
+    loop, is_failing = WorkLoop(limit, _CANCELLED), False
 
     def failed(error: StoreError) -> None:
         nonlocal is_failing
@@ -67,7 +69,7 @@ async def work(worker: Worker, keeper: LeaseKeeper, app: str | None, limit: int)
                 else:
                     nursery.start_soon(take, look, max(0, limit - len(worker.recovering)))
                 if keeper.store._is_shared:
-                    await _wait_for_turn(worker, loop, began)
+                    await _wait_for_next_look(worker, loop, began)
                 else:
                     await _wait_for_change(worker, keeper, app, changed, look)
     except BaseExceptionGroup as group:
@@ -75,11 +77,11 @@ async def work(worker: Worker, keeper: LeaseKeeper, app: str | None, limit: int)
 
 
 def _most_due(worker: Worker, limit: int) -> int:
-    # The runs that it has had to leave stay due, and must not hide those behind them.
+    # The runs that it could not continue stay due, and must not hide the runs behind them.
     return _DUE_PER_PLACE * limit + len(worker.unrecovered)
 
 
-async def _wait_for_turn(worker: Worker, loop: Loop, began: float) -> None:
+async def _wait_for_next_look(worker: Worker, loop: WorkLoop, began: float) -> None:
     """Wait until the next look at a shared store. The last one `began` at that time."""
     pause = _LOOK_EVERY
     if loop.has_lost_race:

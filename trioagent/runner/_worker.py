@@ -33,7 +33,7 @@ def to_finish(seconds: float) -> float:
 
 
 class Worker:
-    """One stay in a runner's `async with` block."""
+    """A runner for as long as it is entered. Each `async with runner` makes a new one."""
 
     # The keeper of its store, from `open` on.
     keeper: LeaseKeeper
@@ -41,14 +41,16 @@ class Worker:
     def __init__(self, settings: Settings, store: Store, app: str | None, *, nested: bool) -> None:
         self.settings = settings
         self.app = app
-        # Whether it was entered under a tool call, and so is that tool's own business.
+        # Whether it was entered under a tool call. Its leaving then stops only its own runs, and
+        # not the tree above them.
         self.nested = nested
         # The runs that it owns, or is about to claim.
         self.live: dict[LiveRun, None] = {}
         # By run, why `recover` last had to leave it, so that a poll says so only once.
         self.unrecovered: dict[str, str] = {}
-        # By run, how far it had got when this code found that it cannot continue it. The second has
-        # those for which that took a claim, and which are therefore not tried again.
+        # By run, the `progress` that it had when this code turned out unable to continue it.
+        # `given_back` has those runs for which that showed only after a claim. They are not tried
+        # again until they have made progress elsewhere.
         self.incompatible: dict[str, int] = {}
         self.given_back: dict[str, int] = {}
         self.recovering: set[str] = set()

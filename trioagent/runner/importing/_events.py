@@ -122,5 +122,6 @@ _CHECKS: dict[str, Callable[[Any, str], Any]] = {
     **dict.fromkeys(("removed_keys", "waits"), _keys),
     "usage": _usage,
 }
-# A guest's own code names its questions and calls, and no provider of ours is sent those names.
+# A guest's own code chooses the ids of its questions and calls. Our clients never send those to a
+# provider, so they can be any text.
 _INNER_CHECKS = _CHECKS | {"call_id": lambda call_id, what: to_text(call_id)}

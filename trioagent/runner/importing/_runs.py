@@ -91,7 +91,7 @@ def _agent_of(events: list[Event]) -> str | None:
 
 
 def _with_first_state(events: list[Event], own: Change) -> list[Event]:
-    """Store the keys that no event sets with the first, so that no later rollback takes them."""
+    """Add to the first event the keys that no event sets, so that they survive any rollback."""
     if not (events and isinstance(first := events[0], StateEvent)):
         return events
     changed = {key for e in events if isinstance(e, StateEvent) for key in e.state_delta}
@@ -146,7 +146,10 @@ class _ImportedRun:
             self._seqs[event.seq] = self.row.last_seq
 
     def end(self, state: Change | None) -> None:
-        """Bring the run to its end. With `state`, that leaves just these keys in the session."""
+        """Add the run's `RunEnded`.
+
+        With `state`, that event changes the session's own keys to exactly those of `state`.
+        """
         row = self.row
         ending = self._ending or RunEnded(run_id=row.id, author=row.agent, status="completed")
         if ending.status == "completed" and self._is_finished():
@@ -212,7 +215,7 @@ def _in_line(one: str, other: str) -> bool:
 
 
 def _needed(now: Mapping[str, Any], ending: RunEnded, state: Change) -> Change:
-    """Return the ending's change, made so as to lead from `now` to `state`."""
+    """Return the change that the ending must make to turn the keys in `now` into `state`."""
     differ = state.only(lambda key: key not in now or dumps(now[key]) != dumps(state.delta[key]))
     gone = tuple(key for key in now if key not in state.delta)
     return Change({**Change(ending.state_delta).only(is_shared).delta, **differ.delta}, gone)
