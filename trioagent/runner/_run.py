@@ -15,7 +15,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from ..agents._family import typed_record
-from ..engine._live_run import LiveRun
+from ..engine._live_run import LEAVING, LiveRun
 from ..records._errors import RunOver
 from ..records._events import Event, UserMessage
 from ..records._lifecycle import PHASES, Failed, can_be_stopped
@@ -228,7 +228,9 @@ def _stop_on_leaving(live: LiveRun, exc: BaseException | None) -> None:
     """Stop a run whose block is being left while the run is still at work."""
     if live.stopping or trio.current_effective_deadline() == -math.inf:
         return  # In the second case a cancel reaches the run by itself, with its own reason.
-    if exc is None or isinstance(exc, Exception | GeneratorExit):
+    if live.parent is None and live.winding_down:
+        live.scope.stop(LEAVING)  # A drain with no `finish` would have handed it over already.
+    elif exc is None or isinstance(exc, Exception | GeneratorExit):
         live.scope.stop(Detach("its block was left"))
     else:
         live.scope.stop(live.plain_cancel)

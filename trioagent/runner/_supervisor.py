@@ -40,7 +40,7 @@ from trio.lowlevel import enable_ki_protection
 from ..engine._abort_handler import HandlerCall, run_abort_handler, stop_run
 from ..engine._attempt import Attempt
 from ..engine._driver import start_driver
-from ..engine._live_run import LiveRun
+from ..engine._live_run import LEAVING, LiveRun
 from ..engine._tracer import NO_SPAN
 from ..engine._undoing import try_due_undos
 from ..records._errors import RunIncompatible, RunNotFound, StoreError, TrioAgentError
@@ -152,7 +152,10 @@ class Supervisor:
         self._watch_scopes()
         if not isinstance(run.ending, Answered):
             self._stopped_at = time.time()
-            if run.reason is None:  # It was a plain cancel, such as a timeout or Ctrl-C.
+            if run.reason is None and run.outermost.winding_down:
+                # A proxy that drops its connections in a deploy must not undo the handover.
+                run.scope.stop(LEAVING)
+            elif run.reason is None:  # It was a plain cancel, such as a timeout or Ctrl-C.
                 run.scope.stop(run.plain_cancel)
             if run.grace is None:
                 # A whole tree has one grace, so a nested run's ends with its parent's.

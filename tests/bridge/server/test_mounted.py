@@ -232,6 +232,30 @@ async def test_the_hosts_own_run_is_handed_over_within_uvicorns_timeout(mounted,
     caplog.clear()  # On a slow machine uvicorn has cancelled the request, and has said so.
 
 
+@pytest.mark.parametrize("way", ["cancel", "close"])
+@on_asyncio
+async def test_the_hosts_own_run_is_handed_over_if_its_client_leaves_during_finish(way):
+    store, gate = MemoryStore(), Gate()
+
+    async def stream():
+        async with runner.start("go", run_id="r") as run:
+            yield
+            await run.wait()
+
+    async with AsyncioRunner(gate.agent, store=store) as runner:
+        await anext(response := stream())
+        await gate.entered.wait()
+        draining = asyncio.create_task(runner.drain(finish=600))
+        await until(lambda: runner._runner._entered().draining)
+        if way == "close":
+            await response.aclose()
+        else:
+            with pytest.raises(asyncio.CancelledError):
+                await response.athrow(asyncio.CancelledError())
+        await draining
+    assert type((await stored(store)).reason) is Handover
+
+
 @on_asyncio
 async def test_a_stalled_client_holds_back_its_stream_and_not_the_shutdown():
     @asyncio_tool
