@@ -98,7 +98,7 @@ async def _wait_for_a_move(step: Step, conversation: Conversation) -> list[ToolC
         for attempt in live:
             attempt.report()
         await step.stored()
-        if journal.history.guests.notes:
+        if journal.history.has_notes:
             end_guests_of_ended_calls(step)
             await step.stored()
         if conversation.background.halted and halt_background_calls(step):

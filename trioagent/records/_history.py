@@ -84,11 +84,23 @@ class History:
         """Reset what is known of the latest run alone."""
         self.steps: dict[str, StoredStep] = {}
         self.questions = Questions()
-        self.guests = Guests()
+        self._guests: Guests | None = None
         # The count that `max_model_calls` limits: the whole replies of models.
         self.model_calls = 0
         # The messages that hooks and workflows have given in a model's place.
         self.other_replies = 0
+
+    @property
+    def guests(self) -> Guests:
+        """What the latest run's guests have stored. It is made on first use, as most have none."""
+        if self._guests is None:
+            self._guests = Guests()
+        return self._guests
+
+    @property
+    def has_notes(self) -> bool:
+        """Whether a guest of the latest run has stored a note."""
+        return self._guests is not None and bool(self._guests.notes)
 
     @property
     def has_replies(self) -> bool:
@@ -137,7 +149,7 @@ class History:
                     self.conversations[event.branch].notes += [*ours, event]
             case RunEnded(status="aborted"):
                 self._join_into("")
-                if self.guests.notes:  # A guest has to learn how its calls have come out.
+                if self.has_notes:  # A guest has to learn how its calls have come out.
                     self.main.notes += [*self.guests.results.values(), event]
         self.conversations[event.branch].add(event)
         if isinstance(event, UserMessage) and event.author != "user" and self.steps:

@@ -90,9 +90,9 @@ class RunRow(NamedTuple):
     waits_since: float = 0.0
     # What it does if its session is busy.
     busy: Busy = "reject"
-    # The older runs of its session that were still waiting for a turn when it got its own. Every
-    # later turn belongs to one of these or to a newer run, so a search for later turns can end
-    # here. It is None if an older release has given the turn.
+    # The older runs of its session that could still get a turn when it got its own. Every later
+    # turn belongs to one of these or to a newer run, so a search for later turns can end here. It
+    # is None if that was not noted, as an older release does not.
     overtaken: tuple[str, ...] | None = None
     # A checkpoint of its session's history before its turn, if one was worth making.
     # `_checkpoint.py` describes it.

@@ -229,7 +229,8 @@ def _stop_on_leaving(live: LiveRun, exc: BaseException | None) -> None:
     if live.stopping or trio.current_effective_deadline() == -math.inf:
         return  # In the second case a cancel reaches the run by itself, with its own reason.
     if live.parent is None and live.winding_down:
-        live.scope.stop(LEAVING)  # A drain with no `finish` would have handed it over already.
+        # A drain is letting the run finish. A Detach would leave it for no worker to pick up.
+        live.scope.stop(LEAVING)
     elif exc is None or isinstance(exc, Exception | GeneratorExit):
         live.scope.stop(Detach("its block was left"))
     else:

@@ -369,7 +369,8 @@ class Runner(Generic[RunnerDeps, Output]):
         """Hand over every live run, and refuse new ones. A cancel ends only the waiting.
 
         For up to `finish` seconds, each run first lets the calls and the replies that are under
-        way come to their end, and begins no others.
+        way come to their end, and begins no others. A run is still handed over if its block is
+        left meanwhile, or is cancelled with no reason.
         """
         await self._entered().drain(to_finish(finish))
         await trio.lowlevel.checkpoint()
