@@ -90,6 +90,15 @@ async def test_only_the_transfer_that_counts_says_so(calls, said, most):
     assert (record.text, [values[each.call_id] for each in record.receipts]) == ("sales", said)
 
 
+@pytest.mark.parametrize("earlier", [[], [call("add", key="k", delay=1)]])
+@pytest.mark.parametrize("later", [call("unknown"), call("job", key="j"), to("billing")])
+async def test_a_transfer_is_made_if_later_calls_have_ended_first(earlier, later, autojump_clock):
+    tools = [add, tool(add, name="job", background=True)]
+    with trio.fail_after(60):
+        async with Runner(desk([*earlier, to("help"), later], tools=tools)) as runner:
+            assert (await runner.run("go")).text == "help"
+
+
 async def ask_first(ctx: ToolContext):
     if await ctx.ask("Escalate?"):
         await escalate(ctx)

@@ -159,12 +159,12 @@ async def _wait_for_results(step: Step, calls: Sequence[ToolCall]) -> list[ToolC
         while conversation.is_open(call.id) and not _waits(step, call):
             if run.winding_down and call.id not in run.work and journal.idle:
                 break  # It is left for the next worker.
+            # A call can go on once its wait has ended, and a transfer once the later calls have.
+            may_wake = questions.wakings or call.name == TransferToAgent.NAME
             # Until the journal is idle, a call whose attempt has just ended still looks open, and
             # would be taken for one that has woken.
-            may_wake = (
-                questions.wakings and journal.idle and not (step.stopping or run.winding_down)
-            )
-            if may_wake and (woken := calls_to_make(step)):
+            may_start = may_wake and journal.idle and not (step.stopping or run.winding_down)
+            if may_start and (woken := calls_to_make(step)):
                 return woken
             waited = True
             await journal.changed()
