@@ -27,7 +27,13 @@ def reasons() -> "SearchStrategy[StopReason]":
 def schedules(
     *, faults: Iterable[str] = WORKER_KINDS, max_faults: int = 2
 ) -> "SearchStrategy[Schedule]":
-    """Draw a schedule for `explore(build, replay=...)`. It shrinks towards one early fault."""
+    """Draw a schedule for `explore(build, replay=...)`. It shrinks towards one early fault.
+
+    Args:
+        faults: The kinds of fault to draw. By default they are the four stops, "cancel", "leave",
+            "lease", "crash" and "write", which can land in any scenario.
+        max_faults: The most faults in one schedule.
+    """
     if max_faults < 1:
         raise ValueError(f"max_faults must be 1 or more, not {max_faults!r}")
     st = _strategies()
