@@ -59,6 +59,10 @@ async def odd() -> dict:
     return {"nan": float("nan"), "inf": float("inf"), NASTY: NASTY}
 
 
+async def leave() -> None:
+    sys.exit("enough")
+
+
 @tool(background=True)
 async def job(ctx: ToolContext) -> str:
     ctx.emit("half way")
@@ -74,19 +78,18 @@ SCRIPTS = {
     "inner": [call("lookup", number=1), call("wait"), "Inner done."],
     "flood": [["x" * 300_000, call("wait")]],
     "odd": [call("odd"), NASTY + "\nsecond line"],
+    "leave": [call("leave")],
     "job": [call("job"), "Begun.", "Begun."],
 }
 
 
 def reply(request):
     said = [event.text for event in request.messages if isinstance(event, UserMessage)]
-    if said[-1] == "leave":
-        sys.exit("enough")
     return SCRIPTS.get(said[-1], ["Heard " + "+".join(said)])[request.step]
 
 
 child = Agent("child", model=ScriptedModel(reply), tools=[lookup, wait])
-tools = [lookup, wait, freeze, odd, job, AgentTool(child)]
+tools = [lookup, wait, freeze, odd, leave, job, AgentTool(child)]
 agent = Agent("main", model=ScriptedModel(reply), tools=tools)
 handled = Runner(agent, on_abort=lambda state, ctx: mark("refunded"))
 in_memory = Runner(agent, store=MemoryStore())
@@ -495,7 +498,7 @@ def test_json_lines_are_strict_and_end_with_the_record(shell):
 
 
 @pytest.mark.slow
-def test_an_app_that_exits_leaves_its_run_resumable(shell):
+def test_a_tool_that_exits_leaves_its_run_resumable(shell):
     code, _, err = shell.run("run", "app.py", "leave")
     assert code == 1
     assert "trioagent resume" in err

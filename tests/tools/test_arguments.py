@@ -1,7 +1,9 @@
 """Which arguments a tool takes from a model, and that everyone sees those that it gets."""
 
+import argparse
 import datetime
 import enum
+import sys
 from typing import Literal
 
 import pydantic
@@ -9,7 +11,7 @@ import pytest
 
 from tests.support.basics import finish, results, scripted
 from tests.tools.test_tools import outcome
-from trioagent import EffectContext, Hooks, Refused, Runner, effect, tool
+from trioagent import EffectContext, Hooks, Refused, Runner, ToolContext, effect, tool
 from trioagent.testing import call
 
 
@@ -123,3 +125,37 @@ async def test_an_effect_may_default_to_none_without_saying_so():
         return [text]
 
     assert (await outcome(note, text=None))[0].value == [None]
+
+
+def parse():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--count", type=int)
+    parser.parse_args(["--count", "many"])
+
+
+def leave_together():
+    raise BaseExceptionGroup("tasks", [SystemExit(3), ValueError()])
+
+
+@effect
+def leave(ctx: EffectContext):
+    sys.exit("no config")
+
+
+@pytest.mark.parametrize(
+    ("function", "says"),
+    [(parse, "invalid int value: 'many'"), (leave_together, "sys.exit(3)"), (leave, "no config")],
+)
+async def test_sys_exit_in_a_thread_fails_only_that_call(function, says):
+    result, _ = await outcome(function)
+    assert result.error_code == "TOOL_ERROR"
+    assert says in result.value
+
+
+async def test_sys_exit_in_a_sync_cleanup_is_logged(caplog):
+    def work(ctx: ToolContext):
+        ctx.add_cleanup(sys.exit)
+        return "done"
+
+    assert (await outcome(work))[0].value == "done"
+    assert "sys.exit(None)" in caplog.text

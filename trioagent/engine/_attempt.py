@@ -58,7 +58,6 @@ from ..stopping._exits import without_errors
 from ..stopping._reasons import Abort, StopReason
 from ..stopping._scope import StopScope
 from ..tools._context import State, ToolContext
-from ..tools._exits import raise_exit_as_error
 from ..tools._grace import call_grace, nested_grace
 from ..tools._threads import NEEDS_ASYNCIO, ThreadCall, call_anywhere, call_origin
 from ..tools._tool import Deferred, Tool
@@ -357,27 +356,19 @@ class Attempt(Work[ToolResult | ToolReport]):
     async def _enter_tool(self, invoke: Invoke, ctx: ToolContext) -> Any:
         if (listener := probe.get()) is not None:
             invoke = listener.tool(self.tool, invoke, self.run.settings.grace)
-        try:
-            if self._thread is None:
-                self._entered_on_trio = True
-                value = await invoke(ctx)
-            else:
-                value = await self._call_in_thread(self._thread, functools.partial(invoke, ctx))
-        except BaseException as error:
-            raise_exit_as_error(error)
-            raise
+        if self._thread is None:
+            self._entered_on_trio = True
+            value = await invoke(ctx)
+        else:
+            value = await self._thread.run(functools.partial(invoke, ctx), lambda: self.stopping)
+            # A sync wrapper around an async function has not done its work yet.
+            if inspect.iscoroutine(value):
+                if self.stopping:
+                    value.close()
+                    await trio.sleep_forever()  # The stop's cancel ends this.
+                value = await value
         self._tool_has_returned = True
         return value
-
-    async def _call_in_thread(self, thread: ThreadCall, function: Callable[[], Any]) -> Any:
-        value = await thread.run(function, lambda: self.stopping)
-        if not inspect.iscoroutine(value):
-            return value
-        # The tool is a sync wrapper around an async function, and has not done its work yet.
-        if self.stopping:
-            value.close()
-            await trio.sleep_forever()  # The stop's cancel ends this.
-        return await value
 
     def _state(self) -> State:
         """Return the call's view of the state, which is as of its model message."""
@@ -407,11 +398,10 @@ class Attempt(Work[ToolResult | ToolReport]):
         fatal: BaseException | None = None
         via, tool = self.tool.via, self.call.name
         while (next_one := self._pop_cleanup()) is not None:
-            function, in_thread = (functools.partial(via, next_one[0]), False) if via else next_one
             try:
                 # This is shielded so that a stop cannot leak what the tool held.
                 with Cleanup(self.run.settings.grace, f"a cleanup of the tool {tool}"):
-                    await call_anywhere(function, in_thread)
+                    await (via(next_one[0]) if via else call_anywhere(*next_one))
             except Exception as error:
                 text = describe_error(error)
                 logger.warning("a cleanup of the tool %s failed: %s", tool, text, exc_info=error)

@@ -23,7 +23,6 @@ from ..records._errors import StoreError
 from ..records._rows import RENEWALS_PER_LEASE, RunRow
 from ..records._values import describe_error
 from ..tools._effect import Effect, EffectContext
-from ..tools._exits import raise_exit_as_error
 from ..tools._grace import call_grace, nested_grace
 from ..tools._threads import NEEDS_ASYNCIO, ThreadCall, innermost
 from ..transactions._effects import note_still_running
@@ -154,19 +153,15 @@ class EffectCall:
             self._call = listener.effect(self._effect, self._role, self._ctx, self._call)
         await trio.lowlevel.checkpoint_if_cancelled()
         self._was_entered = True
-        try:
-            if self._effect._via is not None:
-                call = functools.partial(self._tracked)
-                vars(call)["__qualname__"] = self._what  # For logs, and the names of tasks.
-                return await self._effect._via(call)
-            if self._thread is not None:
-                value = await self._thread.run(self._tracked, lambda: False)
-            else:
-                value = self._tracked()
-            return await value if inspect.isawaitable(value) else value
-        except BaseException as error:
-            raise_exit_as_error(error)
-            raise
+        if self._effect._via is not None:
+            call = functools.partial(self._tracked)
+            vars(call)["__qualname__"] = self._what  # For logs, and the names of tasks.
+            return await self._effect._via(call)
+        if self._thread is not None:
+            value = await self._thread.run(self._tracked, lambda: False)
+        else:
+            value = self._tracked()
+        return await value if inspect.isawaitable(value) else value
 
     def _tracked(self) -> Any:
         """Call the function, and count as running until it, or what it returns, has ended."""

@@ -61,7 +61,6 @@ from ..records._values import to_json_value, to_text
 from ..stopping._reasons import Detach
 from ..stopping._scope import current_stop_reason
 from ..tools._context import DurableContext, StepContext
-from ..tools._exits import raise_exit_as_error
 from ._answers import StepAnswer
 from ._asking import ask_between_hooks
 from ._attempt import Attempt
@@ -86,7 +85,6 @@ __all__ = [
     "has_ended_badly",
     "is_under",
     "notes_of",
-    "raise_exit_as_error",
 ]
 
 T = TypeVar("T")

@@ -11,7 +11,8 @@ from typing import Any
 
 import trio
 
-from ._exits import raise_exit_as_error
+from ..records._values import describe_error
+from ..stopping._exits import leaves
 from ._grace import within_grace
 
 MAX_THREADS_PER_TOOL = 256
@@ -76,7 +77,7 @@ class ThreadCall:
         if stopped() or not self._future.set_running_or_notify_cancel():
             return
         try:
-            self._future.set_result(function())
+            self._future.set_result(_without_exit(function))
         except BaseException as error:
             self._future.set_exception(error)
         with contextlib.suppress(trio.RunFinishedError):
@@ -93,24 +94,37 @@ class ThreadCall:
 @trio.lowlevel.disable_ki_protection
 async def call_anywhere(function: Callable[[], Any], in_thread: bool) -> Any:
     """Call a user's function, sync or async. A cancel leaves its thread behind, if it has one."""
+    if in_thread and not inspect.iscoroutinefunction(function):
+
+        def work() -> list[Any]:  # In a list, as Trio refuses a thread that returns a coroutine.
+            call_origin.set(None)
+            return [_without_exit(function)]
+
+        # With a limiter of its own, it waits for nobody else's threads.
+        limiter = trio.CapacityLimiter(1)
+        [value] = await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=limiter)
+    else:
+        value = function()
+    return await value if inspect.isawaitable(value) else value
+
+
+def _without_exit(function: Callable[[], Any]) -> Any:
+    """Call a function in its thread, where `sys.exit` is an error of that call alone.
+
+    argparse and click end in it. On Trio's own thread it may come from a signal handler, which does
+    mean the process, so it is left alone there.
+    """
     try:
-        if in_thread and not inspect.iscoroutinefunction(function):
-            # With a limiter of its own, it waits for nobody else's threads.
-            [value] = await trio.to_thread.run_sync(
-                _call_in_thread, function, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
-            )
-        else:
-            value = function()
-        return await value if inspect.isawaitable(value) else value
+        return function()
     except BaseException as error:
-        raise_exit_as_error(error)
-        raise
-
-
-def _call_in_thread(function: Callable[[], Any]) -> list[Any]:
-    """Return the function's value in a list, because Trio refuses a coroutine from a thread."""
-    call_origin.set(None)
-    return [function()]
+        if not all(isinstance(leaf, SystemExit | Exception) for leaf in leaves(error)):
+            raise
+        exit = next((leaf for leaf in leaves(error) if isinstance(leaf, SystemExit)), None)
+        if exit is None:
+            raise
+        # argparse prints its complaint, and exits while it handles the error that has the words.
+        why = f" after {describe_error(exit.__context__)}" if exit.__context__ else ""
+        raise RuntimeError(f"it called sys.exit({exit.code!r}){why}") from error
 
 
 def innermost(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,7 +5,8 @@ from typing import Any, TypeVar, cast
 
 from trioagent import effect, tool
 
-from ._crossing import call_asyncio
+from ._crossing import call_asyncio, name_of
+from ._exits import exit_as_error
 
 F = TypeVar("F")
 
@@ -15,13 +16,20 @@ def _typed_as(model: F) -> Callable[[object], F]:
     return lambda function: cast(F, function)
 
 
+async def _on_the_loop(function: Callable[[], Any]) -> Any:
+    # The guard is around the call and not its await, so it covers only a sync function.
+    guarded = exit_as_error()(function)
+    guarded.__qualname__ = name_of(function)
+    return await call_asyncio(guarded)
+
+
 @_typed_as(tool)
 def asyncio_tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Make a tool of an asyncio function, with the options of `tool`.
 
     The function and the cleanups that it adds run on the loop, each as under `call_asyncio`.
     """
-    make = tool(via=call_asyncio, **options)
+    make = tool(via=_on_the_loop, **options)
     return make if function is None else make(function)
 
 
@@ -31,5 +39,5 @@ def asyncio_effect(function: Callable[..., Any] | None = None, /, **options: Any
 
     The function, its check and its undo run on the loop, each as under `call_asyncio`.
     """
-    make = effect(via=call_asyncio, **options)
+    make = effect(via=_on_the_loop, **options)
     return make if function is None else make(function)

@@ -15,7 +15,7 @@ from google.adk.workflow import BaseNode, FunctionNode, Workflow
 from trioagent import current_stop_reason
 from trioagent.engine._guest import Report
 
-from .._exits import exit_as_error
+from ...into_asyncio._exits import exit_as_error
 from .._private_api import DynamicNodeFailError
 from .._refusals import adk_classes
 from .._running import keeping_sync_result
