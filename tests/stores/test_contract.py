@@ -42,6 +42,7 @@ from trioagent.records._rows import RunRow
 from trioagent.records._state import Change
 from trioagent.records._values import to_json_value
 from trioagent.stores._store import Query
+from trioagent.transactions._undos import DueUndo, UndoLease, end_try, take_lease
 
 
 def row(run_id, **fields):
@@ -398,6 +399,13 @@ async def test_a_deleted_run_leaves_nothing_and_takes_no_other(db):
     assert await db.read(look) == (["ac", "ac", "", "c"], [3, 0, 3])
     await db.write(lambda tx: tx.put_run(row("r\0")))
     assert await db.read(look) == (["acr", "acr", "", "c"], [3, 0, 3])
+
+
+async def test_an_undo_may_end_after_its_run_was_deleted(db):
+    lease, due = UndoLease("root", "undoer", 30), DueUndo(made("r", "key"), row("r"))
+    await db.write(lambda tx: (tx.put_run(row("root")), take_lease(tx, lease)))
+    await db.write(lambda tx: end_try(tx, lease, due, None))
+    assert await db.read(lambda tx: tx.effect("r", "key")) is None
 
 
 async def test_shared_state(db):

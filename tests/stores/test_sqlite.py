@@ -1,7 +1,10 @@
 """The SQLite file: sharing it, and all that can be wrong with it."""
 
 import contextlib
+import errno
+import fcntl
 import os
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -13,6 +16,7 @@ from pathlib import Path
 import pytest
 import trio
 
+from tests.stores.test_contract import opened, row
 from tests.support.basics import Gate, finish, receipts, scripted, stop_in
 from trioagent import Abort, Detach, LeaseLost, Runner, SQLiteStore, StoreError
 from trioagent.testing import call
@@ -139,6 +143,89 @@ async def test_runs_that_wait_together_share_a_commit(path, statements):
     results = [i for i, statement in enumerate(statements) if "ToolResult" in statement]
     assert len(results) == 50
     assert statements[results[0] : results[-1]].count("COMMIT") <= 1
+
+
+async def write_together(db, *jobs):
+    """Run the jobs in one batch, and return the ids of the runs that are then stored."""
+
+    def hold(tx):
+        is_holding.set()
+        assert go_on.wait(60)
+
+    async def write(job):
+        with contextlib.suppress(KeyError):
+            await db.write(job)
+
+    is_holding, go_on = threading.Event(), threading.Event()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(db.write, hold)
+        await trio.to_thread.run_sync(is_holding.wait)
+        for job in jobs:
+            nursery.start_soon(write, job)
+            await trio.testing.wait_all_tasks_blocked()
+        go_on.set()
+    return [run_id for (run_id,) in sql(db.store.path, "SELECT id FROM runs ORDER BY position")]
+
+
+@pytest.mark.parametrize("has_written", [False, True])
+async def test_only_an_error_after_a_write_costs_savepoints(path, statements, has_written):
+    def put(run_id):
+        return lambda tx: tx.put_run(row(run_id))
+
+    def spoil(tx):
+        if has_written:
+            tx.put_run(row("spoilt"))
+        raise KeyError
+
+    async with opened(SQLiteStore(path)) as db:
+        assert await write_together(db, put("a"), spoil, put("b")) == ["a", "b"]
+    assert [each.id for each in db.heard] == ["a", "b"]
+    assert ("SAVEPOINT request" in statements) == has_written
+
+
+@pytest.mark.parametrize("interrupt", ["nothing", "a cancel", "Ctrl-C"])
+def test_a_write_that_hangs_times_out(path, interrupt):
+    async def let_time_pass(scope):
+        await trio.testing.wait_all_tasks_blocked()
+        if interrupt == "a cancel":
+            scope.cancel()
+        elif interrupt == "Ctrl-C":
+            signal.raise_signal(signal.SIGINT)
+        clock.jump(39)
+        await trio.testing.wait_all_tasks_blocked()
+        seen.append("waits")
+        clock.jump(1)
+
+    async def main():
+        async with opened(SQLiteStore(path, timeout=10)) as db:
+            clock.jump(20)  # The time of the store's first request is up sooner than the write's.
+            with contextlib.suppress(KeyboardInterrupt), trio.CancelScope() as scope:
+                trio.lowlevel.spawn_system_task(let_time_pass, scope)
+                with pytest.raises(StoreError, match="gave no answer in 40 s"):
+                    await db.write(lambda tx: go_on.wait(60))
+                seen.append("gives up")
+                await trio.lowlevel.checkpoint()
+                seen.append("goes on")
+            go_on.set()
+
+    clock, go_on, seen = trio.testing.MockClock(), threading.Event(), []
+    trio.run(main, clock=clock)
+    assert seen == ["waits", "gives up", *["goes on"] * (interrupt == "nothing")]
+
+
+async def test_an_owner_whose_first_lock_failed_is_not_taken_for_dead(path, monkeypatch):
+    def refuse_the_owners_lock(fd, operation, flock=fcntl.flock):
+        if operation == fcntl.LOCK_EX:
+            raise OSError(errno.ENOLCK, "No locks available")
+        flock(fd, operation)
+
+    async with opened(SQLiteStore(path)) as ours, opened(SQLiteStore(path)) as theirs:
+        claim = ours.store._new_claim()
+        with monkeypatch.context() as patch, pytest.raises(StoreError):
+            patch.setattr(fcntl, "flock", refuse_the_owners_lock)
+            await ours.write(lambda tx: tx.put_run(row("r", owner=claim)))
+        await ours.write(lambda tx: tx.put_run(row("r", owner=claim)))
+        assert await theirs.read(lambda tx: tx.is_alive(claim))
 
 
 @pytest.mark.slow

@@ -123,7 +123,8 @@ def end_try(
     """Store that an undo has worked, or why it is still due and from when it may work."""
     renew_lease(tx, lease)
     effect = tx.effect(due.run.id, due.effect.key)
-    assert effect is not None
+    if effect is None:  # It was dismissed meanwhile, and then its session was deleted.
+        return
     if effect.status != "undo_due":  # It was dismissed meanwhile.
         if error is not None:
             return

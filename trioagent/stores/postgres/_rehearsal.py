@@ -64,7 +64,7 @@ class Rehearsal:
             case statements.SELECT_CALLS:
                 return Found(list(self._run(values[0]).calls.values()))
             case statements.SELECT_SHARED:
-                app, user = values
+                _, app, user = values
                 return Found([*self._scope((app, "")).items(), *self._scope((app, user)).items()])
             case statements.UPDATE_RUN:
                 if columns := self._run(values[1]).columns:

@@ -3,7 +3,7 @@
 It keeps three invariants:
 
 - A write is never cancelled, not even by Ctrl-C. It might have been committed all the same, and
-  its caller must learn what was stored.
+  its caller must learn what was stored. The caller gives up only if the thread seems to hang.
 - A read can always be cancelled. Its request is then abandoned: the caller goes on at once, and
   the thread drops the work at its next opportunity.
 - The store's watcher hears of written rows in the order of their commits, and before any task
@@ -14,7 +14,8 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, cast
+from itertools import takewhile
+from typing import Any, NamedTuple, cast
 
 import attrs
 import trio
@@ -33,7 +34,7 @@ class TransactionRequest:
     write: bool
     # Until when the thread may wait for a lock or for the server, on the monotonic clock.
     deadline: float
-    # A task, or the event on which a thread blocks.
+    # The caller's task, or the event on which a caller blocks. It is None once the caller has gone.
     waiter: trio.lowlevel.Task | threading.Event | None
     result: Any = None
     error: BaseException | None = None
@@ -112,13 +113,24 @@ class _UntilAbandoned:
         return self._db.executemany(sql, rows)
 
 
+class _Awaited(NamedTuple):
+    """The task that waits for a request, and when it gives up, on Trio's clock."""
+
+    task: trio.lowlevel.Task
+    until: float
+
+
 class RequestQueue:
-    """The requests that wait for one thread. It calls `batches`, `newcomers` and `report`."""
+    """The requests that wait for one thread, which calls `batches`, `newcomers` and `report`."""
 
     def __init__(self, watcher: Callable[[Sequence[RunRow]], None]) -> None:
         self._queue: queue.SimpleQueue[TransactionRequest | None] = queue.SimpleQueue()
         self._current_batch: Sequence[TransactionRequest] = ()
         self._is_closed = False
+        # The requests that a task waits for, oldest first. Only Trio's thread touches this.
+        self._awaited: dict[TransactionRequest, _Awaited] = {}
+        # The scope of the task that times those requests out, while there is such a task.
+        self._timer: trio.CancelScope | None = None
         self._watcher = watcher
         self._token = trio.lowlevel.current_trio_token()
 
@@ -145,24 +157,45 @@ class RequestQueue:
 
         The thread tries for `begin_within` seconds to begin the transaction. If there is no
         outcome after `answer_within` seconds, the thread counts as hung and `no_answer()` is
-        raised.
+        raised. All requests of one queue have the same `answer_within`.
         """
-        deadline = time.monotonic() + begin_within
-        request = TransactionRequest(job, write, deadline, trio.lowlevel.current_task())
+        task = trio.lowlevel.current_task()
+        request = TransactionRequest(job, write, time.monotonic() + begin_within, task)
 
         def abandon(raise_cancel: object) -> trio.lowlevel.Abort:
-            # Only Ctrl-C gets through a write's shield, and Trio delivers it again later.
-            if write and not limit.cancel_called:
+            if write:  # Trio delivers the cancel, or the Ctrl-C, again at the next checkpoint.
                 return trio.lowlevel.Abort.FAILED
             request.waiter = None
+            del self._awaited[request]
             return trio.lowlevel.Abort.SUCCEEDED
 
-        with trio.move_on_after(answer_within, shield=write) as limit:
-            self._queue.put(request)
-            await trio.lowlevel.wait_task_rescheduled(abandon)
-        if limit.cancelled_caught:
+        if self._timer is None:
+            self._timer = trio.CancelScope()
+            trio.lowlevel.spawn_system_task(self._time_out, self._timer, name="trioagent timeouts")
+        self._awaited[request] = _Awaited(task, trio.current_time() + answer_within)
+        self._queue.put(request)
+        await trio.lowlevel.wait_task_rescheduled(abandon)
+        if request.abandoned:
             raise no_answer()
         return cast(T, request.unwrap())
+
+    async def _time_out(self, scope: trio.CancelScope) -> None:
+        """Wake the callers whose time is up, for as long as any caller waits.
+
+        A cancel scope around each wait would not do. Trio tries only once to abort a wait, so after
+        a write had refused a Ctrl-C, its scope could no longer end it.
+        """
+        with scope:
+            while self._awaited:
+                await trio.sleep_until(next(iter(self._awaited.values())).until)
+                self._abandon_overdue()
+        self._timer = None
+
+    def _abandon_overdue(self) -> None:
+        now = trio.current_time()
+        for request in list(takewhile(lambda r: self._awaited[r].until <= now, self._awaited)):
+            request.waiter = None
+            trio.lowlevel.reschedule(self._awaited.pop(request).task)
 
     def submit_blocking(
         self, job: Callable[[Transaction], T], seconds: float, no_answer: Callable[[], Exception]
@@ -180,6 +213,8 @@ class RequestQueue:
     def close(self) -> None:
         """Let the thread end once it has served the requests that are already waiting."""
         self._queue.put(None)
+        if self._timer is not None and not self._awaited:
+            self._timer.cancel()
 
     def batches(self) -> Iterator[list[TransactionRequest]]:
         """Yield all the requests that are waiting, again and again until the queue is closed."""
@@ -191,7 +226,7 @@ class RequestQueue:
             self._current_batch = ()
 
     def newcomers(self) -> list[TransactionRequest]:
-        """Return the requests that have come since, for a thread that adds them to its batch."""
+        """Return the requests that have come since the last batch, so that they can join it."""
         return self._take([])
 
     def _take(self, items: list[TransactionRequest | None]) -> list[TransactionRequest]:
@@ -212,5 +247,5 @@ class RequestQueue:
         for request in requests:
             if request.written:
                 self._watcher(request.written)
-            if isinstance(request.waiter, trio.lowlevel.Task):
-                trio.lowlevel.reschedule(request.waiter)
+            if (awaited := self._awaited.pop(request, None)) is not None:
+                trio.lowlevel.reschedule(awaited.task)

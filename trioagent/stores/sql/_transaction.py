@@ -277,7 +277,8 @@ class SQLTransaction:
         )
 
     def shared(self, app: str, user: str) -> dict[str, Any]:
-        found = self._db.execute(statements.SELECT_SHARED, (escape(app), escape(user)))
+        app_key = escape(app)
+        found = self._db.execute(statements.SELECT_SHARED, (app_key, app_key, escape(user)))
         if not (rows := found.fetchall()):
             return {}
         texts = {_unescape(name): data for name, data in rows}

@@ -35,8 +35,13 @@ class Liveness:
             if not self.is_alive(path.name):
                 with contextlib.suppress(OSError):
                     path.unlink()
-        self._fd = os.open(self._folder / self._holder, os.O_CREAT | os.O_RDWR, 0o644)
-        fcntl.flock(self._fd, fcntl.LOCK_EX)
+        fd = os.open(self._folder / self._holder, os.O_CREAT | os.O_RDWR, 0o644)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+        except OSError:  # The next write must try again, because an unlocked file reads as a death.
+            os.close(fd)
+            raise
+        self._fd = fd
 
     def release(self) -> None:
         if self._fd is not None:

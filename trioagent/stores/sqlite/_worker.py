@@ -88,6 +88,18 @@ class Worker(StoreThreads):
                 self._queue.report(requests)
 
     def _transact(self, requests: list[TransactionRequest], write: bool) -> None:
+        # A savepoint for each job is costly, and is needed only if a job raises after it has
+        # written. That is rare, so the jobs first run without. A lone job never needs one.
+        if not self._attempt(requests, write, savepoints=False) and len(requests) > 1:
+            self._attempt(requests, write, savepoints=True)
+        if write:
+            self._erase_deleted(just_deleted=any(request.deleted for request in requests))
+
+    def _attempt(
+        self, requests: list[TransactionRequest], write: bool, *, savepoints: bool
+    ) -> bool:
+        """Run the jobs in one transaction. Return False if one job's error has undone them all."""
+
         def keep_waiting() -> bool:
             now = time.monotonic()
             return any(now < request.deadline and not request.abandoned for request in requests)
@@ -95,11 +107,9 @@ class Worker(StoreThreads):
         if self._db is None:
             self._db = connect(self._path, keep_waiting)
         db = self._db
-        # A lone write needs no savepoint, because its failure can undo the whole transaction.
-        savepoints = write and len(requests) > 1
         try:
             execute_when_free(db, "BEGIN IMMEDIATE" if write else "BEGIN", keep_waiting)
-            if write:  # It is held through the commit, which may end with a checkpoint.
+            if write:  # This lock is held through the commit, which may end with a checkpoint.
                 take_when_free(self._log_lock, keep_waiting)
             # The format is checked each time, because a later release may migrate the file. This
             # statement also takes a read's snapshot.
@@ -107,38 +117,45 @@ class Worker(StoreThreads):
             check_format(self._path, version)
             if write and self._holder.claims:
                 self._liveness.hold()
+            now = self._read_clock()
             for request in requests:
-                self._run(db, request, savepoints)
-            if write and (savepoints or requests[0].error is None):
+                changes = db.total_changes
+                self._run(db, request, now, savepoints)
+                if request.error is not None and db.total_changes != changes and not savepoints:
+                    return False
+            if write:
                 db.execute("COMMIT")
+            return True
         finally:
             if write:
                 self._log_lock.release()
             if db.in_transaction:
                 db.execute("ROLLBACK")
-        if write:
-            self._erase_deleted(db, just_deleted=any(request.deleted for request in requests))
 
-    def _run(self, db: sqlite3.Connection, request: TransactionRequest, savepoint: bool) -> None:
+    def _run(
+        self, db: sqlite3.Connection, request: TransactionRequest, now: float, savepoint: bool
+    ) -> None:
         request.run(
             db,
             holder=self._holder,
             other_is_alive=self._liveness.is_alive,
-            now=self._now,
+            now=lambda: now,
             fatal=sqlite3.Error,
             savepoint=savepoint,
         )
         if isinstance(request.error, FAULTS):
             request.fail(explain(self._path, request.error))
 
-    def _now(self) -> float:
+    def _read_clock(self) -> float:
         asked_at, now = time.monotonic(), time.time()
         self._holder.disruptions.clock_read(now, asked_at)
         return now
 
-    def _erase_deleted(self, db: sqlite3.Connection, *, just_deleted: bool) -> None:
-        """Get deleted text out of the log, and of the pages of the file that the log overrides."""
-        # A reader that has outlasted one wait gets no other, or each batch of a prune would wait.
+    def _erase_deleted(self, *, just_deleted: bool) -> None:
+        """Empty the log, because until then deleted text stays in it and in the file's pages."""
+        db = self._db
+        assert db is not None
+        # We wait for another program's reader only once. Otherwise each batch of a prune would.
         is_first = just_deleted and not self._log_holds_deleted
         if just_deleted or self._log_holds_deleted:
             seconds = min(_EMPTY_LOG_TIMEOUT, self._timeout) if is_first else 0
