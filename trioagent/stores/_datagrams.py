@@ -1,8 +1,8 @@
 """This module says how the processes that share a store send each other datagrams.
 
-A datagram is a text of ASCII for one process. It is no part of any transaction, nobody waits for a
-disk on its behalf, and it may be lost. Each way of carrying it takes only so much at a time, so it
-travels in parts, and one that lacks a part is dropped whole.
+A datagram is an ASCII text that one process sends to one other. It is not part of any transaction,
+it is never synced to disk, and it may be lost. A pipe or a NOTIFY carries only so much at a time,
+so a datagram travels in parts. If one part is lost, the whole datagram is dropped.
 """
 
 import re
@@ -10,10 +10,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TypeAlias
 
-# Is given the sender's address and the text, in Trio's thread.
+# This is called in Trio's thread, with the sender's address and the text.
 OnDatagram: TypeAlias = Callable[[str, str], None]
 
-# An address becomes the name of a file or of a channel, so nothing else is taken for one.
+# An address becomes the name of a file or of a channel, so only these characters are accepted.
 is_address = re.compile(r"[0-9a-z]{1,32}").fullmatch
 _PART = re.compile(r"([0-9a-z]{1,32}) (\d{1,9}) (\d{1,9}) (.*)", re.DOTALL)
 _LONGEST_HEADING = 64
@@ -26,24 +26,27 @@ class Transport(ABC):
 
     def __init__(self, on_datagram: OnDatagram) -> None:
         self._on_datagram = on_datagram
-        # By sender, the parts that have come of its latest datagram.
+        # For each sender, the parts of its latest datagram that have arrived so far.
         self._parts: dict[str, list[str]] = {}
 
     @abstractmethod
     def address(self) -> str:
         """Return where datagrams reach this process.
 
-        Only those who can read the store learn an address, as it is told to nobody but in a claim
-        and in a datagram.
+        Only a process that can read the store can learn an address, because addresses appear only
+        in claims and in datagrams.
         """
 
     @abstractmethod
     async def send(self, to: str, text: str, *, wants_replies: bool = False) -> None:
-        """Return once the datagram is on its way, or is lost. A follower's `wants_replies`."""
+        """Return once the datagram is on its way, or is lost.
+
+        A follower sets `wants_replies`, so that the transport gets ready for the owner's replies.
+        """
 
     @abstractmethod
     def poll(self) -> None:
-        """Look whether anybody has a datagram, if it cannot come by itself."""
+        """Check for datagrams that wait for this process and cannot arrive by themselves."""
 
     def sweep(self) -> None:  # noqa: B027
         """Soon remove any datagrams that dead processes have left in the store."""
@@ -58,6 +61,7 @@ class Transport(ABC):
         return [f"{sender} {index} {len(texts)} {each}" for index, each in enumerate(texts)]
 
     def _take(self, part: str) -> None:
+        """Take in one part, and pass its datagram on if that is now complete."""
         if (found := _PART.fullmatch(part)) is None:
             return
         sender, index, count, text = found[1], int(found[2]), int(found[3]), found[4]

@@ -32,13 +32,13 @@ class Disruptions:
     def __init__(self, steady_clock: Callable[[], float]) -> None:
         self._now = steady_clock
         self._lock = threading.Lock()
-        # One that a longer and newer one hides is dropped, so they are few.
+        # This stays short, because a disruption is dropped once a longer one has followed it.
         self._past: tuple[_Disruption, ...] = ()
-        # For reads and for writes, since when one has been waiting or failing. They are kept
-        # apart, because a store that is locked or full can still be read.
+        # These say since when a transaction has been waiting or failing, and when that outage will
+        # count as over. The key is whether it writes, because a locked or full store can be read.
         self._unserved_since = {False: math.inf, True: math.inf}
         self._over_at = {False: math.inf, True: math.inf}
-        # The bounds of how far the store's clock was ahead of ours, when it was last read.
+        # At least and at most how far the store's clock was ahead of ours, at its last reading.
         self._offset = -math.inf, math.inf
         self._stepped_at = -math.inf
 

@@ -1,8 +1,8 @@
 """This module spares a store from decoding a session's pictures and files again at every turn.
 
-Parts cannot be changed, so every reader can be given the same ones. The rest of an event is still
-decoded for each, because its JSON is the reader's own. Models keep the base64 of a part for as long
-as it lives, so this spares them the encoding too.
+The parts of a message are immutable, so every reader can be given the same objects. The rest of an
+event is still decoded for each reader, because a reader may change the JSON values in it. Sharing
+also saves encoding, because a model remembers the base64 of a part for as long as that part lives.
 """
 
 import collections
@@ -22,7 +22,7 @@ _MOST_KEPT = 96 * MIB
 
 
 class Apart(NamedTuple):
-    """An event with media, as its stored text without its parts, and those parts."""
+    """An event with media, split into its parts and the stored text of all the rest."""
 
     text: str
     parts: tuple[UserPart, ...]
@@ -37,15 +37,15 @@ class Apart(NamedTuple):
 
     def event(self) -> Event:
         event = decode_event(self.text)
-        object.__setattr__(event, "parts", self.parts)  # Nobody has seen it yet.
+        object.__setattr__(event, "parts", self.parts)  # This is safe, as nobody has seen it yet.
         return event
 
 
 class KeptMedia:
     """Encodes and decodes the events of a SQL store, and keeps the latest that have media.
 
-    An entry is found by the text that the database has given, so it can never be out of date. Any
-    thread may call this.
+    An entry is looked up by the text that the database has returned, so it can never be out of
+    date. Any thread may use this object.
     """
 
     def __init__(self) -> None:

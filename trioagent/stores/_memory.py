@@ -105,7 +105,8 @@ class _MemoryTransaction:
         return owner in self._store._claims
 
     def is_own(self, owner: str) -> bool:
-        return False  # Trio's clock never steps, unless a test moves it to let a lease lapse.
+        # Trio's clock steps only when a test moves it, and that test wants the lease to lapse.
+        return False
 
     def steady_for(self, at_least: float) -> float:
         return self._store._disruptions.steady_for(at_least)
@@ -294,7 +295,7 @@ class _IndexedRuns:
         return next(self.matching(newer), None) is not None
 
     def _narrowest_lists(self, query: Query) -> list[list[int]]:
-        """Return the lists of the one filter that the fewest runs pass."""
+        """Return the index's lists of positions for the filter that the fewest runs pass."""
         index = self._index
         if query.ids is not None:
             return [sorted({self.positions[each] for each in query.ids if each in self.positions})]
@@ -322,6 +323,7 @@ class _IndexedRuns:
         return min(choices, key=lambda lists: sum(map(len, lists)))
 
     def _walk(self, positions: Sequence[int], query: Query) -> Iterator[int]:
+        """Yield sorted positions in the query's direction, starting from its `after`."""
         places = range(len(positions))
         if query.after is not None:
             start = query.after if isinstance(query.after, int) else self.positions[query.after]

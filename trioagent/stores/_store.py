@@ -32,8 +32,8 @@ class Query(NamedTuple):
     statuses: Sequence[str] | None = None
     marks: Sequence[str] | None = None
     newest_first: bool = False
-    # Only the runs that follow this one in the order asked for; none, if there is no such run.
-    # A number is the `position` of a run, which need no longer exist.
+    # Only the runs that follow this one in the order asked for. A string is a run's id, and nothing
+    # matches if there is no such run. A number is the `position` of a run that may since have gone.
     after: str | int | None = None
     # Whether the run that `after` names comes too.
     inclusive: bool = False
@@ -72,7 +72,7 @@ class Transaction(Protocol):
         """Return False if the holder of this claim is known to be gone."""
 
     def is_own(self, owner: str) -> bool:
-        """Return whether this store object holds the claim, so that no clock can void it."""
+        """Return whether this store object holds the claim, which then never counts as lapsed."""
 
     def steady_for(self, at_least: float) -> float:
         """Return the seconds since an outage or a clock step of `at_least` seconds was seen."""
@@ -87,11 +87,11 @@ class Transaction(Protocol):
     def ownerships(self, query: Query) -> list[Ownership]:
         """Return who owns each run, at a fraction of the cost of its row.
 
-        One with no owner proves nothing: only the row can tell then.
+        The owner is None if it cannot be read this cheaply, so the caller must then read the row.
         """
 
     def position(self, run_id: str) -> int:
-        """Return the number that a run which exists has in the order of creation."""
+        """Return a run's number in the order of creation. The run must exist."""
 
     def put_run(self, row: RunRow) -> None: ...
 
@@ -101,10 +101,10 @@ class Transaction(Protocol):
     def events(self, run_id: str, after: int = 0, limit: int | None = None) -> list[Event]: ...
 
     def events_of(self, wanted: Mapping[str, Collection[int] | None]) -> dict[str, list[Event]]:
-        """Return, by run, its events with these `seq` numbers in order, or for None all of them."""
+        """Return each run's events with the given `seq` numbers, in order. None means all."""
 
     def small_first_events(self, run_ids: Collection[str], max_size: int) -> dict[str, Event]:
-        """Return, by run, its first event, unless that takes over about `max_size` bytes."""
+        """Return each run's first event, unless it is larger than about `max_size` bytes."""
 
     def add_events(self, run_id: str, events: Sequence[Event]) -> None: ...
 
@@ -118,7 +118,7 @@ class Transaction(Protocol):
     def effect(self, run_id: str, key: str) -> EffectRow | None: ...
 
     def effects_of(self, run_ids: Collection[str]) -> dict[str, list[EffectRow]]:
-        """Return, by run, its effects that may have been entered, oldest first."""
+        """Return those of each run's effects that may have been entered, oldest first."""
 
     def put_effects(self, effects: Iterable[EffectRow]) -> None: ...
 
@@ -138,21 +138,22 @@ class Store(ABC):
     # transaction can take, in seconds.
     _poll_interval: float
     _transaction_timeout: float
-    # For how many seconds a transaction outwaits a database that is locked or away.
+    # For how many seconds a transaction waits for a database that is locked or away.
     _timeout: float
     # Whether other processes can reach it, and so can take a run from its owner here.
     _is_shared: bool
 
     def __init__(self, steady_clock: Callable[[], float]) -> None:
-        # The first never steps, and the second goes on while the machine is suspended.
+        # The steady clock never steps. The wall clock goes on while the machine is suspended.
         self._steady_clock, self._wall_clock = steady_clock, time.time
         self._disruptions = Disruptions(steady_clock)
         self._holder = ""
         self._claims: set[str] = set()
         self._watcher: Callable[[Sequence[RunRow]], None] = lambda rows: None
-        # Set before opening. A store that can tell of others' commits calls it, in Trio's thread.
+        # The keeper sets this and `_on_datagram` before it opens the store. Both are called in
+        # Trio's thread. Only a store that hears of other processes' commits calls the listener.
         self._listener: Callable[[CommitNotice], None] = lambda notice: None
-        # While it is open, if it can reach other processes. Datagrams are passed on as notices are.
+        # A store has a transport only while it is open, and only if it can reach other processes.
         self._transport: Transport | None = None
         self._on_datagram: OnDatagram = lambda sender, text: None
 
@@ -202,7 +203,7 @@ def holder_of(claim: str) -> str:
 
 
 def address_of(claim: str) -> str:
-    """Return where datagrams reach the maker of a claim, or "" if it takes none."""
+    """Return where datagrams reach the maker of a claim, or "" if it has no transport."""
     return "".join(claim.split(".")[2:3])
 
 

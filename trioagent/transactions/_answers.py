@@ -41,12 +41,13 @@ def accept_answers(
     accepted = [answer for each in rows for answer in each.answers]
     # A run comes before its children, so the original of a question takes the place of a copy.
     waits = {wait.id: wait for each in rows for wait in each.questions}
-    # A child that has gone on may have left a wait, whose copies are closed only when it rests.
+    # A live child may have given up a wait, but the copies are closed only when it next rests.
     calls = {each.parent_call_id for each in whole if each.status in LIVE}
     real = (w for w in waits.values() if not (w.under and w.under in calls and is_awaited(w)))
     still_open = unanswered(real, accepted)
     check_attempts(run_id, still_open, attempts)
-    # Only a yes that is given twice could be taken for a result, and only events tell of the first.
+    # If a confirmation's yes is sent twice, the second could pass for the call's deferred result.
+    # Only the events show that there was a first, so they are read in just that case.
     questions = Questions()
     results = (wait for wait in still_open if isinstance(wait, Question) and wait.kind == "result")
     if any(given.get(wait.id) is True for wait in results):
@@ -58,7 +59,7 @@ def accept_answers(
 
 
 def post(tx: Transaction, rows: Sequence[RunRow], answers: Sequence[Answer]) -> None:
-    """Put answers in the rows of those of some runs that have their questions open."""
+    """Put each answer in every one of these rows that has its question open."""
     for row in rows:
         if (changed := with_answers(row, answers)) is not row:
             tx.put_run(changed)
@@ -89,7 +90,7 @@ def set_deadlines(tx: Transaction, events: Sequence[Event]) -> None:
 
 
 def with_answers_from_below(tx: Transaction, row: RunRow, events: Sequence[Event]) -> RunRow:
-    """Return the row with the answers that its children got before their questions came up."""
+    """Add to a row the answers that its children got before it had copies of their questions."""
     calls = {event.under for event in events if isinstance(event, Question) and event.under}
     children = children_of_calls(tx, row, calls) if calls else ()
     return with_answers(row, [answer for child in children for answer in child.answers])

@@ -48,7 +48,7 @@ class Claim(NamedTuple):
     row: RunRow
     # The first message, if the run is new.
     message: UserMessage | None
-    # What ends its waits, and those of the answers among these that the claimant brings itself.
+    # The events that end the run's waits. `own_answers` has those that the claimant has brought.
     ends: list[Answer | TimeUp]
     own_answers: list[Answer]
     owner: str
@@ -57,7 +57,7 @@ class Claim(NamedTuple):
     # Whether `recover` makes it, and not a caller who has asked for this run.
     recovering: bool
     has_handler: HasHandler
-    # A run that is recovered keeps the one that it has.
+    # This is ignored when `recovering`, because a recovered run keeps the linger that it has.
     linger: Linger | None
 
 
@@ -66,7 +66,7 @@ class Claimed(NamedTuple):
 
     row: RunRow
     receipts: list[Receipt]
-    # What the claim has stored, and for a new run whether it has its turn.
+    # The events that the claim has stored. For a new run, `turn` says whether it has its turn.
     events: list[Event]
     turn: TurnGrant | BlockingRun | None
     effects: Sequence[EffectRow] = ()

@@ -21,7 +21,7 @@ class EffectWrite(NamedTuple):
     """An effect as its owner has it, with the times that only the store's clock can give."""
 
     effect: EffectRow
-    # The seconds from now in which a request may still land, if that is to be set.
+    # For how many more seconds a request of the effect may still land. None changes nothing.
     settles_in: float | None = None
     # Whether its function was left behind, and still runs.
     runs_on: bool = False
@@ -37,13 +37,14 @@ class GiveUp(NamedTuple):
 
 
 class Keep(NamedTuple):
-    """The point of no return of a call or a workflow, with what that has come to so far.
+    """A point of no return of a call or a workflow, and what that maker has reached by then.
 
-    A maker that runs again has stored effects from beyond this point, and those are not kept.
+    The keys, children and steps have to be listed, because a maker that runs again already has
+    stored effects from beyond this point, and those must not be kept.
     """
 
     maker: str
-    # Which of its maker's points this is, from 1.
+    # Which of the maker's points of no return this is, from 1.
     number: int
     keys: Collection[str]
     children: Collection[str] = ()
@@ -80,18 +81,19 @@ def _count_in_ancestors(tx: Transaction, row: RunRow) -> int:
 
 
 def note_still_running(tx: Transaction, run_id: str, key: str, seconds: float) -> None:
-    """Say for how much longer an effect's function that was left behind counts as running."""
+    """Store for how much longer an effect's abandoned function counts as running."""
     if (effect := tx.effect(run_id, key)) is not None:
         tx.put_effects([effect._replace(runs_until=tx.now() + seconds if seconds else 0.0)])
 
 
-# Giving up and keeping. Each of these stores the rows that it changes, the run's own too.
+# Giving up and keeping. These functions store the rows that they change, including the run's own.
 
 
 def give_up(tx: Transaction, row: RunRow, wanted: GiveUp) -> None:
     """Make the undos due that the end of a call or a step calls for."""
     makers = _makers_of(tx, row, wanted)
-    # A failure is held back until its undos are tried, and a Detach pauses both together.
+    # A failure's undos get no time, so workers leave them alone. The failure is held back until
+    # the owner has tried them, and a Detach has to pause both together.
     undo_at = None if wanted.also_done else tx.now()
     _give_up(tx, row, makers.__contains__, also_done=wanted.also_done, undo_at=undo_at)
 
@@ -131,12 +133,12 @@ def _give_up(
 def keep(tx: Transaction, row: RunRow, wanted: Keep) -> None:
     """Keep the done effects that lie before a point of no return."""
     if wanted.number <= (row := existing(tx, row.id)).keeps.get(wanted.maker, 0):
-        # It was passed before, and a nested run may have gone on since.
+        # This point was passed before, and a nested run may have made more effects since then.
         wanted = wanted._replace(children=())
     else:
         tx.put_run(row := row._replace(keeps={**row.keeps, wanted.maker: wanted.number}))
     by_run = read_effects(tx, whole := rows_with_effects(tx, [row]))
-    # The events are needed only if some effect is in question that the maker has not made itself.
+    # The events are needed only if there is an effect to keep that the maker has not made itself.
     effects = (effect for own in by_run.values() for effect in own)
     open_to_undo = {each.key for each in effects if each.status == "done" and not each.kept}
     events = [] if open_to_undo <= set(wanted.keys) else tx.events(row.id)
@@ -198,13 +200,13 @@ def _store_changes(
 
 
 def rows_with_effects(tx: Transaction, roots: Sequence[RunRow]) -> list[RunRow]:
-    """Return those runs of some trees that have effects in or under them."""
+    """Return the runs in the trees of `roots` that have effects, or have any under them."""
     found = trees(tx, [row for row in roots if row.effects_in_tree]).values()
     return [row for whole in found for row in whole if row.effects_in_tree]
 
 
 def read_effects(tx: Transaction, rows: Iterable[RunRow]) -> dict[str, list[EffectRow]]:
-    """Return the own effects of those of some runs that may have any."""
+    """Return each run's own effects. A run whose tree has none is left out, and costs no read."""
     return tx.effects_of(ids) if (ids := [row.id for row in rows if row.effects_in_tree]) else {}
 
 
@@ -219,8 +221,9 @@ def effects_of_maker(tx: Transaction, run_id: str, wanted: GiveUp) -> list[Effec
 def notice_after(tx: Transaction, rows: Sequence[RunRow], last: RunRow | None = None) -> str:
     """Return what the run that follows `last` is to be told of effects, given its session's `rows`.
 
-    `last` is by default the latest run that is there to stay. Its history says nothing of the runs
-    after it. If it was aborted, the history shows results whose effects have since been undone.
+    `last` is by default the latest run that `stays`. The model has to be told of two things that
+    the history does not show: the effects of the runs after `last`, and, if `last` was aborted,
+    that effects whose results it sees have since been undone.
     """
     last = last or max(filter(stays, rows), key=lambda row: row.turn, default=None)
     told = [last.notice] if last else []
@@ -249,7 +252,10 @@ def _makers_of(tx: Transaction, row: RunRow, wanted: GiveUp) -> set[str]:
 def _nested_under(
     whole: Sequence[RunRow], is_chosen: Callable[[str], bool], also: Collection[str] = ()
 ) -> list[RunRow]:
-    """Return the runs of a tree under some of its root's calls, and under the children `also`."""
+    """Return the runs of the tree `whole` that are under the root's chosen calls.
+
+    The children named in `also` are returned too, with all the runs under them.
+    """
     inside: dict[str, RunRow] = {}
     for each in whole[1:]:  # Each comes before its own children.
         is_chosen_child = each.parent_id == whole[0].id and is_chosen(each.parent_call_id or "")

@@ -41,12 +41,13 @@ class Batch:
     events: list[Event] = attrs.Factory(list)
     calls: list[CallRow] = attrs.Factory(list)
     effects: tuple[EffectWrite, ...] = ()
-    # What is to become of effects, and the outcomes that wait for the undos which that calls for.
+    # Which effects are to be kept or undone.
     verdicts: tuple[GiveUp | Keep, ...] = ()
+    # The errors of calls and steps, which become their outcomes once their undos have had a try.
     held_back: tuple[Outcome, ...] = ()
     # How often a model was asked since the last batch.
     requests: int = 0
-    # What nested runs in another store have used, for those that have written since then.
+    # The usage of the nested runs in other stores that have written since the last batch.
     usage_elsewhere: Mapping[str, Usage] | None = None
     shared_changes: Sequence[Change] = ()
     needs_shared_refresh: bool = False
@@ -58,6 +59,7 @@ class Batch:
     abort_for_children: StopReason | None = None
     # Set to ask for the run's turn in its session, which may abort the run ahead of it.
     ask_for_turn: HasHandler | None = None
+    # The silent owners that this run has already given a moment to come back.
     waited_for: Collection[str | None] = ()
     # Set once the run has outlived its trial, so that earlier deaths no longer count against it.
     is_acquitted: bool = False
@@ -67,11 +69,11 @@ class Batch:
     last_write: LastWrite | None = None
     # Set to let go of a sealed run, whose undos and abort handler are left for another worker.
     leaves_stopping: bool = False
-    # It goes with the last write, because each write before that would have to repeat it.
+    # This is stored only with the last write, because every later write of the row would repeat it.
     checkpoint: Mapping[str, Any] | None = None
 
     def look_at_shared_keys(self, history: History) -> None:
-        """Work out what storing the events does about the shared keys. `history` precedes them."""
+        """Work out how the events bear on the shared keys, given the `history` before them."""
         self.shared_changes = history.shared_changes(self.events)
         self.needs_shared_refresh = history.needs_shared_refresh(self.events)
 
@@ -113,7 +115,7 @@ def append(tx: Transaction, run_id: str, owner: str, batch: Batch) -> Committed:
     if batch.usage_elsewhere:
         row = row._replace(usage_elsewhere={**row.usage_elsewhere, **batch.usage_elsewhere})
 
-    # This goes with the results, so no child stays resumable once its parent's call has one.
+    # Children are aborted together with their calls' results, so none can stay resumable after.
     aborted = []
     for child in children_of_calls(tx, row, batch.ended_calls) if batch.ended_calls else ():
         abort = batch.abort_for_children or row.reason
@@ -156,8 +158,8 @@ def _apply_verdicts(tx: Transaction, row: RunRow, batch: Batch) -> RunRow:
 def append_kept(tx: Transaction, before: RunRow, batch: Batch, *, let_go: bool) -> RunRow:
     """Store a batch whose first write has failed, and return the row. `before` precedes the batch.
 
-    That write may have been stored all the same. Only the owner adds events, so the row tells. A
-    batch without events does no harm if it is stored twice.
+    That write may have been stored all the same. Only the owner adds events, so the row's
+    `last_seq` shows whether it was. A batch without events does no harm if it is stored twice.
     """
     row = tx.run(before.id)
     if row is None or row.owner is None or row.owner != before.owner:
@@ -192,7 +194,6 @@ def _heard_from(tx: Transaction, row: RunRow) -> RunRow:
     now = tx.now()
     ran = now - row.seen_at if row.turn and now > row.seen_at else 0.0
     if ran > (interval := row.lease / RENEWALS_PER_LEASE):
-        ran = min(
-            ran, interval + tx.steady_for(interval)
-        )  # A step of the clock is no running time.
+        # An outage or a step of the clock does not count as running time.
+        ran = min(ran, interval + tx.steady_for(interval))
     return row._replace(seen_at=now, seconds=row.seconds + ran)

@@ -36,7 +36,7 @@ def read_fork(
             f"the session {key.id!r} of the user {key.user!r} has no finished run to fork at: "
             "check the id and the user, or let its first run end"
         )
-    # The copies have no effects of their own, or those could be undone twice.
+    # Effects are not copied, or they could be undone twice. The model is told of them instead.
     rows[-1] = rows[-1]._replace(notice=notice_after(tx, whole, rows[-1]))
     ids = [row.id for row in rows]
     events, calls = tx.events_of(dict.fromkeys(ids)), tx.calls_of(ids)
@@ -80,13 +80,13 @@ def _check_end(row: RunRow, key: SessionKey) -> None:
 
 
 def _copy(source: RunRow, key: SessionKey, turn: int, now: float) -> RunRow:
-    """Return the row of a root run that tells the same story, and has itself used nothing."""
+    """Return the row of a new root run with the same outcome as `source`, and with no usage."""
     return RunRow(
         f"run_{secrets.token_hex(10)}",
         *key,
         agent=source.agent,
         created_at=source.created_at,
-        updated_at=now,  # Or a prune would take a new fork of an old session.
+        updated_at=now,  # Otherwise a prune would delete a new fork of an old session.
         started_at=source.started_at,
         turn=turn,
         status=source.status,

@@ -11,7 +11,7 @@ from ..records._rows import RENEWALS_PER_LEASE, Ownership, RunRow, SessionKey, i
 from ..stopping._reasons import Rollback
 from ..stores._store import Query, Transaction
 
-# How many of a session's newest runs to read, until one is found that notes whom it overtook.
+# How many of a session's newest runs `recent_rows` reads at first and next, before it reads all.
 _LOOK_BACK = 4, 256
 
 
@@ -62,10 +62,12 @@ def session_rows(tx: Transaction, keys: Iterable[SessionKey]) -> dict[SessionKey
 def recent_rows(tx: Transaction, key: SessionKey) -> list[RunRow]:
     """Return the end of a session in the order of creation, at a cost that does not grow with it.
 
-    That is a run that is there to stay, all whose turns are later, and all that may yet get one. So
-    the latest run and all unfinished ones are among them. The order of turns is not quite that of
-    creation, because a run can rest in a queue while others pass. A run notes those that it has
-    overtaken, and the search ends at the newest that has. An older release notes none.
+    The result has one run that `stays`, every run with a later turn, and every run that may yet get
+    a turn. So it always includes the latest run and all the unfinished ones.
+
+    Turns do not quite follow the order of creation, because a run can rest in a queue while newer
+    ones pass it. So each run notes the runs that it has overtaken, and the search ends at the
+    newest run that stays and has such a note. An older release leaves no note.
     """
     for limit in (*_LOOK_BACK, None):
         rows: list[RunRow] = []
@@ -84,7 +86,7 @@ def stays(row: RunRow) -> bool:
 
 
 def later_run(tx: Transaction, row: RunRow) -> RunRow | None:
-    """Return the latest run that has built on this one in its session, and is there to stay."""
+    """Return the session's latest run that `stays`, if its turn came after this run's."""
     if not stays(row):
         return None
     latest = in_order(filter(stays, recent_rows(tx, row.session)))[-1:]
@@ -106,9 +108,10 @@ def children_of_calls(tx: Transaction, row: RunRow, call_ids: Collection[str]) -
 def trees(
     tx: Transaction, roots: Sequence[RunRow], statuses: Sequence[str] | None = None
 ) -> dict[str, list[RunRow]]:
-    """Return, by its id, each of `roots` and all runs nested in it, each before its own children.
+    """Return each root's tree, by the root's id. In a tree, a run comes before its children.
 
-    It reads a whole level at a time. A run that has none of `statuses` is left out with all in it.
+    This reads a whole level at a time. A nested run whose status is not among `statuses` is left
+    out, together with all the runs under it.
     """
     under: dict[str | None, list[RunRow]] = collections.defaultdict(list)
     seen = level = {row.id for row in roots}

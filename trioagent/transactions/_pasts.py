@@ -1,8 +1,8 @@
 """Reading a session's history from its latest checkpoint on.
 
-A run's row names the latest checkpoint before its turn, so the search for one takes no reading.
-That is only a hint. If it leads nowhere, or an older release has left none, all of the session is
-read, with the same result.
+A run's row names the latest checkpoint before its turn, so nothing has to be read to find one.
+That name is only a hint. If it leads nowhere, or an older release has left none, the whole session
+is read, which gives the same history.
 """
 
 import itertools
@@ -56,7 +56,10 @@ def read_pasts(tx: Transaction, rows: Sequence[RunRow], before: float = math.inf
 
 
 def _rows_from_checkpoints(tx: Transaction, rows: Sequence[RunRow]) -> list[list[RunRow]]:
-    """Return, for each run's session, a run with a checkpoint and all later turns, or all runs."""
+    """Return, for each run's session, the run that has its checkpoint and all later turns.
+
+    If a session has no usable checkpoint, all of its runs are returned.
+    """
     hints = [row.id if _has_checkpoint(row) else row.checkpoint_in for row in rows]
     found = tx.runs_of_each(
         Query(*row.session, after=hint, inclusive=True)

@@ -25,7 +25,7 @@ class LeftRun(NamedTuple):
     row: RunRow
     # How many workers in a row have died with it, while it made no progress.
     deaths: int = 0
-    # For how many seconds the last of those had it, at least and at most.
+    # For how many seconds the last of those workers had the run, at least and at most.
     last_worker_lived: tuple[float, float] = 0.0, 0.0
 
     @property
@@ -43,7 +43,7 @@ class Look(NamedTuple):
     undos: list[str]
     # Whether more runs may be due or answered than were asked for.
     is_cut_short: bool = False
-    # When it was taken, on the store's clock.
+    # When this look was taken, on the store's clock.
     at: float = 0.0
 
 
@@ -72,11 +72,12 @@ def left_behind(tx: Transaction, app: str | None, most_due: int | None = None) -
     ]
     rows += [row for row in to_wake + to_undo if wake_time(row) <= now and app in (None, row.app)]
     rows.sort(key=lambda row: row.created_at)
-    # Undos must not wait for a worker that can continue their run, whatever mark that has.
+    # Due undos are found whatever their run's mark is, because they must not have to wait for a
+    # worker that can continue the run.
     seen = to_undo + unowned + handed_over
     roots = (root_of(tx, row) for row in seen if row.undo_at is not None and row.undo_at <= now)
     undos = list({root.id: None for root in roots if app in (None, root.app)})
-    # Progress matters only where there is a count to start again.
+    # Progress only resets a count of deaths, so the trees of runs that have none are not read.
     nested = trees(tx, [row for row in rows if row.recoveries])
     runs = [LeftRun(row, _deaths(row, nested.get(row.id, ())), _lived(tx, row)) for row in rows]
     return Look(runs, undos, len(to_wake) == most_due, now)
@@ -85,9 +86,9 @@ def left_behind(tx: Transaction, app: str | None, most_due: int | None = None) -
 def seconds_until_due(tx: Transaction, app: str | None, since: float) -> float:
     """Return in how many seconds the next run is to be woken, or the next undo tried.
 
-    That is negative if its time has come `since` the last look.
+    The result is negative if that time has already come, but later than the look at `since`.
     """
-    # A mark is coarser than a time, so a few that have come already may be among the first.
+    # A mark is rounded to a millisecond, so the first few runs may have been due before `since`.
     soonest = tx.runs_of_each(
         Query(app=its_app, marks_between=marks_between(kind, first=since), limit=100)
         for kind, its_app in ((TO_WAKE, app), (TO_UNDO, None))
@@ -108,7 +109,7 @@ def _deaths(row: RunRow, whole: Sequence[RunRow]) -> int:
     if row.status == "waiting":  # It has come to rest since, so it does not kill its workers.
         return 0
     earlier = row.recoveries if _progress(whole) <= row.recovered_at else 0
-    # A run that waited in a queue has taken down no worker.
+    # A run that was only waiting in a queue cannot have killed its worker.
     return earlier + (row.status == "running")
 
 
@@ -117,7 +118,10 @@ def _progress(whole: Sequence[RunRow]) -> int:
 
 
 def _lived(tx: Transaction, row: RunRow) -> tuple[float, float]:
-    """A worker has died after its last write, before its next renewal was due, and before now."""
+    """Return for how many seconds the dead worker had the run, at least and at most.
+
+    It died after its last write, before its next renewal was due, and before now.
+    """
     if row.handler_claims:  # A handler's claim leaves `started_at` as it was.
         return 0.0, 0.0
     died_by = min(row.seen_at + row.lease / RENEWALS_PER_LEASE, tx.now())

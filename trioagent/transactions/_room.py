@@ -1,4 +1,8 @@
-"""The check that callers do not pile up shared keys, request by request."""
+"""The limit on the shared keys in the store, as callers add to them.
+
+Each single change has been checked against the limits before it gets here. Many small ones could
+still pile up, so a change is also checked together with the keys that are already stored.
+"""
 
 from ..records._errors import RunConflict
 from ..records._rows import SessionKey
@@ -7,7 +11,7 @@ from ..stores._store import Transaction
 
 
 def check_room(tx: Transaction, key: SessionKey, change: Change) -> None:
-    """Raise `RunConflict` if `change` would take the shared keys further over a limit."""
+    """Raise `RunConflict` if `change` would make the shared keys grow beyond a limit."""
     if any(map(is_shared, change.delta)) and (
         problem := shared_overflow(tx.shared(key.app, key.user), change)
     ):

@@ -46,7 +46,7 @@ class ImportedSession(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """The data of a guest's note that no run has made, and what it says to other agents."""
+    """A guest's note that is added between runs: its data, and what other agents are shown."""
 
     author: str
     data: Any
@@ -54,7 +54,7 @@ class Entry(NamedTuple):
 
 
 def as_one_session(runs: list[WholeRun]) -> list[WholeRun]:
-    """Return finished runs with what lets the next turn read only the end of them."""
+    """Give finished runs a checkpoint, so that the session's next turn need not read them all."""
     rows = [row._replace(overtaken=()) for row, _, _ in runs]
     begun = [at for at, (_, events, _) in enumerate(runs) if isinstance(events[0], UserMessage)]
     for last in begun[-1:]:
@@ -113,8 +113,8 @@ def add_entries(
 ) -> None:
     """Store a guest's notes and a change of the state between runs, unless `run_id` is stored.
 
-    They get a finished run of their own. But no run may follow an unfinished one, so a guest's run
-    that is at rest takes them in.
+    They usually get a finished run of their own. But no run may follow an unfinished one. So if the
+    session ends in a guest's run that is at rest, they are added to that run.
     """
     if tx.run(run_id) is not None:
         return
@@ -140,7 +140,7 @@ def add_entries(
 def _step_of(
     run_id: str, number: int, entries: Sequence[Entry], state: Change = NO_CHANGE
 ) -> list[Event]:
-    """Return a step of the user's that hosts some notes. Its path is under no agent's."""
+    """Return the events of a step by "user" that hosts some notes, outside any agent's path."""
     if not (entries or state):
         return []
     path = f"1.{number}"

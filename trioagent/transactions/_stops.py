@@ -55,7 +55,8 @@ def bring_to_rest(
     tx.put_calls(row.id, calls)
     for event in events:
         if isinstance(event, ToolResult | ToolReport) and (change := change_of(event)):
-            tx.change_shared(row.app, row.user, change.only(is_shared))  # It was held back.
+            # This outcome was held back, so no batch has applied its change to the shared keys.
+            tx.change_shared(row.app, row.user, change.only(is_shared))
     tx.put_run(row)
     if isinstance(row.reason, Abort):
         # The newest goes first, because only a session's latest run can be rolled back.
@@ -65,7 +66,10 @@ def bring_to_rest(
 
 
 def passed_on(tx: Transaction, abort: Abort, child: RunRow) -> StopReason:
-    """Return a parent's Abort as it reaches a child, which stays if a later run has built on it."""
+    """Return a parent's Abort as it reaches a child.
+
+    A Rollback becomes a plain Abort if a later run in the child's session has built on the child.
+    """
     keep = isinstance(abort, Rollback) and later_run(tx, child)
     return inherited(Abort(abort.message) if keep else abort)
 
@@ -75,7 +79,8 @@ def request_stop(
 ) -> RunRow:
     """Ask the run's owner to stop it, or stop it here if it has none. Return its new row.
 
-    A caller that gives `has_handler` goes on to finish an Abort that is left "stopping".
+    By giving `has_handler`, the caller promises to run the undos and the abort handler itself if
+    the run is left "stopping".
     """
     will_undo = has_handler is not None
     if not can_be_stopped(row.status, reason):

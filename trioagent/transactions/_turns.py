@@ -44,7 +44,7 @@ class BlockingRun(NamedTuple):
 
     row: RunRow
     owned: bool
-    # Whether it is only in the way because its silent owner has yet to be given a moment.
+    # Whether it is only in the way because its silent owner must first get a moment to come back.
     awaits_owner: bool = False
 
 
@@ -81,7 +81,7 @@ def take_turn(
     for other in latest + queued:
         is_busy = other in busy
         if not isinstance(other.reason, Abort):
-            other = other._replace(is_interrupted=True)  # It is stored only with the stop.
+            other = other._replace(is_interrupted=True)  # This is stored only if it is stopped.
         if not is_busy:
             other = request_stop(tx, other, _DISPLACES["interrupt"], has_handler)
         elif other.id in older_ids and (other.turn or not is_owned(tx, other)):
@@ -99,7 +99,8 @@ def take_turn(
         checkpoint_in=checkpoint_in,
         notice=notice_after(tx, recent_rows(tx, row.session)) if _have_effects(rows) else "",
     )
-    # This is decided here, or the run could do its work before the one that displaces it noticed.
+    # A newer run in the queue may be meant to displace this one. That stop is stored now, because
+    # otherwise this run could do its work before the newer one had noticed that it has the turn.
     for other in newer:
         if other.busy in _DISPLACES and _is_queued(tx, other, row):
             row = with_stop_request(row, _DISPLACES[other.busy])

@@ -5,8 +5,8 @@ from the run's own, because an undo may be tried long after its run has ended, a
 neither the run nor its session busy.
 
 Workers find an undo by the `undo_at` of its run's row. An undoer may die after any transaction, so
-each leaves that time no later than those of the run's effects. It may be too early, which costs a
-worker one look, and it is made exact when the lease is given back.
+no transaction may leave that time later than the `undo_at` of any of the run's effects. The time
+may be too early, which only costs a worker one look. It is made exact when the lease is given back.
 """
 
 from typing import Literal, NamedTuple, TypeAlias
@@ -46,7 +46,7 @@ def root_of(tx: Transaction, row: RunRow) -> RunRow:
 
 
 def due_undos(tx: Transaction, row: RunRow, which: Which) -> list[DueUndo]:
-    """Return some of the due undos of a run and of those nested in it, newest first."""
+    """Return the due undos in a run's tree that `which` selects, newest first."""
     rows = {each.id: each for each in rows_with_effects(tx, [row]) if each.undos_due}
     # The owner of a run has its deps, so first tries are left to it.
     is_live = which == "on_time" and any(is_owned(tx, each) for each in (row, *rows.values()))
@@ -111,7 +111,7 @@ def begin_try(tx: Transaction, lease: UndoLease, due: DueUndo) -> tuple[EffectRo
         return None
     effect = effect._replace(undo_tries=effect.undo_tries + 1)
     if effect.undo_tries > MAX_IDLE_RECOVERIES:
-        # It may be what kills its workers, so the pause is stored before it has the chance.
+        # This undo may be what kills its workers, so the next pause is stored before it is entered.
         effect = _put_off(tx, effect, effect.undo_error or "its tries were cut off")
     tx.put_effects([effect])
     return effect, tx.now()
@@ -139,7 +139,7 @@ def end_try(
 
 
 def _put_off(tx: Transaction, effect: EffectRow, error: str, not_before: float = 0.0) -> EffectRow:
-    """Return an effect with the time of its next try, and see that a worker will look by then."""
+    """Return an effect with the time of its next try, and have a worker look by then."""
     at = max(tx.now() + pause_after(effect.undo_tries), not_before)
     # The row of a failed call's run has no time yet, because the first tries are its owner's.
     if (row := existing(tx, effect.run_id)).undo_at is None or at < row.undo_at:

@@ -13,7 +13,7 @@ from .._disruptions import Disruptions
 from ._connection import Answer, Connection, Frequent
 from ._schema import check_format
 
-# A writer waits no longer for a row, so a deadlock ends sooner than PostgreSQL would end it.
+# How long a writer waits for a locked row. This ends a deadlock sooner than PostgreSQL would.
 _ROW_LOCK_TIMEOUT_MS = 250
 
 _FIRST_SELECT = """
@@ -45,7 +45,7 @@ _FIRST_OF_WRITE = _FIRST_SELECT.format(
 
 @attrs.define
 class Begun:
-    """A transaction whose beginning is queued. Its methods send what is queued, if they must."""
+    """A transaction whose first statements are queued. Its methods send them if they must."""
 
     _url: str
     _clock: "ServerClock"
@@ -75,15 +75,15 @@ class ServerClock:
 
     def __init__(self, disruptions: Disruptions) -> None:
         self._disruptions = disruptions
-        # How far it is ahead of the monotonic clock. It errs on the low side. A store's first
-        # transaction is a read, so it is known before any write needs it.
+        # How far the server's clock is ahead of the monotonic one, at the least. A store's first
+        # transaction is a read, so this is known before any write needs it.
         self._offset = -math.inf
 
     def estimate(self) -> float:
         return time.monotonic() + self._offset
 
     def correct(self, now: float, asked_at: float) -> None:
-        """Take in a reading. One that was slow to come changes only what it proves wrong."""
+        """Take in a reading of the server's clock. The estimate stays if the reading allows it."""
         self._disruptions.clock_read(now, asked_at)
         least, most = now - time.monotonic(), now - asked_at
         if not least <= self._offset <= most:
@@ -103,7 +103,7 @@ def begin_write(
     wait_ms = idle_ms * 3 // 2
     db.begin("READ COMMITTED" if alone else "SERIALIZABLE", idle_timeout)
     db.execute(f"SET LOCAL lock_timeout = {wait_ms}")
-    # Unlike a SELECT of an advisory lock, this waits before the snapshot is taken.
+    # LOCK TABLE waits before the snapshot is taken. The SELECT of an advisory lock would not.
     db.execute(f"LOCK TABLE trioagent.store_format IN {'EXCLUSIVE' if alone else 'ROW SHARE'} MODE")
     timeouts = wait_ms if alone else _ROW_LOCK_TIMEOUT_MS, idle_ms, idle_ms
     return Begun(url, clock, db.execute(Frequent(_FIRST_OF_WRITE), tuple(map(str, timeouts))))

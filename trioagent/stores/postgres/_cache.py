@@ -1,8 +1,9 @@
 """This module has the writer's copy of some rows of the store, and fetches what it lacks.
 
-Nothing here is trusted: a commit checks each part that it relied on. A part's version is the digest
-of its text, which needs no upkeep, so older releases can write to the same tables. A run's calls
-have no version of their own, because whoever writes them also changes the run's row.
+The cache is never trusted: each commit checks every entry that it has relied on. The version of an
+entry is the digest of its text. No writer has to keep such a version up to date, so older releases
+can write to the same tables. A run's calls have no version of their own, because whoever writes
+them also changes the run's row.
 """
 
 import hashlib
@@ -16,7 +17,7 @@ from ._connection import Connection
 
 # An app, and one of its users or "" for the app itself. Like all names here, they are escaped.
 Scope: TypeAlias = tuple[str, str]
-# A statement that only reads, followed by its values.
+# A read that the cache cannot answer, as its statement followed by its values.
 Question: TypeAlias = tuple[Any, ...]
 
 
@@ -89,7 +90,7 @@ def digest_in_sql(expression: str) -> str:
     return f"encode(sha256(convert_to({expression}, 'UTF8')), 'hex')"
 
 
-# The LIMIT has each run looked up by its id, where a join might read the whole index.
+# The LIMIT makes the server look up each run by its id. A join might read the whole index.
 _FETCH_RUNS = f"""
     SELECT wanted.id, (
         SELECT json_agg(

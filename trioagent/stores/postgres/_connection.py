@@ -1,8 +1,9 @@
 """This module has the connection to PostgreSQL, and is the only one that imports psycopg.
 
 Statements wait until an answer is needed, and then travel together in one round trip. They go
-through psycopg's `pq` layer, as its cursors wait for a silent server without limit. Values are
-bound. Behind a pooler no statement is given a name, because that would reach its other clients.
+through psycopg's `pq` layer, because psycopg's cursors would wait for a silent server for ever.
+Values are always bound as parameters. Behind a pooler no statement is prepared under a name,
+because the pooler's other clients would inherit it.
 """
 
 import contextlib
@@ -33,7 +34,8 @@ _NULL = _INT32(-1)
 # It is left to the server to refuse a text that is not valid.
 _ANY_TEXT = "utf-8", "surrogatepass"
 
-# The SQLSTATEs of a transaction that has met another, or has run out of locks to tell.
+# The SQLSTATEs of a transaction that has conflicted with another, or for which the server has run
+# out of the locks by which it detects conflicts.
 CONFLICTS = ("40", "53200")
 LOCKED = "55P03"
 DUPLICATE = "23505"
@@ -45,6 +47,8 @@ NO_CONNECTION = "08000"
 
 # Timeouts grow with the size of what is on its way, as if the link carried 1 Mbit/s.
 SLOWEST_BYTES_PER_SECOND = 125_000
+# The most bytes that a NOTIFY can carry.
+LONGEST_PAYLOAD = 7999
 # Up to this many bytes are handed to the kernel in one piece.
 _ONE_PIECE = 32_000
 
@@ -64,9 +68,9 @@ class Fault(Exception):
 def parameters(url: str) -> dict[str, Any]:
     """Return libpq's parameters for a URL, over defaults that notice a vanished server."""
     given: dict[str, Any] | None = None
-    with contextlib.suppress(psycopg.Error, UnicodeError):  # Their texts quote the URL.
+    with contextlib.suppress(psycopg.Error, UnicodeError):  # Their messages quote the URL.
         given = conninfo_to_dict(url)
-    # What stands in the place of a port may be a password whose host was left out.
+    # If the host was left out, the password is parsed as the port, and errors would quote it.
     if given is None or not re.fullmatch(r"[\d,]*", given.get("port", "")):
         raise ValueError(MALFORMED)
     defaults = {
@@ -76,7 +80,7 @@ def parameters(url: str) -> dict[str, Any]:
         "keepalives_interval": 5,
         "keepalives_count": 3,
     }
-    # libpq would take the first of several hosts that answers, though it be a standby.
+    # libpq would take the first of several hosts that answers, even if that is a standby.
     hosts = [
         given.get(name) or os.environ.get(f"PG{name.upper()}") for name in ("host", "hostaddr")
     ]
@@ -144,7 +148,7 @@ class Connection:
 
     @property
     def is_direct(self) -> bool:
-        """Whether a trip has shown that there is no pooler, which would announce a made-up id."""
+        """Whether a trip has shown that there is no pooler. A pooler makes up a process id."""
         return self._pid.rows == [(self._announced_pid,)]
 
     def close(self) -> None:
@@ -187,8 +191,8 @@ class Connection:
                     answer.rows = _rows(result)
             self.is_broken = False
         except Fault as cut:
-            # The server may have said why it hung up. A statement's own fault is dropped, because
-            # it may be a mere conflict, and only a further try could tell.
+            # If the server said why it hung up, that is raised. A statement's own fault is dropped,
+            # because it may be a mere conflict, and the caller must learn that the link is cut.
             fault = fault if is_farewell else cut
         if fault is not None:
             raise fault

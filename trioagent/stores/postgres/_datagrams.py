@@ -23,18 +23,20 @@ import trio
 from .._datagrams import SEND_TIMEOUT, OnDatagram, Transport, is_address
 from ..sql._schema import DATAGRAMS
 from ..sql._store import start_thread
-from ._connection import Connection, Fault
+from ._cache import as_arrays
+from ._connection import LONGEST_PAYLOAD, Connection, Fault
 
 logger = logging.getLogger("trioagent")
 
-_LONGEST_PAYLOAD = 7999
 # A transaction with a NOTIFY keeps all others that have one from committing, so each is kept small.
 _PARTS_AT_ONCE = 64
 # The last character of an address says how its datagrams must travel.
 _LISTENS, _POLLS = "n", "p"
-# All of these are seconds. The first is also the least time between two trips.
+# All of these are seconds. The poll interval is also the least time between two trips.
 _POLL_INTERVAL = 0.015
+# How long a follower that cannot listen goes on polling for replies after it has sent something.
 _POLL_FOR = 3.0
+# How long the thread and its connection outlast their last work.
 _IDLE_FOR = 10.0
 _PAUSE_AFTER_A_FAULT = 0.5
 _CLOSE_TIMEOUT = 1.0
@@ -47,7 +49,8 @@ _MOST_OF_THE_QUEUE = 0.05
 _NOTIFY = """
     SELECT pg_notify(channel, payload) FROM unnest(?, ?) AS parts(channel, payload)
     WHERE (SELECT pg_notification_queue_usage()) < ?"""
-# A row's name is its receiver's id, the server's time, and what makes it unique and orders it.
+# A row's name has three words: the receiver's id, the server's time, and a unique number that keeps
+# one sender's parts in order.
 _PUT = """
     INSERT INTO trioagent.shared_state
     SELECT '', ?, receiver || ' ' || floor(date_part('epoch', now()))::bigint || ' ' || number, part
@@ -58,7 +61,7 @@ _SWEEP = _DELETE + "split_part(name, ' ', 2)::bigint <= date_part('epoch', now()
 
 
 class PostgresTransport(Transport):
-    """The datagrams of one replica. The listening thread calls the three methods that say so."""
+    """The datagrams of one replica. Only three of its methods run in the listening thread."""
 
     def __init__(
         self, name: str, connect: Callable[[], Connection], on_datagram: OnDatagram
@@ -68,13 +71,13 @@ class PostgresTransport(Transport):
         self._receiver_id = secrets.token_hex(8)
         self.channel = _channel_of(self._receiver_id)
         self._token = trio.lowlevel.current_trio_token()
-        # It is None until the listener has found out.
+        # This is None until the listener has found out.
         self._can_listen: bool | None = None
         self._has_said_it_polls = False
         self._numbers = itertools.count()
         self._db: Connection | None = None
         self._ended: trio.Event | None = None
-        # This guards the rest, which is what the thread has to do. The times are monotonic.
+        # This guards the fields below, which say what the thread has to do. Times are monotonic.
         self._work = threading.Condition()
         self._outbox: list[tuple[str, list[str], trio.Event]] = []
         self._must_fetch = self._is_serving = self._is_closed = False
@@ -92,7 +95,7 @@ class PostgresTransport(Transport):
         if not is_address(to):
             return
         with self._work:
-            self._outbox.append((to, self._split(text, _LONGEST_PAYLOAD), sent))
+            self._outbox.append((to, self._split(text, LONGEST_PAYLOAD), sent))
             if wants_replies and not self._can_listen:
                 self._poll_until = time.monotonic() + _POLL_FOR
             self._wake()
@@ -173,7 +176,7 @@ class PostgresTransport(Transport):
                 self._work.wait_for(lambda: self._is_closed, now + pause - time.monotonic())
 
     def _wait_for_work(self) -> bool:
-        """Return False, with the connection closed, once there has long been nothing to do."""
+        """Return True once there is work. If idle for long or closed, hang up and return False."""
         give_up_at = time.monotonic() + _IDLE_FOR
         with self._work:
             while not self._is_closed:
@@ -201,15 +204,15 @@ class PostgresTransport(Transport):
         for start in range(0, len(parts), _PARTS_AT_ONCE):
             some = parts[start : start + _PARTS_AT_ONCE]
             rows = [(to[:-1], self._number(), part) for to, part in some if to[-1] == _POLLS]
-            # A replica that was yet to listen when it gave its address is told to look.
+            # A replica that polls gets an empty notice, in case it has begun to listen since.
             notices = [(_channel_of(to[:-1]), part * (to[-1] != _POLLS)) for to, part in some]
             _begin(db)
             if rows:
-                db.execute(_PUT, (DATAGRAMS, *map(list, zip(*rows, strict=True))))
+                db.execute(_PUT, (DATAGRAMS, *as_arrays(rows)))
                 with self._work:
                     self._last_put_at = time.monotonic()
                     self._sweep_at = min(self._sweep_at, self._last_put_at + _STALE_AFTER + 1)
-            db.execute(_NOTIFY, (*map(list, zip(*notices, strict=True)), _MOST_OF_THE_QUEUE))
+            db.execute(_NOTIFY, (*as_arrays(notices), _MOST_OF_THE_QUEUE))
             db.execute("COMMIT").fetchall()
 
     def _collect(self, db: Connection, *, fetches: bool, sweeps: bool) -> None:

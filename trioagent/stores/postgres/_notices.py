@@ -13,11 +13,10 @@ from collections.abc import Callable, Sequence
 from ...records._rows import RunRow
 from .._store import CommitNotice, holder_of
 from ._backoff import Backoff
-from ._connection import Connection, Fault, Frequent
+from ._connection import LONGEST_PAYLOAD, Connection, Fault, Frequent
 from ._datagrams import PostgresTransport
 
 _CHANNEL = "trioagent"
-_LONGEST_PAYLOAD = 7999
 _PROBES = 8
 _ANYTHING = CommitNotice(None, stop=True)
 
@@ -80,7 +79,7 @@ def _has_own_session(db: Connection, connect: Callable[[], Connection]) -> bool:
 def _payloads(holder: str, rows: Sequence[RunRow]) -> list[str]:
     to_stop = {holder_of(row.owner) for row in rows if row.owner and (row.reason or row.answers)}
     payload = json.dumps([holder, list({row.id for row in rows}), list(to_stop)])
-    if len(payload) <= _LONGEST_PAYLOAD:
+    if len(payload) <= LONGEST_PAYLOAD:
         return [payload]
     if half := len(rows) // 2:
         return _payloads(holder, rows[:half]) + _payloads(holder, rows[half:])

@@ -18,7 +18,7 @@ from ._connection import Answer, Connection, Fault
 from ._schema import explain
 from ._worker import Worker, holder_is_alive, is_transient
 
-# A job that needs more trips goes on by itself, as it does its earlier work anew for each.
+# A job that needs more trips goes on by itself, because each shared trip makes it start again.
 _SHARED_TRIPS = 4
 
 # The requests that have no outcome yet, as an ordered set.

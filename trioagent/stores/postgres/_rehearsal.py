@@ -39,8 +39,8 @@ class Found(NamedTuple):
 class Rehearsal:
     """A `Database` for one run of one job. It leaves `cache` as it is.
 
-    With `guess_new`, a run that is put without having been read is taken to be new. A job that
-    makes up an id would otherwise want another row fetched each time.
+    With `guess_new`, a run that is put without having been read is assumed to be new. Otherwise a
+    job that makes up a random id would ask for another row at each rehearsal, and never complete.
     """
 
     def __init__(self, cache: Cache, replies: Mapping[Question, Reply], *, guess_new: bool) -> None:

@@ -16,7 +16,7 @@ from ._cache import Cache, RunColumns, Scope, as_arrays, digest, digest_in_sql
 from ._connection import Answer, Connection, Frequent
 from ._rehearsal import Asked, Put, Rehearsal
 
-# How many seconds the time that the jobs were told may be ahead of the server's, and behind it.
+# Jobs are told an estimate of the time. It may be this many seconds ahead of the server, or behind.
 _CLOCK_AHEAD, _CLOCK_BEHIND = 0.25, 2.0
 
 _MARK_STALE = "set_config('trioagent.stale', 'yes', true)"
@@ -115,7 +115,7 @@ class Script:
         return {(app, user) for app, user, _ in rows or ()}
 
     def misinformed(self) -> set[Rehearsal]:
-        """Return the rehearsals with a question that has another reply where the job asked it."""
+        """Return the rehearsals that went on a reply which the database would no longer give."""
         return {rehearsal for rehearsal, check in self._question_checks if check.rows}
 
     def _check_cache(self, rehearsals: Sequence[Rehearsal]) -> None:
@@ -163,7 +163,7 @@ class Script:
 
 
 def check_store(db: Connection, now: float) -> Answer:
-    """Queue a check of the format, and of an estimate of the time. It finds a row if it fails."""
+    """Queue a check of the format and of the estimate `now`. A failed check returns a row."""
     return db.execute(_CHECK_STORE, (now,))
 
 

@@ -14,7 +14,7 @@ class PostgresStore(SQLStore):
     """Keeps runs in the schema `trioagent` of the database at `url`.
 
     The schema is created on first use, unless `create` is false. Once the store is open,
-    `timeout` is for how many seconds a transaction outwaits a database that is away.
+    `timeout` is for how many seconds a transaction waits for a database that is away.
     """
 
     _poll_interval = 1.0

@@ -60,7 +60,7 @@ class Threads(StoreThreads):
         self._writer_ended = start_thread(name, self._writer.serve)
 
     def store_opened(self) -> None:
-        self._may_create = False  # Tables that vanish under an open store are not made anew.
+        self._may_create = False  # If the tables vanish under an open store, that is an error.
         self._hang_up, until = socket.socketpair()
         token = trio.lowlevel.current_trio_token()
 

@@ -87,7 +87,7 @@ def is_transient(error: Fault | StoreError) -> bool:
 
 
 def holder_is_alive(db: Database, recent: Collection[str], holder: str) -> bool:
-    """Return whether a holder has yet to sign off.
+    """Return whether a holder still has its row, which it deletes when it closes its store.
 
     A lost connection would prove nothing, because a restart of the database cuts them all.
     """

@@ -6,8 +6,8 @@ A job can be run in three ways, and moves on to the next when one does not work 
    read, writes and commits. The cache keeps the runs that are owned here. Whatever else a job reads
    is fetched first, at the end of the trip that commits the others.
 2. **Locked.** If a row has changed, one trip begins the transaction, locks what the job is going to
-   write, and fetches afresh. The job is rehearsed on that, and a second trip commits. A check shows
-   the change, unless the listener has told of it in time.
+   write, and fetches afresh. The job is rehearsed on that, and a second trip commits. The writer
+   learns of the change from the listener, or else from a check that fails.
 3. **Direct.** A job that a rehearsal cannot stand in for, such as one that searches among its own
    writes, runs on the connection in such a transaction, and each of its reads is a trip.
 
@@ -55,7 +55,7 @@ from ._worker import Worker, WorkerSettings, holder_is_alive, is_transient
 _MAX_REHEARSED = 500
 # Each direct job is a subtransaction, and PostgreSQL slows down for everyone beyond 64 of those.
 _MAX_LOCKED = 60
-# A job that needs more fetches goes direct, as it does its earlier work anew for each.
+# A job that needs more fetches goes direct, because it repeats all its work after each fetch.
 _MAX_FETCHES = 8
 _MAX_CONFLICTS = 8
 
@@ -89,7 +89,7 @@ class _Write:
     replies: dict[Question, Reply] = attrs.Factory(dict)
     recent_holders: frozenset[str] = frozenset()
     fetches: int = 0
-    # Whether it goes by itself, because it may make a transaction fail or wait.
+    # Whether it gets a transaction to itself, because it may make a shared one fail or wait.
     is_suspect: bool = False
     is_reported: bool = False
 
@@ -132,7 +132,7 @@ class Writer(Worker):
         super().__init__(settings, queue)
         self._numbers = itertools.count(1, 2)
         self._cache = Cache()
-        # The claims of ours that committed rows have named, by run.
+        # For each run that is owned here, the claim that its last committed row has named.
         self._owners: dict[str, str] = {}
         # The cached runs that others are said to have changed. The listener's thread adds to it.
         self._outdated: set[str] = set()
@@ -142,7 +142,7 @@ class Writer(Worker):
         self._commit: _Commit | None = None
 
     def hear(self, notice: CommitNotice) -> None:
-        """Take note, in any thread, of another's commit. This only saves a trip that would fail."""
+        """Take note, in any thread, of another replica's commit. That saves a trip that fails."""
         run_ids = map(escape, notice.run_ids or ())
         self._outdated.update([run_id for run_id in run_ids if run_id in self._cache.runs])
 
@@ -199,7 +199,7 @@ class Writer(Worker):
                         raise
                     self._refuse(sent, fault)
                     return
-                # To lock everyone out would not free a row any sooner.
+                # A wait for a row is no conflict, because locking all others out would not end it.
                 is_blocked = fault.code == LOCKED
                 conflicts += not is_blocked
                 is_late = any(time.monotonic() >= write.request.deadline for write in group)
@@ -284,7 +284,7 @@ class Writer(Worker):
         self._send(db)
 
     def _rehearse(self, write: _Write, cache: Cache, now: float) -> bool:
-        """Run a job on `cache`. If it can be committed so, add its writes and return True."""
+        """Run a job on `cache`. If that can be committed, add its writes and return True."""
         guess_new = write.way == _Way.REHEARSED and write.fetches > 0
         write.rehearsal = rehearsal = Rehearsal(cache, write.replies, guess_new=guess_new)
         is_alive = functools.partial(holder_is_alive, rehearsal, write.recent_holders)
@@ -300,7 +300,7 @@ class Writer(Worker):
     def _queue_fetch(
         self, db: Connection, writes: list[_Write], known: Cache, *, afresh: bool
     ) -> Callable[[], None]:
-        """Queue a fetch of what these have read, and return a function that takes it in."""
+        """Queue a fetch of what the jobs have read, and return a function that takes it in."""
         run_ids, scopes = _touched(writes)
         wanted = [(w, q) for w in writes if w.way < _Way.DIRECT for q in w.rehearsal.questions]
         if not afresh:
@@ -416,7 +416,7 @@ class Writer(Worker):
             if len(group) > 1:
                 write.is_suspect = True
             elif write.way < _Way.DIRECT and fault.code.startswith("23"):
-                write.way = _Way.DIRECT  # It may have gone by a row whose check was yet to come.
+                write.way = _Way.DIRECT  # It may have relied on a stale row, not yet checked.
             else:
                 write.request.fail(explain(self._url, fault))
                 self._report([write])
@@ -447,7 +447,7 @@ def _is_wanted(write: _Write) -> bool:
 
 
 def _wanted(writes: list[_Write], *, rehearsed: bool) -> list[_Write]:
-    """Return the writes that still need an outcome and go the first way, or one of the others."""
+    """Return the writes that still need an outcome: the rehearsed ones, or all the others."""
     return [w for w in writes if _is_wanted(w) and (w.way == _Way.REHEARSED) == rehearsed]
 
 
@@ -476,7 +476,7 @@ def _touched(writes: list[_Write]) -> tuple[set[str], set[Scope]]:
 
 
 def _lock_rows(db: Connection, writes: list[_Write]) -> None:
-    """Lock what these are likely to write, as a busy owner would otherwise always get in first."""
+    """Lock the rows that the jobs are likely to write, or a busy owner would always be first."""
     puts = [step for write in writes for step in write.rehearsal.steps if isinstance(step, Put)]
     if run_ids := [put.key for put in puts if put.table == "runs"]:
         db.execute(_LOCK_RUNS, (run_ids,))

@@ -13,9 +13,9 @@ class Holder:
 
     id: str
     claims: set[str]
-    # It goes by `time.monotonic`. A thread tells it each time that it reads the store's clock.
+    # This goes by `time.monotonic`. The threads report each reading of the store's clock to it.
     disruptions: Disruptions
     media: KeptMedia = attrs.Factory(KeptMedia)
-    # By id, the rows of our own runs as they were last put, each after its text. An owner's next
+    # For each run that is owned here, the text and the row that were last written. An owner's next
     # write begins by reading that text back, and need not decode it if it is still the same.
     rows: dict[str, tuple[str, RunRow]] = attrs.Factory(dict)

@@ -8,8 +8,8 @@ need a database role that may alter tables. So three things make do with the tab
 - `runs.reason` holds the run's mark (`records/_marks.py`), of which a reason's name is one kind.
 - An effect is a row of `shared_state`, which is a plain table of keys and values. Its `app` is
   empty, as no app's name can be. Its `user_id` is the id of its run, and its `name` is its key.
-- So is a datagram on its way to a replica behind a pooler (`postgres/_datagrams.py`). Its
-  `user_id` is `DATAGRAMS`, which is the escaped form of no id.
+- A datagram on its way to a replica behind a pooler is such a row too (`postgres/_datagrams.py`).
+  Its `user_id` is `DATAGRAMS`, which cannot be a run's, because `escape` never gives that text.
 """
 
 FORMAT_VERSION = 1

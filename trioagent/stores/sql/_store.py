@@ -85,7 +85,7 @@ class SQLStore(Store):
         holder = Holder(self._holder, self._claims, self._disruptions)
         threads = self._threads = self._start_threads(f"trioagent {self!r}", holder)
         try:
-            # An empty read connects and checks the format, and it can be cancelled as any other.
+            # An empty read connects and checks the format, and like any read it can be cancelled.
             await threads.reads.submit(
                 lambda tx: None,
                 write=False,

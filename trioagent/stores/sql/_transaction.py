@@ -167,9 +167,11 @@ class SQLTransaction:
         )
 
     def _keep(self, row: RunRow, text: str) -> None:
+        """Remember the row of a run that is owned here, so that `run` need not decode it."""
         rows, claims = self._holder.rows, self._holder.claims
         rows.pop(row.id, None)
-        if len(rows) > 2 * len(claims):  # A run that was lost has had no last write.
+        # A run's last write removes its entry. Runs that were lost have none, and would pile up.
+        if len(rows) > 2 * len(claims):
             rows.clear()
         if row.owner in claims:
             rows[row.id] = text, row
@@ -180,7 +182,7 @@ class SQLTransaction:
                 self._db.execute(f"DELETE FROM {table} WHERE {column} {_among(keys)}", keys)
             self._db.execute(f"DELETE FROM {_EFFECTS} AND user_id {_among(keys)}", keys)
             self.deleted, self._last = True, None
-            self._holder.media.clear()  # What is deleted is not to stay in memory either.
+            self._holder.media.clear()  # Deleted data must not stay in memory either.
             self._holder.rows.clear()
 
     def events(self, run_id: str, after: int = 0, limit: int | None = None) -> list[Event]:
@@ -335,7 +337,7 @@ def _select_runs(columns: str, query: Query) -> tuple[str, list[Any]]:
     if query.roots:
         add("parent_id", "IS NULL")
     if query.newest_of_session:
-        # IS FALSE has each run looked up by itself, where a join might read the whole index.
+        # IS FALSE makes the database look up each run by itself. A join might read the whole index.
         more = " AND newer.parent_id IS NULL" * query.roots
         terms.append(f"({_HAS_NEWER.format(more=more)}) IS FALSE")
     order, beyond = ("DESC", "<") if query.newest_first else ("ASC", ">")
@@ -389,7 +391,7 @@ def _to_call(*columns: Any) -> CallRow:
 
 
 def escape(name: str) -> str:
-    """Spell a name as inside a JSON string: databases refuse NUL and lone surrogates."""
+    """Escape a name as JSON does, because databases refuse NUL and lone surrogates."""
     return encode_basestring_ascii(name)[1:-1]
 
 

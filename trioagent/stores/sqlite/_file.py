@@ -74,21 +74,24 @@ def execute_when_free(
         except sqlite3.OperationalError as error:
             if _code(error) != sqlite3.SQLITE_BUSY or not keep_waiting():
                 raise
-        time.sleep(_jitter.uniform(0.0002, 0.002))
+        _pause()
 
 
 def take_when_free(lock: LogLock, keep_waiting: Callable[[], bool]) -> None:
-    """Take the log's lock, or fail as SQLite does when it cannot have one of its own."""
+    """Take the log's lock. If the wait is given up, raise SQLite's own error for a locked file."""
     while not lock.try_to_take():
         if not keep_waiting():
             error = sqlite3.OperationalError("another process is in a checkpoint")
             error.sqlite_errorcode = sqlite3.SQLITE_BUSY
             raise error
-        time.sleep(_jitter.uniform(0.0002, 0.002))
+        _pause()
 
 
 def empty_log(db: sqlite3.Connection, lock: LogLock, deadline: float) -> bool:
-    """Move the write-ahead log into the file and cut it to nothing, unless others are in it."""
+    """Move the write-ahead log into the file, and truncate it.
+
+    Return False if that has failed, as when other programs still use the log at the `deadline`.
+    """
 
     def try_once() -> bool:
         try:
@@ -101,7 +104,7 @@ def empty_log(db: sqlite3.Connection, lock: LogLock, deadline: float) -> bool:
         while not try_once():
             if time.monotonic() >= deadline:
                 return False
-            time.sleep(_jitter.uniform(0.0002, 0.002))
+            _pause()
         return True
     return False
 
@@ -122,6 +125,11 @@ def explain(path: Path, error: BaseException) -> StoreError:
     explained = StoreError(f"the store {path} {cause} ({error}): {remedy}")
     explained.__cause__, explained._is_refusal = error, isinstance(error, DamagedRow)
     return explained
+
+
+def _pause() -> None:
+    """Wait before the next try at a lock, for a random time so that rivals fall out of step."""
+    time.sleep(_jitter.uniform(0.0002, 0.002))
 
 
 def _code(error: BaseException) -> int:

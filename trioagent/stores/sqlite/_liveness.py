@@ -58,6 +58,6 @@ class Liveness:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except FileNotFoundError:
             return False
-        except OSError:  # It is locked, or there is no telling and the lease decides.
+        except OSError:  # Either it is locked, or we cannot tell and the lease decides.
             return True
         return False

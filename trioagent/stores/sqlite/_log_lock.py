@@ -1,9 +1,11 @@
 """This module keeps a store clear of SQLite's WAL-reset bug, which can corrupt the file.
 
-The bug strikes if one connection begins a checkpoint just as another one's write resets the
-write-ahead log: see https://sqlite.org/wal.html#walresetbug. SQLite's write lock does not prevent
-that, because a checkpoint runs without it. So on a version with the bug, each store holds a second
-lock while it writes or checkpoints.
+The bug strikes if one connection begins a checkpoint just as another one's commit resets the
+write-ahead log. The checkpoint then records that commit as copied, so it never reaches the file:
+see https://sqlite.org/wal.html#walresetbug. SQLite's write lock does not prevent this, because the
+automatic checkpoint after a commit runs without it. So on a version with the bug, each store holds
+a second lock while it writes or checkpoints. The checkpoint at a close needs none, because SQLite
+makes it only when no other connection is open.
 
 That lock is an `flock` on the log file. SQLite takes no lock on that file, so closing it here drops
 none of SQLite's, as closing the database file would.
@@ -61,7 +63,7 @@ class LogLock:
         return True
 
     def release(self) -> None:
-        # Where locking has failed, unlocking would too, and the caller has yet to roll back.
+        # If locking has failed, unlocking would raise too, and keep the caller from rolling back.
         if self._is_held and self._fd is not None and sys.platform != "win32":
             self._is_held = False
             fcntl.flock(self._fd, fcntl.LOCK_UN)
@@ -77,7 +79,7 @@ _open_locks: set[LogLock] = set()
 
 
 def _close_in_a_child() -> None:
-    """A forked child shares the lock, and would hold it on if its parent were killed in a write."""
+    """Close a forked child's copies, which would keep a lock held if the parent died with it."""
     for lock in list(_open_locks):
         with contextlib.suppress(OSError):
             lock.close()

@@ -41,7 +41,7 @@ class PipeTransport(Transport):
         self._address = secrets.token_hex(8)
         self._fd: int | None = None
         self._is_closed = self._has_warned = False
-        # By receiver, what keeps the parts of two of our datagrams apart.
+        # Each receiver has a lock, so that the parts of two of our datagrams do not interleave.
         self._locks = weakref.WeakValueDictionary[str, trio.Lock]()
 
     def address(self) -> str:
@@ -73,7 +73,7 @@ class PipeTransport(Transport):
         if not self._folder.is_dir():
             self._folder.mkdir(exist_ok=True)
             _give_to_user_of(database, self._folder)
-        # It gets its name once it is open, so that a pipe which nobody reads is a dead process's.
+        # The pipe gets its real name only once it is open, because others remove unread pipes.
         new = path.with_suffix(".new")
         os.mkfifo(new, 0o600)
         # It is opened for writing too, or it would read as ended whenever it has no sender.
@@ -89,7 +89,7 @@ class PipeTransport(Transport):
         return fd
 
     def _remove_unread(self) -> None:
-        """Remove what dead processes have left. A live one makes again what it still needs."""
+        """Remove what dead processes have left. A live follower repeats a request that is lost."""
         with contextlib.suppress(OSError):
             for path in list(self._folder.iterdir()):
                 if path.suffix == _WANTED or _is_unread(path):
