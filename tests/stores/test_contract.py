@@ -310,16 +310,18 @@ async def test_the_newest_run_of_each_session_and_a_position_that_outlasts_its_r
 @pytest.mark.slow
 async def test_large_sets_are_read_and_deleted_whole(db):
     ids = [f"it's ? \\ \0 {n}" for n in range(1100)]
+    calls = {run_id: f"call {n}" for n, run_id in enumerate(ids)}
 
     def fill(tx):
         for run_id in ids:
-            tx.put_run(row(run_id, parent_id=run_id))
+            tx.put_run(row(run_id, parent_id=run_id, parent_call_id=calls[run_id]))
             tx.add_events(run_id, [result(seq, run_id) for seq in (1, 2, 3)])
             tx.put_calls(run_id, [receipt("z", "running"), receipt("a", "completed")])
             tx.put_effects([made(run_id, "k")])
 
     def read(tx):
-        for query in Query(ids=ids[::-1]), Query(parent_ids=ids[::-1]):
+        of_calls = Query(parent_call_ids=set(calls.values()))
+        for query in Query(ids=ids[::-1]), Query(parent_ids=ids[::-1]), of_calls:
             assert [r.id for r in tx.runs(query)] == ids
         whole, picked = tx.events_of(dict.fromkeys(ids)), tx.events_of(dict.fromkeys(ids, (3, 1)))
         assert whole == {each: [result(seq, each) for seq in (1, 2, 3)] for each in ids}

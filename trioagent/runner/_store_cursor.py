@@ -12,7 +12,7 @@ delays the reader, because a stored message supplies whatever its deltas have la
 import collections
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import attrs
@@ -35,8 +35,6 @@ _PAGE = 256
 # not fit is read by itself, once it is asked for.
 _PAGE_SIZE = 256 * 1024
 _LARGE_READS = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("large reads")
-# An older SQLite takes at most 999 values in a statement.
-_MOST_CALLS_IN_A_QUERY = 900
 
 
 class _RunSnapshot(NamedTuple):
@@ -394,17 +392,10 @@ def _calls_in(page: _Page) -> list[str]:
 
 def _children(tx: Transaction, calls: dict[str, list[str]]) -> list[_RunSnapshot]:
     """Return where the runs stand that these calls, by run, have started."""
-    wanted: dict[str, Collection[str]] = {run_id: set(ids) for run_id, ids in calls.items() if ids}
     queries = [
-        Query(parent_id=run_id, parent_call_ids=ids if len(ids) < _MOST_CALLS_IN_A_QUERY else None)
-        for run_id, ids in ((run_id, sorted(ids)) for run_id, ids in wanted.items())
+        Query(parent_id=run_id, parent_call_ids=set(ids)) for run_id, ids in calls.items() if ids
     ]
-    return [
-        _snapshot_of(tx, row)
-        for ids, rows in zip(wanted.values(), tx.runs_of_each(queries), strict=True)
-        for row in rows
-        if row.parent_call_id in ids
-    ]
+    return [_snapshot_of(tx, row) for rows in tx.runs_of_each(queries) for row in rows]
 
 
 def _large_reads() -> trio.CapacityLimiter:

@@ -28,7 +28,6 @@ class Query(NamedTuple):
     user: str | None = None
     session_id: str | None = None
     parent_id: str | None = None
-    parent_call_ids: Collection[str] | None = None
     statuses: Sequence[str] | None = None
     marks: Sequence[str] | None = None
     newest_first: bool = False
@@ -37,9 +36,10 @@ class Query(NamedTuple):
     after: str | int | None = None
     # Whether the run that `after` names comes too.
     inclusive: bool = False
-    # At most one of these two is given. They may be of any size.
+    # At most one of these three is given. They may be of any size.
     ids: Collection[str] | None = None
     parent_ids: Collection[str] | None = None
+    parent_call_ids: Collection[str] | None = None
     # Only the runs that are nested in no other.
     roots: bool = False
     # Only the newest run of each session, or with `roots` its newest root.

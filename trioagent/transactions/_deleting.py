@@ -1,7 +1,7 @@
 """Deleting sessions: one that was named, or those that have long been finished.
 
-A session goes whole or not at all, in one transaction. What is left of one would not fold, because
-a `Summary` counts the messages before it.
+A session is deleted whole or not at all, in one transaction. The rest of a partly deleted session
+could not be folded into a history, because a `Summary` counts the messages before it.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -17,7 +17,7 @@ from ._stops import request_stop
 
 _ORPHANED = inherited(Abort("its parent's session was deleted"))
 
-# One batch of a prune looks at so many sessions, and takes no more once it has so many runs.
+# One batch of a prune looks at this many sessions at most, and ends once it has this many runs.
 _SESSIONS_A_BATCH, _RUNS_A_BATCH = 100, 500
 
 
@@ -49,7 +49,8 @@ def find_stale(
 ) -> tuple[list[list[SessionKey]], int | None]:
     """Return the next batches of sessions to prune, and the position to go on after, if any."""
     query = Query(app=app, newest_of_session=True, after=after, limit=_SESSIONS_A_BATCH)
-    # Writers may wait for this read too. A session's last turn tells its length in advance.
+    # This read is kept short too, because writers may wait for it. A session's last turn tells how
+    # many runs it has before they are read.
     looks = _batches(tx.runs(query), lambda row: row.turn if _is_old(row, before) else 0)
     if not (newest := next(looks, None)):
         return [], None
@@ -60,7 +61,7 @@ def find_stale(
 
 
 def prune(tx: Transaction, keys: Collection[SessionKey], before: float) -> int:
-    """Delete those of these sessions that nothing has reached meanwhile, and return how many."""
+    """Delete those of these sessions that are still stale, and return how many there were."""
     stale = [family for family in _families(tx, keys) if _is_stale(family, before)]
     _delete(tx, stale)
     return len(stale)
@@ -114,7 +115,7 @@ def _is_old(row: RunRow, before: float) -> bool:
 
 
 def _is_stale(family: _Family, before: float) -> bool:
-    # A session of nested runs alone is part of its parents' record, and stays for as long as they.
+    # A session that has only nested runs is part of their parents' record, and stays with them.
     if not family.own or (family.parents and all(row.parent_id for row in family.own)):
         return False
     are_finished = all(parent.status in FINAL for parent in family.parents)
@@ -133,7 +134,11 @@ def _delete(tx: Transaction, families: Sequence[_Family]) -> None:
 
 
 def _whole_sessions(tree: Collection[str], others: Mapping[SessionKey, list[RunRow]]) -> set[str]:
-    """Return the runs that go. One of `others` goes only with its parent and all of its session."""
+    """Return the runs of `tree` that are to be deleted.
+
+    A nested run in one of the `others` sessions is deleted only if its parent is, and if every
+    other run of its session is too.
+    """
     going, nested = set(tree), dict(others)
     while staying := [
         other

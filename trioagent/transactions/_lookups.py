@@ -100,9 +100,7 @@ def children(tx: Transaction, row: RunRow, statuses: Sequence[str] | None = None
 
 def children_of_calls(tx: Transaction, row: RunRow, call_ids: Collection[str]) -> list[RunRow]:
     """Return the runs that some of this one's calls have started."""
-    # An older SQLite takes at most 999 values in a statement.
-    query = Query(parent_id=row.id, parent_call_ids=call_ids if len(call_ids) < 900 else None)
-    return [child for child in tx.runs(query) if child.parent_call_id in call_ids]
+    return list(tx.runs(Query(parent_id=row.id, parent_call_ids=set(call_ids))))
 
 
 def trees(

@@ -301,6 +301,9 @@ def _pieces(query: Query) -> list[Query]:
         return [query._replace(ids=ids) for ids in _chunks(sorted(set(query.ids)))]
     if query.parent_ids is not None:
         return [query._replace(parent_ids=ids) for ids in _chunks(sorted(set(query.parent_ids)))]
+    if query.parent_call_ids is not None:
+        chunks = _chunks(sorted(set(query.parent_call_ids)))
+        return [query._replace(parent_call_ids=ids) for ids in chunks]
     return [query]
 
 
