@@ -68,6 +68,33 @@ async def test_a_key_in_the_url_is_not_logged_by_a_sign_in_or_a_redirect(desk, c
         assert TOKEN not in f"{caplog.text} {caught.value}"
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::mcp.shared.exceptions.MCPDeprecationWarning")
+async def test_a_key_in_the_url_is_not_logged_by_an_older_provider_or_its_traceback(desk, caplog):
+    from mcp.client.auth.extensions.client_credentials import ClientCredentialsOAuthProvider
+
+    from trioagent.mcp import MCPServerError
+
+    class NoTokens:
+        async def get_tokens(self):
+            return None
+
+        get_client_info = get_tokens
+
+    caplog.set_level(logging.DEBUG)
+    desk.path = f"/{TOKEN}/mcp"
+    desk.url = desk.origin + desk.path
+    metadata = {"resource": f"{desk.origin}/other", "authorization_servers": [desk.origin]}
+    desk.pages["/.well-known/oauth-protected-resource"] = metadata
+    desk.guard = in_turn(Refusal(401, headers={"WWW-Authenticate": "Bearer"}))
+    auth = ClientCredentialsOAuthProvider(desk.url, NoTokens(), "me", "x")
+    async with Runner(desk.agent(auth=auth)) as runner:
+        with pytest.raises(MCPServerError) as caught:
+            await runner.run("go")
+    assert TOKEN not in f"{caplog.text} {caught.value}"
+    assert f"does not match expected {desk.origin}/***/mcp" in caplog.text
+
+
 async def test_a_call_that_cannot_connect_was_not_made_and_an_optional_server_is_left_out(desk):
     agent = desk.agent(optional=True)
     async with Runner(agent) as runner:

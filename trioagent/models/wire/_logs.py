@@ -13,7 +13,11 @@ from typing import TypeAlias
 
 Hide: TypeAlias = Callable[[str], str]
 
-_LOGGERS = ("httpx", "httpx2", "httpcore2.http11", "mcp.client.streamable_http", "mcp.client.oauth")
+# A filter sees only the records of its own logger, and not those of the loggers below that.
+_LOGGERS = (
+    *("httpx", "httpx2", "httpcore2.http11"),
+    *("mcp.client.streamable_http", "mcp.client.oauth", "mcp.client.auth.oauth2"),
+)
 
 _hide = contextvars.ContextVar[Hide | None]("trioagent.hide_in_logs", default=None)
 
@@ -36,4 +40,9 @@ def _without_secrets(record: logging.LogRecord) -> bool:
         message = record.getMessage()
         if (hidden := hide(message)) != message:
             record.msg, record.args = hidden, ()
+        if record.exc_info:
+            traceback = logging.Formatter().formatException(record.exc_info)
+            if (hidden := hide(traceback)) != traceback:
+                # The error itself is dropped, because some handlers would format it anew.
+                record.exc_info, record.exc_text = None, hidden
     return True
