@@ -197,7 +197,11 @@ def parts_in(events, kind):
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize(
     ("response", "value"),
-    [({"result": 12}, 12), ({"confirmed": False, "reason": "none"}, Decline("none"))],
+    [
+        ({"result": 12}, 12),
+        ({"confirmed": False, "reason": "none"}, Decline("none")),
+        ({"confirmed": False}, Decline()),
+    ],
 )
 async def test_adk_clients_answer_an_ask_as_a_request_for_input(nested, response, value):
     inner = agent = scripted(call("choose"), "done", name="inner", tools=[choose])

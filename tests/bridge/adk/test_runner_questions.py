@@ -43,6 +43,7 @@ def running(inner_tool):
         ({"result": True}, True),
         ({"result": False}, False),
         ({"confirmed": False, "reason": "Too dear."}, False),
+        ({"confirmed": False}, False),
     ],
 )
 @on_asyncio

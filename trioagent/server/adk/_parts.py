@@ -124,7 +124,7 @@ def question_part(question: Question) -> Json:
 def answer_part(question: Question, answer: Answer) -> Json:
     value = {} if is_secret(answer) else answer.value
     if answer.declined is not None:
-        value = {"confirmed": False, "reason": answer.declined}
+        value = {"confirmed": False} | ({"reason": answer.declined} if answer.declined else {})
     if confirmation_of(question) is None:
         name = REQUEST_INPUT if is_awaited(question) else question.tool
         return response_part(question.id, name, value)

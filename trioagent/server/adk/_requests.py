@@ -94,6 +94,8 @@ def _to_answer(question: Question, response: Any) -> Any:
     has_reason = may_decline and response.keys() == {"confirmed", "reason"}
     if has_reason and not check(Verdict, response, "response").confirmed:
         return Decline(check(Refusal, response, "response").reason)
+    if is_awaited(question) and response.keys() == {"confirmed"} and response["confirmed"] is False:
+        return Decline()  # As a dict this would be true in the tool's `if`.
     if confirmation_of(question) is None:
         # ADK wraps a value that is not a dict as {"result": value}.
         bare = response.keys() == {"result"} and not isinstance(response["result"], dict)

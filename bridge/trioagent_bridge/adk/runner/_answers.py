@@ -90,8 +90,10 @@ def _answer_in(response: types.FunctionResponse, question: Question) -> Any:
     if _is_a_confirmation(question):
         given = _confirmation_in(given)
         return given.get("confirmed") is True if question.kind == "confirm" else given
-    is_a_refusal = given.keys() == {"confirmed", "reason"} and given["confirmed"] is False
-    return Decline(given["reason"]) if is_a_refusal and _is_from_ask(question) else unwrapped(given)
+    is_a_refusal = given.keys() <= {"confirmed", "reason"} and given.get("confirmed") is False
+    if is_a_refusal and _is_from_ask(question):
+        return Decline(given.get("reason", ""))
+    return unwrapped(given)
 
 
 def _confirmation_in(response: dict[str, Any]) -> dict[str, Any]:
