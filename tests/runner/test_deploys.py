@@ -7,6 +7,7 @@ import trio
 
 from tests.support.basics import Gate, finish, receipts, scripted, stop_in
 from trioagent import (
+    Abort,
     Agent,
     AgentTool,
     Detach,
@@ -281,3 +282,24 @@ async def test_a_drain_does_not_wait_for_branches_at_the_limit_on_model_calls(au
         await trio.sleep(3)
         await runner.drain(finish=60)
     assert trio.current_time() == 5
+
+
+@pytest.mark.parametrize(("around_root", "reason"), [(100, Abort), (5, Handover)])
+async def test_a_tool_still_times_its_own_child_out_during_finish(
+    autojump_clock, gate, agent, around_root, reason
+):
+    children = []
+
+    async def impatient():
+        async with Runner(agent, plain_cancel=Abort) as inner:
+            with trio.move_on_after(10):
+                async with inner.start("go") as child:
+                    children.append(child)
+                    await child.wait()
+
+    async with Runner(scripted(call("impatient"), "done", name="top", tools=[impatient])) as runner:
+        with trio.move_on_after(around_root):
+            async with runner.start("go") as run:
+                await gate.entered()
+                await runner.drain(finish=60)
+    assert (type(run.record.reason), type(children[0].record.reason)) == (Handover, reason)

@@ -152,8 +152,9 @@ class Supervisor:
         self._watch_scopes()
         if not isinstance(run.ending, Answered):
             self._stopped_at = time.time()
-            if run.reason is None and run.outermost.winding_down:
-                # A proxy that drops its connections in a deploy must not undo the handover.
+            if run.reason is None and run.parent is None and run.winding_down:
+                # A proxy that drops its connections in a deploy must not undo the handover. A child
+                # hears this from its root, so a cancel of the child alone keeps its usual meaning.
                 run.scope.stop(LEAVING)
             elif run.reason is None:  # It was a plain cancel, such as a timeout or Ctrl-C.
                 run.scope.stop(run.plain_cancel)
