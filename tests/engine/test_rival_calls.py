@@ -99,6 +99,19 @@ async def test_a_transfer_is_made_if_later_calls_have_ended_first(earlier, later
             assert (await runner.run("go")).text == "help"
 
 
+async def test_a_held_back_transfer_sees_the_state_as_of_its_message(autojump_clock):
+    seen = {}
+
+    async def look(ctx, call):
+        seen[call.name] = ctx.state.get("temp:k")
+
+    calls, agents = [to("help"), call("add", key="temp:k", delay=1)], [scripted("hi", name="help")]
+    await final_state(
+        scripted(calls, tools=[add], sub_agents=agents, hooks=Hooks(before_tool=look))
+    )
+    assert seen == {"add": None, "transfer_to_agent": None}
+
+
 async def ask_first(ctx: ToolContext):
     if await ctx.ask("Escalate?"):
         await escalate(ctx)

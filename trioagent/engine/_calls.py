@@ -155,7 +155,7 @@ async def _wait_for_results(step: Step, calls: Sequence[ToolCall]) -> list[ToolC
     """Wait until each call has its result or waits, or else return the calls that have woken."""
     run, journal, conversation, waited = step.run, step.run.journal, step.conversation, False
     questions = journal.history.questions
-    for call in calls:
+    for call in reversed(calls):  # A transfer is looked at once the calls after it have ended.
         while conversation.is_open(call.id) and not _waits(step, call):
             if run.winding_down and call.id not in run.work and journal.idle:
                 break  # It is left for the next worker.
