@@ -1,6 +1,12 @@
 """The long campaign goes on where it left off, and only on the same source."""
 
 import argparse
+import faulthandler
+import multiprocessing
+import os
+import sys
+import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -31,6 +37,61 @@ def test_parts_add_up_to_the_whole(tmp_path, monkeypatch):
 
     assert part("parts.json", 5)[1]["programs"] == 1
     assert part("parts.json", 10) == part("whole.json", 10)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(multiprocessing.get_all_start_methods()[0] != "fork", reason="patches a fork")
+@pytest.mark.filterwarnings("ignore:.*is multi-threaded, use of fork")
+@pytest.mark.parametrize("trouble", ["raises", "crashes", "hangs", "crashes once"])
+def test_a_program_that_breaks_is_noted_and_left_behind(tmp_path, source, monkeypatch, trouble):
+    def explore(build, *, seeds, budget, faults):
+        if seeds == [2] and not (tmp_path / "has crashed").exists():
+            if trouble == "raises":
+                raise KeyError("the kit's own")
+            if trouble == "hangs":
+                threading.Event().wait()
+            if trouble == "crashes once":
+                (tmp_path / "has crashed").touch()
+            os._exit(1)
+        return SimpleNamespace(schedules=budget, pairs=0, by_kind={})
+
+    def program_of(seed, kind):
+        return str(seed), (), None, ()
+
+    def watch(seconds, **options):
+        watchdog(0.01 if sys._getframe(1).f_locals["seed"] == 2 else seconds, **options)
+
+    if trouble == "hangs":
+        watchdog = faulthandler.dump_traceback_later
+        monkeypatch.setattr(faulthandler, "dump_traceback_later", watch)
+    monkeypatch.setattr(campaign, "explore", explore)
+    monkeypatch.setattr(campaign, "program_of", program_of)
+    monkeypatch.setattr(campaign, "PROGRAMS_A_POOL", 4)
+    args = argparse.Namespace(schedules=600, seed=0, programs=["plain"], processes=2)
+    campaign.run_schedules(args, Progress(tmp_path / "campaign.json"), lambda: False)
+
+    saved = Progress(tmp_path / "campaign.json")
+    [failure] = saved.failures
+    is_once = trouble == "crashes once"
+    assert ("did not do so again" if is_once else "seed 2, plain") in failure
+    assert saved.counts["programs"] == 6
+    assert saved.counts["schedules"] == 100 * len(saved.programs) == (600 if is_once else 500)
+
+
+def test_a_soak_that_raises_is_a_failure_and_its_kills_do_not_count(tmp_path, source, monkeypatch):
+    def soak(kills, seed, *, store):
+        if store == "sqlite":
+            raise KeyError("the last worker's")
+        return campaign.Report()
+
+    monkeypatch.setitem(campaign.SOAKS, "tools", soak)
+    args = argparse.Namespace(stores=["sqlite", "postgres"], kills=5, troubles=0, seed=0)
+    campaign.run_soaks(args, Progress(tmp_path / "campaign.json"), lambda: False)
+
+    saved = Progress(tmp_path / "campaign.json")
+    [failure] = saved.failures
+    assert "the last worker's" in failure
+    assert saved.counts == {"postgres: kills": 5}
 
 
 def test_parts_from_other_source_or_settings_are_refused(tmp_path, source):

@@ -2,13 +2,15 @@
 
 It runs on every core, prints its figures, and exits with 1 if anything broke. It keeps its place in
 `--file`, so after `--minutes`, a signal or a kill, the same command goes on from there. It refuses
-to go on if the source has changed.
+to go on if the source has changed. So a program that raises, crashes or hangs is noted as a failure
+and left behind, because the campaign could otherwise never get past it.
 """
 
 import argparse
 import collections
 import concurrent.futures
 import contextlib
+import faulthandler
 import functools
 import gc
 import hashlib
@@ -22,7 +24,9 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import warnings
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 import hypothesis
@@ -41,7 +45,7 @@ from tests.support.programs.strategies import (
     programs,
 )
 from tests.support.progress import Progress, Refused, lock
-from tests.support.soak.driver import PROCESSES, soak
+from tests.support.soak.driver import PROCESSES, Report, soak
 from tests.support.soak.sites import SITES
 from tests.support.soak.travel.driver import soak as soak_effects
 from trioagent.testing import RaceFound, ScenarioError, explore
@@ -50,6 +54,11 @@ from trioagent.testing.races._schedule import KINDS as FAULTS
 from trioagent_bridge import choose_loop
 
 SCHEDULES_A_PROGRAM = 100
+# A program that takes this long has hung. Most take a second.
+SECONDS_A_PROGRAM = 600
+# The processes are replaced after so many programs, so that nothing can pile up in them for hours.
+PROGRAMS_A_POOL = 500
+QUEUED_A_PROCESS = 8
 KILLS_A_PART = 50
 SECONDS_BETWEEN_SAVES = 10
 SOAKS = {"tools": soak, "effects": soak_effects}
@@ -134,25 +143,36 @@ def program_of(seed, kind):
 
 
 def try_program(seed, kind):
-    """Return a digest of a program, its counts, and how it failed if it did."""
-    began = time.process_time()
-    program, has, build, faults = program_of(seed, kind)
-    digest = hashlib.sha256(program.encode()).hexdigest()[:12]
+    """Return a program's digest if it passes, its counts, and how it failed if it did."""
+    began, program = time.process_time(), "it could not be drawn"
+    faulthandler.dump_traceback_later(SECONDS_A_PROGRAM, exit=True, file=sys.__stderr__)
     try:
+        program, has, build, faults = program_of(seed, kind)
         report = explore(build, faults=faults, budget=SCHEDULES_A_PROGRAM, seeds=[seed])
     except (RaceFound, ScenarioError) as error:
-        return digest, {"programs that failed": 1}, f"seed {seed}, {kind}: {program}\n{error}"
+        return failed(seed, kind, f"{program}\n{error}")
+    except BaseException:
+        return failed(seed, kind, f"{program}\n{traceback.format_exc()}")
+    finally:
+        faulthandler.cancel_dump_traceback_later()
     counts = {"schedules": report.schedules, "schedules with two faults": report.pairs}
     counts[f"schedules of {kind} programs"] = report.schedules
     counts[f"CPU seconds of {kind} programs"] = time.process_time() - began
     counts |= {f"schedules with {what}": report.schedules for what in has}
     counts |= {f"{fault} faults landed": n for fault, n in report.by_kind.items()}
-    return digest, counts, None
+    return hashlib.sha256(program.encode()).hexdigest()[:12], counts, None
+
+
+def failed(seed, kind, how):
+    return None, {"programs that failed": 1}, f"seed {seed}, {kind}: {how}"
 
 
 def prepare_process(kinds):
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # A signal to the campaign's group must not reach this process. It cannot just ignore SIGTERM,
+    # because a pool that has lost one process ends the others with that, and waits for them.
+    os.setpgrp()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # It may still write to the terminal.
     threading.Thread(target=end_with_the_campaign, daemon=True).start()
     if NEED_ASYNCIO & set(kinds):
         choose_loop("trio-asyncio")
@@ -179,7 +199,7 @@ def run_soaks(args, progress, is_time_to_end):
         progress.save()
         print(f"{store}, {rig}: {len(report.violations)} violations", file=sys.stderr)
 
-    for store in args.stores:
+    def soak_on(store):
         kills, troubles = f"{store}: kills", f"{store}: troubles"
         while counts[kills] < args.kills and not is_time_to_end():
             rig = "effects" if counts[kills] // KILLS_A_PART % 2 else "tools"
@@ -192,6 +212,15 @@ def run_soaks(args, progress, is_time_to_end):
             counts[troubles] += part
             note(store, "troubles", report)
 
+    for store in args.stores:
+        try:
+            soak_on(store)
+        except Refused:
+            raise
+        except Exception:
+            # The next try may well pass, so the file must remember that this one did not.
+            note(store, "a soak that raised", Report(violations=[traceback.format_exc()]))
+
 
 def schedules_left(args, counts):
     forgone = SCHEDULES_A_PROGRAM * counts["programs that failed"]
@@ -200,7 +229,7 @@ def schedules_left(args, counts):
 
 def run_schedules(args, progress, is_time_to_end):
     """Try the programs that are left. They are counted in order, so their number is the place."""
-    counts, waiting = progress.counts, collections.deque()
+    counts = progress.counts
     saved_at = time.monotonic()
 
     def save():
@@ -210,28 +239,62 @@ def run_schedules(args, progress, is_time_to_end):
         progress.save()
         print(f"{counts['schedules']:,} schedules", file=sys.stderr)
 
-    def wants_more():
-        is_short = SCHEDULES_A_PROGRAM * len(waiting) < schedules_left(args, counts)
-        return is_short and len(waiting) < 8 * args.processes
+    def note(digest, more, failure):
+        counts.update(more, programs=1)
+        if failure:
+            progress.failures.append(failure)
+            print(failure, file=sys.stderr)
+        else:
+            progress.programs.add(digest)
+        if failure or time.monotonic() > saved_at + SECONDS_BETWEEN_SAVES:
+            save()
 
-    with concurrent.futures.ProcessPoolExecutor(
-        args.processes, initializer=prepare_process, initargs=[args.programs]
-    ) as pool:
-        while schedules_left(args, counts) > 0 and not is_time_to_end():
-            while wants_more():
-                seed = args.seed + counts["programs"] + len(waiting)
-                kind = args.programs[seed % len(args.programs)]
-                waiting.append(pool.submit(try_program, seed, kind))
-            program, more, failure = waiting.popleft().result()
-            counts.update(more, programs=1)
-            progress.programs.add(program)
-            if failure:
-                progress.failures.append(failure)
-                print(failure, file=sys.stderr)
-            if failure or time.monotonic() > saved_at + SECONDS_BETWEEN_SAVES:
-                save()
+    def seed_and_kind(ahead=0):
+        seed = args.seed + counts["programs"] + ahead
+        return seed, args.programs[seed % len(args.programs)]
+
+    def is_to_go_on():
+        return schedules_left(args, counts) > 0 and not is_time_to_end()
+
+    def try_in_a_pool(processes, programs):
+        end, waiting = counts["programs"] + programs, collections.deque()
+
+        def wants_more():
+            is_short = SCHEDULES_A_PROGRAM * len(waiting) < schedules_left(args, counts)
+            room = min(QUEUED_A_PROCESS * processes, end - counts["programs"])
+            return is_short and len(waiting) < room
+
+        with concurrent.futures.ProcessPoolExecutor(
+            processes, initializer=prepare_process, initargs=[args.programs]
+        ) as pool:
+            while counts["programs"] < end and is_to_go_on():
+                while wants_more():
+                    waiting.append(pool.submit(try_program, *seed_and_kind(len(waiting))))
+                note(*waiting.popleft().result())
+            save()
+            pool.shutdown(cancel_futures=True)
+
+    def find_the_program_that_broke_the_pool():
+        """Try by itself each program that the pool may have had, since it does not say which."""
+        first, _ = seed_and_kind()
+        for _ in range(QUEUED_A_PROCESS * args.processes):
+            if not is_to_go_on():
+                break
+            try:
+                try_in_a_pool(1, 1)
+            except BrokenProcessPool:
+                note(*failed(*seed_and_kind(), "its process crashed or hung"))
+                return
+        progress.failures.append(
+            f"a process crashed or hung at seed {first} or soon after, and did not do so again"
+        )
         save()
-        pool.shutdown(cancel_futures=True)
+
+    while is_to_go_on():
+        try:
+            try_in_a_pool(args.processes, PROGRAMS_A_POOL)
+        except BrokenProcessPool:
+            find_the_program_that_broke_the_pool()
 
 
 def parse_arguments():
@@ -268,11 +331,12 @@ def main():
     try:
         lock(args.file)
         progress = Progress(args.file, seed=args.seed, programs=args.programs)
-        # Ctrl-C also reaches a soak's workers, so that part must be dropped and not judged.
-        signal.signal(signal.SIGTERM, note_signal)
+        # A signal may also reach a soak's workers, so that part must be dropped and not judged.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         with contextlib.suppress(KeyboardInterrupt):
             run_soaks(args, progress, is_time_to_end)
-            signal.signal(signal.SIGINT, note_signal)
+            for number in signal.SIGINT, signal.SIGTERM:
+                signal.signal(number, note_signal)
             run_schedules(args, progress, is_time_to_end)
     except Refused as error:
         sys.exit(str(error))
