@@ -242,8 +242,8 @@ class _Fleet:
 async def _finish_all(worker, report):
     async with worker.runner as runner:
         with trio.move_on_after(PATIENCE):
-            # PostgreSQL cannot tell that a worker was killed, until its lease has lapsed. Its runs
-            # then read as detached for a while before `recover` takes them.
+            # PostgreSQL cannot tell that a worker was killed, until its lease has lapsed. If that
+            # happens just after `recover` has looked, the runs read as detached, not as running.
             while await runner.recover() or await _has_runs_to_recover(runner):  # noqa: ASYNC110
                 await trio.sleep(0.05)
             # `recover` rightly gives up on a run whose workers were hit three times in a row.
