@@ -182,6 +182,8 @@ def _same_key(trial):
         return False, "the tool is never finished"
     if len(set(_keys(trial, "charged"))) != 1:
         return False, "the card is charged twice, under two keys"
+    if _keys(trial, "refunded"):
+        return False, "the charge is refunded, although the run goes on"
     return True, "same key"
 
 
