@@ -1,7 +1,7 @@
 """A model server on loopback, which streams its replies with one event in each HTTP chunk.
 
 It keeps no state. The prompt says what to play, and the results in a request say how far the run
-has come. It refuses a request that lacks a tool or a part of the history.
+has come. It refuses a request that lacks a tool or an earlier result.
 """
 
 import contextlib
