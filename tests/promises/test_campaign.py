@@ -94,6 +94,16 @@ def test_a_soak_that_raises_is_a_failure_and_its_kills_do_not_count(tmp_path, so
     assert saved.counts == {"postgres: kills": 5}
 
 
+@pytest.mark.parametrize(("hits", "failures"), [(0, 1), (1, 0)])
+def test_a_soak_whose_kills_all_miss_is_a_failure(tmp_path, source, monkeypatch, hits, failures):
+    report = campaign.Report()
+    report.counts["kills of a worker inside a tool"] = hits
+    monkeypatch.setitem(campaign.SOAKS, "tools", lambda kills, seed, store: report)
+    args = argparse.Namespace(stores=["sqlite"], kills=campaign.KILLS_A_PART, troubles=0, seed=0)
+    campaign.run_soaks(args, Progress(tmp_path / "campaign.json"), lambda: False)
+    assert len(Progress(tmp_path / "campaign.json").failures) == failures
+
+
 def test_parts_from_other_source_or_settings_are_refused(tmp_path, source):
     path = tmp_path / "campaign.json"
     running = Progress(path, seed=0)

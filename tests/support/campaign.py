@@ -62,6 +62,7 @@ QUEUED_A_PROCESS = 8
 KILLS_A_PART = 50
 SECONDS_BETWEEN_SAVES = 10
 SOAKS = {"tools": soak, "effects": soak_effects}
+KILLS_THAT_TELL = {"tools": "kills of a worker inside a tool", "effects": "kills inside an effect"}
 # The kinds of program, in the order in which they take turns. ADK's graphs are a few fixed apps,
 # so they get the fewest turns.
 MIX = [*["effects", "plain", "composed", "effects", "bridged", "plain"] * 4, "graphs"]
@@ -205,6 +206,9 @@ def run_soaks(args, progress, is_time_to_end):
             rig = "effects" if counts[kills] // KILLS_A_PART % 2 else "tools"
             part = min(KILLS_A_PART, args.kills - counts[kills])
             report = SOAKS[rig](part, args.seed + counts[kills], store=store)
+            # Workers that hang, or that a busy machine starves, break no promise and prove none.
+            if part == KILLS_A_PART and not report.counts[KILLS_THAT_TELL[rig]]:
+                report.violations.append(f"there were no {KILLS_THAT_TELL[rig]}, out of {part}")
             counts[kills] += part
             note(store, rig, report)
         if (part := args.troubles - counts[troubles]) > 0 and not is_time_to_end():
