@@ -153,7 +153,7 @@ async def write_together(db, *jobs):
         assert go_on.wait(60)
 
     async def write(job):
-        with contextlib.suppress(KeyError):
+        with contextlib.suppress(KeyError, StoreError):
             await db.write(job)
 
     is_holding, go_on = threading.Event(), threading.Event()
@@ -181,6 +181,15 @@ async def test_only_an_error_after_a_write_costs_savepoints(path, statements, ha
         assert await write_together(db, put("a"), spoil, put("b")) == ["a", "b"]
     assert [each.id for each in db.heard] == ["a", "b"]
     assert ("SAVEPOINT request" in statements) == has_written
+
+
+async def test_no_write_goes_on_outside_a_transaction_that_sqlite_has_ended(path):
+    def run_out_of_memory(tx):
+        tx._db.execute("ROLLBACK")  # SQLite does this by itself when a statement lacks memory.
+        raise MemoryError
+
+    async with opened(SQLiteStore(path)) as db:
+        assert await write_together(db, run_out_of_memory, lambda tx: tx.put_run(row("r"))) == []
 
 
 @pytest.mark.parametrize("interrupt", ["nothing", "a cancel", "Ctrl-C"])
@@ -211,6 +220,35 @@ def test_a_write_that_hangs_times_out(path, interrupt):
     clock, go_on, seen = trio.testing.MockClock(), threading.Event(), []
     trio.run(main, clock=clock)
     assert seen == ["waits", "gives up", *["goes on"] * (interrupt == "nothing")]
+
+
+@pytest.mark.parametrize("hangs", [True, False])
+def test_a_write_that_outlasts_the_main_task_ends_or_times_out(path, hangs):
+    async def hold_the_store(is_open):
+        async with opened(SQLiteStore(path, timeout=10)) as db:
+            is_open.set()
+            try:
+                seen.append(await db.write(lambda tx: go_on.wait(60)))
+            except StoreError:
+                seen.append("gives up")
+            go_on.set()
+
+    async def act_once_trio_is_ending():
+        try:
+            await trio.sleep_forever()
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.testing.wait_all_tasks_blocked()
+            clock.jump(40) if hangs else go_on.set()
+
+    async def main():
+        trio.lowlevel.spawn_system_task(act_once_trio_is_ending)
+        trio.lowlevel.spawn_system_task(hold_the_store, is_open := trio.Event())
+        await is_open.wait()
+
+    clock, go_on, seen = trio.testing.MockClock(), threading.Event(), []
+    trio.run(main, clock=clock)
+    assert seen == ["gives up" if hangs else True]
 
 
 async def test_an_owner_whose_first_lock_failed_is_not_taken_for_dead(path, monkeypatch):

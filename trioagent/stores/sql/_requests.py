@@ -126,7 +126,8 @@ class RequestQueue:
     def __init__(self, watcher: Callable[[Sequence[RunRow]], None]) -> None:
         self._queue: queue.SimpleQueue[TransactionRequest | None] = queue.SimpleQueue()
         self._current_batch: Sequence[TransactionRequest] = ()
-        self._is_closed = False
+        # Trio's thread sets the first of these in `close`. The other thread then sets the second.
+        self._is_closing = self._is_closed = False
         # The requests that a task waits for, oldest first. Only Trio's thread touches this.
         self._awaited: dict[TransactionRequest, _Awaited] = {}
         # The scope of the task that times those requests out, while there is such a task.
@@ -166,11 +167,11 @@ class RequestQueue:
             if write:  # Trio delivers the cancel, or the Ctrl-C, again at the next checkpoint.
                 return trio.lowlevel.Abort.FAILED
             request.waiter = None
-            del self._awaited[request]
+            self._stop_awaiting(request)
             return trio.lowlevel.Abort.SUCCEEDED
 
         if self._timer is None:
-            self._timer = trio.CancelScope()
+            self._timer = trio.CancelScope(shield=True)
             trio.lowlevel.spawn_system_task(self._time_out, self._timer, name="trioagent timeouts")
         self._awaited[request] = _Awaited(task, trio.current_time() + answer_within)
         self._queue.put(request)
@@ -184,6 +185,9 @@ class RequestQueue:
 
         A cancel scope around each wait would not do. Trio tries only once to abort a wait, so after
         a write had refused a Ctrl-C, its scope could no longer end it.
+
+        Trio cancels system tasks when the main task ends, but the one that holds the store may
+        still be writing then. So this task is shielded, and it is `close` that ends it early.
         """
         with scope:
             while self._awaited:
@@ -195,7 +199,17 @@ class RequestQueue:
         now = trio.current_time()
         for request in list(takewhile(lambda r: self._awaited[r].until <= now, self._awaited)):
             request.waiter = None
-            trio.lowlevel.reschedule(self._awaited.pop(request).task)
+            trio.lowlevel.reschedule(self._stop_awaiting(request))
+
+    def _stop_awaiting(self, request: TransactionRequest) -> trio.lowlevel.Task:
+        """Forget that a task waits for this request, and return that task."""
+        task = self._awaited.pop(request).task
+        self._end_timer_if_done()
+        return task
+
+    def _end_timer_if_done(self) -> None:
+        if self._is_closing and not self._awaited and self._timer is not None:
+            self._timer.cancel()
 
     def submit_blocking(
         self, job: Callable[[Transaction], T], seconds: float, no_answer: Callable[[], Exception]
@@ -213,8 +227,8 @@ class RequestQueue:
     def close(self) -> None:
         """Let the thread end once it has served the requests that are already waiting."""
         self._queue.put(None)
-        if self._timer is not None and not self._awaited:
-            self._timer.cancel()
+        self._is_closing = True
+        self._end_timer_if_done()
 
     def batches(self) -> Iterator[list[TransactionRequest]]:
         """Yield all the requests that are waiting, again and again until the queue is closed."""
@@ -247,5 +261,5 @@ class RequestQueue:
         for request in requests:
             if request.written:
                 self._watcher(request.written)
-            if (awaited := self._awaited.pop(request, None)) is not None:
-                trio.lowlevel.reschedule(awaited.task)
+            if request in self._awaited:
+                trio.lowlevel.reschedule(self._stop_awaiting(request))

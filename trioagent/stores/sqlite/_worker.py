@@ -121,7 +121,10 @@ class Worker(StoreThreads):
             for request in requests:
                 changes = db.total_changes
                 self._run(db, request, now, savepoints)
-                if request.error is not None and db.total_changes != changes and not savepoints:
+                if request.error is None or savepoints:
+                    continue
+                # With a `MemoryError`, SQLite may have rolled the transaction back by itself.
+                if db.total_changes != changes or not db.in_transaction:
                     return False
             if write:
                 db.execute("COMMIT")
