@@ -15,7 +15,7 @@ from ..records._questions import unanswered
 from ..records._record import SessionSummary, may_read_as
 from ..records._rows import RunRow, SessionKey
 from ..stores._store import Query, Transaction
-from ._lookups import existing
+from ._lookups import existing, roots_of
 from ._reads import reads_as, records_of
 from ._undos import ids_with_due_undos
 
@@ -86,19 +86,9 @@ def list_sessions(
 
 
 def roots_with_due_undos(tx: Transaction, app: str) -> list[RunRow]:
-    """Return an app's root runs that have an undo due, in themselves or in a nested run.
-
-    It climbs a whole level of nesting with each read. A run whose parent is not in this store
-    counts as a root.
-    """
-    roots: dict[str, RunRow] = {}
-    level = list(tx.runs(Query(ids=ids_with_due_undos(tx))))
-    while level:
-        parent_ids = {row.parent_id for row in level if row.parent_id is not None}
-        parents = {row.id: row for row in tx.runs(Query(ids=parent_ids))}
-        roots |= {row.id: row for row in level if row.parent_id not in parents}
-        level = list(parents.values())
-    return [root for root in roots.values() if root.app == app]
+    """Return an app's root runs that have an undo due, in themselves or in a nested run."""
+    roots = roots_of(tx, tx.runs(Query(ids=ids_with_due_undos(tx))))
+    return [root for root in roots if root.app == app]
 
 
 def _read_batch(

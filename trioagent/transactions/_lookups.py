@@ -137,3 +137,17 @@ def ancestors(tx: Transaction, row: RunRow) -> Iterator[RunRow]:
     """Yield the runs that this one is nested in, innermost first, as far as this store has them."""
     while row.parent_id is not None and (parent := tx.run(row.parent_id)) is not None:
         yield (row := parent)
+
+
+def roots_of(tx: Transaction, rows: Iterable[RunRow]) -> list[RunRow]:
+    """Return the roots of these runs, each once. This climbs a whole level with each read.
+
+    A run whose parent is not in this store counts as a root.
+    """
+    tops = list(rows)
+    while True:
+        ids = {row.parent_id for row in tops if row.parent_id is not None}
+        parents: dict[str | None, RunRow] = {row.id: row for row in tx.runs(Query(ids=ids))}
+        if not parents:
+            return list({row.id: row for row in tops}.values())
+        tops = [parents.get(row.parent_id, row) for row in tops]

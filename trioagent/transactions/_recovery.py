@@ -15,8 +15,7 @@ from ..records._marks import HANDED_OVER, TO_UNDO, TO_WAKE, due_time, marks_betw
 from ..records._record import is_handed_over
 from ..records._rows import RENEWALS_PER_LEASE, RunRow
 from ..stores._store import Query, Transaction
-from ._lookups import is_owned, tree, trees
-from ._undos import root_of
+from ._lookups import is_owned, roots_of, tree, trees
 
 
 class LeftRun(NamedTuple):
@@ -75,8 +74,8 @@ def left_behind(tx: Transaction, app: str | None, most_due: int | None = None) -
     # Due undos are found whatever their run's mark is, because they must not have to wait for a
     # worker that can continue the run.
     seen = to_undo + unowned + handed_over
-    roots = (root_of(tx, row) for row in seen if row.undo_at is not None and row.undo_at <= now)
-    undos = list({root.id: None for root in roots if app in (None, root.app)})
+    roots = roots_of(tx, (row for row in seen if row.undo_at is not None and row.undo_at <= now))
+    undos = [root.id for root in roots if app in (None, root.app)]
     # Progress only resets a count of deaths, so the trees of runs that have none are not read.
     nested = trees(tx, [row for row in rows if row.recoveries])
     runs = [LeftRun(row, _deaths(row, nested.get(row.id, ())), _lived(tx, row)) for row in rows]
