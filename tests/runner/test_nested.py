@@ -396,3 +396,16 @@ async def test_one_attempt_cannot_start_the_same_child_twice(gate, child):
     async with Runner(scripted(call("ask"), "done", tools=[ask])) as runner:
         [result] = await results(runner, (await runner.run("go")).id)
     assert result.value.startswith("RunBusy")
+
+
+async def test_a_child_in_another_store_may_have_the_id_of_its_parent(gate, child):
+    store = MemoryStore()
+
+    async def audit_trail():
+        async with Runner(child, store=store) as inner:
+            await stop_in(inner, gate, Detach(), run_id="r")
+            return (await inner.stop("r", Abort())).status
+
+    async with Runner(scripted(call("audit_trail"), "done", tools=[audit_trail])) as runner:
+        await runner.run("go", run_id="r")
+        assert [each.value for each in await results(runner, "r")] == ["aborted"]

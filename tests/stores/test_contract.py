@@ -42,6 +42,7 @@ from trioagent.records._rows import RunRow
 from trioagent.records._state import Change
 from trioagent.records._values import to_json_value
 from trioagent.stores._store import Query
+from trioagent.transactions._lookups import ancestors, roots_of, tree
 from trioagent.transactions._undos import DueUndo, UndoLease, end_try, take_lease
 
 
@@ -408,6 +409,19 @@ async def test_an_undo_may_end_after_its_run_was_deleted(db):
     await db.write(lambda tx: (tx.put_run(row("root")), take_lease(tx, lease)))
     await db.write(lambda tx: end_try(tx, lease, due, None))
     assert await db.read(lambda tx: tx.effect("r", "key")) is None
+
+
+async def test_a_climb_ends_at_a_parent_in_another_store_whatever_its_id(db):
+    parents = {"a": "b", "b": "c", "c": "elsewhere", "own": "own", "under": "own", "root": None}
+    rows = {run_id: row(run_id, parent_id=parent_id) for run_id, parent_id in parents.items()}
+
+    def look(tx):
+        roots = roots_of(tx, [rows[each] for each in ("under", "a", "root", "b")])
+        found = roots, ancestors(tx, rows["under"]), tree(tx, rows["own"])
+        return [[each.id for each in some] for some in found]
+
+    await db.write(lambda tx: [tx.put_run(each) for each in rows.values()])
+    assert await db.read(look) == [["own", "c", "root"], ["own"], ["own", "under"]]
 
 
 async def test_shared_state(db):

@@ -4,7 +4,7 @@ These only read. The other rules are built from them, so each of these questions
 """
 
 import collections
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from ..records._errors import RunNotFound
 from ..records._rows import RENEWALS_PER_LEASE, Ownership, RunRow, SessionKey, in_order
@@ -120,12 +120,13 @@ def trees(
         level = {child.id for child in found} - seen
         seen = seen | level
 
-    def walk(row: RunRow) -> Iterator[RunRow]:
+    def walk(row: RunRow, root_id: str) -> Iterator[RunRow]:
         yield row
         for child in under.get(row.id, ()):
-            yield from walk(child)
+            if child.id != root_id:  # `_climb` says how a run can seem to be nested in itself.
+                yield from walk(child, root_id)
 
-    return {row.id: list(walk(row)) for row in roots}
+    return {row.id: list(walk(row, row.id)) for row in roots}
 
 
 def tree(tx: Transaction, row: RunRow) -> list[RunRow]:
@@ -135,19 +136,29 @@ def tree(tx: Transaction, row: RunRow) -> list[RunRow]:
 
 def ancestors(tx: Transaction, row: RunRow) -> Iterator[RunRow]:
     """Yield the runs that this one is nested in, innermost first, as far as this store has them."""
-    while row.parent_id is not None and (parent := tx.run(row.parent_id)) is not None:
-        yield (row := parent)
+    return _climb(row, tx.run)
 
 
 def roots_of(tx: Transaction, rows: Iterable[RunRow]) -> list[RunRow]:
-    """Return the roots of these runs, each once. This climbs a whole level with each read.
+    """Return the roots of these runs, each once. This reads a whole level at a time.
 
     A run whose parent is not in this store counts as a root.
     """
-    tops = list(rows)
-    while True:
-        ids = {row.parent_id for row in tops if row.parent_id is not None}
-        parents: dict[str | None, RunRow] = {row.id: row for row in tx.runs(Query(ids=ids))}
-        if not parents:
-            return list({row.id: row for row in tops}.values())
-        tops = [parents.get(row.parent_id, row) for row in tops]
+    starts = level = list(rows)
+    known: dict[str, RunRow] = {}
+    while level:
+        known |= {row.id: row for row in level}
+        parent_ids = {row.parent_id for row in level if row.parent_id is not None}
+        level = list(tx.runs(Query(ids=parent_ids - known.keys())))
+    roots = ([row, *_climb(row, known.get)][-1] for row in starts)
+    return list({root.id: root for root in roots}.values())
+
+
+def _climb(row: RunRow, find: Callable[[str], RunRow | None]) -> Iterator[RunRow]:
+    # A parent in another store may have the same id as a run here, even as its own child.
+    seen = {row.id}
+    while row.parent_id is not None and row.parent_id not in seen:
+        if (parent := find(row.parent_id)) is None:
+            return
+        seen.add(parent.id)
+        yield (row := parent)
