@@ -409,3 +409,17 @@ async def test_a_child_in_another_store_may_have_the_id_of_its_parent(gate, chil
     async with Runner(scripted(call("audit_trail"), "done", tools=[audit_trail])) as runner:
         await runner.run("go", run_id="r")
         assert [each.value for each in await results(runner, "r")] == ["aborted"]
+
+
+async def test_a_child_with_the_id_of_its_parent_can_be_resumed(gate, child):
+    store = MemoryStore()
+
+    async def audit_trail():
+        async with Runner(child, store=store) as inner:
+            await stop_in(inner, gate, Detach(), run_id="r")
+            gate.open()
+            return (await finish(inner, "r")).status
+
+    async with Runner(scripted(call("audit_trail"), "done", tools=[audit_trail])) as runner:
+        await runner.run("go", run_id="r")
+        assert [each.value for each in await results(runner, "r")] == ["completed"]

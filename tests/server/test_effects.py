@@ -183,6 +183,19 @@ async def test_the_user_of_a_nested_run_cannot_answer_for_the_user_of_its_root()
         assert (await client.post("/runs/r/answer", json=given, headers=ann)).status_code == 200
 
 
+async def test_a_run_with_the_id_of_its_parent_in_another_store_is_not_climbed_for_ever():
+    store = MemoryStore()
+
+    async def nest():
+        async with Runner(scripted("ok", name="other"), store=store) as runner:
+            await runner.run("go", run_id="r")
+
+    async with Runner(scripted(call("nest"), "done", tools=[nest])) as runner:
+        await runner.run("go", run_id="r")
+    async with serving(Runner(scripted("hi"), store=store)) as client:
+        assert (await client.get("/runs/r")).status_code == 404
+
+
 async def adk_run(client, *parts):
     response = await client.post("/run", json=said("s", *parts))
     assert response.status_code == 200, response.text

@@ -34,7 +34,8 @@ async def read_due(runner: Runner, run_id: str | None) -> list[DueUndo]:
 async def up_to_root(runner: Runner, record: RunRecord) -> list[RunRecord]:
     """Return a run and those that it is nested in, with the root last."""
     records = [record]
-    while (parent_id := records[-1].parent_id) is not None:
+    # A parent in another store may have the same id as a run in this one, which makes a circle.
+    while (parent_id := records[-1].parent_id) and all(each.id != parent_id for each in records):
         records.append(await runner.get(parent_id))
     return records
 

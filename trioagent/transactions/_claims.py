@@ -74,8 +74,11 @@ class Claimed(NamedTuple):
 
 def claim(tx: Transaction, wanted: Claim) -> Claimed | None:
     """Take the run, or return None if it has moved on since the claimant read it."""
-    if wanted.parent_call is not None:
-        # A worker that has lost the parent must not start or take over its children.
+    # A worker that has lost the parent must not start or take over its children. A parent with the
+    # child's own id can only be in another store, so this one cannot tell who owns it.
+    if wanted.parent_call is not None and (
+        wanted.parent_call.same_store or wanted.parent_call.run_id != wanted.row.id
+    ):
         parent = tx.run(wanted.parent_call.run_id)
         lost = (
             wanted.parent_call.same_store
