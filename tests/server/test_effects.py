@@ -192,7 +192,7 @@ async def test_a_run_with_the_id_of_its_parent_in_another_store_is_not_climbed_f
 
     async with Runner(scripted(call("nest"), "done", tools=[nest])) as runner:
         await runner.run("go", run_id="r")
-    async with serving(Runner(scripted("hi"), store=store)) as client:
+    async with serving(Runner(scripted("hi"), store=store, app="another")) as client:
         assert (await client.get("/runs/r")).status_code == 404
 
 
