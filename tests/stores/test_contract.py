@@ -42,7 +42,7 @@ from trioagent.records._rows import RunRow
 from trioagent.records._state import Change
 from trioagent.records._values import to_json_value
 from trioagent.stores._store import Query
-from trioagent.transactions._lookups import ancestors, roots_of, tree
+from trioagent.transactions._lookups import ancestors, children, roots_of, tree
 from trioagent.transactions._undos import DueUndo, UndoLease, end_try, take_lease
 
 
@@ -417,11 +417,16 @@ async def test_a_climb_ends_at_a_parent_in_another_store_whatever_its_id(db):
 
     def look(tx):
         roots = roots_of(tx, [rows[each] for each in ("under", "a", "root", "b")])
-        found = roots, ancestors(tx, rows["under"]), tree(tx, rows["own"])
+        found = (
+            roots,
+            ancestors(tx, rows["under"]),
+            tree(tx, rows["own"]),
+            children(tx, rows["own"]),
+        )
         return [[each.id for each in some] for some in found]
 
     await db.write(lambda tx: [tx.put_run(each) for each in rows.values()])
-    assert await db.read(look) == [["own", "c", "root"], ["own"], ["own", "under"]]
+    assert await db.read(look) == [["own", "c", "root"], ["own"], ["own", "under"], ["under"]]
 
 
 async def test_shared_state(db):

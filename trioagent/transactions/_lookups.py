@@ -95,7 +95,9 @@ def later_run(tx: Transaction, row: RunRow) -> RunRow | None:
 
 def children(tx: Transaction, row: RunRow, statuses: Sequence[str] | None = None) -> list[RunRow]:
     """Return the runs that are nested directly in this one, oldest first."""
-    return list(tx.runs(Query(parent_id=row.id, statuses=statuses)))
+    found = tx.runs(Query(parent_id=row.id, statuses=statuses))
+    # A run whose parent is in another store may have that parent's id, and is not its own child.
+    return [child for child in found if child.id != row.id]
 
 
 def children_of_calls(tx: Transaction, row: RunRow, call_ids: Collection[str]) -> list[RunRow]:
