@@ -112,6 +112,21 @@ async def test_a_held_back_transfer_sees_the_state_as_of_its_message(autojump_cl
     assert seen == {"add": None, "transfer_to_agent": None}
 
 
+async def test_a_transfer_that_is_held_back_over_a_resume_sees_the_same_state():
+    seen = {}
+
+    async def look(ctx, call):
+        seen[call.name] = ctx.state.get("temp:k")
+
+    calls, agents = [to("help"), call("add", key="temp:k")], [scripted("hi", name="help")]
+    tools, hooks = [tool(add, confirm=True)], Hooks(before_tool=look)
+    async with Runner(scripted(calls, tools=tools, sub_agents=agents, hooks=hooks)) as runner:
+        waiting = await runner.run("go")
+        async with runner.resume(waiting.id, answers={waiting.questions[0].id: True}) as run:
+            assert (await run.wait()).text == "hi"
+    assert seen == {"add": None, "transfer_to_agent": None}
+
+
 async def ask_first(ctx: ToolContext):
     if await ctx.ask("Escalate?"):
         await escalate(ctx)

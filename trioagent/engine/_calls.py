@@ -25,7 +25,7 @@ from ._lost_writes import log_lost_writes
 from ._step import Step
 from ._tool_hooks import HookedAttempt
 from ._toolbox import Plan, ReadyCall, SkippedCall, Toolbox, needs_confirmation
-from ._transfers import is_held_back, plan_transfer
+from ._transfers import held_back_transfers, is_held_back, plan_transfer
 from ._undoing import end_call_with_effects, is_undoing
 
 _STOPPED = "The model stopped the call"
@@ -79,7 +79,9 @@ async def make_calls(
 
     A call whose wait ends meanwhile is made again at once, beside those that are still running.
     """
+    held_back = held_back_transfers(step)  # An earlier pass over this round may have left some.
     attempts = await _start_calls(step, calls, plans)
+    calls = [*held_back, *calls]
     while woken := await _wait_for_results(step, calls):
         attempts += await _start_calls(step, woken, await plan_stored_calls(step, toolbox, woken))
         calls = list({call.id: call for call in (*calls, *woken)}.values())

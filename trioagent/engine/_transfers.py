@@ -24,6 +24,12 @@ def is_held_back(step: Step, call: ToolCall) -> bool:
     return any(conversation.is_open(each.id) for each in _later_calls(conversation, call))
 
 
+def held_back_transfers(step: Step) -> list[ToolCall]:
+    """Return the transfers of the stored round that have to wait for a later call."""
+    round = step.conversation.round
+    return [] if round is None else [call for call in round.calls if is_held_back(step, call)]
+
+
 def plan_transfer(
     step: Step, call: ToolCall, plan: ReadyCall, calls: Sequence[ToolCall]
 ) -> ReadyCall | None:
