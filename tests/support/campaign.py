@@ -336,7 +336,9 @@ def main():
         lock(args.file)
         progress = Progress(args.file, seed=args.seed, programs=args.programs)
         # A signal may also reach a soak's workers, so that part must be dropped and not judged.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        # SIGTERM becomes a Ctrl-C, which a soak's Trio run holds back until it is safe to raise.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
         with contextlib.suppress(KeyboardInterrupt):
             run_soaks(args, progress, is_time_to_end)
             for number in signal.SIGINT, signal.SIGTERM:
