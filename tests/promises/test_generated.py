@@ -244,7 +244,7 @@ def test_the_kit_catches_a_fault_planted_in_composition_or_questions(mutant):
 
 
 def test_every_mutant_still_fits_the_code():
-    for mutant in COMPOSED_MUTANTS:
+    for mutant in [*MUTANTS, *COMPOSED_MUTANTS]:
         with mutant.planted():
             pass
 

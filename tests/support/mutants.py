@@ -92,7 +92,7 @@ MUTANTS = [
     Mutant(5, "partial text is shown after a resume", Conversation.add,
            "_partial = event\n", "placed.append(event)\n"),
     Mutant(5, "results take effect in the order of their arrival", _conversation.OpenRound.held_back,
-           "(results[call.id] for call in self.calls if call.id in results)", "results.values()"),
+           "[results[call.id] for call in self.calls if call.id in results]", "results.values()"),
     Mutant(5, "a resumed call sees its sibling's shared keys", _claims._take_over,
            'if not any(call.phase == "open" for call in tx.calls(row.id)):', "if True:"),
     Mutant(5, "a rolled-back run stays in its session", _rows.in_order,
