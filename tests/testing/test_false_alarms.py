@@ -13,9 +13,9 @@ from tests.support.mutants import Mutant
 from tests.testing.test_effects import a, asks_for_a_day, asks_for_ever, calling, scenario
 from trioagent import AgentTool, Runner, ToolContext, Workflow
 from trioagent.records import _questions
-from trioagent.testing import Fault, RaceFound, Schedule, call, explore
+from trioagent.testing import Fault, RaceFound, Scenario, Schedule, call, explore
 from trioagent.testing.races._play import Play
-from trioagent.transactions import _undos
+from trioagent.transactions import _claims, _lookups, _undos
 
 
 def timeline_of(build, *faults):
@@ -112,6 +112,59 @@ def test_recover_leaves_an_undo_to_the_living_worker_that_is_in_it():
     freeze = Fault("freeze", step_of("as stopping", one_sale, rollback) + 6, "aborted")
     timeline = timeline_of(one_sale, rollback, freeze)
     assert timeline.index("looks for what is due") < timeline.index("worker 1 stores a as undone")
+
+
+def freeze_once_running(build, via):
+    # A play has more steps if its schedule has a trouble, even one that never lands.
+    never = Fault("clock", 10_000)
+    return Fault("freeze", step_of("as running", build, never) + never.step + 1, via)
+
+
+def with_a_slow_handler():
+    async def handler(state, ctx):
+        await trio.sleep(1)
+
+    return Scenario(scripted("done"), "go", on_abort=handler)
+
+
+def taking_back():
+    """Return faults by which a worker wakes as its handler ends, and is first to claim it again."""
+    seal = freeze_once_running(with_a_slow_handler, "aborted")
+    return seal, Fault("freeze", step_of("as aborted", with_a_slow_handler, seal) - 2, "aborted")
+
+
+def test_a_resume_may_be_refused_because_a_woken_worker_has_taken_the_run_back():
+    timeline = timeline_of(with_a_slow_handler, *taking_back())
+    assert "worker 7 is refused, because worker 4 has taken the run back" in timeline
+    assert timeline.endswith("worker 4 stores agent as aborted")
+    assert timeline.count("resumes the run") == 2
+
+
+def test_a_runtime_that_refuses_that_resume_with_another_error_is_caught():
+    schedule = Schedule(taking_back())
+    mutant = Mutant(
+        8, "misnames it", _claims.check_free, "raise RunBusy(", "raise KeyError from RunBusy("
+    )
+    with mutant.planted(), pytest.raises(RaceFound, match="KeyError"):
+        explore(with_a_slow_handler, replay=schedule)
+
+
+def test_a_runtime_that_refuses_that_resume_after_the_woken_worker_has_crashed_is_caught():
+    faults = taking_back()
+    faults += (Fault("crash", step_of("worker 7 resumes", with_a_slow_handler, *faults) - 10),)
+    assert "crash lands on worker 4" in timeline_of(with_a_slow_handler, *faults)
+    alive = "tx.is_alive(row.owner)"
+    mutant = Mutant(8, "refuses", _lookups.is_owned, alive, "row.owner != 'rival.claim'")
+    with mutant.planted(), pytest.raises(RaceFound, match="RunBusy"):
+        explore(with_a_slow_handler, replay=Schedule(faults))
+
+
+def test_a_runtime_that_refuses_the_run_of_a_dead_rival_is_caught():
+    taken = freeze_once_running(one_sale, "taken")
+    assert "as completed" in timeline_of(one_sale, taken)
+    mutant = Mutant(8, "refuses", _claims._take_over, "is_owned(tx, row)", "bool(row.owner)")
+    with mutant.planted(), pytest.raises(RaceFound, match="RunBusy"):
+        explore(one_sale, replay=Schedule([taken]))
 
 
 def test_a_recover_that_leaves_an_undo_to_a_dead_worker_is_caught():

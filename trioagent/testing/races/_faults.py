@@ -59,6 +59,8 @@ class WorkerControls:
     has_begun: bool = False
     # Set when the next worker may start, because this one has left or has lost its lease.
     released: trio.Event = attrs.Factory(trio.Event)
+    # Set only when it has left.
+    left: trio.Event = attrs.Factory(trio.Event)
 
 
 class FaultInjector:

@@ -67,6 +67,8 @@ class ProcessStore(MemoryStore):
         self.failed_at = math.inf
         # Whether its run was ended while it was frozen, or it has left during an outage.
         self.was_displaced = self.left_during_outage = False
+        # Whether it has claimed the run again after such a freeze, as it may for an abort handler.
+        self.has_taken_it_back = False
         self.is_leaving = False
         # Whether it has changed anything in the store.
         self.has_written = False

@@ -164,10 +164,11 @@ class Workers:
                     await (self._recover if controls.recovers else self._run)(runner, controls)
         except Exception as error:
             if not self._is_expected(error, controls):
-                self.error = self.error or error
+                await self._fail_or_give_way(error, controls)
         finally:
             self._end_stalls(process)
             controls.released.set()
+            controls.left.set()
         row = self.facts.rows.get(ROOT)
         # If the answer to a claim was lost, the row names a worker that never knew of its claim.
         must_end_it = not process.may_lose_work and (controls.has_begun or not process.failed)
@@ -217,6 +218,26 @@ class Workers:
             await process.wait_until_back()
         finally:
             process.is_leaving, process.left_during_outage = True, process.is_away()
+
+    async def _fail_or_give_way(self, error: Exception, controls: WorkerControls) -> None:
+        """Fail the play, unless the worker was refused because an earlier one has the run again."""
+        woken = self._woken_owner(controls) if isinstance(error, RunBusy) else None
+        if woken is None:
+            self.error = self.error or error
+            return
+        self.facts.note(
+            f"worker {controls.worker.process.number} is refused, because worker "
+            f"{woken.worker.process.number} has taken the run back"
+        )
+        await woken.left.wait()  # Until then, every further worker would be refused too.
+
+    def _woken_owner(self, refused: WorkerControls) -> WorkerControls | None:
+        """Return the living worker that lost the run in a freeze, and was the last to claim it."""
+        owner = self.facts.owners.get(ROOT)
+        if owner is None or owner.crashed or not owner.has_taken_it_back:
+            return None
+        earlier = self.started[: self.started.index(refused)]
+        return next((each for each in earlier if each.worker.process is owner), None)
 
     def _is_expected(self, error: Exception, controls: WorkerControls) -> bool:
         """Return whether a fault or the scenario explains an error that a worker got."""

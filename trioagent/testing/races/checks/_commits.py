@@ -21,7 +21,7 @@ from .... import (
     ToolReport,
     ToolResult,
 )
-from .._facts import Facts, ToolEntry, as_json
+from .._facts import ROOT, Facts, ToolEntry, as_json
 from .._promises import OVER, SEALED
 from .._store import Commit, ProcessStore
 from .._timeline import describe
@@ -58,6 +58,7 @@ def _judge_commit(facts: Facts, writer: ProcessStore, commit: Commit) -> None:
         facts.creators.setdefault(row.id, writer)
         if writer.owns(row):
             facts.owners[row.id] = writer
+            writer.has_taken_it_back |= writer.was_displaced and row.id == ROOT
         for answer in row.answers:
             facts.all_broken(row.id, check_accepted(facts, answer))
     # A step's end is held back for its undos, and an Abort may keep it from ever being an event.
