@@ -97,6 +97,7 @@ class Runner(Generic[RunnerDeps, Output]):
             as under `Runner.recover`.
         on_abort: The abort handler. `on_abort(state, ctx)`, sync or async, is called once for each
             aborted run, shielded, with an `AbortContext`. It returns changes to the state, or None.
+            It is called again if its worker is lost before its end is stored.
         on_abort_timeout: After how many seconds that handler is given up on.
         busy: What a new message does in a busy session: "reject", "queue", "interrupt" or
             "rollback".
