@@ -188,8 +188,10 @@ def retries(world):
 
     @node(retry_config=RetryConfig(max_attempts=3, initial_delay=0.01, jitter=0))
     async def flaky(node_input):
-        await world.work(f"try {sum(each.startswith('try') for each in world.done) + 1}")
-        if "try 3" not in world.done:
+        # A worker that has lost its lease can make the same try as the next, so numbers can skip.
+        number = sum(each.startswith("try") for each in world.done) + 1
+        await world.work(f"try {number}")
+        if number < 3:
             raise ConnectionError("busy")
         return "Through."
 

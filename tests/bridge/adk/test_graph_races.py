@@ -51,3 +51,14 @@ def test_no_stop_repeats_or_loses_work(app):
 @pytest.mark.parametrize("app", graphs.APPS)
 def test_the_promises_hold_under_every_kind_of_fault(app):
     explored(app, calls_keep_their_ids)
+
+
+def test_a_node_gets_through_though_a_stalled_worker_makes_the_same_try_as_the_next():
+    repeats = []
+
+    def check(record, world):
+        repeats.append(world.done.count("try 2") > 1)
+        assert record.status == "completed"
+
+    assert explore(build_of(graphs.retries, check), faults=["lease"], pairs=False).every_step
+    assert any(repeats)
