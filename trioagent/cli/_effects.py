@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .. import EffectRecord, RunIncompatible, Runner, RunRecord
+from .._ancestors import up_to_root
 from .._json import fields_of
 from ._text import arguments_of, brief, time_of, value_of
 
@@ -29,15 +30,6 @@ async def read_due(runner: Runner, run_id: str | None) -> list[DueUndo]:
     if run_id is None:
         return due_in(await runner.runs(undo_due=True, limit=None))
     return due_in(record for record, _ in await runner.tree(run_id))
-
-
-async def up_to_root(runner: Runner, record: RunRecord) -> list[RunRecord]:
-    """Return a run and those that it is nested in, with the root last."""
-    records = [record]
-    # A parent in another store may have the same id as a run in this one, which makes a circle.
-    while (parent_id := records[-1].parent_id) and all(each.id != parent_id for each in records):
-        records.append(await runner.get(parent_id))
-    return records
 
 
 async def check_is_own(runner: Runner, run_id: str) -> None:

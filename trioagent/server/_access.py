@@ -13,6 +13,7 @@ from typing import Any
 from starlette.requests import Request
 
 from .. import RunNotFound, RunRecord
+from .._ancestors import up_to_root
 from ._errors import HTTPError
 from ._service import Service
 
@@ -59,27 +60,18 @@ def is_callers(request: Request, record: RunRecord) -> bool:
 
 async def is_served(service: Service, record: RunRecord) -> bool:
     """Return whether a run is of this server's app, or is nested in one that is."""
-    return (await _climb(service, record, until_app=service.app)).app == service.app
+    *_, last = await up_to_root(service.runner, record, until_app=service.app)
+    return last.app == service.app
 
 
 async def check_may_answer(service: Service, request: Request, record: RunRecord) -> None:
     """Refuse an answer from anyone but the user of the run's root, as a resume does."""
     if request.scope[CALLER] is not None:
-        record = await _climb(service, record)
+        *_, record = await up_to_root(service.runner, record)
     if not is_callers(request, record):
         raise HTTPError(
             403, "Forbidden", "this run is nested in another user's, who answers for it"
         )
-
-
-async def _climb(service: Service, record: RunRecord, until_app: str | None = None) -> RunRecord:
-    """Return the root above a run, or the first run on the way there that is of `until_app`."""
-    # A parent in another store may have the same id as a run in this one, which makes a circle.
-    seen = {record.id}
-    while record.app != until_app and record.parent_id and record.parent_id not in seen:
-        record = await service.runner.get(record.parent_id)
-        seen.add(record.id)
-    return record
 
 
 def check_is_operator(request: Request, what: str) -> None:

@@ -3,9 +3,10 @@
 from argparse import Namespace
 
 from ... import Runner, RunRecord
+from ..._ancestors import up_to_root
 from .._app import App
 from .._console import Console
-from .._effects import DueUndo, check_is_own, count_due, name_of, read_due, undo_state, up_to_root
+from .._effects import DueUndo, check_is_own, count_due, name_of, read_due, undo_state
 from .._outcomes import Exit, checking_arguments
 from .._signals import StopRequests
 from .._stores import existing, with_store
