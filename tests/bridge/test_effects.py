@@ -438,6 +438,38 @@ async def test_keep_effects_keeps():
     assert statuses(record) == [("first", "done"), ("second", "undone")]
 
 
+async def test_keep_effects_with_a_key_keeps_no_task_that_has_got_ahead_of_it():
+    shop, is_resumed = Shop(), False
+    ticket, drink = shop.effect("ticket"), shop.effect("drink")
+
+    async def work(ctx: ToolContext):
+        is_kept, has_drink = asyncio.Event(), asyncio.Event()
+
+        async def sell_ticket():
+            await ticket(ctx)
+            if is_resumed:
+                await has_drink.wait()
+            await ctx.keep_effects(key="ticket")
+            is_kept.set()
+
+        async def sell_drink():
+            if not is_resumed:
+                await is_kept.wait()
+            await drink(ctx)
+            has_drink.set()
+
+        await gather(sell_ticket(), sell_drink())
+        await ctx.ask("with ice?")
+        raise ValueError
+
+    async with runner_of(work, shop.effects) as runner:
+        [question] = (record := await runner.run("go")).questions
+        is_resumed = True
+        await runner.answer(record.id, {question.id: True})
+        [record] = await runner.recover()
+    assert statuses(record) == [("ticket", "done"), ("drink", "undone")]
+
+
 @pytest.mark.parametrize("bridged", [False, True])
 @pytest.mark.parametrize("how", ["its own context", "the tool's", "in a task", "a sleep"])
 async def test_an_effect_inside_another_is_refused(bridged, how):

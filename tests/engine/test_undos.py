@@ -430,7 +430,9 @@ async def test_keep_effects_keeps_what_came_before_it_and_nothing_else(store):
     assert undos(shop) == ["after", "sibling", "above"]
 
 
-async def test_keep_effects_that_is_passed_again_keeps_no_later_effect_of_a_child(autojump_clock):
+async def test_keep_effects_that_is_passed_again_keeps_no_later_effect_of_a_child(
+    autojump_clock, caplog
+):
     shop, gate = Shop(), Gate()
 
     async def dawdle():
@@ -452,6 +454,104 @@ async def test_keep_effects_that_is_passed_again_keeps_no_later_effect_of_a_chil
             await gate.entered()
             run.stop(Abort())
     assert undos(shop) == ["later"]
+    assert "does not keep the effect later" in caplog.text
+
+
+@pytest.mark.parametrize("key", ["ticket", ""])
+@pytest.mark.parametrize("made_by", ["the tool", "a nested run", "a step"])
+async def test_a_key_keeps_a_task_that_has_got_ahead_of_keep_effects_from_being_kept(
+    made_by, key, store, caplog
+):
+    shop, gate, is_resumed = Shop(), Gate(), False
+    ticket, drink = shop.effect("ticket"), shop.effect("drink")
+
+    async def sell(ctx: ToolContext):
+        is_kept, has_drink = trio.Event(), trio.Event()
+
+        async def sell_ticket():
+            await ticket(ctx)
+            if is_resumed:  # It is slow, and the other task is given stored results.
+                await has_drink.wait()
+            await ctx.keep_effects(key=key)
+            is_kept.set()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(sell_ticket)
+            if not is_resumed:
+                await is_kept.wait()
+            if made_by == "a nested run":
+                async with Runner(calling(drink, name="child")) as nested:
+                    await nested.run("go")
+            else:
+                await (ctx.run(calling(drink), "go") if made_by == "a step" else drink(ctx))
+            has_drink.set()
+        await (ctx.run(calling(gate.tool, name="last")) if made_by == "a step" else gate.tool(ctx))
+
+    agent = Workflow("sell", sell) if made_by == "a step" else calling(sell)
+    async with Runner(agent, store=store, effects=shop.effects) as runner:
+        record, is_resumed = await stop_in(runner, gate, Detach()), True
+        async with runner.resume(record.id) as run:
+            await gate.entered()
+            run.stop(Abort())
+    assert undos(shop) == (["drink"] if key else [])
+    assert ("and keeps the effect drink" in caplog.text) == (not key)
+    assert "the effect ticket" not in caplog.text
+
+
+@pytest.mark.parametrize("keys", [("deposit", "balance"), ("", "balance"), ("", "")])
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_keep_effects_keeps_though_an_earlier_point_is_skipped(is_nested, keys, caplog):
+    shop = Shop()
+    deposit, balance, tip = map(shop.effect, ["deposit", "balance", "tip"])
+
+    async def sell(ctx: ToolContext):
+        if ctx.answer is None:
+            await deposit(ctx)
+            await ctx.keep_effects(keys[0])
+            return Deferred("go on?", call_again=True)
+        if is_nested:
+            async with Runner(calling(balance, name="child")) as nested:
+                await nested.run("go")
+        else:
+            await balance(ctx)
+        await ctx.keep_effects(keys[1])
+        await tip(ctx)
+        raise ValueError
+
+    async with Runner(calling(sell), effects=shop.effects) as runner:
+        record = await runner.run("go")
+        await runner.answer(record.id, {record.questions[0].id: True})
+        await runner.recover()
+    assert undos(shop) == ["tip"]
+    assert ("give each point a key" in caplog.text) == (not keys[1])
+
+
+async def test_how_points_of_no_return_are_stored_and_that_they_go_with_their_call(store):
+    async def sell(ctx: ToolContext):
+        for key in "", "a ticket", "":
+            await ctx.keep_effects(key)
+        await ctx.ask("go on?")
+
+    async def points():
+        return await store._transact(lambda tx: tx.run(record.id).keeps, write=False)
+
+    async with Runner(calling(sell), store=store) as runner:
+        [question] = (record := await runner.run("go")).questions
+        assert await points() == {question.call_id: 2, f"{question.call_id} a ticket": 1}
+        await runner.answer(record.id, {question.id: True})
+        await runner.recover()
+        assert await points() == {}
+
+
+@pytest.mark.parametrize(("key", "error"), [("a", "twice under the label 'a'"), (1, "a string")])
+async def test_a_bad_key_of_keep_effects_is_refused(key, error):
+    async def sell(ctx: ToolContext):
+        await ctx.keep_effects("a")
+        await ctx.keep_effects(key)
+
+    async with Runner(calling(sell)) as runner:
+        [result] = await results(runner, (await runner.run("go")).id)
+    assert error in result.value
 
 
 @pytest.mark.parametrize("background", [False, True])

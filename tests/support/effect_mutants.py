@@ -31,6 +31,7 @@ ON_ITS_WAY = Plan([[Deal([Make(timeout=3, seconds=2)])]])
 DOUBTS = Plan([[Deal([Make(check=False, troubles=("reply lost",), caught=True), Make()])]])
 KEEPS = Plan([[Deal([Make(), Nap(2, stored=False)]), Deal([Make(), Nap(1, stored=False), "keep"])]])
 BESIDE = Plan([[Deal([Together([[Child([[Deal([Nap(3), Make()])]])], [SLOW, "keep"]]), "fail"])]])
+AHEAD = Plan([[Deal([Together([[Nap(1, stored=False), "keep"], [Nap(2), Make()]]), SLOW, "fail"])]])
 TWO_CALLS = Plan([[Deal([Make()])], [Deal([SLOW])]])
 NESTED = Plan([[Deal([Child([[Deal([Make()])]]), "fail"])]])
 STEP = Plan(Flow([Take([[Deal([Make()])], [Deal([SLOW])]], timeout=1.5, on_error="return")]))
@@ -77,11 +78,13 @@ EFFECT_MUTANTS = [
     Case(TWO_CALLS, ["detach"], Mutant(12, "a new message undoes the calls that have finished", _effects.give_up_run,
          "if not also_finished:", "if False:"), sends_message=True),
     Case(KEEPS, ["abort"], Mutant(12, "keep_effects keeps a sibling's effects", _effects.keep,
-         "if is_chosen else", "if True else")),
+         "_kept(effect) if is_chosen else", "_kept(effect) if True else")),
     Case(KEEPS, ["abort"], Mutant(12, "an Abort undoes what was kept", _rows.given_up,
          "effect.kept or", "")),
     Case(BESIDE, ["detach"], Mutant(12, "keep_effects keeps more when it is passed again", _effects.keep,
-         "wanted._replace(children=())", "wanted")),
+         "wanted.number > (", "wanted.number >= (")),
+    Case(AHEAD, ["detach"], Mutant(12, "keep_effects ignores its key", _maker.Maker.keep_effects,
+         "Keep(self._work.key, label,", 'Keep(self._work.key, "",')),
     Case(STEP, ["detach"], Mutant(12, "a failed step keeps its effects", _failed_steps.give_up,
          "also_done=True", "also_done=False")),
     Case(FAILS, ["detach"], Mutant(12, "undos go oldest first", _undos.due_undos,

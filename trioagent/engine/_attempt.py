@@ -61,6 +61,7 @@ from ..tools._context import State, ToolContext
 from ..tools._grace import call_grace, nested_grace
 from ..tools._threads import NEEDS_ASYNCIO, ThreadCall, call_anywhere, call_origin
 from ..tools._tool import Deferred, Tool
+from ..transactions._effects import NestedWork
 from ._child_runs import ChildRuns
 from ._live_run import LiveRun, Work
 from ._maker import Maker
@@ -700,8 +701,9 @@ class _CallMaker(Maker):
     def _drop_outcome(self) -> None:
         self._attempt._end_with(AttemptEnding("cut_off"))
 
-    def _nested_so_far(self) -> tuple[Collection[str], Collection[str]]:
-        return tuple(self._attempt.children.ids), ()
+    def _nested_so_far(self) -> NestedWork:
+        children = self._attempt.children
+        return NestedWork(runs=tuple(children.ids), exited_runs=tuple(children.exited))
 
 
 def attempts_in(run: LiveRun, branch: str | None = None) -> list[Attempt]:

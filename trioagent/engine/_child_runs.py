@@ -38,6 +38,8 @@ class ChildRuns:
     _attempted: bool
     # The ids of all the runs that this attempt has started.
     ids: set[str] = attrs.Factory(set)
+    # Those whose blocks the tool has left.
+    exited: set[str] = attrs.Factory(set)
     # Those that are not final. This is a dict and not a set, because tasks are woken in its
     # order, and a seeded schedule has to replay.
     unfinished: dict[LiveRun, None] = attrs.Factory(dict)

@@ -12,10 +12,11 @@ later pass it blocks until the code cancels it again, and does not return an out
 late the first time.
 """
 
+import collections
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import trio
@@ -30,7 +31,7 @@ from ..records._parts import ToolCall
 from ..records._questions import Decline, EndedWait
 from ..records._values import copy_json, dumps
 from ..tools._effect import Effect
-from ..transactions._effects import EffectWrite, Keep
+from ..transactions._effects import EffectWrite, Keep, NestedWork
 from ._activity import Activity
 from ._effect_calls import inside_effect
 from ._effects import EffectWork
@@ -64,7 +65,7 @@ class Maker(ABC):
         self.rests_on: tuple[str, ...] = ()
         # The keys of the effects and waits that its code has cancelled, until that is queued.
         self._cancelled: list[str] = []
-        self._keeps = 0
+        self._points_by_label = collections.Counter[str]()
         self._is_closed = False
 
     # What differs between a call and a workflow.
@@ -86,8 +87,8 @@ class Maker(ABC):
         """Make sure that nothing which the code goes on to return is stored."""
 
     @abstractmethod
-    def _nested_so_far(self) -> tuple[Collection[str], Collection[str]]:
-        """Return the ids of the runs, and the paths of the steps, that this pass has begun."""
+    def _nested_so_far(self) -> NestedWork:
+        """Return the runs and the steps that this pass has come to."""
 
     @abstractmethod
     def _something_ended(self) -> None:
@@ -195,15 +196,19 @@ class Maker(ABC):
         raise RuntimeError(f"the effect {effect.name} was not entered, because it {problem}")
 
     @enable_ki_protection
-    async def keep_effects(self) -> None:
-        self._check_usable("ctx.keep_effects")
+    async def keep_effects(self, label: str) -> None:
+        what = "ctx.keep_effects"
+        self._check_usable(what)
+        if label:
+            self._new_key("point", "keep", label, what, f"{what}(key=label)")
         with self.activity.staying_awake():  # A wait beside this must not unwind the code halfway.
             await trio.lowlevel.checkpoint()
             if self._work.stopping:  # A stop that came before this point still undoes them.
                 await leave_by_the_stop(self._work)
             self.store_withdrawals()
-            self._keeps += 1
-            verdict = Keep(self._work.key, self._keeps, tuple(self._done), *self._nested_so_far())
+            self._points_by_label[label] += 1
+            number, done = self._points_by_label[label], tuple(self._done)
+            verdict = Keep(self._work.key, label, number, done, self._nested_so_far())
             self._run.journal.batch.verdicts += (verdict,)
             if not await self._run.journal.committed():
                 await leave_by_the_stop(self._work)

@@ -12,7 +12,7 @@ step's end, with `on_error="return"`.
 import contextlib
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import trio
@@ -27,7 +27,7 @@ from ..records._state import NO_ACTIONS, NO_CHANGE, Change
 from ..records._values import dumps
 from ..stopping._scope import StopScope
 from ..tools._threads import call_origin
-from ..transactions._effects import GiveUp
+from ..transactions._effects import GiveUp, NestedWork
 from ._answers import StepAnswer
 from ._failed_steps import begin_to_give_up, give_up
 from ._live_run import LEAVING, Work
@@ -281,8 +281,8 @@ class _WorkflowMaker(Maker):
     def _drop_outcome(self) -> None:
         self._replay.position = "paused"
 
-    def _nested_so_far(self) -> tuple[Collection[str], Collection[str]]:
-        return (), [f"{self._step.key}.{number}" for number in range(self._replay.steps_taken)]
+    def _nested_so_far(self) -> NestedWork:
+        return NestedWork(steps=[f"{self._step.key}.{n}" for n in range(self._replay.steps_taken)])
 
 
 @contextlib.contextmanager

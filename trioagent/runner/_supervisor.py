@@ -404,8 +404,10 @@ class Supervisor:
         for scope in run.stop_scopes:
             unwatch(scope, self._reason_grew)
         run.enter("exited")
-        if self._parent is not None and run.journal.row.status in FINAL:
-            self._parent.children.unfinished.pop(run, None)
+        if self._parent is not None:
+            self._parent.children.exited.add(run.id)
+            if run.journal.row.status in FINAL:
+                self._parent.children.unfinished.pop(run, None)
 
     # What the block's code is told.
 

@@ -291,7 +291,7 @@ class Maker(Protocol):
 
     async def make_effect(self, effect: Any, label: str, args: Mapping[str, Any]) -> Any: ...
 
-    async def keep_effects(self) -> None: ...
+    async def keep_effects(self, label: str) -> None: ...
 
     def wait_for_code(self) -> Callable[[], None]: ...
 
@@ -332,14 +332,19 @@ class DurableContext(StepContext[HeldDeps]):
         job = functools.partial(maker.ask, plain, in_full, timeout, check_label(key, "key"))
         return self._on_trio("ctx.ask", job, may_rest=True)
 
-    def keep_effects(self) -> Coroutine[Any, Any, None]:
+    def keep_effects(self, key: str = "") -> Coroutine[Any, Any, None]:
         """Pass the point of no return: from now on nothing undoes the effects that are done.
 
         That covers the effects of this call and of its nested runs. It also covers those of this
         run's calls that had ended before the model asked for this one. It returns once that is
         stored. If a stop has come first, it keeps nothing.
+
+        Code that runs again comes to this point again. Give the point a `key` if other tasks make
+        effects beside it, or if the code may skip a point. It then keeps only the first time.
         """
-        return self._on_trio("ctx.keep_effects", self._maker_for("ctx.keep_effects").keep_effects)
+        maker = self._maker_for("ctx.keep_effects")
+        job = functools.partial(maker.keep_effects, check_label(key, "key"))
+        return self._on_trio("ctx.keep_effects", job)
 
     def _maker_for(self, what: str) -> Maker:
         if call_origin.get(True) is None:

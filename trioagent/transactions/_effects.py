@@ -5,6 +5,7 @@ a whole tree of runs at once, and in the transaction that stores the cause. So n
 between a failure or an Abort and the undos that it calls for.
 """
 
+import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,13 @@ from ..records._makers import ended_makers, makers_under
 from ..records._rows import RunRow
 from ..stores._store import Transaction
 from ._lookups import ancestors, existing, is_owned, stays, trees
+
+logger = logging.getLogger("trioagent")
+
+_IN_DOUBT = (
+    "run %s cannot tell whether it has passed this ctx.keep_effects before, and %s the effect %s: "
+    "give each point a key, as in ctx.keep_effects(key=label)"
+)
 
 
 class EffectWrite(NamedTuple):
@@ -36,19 +44,29 @@ class GiveUp(NamedTuple):
     is_whole_step: bool = False
 
 
+class NestedWork(NamedTuple):
+    """The runs that a call has started, by their ids, or the steps that a workflow has taken."""
+
+    runs: Collection[str] = ()
+    # Those of the runs whose blocks its code has left.
+    exited_runs: Collection[str] = ()
+    steps: Collection[str] = ()
+
+
 class Keep(NamedTuple):
     """A point of no return of a call or a workflow, and what that maker has reached by then.
 
-    The keys, children and steps have to be listed, because a maker that runs again already has
+    Its effects and nested work have to be listed, because a maker that runs again already has
     stored effects from beyond this point, and those must not be kept.
     """
 
     maker: str
-    # Which of the maker's points of no return this is, from 1.
+    # The `key` that the code has given the point, if any.
+    label: str
+    # Which of the maker's points with that label this is, from 1. Only the empty label repeats.
     number: int
     keys: Collection[str]
-    children: Collection[str] = ()
-    steps: Collection[str] = ()
+    nested: NestedWork
 
 
 def store_effects(
@@ -131,22 +149,34 @@ def _give_up(
 
 
 def keep(tx: Transaction, row: RunRow, wanted: Keep) -> None:
-    """Keep the done effects that lie before a point of no return."""
-    if wanted.number <= (row := existing(tx, row.id)).keeps.get(wanted.maker, 0):
-        # This point was passed before, and a nested run may have made more effects since then.
-        wanted = wanted._replace(children=())
-    else:
-        tx.put_run(row := row._replace(keeps={**row.keeps, wanted.maker: wanted.number}))
+    """Keep the done effects that lie before a point of no return.
+
+    When a point is passed again, stored results may have let the maker's other tasks get ahead of
+    it, so it should keep nothing more. But only a label proves that it is the same point. Without
+    one it keeps what the code has been given, because refunding a ticket that was sent is worse.
+    """
+    point = f"{wanted.maker} {wanted.label}" if wanted.label else wanted.maker
+    is_new = wanted.number > (row := existing(tx, row.id)).keeps.get(point, 0)
+    if is_new:
+        tx.put_run(row := row._replace(keeps={**row.keeps, point: wanted.number}))
+    elif wanted.label:
+        return
     by_run = read_effects(tx, whole := rows_with_effects(tx, [row]))
     # The events are needed only if there is an effect to keep that the maker has not made itself.
     effects = (effect for own in by_run.values() for effect in own)
     open_to_undo = {each.key for each in effects if each.status == "done" and not each.kept}
     events = [] if open_to_undo <= set(wanted.keys) else tx.events(row.id)
-    earlier = ended_makers(events, before=wanted.maker) | makers_under(events, wanted.steps)
-    nested = _nested_under(whole, earlier.__contains__, wanted.children)
+    earlier = ended_makers(events, before=wanted.maker) | makers_under(events, wanted.nested.steps)
+    nested = _nested_under(whole, earlier.__contains__, wanted.nested.runs)
+    exited = _nested_under(whole, earlier.__contains__, wanted.nested.exited_runs)
+    still_open = {each.id for each in nested} - {each.id for each in exited}
 
     def change(effect: EffectRow) -> EffectRow:
         is_chosen = effect.run_id != row.id or effect.maker in earlier or effect.key in wanted.keys
+        if is_chosen and not is_new and effect.key in open_to_undo:
+            is_chosen = effect.run_id not in still_open
+            choice = "keeps" if is_chosen else "does not keep"
+            logger.warning(_IN_DOUBT, row.id, choice, effect.name)
         return _kept(effect) if is_chosen else effect
 
     _store_changes(tx, {each.id: by_run.get(each.id, []) for each in (row, *nested)}, change)

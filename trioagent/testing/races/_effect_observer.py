@@ -24,8 +24,10 @@ class EffectObserver:
         self._facts = facts
         # By call and key: when a tool first began a sleep.
         self._sleeps: dict[tuple[str, str], float] = {}
-        # For each call, how many of its tool's points of no return have been passed.
-        self._points_passed: dict[str, int] = {}
+        # The points of no return, by call and by key or else number: those that have been passed,
+        # and the effects that were surely done when a tool first came to each.
+        self._points_passed: set[tuple[str, str | int]] = set()
+        self._done_before: dict[tuple[str, str | int], set[str]] = {}
         network.set(self)
 
     # The network.
@@ -146,12 +148,14 @@ class EffectObserver:
             heard = f"the answer {value!r:.50}" if end == "answered" else "Expired"
             facts.broken(13, entry.run_id, f"{entry.tool} got {heard}, and no question ended so")
 
-    async def keep_effects(self, entry: ToolEntry, call_id: str, work: Awaitable[None]) -> None:
+    async def keep_effects(
+        self, entry: ToolEntry, call_id: str, key: str, work: Awaitable[None]
+    ) -> None:
         facts = self._facts
-        entry.points_reached += 1
+        entry.points_reached += not key
+        point = call_id, key or entry.points_reached
         # A tool that runs again passes this point with the effects from beyond it already stored.
-        is_new = entry.points_reached > self._points_passed.get(call_id, 0)
-        if not is_new:
+        if point in self._points_passed:
             await work
             return
         # An effect of the tool's other tasks may be stored as done, and not yet have returned.
@@ -162,12 +166,14 @@ class EffectObserver:
             if row.status == "done"
             and (row.maker != call_id or any(e.caller is task for e in facts.effects[row.key]))
         }
+        # An earlier attempt may have stored the point, and have been cut off before it returned.
+        done = self._done_before.setdefault(point, done)
         try:
             await work
         finally:
             facts.maybe_kept.update(row.key for row in effects_before(facts, call_id))
         facts.surely_kept |= done
-        self._points_passed[call_id] = entry.points_reached
+        self._points_passed.add(point)
 
 
 def _alike(value: Any, given: Any) -> bool:

@@ -88,7 +88,7 @@ class ToolEntry:
     asked: bool = False
     # Says whether a cancel has reached it, shielded or not. It is None for a tool in a thread.
     is_cancelled: Callable[[], bool] | None = None
-    # How often it has called `keep_effects`.
+    # How often it has called `keep_effects` without a key.
     points_reached: int = 0
 
 

@@ -61,8 +61,9 @@ class _WatchedContext(ToolContext):
         work = super().ask(details, timeout, key)
         return self._observer.ask(self._entry, self.call_id, details, work)
 
-    def keep_effects(self) -> Coroutine[Any, Any, None]:
-        return self._observer.keep_effects(self._entry, self.call_id, super().keep_effects())
+    def keep_effects(self, key: str = "") -> Coroutine[Any, Any, None]:
+        work = super().keep_effects(key)
+        return self._observer.keep_effects(self._entry, self.call_id, key, work)
 
 
 class Observer:

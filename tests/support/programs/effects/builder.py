@@ -74,7 +74,8 @@ def _build(plan, with_oracle, lands_late, is_timed):
         await trio.sleep(1)
 
     world, options = World(plan.undo_seconds, lands_late=lands_late), {"grace": GRACE}
-    builder = _Builder(world, options)
+    has_lanes = any(isinstance(part, Together | Race) for part in parts_of(plan))
+    builder = _Builder(world, options, has_lanes)
     agent = builder.agent("root", plan.step)
     return Scenario(
         agent,
@@ -110,8 +111,8 @@ def _is_timed(part):
 
 
 class _Builder:
-    def __init__(self, world, options):
-        self._world, self._options = world, options
+    def __init__(self, world, options, has_lanes):
+        self._world, self._options, self._has_lanes = world, options, has_lanes
         self._asks = {}
 
     def answer(self, question):
@@ -209,7 +210,10 @@ class _Builder:
                 return functools.partial(_run_child, act, agent, self._options, seen)
             case Take():
                 return functools.partial(_take, act, self.agent(f"{place}_s", act.step), seen)
-        return functools.partial({"keep": _keep, "fail": _fail, "stumble": _stumble}[act], seen)
+            case "keep":
+                # The manual asks for a key only where other tasks make effects beside the point.
+                return functools.partial(_keep, place if self._has_lanes else "", seen)
+        return functools.partial({"fail": _fail, "stumble": _stumble}[act], seen)
 
 
 def _is_planned(error):
@@ -296,9 +300,9 @@ async def _take(act, agent, seen, ctx):
     seen.add("stands" if result.error is None else "given up")
 
 
-async def _keep(seen, ctx):
+async def _keep(key, seen, ctx):
     seen.add("begun")
-    await ctx.keep_effects()
+    await ctx.keep_effects(key)
     seen.add("passed")
 
 
