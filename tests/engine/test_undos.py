@@ -526,6 +526,41 @@ async def test_keep_effects_keeps_though_an_earlier_point_is_skipped(is_nested, 
     assert ("give each point a key" in caplog.text) == (not keys[1])
 
 
+async def test_keep_effects_that_is_passed_again_spares_a_child_that_was_opened_again():
+    shop, gate = Shop(), Gate()
+    later = shop.effect("later")
+
+    async def sell(ctx: ToolContext):
+        async with Runner(calling(pause, later, name="child")) as nested:
+            async with nested.start("go") as run:
+                pass
+            async with nested.resume(run.id) as run:
+                await ctx.keep_effects()
+                await run.wait()
+        await gate.tool(ctx)
+
+    async with Runner(calling(sell), effects=[later]) as runner:
+        record = await stop_in(runner, gate, Detach())
+        async with runner.resume(record.id) as run:
+            await gate.entered()
+            run.stop(Abort())
+    assert undos(shop) == ["later"]
+
+
+async def test_a_cancelled_keep_effects_can_be_tried_again_with_its_key():
+    shop = Shop()
+
+    async def keep_and_fail(ctx):
+        with trio.move_on_after(0):
+            await ctx.keep_effects("both")
+        await ctx.keep_effects("both")
+        await fail(ctx)
+
+    async with Runner(calling(booking(shop, keep_and_fail)), effects=shop.effects) as runner:
+        [result] = await results(runner, (await runner.run("go")).id)
+    assert ("sold out" in result.value, len(shop.standing)) == (True, 2)
+
+
 async def test_how_points_of_no_return_are_stored_and_that_they_go_with_their_call(store):
     async def sell(ctx: ToolContext):
         for key in "", "a ticket", "":
@@ -537,7 +572,7 @@ async def test_how_points_of_no_return_are_stored_and_that_they_go_with_their_ca
 
     async with Runner(calling(sell), store=store) as runner:
         [question] = (record := await runner.run("go")).questions
-        assert await points() == {question.call_id: 2, f"{question.call_id} a ticket": 1}
+        assert await points() == {question.call_id: 2, f"{question.call_id}\na ticket": 1}
         await runner.answer(record.id, {question.id: True})
         await runner.recover()
         assert await points() == {}

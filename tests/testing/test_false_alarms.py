@@ -13,7 +13,7 @@ from tests.support.mutants import Mutant
 from tests.testing.test_effects import a, asks_for_a_day, asks_for_ever, calling, scenario
 from trioagent import AgentTool, Runner, ToolContext, Workflow
 from trioagent.records import _questions
-from trioagent.testing import Fault, RaceFound, Scenario, Schedule, call, explore
+from trioagent.testing import Fault, RaceFound, Scenario, ScenarioError, Schedule, call, explore
 from trioagent.testing.races._play import Play
 from trioagent.transactions import _claims, _lookups, _undos
 
@@ -175,3 +175,49 @@ def test_a_recover_that_leaves_an_undo_to_a_dead_worker_is_caught():
     mutant = Mutant(12, "waits", _undos.take_lease, "if has_undoer(", "if (lambda _, r: r.undoer)(")
     with mutant.planted(), pytest.raises(RaceFound, match="`recover` does not try it"):
         explore(one_sale, replay=Schedule(faults))
+
+
+def test_a_point_without_a_key_need_not_keep_what_another_task_had_at_that_number():
+    async def sell(ctx: ToolContext):
+        async def make_and_keep():
+            await trio.sleep(2)
+            await a(ctx)
+            await ctx.keep_effects()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(make_and_keep)
+            await ctx.sleep(2.5)
+            await ctx.keep_effects()
+            nursery.cancel_scope.cancel()
+        raise OSError
+
+    def build():
+        return scenario(calling(sell))
+
+    done = step_of("a as done", build)
+    timelines = [timeline_of(build, Fault("detach", done + n)) for n in range(6)]
+    assert any("a as undone" in timeline for timeline in timelines)
+
+
+@pytest.mark.parametrize("key", ["a", ""])
+def test_an_effect_that_is_left_standing_for_want_of_a_key_is_caught(key):
+    async def sell(ctx: ToolContext):
+        async def keep():
+            await trio.sleep(1)
+            await ctx.keep_effects(key)
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(keep)
+            await ctx.sleep(3)
+            await a(ctx)
+        await ctx.sleep(3600, key="a rest")
+        raise OSError
+
+    def build():
+        return scenario(calling(sell))
+
+    if key:
+        assert "a as undone" in timeline_of(build)
+    else:
+        with pytest.raises((RaceFound, ScenarioError), match="a is left done"):
+            explore(build, budget=1)

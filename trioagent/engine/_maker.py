@@ -199,12 +199,12 @@ class Maker(ABC):
     async def keep_effects(self, label: str) -> None:
         what = "ctx.keep_effects"
         self._check_usable(what)
-        if label:
-            self._new_key("point", "keep", label, what, f"{what}(key=label)")
         with self.activity.staying_awake():  # A wait beside this must not unwind the code halfway.
             await trio.lowlevel.checkpoint()
             if self._work.stopping:  # A stop that came before this point still undoes them.
                 await leave_by_the_stop(self._work)
+            if label:
+                self._new_key("point", "keep", label, what, f"{what}(key=label)")
             self.store_withdrawals()
             self._points_by_label[label] += 1
             number, done = self._points_by_label[label], tuple(self._done)
@@ -355,7 +355,8 @@ class Maker(ABC):
         if len(self._used_keys) >= MAX_EFFECTS_PER_CALL:
             raise RuntimeError(
                 f"{self._name} has made {MAX_EFFECTS_PER_CALL:,} effects and waits, which is the "
-                "limit for one call: have each effect do more, or spread them over several calls"
+                "limit for one call (each keep_effects that has a key is counted too): have each "
+                "effect do more, or spread them over several calls"
             )
         self._used_keys.add(key)
         return key

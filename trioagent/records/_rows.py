@@ -137,7 +137,7 @@ class RunRow(NamedTuple):
     # The outcomes of failed calls and steps, which are stored once their undos have had one try.
     held_back: tuple[Outcome, ...] = ()
     # For each unfinished call or workflow, how many points of no return it has passed. A point that
-    # has a key is counted apart, under the maker, a space and that key.
+    # has a key is counted apart, under the maker, a line break and that key.
     keeps: Mapping[str, int] = {}
     # Whether a new message has caused its Abort, which then spares the effects of finished calls.
     is_interrupted: bool = False
@@ -248,7 +248,7 @@ def with_events(row: RunRow, events: Sequence[Event], now: float, *, requests: i
     if row.keeps:
         over = {maker_of(e) for e in events if isinstance(e, AgentEnded) or _is_final(e)}
         changes["keeps"] = {
-            point: count for point, count in row.keeps.items() if point.split(" ")[0] not in over
+            point: count for point, count in row.keeps.items() if point.split("\n")[0] not in over
         }
     if row.held_back:
         ended = [maker_of(event) for event in events if _is_final(event)]

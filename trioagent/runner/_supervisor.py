@@ -97,6 +97,7 @@ class Supervisor:
         worker.live[run] = None
         if parent is not None:
             parent.children.ids.add(run.id)
+            parent.children.exited.discard(run.id)
             parent.children.unfinished[run] = None
 
     def start(self, block: trio.Nursery) -> None:

@@ -340,7 +340,8 @@ class DurableContext(StepContext[HeldDeps]):
         stored. If a stop has come first, it keeps nothing.
 
         Code that runs again comes to this point again. Give the point a `key` if other tasks make
-        effects beside it, or if the code may skip a point. It then keeps only the first time.
+        effects beside it, or if the code may skip a point. A key that is already stored keeps
+        nothing more, so give new effects a new key. To use one twice in an attempt is an error.
         """
         maker = self._maker_for("ctx.keep_effects")
         job = functools.partial(maker.keep_effects, check_label(key, "key"))

@@ -21,7 +21,7 @@ logger = logging.getLogger("trioagent")
 
 _IN_DOUBT = (
     "run %s cannot tell whether it has passed this ctx.keep_effects before, and %s the effect %s: "
-    "give each point a key, as in ctx.keep_effects(key=label)"
+    "give each point a key that names what it keeps, as in ctx.keep_effects(key=item_id)"
 )
 
 
@@ -153,9 +153,9 @@ def keep(tx: Transaction, row: RunRow, wanted: Keep) -> None:
 
     When a point is passed again, stored results may have let the maker's other tasks get ahead of
     it, so it should keep nothing more. But only a label proves that it is the same point. Without
-    one it keeps what the code has been given, because refunding a ticket that was sent is worse.
+    one it keeps what the code has left behind, because refunding a ticket that was sent is worse.
     """
-    point = f"{wanted.maker} {wanted.label}" if wanted.label else wanted.maker
+    point = f"{wanted.maker}\n{wanted.label}" if wanted.label else wanted.maker
     is_new = wanted.number > (row := existing(tx, row.id)).keeps.get(point, 0)
     if is_new:
         tx.put_run(row := row._replace(keeps={**row.keeps, point: wanted.number}))

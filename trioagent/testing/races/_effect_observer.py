@@ -167,7 +167,9 @@ class EffectObserver:
             and (row.maker != call_id or any(e.caller is task for e in facts.effects[row.key]))
         }
         # An earlier attempt may have stored the point, and have been cut off before it returned.
-        done = self._done_before.setdefault(point, done)
+        # Without a key, that may also have been another task's point.
+        first = self._done_before.setdefault(point, done)
+        done = first if key else first & done
         try:
             await work
         finally:
