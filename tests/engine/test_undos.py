@@ -69,6 +69,13 @@ async def pause():
     await trio.testing.wait_all_tasks_blocked()
 
 
+async def resume_and_abort(runner, record, gate):
+    """Resume a run, and abort it once its tool is at the gate again."""
+    async with runner.resume(record.id) as run:
+        await gate.entered()
+        run.stop(Abort())
+
+
 def undos(shop):
     return [line.removeprefix("undo ") for line in shop.log if line.startswith("undo ")]
 
@@ -424,9 +431,7 @@ async def test_keep_effects_keeps_what_came_before_it_and_nothing_else(store):
     child = scripted(*calls, "done", tools=[earlier, sibling, commit], name="child")
     async with Runner(calling(above, AgentTool(child)), store=store, effects=shop.effects) as r:
         record = await stop_in(r, gate, Detach())
-        async with r.resume(record.id) as run:  # The tool passes that point a second time.
-            await gate.entered()
-            run.stop(Abort())
+        await resume_and_abort(r, record, gate)  # The tool passes that point a second time.
     assert undos(shop) == ["after", "sibling", "above"]
 
 
@@ -450,9 +455,7 @@ async def test_keep_effects_that_is_passed_again_keeps_no_later_effect_of_a_chil
     later = shop.effect("later")
     async with Runner(calling(both), effects=[later]) as runner:
         record = await stop_in(runner, gate, Detach())
-        async with runner.resume(record.id) as run:
-            await gate.entered()
-            run.stop(Abort())
+        await resume_and_abort(runner, record, gate)
     assert undos(shop) == ["later"]
     assert "does not keep the effect later" in caplog.text
 
@@ -490,9 +493,7 @@ async def test_a_key_keeps_a_task_that_has_got_ahead_of_keep_effects_from_being_
     agent = Workflow("sell", sell) if made_by == "a step" else calling(sell)
     async with Runner(agent, store=store, effects=shop.effects) as runner:
         record, is_resumed = await stop_in(runner, gate, Detach()), True
-        async with runner.resume(record.id) as run:
-            await gate.entered()
-            run.stop(Abort())
+        await resume_and_abort(runner, record, gate)
     assert undos(shop) == (["drink"] if key else [])
     assert ("and keeps the effect drink" in caplog.text) == (not key)
     assert "the effect ticket" not in caplog.text
@@ -541,9 +542,7 @@ async def test_keep_effects_that_is_passed_again_spares_a_child_that_was_opened_
 
     async with Runner(calling(sell), effects=[later]) as runner:
         record = await stop_in(runner, gate, Detach())
-        async with runner.resume(record.id) as run:
-            await gate.entered()
-            run.stop(Abort())
+        await resume_and_abort(runner, record, gate)
     assert undos(shop) == ["later"]
 
 
